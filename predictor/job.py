@@ -1,0 +1,48 @@
+"""The record that everything here reads: one attempt at running one job."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """A job as it was asked for and, once it has ended, how it went.
+
+    None is unknown, never zero. Times are Unix seconds. RAM is in MiB a node, VRAM in MiB a GPU.
+    A requeued job is one record an attempt: they share `job_id` and differ in `submit`.
+    """
+
+    job_id: str = ""
+    submit: int | None = None
+    start: int | None = None
+    end: int | None = None
+    user: str | None = None
+    account: str | None = None
+    partition: str | None = None
+    name: str | None = None
+    workdir: str | None = None
+    script: str | None = None
+    arguments: str = ""
+    """The script's arguments, joined by spaces."""
+    cpus: int | None = None
+    """As requested, over all nodes."""
+    nodes: int | None = None
+    gpus: int | None = None
+    req_mem_mb: float | None = None
+    """What the user asked for, before any cut."""
+    time_limit_s: int | None = None
+    input_bytes: int | None = None
+    decision_id: str | None = None
+    """Ties an attempt to the decision made at submit, when it had no `job_id` yet."""
+
+    given_mem_mb: float | None = None
+    """The limit that it ran under, where that was not `req_mem_mb`."""
+    state: str | None = None
+    out_of_memory: bool = False
+    """Some process was killed at the limit, whatever `state` says."""
+    peak_mem_mb: float | None = None
+    needed_mem_mb: float | None = None
+    """The least request that would have held it, where that is more than its peak.
+
+    A step on one of a job's four CPUs gets a quarter of a per-CPU request, so a 1 GB step needs 4.
+    """
+    peak_vram_mb: float | None = None

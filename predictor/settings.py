@@ -1,0 +1,15 @@
+"""What a site may choose about sizing."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    oom_budget: float = 0.005
+    """The share of jobs that a cut may kill."""
+    floor_mb: int = 256
+    """No job is cut below this, a node."""
+    encoder: str = "hashed"
+    """`hashed`, `none`, or a sentence-transformers model by name or folder."""
+    raise_failing: bool = False
+    """Whether a script that keeps dying at its own request is given more than it asks."""

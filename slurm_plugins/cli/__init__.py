@@ -1,0 +1,1 @@
+"""The `sfit` command: one file a subcommand."""

@@ -1,0 +1,1 @@
+"""What runs beside slurmctld: the submit service, policy, re-sizing and rescue."""

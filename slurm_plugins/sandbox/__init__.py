@@ -1,0 +1,1 @@
+"""A throw-away real cluster, for trying and testing."""

@@ -1,0 +1,34 @@
+"""Runs Slurm's commands so that their output is the same at every site."""
+
+import os
+import subprocess
+
+from slurm_plugins.errors import SlurmError
+
+TIMEOUT_S = 60
+# Variables with these prefixes act as options: SQUEUE_USERS would hide jobs from us.
+OPTION_PREFIXES = ("SACCT_", "SCONTROL_", "SINFO_", "SQUEUE_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN")
+
+
+def as_text(raw: bytes) -> str:
+    """Users' names, paths and scripts need not be UTF-8; what is not stays visible as `\\xff`."""
+    return raw.decode(errors="backslashreplace")
+
+
+def run(*argv: str, timeout_s: float = TIMEOUT_S) -> str:
+    """The command's output, with times as Unix seconds and array ranges never abridged."""
+    env = {key: value for key, value in os.environ.items() if not key.startswith(OPTION_PREFIXES)}
+    env |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "LC_ALL": "C"}
+    try:
+        done = subprocess.run(
+            argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s
+        )
+    except OSError as error:
+        raise SlurmError(f"cannot run {argv[0]}: {error.strerror}; is Slurm on the PATH?") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{argv[0]} gave no answer in {timeout_s:g} s") from None
+    if done.returncode:
+        complaint = as_text(done.stderr or done.stdout).strip().splitlines()
+        cause = complaint[-1] if complaint else f"exit status {done.returncode}"
+        raise SlurmError(f"{argv[0]} failed: {cause}")
+    return as_text(done.stdout)
