@@ -1,0 +1,36 @@
+"""Files in the state directory are private, and belong to whoever owns that directory.
+
+Root's cron and the service's account write to the same place. A file that root kept for itself
+would lock the service out.
+"""
+
+import os
+from pathlib import Path
+
+
+def make_directory(path: Path) -> None:
+    try:
+        path.mkdir(mode=0o700, parents=True)
+    except FileExistsError:
+        return
+
+
+def make_subdirectory(path: Path) -> None:
+    make_directory(path)
+    hand_over(path)
+
+
+def make_file(path: Path) -> None:
+    """Create `path`, empty, unless it exists."""
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    except FileExistsError:
+        return
+    hand_over(path)
+
+
+def hand_over(path: Path) -> None:
+    """Give what root has just made to the owner of the directory that holds it."""
+    if os.geteuid() == 0:
+        directory = path.parent.stat()
+        os.chown(path, directory.st_uid, directory.st_gid, follow_symlinks=False)
