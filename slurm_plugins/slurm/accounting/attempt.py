@@ -1,0 +1,163 @@
+"""Turns a job's row and its steps into one attempt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from predictor import Job
+from slurm_plugins.slurm.accounting import cells
+from slurm_plugins.slurm.accounting.cells import ReadTime, Row
+from slurm_plugins.slurm.accounting.steps import OOM_EXIT_CODE, Allocation, Step
+from slurm_plugins.slurm.accounting.submit_line import SubmitLine, parse_submit_line
+
+ENDED_STATES = (
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
+    "PREEMPTED", "REQUEUED", "RESIZING", "REVOKED", "TIMEOUT",
+)  # fmt: skip
+STATES = [*ENDED_STATES, "PENDING", "RUNNING", "SUSPENDED"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    """One run of one job, as accounting shows it."""
+
+    job: Job
+    """Its `req_mem_mb` is the limit that it ran under, whoever set that."""
+    admin_comment: str = ""
+    mem_per_cpu: bool | None = None
+    """Whether memory was asked for by the CPU, where the record shows it."""
+    alloc_cpus: int | None = None
+    peak_per_cpu_mb: float | None = None
+    """The least --mem-per-cpu that would have held it."""
+    is_batch: bool = True
+    submit_line: str = ""
+    settled: bool = True
+    """It has ended, and so have its steps, whose rows reach slurmdbd after the job's."""
+
+
+def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attempt:
+    """Raises ValueError for a cell that makes no sense."""
+    held = cells.tres(row.get("AllocTRES", ""))
+    asked = cells.tres(row.get("ReqTRES", ""))
+    line = parse_submit_line(row.get("SubmitLine", ""))
+    nodes = _nodes(row, held, asked)
+    cpus = cells.count(held.get("cpu", "")) or cells.first_count(row, "AllocCPUS", "NCPUS")
+    asked_cpus = cells.first_count(row, "ReqCPUS") or cells.count(asked.get("cpu", "")) or cpus
+    allocation = Allocation(nodes or 1, cpus, steps)
+    limit_mb = _limit_mb(row, held, asked, nodes or 1, cpus or asked_cpus)
+    peak_mb = allocation.peak_mb()
+    state = _state(row.get("State", ""))
+    start, end = _start_and_end(row, state, read_time)
+    job = Job(
+        job_id=row["JobID"],
+        submit=read_time(row.get("Submit", "")),
+        start=start,
+        end=end,
+        user=row.get("User") or row.get("UID") or None,
+        account=row.get("Account") or None,
+        partition=row.get("Partition") or None,
+        name=row.get("JobName") or None,
+        workdir=row.get("WorkDir") or None,
+        script=row.get("Script") or None,
+        arguments=line.arguments,
+        cpus=asked_cpus,
+        nodes=nodes,
+        gpus=_gpus(held or asked),
+        req_mem_mb=limit_mb,
+        time_limit_s=_time_limit_s(row),
+        state=state,
+        out_of_memory=state == "OUT_OF_MEMORY"
+        or OOM_EXIT_CODE in (row.get("ExitCode"), row.get("DerivedExitCode"))
+        or allocation.ran_out_of_memory(peak_mb, limit_mb),
+        peak_mem_mb=peak_mb,
+    )
+    return Attempt(
+        job=job,
+        admin_comment=row.get("AdminComment", ""),
+        mem_per_cpu=_is_per_cpu(row, line),
+        alloc_cpus=cpus,
+        peak_per_cpu_mb=allocation.peak_per_cpu_mb(peak_mb),
+        is_batch=line.command == "sbatch" or allocation.batch is not None,
+        submit_line=row.get("SubmitLine", ""),
+        settled=_is_settled(job, line, allocation),
+    )
+
+
+def _state(text: str) -> str | None:
+    """`CANCELLED by 1001` is CANCELLED; fixed-width output abridges to `OUT_OF_ME+`."""
+    word = text.upper().partition(" ")[0].rstrip("+")
+    if not word or word in STATES:
+        return word or None
+    meant = [state for state in STATES if state.startswith(word)]
+    if len(meant) != 1 or not text.endswith("+"):
+        raise ValueError(f"{text!r} is not a job state")
+    return meant[0]
+
+
+def _start_and_end(
+    row: Row, state: str | None, read_time: ReadTime
+) -> tuple[int | None, int | None]:
+    start, end = read_time(row.get("Start", "")), read_time(row.get("End", ""))
+    if (start is None) == (end is None) or state not in ENDED_STATES:
+        return start, end
+    elapsed = cells.first_count(row, "ElapsedRaw") or cells.duration_s(row.get("Elapsed", ""))
+    if elapsed and start and "End" not in row:
+        return start, start + elapsed
+    if elapsed and end and "Start" not in row:
+        return end - elapsed, end
+    return start, end
+
+
+def _nodes(row: Row, held: Mapping[str, str], asked: Mapping[str, str]) -> int | None:
+    return (
+        cells.count(held.get("node", ""))
+        or cells.first_count(row, "NNodes", "AllocNodes", "ReqNodes")
+        or cells.count(asked.get("node", ""))
+        or cells.host_count(row.get("NodeList", ""))
+    )
+
+
+def _limit_mb(
+    row: Row, held: Mapping[str, str], asked: Mapping[str, str], nodes: int, cpus: int | None
+) -> float | None:
+    """A node's mean share. AllocTRES comes first: restoring a request overwrites ReqMem."""
+    if total_mb := cells.limit_mb(held.get("mem", "")):
+        return total_mb / nodes
+    # Before 21.08, ReqMem ends in n (a node) or c (a CPU). Since then it is the job's total.
+    request = row.get("ReqMem", "").lower()
+    size_mb = cells.limit_mb(request.removesuffix("n").removesuffix("c"))
+    if request.endswith("n"):
+        return size_mb
+    if request.endswith("c") and size_mb and cpus:
+        return size_mb * cpus / nodes
+    if request.endswith("c") or not size_mb:
+        size_mb = cells.limit_mb(asked.get("mem", ""))
+    asked_nodes = cells.count(asked.get("node", "")) or cells.first_count(row, "ReqNodes")
+    return size_mb and size_mb / (asked_nodes or nodes)
+
+
+def _is_per_cpu(row: Row, line: SubmitLine) -> bool | None:
+    form = row.get("ReqMem", "")[-1:].lower()
+    if form == "c" or "--mem-per-cpu" in line.options:
+        return True
+    return False if form == "n" or "--mem" in line.options else None
+
+
+def _gpus(resources: Mapping[str, str]) -> int | None:
+    if not resources:
+        return None
+    typed = (amount for name, amount in resources.items() if name.startswith("gres/gpu:"))
+    return cells.count(resources.get("gres/gpu", "")) or sum(cells.count(n) or 0 for n in typed)
+
+
+def _time_limit_s(row: Row) -> int | None:
+    if minutes := cells.first_count(row, "TimelimitRaw"):
+        return minutes * 60
+    return cells.duration_s(row.get("Timelimit", ""))
+
+
+def _is_settled(job: Job, line: SubmitLine, allocation: Allocation) -> bool:
+    if job.state not in ENDED_STATES or any(step.is_running for step in allocation.steps):
+        return False
+    # Of a heterogeneous job's components, only the first runs the script.
+    runs_script = line.command == "sbatch" and job.job_id.partition("+")[2] in ("", "0")
+    return not (runs_script and job.start and allocation.batch is None)

@@ -1,0 +1,102 @@
+"""Reads single values as sacct prints them. None is unknown; nonsense raises ValueError."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+
+Row = Mapping[str, str]
+"""One line of sacct, by column name. A column that was not asked for is absent."""
+ReadTime = Callable[[str], int | None]
+
+BYTES_PER_MB = 2**20
+UNKNOWN = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "partition_limit"})
+# A site has few distinct requests, so each is parsed once.
+_remembered = lru_cache(maxsize=4096)
+
+_QUANTITY = re.compile(r"(\d+(?:[.,]\d+)?) ?([KMGTP]?)", re.IGNORECASE)
+_POWER_OF_1024 = {"K": 1, "M": 2, "G": 3, "T": 4, "P": 5}
+_DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d\d)(?:\.\d+)?")
+
+
+def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
+    """A number with or without K, M, G, T or P. Without, it counts `bare_unit`s."""
+    if text.isdecimal():
+        return int(text) * bare_unit
+    # Old releases mark a value whose unit they lost as "16?".
+    if text.lower() in UNKNOWN or text.endswith("?"):
+        return None
+    match = _QUANTITY.fullmatch(text)
+    # sacct prints at most two decimals, so "1,024M" and "1.024M" have been through other hands.
+    if not match or match[1][-4:-3] in (",", "."):
+        raise ValueError(f"{text!r} is not {kind}")
+    unit: int = 1024 ** _POWER_OF_1024[match[2].upper()] if match[2] else bare_unit
+    return float(match[1].replace(",", ".")) * unit
+
+
+def used_mb(text: str) -> float | None:
+    """Measured memory, bytes if bare. Zero means that no sample was taken."""
+    return (_quantity(text, 1, "a size") or 0) / BYTES_PER_MB or None
+
+
+@_remembered
+def limit_mb(text: str) -> float | None:
+    """Requested memory, MiB if bare. Zero means the whole node, whose size we do not know."""
+    return (_quantity(text, BYTES_PER_MB, "a size") or 0) / BYTES_PER_MB or None
+
+
+@_remembered
+def count(text: str) -> int | None:
+    """A positive count. Large ones read "2K", and a pending job's nodes "2-4"."""
+    return round(_quantity(text.partition("-")[0] or text, 1, "a count") or 0) or None
+
+
+@_remembered
+def duration_s(text: str) -> int | None:
+    if text.lower() in UNKNOWN:
+        return None
+    match = _DURATION.fullmatch(text)
+    if not match:
+        raise ValueError(f"{text!r} is not a duration, [days-][hours:]minutes:seconds")
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+@_remembered
+def tres(text: str) -> Mapping[str, str]:
+    """`cpu=2,mem=4G` by resource."""
+    pairs = [item.partition("=") for item in text.lower().split(",") if item]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError(f"{text!r} is not a list of resources, such as cpu=2,mem=4G")
+    return {name: amount for name, _, amount in pairs}
+
+
+def tres_used_mb(text: str) -> float | None:
+    """The memory in a TRESUsage column. These never repeat, so only that entry is read."""
+    return used_mb(f",{text.lower()}".partition(",mem=")[2].partition(",")[0])
+
+
+def first_count(row: Row, *columns: str) -> int | None:
+    """The count in the first of these columns that has one."""
+    for column in columns:
+        if (text := row.get(column)) and (number := count(text)):
+            return number
+    return None
+
+
+def unix_time(text: str) -> int | None:
+    """A time under SLURM_TIME_FORMAT=%s, where the unknown ones are still words."""
+    return int(text) or None if text.isdecimal() else None
+
+
+def host_count(node_list: str) -> int | None:
+    """How many nodes `a[1-3,7],b2` names."""
+    if node_list.lower() in UNKNOWN or " " in node_list:  # "None assigned"
+        return None
+    hosts = re.findall(r"(?:\[[^]]*]|[^,[])+", node_list)
+    return sum(math.prod(map(_range_size, re.findall(r"\[(.*?)]", host))) for host in hosts)
+
+
+def _range_size(ranges: str) -> int:
+    bounds = (part.split("-") for part in ranges.split(","))
+    return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in bounds)

@@ -1,0 +1,160 @@
+"""A job's steps, and what they say about its memory. Slurm records none for the job itself."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slurm_plugins.slurm.accounting import cells
+from slurm_plugins.slurm.accounting.cells import ReadTime, Row
+
+# Below this the extern step holds only Slurm's placeholder process, and no ssh session's work.
+IDLE_EXTERN_MB = 16
+# Two of Slurm's default samples. A shorter step may well have no figure; a longer one lost it.
+LONGEST_UNSAMPLED_S = 60
+# `sacct --units` rounds, so a peak this near to the limit is at it.
+AT_THE_LIMIT = 0.98
+OOM_EXIT_CODE = "0:125"
+
+
+@dataclass(slots=True, kw_only=True)
+class Step:
+    name: str
+    """`batch`, `extern`, `interactive`, or srun's number."""
+    state: str
+    exit_code: str
+    start: int | None
+    end: int | None
+    node_list: str
+    nodes: int
+    tasks: int
+    cpus: int | None
+    limit_mb: float | None
+    """Over all its nodes."""
+    largest_task_mb: float | None
+    all_tasks_mb: float | None
+    """The sum of each task's own peak, over all its nodes."""
+
+    @property
+    def is_running(self) -> bool:
+        # Its End cannot tell: sacct prints the job's End for a step that has none yet.
+        return self.state in ("RUNNING", "SUSPENDED", "PENDING")
+
+    @property
+    def lost_its_peak(self) -> bool:
+        if self.largest_task_mb or self.name == "extern" or not (self.start and self.end):
+            return False
+        return self.end - self.start > LONGEST_UNSAMPLED_S
+
+
+def step_from(row: Row, read_time: ReadTime) -> Step:
+    held = cells.tres(row.get("AllocTRES", ""))
+    nodes = cells.count(held.get("node", "")) or cells.first_count(row, "NNodes", "AllocNodes") or 1
+    return Step(
+        name=row["JobID"].partition(".")[2].lower(),
+        state=row.get("State", "").upper(),
+        exit_code=row.get("ExitCode", ""),
+        start=read_time(row.get("Start", "")),
+        end=read_time(row.get("End", "")),
+        node_list=row.get("NodeList", ""),
+        nodes=nodes,
+        tasks=cells.first_count(row, "NTasks") or nodes,
+        cpus=cells.count(held.get("cpu", "")) or cells.first_count(row, "AllocCPUS", "NCPUS"),
+        limit_mb=cells.limit_mb(held.get("mem", "")),
+        largest_task_mb=cells.used_mb(row.get("MaxRSS", ""))
+        or cells.tres_used_mb(row.get("TRESUsageInMax", "")),
+        all_tasks_mb=cells.tres_used_mb(row.get("TRESUsageInTot", "")),
+    )
+
+
+@dataclass(slots=True)
+class Allocation:
+    """One attempt's nodes and CPUs, and the steps that ran on them."""
+
+    nodes: int
+    cpus: int | None
+    steps: Sequence[Step]
+
+    @property
+    def batch(self) -> Step | None:
+        return next((step for step in self.steps if step.name == "batch"), None)
+
+    def peak_mb(self) -> float | None:
+        """The most that one node can have held at once: steps add up where they met."""
+        if any(step.lost_its_peak for step in self.steps):
+            return None
+        by_node: dict[str, list[Step]] = defaultdict(list)
+        for step in self._measured():
+            by_node[step.node_list if step.nodes == 1 < self.nodes else ""].append(step)
+        everywhere = by_node.pop("", [])
+        return max(self._most_at_once(everywhere + own) for own in [[], *by_node.values()]) or None
+
+    def peak_per_cpu_mb(self, peak_mb: float | None) -> float | None:
+        """The least --mem-per-cpu that holds the fullest node, and each step on its own CPUs."""
+        if not peak_mb or not self.cpus:
+            return None
+        needs = [peak_mb * self.nodes / self.cpus]
+        for step in self._measured():
+            if step.cpus:
+                # On several nodes, any one of them may have got nothing but the largest tasks.
+                spread_mb = (step.largest_task_mb or 0) * step.tasks
+                needs.append((self._node_mb(step) if step.nodes == 1 else spread_mb) / step.cpus)
+        return max(needs)
+
+    def ran_out_of_memory(self, peak_mb: float | None, limit_mb: float | None) -> bool:
+        node_was_full = _is_at(peak_mb, limit_mb)
+        for step in self.steps:
+            if step.state.startswith("OUT_OF_ME") or step.exit_code == OOM_EXIT_CODE:
+                return True
+            # OverMemoryKill leaves no trace but a SIGKILL from root.
+            if step.state == "CANCELLED BY 0" and step.exit_code.endswith(":9"):
+                step_was_full = _is_at(self._node_mb(step) * step.nodes, step.limit_mb)
+                if node_was_full or step_was_full:
+                    return True
+        return False
+
+    def _measured(self) -> list[Step]:
+        return [
+            step
+            for step in self.steps
+            if (step.largest_task_mb or 0) > (IDLE_EXTERN_MB if step.name == "extern" else 0)
+        ]
+
+    def _most_at_once(self, steps: Sequence[Step]) -> float:
+        if len(steps) == 1:
+            return self._node_mb(steps[0])
+        held = 0.0
+        changes = []
+        for step in steps:
+            size = self._node_mb(step)
+            if not step.name[:1].isdigit() or not step.start or not step.end:
+                held += size
+            elif step.start < step.end:
+                # Times are whole seconds: within one, ends come first and starts last.
+                changes += [(step.start, 2, size, size), (step.end, 0, 0.0, -size)]
+            else:
+                changes.append((step.start, 1, size, 0.0))
+        most = held
+        for _, _, added, kept in sorted(changes):
+            most = max(most, held + added)
+            held += kept
+        return most
+
+    def _node_mb(self, step: Step) -> float:
+        """An upper bound on what the step held on any one node."""
+        bound = (step.largest_task_mb or 0) * self._most_tasks_on_a_node(step)
+        return min(bound, step.all_tasks_mb or math.inf)
+
+    def _most_tasks_on_a_node(self, step: Step) -> int:
+        """Accounting has no layout, but the batch step's CPUs give an uneven one away."""
+        even = math.ceil(step.tasks / step.nodes)
+        first = batch.cpus if step.nodes > 1 and (batch := self.batch) else None
+        if not (first and self.cpus and step.cpus) or first * self.nodes == self.cpus:
+            return even
+        most_cpus = max(first, self.cpus - first - (self.nodes - 2))
+        fitting = math.ceil(most_cpus * step.tasks / step.cpus)
+        return max(even, min(fitting, step.tasks - (step.nodes - 1)))
+
+
+def _is_at(peak_mb: float | None, limit_mb: float | None) -> bool:
+    return bool(peak_mb and limit_mb and peak_mb >= AT_THE_LIMIT * limit_mb)
