@@ -1,6 +1,7 @@
 """slurmfit.toml: every key, its default and its limits."""
 
 import difflib
+import pwd
 import tomllib
 from enum import StrEnum
 from pathlib import Path
@@ -31,11 +32,21 @@ class Config(BaseModel):
     oom_budget: float = Field(Settings.oom_budget, gt=0, le=0.2, strict=True)
     encoder: str = Field(Settings.encoder, min_length=1)
     raise_failing: bool = Field(Settings.raise_failing, strict=True)
-    resize_calls_per_minute: int = Field(60, ge=0, strict=True)
+    resize_calls_per_minute: int = Field(300, ge=0, strict=True)
     state_dir: Path = Path("/var/lib/slurmfit")
     api_host: str = "127.0.0.1"
     api_port: int = Field(6840, ge=1, le=65535, strict=True)
+    slurm_user: str = "slurm"
+    submit_socket: Path = Path("/run/slurmfit/submit.sock")
     munge_socket: Path | None = None
+
+    @property
+    def admin_uids(self) -> frozenset[int]:
+        """Root and, if this host knows it, SlurmUser."""
+        try:
+            return frozenset({0, pwd.getpwnam(self.slurm_user).pw_uid})
+        except KeyError:
+            return frozenset({0})
 
     @property
     def sizing(self) -> Settings:

@@ -1,0 +1,241 @@
+-- slurmfit's hook in slurmctld. It describes each job to `sfit serve` and applies the answer.
+-- It holds no policy, and whatever goes wrong in it, the job goes in as written.
+--
+-- A site's own script belongs beside this one, as job_submit.site.lua. It runs first, and its
+-- verdict stands. Works with Lua 5.1 to 5.4. docs/formats.md describes the messages.
+
+local SOCKET = "/run/slurmfit/submit.sock"
+-- slurmctld holds its locks while we wait, so all of this is about waiting little.
+local DEADLINE_S = 0.1
+local SLOW_S, SLOW_IN_A_ROW = DEADLINE_S / 4, 5
+local FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
+local MAX_TEXT_BYTES = 65536
+
+local TOKEN = "sfit1:[%w_=,]+"
+local NO_VAL16, NO_VAL = 65534, 4294967294
+local PENDING = 0
+
+-- The site's own script -------------------------------------------------------------------------
+
+local site_path = debug.getinfo(1, "S").source:match("^@(.*)%.lua$") .. ".site.lua"
+local site, site_text = {}, nil
+
+local function load_site()
+    local hooks = setmetatable({slurm_job_submit = false, slurm_job_modify = false}, {__index = _G})
+    local chunk = assert(loadfile(site_path, "t", hooks))
+    if setfenv then setfenv(chunk, hooks) end
+    chunk()
+    site = hooks
+end
+
+local function site_changed()
+    local file = io.open(site_path, "rb")
+    if not file then return false end
+    local before = site_text
+    site_text = file:read("*a")
+    file:close()
+    return site_text ~= before
+end
+
+-- As Slurm treats job_submit.lua: an edit counts at once, and a broken edit leaves the last good one.
+local function ask_site(hook, ...)
+    if site_changed() then
+        local loaded, problem = pcall(load_site)
+        if not loaded then slurm.log_error("slurmfit: %s", tostring(problem)) end
+    end
+    if not site[hook] then return slurm.SUCCESS end
+    return tonumber((site[hook](...))) or slurm.SUCCESS
+end
+
+if site_changed() then load_site() end
+
+-- Talking to the service ------------------------------------------------------------------------
+
+local paused_until, pause_s, slow_answers = 0, FIRST_PAUSE_S, 0
+
+local function exchange(message, deadline)
+    local clock = require("socket").gettime
+    local connection = assert(require("socket.unix")())
+    local function in_time(method, argument)
+        connection:settimeout(math.max(deadline - clock(), 0), "t")
+        return connection[method](connection, argument)
+    end
+    local answer = in_time("connect", SOCKET) and in_time("send", message) and in_time("receive", "*l")
+    connection:close()
+    return answer
+end
+
+local function encode(fields)
+    local parts = {}
+    for key, value in pairs(fields) do
+        value = type(value) == "number" and string.format("%.0f", value) or tostring(value)
+        parts[#parts + 1] = key .. "\0" .. value .. "\0"
+    end
+    local body = table.concat(parts)
+    return string.format("sfit1 %09d\n", #body) .. body
+end
+
+-- The circuit breaker: a service that is hung, or merely slow, is left out for a growing while.
+local function ask_service(describe)
+    local clock = require("socket").gettime
+    local began = clock()
+    if began < paused_until and paused_until - began <= LONGEST_PAUSE_S then return nil end
+    local answer = exchange(encode(describe()), began + DEADLINE_S)
+    local took = clock() - began
+    slow_answers = took > SLOW_S and slow_answers + 1 or 0
+    if slow_answers == 0 then
+        pause_s = FIRST_PAUSE_S
+    elseif not answer or slow_answers >= SLOW_IN_A_ROW then
+        slurm.log_info("slurmfit: sfit serve is slow; jobs go in as written for %s s", pause_s)
+        paused_until, pause_s = clock() + pause_s, math.min(2 * pause_s, LONGEST_PAUSE_S)
+    end
+    return answer
+end
+
+local last_complaint
+local function guarded(action, ...)
+    local done, result = pcall(action, ...)
+    if done then return result end
+    if result ~= last_complaint then slurm.log_error("slurmfit: %s", tostring(result)) end
+    last_complaint = result
+end
+
+-- Submission ------------------------------------------------------------------------------------
+
+local JOB_FIELDS = {
+    "account", "array_inx", "cpus_per_task", "cpus_per_tres", "cron_job", "default_account",
+    "default_qos", "exc_nodes", "features", "het_job_offset", "max_nodes", "mem_per_tres",
+    "min_cpus", "min_mem_per_cpu", "min_mem_per_node", "min_nodes", "name", "ntasks_per_node",
+    "num_tasks", "partition", "pn_min_cpus", "qos", "req_nodes", "requeue", "reservation", "shared",
+    "time_limit", "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task", "user_id",
+    "work_dir",
+}
+local PARTITION_FIELDS = {
+    "def_mem_per_cpu", "def_mem_per_node", "max_mem_per_cpu", "max_mem_per_node", "max_share",
+}
+local VARIABLES = {"SFIT", "SLURM_OPEN_MODE", "SLURM_SFIT_PREDICT", "SLURM_SFIT_TERMINAL"}
+
+local function default_partition(partitions)
+    for name, partition in pairs(partitions) do
+        if partition.flag_default == 1 then return name end
+    end
+end
+
+local function describe_job(job, partitions)
+    local fields = {event = "submit"}
+    for _, key in ipairs(JOB_FIELDS) do fields[key] = job[key] end
+    fields.partition = fields.partition or default_partition(partitions)
+    for name in (fields.partition or ""):gmatch("[^,]+") do
+        for _, key in ipairs(partitions[name] and PARTITION_FIELDS or {}) do
+            fields[key .. ":" .. name] = partitions[name][key]
+        end
+    end
+    local script = job.script
+    if script then
+        local environment = job.environment
+        for _, name in ipairs(VARIABLES) do fields[name] = environment[name] end
+        fields.script, fields.arguments = script, table.concat(job.argv or {}, " ")
+    end
+    for key, value in pairs(fields) do
+        if type(value) == "string" and #value > MAX_TEXT_BYTES then
+            fields[key] = ""
+            script = false
+        end
+    end
+    fields.oversized = script == false
+    return fields
+end
+
+local function with_token(comment, token)
+    return (comment or "") == "" and token or comment .. " " .. token
+end
+
+local function size_job(job, partitions)
+    local answer = ask_service(function() return describe_job(job, partitions) end)
+    local token, per, mb, advice = (answer or ""):match("^(" .. TOKEN .. ") (%l+) (%d+) (.*)%.$")
+    if not token or #mb > 9 or (per ~= "none" and tonumber(mb) == 0) then return end
+    local field = ({node = "min_mem_per_node", cpu = "min_mem_per_cpu"})[per]
+    if not field and per ~= "none" then return end
+    -- The token goes first: a job may have a token and no cut, never a cut and no token.
+    job.admin_comment = with_token(job.admin_comment, token)
+    if field then job[field] = tonumber(mb) end
+    if advice ~= "" then slurm.log_user("%s", advice) end
+end
+
+function slurm_job_submit(job, partitions, uid)
+    local verdict = ask_site("slurm_job_submit", job, partitions, uid)
+    if verdict == slurm.SUCCESS then guarded(size_job, job, partitions) end
+    return verdict
+end
+
+-- Updates to a job that carries our token -------------------------------------------------------
+
+local SHAPE_FIELDS = {
+    "cpus_per_task", "max_nodes", "min_cpus", "min_nodes", "ntasks_per_node", "num_tasks",
+    "partition", "pn_min_cpus",
+}
+
+local function last_token(comment)
+    local found
+    for token in (comment or ""):gmatch(TOKEN) do found = token end
+    return found
+end
+
+local function value_in(token, key)
+    return token:match("[:,]" .. key .. "=([%w_]+)")
+end
+
+local function changes_shape(update)
+    for _, key in ipairs(SHAPE_FIELDS) do
+        local value = update[key]
+        if value and value ~= NO_VAL16 and value ~= NO_VAL then return true end
+    end
+    return update.requeue == 0
+end
+
+-- Under slurmctld's write lock, this makes re-sizing a compare-and-swap. Without it, Slurm would
+-- store the new token on a job that had just started, or whose user had just chosen a size.
+local function is_as_we_left_it(job, token)
+    local state = value_in(token, "state")
+    local size = job["min_mem_per_" .. (value_in(token, "per") or "node")]
+    return job.job_state == PENDING and (state == "open" or state == "cut")
+        and size == tonumber(value_in(token, "given"))
+end
+
+local function is_stale_resize(update, job)
+    local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
+    local sets_memory = update.min_mem_per_node or update.min_mem_per_cpu
+    local state = new and sets_memory and value_in(new, "state")
+    return old and (state == "open" or state == "cut") and not is_as_we_left_it(job, old)
+end
+
+local function follow_update(update, job)
+    local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
+    if not old then return end
+    if update.admin_comment and not new then  -- another tool replaces the comment whole
+        update.admin_comment = with_token(update.admin_comment, old)
+    end
+    local event
+    if new then
+        event = value_in(new, "state") == "oom" and "oom"
+    elseif update.min_mem_per_node or update.min_mem_per_cpu then
+        event = "sized"
+    elseif changes_shape(update) then
+        event = "reshaped"
+    end
+    if not event then return end
+    ask_service(function()
+        return {event = event, token = new or old, job_id = job.job_id,
+                array_job_id = job.array_job_id, array_task_id = job.array_task_id}
+    end)
+end
+
+function slurm_job_modify(update, job, partitions, uid)
+    local verdict = ask_site("slurm_job_modify", update, job, partitions, uid)
+    if verdict ~= slurm.SUCCESS then return verdict end
+    if guarded(is_stale_resize, update, job) then return slurm.ERROR end
+    guarded(follow_update, update, job)
+    return slurm.SUCCESS
+end
+
+return slurm.SUCCESS

@@ -1,0 +1,189 @@
+/* Asks slurmctld whether we cut this job and, if so, has it requeued and held for restoring. */
+#define _GNU_SOURCE
+#define SLURM_BACKWARD_COMPAT /* from 26.05, slurm_load_job takes a job id only with this */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <slurm/slurm.h>
+#include <slurm/slurm_errno.h>
+#include <slurm/spank.h>
+
+#include "shim.h"
+
+/* The head of the token in AdminComment. Only an admin can write there. See docs/formats.md. */
+#define TOKEN "sfit1:"
+/* How long an outage of slurmctld may last. After that, the controller's fallback takes over. */
+#define PATIENCE_S 600
+/* If slurmctld answers but will not store our mark, as a site's own hook may decide. */
+#define REFUSALS 5
+
+struct job {
+    job_info_msg_t *reply;
+    slurm_job_info_t *info;
+    const char *token;
+    char name[32];
+};
+
+/* The last task of an array has the array's own id, which would name every task. */
+static bool load_job(uint32_t job_id, struct job *job)
+{
+    *job = (struct job){0};
+    if (slurm_load_job(&job->reply, job_id, SHOW_ALL) != SLURM_SUCCESS)
+        return errno == ESLURM_INVALID_JOB_ID;
+    for (uint32_t i = 0; i < job->reply->record_count; i++) {
+        slurm_job_info_t *info = &job->reply->job_array[i];
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+        if (info->step_id.job_id == job_id)
+#else
+        if (info->job_id == job_id)
+#endif
+            job->info = info;
+    }
+    if (!job->info)
+        return true;
+    if (job->info->array_task_id == NO_VAL)
+        snprintf(job->name, sizeof job->name, "%u", job_id);
+    else
+        snprintf(job->name, sizeof job->name, "%u_%u", job->info->array_job_id,
+                 job->info->array_task_id);
+    for (const char *at = job->info->admin_comment; at && (at = strstr(at, TOKEN)); at++)
+        job->token = at;
+    return true;
+}
+
+static void free_job(struct job *job)
+{
+    if (job->reply)
+        slurm_free_job_info_msg(job->reply);
+}
+
+/* Where the value of ",key=" starts, or "" if the token has none. */
+static const char *value_of(const struct job *job, const char *key)
+{
+    const char *at = job->token ? strstr(job->token, key) : NULL;
+    return at && at < job->token + strcspn(job->token, " \t\n") ? at + strlen(key) : "";
+}
+
+static bool has(const struct job *job, const char *key, const char *value)
+{
+    return strncmp(value_of(job, key), value, strlen(value)) == 0;
+}
+
+static uint64_t number(const struct job *job, const char *key)
+{
+    return strtoull(value_of(job, key), NULL, 10);
+}
+
+static bool runs_below_its_request(const struct job *job)
+{
+    if (!has(job, ",state=", "cut") && !has(job, ",state=", "oom"))
+        return false;
+    uint64_t memory = job->info->pn_min_memory;
+    bool same_form = has(job, ",per=", memory & MEM_PER_CPU ? "cpu" : "node");
+    return same_form && (memory & ~MEM_PER_CPU) < number(job, ",asked=");
+}
+
+static bool all_succeeded(int status, job_array_resp_msg_t *tasks)
+{
+    bool succeeded = status == SLURM_SUCCESS;
+    for (uint32_t i = 0; tasks && i < tasks->job_array_count; i++)
+        succeeded = succeeded && tasks->error_code[i] == SLURM_SUCCESS;
+    if (tasks)
+        slurm_free_job_array_resp(tasks);
+    return succeeded;
+}
+
+/* `state=oom` tells our hold from a user's. `held=1` says that the job had a hold before ours. */
+static bool mark(struct job *job, bool was_held)
+{
+    if (!has(job, ",state=", "cut"))
+        return true;
+    const char *comment = job->info->admin_comment, *state = value_of(job, ",state=");
+    job_desc_msg_t update;
+    job_array_resp_msg_t *tasks = NULL;
+    slurm_init_job_desc_msg(&update);
+    update.job_id_str = job->name;
+    if (asprintf(&update.admin_comment, "%.*soom%s%s", (int)(state - comment), comment,
+                 was_held ? ",held=1" : "", state + strlen("cut")) < 0)
+        return false;
+    int status = slurm_update_job2(&update, &tasks);
+    free(update.admin_comment);
+    return all_succeeded(status, tasks);
+}
+
+static bool requeue(struct job *job, uint32_t only_if)
+{
+    job_array_resp_msg_t *tasks = NULL;
+    int status = slurm_requeue2(job->name, only_if | JOB_REQUEUE_HOLD, &tasks);
+    return all_succeeded(status, tasks);
+}
+
+enum progress { NOT_OURS, REQUEUED, STEPPED, REFUSED };
+
+/* One step on from whatever state the job is in, so a lost answer or another node's try is no harm. */
+static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
+{
+    if (!job->info || !job->info->requeue || !runs_below_its_request(job))
+        return NOT_OURS;
+    switch (job->info->job_state & JOB_STATE_BASE) {
+    case JOB_RUNNING:
+    case JOB_SUSPENDED:
+        /* With JOB_RUNNING, a job that was cancelled meanwhile stays cancelled. */
+        return mark(job, job->info->priority == 0) && requeue(job, JOB_RUNNING) ? STEPPED : REFUSED;
+    case JOB_CANCELLED:
+        /* slurmd cancels a job whose steps only together pass the limit. An ended job takes no mark. */
+        if (kill != KILL_JOB)
+            return NOT_OURS;
+        *we_requeued = true;
+        return requeue(job, 0) ? STEPPED : REFUSED;
+    case JOB_PENDING:
+        if (*we_requeued && !mark(job, false))
+            return REFUSED;
+        return *we_requeued || has(job, ",state=", "oom") ? REQUEUED : NOT_OURS;
+    default:
+        return NOT_OURS;
+    }
+}
+
+bool requeue_if_cut(uint32_t job_id, enum kill kill)
+{
+    bool we_requeued = false;
+    time_t deadline = time(NULL) + PATIENCE_S;
+    for (int tries = 0; tries < REFUSALS && time(NULL) < deadline;) {
+        struct job job;
+        if (!load_job(job_id, &job)) {
+            sleep(1);
+            continue;
+        }
+        enum progress progress = advance(&job, kill, &we_requeued);
+        free_job(&job);
+        if (progress == REQUEUED)
+            slurm_info("slurmfit: job %u outgrew its cut and is requeued", job_id);
+        if (progress == REQUEUED || progress == NOT_OURS)
+            return progress == REQUEUED;
+        if (progress == REFUSED)
+            sleep(1);
+        tries++;
+    }
+    slurm_error("slurmfit: slurmctld would not requeue job %u", job_id);
+    return false;
+}
+
+void describe_rerun(uint32_t job_id, char *line, size_t size)
+{
+    struct job job;
+    bool is_rerun = load_job(job_id, &job) && has(&job, ",state=", "rescued") &&
+                    number(&job, ",restarts=") == job.info->restart_cnt;
+    if (is_rerun)
+        snprintf(line, size,
+                 "slurmfit: this job ran out of memory because we cut its request to %" PRIu64
+                 " MB a %s. It now runs again from the top with the %" PRIu64 " MB that you asked for.",
+                 number(&job, ",given="), has(&job, ",per=", "cpu") ? "CPU" : "node",
+                 number(&job, ",asked="));
+    free_job(&job);
+}

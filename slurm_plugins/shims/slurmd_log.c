@@ -1,0 +1,83 @@
+/*
+ * Sees Slurm kill a step or a job under OverMemoryKill.
+ *
+ * That kill is a plain SIGKILL or a plain cancel, like a user's. The one thing that tells them apart
+ * is the line that Slurm logs just before, so we follow the log that slurmstepd has open.
+ */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+#define DESCRIPTORS_SEARCHED 64
+/* The line is written moments before the task dies; this is room for a busy node's other lines. */
+#define TAIL_BYTES (1 << 20)
+
+static FILE *log_file;
+static char step_killed[96], job_killed[64], own_line[24];
+static bool was_cancelled;
+
+/* Before a step has any output files, the log is all that slurmstepd has open for appending. */
+static FILE *reopen_log(void)
+{
+    for (int fd = 0; fd < DESCRIPTORS_SEARCHED; fd++) {
+        struct stat file;
+        char path[32];
+        if (fstat(fd, &file) || !S_ISREG(file.st_mode) || !(fcntl(fd, F_GETFL) & O_APPEND))
+            continue;
+        snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+        return fopen(path, "re");
+    }
+    return NULL;
+}
+
+void slurmd_log_watch(uint32_t job_id, const char *step)
+{
+    snprintf(step_killed, sizeof step_killed, "StepId=%u.%s exceeded ", job_id, step);
+    snprintf(job_killed, sizeof job_killed, "] Job %u exceeded ", job_id);
+    snprintf(own_line, sizeof own_line, "] [%u.", job_id);
+    if ((log_file = reopen_log()))
+        fseeko(log_file, 0, SEEK_END);
+}
+
+static void skip_to_tail(void)
+{
+    struct stat file;
+    off_t position = ftello(log_file);
+    if (fstat(fileno(log_file), &file))
+        return;
+    if (position > file.st_size) /* logrotate's copytruncate */
+        position = 0;
+    if (position < file.st_size - TAIL_BYTES)
+        position = file.st_size - TAIL_BYTES;
+    fseeko(log_file, position, SEEK_SET);
+}
+
+/* slurmd's own lines have nothing between the time and the message; a step's may quote its user. */
+static bool is_from_slurmd(const char *line, const char *message)
+{
+    return message && message == strchr(line, ']');
+}
+
+enum kill slurmd_log_saw_kill(void)
+{
+    char line[512];
+    enum kill kill = KILL_NONE;
+    if (!log_file)
+        return kill;
+    skip_to_tail();
+    while (fgets(line, sizeof line, log_file)) {
+        bool is_ours = strstr(line, own_line) != NULL;
+        if (is_ours && strstr(line, "*** JOB ") && strstr(line, " CANCELLED AT "))
+            was_cancelled = true;
+        else if (is_ours && strstr(line, step_killed) && kill == KILL_NONE)
+            kill = KILL_STEP;
+        else if (is_from_slurmd(line, strstr(line, job_killed)) && !was_cancelled)
+            kill = KILL_JOB;
+    }
+    return kill;
+}
