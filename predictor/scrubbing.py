@@ -61,7 +61,9 @@ _SHAPES = (
     _shape("telegram.org", r"telegram\.org/bot (?P<secret> \d++:[\w-]++)"),
     _shape("://", r"""://[^\s/:'"]*+: (?P<secret> [^\s/'"]+) @"""),
     _shape("://", r"://(?P<secret> [\w-]{20,}+) (?::[\w-]*+)? @"),
-    _shape("sig= signature=", r"[?&;] (?:x-[a-z]{1,8}-)? sig(?:nature)?= (?P<secret> [\w%+/=~-]++)"),
+    _shape(
+        "sig= signature=", r"[?&;] (?:x-[a-z]{1,8}-)? sig(?:nature)?= (?P<secret> [\w%+/=~-]++)"
+    ),
     _shape(
         "authorization",
         r"""authorization \\?["']? \]? [ \t]*+ [:=] [ \t]*+ (?:f?\\?["'])?
@@ -112,7 +114,9 @@ _SECRET_NAME = re.compile(
 # `--key=2` sorts and `--pass 2` encodes, so these names count only with a random-looking value.
 _DOUBTFUL_NAME = re.compile(r"(?:key|token|auth|pass|credentials?)(?![a-z])")
 _RANDOM = re.compile(r"(?![/~.])(?!.*\.[a-z]{1,5}$)(?=.*[a-zA-Z]\d+[a-zA-Z])[^\s,]{12}")
-_REFERENCE = re.compile(r"\$[{(]|\$[A-Z_0-9]+(?![a-z])|\$[a-z_]+$|`|\{\w+\}$|os\.(?:environ|getenv)")
+_REFERENCE = re.compile(
+    r"\$[{(]|\$[A-Z_0-9]+(?![a-z])|\$[a-z_]+$|`|\{\w+\}$|os\.(?:environ|getenv)"
+)
 
 
 def scrub(text: str) -> str:

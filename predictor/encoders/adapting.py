@@ -1,0 +1,148 @@
+"""Tunes an encoder on a site's own jobs, so that scripts that are near have peaks that are near."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from predictor.encoders import adapter
+from predictor.encoders.hashed import HASHED
+from predictor.encoders.model_files import model_folder, quietly, require_extra, weights_digest
+from predictor.encoders.transformer import TransformerEncoder
+from predictor.errors import PredictorError
+
+# About a minute for all-MiniLM-L6-v2 on one core.
+CPU_STEPS = 50
+# Some passes over a few thousand distinct scripts.
+GPU_STEPS = 1000
+# 120 pairs a step.
+BATCH_SCRIPTS = 16
+# Bounds a step's time and memory. A long script shows other chunks each time it is drawn.
+CHUNKS_PER_SCRIPT = 2
+# Padding costs as much as text, so a step's chunks go through in small groups of like length.
+GROUP_CHUNKS = 4
+# LoRA's usual shape: under 2% of a small model's weights.
+RANK, ALPHA = 8, 16
+# High, for there are few steps. It falls to zero over the run.
+LEARNING_RATE = 2e-3
+MAX_GRADIENT_NORM = 1.0
+# The similarity to aim for falls by e for each factor of 4 between two peaks.
+PEAK_SCALE_LOG2 = 2.0
+
+Example = tuple[tuple[str, ...], float]
+"""A script's chunks, and the log2 of its peak."""
+
+
+def adapt(
+    base_name: str,
+    scripts: Sequence[str],
+    log2_peaks: ArrayLike,
+    out_dir: str | Path,
+    *,
+    max_steps: int | None = None,
+    seed: int = 0,
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Writes to `out_dir` a LoRA adapter for `base_name`, which `load_encoder` opens.
+
+    It uses a GPU if there is one, and then takes more steps unless `max_steps` is given.
+    After each step, `progress` gets the number of steps done and the number in all.
+    """
+    peaks = np.asarray(log2_peaks, dtype=float)
+    _check(base_name, scripts, peaks, max_steps)
+    require_extra(base_name)
+    with quietly(f"cannot adapt encoder {base_name!r}"):
+        base = model_folder(base_name)
+        encoder = TransformerEncoder(base_name, base)
+        examples = _examples(encoder, scripts, peaks.tolist())
+        manifest = adapter.Manifest(
+            base=str(base.resolve()) if Path(base_name).is_dir() else base_name,
+            base_digest=weights_digest(base),
+            rank=RANK,
+            alpha=ALPHA,
+            layers=adapter.linear_layers(encoder.model),
+        )
+        Path(out_dir).mkdir(parents=True, exist_ok=True)  # fails before the long part
+        steps = max_steps or (CPU_STEPS if encoder.model.device.type == "cpu" else GPU_STEPS)
+        for done in _tune(encoder.model, manifest, examples, steps, seed):
+            if progress:
+                progress(done, steps)
+        adapter.save(encoder.model, manifest, Path(out_dir))
+
+
+def _check(base_name: str, scripts: Sequence[str], peaks: Any, max_steps: int | None) -> None:
+    if base_name == HASHED or Path(base_name, adapter.MANIFEST).exists():
+        raise PredictorError(
+            f"encoder {base_name!r} cannot be adapted; name a pretrained model, "
+            "such as sentence-transformers/all-MiniLM-L6-v2"
+        )
+    if peaks.shape != (len(scripts),) or not np.isfinite(peaks).all():
+        raise PredictorError("adapting needs one finite peak for each script")
+    if max_steps is not None and max_steps < 1:
+        raise PredictorError(f"adapting needs at least one step, not {max_steps}")
+
+
+def _examples(
+    encoder: TransformerEncoder, scripts: Sequence[str], peaks: list[float]
+) -> list[Example]:
+    """One for each distinct script, so that a large array job does not fill every batch."""
+    runs = defaultdict(list)
+    for script, peak in zip(scripts, peaks, strict=True):
+        runs[tuple(encoder.chunks(script))].append(peak)
+    examples = [(chunks, float(np.median(seen))) for chunks, seen in runs.items()]
+    if len({peak for _, peak in examples}) < 2:
+        raise PredictorError("adapting needs scripts that differ, and whose peaks differ")
+    return examples
+
+
+def _tune(
+    model: Any, manifest: adapter.Manifest, examples: list[Example], steps: int, seed: int
+) -> Iterator[int]:
+    """Trains a new adapter on the model, and yields the count of steps after each."""
+    import torch
+
+    torch.manual_seed(seed)
+    random = np.random.default_rng(seed)
+    adapter.attach(model, manifest)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    for step in range(steps):
+        drawn = random.permutation(len(examples))[:BATCH_SCRIPTS]
+        vectors = _vectors(model, [_some(examples[i][0], random) for i in drawn])
+        loss = _loss(vectors, vectors.new_tensor([examples[i][1] for i in drawn]))
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, MAX_GRADIENT_NORM, error_if_nonfinite=True)
+        optimizer.step()
+        schedule.step()
+        yield step + 1
+
+
+def _some(chunks: Sequence[str], random: np.random.Generator) -> list[str]:
+    return [chunks[i] for i in random.permutation(len(chunks))[:CHUNKS_PER_SCRIPT]]
+
+
+def _vectors(model: Any, chunked: list[list[str]]) -> Any:
+    """What `TransformerEncoder.encode` gives, with gradients."""
+    import torch
+    from sentence_transformers.util import batch_to_device
+    from torch.nn.functional import normalize
+
+    texts = sorted(dict.fromkeys(chunk for chunks in chunked for chunk in chunks), key=len)
+    embedded: dict[str, Any] = {}
+    for start in range(0, len(texts), GROUP_CHUNKS):
+        group = texts[start : start + GROUP_CHUNKS]
+        output = model(batch_to_device(model.tokenize(group), model.device))
+        embedded.update(zip(group, normalize(output["sentence_embedding"]), strict=True))
+    pooled = [sum(len(chunk) * embedded[chunk] for chunk in chunks) for chunks in chunked]
+    return normalize(torch.stack(pooled))
+
+
+def _loss(vectors: Any, peaks: Any) -> Any:
+    """How far each pair's similarity is from that of its peaks."""
+    wanted = (-(peaks[:, None] - peaks).abs() / PEAK_SCALE_LOG2).exp()
+    return (vectors @ vectors.T - wanted).square().mean()
