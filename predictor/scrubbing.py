@@ -1,21 +1,34 @@
 """Strips secrets from job scripts, and keeps the rest, which is what predicts memory.
 
 This runs under slurmctld's locks. So a pattern is tried only if a plain substring search finds one
-of its cues, and none can scan the same text more than a bounded number of times.
+of its cues, and none reads the same text more than a bounded number of times.
 """
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 REDACTED = "REDACTED"
 
-# Removing one secret can expose another. An ordinary script settles in the second pass.
-MAX_PASSES = 4
+# Removing one secret can expose another. Text that has not settled by then is dropped whole.
+MAX_PASSES = 5
 # How much of a name or value is read to judge it. A secret is removed whole, however long.
 JUDGED_CHARS = 80
+# Judging a name takes 10 microseconds. The text past this many names is dropped unread.
+MAX_NAMES = 1000
 
 Span = tuple[int, int]
+Rule = tuple[list[str], re.Pattern[str]]
+"""Cues in lower case, and the pattern that is worth trying if one of them is there."""
+
+
+def _rule(cues: str, pattern: str) -> Rule:
+    return cues.split(", "), re.compile(pattern, re.VERBOSE)
+
+
+def _token(prefixes: str, rest: str) -> Rule:
+    either = "|".join(map(re.escape, prefixes.split(", ")))
+    return _rule(prefixes, rf"(?<![\w-]) (?P<secret> (?:{either}) {rest})")
+
 
 # One shell word, JSON string or YAML scalar. An unclosed quote runs to the end of the line.
 _VALUE = r"""(?P<secret>
@@ -23,100 +36,86 @@ _VALUE = r"""(?P<secret>
   | (?: "(?:[^"\\\n]|\\.)*+" | '[^'\n]*+' | ["'][^\n]*+ ) (?:\w[^\s"';&|]*+)?
   | (?:[^\s"'\\;&|<>]|\\[^\s"'])++
 )"""
-# The rest of a command, up to a length that no real one exceeds before its password.
-_OPTIONS = r"(?:[^\n;|&\\]|\\\n?){0,400}?[ \t]"
 
-
-@dataclass(frozen=True)
-class Shape:
-    """A secret known by its own form or by what precedes it, in lower case."""
-
-    cues: tuple[str, ...]
-    pattern: re.Pattern[str]
-
-
-def _shape(cues: str, pattern: str) -> Shape:
-    return Shape(tuple(cues.split()), re.compile(pattern, re.VERBOSE))
-
-
-def _prefixed(prefixes: str, rest: str) -> Shape:
-    either = "|".join(map(re.escape, prefixes.split()))
-    return _shape(prefixes, rf"(?<![\w-]) (?P<secret> (?:{either}) {rest})")
-
-
+# Secrets that are known by their form, or by what stands before them. Matched in lower case.
 _SHAPES = (
-    _shape(
+    _rule(
         "-----begin",
-        r"-----begin[a-z0-9 ]{1,40}----- \s*+ (?P<secret> (?:[\w+/=:,\\\s]|-(?!----))*[\w+/=] )",
+        r"""-----begin [a-z0-9\ ]{1,40} ----- \s*+ (?P<secret>
+        (?:[^-]++ | -(?!----(?:begin|end)))++ (?=-----end) | (?:[\w+/=\\]++ \n?)++ )""",
     ),
-    _prefixed("hf_", r"[a-z0-9]{30,}+ (?![\w/])"),
-    _prefixed("ghp_ gho_ ghu_ ghs_ ghr_ npm_ gsk_", r"[a-z0-9]{30,}+"),
-    _prefixed("github_pat_ glpat- dckr_pat_ wandb_v1_ pypi-age ya29. aiza", r"[\w-]{20,}+"),
-    _prefixed("sk- sk_live_", r"(?:(?:proj|ant|svcacct|or)-[\w-]{20,}+ | [a-z0-9]{20,}+)"),
-    _prefixed("xoxb- xoxp- xoxa- xapp-", r"[\w-]{10,}+"),
-    _prefixed("eyj", r"[\w-]{8,}+ \. [\w-]{8,}+ \. [\w-]*+"),
-    _shape("akia asia", r"(?<![\w/-]) (?P<secret> a[ks]ia [a-z2-7]{16}) (?![\w.])"),
-    _shape("hooks.slack.com", r"hooks\.slack\.com/[a-z]++/ (?P<secret> [\w/]++)"),
-    _shape("/api/webhooks/", r"/api/webhooks/ (?P<secret> \d++/[\w-]++)"),
-    _shape("telegram.org", r"telegram\.org/bot (?P<secret> \d++:[\w-]++)"),
-    _shape("://", r"""://[^\s/:'"]*+: (?P<secret> [^\s/'"]+) @"""),
-    _shape("://", r"://(?P<secret> [\w-]{20,}+) (?::[\w-]*+)? @"),
-    _shape(
-        "sig= signature=", r"[?&;] (?:x-[a-z]{1,8}-)? sig(?:nature)?= (?P<secret> [\w%+/=~-]++)"
+    _token("hf_, ghp_, gho_, ghu_, ghs_, ghr_, npm_, gsk_", r"[a-z0-9]{30,}+ (?![\w/])"),
+    _token("github_pat_, glpat-, dckr_pat_, wandb_v1_, pypi-age, ya29., aiza", r"[\w-]{20,}+"),
+    _token("sk-, sk_live_", r"(?:(?:proj|ant|svcacct|or)-[\w-]{20,}+ | [a-z0-9]{20,}+)"),
+    _token("xoxb-, xoxp-, xoxa-, xapp-", r"[\w-]{10,}+"),
+    _token("eyj", r"[\w-]{8,}+ \. [\w-]{8,}+ \. [\w-]*+"),
+    _token("akia, asia", r"(?<!/....) [a-z2-7]{16} (?![\w./])"),
+    _rule("hooks.slack.com", r"hooks\.slack\.com/[a-z]++/ (?P<secret> [\w/]++)"),
+    _rule("/api/webhooks/", r"/api/webhooks/ (?P<secret> \d++/[\w-]++)"),
+    _rule("telegram.org", r"telegram\.org/bot (?P<secret> \d++:[\w-]++)"),
+    _rule("://", r"""://[^\s/:'"]*+: (?P<secret> [^\s/'"]+) @"""),
+    _rule("://", r"://(?P<secret> [\w-]{20,}+) (?::[\w-]*+)? @"),
+    _rule(
+        "sig=, signature=", r"[?&;] (?:x-[a-z]{1,8}-)? sig(?:nature)?= (?P<secret> [\w%+/=~-]++)"
     ),
-    _shape(
+    _rule(
         "authorization",
-        r"""authorization \\?["']? \]? [ \t]*+ [:=] [ \t]*+ (?:f?\\?["'])?
-        (?:(?:bearer|basic|token|apikey|oauth|negotiate)[ \t]++)?+ (?P<secret> [^\s"'\\]++)""",
+        r"""authorization \\?["']? \]? [ \t]*+ [:=] [ \t]*+ (?:f?\\?["'])?+
+        (?:(?:bearer|basic|token|apikey|oauth|negotiate) [ \t]++)?+ (?P<secret> [^\s"'\\]++)""",
     ),
-    _shape("bearer", r"bearer [ \t]++ (?P<secret> [\w.~+/=-]{16,}+)"),
-    _shape("cookie:", r"""cookie: [ \t]*+ (?P<secret> [^\n"'\\]++)"""),
-    _shape(
-        "curl lftp",
-        rf"""\b(?:curl|lftp)\b {_OPTIONS} (?:-[a-z]{{0,6}}u|--(?:proxy-)?user) [ \t=]{{0,8}}+
-        ["']? [^\s:,"']{{0,80}}+ [:,] {_VALUE}""",
-    ),
-    _shape("mysql mariadb", rf"\b(?:mysql|mariadb)[a-z-]{{0,8}} {_OPTIONS} -p {_VALUE}"),
-    _shape("sshpass", rf"\bsshpass [ \t]++ (?:-v[ \t]++)? -p [ \t]*+ {_VALUE}"),
-    _shape(
-        "login",
-        rf"\b(?:docker|podman|singularity|apptainer) [ \t]++ (?:[a-z]++[ \t]++)?? login {_OPTIONS}"
-        rf"-p [ \t]*+ {_VALUE}",
-    ),
-    _shape(
-        "wandb",
-        rf"""\bwandb (?: [ \t]++ login (?:[ \t]++ (?:--host[ \t]++)?+ (?:-|http)\S{{1,200}}+){{0,4}}+
-        [ \t]++ | \.login\( (?:key=|(?=["'])) ) {_VALUE}""",
-    ),
+    _rule("bearer", r"bearer [ \t]++ (?P<secret> [\w.~+/=-]{16,}+)"),
+    _rule("cookie:", r"""cookie: [ \t]*+ (?P<secret> [^\n"'\\]++)"""),
+    _rule("sshpass", rf"\bsshpass [ \t]++ (?:-v[ \t]++)? -p [ \t]*+ {_VALUE}"),
+    _rule("wandb.login", rf"""wandb\.login\( (?:key=)? (?=["']) {_VALUE}"""),
 )
 
-_NAME_CUES = ("pass", "pwd", "secret", "token", "key", "auth", "credential")
-# A name from its cue on, and what parts it from its value: = : := :- or blanks.
+# Programs that take a secret in an option that means something else to others. Matched as written.
+_OPTIONS = (
+    _rule(
+        "curl, lftp",
+        rf"""\s (?:-[a-zA-Z]{{0,6}}[uU] | --(?:proxy-)?user) [ \t=]*+
+        (?: (?=["']) | [^\s:,"']*+ [:,] ) {_VALUE}""",
+    ),
+    _rule("mysql, mariadb", rf"\s -p {_VALUE}"),
+    _rule("docker login, podman login, registry login, remote login", rf"\s -p \s*+ {_VALUE}"),
+    _rule("wandb login", rf"(?<!--host) (?<!wandb) (?<![\s>]) \s++ (?![-#]|\d?>) {_VALUE}"),
+)
+_ARGUMENTS = re.compile(r"""(?:[^\n;&|\\"']++|\\[\s\S]|"[^"\n]*+"|'[^'\n]*+'|["'])*+""")
+
+_NAME_CUES = ["pass", "pwd", "secret", "token", "key", "auth", "credential"]
+# A name from its cue on, and what parts it from its value.
 _NAME = re.compile(
     rf"""(?P<name> (?:{"|".join(_NAME_CUES)}) [\w-]*+ )
-    (?: (?P<sign> \\?["']? \]? [ \t]*+ (?::[=-]|=(?!=)|:) (?:[ \t]++)? ) | (?P<blank> [ \t]++ (?:\\\n[ \t]*+)? ) )?""",
+    (?: (?P<sign> \\?["']? \]? [ \t]*+ (?: :[=-] | =(?!=) | :(?![?+]) ) [ \t]*+ )
+      | (?P<gap> [ \t]++ (?:\\\n[ \t]*+)? | ["'],[ \t]*+ ) )?""",
     re.VERBOSE,
 )
-_NAME_BACKWARDS = re.compile(r"[\w.-]*+")
-_VALUE_PATTERN = re.compile(_VALUE, re.VERBOSE)
+# Read from its end, with what marks it as a reference, a path, or set as csh and `aws` do it.
+_NAME_BACKWARDS = re.compile(rf"[\w.-]*+(?:[$/]| {'setenv'[::-1]}| {'set'[::-1]})?")
+_VALUE_AT = re.compile(_VALUE, re.VERBOSE).match
+_REST = re.compile(r"(?P<secret>.+)", re.DOTALL)
 
-# Names that say where a secret is or how many there are, and the tokens of language models.
-_HARMLESS_NAME = re.compile(
-    r"(?:file|path|dir|name|url|stdin|type|tokens)$|tokeni[sz]|^(?:old)?pwd$"
-    r"|(?:^|[_.-])(?:no|ask|use|max|min|num|n|per|eos|bos|pad|unk|sep|cls|mask|stop)[_-]"
-    r"(?:pass|token|auth)"
+# These three judge `name=value`.
+_HARMLESS = re.compile(
+    r"""[$/] | (?:[^=]*[ _.-])? (?:
+        (?:no|ask|use|max|min|num|n|per|eos|bos|pad|unk|sep|cls|mask|stop) [_-] (?:pass|token)\w*=
+      | \w*(?:file|path|dir|name|url|stdin|type)= | (?:pass|token)=\d{1,7}$ | (?:old)?pwd=/
+    ) | [^=]*=(?:[Tt]rue|[Ff]alse|None|null|[{\[])$""",
+    re.VERBOSE,
 )
-_SECRET_NAME = re.compile(
-    r"pass(?:word|wd|phrase|code)|secret(?![a-z])|(?:pwd|token)\d*$|sshpass"
-    r"|(?:api|access|secret|private|account|license|encryption|wandb)[_.-]?key"
-    r"|(?:db|sql|ftp|smtp|mail|user|admin|proxy|ssh)[_.-]?pass$"
+_SECRET = re.compile(
+    r"""[^=]*? (?: pass(?:word|wd|phrase|code) | secret(?![a-z]) | (?:pwd|token)\d*=
+      | (?:api|access|secret|private|account|license|encryption|wandb) [_.-]? key
+      | (?:^|db|sql|ftp|smtp|mail|user|admin|proxy|ssh) [_.-]? pass=(?<!^-pass=) )""",
+    re.VERBOSE,
 )
 # `--key=2` sorts and `--pass 2` encodes, so these names count only with a random-looking value.
-_DOUBTFUL_NAME = re.compile(r"(?:key|token|auth|pass|credentials?)(?![a-z])")
-_RANDOM = re.compile(r"(?![/~.])(?!.*\.[a-z]{1,5}$)(?=.*[a-zA-Z]\d+[a-zA-Z])[^\s,]{12}")
-_REFERENCE = re.compile(
-    r"\$[{(]|\$[A-Z_0-9]+(?![a-z])|\$[a-z_]+$|`|\{\w+\}$|os\.(?:environ|getenv)"
+_LIKELY = re.compile(
+    r"""[^=]*? (?:key|token|auth|pass|credentials?) (?![a-z]) [^=]*+ =
+    (?=[^\s,]{16}) (?![/~.]) (?!.*\.[a-z]{1,5}$) (?>.*?\d[a-zA-Z]) .*?\d[a-zA-Z]""",
+    re.VERBOSE,
 )
+_REFERENCE = re.compile(r"\$[{(]|\$[A-Z_0-9]++(?![a-z])|\$[a-z_]+$|`|\{\w+\}?$|os\.(?:get)?env")
 
 
 def scrub(text: str) -> str:
@@ -131,58 +130,72 @@ def scrub(text: str) -> str:
 
 def _secrets(text: str) -> Iterator[Span]:
     lowered = text.encode("ascii", "replace").lower().decode()  # str.lower() may shift offsets
-    for shape in _SHAPES:
-        if any(map(lowered.__contains__, shape.cues)):
-            for match in shape.pattern.finditer(lowered):
-                start, end = _unquoted(text, match.span("secret"))
-                if _is_literal(text[start:end]):
-                    yield start, end
-    if any(map(lowered.__contains__, _NAME_CUES)):
-        yield from _named_secrets(text, lowered)
+    for finder in (_shaped, _in_options, _named):
+        for match in finder(text, lowered):
+            start, end = _bare(text, match)
+            if start < end and not _REFERENCE.match(text[start:end]):
+                yield start, end
 
 
-def _named_secrets(text: str, lowered: str) -> Iterator[Span]:
+def _shaped(_: str, lowered: str) -> Iterator[re.Match[str]]:
+    for cues, pattern in _SHAPES:
+        if any(map(lowered.__contains__, cues)):
+            yield from pattern.finditer(lowered)
+
+
+def _in_options(text: str, lowered: str) -> Iterator[re.Match[str]]:
+    for programs, pattern in _OPTIONS:
+        for program in programs:
+            end = 0
+            while (start := lowered.find(program, end)) >= 0:
+                end = _end_of(_ARGUMENTS, text, start)
+                yield from pattern.finditer(text, start, end)
+
+
+def _named(text: str, lowered: str) -> Iterator[re.Match[str]]:
     """The values of variables, flags and keys whose names give them away."""
+    if not any(map(lowered.__contains__, _NAME_CUES)):
+        return
     position = 0
-    while match := _NAME.search(lowered, position):
+    for _ in range(MAX_NAMES):
+        if not (match := _NAME.search(lowered, position)):
+            return
         position = match.end()
-        if match.lastgroup == "name":
-            continue
-        name = _whole_name(lowered, match.end("name"))
-        if match["blank"] and (not name.startswith("-") or text.startswith("-", position)):
-            continue
-        glimpse = _VALUE_PATTERN.match(text, position, position + JUDGED_CHARS)
-        if glimpse and _is_secret(name, text[slice(*_unquoted(text, glimpse.span()))]):
-            value = _VALUE_PATTERN.match(text, position) or glimpse
+        if _names_a_secret(text, match) and (value := _VALUE_AT(text, position)):
             position = value.end()
-            yield _unquoted(text, value.span())
+            yield value
+    if match := _NAME.search(lowered, position):
+        yield from _REST.finditer(text, match.start())
 
 
-def _whole_name(text: str, end: int) -> str:
-    backwards = _NAME_BACKWARDS.match(text[max(0, end - JUDGED_CHARS) : end][::-1])
-    return backwards[0][::-1] if backwards else ""
-
-
-def _is_secret(name: str, value: str) -> bool:
-    if not _is_literal(value) or _HARMLESS_NAME.search(name):
+def _names_a_secret(text: str, match: re.Match[str]) -> bool:
+    glimpse = _VALUE_AT(text, match.end(), match.end() + JUDGED_CHARS)
+    if not glimpse or match.lastgroup == "name":
         return False
-    if _SECRET_NAME.search(name):
-        return True
-    return bool(_DOUBTFUL_NAME.search(name) and _RANDOM.match(value))
+    backwards = match.string[max(0, match.end("name") - JUDGED_CHARS) : match.end("name")][::-1]
+    name = backwards[: _end_of(_NAME_BACKWARDS, backwards, 0)][::-1]
+    value = text[slice(*_bare(text, glimpse))]
+    if match["gap"] and (value.startswith("-") or not name.startswith(("-", "set ", "setenv "))):
+        return False
+    pair = f"{name}={value}"
+    if not (_SECRET.match(pair) or _LIKELY.match(pair)):
+        return False
+    return not (_HARMLESS.match(pair) or _REFERENCE.match(value))
 
 
-def _is_literal(value: str) -> bool:
-    """Whether this is a value itself, and not `$HF_TOKEN` or `$(cat file)`."""
-    return bool(value) and not _REFERENCE.match(value)
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
 
 
-def _unquoted(text: str, span: Span) -> Span:
-    start, end = span
+def _bare(text: str, match: re.Match[str]) -> Span:
+    """Where the secret is, without its quotes or the brackets that close after it."""
+    start, end = match.span("secret")
     for quote in ('\\"', '"', "'"):
         if text.startswith(quote, start, end):
             start += len(quote)
             return start, end - len(quote) if text.endswith(quote, start, end) else end
-    return span
+    return start, start + len(text[start:end].rstrip(",)]}\n"))
 
 
 def _redact(text: str, spans: list[Span]) -> str:

@@ -1,6 +1,7 @@
 """A LoRA adapter: how it attaches to a model, and its folder of two files."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -23,16 +24,24 @@ class Manifest:
     layers: list[str]
 
 
-def linear_layers(model: Any) -> list[str]:
-    """The names of the projections in the model's numbered blocks, whatever its architecture."""
+def is_adapter(name: str) -> bool:
+    return bool(name) and os.path.isfile(os.path.join(name, MANIFEST))
+
+
+def upper_layers(model: Any) -> list[str]:
+    """The projections in the upper half of the model's numbered blocks, whatever they are called.
+
+    Gradients then stop half way down, which saves time and half of the activations' memory.
+    """
     from torch.nn import Linear
     from transformers.pytorch_utils import Conv1D  # GPT-2's name for a linear layer
 
-    return [
+    names = [
         name
         for name, layer in model[0].auto_model.named_modules()
         if isinstance(layer, Linear | Conv1D) and any(map(str.isdigit, name.split(".")))
     ]
+    return names[len(names) // 2 :]
 
 
 def attach(model: Any, manifest: Manifest) -> None:

@@ -15,16 +15,14 @@ from predictor.encoders.transformer import TransformerEncoder
 from predictor.errors import PredictorError
 
 # About a minute for all-MiniLM-L6-v2 on one core.
-CPU_STEPS = 50
+CPU_STEPS = 40
 # Some passes over a few thousand distinct scripts.
 GPU_STEPS = 1000
 # 120 pairs a step.
 BATCH_SCRIPTS = 16
-# Bounds a step's time and memory. A long script shows other chunks each time it is drawn.
-CHUNKS_PER_SCRIPT = 2
 # Padding costs as much as text, so a step's chunks go through in small groups of like length.
 GROUP_CHUNKS = 4
-# LoRA's usual shape: under 2% of a small model's weights.
+# LoRA's usual shape. For all-MiniLM-L6-v2 the adapter is under 1 MB.
 RANK, ALPHA = 8, 16
 # High, for there are few steps. It falls to zero over the run.
 LEARNING_RATE = 2e-3
@@ -63,7 +61,7 @@ def adapt(
             base_digest=weights_digest(base),
             rank=RANK,
             alpha=ALPHA,
-            layers=adapter.linear_layers(encoder.model),
+            layers=adapter.upper_layers(encoder.model),
         )
         Path(out_dir).mkdir(parents=True, exist_ok=True)  # fails before the long part
         steps = max_steps or (CPU_STEPS if encoder.model.device.type == "cpu" else GPU_STEPS)
@@ -74,7 +72,7 @@ def adapt(
 
 
 def _check(base_name: str, scripts: Sequence[str], peaks: Any, max_steps: int | None) -> None:
-    if base_name == HASHED or Path(base_name, adapter.MANIFEST).exists():
+    if base_name == HASHED or adapter.is_adapter(base_name):
         raise PredictorError(
             f"encoder {base_name!r} cannot be adapted; name a pretrained model, "
             "such as sentence-transformers/all-MiniLM-L6-v2"
@@ -112,7 +110,7 @@ def _tune(
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     for step in range(steps):
         drawn = random.permutation(len(examples))[:BATCH_SCRIPTS]
-        vectors = _vectors(model, [_some(examples[i][0], random) for i in drawn])
+        vectors = _vectors(model, [_one_of(examples[i][0], random) for i in drawn])
         loss = _loss(vectors, vectors.new_tensor([examples[i][1] for i in drawn]))
         optimizer.zero_grad()
         loss.backward()
@@ -122,24 +120,24 @@ def _tune(
         yield step + 1
 
 
-def _some(chunks: Sequence[str], random: np.random.Generator) -> list[str]:
-    return [chunks[i] for i in random.permutation(len(chunks))[:CHUNKS_PER_SCRIPT]]
+def _one_of(chunks: Sequence[str], random: np.random.Generator) -> str:
+    """Bounds a step's cost. A chunk is drawn as often as it weighs in its script's vector."""
+    lengths = np.array([len(chunk) for chunk in chunks])
+    return chunks[random.choice(len(chunks), p=lengths / lengths.sum())]
 
 
-def _vectors(model: Any, chunked: list[list[str]]) -> Any:
-    """What `TransformerEncoder.encode` gives, with gradients."""
+def _vectors(model: Any, chunks: list[str]) -> Any:
+    """A row of unit length a chunk, with gradients."""
     import torch
     from sentence_transformers.util import batch_to_device
-    from torch.nn.functional import normalize
 
-    texts = sorted(dict.fromkeys(chunk for chunks in chunked for chunk in chunks), key=len)
+    by_length = sorted(dict.fromkeys(chunks), key=len)
     embedded: dict[str, Any] = {}
-    for start in range(0, len(texts), GROUP_CHUNKS):
-        group = texts[start : start + GROUP_CHUNKS]
+    for start in range(0, len(by_length), GROUP_CHUNKS):
+        group = by_length[start : start + GROUP_CHUNKS]
         output = model(batch_to_device(model.tokenize(group), model.device))
-        embedded.update(zip(group, normalize(output["sentence_embedding"]), strict=True))
-    pooled = [sum(len(chunk) * embedded[chunk] for chunk in chunks) for chunks in chunked]
-    return normalize(torch.stack(pooled))
+        embedded.update(zip(group, output["sentence_embedding"], strict=True))
+    return torch.nn.functional.normalize(torch.stack([embedded[chunk] for chunk in chunks]))
 
 
 def _loss(vectors: Any, peaks: Any) -> Any:

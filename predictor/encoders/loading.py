@@ -16,7 +16,7 @@ def load_encoder(name_or_folder: str) -> Encoder:
         return HashedEncoder()
     require_extra(name_or_folder)
     with quietly(f"cannot load encoder {name_or_folder!r}"):
-        if Path(name_or_folder, adapter.MANIFEST).exists():
+        if adapter.is_adapter(name_or_folder):
             return _adapted(name_or_folder)
         return TransformerEncoder(name_or_folder, model_folder(name_or_folder))
 

@@ -42,12 +42,9 @@ class EmbeddingWorker:
     while it has that script. Its key may then be asked for again.
     """
 
-    def __init__(
-        self, name: str, *, capacity: int = CAPACITY, patience_s: float = PATIENCE_S
-    ) -> None:
+    def __init__(self, name: str, *, capacity: int = CAPACITY) -> None:
         self.name = name
         self._capacity = capacity
-        self._patience_s = patience_s
         self._changed = threading.Condition()  # guards all below, and is never held over I/O
         self._open_keys: set[str] = set()
         self._waiting: deque[tuple[str, str]] = deque()
@@ -109,6 +106,7 @@ class EmbeddingWorker:
 
     def _embed_next(self) -> None:
         child = self._child or self._start_child()
+        child.check_alive()
         with self._changed:
             key, script = self._waiting.popleft()
         try:
@@ -121,7 +119,7 @@ class EmbeddingWorker:
             self._done.append((key, vector))
 
     def _start_child(self) -> "_Child":
-        child = _Child(self.name, self._patience_s)
+        child = _Child(self.name)
         with self._changed:
             self._child = child
             if self._closed:
@@ -140,9 +138,8 @@ class EmbeddingWorker:
 class _Child:
     """The parent's end of `embedder.py`."""
 
-    def __init__(self, name: str, patience_s: float) -> None:
+    def __init__(self, name: str) -> None:
         self._name = name
-        self._patience_s = patience_s
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "predictor.encoders.embedder", name, str(os.getpid())],
             stdin=subprocess.PIPE,
@@ -157,7 +154,7 @@ class _Child:
         """Sends the script, if any, and returns the process's next answer."""
         assert self._process.stdin
         assert self._process.stdout
-        watchdog = threading.Timer(self._patience_s, self.kill)
+        watchdog = threading.Timer(PATIENCE_S, self.kill)
         watchdog.start()
         try:
             if script is not None:
@@ -166,11 +163,13 @@ class _Child:
             return json.loads(self._process.stdout.readline())
         except (OSError, ValueError) as error:
             self.close()
-            raise PredictorError(
-                f"the process of encoder {self._name!r} ended with status {self._process.wait()}"
-            ) from error
+            raise self._ended() from error
         finally:
             watchdog.cancel()
+
+    def check_alive(self) -> None:
+        if self._process.poll() is not None:
+            raise self._ended()
 
     def kill(self) -> None:
         self._process.kill()
@@ -178,3 +177,8 @@ class _Child:
     def close(self) -> None:
         with suppress(BrokenPipeError), self._process:  # closes the pipes, and reaps
             self.kill()
+
+    def _ended(self) -> PredictorError:
+        return PredictorError(
+            f"the process of encoder {self._name!r} ended with status {self._process.returncode}"
+        )
