@@ -2,6 +2,16 @@
 
 from slurm_plugins.slurm.accounting.attempt import Attempt
 from slurm_plugins.slurm.accounting.live import attempts_of, ended_attempts
+from slurm_plugins.slurm.accounting.saved import Remarks, SavedFile
 from slurm_plugins.slurm.accounting.scripts import stored_scripts
+from slurm_plugins.slurm.accounting.submit_line import parse_submit_line
 
-__all__ = ["Attempt", "attempts_of", "ended_attempts", "stored_scripts"]
+__all__ = [
+    "Attempt",
+    "Remarks",
+    "SavedFile",
+    "attempts_of",
+    "ended_attempts",
+    "parse_submit_line",
+    "stored_scripts",
+]

@@ -13,7 +13,8 @@ ENDED_STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "REQUEUED", "RESIZING", "REVOKED", "TIMEOUT",
 )  # fmt: skip
-STATES = [*ENDED_STATES, "PENDING", "RUNNING", "SUSPENDED"]
+UNENDED_STATES = ("PENDING", "RUNNING", "SUSPENDED")
+STATES = (*ENDED_STATES, *UNENDED_STATES)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +33,10 @@ class Attempt:
     submit_line: str = ""
     settled: bool = True
     """It has ended, and so have its steps, whose rows reach slurmdbd after the job's."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.job.state in ENDED_STATES
 
 
 def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attempt:

@@ -108,7 +108,7 @@ def attempts_in(rows: Iterable[Row]) -> list[Attempt]:
     attempts = []
     for job_row, *step_rows in families:
         try:
-            steps = [step_from(row, unix_time) for row in step_rows]
+            steps = [step_from(row, row["JobID"].partition(".")[2], unix_time) for row in step_rows]
             attempts.append(attempt_from(job_row, steps, unix_time))
         except ValueError as error:
             log.warning("skipped job %s in accounting: %s", job_row["JobID"], error)

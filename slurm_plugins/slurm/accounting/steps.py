@@ -47,11 +47,11 @@ class Step:
         return self.end - self.start > LONGEST_UNSAMPLED_S
 
 
-def step_from(row: Row, read_time: ReadTime) -> Step:
+def step_from(row: Row, name: str, read_time: ReadTime) -> Step:
     held = cells.tres(row.get("AllocTRES", ""))
     nodes = cells.count(held.get("node", "")) or cells.first_count(row, "NNodes", "AllocNodes") or 1
     return Step(
-        name=row["JobID"].partition(".")[2].lower(),
+        name=name.lower(),
         state=row.get("State", "").upper(),
         exit_code=row.get("ExitCode", ""),
         start=read_time(row.get("Start", "")),

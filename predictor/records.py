@@ -1,0 +1,90 @@
+"""Job records: JSON Lines, one `Job` a line, null where a value is unknown."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args
+
+from predictor.errors import PredictorError
+from predictor.job import Job
+
+GZIP_MAGIC = b"\x1f\x8b"
+# Each key's type, without the `| None`.
+KEYS: Mapping[str, Any] = {
+    field.name: (*get_args(field.type), field.type)[0] for field in fields(Job)
+}
+# The last second of the year 9999. A larger time is in milliseconds.
+LATEST_TIME = 253_402_300_799
+LARGEST_NUMBER = 2**62
+
+_TIMES = ("submit", "start", "end")
+# Tools write 0 for these when they have no figure.
+_NEVER_ZERO = (*_TIMES, "req_mem_mb", "given_mem_mb", "peak_mem_mb", "peak_vram_mb", "nodes")
+
+
+def to_record(job: Job) -> dict[str, Any]:
+    return {key: getattr(job, key) for key in KEYS}
+
+
+def from_record(record: object) -> Job:
+    """Raises ValueError, naming the key. Keys that `Job` lacks are passed over."""
+    if not isinstance(record, dict) or record.get("job_id") in (None, ""):
+        raise ValueError("not a job record: it has no job_id")
+    values = {
+        key: _checked(key, value)
+        for key, value in record.items()
+        if key in KEYS and value is not None
+    }
+    if "state" in values:
+        values["state"] = values["state"].strip().upper().partition(" ")[0] or None
+    values.setdefault("out_of_memory", values.get("state") == "OUT_OF_MEMORY")
+    return Job(**values)
+
+
+def decode_record(line: str) -> object:
+    """Raises ValueError."""
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not one JSON object: {error.msg} at column {error.colno}") from None
+    except RecursionError:
+        raise ValueError("not a job record: it is nested too deeply") from None
+
+
+def read_records(path: Path | str) -> Iterator[Job]:
+    """The jobs in a file, gzipped or not. Stops at the first bad line."""
+    with open(path, "rb") as start:
+        opener = gzip.open if start.read(len(GZIP_MAGIC)) == GZIP_MAGIC else open
+    number = 0
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors="backslashreplace") as lines:
+            for line in lines:
+                number += 1
+                if line.strip():
+                    yield from_record(decode_record(line))
+    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise PredictorError(f"{path} line {number}: {error}") from None
+
+
+def _checked(key: str, value: object) -> Any:
+    kind = KEYS[key]
+    if kind in (int, float):
+        number = kind(_number(key, value))
+        return None if number == 0 and key in _NEVER_ZERO else number
+    if kind is str and type(value) is int:  # an id or a uid
+        return str(value)
+    if not isinstance(value, kind):
+        wanted = "text" if kind is str else "true or false"
+        raise ValueError(f"{key} is {value!r:.40}, not {wanted}")
+    return value
+
+
+def _number(key: str, value: object) -> float:
+    largest = LATEST_TIME if key in _TIMES else LARGEST_NUMBER
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= largest:
+        wanted = "Unix seconds" if key in _TIMES else "a number from 0 up"
+        raise ValueError(f"{key} is {value!r:.40}, not {wanted}")
+    return value

@@ -1,0 +1,163 @@
+"""Rows from `sacct --json`, whose schema differs in each release from 22.05 to 26.05."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from slurm_plugins.slurm.accounting.cells import Row
+from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located
+from slurm_plugins.slurm.accounting.saved.text import LONGEST_LINE_CHARS, Unreadable
+
+JOB_LIST = re.compile(r'"jobs"\s*:\s*\[')
+# Slurm's "no value" and "infinite" are this and the next, where a release prints them bare.
+NO_VAL = 0xFFFFFFFE
+# A job takes about 10 kB a step.
+LARGEST_JOB_CHARS = 8 * LONGEST_LINE_CHARS
+_NEXT_ITEM = re.compile(r"[^\s,]")
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def json_rows(text: Iterator[str]) -> Iterator[Located]:
+    for line, job in _JobStream(text):
+        try:
+            row = _job_row(job)
+            rows = [row, *(_step_row(row["JobID"], step) for step in job.get("steps") or [])]
+        except (AttributeError, KeyError, TypeError):
+            yield line, BadRow("not a job as sacct --json writes one")
+        else:
+            yield from ((line, row) for row in rows)
+
+
+class _JobStream:
+    """The items of each `jobs` list with their lines, holding about one in memory at a time."""
+
+    def __init__(self, text: Iterator[str]) -> None:
+        self._text = text
+        self._buffer = ""
+        self._at = 0
+        self._line = 1
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        while opening := self._find(JOB_LIST):
+            self._advance(opening.end())
+            while (item := self._find(_NEXT_ITEM)) and item[0] != "]":
+                self._advance(item.start())
+                yield self._line, self._decode()
+            if not item:
+                raise Unreadable("the list of jobs is cut short; save it again", self._line)
+
+    def _find(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        while not (match := pattern.search(self._buffer, self._at)):
+            if not self._read_more():
+                return None
+        return match
+
+    def _decode(self) -> Any:
+        while True:
+            try:
+                job, end = _DECODER.raw_decode(self._buffer, self._at)
+            except (ValueError, RecursionError):
+                if not self._read_more():
+                    problem = "this job's JSON is damaged or cut short; save it again"
+                    raise Unreadable(problem, self._line) from None
+            else:
+                self._advance(end)
+                return job
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """Doubles what is unread, so that a large job is not decoded over and over."""
+        unread = self._buffer[self._at :]
+        more: list[str] = []
+        while len(unread) < LARGEST_JOB_CHARS and (piece := next(self._text, "")):
+            more.append(piece)
+            if sum(map(len, more)) >= len(unread):
+                break
+        self._buffer, self._at = "".join([unread, *more]), 0
+        return bool(more)
+
+
+def _job_row(job: Any) -> Row:
+    per_cpu = _cell(job, "required/memory_per_cpu")
+    per_node = _cell(job, "required/memory_per_node")
+    return _shared_cells(job) | {
+        "JobID": _job_id(job),
+        "Cluster": _cell(job, "cluster"),
+        "User": _cell(job, "user") or _cell(job, "association/user"),
+        "Account": _cell(job, "account"),
+        "Partition": _cell(job, "partition"),
+        "JobName": _cell(job, "name"),
+        "WorkDir": _cell(job, "working_directory"),
+        "SubmitLine": _cell(job, "submit_line"),
+        "Script": _cell(job, "script"),
+        "AdminComment": _cell(job, "comment/administrator"),
+        "Submit": _cell(job, "time/submission"),
+        "TimelimitRaw": _cell(job, "time/limit"),
+        "ReqCPUS": _cell(job, "required/CPUs"),
+        "ReqMem": f"{per_cpu}Mc" if per_cpu else f"{per_node}Mn" if per_node else "",
+        "ReqTRES": _tres(job, "tres/requested"),
+    }
+
+
+def _step_row(job_id: str, step: Any) -> Row:
+    # "batch" in 22.05, an object in 23.02, "123.batch" since.
+    step_id = _cell(step, "step/id/step_id") or _cell(step, "step/id")
+    return _shared_cells(step) | {
+        "JobID": f"{job_id}.{step_id.rpartition('.')[2]}",
+        "NodeList": _cell(step, "nodes/range"),
+        "NNodes": _cell(step, "nodes/count"),
+        "NTasks": _cell(step, "tasks/count"),
+        # What the text output calls usage "in" is filed under "requested".
+        "TRESUsageInMax": _tres(step, "tres/requested/max"),
+        "TRESUsageInTot": _tres(step, "tres/requested/total"),
+    }
+
+
+def _shared_cells(record: Any) -> dict[str, str]:
+    state = _cell(record, "state/current") or _cell(record, "state")
+    by_root = state == "CANCELLED" and _cell(record, "kill_request_user") == "root"
+    signal = _cell(record, "exit_code/signal/id") or _cell(record, "exit_code/signal/signal_id")
+    return {
+        "State": f"{state} by 0" if by_root else state,
+        "ExitCode": f"0:{signal}" if signal else "",
+        "Start": _cell(record, "time/start"),
+        "End": _cell(record, "time/end"),
+        "AllocTRES": _tres(record, "tres/allocated"),
+    }
+
+
+def _job_id(job: Any) -> str:
+    array, task, tasks = (_cell(job, f"array/{key}") for key in ("job_id", "task_id", "task"))
+    if array not in ("", "0"):
+        return f"{array}_{task}" if task else f"{array}_[{tasks}]"
+    if (leader := _cell(job, "het/job_id")) not in ("", "0"):
+        return f"{leader}+{_cell(job, 'het/job_offset')}"
+    return str(job["job_id"])
+
+
+def _value(record: Any, path: str) -> Any:
+    for key in path.split("/"):
+        record = record.get(key) if isinstance(record, dict) else None
+    return record
+
+
+def _cell(record: Any, path: str) -> str:
+    """The value as the text output would have it."""
+    value = _value(record, path)
+    if isinstance(value, dict):  # a number, since 23.02
+        value = value.get("number") if value.get("set") and not value.get("infinite") else None
+    if isinstance(value, list):  # a state and then its flags, since 23.11
+        value = next((v for v in value if v in ("REQUEUED", "RESIZING")), value[0] if value else "")
+    return "" if value in (None, NO_VAL, NO_VAL + 1) else str(value)
+
+
+def _tres(record: Any, path: str) -> str:
+    return ",".join(
+        f"{'/'.join(filter(None, (item['type'], item.get('name'))))}={item['count']}"
+        for item in _value(record, path) or []
+        if (item["count"] or 0) > 0
+    )

@@ -1,0 +1,35 @@
+"""What a reader passed over or assumed, so that nothing is misread in silence."""
+
+from dataclasses import dataclass, field
+
+from slurm_plugins.slurm.accounting.cells import Row
+
+# Enough to see a pattern. The rest are only counted, so that memory stays bounded.
+MOST_LOCATED = 100
+
+
+@dataclass(frozen=True, slots=True)
+class BadRow:
+    why: str
+    text: str = ""
+
+
+Located = tuple[int, Row | BadRow]
+"""A row, and the number of the line on which it starts."""
+
+
+@dataclass
+class Remarks:
+    skipped: int = 0
+    located: list[tuple[int, str]] = field(default_factory=list)
+    """The line and the fault of the first rows that were skipped."""
+    notes: list[str] = field(default_factory=list)
+
+    def skip(self, line: int, why: str) -> None:
+        self.skipped += 1
+        if len(self.located) < MOST_LOCATED:
+            self.located.append((line, why))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes and len(self.notes) < MOST_LOCATED:
+            self.notes.append(text)
