@@ -14,7 +14,17 @@ from slurm_plugins.cli.options import Globals
 from slurm_plugins.errors import SfitError
 
 # Each module has a function `command`, or a Typer `app` if it has commands of its own.
+# `CONTEXT`, if there is one, holds its context settings.
 COMMANDS: dict[str, str] = {
+    "sandbox": "sandbox",
+    "serve": "serve",
+    "sweep": "sweep",
+    "sync": "sync",
+    "predict": "predict",
+    "explain": "explain",
+    "replay": "replay",
+    "import": "import_",
+    "history": "history",
 }
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
@@ -41,7 +51,7 @@ def _register_commands() -> None:
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command(name)(module.command)
+            app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
 
 
 def _fail(message: str) -> int:

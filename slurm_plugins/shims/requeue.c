@@ -174,16 +174,15 @@ bool requeue_if_cut(uint32_t job_id, enum kill kill)
     return false;
 }
 
-void describe_rerun(uint32_t job_id, char *line, size_t size)
+void print_if_rerun(uint32_t job_id)
 {
     struct job job;
-    bool is_rerun = load_job(job_id, &job) && has(&job, ",state=", "rescued") &&
-                    number(&job, ",restarts=") == job.info->restart_cnt;
-    if (is_rerun)
-        snprintf(line, size,
-                 "slurmfit: this job ran out of memory because we cut its request to %" PRIu64
-                 " MB a %s. It now runs again from the top with the %" PRIu64 " MB that you asked for.",
-                 number(&job, ",given="), has(&job, ",per=", "cpu") ? "CPU" : "node",
-                 number(&job, ",asked="));
+    if (load_job(job_id, &job) && has(&job, ",state=", "rescued") &&
+        number(&job, ",restarts=") == job.info->restart_cnt)
+        dprintf(STDERR_FILENO,
+                "slurmfit: this job ran out of memory because we cut its request to %" PRIu64 " MB a "
+                "%s. It now runs again from the top, with the %" PRIu64 " MB that you asked for.\n",
+                number(&job, ",given="), has(&job, ",per=", "cpu") ? "CPU" : "node",
+                number(&job, ",asked="));
     free_job(&job);
 }

@@ -3,7 +3,6 @@
 #define SLURMFIT_SHIM_H
 
 #include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
 
 #pragma GCC visibility push(hidden)
@@ -21,7 +20,7 @@ enum kill slurmd_log_saw_kill(void);
 
 /* requeue.c: the calls to slurmctld. */
 bool requeue_if_cut(uint32_t job_id, enum kill kill);
-void describe_rerun(uint32_t job_id, char *line, size_t size);
+void print_if_rerun(uint32_t job_id);
 
 #pragma GCC visibility pop
 

@@ -16,6 +16,8 @@
 #define DESCRIPTORS_SEARCHED 64
 /* The line is written moments before the task dies; this is room for a busy node's other lines. */
 #define TAIL_BYTES (1 << 20)
+/* One poll by slurmd can kill a step and then cancel its job, which would undo an early requeue. */
+#define JOB_CANCEL_LAG_S 1
 
 static FILE *log_file;
 static char step_killed[96], job_killed[64], own_line[24];
@@ -63,21 +65,29 @@ static bool is_from_slurmd(const char *line, const char *message)
     return message && message == strchr(line, ']');
 }
 
-enum kill slurmd_log_saw_kill(void)
+static enum kill read_on(enum kill kill)
 {
     char line[512];
-    enum kill kill = KILL_NONE;
-    if (!log_file)
-        return kill;
     skip_to_tail();
     while (fgets(line, sizeof line, log_file)) {
         bool is_ours = strstr(line, own_line) != NULL;
         if (is_ours && strstr(line, "*** JOB ") && strstr(line, " CANCELLED AT "))
-            was_cancelled = true;
+            was_cancelled |= kill == KILL_NONE; /* our own step's kill logs this too */
         else if (is_ours && strstr(line, step_killed) && kill == KILL_NONE)
             kill = KILL_STEP;
         else if (is_from_slurmd(line, strstr(line, job_killed)) && !was_cancelled)
             kill = KILL_JOB;
     }
     return kill;
+}
+
+enum kill slurmd_log_saw_kill(void)
+{
+    if (!log_file)
+        return KILL_NONE;
+    enum kill kill = read_on(KILL_NONE);
+    if (kill == KILL_NONE)
+        return kill;
+    sleep(JOB_CANCEL_LAG_S);
+    return read_on(kill);
 }

@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <slurm/slurm.h>
@@ -24,9 +25,9 @@ SPANK_PLUGIN(slurmfit, 1);
 #define TERMINAL_VARIABLE "SLURM_SFIT_TERMINAL"
 /* Time for the requeue's SIGTERM to reach the batch script, before its srun returns to it. */
 #define SIGNAL_HEAD_START_S 1
+#define NOTICE_PATIENCE_S 10
 
 static uint32_t job_id, step_id;
-static char rerun_notice[256];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool tasks_started, kill_handled, watching;
@@ -81,16 +82,12 @@ static void start_watcher(void)
 
 static void init_step(spank_t spank)
 {
-    uint32_t restarts = 0;
     char step[16] = "batch";
     spank_get_item(spank, S_JOB_ID, &job_id);
     spank_get_item(spank, S_JOB_STEPID, &step_id);
     if (step_id != SLURM_BATCH_SCRIPT)
         snprintf(step, sizeof step, "%u", step_id);
     slurmd_log_watch(job_id, step);
-    spank_get_item(spank, S_SLURM_RESTART_COUNT, &restarts);
-    if (step_id == SLURM_BATCH_SCRIPT && restarts > 0)
-        describe_rerun(job_id, rerun_notice, sizeof rerun_notice);
 }
 
 /* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
@@ -122,12 +119,23 @@ int slurm_spank_task_post_fork(spank_t spank, int argc, char **argv)
     return ESPANK_SUCCESS;
 }
 
-/* As the user, with the job's own stderr. */
+/* As the user, with the job's own stderr. S_SLURM_RESTART_COUNT is always 0, so the variable tells. */
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
-    (void)spank, (void)argc, (void)argv;
-    if (rerun_notice[0])
-        dprintf(STDERR_FILENO, "%s\n", rerun_notice);
+    (void)argc, (void)argv;
+    char restarts[16];
+    if (step_id != SLURM_BATCH_SCRIPT ||
+        spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts) != ESPANK_SUCCESS)
+        return ESPANK_SUCCESS;
+    pid_t child = fork(); /* so that the job starts, whatever becomes of the call */
+    if (child == 0) {
+        signal(SIGALRM, SIG_DFL);
+        alarm(NOTICE_PATIENCE_S);
+        print_if_rerun(job_id);
+        _exit(0);
+    }
+    if (child > 0)
+        waitpid(child, NULL, 0);
     return ESPANK_SUCCESS;
 }
 

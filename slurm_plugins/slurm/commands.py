@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Iterator, Sequence
 
 from slurm_plugins.errors import SlurmError
 
@@ -32,3 +33,19 @@ def run(*argv: str, timeout_s: float = TIMEOUT_S) -> str:
         cause = complaint[-1] if complaint else f"exit status {done.returncode}"
         raise SlurmError(f"{argv[0]} failed: {cause}")
     return as_text(done.stdout)
+
+
+def split_rows(output: str, delimiter: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Rows in which a delimiter that no user can guess ends every cell. Cells may hold newlines."""
+    *cells, rest = output.split(delimiter)
+    if rest.strip() or len(cells) % len(columns):
+        raise SlurmError(f"Slurm printed {len(cells)} values for rows of {len(columns)}")
+    for first in range(0, len(cells), len(columns)):
+        cells[first] = cells[first].lstrip("\n")
+        yield dict(zip(columns, cells[first : first + len(columns)], strict=True))
+
+
+def megabytes(text: str) -> int:
+    """`4000`, `4000M` or `3.50G`, as Slurm prints a request or a limit."""
+    power = "MGTP".find(text[-1])
+    return int(text) if power < 0 else round(float(text[:-1]) * 1024**power)

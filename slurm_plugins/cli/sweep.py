@@ -1,0 +1,33 @@
+"""`sfit sweep`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from slurm_plugins.cli.options import Json
+from slurm_plugins.errors import SfitError
+
+
+def command(
+    ending: Annotated[
+        str | None,
+        typer.Option(metavar="JOBID", help="For EpilogSlurmctld: only this job, which is ending."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Restore and release jobs that outgrew their cut. Needs no service and no store."""
+    from slurm_plugins.controller import rescue
+    from slurm_plugins.slurm import queue
+
+    if ending:
+        for job in queue.jobs(ending):
+            rescue.requeue_if_killed(job, rescue.ACCOUNTING_LAG_S)
+        return
+    done, failed = rescue.sweep(queue.jobs())
+    if as_json:
+        print(json.dumps({"done": done, "failed": failed}))
+    elif done:
+        print("\n".join(done))
+    if failed:
+        raise SfitError("; ".join(failed))

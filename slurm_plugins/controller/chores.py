@@ -1,0 +1,61 @@
+"""Background work that outlives any error, and does not fill the log with it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from predictor import PredictorError
+from slurm_plugins.errors import SfitError
+
+log = logging.getLogger(__name__)
+
+REPEAT_COMPLAINT_S = 300
+
+
+class Complaints:
+    def __init__(self, consequence: str) -> None:
+        self._consequence = consequence
+        self._last = ""
+        self._last_at = 0.0
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if repr(error) != self._last or time.monotonic() > self._last_at + REPEAT_COMPLAINT_S:
+                self._last, self._last_at = repr(error), time.monotonic()
+                is_our_bug = not isinstance(error, SfitError | PredictorError | OSError)
+                log.error("%s: %s", self._consequence, error, exc_info=is_our_bug)
+
+
+class Chore:
+    """Runs `work` in its own thread, `every_s` after its last run or when woken.
+
+    `rest_s` is the least time between runs, however often it is woken.
+    """
+
+    def __init__(
+        self, consequence: str, work: Callable[[], object], every_s: float, rest_s: float = 0
+    ) -> None:
+        self._complaints = Complaints(consequence)
+        self._work = work
+        self._every_s = every_s
+        self._rest_s = rest_s
+        self._woken = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def _run(self) -> None:
+        while True:
+            self._woken.clear()
+            with self._complaints.caught():
+                self._work()
+            time.sleep(self._rest_s)
+            self._woken.wait(self._every_s - self._rest_s)

@@ -1,0 +1,81 @@
+"""Answers job_submit.lua. All of this runs while slurmctld holds its locks."""
+
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from predictor import Predictor
+from slurm_plugins.config import Mode
+from slurm_plugins.controller.decision import Decision, decide
+from slurm_plugins.controller.explanation import advice
+from slurm_plugins.controller.ledger import Change, Ledger
+from slurm_plugins.controller.reasons import Reason
+from slurm_plugins.controller.submission import NO_VAL, submission_from
+from slurm_plugins.slurm.site import Site
+from slurm_plugins.slurm.token import State, Token
+
+UNCHANGED = "-"
+# Each is collected within a second of being made.
+PREDICTIONS_KEPT = 256
+
+
+@dataclass(kw_only=True)
+class Desk:
+    """The service swaps `mode`, `site` and `predictor` as they change."""
+
+    ledger: Ledger
+    predictor: Predictor
+    mode: Mode
+    on_kill: Callable[[str], None]
+    on_change_by_hand: Callable[[], None]
+    on_unknown_partition: Callable[[], None]
+    site: Site = field(default_factory=Site)
+    _predictions: OrderedDict[tuple[int, str], Decision] = field(default_factory=OrderedDict)
+
+    def answer(self, fields: Mapping[str, str]) -> str:
+        if fields["event"] == "submit":
+            return self._submit(fields)
+        if token := Token.find(fields["token"]):
+            self._update(fields["event"], _job_id(fields), token)
+        return UNCHANGED
+
+    def collect_prediction(self, uid: int, ticket: str) -> Decision | None:
+        return self._predictions.pop((uid, ticket), None)
+
+    def _submit(self, fields: Mapping[str, str]) -> str:
+        now = time.time()
+        submission = submission_from(fields)
+        # In time order, so that the ledger only ever appends.
+        decision_id = f"{int(now * 1000):011x}{secrets.token_hex(3)}"
+        decision = decide(decision_id, submission, self.site, self.mode, self.predictor, int(now))
+        if decision.reason is Reason.UNKNOWN_PARTITION:
+            self.on_unknown_partition()
+        if submission.ticket:
+            self._predictions[submission.uid, submission.ticket] = decision
+            if len(self._predictions) > PREDICTIONS_KEPT:
+                self._predictions.popitem(last=False)
+            return UNCHANGED
+        self.ledger.record(decision)  # what cannot be explained later is not done
+        if decision.state is State.CUT:
+            node_mb = round(decision.token.given_mb * decision.shares_a_node)
+            self.predictor.note_cut(decision.job, node_mb, now, submission.array_tasks)
+        is_changed = decision.state in (State.CUT, State.RAISED)
+        size = f"{decision.per} {decision.given_mb}" if is_changed else "none 0"
+        return f"{decision.token} {size} {advice(decision) if submission.at_terminal else ''}."
+
+    def _update(self, event: str, job_id: str, token: Token) -> None:
+        if event == "oom":
+            self.on_kill(job_id)
+            # Accounting will say so too, but the script may be submitted again before then.
+            if decision := self.ledger.decision(token.decision_id):
+                self.predictor.note_killed(decision.job, token.given_mb * decision.shares_a_node)
+        elif token.state in (State.OPEN, State.CUT):
+            self.ledger.note(token.decision_id, Change(int(time.time()), job_id, event))
+            self.on_change_by_hand()
+
+
+def _job_id(fields: Mapping[str, str]) -> str:
+    task = int(fields.get("array_task_id", NO_VAL))
+    return fields["job_id"] if task == NO_VAL else f"{fields['array_job_id']}_{task}"

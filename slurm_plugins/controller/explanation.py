@@ -1,0 +1,109 @@
+"""A decision and what came of it, as the API's answer and as a line for sbatch's terminal."""
+
+from typing import Any
+
+from slurm_plugins.config import Mode
+from slurm_plugins.controller.decision import Decision
+from slurm_plugins.controller.learning import decision_behind
+from slurm_plugins.controller.ledger import Change, Ledger
+from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.slurm import queue
+from slurm_plugins.slurm.accounting import Attempt, attempts_of
+from slurm_plugins.slurm.site import user_name
+from slurm_plugins.slurm.token import Per, State, Token
+
+OPTION = {Per.NODE: "--mem", Per.CPU: "--mem-per-cpu"}
+# An array may have a hundred thousand. Those that ran out of memory are shown first.
+MOST_ROWS = 50
+UNSEEN = "it was submitted while slurmfit was off or did not answer in time"
+
+
+def describe(decision: Decision) -> dict[str, Any]:
+    return {
+        "mode": decision.mode,
+        "action": _action(decision.state),
+        "option": OPTION[decision.per],
+        "asked_mb": decision.asked_mb,
+        "given_mb": decision.given_mb,
+        "safe_mb": decision.safe_mb,
+        "reason": decision.reason and decision.reason.name.lower(),
+        "why": decision.why,
+    }
+
+
+def advice(decision: Decision) -> str:
+    """It never holds the word `job` before a number, which submitit would take for the id."""
+    if decision.safe_mb is None or decision.mode is Mode.OBSERVE:
+        return ""
+    asked, safe = (f"{OPTION[decision.per]}={mb}M" for mb in (decision.asked_mb, decision.safe_mb))
+    if decision.state is State.CUT:
+        return f"slurmfit: cut {asked} to {safe}. If that is too little, it is rerun as you asked"
+    if decision.state is State.RAISED:
+        return f"slurmfit: raised {asked} to {safe}, as it keeps running out of memory"
+    return f"slurmfit: you ask {asked}; earlier runs suggest {safe}"
+
+
+def explain(job_id: str, uid: int, is_admin: bool, ledger: Ledger) -> dict[str, Any]:
+    attempts, queued = _look_up(job_id)
+    if not is_admin:  # someone else's job and no job at all get the same answer
+        attempts = [attempt for attempt in attempts if attempt.job.user == user_name(uid)]
+        queued = [job for job in queued if job.uid == uid]
+    if not attempts and not queued:
+        raise SfitError(f"{'there is' if is_admin else 'you have'} no job {job_id}")
+    tokens = [job.token for job in queued]
+    tokens += filter(None, (Token.find(attempt.admin_comment) for attempt in reversed(attempts)))
+    decision = (
+        ledger.decision(tokens[0].decision_id) if tokens else decision_behind(attempts[-1], ledger)
+    )
+    changes = ledger.changes(decision.id) if decision else []
+    answer = describe(decision) if decision else {"action": "left", "why": UNSEEN}
+    if tokens and tokens[0].asked_mb:  # the token is the last word, and outlives the ledger
+        token = tokens[0]
+        answer |= {"action": _action(token.state), "option": OPTION[token.per]}
+        answer |= {"asked_mb": token.asked_mb, "given_mb": token.given_mb}
+    attempts.sort(key=lambda attempt: not attempt.job.out_of_memory)
+    return {
+        "job_id": job_id,
+        **answer,
+        "rescued": any(token.state in (State.OOM, State.RESCUED) for token in tokens),
+        "rescued_late": any(token.late for token in tokens),
+        "changes": [_change(c) for c in changes if _concerns(c, job_id)][-MOST_ROWS:],
+        "attempts": [_attempt(attempt) for attempt in attempts[:MOST_ROWS]],
+    }
+
+
+def _look_up(job_id: str) -> tuple[list[Attempt], list[queue.QueuedJob]]:
+    """The queue knows a new job seconds before accounting does, and while slurmdbd is away."""
+    try:
+        attempts = attempts_of(job_id)
+    except SlurmError:
+        attempts = []
+        if not queue.jobs(job_id):
+            raise
+    return attempts, queue.jobs(job_id)
+
+
+def _action(state: State) -> str:
+    if state in (State.LEFT, State.OPEN):
+        return "left"
+    return "raised" if state is State.RAISED else "cut"
+
+
+def _concerns(change: Change, job_id: str) -> bool:
+    is_one_task = "_" in change.job_id and "[" not in change.job_id
+    return "_" not in job_id or not is_one_task or change.job_id == job_id
+
+
+def _change(change: Change) -> dict[str, Any]:
+    return {key: getattr(change, key) for key in ("time", "job_id", "kind", "size_mb", "why")}
+
+
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    job = attempt.job
+    return {
+        "job_id": job.job_id,
+        "state": job.state,
+        "limit_mb": job.req_mem_mb,
+        "peak_mem_mb": job.peak_mem_mb,
+        "out_of_memory": job.out_of_memory,
+    }

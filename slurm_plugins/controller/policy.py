@@ -1,0 +1,98 @@
+"""Which jobs may be cut: only those whose cut changes nothing else, and can be undone."""
+
+import math
+
+from slurm_plugins.controller.placement import could_run
+from slurm_plugins.controller.reasons import Reason
+from slurm_plugins.controller.script_rules import reason_in_script
+from slurm_plugins.controller.submission import Submission
+from slurm_plugins.slurm.limits import Limit
+from slurm_plugins.slurm.site import Memory, Site
+from slurm_plugins.slurm.token import Per
+
+
+def request_of(job: Submission, site: Site) -> Memory | None:
+    """What the job would get from stock Slurm, in the form in which it would get it."""
+    if job.memory or job.memory_per_gpu or len(job.partitions) != 1:
+        return job.memory
+    (settings,) = job.partitions.values()
+    return settings and (settings.default_memory or site.default_memory)
+
+
+def reason_to_leave_alone(job: Submission, site: Site) -> Reason | None:
+    return _reason_in_job(job) or _reason_in_site(job, site) or _reason_in_request(job, site)
+
+
+def limit_on(job: Submission, site: Site) -> Limit:
+    qos_names = [job.qos, *(site.partitions[name].qos for name in job.partitions)]
+    return site.limits.tightest(job.user, job.account, qos_names)
+
+
+def obstacle_to(request: Memory, job: Submission, site: Site) -> Reason | None:
+    """Why Slurm would not run this job at this size, just as it is, in all of its partitions."""
+    node_mb = request.mb * (job.least_cpus_a_node if request.per is Per.CPU else 1)
+    job_mb = request.mb * (job.cpus if request.per is Per.CPU else job.least_nodes)
+    if job.nodes_are_fixed:
+        node_mb = math.ceil(job_mb / job.least_nodes)
+    cpu_mb = request.mb if request.per is Per.CPU else request.mb / job.least_cpus_a_node
+    limit = limit_on(job, site)
+    if node_mb > limit.node_mb or job_mb > min(limit.job_mb, limit.shared_mb):
+        return Reason.NEVER_FITS
+    for name, settings in job.partitions.items():
+        most = (settings and settings.max_memory) or site.max_memory
+        if most and most.per is Per.CPU and cpu_mb > most.mb:
+            return Reason.ABOVE_MAX_MEM_PER_CPU
+        if most and most.per is Per.NODE and node_mb > most.mb:
+            return Reason.NEVER_FITS
+        if not could_run(job, request, site.partitions[name].nodes):
+            return Reason.NEVER_FITS
+    return None
+
+
+def _reason_in_job(job: Submission) -> Reason | None:
+    if job.opted_out:
+        return Reason.OPTED_OUT
+    if job.heterogeneous:  # before the script: only the first component has one
+        return Reason.HETEROGENEOUS
+    if job.script is None:
+        return Reason.INTERACTIVE
+    if job.scrontab:
+        return Reason.SCRONTAB
+    if job.oversized:
+        return Reason.OVERSIZED
+    if job.exclusive:
+        return Reason.EXCLUSIVE
+    if job.memory_per_gpu:  # sbatch has stored SLURM_MEM_PER_GPU, so srun would refuse any other
+        return Reason.MEM_PER_GPU
+    return reason_in_script(job.script, job.arguments)
+
+
+def _reason_in_site(job: Submission, site: Site) -> Reason | None:
+    if not (site.requeues if job.requeue is None else job.requeue):
+        return Reason.NO_REQUEUE
+    if not (site.appends_output if job.appends_output is None else job.appends_output):
+        return Reason.TRUNCATES_OUTPUT
+    if not site.enforces_memory:
+        return Reason.NOT_ENFORCED
+    if not site.kills_leave_a_sign:
+        return Reason.KILLS_UNSEEN
+    for name, settings in job.partitions.items():
+        if settings and settings.whole_nodes:
+            return Reason.WHOLE_NODE_PARTITION
+        if settings is None or name not in site.partitions:
+            return Reason.UNKNOWN_PARTITION
+        if not site.partitions[name].schedules_memory:
+            return Reason.WHOLE_NODE_PARTITION
+    return None
+
+
+def _reason_in_request(job: Submission, site: Site) -> Reason | None:
+    if job.memory is None:
+        if len(job.partitions) > 1:
+            return Reason.SEVERAL_DEFAULTS
+        if job.gpus and any(site.partitions[name].has_default_per_gpu for name in job.partitions):
+            return Reason.DEFAULT_PER_GPU
+    request = request_of(job, site)
+    if request is None or request.mb == 0:
+        return Reason.ALL_MEMORY
+    return obstacle_to(request, job, site)

@@ -1,0 +1,81 @@
+"""Gives a job that outgrew its cut its own request back, and lets it run again.
+
+All state is in the job's token, and each step can be repeated. So the service, cron and the epilog
+may all do this, at once or in turn, and may die at any point.
+"""
+
+import signal
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from slurm_plugins.errors import SlurmError
+from slurm_plugins.slurm import queue
+from slurm_plugins.slurm.accounting import Attempt, attempts_of
+from slurm_plugins.slurm.queue import QueuedJob
+from slurm_plugins.slurm.token import State
+
+# Slurm would wait 121 s. But a node refuses a launch in the second in which it ended the last one.
+RESTART_DELAY_S = 2
+# 253 is Slurm's "out of memory", and 125 the same as `0:125`. OverMemoryKill sends SIGKILL.
+KILLED_STATUSES = frozenset({253, 125, signal.SIGKILL})
+# Never CANCELLED, TIMEOUT or PREEMPTED. A script that lost a step may well have exited 0.
+ENDED_BY_ITSELF = frozenset({"OUT_OF_MEMORY", "FAILED", "COMPLETED"})
+# A job's end takes up to 5 s to reach accounting.
+ACCOUNTING_LAG_S = 8
+
+
+def awaits_restoring(job: QueuedJob) -> bool:
+    token = job.token
+    if token.state is State.RESCUED:  # we may have died before the release
+        return job.has_requeue_hold and job.restarts == token.restarts and not token.held
+    return token.state is State.OOM and (job.is_pending or job.state in ("COMPLETING", "RUNNING"))
+
+
+def sweep(jobs: Iterable[QueuedJob]) -> tuple[list[str], list[str]]:
+    """Does what these jobs need now. Returns a line for each thing done, and for each failure."""
+    done, failed = [], []
+    for job in jobs:
+        try:
+            if job.state in ENDED_BY_ITSELF and requeue_if_killed(job):
+                done.append(f"job {job.job_id} had ended out of memory at its cut; requeued it")
+                job = next(iter(queue.jobs(job.job_id)), job)
+            if job.is_pending and awaits_restoring(job):
+                _restore(job)
+                done.append(f"job {job.job_id} outgrew its cut; restored {job.token.asked_mb} MB")
+        except SlurmError as error:
+            failed.append(f"job {job.job_id} is not restored yet: {error}")
+    return done, failed
+
+
+def requeue_if_killed(job: QueuedJob, wait_s: float = 0) -> bool:
+    """The fallback, for a job that has ended with no node having requeued it."""
+    token = job.token
+    is_cut = token.state in (State.CUT, State.OOM) and job.memory_mb < token.asked_mb
+    if not is_cut or not job.may_requeue or KILLED_STATUSES.isdisjoint(job.exit_statuses):
+        return False
+    attempt = _ended_attempt(job, wait_s)
+    if not attempt or attempt.job.state not in ENDED_BY_ITSELF or not attempt.job.out_of_memory:
+        return False
+    queue.requeue_and_hold(job)  # first, as an ended job's token cannot be changed
+    queue.set_token(job, replace(token, state=State.OOM, late=True))
+    return True
+
+
+def _ended_attempt(job: QueuedJob, wait_s: float) -> Attempt | None:
+    deadline = time.monotonic() + wait_s
+    while True:
+        attempts = [a for a in attempts_of(job.job_id) if a.job.job_id == job.job_id]
+        if attempts and attempts[-1].settled:
+            return attempts[-1]
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(0.5)
+
+
+def _restore(job: QueuedJob) -> None:
+    """Only once the job is no longer COMPLETING: until then Slurm overwrites its start time."""
+    token = replace(job.token, state=State.RESCUED, restarts=job.restarts)
+    queue.set_memory(job, max(token.asked_mb, job.memory_mb), token, RESTART_DELAY_S)
+    if job.has_requeue_hold and not token.held:
+        queue.release(job)

@@ -1,0 +1,146 @@
+"""A job as job_submit.lua describes it, with Slurm's "unset" numbers turned into None."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from slurm_plugins.slurm.queue import count_tasks
+from slurm_plugins.slurm.site import Memory, user_name
+from slurm_plugins.slurm.token import Per
+
+NO_VAL16 = 0xFFFE
+NO_VAL = 0xFFFFFFFE
+SHARED_OK = 1  # --oversubscribe. The other values of `shared` are the kinds of --exclusive.
+GRES = re.compile(r"gres[:/]([^:=,]+)(?::(?![0-9]+[kKmMgG]?(?:,|$))([^:=,]+))?(?:[:=]([0-9]+))?")
+GRES_FIELDS = ("tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task")
+
+
+@dataclass(frozen=True, slots=True)
+class PartitionSettings:
+    """Read by the hook at the moment of submission, so never stale."""
+
+    default_memory: Memory | None = None
+    max_memory: Memory | None = None
+    whole_nodes: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Submission:
+    uid: int = 0
+    user: str = ""
+    account: str = ""
+    qos: str | None = None
+    name: str | None = None
+    workdir: str | None = None
+    script: str | None = None
+    arguments: str = ""
+    oversized: bool = False
+    partitions: Mapping[str, PartitionSettings | None] = field(default_factory=dict)
+    """None for one that does not exist, or that this user may not use."""
+    memory: Memory | None = None
+    memory_per_gpu: bool = False
+    cpus: int = 1
+    least_cpus_a_node: int = 1
+    least_nodes: int = 1
+    nodes_are_fixed: bool = True
+    gpus: int = 0
+    gres: frozenset[str] = frozenset()
+    constraint: str = ""
+    names_nodes: bool = False
+    time_limit_s: int | None = None
+    array_tasks: int = 1
+    requeue: bool | None = None
+    appends_output: bool | None = None
+    exclusive: bool = False
+    heterogeneous: bool = False
+    scrontab: bool = False
+    opted_out: bool = False
+    at_terminal: bool = False
+    ticket: str | None = None
+    """Set when `sfit predict` is asking, and no job will follow."""
+
+
+def submission_from(fields: Mapping[str, str]) -> Submission:
+    uid = int(fields["user_id"])
+    tasks = _count(fields, "num_tasks")
+    tasks_a_node = _count(fields, "ntasks_per_node", NO_VAL16)
+    cpus_a_task = _count(fields, "cpus_per_task", NO_VAL16) or 1
+    nodes = _count(fields, "min_nodes") or 1
+    if tasks and tasks_a_node:
+        nodes = max(nodes, math.ceil(tasks / tasks_a_node))
+    tasks = tasks or nodes * (tasks_a_node or 1)
+    gpus = _gpus(fields, nodes, tasks)
+    cpus = max(tasks * cpus_a_task, gpus * _gpu_count(fields.get("cpus_per_tres", "")))
+    minutes = _count(fields, "time_limit")
+    return Submission(
+        uid=uid,
+        user=user_name(uid),
+        account=fields.get("account") or fields.get("default_account", ""),
+        qos=fields.get("qos") or fields.get("default_qos"),
+        name=fields.get("name"),
+        workdir=fields.get("work_dir"),
+        script=fields.get("script"),
+        arguments=fields.get("arguments", ""),
+        oversized=fields.get("oversized") == "true",
+        partitions={n: _partition(fields, n) for n in fields.get("partition", "").split(",")},
+        memory=_memory(fields, "min_mem_per_{}"),
+        memory_per_gpu=bool(fields.get("mem_per_tres")),
+        cpus=max(cpus, _count(fields, "min_cpus") or 1),
+        least_cpus_a_node=max(cpus_a_task, _count(fields, "pn_min_cpus", NO_VAL16) or 1),
+        least_nodes=nodes,
+        nodes_are_fixed=tasks <= nodes or _count(fields, "max_nodes") == nodes,
+        gpus=gpus,
+        gres=_gres_names(fields),
+        constraint=fields.get("features", ""),
+        names_nodes=any(fields.get(key) for key in ("req_nodes", "exc_nodes", "reservation")),
+        time_limit_s=minutes and minutes * 60,
+        array_tasks=count_tasks(fields.get("array_inx", "")),
+        requeue={"0": False, "1": True}.get(fields.get("requeue", "")),
+        appends_output={"t": False, "a": True}.get(fields.get("SLURM_OPEN_MODE", "")[:1]),
+        exclusive=int(fields.get("shared", NO_VAL16)) not in (NO_VAL16, SHARED_OK),
+        heterogeneous=int(fields.get("het_job_offset", NO_VAL)) != NO_VAL,
+        scrontab=fields.get("cron_job") in ("true", "1"),
+        opted_out=fields.get("SFIT", "").strip().lower() == "off",
+        at_terminal=fields.get("SLURM_SFIT_TERMINAL") == "1",
+        ticket=fields.get("SLURM_SFIT_PREDICT"),
+    )
+
+
+def _count(fields: Mapping[str, str], key: str, unset: int = NO_VAL) -> int | None:
+    """None also for zero, and for INFINITE, which is one more than "unset"."""
+    count = int(fields.get(key, 0))
+    return count if 0 < count < unset else None
+
+
+def _memory(fields: Mapping[str, str], key: str) -> Memory | None:
+    for per in Per:
+        if (mb := fields.get(key.format(per))) is not None:
+            return Memory(per, int(mb))
+    return None
+
+
+def _partition(fields: Mapping[str, str], name: str) -> PartitionSettings | None:
+    if f"max_share:{name}" not in fields:
+        return None
+
+    def setting(prefix: str) -> Memory | None:
+        sizes = {per: _count(fields, f"{prefix}{per}:{name}") for per in Per}
+        return next((Memory(per, mb) for per, mb in sizes.items() if mb), None)
+
+    whole_nodes = fields[f"max_share:{name}"] == "0"
+    return PartitionSettings(setting("def_mem_per_"), setting("max_mem_per_"), whole_nodes)
+
+
+def _gpu_count(tres: str) -> int:
+    return sum(int(count or 1) for name, _, count in GRES.findall(tres) if name == "gpu")
+
+
+def _gpus(fields: Mapping[str, str], nodes: int, tasks: int) -> int:
+    times = zip(GRES_FIELDS, (1, nodes, nodes, tasks), strict=True)
+    return max(_gpu_count(fields.get(key, "")) * multiple for key, multiple in times)
+
+
+def _gres_names(fields: Mapping[str, str]) -> frozenset[str]:
+    wanted = (found for key in GRES_FIELDS for found in GRES.findall(fields.get(key, "")))
+    return frozenset(f"{name}:{kind}" if kind else name for name, kind, _ in wanted)

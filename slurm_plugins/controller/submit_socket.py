@@ -1,0 +1,67 @@
+"""The unix socket that job_submit.lua calls. Calls come one at a time, so one thread serves."""
+
+import os
+import socket
+import struct
+from collections.abc import Callable, Mapping, Set
+from pathlib import Path
+
+from slurm_plugins.controller.chores import Complaints
+from slurm_plugins.errors import SfitError
+from slurm_plugins.slurm.commands import as_text
+
+HEADER = b"sfit1 "
+HEADER_BYTES = len(b"sfit1 000000000\n")
+MAX_MESSAGE_BYTES = 4 << 20
+# The hook has long given up on a message that takes longer than this to arrive.
+READ_TIMEOUT_S = 1
+PEER_CREDENTIALS = struct.Struct("3i")
+
+Answer = Callable[[Mapping[str, str]], str]
+
+
+def listen(path: Path, owner_uid: int) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if listener.connect_ex(str(path)) == 0:
+            raise SfitError(f"{path}: another sfit serve is listening there")
+        path.unlink(missing_ok=True)
+        listener.bind(str(path))
+        path.chmod(0o600)
+        if os.geteuid() == 0:
+            os.chown(path, owner_uid, -1)
+    except OSError as error:
+        raise SfitError(f"{path}: {error.strerror or error}; run as SlurmUser or root") from None
+    listener.listen()
+    return listener
+
+
+def serve(listener: socket.socket, answer: Answer, allowed_uids: Set[int]) -> None:
+    """Whatever goes wrong, the connection is closed unanswered, and the job goes in as written."""
+    complaints = Complaints("a job went in as written")
+    while True:
+        with complaints.caught(), listener.accept()[0] as connection:
+            if _peer_uid(connection) in allowed_uids and (fields := _receive(connection)):
+                connection.sendall(f"{answer(fields)}\n".encode())
+
+
+def _peer_uid(connection: socket.socket) -> int:
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, PEER_CREDENTIALS.size)
+    return int(PEER_CREDENTIALS.unpack(peer)[1])
+
+
+def _receive(connection: socket.socket) -> dict[str, str]:
+    connection.settimeout(READ_TIMEOUT_S)
+    with connection.makefile("rb") as stream:
+        header = stream.read(HEADER_BYTES)
+        if not header:
+            return {}
+        length = header[len(HEADER) : -1]
+        if not header.startswith(HEADER) or not length.isdigit() or int(length) > MAX_MESSAGE_BYTES:
+            raise SfitError("job_submit.lua is not of this release; install the matching one")
+        body = stream.read(int(length))
+    if len(body) < int(length):
+        raise SfitError("job_submit.lua hung up")
+    parts = as_text(body).split("\0")[:-1]
+    return dict(zip(parts[::2], parts[1::2], strict=True))

@@ -1,0 +1,142 @@
+"""Lays out the sandbox's folder: Slurm's configuration, and slurmfit wired in from etc/."""
+
+import os
+import pwd
+import re
+import secrets
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+
+from slurm_plugins import shims
+from slurm_plugins.slurm import commands
+
+# The folder is also mounted here, so that no socket path is too long and no setting has a space.
+ROOT = Path("/run/sandbox")
+PATH = f"{ROOT}/opt/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+TEMPLATES = Path(__file__).parent
+SITE_FILES = TEMPLATES.parent / "etc"
+SITE_PREFIX = "/opt/slurmfit"
+
+POLLING = """\
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherParams=OverMemoryKill
+"""
+CGROUPS = """\
+ProctrackType=proctrack/cgroup
+TaskPlugin=task/cgroup
+JobAcctGatherType=jobacct_gather/cgroup
+"""
+CGROUP_LIMITS = "IgnoreSystemd=yes\nConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n"
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """Under root they exist inside the sandbox alone. Without root, all are the caller."""
+
+    admin: str
+    slurm_user: str
+    users: tuple[str, ...]
+    uids: dict[str, int]
+
+    @classmethod
+    def of_caller(cls) -> "Accounts":
+        if os.geteuid() == 0:
+            uids = {"root": 0, "slurm": 64030, "user1": 64101, "user2": 64102}
+            return cls("root", "slurm", ("user1", "user2"), uids)
+        name = pwd.getpwuid(os.geteuid()).pw_name
+        return cls(name, name, (name,), {name: os.geteuid()})
+
+
+def lay_out(folder: Path, accounts: Accounts, *, stock: bool, cgroups: bool) -> None:
+    """`extra.conf` in the folder is added to slurm.conf. An edited slurmfit.toml is kept."""
+    for name in ("etc", "log", "state", "spool/n1", "spool/n2", "db", "dev", "home", "opt/bin"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    _write_slurm(folder, accounts, cgroups)
+    _write_accounts(folder, accounts)
+    _link(folder / "opt/bin/sfit", _own_command())
+    for name in ("job_submit.lua", "plugstack.conf"):
+        (folder / "etc" / name).unlink(missing_ok=True)
+    if not stock:
+        _wire_in(folder, accounts)
+    if (folder / "extra.conf").exists():
+        _append(folder / "etc/slurm.conf", (folder / "extra.conf").read_text())
+    _set_owners(folder, accounts)
+
+
+def _write_slurm(folder: Path, accounts: Accounts, cgroups: bool) -> None:
+    etc = folder / "etc"
+    values = {"root": ROOT, "admin": accounts.admin, "slurm_user": accounts.slurm_user}
+    for template in TEMPLATES.glob("*.conf"):
+        (etc / template.name).write_text(Template(template.read_text()).substitute(values))
+    _append(etc / "slurm.conf", CGROUPS if cgroups else POLLING)
+    (etc / "cgroup.conf").write_text(CGROUP_LIMITS if cgroups else _inert_cgroup_plugin())
+    for number, device in enumerate(("null", "zero", "full", "urandom")):
+        _link(folder / f"dev/gpu{number}", Path("/dev", device))
+    (etc / "munge.key").touch(0o600)
+    (etc / "munge.key").write_bytes(secrets.token_bytes(128))
+    (etc / "slurmdbd.conf").chmod(0o600)
+
+
+def _inert_cgroup_plugin() -> str:
+    """slurmd always loads one, and v2 makes cgroups as it loads. v1 does nothing until used."""
+    banner = commands.run(shutil.which("slurmd", path=PATH) or "slurmd", "-V")
+    release = tuple(map(int, re.findall(r"\d+", banner)[:2]))
+    return f"CgroupPlugin={'disabled' if release >= (24, 5) else 'cgroup/v1'}\n"
+
+
+def _write_accounts(folder: Path, accounts: Accounts) -> None:
+    added = {name: uid for name, uid in accounts.uids.items() if uid}
+    entries = {"passwd": f"{{0}}:x:{{1}}:{{1}}::{ROOT}/home:/bin/bash\n", "group": "{0}:x:{1}:\n"}
+    for table, entry in entries.items():
+        lines = Path("/etc", table).read_text().splitlines(keepends=True)
+        kept = [line for line in lines if line.partition(":")[0] not in added]
+        own = [entry.format(name, uid) for name, uid in added.items()]
+        (folder / "etc" / table).write_text("".join(own + kept))
+
+
+def _own_command() -> Path:
+    beside_python = Path(sys.executable).with_name("sfit")
+    return beside_python if beside_python.exists() else Path(shutil.which("sfit") or sys.argv[0])
+
+
+def _wire_in(folder: Path, accounts: Accounts) -> None:
+    def site_file(name: str) -> str:
+        return (SITE_FILES / name).read_text().replace(SITE_PREFIX, str(ROOT / "opt"))
+
+    etc, libexec = folder / "etc", folder / "opt/libexec"
+    libexec.mkdir(exist_ok=True)
+    shims.build_spank_plugin(libexec / "slurmfit.so")
+    shutil.copyfile(shims.JOB_SUBMIT, etc / "job_submit.lua")
+    _append(etc / "slurm.conf", site_file("slurm.conf"))
+    (etc / "plugstack.conf").write_text(site_file("plugstack.conf"))
+    (libexec / "epilog-slurmctld").write_text(site_file("epilog-slurmctld"))
+    (libexec / "epilog-slurmctld").chmod(0o755)
+    (folder / "slurmfit").mkdir(mode=0o700, exist_ok=True)
+    if not (etc / "slurmfit.toml").exists():
+        config = site_file("slurmfit.toml").replace('mode = "observe"', 'mode = "enforce"')
+        for key, value in (("state_dir", ROOT / "slurmfit"), ("slurm_user", accounts.slurm_user)):
+            config = re.sub(f"(?m)^#{key} = .*", f'{key} = "{value}"', config)
+        (etc / "slurmfit.toml").write_text(config)
+
+
+def _set_owners(folder: Path, accounts: Accounts) -> None:
+    folder.chmod(0o755)
+    (folder / "home").chmod(0o1777)  # both test users work here
+    owners = dict.fromkeys(("state", "log", "slurmfit", "etc/slurmdbd.conf"), accounts.slurm_user)
+    for name, owner in (owners | {"home": accounts.users[0]}).items():
+        if os.geteuid() == 0 and (folder / name).exists():
+            os.chown(folder / name, accounts.uids[owner], accounts.uids[owner])
+
+
+def _append(path: Path, text: str) -> None:
+    path.write_text(f"{path.read_text()}{text}\n")
+
+
+def _link(path: Path, target: Path) -> None:
+    path.unlink(missing_ok=True)
+    path.symlink_to(target.absolute())

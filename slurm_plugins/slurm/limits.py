@@ -1,0 +1,73 @@
+"""The memory limits of QOSs and associations.
+
+Slurm checks them after our cut, and never again for a job whose memory an admin has set. So a
+rescue or a re-size must not become a way round them.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from slurm_plugins.slurm import commands
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    node_mb: float = math.inf
+    job_mb: float = math.inf
+    shared_mb: float = math.inf
+    """Over all the running jobs of a user, an account or a QOS."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    by_qos: Mapping[str, Limit] = field(default_factory=dict)
+    by_association: Mapping[tuple[str, str], Limit] = field(default_factory=dict)
+    """By account and user, with the limits of the accounts above folded in."""
+
+    def tightest(self, user: str, account: str, qos_names: Iterable[str | None]) -> Limit:
+        """Where Slurm lets one limit override another, this takes the lower of the two."""
+        limits = [self.by_qos.get(name.lower(), Limit()) for name in qos_names if name]
+        return _lowest([*limits, self.by_association.get((account.lower(), user), Limit())])
+
+
+def read_limits(cluster: str) -> Limits:
+    qos_columns = "Name,MaxTRESPerNode,MaxTRES,GrpTRES,MaxTRESPerUser,MaxTRESPerAccount"
+    by_qos = {name: _limit(*cells) for name, *cells in _show("qos", f"format={qos_columns}")}
+    own: dict[tuple[str, str], Limit] = {}
+    parents = {}
+    columns = "Account,User,ParentName,MaxTRESPerNode,MaxTRES,GrpTRES"
+    for account, user, parent, *cells in _show("assoc", f"cluster={cluster}", f"format={columns}"):
+        # A user has one association a partition.
+        own[account, user] = _lowest([_limit(*cells), own.get((account, user), Limit())])
+        if parent:
+            parents[account] = parent
+
+    def inherited(account: str) -> list[Limit]:
+        above = inherited(parents[account]) if account in parents else []
+        return [own.get((account, ""), Limit()), *above]
+
+    return Limits(by_qos, {key: _lowest([limit, *inherited(key[0])]) for key, limit in own.items()})
+
+
+def _show(*query: str) -> list[list[str]]:
+    output = commands.run("sacctmgr", "--noheader", "--parsable2", "show", *query)
+    return [line.split("|") for line in output.splitlines()]
+
+
+def _limit(node: str, job: str, *shared: str) -> Limit:
+    return Limit(_memory_mb(node), _memory_mb(job), min(map(_memory_mb, shared)))
+
+
+def _memory_mb(tres: str) -> float:
+    found = re.search(r"(?:^|,)mem=([^,]+)", tres)
+    return commands.megabytes(found[1]) if found else math.inf
+
+
+def _lowest(limits: list[Limit]) -> Limit:
+    return Limit(
+        min(limit.node_mb for limit in limits),
+        min(limit.job_mb for limit in limits),
+        min(limit.shared_mb for limit in limits),
+    )

@@ -1,0 +1,126 @@
+"""The jobs that slurmctld holds and that carry our token, and the changes we make to them."""
+
+import secrets
+from dataclasses import dataclass
+
+from slurm_plugins.errors import SlurmError
+from slurm_plugins.slurm import commands
+from slurm_plugins.slurm.token import Per, Token
+
+COLUMNS = (
+    "JobArrayID", "UserID", "State", "Reason", "RestartCnt", "Requeue", "MinMemory", "exit_code",
+    "derived_ec", "admin_comment",
+)  # fmt: skip
+# What `requeuehold` leaves as the reason, until the job is released.
+REQUEUE_HOLD_REASON = "job requeued in held state"
+MEMORY_OPTION = {Per.NODE: "MinMemoryNode", Per.CPU: "MinMemoryCPU"}
+
+
+@dataclass(frozen=True, slots=True)
+class QueuedJob:
+    job_id: str
+    """`12`, `12_3`, or for an array's tasks that wait together, `12_[4-9]`."""
+    uid: int
+    state: str
+    """COMPLETING hides whatever state lies beneath it."""
+    reason: str
+    restarts: int
+    may_requeue: bool
+    memory_mb: int
+    """A node or a CPU, as it was asked for."""
+    exit_statuses: tuple[int, int]
+    """The script's, and the worst of its steps', as raw wait statuses."""
+    admin_comment: str
+    token: Token
+
+    @property
+    def is_pending(self) -> bool:
+        return self.state in ("PENDING", "REQUEUE_HOLD")
+
+    @property
+    def has_requeue_hold(self) -> bool:
+        return self.reason.replace("_", " ") == REQUEUE_HOLD_REASON
+
+    @property
+    def array_id(self) -> str:
+        """The id that sbatch printed."""
+        return self.job_id.partition("_")[0]
+
+    @property
+    def tasks(self) -> int:
+        return count_tasks(self.job_id.partition("_")[2].strip("[]"))
+
+
+def count_tasks(ranges: str) -> int:
+    """How many tasks `--array=1,4-10:2%3` makes. A job that is no array is one."""
+    count = 0
+    for part in ranges.partition("%")[0].strip("[]").split(","):
+        span, _, step = part.partition(":")
+        first, _, last = span.partition("-")
+        if (first + last + step).isdecimal() and first:
+            count += len(range(int(first), int(last or first) + 1, int(step or 1) or 1))
+    return max(count, 1)
+
+
+def jobs(job_id: str | None = None, states: str = "all") -> list[QueuedJob]:
+    """In Slurm's order, most urgent first. Asking for one id is far cheaper for slurmctld."""
+    delimiter = f"<{secrets.token_hex(8)}>"
+    columns = ",".join(f"{column}:0{delimiter}" for column in COLUMNS)
+    options = ["--all", "--noheader", "--noconvert", f"--states={states}", "--sort=-p,i"]
+    if job_id:
+        options.append(f"--jobs={job_id}")
+    try:
+        output = commands.run("squeue", *options, f"--Format={columns}")
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
+    rows = commands.split_rows(output, delimiter, COLUMNS)
+    return [job for row in rows if (job := _queued_job(row))]
+
+
+def _queued_job(row: dict[str, str]) -> QueuedJob | None:
+    token = Token.find(row["admin_comment"])
+    if token is None:
+        return None
+    job_id, throttle, _ = row["JobArrayID"].partition("%")
+    return QueuedJob(
+        job_id=f"{job_id}]" if throttle else job_id,
+        uid=int(row["UserID"]),
+        state=row["State"],
+        reason=row["Reason"],
+        restarts=int(row["RestartCnt"]),
+        may_requeue=row["Requeue"] != "0",
+        memory_mb=commands.megabytes(row["MinMemory"]),
+        exit_statuses=(_wait_status(row["exit_code"]), _wait_status(row["derived_ec"])),
+        admin_comment=row["admin_comment"],
+        token=token,
+    )
+
+
+def _wait_status(text: str) -> int:
+    """Some releases print the raw number, and others `status:signal`."""
+    status, is_pair, signal = text.partition(":")
+    return int(status) << 8 | int(signal) if is_pair else int(text or 0)
+
+
+def set_token(job: QueuedJob, token: Token) -> None:
+    _update(job, token)
+
+
+def set_memory(job: QueuedJob, memory_mb: int, token: Token, start_in_s: int | None = None) -> None:
+    start = [] if start_in_s is None else [f"StartTime=now+{start_in_s}"]
+    _update(job, token, f"{MEMORY_OPTION[token.per]}={memory_mb}", *start)
+
+
+def _update(job: QueuedJob, token: Token, *settings: str) -> None:
+    comment = f"AdminComment={token.written_over(job.admin_comment)}"
+    commands.run("scontrol", "update", f"JobId={job.job_id}", *settings, comment)
+
+
+def release(job: QueuedJob) -> None:
+    commands.run("scontrol", "release", job.job_id)
+
+
+def requeue_and_hold(job: QueuedJob) -> None:
+    commands.run("scontrol", "requeuehold", job.job_id)

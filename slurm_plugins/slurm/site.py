@@ -1,0 +1,141 @@
+"""The settings and hardware of the cluster, as far as they decide whether a cut can be undone."""
+
+import pwd
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from slurm_plugins.slurm import commands
+from slurm_plugins.slurm.limits import Limits, read_limits
+from slurm_plugins.slurm.token import Per
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    per: Per
+    mb: int
+
+
+@dataclass(frozen=True, slots=True)
+class NodeKind:
+    memory_mb: int
+    cpus: int
+    threads_per_core: int = 1
+    features: frozenset[str] = frozenset()
+    gres: frozenset[str] = frozenset()
+    """Both `gpu` and `gpu:a100`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Partition:
+    nodes: Mapping[NodeKind, int]
+    schedules_memory: bool = True
+    has_default_per_gpu: bool = False
+    qos: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    partitions: Mapping[str, Partition] = field(default_factory=dict)
+    default_memory: Memory | None = None
+    max_memory: Memory | None = None
+    requeues: bool = True
+    appends_output: bool = True
+    enforces_memory: bool = True
+    kills_leave_a_sign: bool = True
+    limits: Limits = field(default_factory=Limits)
+
+
+def read_site() -> Site:
+    config = _settings(commands.run("scontrol", "show", "config"))
+    nodes = _nodes_by_partition(commands.run("scontrol", "--all", "--oneliner", "show", "nodes"))
+    partitions = _records(commands.run("scontrol", "--all", "--oneliner", "show", "partitions"))
+    polls = "overmemorykill" in config.get("JobAcctGatherParams", "").lower()
+    enforces_limits = "limits" in config.get("AccountingStorageEnforce", "")
+    return Site(
+        partitions={
+            (name := record["PartitionName"]): _partition(record, nodes[name], config)
+            for record in partitions
+            if "PartitionName" in record
+        },
+        default_memory=_memory(config, "DefMemPer"),
+        max_memory=_memory(config, "MaxMemPer"),
+        requeues=_is_on(config.get("JobRequeue", "")),
+        appends_output=_is_on(config.get("JobFileAppend", "")),
+        enforces_memory=polls or _cgroups_limit_memory(config),
+        kills_leave_a_sign=not polls or config.get("SlurmdLogFile", "(null)") != "(null)",
+        limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
+    )
+
+
+def user_name(uid: int) -> str:
+    """As sacct names the user."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _settings(output: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= (.*)$", output, re.MULTILINE))
+
+
+def _records(output: str) -> list[dict[str, str]]:
+    """Free text, such as a drain reason, comes last in a line, so a key's first value wins."""
+    lines = output.splitlines()
+    return [dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))) for line in lines]
+
+
+def _is_on(value: str) -> bool:
+    return value.lower() in ("1", "yes", "true")
+
+
+def _cgroups_limit_memory(config: Mapping[str, str]) -> bool:
+    return "cgroup" in config.get("TaskPlugin", "") and _is_on(config.get("ConstrainRAMSpace", ""))
+
+
+def _memory(config: Mapping[str, str], prefix: str) -> Memory | None:
+    for per, suffix in ((Per.CPU, "CPU"), (Per.NODE, "Node")):
+        if (value := config.get(prefix + suffix, "")).isdigit() and int(value):
+            return Memory(per, int(value))
+    return None
+
+
+def _partition(
+    record: Mapping[str, str], nodes: Mapping[NodeKind, int], config: Mapping[str, str]
+) -> Partition:
+    selection = record.get("SelectTypeParameters", "NONE")
+    if selection == "NONE":
+        selection = config.get("SelectTypeParameters", "")
+    defaults = record.get("JobDefaults", "") + config.get("JobDefaults", "")
+    return Partition(
+        nodes=nodes,
+        schedules_memory="MEMORY" in selection.upper() and "linear" not in config["SelectType"],
+        has_default_per_gpu="DefMemPerGPU" in defaults,
+        qos=record.get("QoS", "N/A").replace("N/A", "") or None,
+    )
+
+
+def _nodes_by_partition(output: str) -> dict[str, Counter[NodeKind]]:
+    nodes: dict[str, Counter[NodeKind]] = defaultdict(Counter)
+    for record in _records(output):
+        if "RealMemory" not in record:
+            continue
+        kind = NodeKind(
+            memory_mb=int(record["RealMemory"]) - int(record.get("MemSpecLimit", 0)),
+            cpus=int(record.get("CPUEfctv") or record["CPUTot"]),
+            threads_per_core=int(record.get("ThreadsPerCore", 1)),
+            features=frozenset(record.get("AvailableFeatures", "").split(",")),
+            gres=_gres_names(record.get("Gres", "")),
+        )
+        for partition in record.get("Partitions", "").split(","):
+            nodes[partition][kind] += 1
+    return nodes
+
+
+def _gres_names(text: str) -> frozenset[str]:
+    """`gpu:a100:4(S:0,1),shard:80` has gpu, gpu:a100 and shard."""
+    entries = re.sub(r"\([^)]*\)", "", text).split(",")
+    typed = {entry.rpartition(":")[0] or entry for entry in entries}
+    return frozenset(typed | {name.partition(":")[0] for name in typed})
