@@ -80,7 +80,8 @@ _OPTIONS = (
     _rule("docker login, podman login, registry login, remote login", rf"\s -p \s*+ {_VALUE}"),
     _rule("wandb login", rf"(?<!--host) (?<!wandb) (?<![\s>]) \s++ (?![-#]|\d?>) {_VALUE}"),
 )
-_ARGUMENTS = re.compile(r"""(?:[^\n;&|\\"']++|\\[\s\S]|"[^"\n]*+"|'[^'\n]*+'|["'])*+""")
+# One command, to its end. Continued lines and quoted separators are part of it.
+_COMMAND = re.compile(r"""(?:[^\n;&|\\"']++|\\[\s\S]|"[^"\n]*+"|'[^'\n]*+'|["'])*+""")
 
 _NAME_CUES = ["pass", "pwd", "secret", "token", "key", "auth", "credential"]
 # A name from its cue on, and what parts it from its value.
@@ -95,7 +96,8 @@ _NAME_BACKWARDS = re.compile(rf"[\w.-]*+(?:[$/]| {'setenv'[::-1]}| {'set'[::-1]}
 _VALUE_AT = re.compile(_VALUE, re.VERBOSE).match
 _REST = re.compile(r"(?P<secret>.+)", re.DOTALL)
 
-# These three judge `name=value`.
+# The next three judge `name=value`. Harmless are references and paths, a language model's tokens,
+# names that say where a secret is, and values that are no text.
 _HARMLESS = re.compile(
     r"""[$/] | (?:[^=]*[ _.-])? (?:
         (?:no|ask|use|max|min|num|n|per|eos|bos|pad|unk|sep|cls|mask|stop) [_-] (?:pass|token)\w*=
@@ -106,7 +108,7 @@ _HARMLESS = re.compile(
 _SECRET = re.compile(
     r"""[^=]*? (?: pass(?:word|wd|phrase|code) | secret(?![a-z]) | (?:pwd|token)\d*=
       | (?:api|access|secret|private|account|license|encryption|wandb) [_.-]? key
-      | (?:^|db|sql|ftp|smtp|mail|user|admin|proxy|ssh) [_.-]? pass=(?<!^-pass=) )""",
+      | (?:^ | (?:db|sql|ftp|smtp|mail|user|admin|proxy|ssh) [_.-]?) pass= )""",
     re.VERBOSE,
 )
 # `--key=2` sorts and `--pass 2` encodes, so these names count only with a random-looking value.
@@ -148,7 +150,7 @@ def _in_options(text: str, lowered: str) -> Iterator[re.Match[str]]:
         for program in programs:
             end = 0
             while (start := lowered.find(program, end)) >= 0:
-                end = _end_of(_ARGUMENTS, text, start)
+                end = _end_of(_COMMAND, text, start)
                 yield from pattern.finditer(text, start, end)
 
 
@@ -193,8 +195,11 @@ def _bare(text: str, match: re.Match[str]) -> Span:
     start, end = match.span("secret")
     for quote in ('\\"', '"', "'"):
         if text.startswith(quote, start, end):
-            start += len(quote)
-            return start, end - len(quote) if text.endswith(quote, start, end) else end
+            inside = start + len(quote)
+            if text.endswith(quote, inside, end):
+                return inside, end - len(quote)
+            if text.find(quote, inside, end) < 0:  # else it goes on after its quotes, as in "a"b
+                return inside, end
     return start, start + len(text[start:end].rstrip(",)]}\n"))
 
 

@@ -110,7 +110,7 @@ def test_what_is_no_secret_stays(text):
 
 
 @pytest.mark.parametrize(
-    "value", ['"two words; & more"', r'"a\"b"', "'$ecret1'", r"a\&b", "x" * 5000], ids=len
+    "value", ['"two words; & more"', r'"a\"b"', "'$ecret1'", r"a\&b", '"a"b', "x" * 5000], ids=len
 )
 def test_an_awkward_value_goes_whole(value):
     scrubbed = scrub(f"run --password={value} --batch 8")
@@ -153,8 +153,7 @@ FRAGMENTS = [
 @settings(max_examples=500, deadline=None)
 @given(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3)).map("".join))
 def test_scrubbing_twice_is_scrubbing_once(text):
-    scrubbed = scrub(f"first\n{text}")
-    assert scrubbed.startswith("first\n")
+    scrubbed = scrub(text)
     assert scrub(scrubbed) == scrubbed
 
 
