@@ -16,8 +16,8 @@ GZIP_MAGIC = b"\x1f\x8b"
 KEYS: Mapping[str, Any] = {
     field.name: (*get_args(field.type), field.type)[0] for field in fields(Job)
 }
-# The last second of the year 9999. A larger time is in milliseconds.
-LATEST_TIME = 253_402_300_799
+# In the year 5138. A larger time is in milliseconds.
+LATEST_TIME = 10**11
 LARGEST_NUMBER = 2**62
 
 _TIMES = ("submit", "start", "end")

@@ -10,22 +10,27 @@ Row = Mapping[str, str]
 ReadTime = Callable[[str], int | None]
 
 BYTES_PER_MB = 2**20
+# Enough for a petabyte in bytes. Longer numbers are Slurm's "no value", or damage.
+MOST_DIGITS = 16
 UNKNOWN = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "partition_limit"})
-# A site has few distinct requests, so each is parsed once.
+# A site has few distinct requests, and a step shows its peak twice.
 _remembered = lru_cache(maxsize=4096)
 
-_QUANTITY = re.compile(r"(\d+(?:[.,]\d+)?) ?([KMGTP]?)", re.IGNORECASE)
+_QUANTITY = re.compile(rf"(\d{{1,{MOST_DIGITS}}}(?:[.,]\d+)?) ?([KMGTP]?)", re.IGNORECASE)
+_EXPONENT = re.compile(r"\d[.,]\d+E\+[01]\d", re.IGNORECASE)
 _POWER_OF_1024 = {"K": 1, "M": 2, "G": 3, "T": 4, "P": 5}
 _DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d\d)(?:\.\d+)?")
 
 
 def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
     """A number with or without K, M, G, T or P. Without, it counts `bare_unit`s."""
-    if text.isdecimal():
+    if text.isdecimal() and len(text) <= MOST_DIGITS:
         return int(text) * bare_unit
     # Old releases mark a value whose unit they lost as "16?".
     if text.lower() in UNKNOWN or text.endswith("?"):
         return None
+    if _EXPONENT.fullmatch(text):  # how a spreadsheet saves a peak in bytes
+        return float(text.replace(",", ".")) * bare_unit
     match = _QUANTITY.fullmatch(text)
     # sacct prints at most two decimals, so "1,024M" and "1.024M" have been through other hands.
     if not match or match[1][-4:-3] in (",", "."):
@@ -34,6 +39,7 @@ def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
     return float(match[1].replace(",", ".")) * unit
 
 
+@_remembered
 def used_mb(text: str) -> float | None:
     """Measured memory, bytes if bare. Zero means that no sample was taken."""
     return (_quantity(text, 1, "a size") or 0) / BYTES_PER_MB or None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from slurm_plugins.slurm.accounting.attempt import STATES
 from slurm_plugins.slurm.accounting.live import COLUMNS
 
-DUMP_COMMAND = f"sacct -aDP -S now-30days -o {','.join(COLUMNS)} > jobs.txt"
+DUMP_COMMAND = f"SLURM_TIME_FORMAT=%s sacct -aDP -S now-30days -o {','.join(COLUMNS)} > jobs.txt"
 
 JOB_ID = re.compile(r"\d+(_\d+|_\[[^|]*|\+\d+)?(\.[\w+]+)?")
 _WORD = r"[^\s|]*"

@@ -15,6 +15,9 @@ from slurm_plugins.slurm.accounting.steps import Step, step_from
 # sacct prints steps right after their job, but a file that was sorted may hold them far apart.
 OPEN_JOBS = 10_000
 
+Identity = tuple[str | None, str | None]
+"""What tells apart the attempts under one job id."""
+
 
 @dataclass(slots=True)
 class _Family:
@@ -88,23 +91,23 @@ def _attempts(family: _Family, read_time: ReadTime, remarks: Remarks) -> Iterato
 
 def _shared_out(family: _Family, read_time: ReadTime) -> Iterator[tuple[int, Row, list[Step]]]:
     """Each attempt with its steps. Dumps that overlap repeat rows, and the later one counts."""
-    attempts: dict[tuple[str | None, ...], tuple[int, Row, dict[object, Step]]] = {}
-    for line, row in family.rows:
-        attempts[_identity(row)] = line, row, {}
+    rows = {_identity(row): (line, row) for line, row in family.rows}
+    steps: dict[Identity, dict[str | int, Step]] = {identity: {} for identity in rows}
     for line, step in family.steps:
+        owner = _owner(family.rows, line, step, read_time) if len(rows) > 1 else family.rows[0][1]
         name = line if step.name.endswith("+") else step.name  # names cut short may coincide
-        attempts[_identity(_owner(family.rows, line, step, read_time))][2][name] = step
-    return ((line, row, list(steps.values())) for line, row, steps in attempts.values())
+        steps[_identity(owner)][name] = step
+    return ((*rows[identity], list(steps[identity].values())) for identity in rows)
 
 
-def _identity(row: Row) -> tuple[str | None, ...]:
+def _identity(row: Row) -> Identity:
     return row.get("Cluster"), row.get("Submit") or row.get("Start")
 
 
 def _owner(rows: list[tuple[int, Row]], line: int, step: Step, read_time: ReadTime) -> Row:
     """The attempt that started last before the step did, or else the row above the step."""
     above = next((row for at, row in reversed(rows) if at <= line), rows[0][1])
-    if len(rows) == 1 or not step.start:
+    if not step.start:
         return above
     latest, owner = 0, above
     for _, row in [(line, above), *rows]:

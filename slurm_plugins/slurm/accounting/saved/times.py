@@ -9,7 +9,7 @@ from functools import lru_cache
 from slurm_plugins.slurm.accounting.cells import UNKNOWN, ReadTime
 from slurm_plugins.slurm.accounting.saved.remarks import Remarks
 
-_UNIX = re.compile(r"\d{9,10}")
+_UNIX_DIGITS = (9, 10)
 _CLOCK = re.compile(
     r"(?<![\d:])(\d\d?):(\d\d)(?::(\d\d)(?:\.\d+)?)? ?([AP]M)? ?(Z|UTC|GMT|[+-]\d\d:?\d\d)?",
     re.IGNORECASE,
@@ -39,11 +39,13 @@ def time_reader(head: str, remarks: Remarks) -> ReadTime:
     def read_time(text: str) -> int | None:
         if text.lower() in UNKNOWN or text == "0":
             return None
-        if _UNIX.fullmatch(text):
+        if text.isdecimal() and len(text) in _UNIX_DIGITS:
             return int(text)
         moment = _as_stated(text, stated) or _iso(text) or _spelled_out(text, in_doubt)
         if text.count(":") == 1:
             remarks.note("its times have no seconds, so run times are off by up to a minute")
+        if not 1970 < moment.year < 9999:
+            raise ValueError(f"{text!r} is not a time at which a job can have run")
         return int(moment.timestamp())
 
     return read_time

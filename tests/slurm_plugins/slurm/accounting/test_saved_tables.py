@@ -76,6 +76,7 @@ FORMS = {
     "joined": DUMP + DUMP,
     "reversed": "\n".join([HEADER, *reversed(ROWS.splitlines())]),
     "step 0 as a number": DUMP.replace("11_3.0", "11_3"),
+    "exponent": DUMP.replace("1048576K", "1.073741824E+09"),
     "--noconvert": DUMP.replace("1048576K", "1073741824").replace("mem=4G", "mem=4096M"),
 }
 

@@ -1,0 +1,88 @@
+"""sfit replay: what slurmfit would have saved on a past workload."""
+
+import json
+import os
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from predictor import Replayed, replay
+from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.progress import progress_bar
+from slurm_plugins.cli.reading import Columns, File, print_remarks
+from slurm_plugins.errors import SfitError
+
+
+class At(StrEnum):
+    SUBMIT = "submit"
+    START = "start"
+
+
+def command(
+    ctx: typer.Context,
+    path: File,
+    columns: Columns = None,
+    at: Annotated[
+        At, typer.Option(help="Size each job once at submit, or again just before its start.")
+    ] = At.START,
+    decisions: Annotated[
+        Path | None, typer.Option(metavar="OUT", help="Write each job's size, as JSON Lines.")
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="OUT", help="Write a report with plots, as one page.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what slurmfit would have saved on past jobs. Needs no Slurm, and stores nothing."""
+    from slurm_plugins import replay as reporting
+    from slurm_plugins.slurm.accounting import SavedFile
+
+    settings = ctx.obj.config.sizing
+    moment: Literal["start", "submit"] = "start" if at is At.START else "submit"
+    _check_outputs(Path(path), [out for out in (decisions, html) if out])
+    file = SavedFile(path, columns)
+    with progress_bar("Reading") as progress:
+        workload = reporting.Workload.read(file, progress)
+    print_remarks(file)
+    with progress_bar("Replaying") as progress:
+        replayed = replay(workload.jobs, settings, moment, progress)
+    report = reporting.report_on(workload, replayed, settings, moment)
+    if decisions:
+        _write_decisions(decisions, replayed)
+    if html:
+        with progress_bar("Trying other budgets") as progress:
+            curve = reporting.budget_curve(report, progress)
+        html.write_text(reporting.page(report, curve), encoding="utf-8")
+    print(json.dumps(reporting.as_json(report)) if as_json else reporting.as_text(report))
+
+
+def _check_outputs(source: Path, outputs: list[Path]) -> None:
+    """A mistake here should not come to light only after minutes of work."""
+    taken = {source.resolve()}
+    for output in outputs:
+        if output.resolve() in taken:
+            raise SfitError(f"{output}: named twice, so it would be overwritten; choose another")
+        taken.add(output.resolve())
+        if output.is_dir():
+            raise SfitError(f"{output}: is a folder; name a file")
+        if not output.parent.is_dir():
+            raise SfitError(f"{output}: no such folder; create it first")
+        if not os.access(output if output.exists() else output.parent, os.W_OK):
+            raise SfitError(f"{output}: you may not write there; choose another place")
+
+
+def _write_decisions(path: Path, replayed: Iterable[Replayed]) -> None:
+    with path.open("w", encoding="utf-8") as lines:
+        for decision in replayed:
+            estimate = decision.estimate
+            record = {
+                "job_id": decision.job.job_id,
+                "mem_mb": estimate.size_mb,
+                "expected_mb": estimate.expected_mb,
+                "source": estimate.source,
+                "why": estimate.why,
+            }
+            print(json.dumps(record), file=lines)

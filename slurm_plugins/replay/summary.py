@@ -1,0 +1,89 @@
+"""A replay's report as a short table, and as JSON."""
+
+from dataclasses import asdict
+from datetime import date
+from typing import Any
+
+from slurm_plugins.replay.left_alone import label
+from slurm_plugins.replay.report import Report
+from slurm_plugins.replay.scoring import Score, share
+
+HEADINGS = ("Every job", "Default rules")
+
+
+def amount(gb_hours: float) -> str:
+    return f"{gb_hours:,.0f}" if abs(gb_hours) >= 10 or gb_hours.is_integer() else f"{gb_hours:.2f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def period(report: Report) -> str:
+    return " to ".join(dict.fromkeys(str(date.fromtimestamp(t)) for t in report.period))
+
+
+def figures(score: Score) -> dict[str, str]:
+    return {
+        "GB-hours asked": amount(score.asked),
+        "GB-hours given": amount(score.given),
+        "GB-hours used": amount(score.used),
+        "Waste removed": f"{score.waste_removed:.1%}",
+        "Jobs cut": f"{score.cut:,} ({score.cut_share:.0%})",
+        "Jobs killed and rerun": f"{score.killed:,} ({score.oom_rate:.2%})",
+    }
+
+
+def as_text(report: Report) -> str:
+    every_job, by_default = figures(report.every_job), figures(report.default_rules)
+    rows = [("", *HEADINGS), *((name, every_job[name], by_default[name]) for name in every_job)]
+    lines = [
+        f"{counted(len(report.workload.jobs), 'job')}, {period(report)}. "
+        f"Scored: the {report.every_job.jobs:,} that completed and were measured.",
+        f"Sized at {report.at}, from no history, "
+        f"with an OOM budget of {report.settings.oom_budget * 100:g}% of jobs.",
+        "",
+        *(f"{name:22}{first:>18}{second:>18}" for name, first, second in rows),
+        "",
+    ]
+    if not report.left_alone:
+        return "\n".join([*lines, "The file shows no job that the default rules leave alone."])
+    lines.append("The default rules leave alone:")
+    for reason, alone in report.left_alone:
+        of_asked = share(alone.asked, report.every_job.asked)
+        lines.append(
+            f"  {label(reason)}: {counted(alone.jobs, 'job')}, {of_asked:.0%} of GB-hours asked"
+        )
+    return "\n".join(lines)
+
+
+def as_json(report: Report) -> dict[str, Any]:
+    first_start, last_end = report.period
+    return {
+        "jobs": len(report.workload.jobs),
+        "scored": report.every_job.jobs,
+        "first_start": first_start,
+        "last_end": last_end,
+        "at": report.at,
+        "oom_budget": report.settings.oom_budget,
+        "every_job": _score_as_json(report.every_job),
+        "default_rules": _score_as_json(report.default_rules),
+        "left_alone": {reason.name.lower(): alone.jobs for reason, alone in report.left_alone},
+        "cut_from": dict(report.cut_from),
+        "reading": asdict(report.workload.remarks),
+    }
+
+
+def _score_as_json(score: Score) -> dict[str, float]:
+    return {
+        "asked_gb_hours": score.asked,
+        "given_gb_hours": score.given,
+        "used_gb_hours": score.used,
+        "cut": score.cut,
+        "killed": score.killed,
+        "waste_removed": score.waste_removed,
+        "oom_rate": score.oom_rate,
+        "oom_rate_of_cut": share(score.killed, score.cut),
+        "cut_share": score.cut_share,
+        "slack": 1 - share(score.used, score.given),
+    }

@@ -1,0 +1,93 @@
+"""sfit import, history and replay, run as a user runs them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SFIT = Path(sys.executable).with_name("sfit")
+HEADER = "JobID|User|JobName|State|Submit|Start|End|AllocTRES|NTasks|MaxRSS|SubmitLine\n"
+
+
+def rows(number, name="run", state="COMPLETED", line="sbatch run.sh"):
+    start = 1_700_000_000 + number * 7200
+    shared = f"{state}|{start}|{start}|{start + 3600}|cpu=2,mem=8G,node=1"
+    return f"{number}|ann|{name}|{shared}|||{line}\n{number}.batch||batch|{shared}|1|1G|\n"
+
+
+def without_steps(dump):
+    return "".join(line for line in dump.splitlines(keepends=True) if ".batch" not in line)
+
+
+@pytest.fixture
+def sfit(tmp_path):
+    (tmp_path / "empty.toml").touch()
+
+    def sfit(*args, piped="", state="state"):
+        argv = [SFIT, "--config", "empty.toml", "--state", state, *args]
+        return subprocess.run(argv, input=piped, capture_output=True, text=True, cwd=tmp_path)
+
+    return sfit
+
+
+def test_importing_twice_changes_nothing(sfit):
+    dump = HEADER + rows(1) + rows(2) + "3|ann\n" + rows(4, state="RUNNING")
+    first, second = sfit("import", "-", piped=dump), sfit("import", "-", "--json", piped=dump)
+    assert first.stdout == "Added 2 of 3 jobs.\nLeft out, not ended: 1\nRows skipped: 1\n"
+    assert first.stderr == "sfit: standard input line 6: skipped: 2 cells for 11 columns\n"
+    counts = json.loads(second.stdout)
+    assert (counts["added"], counts["already_stored"]) == (0, 2)
+
+
+def test_a_dump_without_steps_does_not_shut_out_a_whole_one(sfit):
+    assert "sacct -X" in sfit("import", "-", piped=without_steps(HEADER + rows(1))).stdout
+    assert sfit("import", "-", piped=HEADER + rows(1)).stdout == "Added 1 of 1 jobs.\n"
+
+
+def test_history_imports_back_whole(sfit):
+    record = {"job_id": "9", "decision_id": "d", "needed_mem_mb": 9.0, "script": "run\n"}
+    sfit("import", "-", piped=json.dumps(record))
+    exported = sfit("history", "--json").stdout
+    sfit("import", "-", piped=exported, state="copy")
+    assert json.loads(exported).items() >= record.items()
+    assert sfit("history", "--json", state="copy").stdout == exported
+
+
+def test_a_name_cannot_steer_the_terminal(sfit):
+    sfit("import", "-", piped=HEADER + rows(1, name="[red]{0}\x1b[2J\nx"))
+    assert "8,192    1,024  [red]{0}\\x1b[2J\\nx\n" in sfit("history").stdout
+
+
+def test_replay_reports_its_decisions_and_stores_nothing(sfit, tmp_path):
+    dump = HEADER + "".join(map(rows, range(1, 30))) + rows(30, line="sbatch --exclusive run.sh")
+    done = sfit("replay", "-", "--json", "--decisions", "out", "--html", "page", piped=dump)
+    report = json.loads(done.stdout)
+    sizes = [json.loads(line)["mem_mb"] for line in (tmp_path / "out").read_text().splitlines()]
+    given = sum(size or 8192 for size in sizes) / 1024
+    assert report["every_job"]["given_gb_hours"] == pytest.approx(given)
+    assert given < report["default_rules"]["given_gb_hours"] < 30 * 8
+    assert "--exclusive" in (tmp_path / "page").read_text()
+    assert (done.stderr, (tmp_path / "state").exists()) == ("", False)
+
+
+def test_replay_prints_a_short_table(sfit):
+    table = sfit("replay", "-", "--at", "submit", piped=HEADER + rows(1) + rows(2)).stdout
+    assert ["GB-hours", "asked", "16", "16"] in map(str.split, table.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("args", "piped", "message"),
+    [
+        (["import", "absent"], "", "absent: No such file"),
+        (["replay", "-"], "JobID|State\n1|FAILED\n", "no Start, End, ReqMem or MaxRSS column"),
+        (["replay", "-"], without_steps(HEADER + rows(1)), "without sacct's -X"),
+        (["replay", "-", "--html", "absent/page"], "", "no such folder"),
+        (["replay", "empty.toml", "--decisions", "empty.toml"], "", "would be overwritten"),
+    ],
+)
+def test_a_mistake_gives_one_line(sfit, args, piped, message):
+    done = sfit(*args, piped=piped)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert message in done.stderr
