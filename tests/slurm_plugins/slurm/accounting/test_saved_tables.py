@@ -4,6 +4,7 @@ import gzip
 import io
 import lzma
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting import SavedFile
 from slurm_plugins.slurm.accounting.saved import families, text
+from slurm_plugins.slurm.accounting.saved.columns import DUMP_COMMAND
 
 HEADER = "JobID|JobName|State|Start|AllocTRES|NTasks|MaxRSS|WorkDir|SubmitLine"
 ROWS = """\
@@ -224,3 +226,7 @@ def test_damage_never_gives_more_than_an_error_line(read, form, data):
     else:
         outcome = len(jobs) >= 2 or remarks.skipped or remarks.notes
     assert outcome
+
+
+def test_the_docs_give_the_command_that_errors_suggest():
+    assert DUMP_COMMAND in (Path(__file__).parents[4] / "docs" / "replay.md").read_text()
