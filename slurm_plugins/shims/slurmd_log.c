@@ -11,6 +11,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <slurm/slurm.h>
+
 #include "shim.h"
 
 #define DESCRIPTORS_SEARCHED 64
@@ -18,6 +20,8 @@
 #define TAIL_BYTES (1 << 20)
 /* One poll by slurmd can kill a step and then cancel its job, which would undo an early requeue. */
 #define JOB_CANCEL_LAG_S 1
+/* Earlier releases log that they cancel a job whose steps together pass the limit, and then do not. */
+#define SLURMD_CANCELS_JOBS (SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 3))
 
 static FILE *log_file;
 static char step_killed[96], job_killed[64], own_line[24];
@@ -62,7 +66,8 @@ static void skip_to_tail(void)
 /* slurmd's own lines have nothing between the time and the message; a step's may quote its user. */
 static bool is_from_slurmd(const char *line, const char *message)
 {
-    return message && message == strchr(line, ']');
+    const char *at = strstr(line, message);
+    return at && at == strchr(line, ']');
 }
 
 static enum kill read_on(enum kill kill)
@@ -75,7 +80,7 @@ static enum kill read_on(enum kill kill)
             was_cancelled |= kill == KILL_NONE; /* our own step's kill logs this too */
         else if (is_ours && strstr(line, step_killed) && kill == KILL_NONE)
             kill = KILL_STEP;
-        else if (is_from_slurmd(line, strstr(line, job_killed)) && !was_cancelled)
+        else if (SLURMD_CANCELS_JOBS && !was_cancelled && is_from_slurmd(line, job_killed))
             kill = KILL_JOB;
     }
     return kill;
@@ -88,6 +93,7 @@ enum kill slurmd_log_saw_kill(void)
     enum kill kill = read_on(KILL_NONE);
     if (kill == KILL_NONE)
         return kill;
-    sleep(JOB_CANCEL_LAG_S);
+    if (SLURMD_CANCELS_JOBS)
+        sleep(JOB_CANCEL_LAG_S);
     return read_on(kill);
 }

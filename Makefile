@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := slurmctld slurmd slurmdbd slurm-client munge mariadb-server libslurm-dev lua-socket \
+	gcc libc6-dev libgomp1 iproute2 procps python3-venv
+# A plain `pip install torch` brings several GB of CUDA.
+TORCH := torch==2.13.0
+# The cluster tests act as several users, which takes root. They change nothing outside their folders.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
+
+.PHONY: setup demo test benchmark
+
+setup:
+	@scripts/install-packages $(PACKAGES)
+	@$(MAKE) --no-print-directory --silent .venv/installed
+
+.venv/installed: setup.cfg
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("slurmfit needs Python 3.11 or later; name one with PYTHON=")'
+	@echo "slurmfit: installing into .venv, with a CPU build of torch (about 1.5 GB)"
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
+		$(BIN)/pip install -q --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
+	$(BIN)/pip install -q -e '.[embed,test]'
+	touch $@
+
+demo: setup
+	@if unshare --user --map-current-user --net true 2>/dev/null; then as=; else as="$(AS_ROOT)"; fi; \
+		$$as $(BIN)/python -m slurm_plugins.sandbox.demo
+
+test: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(AS_ROOT) $(BIN)/pytest -p no:cacheprovider -n 3 --dist loadfile
+
+benchmark: setup
+	$(AS_ROOT) $(BIN)/python -m benchmarks.submit_path
+	$(AS_ROOT) $(BIN)/python -m benchmarks.memory_bound_queue
+
+-include tests/guest/guest.mk

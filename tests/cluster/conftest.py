@@ -1,0 +1,38 @@
+"""One real Slurm for the tests that share it, and a way to make more."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+from tests.cluster.harness import Cluster
+
+
+def pytest_collection_modifyitems(items):
+    if os.geteuid() == 0 and shutil.which("slurmctld", path="/usr/sbin:/usr/local/sbin"):
+        return
+    for item in items:
+        if "cluster" in item.path.parts:
+            item.add_marker(pytest.mark.skip(reason="needs root and Slurm; run `make test`"))
+
+
+@pytest.fixture(scope="session")
+def new_cluster(tmp_path_factory):
+    @contextmanager
+    def start(extra_conf="", **options):
+        cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+        cluster.boot(extra_conf, **options)
+        try:
+            yield cluster
+        finally:
+            cluster.down()
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def cluster(new_cluster, request):
+    """Each file has its own, so that files can run side by side and break what they like."""
+    with new_cluster(getattr(request.module, "EXTRA_CONF", "")) as started:
+        yield started

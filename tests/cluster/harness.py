@@ -1,0 +1,150 @@
+"""What a user and an admin can do in the sandbox, as Python."""
+
+import json
+import os
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from slurm_plugins.sandbox.cluster import Sandbox
+
+# `make test-guest` sets both: it has real cgroups, and an emulated CPU.
+CGROUPS = os.environ.get("SFIT_TEST_CGROUPS") == "1"
+SLOWDOWN = float(os.environ.get("SFIT_TEST_SLOWDOWN", 1))
+
+ASKED_MB = 1000
+FLOOR_MB = 256
+GROWN_MB = 400
+ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMPTED"}
+
+
+def until(check, seconds=60):
+    """Polls until `check` gives something true, and returns that."""
+    deadline = time.monotonic() + seconds * SLOWDOWN
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {check}"
+        time.sleep(0.3 * SLOWDOWN**0.5)
+    return result
+
+
+class Cluster(Sandbox):
+    def boot(self, extra_conf="", **options):
+        (self.folder / "extra.conf").write_text(extra_conf)
+        self.up(cgroups=CGROUPS, **options)
+        hog = Path(__file__).with_name("hog.c")
+        subprocess.run(["cc", "-O1", "-o", self.folder / "opt/bin/hog", hog], check=True)
+
+    def call(self, *argv, user="user1", **options):
+        command = self.command(*(a if isinstance(a, bytes) else str(a) for a in argv), user=user)
+        options = {"stdin": subprocess.DEVNULL, "timeout": 120 * SLOWDOWN, **options}
+        return subprocess.run(command, capture_output=True, errors="replace", **options)
+
+    def run(self, *argv, user="user1"):
+        done = self.call(*argv, user=user)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def root(self, *argv):
+        return self.run(*argv, user="root")
+
+    def spawn(self, *argv, user="user1"):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(self.command(*map(str, argv), user=user), text=True, **pipes)
+
+    def script(self, name, body):
+        """The name is in the text too, so that no two tests share a history."""
+        (self.home / name).write_text(f"#!/bin/bash\n{body}\nexit\n{name}\n")
+        (self.home / name).chmod(0o644)
+        return name
+
+    def sbatch(self, *argv, user="user1", **variables):
+        exports = [f"{name}={value}" for name, value in variables.items()]
+        return self.run("env", *exports, "sbatch", "--parsable", *argv, user=user)
+
+    def teach(self, *submissions):
+        """Runs each submission three times, and waits until the service sizes it."""
+        ids = [self.sbatch(*argv) for argv in submissions for _ in range(3)]
+        for job_id in ids:
+            assert self.finish(job_id) == "COMPLETED"
+        until(lambda: set(ids) <= {job["job_id"] for job in self.history()})
+        time.sleep(SLOWDOWN)  # the service reads the store twice a second
+        until(lambda: self.predict(*submissions[-1])["safe_mb"])
+
+    def predict(self, *argv, user="user1"):
+        return json.loads(self.run("sfit", "predict", "--json", *argv, user=user))
+
+    def explain(self, job_id, user="user1"):
+        return json.loads(self.run("sfit", "explain", "--json", job_id, user=user))
+
+    def history(self):
+        return [json.loads(line) for line in self.root("sfit", "history", "--json").splitlines()]
+
+    def show(self, job_id, *columns):
+        """Columns of squeue for one job: a string for one column, a list for more."""
+        form = ",".join(f"{column}:0\x1f" for column in columns)
+        output = self.root("squeue", "-h", "-t", "all", "--noconvert", "-j", job_id, "-O", form)
+        cells = output.split("\x1f")[: len(columns)]
+        return cells if len(columns) > 1 else cells[0]
+
+    def memory(self, job_id):
+        return int(self.show(job_id, "MinMemory").removesuffix("M"))
+
+    def finish(self, job_id):
+        """Waits for the job's end, and returns its state."""
+        return until(lambda: (state := self.show(job_id, "State")) in ENDED and state, 120)
+
+    def attempts(self, job_id):
+        """The state of each attempt, once accounting has them all."""
+
+        def states():
+            rows = self.root("sacct", "-nXPD", "-o", "State", "-j", job_id).splitlines()
+            found = [row.split()[0] for row in rows]
+            return found and found[-1] in ENDED and found
+
+        return until(states)
+
+    def output(self, job_id):
+        path = self.home / f"slurm-{job_id}.out"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def configure(self, **settings):
+        """Rewrites slurmfit.toml, and waits for the service to take it up."""
+        path, log = self.folder / "etc/slurmfit.toml", self.folder / "log/sfit.out"
+        before = log.read_text().count("new configuration")
+        kept = [
+            line for line in path.read_text().splitlines() if line.split(" ")[0] not in settings
+        ]
+        draft = path.with_suffix(".new")
+        draft.write_text(
+            "\n".join([*kept, *(f"{k} = {json.dumps(v)}" for k, v in settings.items())])
+        )
+        draft.replace(path)
+        until(lambda: log.read_text().count("new configuration") > before)
+
+    @contextmanager
+    def stopped(self, daemon, signal="TERM"):
+        self.stop(daemon, signal)
+        try:
+            yield
+        finally:
+            self.start(daemon)
+
+    @contextmanager
+    def polling_sacct(self):
+        """Yields every (job, state) that `sacct -X` shows meanwhile, as a workflow manager sees it."""
+        seen, done = set(), threading.Event()
+
+        def poll():
+            while not done.wait(0.1 * SLOWDOWN):
+                rows = self.call("sacct", "-nXP", "-o", "JobID,State", user="root").stdout
+                seen.update(tuple(row.split()[0].split("|")) for row in rows.splitlines())
+
+        poller = threading.Thread(target=poll)
+        poller.start()
+        try:
+            yield seen
+        finally:
+            done.set()
+            poller.join()

@@ -1,0 +1,120 @@
+"""A rescue completes although a part of slurmfit, or slurmctld itself, is away."""
+
+import re
+
+import pytest
+
+from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, until
+
+EXTRA_CONF = "HealthCheckProgram=/bin/true\nHealthCheckInterval=10"
+MEM = f"--mem={ASKED_MB}"
+HOG = 'while [ -e "gate-$SLURM_JOB_NAME" ]; do sleep 0.2; done; hog ${MB:-20} ${S:-2}'
+SCRIPTS = {
+    "restart.sh": HOG,
+    "swept.sh": HOG,
+    "outage.sh": f'[ -n "$SLURM_RESTART_COUNT" -o -z "$MB" ] || S=100; {HOG} || sleep 100',
+    "comment.sh": HOG,
+    "fallback.sh": HOG,
+    "late.sh": HOG,
+    "together.sh": "srun hog ${MB:-20} ${S:-2} & hog ${MB:-20} ${S:-2}; wait",
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def taught(cluster):
+    cluster.teach(*([MEM, cluster.script(name, body)] for name, body in SCRIPTS.items()))
+
+
+def start_gated(cluster, name):
+    """The job is running at its cut, and outgrows it once the gate is removed."""
+    gate = cluster.home / f"gate-{name}"
+    gate.touch()
+    job_id = cluster.sbatch(MEM, name, MB=GROWN_MB)
+    until((cluster.home / f"slurm-{job_id}.out").exists)
+    assert cluster.memory(job_id) == FLOOR_MB
+    return job_id, gate
+
+
+def wait_until_held(cluster, job_id):
+    until(lambda: cluster.show(job_id, "State") in ("PENDING", "REQUEUE_HOLD"))
+
+
+def assert_rerun(cluster, job_id):
+    until(lambda: cluster.show(job_id, "State", "RestartCnt") == ["COMPLETED", "1"], 120)
+    assert cluster.memory(job_id) == ASKED_MB
+
+
+def test_a_restarted_service_finishes_the_rescue(cluster):
+    job_id, gate = start_gated(cluster, "restart.sh")
+    with cluster.stopped("sfit", "KILL"):
+        gate.unlink()
+        wait_until_held(cluster, job_id)
+    assert_rerun(cluster, job_id)
+
+
+def test_sweep_restores_and_releases_with_no_service_and_no_store(cluster):
+    job_id, gate = start_gated(cluster, "swept.sh")
+    own_hold = cluster.sbatch("--hold", MEM, "swept.sh")
+    with cluster.stopped("sfit", "KILL"):
+        gate.unlink()
+        wait_until_held(cluster, job_id)
+        said = cluster.run("sfit", "--state", "/nonexistent", "sweep", user="slurm")
+        assert said == f"job {job_id} outgrew its cut; restored {ASKED_MB} MB"
+        assert_rerun(cluster, job_id)
+        assert cluster.show(own_hold, "Reason") == "JobHeldUser"
+
+
+def test_a_kill_while_slurmctld_is_down_is_rescued_when_it_returns(cluster):
+    job_id, gate = start_gated(cluster, "outage.sh")
+    dependent = cluster.sbatch(f"--dependency=afterok:{job_id}", "--wrap=:")
+    log = cluster.folder / f"log/slurmd-{cluster.show(job_id, 'NodeList')}.log"
+    with cluster.stopped("slurmctld"):
+        gate.unlink()
+        if CGROUPS:
+            frozen = f"grep -qs 'frozen 1' /sys/fs/cgroup/*/*/job_{job_id}/*/user/cgroup.events"
+            until(lambda: cluster.call("sh", "-c", frozen, user="root").returncode == 0)
+        else:
+            until(lambda: f"StepId={job_id}.batch exceeded memory limit" in log.read_text())
+    assert_rerun(cluster, job_id)
+    assert cluster.attempts(job_id) == ["REQUEUED", "COMPLETED"]
+    assert cluster.finish(dependent) == "COMPLETED"
+
+
+def test_the_token_outlives_a_tool_that_replaces_the_comment(cluster):
+    job_id, gate = start_gated(cluster, "comment.sh")
+    cluster.root("scontrol", "update", f"JobId={job_id}", 'AdminComment={"a": "b c"}')
+    gate.unlink()
+    assert_rerun(cluster, job_id)
+    assert cluster.show(job_id, "admin_comment").startswith('{"a": "b c"} sfit1:')
+
+
+@pytest.mark.skipif(CGROUPS, reason="the kernel enforces the job's limit itself")
+def test_steps_that_only_together_pass_the_limit_end_well(cluster):
+    """slurmd finds that at a health check. From 26.05.3 it cancels the job; before, it only says so."""
+    job_id = cluster.sbatch(MEM, "together.sh", MB=FLOOR_MB * 3 // 4, S=14)
+    until(lambda: "Exceeded job memory limit" in cluster.output(job_id))
+    until(lambda: cluster.show(job_id, "State") == "COMPLETED")
+    release = tuple(map(int, re.findall(r"\d+", cluster.root("sinfo", "--version"))))
+    assert cluster.show(job_id, "RestartCnt") == ("1" if release >= (26, 5, 3) else "0")
+
+
+def test_without_the_shim_the_epilog_requeues_in_time_for_dependents(cluster):
+    (cluster.folder / "etc/plugstack.conf").write_text("optional /nonexistent/slurmfit.so\n")
+    for node in ("n1", "n2"):
+        with cluster.stopped(node):
+            pass
+    job_id, gate = start_gated(cluster, "fallback.sh")
+    after = [f"--dependency=afterok:{job_id}", "--kill-on-invalid-dep=yes"]
+    dependent = cluster.sbatch(*after, "--wrap=:")
+    gate.unlink()
+    assert_rerun(cluster, job_id)
+    assert cluster.finish(dependent) == "COMPLETED"
+    assert cluster.explain(job_id)["rescued_late"]
+
+    # Without the epilog too, the sweep still reruns it.
+    (cluster.folder / "opt/libexec/epilog-slurmctld").write_text("#!/bin/sh\n")
+    job_id, gate = start_gated(cluster, "late.sh")
+    gate.unlink()
+    cluster.attempts(job_id)
+    cluster.root("sfit", "sweep")
+    assert_rerun(cluster, job_id)
