@@ -61,9 +61,7 @@ class Desk:
         if decision.state is State.CUT:
             node_mb = round(decision.token.given_mb * decision.shares_a_node)
             self.predictor.note_cut(decision.job, node_mb, now, submission.array_tasks)
-        is_changed = decision.state in (State.CUT, State.RAISED)
-        size = f"{decision.per} {decision.given_mb}" if is_changed else "none 0"
-        return f"{decision.token} {size} {advice(decision) if submission.at_terminal else ''}."
+        return f"{decision.token} {advice(decision) if submission.at_terminal else ''}."
 
     def _update(self, event: str, job_id: str, token: Token) -> None:
         if event == "oom":

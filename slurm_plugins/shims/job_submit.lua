@@ -150,15 +150,31 @@ local function with_token(comment, token)
     return (comment or "") == "" and token or comment .. " " .. token
 end
 
+local function value_in(token, key)
+    return token:match("[:,]" .. key .. "=([%w_]+)")
+end
+
+-- The field and the size that a token asks for, if it fits this job. A bad one raises an error.
+local function edit_in(token, job)
+    local state = value_in(token, "state")
+    if state == "left" or state == "open" then return end
+    local field = ({node = "min_mem_per_node", cpu = "min_mem_per_cpu"})[value_in(token, "per")]
+    local asked, given = tonumber(value_in(token, "asked")), tonumber(value_in(token, "given"))
+    local by_default = not job.min_mem_per_node and not job.min_mem_per_cpu
+    assert(field and asked and given and given > 0 and given < NO_VAL
+        and (by_default or job[field] == asked)
+        and state == (given < asked and "cut" or "raised"), "an answer does not fit its job")
+    return field, given
+end
+
 local function size_job(job, partitions)
     local answer = ask_service(function() return describe_job(job, partitions) end)
-    local token, per, mb, advice = (answer or ""):match("^(" .. TOKEN .. ") (%l+) (%d+) (.*)%.$")
-    if not token or #mb > 9 or (per ~= "none" and tonumber(mb) == 0) then return end
-    local field = ({node = "min_mem_per_node", cpu = "min_mem_per_cpu"})[per]
-    if not field and per ~= "none" then return end
+    local token, advice = (answer or ""):match("^(" .. TOKEN .. ") (.*)%.$")
+    if not token then return end
+    local field, size = edit_in(token, job)
     -- The token goes first: a job may have a token and no cut, never a cut and no token.
     job.admin_comment = with_token(job.admin_comment, token)
-    if field then job[field] = tonumber(mb) end
+    if field then job[field] = size end
     if advice ~= "" then slurm.log_user("%s", advice) end
 end
 
@@ -179,10 +195,6 @@ local function last_token(comment)
     local found
     for token in (comment or ""):gmatch(TOKEN) do found = token end
     return found
-end
-
-local function value_in(token, key)
-    return token:match("[:,]" .. key .. "=([%w_]+)")
 end
 
 local function changes_shape(update)
