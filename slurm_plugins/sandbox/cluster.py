@@ -17,11 +17,11 @@ PASSED_IN = ("LANG", "LC_ALL", "SFIT", "TERM", "TZ")
 PATIENCE_S = 300
 MARKER = "etc/munge.key"
 
-# An empty data folder and --skip-grant-tables spare MariaDB its slow install step.
-MARIADB = f"""mariadbd --no-defaults --user=$USER --datadir={ROOT}/db --socket=/run/pids/db.sock
-    --pid-file=/run/pids/db --bind-address=127.0.0.1 --skip-grant-tables --innodb-log-file-size=16M
-    --innodb-flush-log-at-trx-commit=0 --innodb-file-per-table=0
-    --loose-innodb-snapshot-isolation=0"""
+DATABASE = f"""--no-defaults --user=$USER --datadir={ROOT}/db --innodb-log-file-size=16M
+    --innodb-flush-log-at-trx-commit=0 --innodb-file-per-table=0 --skip-name-resolve"""
+NEW_DATABASE = f"[ -d {ROOT}/db/mysql ] || mariadb-install-db {DATABASE} --skip-test-db"
+MARIADB = f"""mariadbd {DATABASE} --socket=/run/pids/db.sock --pid-file=/run/pids/db
+    --bind-address=127.0.0.1 --skip-grant-tables --loose-innodb-snapshot-isolation=0"""
 NODES_UP = "[ $(sinfo -h -N -p main -o %t | grep -cxE 'idle|mix|alloc') = 2 ]"
 # Each one's command, and a test that passes once it is ready.
 DAEMONS = {
@@ -52,10 +52,7 @@ class Sandbox:
             lay_out(self.folder, self.accounts, stock=stock, cgroups=cgroups)
             Namespaces.create(self.folder, hide_cgroups=not cgroups)
             try:
-                self._shell(f"install -d -m 700 -o {self.accounts.slurm_user} /run/slurmfit")
-                for daemon in DAEMONS:
-                    if daemon != "sfit" or not stock:
-                        self.start(daemon)
+                self._start_all(stock)
             except BaseException:
                 self.down()
                 raise
@@ -98,6 +95,23 @@ class Sandbox:
         pid = f"$(cat /run/pids/{daemon}.pid)"
         wait = f"while kill -0 {pid}; do sleep 0.05; done"
         self._shell(f"kill -{signal} {pid}; {wait}", timeout_s=patience_s)
+
+    def _start_all(self, stock: bool) -> None:
+        self._shell(" ".join(NEW_DATABASE.split()), failure="mariadb-install-db failed")
+        for daemon in ("munged", "mariadb", "slurmdbd"):
+            self.start(daemon)
+        self._enrol_users()
+        for daemon in ("slurmctld", "n1", "n2"):
+            self.start(daemon)
+        if not stock:
+            self._shell(f"install -d -m 700 -o {self.accounts.slurm_user} /run/slurmfit")
+            self.start("sfit")
+
+    def _enrol_users(self) -> None:
+        """sacct shows nothing to a user who has no association."""
+        users = ",".join(self.accounts.users)
+        entries = ("cluster sandbox", "account lab", f"user {users} account=lab")
+        self._shell("; ".join(f"sacctmgr --immediate add {entry}" for entry in entries))
 
     def _check_ready_to_start(self) -> None:
         if missing := [name for name in PROGRAMS if not shutil.which(name, path=PATH)]:

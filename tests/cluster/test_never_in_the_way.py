@@ -1,0 +1,205 @@
+"""Whatever is wrong with slurmfit or with a submission, the job goes in."""
+
+import pytest
+
+from tests.cluster.harness import ASKED_MB, FLOOR_MB, until
+
+MEM = f"--mem={ASKED_MB}"
+STAND_IN = """
+import os, socket, sys, time
+path = "/run/slurmfit/submit.sock"
+os.unlink(path)
+listener = socket.socket(socket.AF_UNIX)
+listener.bind(path)
+listener.listen()
+listener.settimeout(20)
+print(flush=True)
+for _ in range(int(sys.argv[2])):
+    link = listener.accept()[0]
+    link.recv(1 << 20)
+    exec(sys.argv[1])
+    link.close()
+"""
+TOKEN = "sfit1:id=1,state=cut,per=node,asked=1000,given=500"
+RUBBISH = [
+    b"",
+    b"\n",
+    b"\xff\x00\xfe" * 1000 + b"\n",
+    b"HTTP/1.1 200 OK\r\n\r\n",
+    f"{TOKEN} .".encode(),
+    f"{TOKEN}\n".encode(),
+    *(
+        f"{TOKEN.replace(good, bad)} .\n".encode()
+        for good, bad in [
+            ("given=500", "given=0"),
+            ("given=500", "given=5000"),
+            ("given=500", "given=lots"),
+            ("asked=1000", "asked=2000"),
+            ("per=node", "per=cpu"),
+            ("state=cut", "state=oom"),
+        ]
+    ),
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def taught(cluster):
+    cluster.teach([MEM, cluster.script("known.sh", "hog 20 2")])
+
+
+@pytest.fixture(autouse=True)
+def cutting(cluster, taught):
+    """Each test starts, and so the one before it has ended, with jobs being cut."""
+    until(lambda: submit(cluster)[0] == f"{FLOOR_MB}M")
+
+
+def submit(cluster):
+    return cluster.show(cluster.sbatch("--hold", MEM, "known.sh"), "MinMemory", "admin_comment")
+
+
+def assert_unchanged(cluster, jobs=3):
+    for _ in range(jobs):
+        assert submit(cluster) == [f"{ASKED_MB}M", "(null)"]
+
+
+def pauses(cluster):
+    return (cluster.folder / "log/slurmctld.log").read_text().count("sfit serve is slow")
+
+
+def stand_in(cluster, code, connections):
+    server = cluster.spawn("python3", "-c", STAND_IN, code, connections, user="slurm")
+    server.stdout.readline()
+    return server
+
+
+def test_absent_service(cluster):
+    with cluster.stopped("sfit", "KILL"):
+        assert_unchanged(cluster)
+        job_id = cluster.sbatch("--hold", MEM, "known.sh")
+        failed = cluster.call("sfit", "explain", job_id)
+        assert (failed.returncode, failed.stderr.count("\n")) == (2, 1)
+        cluster.root("rm", "/run/slurmfit/submit.sock")
+        assert_unchanged(cluster)
+    assert "slurmfit was off" in until(lambda: cluster.call("sfit", "explain", job_id).stdout)
+
+
+def test_hung_service_is_soon_left_out(cluster):
+    before = pauses(cluster)
+    cluster.root("sh", "-c", "kill -STOP $(cat /run/pids/sfit.pid)")
+    try:
+        burst = f"for _ in $(seq 50); do sbatch --parsable --hold {MEM} known.sh & done; wait"
+        ids = cluster.run("bash", "-c", burst).split()
+        assert [cluster.memory(job_id) for job_id in ids] == [ASKED_MB] * 50
+        assert 1 <= pauses(cluster) - before <= 4
+    finally:
+        cluster.root("sh", "-c", "kill -CONT $(cat /run/pids/sfit.pid)")
+
+
+def test_service_that_is_slow_but_in_time_is_left_out_too(cluster):
+    before = pauses(cluster)
+    with cluster.stopped("sfit"):
+        server = stand_in(cluster, "time.sleep(0.04); link.send(b'-\\n')", 5)
+        assert_unchanged(cluster, 5)
+        server.communicate()
+    assert pauses(cluster) > before
+
+
+def test_service_killed_in_the_middle_of_its_answer(cluster):
+    with cluster.stopped("sfit"):
+        server = stand_in(cluster, f"link.send(b'{TOKEN[:-1]}'); os.kill(os.getpid(), 9)", 1)
+        assert_unchanged(cluster)
+        server.communicate()
+        assert server.returncode == -9
+
+
+def test_service_that_answers_rubbish(cluster):
+    with cluster.stopped("sfit"):
+        server = stand_in(cluster, f"link.sendall(b'{TOKEN} .\\n')", 1)
+        assert submit(cluster) == ["500M", TOKEN]  # so what follows fails for being rubbish
+        server.communicate()
+        for answer in RUBBISH:
+            server = stand_in(cluster, f"link.sendall({answer!r})", 1)
+            until(lambda server=server: assert_unchanged(cluster, 1) or server.poll() is not None)
+            assert server.communicate()[1] == ""
+
+
+def test_full_disk(cluster):
+    state = "/run/sandbox/slurmfit"
+    with cluster.stopped("sfit"):
+        cluster.root("cp", "-a", state, "/run/saved")
+        cluster.root("mount", "-t", "tmpfs", "-o", "size=64M,mode=700", "none", state)
+        cluster.root("cp", "-a", "/run/saved/.", state)
+    assert submit(cluster)[0] == f"{FLOOR_MB}M"
+    cluster.call("dd", "if=/dev/zero", f"of={state}/filler", "bs=1M", user="root")
+    assert_unchanged(cluster)
+    assert "the disk is full" in (cluster.folder / "log/sfit.out").read_text()
+    cluster.root("rm", f"{state}/filler")
+    assert submit(cluster)[0] == f"{FLOOR_MB}M"
+
+
+def test_mistake_in_the_configuration_leaves_the_last_good_one(cluster):
+    path = cluster.folder / "etc/slurmfit.toml"
+    good = path.read_text()
+    path.write_text(f"{good}\nflor_mb = 1\n")
+    until(lambda: "did you mean floor_mb?" in (cluster.folder / "log/sfit.out").read_text())
+    assert submit(cluster)[0] == f"{FLOOR_MB}M"
+    path.write_text(good)
+
+
+def test_script_of_four_megabytes(cluster):
+    name = cluster.script("huge.sh", "echo ran\n" + f"# {'x' * 997}\n" * 4190)
+    job_id = cluster.sbatch(MEM, name)
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert (cluster.output(job_id), cluster.memory(job_id)) == ("ran\n", ASKED_MB)
+    assert cluster.explain(job_id)["reason"] == "oversized"
+
+
+def test_quotes_newlines_and_invalid_utf8_are_only_text(cluster):
+    odd = b"a\"b'c\nd|e\xff\xfe $(touch pwned) %s%n sfit1:id=1,state=oom \\"
+    (cluster.home / "odd.sh").write_bytes(b'#!/bin/sh\n# \xc3\x28\nhog 20 2; printf %s "$1"\n')
+    argv = [MEM, b"--job-name=" + odd, b"--comment=" + odd, "odd.sh", odd]
+    cluster.teach(argv)
+    job_id = cluster.sbatch(*argv)
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert cluster.memory(job_id) == FLOOR_MB
+    assert (cluster.home / f"slurm-{job_id}.out").read_bytes() == odd
+    assert cluster.explain(job_id)["action"] == "cut"
+    assert not (cluster.home / "pwned").exists()
+
+
+SITE_SCRIPT = """
+function slurm_job_submit(job, partitions, uid)
+    if job.name == "forbidden" then
+        slurm.log_user("not here")
+        return slurm.ESLURM_INVALID_ACCOUNT
+    end
+    job.admin_comment = "site saw " .. job.min_mem_per_node
+    if job.name == "pinned" then job.requeue = 0 end
+    job.min_mem_per_node = 2 * job.min_mem_per_node
+    return slurm.SUCCESS
+end
+
+function slurm_job_modify(update, job, partitions, uid)
+    return update.comment == "forbidden" and slurm.ERROR or slurm.SUCCESS
+end
+"""
+
+
+def test_the_sites_own_script_runs_first_and_its_verdict_stands(cluster):
+    path = cluster.folder / "etc/job_submit.site.lua"
+    path.write_text(SITE_SCRIPT)
+    for edit in ("", "this is not Lua"):  # a broken edit leaves the last good script in force
+        path.write_text(SITE_SCRIPT + edit)
+        refused = cluster.call("sbatch", "--job-name=forbidden", MEM, "known.sh")
+        assert "not here" in refused.stderr
+        assert "Invalid account" in refused.stderr
+
+    job_id = cluster.sbatch("--hold", MEM, "known.sh")
+    memory, comment = cluster.show(job_id, "MinMemory", "admin_comment")
+    assert memory == f"{FLOOR_MB}M"
+    assert comment.startswith(f"site saw {ASKED_MB} sfit1:")
+    assert f"asked={2 * ASKED_MB}" in comment
+    assert cluster.call("scontrol", "update", f"JobId={job_id}", "Comment=forbidden").returncode
+    pinned = cluster.sbatch("--hold", "--job-name=pinned", MEM, "known.sh")
+    assert cluster.memory(pinned) == 2 * ASKED_MB
+    path.write_text("")

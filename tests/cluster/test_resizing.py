@@ -1,0 +1,104 @@
+"""Jobs that wait are sized again as their siblings end."""
+
+import re
+import time
+
+from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, SLOWDOWN, until
+
+MEM = f"--mem={ASKED_MB}"
+HOG = "hog ${MB:-20} 2"
+
+
+def wait_for_size(cluster, job_id, size_mb):
+    until(lambda: cluster.memory(job_id) == size_mb)
+
+
+def test_waiting_siblings_are_cut_and_can_still_be_rescued(cluster):
+    name = cluster.script("siblings.sh", HOG)
+    steady = cluster.sbatch("--hold", MEM, name)
+    grows = cluster.sbatch("--hold", f"--mem-per-cpu={ASKED_MB}", name, MB=GROWN_MB)
+    assert cluster.memory(steady) == cluster.memory(grows) == ASKED_MB
+    cluster.teach([MEM, name])
+    wait_for_size(cluster, steady, FLOOR_MB)
+    wait_for_size(cluster, grows, FLOOR_MB)
+    assert cluster.show(steady, "Reason") == "JobHeldUser"
+    assert f"sized again, to {FLOOR_MB}M" in cluster.run("sfit", "explain", steady)
+
+    cluster.run("scontrol", "release", grows)
+    assert cluster.finish(grows) == "COMPLETED"
+    assert cluster.attempts(grows) == ["REQUEUED", "COMPLETED"]
+    assert f"MinMemoryCPU={ASKED_MB}M" in cluster.root("scontrol", "show", "job", grows)
+    # What killed one would kill the other, so that goes up again.
+    until(lambda: GROWN_MB < cluster.memory(steady) <= ASKED_MB)
+
+
+def test_an_arrays_waiting_tasks_are_cut_in_one_call(cluster):
+    wait = "while [ $SLURM_ARRAY_TASK_ID -gt 3 -a -e array.gate ]; do sleep 0.2; done"
+    name = cluster.script("array.sh", f"{wait}; [ $SLURM_ARRAY_TASK_ID = 9 ] || MB=20; {HOG}")
+    (cluster.home / "array.gate").touch()
+    array = cluster.sbatch("--array=1-9%3", MEM, name, MB=GROWN_MB)
+    wait_for_size(cluster, f"{array}_9", FLOOR_MB)
+    assert cluster.memory(f"{array}_4") == ASKED_MB  # it was running by then
+    assert [change["job_id"] for change in cluster.explain(array)["changes"]] == [f"{array}_[7-9]"]
+    (cluster.home / "array.gate").unlink()
+    assert cluster.finish(f"{array}_9") == "COMPLETED"
+    assert cluster.attempts(f"{array}_9") == ["REQUEUED", "COMPLETED"]
+
+
+def test_a_users_own_update_wins(cluster):
+    name = cluster.script("by-hand.sh", HOG)
+    lowered, same, untouched = (cluster.sbatch("--hold", MEM, name) for _ in range(3))
+    cluster.run("scontrol", "update", f"JobId={lowered}", "MinMemoryNode=700")
+    cluster.run("scontrol", "update", f"JobId={same}", f"MinMemoryNode={ASKED_MB}")
+    unheard = cluster.sbatch("--hold", MEM, name)
+    with cluster.stopped("sfit"):  # so that it does not hear of this one
+        cluster.run("scontrol", "update", f"JobId={unheard}", "MinMemoryNode=800")
+    last = cluster.sbatch("--hold", MEM, name)
+    cluster.teach([MEM, name])
+    wait_for_size(cluster, untouched, FLOOR_MB)
+    wait_for_size(cluster, last, FLOOR_MB)
+    assert [cluster.memory(job) for job in (lowered, same, unheard)] == [700, ASKED_MB, 800]
+
+
+def test_a_resize_that_comes_too_late_changes_nothing(cluster):
+    """As when the job starts, or its user acts, between our listing the queue and our update."""
+    running = cluster.sbatch(MEM, "--wrap=sleep 100")
+    changed = cluster.sbatch("--hold", MEM, "--wrap=sleep 100")
+    until(lambda: cluster.show(running, "State") == "RUNNING")
+    cluster.run("scontrol", "update", f"JobId={changed}", "MinMemoryNode=700")
+    for job_id in (running, changed):
+        before = cluster.show(job_id, "MinMemory", "admin_comment")
+        cut = before[1].replace("open", "cut").replace(f"given={ASKED_MB}", "given=300")
+        update = [f"JobId={job_id}", "MinMemoryNode=300", f"AdminComment={cut}"]
+        assert cluster.call("scontrol", "update", *update, user="slurm").returncode
+        assert cluster.show(job_id, "MinMemory", "admin_comment") == before
+
+
+def test_a_job_that_can_no_longer_be_rescued_or_is_reshaped_gets_its_request_back(cluster):
+    cluster.teach([MEM, cluster.script("reshaped.sh", HOG)])
+    for change in ("Requeue=0", "NumCPUs=4"):
+        job_id = cluster.sbatch("--hold", MEM, "reshaped.sh")
+        assert cluster.memory(job_id) == FLOOR_MB
+        cluster.run("scontrol", "update", f"JobId={job_id}", change)
+        wait_for_size(cluster, job_id, ASKED_MB)
+
+
+def test_calls_to_slurmctld_are_limited(cluster):
+    def updates():
+        return len(
+            re.findall("setting min_memory", (cluster.folder / "log/slurmctld.log").read_text())
+        )
+
+    cluster.run("scancel", "--user=user1")
+    name = cluster.script("many.sh", HOG)
+    ids = [cluster.sbatch("--hold", MEM, name) for _ in range(12)]
+    cluster.configure(resize_calls_per_minute=1)
+    before = updates()
+    began = time.monotonic()
+    cluster.teach([MEM, name])
+    until(lambda: updates() > before)
+    time.sleep(7 * SLOWDOWN)  # two more passes over the queue
+    assert updates() - before <= 1 + (time.monotonic() - began) // 60
+    cluster.configure(resize_calls_per_minute=300)
+    for job_id in ids:
+        wait_for_size(cluster, job_id, FLOOR_MB)
