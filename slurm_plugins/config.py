@@ -28,14 +28,14 @@ class Config(BaseModel):
 
     version: Literal[1] = 1
     mode: Mode = Mode.OBSERVE
-    floor_mb: int = Field(Settings.floor_mb, ge=1, strict=True)
-    oom_budget: float = Field(Settings.oom_budget, gt=0, le=0.2, strict=True)
-    encoder: str = Field(Settings.encoder, min_length=1)
-    raise_failing: bool = Field(Settings.raise_failing, strict=True)
-    resize_calls_per_minute: int = Field(300, ge=0, strict=True)
+    floor_mb: int = Field(default=Settings.floor_mb, ge=1, strict=True)
+    oom_budget: float = Field(default=Settings.oom_budget, gt=0, le=0.2, strict=True)
+    encoder: str = Field(default=Settings.encoder, min_length=1)
+    raise_failing: bool = Field(default=Settings.raise_failing, strict=True)
+    resize_calls_per_minute: int = Field(default=300, ge=0, strict=True)
     state_dir: Path = Path("/var/lib/slurmfit")
     api_host: str = "127.0.0.1"
-    api_port: int = Field(6840, ge=1, le=65535, strict=True)
+    api_port: int = Field(default=6840, ge=1, le=65535, strict=True)
     slurm_user: str = "slurm"
     submit_socket: Path = Path("/run/slurmfit/submit.sock")
     munge_socket: Path | None = None

@@ -76,7 +76,7 @@ class Ledger:
             raise SfitError(f"{self._path}: format {found} needs a newer slurmfit")
         if found == 0:
             self._database.executescript(SCHEMA)
-        # Nothing on the submit path may wait for the disk: `checkpoint` does the syncing.
+        # A commit then syncs nothing, but for the log's header just after a `checkpoint`.
         self._database.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0")
 
     @contextmanager

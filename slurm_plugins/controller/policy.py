@@ -16,7 +16,7 @@ def request_of(job: Submission, site: Site) -> Memory | None:
     if job.memory or job.memory_per_gpu or len(job.partitions) != 1:
         return job.memory
     (settings,) = job.partitions.values()
-    return settings and (settings.default_memory or site.default_memory)
+    return (settings.default_memory or site.default_memory) if settings else None
 
 
 def reason_to_leave_alone(job: Submission, site: Site) -> Reason | None:

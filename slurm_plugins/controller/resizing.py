@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from predictor import Predictor
 from slurm_plugins.controller.decision import Decision
@@ -20,6 +21,8 @@ WORTH_LOWERING = 0.85
 WORTH_RAISING = 1.05
 # Unused calls are saved up for this long, so that a burst of siblings is served at once.
 BURST_S = 10
+# Only the head of a long queue is looked at. The rest gets there before it starts.
+MOST_JOBS_A_PASS = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +53,7 @@ class Allowance:
 def plan(jobs: Iterable[QueuedJob], ledger: Ledger, predictor: Predictor, now: int) -> list[Resize]:
     """Raises come first, as they prevent kills. Otherwise the queue's order stands."""
     resizes = []
-    for job in filter(_is_as_we_left_it, jobs):
+    for job in islice(filter(_is_as_we_left_it, jobs), MOST_JOBS_A_PASS):
         decision = ledger.decision(job.token.decision_id)
         if decision and (resize := _resize(job, decision, ledger, predictor, now)):
             resizes.append(resize)

@@ -73,7 +73,7 @@ class Service:
         Chore("accounting was not read", self._sync, SYNC_EVERY_S).start()
         Chore("the predictor is behind", self._refresh, 0.5).start()
         Chore("the last good configuration stands", self._reconfigure, 1).start()
-        Chore("decisions are not on disk yet", self._ledger.checkpoint, 5).start()
+        Chore("decisions are not on disk yet", self._ledger.checkpoint, 30).start()
         log.info("serving in %s mode", config.mode)
         submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
 

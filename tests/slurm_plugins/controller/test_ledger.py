@@ -1,0 +1,56 @@
+import sqlite3
+from dataclasses import replace
+
+import pytest
+
+from predictor import Job
+from slurm_plugins.config import Mode
+from slurm_plugins.controller.decision import Decision
+from slurm_plugins.controller.learning import as_asked, decision_behind
+from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.reasons import Reason
+from slurm_plugins.errors import SfitError
+from slurm_plugins.slurm.accounting import Attempt
+from slurm_plugins.slurm.token import Per, State
+
+SEEN = Job(user="u", name="n", script="#!/bin/sh\nrun\n", arguments="a b", cpus=4, nodes=1)
+CUT = Decision(
+    id="d1", uid=7, mode=Mode.ENFORCE, job=SEEN, state=State.CUT, per=Per.CPU, asked_mb=1000,
+    safe_mb=100, why="steady", may_resize=True,
+)  # fmt: skip
+RAN = Job(job_id="5_1", user="u", name="n", cpus=4, nodes=1, req_mem_mb=400, peak_mem_mb=90)
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    ledger = Ledger(tmp_path, writable=True)
+    ledger.record(CUT)
+    return ledger
+
+
+def test_decisions_come_back_whole_in_another_process(ledger, tmp_path):
+    left = Decision(id="d2", uid=7, mode=Mode.OBSERVE, job=Job(), reason=Reason.INTERACTIVE, why="")
+    ledger.record(left)
+    reader = Ledger(tmp_path)
+    assert [reader.decision(name) for name in ("d1", "d2", "d3")] == [CUT, left, None]
+
+
+def test_a_newer_format_is_refused(ledger, tmp_path):
+    sqlite3.connect(tmp_path / "decisions.db").execute("PRAGMA user_version = 99")
+    with pytest.raises(SfitError, match="needs a newer slurmfit"):
+        Ledger(tmp_path)
+
+
+def test_the_request_is_recovered_where_another_tool_replaced_the_token_in_accounting(ledger):
+    attempt = Attempt(job=RAN, admin_comment="JS1:abc", alloc_cpus=4)
+    assert decision_behind(attempt, ledger) is None
+    ledger.link([("5", "d1")])
+    job = as_asked(attempt, decision_behind(attempt, ledger))
+    assert (job.req_mem_mb, job.given_mem_mb, job.script) == (4000, 400, SEEN.script)
+    with_a_reused_id = replace(attempt, job=replace(RAN, user="another"))
+    assert decision_behind(with_a_reused_id, ledger) is None
+
+
+def test_a_step_on_one_of_four_cpus_needs_four_times_its_peak():
+    attempt = Attempt(job=RAN, admin_comment=str(CUT.token), alloc_cpus=4, peak_per_cpu_mb=90)
+    assert as_asked(attempt).needed_mem_mb == 360

@@ -1,0 +1,42 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from slurm_plugins.config import Config, load_config
+from slurm_plugins.errors import SfitError
+
+SHIPPED = Path(__file__).parents[2] / "etc/slurmfit.toml"
+
+
+def test_the_shipped_file_shows_every_key_with_its_default(tmp_path):
+    path = tmp_path / "all.toml"
+    path.write_text(re.sub(r"(?m)^#(\w+ = )", r"\1", SHIPPED.read_text()))
+    config = load_config(path)
+    assert config.model_fields_set == set(Config.model_fields)
+    assert config.model_dump(exclude={"munge_socket"}) == Config().model_dump(
+        exclude={"munge_socket"}
+    )
+
+
+def test_a_file_from_windows_reads_the_same(tmp_path):
+    (tmp_path / "c.toml").write_bytes(b'\xef\xbb\xbfmode = "advise"\r\nfloor_mb = 512\r\n')
+    assert load_config(tmp_path / "c.toml") == Config(mode="advise", floor_mb=512)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (b"flor_mb = 1", "unknown key 'flor_mb'; did you mean floor_mb?"),
+        (b'mode = "on"', "mode = 'on': input should be 'observe', 'advise' or 'enforce'"),
+        (b'floor_mb = "1G"', "floor_mb = '1G': input should be a valid integer"),
+        (b"oom_budget = 5", "oom_budget = 5: input should be less than"),
+        (b"version = 2", "version = 2"),
+        (b"mode = enforce", "line 1"),
+        ('mode = "advise"'.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, complaint):
+    (tmp_path / "c.toml").write_bytes(text + b"\n")
+    with pytest.raises(SfitError, match=re.escape(complaint)):
+        load_config(tmp_path / "c.toml")

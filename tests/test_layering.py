@@ -1,0 +1,25 @@
+"""predictor and staging know nothing of Slurm or of each other."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = {"predictor", "staging", "slurm_plugins"}
+
+
+@pytest.mark.parametrize("package", ["predictor", "staging"])
+def test_imports_no_other_package(package):
+    sources = "\n".join(path.read_text() for path in (ROOT / package).rglob("*.py"))
+    imported = set(re.findall(r"(?m)^\s*(?:from|import) (\w+)", sources))
+    assert imported & PACKAGES <= {package}
+
+
+def test_the_command_starts_without_the_ml_stack():
+    code = "from slurm_plugins.cli.main import *; import sys; main(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "typer" in loaded
+    assert not {"lightgbm", "scipy", "torch"} & set(loaded)
