@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from predictor import Replayed, replay
+from predictor import Replayed
 from slurm_plugins.cli.options import Json
 from slurm_plugins.cli.progress import progress_bar
 from slurm_plugins.cli.reading import Columns, File, print_remarks
@@ -37,6 +37,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Show what slurmfit would have saved on past jobs. Needs no Slurm, and stores nothing."""
+    from predictor import replay
     from slurm_plugins import replay as reporting
     from slurm_plugins.slurm.accounting import SavedFile
 
@@ -52,11 +53,11 @@ def command(
     report = reporting.report_on(workload, replayed, settings, moment)
     if decisions:
         _write_decisions(decisions, replayed)
+    print(json.dumps(reporting.as_json(report)) if as_json else reporting.as_text(report))
     if html:
         with progress_bar("Trying other budgets") as progress:
             curve = reporting.budget_curve(report, progress)
         html.write_text(reporting.page(report, curve), encoding="utf-8")
-    print(json.dumps(reporting.as_json(report)) if as_json else reporting.as_text(report))
 
 
 def _check_outputs(source: Path, outputs: list[Path]) -> None:

@@ -83,10 +83,11 @@ def _caveat(report: Report) -> str:
     alone = sum(score.jobs for _, score in report.left_alone)
     if not alone:
         return ""
+    saving = share(report.default_rules.saved, report.default_rules.asked)
     return (
         '<p class="caveat">That is if every job may be cut. The '
         f'<a href="#rules">default rules</a> leave {alone:,} of the {report.every_job.jobs:,} '
-        f"scored jobs alone. Under them it is <b>{_reserved(report.default_rules)}</b>.</p>"
+        f"scored jobs alone. Under them the saving is <b>{saving:.0%}</b>.</p>"
     )
 
 
