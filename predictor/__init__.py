@@ -1,20 +1,38 @@
 """Job records in, sizes out. Knows nothing of Slurm or staging."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from predictor.errors import PredictorError
-from predictor.estimate import Estimate
-from predictor.history import History
+from predictor.estimate import Estimate, Replayed
 from predictor.job import Job
-from predictor.live import Predictor
-from predictor.replaying import Replayed, replay
 from predictor.settings import Settings
+from predictor.store.history import History
+
+if TYPE_CHECKING:
+    from predictor.live import Predictor
+    from predictor.replaying import replay
+    from predictor.store.models import Models
+    from predictor.training import train
 
 __all__ = [
     "Estimate",
     "History",
     "Job",
+    "Models",
     "Predictor",
     "PredictorError",
     "Replayed",
     "Settings",
     "replay",
+    "train",
 ]
+
+# These need NumPy, whose import would slow every command that has no use for them.
+_LAZY = {"Models": "store.models", "Predictor": "live", "replay": "replaying", "train": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from predictor.job import Job
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
@@ -13,3 +15,11 @@ class Estimate:
     """`history`, `model` or `none`."""
     why: str
     """One sentence for the job's owner."""
+
+
+@dataclass(frozen=True, slots=True)
+class Replayed:
+    """A past job, and what would have been decided for it."""
+
+    job: Job
+    estimate: Estimate

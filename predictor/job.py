@@ -1,6 +1,7 @@
 """The record that everything here reads: one attempt at running one job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,3 +47,15 @@ class Job:
     A step on one of a job's four CPUs gets a quarter of a per-CPU request, so a 1 GB step needs 4.
     """
     peak_vram_mb: float | None = None
+
+    def as_vram(self, card_mb: float) -> Self:
+        """The job with its GPU's memory in the place of its RAM, for the same code to size."""
+        return replace(
+            self,
+            req_mem_mb=card_mb,
+            given_mem_mb=None,
+            state="FAILED" if self.out_of_memory or self.state == "OUT_OF_MEMORY" else self.state,
+            out_of_memory=False,
+            peak_mem_mb=self.peak_vram_mb,
+            needed_mem_mb=None,
+        )

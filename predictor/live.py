@@ -1,40 +1,158 @@
 """The predictor that a running service asks."""
 
+import logging
+import threading
+from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import Path
 
-from predictor.cascade import Cascade
+from predictor.embeddings import Embeddings
+from predictor.encoders import EmbeddingWorker, load_encoder
+from predictor.encoders.hashed import HASHED
+from predictor.errors import PredictorError
 from predictor.estimate import Estimate
-from predictor.history import History
 from predictor.job import Job
+from predictor.past.kinship import Profile, profile
+from predictor.past.neighbours import Neighbours
+from predictor.past.run import Run
+from predictor.recent import Recent
 from predictor.settings import Settings
+from predictor.sizing.cascade import Cascade
+from predictor.store import model_files
+from predictor.store.feed import Feed
+from predictor.store.model_files import NO_ENCODER, Stored
+from predictor.store.models import NO_MODEL, Models
+
+log = logging.getLogger(__name__)
+
+# The latest jobs whose scripts are embedded at once, at start-up or after an import.
+EMBEDDED_JOBS = 5000
 
 
 class Predictor:
+    """Follows the history and the current model in `state_dir`.
+
+    One thread calls `refresh`. Any thread may call the rest, which touch only memory, and wait at
+    most for `refresh` to take in one job.
+    """
+
     def __init__(self, state_dir: Path, settings: Settings) -> None:
-        self._history = History(state_dir)
+        self._settings = settings
+        self._models = Models(state_dir)
+        self._feed = Feed(state_dir)
+        self._version: int | None = NO_MODEL
+        self._lock = threading.Lock()  # guards all below
         self._cascade = Cascade(settings)
-        self._row_id = 0
+        self._embeddings: Embeddings | None = None
+        self._unembedded = Recent[str, dict[int, Run]](EMBEDDED_JOBS)
+        """By text and user, runs that will be neighbours once the worker has answered."""
         self.refresh()
 
     def refresh(self) -> bool:
-        """Take in what is new. True if sizes may have changed."""
-        before = self._row_id
-        for row_id, job in self._history._after(before):
-            self._cascade.learn(job)
-            self._row_id = row_id
-        return self._row_id != before
+        """Take in new jobs, a change of model, and embeddings. True if sizes may have changed."""
+        return any([self._learn_news(), self._follow_model(), self._collect_vectors()])
 
     def size(self, job: Job, now: float, tasks: int = 1) -> Estimate:
-        return self._cascade.size(job)
+        """`tasks` is the size of the job's array. Asking changes no later answer."""
+        asked, cascade = profile(job), self._cascade
+        with self._lock:
+            siblings = cascade.siblings(asked, _decision(job), tasks)
+            if estimate := cascade.by_history(asked, now, siblings):
+                return estimate
+            vector = self._embeddings.of(asked) if self._embeddings else None
+            return cascade.by_model(cascade.case(asked, now, vector), siblings)
 
     def note_cut(self, job: Job, size_mb: int, now: float, tasks: int = 1) -> None:
-        """A cut was applied. Sizing from steady history alone has no use for that."""
+        """The job was given this size, and its siblings share its risk until it has ended."""
+        family = profile(job).keys.family
+        with self._lock:
+            if size_mb < (job.req_mem_mb or 0):
+                self._cascade.exposure.open(_decision(job), family, tasks, now)
+            else:
+                self._cascade.exposure.close(_decision(job), None)
 
     def note_killed(self, job: Job, given_mb: float) -> None:
-        self._cascade.note_killed(job, given_mb)
+        """The job has just run out of memory, which history will not show for some seconds."""
+        killed = profile(job)
+        with self._lock:
+            self._cascade.note_killed(killed, given_mb)
 
     def usual_nodes(self, job: Job) -> int | None:
-        return self._cascade.usual_nodes(job)
+        """The nodes of the last run of this user, script, arguments and CPU count."""
+        asked = profile(job)
+        scriptless = profile(replace(job, script=None))
+        with self._lock:
+            return self._cascade.usual_nodes(asked) or self._cascade.usual_nodes(scriptless)
 
     def close(self) -> None:
-        self._history.close()
+        if self._embeddings:
+            self._embeddings.close()
+        self._feed.close()
+
+    def _learn_news(self) -> bool:
+        learned = False
+        for ended in self._feed.news(scripts=EMBEDDED_JOBS if self._embeddings else 0):
+            with self._lock:
+                self._cascade.exposure.close(_decision(ended.job), 1)
+                run = self._cascade.learn(ended)
+                self._shelve(ended, run)
+            learned = True
+        return learned
+
+    def _shelve(self, ended: Profile, run: Run | None) -> None:
+        if not (run and run.complete and self._embeddings):
+            return
+        if (vector := self._embeddings.of(ended)) is not None:
+            self._cascade.neighbours.add(ended.keys.user, run, vector)
+            return
+        waiting = self._unembedded.get(ended.text_key, {})
+        self._unembedded.put(ended.text_key, waiting | {ended.keys.user: run})
+
+    def _collect_vectors(self) -> bool:
+        with self._lock:
+            arrived = self._embeddings.collect() if self._embeddings else []
+            for key, vector in arrived:
+                for user, run in self._unembedded.pop(key, {}).items():
+                    self._cascade.neighbours.add(user, run, vector)
+        return bool(arrived)
+
+    def _follow_model(self) -> bool:
+        """A model that cannot be read is reported once, and the one in use stays."""
+        tried, self._version = self._version, None
+        try:
+            self._version = self._models.current()
+            if self._version == tried:
+                return False
+            stored = model_files.read(self._models.folder(self._version)) if self._version else None
+        except PredictorError as error:
+            if self._version != tried:
+                log.warning("the model is not changed: %s", error)
+            return False
+        self._use(stored)
+        log.info("using model %d", self._version)
+        return True
+
+    def _use(self, stored: Stored | None) -> None:
+        old = self._embeddings
+        encoder = stored.encoder if stored and self._settings.encoder != NO_ENCODER else None
+        if encoder == (old.name if old else None):
+            with self._lock:
+                self._cascade.model = stored.model if stored else None
+            return
+        new = None
+        if stored and encoder:
+            source = load_encoder(encoder) if encoder == HASHED else EmbeddingWorker(encoder)
+            new = Embeddings(source, stored.vectors)
+        with self._lock:
+            self._cascade.model = stored.model if stored else None
+            self._embeddings, self._cascade.neighbours = new, Neighbours()
+            self._unembedded.clear()
+        if old:
+            old.close()
+        for ended in self._feed.again(EMBEDDED_JOBS if new else 0):
+            with self._lock:
+                self._shelve(ended, Run.of(ended))
+
+
+def _decision(job: Job) -> Hashable:
+    return job.decision_id or (job.job_id, job.submit)

@@ -25,6 +25,8 @@ COMMANDS: dict[str, str] = {
     "replay": "replay",
     "import": "import_",
     "history": "history",
+    "train": "train",
+    "model": "model",
 }
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)

@@ -1,12 +1,15 @@
 """history.db: its tables, its versions, and its errors in plain words."""
 
 import sqlite3
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from predictor.errors import PredictorError
-from predictor.ownership import make_directory, make_file
+from predictor.store.ownership import make_directory, make_file
 
 # Writers hold the lock for one batch, some tens of milliseconds, so a longer wait is a fault.
 LOCK_WAIT_S = 30
@@ -14,7 +17,11 @@ LOCK_WAIT_S = 30
 # The statements at index n take a database from format n to n + 1. Released ones never change.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
-        "CREATE TABLE scripts (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, text TEXT)",
+        # `reading` comes before `text`, so that it can be fetched without paging the text in.
+        """CREATE TABLE scripts (
+            id INTEGER PRIMARY KEY, sha256 BLOB NOT NULL UNIQUE,
+            reading TEXT NOT NULL, text TEXT NOT NULL
+        )""",
         """CREATE TABLE jobs (
             id INTEGER PRIMARY KEY AUTOINCREMENT, script_id INTEGER REFERENCES scripts,
             job_id TEXT NOT NULL, submit INTEGER, start INTEGER, "end" INTEGER,
@@ -24,13 +31,35 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             out_of_memory INTEGER, peak_mem_mb REAL, needed_mem_mb REAL, peak_vram_mb REAL
         )""",
         "CREATE UNIQUE INDEX attempts ON jobs (job_id, ifnull(submit, -1))",
-        'CREATE INDEX endings ON jobs ("end")',
     ),
 )
 
 
+class Database:
+    """One connection, which threads take turns to use."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._path = Path(state_dir) / "history.db"
+        self._lock = threading.Lock()
+        with _plain_errors(self._path):
+            self._connection = _connect(self._path)
+
+    def query(self, query: str, *values: object) -> list[Any]:
+        with self._lock, _plain_errors(self._path):
+            return self._connection.execute(query, values).fetchall()
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, _plain_errors(self._path), _transaction(self._connection):
+            yield self._connection
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+
 @contextmanager
-def plain_errors(path: Path) -> Iterator[None]:
+def _plain_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
@@ -39,18 +68,20 @@ def plain_errors(path: Path) -> Iterator[None]:
         raise PredictorError(
             f"{path}: {error}; restore it from a backup, or move it away"
         ) from None
+    except OverflowError:
+        raise PredictorError(f"{path}: a job has a number that is too large to store") from None
     except OSError as error:
         raise PredictorError(f"{error.filename or path}: {error.strerror}") from None
 
 
 @contextmanager
-def transaction(database: sqlite3.Connection) -> Iterator[None]:
+def _transaction(database: sqlite3.Connection) -> Iterator[None]:
     database.execute("BEGIN IMMEDIATE")
     with database:
         yield
 
 
-def connect(path: Path) -> sqlite3.Connection:
+def _connect(path: Path) -> sqlite3.Connection:
     """Open the database, creating it or bringing it up to date first."""
     make_directory(path.parent)
     make_file(path)  # SQLite gives its -wal and -shm files this file's mode and owner.
@@ -75,9 +106,22 @@ def _format(database: sqlite3.Connection, path: Path) -> int:
     return found
 
 
+def _use_wal(database: sqlite3.Connection) -> None:
+    """SQLite does not wait for the lock that this takes, and two processes may start at once."""
+    deadline = time.monotonic() + LOCK_WAIT_S
+    while True:
+        try:
+            database.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
 def _migrate(database: sqlite3.Connection, path: Path) -> None:
-    database.execute("PRAGMA journal_mode = WAL")
-    with transaction(database):
+    _use_wal(database)
+    with _transaction(database):
         # Asked again under the lock: another process may have been first.
         for statements in MIGRATIONS[_format(database, path) :]:
             for statement in statements:

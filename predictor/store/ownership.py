@@ -5,28 +5,19 @@ would lock the service out.
 """
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
 def make_directory(path: Path) -> None:
-    try:
-        path.mkdir(mode=0o700, parents=True)
-    except FileExistsError:
-        return
-
-
-def make_subdirectory(path: Path) -> None:
-    make_directory(path)
-    hand_over(path)
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def make_file(path: Path) -> None:
     """Create `path`, empty, unless it exists."""
-    try:
+    with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    except FileExistsError:
-        return
-    hand_over(path)
+        hand_over(path)
 
 
 def hand_over(path: Path) -> None:

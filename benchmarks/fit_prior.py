@@ -1,0 +1,76 @@
+"""Fit the networks that ship in predictor/model/prior.npz.
+
+    python -m benchmarks.fit_prior [--held-out]
+
+With --held-out it fits instead one prior without each trace, for the other benchmarks to use.
+"""
+
+import argparse
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import traces
+from predictor import Job
+from predictor.embeddings import Embeddings
+from predictor.encoders import load_encoder
+from predictor.model import fitting
+from predictor.model.ballot import Ballot
+from predictor.model.fusion import PRIOR, Fusion
+from predictor.model.network import untrained
+from predictor.model.tuning import Lessons, Schedule, tune
+from predictor.past.kinship import profile
+from predictor.training import examples
+
+NETWORKS = 3
+SCHEDULE = Schedule(steps=2500, learning_rate=1e-2, weight_decay=0.1)
+# Each trace gives as many lessons, however long it is: half from the whole, and half from
+# stretches of it that start with no history, since cold starts are where a prior matters.
+LESSONS = 4000
+STRETCHES, STRETCH_JOBS = 10, (300, 1000, 1500)
+
+Lesson = tuple[Ballot, float, int]
+
+
+def lessons_of(jobs: list[Job]) -> Iterator[Lesson]:
+    random = np.random.default_rng(0)
+    ended = [profile(job) for job in sorted(jobs, key=lambda job: job.end or 0) if job.end]
+    embeddings = Embeddings(load_encoder("hashed"))
+    yield from _draw(examples(ended, embeddings), LESSONS // 2, random)
+    for stretch in range(STRETCHES):
+        length = min(int(random.choice(STRETCH_JOBS)), len(ended) * 3 // 4)
+        first = int(random.integers(len(ended) - length))
+        # A third have no encoder, as at a site that turns it off.
+        found = examples(ended[first : first + length], embeddings if stretch % 3 else None)
+        yield from _draw(found, LESSONS // 2 // STRETCHES, random)
+
+
+def _draw(found: list[fitting.Example], count: int, random: np.random.Generator) -> list[Lesson]:
+    if len(found) < fitting.LEAST_TO_FIT:
+        return []
+    seen = len(found) // 2
+    trees = fitting.tried_trees(found, seen, embedded=found[0].case.summary.vector is not None)
+    return fitting.lessons(found, trees, seen, count, random)
+
+
+def fit_prior(lessons: list[Lesson]) -> Fusion:
+    random = np.random.default_rng(0)
+    table = Lessons.of(lessons)
+    starts = [untrained(table.ballots.features.shape[2], random) for _ in range(NETWORKS)]
+    return Fusion.of([tune(layers, table, SCHEDULE, random) for layers in starts])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--held-out", action="store_true")
+    held_out = parser.parse_args().held_out
+    lessons = {name: list(lessons_of(traces.load(path))) for name, path in traces.paths().items()}
+    outputs = {name: traces.prior_without(name) for name in lessons} if held_out else {"": PRIOR}
+    for left_out, path in outputs.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fit_prior([one for name in lessons if name != left_out for one in lessons[name]]).save(path)
+        print(path, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The public job traces, which are kept beside the repository in ../shared."""
+
+import importlib.util
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from predictor import Job
+from predictor.records import read_records
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+# For what is slow to make: priors fitted without each trace, and transformers' vectors.
+CACHE = Path.home() / ".cache" / "slurmfit-benchmarks"
+
+
+def paths(folder: str = "traces") -> dict[str, Path]:
+    found = sorted((SHARED / folder).glob("*.jsonl.gz"))
+    if not found:
+        raise SystemExit(f"{SHARED / folder}: no traces; docs/accuracy.md names their sources")
+    return {path.name.removesuffix(".jsonl.gz"): path for path in found}
+
+
+def load(path: Path) -> list[Job]:
+    return list(read_records(path))
+
+
+def prior_without(trace: str) -> Path:
+    return CACHE / f"prior-without-{trace}.npz"
+
+
+@cache
+def referee() -> Any:
+    """The scorer that comes with the traces. It shares no code with the predictor."""
+    spec = importlib.util.spec_from_file_location("referee", SHARED / "tools" / "referee.py")
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""From the runs that bear on a job to the odds of its peak."""

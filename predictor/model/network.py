@@ -1,0 +1,131 @@
+"""The small network that weighs a ballot, and its gradient.
+
+Each voter casts a narrow and a wide logistic curve around its own peak. The network sets each
+curve's weight and width, and its shift within a bounded radius. So an estimate is always near
+something that has happened, that was asked for, or that the site's trees expect.
+
+Arrays are (batch, voter, ...). A batch is many ballots for one network when tuning, and one ballot
+for a stack of networks when forecasting.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from predictor.model.ballot import Ballot
+from predictor.model.scale import Floats
+
+Layers = Mapping[str, Floats]
+
+HIDDEN = 32
+# For the narrow and the wide curve, in log2: the furthest shift, and the least and greatest width.
+RADII = np.array([0.25, 1.5], np.float32)
+LEAST_WIDTHS = np.array([0.015, 0.12], np.float32)
+GREATEST_WIDTHS = np.array([0.25, 1.2], np.float32)
+# The furthest shift of a voter's run time, in natural logarithms.
+TIME_RADIUS = 2.0
+
+# What the network says of each voter. The first three have a column for each of its curves.
+_WEIGHT, _SHIFT, _WIDTH = slice(0, 2), slice(2, 4), slice(4, 6)
+_FOLLOW, _TIME_WEIGHT, _TIME_SHIFT = 6, 7, 8
+_VOTES = 9
+_LOG_WIDTH_RANGE = np.log(GREATEST_WIDTHS / LEAST_WIDTHS)
+
+
+class Curves(NamedTuple):
+    """What the network makes of a ballot; or a loss's slope with respect to each part of that."""
+
+    weights: Floats
+    centres: Floats
+    widths: Floats
+    log_seconds: Floats
+
+
+def untrained(features: int, random: np.random.Generator) -> Layers:
+    shapes = {
+        "alone": (features, HIDDEN),
+        "attention": (HIDDEN, 1),
+        "consensus": (HIDDEN, HIDDEN),
+        "beside": (HIDDEN, HIDDEN),
+        "votes": (HIDDEN, _VOTES),
+    }
+    layers = {}
+    for name, (inputs, outputs) in shapes.items():
+        spread = (0.1 if name == "votes" else 0.6) / np.sqrt(inputs)
+        layers[name] = random.normal(0, spread, (inputs, outputs)).astype(np.float32)
+        layers[f"{name}_bias"] = np.zeros((1, outputs), np.float32)
+    return layers
+
+
+class Weighing:
+    """One pass: each voter is read alone, and then again beside the consensus of them all."""
+
+    def __init__(self, layers: Layers, ballot: Ballot) -> None:
+        self._layers, self._ballot = layers, ballot
+        padding = np.where(ballot.log_peaks > 0, np.float32(0), np.float32(-1e4))[..., None]
+        self._alone = np.maximum(self._apply("alone", ballot.features), 0)
+        self._attention = _softmax(self._apply("attention", self._alone) + padding)
+        self._consensus = self._attention.swapaxes(1, 2) @ self._alone
+        mixed = self._apply("beside", self._alone) + self._apply("consensus", self._consensus)
+        self._mixed = np.maximum(mixed, 0)
+        votes = self._apply("votes", self._mixed)
+        self._bent = bent = np.tanh(votes)
+        self._time_weights = _softmax(votes[..., [_TIME_WEIGHT]] + padding)[..., 0]
+        self._times = ballot.log_seconds + TIME_RADIUS * bent[..., _TIME_SHIFT]
+        followed = ballot.log_peaks + (1 + bent[..., _FOLLOW]) / 2 * ballot.request_shifts
+        self.curves = Curves(
+            weights=_softmax(votes[..., _WEIGHT] + padding),
+            centres=followed[..., None] + RADII * bent[..., _SHIFT],
+            widths=LEAST_WIDTHS * np.exp(_LOG_WIDTH_RANGE * (1 + bent[..., _WIDTH]) / 2),
+            log_seconds=(self._time_weights * self._times).sum(1),
+        )
+
+    def gradient(self, slopes: Curves) -> Layers:
+        """Of a loss that has these slopes, with respect to every layer."""
+        gradient: dict[str, Floats] = {}
+
+        def back(name: str, inputs: Floats, slope: Floats) -> Floats:
+            rows = slope.reshape(-1, slope.shape[-1])
+            gradient[name] = inputs.reshape(len(rows), -1).T @ rows
+            gradient[f"{name}_bias"] = rows.sum(0, keepdims=True)
+            return (rows @ self._layers[name].T).reshape(inputs.shape)
+
+        mixed = back("votes", self._mixed, self._vote_slopes(slopes)) * (self._mixed > 0)
+        consensus = back("consensus", self._consensus, mixed.sum(1, keepdims=True))
+        attention = _through_softmax(self._attention, self._alone @ consensus.swapaxes(1, 2))
+        alone = back("beside", self._alone, mixed) + back("attention", self._alone, attention)
+        alone += self._attention * consensus
+        back("alone", self._ballot.features, alone * (self._alone > 0))
+        return gradient
+
+    def _vote_slopes(self, slopes: Curves) -> Floats:
+        votes = np.zeros_like(self._bent)
+        times = slopes.log_seconds[:, None] * self._time_weights
+        votes[..., _SHIFT] = slopes.centres * RADII
+        votes[..., _WIDTH] = slopes.widths * self.curves.widths * _LOG_WIDTH_RANGE / 2
+        votes[..., _FOLLOW] = slopes.centres.sum(2) * self._ballot.request_shifts / 2
+        votes[..., _TIME_SHIFT] = times * TIME_RADIUS
+        votes *= 1 - self._bent**2
+        votes[..., _WEIGHT] = _through_softmax(self.curves.weights, slopes.weights)
+        votes[..., _TIME_WEIGHT] = times * (self._times - self.curves.log_seconds[:, None])
+        return votes
+
+    def _apply(self, name: str, inputs: Floats) -> Floats:
+        return inputs @ self._layers[name] + self._layers[f"{name}_bias"]
+
+
+def logistic(values: Floats) -> Floats:
+    bent: Floats = np.tanh(0.5 * values)
+    return 0.5 + 0.5 * bent
+
+
+def _softmax(values: Floats) -> Floats:
+    raised: Floats = np.exp(values - values.max((1, 2), keepdims=True))
+    total: Floats = raised.sum((1, 2), keepdims=True)
+    return raised / total
+
+
+def _through_softmax(shares: Floats, slopes: Floats) -> Floats:
+    mean: Floats = (shares * slopes).sum((1, 2), keepdims=True)
+    return shares * (slopes - mean)

@@ -1,0 +1,20 @@
+"""Sizes are modelled as log2 of their MiB, so that an error is a ratio."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Flags = NDArray[np.bool_]
+
+# Added before the logarithm, so that 3 MB against 9 MB is not an error of three times.
+SOFTENING_MB = 64
+
+
+def to_log(size_mb: Floats | float) -> Any:
+    return np.log2(size_mb + SOFTENING_MB)
+
+
+def to_mb(log_size: float) -> float:
+    return max(1.0, float(2**log_size - SOFTENING_MB))

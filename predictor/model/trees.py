@@ -1,0 +1,116 @@
+"""The site's own model: boosted trees that say how far a job will be from its history."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from predictor.model.scale import Floats, to_log
+from predictor.past.evidence import Evidence
+from predictor.past.kinship import Keys
+
+# Trees may move history's estimate by this many doublings, up or down, and no further.
+RADIUS = 4.0
+# With nothing to go on, a job is taken to use this share of its request.
+USUAL_SHARE = 0.25
+ROUNDS = 150
+PARAMETERS = {
+    # Absolute error, but squared within 40% of the answer, which converges faster.
+    "objective": "huber",
+    "alpha": 0.5,
+    "learning_rate": 0.15,
+    "num_leaves": 15,
+    "min_data_in_leaf": 5,
+    "feature_fraction": 0.4,
+    "max_bin": 63,
+    "deterministic": True,
+    "force_col_wise": True,
+    "num_threads": 1,
+    "verbosity": -1,
+}
+
+# The levels that history's estimate comes from, closest first.
+_CLOSEST_FIRST = [Keys._fields.index(name) for name in ("exact", "outline", "family", "tool")]
+_NEAREST = 3
+
+
+class Summary(NamedTuple):
+    """Evidence as one row of features."""
+
+    anchor: float
+    """History's own estimate: the median of the last few runs at the closest level with any."""
+    plain: Floats
+    near: Floats
+    """What the nearest scripts needed."""
+    vector: Floats | None
+
+    def features(self, embedded: bool) -> Floats:
+        if not embedded or self.vector is None:
+            return self.plain
+        return np.concatenate([self.plain, self.near, self.vector])
+
+
+class Opinion(NamedTuple):
+    """What the trees make of a job, and how well they have done, all in log2."""
+
+    estimate: float
+    error: float
+    anchor_error: float
+
+
+@dataclass(frozen=True)
+class Trees:
+    booster: Any
+    embedded: bool
+    """Whether they read the script's vector and its neighbours."""
+    error: float = 0.0
+    """Their mean absolute error on jobs later than those they were fitted on."""
+    anchor_error: float = 0.0
+    """The same for history's estimate alone."""
+
+    @classmethod
+    def fit(cls, summaries: Sequence[Summary], log_peaks: Floats, embedded: bool) -> Self:
+        import lightgbm
+
+        features = np.stack([summary.features(embedded) for summary in summaries])
+        shifts = (log_peaks - [summary.anchor for summary in summaries]).clip(-RADIUS, RADIUS)
+        return cls(lightgbm.train(PARAMETERS, lightgbm.Dataset(features, shifts), ROUNDS), embedded)
+
+    def estimates(self, summaries: Sequence[Summary]) -> Floats:
+        features = np.stack([summary.features(self.embedded) for summary in summaries])
+        shifts: Floats = self.booster.predict(features, num_threads=1).clip(-RADIUS, RADIUS)
+        return shifts + [summary.anchor for summary in summaries]
+
+    def opinion(self, summary: Summary) -> Opinion:
+        return Opinion(float(self.estimates([summary])[0]), self.error, self.anchor_error)
+
+
+def summarise(evidence: Evidence) -> Summary:
+    job, table = evidence.asked.job, evidence.table()
+    peaks = to_log(table["peak_mb"])
+    akin = (table["keys"] == evidence.asked.keys) & (table["complete"] > 0)[:, None]
+    akin[evidence.kin :] = False
+    by_level = [peaks[level].tolist() for level in akin.T]
+    request = to_log(job.req_mem_mb or 0)
+    closest = next(filter(None, (by_level[level] for level in _CLOSEST_FIRST)), None)
+    anchor = _median(closest[:5]) if closest else to_log(USUAL_SHARE * (job.req_mem_mb or 0))
+    plain = [anchor, request, request - anchor, *evidence.asked.knobs]
+    plain += [job.cpus, job.nodes, job.gpus, job.time_limit_s, job.input_bytes]
+    for level in by_level:
+        spread = (level[0], _median(level), max(level)) if level else (np.nan,) * 3
+        plain += [peak - anchor for peak in spread]
+    near = _near(peaks - anchor, evidence.distances)
+    return Summary(float(anchor), np.array(plain, np.float32), near, evidence.vector)
+
+
+def _near(peaks: Floats, distances: Floats | None) -> Floats:
+    near = np.full((2, _NEAREST), np.nan, np.float32)
+    if distances is not None:
+        nearest = np.argsort(distances, kind="stable")[:_NEAREST]
+        near[:, : len(nearest)] = peaks[nearest], distances[nearest]
+    return near.ravel()
+
+
+def _median(values: list[float]) -> float:
+    return sorted(values)[len(values) // 2]

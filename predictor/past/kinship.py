@@ -1,0 +1,93 @@
+"""The levels at which one job can be like another, from the same work down to the same site."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import add
+from typing import NamedTuple
+
+from predictor.job import Job
+from predictor.past.reading import Reading, read, valid_unicode, without_secrets
+
+# Longer names are told apart by their start.
+NAME_CHARS = 256
+
+_SAMPLE_TAG = re.compile(r"[ _]?\(.*", re.DOTALL)
+_SERIAL = re.compile(r"[0-9a-f]{8}[0-9a-f-]*+|\d++")
+# Keys are compared as float64, which holds 53 bits.
+_KEY_MASK = 2**53 - 1
+
+
+class Keys(NamedTuple):
+    """Two jobs are akin at a level if their keys for it are equal. Valid in one process only."""
+
+    exact: int
+    """User, script, arguments and shape. Without a script, the name stands in for it."""
+    named: int
+    """User and the whole name."""
+    outline: int
+    """User and the script's outline. Without a script: user, family, shape and request."""
+    family: int
+    """User and the name less its numbers and sample tag."""
+    tool: int
+    """The last part of a family such as `PIPELINE:STAGE:TOOL`, for any user."""
+    request: int
+    """User, shape and request, which people and workflows keep for a class of jobs."""
+    user: int
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """A job as it was asked for, and what its text says."""
+
+    job: Job
+    keys: Keys
+    work: int
+    """User, script and arguments, in any shape."""
+    text_key: str
+    """Equal for jobs that have the same embedding."""
+    has_script: bool
+    heap_mb: float
+    knobs: tuple[float, ...]
+
+
+def profile(job: Job, script: Reading | None = None) -> Profile:
+    """`script` saves reading the job's script, and stands in for it if the job has none."""
+    if script is None and job.script:
+        script = read(job.script)
+    arguments = read(job.arguments)
+    name = valid_unicode((job.name or "")[:NAME_CHARS])
+    family = _family(name)
+    shape = (job.cpus or 1, job.nodes or 1, job.gpus or 0)
+    text_key = f"{script.digest if script else name}/{arguments.digest}"
+    outline = script.outline if script else (family, shape, job.req_mem_mb)
+    keys = Keys(
+        exact=_key("exact", job.user, text_key, shape),
+        named=_key("named", job.user, name),
+        outline=_key("outline", job.user, outline, arguments.outline),
+        family=_key("family", job.user, family),
+        tool=_key("tool", family.rpartition(":")[2].lower()),
+        request=_key("request", job.user, shape, job.req_mem_mb),
+        user=_key("user", job.user),
+    )
+    work = _key("work", job.user, text_key)
+    if script is None:
+        return Profile(job, keys, work, text_key, False, arguments.heap_mb, arguments.knobs)
+    knobs = tuple(map(add, script.knobs, arguments.knobs)) if job.arguments else script.knobs
+    heap_mb = max(script.heap_mb, arguments.heap_mb)
+    return Profile(job, keys, work, text_key, True, heap_mb, knobs)
+
+
+def text_to_embed(job: Job) -> str:
+    """All that the job says of itself, less its secrets."""
+    text = job.script or (job.name or "")[:NAME_CHARS]
+    return without_secrets(text) + (f"\n{without_secrets(job.arguments)}" if job.arguments else "")
+
+
+@lru_cache(4096)
+def _family(name: str) -> str:
+    return _SERIAL.sub("#", _SAMPLE_TAG.sub("", name))
+
+
+def _key(*parts: object) -> int:
+    return hash(parts) & _KEY_MASK

@@ -1,0 +1,88 @@
+"""What is remembered of a finished job."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from predictor.job import Job
+from predictor.past.kinship import Keys, Profile
+from predictor.past.reading import KNOBS
+
+# The same facts as one record of numbers, so that many runs become a table at the cost of a join.
+ROW = np.dtype(
+    [
+        ("keys", "f8", len(Keys._fields)),
+        ("knobs", "f8", KNOBS),
+        *[(name, "f8") for name in ("request_mb", "cpus", "time_limit_s", "input_bytes", "submit")],
+        *[(name, "f8") for name in ("end", "seconds", "peak_mb", "complete", "killed")],
+    ]
+)
+_PACK = struct.Struct(f"{ROW.itemsize // 8}d").pack
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    peak_mb: float
+    """What it needed; or, unless it is `complete`, a lower bound on that."""
+    complete: bool
+    limit_mb: float
+    """What it ran under, or 0 if that is unknown."""
+    end: int
+    seconds: int
+    input_bytes: int | None
+    heap_mb: float
+    text_key: str
+    row: bytes
+
+    @classmethod
+    def of(cls, ended: Profile) -> Self | None:
+        """None if the job says nothing of its memory."""
+        job = ended.job
+        if not (peak_mb := needed_mb(job)):
+            return None
+        end = job.end or job.start or job.submit or 0
+        seconds = seconds_run(job)
+        complete = is_complete(job)
+        outcome = (end, seconds, peak_mb, complete, was_killed(job))
+        row = pack(ended, job.submit or end, outcome)
+        return cls(
+            peak_mb,
+            complete,
+            job.given_mem_mb or job.req_mem_mb or 0,
+            end,
+            seconds,
+            job.input_bytes,
+            ended.heap_mb,
+            ended.text_key,
+            row,
+        )
+
+
+def pack(asked: Profile, submit: float, outcome: tuple[float, ...]) -> bytes:
+    """A `ROW`, with 0 for what is unknown. `outcome` is its fields from `end` on."""
+    job = asked.job
+    request = (job.req_mem_mb or 0, job.cpus or 1, job.time_limit_s or 0, job.input_bytes or 0)
+    return _PACK(*asked.keys, *asked.knobs, *request, submit, *outcome)
+
+
+def seconds_run(job: Job) -> int:
+    return max(1, job.end - job.start) if job.start and job.end else 1
+
+
+def was_killed(job: Job) -> bool:
+    return job.out_of_memory or job.state == "OUT_OF_MEMORY"
+
+
+def is_complete(job: Job) -> bool:
+    return job.state == "COMPLETED" and not job.out_of_memory
+
+
+def needed_mb(job: Job) -> float | None:
+    """The least that the job is known to have needed. A kill comes between two samples."""
+    peak_mb = job.needed_mem_mb or job.peak_mem_mb or 0
+    if was_killed(job):
+        peak_mb = max(peak_mb, job.given_mem_mb or job.req_mem_mb or 0)
+    return peak_mb if 0 < peak_mb < math.inf else None

@@ -1,0 +1,80 @@
+"""The recent record of every group of like jobs, in bounded memory."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+
+from predictor.past.kinship import Keys
+from predictor.past.run import Run
+from predictor.recent import Recent
+
+# Enough to see a spread, few enough that a script that has changed is soon judged afresh.
+RECENT_RUNS = 16
+RECENT_BOUNDS = 2
+# A rare high peak is remembered for between one and two eras of this many runs.
+ERA_RUNS = 128
+# A job starts up to three tracks of its own. With their runs, these take about 250 MB.
+MAX_TRACKS = 500_000
+# A family's first and fourth runs show how new families turn out, however large it then grows.
+DEBUT_COUNTS = (0, 3)
+
+_SITE_DEBUTS = -1
+_END = attrgetter("end")
+
+
+@dataclass(slots=True)
+class Track:
+    count: int = 0
+    """Complete runs, ever."""
+    recent: tuple[Run, ...] = ()
+    """Complete runs, newest first."""
+    bounds: tuple[Run, ...] = ()
+    """Runs that were cut short after they had used enough to matter, newest first."""
+    summits: tuple[Run, ...] = ()
+    """The highest complete run of this era, then of the one before."""
+
+    def add(self, run: Run) -> None:
+        if not run.complete:
+            if not self.recent or any(run.peak_mb > other.peak_mb for other in self.recent):
+                self.bounds = _with(run, self.bounds)[:RECENT_BOUNDS]
+            return
+        self.recent = _with(run, self.recent)[:RECENT_RUNS]
+        if self.count % ERA_RUNS == 0:
+            self.summits = (run, *self.summits[:1])
+            self.bounds = tuple(bound for bound in self.bounds if bound.end >= self.recent[-1].end)
+        elif run.peak_mb >= self.summits[0].peak_mb:
+            self.summits = (run, *self.summits[1:])
+        self.count += 1
+
+
+_EMPTY = Track()
+
+
+class Tracks:
+    """Tracks by key. Past `MAX_TRACKS`, the one that has been idle longest is forgotten."""
+
+    def __init__(self) -> None:
+        self._tracks = Recent[int, Track](MAX_TRACKS)
+
+    def __getitem__(self, key: int) -> Track:
+        return self._tracks.get(key, _EMPTY)
+
+    def debuts(self, keys: Keys) -> tuple[Track, Track]:
+        """Early runs of this user's latest families, and of the site's."""
+        return self[_user_debuts(keys)], self[_SITE_DEBUTS]
+
+    def add(self, keys: Keys, run: Run) -> None:
+        is_debut = run.complete and self[keys.family].count in DEBUT_COUNTS
+        for key in (*keys, _user_debuts(keys), _SITE_DEBUTS) if is_debut else keys:
+            track = self._tracks.get(key) or Track()
+            track.add(run)
+            self._tracks.put(key, track)
+
+
+def _user_debuts(keys: Keys) -> int:
+    return _SITE_DEBUTS - 1 - keys.user  # no level's key is negative
+
+
+def _with(run: Run, newest_first: tuple[Run, ...]) -> tuple[Run, ...]:
+    if newest_first and run.end < newest_first[0].end:  # an import of old jobs
+        return tuple(sorted((run, *newest_first), key=_END, reverse=True))
+    return (run, *newest_first)

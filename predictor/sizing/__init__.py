@@ -1,0 +1,1 @@
+"""From history or odds to a safe size: the gate, the guards and the budget."""

@@ -1,0 +1,101 @@
+"""Prices a kill so that the site keeps to its OOM budget, and picks the size that costs least.
+
+Cutting a job to `size` costs, for each second that it runs,
+
+    size + risk(size) * (rerun_cost * request + price / seconds)
+
+where the price is in MiB-seconds. It rises while kills outrun the budget, and falls back as jobs
+end safely. So the budget is spent on the jobs where a cut saves most.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from predictor.job import Job
+from predictor.model.fusion import Forecast
+from predictor.past.run import Run, was_killed
+
+# With the account in balance, the price of a kill is this over the budget, times the waste of a
+# mean job: at 0.5%, a kill must buy as much as three jobs waste.
+PRICE_SCALE = 0.015
+# Each time the overdraft grows by this many kills, the price grows by e...
+KILLS_PER_STEP = 3
+# ...plus this share of what the budget allows over the horizon, as a busy site's count is noisier.
+SHARE_PER_STEP = 0.25
+# Steps below balance and above it. A quiet month buys little, and a bad day is paid off in time.
+LEAST_STEPS, MOST_STEPS = -1.4, 12
+# The jobs that the mean waste follows, and that a burst is measured against.
+LEAST_HORIZON, HORIZON = 200, 5000
+# A burst as large as the horizon's whole allowance of kills multiplies the price by 1 + this.
+BURST_WEIGHT = 1
+# Of a new family, only an allowance of jobs is cut at once, and this many more for each that ends.
+CUTS_PER_RUN = 3
+# Further siblings are in the queue, and are sized again when the first are killed.
+MOST_SIBLINGS = 64
+# A run that outgrows its size is also longer than its like, so a rerun counts double...
+RERUN_COST = 2
+# ...and up to once more if it takes this long, as its owner then loses a day.
+LONG_S = 86_400
+# No job is given a greater chance of a kill than this many times the budget, whatever it saves.
+MOST_RISK_IN_BUDGETS = 20
+# A cut of less than this is not worth any risk.
+LEAST_CUT = 0.1
+
+# Sizes to try, from the least cut (0) down to the floor (1). They are closest near the request.
+_DEPTHS = np.linspace(0, 1, 40) ** 1.5
+
+
+class Choice(NamedTuple):
+    size_mb: int
+    risk: float
+
+
+class Budget:
+    def __init__(self, oom_budget: float) -> None:
+        self._budget = oom_budget
+        self._jobs = 0
+        self._mean_waste_mb_s = 0.0
+        self._overdraft = 0.0
+        """Kills less the kills allowed."""
+
+    def learn(self, job: Job, run: Run) -> None:
+        request_mb = job.req_mem_mb or 0
+        if was_killed(job) and run.limit_mb < request_mb:
+            self._overdraft = min(self._overdraft + 1, MOST_STEPS * self._step())
+        elif run.complete and request_mb:
+            self._jobs += 1
+            self._overdraft = max(self._overdraft - self._budget, LEAST_STEPS * self._step())
+            waste = max(0, request_mb - run.peak_mb) * run.seconds * (job.nodes or 1)
+            self._mean_waste_mb_s += (waste - self._mean_waste_mb_s) / min(self._jobs, HORIZON)
+
+    def has_room(self, siblings: int, finished: int) -> bool:
+        """Whether one more of a family may be cut, with `siblings` cut and `finished` seen."""
+        return min(siblings, MOST_SIBLINGS) < self._allowance() + CUTS_PER_RUN * finished
+
+    def choose(self, job: Job, forecast: Forecast, floor_mb: int, siblings: int) -> Choice | None:
+        """The cheapest size from `floor_mb` up, unless the request itself is cheaper."""
+        request_mb = job.req_mem_mb or 0
+        most_mb = (1 - LEAST_CUT) * request_mb
+        if floor_mb > most_mb:
+            return None
+        sizes = np.maximum(np.floor(most_mb * (floor_mb / most_mb) ** _DEPTHS), floor_mb)
+        risks = forecast.risk(sizes)
+        seconds = min(forecast.seconds, job.time_limit_s or math.inf)
+        rerun = (RERUN_COST + min(seconds / LONG_S, 1)) * request_mb
+        costs = sizes + risks * (rerun + self._price(siblings) / seconds / (job.nodes or 1))
+        costs[risks > MOST_RISK_IN_BUDGETS * self._budget] = math.inf
+        best = costs.argmin()
+        return Choice(int(sizes[best]), float(risks[best])) if costs[best] < request_mb else None
+
+    def _price(self, siblings: int) -> float:
+        pressure = math.exp(self._overdraft / self._step())
+        burst = 1 + BURST_WEIGHT * min(siblings, MOST_SIBLINGS) / self._allowance()
+        return PRICE_SCALE / self._budget * self._mean_waste_mb_s * pressure * burst
+
+    def _allowance(self) -> float:
+        return self._budget * min(max(self._jobs, LEAST_HORIZON), HORIZON)
+
+    def _step(self) -> float:
+        return KILLS_PER_STEP + SHARE_PER_STEP * self._allowance()

@@ -1,0 +1,148 @@
+"""History first, then the model, then the guards: the one path from a job to its size."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+from predictor.encoders.interface import Vectors
+from predictor.estimate import Estimate
+from predictor.model.fitting import Case, Model
+from predictor.past.evidence import Evidence, gather
+from predictor.past.kinship import Profile, profile
+from predictor.past.neighbours import Neighbours
+from predictor.past.run import Run
+from predictor.past.tracks import Tracks
+from predictor.recent import Recent
+from predictor.settings import Settings
+from predictor.sizing.budget import LONG_S, MOST_SIBLINGS, Budget
+from predictor.sizing.exposure import Exposure
+from predictor.sizing.gate import DOUBTFUL_MARGIN, STEADY_RUNS, Margin, Steady, steady
+from predictor.sizing.guards import Guards, Limit
+
+# Scripts whose node count is remembered.
+MOST_SCRIPTS = 100_000
+
+NO_REQUEST = Estimate(None, None, "none", "it does not say how much memory it wants")
+
+
+class Cascade:
+    """It has no clock, files or threads, so a replay and a live service decide alike."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.model: Model | None = None
+        self.tracks = Tracks()
+        self.neighbours = Neighbours()
+        self.exposure = Exposure()
+        self._settings = settings
+        self._guards = Guards(self.tracks)
+        self._margin = Margin(settings.oom_budget)
+        self._budget = Budget(settings.oom_budget)
+        self._nodes = Recent[Hashable, tuple[int, int]](MOST_SCRIPTS)
+        self._last_end = 0
+
+    def learn(self, ended: Profile, vector: Vectors | None = None) -> Run | None:
+        self._learn_nodes(ended)
+        if not (run := Run.of(ended)):
+            return None
+        if before := steady(self.tracks[ended.keys.exact], self._settings.floor_mb):
+            self._margin.observe(before, run.peak_mb)
+        self._guards.learn(ended, run)
+        self._budget.learn(ended.job, run)
+        self.tracks.add(ended.keys, run)
+        if run.complete and vector is not None:
+            self.neighbours.add(ended.keys.user, run, vector)
+        self._last_end = max(self._last_end, run.end)
+        return run
+
+    def note_killed(self, killed: Profile, limit_mb: float) -> None:
+        self._guards.note_killed(killed, limit_mb, self._last_end)
+
+    def usual_nodes(self, asked: Profile) -> int | None:
+        return self._nodes.get((asked.work, asked.job.cpus), (0, None))[1]
+
+    def case(self, asked: Profile, now: float, vector: Vectors | None) -> Case:
+        return Case.of(gather(asked, now, self.tracks, self.neighbours, vector))
+
+    def siblings(self, asked: Profile, decision: Hashable, tasks: int = 1) -> int:
+        """The other jobs that would fail with this one."""
+        return self.exposure.siblings(asked.keys.family, decision) + tasks - 1
+
+    def by_history(self, asked: Profile, now: float, siblings: int) -> Estimate | None:
+        """The answer if no model is needed for one, or if there is no model."""
+        if not 0 < (asked.job.req_mem_mb or 0) < math.inf:
+            return NO_REQUEST
+        if self._settings.raise_failing and (raised := self._guards.raised(asked)):
+            return Estimate(math.ceil(raised.least_mb), None, "history", raised.why)
+        track = self.tracks[asked.keys.exact]
+        own = steady(track, self._settings.floor_mb)
+        if own and asked.has_script and own.is_reliable(now):
+            caution = siblings / MOST_SIBLINGS + track.recent[0].seconds / LONG_S
+            return self._from_steady(asked, own, self._margin.value(caution), "this script")
+        if self.model:
+            return None
+        margin = max(DOUBTFUL_MARGIN, self._margin.value(1))
+        if own and asked.has_script:
+            return self._from_steady(asked, own, margin, "this script")
+        if namesakes := own or self._steady_namesakes(asked):
+            return self._from_steady(asked, namesakes, margin, "jobs of this name")
+        return Estimate(None, None, "none", _why_unsteady(len(track.recent)))
+
+    def by_model(self, case: Case, siblings: int) -> Estimate:
+        """The answer where `by_history` has none."""
+        assert self.model
+        asked, forecast = case.evidence.asked, self.model.forecast(case)
+        expected_mb = forecast.median_mb()
+        guess = f"{_basis(case.evidence)} suggest a peak near {expected_mb:.0f} MB"
+        if not self._budget.has_room(siblings, case.evidence.counts.family):
+            why = f"{guess}, but too few like it have finished to cut so many at once"
+            return Estimate(None, expected_mb, "model", why)
+        choice = self._budget.choose(asked.job, forecast, self._settings.floor_mb, siblings)
+        if choice is None:
+            why = f"{guess}, but a cut would not save enough to be worth its risk"
+            return Estimate(None, expected_mb, "model", why)
+        why = f"{guess}, and {_odds(choice.risk)} chance of more than {choice.size_mb:.0f} MB"
+        return self._guarded(asked, Estimate(choice.size_mb, expected_mb, "model", why))
+
+    def _learn_nodes(self, ended: Profile) -> None:
+        job, key = ended.job, (ended.work, ended.job.cpus)
+        if job.nodes and job.start and job.start >= self._nodes.get(key, (0, 0))[0]:
+            self._nodes.put(key, (job.start, job.nodes))
+
+    def _from_steady(self, asked: Profile, runs: Steady, margin: float, of: str) -> Estimate:
+        peaks = " to ".join(dict.fromkeys([f"{runs.lowest_mb:.0f}", f"{runs.highest_mb:.0f}"]))
+        why = f"{runs.runs} steady runs of {of} peaked at {peaks} MB"
+        if runs.outlier_mb > runs.highest_mb:
+            why += f", and another reached {runs.outlier_mb:.0f} MB"
+        size_mb = max(math.ceil(runs.size_mb(margin)), self._settings.floor_mb)
+        return self._guarded(asked, Estimate(size_mb, runs.typical_mb, "history", why))
+
+    def _guarded(self, asked: Profile, estimate: Estimate) -> Estimate:
+        size_mb, why = max(Limit(estimate.size_mb or 0, estimate.why), self._guards.limit(asked))
+        cuts = size_mb + 1 <= (asked.job.req_mem_mb or 0)
+        cut_mb = math.ceil(size_mb) if cuts else None
+        return Estimate(cut_mb, estimate.expected_mb, estimate.source, why)
+
+    def _steady_namesakes(self, asked: Profile) -> Steady | None:
+        """Runs that were stored without a script, as most accounting stores them."""
+        keys = profile(replace(asked.job, script=None)).keys if asked.has_script else asked.keys
+        track = self.tracks[keys.exact]
+        if len(track.recent) < STEADY_RUNS:
+            track = self.tracks[keys.outline]
+        return steady(track, self._settings.floor_mb)
+
+
+def _why_unsteady(runs: int) -> str:
+    if runs >= STEADY_RUNS:
+        return f"the peaks of this script's last {runs} runs differ too much"
+    return f"this script has {runs} of the {STEADY_RUNS} finished runs that are needed to size it"
+
+
+def _basis(evidence: Evidence) -> str:
+    """What a forecast rests on, with nothing of other users' jobs."""
+    if (runs := max(evidence.counts.outline, evidence.counts.family)) > 1:
+        return f"{runs} earlier jobs of yours like this one"
+    return "its request and the site's earlier jobs"
+
+
+def _odds(risk: float) -> str:
+    return "under a 0.1%" if risk < 0.001 else f"a {risk:.1%}"

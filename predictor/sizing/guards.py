@@ -1,0 +1,141 @@
+"""Limits on a size that no estimate overrides. Each stops one known way for a cut to go wrong."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from predictor.past.kinship import Profile
+from predictor.past.run import ROW, Run, was_killed
+from predictor.past.tracks import RECENT_RUNS, Tracks
+from predictor.recent import Recent
+from predictor.sizing.gate import MARGIN, STEADY_RUNS
+
+# A JVM also needs room for its threads, compiled code and collector.
+HEAP_OVERHEAD = 1.25
+# A kill says only "more than this", so the next size is well clear of it.
+AFTER_KILL = 2
+# Inputs are taken to be alike up to this ratio, and numbers in a script up to this many doublings.
+LIKE_INPUT, LIKE_DOUBLINGS = 1.1, 1.5
+# Beyond this many, a number is a seed or a date, and its script is as good as new.
+MOST_DOUBLINGS = 20
+# A program follows its limit if a cut of a tenth or more left its share of the limit this near...
+FOLLOWING_CUT, FOLLOWING_TOLERANCE = 0.9, 0.07
+# ...to what it was, and that share is not tiny. A JVM with no -Xmx takes a quarter.
+FOLLOWING_SHARE = 0.15
+# With `raise_failing`: the deaths at its own request that get a script more, and how much at most.
+DEATHS_TO_RAISE, MOST_RAISED = 2, 4
+# Scripts remembered as killed, and as following their limit.
+MOST_MARKED = 50_000
+
+
+class Limit(NamedTuple):
+    least_mb: float
+    why: str
+
+
+@dataclass(slots=True)
+class _Kill:
+    limit_mb: float
+    at: float
+    deaths: int = 0
+    """Kills at the job's own request or above."""
+    good_runs: int = 0
+    """Runs submitted since that would have fitted. Enough of them, and the kill is forgotten."""
+
+
+class Guards:
+    def __init__(self, tracks: Tracks) -> None:
+        self._tracks = tracks
+        self._kills = Recent[int, _Kill](MOST_MARKED)
+        self._followers = Recent[int, None](MOST_MARKED)
+
+    def note_killed(self, killed: Profile, limit_mb: float, at: float) -> _Kill:
+        kill = self._kills.get(killed.work) or _Kill(limit_mb, at)
+        kill.limit_mb, kill.at, kill.good_runs = max(kill.limit_mb, limit_mb), max(kill.at, at), 0
+        self._kills.put(killed.work, kill)
+        return kill
+
+    def learn(self, ended: Profile, run: Run) -> None:
+        """Call it before the run joins its tracks."""
+        job = ended.job
+        if was_killed(job):
+            kill = self.note_killed(ended, run.limit_mb or run.peak_mb, run.end)
+            kill.deaths += run.limit_mb >= (job.req_mem_mb or 0)
+        elif run.complete:
+            self._forgive(ended, run)
+            if run.limit_mb < (job.req_mem_mb or 0):
+                self._look_for_following(ended, run)
+
+    def limit(self, asked: Profile) -> Limit:
+        """The highest of the limits that apply."""
+        return max(self._limits(asked), default=Limit(0, ""))
+
+    def raised(self, asked: Profile) -> Limit | None:
+        """More than the request, for a script that keeps dying at it."""
+        kill, request_mb = self._kills.get(asked.work), asked.job.req_mem_mb or 0
+        if not kill or kill.deaths < DEATHS_TO_RAISE or kill.limit_mb < request_mb:
+            return None
+        why = f"this script ran out of memory {kill.deaths} times at its own request or more"
+        return Limit(min(AFTER_KILL * kill.limit_mb, MOST_RAISED * request_mb), why)
+
+    def _limits(self, asked: Profile) -> Iterator[Limit]:
+        keys = asked.keys
+        if keys.exact in self._followers or keys.outline in self._followers:
+            yield Limit(math.inf, "this script's use of memory follows whatever limit it is given")
+        if kill := self._kills.get(asked.work):
+            why = f"this script recently ran out of memory at {kill.limit_mb:.0f} MB"
+            yield Limit(AFTER_KILL * kill.limit_mb, why)
+        own = self._tracks[keys.exact].recent
+        if own:
+            highest_mb = max([run.peak_mb for run in own])
+            yield Limit(1.05 * highest_mb, f"a recent run of this job used {highest_mb:.0f} MB")
+        alike = self._tracks[keys.outline].recent
+        akin = own + alike + self._tracks[keys.family].recent
+        if asked.heap_mb and len({r for r in akin if r.heap_mb >= asked.heap_mb}) < STEADY_RUNS:
+            why = f"it allows Java a heap of {asked.heap_mb:.0f} MB, and has too few runs with it"
+            yield Limit(HEAP_OVERHEAD * asked.heap_mb, why)
+        if asked.job.input_bytes:
+            yield from _larger_input(asked.job.input_bytes, own or alike or akin)
+        if alike and not own and any(asked.knobs):
+            yield from _larger_number(asked.knobs, alike)
+
+    def _forgive(self, ended: Profile, run: Run) -> None:
+        kill = self._kills.get(ended.work)
+        if kill and (ended.job.submit or run.end) > kill.at and run.peak_mb < kill.limit_mb:
+            kill.good_runs += 1
+            if kill.good_runs >= RECENT_RUNS:
+                del self._kills[ended.work]
+
+    def _look_for_following(self, ended: Profile, cut: Run) -> None:
+        for key in (ended.keys.exact, ended.keys.outline):
+            if _follows_limit(cut, self._tracks[key].recent):
+                self._followers.put(key, None)
+
+
+def _follows_limit(cut: Run, earlier: tuple[Run, ...]) -> bool:
+    """Whether a run took the same share of its limit as all those that were given more."""
+    share = cut.peak_mb / cut.limit_mb if cut.limit_mb else 0
+    shares = [r.peak_mb / r.limit_mb for r in earlier if FOLLOWING_CUT * r.limit_mb >= cut.limit_mb]
+    if share < FOLLOWING_SHARE or len(shares) < STEADY_RUNS:
+        return False
+    return all(abs(other / share - 1) < FOLLOWING_TOLERANCE for other in shares)
+
+
+def _larger_input(input_bytes: int, runs: tuple[Run, ...]) -> Iterator[Limit]:
+    """Until it has been seen, memory is taken to grow in step with the input."""
+    sized = [(run.input_bytes, run.peak_mb) for run in runs if run.input_bytes]
+    if sized and (growth := input_bytes / max(sized)[0]) > LIKE_INPUT:
+        why = f"its input is {growth:.1f} times the largest of its recent runs"
+        yield Limit(MARGIN * growth * max(sized)[1], why)
+
+
+def _larger_number(knobs: tuple[float, ...], runs: tuple[Run, ...]) -> Iterator[Limit]:
+    """The same for a number in the script, as when a batch size goes from 8 to 512."""
+    table = np.frombuffer(b"".join([run.row for run in runs]), ROW)
+    doublings = float((knobs - table["knobs"].max(0)).max())
+    if doublings > LIKE_DOUBLINGS:
+        why = "a number in its script or arguments is far larger than in any recent run like it"
+        yield Limit(2 ** min(doublings, MOST_DOUBLINGS) * float(table["peak_mb"].max()), why)

@@ -1,0 +1,1 @@
+"""The state directory: the history of jobs, and trained models."""

@@ -1,0 +1,60 @@
+"""Reads history for learning: the latest jobs, in the order that they ended."""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from predictor.past.kinship import Profile, profile
+from predictor.past.reading import Reading
+from predictor.store.database import Database
+from predictor.store.history import COLUMNS, JOINED, job_of
+
+# Jobs that ended before these are not read, so start-up and training take the same time at any age.
+WINDOW = 100_000
+# Rows a query, with their scripts.
+PAGE = 250
+
+
+class Feed:
+    def __init__(self, state_dir: Path) -> None:
+        self._database = Database(state_dir)
+        self._last_id = 0
+
+    def close(self) -> None:
+        self._database.close()
+
+    def news(self, scripts: int) -> Iterator[Profile]:
+        """What was stored since the last call. The latest `scripts` of them have their text."""
+        after, newest = self._last_id, self._database.query("SELECT max(id) FROM jobs")[0][0] or 0
+        if newest > after:
+            ids = self._latest_ids(after, newest, WINDOW)
+            self._last_id = newest
+            older = max(0, len(ids) - scripts)
+            yield from self._profiles(ids[:older], "NULL")
+            yield from self._profiles(ids[older:], "text")
+
+    def again(self, count: int) -> Iterator[Profile]:
+        """The latest of the jobs that `news` has given, with their text."""
+        return self._profiles(self._latest_ids(0, self._last_id, count), "text")
+
+    def _latest_ids(self, after: int, until: int, count: int) -> list[int]:
+        # Newest rows first, so that the sort can discard nearly all the others on sight.
+        query = """SELECT id FROM (SELECT id, "end" FROM jobs WHERE id > ? AND id <= ?
+            ORDER BY id DESC LIMIT -1) ORDER BY "end" DESC, id DESC LIMIT ?"""
+        return [row[0] for row in reversed(self._database.query(query, after, until, count))]
+
+    def _profiles(self, ids: list[int], text: str) -> Iterator[Profile]:
+        query = f"""SELECT reading, {text}, {COLUMNS} FROM {JOINED}
+            WHERE jobs.id IN (SELECT value FROM json_each(?)) ORDER BY "end", jobs.id"""
+        texts: dict[str | None, str | None] = {}  # the tasks of an array share one copy
+        for start in range(0, len(ids), PAGE):
+            for row in self._database.query(query, json.dumps(ids[start : start + PAGE])):
+                job = job_of(row[2:], script=texts.setdefault(row[1], row[1]))
+                yield profile(job, _reading(row[0]) if row[0] else None)
+
+
+@lru_cache(4096)
+def _reading(stored: str) -> Reading:
+    digest, outline, heap_mb, knobs = json.loads(stored)
+    return Reading(digest, outline, heap_mb, tuple(knobs))

@@ -1,0 +1,103 @@
+"""The store of finished jobs."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from itertools import islice
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Self
+
+from predictor.job import Job
+from predictor.past.reading import read, valid_unicode, without_secrets
+from predictor.store.database import Database
+
+# Rows a transaction: enough to make commits cheap, few enough that other writers barely wait.
+BATCH = 1000
+
+_FIELDS = [field.name for field in fields(Job) if field.name != "script"]
+COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
+JOINED = "jobs LEFT JOIN scripts ON scripts.id = script_id"
+_INSERT = f"INSERT OR IGNORE INTO jobs (script_id, {COLUMNS}) VALUES (?{', ?' * len(_FIELDS)})"
+_VALUES = attrgetter(*_FIELDS)
+_ARGUMENTS = _FIELDS.index("arguments")
+
+
+class History:
+    """Attempts at jobs, in `state_dir/history.db`. Any number of processes may have it open.
+
+    An attempt is known by its `job_id` and `submit`, and never changes once it is stored.
+    """
+
+    def __init__(self, state_dir: Path) -> None:
+        self._database = Database(state_dir)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __len__(self) -> int:
+        return int(self._database.query("SELECT count(*) FROM jobs")[0][0])
+
+    def has(self, job_id: str, submit: int | None) -> bool:
+        query = "SELECT 1 FROM jobs WHERE job_id = ? AND ifnull(submit, -1) = ifnull(?, -1)"
+        return bool(self._database.query(query, valid_unicode(job_id), submit))
+
+    def add(self, jobs: Iterable[Job]) -> int:
+        """Store the attempts that are not stored yet, less their secrets, and count them."""
+        added = 0
+        remaining = iter(jobs)
+        while batch := list(islice(remaining, BATCH)):
+            added += self._add_batch(batch)
+        return added
+
+    def jobs(self) -> Iterator[Job]:
+        """Every attempt, in the order of storing."""
+        query = (
+            f"SELECT jobs.id, text, {COLUMNS} FROM {JOINED} WHERE jobs.id > ? ORDER BY 1 LIMIT ?"
+        )
+        last_id = 0
+        while rows := self._database.query(query, last_id, BATCH):
+            yield from (job_of(row[2:], script=row[1]) for row in rows)
+            last_id = rows[-1][0]
+
+    def _add_batch(self, jobs: list[Job]) -> int:
+        texts = dict.fromkeys(job.script for job in jobs)
+        scripts = {text: _script_row(text) for text in texts if text}
+        rows = [_row(job) for job in jobs]
+        with self._database.writing() as connection:
+            ids: dict[str | None, int] = {
+                text: _script_id(connection, row) for text, row in scripts.items()
+            }
+            values = [(ids.get(job.script), *row) for job, row in zip(jobs, rows, strict=True)]
+            return connection.executemany(_INSERT, values).rowcount
+
+
+def job_of(columns: Sequence[Any], script: str | None) -> Job:
+    values = dict(zip(_FIELDS, columns, strict=True))
+    values["out_of_memory"] = bool(values["out_of_memory"])
+    return Job(script=script, **values)
+
+
+def _row(job: Job) -> list[Any]:
+    row = [valid_unicode(value) if type(value) is str else value for value in _VALUES(job)]
+    row[_ARGUMENTS] = without_secrets(job.arguments)
+    return row
+
+
+def _script_row(script: str) -> tuple[bytes, str, str]:
+    text = without_secrets(script)
+    return hashlib.sha256(text.encode()).digest(), json.dumps(read(script)), text
+
+
+def _script_id(connection: sqlite3.Connection, row: tuple[bytes, str, str]) -> int:
+    connection.execute("INSERT OR IGNORE INTO scripts VALUES (NULL, ?, ?, ?)", row)
+    found = connection.execute("SELECT id FROM scripts WHERE sha256 = ?", row[:1])
+    return int(found.fetchone()[0])

@@ -1,0 +1,118 @@
+"""One trained model as a folder of text, JSON and npz. Nothing in it can run code."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+
+from predictor.encoders.interface import Vectors
+from predictor.errors import PredictorError
+from predictor.model.fitting import Model
+from predictor.model.fusion import Fusion
+from predictor.model.trees import Trees
+
+# It also stands for the trees' features: a release that changes them must not read older trees.
+FORMAT = 1
+MANIFEST = "model.json"
+FUSION = "fusion.npz"
+VECTORS = "vectors.npz"
+ADAPTER = "adapter"
+NO_ENCODER = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """How a model was trained, and how it did on jobs later than those it had seen."""
+
+    version: int
+    trained_at: int
+    jobs: int
+    """The finished jobs that it learned from."""
+    encoder: str
+    """The one that it kept, or `none`."""
+    adapted: bool
+    """Whether that encoder is tuned to the site."""
+    errors: Mapping[str, float]
+    """For each encoder tried, the mean absolute error in log2. Empty if there were too few jobs."""
+
+    @property
+    def label(self) -> str:
+        """The kept encoder's key in `errors`."""
+        return label(self.encoder, self.adapted)
+
+
+def label(encoder: str, adapted: bool) -> str:
+    return f"{encoder}, adapted" if adapted else encoder
+
+
+class Stored(NamedTuple):
+    model: Model
+    encoder: str | None
+    """What `load_encoder` takes."""
+    vectors: dict[str, Vectors]
+    """Of the scripts that it learned from, if they are slow to make."""
+
+
+def write(folder: Path, training: Training, model: Model, vectors: Mapping[str, Vectors]) -> None:
+    trees = {}
+    for name, grown in (("plain", model.plain), ("embedded", model.embedded)):
+        if grown:
+            text = grown.booster.model_to_string().encode()
+            (folder / f"{name}.txt").write_bytes(text)
+            trees[name] = [hashlib.sha256(text).hexdigest(), grown.error, grown.anchor_error]
+    model.fusion.save(folder / FUSION)
+    np.savez(folder / VECTORS, keys=list(vectors), vectors=list(vectors.values()))
+    manifest = {"format": FORMAT, "training": asdict(training), "trees": trees}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def read_training(folder: Path) -> Training:
+    try:
+        return Training(**_manifest(folder)["training"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise _damaged(folder) from error
+
+
+def read(folder: Path) -> Stored:
+    training = read_training(folder)
+    try:
+        trees = {
+            name: _trees(folder, name, *facts) for name, facts in _manifest(folder)["trees"].items()
+        }
+        fusion = Fusion.load(folder / FUSION)
+        with np.load(folder / VECTORS) as saved:
+            vectors = dict(zip(saved["keys"].tolist(), saved["vectors"], strict=True))
+    except (OSError, EOFError, ValueError, LookupError, TypeError, BadZipFile) as error:
+        raise _damaged(folder) from error
+    encoder = str(folder / ADAPTER) if training.adapted else training.encoder
+    model = Model(fusion, trees.get("plain"), trees.get("embedded"), encoder != NO_ENCODER)
+    return Stored(model, encoder if model.uses_encoder else None, vectors)
+
+
+def _manifest(folder: Path) -> Any:
+    manifest = json.loads((folder / MANIFEST).read_text())
+    if manifest["format"] != FORMAT:
+        raise PredictorError(
+            f"{folder}: format {manifest['format']!r}, and this release reads {FORMAT}; "
+            "run sfit train"
+        )
+    return manifest
+
+
+def _trees(folder: Path, name: str, sha256: str, error: float, anchor_error: float) -> Trees:
+    import lightgbm
+
+    text = (folder / f"{name}.txt").read_bytes()
+    if hashlib.sha256(text).hexdigest() != sha256:  # LightGBM may abort on a damaged file
+        raise _damaged(folder)
+    booster = lightgbm.Booster(model_str=text.decode())
+    return Trees(booster, name == "embedded", float(error), float(anchor_error))
+
+
+def _damaged(folder: Path) -> PredictorError:
+    return PredictorError(f"{folder}: the model is damaged; run sfit train or sfit model rollback")
