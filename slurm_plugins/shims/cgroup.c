@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,16 +15,28 @@
 #define ROOT "/sys/fs/cgroup"
 
 static int step_dir = -1, events = -1;
+/* Holds the step's tasks. The step's own cgroup also holds slurmstepd, which must not freeze. */
+static int tasks_dir = -1;
 static bool is_v1;
 static long limit_hits_at_start, kills_at_start;
 
-static bool write_to(const char *name, const char *text)
+static bool write_to(int dir, const char *name, const char *text)
 {
-    int fd = openat(step_dir, name, O_WRONLY | O_CLOEXEC);
+    int fd = openat(dir, name, O_WRONLY | O_CLOEXEC);
     bool written = fd >= 0 && write(fd, text, strlen(text)) > 0;
     if (fd >= 0)
         close(fd);
     return written;
+}
+
+/* Leaves `text` empty if there is no such file. */
+static void read_from(int dir, const char *name, char *text, size_t size)
+{
+    int fd = openat(dir, name, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd >= 0 ? read(fd, text, size - 1) : 0;
+    text[length > 0 ? length : 0] = '\0';
+    if (fd >= 0)
+        close(fd);
 }
 
 static long counter(const char *text, const char *name)
@@ -42,24 +55,44 @@ static void read_events(long *limit_hits, long *kills)
     *kills = counter(text, "\noom_kill ");
 }
 
-/* Our own cgroup, cut after /step_N. The job's folder cannot be built from its id: 26.05 hides it. */
-static int open_step_dir(void)
+/* Our cgroup in one hierarchy. It cannot be built from the job's id, which 26.05 leaves out. */
+static bool find_own(const char *hierarchy, char path[PATH_MAX])
 {
-    char line[PATH_MAX], path[sizeof line + 32];
-    int dir = -1;
+    char line[PATH_MAX / 2], label[32];
+    bool found = false;
+    snprintf(label, sizeof label, ":%s:/", hierarchy);
     FILE *cgroups = fopen("/proc/self/cgroup", "re");
-    while (cgroups && dir < 0 && fgets(line, sizeof line, cgroups)) {
-        char *step = strstr(line, "/step_");
-        is_v1 = strstr(line, ":memory:/") != NULL;
-        if (!step || !(is_v1 || strncmp(line, "0::/", 4) == 0))
-            continue;
-        step[1 + strcspn(step + 1, "/\n")] = '\0';
-        snprintf(path, sizeof path, "%s%s", is_v1 ? ROOT "/memory" : ROOT, strchr(line, '/'));
-        dir = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    while (cgroups && !found && fgets(line, sizeof line, cgroups)) {
+        line[strcspn(line, "\n")] = '\0';
+        if ((found = strstr(line, label)))
+            snprintf(path, PATH_MAX, ROOT "/%s%s", hierarchy, strchr(line, '/'));
     }
     if (cgroups)
         fclose(cgroups);
-    return dir;
+    return found;
+}
+
+static int open_dir(int parent, const char *path)
+{
+    return openat(parent, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+}
+
+static void open_dirs(void)
+{
+    char path[PATH_MAX], freezer[PATH_MAX];
+    is_v1 = find_own("memory", path);
+    char *step = is_v1 || find_own("", path) ? strstr(path, "/step_") : NULL;
+    if (!step++)
+        return;
+    step[strcspn(step, "/")] = '\0';
+    step_dir = open_dir(AT_FDCWD, path);
+    if (!is_v1) {
+        tasks_dir = open_dir(step_dir, "user");
+    } else if (find_own("freezer", freezer)) { /* where slurmstepd stays at the job's level */
+        int job_dir = open_dir(AT_FDCWD, freezer);
+        tasks_dir = open_dir(job_dir, step);
+        close(job_dir);
+    }
 }
 
 /* v1 signals an eventfd when this cgroup, or one above it, runs out of memory. */
@@ -69,14 +102,15 @@ static int watch_v1(void)
     int control = openat(step_dir, "memory.oom_control", O_RDONLY | O_CLOEXEC);
     events = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     snprintf(request, sizeof request, "%d %d", events, control);
-    bool registered = write_to("cgroup.event_control", request);
+    bool registered = write_to(step_dir, "cgroup.event_control", request);
     close(control);
     return registered ? events : -1;
 }
 
 int cgroup_watch(short *poll_events)
 {
-    if ((step_dir = open_step_dir()) < 0)
+    open_dirs();
+    if (step_dir < 0)
         return -1;
     *poll_events = is_v1 ? POLLIN : POLLPRI;
     if (is_v1)
@@ -98,18 +132,60 @@ bool cgroup_saw_kill(void)
     return limit_hits > limit_hits_at_start && kills > kills_at_start;
 }
 
-/* Only the tasks' cgroup: the step's also holds slurmstepd. v1 has no such cgroup, and runs on. */
-void cgroup_freeze(void)
+static void sharpen(int dir)
 {
-    if (step_dir >= 0)
-        write_to("user/cgroup.freeze", "1");
+    char limit[32];
+    if (is_v1) {
+        read_from(dir, "memory.limit_in_bytes", limit, sizeof limit);
+        write_to(dir, "memory.memsw.limit_in_bytes", limit);
+        return;
+    }
+    read_from(dir, "memory.high", limit, sizeof limit);
+    if (atoll(limit) > 0) /* not "max" */
+        write_to(dir, "memory.max", limit);
+    write_to(dir, "memory.swap.max", "0");
 }
 
-void cgroup_thaw(bool kill_first)
+/*
+ * A job that outgrows its cut must be killed, and so rerun, not slowed down. It would swap where
+ * the site allows that. With AllowedRAMSpace above 100, v2 would throttle it almost to a halt.
+ * Each step has to do this, as Slurm writes the job's limits again for each.
+ */
+void cgroup_sharpen_limit(void)
 {
-    if (step_dir < 0)
+    int job_dir = open_dir(step_dir, "..");
+    if (job_dir < 0)
         return;
-    if (kill_first) /* Linux 5.14 and later; before that, Slurm's own signals follow */
-        write_to("user/cgroup.kill", "1");
-    write_to("user/cgroup.freeze", "0");
+    sharpen(job_dir);
+    close(job_dir);
+    if (is_v1)
+        return;
+    sharpen(tasks_dir);
+    /* The victim's parent wakes before we do, so the kernel has to kill them together. */
+    write_to(tasks_dir, "memory.oom.group", "1");
+}
+
+void cgroup_freeze(bool frozen)
+{
+    if (is_v1)
+        write_to(tasks_dir, "freezer.state", frozen ? "FROZEN" : "THAWED");
+    else
+        write_to(tasks_dir, "cgroup.freeze", frozen ? "1" : "0");
+}
+
+/* For frozen tasks. Under v1 they die as they thaw. */
+void cgroup_kill(void)
+{
+    if (!is_v1) {
+        write_to(tasks_dir, "cgroup.kill", "1"); /* before Linux 5.14, Slurm's signals must do */
+        return;
+    }
+    int fd = openat(tasks_dir, "cgroup.procs", O_RDONLY | O_CLOEXEC);
+    FILE *processes = fd >= 0 ? fdopen(fd, "r") : NULL;
+    if (!processes)
+        return;
+    for (int pid; fscanf(processes, "%d", &pid) == 1;)
+        if (pid > 1)
+            kill(pid, SIGKILL);
+    fclose(processes);
 }

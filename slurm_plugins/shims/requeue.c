@@ -150,6 +150,16 @@ static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
     }
 }
 
+enum cut ask_if_cut(uint32_t job_id)
+{
+    struct job job;
+    enum cut cut = CUT_UNKNOWN;
+    if (load_job(job_id, &job) && job.info)
+        cut = !runs_below_its_request(&job) ? CUT_NO : job.info->requeue ? CUT_YES : CUT_UNKNOWN;
+    free_job(&job);
+    return cut;
+}
+
 bool requeue_if_cut(uint32_t job_id, enum kill kill)
 {
     bool we_requeued = false;

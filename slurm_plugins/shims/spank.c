@@ -2,15 +2,17 @@
  * slurmfit's SPANK plugin: requeues a job that we cut, at its first out-of-memory kill.
  *
  * Only a requeue made while the job is still RUNNING is invisible to its dependents, so it is made
- * here, in slurmstepd. No hook ever fails, and slurmctld is not called until there has been a kill.
+ * here, in slurmstepd. No hook ever fails. Until there is a kill, slurmctld gets one question a job.
  */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -23,17 +25,36 @@
 SPANK_PLUGIN(slurmfit, 1);
 
 #define TERMINAL_VARIABLE "SLURM_SFIT_TERMINAL"
+/* "JOBID:1" or "JOBID:0", from the batch step to the others. A false one harms only its own job. */
+#define CUT_VARIABLE "SLURM_SFIT_CUT"
 /* Time for the requeue's SIGTERM to reach the batch script, before its srun returns to it. */
 #define SIGNAL_HEAD_START_S 1
-#define NOTICE_PATIENCE_S 10
+/* The longest that a question to slurmctld may delay a job's start. */
+#define START_PATIENCE_S 5
 
 static uint32_t job_id, step_id;
+static enum cut cut;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool tasks_started, kill_handled, watching;
 static pthread_t watcher;
+static sem_t may_arm, armed;
 static struct pollfd watched[2];
 enum { CGROUP, STOP };
+
+/* A script that has lost a child may write half a result, so it stops before we ask. */
+static void rescue(enum kill kill)
+{
+    cgroup_freeze(true);
+    if (cut == CUT_YES) /* now, since a requeue begins with SIGCONT, which thaws */
+        cgroup_kill();
+    bool requeued = requeue_if_cut(job_id, kill);
+    if (requeued)
+        cgroup_kill();
+    cgroup_freeze(false);
+    if (requeued && step_id != SLURM_BATCH_SCRIPT)
+        sleep(SIGNAL_HEAD_START_S);
+}
 
 /* Returns whether this step has dealt with a kill, now or earlier. */
 static bool handle_any_kill(void)
@@ -41,12 +62,7 @@ static bool handle_any_kill(void)
     pthread_mutex_lock(&lock);
     enum kill kill = kill_handled ? KILL_NONE : cgroup_saw_kill() ? KILL_STEP : slurmd_log_saw_kill();
     if (kill != KILL_NONE) {
-        /* A script that has lost a child may write half a result, so it stops before we ask. */
-        cgroup_freeze();
-        bool requeued = requeue_if_cut(job_id, kill);
-        cgroup_thaw(requeued);
-        if (requeued && step_id != SLURM_BATCH_SCRIPT)
-            sleep(SIGNAL_HEAD_START_S);
+        rescue(kill);
         kill_handled = true;
     }
     bool handled = kill_handled;
@@ -54,11 +70,24 @@ static bool handle_any_kill(void)
     return handled;
 }
 
+static void wait_for(sem_t *semaphore)
+{
+    while (sem_wait(semaphore) && errno == EINTR)
+        continue;
+}
+
 /* The victim may be a grandchild, whose death ends no task. */
 static void *watch(void *unused)
 {
     (void)unused;
-    while (!handle_any_kill()) {
+    wait_for(&may_arm);
+    if (!tasks_started)
+        return NULL;
+    watched[CGROUP].fd = cgroup_watch(&watched[CGROUP].events);
+    if (watched[CGROUP].fd >= 0 && cut == CUT_YES)
+        cgroup_sharpen_limit();
+    sem_post(&armed);
+    while (watched[CGROUP].fd >= 0 && !handle_any_kill()) {
         if (poll(watched, 2, -1) < 0 && errno != EINTR)
             break;
         if (watched[STOP].revents || watched[CGROUP].revents & POLLNVAL)
@@ -67,11 +96,14 @@ static void *watch(void *unused)
     return NULL;
 }
 
+/*
+ * Long before it is needed. With SlurmdParameters=contain_spank, later hooks run in short-lived
+ * processes that share slurmstepd's memory, but take their threads and descriptors with them.
+ */
 static void start_watcher(void)
 {
-    watched[CGROUP].fd = cgroup_watch(&watched[CGROUP].events);
     watched[STOP] = (struct pollfd){.fd = eventfd(0, EFD_CLOEXEC), .events = POLLIN};
-    if (watched[CGROUP].fd < 0 || watched[STOP].fd < 0)
+    if (watched[STOP].fd < 0 || sem_init(&may_arm, 0, 0) || sem_init(&armed, 0, 0))
         return;
     sigset_t all, before; /* slurmstepd's signals are for its own threads */
     sigfillset(&all);
@@ -80,14 +112,59 @@ static void start_watcher(void)
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
+/* In a child, so that the job starts whatever becomes of the call. Gives 0 if it did not end. */
+static int call_briefly(int (*call)(void))
+{
+    pid_t child = fork();
+    if (child == 0) {
+        sigset_t none;
+        sigemptyset(&none);
+        signal(SIGALRM, SIG_DFL);
+        sigprocmask(SIG_SETMASK, &none, NULL);
+        alarm(START_PATIENCE_S);
+        _exit(call());
+    }
+    int status = 0;
+    while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR)
+        continue;
+    return WIFEXITED(status) ? WEXITSTATUS(status) : 0;
+}
+
+/* Slurm's fatal() exits with 1, which must not read as an answer. */
+#define ANSWERED 64
+
+static int ask(void)
+{
+    return ANSWERED + ask_if_cut(job_id);
+}
+
+static enum cut find_if_cut(spank_t spank)
+{
+    char yes[16], no[16], told[16] = "";
+    snprintf(yes, sizeof yes, "%u:1", job_id);
+    snprintf(no, sizeof no, "%u:0", job_id);
+    if (step_id != SLURM_BATCH_SCRIPT) {
+        spank_getenv(spank, CUT_VARIABLE, told, sizeof told);
+        return !strcmp(told, yes) ? CUT_YES : !strcmp(told, no) ? CUT_NO : CUT_UNKNOWN;
+    }
+    int answer = call_briefly(ask) - ANSWERED;
+    if (answer != CUT_YES && answer != CUT_NO)
+        return CUT_UNKNOWN;
+    spank_setenv(spank, CUT_VARIABLE, answer == CUT_YES ? yes : no, 1);
+    return answer;
+}
+
 static void init_step(spank_t spank)
 {
     char step[16] = "batch";
     spank_get_item(spank, S_JOB_ID, &job_id);
     spank_get_item(spank, S_JOB_STEPID, &step_id);
+    if ((cut = find_if_cut(spank)) == CUT_NO)
+        return;
     if (step_id != SLURM_BATCH_SCRIPT)
         snprintf(step, sizeof step, "%u", step_id);
     slurmd_log_watch(job_id, step);
+    start_watcher();
 }
 
 /* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
@@ -113,10 +190,18 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 int slurm_spank_task_post_fork(spank_t spank, int argc, char **argv)
 {
     (void)spank, (void)argc, (void)argv;
-    if (!tasks_started)
-        start_watcher();
-    tasks_started = true;
+    if (watching && !tasks_started) {
+        tasks_started = true;
+        sem_post(&may_arm);
+        wait_for(&armed);
+    }
     return ESPANK_SUCCESS;
+}
+
+static int print_notice(void)
+{
+    print_if_rerun(job_id);
+    return 0;
 }
 
 /* As the user, with the job's own stderr. S_SLURM_RESTART_COUNT is always 0, so the variable tells. */
@@ -124,18 +209,9 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
     (void)argc, (void)argv;
     char restarts[16];
-    if (step_id != SLURM_BATCH_SCRIPT ||
-        spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts) != ESPANK_SUCCESS)
-        return ESPANK_SUCCESS;
-    pid_t child = fork(); /* so that the job starts, whatever becomes of the call */
-    if (child == 0) {
-        signal(SIGALRM, SIG_DFL);
-        alarm(NOTICE_PATIENCE_S);
-        print_if_rerun(job_id);
-        _exit(0);
-    }
-    if (child > 0)
-        waitpid(child, NULL, 0);
+    if (step_id == SLURM_BATCH_SCRIPT &&
+        spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts) == ESPANK_SUCCESS)
+        call_briefly(print_notice);
     return ESPANK_SUCCESS;
 }
 
@@ -150,7 +226,7 @@ int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 int slurm_spank_exit(spank_t spank, int argc, char **argv)
 {
     (void)spank, (void)argc, (void)argv;
-    if (watching && eventfd_write(watched[STOP].fd, 1) == 0)
+    if (watching && sem_post(&may_arm) == 0 && eventfd_write(watched[STOP].fd, 1) == 0)
         pthread_join(watcher, NULL);
     watching = false;
     return ESPANK_SUCCESS;

@@ -31,7 +31,8 @@ def until(check, seconds=60):
 
 class Cluster(Sandbox):
     def boot(self, extra_conf="", **options):
-        (self.folder / "extra.conf").write_text(extra_conf)
+        patience = "MessageTimeout=60\n" if SLOWDOWN > 1 else ""
+        (self.folder / "extra.conf").write_text(patience + extra_conf)
         self.up(cgroups=CGROUPS, **options)
         hog = Path(__file__).with_name("hog.c")
         subprocess.run(["cc", "-O1", "-o", self.folder / "opt/bin/hog", hog], check=True)
@@ -133,7 +134,7 @@ class Cluster(Sandbox):
 
     @contextmanager
     def polling_sacct(self):
-        """Yields every (job, state) that `sacct -X` shows meanwhile, as a workflow manager sees it."""
+        """Yields every (job, state) that `sacct -X` shows meanwhile, as a poller sees it."""
         seen, done = set(), threading.Event()
 
         def poll():

@@ -71,8 +71,9 @@ def test_a_kill_while_slurmctld_is_down_is_rescued_when_it_returns(cluster):
     with cluster.stopped("slurmctld"):
         gate.unlink()
         if CGROUPS:
-            frozen = f"grep -qs 'frozen 1' /sys/fs/cgroup/*/*/job_{job_id}/*/user/cgroup.events"
-            until(lambda: cluster.call("sh", "-c", frozen, user="root").returncode == 0)
+            files = ["--include=cgroup.events", "--include=freezer.state"]  # v2's and v1's
+            frozen = ["grep", "-rqsxE", *files, "frozen 1|FROZEN", "/sys/fs/cgroup"]
+            until(lambda: cluster.call(*frozen, user="root").returncode == 0)
         else:
             until(lambda: f"StepId={job_id}.batch exceeded memory limit" in log.read_text())
     assert_rerun(cluster, job_id)
@@ -90,7 +91,7 @@ def test_the_token_outlives_a_tool_that_replaces_the_comment(cluster):
 
 @pytest.mark.skipif(CGROUPS, reason="the kernel enforces the job's limit itself")
 def test_steps_that_only_together_pass_the_limit_end_well(cluster):
-    """slurmd finds that at a health check. From 26.05.3 it cancels the job; before, it only says so."""
+    """A health check finds that. From 26.05.3 slurmd cancels the job; before, it only says so."""
     job_id = cluster.sbatch(MEM, "together.sh", MB=FLOOR_MB * 3 // 4, S=14)
     until(lambda: "Exceeded job memory limit" in cluster.output(job_id))
     until(lambda: cluster.show(job_id, "State") == "COMPLETED")
