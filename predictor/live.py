@@ -135,7 +135,7 @@ class Predictor:
     def _use(self, stored: Stored | None) -> None:
         old = self._embeddings
         encoder = stored.encoder if stored and self._settings.encoder != NO_ENCODER else None
-        if encoder == (old.name if old else None):
+        if encoder == HASHED and old and old.name == HASHED:
             with self._lock:
                 self._cascade.model = stored.model if stored else None
             return

@@ -23,14 +23,13 @@ from predictor.past.run import needed_mb
 from predictor.settings import Settings
 from predictor.sizing.cascade import NO_REQUEST, Cascade
 from predictor.store.model_files import NO_ENCODER
-from predictor.timeline import At, Future, decided_at
+from predictor.timeline import At, Future, Progress, decided_at
 
 # The model is fitted again whenever the finished jobs have grown by this share.
 RETRAIN_GROWTH = 0.5
 
 NO_TIMES = Estimate(None, None, "none", "its record does not say when it ran")
 
-Progress = Callable[[int, int], None]
 Trainer = Callable[[Sequence[Example]], Model | None]
 
 

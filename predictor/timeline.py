@@ -1,7 +1,7 @@
 """When each job of a past workload was sized, and what had ended by then."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Generic, Literal, TypeVar
 
@@ -11,6 +11,8 @@ from predictor.job import Job
 RESIZE_LEAD_S = 10
 
 At = Literal["start", "submit"]
+Progress = Callable[[int, int], None]
+"""Is told the work done, and the work in all."""
 Event = TypeVar("Event")
 
 

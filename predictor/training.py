@@ -1,8 +1,9 @@
 """Trains a model on the stored history, and puts it to use."""
 
+import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -32,9 +33,9 @@ from predictor.store import model_files
 from predictor.store.feed import Feed
 from predictor.store.model_files import ADAPTER, NO_ENCODER, Training
 from predictor.store.models import Models
-from predictor.timeline import Future, decided_at
+from predictor.timeline import Future, Progress, decided_at
 
-Progress = Callable[[int, int], None]
+log = logging.getLogger(__name__)
 
 
 class _Candidate(NamedTuple):
@@ -75,7 +76,7 @@ def train(
         )
         if not training.adapted:
             shutil.rmtree(draft / ADAPTER, ignore_errors=True)
-        vectors = kept.vectors if kept and kept.name != HASHED else {}
+        vectors = kept.to_save() if kept and kept.name != HASHED else {}
         model_files.write(draft, training, best.fitted.model, vectors)
     return training
 
@@ -129,18 +130,18 @@ def _encoders(name: str, models: Models, draft: Path) -> Iterator[tuple[Embeddin
     if name == NO_ENCODER:
         yield None, False
         return
-    known, known_adapted = {}, {}
-    with suppress(PredictorError):
+    saved = {}
+    with suppress(PredictorError):  # a damaged model is a reason to train, not an obstacle
         folder = models.folder(models.current())
-        last = model_files.read_training(folder)
-        if last.encoder == name and not last.adapted:
-            known = model_files.read(folder).vectors
-        elif last.encoder == name and not (draft / ADAPTER).exists():
-            known_adapted = model_files.read(folder).vectors
+        last, saved = model_files.read_training(folder), model_files.read(folder).vectors
+        if last.adapted and last.encoder == name and not (draft / ADAPTER).exists():
             shutil.copytree(folder / ADAPTER, draft / ADAPTER)
-    yield Embeddings(encoders.load_encoder(name), known), False
+    yield Embeddings.resumed(encoders.load_encoder(name), saved), False
     if (draft / ADAPTER).exists():
-        yield Embeddings(encoders.load_encoder(str(draft / ADAPTER)), known_adapted), True
+        try:
+            yield Embeddings.resumed(encoders.load_encoder(str(draft / ADAPTER)), saved), True
+        except PredictorError as error:  # its base model has changed since
+            log.warning("the adapted encoder is dropped: %s", error)
 
 
 def _errors(encoder: str, candidates: list[_Candidate]) -> dict[str, float]:

@@ -1,0 +1,112 @@
+"""Waste removed, kills caused and the error of point estimates on each public trace.
+
+    python -m benchmarks.fit_prior --held-out
+    python -m benchmarks.accuracy [--at submit] [--stage history|prior|site] [TRACE...]
+
+Each trace is replayed with a prior that was fitted without it, and scored by the referee.
+"""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks import baselines, traces
+from predictor import Job, Replayed, Settings
+from predictor.embeddings import Embeddings
+from predictor.encoders import load_encoder
+from predictor.model.fitting import Example, Model, fit
+from predictor.model.fusion import Fusion
+from predictor.model.scale import Floats
+from predictor.records import to_record
+from predictor.replaying import Simulation
+from predictor.timeline import At, Future, decided_at
+
+# Each adds to the one before: the prior, then the site's trees and tuning, then the encoder.
+STAGES = ("history", "prior", "site", "all")
+# Its inputs are test-sized, so its savings are far above any real site's.
+UNTYPICAL = "nf-cws-small"
+# The baseline is fitted again when the history has grown by this share; the predictor, by half.
+BASELINE_GROWTH = 0.25
+
+
+def replayed(
+    trace: str, jobs: list[Job], at: At, stage: str, embeddings: Embeddings | None
+) -> list[Replayed]:
+    if not traces.prior_without(trace).exists():
+        raise SystemExit("run python -m benchmarks.fit_prior --held-out first")
+    prior = Fusion.load(traces.prior_without(trace))
+
+    def trainer(examples: Sequence[Example]) -> Model | None:
+        if stage == "history":
+            return None
+        return Model(prior) if stage == "prior" else fit(examples, prior).model
+
+    return Simulation(Settings(), embeddings, trainer).run(jobs, at)
+
+
+def scored(decisions: list[Replayed]) -> list[Replayed]:
+    referee = traces.referee()
+    return [one for one in decisions if referee.is_scored(to_record(one.job))]
+
+
+def savings(decisions: list[Replayed]) -> list[float]:
+    """Waste removed, jobs killed, jobs cut, and jobs that bypassed the model, as shares."""
+    sizes = {one.job.job_id: one.estimate.size_mb for one in decisions}
+    score = traces.referee().score([to_record(one.job) for one in decisions], sizes)
+    bypassed = np.mean([one.estimate.source == "history" for one in decisions])
+    return [score["waste_removed"], score["oom_rate"], score["cut_share"], float(bypassed)]
+
+
+def guesses(decisions: list[Replayed], at: At) -> Floats:
+    """What `baselines.error_row` takes. With no guess of its own, each gives the last run's."""
+    last_run, future = baselines.LastRun(), Future[Job]()
+    past: list[Job] = []
+    rows, boosted, refit_at = [], {}, 10.0
+    for index, one in enumerate(decisions):
+        for ended in future.until(decided_at(one.job, at)):
+            last_run.learn(ended)
+            past.append(ended)
+        if len(past) >= refit_at:
+            refit_at = len(past) * (1 + BASELINE_GROWTH)
+            later = [decision.job for decision in decisions[index:]]
+            boosted = dict(enumerate(baselines.boosting(past, later), index))
+        last = last_run.guess(one.job)
+        three = [one.estimate.expected_mb or last, last, boosted.get(index, last)]
+        rows.append([one.job.peak_mem_mb, *three, last_run.has_seen(one.job)])
+        future.add(one.job.end or 0, one.job)
+    return np.array(rows)
+
+
+def savings_row(name: str, shares: Any) -> str:
+    return "| {} | {:.1%} | {:.2%} | {:.0%} | {:.0%} |".format(name, *shares)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--at", choices=["start", "submit"], default="start")
+    parser.add_argument("--stage", choices=STAGES, default="all")
+    parser.add_argument("traces", nargs="*", default=list(traces.paths()))
+    options = parser.parse_args()
+    print("| Trace | Waste removed | Killed | Cut | Bypassed |\n|---|--:|--:|--:|--:|")
+    shares, errors = {}, []
+    for name in options.traces:
+        embeddings = Embeddings(load_encoder("hashed")) if options.stage == "all" else None
+        jobs = traces.load(traces.paths()[name])
+        decisions = scored(replayed(name, jobs, options.at, options.stage, embeddings))
+        shares[name] = savings(decisions)
+        print(savings_row(name, shares[name]), flush=True)
+        if options.stage == "all" and options.at == "start":
+            errors.append(baselines.error_row(name, guesses(decisions, options.at)))
+    print(savings_row("Mean", np.mean(list(shares.values()), 0)))
+    if shares.pop(UNTYPICAL, None) and shares:
+        print(savings_row(f"Mean without {UNTYPICAL}", np.mean(list(shares.values()), 0)))
+    if errors:
+        print("", baselines.ERROR_HEADER, *(row for row, _ in errors), sep="\n")
+        means = np.mean([changes for _, changes in errors], 0)
+        print("| Mean | | | | {:+.0%} | | | | {:+.0%} |".format(*means))
+
+
+if __name__ == "__main__":
+    main()

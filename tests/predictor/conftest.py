@@ -1,0 +1,39 @@
+import shutil
+
+import pytest
+
+from tests.predictor.workloads import Site, pipeline
+
+
+@pytest.fixture
+def open_site(tmp_path):
+    """Opens the one state directory, as a service does each time it starts."""
+    sites = []
+
+    def open_site(**settings):
+        sites.append(Site(tmp_path / "state", **settings))
+        return sites[-1]
+
+    yield open_site
+    for site in sites:
+        site.close()
+
+
+@pytest.fixture
+def site(open_site):
+    return open_site()
+
+
+@pytest.fixture(scope="session")
+def trained_state(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("trained"))
+    site.add(pipeline(300))
+    site.train()
+    site.close()
+    return site.state_dir
+
+
+@pytest.fixture
+def trained_site(trained_state, tmp_path, open_site):
+    shutil.copytree(trained_state, tmp_path / "state")
+    return open_site()
