@@ -16,7 +16,7 @@ from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.driving import call, have_ended, sandbox, states, submit, wait_for
 
 JOBS, HOLD_S = 160, 6
-DATA_MB, PYTHON_MB = 340, 10
+DATA_MB, PYTHON_MB = 490, 10
 ASKED_MB = 4 * (DATA_MB + PYTHON_MB)
 NODE_MB, STOCK_JOBS_A_NODE = 16000, 4
 SCRIPT = f"""#!/bin/sh

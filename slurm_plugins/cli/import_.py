@@ -51,8 +51,7 @@ def _finished(attempts: "Iterable[Attempt]", counts: Counts) -> Iterator[Job]:
         counts.found += 1
         if attempt.settled:
             counts.without_peak += attempt.job.peak_mem_mb is None
-            is_from_a_history = attempt.job.decision_id is not None
-            yield attempt.job if is_from_a_history else as_asked(attempt)
+            yield as_asked(attempt)
         elif attempt.has_ended:
             counts.steps_missing += 1
         else:

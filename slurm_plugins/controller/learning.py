@@ -43,7 +43,7 @@ def as_asked(attempt: Attempt, decision: Decision | None = None) -> Job:
     if per_cpu and attempt.peak_per_cpu_mb and job.peak_mem_mb:
         needed_mb = attempt.peak_per_cpu_mb * (job.cpus or 1) / (job.nodes or 1)
         job = replace(job, needed_mem_mb=needed_mb if needed_mb > job.peak_mem_mb + 1 else None)
-    return replace(job, decision_id=token.decision_id if token else None)
+    return replace(job, decision_id=token.decision_id) if token else job
 
 
 def learn(history: History, ledger: Ledger, since: int, until: int) -> int:

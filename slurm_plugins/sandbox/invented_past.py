@@ -20,10 +20,17 @@ GAP_S = 20
 JOBS_A_SCRIPT = 4
 
 
-def script_for(task: str, label: str, seconds: float = 2) -> str:
-    """It really runs, and really holds the task's memory. Only its text says which task it is."""
-    step = task.replace(" ", "_")
-    return f'#!/bin/sh\necho "{label}: {task}"\nwork {step} --label {label} --seconds {seconds}\n'
+def script_for(task: str, label: str) -> str:
+    return f"#!/bin/sh\nwork '{task}' --for {label}\n"
+
+
+def work_program() -> str:
+    """The `work` that the scripts call. It really holds each task's memory."""
+    return f"""#!/usr/bin/python3
+import sys, time
+held = b"x" * ({TASKS}[sys.argv[1]] << 20)
+time.sleep(2.5)
+"""
 
 
 def invented_jobs(count: int, users: list[str], until: int, seed: int = 0) -> Iterator[Job]:

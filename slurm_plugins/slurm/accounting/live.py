@@ -6,11 +6,11 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 
 from predictor import Job
-from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting.attempt import ENDED_STATES, Attempt, attempt_from
 from slurm_plugins.slurm.accounting.cells import Row, unix_time
 from slurm_plugins.slurm.accounting.steps import step_from
-from slurm_plugins.slurm.commands import run
+from slurm_plugins.slurm.commands import run, split_rows
 
 log = logging.getLogger(__name__)
 
@@ -84,16 +84,6 @@ def sacct_rows(columns: Sequence[str], *selection: str) -> Iterator[Row]:
     form = ["--parsable", "--noheader", "--noconvert", f"--delimiter={delimiter}"]
     output = run("sacct", "--allusers", *form, f"--format={','.join(columns)}", *selection)
     return split_rows(output, delimiter, columns)
-
-
-def split_rows(output: str, delimiter: str, columns: Sequence[str]) -> Iterator[Row]:
-    """Under --parsable the delimiter ends every cell, so only it and a newline end a row."""
-    *cells, rest = output.split(delimiter)
-    if rest.strip() or len(cells) % len(columns):
-        raise SlurmError(f"sacct printed {len(cells)} values for rows of {len(columns)}")
-    for first in range(0, len(cells), len(columns)):
-        cells[first] = cells[first].lstrip("\n")
-        yield dict(zip(columns, cells[first : first + len(columns)], strict=True))
 
 
 def attempts_in(rows: Iterable[Row]) -> list[Attempt]:

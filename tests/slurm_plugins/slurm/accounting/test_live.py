@@ -3,8 +3,9 @@ import pytest
 from predictor import Job
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.slurm.accounting import Attempt, attempts_of
-from slurm_plugins.slurm.accounting.live import attempts_in, of_latest_job, split_rows
+from slurm_plugins.slurm.accounting.live import attempts_in, of_latest_job
 from slurm_plugins.slurm.accounting.scripts import split_scripts
+from slurm_plugins.slurm.commands import split_rows
 
 YEAR_S = 365 * 86_400
 

@@ -1,0 +1,156 @@
+"""`make demo`: the same jobs on stock Slurm and under slurmfit, side by side."""
+
+import json
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from predictor import History
+from slurm_plugins.errors import SfitError
+from slurm_plugins.sandbox.cluster import Sandbox
+from slurm_plugins.sandbox.driving import call, have_ended, sandbox, states, submit, wait_for
+from slurm_plugins.sandbox.files import ROOT
+from slurm_plugins.sandbox.invented_past import TASKS, invented_jobs, script_for, work_program
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+QUEUE_JOBS = 24
+PAST_JOBS = 1200
+SCRIPT = """#!/bin/sh
+#SBATCH --mem=4G
+echo "reading $(cat input-mb) MB"
+python3 -c 'import time; table = b"x" * (int(open("input-mb").read()) << 20); time.sleep(4)'
+echo "finished"
+"""
+
+
+def heading(text: str) -> None:
+    print(f"\n\033[1m{text}\033[0m" if sys.stdout.isatty() else f"\n{text}")
+
+
+def show(cluster: Sandbox, command: str, user: str | None = None) -> None:
+    print(f"  $ {command}")
+    for line in call(cluster, "sh", "-c", command, user=user).splitlines():
+        print(f"    {line}")
+
+
+def finish(cluster: Sandbox, job_ids: list[str]) -> None:
+    wait_for("jobs to end", lambda: have_ended(states(cluster, job_ids)))
+    if set(states(cluster, job_ids)) != {"COMPLETED"}:
+        raise SfitError(f"jobs ended as {', '.join(states(cluster, job_ids))}")
+
+
+def action(cluster: Sandbox, *question: str) -> str:
+    return str(json.loads(call(cluster, "sfit", *question, "--json"))["action"])
+
+
+def learn(ours: Sandbox) -> None:
+    heading("1. A script asks for 4 GB and uses about 100 MB. Its first three runs get 4 GB.")
+    show(ours, "cat job.sh")
+    finish(ours, submit(ours, "job.sh", 3))
+    wait_for("the history", lambda: action(ours, "predict", "job.sh") == "cut")
+    show(ours, "sfit predict job.sh")
+
+
+def race(stock: Sandbox, ours: Sandbox) -> None:
+    heading(f"2. The same {QUEUE_JOBS} x `sbatch job.sh`, on both clusters.")
+    began = time.monotonic()
+    clusters = {"stock Slurm": stock, "with slurmfit": ours}
+    ids = {name: submit(cluster, "job.sh", QUEUE_JOBS) for name, cluster in clusters.items()}
+    most = dict.fromkeys(clusters, 0)
+    took_s: dict[str, float] = {}
+
+    def both_are_done() -> bool:
+        for name, cluster in clusters.items():
+            now = states(cluster, ids[name])
+            most[name] = max(most[name], now.count("RUNNING"))
+            if have_ended(now):
+                took_s.setdefault(name, time.monotonic() - began)
+        return len(took_s) == len(clusters)
+
+    wait_for("both queues", both_are_done)
+    print(f"  {'':15}{'request':>9}{'at once':>10}{'all done':>11}")
+    for name, cluster in clusters.items():
+        finish(cluster, ids[name])
+        request = call(cluster, "squeue", "-h", "-t", "all", "-o", "%m", "-j", ids[name][0])
+        print(f"  {name:15}{request:>9}{most[name]:>10}{took_s[name]:>9.0f} s")
+
+
+def rescue(ours: Sandbox) -> None:
+    heading("3. The input grows, and the job outgrows its cut. It finishes anyway.")
+    show(ours, "echo 700 >input-mb")
+    (job_id,) = submit(ours, "job.sh")
+    after = f"--dependency=afterok:{job_id} --kill-on-invalid-dep=yes --job-name=dependent"
+    (dependent,) = submit(ours, f"{after} --wrap=true")
+    finish(ours, [job_id, dependent])
+    listing = f"sacct -X -j {job_id},{dependent} -o JobID,JobName,State,ReqMem"
+    wait_for("accounting", lambda: call(ours, "sh", "-c", listing).count("COMPLETED") == 2)
+    show(ours, f"grep -v slurmstepd slurm-{job_id}.out")
+    show(ours, listing)
+    show(ours, f"sfit explain {job_id}")
+
+
+def size_a_new_script(ours: Sandbox) -> None:
+    heading(f"4. A script that has never run, sized from {PAST_JOBS:,} invented past jobs.")
+    install_encoder(ours)
+    (ours.folder / "opt/bin/work").write_text(work_program())
+    (ours.folder / "opt/bin/work").chmod(0o755)
+    users = [ours.user, "user3", "user4", "user5"]
+    with History(ours.folder / "slurmfit") as history:
+        history.add(invented_jobs(PAST_JOBS, users, int(time.time()) - 3600))
+    show(ours, "sfit train", ours.admin)
+    (ours.home / "new.sh").write_text(script_for(list(TASKS)[4], "demo"))
+    show(ours, "cat new.sh")
+    (job_id,) = submit(ours, "--hold --mem=8G --job-name=job.sh new.sh")
+    print("  It waits in the queue while the encoder reads it, well away from slurmctld's locks.")
+    wait_for("the model's size", lambda: action(ours, "explain", job_id) == "cut", patience_s=120)
+    call(ours, "scontrol", "release", job_id)
+    finish(ours, [job_id])
+    wait_for("accounting", lambda: "COMPLETED" in call(ours, "sfit", "explain", job_id))
+    show(ours, f"sfit explain {job_id}")
+
+
+def install_encoder(ours: Sandbox) -> None:
+    """From out here, as the sandbox has no network."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    print(f"  Fetching {ENCODER} (90 MB), to run on the CPU.")
+    disable_progress_bars()
+    try:
+        files = ["*.json", "*.txt", "model.safetensors"]
+        snapshot_download(ENCODER, local_dir=ours.folder / "opt/minilm", allow_patterns=files)
+    except OSError as error:
+        print(f"  That failed ({type(error).__name__}), so hashed tokens stand in for it.")
+        return
+    with (ours.folder / "etc/slurmfit.toml").open("a") as config:
+        config.write(f'encoder = "{ROOT}/opt/minilm"\n')
+
+
+def main() -> None:
+    began = time.monotonic()
+    print("Starting two real Slurm clusters, each of two nodes with 16 GB, in a temporary folder.")
+    with (
+        tempfile.TemporaryDirectory(prefix="slurmfit-demo-") as folder,
+        sandbox(Path(folder, "stock"), stock=True) as stock,
+        sandbox(Path(folder, "slurmfit")) as ours,
+    ):
+        for cluster in (stock, ours):
+            call(cluster, "sh", "-c", "cat >job.sh; echo 100 >input-mb", stdin=SCRIPT)
+        learn(ours)
+        race(stock, ours)
+        rescue(ours)
+        size_a_new_script(ours)
+    heading(f"Done in {time.monotonic() - began:.0f} s. Both clusters are gone.")
+    print("For one of your own: .venv/bin/sfit sandbox up DIR")
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        main()
+    except SfitError as problem:
+        sys.exit(f"demo: {problem}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
