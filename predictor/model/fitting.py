@@ -148,5 +148,5 @@ def _log_peaks(examples: Sequence[Example]) -> Floats:
 
 def _error(model: Model, examples: Sequence[Example]) -> float:
     compared = examples[:: 1 + len(examples) // MOST_COMPARED]
-    medians = np.array([model.forecast(example.case).median_mb() for example in compared])
+    medians = np.array([model.forecast(example.case).median_mb for example in compared])
     return float(np.abs(to_log(medians) - _log_peaks(compared)).mean())

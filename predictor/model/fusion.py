@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ FORMAT = 1
 _GRID = np.linspace(0, 1, 13, dtype=np.float32)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Forecast:
     """A mixture of logistic curves over the log2 of a peak."""
 
@@ -34,6 +34,7 @@ class Forecast:
         """The chance that the peak exceeds each size."""
         return self._above(to_log(sizes_mb).astype(np.float32))
 
+    @cached_property
     def median_mb(self) -> float:
         low, high = self.centres.min(), self.centres.max()
         for _ in range(2):  # to about a hundredth of the range, and then by a straight line

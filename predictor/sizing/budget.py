@@ -15,21 +15,22 @@ import numpy as np
 
 from predictor.job import Job
 from predictor.model.fusion import Forecast
+from predictor.model.scale import Floats, to_log
 from predictor.past.run import Run, was_killed
 
 # With the account in balance, the price of a kill is this over the budget, times the waste of a
-# mean job: at 0.5%, a kill must buy as much as three jobs waste.
-PRICE_SCALE = 0.015
+# mean job: at 0.5%, a kill must buy as much as four jobs waste.
+PRICE_SCALE = 0.02
 # Each time the overdraft grows by this many kills, the price grows by e...
 KILLS_PER_STEP = 3
 # ...plus this share of what the budget allows over the horizon, as a busy site's count is noisier.
 SHARE_PER_STEP = 0.25
-# Steps below balance and above it. A quiet month buys little, and a bad day is paid off in time.
-LEAST_STEPS, MOST_STEPS = -1.4, 12
+# Steps below balance and above it. A quiet month buys only so much, and a bad day is paid off.
+LEAST_STEPS, MOST_STEPS = -3.5, 12
 # The jobs that the mean waste follows, and that a burst is measured against.
 LEAST_HORIZON, HORIZON = 200, 5000
 # A burst as large as the horizon's whole allowance of kills multiplies the price by 1 + this.
-BURST_WEIGHT = 1
+BURST_WEIGHT = 2
 # Of a new family, only an allowance of jobs is cut at once, and this many more for each that ends.
 CUTS_PER_RUN = 3
 # Further siblings are in the queue, and are sized again when the first are killed.
@@ -41,7 +42,10 @@ LONG_S = 86_400
 # No job is given a greater chance of a kill than this many times the budget, whatever it saves.
 MOST_RISK_IN_BUDGETS = 20
 # A cut of less than this is not worth any risk.
-LEAST_CUT = 0.1
+LEAST_CUT = 0.25
+# The chance that a job is unlike all that its forecast rests on, as when a tested pipeline first
+# meets real data. Its peak may then be anywhere from the forecast up to its request.
+SURPRISE = 0.03
 
 # Sizes to try, from the least cut (0) down to the floor (1). They are closest near the request.
 _DEPTHS = np.linspace(0, 1, 40) ** 1.5
@@ -81,7 +85,7 @@ class Budget:
         if floor_mb > most_mb:
             return None
         sizes = np.maximum(np.floor(most_mb * (floor_mb / most_mb) ** _DEPTHS), floor_mb)
-        risks = forecast.risk(sizes)
+        risks = _risks(forecast, sizes, request_mb)
         seconds = min(forecast.seconds, job.time_limit_s or math.inf)
         rerun = (RERUN_COST + min(seconds / LONG_S, 1)) * request_mb
         costs = sizes + risks * (rerun + self._price(siblings) / seconds / (job.nodes or 1))
@@ -99,3 +103,10 @@ class Budget:
 
     def _step(self) -> float:
         return KILLS_PER_STEP + SHARE_PER_STEP * self._allowance()
+
+
+def _risks(forecast: Forecast, sizes_mb: Floats, request_mb: float) -> Floats:
+    top = to_log(request_mb)
+    if_surprised = ((top - to_log(sizes_mb)) / max(top - to_log(forecast.median_mb), 1)).clip(0, 1)
+    risks: Floats = (1 - SURPRISE) * forecast.risk(sizes_mb) + SURPRISE * if_surprised
+    return risks

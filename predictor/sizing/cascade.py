@@ -91,7 +91,7 @@ class Cascade:
         """The answer where `by_history` has none."""
         assert self.model
         asked, forecast = case.evidence.asked, self.model.forecast(case)
-        expected_mb = forecast.median_mb()
+        expected_mb = forecast.median_mb
         guess = f"{_basis(case.evidence)} suggest a peak near {expected_mb:.0f} MB"
         if not self._budget.has_room(siblings, case.evidence.counts.family):
             why = f"{guess}, but too few like it have finished to cut so many at once"

@@ -49,7 +49,7 @@ def test_tuning_learns_which_voter_to_believe():
     random = np.random.default_rng(0)
     layers = tune(untrained(FEATURES, random), lessons(500, random), Schedule(200, 0.02), random)
     forecast = Fusion.of([layers]).forecast(ballot_of([1000, 9000, 5000], random))
-    assert forecast.median_mb() == pytest.approx(1000, rel=0.05)
+    assert forecast.median_mb == pytest.approx(1000, rel=0.05)
     assert forecast.seconds == pytest.approx(100, rel=0.2)
     assert forecast.risk(np.array([700, 1500])) == pytest.approx([1, 0], abs=0.02)
 
