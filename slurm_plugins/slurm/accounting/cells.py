@@ -12,6 +12,8 @@ ReadTime = Callable[[str], int | None]
 BYTES_PER_MB = 2**20
 # Enough for a petabyte in bytes. Longer numbers are Slurm's "no value", or damage.
 MOST_DIGITS = 16
+# How 2**64 MB starts: the request of a job that was cancelled before Slurm gave it its default.
+NO_VALUE = "184467440737095516"
 UNKNOWN = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "partition_limit"})
 # A site has few distinct requests, and a step shows its peak twice.
 _remembered = lru_cache(maxsize=4096)
@@ -48,7 +50,10 @@ def used_mb(text: str) -> float | None:
 @_remembered
 def limit_mb(text: str) -> float | None:
     """Requested memory, MiB if bare. Zero means the whole node, whose size we do not know."""
-    return (_quantity(text, BYTES_PER_MB, "a size") or 0) / BYTES_PER_MB or None
+    if text.startswith(NO_VALUE):
+        return None
+    size_mb = (_quantity(text, BYTES_PER_MB, "a size") or 0) / BYTES_PER_MB
+    return size_mb if 0 < size_mb < 2**63 else None
 
 
 @_remembered

@@ -1,6 +1,7 @@
 import pytest
 
 from slurm_plugins.slurm.accounting import parse_submit_line
+from slurm_plugins.slurm.accounting.cells import limit_mb
 from slurm_plugins.slurm.accounting.live import attempts_in
 
 T0 = 1_700_000_000
@@ -139,3 +140,8 @@ def test_an_attempt_settles_once_its_steps_have_arrived_and_ended():
 )
 def test_arguments_are_what_follows_the_script(line, arguments):
     assert parse_submit_line(line).arguments == arguments
+
+
+@pytest.mark.parametrize("text", ["18446744073709551616.00m", "17179869184P"])
+def test_slurms_no_value_is_an_unknown_request(text):
+    assert limit_mb(text) is None
