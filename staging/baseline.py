@@ -1,0 +1,70 @@
+"""What a staged directory and its shared original last agreed on, path by path.
+
+It is kept as JSON Lines, and later lines win. A line that is lost costs a comparison, or a file
+kept in two versions, but never data.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from staging.listing import Entry
+
+Stamp = tuple[int, int, int]
+
+
+class Record(NamedTuple):
+    local: Entry
+    digest: str
+    shared: Stamp | None = None
+    """While the shared file has this stamp, its digest need not be taken."""
+    is_new: bool = False
+    """The job made it, and we saved it while the job ran."""
+
+
+class Baseline:
+    def __init__(self, path: Path, records: dict[str, Record]) -> None:
+        self.records = records
+        self._path = path
+
+    @classmethod
+    def create(cls, path: Path, records: Mapping[str, Record]) -> "Baseline":
+        with path.open("x") as file:
+            file.writelines(map(_line, records, records.values()))
+            file.flush()
+            os.fsync(file.fileno())
+        return cls(path, dict(records))
+
+    @classmethod
+    def load(cls, path: Path) -> "Baseline":
+        records: dict[str, Record] = {}
+        with suppress(FileNotFoundError), path.open(errors="replace") as file:
+            for line in file:
+                with suppress(ValueError, TypeError, KeyError):  # cut short by a kill
+                    name, record = json.loads(line)
+                    if record:
+                        local, digest, shared, is_new = record
+                        stamp = tuple(shared) if shared else None
+                        records[name] = Record(Entry(*local), digest, stamp, is_new)
+                    else:
+                        del records[name]
+        return cls(path, records)
+
+    def set(self, path: str, record: Record | None) -> None:
+        if record:
+            self.records[path] = record
+        else:
+            self.records.pop(path, None)
+        with suppress(OSError):  # a full tier must not stop the flush that empties it
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, _line(path, record).encode())
+            finally:
+                os.close(descriptor)
+
+
+def _line(path: str, record: Record | None) -> str:
+    return "\n" + json.dumps([path, record])

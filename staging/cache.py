@@ -1,0 +1,142 @@
+"""Inputs that stay on the node for the same user's next job. No other user can reach them."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from staging import linux
+from staging.contents import Mover
+from staging.copier import Holes
+from staging.descriptors import DIRECTORY, locked, opened, try_lock
+from staging.journal import TRASH, Journal
+from staging.listing import Listing, scan
+from staging.tiers import Speed, Tier
+
+# The share of a tier that idle inputs may fill. RAM that no job holds is RAM that Slurm hands out.
+IDLE_SHARE, IDLE_SHARE_OF_RAM = 0.5, 0.1
+
+
+class Idle(NamedTuple):
+    last_used: float
+    size: int
+    key: str
+
+
+def key_for(source: Path, listing: Listing, holes: Holes) -> str:
+    """It changes with any file or permission, with the user's groups, and at a reboot.
+
+    A directory's own stamp is left out: it changes whenever another job puts its log there.
+    """
+    digest = hashlib.sha256(ascii((linux.boot_id(), sorted(os.getgroups()), holes)).encode())
+    for path, entry in listing.items():
+        digest.update(ascii((path, entry.mode, entry.is_directory or entry.stamp)).encode())
+    return f"{_family(source)}-{digest.hexdigest()[:32]}"
+
+
+def idle_allowance(tier: Tier) -> int:
+    return int(tier.capacity * (IDLE_SHARE_OF_RAM if tier.speed is Speed.RAM else IDLE_SHARE))
+
+
+class Cache:
+    """An entry is in use while any journal links to it."""
+
+    def __init__(self, tier: Tier) -> None:
+        self._tier = tier
+
+    @contextmanager
+    def turn_to_copy(self, source: Path, mover: Mover) -> Iterator[None]:
+        """Array tasks that start together wait here for the first one's copy."""
+        with opened(self._tier.cache / f"turn{_family(source)[:3]}", os.O_CREAT) as turn:
+            while not try_lock(turn, 0.1):
+                mover.check()
+            yield
+
+    def has(self, key: str) -> bool:
+        return (self._tier.cache / key).exists()
+
+    def lend(self, key: str, journal: Journal, listing: Listing, holes: Holes) -> bool:
+        """False if it is gone, or if something such as a clean-up of /tmp has changed it."""
+        entry = self._tier.cache / key
+        with locked(self._tier.cache):
+            if not entry.exists():
+                return False
+            journal.data.symlink_to(entry / "data")
+            os.utime(entry)
+        with suppress(OSError), opened(journal.data, DIRECTORY) as local:
+            if _outline(scan(local, 1, lambda path: path not in holes)) == _outline(listing):
+                return True
+        journal.data.unlink()
+        self.evict(key)
+        return False
+
+    def keep(self, key: str, journal: Journal, size: int) -> None:
+        """Takes the journal's copy, and leaves it a link."""
+        entry, draft = self._tier.cache / key, journal.folder / "entry"
+        draft.mkdir()
+        (draft / "size").write_text(str(size))
+        mode = journal.data.stat().st_mode
+        journal.data.chmod(0o700)  # moving a directory writes to it
+        journal.data.rename(draft / "data")
+        (draft / "data").chmod(mode)
+        with locked(self._tier.cache):
+            if entry.exists():  # damaged, and still in use
+                entry = draft
+            else:
+                draft.rename(entry)
+            journal.data.symlink_to(entry / "data")
+
+    def idle(self) -> list[Idle]:
+        """Least recently used first."""
+        return sorted(self._idle()) if self._tier.is_ours() else []
+
+    def evict(self, key: str) -> None:
+        trash = Journal.create(self._tier, TRASH, 0)
+        with locked(self._tier.cache), suppress(FileNotFoundError):
+            if key not in self._in_use():
+                (self._tier.cache / key).rename(trash.data)
+        trash.discard()
+
+    def drop_older_copies(self, key: str) -> None:
+        for idle in self.idle():
+            if idle.key.partition("-")[0] == key.partition("-")[0]:
+                self.evict(idle.key)
+
+    def free(self, size: int) -> None:
+        for idle in self.idle():
+            if size > 0:
+                self.evict(idle.key)
+                size -= idle.size
+
+    def trim(self) -> None:
+        self.free(sum(idle.size for idle in self.idle()) - idle_allowance(self._tier))
+
+    def _idle(self) -> Iterator[Idle]:
+        in_use = self._in_use()
+        for entry in self._tier.cache.glob("*-*/"):
+            with suppress(FileNotFoundError):
+                if entry.name not in in_use:
+                    yield Idle(entry.stat().st_mtime, _size(entry), entry.name)
+
+    def _in_use(self) -> set[str]:
+        keys = set()
+        for journal in Journal.all_on(self._tier):
+            with suppress(OSError):
+                keys.add(journal.data.readlink().parent.name)
+        return keys
+
+
+def _size(entry: Path) -> int:
+    with suppress(OSError, ValueError):
+        return int((entry / "size").read_text())
+    return 0
+
+
+def _family(source: Path) -> str:
+    return hashlib.sha256(bytes(source)).hexdigest()[:16]
+
+
+def _outline(listing: Listing) -> dict[str, object]:
+    return {path: not e.is_file or (e.size, e.mtime_ns) for path, e in listing.items()}

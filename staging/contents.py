@@ -1,0 +1,130 @@
+"""Moves one file's bytes, and takes their digest on the way."""
+
+import errno
+import hashlib
+import os
+import stat
+import threading
+from contextlib import suppress
+
+from staging.descriptors import FILE, opened
+from staging.errors import StagingError
+from staging.listing import Entry, look_at
+from staging.parallel import in_parallel
+
+BLOCK_BYTES = 1 << 20
+# A large file is moved in spans by a few threads, so that reading, hashing and writing overlap.
+SPAN_BYTES = 16 * BLOCK_BYTES
+THREADS_A_FILE, LARGE_FILES_AT_ONCE = 3, 4
+HOLE_BYTES = 1 << 16
+_ZEROS = bytes(BLOCK_BYTES)
+
+
+class Mover:
+    def __init__(self, *, spares_page_cache: bool = False) -> None:
+        """Slurm counts page cache in a job's peak from 23.11, so ours can be given back at once."""
+        self.cancelled = threading.Event()
+        self._spares_page_cache = spares_page_cache
+        self._large_files = threading.Semaphore(LARGE_FILES_AT_ONCE)
+
+    def copy(self, source: int, entry: Entry, target: int | None, *, hashed: bool = True) -> str:
+        """Returns the digest, which is the same wherever the file's holes are.
+
+        It is a sum over the blocks that are not all zeros, so they may come in any order.
+        """
+        self.check()
+        if entry.size <= SPAN_BYTES:
+            total = self._span(source, entry, target, 0, hashed)
+        else:
+            with self._large_files:
+                sums = in_parallel(
+                    lambda start: self._large_span(source, entry, target, start, hashed),
+                    range(0, entry.size, SPAN_BYTES),
+                    THREADS_A_FILE,
+                )
+            total = sum(sums)
+        if target is not None and entry.stored < entry.size:
+            os.ftruncate(target, entry.size)
+        return f"{entry.size}:{total % 2**128:x}"
+
+    def digest(self, top: int, path: str, entry: Entry) -> str:
+        if stat.S_ISLNK(entry.mode):
+            return f"link:{os.readlink(path, dir_fd=top)}"
+        if not entry.is_file:
+            return f"type:{stat.S_IFMT(entry.mode):o}"
+        with opened(path, FILE, top) as source:
+            return self.copy(source, look_at(source), None)
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise StagingError("it was no longer wanted")
+
+    def _large_span(
+        self, source: int, entry: Entry, target: int | None, start: int, hashed: bool
+    ) -> int:
+        total = self._span(source, entry, target, start, hashed)
+        if self._spares_page_cache:
+            os.posix_fadvise(source, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
+            if target is not None:
+                os.fdatasync(target)
+                os.posix_fadvise(target, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
+        return total
+
+    def _span(self, source: int, entry: Entry, target: int | None, start: int, hashed: bool) -> int:
+        end, is_sparse, total = min(start + SPAN_BYTES, entry.size), entry.stored < entry.size, 0
+        if is_sparse and entry.size > BLOCK_BYTES:
+            start = _next_block_with_data(source, start, end)
+        for offset in range(start, end, BLOCK_BYTES):
+            self.check()
+            block = _read(source, offset, min(BLOCK_BYTES, end - offset))
+            if target is not None:
+                (_write_around_zeros if is_sparse else _write)(target, offset, block)
+            if hashed and not _ZEROS.startswith(block):
+                digest = hashlib.sha256(offset.to_bytes(8))
+                digest.update(block)
+                total += int.from_bytes(digest.digest())
+        return total
+
+
+def set_attributes(target: int, entry: Entry, has: Entry) -> None:
+    """Group, mode and time, as far as we may. Each call that is spared is a round trip."""
+    with suppress(OSError):
+        if entry.gid not in (has.gid, os.getegid()):
+            os.fchown(target, -1, entry.gid)
+    try:
+        if entry.mode != has.mode or entry.mode & (
+            stat.S_ISUID | stat.S_ISGID
+        ):  # writes clear them
+            os.fchmod(target, stat.S_IMODE(entry.mode))
+        os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns))
+    except OSError as error:  # NFS reports a failed write at the next call that waits for it
+        if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+def _next_block_with_data(source: int, start: int, end: int) -> int:
+    try:
+        return os.lseek(source, start, os.SEEK_DATA) // BLOCK_BYTES * BLOCK_BYTES
+    except OSError as error:
+        return end if error.errno == errno.ENXIO else start
+
+
+def _read(source: int, offset: int, length: int) -> bytes:
+    block = os.pread(source, length, offset)
+    while len(block) < length:
+        if not (more := os.pread(source, length - len(block), offset + len(block))):
+            raise OSError(errno.EAGAIN, "a file shrank while it was being read")
+        block += more
+    return block
+
+
+def _write(target: int, offset: int, block: bytes) -> None:
+    written = 0
+    while written < len(block):
+        written += os.pwrite(target, block[written:], offset + written)
+
+
+def _write_around_zeros(target: int, offset: int, block: bytes) -> None:
+    for start in range(0, len(block), HOLE_BYTES):
+        if not _ZEROS.startswith(piece := block[start : start + HOLE_BYTES]):
+            _write(target, offset + start, piece)

@@ -1,0 +1,116 @@
+"""Copies a shared directory to a local one."""
+
+import os
+import stat
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from staging.contents import Mover, set_attributes
+from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, path_to
+from staging.errors import StagingError
+from staging.listing import (
+    TOP,
+    Entry,
+    Listing,
+    interleaved,
+    linked_together,
+    look_at,
+    parent_of,
+    with_ancestors,
+)
+from staging.parallel import in_parallel
+
+DEFAULT_ACL = "system.posix_acl_default"
+# Lustre keeps whole seconds. Others use the kernel's clock, which ticks every few milliseconds.
+COARSE_TICK_S, FINE_TICK_S = 2, 0.02
+
+Holes = Mapping[str, bool]
+"""Paths where something else will be mounted, and whether each is a directory."""
+Copied = dict[str, tuple[Entry, str]]
+"""Each path as it was when it was read, and its digest."""
+
+
+def copy_tree(
+    shared: int, local: int, listing: Listing, holes: Holes, mover: Mover, *, writable: bool
+) -> Copied:
+    """Only a copy that the job may change needs digests, and the ACLs that its files inherit."""
+    _wait_for_the_clock(listing)
+    directories = [path for path, entry in listing.items() if entry.is_directory]
+    for path in directories[1:]:
+        os.mkdir(path, 0o700, dir_fd=local)
+    _make_mount_points(local, holes)
+    groups = linked_together(listing)
+    firsts = interleaved(
+        path
+        for path, entry in listing.items()
+        if not entry.is_directory and groups.get(path, [path])[0] == path
+    )
+    results = in_parallel(
+        lambda path: _copy(shared, local, path, listing[path], mover, writable), firsts
+    )
+    copied = {path: result for path, result in zip(firsts, results, strict=True) if result}
+    for path, (first, *_) in groups.items():
+        if path != first and first in copied:
+            os.link(first, path, src_dir_fd=local, dst_dir_fd=local, follow_symlinks=False)
+            copied[path] = copied[first]
+    if writable:
+        in_parallel(lambda path: _copy_default_acl(shared, local, path), directories)
+    for path in reversed(directories):
+        with opened(path, DIRECTORY, local) as directory:
+            set_attributes(directory, listing[path], look_at(directory))
+        copied[path] = listing[path], ""
+    return copied
+
+
+def _wait_for_the_clock(listing: Listing) -> None:
+    """A file that is written again within one tick of its file system's clock keeps its stamp."""
+    newest_ns = max(entry.ctime_ns for entry in listing.values())
+    tick_s = FINE_TICK_S if newest_ns % 10**9 else COARSE_TICK_S
+    time.sleep(min(max(newest_ns / 10**9 + tick_s - time.time(), 0), tick_s))
+
+
+def _make_mount_points(local: int, holes: Holes) -> None:
+    for path in sorted(with_ancestors(map(parent_of, holes)) - {TOP}):
+        with suppress(FileExistsError):
+            os.mkdir(path, dir_fd=local)
+    for path, is_directory in holes.items():
+        if is_directory:
+            os.mkdir(path, dir_fd=local)
+        else:
+            os.close(os.open(path, NEW_FILE, 0o600, dir_fd=local))
+
+
+def _copy(
+    shared: int, local: int, path: str, entry: Entry, mover: Mover, hashed: bool
+) -> tuple[Entry, str] | None:
+    """None if it has been deleted since it was listed."""
+    try:
+        if not entry.is_file:
+            copy_special(shared, path, entry, local, path)
+            return entry, mover.digest(local, path, entry)
+        with opened(path, FILE, shared) as source, opened(path, NEW_FILE, local) as target:
+            entry = look_at(source)
+            digest = mover.copy(source, entry, target, hashed=hashed)
+            set_attributes(target, entry, entry._replace(mode=0, gid=os.getegid()))
+        return entry, digest
+    except FileNotFoundError:
+        return None
+
+
+def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name: str) -> None:
+    if stat.S_ISLNK(entry.mode):
+        os.symlink(os.readlink(path, dir_fd=source_top), name, dir_fd=target_top)
+    elif stat.S_ISFIFO(entry.mode):
+        os.mkfifo(name, dir_fd=target_top)
+        os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=target_top)
+    else:
+        raise StagingError(f"{path} is a socket or a device, which cannot be copied")
+    with suppress(OSError):
+        os.utime(name, ns=(entry.mtime_ns,) * 2, dir_fd=target_top, follow_symlinks=False)
+
+
+def _copy_default_acl(shared: int, local: int, path: str) -> None:
+    with suppress(OSError):
+        acl = os.getxattr(f"{path_to(shared)}/{path}", DEFAULT_ACL)
+        os.setxattr(f"{path_to(local)}/{path}", DEFAULT_ACL, acl)

@@ -1,0 +1,165 @@
+"""One staged directory's folder on its tier, from which a flush can be completed after a crash.
+
+    header.json   written once, when the copy is whole. Without it, no job has seen the copy.
+    baseline      see baseline.py
+    data          the copy; for an input, a link to the cache's
+    ended, ...    marks. They are empty files, so a full tier can still take them.
+
+Whoever works on the folder holds a lock on it, which also keeps systemd-tmpfiles out.
+"""
+
+import json
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+
+from staging import linux
+from staging.descriptors import DIRECTORY, locked, try_lock
+from staging.errors import StagingError
+from staging.listing import remove_tree
+from staging.plan import Role, Rules
+from staging.tiers import Tier
+
+FORMAT = 1
+RUN_VARIABLE = "SFIT_STAGE_RUN"
+TRASH = "trash"
+
+
+class Mark(StrEnum):
+    ENDED = "ended"
+    """The job's processes are gone, so a file that is missing is one that they deleted."""
+    DURABLE = "durable"
+    """The copy has reached the disk since then, so a power cut has not damaged it."""
+    FILLED = "filled"
+    """The tier was seen full, so the job's writes may have failed."""
+    RELEASED = "released"
+    """Its keeper has let go of it."""
+    SUPERSEDED = "superseded"
+    """The job has been run again, so these files are only to be set aside."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    role: Role
+    shared: str
+    inode: int
+    holes: tuple[str, ...] = ()
+    rules: Rules = field(default_factory=Rules)
+    kept: bool = False
+    """It is in use even when no process is using it, as between two steps of a job."""
+    boot: str = field(default_factory=linux.boot_id)
+    started: float = field(default_factory=time.time)
+
+
+class Journal:
+    def __init__(self, tier: Tier, name: str) -> None:
+        self.tier, self.name = tier, name
+        self.run = name.rpartition("+")[0]
+        self.folder = tier.runs / name
+        self.data, self.baseline = self.folder / "data", self.folder / "baseline"
+        self._lock: int | None = None
+
+    @classmethod
+    def create(cls, tier: Tier, run: str, number: int) -> "Journal":
+        """Locked. The random part keeps it from the leftovers of a job whose id was the same."""
+        journal = cls(tier, f"{run}+{number}-{os.urandom(3).hex()}")
+        with locked(tier.runs):
+            journal.folder.mkdir(0o700)
+            journal._take()
+        return journal
+
+    @classmethod
+    def all_on(cls, tier: Tier) -> Iterator["Journal"]:
+        if tier.is_ours() and tier.runs.exists():
+            yield from (cls(tier, name) for name in sorted(os.listdir(tier.runs)))
+
+    def lock(self) -> bool:
+        with locked(self.tier.runs), suppress(FileNotFoundError):
+            return self._take()
+        return False
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def begin(self, header: Header) -> None:
+        draft = self.folder / "header.new"
+        with draft.open("w") as file:
+            json.dump({"format": FORMAT, **asdict(header)}, file)
+            file.flush()
+            if header.role is Role.OUT:
+                os.fsync(file.fileno())
+        draft.rename(self.folder / "header.json")
+        self.header = header
+
+    @cached_property
+    def header(self) -> Header | None:
+        path = self.folder / "header.json"
+        try:
+            saved = json.loads(path.read_bytes())
+            if (found := saved.pop("format")) > FORMAT:
+                raise StagingError(f"{path}: format {found} needs a newer slurmfit")
+            rules = Rules(**{kind: tuple(listed) for kind, listed in saved["rules"].items()})
+            typed = {"role": Role(saved["role"]), "holes": tuple(saved["holes"]), "rules": rules}
+            return Header(**saved | typed)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise StagingError(f"{path} is damaged; any files are in {self.data}") from None
+
+    def is_whole(self) -> bool:
+        """False if something, such as a site's clean-up, has been deleting from the folder."""
+        return (self.folder / "header.json").exists() and self.baseline.exists()
+
+    def mark(self, mark: Mark) -> None:
+        with suppress(OSError):
+            (self.folder / mark).touch()
+
+    def has(self, mark: Mark) -> bool:
+        return (self.folder / mark).exists()
+
+    def make_durable(self) -> None:
+        with suppress(OSError):
+            descriptor = os.open(self.folder, DIRECTORY)
+            try:
+                linux.sync_file_system(descriptor)
+                self.mark(Mark.DURABLE)
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def is_in_use(self, besides: Collection[int] = ()) -> bool:
+        """Whether a process of the job still sees the copy, or has been told where it is."""
+        signs = {"mountinfo": f"/runs/{self.name}/", "environ": f"{RUN_VARIABLE}={self.run}\0"}
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if int(process.name) in (os.getpid(), *besides):
+                    continue
+                if process.stat().st_uid == os.geteuid() and any(
+                    os.fsencode(sign) in (process / file).read_bytes()
+                    for file, sign in signs.items()
+                ):
+                    return True
+        return False
+
+    def discard(self) -> None:
+        """Renamed first: half a copy must never be taken for a job's deletions."""
+        doomed = self.folder.with_name(f"{TRASH}+{os.urandom(8).hex()}")
+        with suppress(OSError):
+            self.folder.rename(doomed)
+            remove_tree(doomed)
+        self.unlock()
+
+    def _take(self) -> bool:
+        descriptor = os.open(self.folder, DIRECTORY)
+        if try_lock(descriptor):
+            self._lock = descriptor
+        else:
+            os.close(descriptor)
+        return self._lock is not None

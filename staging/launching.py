@@ -1,0 +1,147 @@
+"""Runs a command on staged directories, with no scheduler and no root."""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from staging import linux, view
+from staging.outcome import Outcome
+from staging.plan import Plan
+from staging.stage import Stage
+from staging.supervisor import UNSAVED_STATUS, Supervisor
+from staging.view import Mount, Mounter
+
+# How long processes that the command left behind may go on writing.
+STRAGGLER_PATIENCE_S = 10
+NO_NAMESPACE = (
+    "mount namespaces are not allowed here, so paths stay shared; "
+    "the local copies are at $SFIT_IN, $SFIT_OUT and $SFIT_SCRATCH"
+)
+
+
+class Ran(NamedTuple):
+    status: int
+    outcomes: list[Outcome]
+
+
+def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> Ran:
+    """It forks, takes over signals and reaps children, so it needs a process of its own."""
+    supervisor, mounter = _fork_job(command)
+    stage = Stage(plan, f"run-{os.getpid()}-{os.urandom(2).hex()}", say)
+    try:
+        stage.prepare(mounter)
+    except BaseException:
+        stage.discard()
+        raise
+    if not mounter and any(outcome.tier for outcome in stage.outcomes):
+        say(NO_NAMESPACE)
+    supervisor.start(stage.variables())
+    with stage.working():
+        status = supervisor.wait()
+        if stopped := supervisor.stop_stragglers(STRAGGLER_PATIENCE_S):
+            say(f"stopped {stopped} processes that outlived the command, so as to save its files")
+    if mounter:
+        mounter.close()
+    try:
+        supervisor.allow_interrupt()
+        is_sound = stage.finish()
+    except KeyboardInterrupt:
+        for line in stage.whereabouts():
+            say(line)
+        is_sound = False
+    status = status if status >= 0 else 128 - status
+    return Ran(status if is_sound else UNSAVED_STATUS, stage.outcomes)
+
+
+def _fork_job(command: Sequence[str]) -> tuple[Supervisor, Mounter | None]:
+    ways = (way for way in (_unshare_mounts, _unshare_as_self) if _works(way))
+    unshare = next(ways, None)
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    waiting, gate = os.pipe()
+    if not (job := os.fork()):
+        try:
+            ours.close()
+            os.close(gate)
+            if unshare:
+                unshare()
+                _fork_mounter(theirs)
+            theirs.close()
+            _become(command, waiting)
+        finally:
+            os._exit(1)
+    theirs.close()
+    os.close(waiting)
+    return Supervisor(job, gate), Mounter(ours) if unshare else None
+
+
+def _works(unshare: Callable[[], None]) -> bool:
+    """Tried in a child: Ubuntu grants a user namespace, and then lets nothing be done in it."""
+    if not (child := os.fork()):
+        status = 1
+        try:
+            unshare()
+            status = 0
+        finally:
+            os._exit(status)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def _unshare_mounts() -> None:
+    linux.unshare(linux.CLONE_NEWNS)
+    linux.mount("", "/", linux.MS_REC | linux.MS_SLAVE)
+
+
+def _unshare_as_self() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    linux.unshare(linux.CLONE_NEWUSER)
+    maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
+    for name, text in maps.items():
+        Path("/proc/self", name).write_text(text)
+    _unshare_mounts()
+
+
+def _fork_mounter(link: socket.socket) -> None:
+    """As a grandchild, so that the command has no child that it did not make."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        if not os.fork():
+            os.setsid()
+            os.closerange(0, link.fileno())
+            view.serve(link, {"mount": lambda mounts: view.mount_all([Mount(*m) for m in mounts])})
+    finally:
+        os._exit(0)
+
+
+def _become(command: Sequence[str], waiting: int) -> NoReturn:
+    with open(waiting, "rb") as gate:
+        message = gate.read()
+    if not message.endswith(b"\0\0"):
+        os._exit(1)
+    os.environb.update(line.split(b"=", 1) for line in message.split(b"\0") if line)  # type: ignore[misc]
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        _enter_working_directory_again()
+        os.execvp(command[0], list(command))
+    except OSError as error:
+        print(f"sfit: {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _enter_working_directory_again() -> None:
+    """It was entered before the mounts, so it is still the shared one."""
+    try:
+        path = os.getcwd()
+        os.chdir(path)
+    except FileNotFoundError as error:  # it lies in a scratch directory, which starts empty
+        if error.filename:
+            os.makedirs(path)
+            os.chdir(path)
+    except PermissionError:  # then it is not staged either
+        pass

@@ -1,0 +1,112 @@
+"""System calls that Python 3.11 does not offer."""
+
+import ctypes
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
+MS_REMOUNT, MS_BIND, MS_MOVE, MS_REC, MS_SLAVE = 0x20, 0x1000, 0x2000, 0x4000, 0x80000
+PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
+AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_STATX_FORCE_SYNC = 0x100, 0x1000, 0x2000
+
+_MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS = 2, 1, 0x7FF
+_CAPABILITY_VERSION, _CAP_SYS_ADMIN = 0x20080522, 21
+_Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _check(result: int, path: str | None = None) -> None:
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags))
+
+
+def mount(source: str, target: str, flags: int) -> None:
+    paths = os.fsencode(source), os.fsencode(target)
+    _check(_libc.mount(*paths, None, ctypes.c_ulong(flags), None))
+
+
+def detach(target: str) -> None:
+    _check(_libc.umount2(os.fsencode(target), _MNT_DETACH))
+
+
+def prctl(option: int, value: int) -> None:
+    _check(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+@contextmanager
+def mounting_as(uid: int, gid: int) -> Iterator[None]:
+    """Meanwhile we may mount, and in all else have that user's rights alone."""
+    header, capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
+    _check(_libc.capget(header, capabilities))
+    fewer = (ctypes.c_uint32 * 6)(*capabilities)
+    fewer[0], fewer[3] = fewer[0] & 1 << _CAP_SYS_ADMIN, 0  # the two halves of the effective set
+    try:
+        _use_files_as(uid, gid)
+        _check(_libc.capset(header, fewer))
+        yield
+    finally:
+        _use_files_as(os.geteuid(), os.getegid())
+        _check(_libc.capset(header, capabilities))
+
+
+def _use_files_as(uid: int, gid: int) -> None:
+    _libc.setfsgid(gid)
+    _libc.setfsuid(uid)
+    if (_libc.setfsuid(-1), _libc.setfsgid(-1)) != (uid, gid):  # they report no errors
+        raise PermissionError(errno.EPERM, f"cannot take the rights of uid {uid}")
+
+
+def statx(directory: int, path: str, flags: int) -> bytes:
+    answer = _Answer()
+    _check(_libc.statx(directory, os.fsencode(path), flags, _STATX_BASIC_STATS, answer), path)
+    return answer.raw
+
+
+def file_system_magic(descriptor: int) -> int:
+    answer = _Answer()
+    _check(_libc.fstatfs(descriptor, answer))
+    return ctypes.c_long.from_buffer(answer).value & 0xFFFFFFFF
+
+
+def sync_file_system(descriptor: int) -> None:
+    _check(_libc.syncfs(descriptor))
+
+
+def rename_if_free(directory: int, old: str, new: str) -> bool:
+    """Renames, unless `new` exists. NFS and Lustre lack the flag for that, but a link does it."""
+    try:
+        names = directory, os.fsencode(old), directory, os.fsencode(new)
+        try:
+            _check(_libc.renameat2(*names, _RENAME_NOREPLACE), new)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+                raise
+            _link_and_unlink(directory, old, new)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _link_and_unlink(directory: int, old: str, new: str) -> None:
+    try:
+        os.link(old, new, src_dir_fd=directory, dst_dir_fd=directory, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV):
+            raise
+        os.close(os.open(new, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory))  # no links either
+        os.rename(old, new, src_dir_fd=directory, dst_dir_fd=directory)
+    else:
+        os.unlink(old, dir_fd=directory)
+
+
+@cache
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()

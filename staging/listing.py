@@ -1,0 +1,161 @@
+"""What a directory tree holds. Paths are relative to its top, which is `.`."""
+
+import os
+import stat
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from staging import linux
+from staging.descriptors import DIRECTORY, opened
+from staging.parallel import THREADS, in_parallel
+
+TOP = "."
+PAGE_BYTES = 4096
+MOST_COMPRESSED = 16
+# nlink, uid, gid, mode, inode, size, blocks, ctime, mtime and device, from a `struct statx`.
+_STATX = struct.Struct("=16xIIIH2xQQQ40xqI4xqI4x8xQ")
+_UID = os.geteuid()
+
+
+class Entry(NamedTuple):
+    mode: int
+    gid: int
+    size: int
+    stored: int
+    """The bytes that it takes up, which are fewer than `size` if it has holes."""
+    mtime_ns: int
+    ctime_ns: int
+    device: int
+    inode: int
+    links: int
+
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def stamp(self) -> tuple[int, int, int]:
+        """Any write changes it, but so does a new link or a chmod."""
+        return self.size, self.mtime_ns, self.ctime_ns
+
+
+Listing = dict[str, Entry]
+"""Every directory comes before what it holds."""
+
+
+def look(top: int, path: str) -> Entry | None:
+    """Asks the server. What NFS remembers of a file may be a minute old."""
+    try:
+        return _entry(linux.statx(top, path, linux.AT_SYMLINK_NOFOLLOW | linux.AT_STATX_FORCE_SYNC))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def look_at(descriptor: int) -> Entry:
+    return _entry(linux.statx(descriptor, "", linux.AT_EMPTY_PATH))
+
+
+def _entry(raw: bytes) -> Entry:
+    links, uid, gid, mode, inode, size, blocks, cs, cns, ms, mns, device = _STATX.unpack_from(raw)
+    if uid != _UID and not stat.S_ISDIR(mode):  # our copy would run as us
+        mode &= ~(stat.S_ISUID | stat.S_ISGID)
+    times = ms * 10**9 + mns, cs * 10**9 + cns
+    return Entry(mode, gid, size, blocks * 512, *times, device, inode, links)
+
+
+def scan(
+    top: int, threads: int = THREADS, wanted: Callable[[str], bool] = lambda path: True
+) -> Listing:
+    """Symbolic links are not followed. What vanishes meanwhile is left out."""
+    listing, level = {TOP: look_at(top)}, [TOP]
+    while level:
+        held = in_parallel(lambda directory: children(top, directory), level, threads)
+        paths = list(filter(wanted, chain.from_iterable(held)))
+        entries = in_parallel(lambda path: look(top, path), paths, threads)
+        found = {path: entry for path, entry in zip(paths, entries, strict=True) if entry}
+        listing |= found
+        level = [path for path, entry in found.items() if entry.is_directory]
+    return listing
+
+
+def children(top: int, directory: str) -> list[str]:
+    try:
+        with opened(directory, DIRECTORY | os.O_NOFOLLOW, top) as descriptor:
+            return [below(directory, name) for name in sorted(os.listdir(descriptor))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def below(directory: str, name: str) -> str:
+    return name if directory == TOP else f"{directory}/{name}"
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0] or TOP
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def with_ancestors(paths: Iterable[str]) -> set[str]:
+    found = set()
+    for path in paths:
+        while path not in found:
+            found.add(path)
+            path = parent_of(path)
+    return found
+
+
+def by_depth(paths: Iterable[str]) -> list[list[str]]:
+    levels = defaultdict(list)
+    for path in paths:
+        levels[-1 if path == TOP else path.count("/")].append(path)
+    return [levels[depth] for depth in sorted(levels)]
+
+
+def interleaved(paths: Iterable[str]) -> list[str]:
+    """One from each directory in turn, as the kernel lets one name be made in each at a time."""
+    groups = defaultdict(list)
+    for path in paths:
+        groups[parent_of(path)].append(path)
+    return [path for turn in zip_longest(*groups.values()) for path in turn if path]
+
+
+def linked_together(listing: Listing) -> dict[str, list[str]]:
+    """For each file with several names in the listing, all of them."""
+    names = defaultdict(list)
+    for path, entry in listing.items():
+        if entry.links > 1 and not entry.is_directory:
+            names[entry.device, entry.inode].append(path)
+    return {path: group for group in names.values() if len(group) > 1 for path in group}
+
+
+def space_for(listing: Listing) -> int:
+    """A file that takes less than its size may be compressed rather than sparse."""
+    sizes = (min(e.size, MOST_COMPRESSED * e.stored + PAGE_BYTES) for e in listing.values())
+    return sum(-(-size // PAGE_BYTES) * PAGE_BYTES for size in sizes)
+
+
+def remove_tree(folder: Path) -> None:
+    """Also where it is read-only, or deeper than Python can recurse."""
+    directories = [str(folder)]
+    with suppress(FileNotFoundError):
+        for directory in directories:
+            os.chmod(directory, 0o700)
+            for child in list(os.scandir(directory)):
+                if child.is_dir(follow_symlinks=False):
+                    directories.append(child.path)
+                else:
+                    os.unlink(child.path)
+        for directory in reversed(directories):
+            os.rmdir(directory)

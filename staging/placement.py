@@ -1,0 +1,80 @@
+"""Chooses each directory's tier."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from staging.cache import Cache
+from staging.errors import StagingError, cause
+from staging.plan import MIB, Plan, Role
+from staging.tiers import Claim, Speed, Tier, available_ram
+
+# What a directory that is written may grow by, unless the user says: this, or a share of the tier.
+USUAL_ROOM, USUAL_ROOM_SHARE = 1024 * MIB, 0.1
+
+
+class Placement:
+    """Keeps count of the RAM that one job's directories have taken."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._ram = available_ram() // 2 if plan.ram_mb is None else plan.ram_mb * MIB
+        self._broken: list[str] = []
+        self.tiers = [tier for path in plan.tiers if (tier := self._prepared(path))]
+
+    def faster_than(self, source: int, role: Role) -> list[Tier]:
+        tiers, refusals = [], [*self._broken]
+        for tier in self.tiers:
+            if refusal := self._refusal(tier, source, role):
+                refusals.append(f"{tier.path}: {refusal}")
+            else:
+                tiers.append(tier)
+        if not tiers:
+            raise StagingError("; ".join(refusals) or "there is no tier to stage to")
+        return tiers
+
+    def growth(self, tier: Tier, role: Role) -> int:
+        if role is Role.IN:
+            return 0
+        if self._plan.room_mb is not None:
+            return self._plan.room_mb * MIB
+        return min(USUAL_ROOM, int(USUAL_ROOM_SHARE * tier.capacity))
+
+    def claim(self, tiers: list[Tier], role: Role, size: int, files: int) -> tuple[Tier, Claim]:
+        """On the first tier that has room, if need be once our idle inputs have left it."""
+        refusals = []
+        for tier in tiers:
+            needed, cache = size + self.growth(tier, role), Cache(tier)
+            needs = f"{tier.path}: it needs {needed / MIB:,.0f} MB"
+            if tier.speed is Speed.RAM and needed > self._ram:
+                refusals.append(f"{needs} of RAM, and the job can spare {self._ram // MIB:,}")
+                continue
+            if 0 < (short := needed - tier.room()) <= sum(idle.size for idle in cache.idle()):
+                cache.free(short)
+            if not tier.has_inodes(files):
+                refusals.append(f"{tier.path}: it cannot take {files:,} more files")
+            elif claim := tier.claim(needed):
+                self._ram -= needed if tier.speed is Speed.RAM else 0
+                return tier, claim
+            else:
+                refusals.append(f"{needs}, and {max(tier.room(), 0) // MIB:,} are free")
+        raise StagingError("; ".join(refusals))
+
+    def _prepared(self, path: Path) -> Tier | None:
+        try:
+            tier = Tier(path)
+            tier.prepare()
+        except (OSError, StagingError) as error:
+            self._broken.append(f"{path}: {getattr(error, 'strerror', None) or cause(error)}")
+            return None
+        return tier
+
+    def _refusal(self, tier: Tier, source: int, role: Role) -> str | None:
+        if tier.speed <= Speed.of(source) and not self._plan.always:
+            return "it is no faster than where the directory is"
+        if tier.speed is Speed.RAM and role is not Role.IN and not self._plan.writes_in_ram:
+            return "it is RAM, and how much will be written was not said"
+        with suppress(OSError):
+            if os.statvfs(tier.path).f_flag & ~os.statvfs(source).f_flag & os.ST_NOEXEC:
+                return "programs may not be run from it"
+        return None

@@ -1,0 +1,96 @@
+"""What is to be staged, and where it may go."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+
+from staging.errors import StagingError
+
+MIB = 1 << 20
+_WILDCARDS = {"**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+class Role(StrEnum):
+    IN = "in"
+    """Copied in, and read-only."""
+    OUT = "out"
+    """Copied in, and its changes are saved back."""
+    SCRATCH = "scratch"
+    """Starts empty, and is never saved."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Regular expressions over whole relative paths. With none, everything is saved."""
+
+    skip: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    """Saved even if skipped. If there are any, only these are saved while the job runs."""
+
+    @classmethod
+    def skipping(cls, globs: list[str]) -> "Rules":
+        """As in .gitignore: with no slash it matches at any depth, and a folder goes whole."""
+        return cls(tuple(map(_expression, globs)))
+
+    def saves(self, path: str) -> bool:
+        return not self._skip(path) or bool(self._keep(path))
+
+    def saves_early(self, path: str) -> bool:
+        return bool(self._keep(path)) if self.keep else not self._skip(path)
+
+    def _skip(self, path: str) -> bool:
+        return any(pattern.fullmatch(path) for pattern in self._compiled[0])
+
+    def _keep(self, path: str) -> bool:
+        return any(pattern.fullmatch(path) for pattern in self._compiled[1])
+
+    @cached_property
+    def _compiled(self) -> list[list[re.Pattern[str]]]:
+        return [[re.compile(one, re.DOTALL) for one in kind] for kind in (self.skip, self.keep)]
+
+
+@dataclass(frozen=True)
+class Directory:
+    role: Role
+    path: Path
+    """Absolute, with no symbolic link in it."""
+    rules: Rules = Rules()
+    prefetch: bool = False
+    """For an input: the job starts at once, and the copy takes its place when it is whole."""
+    shown_at: Path | None = None
+    """Where the job looks for it, if not at `path`."""
+    left_shared: tuple[str, ...] = ()
+    """Folders in it that are not copied, and that the job uses directly."""
+
+    @property
+    def view(self) -> Path:
+        return self.shown_at or self.path
+
+
+@dataclass(frozen=True)
+class Plan:
+    directories: tuple[Directory, ...]
+    tiers: tuple[Path, ...]
+    """Fastest first."""
+    room_mb: int | None = None
+    """What each directory that is written may grow by."""
+    ram_mb: int | None = None
+    """The most that may go to tiers in RAM. By default, half of the memory that is available."""
+    writes_in_ram: bool = True
+    always: bool = False
+    """Whether to stage from a file system that is as fast as the tier."""
+    flush_every_s: float = 10
+
+    def __post_init__(self) -> None:
+        views = [directory.view for directory in self.directories]
+        if twice := next((view for view in views if views.count(view) > 1), None):
+            raise StagingError(f"{twice} is named twice; give each directory one role")
+
+
+def _expression(glob: str) -> str:
+    glob = glob.rstrip("/")
+    parts = re.split(r"(\*\*|[*?])", glob.removeprefix("./").lstrip("/"))
+    body = "".join(_WILDCARDS.get(part) or re.escape(part) for part in parts)
+    return f"{'' if '/' in glob else '(.*/)?'}{body}(/.*)?"

@@ -1,0 +1,290 @@
+"""All of one job's directories, from stage-in to the final flush."""
+
+import fcntl
+import os
+import stat
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from staging import recovery
+from staging.cache import Cache
+from staging.contents import Mover
+from staging.descriptors import DIRECTORY, opened, path_to
+from staging.errors import StagingError, cause
+from staging.journal import RUN_VARIABLE, Mark
+from staging.outcome import Outcome
+from staging.placement import Placement
+from staging.plan import Directory, Plan, Role
+from staging.saving import Saving, where_it_is
+from staging.stage_in import Copy, StageIn
+from staging.view import Mount, Mounter
+
+# The flusher rests this many times as long as its last pass took, on a copy of very many files.
+REST_FACTOR, LONGEST_REST_S = 4, 120
+WATCH_EVERY_S = 0.25
+
+
+@dataclass
+class _Staged:
+    directory: Directory
+    outcome: Outcome
+    holes: dict[str, bool]
+    copy: Copy | None = None
+    saving: Saving | None = None
+
+
+class Stage:
+    """An obstacle before the job starts only leaves a directory unstaged."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        run: str,
+        say: Callable[[str], None],
+        *,
+        outside: str = "",
+        kept: bool = False,
+        mover: Mover | None = None,
+    ) -> None:
+        """`outside` goes before a path, to reach it as it is without our mounts."""
+        self._plan, self._run, self._say, self._outside, self._kept = plan, run, say, outside, kept
+        self._mover, self._prefetching = mover or Mover(), Mover()
+        self._mounter: Mounter | None = None
+        self._logs = _files_being_written()
+        self._all = [
+            _Staged(one, Outcome(role=one.role, path=str(one.view)), self._holes_in(one))
+            for one in plan.directories
+        ]
+        self.placement = Placement(plan)
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [staged.outcome for staged in self._all]
+
+    def prepare(self, mounter: Mounter | None) -> None:
+        """Stages all but what is to be prefetched, and mounts it."""
+        self._mounter = mounter
+        for tier in self.placement.tiers:
+            with suppress(OSError):
+                recovery.tidy(tier)
+        for staged in self._all:
+            self._make_mount_point(staged.directory)
+        for staged in self._all:
+            if not self._is_prefetched(staged):
+                self._stage_in(staged, self._mover)
+        if mounter:
+            self._mount(mounter, self._all)
+
+    def variables(self) -> dict[str, str]:
+        """The path by which the job should use each directory."""
+        variables, counts = {RUN_VARIABLE: self._run}, Counter[Role]()
+        for staged in self._all:
+            role, copy = staged.directory.role, staged.copy
+            counts[role] += 1
+            name = f"SFIT_{role.name}" + (f"_{counts[role]}" if counts[role] > 1 else "")
+            without_view = copy.journal.data.resolve() if copy else staged.directory.path
+            variables[name] = str(staged.directory.view if self._mounter else without_view)
+        return variables
+
+    def mounts(self) -> list[Mount]:
+        return self._mounts_of(self._all)
+
+    @contextmanager
+    def working(self, when_ready: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """While the job runs: prefetches, saves finished files, and watches for a full tier."""
+        stopping = threading.Event()
+        threads = [
+            threading.Thread(target=work, args=[argument], daemon=True)
+            for work, argument in (
+                (self._prefetch, when_ready),
+                (self._save_early, stopping),
+                (self._watch_tiers, stopping),
+            )
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            self._prefetching.cancelled.set()
+            for thread in threads:
+                thread.join()
+
+    def save_finished_files(self, idle_s: float, is_stopping: Callable[[], bool] = bool) -> None:
+        for staged in self._all:
+            with suppress(OSError, StagingError):  # the final flush will report it
+                if staged.saving:
+                    staged.saving.save_early(idle_s, is_stopping)
+                if staged.copy and staged.directory.role is not Role.IN:
+                    staged.copy.shrink_claim()
+
+    def is_in_use(self, besides: list[int]) -> bool:
+        return any(s.copy.journal.is_in_use(besides) for s in self._all if s.copy and s.saving)
+
+    def finish(self, *, keep: bool = False) -> bool:
+        """Saves the outputs and frees the tiers. Returns whether the job's results are sound."""
+        self.note_end()
+        for staged in self._all:
+            if staged.copy and staged.saving and (not staged.saving.save_all() or keep):
+                staged.copy.release_claim()
+                staged.copy.journal.unlock()
+                staged.copy = None
+            for line in staged.outcome.lines():
+                self._say(line)
+        self.discard()
+        return not any(outcome.unsaved for outcome in self.outcomes)
+
+    def note_end(self) -> None:
+        for staged in self._all:
+            if staged.copy and staged.saving:
+                staged.copy.journal.mark(Mark.ENDED)
+
+    def leave(self) -> None:
+        """Lets go of the copies, for `recovery` to deal with."""
+        for staged in self._all:
+            if staged.copy:
+                staged.copy.release_claim()
+                staged.copy.journal.unlock()
+
+    def whereabouts(self) -> list[str]:
+        return [
+            f"{staged.outcome.path} is not saved yet. {where_it_is(staged.copy.journal)}"
+            for staged in self._all
+            if staged.copy and staged.saving
+        ]
+
+    def discard(self) -> None:
+        for staged in self._all:
+            if staged.copy:
+                staged.copy.discard()
+                staged.copy = staged.saving = None
+        for tier in self.placement.tiers:
+            with suppress(OSError):
+                Cache(tier).trim()
+
+    def _holes_in(self, outer: Directory) -> dict[str, bool]:
+        """The outermost of the things in it that have mounts of their own."""
+        others = [one.view for one in self._plan.directories if one is not outer]
+        inside = dict.fromkeys([*others, *(outer.view / name for name in outer.left_shared)], True)
+        for log in self._logs:
+            if log.is_relative_to(outer.path):
+                inside[outer.view / log.relative_to(outer.path)] = False
+        inside = {path: kind for path, kind in inside.items() if outer.view in path.parents}
+        return {
+            str(path.relative_to(outer.view)): is_directory
+            for path, is_directory in sorted(inside.items())
+            if inside.keys().isdisjoint(path.parents)
+        }
+
+    def _is_prefetched(self, staged: _Staged) -> bool:
+        directory = staged.directory
+        can_wait = directory.role is Role.IN and not any(staged.holes.values())
+        return directory.prefetch and can_wait and self._mounter is not None
+
+    def _make_mount_point(self, directory: Directory) -> None:
+        if directory.role is not Role.IN:
+            with suppress(OSError):  # stage-in will say what is wrong
+                os.makedirs(f"{self._outside}{directory.path}", exist_ok=True)
+                os.makedirs(f"{self._outside}{directory.view}", exist_ok=True)
+
+    def _stage_in(self, staged: _Staged, mover: Mover) -> None:
+        stage_in = StageIn(
+            directory=staged.directory,
+            holes=staged.holes,
+            outcome=staged.outcome,
+            placement=self.placement,
+            mover=mover,
+            run=self._run,
+            number=self._all.index(staged),
+            kept=self._kept,
+        )
+        try:
+            if staged.holes and not self._mounter:
+                raise StagingError(f"{next(iter(staged.holes))} in it needs a mount of its own")
+            with opened(f"{self._outside}{staged.directory.path}", DIRECTORY) as shared:
+                copy = staged.copy = stage_in.copy_from(shared)
+        except (OSError, StagingError) as error:
+            self._give_up(staged, cause(error).removeprefix(self._outside))
+            return
+        if copy.baseline:
+            staged.saving = Saving(
+                copy.journal, copy.baseline, staged.outcome, self._mover, self._outside
+            )
+
+    def _give_up(self, staged: _Staged, why: str) -> None:
+        if staged.copy:
+            staged.copy.discard()
+        staged.copy = staged.saving = staged.outcome.tier = None
+        staged.outcome.unstaged = why.removeprefix(f"{staged.directory.path}: ")
+        if not self._prefetching.cancelled.is_set():
+            self._say(f"{staged.outcome.path} is not staged: {staged.outcome.unstaged}")
+
+    def _mount(self, mounter: Mounter, some: list[_Staged]) -> None:
+        try:
+            mounter.mount(self._mounts_of(some))
+        except (OSError, StagingError) as error:
+            for staged in some:
+                if staged.copy:
+                    self._give_up(staged, f"it could not be mounted ({cause(error)})")
+
+    def _mounts_of(self, some: list[_Staged]) -> list[Mount]:
+        """A hole shows the real thing, unless a copy of its own fills it."""
+        real: dict[Path, Mount] = {}
+        copies: dict[Path, Mount] = {}
+        for staged in some:
+            path, view = staged.directory.path, staged.directory.view
+            if staged.copy:
+                data, is_input = (
+                    staged.copy.journal.data.resolve(),
+                    staged.directory.role is Role.IN,
+                )
+                copies[view] = Mount(str(data), str(view), True, is_input)
+                real |= {view / h: Mount(str(path / h), str(view / h)) for h in staged.holes}
+            elif view != path:
+                real[view] = Mount(str(path), str(view))
+        return [mount for _, mount in sorted((real | copies).items())]
+
+    def _prefetch(self, when_ready: Callable[[], None]) -> None:
+        try:
+            for staged in filter(self._is_prefetched, self._all):
+                self._stage_in(staged, self._prefetching)
+                if staged.copy and self._mounter:
+                    self._mount(self._mounter, [staged])
+        finally:
+            when_ready()
+
+    def _save_early(self, stopping: threading.Event) -> None:
+        every_s = rest_s = self._plan.flush_every_s
+        while not stopping.wait(rest_s):
+            began = time.thread_time()
+            self.save_finished_files(every_s, stopping.is_set)
+            rest_s = max(every_s, min(REST_FACTOR * (time.thread_time() - began), LONGEST_REST_S))
+
+    def _watch_tiers(self, stopping: threading.Event) -> None:
+        """A script may ignore a failed write, and exit 0 with half a result."""
+        journals = [s.copy.journal for s in self._all if s.copy and s.directory.role is not Role.IN]
+        is_last = not journals
+        while not is_last:
+            is_last = stopping.wait(WATCH_EVERY_S)
+            for journal in journals:
+                with suppress(OSError):
+                    if journal.tier.is_full():
+                        journal.mark(Mark.FILLED)
+
+
+def _files_being_written() -> list[Path]:
+    """Those that the job will inherit, as its stdout. Its lines go to the real file."""
+    paths = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            found, access = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            is_written = access & os.O_ACCMODE != os.O_RDONLY and os.get_inheritable(descriptor)
+            if is_written and stat.S_ISREG(found.st_mode) and found.st_nlink:
+                paths.append(Path(os.readlink(path_to(descriptor))))
+    return paths

@@ -1,0 +1,139 @@
+"""Node-local storage, and the room on it that running jobs have claimed.
+
+TIER/slurmfit-UID/claims/   anyone may read these
+                  runs/     one folder for each staged directory
+                  cache/    inputs
+"""
+
+import os
+import stat
+from contextlib import suppress
+from enum import IntEnum
+from pathlib import Path
+
+from staging import linux
+from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, try_lock
+from staging.errors import StagingError
+from staging.plan import MIB
+
+AREA_PREFIX = "slurmfit-"
+# Left free for journals, and for whatever else uses the tier.
+SPARE_SHARE = 0.02
+# Any user can lock a tier. After this long, we count the claims without the lock.
+LOCK_PATIENCE_S = 3
+
+_RAM = {0x01021994, 0x858458F6}  # tmpfs, ramfs
+# ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, overlayfs
+_DISK = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E, 0x794C7630}
+
+
+class Speed(IntEnum):
+    NETWORK, DISK, RAM = range(3)
+
+    @classmethod
+    def of(cls, descriptor: int) -> "Speed":
+        magic = linux.file_system_magic(descriptor)
+        return cls.RAM if magic in _RAM else cls.DISK if magic in _DISK else cls.NETWORK
+
+
+class Claim:
+    """Room that is spoken for and not used yet. It ends with its process."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._path = folder / os.urandom(8).hex()
+        self._descriptor = os.open(self._path, NEW_FILE, 0o644)
+        os.fchmod(self._descriptor, 0o644)
+        try_lock(self._descriptor, LOCK_PATIENCE_S)
+        self.set(size)
+
+    def set(self, size: int) -> None:
+        with suppress(OSError):
+            os.pwrite(self._descriptor, b"%20d" % max(size, 0), 0)
+
+    def release(self) -> None:
+        self._path.unlink(missing_ok=True)
+        os.close(self._descriptor)
+
+
+class Tier:
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.realpath(path))
+        self.area = self.path / f"{AREA_PREFIX}{os.geteuid()}"
+        self.runs, self.cache = self.area / "runs", self.area / "cache"
+        with opened(self.path, DIRECTORY) as descriptor:
+            self.speed = Speed.of(descriptor)
+
+    def prepare(self) -> None:
+        mode = self.path.stat().st_mode
+        if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+            raise StagingError("anyone could swap our folder in it; chmod 1777 it")
+        folders = {self.area: 0o755, self.area / "claims": 0o755}
+        for folder, mode in (folders | {self.runs: 0o700, self.cache: 0o700}).items():
+            with suppress(FileExistsError):
+                folder.mkdir(0o700)
+                folder.chmod(mode)
+            if not self.is_ours():
+                raise StagingError(f"{self.area} belongs to someone else")
+
+    def is_ours(self) -> bool:
+        try:
+            found = self.area.lstat()
+        except FileNotFoundError:
+            return False
+        is_private = stat.S_ISDIR(found.st_mode) and not found.st_mode & 0o022
+        return is_private and found.st_uid == os.geteuid()
+
+    @property
+    def capacity(self) -> int:
+        disk = os.statvfs(self.path)
+        return disk.f_blocks * disk.f_frsize
+
+    @property
+    def free(self) -> int:
+        disk = os.statvfs(self.path)
+        return disk.f_bavail * disk.f_frsize
+
+    def is_full(self) -> bool:
+        return self.free < min(MIB, self.capacity * SPARE_SHARE / 2) or not self.has_inodes(1)
+
+    def has_inodes(self, count: int) -> bool:
+        disk = os.statvfs(self.path)
+        return not disk.f_files or disk.f_favail >= count
+
+    def room(self) -> int:
+        claims = self.path.glob(f"{AREA_PREFIX}*/claims/*")
+        return self.free - int(self.capacity * SPARE_SHARE) - sum(map(_claimed, claims))
+
+    def claim(self, size: int) -> Claim | None:
+        with opened(self.path, DIRECTORY) as descriptor:
+            try_lock(descriptor, LOCK_PATIENCE_S)
+            return Claim(self.area / "claims", size) if size <= self.room() else None
+
+
+def available_ram() -> int:
+    """The least of what the node has free, and of any limit that Slurm or a cgroup sets."""
+    meminfo = Path("/proc/meminfo").read_text()
+    limits = [int(meminfo.partition("MemAvailable:")[2].split()[0]) * 1024]
+    if granted_mb := _number("SLURM_MEM_PER_NODE") or (
+        _number("SLURM_MEM_PER_CPU") * _number("SLURM_CPUS_ON_NODE")
+    ):
+        limits.append(granted_mb * MIB)
+    own = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().partition("0::")[2].strip())
+    for cgroup in (own, *own.parents):
+        with suppress(OSError, ValueError):
+            limits.append(int((cgroup / "memory.max").read_text()))
+    return min(limits)
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _claimed(claim: Path) -> int:
+    with suppress(OSError, ValueError), opened(claim, FILE) as descriptor:
+        if not try_lock(descriptor, shared=True):
+            return max(int(os.pread(descriptor, 20, 0)), 0)
+        if os.fstat(descriptor).st_uid == os.geteuid() and os.fstat(descriptor).st_size:
+            claim.unlink()
+    return 0

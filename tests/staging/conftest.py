@@ -1,0 +1,113 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from benchmarks import slowfs
+
+SFIT = Path(sys.executable).with_name("sfit")
+# Root passes every permission check, so the command runs as someone who merely owns root's files.
+AS_USER = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
+
+
+class Site:
+    """A shared directory and a tier, and `sfit stage` as an ordinary user runs it on them."""
+
+    def __init__(self, shared, tier):
+        self.shared, self.tier, self.out = shared, tier, shared / "out"
+        self.out.mkdir()
+
+    def command(self, script, *options, prefix=AS_USER):
+        stage = [SFIT, "stage", "run", "--always", "--tier", self.tier, *(options or ["--out=out"])]
+        return [*prefix, *stage, "--", "bash", "-ec", script]
+
+    def run(self, script, *options, status=0, prefix=AS_USER, **more):
+        more = {"cwd": self.shared, "capture_output": "stdout" not in more, **more}
+        command = self.command(script, *options, prefix=prefix)
+        done = subprocess.run(command, text=True, errors="replace", timeout=120, **more)
+        assert done.returncode == status, done.stderr
+        return done
+
+    def start(self, script, *options):
+        """`pause` in the script says so on stdout, and waits for a line on stdin."""
+        command = self.command(f"pause() {{ echo paused; read -r _; }}\n{script}", *options)
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return Job(command, cwd=self.shared, text=True, start_new_session=True, **pipes)
+
+    def stage(self, *argv, status=0):
+        command = [*AS_USER, SFIT, "stage", *argv]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert done.returncode == status, done.stderr
+        return done
+
+    @property
+    def journals(self):
+        return sorted(self.tier.glob("slurmfit-*/runs/*"))
+
+
+class Job(subprocess.Popen):
+    def until_paused(self):
+        assert self.stdout.readline() == "paused\n", self.communicate()
+        return self
+
+    def resume(self):
+        self.stdin.write("\n")
+        self.stdin.flush()
+        return self
+
+    def finish(self, status=0):
+        self.said, self.complaints = self.communicate("\n", timeout=120)
+        assert self.returncode == status, self.complaints
+        return self
+
+    def kill_all(self):
+        os.killpg(self.pid, 9)
+        self.communicate()
+
+
+@pytest.fixture(autouse=True)
+def own_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def ram():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def site(tmp_path, ram):
+    (tmp_path / "shared").mkdir()
+    return Site(tmp_path / "shared", ram)
+
+
+@pytest.fixture(scope="session")
+def mount_slow(tmp_path_factory):
+    if not os.access("/dev/fuse", os.W_OK) or os.geteuid() or not shutil.which("pkg-config"):
+        pytest.skip("needs root, /dev/fuse and libfuse3-dev; run `make test`")
+    program = slowfs.build(tmp_path_factory.mktemp("slowfs"))
+    return lambda backing, at, *options: slowfs.mounted(program, backing, at, options)
+
+
+@pytest.fixture
+def slow_site(tmp_path, ram, mount_slow):
+    """`backing` shows the shared files with no delay and no cache."""
+    with mount_slow(tmp_path / "backing", tmp_path / "slow", "nopagecache") as shared:
+        site = Site(shared, ram)
+        site.backing = tmp_path / "backing"
+        yield site
+
+
+@pytest.fixture
+def small_tier(tmp_path):
+    if os.geteuid():
+        pytest.skip("needs root, to mount a tmpfs")
+    (tier := tmp_path / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20M", "none", tier], check=True)
+    yield tier
+    subprocess.run(["umount", "--lazy", tier], check=True)

@@ -1,0 +1,180 @@
+"""Programs must not be able to tell, and neither must whoever reads the results."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from staging.plan import Directory, Plan, Role
+from staging.stage import Stage
+from tests.staging.conftest import AS_USER
+from tests.staging.trees import put, snapshot, texts
+
+PYTHON = f"{sys.executable} -c"
+COPY_IN_C = """#include <stdio.h>
+int main(int c, char **v) { FILE *a = fopen(v[1], "r"), *b = fopen(v[2], "w");
+for (int x; (x = getc(a)) != EOF;) putc(x, b); return fclose(b); }"""
+PROGRAMS = {
+    "static": "../copy $PWD/old.txt $PWD/copied; cp ../copy . && ./copy old.txt again",
+    "python": f"""{PYTHON} 'import pathlib, shutil; shutil.copytree("d", "e"); shutil.move("d", "f")
+print(sorted(pathlib.Path().rglob("*")), pathlib.Path("old.txt").stat().st_mtime_ns)'""",
+    "mmap": f"""{PYTHON} 'import mmap; m = mmap.mmap((f := open("old.txt", "r+b")).fileno(), 0)
+m[0] = m[0] ^ 32; m.close()'""",
+    "sqlite": f"""{PYTHON} 'import sqlite3; c = sqlite3.connect("db", isolation_level=None)
+c.executescript("PRAGMA journal_mode=WAL; CREATE TABLE t (x); INSERT INTO t VALUES (42)")
+print(sqlite3.connect("db").execute("SELECT * FROM t").fetchall()); c.close()'""",
+    "git": """export GIT_{AUTHOR,COMMITTER}_{NAME=t,EMAIL=t,DATE=2020-01-01T00:00:00}
+git init -q; git add .; git commit -qm one; git mv d e; git commit -qm two; git fsck; git log
+rm .git/index""",
+    "tar": "tar cf ../$$.tar d old.txt; mkdir x; tar xpf ../$$.tar -C x; tar df ../$$.tar -C x",
+    "rsync": "rsync -aH d/ e/; rm d/a; rsync -aH --delete d/ e/; rsync -aHni d/ e/",
+    "closed": "mkdir -p n/m; echo x >n/m/f; chmod 0 n/m/f n/m old.txt; chmod 500 n",
+    "read-only": "cd locked; chmod u+w .; echo x >new; rm old; mkdir d; chmod u-w .",
+    "kinds": "rm -r d old.txt; echo x >d; mkdir old.txt; ln -s ../d old.txt/l; mkfifo pipe",
+    "odd names": r"""for n in 'a b' $'a\nb' $'\xff\xfe' -rf '*' $(printf 'x%.0s' {1..255}); do
+mkdir -- "$n"; echo "$n" >"./$n/$n"; done; echo more >>$'old\n\xff'""",
+}
+
+
+@pytest.fixture(scope="module")
+def static_program(tmp_path_factory):
+    program = tmp_path_factory.mktemp("static") / "copy"
+    subprocess.run(
+        ["cc", "-static", "-xc", "-o", program, "-"], input=COPY_IN_C.encode(), check=True
+    )
+    return program
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_behave_the_same(site, static_program, name):
+    shutil.copy(static_program, site.shared)
+    plain = site.shared / "plain"
+    for top in (site.out, plain):
+        put(top, {"old.txt": "old", "d/a": "a", "d/b": "b", "locked/old": "", "old\n\udcff": "x"})
+        os.link(top / "d/b", top / "d/c")
+        os.utime(top / "old.txt", ns=(0, 1234567890123456789))
+        (top / "locked").chmod(0o555)
+    direct = subprocess.check_output(
+        [*AS_USER, "bash", "-ec", PROGRAMS[name]], cwd=plain, text=True
+    )
+    staged = site.run(f"[ $(stat -fc %T .) = tmpfs ]\n{PROGRAMS[name]}", "--out=.", cwd=site.out)
+    assert (staged.stdout, staged.stderr) == (direct, "")
+    assert snapshot(site.out) == snapshot(plain)
+    assert site.journals == []
+
+
+def test_times_and_holes_are_kept_both_ways(site):
+    with (site.out / "sparse").open("wb") as file:
+        file.seek(40 << 30)
+        file.write(b"far")
+    script = "stat -c %b sparse; cp sparse second; mkdir d; touch -d @1000 second d"
+    script += "; touch -d @2000 sparse"
+    assert int(site.run(f"cd out; {script}").stdout) < 1000
+    for name, time in {"second": 1000, "d": 1000, "sparse": 2000}.items():
+        assert ((status := (site.out / name).stat()).st_mtime, status.st_blocks < 1000) == (
+            time,
+            True,
+        )
+    with (site.out / "second").open("rb") as file:
+        file.seek((40 << 30) - 1)
+        assert file.read() == b"\0far"
+
+
+def test_files_that_the_job_left_alone_are_not_written(site):
+    put(site.out, {"same": "1", "changed": "2"})
+    before = (site.out / "same").stat()
+    site.run("cat out/same >>out/changed")
+    assert ((site.out / "same").stat().st_ctime_ns, texts(site.out)["changed"]) == (
+        before.st_ctime_ns,
+        "21",
+    )
+
+
+def test_a_replaced_file_keeps_its_extended_attributes(site):
+    put(site.out, {"f": "1"})
+    os.setxattr(site.out / "f", "user.origin", b"lab")
+    site.run("echo 2 >>out/f")
+    assert os.getxattr(site.out / "f", "user.origin") == b"lab"
+
+
+def test_links_out_of_the_tree_work_and_are_never_followed_by_us(site):
+    put(site.shared, {"elsewhere/precious": "p", "out/d/precious": "d"})
+    (site.out / "link").symlink_to("../elsewhere")
+    site.run("cd out; echo w >link/through; rm link; rm -r d; ln -s ../elsewhere d; ln -s /etc e")
+    assert texts(site.shared / "elsewhere") == {"precious": "p", "through": "w\n"}
+    assert {path.name: os.readlink(path) for path in site.out.iterdir()} == {
+        "d": "../elsewhere",
+        "e": "/etc",
+    }
+
+
+NAMES = st.sampled_from(["a", "a b\n\udcff"])
+PATHS = st.lists(NAMES, min_size=1, max_size=3).map("/".join)
+KINDS = "write append mkdir rename link symlink remove truncate chmod flush"
+OPERATION = st.tuples(
+    st.sampled_from(KINDS.split()), PATHS, PATHS, st.binary(max_size=3), st.booleans()
+)
+OPERATIONS = st.lists(OPERATION, min_size=4, max_size=20)
+
+
+def remove(path):
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
+def apply(top, kind, name, other, data, by_force):
+    path, second = top / name, top / other
+    if by_force and kind in ("write", "mkdir", "symlink", "rename", "link"):
+        remove(second if kind in ("rename", "link") else path)
+    with suppress(OSError):
+        if kind in ("write", "mkdir"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if kind in ("write", "append"):
+            with path.open("wb" if kind == "write" else "ab") as file:
+                file.write(data)
+        {
+            "mkdir": path.mkdir,
+            "rename": lambda: path.rename(second),
+            "link": lambda: os.link(path, second, follow_symlinks=False),
+            "symlink": lambda: path.symlink_to(other),
+            "remove": lambda: remove(path),
+            "truncate": lambda: os.truncate(path, len(data) * 5000),
+            "chmod": lambda: path.chmod(0o700 + 8 * len(data)),
+        }.get(kind, int)()
+
+
+@settings(
+    max_examples=int(os.environ.get("EXAMPLES", 300)),
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(before=OPERATIONS, during=OPERATIONS)
+def test_any_operations_leave_the_same_tree(before, during):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        plain, shared, tier = (Path(folder, name) for name in ("plain", "shared", "tier"))
+        for top in (plain, shared, tier):
+            top.mkdir()
+            for operation in before if top != tier else []:
+                apply(top, *operation)
+        said = []
+        stage = Stage(
+            Plan((Directory(Role.OUT, shared),), (tier,), always=True), "test", said.append
+        )
+        stage.prepare(None)
+        local = Path(stage.variables()["SFIT_OUT"])
+        assert local.is_relative_to(tier)
+        assert snapshot(local) == snapshot(plain)
+        for operation in during:
+            if operation[0] == "flush":
+                stage.save_finished_files(idle_s=0)
+            apply(plain, *operation)
+            apply(local, *operation)
+        assert stage.finish()
+        assert (snapshot(shared), said) == (snapshot(plain), [])

@@ -1,0 +1,160 @@
+"""The eight ways in which Sea loses data, the traps of a bind mount, and other writers."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from benchmarks import slowfs
+from tests.staging.trees import put, texts, until
+
+BIG = os.urandom(1 << 20) * 24
+EARLY = ("--out=out", "--flush-every=0.1")
+
+
+def test_a_job_that_ends_before_its_prefetch_leaves_the_input_whole(slow_site):
+    put(slow_site.backing, {"in/big": BIG})
+    slowfs.control(slow_site.shared, "bw_mb", 10)
+    assert slow_site.run("sleep 0.3", "--in=in", "--prefetch").stderr == ""
+    assert (slow_site.backing / "in/big").read_bytes() == BIG
+    assert list(slow_site.tier.rglob("big")) == []
+
+
+def test_a_file_that_is_being_prefetched_reads_whole(slow_site):
+    put(slow_site.backing, {"in/big": BIG, "reference": BIG})
+    slowfs.control(slow_site.shared, "bw_mb", 30)
+    look = f"stat -fc %T in; cmp in/big {slow_site.backing}/reference"
+    script = f"{look}; until [ $(stat -fc %T in) = tmpfs ]; do sleep 0.1; done; {look}"
+    assert slow_site.run(script, "--in=in", "--prefetch").stdout.split() == ["fuseblk", "tmpfs"]
+
+
+def test_a_quota_error_fails_the_job_and_says_where_the_data_is(slow_site):
+    put(slow_site.backing, {"out/result": "old", "out/renamed": "r"})
+    job = slow_site.start("cd out; echo new >result; mv renamed moved; pause").until_paused()
+    slowfs.control(slow_site.shared, "write_errno", errno.EDQUOT)
+    (journal,) = slow_site.journals
+    job.finish(status=74)
+    assert "Disk quota exceeded" in job.complaints
+    assert f"{journal}/data" in job.complaints
+    assert texts(slow_site.backing / "out") == {"result": "old", "renamed": "r"}
+    slow_site.stage("recover", status=74)
+    slowfs.control(slow_site.shared, "write_errno", 0)
+    assert slow_site.stage("status").stdout.startswith("unsaved")
+    slow_site.stage("recover")
+    assert texts(slow_site.backing / "out") == {"result": "new\n", "moved": "r"}
+    assert slow_site.journals == []
+
+
+def test_finished_files_are_saved_early_and_open_ones_are_not(site):
+    script = """exec 3>out/open; echo 1 >&3; echo done >'out/a b'; pause
+echo 2 >&3; echo more >>'out/a b'; true"""
+    job = site.start(script, *EARLY).until_paused()
+    until((site.out / "a b").exists)
+    time.sleep(0.5)
+    assert texts(site.out) == {"a b": "done\n"}
+    assert job.finish().complaints == ""
+    assert texts(site.out) == {"a b": "done\nmore\n", "open": "1\n2\n"}
+
+
+def test_a_file_that_was_saved_early_and_then_deleted_frees_its_quota(site):
+    job = site.start("echo 1 >out/passing; pause; rm out/passing; pause", *EARLY).until_paused()
+    until((site.out / "passing").exists)
+    job.resume().until_paused()
+    until(lambda: not (site.out / "passing").exists())
+    job.finish()
+
+
+def test_a_skipped_file_stays_for_as_long_as_the_job_runs(site):
+    script = """cd out; mkdir -p d/tmp; echo 1 >d/tmp/x; echo 2 >y.part; sleep 1
+cat d/tmp/x y.part >d/sum"""
+    site.run(script, *EARLY, "--skip=tmp", "--skip=*.part")
+    assert texts(site.out) == {"d/sum": "1\n2\n"}
+
+
+@pytest.mark.parametrize(("ending", "status"), [("exit 3", 3), ("kill -9 $$", 137)])
+def test_a_job_that_fails_is_saved_and_keeps_its_status(site, ending, status):
+    site.run(f"echo partial >out/result; {ending}", status=status)
+    assert texts(site.out) == {"result": "partial\n"}
+
+
+def test_a_process_that_outlives_the_command_is_waited_for(site):
+    site.run("(sleep 1; echo late >out/late) >/dev/null 2>&1 &")
+    assert texts(site.out) == {"late": "late\n"}
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_the_job_once(site, send):
+    counter = """import signal, time
+log = open("out/log", "w"); signal.signal(signal.SIGTERM, lambda *_: log.write("x"))
+print("paused", flush=True); time.sleep(1.5); log.close()"""
+    job = site.start(f"exec {sys.executable} -c '{counter}'").until_paused()
+    send(job.pid, signal.SIGTERM)
+    job.finish()
+    assert texts(site.out) == {"log": "x"}
+
+
+def test_stdout_inside_a_staged_directory_keeps_every_line(site):
+    script = "echo one; cat out/logs/job.out >out/seen; echo two >>out/logs/job.out; echo three"
+    put(site.out, {"logs/job.out": "zero\n"})
+    with (site.out / "logs/job.out").open("a") as log:
+        site.run(script, *EARLY, stdout=log)
+    assert texts(site.out) == {"logs/job.out": "zero\none\ntwo\nthree\n", "seen": "zero\none\n"}
+
+
+def test_a_directory_that_another_node_moves_away_is_still_saved(site):
+    job = site.start("cd out; echo 1 >before; pause; echo 2 >after").until_paused()
+    site.out.rename(site.shared / "moved")
+    assert "moved or deleted" in job.finish().complaints
+    assert texts(site.out) == {"before": "1\n", "after": "2\n"}
+
+
+def test_a_file_can_be_moved_out_of_a_staged_directory(site):
+    put(site.out, {"f": "1"})
+    site.run("mv out/f elsewhere")
+    assert texts(site.shared) == {"elsewhere": "1"}
+
+
+def test_what_someone_else_changed_is_kept_too(slow_site):
+    """They write behind the mount's cache, as another node would."""
+    out = slow_site.backing / "out"
+    put(out, dict.fromkeys(["both", "deleted", "theirs", "gone", "d/f"], "0"))
+    script = "cd out; for f in both new gone d/f; do printf A >$f; done; rm deleted; pause"
+    job = slow_site.start(script).until_paused()
+    subprocess.run(["rm", "-r", out / "gone", out / "d"], check=True)
+    put(out, dict.fromkeys(["both", "deleted", "theirs", "new", "d"], "B"))
+    assert "kept 3 in both versions" in job.finish().complaints
+    label = next(out.glob("both.sfit-*")).name.removeprefix("both")
+    ours = dict.fromkeys([f"both{label}", f"new{label}", f"d{label}/f", "gone"], "A")
+    assert texts(out) == ours | dict.fromkeys(["both", "deleted", "theirs", "new", "d"], "B")
+
+
+def test_jobs_that_replace_one_file_at_the_same_moment_lose_no_version(slow_site):
+    put(slow_site.backing, {"out/log": ""})
+    slowfs.control(slow_site.shared, "latency_us", 20_000)
+    jobs = [slow_site.start(f"echo {number} >>out/log; pause") for number in range(6)]
+    for job in [job.until_paused() for job in jobs]:
+        job.resume()
+    for job in jobs:
+        job.finish()
+    assert sorted(texts(slow_site.backing / "out").values()) == [f"{n}\n" for n in range(6)]
+
+
+def test_a_full_tier_fails_the_job_and_replaces_nothing(site, small_tier):
+    site.tier = small_tier
+    put(site.out, {"result": "good", "input": "i"})
+    done = site.run("head -c 30M /dev/zero >out/result || true; rm out/input", status=74)
+    assert "was full" in done.stderr
+    sizes = {name.partition("-")[0]: len(text) >> 20 for name, text in texts(site.out).items()}
+    assert sizes == {"result": 0, "input": 0, "result.sfit": 19}
+
+
+def test_a_clean_up_of_the_tier_deletes_nothing_that_is_shared(site):
+    put(site.out, {"precious": "p"})
+    job = site.start("pause").until_paused()
+    subprocess.run(["find", site.tier, "-type", "f", "-delete"], check=True)
+    assert "something deleted files" in job.finish(status=74).complaints
+    assert texts(site.out) == {"precious": "p"}

@@ -1,0 +1,155 @@
+"""Tiers, claims, the cache, and running unstaged."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from benchmarks import slowfs
+from staging.contents import SPAN_BYTES, Mover
+from staging.listing import look_at
+from tests.staging.conftest import AS_USER, SFIT
+from tests.staging.trees import put, texts
+
+MB = 1 << 20
+NO_NAMESPACES = [
+    "unshare",
+    "-r",
+    "sh",
+    "-c",
+    'echo 0 >/proc/sys/user/max_user_namespaces; exec "$@"',
+]
+NO_NAMESPACES += ["-", "setpriv", "--bounding-set=-all"]
+
+
+def outcomes(site, *options, script="true"):
+    return json.loads(site.run(script, "--json", *options).stderr.splitlines()[-1])
+
+
+def test_each_directory_goes_to_the_fastest_tier_with_room(site, small_tier, tmp_path):
+    site.tier, disk = small_tier, tmp_path / "disk"
+    disk.mkdir()
+    put(site.shared, {"small/f": bytes(MB), "large/f": b"x" * 30 * MB})
+    found = outcomes(site, f"--tier={disk}", "--in=large", "--in=small")
+    assert [one["tier"] for one in found] == [str(disk), str(small_tier)]
+
+
+def test_room_that_another_job_has_claimed_is_not_free(site, small_tier):
+    site.tier = small_tier
+    first = site.start("pause", "--scratch=a", "--room=12M").until_paused()
+    done = site.run("echo 1 >out/f", "--out=out", "--room=12M")
+    assert "out is not staged" in done.stderr
+    assert "it needs 12 MB, and 7 are free" in done.stderr
+    assert texts(site.out) == {"f": "1\n"}
+    first.kill_all()
+    assert outcomes(site, "--out=out", "--room=12M")[0]["tier"]
+
+
+def test_a_tier_in_ram_counts_against_the_memory_limit(site, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "10")
+    put(site.shared, {"in/f": b"x" * 8 * MB})
+    assert "of RAM, and the job can spare 5" in outcomes(site, "--in=in")[0]["unstaged"]
+
+
+def test_a_source_that_is_no_slower_is_left_alone(site):
+    command = [SFIT, "stage", "run", "--tier", site.shared, "--out", site.out, "--", "true"]
+    assert "no faster" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_an_unreadable_file_leaves_its_directory_unstaged(site):
+    put(site.out, {"secret": "s"})
+    (site.out / "secret").chmod(0)
+    assert "secret: Permission denied" in site.run("ls out/secret").stderr
+    assert site.journals == []
+
+
+def test_inputs_are_read_only_and_scratch_is_never_saved_also_inside_an_output(site):
+    put(site.out, {"in/f": "i", "tmp/old": "o"})
+    script = "cd out; if touch in/f; then exit 1; fi; ls tmp; cp in/f tmp; cp tmp/f result"
+    assert site.run(script, "--in=out/in", "--out=out", "--scratch=out/tmp").stdout == ""
+    assert texts(site.out) == {"in/f": "i", "tmp/old": "o", "result": "i"}
+
+
+def test_without_namespaces_the_local_path_is_in_a_variable(site):
+    done = site.run('echo "$SFIT_OUT"; echo 1 >"$SFIT_OUT/a"; echo 2 >out/b', prefix=NO_NAMESPACES)
+    assert done.stdout.startswith(str(site.tier))
+    assert "$SFIT_OUT" in done.stderr
+    assert texts(site.out) == {"a": "1\n", "b": "2\n"}
+
+
+def test_tasks_that_start_together_copy_an_input_once(slow_site):
+    put(slow_site.backing, {f"in/{number}": os.urandom(MB) for number in range(8)})
+    slowfs.control(slow_site.shared, "bw_mb", 8)
+    jobs = [slow_site.start("cat in/* >/dev/null", "--in=in", "--json") for _ in range(4)]
+    cached = [json.loads(job.finish().complaints)[0]["cached"] for job in jobs]
+    assert sorted(cached) == [False, True, True, True]
+    assert slowfs.counts(slow_site.shared)["read"] == 8 * MB
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "printf 2 >in/f; touch -d @5 in/f",
+        "touch in/g",
+        "chmod 600 in/f",
+        "rm $TIER/*/cache/*/data/f",
+    ],
+)
+def test_a_changed_input_is_copied_again(slow_site, change):
+    """Behind the mount's cache, and with the same size and time."""
+    put(slow_site.backing, {"in/f": "1"})
+    os.utime(slow_site.backing / "in/f", (5, 5))
+    assert [outcomes(slow_site, "--in=in")[0]["cached"] for _ in range(2)] == [False, True]
+    subprocess.run(
+        f"TIER={slow_site.tier}; {change}", shell=True, cwd=slow_site.backing, check=True
+    )
+    assert not outcomes(slow_site, "--in=in", script=f"diff -r in {slow_site.backing}/in")[0][
+        "cached"
+    ]
+    assert len(list(slow_site.tier.glob("*/cache/*/data"))) == 1
+
+
+def test_the_least_recently_used_idle_input_makes_room(site, small_tier):
+    site.tier = small_tier
+    put(site.shared, {f"{name}/f": b"x" * (MB - 40_000) for name in "abcd"})
+    busy = site.start("pause; cmp d/f a/f", "--in=d").until_paused()
+    for name in "abac":
+        site.run("true", f"--in={name}")
+    assert [outcomes(site, f"--in={name}")[0]["cached"] for name in "dcb"] == [True, True, False]
+    assert outcomes(site, "--scratch=s", "--room=18M")[0]["tier"]
+    busy.finish()
+
+
+def test_a_tier_in_which_our_folder_is_not_ours_is_not_used(site):
+    uid = subprocess.check_output([*AS_USER, "id", "-u"], text=True).strip()
+    (site.tier / f"slurmfit-{uid}").symlink_to(site.shared)
+    assert "belongs to someone else" in site.run("true").stderr
+    assert os.listdir(site.shared) == ["out"]
+
+
+@pytest.mark.parametrize("spares", [False, True])
+def test_copying_can_give_its_page_cache_back(tmp_path, spares):
+    put(tmp_path, {"source": os.urandom(MB) * (3 * SPAN_BYTES // MB)})
+    with (tmp_path / "source").open() as source, (tmp_path / "copy").open("w") as copy:
+        Mover(spares_page_cache=spares).copy(
+            source.fileno(), look_at(source.fileno()), copy.fileno()
+        )
+    cached = int(subprocess.check_output(["fincore", "-bno", "RES", tmp_path / "copy"]))
+    assert (cached < SPAN_BYTES) == spares
+
+
+@pytest.mark.parametrize(
+    ("argv", "complaint"),
+    [
+        ("run --in nowhere -- true", "--in nowhere: not a directory"),
+        ("run --out x --scratch x -- true", "named twice"),
+        ("run --out x", "name a command"),
+        ("run -- true", "name a directory"),
+        ("run --out x --room lots -- true", "not a size"),
+        ("walk", "invalid choice"),
+    ],
+)
+def test_a_mistake_gets_one_line(site, argv, complaint):
+    (line,) = site.stage(*argv.split(), status=2).stderr.splitlines()
+    assert complaint in line

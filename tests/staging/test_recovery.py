@@ -1,0 +1,122 @@
+import json
+import os
+import random
+import time
+
+import pytest
+
+from benchmarks import slowfs
+from tests.staging.trees import put, texts, until
+
+OLD = {f"{d}/{n}": f"old {d} {n} " * 2000 for d in "abc" for n in range(12)}
+SCRIPT = """cd out; for n in {0..11}; do sed -i s/old/new/g a/$n; done; mv b moved; cp -r c copied
+rm c/0; pause"""
+NEW = {f"a/{n}": OLD[f"a/{n}"].replace("old", "new") for n in range(12)}
+NEW |= {
+    f"{new}/{n}": OLD[f"{old}/{n}"]
+    for old, new in (("b", "moved"), ("c", "copied"))
+    for n in range(12)
+}
+NEW |= {f"c/{n}": OLD[f"c/{n}"] for n in range(1, 12)}
+KILLS = int(os.environ.get("KILLS", 8))
+
+
+def until_trips(site, job, more):
+    """A point in the work that does not depend on how fast this machine is."""
+    goal = slowfs.counts(site.shared)["trips"] + more
+    while job.poll() is None and slowfs.counts(site.shared)["trips"] < goal:
+        time.sleep(0.001)
+
+
+def kill(site, job):
+    if job.poll() is None:
+        job.kill_all()
+    until(lambda: "running" not in site.stage("status").stdout)
+
+
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_kill_9_during_the_flush(slow_site, seed):
+    put(out := slow_site.backing / "out", OLD)
+    slowfs.control(slow_site.shared, "latency_us", 3000)
+    job = slow_site.start(SCRIPT).until_paused().resume()
+    until(
+        lambda: (
+            any((journal / "ended").exists() for journal in slow_site.journals) or job.poll() == 0
+        )
+    )
+    until_trips(slow_site, job, random.Random(seed).randrange(600))
+    kill(slow_site, job)
+    for name, text in texts(out).items():
+        assert ".sfit-tmp-" in name or text in (OLD.get(name), NEW.get(name))
+    assert all((out / name).exists() for name in OLD.keys() & NEW.keys())
+    assert slow_site.stage("recover").stderr == ""
+    assert (texts(out), slow_site.journals) == (NEW, [])
+
+
+@pytest.mark.parametrize("seed", range(KILLS // 2))
+@pytest.mark.parametrize("role", ["in", "out"])
+def test_kill_9_during_stage_in(slow_site, role, seed):
+    put(out := slow_site.backing / "out", OLD)
+    slowfs.control(slow_site.shared, "latency_us", 10_000)
+    job = slow_site.start("pause", f"--{role}=out")
+    until_trips(slow_site, job, random.Random(seed).randrange(10, 140))
+    kill(slow_site, job)
+    slow_site.stage("recover")
+    assert (texts(out), slow_site.journals) == (OLD, [])
+    slow_site.run(f"diff -r out {out}", f"--{role}=out")
+
+
+def test_a_killed_jobs_files_are_saved_but_its_deletions_are_not_believed(site):
+    put(site.out, {"changed": "0", "missing": "0"})
+    kill(site, site.start("cd out; printf 1 | tee changed >new; rm missing; pause").until_paused())
+    (row,) = json.loads(site.stage("status", "--json").stdout)
+    assert (row["status"], row["path"]) == ("unsaved", str(site.out))
+    assert "kept 1 that the copy no longer had" in site.stage("recover").stderr
+    assert texts(site.out) == {"changed": "1", "new": "1", "missing": "0"}
+
+
+def test_a_job_that_outlives_its_supervisor_is_left_alone(site):
+    job = site.start("pause; echo late >out/late").until_paused()
+    job.kill()
+    job.wait()
+    assert "still running" in site.stage("recover").stderr
+    job.finish(status=-9)
+    kill(site, job)
+    site.stage("recover")
+    assert texts(site.out) == {"late": "late\n"}
+
+
+def edit_header(site, **changes):
+    path = site.journals[0] / "header.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_after_a_power_cut_a_copy_that_may_be_damaged_overwrites_nothing(site):
+    put(site.out, {"input": "whole"})
+    kill(site, site.start("printf 1 >out/new; pause").until_paused())
+    edit_header(site, boot="an earlier one")
+    (site.journals[0] / "data/input").write_text("")
+    site.stage("recover")
+    assert {name: texts(site.out)[name] for name in ("input", "new")} == {
+        "input": "whole",
+        "new": "1",
+    }
+
+
+def test_after_a_reboot_a_failed_flush_is_completed(slow_site):
+    put(out := slow_site.backing / "out", OLD)
+    job = slow_site.start(SCRIPT).until_paused()
+    slowfs.control(slow_site.shared, "write_errno", 5)
+    job.finish(status=74)
+    slowfs.control(slow_site.shared, "write_errno", 0)
+    edit_header(slow_site, boot="an earlier one")
+    slow_site.stage("recover")
+    assert texts(out) == NEW
+
+
+def test_a_journal_of_a_newer_release_is_left_as_it_is(site):
+    kill(site, site.start("printf 1 >out/new; pause").until_paused())
+    edit_header(site, format=99)
+    assert "needs a newer slurmfit" in site.stage("recover", status=74).stderr
+    site.run("true")
+    assert (site.journals[0] / "data/new").read_text() == "1"
