@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := slurmctld slurmd slurmdbd slurm-client munge mariadb-server libslurm-dev lua-socket \
 	gcc libc6-dev libgomp1 iproute2 procps python3-venv
+TEST_PACKAGES := git libfuse3-dev pkg-config rsync util-linux-extra
 # A plain `pip install torch` brings several GB of CUDA.
 TORCH := torch==2.13.0
 # The cluster tests act as several users, which takes root. They change nothing outside their folders.
@@ -27,13 +28,16 @@ demo: setup
 		$$as $(BIN)/python -m slurm_plugins.sandbox.demo
 
 test: setup
+	@scripts/install-packages $(TEST_PACKAGES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(AS_ROOT) $(BIN)/pytest -p no:cacheprovider -n 3 --dist loadfile
 
 benchmark: setup
+	@scripts/install-packages $(TEST_PACKAGES) rclone
 	$(AS_ROOT) $(BIN)/python -m benchmarks.submit_path
 	$(AS_ROOT) $(BIN)/python -m benchmarks.memory_bound_queue
+	$(AS_ROOT) $(BIN)/python -m benchmarks.staging_speed
 
 -include tests/guest/guest.mk

@@ -1,18 +1,16 @@
 """slurmfit.toml: every key, its default and its limits."""
 
-import difflib
-import pwd
-import tomllib
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
 from predictor import Settings
+from slurm_plugins.api import Endpoint
+from slurm_plugins.config_file import DEFAULT_PATH, read_table, unknown_key
 from slurm_plugins.errors import SfitError
-
-DEFAULT_PATH = Path("/etc/slurmfit/slurmfit.toml")
+from slurm_plugins.node.settings import Staging, staging_from
 
 
 class Mode(StrEnum):
@@ -34,19 +32,16 @@ class Config(BaseModel):
     raise_failing: bool = Field(default=Settings.raise_failing, strict=True)
     resize_calls_per_minute: int = Field(default=300, ge=0, strict=True)
     state_dir: Path = Path("/var/lib/slurmfit")
-    api_host: str = "127.0.0.1"
-    api_port: int = Field(default=6840, ge=1, le=65535, strict=True)
-    slurm_user: str = "slurm"
+    api_host: str = Endpoint.api_host
+    api_port: int = Field(default=Endpoint.api_port, ge=1, le=65535, strict=True)
+    slurm_user: str = Endpoint.slurm_user
     submit_socket: Path = Path("/run/slurmfit/submit.sock")
     munge_socket: Path | None = None
+    staging: Annotated[Staging, PlainValidator(staging_from)] = Staging()
 
     @property
-    def admin_uids(self) -> frozenset[int]:
-        """Root and, if this host knows it, SlurmUser."""
-        try:
-            return frozenset({0, pwd.getpwnam(self.slurm_user).pw_uid})
-        except KeyError:
-            return frozenset({0})
+    def endpoint(self) -> Endpoint:
+        return Endpoint(self.api_host, self.api_port, self.slurm_user, self.munge_socket)
 
     @property
     def sizing(self) -> Settings:
@@ -60,19 +55,13 @@ class Config(BaseModel):
 
 def load_config(path: Path | None) -> Config:
     """The named file; or else the default one, if there is one; or else the defaults."""
-    if path is None and not DEFAULT_PATH.exists():
-        return Config()
-    path = path or DEFAULT_PATH
+    table = read_table(path)
     try:
-        return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        raise SfitError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SfitError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise SfitError(f"{path}: not valid TOML: {error}") from None
+        return Config.model_validate(table)
     except ValidationError as error:
-        raise SfitError(f"{path}: {_first_mistake(error)}") from None
+        raise SfitError(f"{path or DEFAULT_PATH}: {_first_mistake(error)}") from None
+    except SfitError as error:
+        raise SfitError(f"{path or DEFAULT_PATH}: {error}") from None
 
 
 def _first_mistake(error: ValidationError) -> str:
@@ -80,6 +69,4 @@ def _first_mistake(error: ValidationError) -> str:
     key = str(mistake["loc"][0])
     if mistake["type"] != "extra_forbidden":
         return f"{key} = {mistake['input']!r}: {mistake['msg'][0].lower()}{mistake['msg'][1:]}"
-    near = difflib.get_close_matches(key.lower(), Config.model_fields, n=1)
-    way_out = f"did you mean {near[0]}?" if near else f"keys: {', '.join(Config.model_fields)}"
-    return f"unknown key {key!r}; {way_out}"
+    return unknown_key(key, Config.model_fields)

@@ -23,3 +23,12 @@ def test_the_command_starts_without_the_ml_stack():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "typer" in loaded
     assert not {"lightgbm", "scipy", "torch"} & set(loaded)
+
+
+def test_what_runs_on_nodes_needs_the_standard_library_only():
+    node = ROOT / "slurm_plugins/node"
+    imports = "; ".join(f"import slurm_plugins.node.{path.stem}" for path in node.glob("[a-z]*.py"))
+    code = f"import sys; sys.path.append({str(ROOT)!r}); {imports}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-IS", "-c", code], text=True).split()
+    packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
+    assert packages == {"__main__", "slurm_plugins", "staging"}

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from slurm_plugins.cli.options import Json
+from slurm_plugins.printable import printable
 
 BY_HAND = {"sized": "its memory was set by hand", "reshaped": "it was changed by hand"}
 
@@ -18,9 +19,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Say what one of your jobs asked for, what it was given, and why."""
-    from slurm_plugins.controller import api
+    from slurm_plugins import api
 
-    answer = api.ask(ctx.obj.config, {"explain": job_id[:64]})
+    answer = api.ask(ctx.obj.config.endpoint, {"explain": job_id[:64]})
     lines = [*decision_lines(answer), *_outcome_lines(answer)]
     print(json.dumps(answer) if as_json else "\n".join(lines))
 
@@ -37,6 +38,10 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
         mode = "" if decision["mode"] == "enforce" else f" (slurmfit is in {decision['mode']} mode)"
         yield f"Advice:  {size('safe_mb')}{mode}"
     yield f"Why:     {decision['why']}"
+    if decision.get("staging_mb"):
+        yield f"Staging: its size allows {decision['staging_mb']}M a node for that"
+    for role, paths in decision.get("added", {}).items():
+        yield printable(f"Added:   --stage-{role}={','.join(paths)}, by the admin's rules")
 
 
 def _outcome_lines(answer: dict[str, Any]) -> Iterator[str]:
@@ -54,6 +59,7 @@ def _outcome_lines(answer: dict[str, Any]) -> Iterator[str]:
         if attempt["limit_mb"]:
             facts.append(f"limit {attempt['limit_mb']:.0f}M")
         yield f"Attempt: {attempt['job_id']} {', '.join(facts)}"
+    yield from map(printable, (line for row in answer["staged"] for line in _staging_lines(row)))
     if answer["rescued"]:
         late = " It had ended by then, so it may have shown as failed." * answer["rescued_late"]
         yield f"Rescued: our cut was too small, so it was requeued at its own request.{late}"
@@ -61,3 +67,25 @@ def _outcome_lines(answer: dict[str, Any]) -> Iterator[str]:
         attempt["out_of_memory"] for attempt in answer["attempts"]
     ):
         yield "Note:    it ran out of memory at our cut and has not been rerun. Submit it again."
+
+
+def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
+    def moved(way: str) -> str:
+        return f"{row[f'bytes_{way}'] / 2**20:,.1f} MB in {row[f'seconds_{way}']:.1f} s"
+
+    attempt = f", attempt {row['attempt'] + 1}" if row["attempt"] else ""
+    what = f"Staged:  {row['role']} {row['path']} ({row['job_id']} on {row['node']}{attempt})"
+    if not row["tier"]:
+        yield f"{what}: {'no, ' + row['unstaged'] if row['unstaged'] else 'not copied yet'}"
+        return
+    facts = [
+        f"to {row['tier']}",
+        f"{'found in the cache,' if row['cached'] else 'copied'} {moved('in')}",
+    ]
+    if row["seconds_out"]:
+        facts.append(f"saved {moved('out')}{' by the agent' * (row['saved_by'] == 'agent')}")
+    yield f"{what}: {'; '.join(facts)}"
+    for remark in filter(
+        None, [*row["remarks"], row["unsaved"] and f"not saved: {row['unsaved']}"]
+    ):
+        yield f"         {remark}"

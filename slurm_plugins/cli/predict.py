@@ -24,13 +24,13 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Say what would happen to a script's request if you submitted it now."""
-    from slurm_plugins.controller import api
+    from slurm_plugins import api
     from slurm_plugins.slurm.dry_run import dry_run
 
     config = ctx.obj.config
     ticket = secrets.token_hex(8)
     refusal = dry_run(sbatch_arguments, ticket)
-    decision = api.ask(config, {"predict": ticket})["decision"]
+    decision = api.ask(config.endpoint, {"predict": ticket})["decision"]
     if decision is None:
         raise SfitError(
             refusal or "slurmctld did not ask slurmfit, so the job would go in as written"

@@ -26,10 +26,18 @@ def command(
     from predictor import History
     from slurm_plugins.controller.learning import sync
     from slurm_plugins.controller.ledger import Ledger
+    from slurm_plugins.controller.staging_reports import StagingReports
 
     state_dir = ctx.obj.state_dir
     with History(state_dir) as history:
         start = int(since.timestamp()) if since else None
-        added = sync(state_dir, history, Ledger(state_dir), int(time.time()), start)
+        added = sync(
+            state_dir,
+            history,
+            Ledger(state_dir),
+            StagingReports(state_dir),
+            int(time.time()),
+            start,
+        )
         counts = {"added": added, "stored": len(history)}
     print(json.dumps(counts) if as_json else "{added:,} new, {stored:,} in all".format(**counts))

@@ -7,7 +7,9 @@ from predictor import Estimate, Job, Predictor
 from slurm_plugins.config import Mode
 from slurm_plugins.controller import policy
 from slurm_plugins.controller.reasons import Reason
+from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.submission import Submission
+from slurm_plugins.node.wishes import Wishes
 from slurm_plugins.slurm.site import Memory, Site
 from slurm_plugins.slurm.token import Per, State, Token
 
@@ -31,6 +33,10 @@ class Decision:
     reason: Reason | None = None
     why: str
     may_resize: bool = False
+    plan: str = ""
+    """What we add to its staging, as `Wishes` reads it."""
+    staging_mb: int = 0
+    """What staging adds to its size, a node."""
 
     @property
     def given_mb(self) -> int | None:
@@ -49,13 +55,23 @@ class Decision:
 
     def in_own_form(self, estimate: Estimate) -> int | None:
         """The estimate as the request would spell it, if that is a change."""
-        size = estimate.size_mb and math.ceil(estimate.size_mb / self.shares_a_node)
-        return None if size == self.asked_mb else size
+        if not estimate.size_mb or not self.asked_mb:
+            return None
+        size = math.ceil((estimate.size_mb + self.staging_mb) / self.shares_a_node)
+        is_raise = math.ceil(estimate.size_mb / self.shares_a_node) > self.asked_mb
+        return size if size < self.asked_mb or is_raise else None
 
 
 def decide(
-    decision_id: str, submission: Submission, site: Site, mode: Mode, predictor: Predictor, now: int
+    decision_id: str,
+    submission: Submission,
+    site: Site,
+    mode: Mode,
+    predictor: Predictor,
+    planner: Planner,
+    now: int,
 ) -> Decision:
+    added = planner.added_to(submission) if mode is Mode.ENFORCE else Wishes()
     reason = policy.reason_to_leave_alone(submission, site)
     request = policy.request_of(submission, site)
     job = _job_of(decision_id, submission, now)
@@ -70,11 +86,16 @@ def decide(
         asked_mb=request.mb if request else None,
         reason=reason,
         why=reason.value if reason else "",
+        plan="" if added.is_empty else str(added),
     )
     if not request or not request.mb or (reason and reason not in ADVISED):
         return decision
-    job = replace(job, req_mem_mb=request.mb * decision.shares_a_node)
+    node_mb = request.mb * decision.shares_a_node
+    job = replace(job, req_mem_mb=node_mb)
     estimate = predictor.size(job, now, submission.array_tasks)
+    added, staging_mb = planner.with_ram(submission, added, node_mb, estimate.size_mb)
+    if staging_mb:
+        decision = replace(decision, plan=str(added), staging_mb=staging_mb)
     safe_mb = decision.in_own_form(estimate)
     if reason:
         return replace(decision, job=job, safe_mb=safe_mb)

@@ -12,6 +12,7 @@ from slurm_plugins.controller.decision import Decision, decide
 from slurm_plugins.controller.explanation import advice
 from slurm_plugins.controller.ledger import Change, Ledger
 from slurm_plugins.controller.reasons import Reason
+from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.submission import NO_VAL, submission_from
 from slurm_plugins.slurm.site import Site
 from slurm_plugins.slurm.token import State, Token
@@ -23,10 +24,11 @@ PREDICTIONS_KEPT = 256
 
 @dataclass(kw_only=True)
 class Desk:
-    """The service swaps `mode`, `site` and `predictor` as they change."""
+    """The service swaps `mode`, `site`, `planner` and `predictor` as they change."""
 
     ledger: Ledger
     predictor: Predictor
+    planner: Planner
     mode: Mode
     on_kill: Callable[[str], None]
     on_change_by_hand: Callable[[], None]
@@ -49,7 +51,9 @@ class Desk:
         submission = submission_from(fields)
         # In time order, so that the ledger only ever appends.
         decision_id = f"{int(now * 1000):011x}{secrets.token_hex(3)}"
-        decision = decide(decision_id, submission, self.site, self.mode, self.predictor, int(now))
+        decision = decide(
+            decision_id, submission, self.site, self.mode, self.predictor, self.planner, int(now)
+        )
         if decision.reason is Reason.UNKNOWN_PARTITION:
             self.on_unknown_partition()
         if submission.ticket:
@@ -61,7 +65,8 @@ class Desk:
         if decision.state is State.CUT:
             node_mb = round(decision.token.given_mb * decision.shares_a_node)
             self.predictor.note_cut(decision.job, node_mb, now, submission.array_tasks)
-        return f"{decision.token} {advice(decision) if submission.at_terminal else ''}."
+        plan = f";{decision.plan}" if decision.plan else ""
+        return f"{decision.token}{plan} {advice(decision) if submission.at_terminal else ''}."
 
     def _update(self, event: str, job_id: str, token: Token) -> None:
         if event == "oom":

@@ -6,7 +6,9 @@ from slurm_plugins.config import Mode
 from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.learning import decision_behind
 from slurm_plugins.controller.ledger import Change, Ledger
+from slurm_plugins.controller.staging_reports import StagingReports
 from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.node.wishes import Wishes
 from slurm_plugins.slurm import queue
 from slurm_plugins.slurm.accounting import Attempt, attempts_of
 from slurm_plugins.slurm.site import user_name
@@ -28,6 +30,10 @@ def describe(decision: Decision) -> dict[str, Any]:
         "safe_mb": decision.safe_mb,
         "reason": decision.reason and decision.reason.name.lower(),
         "why": decision.why,
+        "staging_mb": decision.staging_mb,
+        "added": {
+            role: paths for role, paths in Wishes.parse(decision.plan).by_role.items() if paths
+        },
     }
 
 
@@ -43,7 +49,9 @@ def advice(decision: Decision) -> str:
     return f"slurmfit: you ask {asked}; earlier runs suggest {safe}"
 
 
-def explain(job_id: str, uid: int, is_admin: bool, ledger: Ledger) -> dict[str, Any]:
+def explain(
+    job_id: str, uid: int, is_admin: bool, ledger: Ledger, staged: StagingReports
+) -> dict[str, Any]:
     attempts, queued = _look_up(job_id)
     if not is_admin:  # someone else's job and no job at all get the same answer
         attempts = [attempt for attempt in attempts if attempt.job.user == user_name(uid)]
@@ -61,6 +69,11 @@ def explain(job_id: str, uid: int, is_admin: bool, ledger: Ledger) -> dict[str, 
         token = tokens[0]
         answer |= {"action": _action(token.state), "option": OPTION[token.per]}
         answer |= {"asked_mb": token.asked_mb, "given_mb": token.given_mb}
+    owner = user_name(queued[0].uid) if queued else attempts[0].job.user or ""
+    submits = [
+        job.submit or 0
+        for job in (*(a.job for a in attempts), *([decision.job] if decision else []))
+    ]
     attempts.sort(key=lambda attempt: not attempt.job.out_of_memory)
     return {
         "job_id": job_id,
@@ -69,6 +82,7 @@ def explain(job_id: str, uid: int, is_admin: bool, ledger: Ledger) -> dict[str, 
         "rescued_late": any(token.late for token in tokens),
         "changes": [_change(c) for c in changes if _concerns(c, job_id)][-MOST_ROWS:],
         "attempts": [_attempt(attempt) for attempt in attempts[:MOST_ROWS]],
+        "staged": staged.of(owner, job_id, min(submits, default=0), MOST_ROWS),
     }
 
 

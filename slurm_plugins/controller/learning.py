@@ -9,6 +9,7 @@ from pathlib import Path
 from predictor import History, Job
 from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.staging_reports import StagingReports
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting import Attempt, ended_attempts, stored_scripts
 from slurm_plugins.slurm.token import Per, Token
@@ -30,7 +31,15 @@ def as_asked(attempt: Attempt, decision: Decision | None = None) -> Job:
     if decision:
         seen = decision.job
         job = replace(
-            job, script=seen.script, arguments=seen.arguments, cpus=seen.cpus, gpus=seen.gpus
+            job,
+            script=seen.script,
+            arguments=seen.arguments,
+            cpus=seen.cpus,
+            gpus=seen.gpus,
+            # A short job's end can reach accounting first, in a row that is named "allocation".
+            name=seen.name or job.name,
+            partition=job.partition or seen.partition,
+            workdir=job.workdir or seen.workdir,
         )
         token = token or decision.token
         per_cpu = decision.per is Per.CPU
@@ -46,7 +55,7 @@ def as_asked(attempt: Attempt, decision: Decision | None = None) -> Job:
     return replace(job, decision_id=token.decision_id) if token else job
 
 
-def learn(history: History, ledger: Ledger, since: int, until: int) -> int:
+def learn(history: History, ledger: Ledger, staged: StagingReports, since: int, until: int) -> int:
     """Stores the attempts that ended in this time and are not stored yet, and counts them."""
     added = 0
     for attempts in _windows(since, until):
@@ -56,7 +65,8 @@ def learn(history: History, ledger: Ledger, since: int, until: int) -> int:
             if (attempt.settled or (attempt.job.end or 0) < until - SETTLE_S)
             and not history.has(attempt.job.job_id, attempt.job.submit)
         ]
-        added += history.add(_with_scripts(sorted(new, key=lambda a: a.job.end or 0), ledger))
+        jobs = _with_scripts(sorted(new, key=lambda a: a.job.end or 0), ledger)
+        added += history.add([staged.without_overhead(job) for job in jobs])
     return added
 
 
@@ -86,11 +96,18 @@ def decision_behind(attempt: Attempt, ledger: Ledger) -> Decision | None:
     return ledger.decision_of(attempt.job) if attempt.admin_comment else None
 
 
-def sync(state_dir: Path, history: History, ledger: Ledger, now: int, since: int | None) -> int:
+def sync(
+    state_dir: Path,
+    history: History,
+    ledger: Ledger,
+    staged: StagingReports,
+    now: int,
+    since: int | None,
+) -> int:
     """Learns what ended since `since`, or else since the last sync, and notes how far that got."""
     mark = state_dir / "sync.json"
     resume_at = _synced_until(mark, now) - LATE_RECORDS_S
-    added = learn(history, ledger, resume_at if since is None else since, now)
+    added = learn(history, ledger, staged, resume_at if since is None else since, now)
     if since is None or since <= resume_at:  # or else there is a gap, for the next sync to fill
         draft = mark.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps({"format": 1, "synced_until": now}))

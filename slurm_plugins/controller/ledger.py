@@ -6,10 +6,7 @@ The service is its only writer, so the submit path never waits for another proce
 import hashlib
 import json
 import os
-import sqlite3
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
@@ -18,15 +15,14 @@ from typing import Any
 from predictor import Job
 from predictor.scrubbing import scrub
 from slurm_plugins.config import Mode
+from slurm_plugins.controller.database import Database
 from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.token import Per, State
 
 FORMAT = 1
-SCHEMA = f"""
-PRAGMA journal_mode = WAL;
-BEGIN;
+SCHEMA = """
 CREATE TABLE scripts (digest BLOB PRIMARY KEY, text TEXT NOT NULL);
 CREATE TABLE decisions (
     id TEXT PRIMARY KEY, job_id TEXT, script BLOB REFERENCES scripts, record TEXT NOT NULL
@@ -37,8 +33,6 @@ CREATE TABLE changes (
     size_mb INTEGER, why TEXT NOT NULL
 );
 CREATE INDEX changes_by_decision ON changes (decision_id);
-PRAGMA user_version = {FORMAT};
-COMMIT;
 """
 # SQLite would go on writing into its old log on a full disk. We stop cutting before that.
 LEAST_FREE_BYTES = 16 << 20
@@ -61,42 +55,18 @@ class Change:
 
 class Ledger:
     def __init__(self, state_dir: Path, *, writable: bool = False) -> None:
-        self._path = state_dir / "decisions.db"
-        self._lock = threading.Lock()
-        if writable:
-            os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
-        with self._guard():
-            place = self._path if self._path.exists() else ":memory:"
-            self._database = sqlite3.connect(place, check_same_thread=False)
-            self._prepare()
-
-    def _prepare(self) -> None:
-        (found,) = self._database.execute("PRAGMA user_version").fetchone()
-        if found > FORMAT:
-            raise SfitError(f"{self._path}: format {found} needs a newer slurmfit")
-        if found == 0:
-            self._database.executescript(SCHEMA)
-        # A commit then syncs nothing, but for the log's header just after a `checkpoint`.
-        self._database.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0")
-
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                yield
-        except sqlite3.Error as error:
-            raise SfitError(f"{self._path}: {error}") from None
+        self._database = Database(state_dir / "decisions.db", SCHEMA, FORMAT, writable=writable)
 
     def record(self, decision: Decision) -> None:
-        disk = os.statvfs(self._path)
+        disk = os.statvfs(self._database.path)
         if disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES:
-            raise SfitError(f"{self._path}: the disk is full")
+            raise SfitError(f"{self._database.path}: the disk is full")
         script = decision.job.script and _stored_script(decision.job.script)
         row = (decision.id, script[0] if script else None, _encode(decision))
-        with self._guard(), self._database:
+        with self._database.transaction() as database:
             if script:
-                self._database.execute("INSERT OR IGNORE INTO scripts VALUES (?, ?)", script)
-            self._database.execute("INSERT INTO decisions VALUES (?, NULL, ?, ?)", row)
+                database.execute("INSERT OR IGNORE INTO scripts VALUES (?, ?)", script)
+            database.execute("INSERT INTO decisions VALUES (?, NULL, ?, ?)", row)
 
     def decision(self, decision_id: str) -> Decision | None:
         return self._latest("id = ?", decision_id)
@@ -110,8 +80,8 @@ class Ledger:
     def _latest(self, condition: str, value: str) -> Decision | None:
         query = f"""SELECT record, text FROM decisions LEFT JOIN scripts ON digest = script
                     WHERE {condition} ORDER BY id DESC LIMIT 1"""
-        with self._guard():
-            row = self._database.execute(query, (value,)).fetchone()
+        with self._database.transaction() as database:
+            row = database.execute(query, (value,)).fetchone()
         return row and _decode(*row)
 
     def link(self, job_ids: Iterable[tuple[str, str]]) -> None:
@@ -119,29 +89,22 @@ class Ledger:
         pairs = list(job_ids)
         update = "UPDATE decisions SET job_id = ? WHERE id = ? AND job_id IS NULL"
         for first in range(0, len(pairs), LINKS_A_TRANSACTION):
-            with self._guard(), self._database:
-                self._database.executemany(update, pairs[first : first + LINKS_A_TRANSACTION])
+            with self._database.transaction() as database:
+                database.executemany(update, pairs[first : first + LINKS_A_TRANSACTION])
 
     def note(self, decision_id: str, change: Change) -> None:
         row = (decision_id, change.time, change.job_id, change.kind, change.size_mb, change.why)
-        with self._guard(), self._database:
-            self._database.execute("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?)", row)
+        with self._database.transaction() as database:
+            database.execute("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def changes(self, decision_id: str) -> list[Change]:
         query = "SELECT time, job_id, kind, size_mb, why FROM changes WHERE decision_id = ?"
-        with self._guard():
-            rows = self._database.execute(f"{query} ORDER BY rowid", (decision_id,)).fetchall()
+        with self._database.transaction() as database:
+            rows = database.execute(f"{query} ORDER BY rowid", (decision_id,)).fetchall()
         return [Change(*row) for row in rows]
 
     def checkpoint(self) -> None:
-        """On a connection of its own, so that writers carry on meanwhile."""
-        database = sqlite3.connect(self._path)
-        try:
-            database.execute("PRAGMA wal_checkpoint(PASSIVE)")
-        except sqlite3.Error as error:
-            raise SfitError(f"{self._path}: {error}") from None
-        finally:
-            database.close()
+        self._database.checkpoint()
 
 
 @lru_cache(maxsize=256)

@@ -20,9 +20,13 @@ def reason_in_script(script: str, arguments: str = "") -> Reason | None:
         return Reason.OPTED_OUT
     if TRUNCATES.search(script):
         return Reason.TRUNCATES_OUTPUT
-    commands = f"{COMMENT_LINE.sub('', script)}\n{arguments}"
+    commands = commands_in(script, arguments)
     if SBATCH.search(commands):
         return Reason.SUBMITS_JOBS
     if SRUN.search(commands) and STEP_MEMORY.search(commands):
         return Reason.STEP_MEMORY
     return None
+
+
+def commands_in(script: str, arguments: str) -> str:
+    return f"{COMMENT_LINE.sub('', script)}\n{arguments}"

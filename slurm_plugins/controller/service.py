@@ -9,11 +9,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 from predictor import History, Predictor
+from slurm_plugins.api import Message
+from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.config import Config, Mode
-from slurm_plugins.controller import api, explanation, learning, rescue, resizing, submit_socket
-from slurm_plugins.controller.chores import Chore, Complaints
+from slurm_plugins.controller import (
+    api_server,
+    explanation,
+    learning,
+    rescue,
+    resizing,
+    submit_socket,
+)
 from slurm_plugins.controller.desk import Desk
 from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.staging_plans import Planner
+from slurm_plugins.controller.staging_reports import StagingReports
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm import queue
 from slurm_plugins.slurm.site import read_site
@@ -39,9 +49,10 @@ class Service:
         self._state_dir = state_dir
         self._read_config = read_config
         self._config = config = read_config()
-        self._admin_uids = config.admin_uids | {os.geteuid()}
+        self._admin_uids = config.endpoint.admin_uids | {os.geteuid()}
         self._history = History(state_dir)
         self._ledger = Ledger(state_dir, writable=True)
+        self._staged = StagingReports(state_dir, writable=True)
         self._killed: dict[str, float] = {}
         self._allowance = resizing.Allowance()
         self._watcher = Chore("a rescue waits", self._watch_killed, SWEEP_EVERY_S, 0.5)
@@ -51,6 +62,7 @@ class Service:
         self._desk = Desk(
             ledger=self._ledger,
             predictor=Predictor(state_dir, config.sizing),
+            planner=Planner(config.staging, self._staged.ram_wanted_mb),
             mode=config.mode,
             on_kill=self._note_kill,
             on_change_by_hand=self._resizer.wake,
@@ -60,13 +72,13 @@ class Service:
     def run(self) -> None:
         """Until the process is ended, which is safe at any moment."""
         config = self._config
-        questions = api.listen(config)
+        questions = api_server.listen(config.endpoint)
         with Complaints("the cluster's settings are unread").caught():
             self._survey()
-        submissions = submit_socket.listen(config.submit_socket, max(config.admin_uids))
+        submissions = submit_socket.listen(config.submit_socket, max(config.endpoint.admin_uids))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()  # or a full collection would walk the whole history during some submission
-        api.start(questions, config, self._answer)
+        api_server.start(questions, config.endpoint, self._answer)
         for chore in (self._watcher, self._sweeper, self._resizer, self._surveyor):
             chore.start()
         Chore("no jobs were learned", self._learn, LEARN_EVERY_S).start()
@@ -74,13 +86,18 @@ class Service:
         Chore("the predictor is behind", self._refresh, 0.5).start()
         Chore("the last good configuration stands", self._reconfigure, 1).start()
         Chore("decisions are not on disk yet", self._ledger.checkpoint, 30).start()
+        Chore("reports are not on disk yet", self._staged.checkpoint, 30).start()
         log.info("serving in %s mode", config.mode)
         submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
 
-    def _answer(self, uid: int, question: api.Message) -> api.Message:
+    def _answer(self, uid: int, question: Message) -> Message:
         if "explain" in question:
             is_admin = uid in self._admin_uids
-            return explanation.explain(str(question["explain"]), uid, is_admin, self._ledger)
+            job_id = str(question["explain"])
+            return explanation.explain(job_id, uid, is_admin, self._ledger, self._staged)
+        if "staged" in question:
+            self._staged.add(uid, question["staged"], self._desk.site.counted, int(time.time()))
+            return {}
         if "predict" in question:
             decision = self._desk.collect_prediction(uid, str(question["predict"]))
             return {"decision": decision and explanation.describe(decision)}
@@ -94,6 +111,7 @@ class Service:
         if config == self._config:
             return
         self._desk.mode = config.mode
+        self._desk.planner = Planner(config.staging, self._staged.ram_wanted_mb)
         if config.sizing != self._config.sizing:
             old, self._desk.predictor = (
                 self._desk.predictor,
@@ -105,10 +123,12 @@ class Service:
 
     def _learn(self) -> None:
         now = int(time.time())
-        learning.learn(self._history, self._ledger, now - LEARN_BACK_S, now)
+        learning.learn(self._history, self._ledger, self._staged, now - LEARN_BACK_S, now)
 
     def _sync(self) -> None:
-        learning.sync(self._state_dir, self._history, self._ledger, int(time.time()), None)
+        learning.sync(
+            self._state_dir, self._history, self._ledger, self._staged, int(time.time()), None
+        )
 
     def _refresh(self) -> None:
         if self._desk.predictor.refresh():

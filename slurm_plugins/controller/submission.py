@@ -57,6 +57,8 @@ class Submission:
     scrontab: bool = False
     opted_out: bool = False
     at_terminal: bool = False
+    staging: str = ""
+    """Its --stage options, as `Wishes` reads them."""
     ticket: str | None = None
     """Set when `sfit predict` is asking, and no job will follow."""
 
@@ -103,6 +105,7 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         scrontab=fields.get("cron_job") in ("true", "1"),
         opted_out=fields.get("SFIT", "").strip().lower() == "off",
         at_terminal=fields.get("SLURM_SFIT_TERMINAL") == "1",
+        staging=fields.get("SLURM_SFIT_STAGE", ""),
         ticket=fields.get("SLURM_SFIT_PREDICT"),
     )
 

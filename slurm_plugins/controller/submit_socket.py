@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 
-from slurm_plugins.controller.chores import Complaints
+from slurm_plugins.chores import Complaints
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.commands import as_text
 

@@ -33,6 +33,7 @@ DAEMONS = {
     "n1": ("slurmd -D -N n1", "true"),
     "n2": ("slurmd -D -N n2", NODES_UP),
     "sfit": ("sfit serve", "grep -q '00010000 .* /run/slurmfit/submit.sock' /proc/net/unix"),
+    "agent": ("sfit-node agent", f"[ -e {ROOT}/spool/slurmfit/tiers ]"),
 }  # fmt: skip
 RUN_BY_SLURM_USER = ("slurmdbd", "slurmctld", "sfit")
 
@@ -106,6 +107,7 @@ class Sandbox:
         if not stock:
             self._shell(f"install -d -m 700 -o {self.accounts.slurm_user} /run/slurmfit")
             self.start("sfit")
+            self.start("agent")
 
     def _enrol_users(self) -> None:
         """sacct shows nothing to a user who has no association."""

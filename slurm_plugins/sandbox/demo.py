@@ -11,7 +11,7 @@ from predictor import History
 from slurm_plugins.errors import SfitError
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.driving import call, have_ended, sandbox, states, submit, wait_for
-from slurm_plugins.sandbox.files import ROOT
+from slurm_plugins.sandbox.files import ROOT, with_settings
 from slurm_plugins.sandbox.invented_past import TASKS, invented_jobs, script_for, work_program
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -124,8 +124,8 @@ def install_encoder(ours: Sandbox) -> None:
     except OSError as error:
         print(f"  That failed ({type(error).__name__}), so hashed tokens stand in for it.")
         return
-    with (ours.folder / "etc/slurmfit.toml").open("a") as config:
-        config.write(f'encoder = "{ROOT}/opt/minilm"\n')
+    config = ours.folder / "etc/slurmfit.toml"
+    config.write_text(with_settings(config.read_text(), {"encoder": f"{ROOT}/opt/minilm"}))
 
 
 def main() -> None:

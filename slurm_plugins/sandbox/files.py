@@ -1,11 +1,13 @@
 """Lays out the sandbox's folder: Slurm's configuration, and slurmfit wired in from etc/."""
 
+import json
 import os
 import pwd
 import re
 import secrets
 import shutil
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -18,7 +20,12 @@ ROOT = Path("/run/sandbox")
 PATH = f"{ROOT}/opt/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TEMPLATES = Path(__file__).parent
 SITE_FILES = TEMPLATES.parent / "etc"
-SITE_PREFIX = "/opt/slurmfit"
+SITE_PATHS = {
+    "/opt/slurmfit": ROOT / "opt",
+    "/etc/slurmfit": ROOT / "etc",
+    "/var/spool/slurmfit": ROOT / "spool/slurmfit",
+}
+RAM_TIER = "/run/ram"
 
 POLLING = """\
 ProctrackType=proctrack/linuxproc
@@ -58,7 +65,8 @@ def lay_out(folder: Path, accounts: Accounts, *, stock: bool, cgroups: bool) -> 
         (folder / name).mkdir(parents=True, exist_ok=True)
     _write_slurm(folder, accounts, cgroups)
     _write_accounts(folder, accounts)
-    _link(folder / "opt/bin/sfit", _own_command())
+    for name in ("sfit", "sfit-node"):
+        _link(folder / "opt/bin" / name, _own_command().with_name(name))
     for name in ("job_submit.lua", "plugstack.conf"):
         (folder / "etc" / name).unlink(missing_ok=True)
     if not stock:
@@ -106,7 +114,8 @@ def _own_command() -> Path:
 
 def _wire_in(folder: Path, accounts: Accounts) -> None:
     def site_file(name: str) -> str:
-        return (SITE_FILES / name).read_text().replace(SITE_PREFIX, str(ROOT / "opt"))
+        text = (SITE_FILES / name).read_text()
+        return re.sub("|".join(SITE_PATHS), lambda found: str(SITE_PATHS[found[0]]), text)
 
     etc, libexec = folder / "etc", folder / "opt/libexec"
     libexec.mkdir(exist_ok=True)
@@ -114,14 +123,33 @@ def _wire_in(folder: Path, accounts: Accounts) -> None:
     shutil.copyfile(shims.JOB_SUBMIT, etc / "job_submit.lua")
     _append(etc / "slurm.conf", site_file("slurm.conf"))
     (etc / "plugstack.conf").write_text(site_file("plugstack.conf"))
-    (libexec / "epilog-slurmctld").write_text(site_file("epilog-slurmctld"))
-    (libexec / "epilog-slurmctld").chmod(0o755)
+    for name in ("epilog", "epilog-slurmctld"):
+        (libexec / name).write_text(site_file(name))
+        (libexec / name).chmod(0o755)
+    (folder / "local").mkdir(exist_ok=True)
+    (folder / "local").chmod(0o1777)
     (folder / "slurmfit").mkdir(mode=0o700, exist_ok=True)
     if not (etc / "slurmfit.toml").exists():
         config = site_file("slurmfit.toml").replace('mode = "observe"', 'mode = "enforce"')
-        for key, value in (("state_dir", ROOT / "slurmfit"), ("slurm_user", accounts.slurm_user)):
-            config = re.sub(f"(?m)^#{key} = .*", f'{key} = "{value}"', config)
-        (etc / "slurmfit.toml").write_text(config)
+        settings = {
+            "state_dir": f"{ROOT}/slurmfit",
+            "slurm_user": accounts.slurm_user,
+            "roots": [str(folder), str(ROOT)],
+            "tiers": [RAM_TIER, f"{ROOT}/local"],
+            "always": True,  # here the home folder is a local disk too
+            "spool_dir": f"{ROOT}/spool/slurmfit",
+        }
+        (etc / "slurmfit.toml").write_text(
+            with_settings(config.replace("#[staging]", "[staging]"), settings)
+        )
+
+
+def with_settings(config: str, settings: Mapping[str, object]) -> str:
+    """Each key takes the place of its line in slurmfit.toml, commented out or not."""
+    for key, value in settings.items():
+        line = f"{key} = {json.dumps(value, ensure_ascii=False)}"
+        config = re.sub(f"(?m)^#?{key} = .*", line.replace("\\", "\\\\"), config, count=1)
+    return config
 
 
 def _set_owners(folder: Path, accounts: Accounts) -> None:

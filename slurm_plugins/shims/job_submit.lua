@@ -113,7 +113,9 @@ local JOB_FIELDS = {
 local PARTITION_FIELDS = {
     "def_mem_per_cpu", "def_mem_per_node", "max_mem_per_cpu", "max_mem_per_node", "max_share",
 }
-local VARIABLES = {"SFIT", "SLURM_OPEN_MODE", "SLURM_SFIT_PREDICT", "SLURM_SFIT_TERMINAL"}
+local VARIABLES = {
+    "SFIT", "SLURM_OPEN_MODE", "SLURM_SFIT_PREDICT", "SLURM_SFIT_STAGE", "SLURM_SFIT_TERMINAL",
+}
 
 local function default_partition(partitions)
     for name, partition in pairs(partitions) do
@@ -169,9 +171,10 @@ end
 
 local function size_job(job, partitions)
     local answer = ask_service(function() return describe_job(job, partitions) end)
-    local token, advice = (answer or ""):match("^(" .. TOKEN .. ") (.*)%.$")
-    if not token then return end
+    local token, plan, advice = (answer or ""):match("^(" .. TOKEN .. ")(%S*) (.*)%.$")
+    if not token or not (plan == "" or plan:match("^;[%w%%&=_.~+-]+$")) then return end
     local field, size = edit_in(token, job)
+    if plan ~= "" then job.environment.SLURM_SFIT_PLAN = plan:sub(2) end
     -- The token goes first: a job may have a token and no cut, never a cut and no token.
     job.admin_comment = with_token(job.admin_comment, token)
     if field then job[field] = size end

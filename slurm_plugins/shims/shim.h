@@ -5,6 +5,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include <slurm/spank.h>
+
+/* See node/wishes.py. */
+#define ASKED_VARIABLE "SLURM_SFIT_STAGE"
+#define ADDED_VARIABLE "SLURM_SFIT_PLAN"
+#define STAGED_VARIABLE "SLURM_SFIT_STAGED"
+#define DIRECTORY_VARIABLE "SLURM_SFIT_CWD"
+
 #pragma GCC visibility push(hidden)
 
 /* cgroup.c: kills by the kernel at the job's own limit. */
@@ -24,6 +32,17 @@ enum cut { CUT_UNKNOWN, CUT_NO, CUT_YES };
 enum cut ask_if_cut(uint32_t job_id);
 bool requeue_if_cut(uint32_t job_id, enum kill kill);
 void print_if_rerun(uint32_t job_id);
+
+/* stage_options.c: in sbatch and srun. */
+void stage_offer_options(spank_t spank);
+void stage_forget_parent(void);
+void stage_note_directory(void);
+
+/* stage.c: in slurmstepd, in this order. */
+void stage_configure(spank_t spank, bool batch, int argc, char **argv);
+void stage_note_workdir(void);
+void stage_prepare_task(spank_t spank);
+void stage_start_task(spank_t spank);
 
 #pragma GCC visibility pop
 

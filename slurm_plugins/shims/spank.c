@@ -1,5 +1,6 @@
 /*
- * slurmfit's SPANK plugin: requeues a job that we cut, at its first out-of-memory kill.
+ * slurmfit's SPANK plugin: requeues a job that we cut, at its first out-of-memory kill, and
+ * calls stage.c for a job that is staged.
  *
  * Only a requeue made while the job is still RUNNING is invisible to its dependents, so it is made
  * here, in slurmstepd. No hook ever fails. Until there is a kill, slurmctld gets one question a job.
@@ -157,8 +158,6 @@ static enum cut find_if_cut(spank_t spank)
 static void init_step(spank_t spank)
 {
     char step[16] = "batch";
-    spank_get_item(spank, S_JOB_ID, &job_id);
-    spank_get_item(spank, S_JOB_STEPID, &step_id);
     if ((cut = find_if_cut(spank)) == CUT_NO)
         return;
     if (step_id != SLURM_BATCH_SCRIPT)
@@ -178,11 +177,37 @@ static void init_sbatch(void)
 
 int slurm_spank_init(spank_t spank, int argc, char **argv)
 {
-    (void)argc, (void)argv;
-    if (spank_context() == S_CTX_REMOTE)
+    if (spank_context() == S_CTX_REMOTE) {
+        spank_get_item(spank, S_JOB_ID, &job_id);
+        spank_get_item(spank, S_JOB_STEPID, &step_id);
         init_step(spank);
-    else if (spank_context() == S_CTX_ALLOCATOR)
+        stage_offer_options(spank);
+        stage_configure(spank, step_id == SLURM_BATCH_SCRIPT, argc, argv);
+    } else if (spank_context() == S_CTX_ALLOCATOR) {
         init_sbatch();
+        stage_forget_parent();
+        if (!strcmp(program_invocation_short_name, "sbatch")) /* salloc has no script to supervise */
+            stage_offer_options(spank);
+    } else if (spank_context() == S_CTX_LOCAL) {
+        stage_note_directory();
+    }
+    return ESPANK_SUCCESS;
+}
+
+/* In the job's working directory, which a job container may later take us out of. */
+int slurm_spank_user_init(spank_t spank, int argc, char **argv)
+{
+    (void)spank, (void)argc, (void)argv;
+    stage_note_workdir();
+    return ESPANK_SUCCESS;
+}
+
+/* As root, in each task's own process. */
+int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
+{
+    (void)argc, (void)argv;
+    if (step_id != SLURM_EXTERN_CONT)
+        stage_prepare_task(spank);
     return ESPANK_SUCCESS;
 }
 
@@ -212,6 +237,8 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
     if (step_id == SLURM_BATCH_SCRIPT &&
         spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts) == ESPANK_SUCCESS)
         call_briefly(print_notice);
+    if (step_id != SLURM_EXTERN_CONT)
+        stage_start_task(spank);
     return ESPANK_SUCCESS;
 }
 

@@ -1,6 +1,7 @@
 """MUNGE credentials, through the library that every Slurm host already has."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -42,7 +43,7 @@ def _context(socket: Path | None) -> Iterator[ctypes.c_void_p]:
     context = ctypes.c_void_p(_munge().munge_ctx_create())
     try:
         if socket:
-            _check(_munge().munge_ctx_set(context, OPTION_SOCKET, bytes(socket)))
+            _check(_munge().munge_ctx_set(context, OPTION_SOCKET, os.fsencode(socket)))
         yield context
     finally:
         _munge().munge_ctx_destroy(context)

@@ -5,10 +5,19 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 
 from slurm_plugins.slurm import commands
 from slurm_plugins.slurm.limits import Limits, read_limits
 from slurm_plugins.slurm.token import Per
+
+
+class Counted(Enum):
+    """What accounting takes for a job's memory."""
+
+    RESIDENT = "the resident pages of each process"
+    ANONYMOUS = "its cgroup's anonymous pages"
+    CACHE = "all that is charged to its cgroup, under cgroup v2"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +53,7 @@ class Site:
     appends_output: bool = True
     enforces_memory: bool = True
     kills_leave_a_sign: bool = True
+    counted: Counted = Counted.ANONYMOUS
     limits: Limits = field(default_factory=Limits)
 
 
@@ -65,6 +75,7 @@ def read_site() -> Site:
         appends_output=_is_on(config.get("JobFileAppend", "")),
         enforces_memory=polls or _cgroups_limit_memory(config),
         kills_leave_a_sign=not polls or config.get("SlurmdLogFile", "(null)") != "(null)",
+        counted=_counted(config),
         limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
     )
 
@@ -93,6 +104,14 @@ def _is_on(value: str) -> bool:
 
 def _cgroups_limit_memory(config: Mapping[str, str]) -> bool:
     return "cgroup" in config.get("TaskPlugin", "") and _is_on(config.get("ConstrainRAMSpace", ""))
+
+
+def _counted(config: Mapping[str, str]) -> Counted:
+    if "cgroup" not in config.get("JobAcctGatherType", ""):
+        return Counted.RESIDENT
+    release = tuple(map(int, re.findall(r"\d+", config.get("SLURM_VERSION", ""))[:2]))
+    is_spared = "no_file_cache" in config.get("JobAcctGatherParams", "")
+    return Counted.CACHE if release >= (23, 11) and not is_spared else Counted.ANONYMOUS
 
 
 def _memory(config: Mapping[str, str], prefix: str) -> Memory | None:

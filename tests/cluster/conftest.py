@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.cluster.harness import Cluster
+from tests.cluster.shared_export import Work, mount_export
 
 
 def pytest_collection_modifyitems(items):
@@ -36,3 +37,15 @@ def cluster(new_cluster, request):
     """Each file has its own, so that files can run side by side and break what they like."""
     with new_cluster(getattr(request.module, "EXTRA_CONF", "")) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def export(cluster):
+    if not os.path.exists("/dev/fuse"):
+        pytest.skip("needs /dev/fuse")
+    return mount_export(cluster)
+
+
+@pytest.fixture
+def work(cluster, export):
+    return Work(cluster, export, os.urandom(4).hex())

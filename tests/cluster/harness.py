@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from slurm_plugins.sandbox.cluster import Sandbox
+from slurm_plugins.sandbox.files import with_settings
 
 # `make test-guest` sets both: it has real cgroups, and an emulated CPU.
 CGROUPS = os.environ.get("SFIT_TEST_CGROUPS") == "1"
@@ -114,13 +115,8 @@ class Cluster(Sandbox):
         """Rewrites slurmfit.toml, and waits for the service to take it up."""
         path, log = self.folder / "etc/slurmfit.toml", self.folder / "log/sfit.out"
         before = log.read_text().count("new configuration")
-        kept = [
-            line for line in path.read_text().splitlines() if line.split(" ")[0] not in settings
-        ]
         draft = path.with_suffix(".new")
-        draft.write_text(
-            "\n".join([*kept, *(f"{k} = {json.dumps(v)}" for k, v in settings.items())])
-        )
+        draft.write_text(with_settings(path.read_text(), settings))
         draft.replace(path)
         until(lambda: log.read_text().count("new configuration") > before)
 

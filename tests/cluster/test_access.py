@@ -16,9 +16,9 @@ print(link.recv(100).decode())
 ASK = """
 import json, os, pathlib, sys
 from slurm_plugins.config import load_config
-from slurm_plugins.controller.api import ask
+from slurm_plugins.api import ask
 config = load_config(pathlib.Path(os.environ["SFIT_CONFIG"]))
-print(json.dumps(ask(config, json.loads(sys.argv[1]))))
+print(json.dumps(ask(config.endpoint, json.loads(sys.argv[1]))))
 """
 UNSEALED = """
 import socket

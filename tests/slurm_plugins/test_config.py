@@ -5,18 +5,18 @@ import pytest
 
 from slurm_plugins.config import Config, load_config
 from slurm_plugins.errors import SfitError
+from slurm_plugins.node.settings import Rule, Staging
 
 SHIPPED = Path(__file__).parents[2] / "etc/slurmfit.toml"
 
 
 def test_the_shipped_file_shows_every_key_with_its_default(tmp_path):
     path = tmp_path / "all.toml"
-    path.write_text(re.sub(r"(?m)^#(\w+ = )", r"\1", SHIPPED.read_text()))
+    path.write_text(re.sub(r"(?m)^#(\w+ = |\[)", r"\1", SHIPPED.read_text()))
     config = load_config(path)
     assert config.model_fields_set == set(Config.model_fields)
-    assert config.model_dump(exclude={"munge_socket"}) == Config().model_dump(
-        exclude={"munge_socket"}
-    )
+    examples = {"munge_socket": config.munge_socket, "staging": Staging(rules=(Rule(),))}
+    assert dict(config) == dict(Config()) | examples
 
 
 def test_a_file_from_windows_reads_the_same(tmp_path):
@@ -31,6 +31,10 @@ def test_a_file_from_windows_reads_the_same(tmp_path):
         (b'mode = "on"', "mode = 'on': input should be 'observe', 'advise' or 'enforce'"),
         (b'floor_mb = "1G"', "floor_mb = '1G': input should be a valid integer"),
         (b"oom_budget = 5", "oom_budget = 5: input should be less than"),
+        (b"[staging]\ntier = []", "staging: unknown key 'tier'; did you mean tiers?"),
+        (b'[staging]\nroots = "/a"', "staging.roots = '/a': it must be a list"),
+        (b'[staging]\nroots = ["a"]', "paths must start with /"),
+        (b"[[staging.rules]]\nuser = 7", "staging.rules.user = 7: it must be text"),
         (b"version = 2", "version = 2"),
         (b"mode = enforce", "line 1"),
         ('mode = "advise"'.encode("utf-16"), "not UTF-8"),

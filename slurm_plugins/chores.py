@@ -6,9 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from predictor import PredictorError
-from slurm_plugins.errors import SfitError
-
 log = logging.getLogger(__name__)
 
 REPEAT_COMPLAINT_S = 300
@@ -27,7 +24,7 @@ class Complaints:
         except Exception as error:
             if repr(error) != self._last or time.monotonic() > self._last_at + REPEAT_COMPLAINT_S:
                 self._last, self._last_at = repr(error), time.monotonic()
-                is_our_bug = not isinstance(error, SfitError | PredictorError | OSError)
+                is_our_bug = type(error).__module__ == "builtins" and not isinstance(error, OSError)
                 log.error("%s: %s", self._consequence, error, exc_info=is_our_bug)
 
 

@@ -1,0 +1,144 @@
+"""`sfit stage run` beside direct I/O, `cp -r` and rclone, on a slow file system. It needs root.
+
+    python -m benchmarks.staging_speed [jobs] [copies] [scale] [--rounds N]
+
+Times are of the whole command, stage-in and flush included, each on a fresh mount. The slow file
+system's own store and the tier are both in /dev/shm.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks import io_jobs, slowfs
+from benchmarks.io_jobs import JOBS, KIB, MIB, fill
+
+SFIT = str(Path(sys.executable).with_name("sfit"))
+ROLES = ["--in", "in", "--out", "out", "--scratch", "work"]
+CASES = [("small", 1), ("large", 1), ("fmri", 1), ("epochs", 1), ("fmri", 5)]
+
+
+class Bench:
+    def __init__(self, folder: Path, program: Path, rounds: int) -> None:
+        self.backing, self.tier, self.shared = (folder / name for name in ("backing", "tier", "fs"))
+        self.stage = [SFIT, "stage", "run", "--tier", str(self.tier)]
+        self._program, self._rounds = program, rounds
+
+    def reset(self, *, keep_input: bool = False) -> None:
+        folders = [self.backing / name for name in ("out", "work", *["in"] * (not keep_input))]
+        for folder in (self.tier, *folders):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+
+    @contextmanager
+    def mount(self, latency_ms: float = 1) -> Iterator[None]:
+        options = [f"latency_us={round(latency_ms * 1000)}"]
+        with slowfs.mounted(self._program, self.backing, self.shared, options):
+            yield
+
+    def run(self, command: list[str], latency_ms: float = 1) -> tuple[float, float]:
+        """Its seconds, and the peak MB of its largest process."""
+        with self.mount(latency_ms):
+            began = time.perf_counter()
+            process = subprocess.Popen(command, cwd=self.shared)
+            _, status, usage = os.wait4(process.pid, 0)
+            assert status == 0, command
+            return time.perf_counter() - began, usage.ru_maxrss / KIB
+
+    def median(self, command: list[str], latency_ms: float = 1, rounds: int = 0) -> float:
+        seconds = []
+        for _ in range(rounds or self._rounds):
+            self.reset(keep_input=True)
+            seconds.append(self.run(command, latency_ms)[0])
+        return statistics.median(seconds)
+
+    def kept(self) -> tuple[int, int]:
+        sizes = [
+            path.stat().st_size for path in (self.backing / "out").rglob("*") if path.is_file()
+        ]
+        return len(sizes), sum(sizes)
+
+
+def jobs(bench: Bench, with_peers: bool) -> None:
+    print("| Job | Latency | Direct | `cp -r` | slurmfit |\n|---|--:|--:|--:|--:|")
+    for name, latency_ms in CASES:
+        _, shape, kept = JOBS[name]
+        bench.reset()
+        fill(str(bench.backing / "in"), *shape)
+        job = [sys.executable, "-IS", io_jobs.__file__, name]
+        by_hand = 'here=$PWD; cd "$0"; cp -r "$here/in" .; mkdir out work; "$@"; cp -r out "$here"'
+        ways = [job, ["sh", "-ec", by_hand, str(bench.tier), *job]] if with_peers else []
+        seconds = []
+        for command in (*ways, [*bench.stage, *ROLES, "--", *job]):
+            is_slow = command in ways and name != "large"
+            seconds.append(bench.median(command, latency_ms, rounds=1 if is_slow else 0))
+            assert bench.kept() == kept
+        cells = (f"{one:.2f} s ({seconds[0] / one:.2f}x)" for one in seconds)
+        print(f"| {name} | {latency_ms} ms | {' | '.join(cells)} |", flush=True)
+
+
+def copies(bench: Bench, with_peers: bool) -> None:
+    stage_in = [*bench.stage, "--in", "in", "--", "true"]
+    rclone = [
+        "rclone",
+        "--config=",
+        "copy",
+        "--transfers=32",
+        "--checkers=32",
+        "in",
+        str(bench.tier),
+    ]
+    print("| Input | rclone | no checksums | slurmfit | cached |\n|---|--:|--:|--:|--:|")
+    bench.reset()
+    fill(str(bench.backing / "in"), 100, 100, 8 * KIB)
+    for label in ("10,000 x 8 KiB", "and 3 x 100 MiB"):
+        peers = [bench.median(rclone + more) for more in ([], ["--ignore-checksum"]) if with_peers]
+        first = bench.median(stage_in)
+        cached = statistics.median(bench.run(stage_in)[0] for _ in range(3))
+        cells = [f"{one:.2f} s ({one / first:.2f}x)" for one in (*peers, first, cached)]
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+        fill(str(bench.backing / "in" / label), 1, 3, 100 * MIB)
+
+
+def scale(bench: Bench, with_peers: bool) -> None:
+    print("| Files, in and out | Seconds | Peak MB |\n|---|--:|--:|")
+    for folders, files, size in (
+        (100, 100, KIB),
+        (1000, 100, KIB),
+        (1, 1, 64 * MIB),
+        (1, 1, 1024 * MIB),
+    ):
+        bench.reset()
+        fill(str(bench.backing / "in"), folders, files, size)
+        seconds, peak_mb = bench.run([*bench.stage, *ROLES, "--", "cp", "-r", "in", "out"])
+        assert bench.kept() == (folders * files, folders * files * size)
+        print(
+            f"| {folders * files:,} x {size // KIB:,} KiB | {seconds:.1f} | {peak_mb:.0f} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (jobs, copies, scale)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-peers", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as ram, tempfile.TemporaryDirectory() as disk:
+        os.environ["XDG_STATE_HOME"] = disk
+        bench = Bench(Path(ram), slowfs.build(Path(disk)), options.rounds)
+        for name in options.parts:
+            parts[name](bench, not options.no_peers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""staging.db: what nodes say that they staged. A report counts only for its sender's own jobs."""
+
+import json
+import math
+import sqlite3
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from predictor import Job
+from slurm_plugins.controller.database import Database
+from slurm_plugins.errors import SfitError
+from slurm_plugins.slurm.site import Counted, user_name
+from staging.outcome import Outcome
+from staging.plan import MIB
+
+FORMAT = 1
+SCHEMA = """
+CREATE TABLE reports (
+    user TEXT NOT NULL, array_id TEXT NOT NULL, job_id TEXT NOT NULL, attempt INTEGER NOT NULL,
+    node TEXT NOT NULL, sender TEXT NOT NULL, time INTEGER NOT NULL, overhead_mb REAL NOT NULL,
+    directories TEXT NOT NULL, UNIQUE (user, array_id, job_id, attempt, node, sender)
+);
+CREATE INDEX reports_by_user ON reports (user, time);
+CREATE TABLE ram (uid INTEGER, key TEXT, wanted_mb REAL NOT NULL, PRIMARY KEY (uid, key));
+"""
+# Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
+REPORTS_A_USER, KEYS_A_USER = 5000, 1000
+MOST_STORED_CHARS = 16_384
+
+
+class Report(BaseModel):
+    job_id: str = Field(pattern=r"^[0-9]{1,10}(_[0-9]{1,10})?$")
+    attempt: int = Field(ge=0, le=65535)
+    node: str = Field(pattern=r"^[\w.-]{1,64}$")
+    by: Literal["job", "step", "agent"]
+    key: str = Field(default="", pattern=r"^[0-9a-f]{0,16}$")
+    resident_mb: float = Field(default=0, ge=0, le=4096)
+    anonymous_mb: float = Field(default=0, ge=0, le=4096)
+    cgroup_v2: bool = False
+    directories: list[Outcome]
+
+    def overhead_mb(self, counted: Counted) -> float:
+        """What Slurm's figure for the job's peak owes to us."""
+        if counted is Counted.RESIDENT:
+            return self.resident_mb
+        counts_tmpfs = counted is Counted.CACHE and self.cgroup_v2
+        copied = sum(max(one.ram_copied, 0) for one in self.directories) if counts_tmpfs else 0
+        return self.anonymous_mb + min(copied, 2**50) / MIB
+
+
+class StagingReports:
+    def __init__(self, state_dir: Path, *, writable: bool = False) -> None:
+        self._database = Database(state_dir / "staging.db", SCHEMA, FORMAT, writable=writable)
+        with self._database.transaction() as database:
+            rows = database.execute("SELECT uid, key, wanted_mb FROM ram").fetchall()
+        self.ram_wanted_mb: dict[tuple[int, str], float] = {(u, key): mb for u, key, mb in rows}
+
+    def add(self, uid: int, message: object, counted: Counted, now: int) -> None:
+        try:
+            report = Report.model_validate(message)
+        except ValidationError as error:
+            raise SfitError(f"not a report of staging: {error.errors()[0]['msg']}") from None
+        text = json.dumps([asdict(one) for one in report.directories])
+        if len(text) > MOST_STORED_CHARS:
+            raise SfitError("the report is too long")
+        user, array_id = user_name(uid), report.job_id.partition("_")[0]
+        key = (user, array_id, report.job_id, report.attempt, report.node, report.by)
+        with self._database.transaction() as database:
+            row = (*key, now, report.overhead_mb(counted), text)
+            database.execute("REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            database.execute(
+                """DELETE FROM reports WHERE rowid IN (SELECT rowid FROM reports WHERE user = ?
+                   ORDER BY time DESC LIMIT -1 OFFSET ?)""",
+                (user, REPORTS_A_USER),
+            )
+            if report.key and all(one.tier or one.unstaged for one in report.directories):
+                wanted = sum(max(one.ram_wanted, 0) for one in report.directories)
+                self._note_ram(database, uid, report.key, math.ceil(min(wanted, 2**50) / MIB))
+
+    def of(self, user: str, job_id: str, since: int, most: int) -> list[dict[str, Any]]:
+        """One row a directory, node and attempt. `since` keeps out an older job of the same id."""
+        query = """SELECT job_id, attempt, node, sender, directories FROM reports
+                   WHERE user = ? AND array_id = ? AND ? IN (job_id, array_id) AND time >= ?
+                   ORDER BY job_id, attempt, node, time LIMIT ?"""
+        with self._database.transaction() as database:
+            values = (user, job_id.partition("_")[0], job_id, since, most)
+            reports = database.execute(query, values).fetchall()
+        rows: dict[tuple[str, int, str, str], dict[str, Any]] = {}
+        for task, attempt, node, sender, text in sorted(reports, key=lambda row: row[3] != "job"):
+            for one in json.loads(text):
+                where = {"job_id": task, "attempt": attempt, "node": node, "saved_by": sender}
+                row = rows.setdefault((task, attempt, node, one["path"]), one | where)
+                if sender != "job":
+                    saving = {
+                        key: one[key] for key in ("bytes_out", "seconds_out", "remarks", "unsaved")
+                    }
+                    row |= saving | where
+        return [row for _, row in sorted(rows.items())][:most]
+
+    def without_overhead(self, job: Job) -> Job:
+        """The job's peak as it would have been with no staging."""
+        query = """SELECT MAX(overhead_mb) FROM reports WHERE user = ? AND array_id = ?
+                   AND job_id = ? AND time BETWEEN ? AND ?"""
+        values = (job.user, job.job_id.partition("_")[0], job.job_id, job.start, job.end)
+        with self._database.transaction() as database:
+            (ours_mb,) = database.execute(query, values).fetchone()
+        if not ours_mb or not job.peak_mem_mb or job.peak_mem_mb <= ours_mb:
+            return job
+        needed_mb = job.needed_mem_mb and job.needed_mem_mb - ours_mb
+        return replace(job, peak_mem_mb=job.peak_mem_mb - ours_mb, needed_mem_mb=needed_mb)
+
+    def checkpoint(self) -> None:
+        self._database.checkpoint()
+
+    def _note_ram(self, database: sqlite3.Connection, uid: int, key: str, wanted_mb: float) -> None:
+        database.execute("REPLACE INTO ram VALUES (?, ?, ?)", (uid, key, wanted_mb))
+        self.ram_wanted_mb[uid, key] = wanted_mb
+        oldest = "SELECT key FROM ram WHERE uid = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?"
+        for (old,) in database.execute(oldest, (uid, KEYS_A_USER)).fetchall():
+            database.execute("DELETE FROM ram WHERE uid = ? AND key = ?", (uid, old))
+            self.ram_wanted_mb.pop((uid, old), None)

@@ -1,0 +1,1 @@
+"""What runs on compute nodes. It imports the standard library only, so that a hook starts fast."""

@@ -1,0 +1,48 @@
+"""The entry point of `sfit-node`."""
+
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from slurm_plugins.errors import SfitError
+from slurm_plugins.exits import status_of
+
+USAGE = """\
+usage: sfit-node [--config FILE] COMMAND
+
+  agent   Save what staged jobs leave behind, and keep the cache in bounds. Run it as root.
+  stage   The same as `sfit stage`."""
+# Only the SPANK plugin, the agent and a job's supervisor call the rest.
+COMMANDS = {
+    "agent": ("agent", "run"),
+    "mounter": ("mounter", "run"),
+    "batch": ("batch_step", "run"),
+    "step": ("other_steps", "enter"),
+    "finish": ("salvage", "finish"),
+    "salvage": ("salvage", "run"),
+    "cache": ("eviction", "run_as_user"),
+}
+
+
+def main() -> int:
+    return status_of(_run)
+
+
+def _run() -> int:
+    arguments = sys.argv[1:]
+    if len(arguments) > 1 and arguments[0] == "--config":
+        os.environ["SFIT_CONFIG"], arguments = str(Path(arguments[1]).absolute()), arguments[2:]
+    name, *rest = arguments or ["--help"]
+    if name == "stage":
+        return int(import_module("slurm_plugins.node.stage_command").run(rest, None))
+    if {"-h", "--help"} & set(arguments):
+        print(USAGE)
+        return 0
+    if name not in COMMANDS:
+        raise SfitError(f"there is no command {name!r}; see sfit-node --help")
+    module, function = COMMANDS[name]
+    command = getattr(import_module(f"slurm_plugins.node.{module}"), function)
+    if len(rest) != command.__code__.co_argcount:
+        raise SfitError(f"wrong arguments for {name}; see sfit-node --help")
+    return int(command(*rest))

@@ -1,0 +1,117 @@
+"""Saves an attempt's files on a node where no supervisor will. It runs as the job's user."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.exits import say
+from slurm_plugins.node import settings
+from slurm_plugins.node.reporting import Reporter
+from slurm_plugins.node.spool import Attempt
+from slurm_plugins.node.task import view_note_path
+from slurm_plugins.slurm import standing
+from staging import recovery
+from staging.contents import Mover
+from staging.journal import Journal, Mark
+from staging.outcome import Outcome
+from staging.plan import Role
+from staging.supervisor import UNSAVED_STATUS
+from staging.tiers import Tier
+
+# A job that was preempted waits two minutes before it can run again.
+ASK_EVERY_S = 5
+# How long the last processes of a job may take to go.
+PATIENCE_S = 40
+
+
+def run(name: str, tiers: str) -> int:
+    """For the agent, once the job has ended."""
+    attempt = Attempt.of(name)
+    journals = _journals(attempt, tiers.split("\n"))
+    for journal in journals:
+        journal.mark(Mark.RELEASED)
+    if not any(journal.header and journal.header.role is Role.OUT for journal in journals):
+        return _save(journals, Mover())[0]
+    job_name, is_superseded = _fate(attempt)
+    mover = Mover()
+    if is_superseded:
+        _set_aside(journals)
+    else:
+        threading.Thread(target=_watch, args=(attempt, journals, mover), daemon=True).start()
+    status, outcomes = _save(journals, mover)
+    if mover.cancelled.is_set():
+        status, outcomes = _save(journals, Mover())
+    Reporter(settings.load(None), job_name, attempt, by="agent").send(outcomes)
+    return status
+
+
+def finish(key: str) -> int:
+    """As a last step of a job whose nodes each have outputs, while it is still running."""
+    run, _, job_name = key.partition("/")
+    batch, config = Attempt.of(run), settings.load(None)
+    attempt = Attempt(batch.job_id, batch.number, os.environ["SLURMD_NODENAME"])
+    if attempt == batch:
+        return 0
+    journals = _journals(attempt, list(config.staging.tiers))
+    full = [journal for journal in journals if journal.tier.is_full()]
+    for journal in full:
+        journal.mark(Mark.FILLED)
+        say(f"{journal.tier.path} on {attempt.node} is full, so what was written may be incomplete")
+    deadline = time.monotonic() + PATIENCE_S
+    while any(journal.is_in_use() for journal in journals) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    for journal in journals:
+        journal.mark(Mark.ENDED)
+        journal.mark(Mark.RELEASED)
+    status, outcomes = _save(journals, Mover())
+    Reporter(config, job_name, attempt, by="step").send(outcomes)
+    return UNSAVED_STATUS if full else status
+
+
+def _journals(attempt: Attempt, paths: list[str]) -> list[Journal]:
+    tiers = [Tier(Path(path)) for path in paths if os.path.isdir(path)]
+    for tier in tiers:
+        if tier.is_ours():
+            view_note_path(tier, attempt).unlink(missing_ok=True)
+    return [one for tier in tiers for one in Journal.all_on(tier) if one.run == attempt.run]
+
+
+def _save(journals: list[Journal], mover: Mover) -> tuple[int, list[Outcome]]:
+    outcomes = [outcome for one in journals if (outcome := recovery.recover(one, mover))]
+    for line in (line for outcome in outcomes for line in outcome.lines()):
+        say(line)
+    is_left = any(journal.folder.exists() for journal in journals)
+    return UNSAVED_STATUS if is_left else 0, outcomes
+
+
+def _fate(attempt: Attempt) -> tuple[str, bool]:
+    """The job's name, and whether its files must be kept from a later attempt's."""
+    for _ in range(PATIENCE_S):
+        if not (job := standing.of(attempt.job_id)):
+            with suppress(SlurmError):  # even then, no file that has changed is overwritten
+                attempts = standing.attempts_in_accounting(attempt.job_id)
+                return str(attempt.job_id), attempts > attempt.number + 1
+            return str(attempt.job_id), False
+        if (is_superseded := job.supersedes(attempt.number)) is not None:
+            return job.name, is_superseded
+        time.sleep(1)
+    raise SfitError(f"job {attempt.job_id} is still completing")
+
+
+def _watch(attempt: Attempt, journals: list[Journal], mover: Mover) -> None:
+    while not mover.cancelled.wait(ASK_EVERY_S):
+        with suppress(SlurmError):
+            job = standing.of(attempt.job_id)
+            if not job or (job.state in standing.ENDED and job.restarts == attempt.number):
+                return
+            if job.supersedes(attempt.number):
+                _set_aside(journals)
+                mover.cancelled.set()
+
+
+def _set_aside(journals: list[Journal]) -> None:
+    for journal in journals:
+        journal.mark(Mark.SUPERSEDED)

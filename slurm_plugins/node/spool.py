@@ -1,0 +1,100 @@
+"""Root's note of the staged jobs on a node: how the epilog hands a job over to the agent.
+
+running/JOB.ATTEMPT.NODE   made when it is staged
+ended/JOB.ATTEMPT.NODE     moved here by the epilog, and removed once all is saved
+"""
+
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from slurm_plugins.errors import SfitError
+from staging import linux
+from staging.descriptors import opened, try_lock
+
+FORMAT = 1
+RUN = re.compile(r"job([0-9]{1,10})\.([0-9]{1,5})\.([\w.-]{1,64})")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    job_id: int
+    number: int
+    node: str
+
+    @classmethod
+    def of(cls, run: str) -> "Attempt":
+        if not (found := RUN.fullmatch(run)):
+            raise SfitError(f"{run!r} does not name an attempt")
+        return cls(int(found[1]), int(found[2]), found[3])
+
+    @property
+    def run(self) -> str:
+        return f"job{self.job_id}.{self.number}.{self.node}"
+
+
+@dataclass(frozen=True)
+class Note:
+    uid: int
+    gid: int
+    groups: list[int]
+    tiers: list[str]
+    boot: str = field(default_factory=linux.boot_id)
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, path: Path) -> "Note":
+        try:
+            return cls(**json.loads(path.read_bytes()))
+        except (ValueError, TypeError):
+            raise SfitError(f"{path} is damaged; its user can run sfit stage recover") from None
+
+
+class Spool:
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        self.running, self.ended = self.folder / "running", self.folder / "ended"
+        self.anchor = self.folder / "anchor"
+        self._agent = self.folder / "agent"
+
+    def take(self) -> None:
+        """For the agent, for as long as it lives."""
+        modes = {self.folder: 0o755, self.anchor: 0o755, self.running: 0o700, self.ended: 0o700}
+        for folder, mode in modes.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(mode)
+        if not try_lock(os.open(self._agent, os.O_CREAT | os.O_RDONLY, 0o600), patience_s=1):
+            raise SfitError(f"another agent is using {self.folder}")
+
+    def publish(self, tiers: tuple[str, ...]) -> None:
+        text = json.dumps({tier: _identity(tier) for tier in tiers})
+        if (path := self.folder / "tiers").exists() and path.read_text() == text:
+            return
+        (draft := path.with_suffix(".new")).write_text(text)
+        draft.replace(path)
+
+    def tiers_in_reach(self) -> list[str]:
+        """Those that the agent sees as we do. job_container/tmpfs gives a job its own /tmp."""
+        with suppress(FileNotFoundError), opened(self._agent, os.O_RDONLY) as lock:
+            if not try_lock(lock, shared=True):
+                seen = json.loads((self.folder / "tiers").read_text())
+                return [tier for tier, found in seen.items() if found and found == _identity(tier)]
+        raise SfitError("sfit-node agent is not running on this node")
+
+    def note(self, attempt: Attempt, note: Note) -> None:
+        path = self.running / attempt.run.removeprefix("job")
+        if not path.exists():
+            with (draft := self.folder / f"draft-{os.getpid()}").open("w") as file:
+                json.dump(asdict(note), file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+
+
+def _identity(tier: str) -> list[int] | None:
+    with suppress(OSError):
+        return [(found := os.stat(tier)).st_dev, found.st_ino]
+    return None

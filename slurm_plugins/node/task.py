@@ -1,0 +1,77 @@
+"""What a staged job's batch step and its other steps have in common. All of it runs as the user."""
+
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from slurm_plugins.errors import SfitError
+from slurm_plugins.exits import say
+from slurm_plugins.node import settings
+from slurm_plugins.node.spool import Attempt
+from slurm_plugins.node.wishes import Wishes
+from staging import linux
+from staging.contents import Mover
+from staging.descriptors import locked, path_to
+from staging.placement import Placement
+from staging.plan import Directory, Plan
+from staging.stage import Stage
+from staging.tiers import Tier
+from staging.view import Mount, Mounter
+
+# From the SPANK plugin: the link to the mounter, and the root directory without our mounts.
+LINK, OUTSIDE = 3, 4
+
+
+class Task:
+    def __init__(self) -> None:
+        linux.prctl(linux.PR_SET_DUMPABLE, 0)  # so the job cannot borrow the link to the mounter
+        for descriptor in (LINK, OUTSIDE):
+            os.set_inheritable(descriptor, False)
+        self.mounter = Mounter(socket.socket(fileno=LINK))
+        self.job_id, self.node = int(os.environ["SLURM_JOB_ID"]), os.environ["SLURMD_NODENAME"]
+
+    def begin(self, number: int) -> None:
+        self.config = settings.load(None)
+        self.attempt = Attempt(self.job_id, number, self.node)
+        terms = self.mounter.ask("begin", self.attempt.run)
+        self.tiers, self.mounter_pid = tuple(map(Path, terms["tiers"])), int(terms["pid"])
+
+    def stage(self, directories: list[Directory], wishes: Wishes) -> Stage:
+        plan = Plan(
+            tuple(directories),
+            self.tiers,
+            room_mb=wishes.room,
+            ram_mb=wishes.ram,
+            writes_in_ram=wishes.room is not None,
+            always=self.config.staging.always,
+        )
+        mover = Mover(spares_page_cache="/step_" in Path("/proc/self/cgroup").read_text())
+        return Stage(plan, self.attempt.run, say, outside=path_to(OUTSIDE), kept=True, mover=mover)
+
+    @contextmanager
+    def view_note(self) -> Iterator["ViewNote"]:
+        """The first task on a node stages for all. The rest wait here, and mount what it made."""
+        if not (tiers := Placement(Plan((), self.tiers)).tiers):
+            raise SfitError("none of this node's tiers can be used")
+        with locked(view_note_path(tiers[0], self.attempt), os.O_CREAT | os.O_RDWR) as descriptor:
+            yield ViewNote(descriptor)
+
+
+class ViewNote:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def read(self) -> list[Mount] | None:
+        text = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        return [Mount(*mount) for mount in json.loads(text)] if text else None
+
+    def write(self, mounts: list[Mount]) -> None:
+        os.ftruncate(self._descriptor, 0)
+        os.pwrite(self._descriptor, json.dumps(mounts).encode(), 0)
+
+
+def view_note_path(tier: Tier, attempt: Attempt) -> Path:
+    return tier.cache / f"view.{attempt.run}"

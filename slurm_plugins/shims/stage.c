@@ -1,0 +1,257 @@
+/*
+ * Gives each task of a staged job a mount namespace, and hands it over to sfit-node. As root, that
+ * is `mounter`. As the user it is `batch`, which takes the task's place and supervises the script,
+ * or `step`, which only sets up the view. If any of it fails to start, the job runs unstaged.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+#define MOUNTER_PATIENCE_MS 30000
+#define WISHES_BYTES 32768
+#define MOST_VARIABLES 512
+/* sfit-node finds its descriptors at 3, 4 and 5. */
+enum { LINK, OUTSIDE, GATE, DESCRIPTORS };
+
+static char *program, *config, workdir[PATH_MAX] = "/";
+static char asked[WISHES_BYTES], added[WISHES_BYTES], refusal[512];
+static int descriptors[DESCRIPTORS] = {-1, -1, -1};
+static bool is_batch;
+
+void stage_configure(spank_t spank, bool batch, int argc, char **argv)
+{
+    for (int i = 0; i < argc; i++) {
+        if (!strncmp(argv[i], "node=", 5))
+            program = argv[i] + 5;
+        if (!strncmp(argv[i], "config=", 7) && asprintf(&config, "SFIT_CONFIG=%s", argv[i] + 7) < 0)
+            config = NULL;
+    }
+    is_batch = batch;
+    if (spank_getenv(spank, batch ? ASKED_VARIABLE : STAGED_VARIABLE, asked, sizeof asked))
+        *asked = '\0';
+    if (!batch || spank_getenv(spank, ADDED_VARIABLE, added, sizeof added))
+        *added = '\0';
+    if (batch)
+        spank_unsetenv(spank, STAGED_VARIABLE);
+}
+
+void stage_note_workdir(void)
+{
+    if ((*asked || *added) && !getcwd(workdir, sizeof workdir))
+        strcpy(workdir, "/");
+}
+
+/* Root's own few variables. With `job`, also Slurm's, but none that could load code. */
+static char **environment(char **job)
+{
+    static char *variables[MOST_VARIABLES + 1];
+    int count = 0;
+    if (config)
+        variables[count++] = config;
+    for (char **own = environ; *own && count < MOST_VARIABLES; own++)
+        if (!strncmp(*own, "PATH=", 5) || !strncmp(*own, "SLURM_CONF=", 11))
+            variables[count++] = *own;
+    for (; job && *job && count < MOST_VARIABLES; job++)
+        if (!strncmp(*job, "SLURM", 5) && strncmp(*job, "SLURM_CONF=", 11))
+            variables[count++] = *job;
+    variables[count] = NULL;
+    return variables;
+}
+
+/* Returns only if the program cannot be run. */
+static void execute(char **argv, char **variables, const int *passed, int count)
+{
+    int parked[DESCRIPTORS];
+    for (int i = 0; i < count; i++)
+        parked[i] = fcntl(passed[i], F_DUPFD_CLOEXEC, 3 + count);
+    for (int i = 0; i < count; i++)
+        dup2(parked[i], 3 + i);
+    bool closed = false;
+#ifdef SYS_close_range
+    closed = syscall(SYS_close_range, 3 + count, ~0U, 0) == 0;
+#endif
+    for (int fd = 3 + count; !closed && fd < 65536; fd++)
+        close(fd);
+    execve(program, argv, variables);
+}
+
+static int wait_for_child(pid_t child)
+{
+    int status = -1;
+    while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR)
+        continue;
+    return status;
+}
+
+static void become_mounter(spank_t spank, int link)
+{
+    uint32_t job_id;
+    uid_t uid;
+    gid_t gid, *groups;
+    int count = 0;
+    char job[16], user[16], group[16], *others = NULL;
+    size_t length;
+    if (spank_get_item(spank, S_JOB_ID, &job_id) || spank_get_item(spank, S_JOB_UID, &uid) ||
+        spank_get_item(spank, S_JOB_GID, &gid) ||
+        spank_get_item(spank, S_JOB_SUPPLEMENTARY_GIDS, &groups, &count))
+        return;
+    snprintf(job, sizeof job, "%u", job_id);
+    snprintf(user, sizeof user, "%u", uid);
+    snprintf(group, sizeof group, "%u", gid);
+    FILE *list = open_memstream(&others, &length);
+    for (int i = 0; list && i < count; i++)
+        fprintf(list, "%u ", groups[i]);
+    int null = open("/dev/null", O_RDWR);
+    if (!list || fclose(list) || chdir("/") || setsid() < 0)
+        return;
+    link = fcntl(link, F_DUPFD, 3);
+    for (int fd = 0; fd < 3; fd++)
+        dup2(null, fd);
+    char *argv[] = {program, "mounter", job, user, group, others, workdir, asked, added, NULL};
+    execute(argv, environment(NULL), &link, 1);
+}
+
+/* Returns why not, or NULL. */
+static const char *start_mounter(spank_t spank)
+{
+    static char answer[sizeof refusal];
+    int pair[2];
+    if (!program || access(program, X_OK))
+        return "sfit-node is not installed on this node";
+    descriptors[OUTSIDE] = open("/", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (unshare(CLONE_NEWNS) || mount("", "/", NULL, MS_REC | MS_SLAVE, NULL))
+        return "slurmd may not make a mount namespace";
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair))
+        return strerror(errno);
+    descriptors[LINK] = pair[0];
+    pid_t child = fork();
+    if (child == 0) { /* twice, so that the job has no child that it did not make */
+        if (fork() == 0)
+            become_mounter(spank, pair[1]);
+        _exit(0);
+    }
+    close(pair[1]);
+    wait_for_child(child);
+    struct pollfd ready = {.fd = pair[0], .events = POLLIN};
+    if (poll(&ready, 1, MOUNTER_PATIENCE_MS) <= 0 || read(pair[0], answer, sizeof answer - 1) <= 0)
+        return "sfit-node did not start";
+    if (*answer == 'N') /* Ready, provided that no setuid program gains rights from here on. */
+        return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ? strerror(errno) : NULL;
+    return *answer == 'R' ? NULL : answer + 1;
+}
+
+static void close_descriptors(void)
+{
+    for (int i = 0; i < DESCRIPTORS; i++)
+        if (descriptors[i] >= 0)
+            close(descriptors[i]);
+}
+
+static bool names_directories(const char *wishes)
+{
+    return strstr(wishes, "in=") || strstr(wishes, "out=") || strstr(wishes, "scratch=");
+}
+
+void stage_prepare_task(spank_t spank)
+{
+    if (!names_directories(asked) && !names_directories(added))
+        return;
+    const char *why_not = start_mounter(spank);
+    if (why_not) {
+        snprintf(refusal, sizeof refusal, "%s", why_not);
+        close_descriptors();
+    }
+}
+
+/* It was entered before the mounts, so it is still the shared one. */
+static void enter_directory_again(spank_t spank)
+{
+    char path[PATH_MAX];
+    if (!getcwd(path, sizeof path))
+        return;
+    if (!is_batch && !strcmp(path, "/tmp")) /* where Slurm goes if it finds no such directory */
+        spank_getenv(spank, DIRECTORY_VARIABLE, path, sizeof path);
+    if (chdir(path))
+        dprintf(STDERR_FILENO, "sfit: the working directory is not in the staged view\n");
+}
+
+/* The script's side of the fork. See `Supervisor` in staging/supervisor.py. */
+static void wait_at_gate(spank_t spank, int gate)
+{
+    FILE *variables = fdopen(gate, "r");
+    char *line = NULL, *value;
+    size_t size;
+    while (variables && getdelim(&line, &size, '\0', variables) > 0) {
+        if (!(value = strchr(line, '='))) {
+            fclose(variables);
+            free(line);
+            return;
+        }
+        *value++ = '\0';
+        spank_setenv(spank, line, value, 1);
+    }
+    _exit(1);
+}
+
+static void supervise(spank_t spank, char **variables)
+{
+    int gate[2];
+    pid_t script = pipe2(gate, O_CLOEXEC) ? -1 : fork();
+    if (script == 0) {
+        close(gate[1]);
+        wait_at_gate(spank, gate[0]);
+    } else if (script > 0) {
+        char pid[16];
+        snprintf(pid, sizeof pid, "%d", script);
+        descriptors[GATE] = gate[1];
+        execute((char *[]){program, "batch", pid, NULL}, variables, descriptors, DESCRIPTORS);
+        kill(script, SIGKILL);
+        wait_for_child(script);
+    }
+}
+
+static bool join_view(char **variables)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        execute((char *[]){program, "step", NULL}, variables, descriptors, GATE);
+        _exit(1);
+    }
+    return wait_for_child(child) == 0;
+}
+
+void stage_start_task(spank_t spank)
+{
+    char **job = NULL;
+    bool has_view = descriptors[LINK] >= 0 && !*refusal;
+    if (*refusal)
+        dprintf(STDERR_FILENO, "sfit: nothing is staged: %s\n", refusal);
+    if (has_view && spank_get_item(spank, S_JOB_ENV, &job) == ESPANK_SUCCESS) {
+        if (is_batch)
+            supervise(spank, environment(job));
+        else
+            has_view = join_view(environment(job));
+        close_descriptors();
+        enter_directory_again(spank);
+    }
+    /* It would miss the files that the script has written, and could give a wrong result. */
+    if (!is_batch && !has_view && (strstr(asked, "out=") || strstr(asked, "scratch="))) {
+        dprintf(STDERR_FILENO, "sfit: this task cannot see the job's staged files, so it stops\n");
+        _exit(1);
+    }
+}

@@ -1,0 +1,106 @@
+/* sbatch's --stage options. They travel in the job's environment, as node/wishes.py reads them. */
+#define _GNU_SOURCE
+#include <ctype.h>
+#include <errno.h>
+#include <regex.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+/* How Slurm passes a plugin's option on to the jobs that a job submits. */
+#define INHERITED "SLURM_SPANK__SLURM_SPANK_OPTION_slurmfit_stage_"
+
+enum { IN, OUT, SCRATCH, SKIP, ROOM, PREFETCH, PER_NODE, OPTIONS };
+static const char *const keys[] = {"in", "out", "scratch", "skip", "room", "prefetch", "per_node"};
+
+static bool is_size(const char *text)
+{
+    regex_t size;
+    if (regcomp(&size, "^[0-9]{1,9}([MGT]I?B?)?$", REG_EXTENDED | REG_ICASE | REG_NOSUB))
+        return true;
+    bool matches = regexec(&size, text, 0, NULL, 0) == 0;
+    regfree(&size);
+    return matches;
+}
+
+static int note_option(int option, const char *value, int remote)
+{
+    if (remote)
+        return 0;
+    if (option == ROOM && !is_size(value)) {
+        slurm_error("--stage-room=%s is not a size such as 500M or 20G", value);
+        return -1;
+    }
+    char *wishes = NULL;
+    size_t length;
+    FILE *text = open_memstream(&wishes, &length);
+    if (!text)
+        return 0;
+    fprintf(text, "%s&%s=", getenv(ASKED_VARIABLE) ?: "", keys[option]);
+    for (const char *at = option < PREFETCH ? value : "1"; *at; at++) {
+        if (*at == ',')
+            fprintf(text, "&%s=", keys[option]);
+        else
+            fprintf(text, isalnum((unsigned char)*at) && *at > 0 ? "%c" : "%%%02X", *at & 0xFF);
+    }
+    if (fclose(text) == 0)
+        setenv(ASKED_VARIABLE, wishes, 1);
+    free(wishes);
+    return 0;
+}
+
+static struct spank_option options[] = {
+    {"stage-in", "DIR,...", "read from a node-local copy", 1, IN, note_option},
+    {"stage-out", "DIR,...", "work on a node-local copy, and save it back", 1, OUT, note_option},
+    {"stage-scratch", "DIR,...", "empty, node-local and never saved", 1, SCRATCH, note_option},
+    {"stage-skip", "GLOB,...", "do not save what matches", 1, SKIP, note_option},
+    {"stage-room", "SIZE", "what each written directory may grow by", 1, ROOM, note_option},
+    {"stage-prefetch", NULL, "copy inputs while the job starts", 0, PREFETCH, note_option},
+    {"stage-per-node", NULL, "nodes write separate files", 0, PER_NODE, note_option},
+};
+
+void stage_offer_options(spank_t spank)
+{
+    for (int option = 0; option < OPTIONS; option++)
+        spank_option_register(spank, &options[option]);
+}
+
+/* A job that a staged job submits starts afresh. */
+void stage_forget_parent(void)
+{
+    char name[sizeof INHERITED + 16];
+    for (int option = 0; option < OPTIONS; option++) {
+        snprintf(name, sizeof name, INHERITED "%s", keys[option]);
+        unsetenv(name);
+    }
+    unsetenv(ASKED_VARIABLE);
+    unsetenv(ADDED_VARIABLE);
+    unsetenv(STAGED_VARIABLE);
+}
+
+static bool names_a_directory(void)
+{
+    char *argument = NULL;
+    size_t size;
+    bool named = getenv("SLURM_WORKING_DIR") || getenv("SLURM_REMOTE_CWD");
+    FILE *arguments = fopen("/proc/self/cmdline", "re");
+    while (arguments && !named && getdelim(&argument, &size, '\0', arguments) > 0)
+        named = !strncmp(argument, "--chdir", 7) || !strncmp(argument, "-D", 2);
+    if (arguments)
+        fclose(arguments);
+    free(argument);
+    return named;
+}
+
+/* srun may stand in a directory that exists only in a local copy, where slurmstepd cannot follow. */
+void stage_note_directory(void)
+{
+    unsetenv(DIRECTORY_VARIABLE);
+    char *here = getenv(STAGED_VARIABLE) && !names_a_directory() ? getcwd(NULL, 0) : NULL;
+    if (here)
+        setenv(DIRECTORY_VARIABLE, here, 1);
+    free(here);
+}

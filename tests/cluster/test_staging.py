@@ -1,0 +1,207 @@
+"""Staging inside a job's life, on a slow export that squashes root."""
+
+import errno
+import json
+import os
+import re
+import shutil
+
+import pytest
+
+from benchmarks import slowfs
+from tests.cluster.harness import ASKED_MB, GROWN_MB, until
+from tests.cluster.shared_export import WHERE
+from tests.staging.trees import put, texts
+
+
+def test_the_script_and_its_steps_see_the_copies_and_dependents_find_the_files(cluster, work):
+    put(work.backing, {"in/a": "input", "out/checkpoint": "1", "out/stale": ""})
+    work.give_to_user()
+    body = f"""#SBATCH --stage-in=in --stage-out=out
+#SBATCH --stage-scratch=tmp --stage-skip=*.part,junk -o out/job.log
+{WHERE} in out tmp .; srun -n2 {WHERE} out
+cp in/a tmp/a; mkdir out/new; cd out/new; srun -n1 cp ../../tmp/a result 2>/dev/null
+cd ..; printf 2 >>checkpoint; rm stale; touch x.part junk; echo last"""
+    slowfs.control(work.export, "latency_us", 50_000)
+    job_id = work.sbatch(body, "-N1", "-n2")
+    dependent = work.sbatch("cat out/new/result", f"--dependency=afterok:{job_id}")
+    until(lambda: cluster.root("sacct", "-nXPo", "State", "-j", job_id) == "COMPLETED")
+    log = "local\nlocal\nlocal\nshared\nlocal\nlocal\nlast\n"
+    assert texts(work.backing / "out") == {
+        "job.log": log,
+        "checkpoint": "12",
+        "new/result": "input",
+    }
+    assert (cluster.finish(dependent), work.output(dependent)) == ("COMPLETED", "input")
+    assert texts(work.backing / "tmp") == {}
+    (row,) = (row for row in cluster.explain(job_id)["staged"] if row["role"] == "out")
+    assert (row["bytes_in"], row["bytes_out"], row["seconds_out"] > 0) == (1, 7, True)
+    assert re.search(r"Staged: +out .* saved 0.0 MB in", cluster.run("sfit", "explain", job_id))
+    until(lambda: not work.journals())
+
+
+def test_a_failed_flush_fails_the_job_and_the_agent_saves_it_later(cluster, work):
+    log = f"--output={cluster.home}/slurm-%j.out"
+    job_id = work.sbatch("echo result >out/f; pause", "--stage-out=out", log)
+    dependent = work.sbatch("true", f"--dependency=afterok:{job_id}", "--kill-on-invalid-dep=yes")
+    with work.paused():
+        slowfs.control(work.export, "write_errno", errno.EDQUOT)
+    assert (cluster.finish(job_id), cluster.finish(dependent)) == ("FAILED", "CANCELLED")
+    where = re.search(r"quota exceeded. It is all in (\S+)", cluster.output(job_id))[1]
+    assert cluster.run("cat", f"{where}/f") == "result"
+    slowfs.control(work.export, "write_errno", 0)
+    until(lambda: texts(work.backing / "out") == {"f": "result\n"} and not work.journals())
+
+
+@pytest.mark.parametrize("ending", ["scancel", "scontrol requeuehold"])
+def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, work, ending):
+    body = "trap 'echo saved >out/checkpoint' TERM; head -c 20M /dev/urandom >out/big; pause"
+    job_id = work.sbatch(body, "--stage-out=out", "-wn1")
+    with work.paused():
+        slowfs.control(work.export, "bw_mb", 1)
+        cluster.run(*ending.split(), job_id)
+        assert cluster.finish(cluster.sbatch("-wn1", "--wrap=true")) == "COMPLETED"
+    assert not (work.backing / "out/big").exists()
+    slowfs.control(work.export, "bw_mb", 0)
+    until(lambda: "agent" in [row["saved_by"] for row in cluster.explain(job_id)["staged"]])
+    assert (work.backing / "out/big").stat().st_size == 20 << 20
+    assert sorted(os.listdir(work.backing / "out")) == ["big", "checkpoint"]
+    assert cluster.root("sinfo", "-hR") == ""
+    cluster.run("scancel", job_id)
+
+
+def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
+    job_id = work.sbatch(
+        f"echo 1 >out/f; pause; hog {GROWN_MB} 100", "--stage-out=out", "--mem=200"
+    )
+    until(work.gate.exists)
+    with cluster.stopped("agent", "KILL"):
+        work.gate.unlink()
+        assert cluster.finish(job_id) != "COMPLETED"
+        unstaged = work.sbatch(f"{WHERE} other", "--stage-out=other")
+        cluster.finish(unstaged)
+        assert "agent is not running" in work.output(unstaged)
+        assert texts(work.backing / "out") == {}
+    until(lambda: texts(work.backing / "out") == {"f": "1\n"})
+
+
+def test_a_warning_signal_reaches_the_script_and_its_files_are_saved_in_the_job(cluster, work):
+    body = "trap 'echo x >>out/warned; exit 0' TERM; pause"
+    job_id = work.sbatch(body, "--stage-out=out")
+    until(work.gate.exists)
+    cluster.run("scancel", "--batch", "--signal=TERM", job_id)
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"warned": "x\n"}
+
+
+@pytest.mark.parametrize(("ending", "code"), [("exit 3", "3:0"), ("kill -USR1 $$", "0:10")])
+def test_the_scripts_exit_status_stands(cluster, work, ending, code):
+    job_id = work.sbatch(f"sleep 100 & echo 1 >out/f; {ending}", "--stage-out=out")
+    assert cluster.finish(job_id) == "FAILED"
+    until(lambda: cluster.root("sacct", "-nXPo", "ExitCode", "-j", job_id) == code)
+    assert texts(work.backing / "out") == {"f": "1\n"}
+
+
+def test_a_rescued_attempts_files_are_set_aside(cluster, work):
+    body = "echo ${SLURM_RESTART_COUNT:-0} | tee out/result >>out/log; hog ${MB:-20} 2"
+    options = f"--mem={ASKED_MB}", "--stage-out=out"
+    cluster.teach([f"--chdir={work.path}", *options, work.script(body)])
+    shutil.rmtree(work.backing / "out")
+    slowfs.control(work.export, "latency_us", 20_000)
+    job_id = work.sbatch(body, *options, MB=GROWN_MB + 200)
+    assert (cluster.finish(job_id), cluster.attempts(job_id)) == (
+        "COMPLETED",
+        ["REQUEUED", "COMPLETED"],
+    )
+    until(lambda: not work.journals())
+    found = {
+        re.sub(r"job.*/", "/", name): text for name, text in texts(work.backing / "out").items()
+    }
+    aside = {".sfit-aside-/result": "0\n", ".sfit-aside-/log": "0\n"}
+    assert found == {"result": "1\n", "log": "1\n", **aside}
+
+
+@pytest.mark.parametrize("per_node", [False, True])
+def test_on_several_nodes_outputs_are_staged_only_if_each_writes_its_own(cluster, work, per_node):
+    put(work.backing, {"in/a": "input"})
+    body = f"srun -N2 -n4 bash -c 'echo $({WHERE} in out) >out/$SLURM_PROCID'"
+    options = ["--stage-per-node"] * per_node
+    job_id = work.sbatch(body, "-N2", "-n4", "--stage-in=in", "--stage-out=out", *options)
+    assert cluster.finish(job_id) == "COMPLETED"
+    seen = f"local {'local' if per_node else 'shared'}\n"
+    assert texts(work.backing / "out") == dict.fromkeys("0123", seen)
+    assert ("--stage-per-node" in work.output(job_id)) != per_node
+    assert {row["node"] for row in cluster.explain(job_id)["staged"]} == {"n1", "n2"}
+    until(lambda: not work.journals())
+
+
+def test_a_failed_flush_on_another_node_fails_the_job(cluster, work):
+    options = "-N2", "--stage-out=out", "--stage-per-node", f"--output={cluster.home}/slurm-%j.out"
+    job_id = work.sbatch("srun -N1 -n1 -wn2 bash -c 'echo 1 >out/f'; pause", *options)
+    with work.paused():
+        slowfs.control(work.export, "write_errno", errno.EDQUOT)
+    assert cluster.finish(job_id) == "FAILED"
+    assert "quota exceeded. It is all in" in cluster.output(job_id)
+    slowfs.control(work.export, "write_errno", 0)
+    until(lambda: texts(work.backing / "out") == {"f": "1\n"})
+
+
+def test_rules_and_data_sets_stage_a_script_that_does_not_ask(cluster, work):
+    put(work.backing, {"set/a": "", "set2/a": "", "out/old": ""})
+    work.give_to_user()
+    rule = '[[staging.rules]]\nname = "fmri-*"\nuser = "user1"\nstage_out = ["out", "absent"]\n'
+    with (cluster.folder / "etc/slurmfit.toml").open("a") as config:
+        config.write(rule)
+    cluster.configure(data_sets=[f"{work.path}/set"])
+    body = f'echo $(srun {WHERE} out "$1"); mkdir absent; rmdir absent'
+    cases = {
+        ("fmri-1", "set", ""): "local local\n",
+        ("fmri-1", "set2", ""): "local shared\n",
+        ("other", "set/", ""): "shared local\n",
+        ("fmri-1", "set", "off"): "shared shared\n",
+    }
+    for (name, argument, opt_out), seen in cases.items():
+        job_id = work.sbatch(body, f"-J{name}", arguments=[f"{work.path}/{argument}"], SFIT=opt_out)
+        assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", seen)
+
+
+def test_a_job_that_a_staged_job_submits_is_not_staged(cluster, work):
+    job_id = work.sbatch(f"sbatch -Q -o child.log --wrap='srun {WHERE} out'", "--stage-out=out")
+    assert cluster.finish(job_id) == "COMPLETED"
+    until(lambda: texts(work.backing).get("child.log") == "shared\n")
+
+
+def test_tmpfs_counts_in_the_size_and_our_copying_does_not_count_in_the_peak(cluster, work):
+    put(work.backing, {f"in/{number}": os.urandom(1 << 20) * 20 for number in range(10)})
+    slowfs.control(work.export, "bw_mb", 0)
+    options = f"--chdir={work.path}", "--mem=2000"
+    plain, staged = work.script("hog 100 3 # plain"), work.script("hog 100 3 # staged")
+    cluster.teach([*options, "--stage-in=in", staged], [*options, plain])
+    peaks = {job["name"]: job["peak_mem_mb"] for job in cluster.history()}
+    assert peaks[staged.name] == pytest.approx(peaks[plain.name], abs=6)
+    sizes = [
+        cluster.predict(*options, *more)["given_mb"]
+        for more in ([plain], ["--stage-in=in", staged])
+    ]
+    assert sizes[0] + 200 < sizes[1] < sizes[0] + 400
+    tiers = []
+    for memory in (2000, 400):
+        cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*")
+        cluster.finish(
+            job_id := cluster.sbatch(*options, f"--mem={memory}", "--stage-in=in", staged)
+        )
+        tiers += [row["tier"] for row in cluster.explain(job_id)["staged"]]
+    assert tiers == ["/run/ram", "/run/sandbox/local"]
+
+
+def test_the_agent_evicts_the_least_recently_used_input_of_any_user(cluster, work):
+    """The sandbox's tier in RAM may keep 205 MB of idle inputs."""
+    cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*")
+    put(work.backing, {"in/f": os.urandom(1 << 20) * 120})
+    slowfs.control(work.export, "bw_mb", 0)
+    stage = "sfit", "stage", "run", "--json", f"--in={work.path}/in", "true"
+    for user in ("user2", "user1"):
+        assert not json.loads(cluster.call(*stage, user=user).stderr)[0]["cached"]
+    cluster.finish(work.sbatch("true", "--stage-out=out"))
+    owners = "stat -c %U /run/ram/*/cache/*/data"
+    until(lambda: cluster.call("sh", "-c", owners, user="root").stdout == "user1\n", 90)

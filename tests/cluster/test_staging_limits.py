@@ -1,0 +1,137 @@
+"""Time limits, what a user can and cannot get root to mount, and a broken installation."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from benchmarks import slowfs
+from tests.cluster.harness import until
+from tests.cluster.shared_export import WHERE
+from tests.staging.trees import put, texts
+
+SETUID_READER = "/run/sandbox/opt/bin/id-as-root -u"
+ASK_ROOT = """
+import json, sys
+from slurm_plugins.node.mounter import Guard
+from slurm_plugins.node.wishes import Wishes
+from staging import linux
+linux.unshare(linux.CLONE_NEWNS)
+linux.mount("", "/", linux.MS_REC | linux.MS_SLAVE)
+guard = Guard(1, 64101, 64101, [])
+guard.decide_on_setuid(Wishes(), Wishes(), "/")
+guard.mount([json.loads(sys.argv[1])])
+"""
+
+
+def test_a_flush_may_outlast_the_time_limit_and_a_timed_out_job_is_saved(cluster, work):
+    options = "--time=1", "--stage-out=out"
+    slowfs.control(work.export, "bw_mb", 1)
+    finished = work.sbatch("head -c 200M /dev/zero >out/big", *options)
+    endless = work.sbatch("exec 3>out/open; echo partial >&3; sleep 1000", *options)
+    until(lambda: cluster.show(endless, "State") in ("COMPLETING", "TIMEOUT"), 120)
+    assert cluster.show(finished, "State", "TimeLimit") == ["RUNNING", "11:00"]
+    slowfs.control(work.export, "bw_mb", 0)
+    assert (cluster.finish(finished), cluster.finish(endless)) == ("COMPLETED", "TIMEOUT")
+    assert (work.backing / "out/big").stat().st_size == 200 << 20
+    until(lambda: (work.backing / "out/open").exists())
+    assert (work.backing / "out/open").read_text() == "partial\n"
+
+
+def test_a_private_directory_on_an_export_that_squashes_root(cluster, work):
+    work.backing.chmod(0o700)
+    job_id = work.sbatch(f"{WHERE} out >out/f; findmnt -no OPTIONS out", "--stage-out=out")
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"f": "local\n"}
+    assert {"nosuid", "nodev"} <= set(work.output(job_id).split(","))
+    assert (work.backing / "out/f").stat().st_uid == cluster.accounts.uids["user1"]
+    assert cluster.call("ls", work.path, user="root").returncode
+
+
+def test_only_directories_below_a_root_are_staged_however_they_are_named(cluster, work):
+    (work.backing / "link").symlink_to("/etc")
+    job_id = work.sbatch("! findmnt /etc", "--stage-scratch=/etc,link,../../../../etc")
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert (
+        work.output(job_id)
+        == "sfit: /etc is not staged: it is not below a root that the admin lists\n"
+    )
+
+
+def test_setuid_programs_gain_nothing_where_someone_elses_directory_is_covered(cluster, work):
+    shutil.copy("/usr/bin/id", program := cluster.folder / "opt/bin/id-as-root")
+    program.chmod(0o4755)
+    put(work.backing, {"roots/config": ""})
+    jobs = [work.sbatch(SETUID_READER, f"--stage-scratch={name}") for name in ("own", "roots")]
+    assert [cluster.finish(job_id) for job_id in jobs] == ["COMPLETED"] * 2
+    assert [work.output(job_id) for job_id in jobs] == ["0\n", "64101\n"]
+
+
+def test_the_mounter_judges_what_it_opens_not_what_it_is_told(cluster, work):
+    """As if the user had swapped in a symbolic link after every earlier check."""
+    area = "/run/sandbox/local/slurmfit-64101"
+    cluster.run("sh", "-c", f"mkdir -p {area}/copy {work.path}/own; ln -s /root {area}/link")
+    cluster.run("ln", "-s", "/etc", f"{work.path}/link")
+    put(work.backing, {"roots/config": ""})
+
+    def refusal(source, target, is_copy=True):
+        mount = json.dumps([source, f"{work.path}/{target}", is_copy, False])
+        return (
+            cluster.call(sys.executable, "-c", ASK_ROOT, mount, user="root")
+            .stderr.strip()
+            .rpartition("\n")[2]
+        )
+
+    assert refusal(f"{area}/copy", "own") == ""
+    assert "/etc is not below a root" in refusal(f"{area}/copy", "link")
+    assert "no longer yours" in refusal(f"{area}/copy", "roots")
+    assert "not a copy of yours" in refusal(f"{area}/link", "own")
+    assert "only at its own path" in refusal("/etc", "own", is_copy=False)
+
+
+def test_one_users_cached_input_is_never_shown_to_another(cluster, work):
+    put(work.backing, {"in/secret": "s"})
+    work.give_to_user()
+    (work.backing / "in").chmod(0o700)
+    assert cluster.finish(work.sbatch("cat in/secret", "--stage-in=in")) == "COMPLETED"
+    peek = (
+        f"cat {work.path}/in/secret /run/ram/*/cache/*/data/* /run/sandbox/local/*/cache/*/data/*"
+    )
+    job_id = cluster.sbatch(
+        f"--stage-in={work.path}/in", f"--wrap={peek} 2>/dev/null", user="user2"
+    )
+    assert cluster.finish(job_id) == "FAILED"
+    assert cluster.output(job_id) == f"sfit: {work.path}/in is not staged: Permission denied\n"
+
+
+@pytest.mark.parametrize("program", [None, "#!/bin/sh\nexit 1\n"])
+def test_with_sfit_node_missing_or_broken_the_job_runs_unstaged(cluster, work, program):
+    path = cluster.folder / "opt/bin/sfit-node"
+    real = os.readlink(path)
+    path.unlink()
+    try:
+        if program:
+            path.write_text(program)
+            path.chmod(0o755)
+        job_id = work.sbatch(f"mkdir -p out; srun {WHERE} out >out/f", "--stage-out=out")
+        assert cluster.finish(job_id) == "COMPLETED"
+    finally:
+        path.unlink(missing_ok=True)
+        path.symlink_to(real)
+    assert "nothing is staged: sfit-node" in work.output(job_id)
+    assert texts(work.backing / "out") == {"f": "shared\n"}
+
+
+def test_staging_needs_no_service(cluster, work):
+    with cluster.stopped("sfit"):
+        job_id = work.sbatch(f"{WHERE} out >out/f", "--stage-out=out", "--export=NONE")
+        assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"f": "local\n"}
+
+
+def test_a_size_that_is_none_is_refused_at_once(cluster):
+    refused = cluster.call("sbatch", "--stage-room=lots", "--wrap=true")
+    assert refused.returncode
+    assert "not a size" in refused.stderr
