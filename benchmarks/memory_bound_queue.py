@@ -3,7 +3,8 @@
     python -m benchmarks.memory_bound_queue
 
 Each job fills its memory, holds it, and writes a checksum. It sleeps meanwhile, since the sandbox's
-32 CPUs are invented. Another job holds most of both nodes, so that the memory in use is real.
+32 CPUs are invented. Another job holds most of both nodes: filling memory takes real CPU time, and
+with many more jobs at once a small machine would be short of that instead.
 """
 
 import json
@@ -15,10 +16,10 @@ from pathlib import Path
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.driving import call, have_ended, sandbox, states, submit, wait_for
 
-JOBS, HOLD_S = 160, 6
+JOBS, HOLD_S = 72, 10
 DATA_MB, PYTHON_MB = 490, 10
 ASKED_MB = 4 * (DATA_MB + PYTHON_MB)
-NODE_MB, STOCK_JOBS_A_NODE = 16000, 4
+NODE_MB, STOCK_JOBS_A_NODE = 16000, 2
 SCRIPT = f"""#!/bin/sh
 #SBATCH --mem={ASKED_MB}
 exec python3 -c '

@@ -96,7 +96,7 @@ class Predictor:
                 self._cascade.exposure.close(_decision(ended.job), 1)
                 run = self._cascade.learn(ended)
                 self._shelve(ended, run)
-            learned = True
+            learned |= bool(run or ended.job.start)
         return learned
 
     def _shelve(self, ended: Profile, run: Run | None) -> None:

@@ -1,8 +1,11 @@
 """An encoder that needs no download: words and pairs of words, hashed into buckets."""
 
+import math
 import re
 import zlib
+from array import array
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +21,7 @@ CHUNK_CHARS = 512
 
 _WORD = re.compile(rb"[a-z0-9]+")
 # Odd, with well-mixed bits (2**32 over the golden ratio): makes (a, b) hash unlike (b, a).
-_MIXER = np.uint32(0x9E3779B1)
+_MIXER = 0x9E3779B1
 
 
 class HashedEncoder:
@@ -35,13 +38,13 @@ class HashedEncoder:
 
 def _vector(text: str) -> Vectors:
     words = _WORD.findall(text.encode().lower()) or [b""]
-    singles = np.fromiter(map(zlib.crc32, words), np.uint32, len(words))
-    pairs = singles[:-1] * _MIXER + singles[1:]
+    singles = list(map(zlib.crc32, words))
     # A word counts once, so that a hundred input paths do not outweigh the program's name.
-    hashes = np.unique(np.concatenate([singles, pairs])) * _MIXER
-    signs = np.where(hashes & 0x8000, 1.0, -1.0)
-    vector = np.bincount((hashes >> 16) % DIMENSIONS, signs, DIMENSIONS).astype(np.float32)
-    if not vector.any():  # every sign cancelled
-        vector[0] = 1
-    vector /= np.linalg.norm(vector)
-    return vector
+    distinct = {*singles, *[a * _MIXER + b & 0xFFFFFFFF for a, b in pairwise(singles)]}
+    vector = array("f", bytes(4 * DIMENSIONS))
+    for value in distinct:
+        mixed = value * _MIXER
+        vector[(mixed >> 16) % DIMENSIONS] += 1 if mixed & 0x8000 else -1
+    if not (length := math.hypot(*vector)):  # every sign cancelled
+        vector[0] = length = 1
+    return np.frombuffer(vector, np.float32) / np.float32(length)

@@ -4,6 +4,7 @@ Nearly all features are ratios and matches. They say how a voter stands to the j
 the job is, so that weights fitted on some clusters serve on another.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ USUAL_SECONDS = 600
 MANY_RUNS = 256
 
 _EXACT, _, _OUTLINE, _FAMILY, _TOOL, _REQUEST, _ = range(len(Keys._fields))
+_RANKS = np.log2(np.arange(2, 256)) / 2
 _KINDS = np.eye(len(REQUEST_SHARES) + 1)
 
 
@@ -45,7 +47,11 @@ def ballot(evidence: Evidence, opinion: Opinion | None) -> Ballot:
     akin[:, :made_up] = False
     complete = akin & (voters["complete"] > 0)
     levels = (_EXACT, _OUTLINE, _FAMILY, _TOOL, _REQUEST)
-    closest = next((level for level in levels if complete[level].any()), _REQUEST)
+    has_runs = list(map(any, complete.tolist()))
+    closest = next((level for level in levels if has_runs[level]), _REQUEST)
+    standings = {
+        one: _standing(complete[one], voters, peaks, seconds) for one in {closest, _FAMILY}
+    }
     ratios = [
         shifts,
         peaks - request,
@@ -61,8 +67,8 @@ def ballot(evidence: Evidence, opinion: Opinion | None) -> Ballot:
         [shifts == 0, voters["time_limit_s"] == job["time_limit_s"]],
         [voters["complete"], voters["killed"], np.minimum(peaks - 6, 3) / 2, seconds / 3 - 1],
         _nearness(evidence.distances, made_up, len(voters)),
-        _standing(complete[closest], voters, peaks, seconds),
-        _standing(complete[_FAMILY], voters, peaks, seconds),
+        standings[closest],
+        standings[_FAMILY],
         _kinds(made_up, len(voters)),
         _for_all(_context(evidence.counts, opinion), len(voters)),
     ]
@@ -86,18 +92,18 @@ def _voters(evidence: Evidence, opinion: Opinion | None) -> tuple[Table, int]:
 def _standing(group: Flags, voters: Table, peaks: Floats, seconds: Floats) -> Floats:
     """How each voter compares with a group of runs, and what that group is like."""
     standing = np.zeros((8, len(voters)))
-    if count := np.count_nonzero(group):
-        own, own_seconds = peaks[group], seconds[group]
-        mean, highest = own.sum() / count, own.max()
+    if own := peaks[group].tolist():
+        own_seconds, count = seconds[group].tolist(), len(own)
+        mean, highest = sum(own) / count, max(own)
         # Soon after a burst starts, only its short jobs have ended, and they are the small ones.
-        first_start = (voters["end"] - voters["seconds"])[group].min()
-        settled = np.log(max(voters["end"][0] - first_start, 1)) - own_seconds.max()
+        first_start = min((voters["end"] - voters["seconds"])[group].tolist())
+        settled = math.log(max(voters["end"][0] - first_start, 1)) - max(own_seconds)
         standing[0], standing[1] = peaks - mean, peaks - highest
-        standing[2] = seconds - own_seconds.sum() / count
+        standing[2] = seconds - sum(own_seconds) / count
         standing[3], standing[4] = highest - peaks[0], min(settled, 4)
         standing[:5] = _squashed(standing[:5])
-        standing[5] = np.log2(np.sqrt(np.square(own - mean).sum() / count) + 0.02) / 3
-        standing[6], standing[7] = group, np.log2(1 + group.cumsum()) * group / 2
+        standing[5] = math.log2(math.dist(own, [mean] * count) / math.sqrt(count) + 0.02) / 3
+        standing[6], standing[7, group] = group, _RANKS[:count]
     return standing
 
 
@@ -116,12 +122,12 @@ def _kinds(made_up: int, voters: int) -> Floats:
 
 
 def _context(counts: Keys, opinion: Opinion | None) -> Floats:
-    known = np.minimum([counts.exact, counts.outline, counts.family, counts.tool], MANY_RUNS)
+    known = [min(n, MANY_RUNS) for n in (counts.exact, counts.outline, counts.family, counts.tool)]
     record = [0.0, 0.0]
     if opinion:
-        error, anchor_error = np.log2([opinion.error + 0.02, opinion.anchor_error + 0.02])
-        record = [error / 3, error - anchor_error]
-    return np.concatenate([known > 0, np.log2(1 + known) / 4, record])
+        error = math.log2(opinion.error + 0.02)
+        record = [error / 3, error - math.log2(opinion.anchor_error + 0.02)]
+    return np.array([*map(bool, known), *[math.log2(1 + n) / 4 for n in known], *record])
 
 
 def _for_all(values: Floats, voters: int) -> Floats:
@@ -130,5 +136,5 @@ def _for_all(values: Floats, voters: int) -> Floats:
 
 def _squashed(log_ratios: Floats) -> Floats:
     """Fine near zero, where 10% matters, and coarse far from it."""
-    squashed: Floats = np.sign(log_ratios) * np.log2(1 + 4 * np.abs(log_ratios)) / 2
+    squashed: Floats = np.copysign(np.log2(1 + 4 * np.abs(log_ratios)) / 2, log_ratios)
     return squashed

@@ -96,7 +96,7 @@ def tried_trees(examples: Sequence[Example], seen: int, embedded: bool) -> Trees
     peaks = _log_peaks(examples[seen:])
     return replace(
         trees,
-        error=float(np.abs(trees.estimates(summaries) - peaks).mean()),
+        error=float(np.abs([trees.opinion(one).estimate for one in summaries] - peaks).mean()),
         anchor_error=float(np.abs([summary.anchor for summary in summaries] - peaks).mean()),
     )
 
@@ -134,7 +134,7 @@ def _ballot(case: Case, trees: Trees | None, uses_encoder: bool) -> Ballot:
 
 
 def _refitted(tried: Trees | None, examples: Sequence[Example]) -> Trees | None:
-    return tried and replace(tried, booster=_trees(examples, tried.embedded).booster)
+    return tried and replace(tried, forest=_trees(examples, tried.embedded).forest)
 
 
 def _trees(examples: Sequence[Example], embedded: bool) -> Trees:

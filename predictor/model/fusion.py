@@ -36,17 +36,19 @@ class Forecast:
 
     @cached_property
     def median_mb(self) -> float:
-        low, high = self.centres.min(), self.centres.max()
+        centres = self.centres.tolist()
+        low, high = min(centres), max(centres)
         for _ in range(2):  # to about a hundredth of the range, and then by a straight line
             grid = low + (high - low) * _GRID
-            below = 1 - self._above(grid)
-            step = min(max(int(below.searchsorted(0.5)), 1), len(grid) - 1)
-            low, high = grid[step - 1], grid[step]
-        return to_mb(float(np.interp(0.5, below, grid)))
+            above = self._above(grid).tolist()
+            step = min(max(sum([chance > 0.5 for chance in above]), 1), len(above) - 1)
+            low, high = grid.tolist()[step - 1 : step + 1]
+        share = (above[step - 1] - 0.5) / max(above[step - 1] - above[step], 1e-9)
+        return to_mb(low + (high - low) * min(max(share, 0), 1))
 
     def _above(self, log_sizes: Floats) -> Floats:
         each = logistic((self.centres - log_sizes[:, None]) / self.widths)
-        above: Floats = np.einsum("sc,c", each, self.weights)
+        above: Floats = each @ self.weights
         return above
 
 

@@ -1,11 +1,14 @@
 """The site's own model: boosted trees that say how far a job will be from its history."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from itertools import compress
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from predictor.model.forest import LEAVES, Forest
 from predictor.model.scale import Floats, to_log
 from predictor.past.evidence import Evidence
 from predictor.past.kinship import Keys
@@ -20,7 +23,7 @@ PARAMETERS = {
     "objective": "huber",
     "alpha": 0.5,
     "learning_rate": 0.15,
-    "num_leaves": 15,
+    "num_leaves": LEAVES,
     "min_data_in_leaf": 5,
     "feature_fraction": 0.4,
     "max_bin": 63,
@@ -61,7 +64,7 @@ class Opinion(NamedTuple):
 
 @dataclass(frozen=True)
 class Trees:
-    booster: Any
+    forest: Forest
     embedded: bool
     """Whether they read the script's vector and its neighbours."""
     error: float = 0.0
@@ -75,15 +78,12 @@ class Trees:
 
         features = np.stack([summary.features(embedded) for summary in summaries])
         shifts = (log_peaks - [summary.anchor for summary in summaries]).clip(-RADIUS, RADIUS)
-        return cls(lightgbm.train(PARAMETERS, lightgbm.Dataset(features, shifts), ROUNDS), embedded)
-
-    def estimates(self, summaries: Sequence[Summary]) -> Floats:
-        features = np.stack([summary.features(self.embedded) for summary in summaries])
-        shifts: Floats = self.booster.predict(features, num_threads=1).clip(-RADIUS, RADIUS)
-        return shifts + [summary.anchor for summary in summaries]
+        booster = lightgbm.train(PARAMETERS, lightgbm.Dataset(features, shifts), ROUNDS)
+        return cls(Forest(booster.model_to_string()), embedded)
 
     def opinion(self, summary: Summary) -> Opinion:
-        return Opinion(float(self.estimates([summary])[0]), self.error, self.anchor_error)
+        shift = min(max(self.forest.predict(summary.features(self.embedded)), -RADIUS), RADIUS)
+        return Opinion(summary.anchor + shift, self.error, self.anchor_error)
 
 
 def summarise(evidence: Evidence) -> Summary:
@@ -91,7 +91,8 @@ def summarise(evidence: Evidence) -> Summary:
     peaks = to_log(table["peak_mb"])
     akin = (table["keys"] == evidence.asked.keys) & (table["complete"] > 0)[:, None]
     akin[evidence.kin :] = False
-    by_level = [peaks[level].tolist() for level in akin.T]
+    listed = peaks.tolist()
+    by_level = [list(compress(listed, level)) for level in akin.T.tolist()]
     request = to_log(job.req_mem_mb or 0)
     closest = next(filter(None, (by_level[level] for level in _CLOSEST_FIRST)), None)
     anchor = _median(closest[:5]) if closest else to_log(USUAL_SHARE * (job.req_mem_mb or 0))
@@ -100,16 +101,15 @@ def summarise(evidence: Evidence) -> Summary:
     for level in by_level:
         spread = (level[0], _median(level), max(level)) if level else (np.nan,) * 3
         plain += [peak - anchor for peak in spread]
-    near = _near(peaks - anchor, evidence.distances)
+    near = _near([peak - anchor for peak in listed], evidence.distances)
     return Summary(float(anchor), np.array(plain, np.float32), near, evidence.vector)
 
 
-def _near(peaks: Floats, distances: Floats | None) -> Floats:
-    near = np.full((2, _NEAREST), np.nan, np.float32)
-    if distances is not None:
-        nearest = np.argsort(distances, kind="stable")[:_NEAREST]
-        near[:, : len(nearest)] = peaks[nearest], distances[nearest]
-    return near.ravel()
+def _near(peaks: list[float], distances: Floats | None) -> Floats:
+    pairs = [] if distances is None else list(zip(peaks, distances.tolist(), strict=True))
+    pairs.sort(key=lambda pair: math.inf if math.isnan(pair[1]) else pair[1])
+    nearest = (pairs + [(math.nan, math.nan)] * _NEAREST)[:_NEAREST]
+    return np.array([pair[part] for part in (0, 1) for pair in nearest], np.float32)
 
 
 def _median(values: list[float]) -> float:

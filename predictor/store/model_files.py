@@ -13,6 +13,7 @@ import numpy as np
 from predictor.encoders.interface import Vectors
 from predictor.errors import PredictorError
 from predictor.model.fitting import Model
+from predictor.model.forest import Forest
 from predictor.model.fusion import Fusion
 from predictor.model.trees import Trees
 
@@ -62,7 +63,7 @@ def write(folder: Path, training: Training, model: Model, vectors: Mapping[str, 
     trees = {}
     for name, grown in (("plain", model.plain), ("embedded", model.embedded)):
         if grown:
-            text = grown.booster.model_to_string().encode()
+            text = grown.forest.text.encode()
             (folder / f"{name}.txt").write_bytes(text)
             trees[name] = [hashlib.sha256(text).hexdigest(), grown.error, grown.anchor_error]
     model.fusion.save(folder / FUSION)
@@ -105,13 +106,10 @@ def _manifest(folder: Path) -> Any:
 
 
 def _trees(folder: Path, name: str, sha256: str, error: float, anchor_error: float) -> Trees:
-    import lightgbm
-
     text = (folder / f"{name}.txt").read_bytes()
-    if hashlib.sha256(text).hexdigest() != sha256:  # LightGBM may abort on a damaged file
+    if hashlib.sha256(text).hexdigest() != sha256:
         raise _damaged(folder)
-    booster = lightgbm.Booster(model_str=text.decode())
-    return Trees(booster, name == "embedded", float(error), float(anchor_error))
+    return Trees(Forest(text.decode()), name == "embedded", float(error), float(anchor_error))
 
 
 def _damaged(folder: Path) -> PredictorError:

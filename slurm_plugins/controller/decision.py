@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from predictor import Estimate, Job, Predictor
 from slurm_plugins.config import Mode
@@ -9,7 +10,7 @@ from slurm_plugins.controller import policy
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.submission import Submission
-from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.node.wishes import NOTHING
 from slurm_plugins.slurm.site import Memory, Site
 from slurm_plugins.slurm.token import Per, State, Token
 
@@ -51,60 +52,79 @@ class Decision:
     @property
     def shares_a_node(self) -> float:
         """What a size in the request's form is multiplied by, to give MB a node."""
-        return (self.job.cpus or 1) / (self.job.nodes or 1) if self.per is Per.CPU else 1
+        return _shares_a_node(self.per, self.job.cpus, self.job.nodes)
 
     def in_own_form(self, estimate: Estimate) -> int | None:
         """The estimate as the request would spell it, if that is a change."""
-        if not estimate.size_mb or not self.asked_mb:
-            return None
-        size = math.ceil((estimate.size_mb + self.staging_mb) / self.shares_a_node)
-        is_raise = math.ceil(estimate.size_mb / self.shares_a_node) > self.asked_mb
-        return size if size < self.asked_mb or is_raise else None
+        return _in_form_of(
+            Memory(self.per, self.asked_mb or 0), self.job, estimate, self.staging_mb
+        )
+
+
+class Assessment(NamedTuple):
+    """All that follows from the job and the site alone."""
+
+    submission: Submission
+    reason: Reason | None
+    request: Memory | None
+    may_resize: bool
+
+
+def assess(submission: Submission, site: Site) -> Assessment:
+    reason = policy.reason_to_leave_alone(submission, site)
+    # Slurm exempts a job from memory limits once an admin has set its memory, as re-sizing does.
+    may_resize = not reason and policy.limit_on(submission, site).shared_mb == math.inf
+    return Assessment(submission, reason, policy.request_of(submission, site), may_resize)
 
 
 def decide(
     decision_id: str,
-    submission: Submission,
+    assessment: Assessment,
     site: Site,
     mode: Mode,
     predictor: Predictor,
     planner: Planner,
     now: int,
 ) -> Decision:
-    added = planner.added_to(submission) if mode is Mode.ENFORCE else Wishes()
-    reason = policy.reason_to_leave_alone(submission, site)
-    request = policy.request_of(submission, site)
-    job = _job_of(decision_id, submission, now)
-    if not submission.nodes_are_fixed:
-        job = replace(job, nodes=predictor.usual_nodes(job) or job.nodes)
-    decision = Decision(
+    submission, reason, request, may_resize = assessment
+    is_sized = bool(request and request.mb and (not reason or reason in ADVISED))
+    job = _job_of(decision_id, submission, request if is_sized else None, predictor, now)
+    added = planner.added_to(submission) if mode is Mode.ENFORCE else NOTHING
+    estimate, staging_mb = None, 0
+    if job.req_mem_mb:
+        estimate = predictor.size(job, now, submission.array_tasks)
+        added, staging_mb = planner.with_ram(submission, added, job.req_mem_mb, estimate.size_mb)
+    safe_mb = estimate and request and _in_form_of(request, job, estimate, staging_mb)
+    state = State.LEFT
+    if request and estimate and not reason and mode is Mode.ENFORCE:
+        state = _state(safe_mb, request, submission, site)
+    return Decision(
         id=decision_id,
         uid=submission.uid,
         mode=mode,
         job=job,
+        state=state,
         per=request.per if request else Per.NODE,
         asked_mb=request.mb if request else None,
+        safe_mb=safe_mb,
         reason=reason,
-        why=reason.value if reason else "",
-        plan="" if added.is_empty else str(added),
+        why=reason.value if reason else estimate.why if estimate else "",
+        may_resize=may_resize,
+        plan="" if added is NOTHING else str(added),
+        staging_mb=staging_mb,
     )
-    if not request or not request.mb or (reason and reason not in ADVISED):
-        return decision
-    node_mb = request.mb * decision.shares_a_node
-    job = replace(job, req_mem_mb=node_mb)
-    estimate = predictor.size(job, now, submission.array_tasks)
-    added, staging_mb = planner.with_ram(submission, added, node_mb, estimate.size_mb)
-    if staging_mb:
-        decision = replace(decision, plan=str(added), staging_mb=staging_mb)
-    safe_mb = decision.in_own_form(estimate)
-    if reason:
-        return replace(decision, job=job, safe_mb=safe_mb)
-    state = _state(safe_mb, request, submission, site) if mode is Mode.ENFORCE else State.LEFT
-    # Slurm exempts a job from memory limits once an admin has set its memory, as re-sizing does.
-    may_resize = policy.limit_on(submission, site).shared_mb == math.inf
-    return replace(
-        decision, job=job, state=state, safe_mb=safe_mb, why=estimate.why, may_resize=may_resize
-    )
+
+
+def _shares_a_node(per: Per, cpus: int | None, nodes: int | None) -> float:
+    return (cpus or 1) / (nodes or 1) if per is Per.CPU else 1
+
+
+def _in_form_of(request: Memory, job: Job, estimate: Estimate, staging_mb: int) -> int | None:
+    if not estimate.size_mb:
+        return None
+    shares = _shares_a_node(request.per, job.cpus, job.nodes)
+    size = math.ceil((estimate.size_mb + staging_mb) / shares)
+    return size if size < request.mb or math.ceil(estimate.size_mb / shares) > request.mb else None
 
 
 def _state(safe_mb: int | None, request: Memory, submission: Submission, site: Site) -> State:
@@ -116,8 +136,13 @@ def _state(safe_mb: int | None, request: Memory, submission: Submission, site: S
     return State.LEFT if obstacle else State.RAISED
 
 
-def _job_of(decision_id: str, submission: Submission, now: int) -> Job:
-    return Job(
+def _job_of(
+    decision_id: str, submission: Submission, request: Memory | None, predictor: Predictor, now: int
+) -> Job:
+    def request_mb(nodes: int) -> float | None:
+        return request and request.mb * _shares_a_node(request.per, submission.cpus, nodes)
+
+    job = Job(
         decision_id=decision_id,
         submit=now,
         user=submission.user,
@@ -130,5 +155,9 @@ def _job_of(decision_id: str, submission: Submission, now: int) -> Job:
         cpus=submission.cpus,
         nodes=submission.least_nodes,
         gpus=submission.gpus,
+        req_mem_mb=request_mb(submission.least_nodes),
         time_limit_s=submission.time_limit_s,
     )
+    if submission.nodes_are_fixed or not (nodes := predictor.usual_nodes(job)):
+        return job
+    return replace(job, nodes=nodes, req_mem_mb=request_mb(nodes))

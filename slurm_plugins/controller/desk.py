@@ -1,25 +1,29 @@
 """Answers job_submit.lua. All of this runs while slurmctld holds its locks."""
 
-import secrets
+import random
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from predictor import Predictor
+from predictor.recent import Recent
 from slurm_plugins.config import Mode
-from slurm_plugins.controller.decision import Decision, decide
+from slurm_plugins.controller.decision import Assessment, Decision, assess, decide
 from slurm_plugins.controller.explanation import advice
 from slurm_plugins.controller.ledger import Change, Ledger
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.submission import NO_VAL, submission_from
+from slurm_plugins.controller.submit_socket import Reply
 from slurm_plugins.slurm.site import Site
 from slurm_plugins.slurm.token import State, Token
 
-UNCHANGED = "-"
+UNCHANGED = Reply("-")
 # Each is collected within a second of being made.
 PREDICTIONS_KEPT = 256
+ASSESSMENTS_KEPT = 64
 
 
 @dataclass(kw_only=True)
@@ -35,8 +39,12 @@ class Desk:
     on_unknown_partition: Callable[[], None]
     site: Site = field(default_factory=Site)
     _predictions: OrderedDict[tuple[int, str], Decision] = field(default_factory=OrderedDict)
+    _assessments: Recent[Hashable, tuple[Site, Assessment]] = field(
+        default_factory=lambda: Recent(ASSESSMENTS_KEPT)
+    )
+    _last_record_failed: bool = False
 
-    def answer(self, fields: Mapping[str, str]) -> str:
+    def answer(self, fields: Mapping[str, str]) -> Reply:
         if fields["event"] == "submit":
             return self._submit(fields)
         if token := Token.find(fields["token"]):
@@ -46,13 +54,14 @@ class Desk:
     def collect_prediction(self, uid: int, ticket: str) -> Decision | None:
         return self._predictions.pop((uid, ticket), None)
 
-    def _submit(self, fields: Mapping[str, str]) -> str:
+    def _submit(self, fields: Mapping[str, str]) -> Reply:
         now = time.time()
-        submission = submission_from(fields)
+        assessment = self._assess(fields)
+        submission = assessment.submission
         # In time order, so that the ledger only ever appends.
-        decision_id = f"{int(now * 1000):011x}{secrets.token_hex(3)}"
+        decision_id = f"{int(now * 1000):011x}{random.getrandbits(24):06x}"
         decision = decide(
-            decision_id, submission, self.site, self.mode, self.predictor, self.planner, int(now)
+            decision_id, assessment, self.site, self.mode, self.predictor, self.planner, int(now)
         )
         if decision.reason is Reason.UNKNOWN_PARTITION:
             self.on_unknown_partition()
@@ -61,12 +70,32 @@ class Desk:
             if len(self._predictions) > PREDICTIONS_KEPT:
                 self._predictions.popitem(last=False)
             return UNCHANGED
-        self.ledger.record(decision)  # what cannot be explained later is not done
+        plan = f";{decision.plan}" if decision.plan else ""
+        line = f"{decision.token}{plan} {advice(decision) if submission.at_terminal else ''}."
+        record = partial(self._record, decision, submission.array_tasks, now)
+        # What cannot be explained later is not done. So after a failure, the record comes first.
+        self.ledger.check_room()
+        if self._last_record_failed:
+            record()
+            return Reply(line)
+        return Reply(line, record)
+
+    def _assess(self, fields: Mapping[str, str]) -> Assessment:
+        """A loop submits the same job many times. The site is read anew each minute."""
+        site, key = self.site, tuple(fields.items())
+        known_site, assessment = self._assessments.get(key, (None, None))
+        if not assessment or known_site is not site:
+            assessment = assess(submission_from(fields), site)
+            self._assessments.put(key, (site, assessment))
+        return assessment
+
+    def _record(self, decision: Decision, tasks: int, now: float) -> None:
+        self._last_record_failed = True
+        self.ledger.record(decision)
+        self._last_record_failed = False
         if decision.state is State.CUT:
             node_mb = round(decision.token.given_mb * decision.shares_a_node)
-            self.predictor.note_cut(decision.job, node_mb, now, submission.array_tasks)
-        plan = f";{decision.plan}" if decision.plan else ""
-        return f"{decision.token}{plan} {advice(decision) if submission.at_terminal else ''}."
+            self.predictor.note_cut(decision.job, node_mb, now, tasks)
 
     def _update(self, event: str, job_id: str, token: Token) -> None:
         if event == "oom":

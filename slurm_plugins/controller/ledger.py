@@ -57,10 +57,12 @@ class Ledger:
     def __init__(self, state_dir: Path, *, writable: bool = False) -> None:
         self._database = Database(state_dir / "decisions.db", SCHEMA, FORMAT, writable=writable)
 
-    def record(self, decision: Decision) -> None:
+    def check_room(self) -> None:
         disk = os.statvfs(self._database.path)
         if disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES:
             raise SfitError(f"{self._database.path}: the disk is full")
+
+    def record(self, decision: Decision) -> None:
         script = decision.job.script and _stored_script(decision.job.script)
         row = (decision.id, script[0] if script else None, _encode(decision))
         with self._database.transaction() as database:

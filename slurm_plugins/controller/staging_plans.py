@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from slurm_plugins.controller.script_rules import OPT_OUT, SBATCH, commands_in
 from slurm_plugins.controller.submission import Submission
 from slurm_plugins.node.settings import Rule, Staging
-from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.node.wishes import NOTHING, Wishes
 
 # The supervisor, its buffers and its list of files. Each task of a step also starts two helpers.
 SUPERVISOR_MB, HELPERS_MB = 128, 40
@@ -29,28 +29,29 @@ class Planner:
 
     def added_to(self, job: Submission) -> Wishes:
         if job.script is None or job.opted_out or job.heterogeneous or job.oversized:
-            return Wishes()
+            return NOTHING
         rules = [rule for rule in self.settings.rules if _matches(rule, job)]
         if not (rules or self.settings.data_sets) or OPT_OUT.search(job.script):
-            return Wishes()
+            return NOTHING
         commands = commands_in(job.script, job.arguments)
         named = [path for path in self.settings.data_sets if _is_named(path, commands)]
         # The jobs that it submits would start before its files were saved.
         writers = [] if job.least_nodes > 1 or SBATCH.search(commands) else rules
-        return Wishes(
+        added = Wishes(
             inputs=(*named, *(path for rule in rules for path in rule.stage_in)),
             outputs=tuple(path for rule in writers for path in rule.stage_out),
             scratch=tuple(path for rule in writers for path in rule.stage_scratch),
             prefetch=True,
         )
+        return NOTHING if added.is_empty else added
 
     def with_ram(
         self, job: Submission, added: Wishes, asked_mb: float, safe_mb: int | None
     ) -> tuple[Wishes, int]:
         """The plan with its share of RAM, and the MB a node that staging adds to the job's size."""
-        own = Wishes.parse(job.staging)
-        if (own.is_empty and added.is_empty) or not self.settings.roots:
+        if (not job.staging and added is NOTHING) or not self.settings.roots:
             return added, 0
+        own = Wishes.parse(job.staging)
         overhead_mb = max(SUPERVISOR_MB, HELPERS_MB * math.ceil(job.cpus / job.least_nodes))
         lent_mb = 0 if own.is_empty else SHARE_LENT * asked_mb
         spare_mb = max(asked_mb - safe_mb - overhead_mb if safe_mb else lent_mb, 0)

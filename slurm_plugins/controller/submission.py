@@ -2,8 +2,10 @@
 
 import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from slurm_plugins.slurm.queue import count_tasks
 from slurm_plugins.slurm.site import Memory, user_name
@@ -11,6 +13,8 @@ from slurm_plugins.slurm.token import Per
 
 NO_VAL16 = 0xFFFE
 NO_VAL = 0xFFFFFFFE
+# Looking a name up may ask a directory server.
+NAMES_KEPT_S = 600
 SHARED_OK = 1  # --oversubscribe. The other values of `shared` are the kinds of --exclusive.
 GRES = re.compile(r"gres[:/]([^:=,]+)(?::(?![0-9]+[kKmMgG]?(?:,|$))([^:=,]+))?(?:[:=]([0-9]+))?")
 GRES_FIELDS = ("tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task")
@@ -77,7 +81,7 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
     minutes = _count(fields, "time_limit")
     return Submission(
         uid=uid,
-        user=user_name(uid),
+        user=_user_name(uid, int(time.monotonic() / NAMES_KEPT_S)),
         account=fields.get("account") or fields.get("default_account", ""),
         qos=fields.get("qos") or fields.get("default_qos"),
         name=fields.get("name"),
@@ -110,6 +114,11 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
     )
 
 
+@lru_cache(maxsize=4096)
+def _user_name(uid: int, period: int) -> str:
+    return user_name(uid)
+
+
 def _count(fields: Mapping[str, str], key: str, unset: int = NO_VAL) -> int | None:
     """None also for zero, and for INFINITE, which is one more than "unset"."""
     count = int(fields.get(key, 0))
@@ -140,6 +149,8 @@ def _gpu_count(tres: str) -> int:
 
 
 def _gpus(fields: Mapping[str, str], nodes: int, tasks: int) -> int:
+    if fields.keys().isdisjoint(GRES_FIELDS):
+        return 0
     times = zip(GRES_FIELDS, (1, nodes, nodes, tasks), strict=True)
     return max(_gpu_count(fields.get(key, "")) * multiple for key, multiple in times)
 

@@ -5,6 +5,7 @@ import socket
 import struct
 from collections.abc import Callable, Mapping, Set
 from pathlib import Path
+from typing import NamedTuple
 
 from slurm_plugins.chores import Complaints
 from slurm_plugins.errors import SfitError
@@ -12,12 +13,19 @@ from slurm_plugins.slurm.commands import as_text
 
 HEADER = b"sfit1 "
 HEADER_BYTES = len(b"sfit1 000000000\n")
-MAX_MESSAGE_BYTES = 4 << 20
+FIRST_READ_BYTES, MAX_MESSAGE_BYTES = 1 << 16, 4 << 20
 # The hook has long given up on a message that takes longer than this to arrive.
 READ_TIMEOUT_S = 1
 PEER_CREDENTIALS = struct.Struct("3i")
 
-Answer = Callable[[Mapping[str, str]], str]
+
+class Reply(NamedTuple):
+    line: str
+    afterwards: Callable[[], None] | None = None
+    """Work that slurmctld need not wait for."""
+
+
+Answer = Callable[[Mapping[str, str]], Reply]
 
 
 def listen(path: Path, owner_uid: int) -> socket.socket:
@@ -43,7 +51,11 @@ def serve(listener: socket.socket, answer: Answer, allowed_uids: Set[int]) -> No
     while True:
         with complaints.caught(), listener.accept()[0] as connection:
             if _peer_uid(connection) in allowed_uids and (fields := _receive(connection)):
-                connection.sendall(f"{answer(fields)}\n".encode())
+                line, afterwards = answer(fields)
+                connection.sendall(f"{line}\n".encode())
+                if afterwards:
+                    os.sched_yield()  # slurmctld may have been woken on this CPU
+                    afterwards()
 
 
 def _peer_uid(connection: socket.socket) -> int:
@@ -53,15 +65,20 @@ def _peer_uid(connection: socket.socket) -> int:
 
 def _receive(connection: socket.socket) -> dict[str, str]:
     connection.settimeout(READ_TIMEOUT_S)
-    with connection.makefile("rb") as stream:
-        header = stream.read(HEADER_BYTES)
-        if not header:
-            return {}
-        length = header[len(HEADER) : -1]
-        if not header.startswith(HEADER) or not length.isdigit() or int(length) > MAX_MESSAGE_BYTES:
-            raise SfitError("job_submit.lua is not of this release; install the matching one")
-        body = stream.read(int(length))
-    if len(body) < int(length):
-        raise SfitError("job_submit.lua hung up")
+    if not (message := connection.recv(FIRST_READ_BYTES)):
+        return {}
+    message = _at_least(HEADER_BYTES, message, connection)
+    length = message[len(HEADER) : HEADER_BYTES - 1]
+    if not message.startswith(HEADER) or not length.isdigit() or int(length) > MAX_MESSAGE_BYTES:
+        raise SfitError("job_submit.lua is not of this release; install the matching one")
+    body = _at_least(HEADER_BYTES + int(length), message, connection)[HEADER_BYTES:]
     parts = as_text(body).split("\0")[:-1]
     return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def _at_least(size: int, received: bytes, connection: socket.socket) -> bytes:
+    while len(received) < size:
+        if not (more := connection.recv(size - len(received))):
+            raise SfitError("job_submit.lua hung up")
+        received += more
+    return received

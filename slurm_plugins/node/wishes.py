@@ -78,6 +78,9 @@ class Wishes:
         ]
 
 
+NOTHING = Wishes()
+
+
 def merged(asked: Wishes, added: Wishes, workdir: str) -> list[Directory]:
     """A directory has one role: the user's before the admin's, and saving before any other.
 

@@ -125,7 +125,10 @@ end
 
 local function describe_job(job, partitions)
     local fields = {event = "submit"}
-    for _, key in ipairs(JOB_FIELDS) do fields[key] = job[key] end
+    for _, key in ipairs(JOB_FIELDS) do
+        local value = job[key]
+        if value ~= NO_VAL then fields[key] = value end
+    end
     fields.partition = fields.partition or default_partition(partitions)
     for name in (fields.partition or ""):gmatch("[^,]+") do
         for _, key in ipairs(partitions[name] and PARTITION_FIELDS or {}) do
