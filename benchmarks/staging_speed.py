@@ -68,7 +68,7 @@ class Bench:
 
 
 def jobs(bench: Bench, with_peers: bool) -> None:
-    print("| Job | Latency | Direct | `cp -r` | slurmfit |\n|---|--:|--:|--:|--:|")
+    print("| Job | Latency | Direct | `cp -r` | slurmfit | `--prefetch` |\n|---" + "|--:" * 5 + "|")
     for name, latency_ms in CASES:
         _, shape, kept = JOBS[name]
         bench.reset()
@@ -77,7 +77,8 @@ def jobs(bench: Bench, with_peers: bool) -> None:
         by_hand = 'here=$PWD; cd "$0"; cp -r "$here/in" .; mkdir out work; "$@"; cp -r out "$here"'
         ways = [job, ["sh", "-ec", by_hand, str(bench.tier), *job]] if with_peers else []
         seconds = []
-        for command in (*ways, [*bench.stage, *ROLES, "--", *job]):
+        staged = [[*bench.stage, *ROLES, *more, "--", *job] for more in ([], ["--prefetch"])]
+        for command in (*ways, *staged):
             is_slow = command in ways and name != "large"
             seconds.append(bench.median(command, latency_ms, rounds=1 if is_slow else 0))
             assert bench.kept() == kept

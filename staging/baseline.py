@@ -6,6 +6,8 @@ kept in two versions, but never data.
 
 import json
 import os
+import threading
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +31,8 @@ class Baseline:
     def __init__(self, path: Path, records: dict[str, Record]) -> None:
         self.records = records
         self._path = path
+        self._unwritten: deque[tuple[str, Record | None]] = deque()
+        self._writing = threading.Lock()
 
     @classmethod
     def create(cls, path: Path, records: Mapping[str, Record]) -> "Baseline":
@@ -58,12 +62,14 @@ class Baseline:
             self.records[path] = record
         else:
             self.records.pop(path, None)
-        with suppress(OSError):  # a full tier must not stop the flush that empties it
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-            try:
-                os.write(descriptor, _line(path, record).encode())
-            finally:
-                os.close(descriptor)
+        self._unwritten.append((path, record))
+
+    def write(self) -> None:
+        """A full tier must not stop the flush that empties it."""
+        append = os.O_WRONLY | os.O_APPEND
+        with self._writing, suppress(OSError), open(os.open(self._path, append), "w") as file:
+            while self._unwritten:
+                file.write(_line(*self._unwritten.popleft()))
 
 
 def _line(path: str, record: Record | None) -> str:

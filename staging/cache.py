@@ -57,6 +57,9 @@ class Cache:
     def has(self, key: str) -> bool:
         return (self._tier.cache / key).exists()
 
+    def has_copy_of(self, source: Path) -> bool:
+        return any(self._tier.cache.glob(f"{_family(source)}-*"))
+
     def lend(self, key: str, journal: Journal, listing: Listing, holes: Holes) -> bool:
         """False if it is gone, or if something such as a clean-up of /tmp has changed it."""
         entry = self._tier.cache / key

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from staging.baseline import Record
 from staging.contents import Mover
@@ -27,6 +28,14 @@ from staging.listing import (
 from staging.parallel import in_parallel
 
 HASHING_THREADS = 4
+LARGE_BYTES = 1 << 20
+
+
+class Idle(NamedTuple):
+    """How long a closed file must have been left alone, to be taken as finished."""
+
+    small_s: float
+    large_s: float
 
 
 @dataclass
@@ -107,14 +116,15 @@ def all_changes(
 
 
 def finished_files(
-    local: int, records: Mapping[str, Record], header: Header, idle_s: float
+    local: int, records: Mapping[str, Record], header: Header, idle: Idle
 ) -> Changes:
     """Of a job that is still running: plain files that it has closed and left alone for a while."""
     listing = scan(local, 1, lambda path: path not in header.holes)
-    settled_ns = time.time_ns() - idle_s * 10**9
+    now_ns = time.time_ns()
 
     def is_finished(path: str, entry: Entry) -> bool:
-        if not entry.is_file or entry.links > 1 or entry.ctime_ns > settled_ns:
+        wait_s = idle.large_s if entry.size >= LARGE_BYTES else idle.small_s
+        if not entry.is_file or entry.links > 1 or now_ns - entry.ctime_ns < wait_s * 10**9:
             return False
         if (known := records.get(path)) and known.local.stamp == entry.stamp:
             return False

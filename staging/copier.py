@@ -65,7 +65,7 @@ def copy_tree(
 
 def _wait_for_the_clock(listing: Listing) -> None:
     """A file that is written again within one tick of its file system's clock keeps its stamp."""
-    newest_ns = max(entry.ctime_ns for entry in listing.values())
+    newest_ns = max((entry.ctime_ns for entry in listing.values() if entry.is_file), default=0)
     tick_s = FINE_TICK_S if newest_ns % 10**9 else COARSE_TICK_S
     time.sleep(min(max(newest_ns / 10**9 + tick_s - time.time(), 0), tick_s))
 

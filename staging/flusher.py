@@ -109,7 +109,10 @@ class Flusher:
             except OSError as error:
                 self.saved.failures.append((item if isinstance(item, str) else item[0], error))
 
-        in_parallel(attempt, items, *threads)
+        try:
+            in_parallel(attempt, items, *threads)
+        finally:
+            self._baseline.write()
 
     def _place(self, path: str) -> str:
         if parent_of(path) not in self._places:
@@ -132,6 +135,7 @@ class Flusher:
                 found = look(self._shared, path)
                 if found and found.is_directory and found.mode & 0o700 != 0o700:
                     self._baseline.set(path, _unfinished(known.local))
+                    self._baseline.write()
                     os.chmod(path, stat.S_IMODE(found.mode) | 0o700, dir_fd=self._shared)
 
     def _make_directories(self, paths: Iterable[str]) -> None:
@@ -195,6 +199,7 @@ class Flusher:
                     self._baseline.set(path, record._replace(shared=found.stamp))
         finally:
             self._drop([temporary])
+            self._baseline.write()  # at once, as the job may change the file again
 
     def _draft(self, path: str, entry: Entry, temporary: str) -> str:
         """Writes the file, whole and durable, under its temporary name. Returns its digest."""

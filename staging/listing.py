@@ -52,10 +52,11 @@ Listing = dict[str, Entry]
 """Every directory comes before what it holds."""
 
 
-def look(top: int, path: str) -> Entry | None:
-    """Asks the server. What NFS remembers of a file may be a minute old."""
+def look(top: int, path: str, *, afresh: bool = True) -> Entry | None:
+    """Afresh, it asks the server. What NFS remembers of a file may be a minute old."""
+    flags = linux.AT_SYMLINK_NOFOLLOW | linux.AT_STATX_FORCE_SYNC * afresh
     try:
-        return _entry(linux.statx(top, path, linux.AT_SYMLINK_NOFOLLOW | linux.AT_STATX_FORCE_SYNC))
+        return _entry(linux.statx(top, path, flags))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -73,14 +74,18 @@ def _entry(raw: bytes) -> Entry:
 
 
 def scan(
-    top: int, threads: int = THREADS, wanted: Callable[[str], bool] = lambda path: True
+    top: int,
+    threads: int = THREADS,
+    wanted: Callable[[str], bool] = lambda path: True,
+    *,
+    afresh: bool = False,
 ) -> Listing:
     """Symbolic links are not followed. What vanishes meanwhile is left out."""
     listing, level = {TOP: look_at(top)}, [TOP]
     while level:
         held = in_parallel(lambda directory: children(top, directory), level, threads)
         paths = list(filter(wanted, chain.from_iterable(held)))
-        entries = in_parallel(lambda path: look(top, path), paths, threads)
+        entries = in_parallel(lambda path: look(top, path, afresh=afresh), paths, threads)
         found = {path: entry for path, entry in zip(paths, entries, strict=True) if entry}
         listing |= found
         level = [path for path, entry in found.items() if entry.is_directory]

@@ -31,9 +31,10 @@ class Original:
         self._after_crash = after_crash
         self._label = re.sub(r"\+.*", "", journal)
         self._prefix = f"{TEMPORARY}{_short(journal)}-"
+        self._pass, self._serial = os.urandom(4).hex(), count()
 
     def temporary(self, beside: str) -> str:
-        return below(parent_of(beside), self._prefix + os.urandom(6).hex())
+        return below(parent_of(beside), f"{self._prefix}{self._pass}{next(self._serial)}")
 
     def sweep(self, directory: str) -> None:
         """Removes the temporary files that a killed flush of this same journal left."""

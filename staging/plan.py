@@ -89,6 +89,12 @@ class Plan:
             raise StagingError(f"{twice} is named twice; give each directory one role")
 
 
+def megabytes(size: str) -> int | None:
+    """A size such as 500, 500M, 20G or 1T."""
+    found = re.fullmatch(r"([0-9]{1,9})(?:([MGT])I?B?)?", size.upper())
+    return int(found[1]) * 1024 ** "MGT".index(found[2] or "M") if found else None
+
+
 def _expression(glob: str) -> str:
     glob = glob.rstrip("/")
     parts = re.split(r"(\*\*|[*?])", glob.removeprefix("./").lstrip("/"))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from staging import linux
 from staging.baseline import Baseline
-from staging.changes import Changes, all_changes, finished_files, readable_listing
+from staging.changes import Changes, Idle, all_changes, finished_files, readable_listing
 from staging.contents import Mover
 from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
@@ -36,14 +36,15 @@ class Saving:
         self._journal, self._header, self._baseline = journal, journal.header, baseline
         self._outcome, self._mover = outcome, mover
         self._shared = outside + self._header.shared
-        self._gone_before: set[str] = set()
+        self._gone_since: dict[str, float] = {}
 
-    def save_early(self, idle_s: float, is_stopping: Callable[[], bool]) -> None:
-        """A file is deleted a pass after it went, by when any that replaced it has been saved."""
+    def save_early(self, idle: Idle, is_stopping: Callable[[], bool]) -> None:
+        """A file is deleted only once any that took its place has had time to be saved."""
         with opened(self._journal.data, DIRECTORY) as local:
-            changes = finished_files(local, self._baseline.records, self._header, idle_s)
-            gone = set(changes.deleted)
-            changes.deleted, self._gone_before = list(gone & self._gone_before), gone
+            changes = finished_files(local, self._baseline.records, self._header, idle)
+            now = time.monotonic()
+            gone = self._gone_since = {p: self._gone_since.get(p, now) for p in changes.deleted}
+            changes.deleted = [path for path in gone if now - gone[path] > idle.small_s]
             is_sound = self._journal.is_whole() and not self._journal.has(Mark.FILLED)
             if (changes.written or changes.deleted) and is_sound:
                 with self._flusher(local, changes, after_crash=False) as flusher:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from staging import recovery
 from staging.cache import Cache
+from staging.changes import Idle
 from staging.contents import Mover
 from staging.descriptors import DIRECTORY, opened, path_to
 from staging.errors import StagingError, cause
@@ -25,7 +26,9 @@ from staging.stage_in import Copy, StageIn
 from staging.view import Mount, Mounter
 
 # The flusher rests this many times as long as its last pass took, on a copy of very many files.
-REST_FACTOR, LONGEST_REST_S = 4, 120
+REST_FACTOR, YOUNG_REST_FACTOR, LONGEST_REST_S = 20, 3, 120
+# A young job may be a short one, so its large files wait only this share of its age.
+YOUNG_SHARE, FIRST_REST_S = 0.1, 0.03
 WATCH_EVERY_S = 0.25
 
 
@@ -116,12 +119,13 @@ class Stage:
             for thread in threads:
                 thread.join()
 
-    def save_finished_files(self, idle_s: float, is_stopping: Callable[[], bool] = bool) -> None:
+    def save_finished_files(self, idle: Idle, is_stopping: Callable[[], bool] = bool) -> None:
         for staged in self._all:
             with suppress(OSError, StagingError):  # the final flush will report it
                 if staged.saving:
-                    staged.saving.save_early(idle_s, is_stopping)
-                if staged.copy and staged.directory.role is not Role.IN:
+                    staged.saving.save_early(idle, is_stopping)
+                is_written = staged.directory.role is not Role.IN
+                if staged.copy and is_written and idle.large_s == idle.small_s:
                     staged.copy.shrink_claim()
 
     def is_in_use(self, besides: list[int]) -> bool:
@@ -129,7 +133,10 @@ class Stage:
 
     def finish(self, *, keep: bool = False) -> bool:
         """Saves the outputs and frees the tiers. Returns whether the job's results are sound."""
-        self.note_end()
+        self._note_end()
+        spent = [staged for staged in self._all if not staged.saving]
+        freeing = threading.Thread(target=_discard, args=[spent], daemon=True)
+        freeing.start()
         for staged in self._all:
             if staged.copy and staged.saving and (not staged.saving.save_all() or keep):
                 staged.copy.release_claim()
@@ -137,10 +144,11 @@ class Stage:
                 staged.copy = None
             for line in staged.outcome.lines():
                 self._say(line)
+        freeing.join()
         self.discard()
         return not any(outcome.unsaved for outcome in self.outcomes)
 
-    def note_end(self) -> None:
+    def _note_end(self) -> None:
         for staged in self._all:
             if staged.copy and staged.saving:
                 staged.copy.journal.mark(Mark.ENDED)
@@ -160,10 +168,7 @@ class Stage:
         ]
 
     def discard(self) -> None:
-        for staged in self._all:
-            if staged.copy:
-                staged.copy.discard()
-                staged.copy = staged.saving = None
+        _discard(self._all)
         for tier in self.placement.tiers:
             with suppress(OSError):
                 Cache(tier).trim()
@@ -260,11 +265,14 @@ class Stage:
             when_ready()
 
     def _save_early(self, stopping: threading.Event) -> None:
-        every_s = rest_s = self._plan.flush_every_s
+        every_s, started = self._plan.flush_every_s, time.monotonic()
+        rest_s = min(every_s, FIRST_REST_S)
         while not stopping.wait(rest_s):
             began = time.thread_time()
-            self.save_finished_files(every_s, stopping.is_set)
-            rest_s = max(every_s, min(REST_FACTOR * (time.thread_time() - began), LONGEST_REST_S))
+            wait_s = min(every_s, max(FIRST_REST_S, YOUNG_SHARE * (time.monotonic() - started)))
+            self.save_finished_files(Idle(every_s, wait_s), stopping.is_set)
+            factor = REST_FACTOR if wait_s == every_s else YOUNG_REST_FACTOR
+            rest_s = max(wait_s, min(factor * (time.thread_time() - began), LONGEST_REST_S))
 
     def _watch_tiers(self, stopping: threading.Event) -> None:
         """A script may ignore a failed write, and exit 0 with half a result."""
@@ -276,6 +284,13 @@ class Stage:
                 with suppress(OSError):
                     if journal.tier.is_full():
                         journal.mark(Mark.FILLED)
+
+
+def _discard(some: list[_Staged]) -> None:
+    for staged in some:
+        if staged.copy:
+            staged.copy.discard()
+            staged.copy = staged.saving = None
 
 
 def _files_being_written() -> list[Path]:

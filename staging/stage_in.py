@@ -61,7 +61,7 @@ class StageIn:
         if any(tier.path.is_relative_to(self.directory.path) for tier in self.placement.tiers):
             raise StagingError("a tier lies inside it")
         tiers = self.placement.faster_than(shared, role)
-        listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared)
+        listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
         if tiers[0].speed is Speed.RAM:
             self.outcome.ram_wanted = space_for(listing) + self.placement.growth(tiers[0], role)
         copy = (self._input if role is Role.IN else self._writable)(shared, listing, tiers)
@@ -74,12 +74,15 @@ class StageIn:
             self.outcome.ram_copied = space_for(listing)
         return copy
 
-    def _scan(self, shared: int) -> Listing:
+    def _scan(self, shared: int, tiers: list[Tier]) -> Listing:
+        """A file that is copied is looked at again once it is open. One in the cache is not."""
+
         def is_wanted(path: str) -> bool:
             self.mover.check()
             return path not in self.holes and not original.is_ours(path)
 
-        return scan(shared, wanted=is_wanted)
+        is_cached = any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
+        return scan(shared, wanted=is_wanted, afresh=is_cached)
 
     def _header(self, listing: Listing) -> Header:
         return Header(

@@ -94,7 +94,7 @@ def decide(
     if job.req_mem_mb:
         estimate = predictor.size(job, now, submission.array_tasks)
         added, staging_mb = planner.with_ram(submission, added, job.req_mem_mb, estimate.size_mb)
-    safe_mb = estimate and request and _in_form_of(request, job, estimate, staging_mb)
+    safe_mb = _in_form_of(request, job, estimate, staging_mb) if estimate and request else None
     state = State.LEFT
     if request and estimate and not reason and mode is Mode.ENFORCE:
         state = _state(safe_mb, request, submission, site)
@@ -140,7 +140,7 @@ def _job_of(
     decision_id: str, submission: Submission, request: Memory | None, predictor: Predictor, now: int
 ) -> Job:
     def request_mb(nodes: int) -> float | None:
-        return request and request.mb * _shares_a_node(request.per, submission.cpus, nodes)
+        return request.mb * _shares_a_node(request.per, submission.cpus, nodes) if request else None
 
     job = Job(
         decision_id=decision_id,

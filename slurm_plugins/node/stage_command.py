@@ -11,14 +11,12 @@ from typing import Any, NoReturn
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import say
-from slurm_plugins.node import settings
-from slurm_plugins.node.wishes import megabytes
 from slurm_plugins.printable import printable
 from staging import launching, recovery, sea
 from staging.cache import Cache
 from staging.errors import StagingError
 from staging.journal import Journal
-from staging.plan import MIB, Directory, Plan, Role, Rules
+from staging.plan import MIB, Directory, Plan, Role, Rules, megabytes
 from staging.supervisor import UNSAVED_STATUS
 from staging.tiers import Tier
 
@@ -104,7 +102,9 @@ def _plan(options: argparse.Namespace) -> Plan:
         for path in getattr(options, role)
     )
     if directories:
-        plan = Plan(directories, tuple(_usual_tiers(options)), writes_in_ram=False)
+        plan = Plan(
+            directories, () if options.tier else tuple(_usual_tiers(options)), writes_in_ram=False
+        )
     elif home := os.environ.get("SEA_HOME"):
         plan = sea.read_plan(Path(home))
     else:
@@ -125,6 +125,8 @@ def _directory(role: Role, path: str) -> Path:
 
 
 def _usual_tiers(options: argparse.Namespace) -> list[Path]:
+    from slurm_plugins.node import settings  # a short job is the quicker for not needing it
+
     tiers = settings.load(options.config).staging.tiers
     return [Path(tier) for tier in tiers or ("/dev/shm", os.environ.get("TMPDIR") or "/tmp")]
 

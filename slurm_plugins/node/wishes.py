@@ -4,13 +4,12 @@ in=%2Fdata%2Fa&out=results&room=20G
 """
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from urllib.parse import parse_qsl, urlencode
 
-from staging.plan import Directory, Role, Rules
+from staging.plan import Directory, Role, Rules, megabytes
 
 # From sbatch's options; from the service; and from a job's batch step to its other steps.
 ASKED, ADDED, STAGED = "SLURM_SFIT_STAGE", "SLURM_SFIT_PLAN", "SLURM_SFIT_STAGED"
@@ -88,12 +87,6 @@ def merged(asked: Wishes, added: Wishes, workdir: str) -> list[Directory]:
     """
     existing = [one for one in added.directories(workdir) if os.path.isdir(one.path)]
     return _distinct([*asked.directories(workdir), *existing])[:MOST_DIRECTORIES]
-
-
-def megabytes(size: str) -> int | None:
-    """As Slurm spells sizes: 500, 500M, 20G or 1T."""
-    found = re.fullmatch(r"([0-9]{1,9})(?:([MGT])I?B?)?", size.upper())
-    return int(found[1]) * 1024 ** "MGT".index(found[2] or "M") if found else None
 
 
 def _distinct(directories: Iterable[Directory]) -> list[Directory]:

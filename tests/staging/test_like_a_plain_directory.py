@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from staging.changes import Idle
 from staging.plan import Directory, Plan, Role
 from staging.stage import Stage
 from tests.staging.conftest import AS_USER
@@ -173,7 +174,7 @@ def test_any_operations_leave_the_same_tree(before, during):
         assert snapshot(local) == snapshot(plain)
         for operation in during:
             if operation[0] == "flush":
-                stage.save_finished_files(idle_s=0)
+                stage.save_finished_files(Idle(0, 0))
             apply(plain, *operation)
             apply(local, *operation)
         assert stage.finish()
