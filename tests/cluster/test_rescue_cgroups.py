@@ -85,6 +85,17 @@ def test_an_uncut_job_that_loses_a_child_does_not_wait_for_slurmctld(cluster):
         until(lambda: "went on" in cluster.output(job_id), 15)
 
 
+def test_a_staged_job_is_rescued_and_its_leftovers_are_set_aside(cluster):
+    """The kernel kills its supervisor along with it."""
+    body = f"#SBATCH --stage-out=out --stage-room=10M\nsrun sh -c 'echo $MB >>out/log'; {HOG}"
+    options = "--mem=1500", cluster.script("staged.sh", body)
+    cluster.teach(options)
+    cluster.run("rm", "-r", "out")
+    assert_rescued(cluster, cluster.sbatch(*options, MB=GROWN_MB + 200))
+    (aside,) = until(lambda: list(cluster.home.glob("out/.sfit-aside-*/log")))
+    assert aside.read_text() == (cluster.home / "out/log").read_text() == f"{GROWN_MB + 200}\n"
+
+
 def limit_with(cluster, settings):
     common = "IgnoreSystemd=yes\nConstrainRAMSpace=yes\n"
     (cluster.folder / "etc/cgroup.conf").write_text(f"{common}{settings}\n")
