@@ -62,8 +62,12 @@ def plan(jobs: Iterable[QueuedJob], ledger: Ledger, predictor: Predictor, now: i
 
 def apply(resize: Resize, ledger: Ledger, predictor: Predictor) -> None:
     job, decision, now = resize.job, resize.decision, int(time.time())
+    token = job.token.resized(resize.size_mb)
     try:
-        queue.set_memory(job, resize.size_mb, job.token.resized(resize.size_mb))
+        if _is_uncut_already(job):
+            queue.set_token(job, token)
+        else:
+            queue.set_memory(job, resize.size_mb, token)
     except SlurmError as error:  # most often it has just started, and job_submit.lua said no
         log.debug("job %s was not sized again: %s", job.job_id, error)
         return
@@ -73,7 +77,12 @@ def apply(resize: Resize, ledger: Ledger, predictor: Predictor) -> None:
 
 def _is_as_we_left_it(job: QueuedJob) -> bool:
     is_ours = job.token.state in (State.OPEN, State.CUT) and job.memory_mb == job.token.given_mb
-    return job.is_pending and is_ours
+    return job.is_pending and (is_ours or _is_uncut_already(job))
+
+
+def _is_uncut_already(job: QueuedJob) -> bool:
+    """job_submit.lua gives a job that is changed its request back, and leaves the token to us."""
+    return job.token.state is State.CUT and job.memory_mb == job.token.asked_mb
 
 
 def _resize(
@@ -86,12 +95,12 @@ def _resize(
         return None
     if "reshaped" in by_hand or not job.may_requeue:
         size_mb, why = asked_mb, "the job was changed after it was sized"
-    elif decision.may_resize:
+    elif decision.may_resize and not _is_uncut_already(job):
         estimate = predictor.size(decision.job, now, job.tasks)
         size_mb, why = min(decision.in_own_form(estimate) or asked_mb, asked_mb), estimate.why
     else:
         return None
-    is_restored = size_mb == asked_mb != job.memory_mb
+    is_restored = size_mb == asked_mb != job.token.given_mb
     if is_restored or not WORTH_LOWERING < size_mb / job.memory_mb < WORTH_RAISING:
         return Resize(job, decision, size_mb, why)
     return None

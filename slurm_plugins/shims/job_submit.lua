@@ -2,7 +2,7 @@
 -- It holds no policy, and whatever goes wrong in it, the job goes in as written.
 --
 -- A site's own script belongs beside this one, as job_submit.site.lua. It runs first, and its
--- verdict stands. Works with Lua 5.1 to 5.4. docs/formats.md describes the messages.
+-- verdict stands on all but a rescue. Works with Lua 5.1 to 5.4. docs/formats.md has the messages.
 
 local SOCKET = "/run/slurmfit/submit.sock"
 -- slurmctld holds its locks while we wait, so all of this is about waiting little.
@@ -12,7 +12,7 @@ local FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
 local MAX_TEXT_BYTES = 65536
 
 local TOKEN = "sfit1:[%w_=,]+"
-local NO_VAL16, NO_VAL = 65534, 4294967294
+local NO_VAL16, NO_VAL, INFINITE = 65534, 4294967294, 4294967295
 local PENDING = 0
 
 -- The site's own script -------------------------------------------------------------------------
@@ -20,12 +20,20 @@ local PENDING = 0
 local site_path = debug.getinfo(1, "S").source:match("^@(.*)%.lua$") .. ".site.lua"
 local site, site_text = {}, nil
 
+-- The site's script shares its globals with the files that it loads, and any of those may define or
+-- call a hook. So it runs in the real globals, with its hooks in place of ours meanwhile.
+local function as_site(action, ...)
+    local our_submit, our_modify = slurm_job_submit, slurm_job_modify
+    slurm_job_submit, slurm_job_modify = site.slurm_job_submit, site.slurm_job_modify
+    local done, result = pcall(action, ...)
+    if done then site.slurm_job_submit, site.slurm_job_modify = slurm_job_submit, slurm_job_modify end
+    slurm_job_submit, slurm_job_modify = our_submit, our_modify
+    if not done then error(result, 0) end
+    return result
+end
+
 local function load_site()
-    local hooks = setmetatable({slurm_job_submit = false, slurm_job_modify = false}, {__index = _G})
-    local chunk = assert(loadfile(site_path, "t", hooks))
-    if setfenv then setfenv(chunk, hooks) end
-    chunk()
-    site = hooks
+    as_site(assert(loadfile(site_path)))
 end
 
 local function site_changed()
@@ -44,7 +52,7 @@ local function ask_site(hook, ...)
         if not loaded then slurm.log_error("slurmfit: %s", tostring(problem)) end
     end
     if not site[hook] then return slurm.SUCCESS end
-    return tonumber((site[hook](...))) or slurm.SUCCESS
+    return tonumber((as_site(site[hook], ...))) or slurm.SUCCESS
 end
 
 if site_changed() then load_site() end
@@ -195,6 +203,8 @@ end
 local SHAPE_FIELDS = {
     "cpus_per_task", "max_nodes", "min_cpus", "min_nodes", "ntasks_per_node", "num_tasks",
     "partition", "pn_min_cpus",
+    -- These decide which nodes and limits the request has to fit.
+    "account", "exc_nodes", "features", "qos", "req_nodes", "reservation", "tres_per_node",
 }
 
 local function last_token(comment)
@@ -208,7 +218,7 @@ local function changes_shape(update)
         local value = update[key]
         if value and value ~= NO_VAL16 and value ~= NO_VAL then return true end
     end
-    return update.requeue == 0
+    return false
 end
 
 -- Under slurmctld's write lock, this makes re-sizing a compare-and-swap. Without it, Slurm would
@@ -227,6 +237,14 @@ local function is_stale_resize(update, job)
     return old and (state == "open" or state == "cut") and not is_as_we_left_it(job, old)
 end
 
+-- As part of the user's own update, so that Slurm judges it with the request that the user made.
+-- The token stays, since Slurm would store a new one even if it refused the rest.
+local function undo_cut(update, job, token)
+    if value_in(token, "state") == "cut" and is_as_we_left_it(job, token) then
+        update["min_mem_per_" .. value_in(token, "per")] = tonumber(value_in(token, "asked"))
+    end
+end
+
 local function follow_update(update, job)
     local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
     if not old then return end
@@ -238,8 +256,10 @@ local function follow_update(update, job)
         event = value_in(new, "state") == "oom" and "oom"
     elseif update.min_mem_per_node or update.min_mem_per_cpu then
         event = "sized"
-    elseif changes_shape(update) then
+    elseif changes_shape(update) or update.requeue == 0 then
         event = "reshaped"
+        -- An array's tasks share one update, and those that run would refuse a size in it.
+        if changes_shape(update) or job.array_job_id == 0 then undo_cut(update, job, old) end
     end
     if not event then return end
     ask_service(function()
@@ -248,9 +268,25 @@ local function follow_update(update, job)
     end)
 end
 
+-- Slurm lets only an admin's comment get this far. A release has none, but follows the restoring.
+local restorer
+local function is_rescue(update, job, uid)
+    local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
+    if not old then return false end
+    if not new then
+        return uid == restorer and update.priority == INFINITE and value_in(old, "state") == "rescued"
+    end
+    local state = value_in(new, "state")
+    if state == "rescued" then restorer = uid end
+    return state == "oom" or state == "rescued"
+end
+
 function slurm_job_modify(update, job, partitions, uid)
-    local verdict = ask_site("slurm_job_modify", update, job, partitions, uid)
-    if verdict ~= slurm.SUCCESS then return verdict end
+    -- The site accepted this request at submit. To refuse it now would leave the job held for good.
+    if not guarded(is_rescue, update, job, uid) then
+        local verdict = ask_site("slurm_job_modify", update, job, partitions, uid)
+        if verdict ~= slurm.SUCCESS then return verdict end
+    end
     if guarded(is_stale_resize, update, job) then return slurm.ERROR end
     guarded(follow_update, update, job)
     return slurm.SUCCESS

@@ -203,3 +203,28 @@ def test_the_sites_own_script_runs_first_and_its_verdict_stands(cluster):
     pinned = cluster.sbatch("--hold", "--job-name=pinned", MEM, "known.sh")
     assert cluster.memory(pinned) == 2 * ASKED_MB
     path.write_text("")
+
+
+SITE_RULES = """
+function slurm_job_submit(job, partitions, uid)
+    return job.name == FORBIDDEN.name and slurm.ERROR or slurm.SUCCESS
+end
+function slurm_job_modify(update, job, partitions, uid)
+    return slurm_job_submit(update, partitions, uid)
+end
+"""
+
+
+def test_the_sites_script_may_be_spread_over_several_files(cluster):
+    path = cluster.folder / "etc/job_submit.site.lua"
+    path.with_name("rules.lua").write_text(SITE_RULES)
+    path.write_text('FORBIDDEN = {name = "forbidden"}\ndofile("/etc/slurm/rules.lua")')
+    try:
+        job_id = cluster.sbatch("--hold", MEM, "known.sh")
+        assert cluster.memory(job_id) == FLOOR_MB
+        assert cluster.call("sbatch", "--job-name=forbidden", MEM, "known.sh").returncode
+        assert cluster.call("scontrol", "update", f"JobId={job_id}", "Name=forbidden").returncode
+        cluster.run("scontrol", "update", f"JobId={job_id}", "Name=allowed")
+        assert cluster.show(job_id, "admin_comment").count("sfit1:") == 1
+    finally:
+        path.write_text("")

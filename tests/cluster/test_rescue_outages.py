@@ -14,6 +14,7 @@ SCRIPTS = {
     "swept.sh": HOG,
     "outage.sh": f'[ -n "$SLURM_RESTART_COUNT" -o -z "$MB" ] || S=100; {HOG} || sleep 100',
     "comment.sh": HOG,
+    "strict.sh": HOG,
     "fallback.sh": HOG,
     "late.sh": HOG,
     "together.sh": "srun hog ${MB:-20} ${S:-2} & hog ${MB:-20} ${S:-2}; wait",
@@ -62,6 +63,23 @@ def test_sweep_restores_and_releases_with_no_service_and_no_store(cluster):
         assert said == f"job {job_id} outgrew its cut; restored {ASKED_MB} MB"
         assert_rerun(cluster, job_id)
         assert cluster.show(own_hold, "Reason") == "JobHeldUser"
+
+
+def test_a_site_script_that_refuses_updates_leaves_no_job_held(cluster):
+    path = cluster.folder / "etc/job_submit.site.lua"
+    path.write_text(
+        "function slurm_job_modify(update, job, partitions, uid)"
+        "  return uid == 0 and slurm.SUCCESS or slurm.ERROR end"
+    )
+    try:
+        job_id, gate = start_gated(cluster, "strict.sh")
+        gate.unlink()
+        assert_rerun(cluster, job_id)
+        held = cluster.sbatch("--hold", MEM, "strict.sh")
+        for user in ("user1", "slurm"):  # all else is still the site's to refuse
+            assert cluster.call("scontrol", "release", held, user=user).returncode
+    finally:
+        path.write_text("")
 
 
 def test_a_kill_while_slurmctld_is_down_is_rescued_when_it_returns(cluster):

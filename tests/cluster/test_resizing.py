@@ -81,6 +81,21 @@ def test_a_job_that_can_no_longer_be_rescued_or_is_reshaped_gets_its_request_bac
         assert cluster.memory(job_id) == FLOOR_MB
         cluster.run("scontrol", "update", f"JobId={job_id}", change)
         wait_for_size(cluster, job_id, ASKED_MB)
+        until(lambda job_id=job_id: cluster.explain(job_id)["given_mb"] == ASKED_MB)
+
+
+def test_a_changed_job_gets_its_request_back_at_once_and_with_no_service(cluster):
+    cluster.teach([MEM, cluster.script("moved.sh", HOG)])
+    changes = ("Requeue=0", "Partition=big", "Features=ssd")
+    ids = [cluster.sbatch("--hold", MEM, "moved.sh") for _ in changes]
+    array = cluster.sbatch("--hold", "--array=1-3", f"--mem-per-cpu={ASKED_MB}", "moved.sh")
+    with cluster.stopped("sfit"):
+        for job_id, change in [*zip(ids, changes, strict=True), (array, "Partition=big")]:
+            cluster.run("scontrol", "update", f"JobId={job_id}", "Comment=harmless")
+            assert cluster.memory(job_id) == FLOOR_MB
+            cluster.run("scontrol", "update", f"JobId={job_id}", change)
+            assert cluster.memory(job_id) == ASKED_MB
+    assert f"MinMemoryCPU={ASKED_MB}M" in cluster.root("scontrol", "show", "job", array)
 
 
 def test_calls_to_slurmctld_are_limited(cluster):
