@@ -5,6 +5,7 @@ import hashlib
 import os
 import stat
 import threading
+import time
 from contextlib import suppress
 
 from staging.descriptors import FILE, opened
@@ -96,7 +97,7 @@ def set_attributes(target: int, entry: Entry, has: Entry) -> None:
             stat.S_ISUID | stat.S_ISGID
         ):  # writes clear them
             os.fchmod(target, stat.S_IMODE(entry.mode))
-        os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns))
+        os.utime(target, ns=(time.time_ns(), entry.mtime_ns))  # sites purge by access time
     except OSError as error:  # NFS reports a failed write at the next call that waits for it
         if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS):
             raise

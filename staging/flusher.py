@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -70,9 +71,14 @@ class Flusher:
         written = [path for group in changes.written for path in group]
         altered = {*map(parent_of, written + in_the_way + deleted), *changes.directories}
         self._open_up(altered | set(map(parent_of, changes.directories)))
-        self._remove(in_the_way)
-        self._make_directories(p for p in altered if p in listing and listing[p].is_directory)
-        self._each(self._write, changes.written)
+        directories = {path for path in altered if path in listing and listing[path].is_directory}
+        held_up = _at_or_below(set(in_the_way), [*directories, *written])
+        self._make_directories(directories - held_up)
+        self._each(self._write, [group for group in changes.written if held_up.isdisjoint(group)])
+        if in_the_way and not self.saved.failures:
+            self._remove(in_the_way)
+            self._make_directories(directories)
+            self._each(self._write, [g for g in changes.written if not held_up.isdisjoint(g)])
         if trust is not Trust.ADD:
             self._each(self._touch, changes.touched)
         if not self.saved.failures:
@@ -150,7 +156,7 @@ class Flusher:
             elif place == path and (is_new or not known or not known.local.is_directory):
                 self._baseline.set(path, _unfinished(entry) if is_new else Record(entry, ""))
 
-        for level in by_depth(with_ancestors(paths) - {TOP}):
+        for level in by_depth(with_ancestors(paths) - self._places.keys()):
             self._each(make, interleaved(level))
 
     def _finish_directory(self, path: str) -> None:
@@ -243,13 +249,16 @@ class Flusher:
     def _touch(self, path: str) -> None:
         entry, known = self._changes.listing[path], self._baseline.records[path]
         if not self._original.is_unchanged(path, known):
+            if entry.is_file and entry.mtime_ns != known.local.mtime_ns:
+                self._write([path])  # the job may have written it anew, with the same content
             return
         with suppress(PermissionError):  # it is someone else's
             if entry.gid != known.local.gid:
                 os.chown(path, -1, entry.gid, dir_fd=self._shared, follow_symlinks=False)
             if entry.mode != known.local.mode:
                 os.chmod(path, stat.S_IMODE(entry.mode), dir_fd=self._shared)
-            os.utime(path, ns=(entry.mtime_ns,) * 2, dir_fd=self._shared, follow_symlinks=False)
+            times = time.time_ns(), entry.mtime_ns
+            os.utime(path, ns=times, dir_fd=self._shared, follow_symlinks=False)
         self._baseline.set(path, Record(entry, known.digest))
 
     def _remove(self, paths: list[str]) -> None:
@@ -259,6 +268,10 @@ class Flusher:
 
         for level in reversed(by_depth(paths)):
             self._each(remove, interleaved(level))
+
+
+def _at_or_below(tops: set[str], paths: list[str]) -> set[str]:
+    return {path for path in paths if tops and not tops.isdisjoint(with_ancestors([path]))}
 
 
 def _unfinished(directory: Entry) -> Record:

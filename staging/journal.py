@@ -1,6 +1,8 @@
 """One staged directory's folder on its tier, from which a flush can be completed after a crash.
 
-    header.json   written once, when the copy is whole. Without it, no job has seen the copy.
+    header.new    there while the copy is being made, so no job has seen it
+    header.json   takes its place when the copy is whole
+    decoy         as old as the oldest file, so that a clean-up by age takes it too
     baseline      see baseline.py
     data          the copy; for an input, a link to the cache's
     ended, ...    marks. They are empty files, so a full tier can still take them.
@@ -48,6 +50,8 @@ class Header:
     role: Role
     shared: str
     inode: int
+    file_system: int = 0
+    """Its kind, by which we know the bare mount point when it is not mounted."""
     holes: tuple[str, ...] = ()
     rules: Rules = field(default_factory=Rules)
     kept: bool = False
@@ -62,7 +66,9 @@ class Journal:
         self.run = name.rpartition("+")[0]
         self.folder = tier.runs / name
         self.data, self.baseline = self.folder / "data", self.folder / "baseline"
+        self.draft, self._decoy = self.folder / "header.new", self.folder / "decoy"
         self._lock: int | None = None
+        self._marks: set[Mark] = set()
 
     @classmethod
     def create(cls, tier: Tier, run: str, number: int) -> "Journal":
@@ -89,13 +95,12 @@ class Journal:
             self._lock = None
 
     def begin(self, header: Header) -> None:
-        draft = self.folder / "header.new"
-        with draft.open("w") as file:
+        with self.draft.open("w") as file:
             json.dump({"format": FORMAT, **asdict(header)}, file)
             file.flush()
             if header.role is Role.OUT:
                 os.fsync(file.fileno())
-        draft.rename(self.folder / "header.json")
+        self.draft.rename(self.folder / "header.json")
         self.header = header
 
     @cached_property
@@ -113,16 +118,27 @@ class Journal:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise StagingError(f"{path} is damaged; any files are in {self.data}") from None
 
+    def leave_decoy(self, mtime_ns: int) -> None:
+        """A copy keeps its files' times, so `find -mtime` takes them for old at once."""
+        self._decoy.touch()
+        os.utime(self._decoy, ns=(time.time_ns(), mtime_ns))
+
     def is_whole(self) -> bool:
         """False if something, such as a site's clean-up, has been deleting from the folder."""
-        return (self.folder / "header.json").exists() and self.baseline.exists()
+        return all(map(Path.exists, (self.folder / "header.json", self.baseline, self._decoy)))
 
     def mark(self, mark: Mark) -> None:
+        self._marks.add(mark)  # the tier may be out of inodes
         with suppress(OSError):
             (self.folder / mark).touch()
 
     def has(self, mark: Mark) -> bool:
-        return (self.folder / mark).exists()
+        return mark in self._marks or (self.folder / mark).exists()
+
+    def seconds_since(self, mark: Mark) -> float:
+        with suppress(FileNotFoundError):
+            return time.time() - (self.folder / mark).stat().st_mtime
+        return 0
 
     def make_durable(self) -> None:
         with suppress(OSError):
@@ -136,7 +152,10 @@ class Journal:
 
     def is_in_use(self, besides: Collection[int] = ()) -> bool:
         """Whether a process of the job still sees the copy, or has been told where it is."""
-        signs = {"mountinfo": f"/runs/{self.name}/", "environ": f"{RUN_VARIABLE}={self.run}\0"}
+        signs = {"mountinfo": f"/runs/{self.name}/"}
+        # A kept copy is always mounted, and the jobs that its job submits inherit the variable.
+        if not (self.header and self.header.kept):
+            signs["environ"] = f"{RUN_VARIABLE}={self.run}\0"
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if int(process.name) in (os.getpid(), *besides):

@@ -27,6 +27,19 @@ def unshare(flags: int) -> None:
     _check(_libc.unshare(flags))
 
 
+class Place:
+    """The mount namespace and the root directory that this process has now."""
+
+    def __init__(self) -> None:
+        self._namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+        self._root = os.open("/", os.O_PATH)
+
+    def enter(self) -> None:
+        _check(_libc.setns(self._namespace, CLONE_NEWNS))
+        os.fchdir(self._root)
+        os.chroot(".")
+
+
 def mount(source: str, target: str, flags: int) -> None:
     paths = os.fsencode(source), os.fsencode(target)
     _check(_libc.mount(*paths, None, ctypes.c_ulong(flags), None))

@@ -28,6 +28,5 @@ class Outcome:
     def lines(self) -> list[str]:
         """What its owner has to be told after a flush."""
         lines = [f"{self.path}: {remark}" for remark in self.remarks]
-        return (
-            [*lines, f"{self.path} is not fully saved: {self.unsaved}"] if self.unsaved else lines
-        )
+        verdict = " is not fully saved" if self.role is Role.OUT else ""
+        return [*lines, f"{self.path}{verdict}: {self.unsaved}"] if self.unsaved else lines

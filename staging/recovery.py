@@ -1,5 +1,6 @@
 """Deals with the journals of jobs whose supervisor is gone."""
 
+import os
 from contextlib import suppress
 from enum import StrEnum
 
@@ -65,7 +66,7 @@ def tidy(tier: Tier) -> None:
 def _status(journal: Journal) -> Status:
     header = None if journal.run == TRASH else journal.header
     if header is None:
-        if journal.has(Mark.ENDED) and journal.run != TRASH:
+        if journal.run != TRASH and not journal.draft.exists() and _holds_files(journal):
             raise StagingError(f"{journal.folder} has lost its header; any files are in its data/")
         return Status.SPENT
     if header.boot == linux.boot_id():
@@ -73,3 +74,7 @@ def _status(journal: Journal) -> Status:
         if is_kept or journal.is_in_use():
             return Status.RUNNING
     return Status.UNSAVED if header.role is Role.OUT else Status.SPENT
+
+
+def _holds_files(journal: Journal) -> bool:
+    return not journal.data.is_symlink() and any(files for _, _, files in os.walk(journal.data))

@@ -90,9 +90,11 @@ class Saving:
     def _flusher(self, local: int, changes: Changes, after_crash: bool) -> Iterator[Flusher]:
         is_missing = not os.path.lexists(self._shared)
         if is_missing:
+            self._check_that_it_is_mounted()
             os.makedirs(self._shared, exist_ok=True)
         with opened(self._shared, DIRECTORY) as shared:
             if is_missing or look_at(shared).inode != self._header.inode:
+                self._check_that_it_is_mounted()
                 self._remark("it was moved or deleted meanwhile; changes are saved at its old path")
             original = Original(shared, self._journal.name, self._mover, after_crash=after_crash)
             if after_crash:
@@ -105,6 +107,15 @@ class Saving:
             finally:
                 self._outcome.bytes_out += sum(flusher.saved.sizes)
 
+    def _check_that_it_is_mounted(self) -> None:
+        """Files that were saved under a bare mount point would vanish when it is mounted again."""
+        nearest = self._shared
+        while not os.path.exists(nearest):
+            nearest = os.path.dirname(nearest)
+        with opened(nearest, os.O_PATH) as found:
+            if self._header.file_system not in (0, linux.file_system_magic(found)):
+                raise StagingError("the file system that it was on is not mounted there")
+
     def _trust(self, after_crash: bool) -> tuple[Trust, str]:
         journal = self._journal
         if journal.has(Mark.FILLED):
@@ -115,10 +126,7 @@ class Saving:
             return Trust.ADD, "the node went down before the copy had reached its disk"
         if after_crash and not journal.has(Mark.ENDED):
             return Trust.REPLACE, "the job was killed"
-        if (
-            after_crash
-            and time.time() - (journal.folder / Mark.ENDED).stat().st_mtime > CLEANED_AFTER_S
-        ):
+        if after_crash and journal.seconds_since(Mark.ENDED) > CLEANED_AFTER_S:
             return Trust.REPLACE, "the copy had lain on the node for over a day"
         return Trust.DELETE, ""
 

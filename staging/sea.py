@@ -16,6 +16,13 @@ _CLASSES = {
     "space": r"\s", "blank": r" \t", "xdigit": "0-9a-fA-F", "punct": r"!-/:-@\[-`{-~",
     "graph": "!-~", "print": " -~", "cntrl": r"\x00-\x1f\x7f",
 }  # fmt: skip
+_MISTAKES = {
+    r"\s": "holds a space; give one pattern a line, and write a space in a name as [[:space:]]",
+    r"/\*": "is a glob; for all that is in out, write out/.*",
+    r"^[\"'\u2018\u201c]": "is in quotes; take them off",
+    r"^\.?/|/$": "can match no file; give whole paths from the top, as in out/.*",
+    "\ufffd": "is not UTF-8; save the file as that",
+}
 
 
 def read_plan(home: Path) -> Plan:
@@ -26,6 +33,8 @@ def read_plan(home: Path) -> Plan:
     prefetched, flushed, evicted = (
         _patterns(home / f".sea_{name}list") for name in ("prefetch", "flush", "evict")
     )
+    if "," in shared:
+        raise StagingError(f"{home / 'sea.ini'}: the last level, {shared}, must be one directory")
     path = _path(shared)
     directory = Directory(
         Role.OUT,
@@ -35,7 +44,8 @@ def read_plan(home: Path) -> Plan:
         left_shared=_unlisted_folders(path, prefetched + flushed + evicted) if prefetched else (),
     )
     room = settings.number("max_fs") * settings.number("n_threads", least=1, default="1")
-    tiers = tuple(_path(disk.strip()) for level in fast for disk in level.split(","))
+    disks = [disk.strip() for level in fast for disk in level.split(",")]
+    tiers = tuple(_path(disk) for disk in disks if disk)
     return Plan((directory,), tiers, room_mb=-(-room // MIB))
 
 
@@ -78,12 +88,22 @@ def _path(value: str) -> Path:
     """Sea takes the bare name of a variable for its value."""
     if value.isidentifier() and value.isupper() and value not in os.environ:
         raise StagingError(f"sea.ini names the variable {value}, which is not set")
+    if value.startswith("~") or "$" in value:
+        raise StagingError(
+            f"sea.ini: {value} is not expanded; give a path or a variable's bare name"
+        )
     return Path(os.path.realpath(os.environ.get(value, value)))
 
 
 def _patterns(path: Path) -> tuple[str, ...]:
+    """A line of the flush list that matched nothing would leave its files to the evict list."""
     patterns = []
     for number, line in _lines(path) if path.exists() else []:
+        if line.startswith("#"):
+            continue
+        for mistake, remedy in _MISTAKES.items():
+            if re.search(mistake, os.fsencode(line).decode(errors="replace")):
+                raise StagingError(f"{path} line {number}: {line} {remedy}")
         pattern = re.sub(r"\[:(\w+):\]", lambda name: _CLASSES.get(name[1], name[0]), line)
         try:
             re.compile(pattern)

@@ -72,6 +72,8 @@ class Stage:
     def prepare(self, mounter: Mounter | None) -> None:
         """Stages all but what is to be prefetched, and mounts it."""
         self._mounter = mounter
+        if not mounter:
+            self._do_without_mounts("mount namespaces are not allowed here")
         for tier in self.placement.tiers:
             with suppress(OSError):
                 recovery.tidy(tier)
@@ -128,6 +130,10 @@ class Stage:
                 if staged.copy and is_written and idle.large_s == idle.small_s:
                     staged.copy.shrink_claim()
 
+    def stop_saving(self) -> None:
+        """For good, even in the middle of a file. It leaves the rest to `recovery`."""
+        self._mover.cancelled.set()
+
     def is_in_use(self, besides: list[int]) -> bool:
         return any(s.copy.journal.is_in_use(besides) for s in self._all if s.copy and s.saving)
 
@@ -152,6 +158,10 @@ class Stage:
         for staged in self._all:
             if staged.copy and staged.saving:
                 staged.copy.journal.mark(Mark.ENDED)
+            elif staged.copy and staged.copy.journal.has(Mark.FILLED):
+                staged.outcome.unsaved = (
+                    f"{staged.outcome.tier} was full, so what the job wrote may be incomplete"
+                )
 
     def leave(self) -> None:
         """Lets go of the copies, for `recovery` to deal with."""
@@ -234,9 +244,18 @@ class Stage:
         try:
             mounter.mount(self._mounts_of(some))
         except (OSError, StagingError) as error:
+            self._do_without_mounts(cause(error))
             for staged in some:
                 if staged.copy:
                     self._give_up(staged, f"it could not be mounted ({cause(error)})")
+
+    def _do_without_mounts(self, why: str) -> None:
+        """What the job wrote at a path that should have shown another would never be saved."""
+        for one in self._plan.directories:
+            if one.view != one.path:
+                raise StagingError(
+                    f"{one.path} cannot be shown at {one.view}: {why}; name it with --out instead"
+                )
 
     def _mounts_of(self, some: list[_Staged]) -> list[Mount]:
         """A hole shows the real thing, unless a copy of its own fills it."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from staging import original
+from staging import linux, original
 from staging.baseline import Baseline, Record
 from staging.cache import Cache, key_for
 from staging.contents import Mover
@@ -66,7 +66,7 @@ class StageIn:
             self.outcome.ram_wanted = space_for(listing) + self.placement.growth(tiers[0], role)
         copy = (self._input if role is Role.IN else self._writable)(shared, listing, tiers)
         with _discarded_on_error(copy):
-            copy.journal.begin(self._header(listing))
+            copy.journal.begin(self._header(shared, listing))
         self.outcome.tier = str(copy.journal.tier.path)
         self.outcome.bytes_in = sum(entry.size for entry in listing.values() if entry.is_file)
         self.outcome.seconds_in = time.monotonic() - began
@@ -84,11 +84,12 @@ class StageIn:
         is_cached = any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
         return scan(shared, wanted=is_wanted, afresh=is_cached)
 
-    def _header(self, listing: Listing) -> Header:
+    def _header(self, shared: int, listing: Listing) -> Header:
         return Header(
             role=self.directory.role,
             shared=str(self.directory.path),
             inode=listing[TOP].inode,
+            file_system=linux.file_system_magic(shared) if self.directory.role is Role.OUT else 0,
             holes=tuple(self.holes),
             rules=self.directory.rules,
             kept=self.kept,
@@ -129,6 +130,8 @@ class StageIn:
                     if path in copied
                 }
                 copy.baseline = Baseline.create(copy.journal.baseline, records)
+                times = (entry.mtime_ns for entry in listing.values() if entry.is_file)
+                copy.journal.leave_decoy(min(times, default=time.time_ns()))
         assert copy.claim
         growth = self.placement.growth(copy.journal.tier, self.directory.role)
         copy.most_bytes = space_for(listing) + growth
@@ -145,6 +148,7 @@ class StageIn:
             claim.release()
             raise
         with _discarded_on_error(copy):
+            copy.journal.draft.touch()
             os.mkdir(copy.journal.data, 0o700)
             with opened(copy.journal.data, DIRECTORY) as local:
                 yield copy, local

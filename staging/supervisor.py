@@ -26,8 +26,10 @@ class Supervisor:
     Each is NAME=VALUE and a NUL, and an empty one ends them. If the gate closes before, it exits.
     """
 
-    def __init__(self, job: int, gate: int) -> None:
+    def __init__(self, job: int, gate: int, *, ignores_own_user: bool = False) -> None:
+        """Under a scheduler, our own user's signals are strays, as from `pkill -f python`."""
         self._job, self._gate = job, gate
+        self._ignored_uid = os.getuid() if ignores_own_user and os.getuid() else None
         self.was_told_to_end = False
 
     def start(self, variables: Mapping[str, str]) -> None:
@@ -41,9 +43,10 @@ class Supervisor:
     def wait(self) -> int:
         """The job's exit status, or minus the signal that killed it."""
         while self._job not in (ended := _reap()):
-            number = signal.sigwaitinfo(_AWAITED).si_signo
+            received = signal.sigwaitinfo(_AWAITED)
+            number, is_stray = received.si_signo, received.si_uid == self._ignored_uid
             self.was_told_to_end |= number == signal.SIGTERM
-            if number != signal.SIGCHLD and not self._witness.also_got(number):
+            if number != signal.SIGCHLD and not self._witness.also_got(number) and not is_stray:
                 with suppress(PermissionError):
                     os.kill(self._job, number)
         self._witness.dismiss()

@@ -9,11 +9,13 @@ import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_plugins.chores import Chore
+from slurm_plugins.chores import Chore, Complaints
+from slurm_plugins.errors import SfitError
 from slurm_plugins.node import eviction, settings
 from slurm_plugins.node.spool import Attempt, Note, Spool
 from slurm_plugins.node.users import as_user
@@ -50,6 +52,7 @@ class Agent:
         self._settings = settings.load(None).staging
         self._spool = Spool(self._settings.spool_dir)
         self._salvages: dict[str, _Salvage] = {}
+        self._complaints = defaultdict[str, Complaints](lambda: Complaints("a job's files wait"))
         self._trimmer = Chore("the cache was not trimmed", self._trim, TRIM_EVERY_S, rest_s=5)
 
     def run(self) -> None:
@@ -78,17 +81,19 @@ class Agent:
     def _salvage(self) -> None:
         """Each in a process of its own, so that one hung file system holds up no other job."""
         for path in sorted(self._spool.ended.iterdir()):
-            if path.name not in self._salvages:
-                self._salvages[path.name] = _Salvage(Note.read(path))
-            salvage = self._salvages[path.name]
-            if salvage.process:
-                self._collect(path, salvage, salvage.process.poll())
-            elif time.monotonic() >= salvage.due and self._may_start(salvage.note.uid):
-                note = salvage.note
-                command = [sys.argv[0], "salvage", f"job{path.name}", "\n".join(note.tiers)]
-                salvage.process = subprocess.Popen(
-                    command, **as_user(note.uid, note.gid, note.groups)
-                )
+            with self._complaints[path.name].caught():
+                self._attend_to(path)
+
+    def _attend_to(self, path: Path) -> None:
+        if path.name not in self._salvages:
+            self._salvages[path.name] = _Salvage(Note.read(path))
+        salvage = self._salvages[path.name]
+        if salvage.process:
+            self._collect(path, salvage, salvage.process.poll())
+        elif time.monotonic() >= salvage.due and self._may_start(salvage.note.uid):
+            note = salvage.note
+            command = [sys.argv[0], "salvage", f"job{path.name}", "\n".join(note.tiers)]
+            salvage.process = subprocess.Popen(command, **as_user(note.uid, note.gid, note.groups))
 
     def _may_start(self, uid: int) -> bool:
         busy = [one for one in self._salvages.values() if one.process and one.note.uid == uid]
@@ -97,7 +102,7 @@ class Agent:
     def _collect(self, path: Path, salvage: _Salvage, status: int | None) -> None:
         if status == 0:
             path.unlink()
-            del self._salvages[path.name]
+            del self._salvages[path.name], self._complaints[path.name]
             self._trimmer.wake()
         elif status is not None:
             log.warning("job %s is not saved yet; next try in %.0f s", path.name, salvage.pause_s)
@@ -111,7 +116,9 @@ class Agent:
 
 
 def _is_from_before_a_reboot(path: Path) -> bool:
-    return Note.read(path).boot != linux.boot_id()
+    with suppress(SfitError):  # it is reported once its job has ended
+        return Note.read(path).boot != linux.boot_id()
+    return False
 
 
 def _is_no_longer_running(path: Path) -> bool:

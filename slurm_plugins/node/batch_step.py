@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.exits import say
 from slurm_plugins.node import wishes
+from slurm_plugins.node.messages import say
 from slurm_plugins.node.reporting import Reporter
 from slurm_plugins.node.task import Task
 from slurm_plugins.node.users import own_variables
@@ -33,7 +33,7 @@ EXTEND_BEFORE_S = 60
 
 
 def run(script_pid: str) -> int:
-    supervisor = Supervisor(int(script_pid), GATE)
+    supervisor = Supervisor(int(script_pid), GATE, ignores_own_user=True)
     try:
         batch = BatchStep(Task())
     except Exception as error:  # whatever it is, the job runs as written
@@ -88,6 +88,8 @@ class BatchStep:
     def _admits(self, directory: Directory) -> bool:
         if not self._task.config.staging.allows(directory.path):
             why = "it is not below a root that the admin lists"
+        elif "SLURM_HET_SIZE" in os.environ and directory.role is not Role.IN:
+            why = "the components of a heterogeneous job would not see each other's files"
         elif self._nodes > 1 and directory.role is not Role.IN and not self._wishes.per_node:
             why = "nodes would not see each other's files; if they need not, add --stage-per-node"
         else:
@@ -100,8 +102,12 @@ class BatchStep:
         return False
 
     def _for_steps(self) -> Wishes:
+        """A step that cannot see a written directory stops, so they hear only of staged ones."""
+
         def paths(role: Role) -> tuple[str, ...]:
-            return tuple(str(one.path) for one in self._directories if one.role is role)
+            is_open = self._nodes > 1 or role is Role.IN
+            outcomes = self._stage.outcomes
+            return tuple(one.path for one in outcomes if one.role is role and (one.tier or is_open))
 
         return replace(
             self._wishes,
@@ -125,6 +131,7 @@ class BatchStep:
         return False
 
     def _hand_over(self, status: int) -> int:
+        self._stage.stop_saving()  # the node takes no job until we have gone
         if self._saves:
             say(f"the job is being stopped; the agent on {self._task.node} takes over its files")
         return status or UNSAVED_STATUS * self._saves

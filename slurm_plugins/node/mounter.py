@@ -1,4 +1,7 @@
-"""All that root does for a staged job. It runs in the task's own mount namespace.
+"""All that root does for a staged job.
+
+It enters the task's mount namespace only to mount. There, a path may lead to the user's copy, so
+root must not import, run or write anything by it.
 
 It opens files with the user's rights alone, which also gets it through on an export that squashes
 root. It trusts nothing that it is told: a mount is judged by the descriptors that it is made with.
@@ -21,6 +24,8 @@ from staging.view import Mount
 LINK = 3
 # To the SPANK plugin, which must act on the second before any code runs as the user.
 READY, READY_WITHOUT_SETUID, REFUSED = b"R", b"N", b"E"
+# Refused, and the job has staged nothing on this node, so a task misses nothing by going on.
+NOT_HERE = b"U"
 MOST_MOUNTS = 1000
 
 
@@ -29,6 +34,9 @@ def run(job_id: str, uid: str, gid: str, groups: str, workdir: str, asked: str, 
     link.set_inheritable(False)
     try:
         guard = Guard(int(job_id), int(uid), int(gid), [int(one) for one in groups.split()])
+        if why := guard.reason_not_to_stage():
+            link.send(NOT_HERE + why.encode())
+            return 0
         guard.decide_on_setuid(Wishes.parse(asked), Wishes.parse(added), workdir)
     except (SfitError, OSError) as error:
         link.send(REFUSED + os.fsencode(cause(error)))
@@ -42,16 +50,27 @@ class Guard:
     def __init__(self, job_id: int, uid: int, gid: int, groups: list[int]) -> None:
         self._job_id, self._uid, self._gid, self._groups = job_id, uid, gid, groups
         self._settings = settings.load(None).staging
-        if not self._settings.roots or not self._settings.tiers:
-            raise SfitError("this node has no roots or no tiers under [staging] in slurmfit.toml")
         self._roots = [Path(os.path.realpath(root)) for root in self._settings.roots]
         self._spool = Spool(self._settings.spool_dir)
-        self._tiers = [os.path.realpath(tier) for tier in self._spool.tiers_in_reach()]
+        self._noted = self._spool.tiers_noted(job_id, uid)
+        self._in_reach = self._spool.tiers_in_reach()
+        self._tiers = self._noted or [os.path.realpath(tier) for tier in self._in_reach or []]
         self._mounts = 0
-        self._has_extended = False
+        self._has_begun = self._has_extended = False
         self.allows_setuid = False
         if os.geteuid() == 0:
             os.setgroups(groups)
+        self._view = linux.Place()
+        linux.unshare(linux.CLONE_NEWNS)
+        self._home = linux.Place()
+
+    def reason_not_to_stage(self) -> str | None:
+        """A job that is staged already goes on, as through a restart of the agent."""
+        if self._noted:
+            return None
+        if not self._settings.roots or not self._settings.tiers:
+            return "this node has no roots or no tiers under [staging] in slurmfit.toml"
+        return "sfit-node agent is not running on this node" if self._in_reach is None else None
 
     def decide_on_setuid(self, asked: Wishes, added: Wishes, workdir: str) -> None:
         """The user chooses what a copy holds. Over someone else's directory, that could fool a
@@ -69,6 +88,9 @@ class Guard:
             raise StagingError(str(error)) from None
         if attempt.job_id != self._job_id:
             raise StagingError(f"{run} is not this job")
+        if self._has_begun:  # each note takes room in root's spool
+            raise StagingError("this task has begun already")
+        self._has_begun = True
         self._spool.note(attempt, Note(self._uid, self._gid, self._groups, self._tiers))
         return {"tiers": self._tiers, "pid": os.getpid()}
 
@@ -77,8 +99,12 @@ class Guard:
         if self._mounts > MOST_MOUNTS:
             raise StagingError("too many mounts")
         wanted = [Mount(str(a), str(b), bool(c), bool(d)) for a, b, c, d in mounts]
-        with linux.mounting_as(self._uid, self._gid):
-            view.mount_all(wanted, self._check, str(self._spool.anchor))
+        try:
+            self._view.enter()
+            with linux.mounting_as(self._uid, self._gid):
+                view.mount_all(wanted, self._check, str(self._spool.anchor))
+        finally:
+            self._go_home()
 
     def extend(self) -> None:
         """Once: it is for the final flush, but we cannot tell what the time is used for."""
@@ -90,6 +116,12 @@ class Guard:
                 standing.extend_time_limit(self._job_id, self._settings.flush_minutes)
             except SfitError as error:
                 raise StagingError(str(error)) from None
+
+    def _go_home(self) -> None:
+        try:
+            self._home.enter()
+        except OSError:
+            os._exit(1)
 
     def _check(self, mount: Mount, source: int, target: int) -> None:
         source_path, target_path = (Path(os.readlink(path_to(one))) for one in (source, target))

@@ -3,8 +3,8 @@
 import os
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.exits import say
 from slurm_plugins.node import wishes
+from slurm_plugins.node.messages import say
 from slurm_plugins.node.reporting import Reporter
 from slurm_plugins.node.spool import Attempt
 from slurm_plugins.node.task import Task
@@ -17,6 +17,8 @@ def enter() -> int:
     staged = Wishes.parse(os.environ[wishes.STAGED])
     run, _, job_name = staged.key.partition("/")
     batch, task = Attempt.of(run), Task()
+    if task.job_id != batch.job_id:  # srun made a job of its own, which no supervisor would save
+        return 0
     try:
         task.begin(batch.number)
         with task.view_note() as note:

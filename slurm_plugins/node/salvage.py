@@ -7,14 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError, SlurmError
-from slurm_plugins.exits import say
 from slurm_plugins.node import settings
+from slurm_plugins.node.messages import say
 from slurm_plugins.node.reporting import Reporter
 from slurm_plugins.node.spool import Attempt
 from slurm_plugins.node.task import view_note_path
 from slurm_plugins.slurm import standing
 from staging import recovery
 from staging.contents import Mover
+from staging.errors import StagingError
 from staging.journal import Journal, Mark
 from staging.outcome import Outcome
 from staging.plan import Role
@@ -33,7 +34,7 @@ def run(name: str, tiers: str) -> int:
     journals = _journals(attempt, tiers.split("\n"))
     for journal in journals:
         journal.mark(Mark.RELEASED)
-    if not any(journal.header and journal.header.role is Role.OUT for journal in journals):
+    if not any(map(_is_output, journals)):
         return _save(journals, Mover())[0]
     job_name, is_superseded = _fate(attempt)
     mover = Mover()
@@ -60,6 +61,9 @@ def finish(key: str) -> int:
     for journal in full:
         journal.mark(Mark.FILLED)
         say(f"{journal.tier.path} on {attempt.node} is full, so what was written may be incomplete")
+    cleaned = [journal for journal in journals if _is_output(journal) and not journal.is_whole()]
+    for journal in cleaned:
+        say(f"something deleted files from {journal.folder} on {attempt.node}")
     deadline = time.monotonic() + PATIENCE_S
     while any(journal.is_in_use() for journal in journals) and time.monotonic() < deadline:
         time.sleep(0.2)
@@ -68,7 +72,7 @@ def finish(key: str) -> int:
         journal.mark(Mark.RELEASED)
     status, outcomes = _save(journals, Mover())
     Reporter(config, job_name, attempt, by="step").send(outcomes)
-    return UNSAVED_STATUS if full else status
+    return UNSAVED_STATUS if full or cleaned else status
 
 
 def _journals(attempt: Attempt, paths: list[str]) -> list[Journal]:
@@ -79,8 +83,19 @@ def _journals(attempt: Attempt, paths: list[str]) -> list[Journal]:
     return [one for tier in tiers for one in Journal.all_on(tier) if one.run == attempt.run]
 
 
+def _is_output(journal: Journal) -> bool:
+    with suppress(StagingError):  # `_save` will report it
+        return journal.header is not None and journal.header.role is Role.OUT
+    return False
+
+
 def _save(journals: list[Journal], mover: Mover) -> tuple[int, list[Outcome]]:
-    outcomes = [outcome for one in journals if (outcome := recovery.recover(one, mover))]
+    outcomes: list[Outcome] = []
+    for journal in journals:
+        try:
+            outcomes += filter(None, [recovery.recover(journal, mover)])
+        except StagingError as error:
+            say(str(error))
     for line in (line for outcome in outcomes for line in outcome.lines()):
         say(line)
     is_left = any(journal.folder.exists() for journal in journals)

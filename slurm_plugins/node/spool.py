@@ -76,13 +76,23 @@ class Spool:
         (draft := path.with_suffix(".new")).write_text(text)
         draft.replace(path)
 
-    def tiers_in_reach(self) -> list[str]:
-        """Those that the agent sees as we do. job_container/tmpfs gives a job its own /tmp."""
+    def tiers_in_reach(self) -> list[str] | None:
+        """Those that the agent sees as we do; None if it is down.
+
+        job_container/tmpfs gives a job its own /tmp.
+        """
         with suppress(FileNotFoundError), opened(self._agent, os.O_RDONLY) as lock:
             if not try_lock(lock, shared=True):
                 seen = json.loads((self.folder / "tiers").read_text())
                 return [tier for tier, found in seen.items() if found and found == _identity(tier)]
-        raise SfitError("sfit-node agent is not running on this node")
+        return None
+
+    def tiers_noted(self, job_id: int, uid: int) -> list[str]:
+        """Those that a job was given, if it is staged here."""
+        for path in self.running.glob(f"{job_id}.*"):
+            if (note := Note.read(path)).uid == uid and note.boot == linux.boot_id():
+                return note.tiers
+        return []
 
     def note(self, attempt: Attempt, note: Note) -> None:
         path = self.running / attempt.run.removeprefix("job")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.exits import say
+from slurm_plugins.node.messages import say
 from slurm_plugins.printable import printable
 from staging import launching, recovery, sea
 from staging.cache import Cache

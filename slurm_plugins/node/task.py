@@ -1,15 +1,16 @@
 """What a staged job's batch step and its other steps have in common. All of it runs as the user."""
 
+import errno
 import json
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.exits import say
 from slurm_plugins.node import settings
+from slurm_plugins.node.messages import say
 from slurm_plugins.node.spool import Attempt
 from slurm_plugins.node.wishes import Wishes
 from staging import linux
@@ -56,21 +57,34 @@ class Task:
         """The first task on a node stages for all. The rest wait here, and mount what it made."""
         if not (tiers := Placement(Plan((), self.tiers)).tiers):
             raise SfitError("none of this node's tiers can be used")
-        with locked(view_note_path(tiers[0], self.attempt), os.O_CREAT | os.O_RDWR) as descriptor:
-            yield ViewNote(descriptor)
+        with ExitStack() as locks:
+            descriptors = []
+            for path in dict.fromkeys(view_note_path(tier, self.attempt) for tier in tiers):
+                with suppress(OSError):
+                    descriptors.append(locks.enter_context(locked(path, os.O_CREAT | os.O_RDWR)))
+            yield ViewNote(descriptors)
 
 
 class ViewNote:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    """It is kept on every tier, since any of them may be full."""
+
+    def __init__(self, descriptors: list[int]) -> None:
+        self._descriptors = descriptors
 
     def read(self) -> list[Mount] | None:
-        text = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
-        return [Mount(*mount) for mount in json.loads(text)] if text else None
+        for descriptor in self._descriptors:
+            with suppress(ValueError):
+                text = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+                return [Mount(*mount) for mount in json.loads(text)]
+        return None
 
     def write(self, mounts: list[Mount]) -> None:
-        os.ftruncate(self._descriptor, 0)
-        os.pwrite(self._descriptor, json.dumps(mounts).encode(), 0)
+        for descriptor in self._descriptors:
+            with suppress(OSError):
+                os.ftruncate(descriptor, 0)
+                os.pwrite(descriptor, json.dumps(mounts).encode(), 0)
+        if mounts and self.read() is None:
+            raise OSError(errno.ENOSPC, "all of this node's tiers are full")
 
 
 def view_note_path(tier: Tier, attempt: Attempt) -> Path:

@@ -31,7 +31,7 @@ enum { LINK, OUTSIDE, GATE, DESCRIPTORS };
 static char *program, *config, workdir[PATH_MAX] = "/";
 static char asked[WISHES_BYTES], added[WISHES_BYTES], refusal[512];
 static int descriptors[DESCRIPTORS] = {-1, -1, -1};
-static bool is_batch;
+static bool is_batch, nothing_is_here;
 
 void stage_configure(spank_t spank, bool batch, int argc, char **argv)
 {
@@ -152,6 +152,7 @@ static const char *start_mounter(spank_t spank)
         return "sfit-node did not start";
     if (*answer == 'N') /* Ready, provided that no setuid program gains rights from here on. */
         return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ? strerror(errno) : NULL;
+    nothing_is_here = *answer == 'U'; /* Refused, and the job has staged nothing on this node. */
     return *answer == 'R' ? NULL : answer + 1;
 }
 
@@ -220,6 +221,7 @@ static void supervise(spank_t spank, char **variables)
         snprintf(pid, sizeof pid, "%d", script);
         descriptors[GATE] = gate[1];
         execute((char *[]){program, "batch", pid, NULL}, variables, descriptors, DESCRIPTORS);
+        dprintf(STDERR_FILENO, "sfit: nothing is staged: %s: %s\n", program, strerror(errno));
         kill(script, SIGKILL);
         wait_for_child(script);
     }
@@ -250,7 +252,8 @@ void stage_start_task(spank_t spank)
         enter_directory_again(spank);
     }
     /* It would miss the files that the script has written, and could give a wrong result. */
-    if (!is_batch && !has_view && (strstr(asked, "out=") || strstr(asked, "scratch="))) {
+    bool writes = strstr(asked, "out=") || strstr(asked, "scratch=");
+    if (!is_batch && !has_view && writes && !nothing_is_here) {
         dprintf(STDERR_FILENO, "sfit: this task cannot see the job's staged files, so it stops\n");
         _exit(1);
     }

@@ -56,9 +56,10 @@ def test_a_failed_flush_fails_the_job_and_the_agent_saves_it_later(cluster, work
 @pytest.mark.parametrize("ending", ["scancel", "scontrol requeuehold"])
 def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, work, ending):
     body = "trap 'echo saved >out/checkpoint' TERM; head -c 20M /dev/urandom >out/big; pause"
+    slowfs.control(work.export, "bw_mb", 1)
     job_id = work.sbatch(body, "--stage-out=out", "-wn1")
     with work.paused():
-        slowfs.control(work.export, "bw_mb", 1)
+        until(lambda: any(work.backing.glob("out/.sfit-tmp-*")))
         cluster.run(*ending.split(), job_id)
         assert cluster.finish(cluster.sbatch("-wn1", "--wrap=true")) == "COMPLETED"
     assert not (work.backing / "out/big").exists()

@@ -3,6 +3,7 @@ import subprocess
 import pytest
 
 from tests.staging.conftest import AS_USER, SFIT
+from tests.staging.test_placement import NO_NAMESPACES
 from tests.staging.trees import put, texts
 
 INI = """# as Sea writes it
@@ -23,10 +24,10 @@ def sea(site, monkeypatch):
     monkeypatch.setenv("SEA_HOME", str(site.shared / "home"))
     monkeypatch.setenv("FAST", str(site.tier))
 
-    def run(script, ini=INI, **lists):
+    def run(script, ini=INI, prefix=AS_USER, **lists):
         files = {f".sea_{name}list": text for name, text in lists.items()}
         put(site.shared / "home", {"sea.ini": ini.format(top=site.shared), **files})
-        command = [*AS_USER, SFIT, "stage", "run", "--always", "--", "sh", "-ec", script]
+        command = [*prefix, SFIT, "stage", "run", "--always", "--", "sh", "-ec", script]
         return subprocess.run(command, cwd=site.shared, capture_output=True, text=True)
 
     return run
@@ -58,6 +59,14 @@ def test_with_no_room_the_mount_point_shows_the_shared_directory(site, sea):
     ("files", "complaint"),
     [
         ({"evict": "*.nii"}, ".sea_evictlist line 1: *.nii is no regular expression"),
+        ({"flush": "out/*"}, ".sea_flushlist line 1: out/* is a glob"),
+        ({"flush": "# results\nout/.* logs/.*"}, "line 2: out/.* logs/.* holds a space"),
+        ({"flush": '"out/.*"'}, "is in quotes"),
+        ({"flush": "./out/.*"}, "can match no file"),
+        ({"flush": b"r\xe9sultats/.*"}, "is not UTF-8"),
+        ({"ini": INI.replace("{top}/out", "$SCRATCH/out")}, "$SCRATCH/out is not expanded"),
+        ({"ini": INI.replace("{top}/out", "{top}/a,{top}/b")}, "must be one directory"),
+        ({"prefix": NO_NAMESPACES}, "cannot be shown at"),
         ({"ini": INI.replace("cache_1", "cache1")}, "cache_1 is missing"),
         ({"ini": INI.replace("= 2 ;", "= two ;")}, "n_levels = two is not a number"),
         ({"ini": INI.replace("FAST", "UNSET_DIR")}, "UNSET_DIR, which is not set"),

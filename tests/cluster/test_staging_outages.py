@@ -1,0 +1,84 @@
+"""A staged job on a node where something else is wrong."""
+
+from benchmarks import slowfs
+from tests.cluster.harness import until
+from tests.cluster.shared_export import WHERE
+from tests.staging.trees import texts
+
+PROGRAMS = "/run/sandbox/opt/bin"
+
+
+def test_root_never_runs_a_program_from_a_users_copy(cluster, work):
+    """Slurm's commands may be installed below a root. The mounter runs them to extend the limit."""
+    witness = cluster.home / "squeue-ran-as"
+    body = f"""printf '#!/bin/sh\\nid -u >>{witness}\\nexec /usr/bin/squeue "$@"' >{PROGRAMS}/squeue
+chmod +x {PROGRAMS}/squeue; head -c 5M /dev/zero >out/big"""
+    slowfs.control(work.export, "bw_mb", 1)
+    job_id = work.sbatch(body, "--time=1", f"--stage-out=out,{PROGRAMS}", "--stage-skip=squeue")
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert cluster.show(job_id, "State", "TimeLimit") == ["COMPLETED", "11:00"]
+    assert not witness.exists()
+
+
+def test_steps_go_on_while_the_agent_is_down(cluster, work):
+    job_id = work.sbatch(f"pause; srun {WHERE} out >out/f", "--stage-out=out")
+    until(work.gate.exists)
+    with cluster.stopped("agent"):
+        work.gate.unlink()
+        assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"f": "local\n"}
+
+
+def test_steps_find_the_copies_when_the_fastest_tier_is_full(cluster, work):
+    until(lambda: not any((cluster.folder / "spool/slurmfit").glob("*/*.n?")))
+    cluster.root("mount", "-o", "remount,size=4M", "/run/ram")
+    try:
+        cluster.call("sh", "-c", "cat /dev/zero >/run/ram/filler", user="root")
+        body = f"srun {WHERE} out >out/f; ! head -c1 /dev/zero >/run/ram/probe"
+        job_id = work.sbatch(body, "--stage-out=out")
+        assert cluster.finish(job_id) == "COMPLETED"
+    finally:
+        cluster.root("sh", "-c", "rm /run/ram/filler; mount -o remount,size=2G /run/ram")
+    assert texts(work.backing / "out") == {"f": "local\n"}
+
+
+def test_a_damaged_note_holds_up_no_other_jobs_files(cluster, work):
+    (damaged := cluster.folder / "spool/slurmfit/ended/0.0.n1").write_text("{")
+    try:
+        job_id = work.sbatch("exec 3>out/f; echo 1 >&3; pause", "--stage-out=out")
+        with work.paused():
+            cluster.run("scancel", job_id)
+            until(lambda: texts(work.backing / "out") == {"f": "1\n"})
+    finally:
+        damaged.unlink()
+
+
+def test_a_heterogeneous_job_has_its_files_in_place_when_it_completes(cluster, work):
+    body = f"srun --het-group=1 bash -c '{WHERE} out >out/f'; cat out/f >out/seen"
+    other = ":", "-wn2", "--mem=100", f"--chdir={work.path}"
+    job_id = work.sbatch(body, "-wn1", "--mem=100", "--stage-out=out", *other)
+    until(lambda: not cluster.root("squeue", "-h", "-j", job_id), 90)
+    assert texts(work.backing / "out") == {"f": "shared\n", "seen": "shared\n"}
+
+
+def test_a_job_that_srun_makes_from_a_staged_job_is_not_staged(cluster, work):
+    body = f"env -u SLURM_JOB_ID -u SLURM_JOBID -u SLURM_JOB_NODELIST srun -Q -wn2 {WHERE} out"
+    job_id = work.sbatch(body, "-wn1", "--stage-out=out")
+    assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "shared\n")
+
+
+def test_a_script_that_ends_its_python_processes_is_not_ended_with_them(cluster, work):
+    job_id = work.sbatch("kill $PPID; sleep 1; echo 1 >out/f", "--stage-out=out")
+    assert cluster.finish(job_id) == "COMPLETED"
+
+
+def test_a_node_that_has_staged_nothing_and_has_no_agent_runs_its_tasks_unstaged(cluster, work):
+    """The sandbox's nodes share one spool, so the batch node's note is taken away."""
+    body = f"pause; srun -N1 -n1 -wn2 bash -c '{WHERE} out >out/f'"
+    job_id = work.sbatch(body, "-N2", "--stage-out=out", "--stage-per-node")
+    until(work.gate.exists)
+    with cluster.stopped("agent"):
+        (cluster.folder / f"spool/slurmfit/running/{job_id}.0.n1").unlink()
+        work.gate.unlink()
+        assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"f": "shared\n"}

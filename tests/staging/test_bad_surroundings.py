@@ -1,0 +1,105 @@
+"""Clean-ups, full tiers, lost mounts and broken logs around a job that does nothing wrong."""
+
+import errno
+import os
+import subprocess
+import time
+
+from benchmarks import slowfs
+from staging.journal import RUN_VARIABLE, Header, Journal
+from staging.plan import Role
+from staging.tiers import Tier
+from tests.staging.conftest import Site
+from tests.staging.test_recovery import kill
+from tests.staging.trees import put, texts
+
+YEAR_S = 365 * 86_400
+
+
+def aged(path):
+    os.utime(path, (time.time() - YEAR_S,) * 2)
+
+
+def test_a_clean_up_by_modification_time_deletes_nothing_that_is_shared(site):
+    put(site.out, {"precious": "p"})
+    aged(site.out / "precious")
+    job = site.start("pause; printf 1 >out/new").until_paused()
+    subprocess.run(["find", site.tier, "-type", "f", "-mtime", "+7", "-delete"], check=True)
+    assert "something deleted files" in job.finish(status=74).complaints
+    assert texts(site.out) == {"precious": "p", "new": "1"}
+
+
+def test_copies_do_not_look_unused_to_a_purge_by_access_time(site):
+    put(site.out, {"old": "o"})
+    aged(site.out / "old")
+    assert site.run("find out -atime +7; mv out/old out/moved").stdout == ""
+    assert (site.out / "moved").stat().st_atime > time.time() - 3600
+
+
+def test_a_copy_that_lost_its_header_is_not_thrown_away(site):
+    kill(site, site.start("printf 1 >out/result; pause").until_paused())
+    (journal,) = site.journals
+    (journal / "header.json").unlink()
+    site.run("true")
+    assert "lost its header" in site.stage("recover", status=74).stderr
+    assert texts(journal / "data") == {"result": "1"}
+
+
+def test_a_tier_that_runs_out_of_inodes_fails_the_job(site, small_tier):
+    site.tier = small_tier
+    subprocess.run(["mount", "-o", "remount,nr_inodes=40", small_tier], check=True)
+    assert "was full" in site.run("touch out/{1..50} || true", status=74).stderr
+
+
+def test_a_full_scratch_directory_fails_the_job(site, small_tier):
+    site.tier = small_tier
+    done = site.run("head -c 30M /dev/zero >tmp/f || true", "--scratch=tmp", status=74)
+    assert "was full" in done.stderr
+
+
+def test_nothing_is_saved_under_a_bare_mount_point(tmp_path, ram, mount_slow):
+    backing, at = tmp_path / "backing", tmp_path / "slow"
+    with mount_slow(backing, at) as shared:
+        site = Site(shared, ram)
+        kill(site, site.start("printf 1 >out/result; pause").until_paused())
+    assert "not mounted" in site.stage("recover", status=74).stderr
+    with mount_slow(backing, at):
+        site.stage("recover")
+    assert texts(backing / "out") == {"result": "1"}
+
+
+def test_a_directory_gives_way_to_a_link_only_once_its_files_are_saved(slow_site):
+    put(out := slow_site.backing / "out", {"latest/f": "precious"})
+    job = slow_site.start("cd out; mv latest run1; ln -s run1 latest; pause").until_paused()
+    slowfs.control(slow_site.shared, "write_errno", errno.EDQUOT)
+    job.finish(status=74)
+    assert texts(out) == {"latest/f": "precious"}
+    slowfs.control(slow_site.shared, "write_errno", 0)
+    slow_site.stage("recover")
+    assert (os.readlink(out / "latest"), texts(out / "run1")) == ("run1", {"f": "precious"})
+
+
+def test_a_result_that_is_written_again_is_saved_though_the_old_one_was_deleted(site):
+    put(site.out, {"result": "same"})
+    job = site.start("pause; printf same >out/result").until_paused()
+    (site.out / "result").unlink()
+    job.finish()
+    assert texts(site.out) == {"result": "same"}
+
+
+def test_a_log_that_cannot_be_written_stops_neither_the_job_nor_its_flush(site):
+    (site.shared / "in").mkdir()
+    os.mknod(site.shared / "in/socket", 0o140600)
+    with open("/dev/full", "w") as log:
+        site.run("printf 1 >out/f", "--in=in", "--out=out", stdout=log, stderr=log)
+    assert texts(site.out) == {"f": "1"}
+
+
+def test_a_job_that_a_stopped_job_submitted_does_not_hold_up_its_files(ram):
+    (tier := Tier(ram)).prepare()
+    journal = Journal.create(tier, "job1.0.n1", 0)
+    journal.begin(Header(role=Role.OUT, shared="/out", inode=1, kept=True))
+    journal.unlock()
+    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env={RUN_VARIABLE: journal.run}):
+        time.sleep(0.1)
+        assert not journal.is_in_use()
