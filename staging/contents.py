@@ -93,9 +93,8 @@ def set_attributes(target: int, entry: Entry, has: Entry) -> None:
         if entry.gid not in (has.gid, os.getegid()):
             os.fchown(target, -1, entry.gid)
     try:
-        if entry.mode != has.mode or entry.mode & (
-            stat.S_ISUID | stat.S_ISGID
-        ):  # writes clear them
+        was_cleared_by_writes = entry.mode & (stat.S_ISUID | stat.S_ISGID)
+        if entry.mode != has.mode or was_cleared_by_writes:
             os.fchmod(target, stat.S_IMODE(entry.mode))
         os.utime(target, ns=(time.time_ns(), entry.mtime_ns))  # sites purge by access time
     except OSError as error:  # NFS reports a failed write at the next call that waits for it

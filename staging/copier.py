@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from staging import linux
 from staging.contents import Mover, set_attributes
 from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, path_to
 from staging.errors import StagingError
@@ -21,6 +22,7 @@ from staging.listing import (
 )
 from staging.parallel import in_parallel
 
+SMALL_BYTES = 1 << 16
 DEFAULT_ACL = "system.posix_acl_default"
 # Lustre keeps whole seconds. Others use the kernel's clock, which ticks every few milliseconds.
 COARSE_TICK_S, FINE_TICK_S = 2, 0.02
@@ -89,6 +91,9 @@ def _copy(
         if not entry.is_file:
             copy_special(shared, path, entry, local, path)
             return entry, mover.digest(local, path, entry)
+        mover.check()
+        if not hashed and entry.size <= SMALL_BYTES and _copy_small(shared, local, path, entry):
+            return entry, ""
         with opened(path, FILE, shared) as source, opened(path, NEW_FILE, local) as target:
             entry = look_at(source)
             digest = mover.copy(source, entry, target, hashed=hashed)
@@ -96,6 +101,18 @@ def _copy(
         return entry, digest
     except FileNotFoundError:
         return None
+
+
+def _copy_small(shared: int, local: int, path: str, entry: Entry) -> bool:
+    """For an input, whose group does not matter. False if it is no longer the size it was."""
+    source = os.open(path, FILE, dir_fd=shared)
+    try:
+        content = os.read(source, entry.size + 1)
+    finally:
+        os.close(source)
+    if len(content) == entry.size:
+        linux.make_local_file(local, path, content, stat.S_IMODE(entry.mode), entry.mtime_ns)
+    return len(content) == entry.size
 
 
 def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name: str) -> None:
