@@ -14,6 +14,7 @@ from slurm_plugins.controller.decision import Assessment, Decision, assess, deci
 from slurm_plugins.controller.explanation import advice
 from slurm_plugins.controller.ledger import Change, Ledger
 from slurm_plugins.controller.reasons import Reason
+from slurm_plugins.controller.scribe import Scribe
 from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.submission import NO_VAL, submission_from
 from slurm_plugins.controller.submit_socket import Reply
@@ -31,6 +32,7 @@ class Desk:
     """The service swaps `mode`, `site`, `planner` and `predictor` as they change."""
 
     ledger: Ledger
+    scribe: Scribe
     predictor: Predictor
     planner: Planner
     mode: Mode
@@ -42,7 +44,6 @@ class Desk:
     _assessments: Recent[Hashable, tuple[Site, Assessment]] = field(
         default_factory=lambda: Recent(ASSESSMENTS_KEPT)
     )
-    _last_record_failed: bool = False
 
     def answer(self, fields: Mapping[str, str]) -> Reply:
         if fields["event"] == "submit":
@@ -72,13 +73,8 @@ class Desk:
             return UNCHANGED
         plan = f";{decision.plan}" if decision.plan else ""
         line = f"{decision.token}{plan} {advice(decision) if submission.at_terminal else ''}."
-        record = partial(self._record, decision, submission.array_tasks, now)
-        # What cannot be explained later is not done. So after a failure, the record comes first.
-        self.ledger.check_room()
-        if self._last_record_failed:
-            record()
-            return Reply(line)
-        return Reply(line, record)
+        self.scribe.check(decision)
+        return Reply(line, partial(self._record, decision, submission.array_tasks, now))
 
     def _assess(self, fields: Mapping[str, str]) -> Assessment:
         """A loop submits the same job many times. The site is read anew each minute."""
@@ -90,9 +86,7 @@ class Desk:
         return assessment
 
     def _record(self, decision: Decision, tasks: int, now: float) -> None:
-        self._last_record_failed = True
-        self.ledger.record(decision)
-        self._last_record_failed = False
+        self.scribe.take(decision)
         if decision.state is State.CUT:
             node_mb = round(decision.token.given_mb * decision.shares_a_node)
             self.predictor.note_cut(decision.job, node_mb, now, tasks)

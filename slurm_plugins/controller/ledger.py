@@ -34,8 +34,9 @@ CREATE TABLE changes (
 );
 CREATE INDEX changes_by_decision ON changes (decision_id);
 """
-# SQLite would go on writing into its old log on a full disk. We stop cutting before that.
-LEAST_FREE_BYTES = 16 << 20
+# We stop well before the disk is full, as slurmctld may keep its state there too: at this share of
+# the disk, within these bounds.
+FREE_SHARE, LEAST_FREE_BYTES, MOST_FREE_BYTES = 0.05, 16 << 20, 256 << 20
 # Links are made a few at a time, so that a submission never queues behind many.
 LINKS_A_TRANSACTION = 50
 JOB_KEYS = [field.name for field in fields(Job) if field.name != "script"]
@@ -59,7 +60,8 @@ class Ledger:
 
     def check_room(self) -> None:
         disk = os.statvfs(self._database.path)
-        if disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES:
+        spare = min(FREE_SHARE * disk.f_blocks * disk.f_frsize, MOST_FREE_BYTES)
+        if disk.f_bavail * disk.f_frsize < max(spare, LEAST_FREE_BYTES):
             raise SfitError(f"{self._database.path}: the disk is full")
 
     def record(self, decision: Decision) -> None:

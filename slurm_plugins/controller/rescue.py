@@ -40,6 +40,8 @@ def sweep(jobs: Iterable[QueuedJob]) -> tuple[list[str], list[str]]:
             if job.state in ENDED_BY_ITSELF and requeue_if_killed(job):
                 done.append(f"job {job.job_id} had ended out of memory at its cut; requeued it")
                 job = next(iter(queue.jobs(job.job_id)), job)
+            elif _was_requeued_unmarked(job):
+                job = replace(job, token=replace(job.token, state=State.OOM, late=True))
             if job.is_pending and awaits_restoring(job):
                 _restore(job)
                 done.append(f"job {job.job_id} outgrew its cut; restored {job.token.asked_mb} MB")
@@ -60,6 +62,14 @@ def requeue_if_killed(job: QueuedJob, wait_s: float = 0) -> bool:
     queue.requeue_and_hold(job)  # first, as an ended job's token cannot be changed
     queue.set_token(job, replace(token, state=State.OOM, late=True))
     return True
+
+
+def _was_requeued_unmarked(job: QueuedJob) -> bool:
+    """Whether the fallback was stopped between its two steps. If not, the hold is a user's."""
+    if not (job.is_pending and job.has_requeue_hold and job.token.state is State.CUT):
+        return False
+    ran = [a.job for a in attempts_of(job.job_id) if a.job.job_id == job.job_id and a.job.start]
+    return bool(ran) and ran[-1].out_of_memory
 
 
 def _ended_attempt(job: QueuedJob, wait_s: float) -> Attempt | None:

@@ -22,6 +22,7 @@ from slurm_plugins.controller import (
 )
 from slurm_plugins.controller.desk import Desk
 from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.scribe import Scribe
 from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.staging_reports import StagingReports
 from slurm_plugins.errors import SfitError
@@ -61,6 +62,7 @@ class Service:
         self._surveyor = Chore("the cluster's settings are unread", self._survey, SITE_EVERY_S, 2)
         self._desk = Desk(
             ledger=self._ledger,
+            scribe=Scribe(self._ledger),
             predictor=Predictor(state_dir, config.sizing),
             planner=Planner(config.staging, self._staged.ram_wanted_mb),
             mode=config.mode,

@@ -17,7 +17,9 @@ from staging.tiers import AREA_PREFIX, Tier
 
 # Idle inputs also give way until this much of the tier is free, for jobs that have yet to start.
 FREE_SHARE = 0.3
-PATIENCE_S = 600
+PATIENCE_S = 60
+# Of each user's idle inputs, the oldest. The next pass sees the next.
+MOST_LISTED = 500
 
 
 def trim(tier: Tier) -> int:
@@ -39,7 +41,7 @@ def run_as_user(path: str, key: str) -> int:
         Cache(tier).evict(os.path.basename(key))
     else:
         recovery.tidy(tier)
-        print(json.dumps(Cache(tier).idle()))
+        print(json.dumps(Cache(tier).idle()[:MOST_LISTED]))
     return 0
 
 
@@ -61,8 +63,16 @@ def _idle(tier: Tier, uid: int) -> list[tuple[float, int, str]]:
 
 
 def _ask(tier: Tier, uid: int, key: str) -> bytes:
+    """The user can stop that process or speak for it, so its time and its answer are bounded."""
     command = [sys.argv[0], "cache", str(tier.path), key]
-    with suppress(KeyError, OSError, ValueError, subprocess.SubprocessError):
-        user = as_user(uid, pwd.getpwuid(uid).pw_gid, [])
-        return bytes(subprocess.check_output(command, timeout=PATIENCE_S, **user))
-    return b""
+    reading, writing = os.pipe()  # it holds 64 KiB, and the writer of more waits until it is ended
+    try:
+        with suppress(KeyError, OSError, ValueError, subprocess.SubprocessError):
+            user = as_user(uid, pwd.getpwuid(uid).pw_gid, [])
+            subprocess.run(command, stdout=writing, timeout=PATIENCE_S, check=True, **user)
+            os.set_blocking(reading, False)
+            return os.read(reading, 1 << 16)
+        return b""
+    finally:
+        os.close(reading)
+        os.close(writing)

@@ -245,12 +245,27 @@ local function undo_cut(update, job, token)
     end
 end
 
+-- An array's tasks share one update, so a task must not be given the token of the one before it.
+local amended = {expires = 0}
+local function as_it_was_sent(update, job)
+    if update.min_mem_per_node or update.min_mem_per_cpu then return end
+    local is_next_task = job.array_job_id == amended.array and job.job_id ~= amended.job
+    local is_same_update = update.admin_comment == amended.comment and os.time() <= amended.expires
+    if is_next_task and is_same_update then update.admin_comment = amended.sent end
+end
+
+-- Another tool replaces the comment whole.
+local function keep_token(update, job, token)
+    local sent = update.admin_comment
+    update.admin_comment = with_token(sent, token)
+    amended = {sent = sent, comment = update.admin_comment, job = job.job_id,
+               array = job.array_job_id, expires = os.time() + 1}
+end
+
 local function follow_update(update, job)
     local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
     if not old then return end
-    if update.admin_comment and not new then  -- another tool replaces the comment whole
-        update.admin_comment = with_token(update.admin_comment, old)
-    end
+    if update.admin_comment and not new then keep_token(update, job, old) end
     local event
     if new then
         event = value_in(new, "state") == "oom" and "oom"
@@ -282,6 +297,7 @@ local function is_rescue(update, job, uid)
 end
 
 function slurm_job_modify(update, job, partitions, uid)
+    guarded(as_it_was_sent, update, job)
     -- The site accepted this request at submit. To refuse it now would leave the job held for good.
     if not guarded(is_rescue, update, job, uid) then
         local verdict = ask_site("slurm_job_modify", update, job, partitions, uid)

@@ -17,6 +17,7 @@ SCRIPTS = {
     "strict.sh": HOG,
     "fallback.sh": HOG,
     "late.sh": HOG,
+    "unmarked.sh": HOG,
     "together.sh": "srun hog ${MB:-20} ${S:-2} & hog ${MB:-20} ${S:-2}; wait",
 }
 
@@ -107,6 +108,16 @@ def test_the_token_outlives_a_tool_that_replaces_the_comment(cluster):
     assert cluster.show(job_id, "admin_comment").startswith('{"a": "b c"} sfit1:')
 
 
+def test_each_task_keeps_its_own_token_when_an_arrays_comment_is_replaced(cluster):
+    array = cluster.sbatch("--hold", "--array=1-2", "--no-requeue", "--wrap=:")
+    tokens = {f"{array}_{task}": f"sfit1:id={task},state=left" for task in (1, 2)}
+    for task, token in tokens.items():
+        cluster.root("scontrol", "update", f"JobId={task}", f"AdminComment={token}")
+    cluster.root("scontrol", "update", f"JobId={array}", "AdminComment=theirs")
+    for task, token in tokens.items():
+        assert cluster.show(task, "admin_comment") == f"theirs {token}"
+
+
 @pytest.mark.skipif(CGROUPS, reason="the kernel enforces the job's limit itself")
 def test_steps_that_only_together_pass_the_limit_end_well(cluster):
     """A health check finds that. From 26.05.3 slurmd cancels the job; before, it only says so."""
@@ -136,4 +147,13 @@ def test_without_the_shim_the_epilog_requeues_in_time_for_dependents(cluster):
     gate.unlink()
     cluster.attempts(job_id)
     cluster.root("sfit", "sweep")
+    assert_rerun(cluster, job_id)
+
+    # And if whoever requeued it died before marking it.
+    job_id, gate = start_gated(cluster, "unmarked.sh")
+    with cluster.stopped("sfit"):
+        gate.unlink()
+        cluster.attempts(job_id)
+        cluster.root("scontrol", "requeuehold", job_id)
+        until(lambda: "restored" in cluster.root("sfit", "sweep"))
     assert_rerun(cluster, job_id)
