@@ -96,9 +96,6 @@ class BatchStep:
             return True
         say(f"{directory.path} is not staged: {why}")
         self._refused.append(Outcome(role=directory.role, path=str(directory.path), unstaged=why))
-        if directory.role is not Role.IN:
-            with suppress(OSError):
-                os.makedirs(directory.path, exist_ok=True)
         return False
 
     def _for_steps(self) -> Wishes:

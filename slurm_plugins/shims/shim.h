@@ -33,10 +33,11 @@ enum cut ask_if_cut(uint32_t job_id);
 bool requeue_if_cut(uint32_t job_id, enum kill kill);
 void print_if_rerun(uint32_t job_id);
 
-/* stage_options.c: in sbatch and srun. */
+/* stage_options.c: the user's options. */
 void stage_offer_options(spank_t spank);
 void stage_forget_parent(void);
 void stage_note_directory(void);
+void stage_make_directories(const char *wishes);
 
 /* stage.c: in slurmstepd, in this order. */
 void stage_configure(spank_t spank, bool batch, int argc, char **argv);

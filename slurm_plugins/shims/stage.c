@@ -241,6 +241,8 @@ void stage_start_task(spank_t spank)
 {
     char **job = NULL;
     bool has_view = descriptors[LINK] >= 0 && !*refusal;
+    if (is_batch)
+        stage_make_directories(asked);
     if (*refusal)
         dprintf(STDERR_FILENO, "sfit: nothing is staged: %s\n", refusal);
     if (has_view && spank_get_item(spank, S_JOB_ENV, &job) == ESPANK_SUCCESS) {

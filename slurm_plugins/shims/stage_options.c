@@ -2,10 +2,12 @@
 #define _GNU_SOURCE
 #include <ctype.h>
 #include <errno.h>
+#include <limits.h>
 #include <regex.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "shim.h"
@@ -79,6 +81,26 @@ void stage_forget_parent(void)
     unsetenv(ASKED_VARIABLE);
     unsetenv(ADDED_VARIABLE);
     unsetenv(STAGED_VARIABLE);
+}
+
+/* A script may count on its written directories being there, staged or not. */
+void stage_make_directories(const char *wishes)
+{
+    for (const char *at = wishes; (at = strchr(at, '&'));) {
+        if (strncmp(++at, "out=", 4) && strncmp(at, "scratch=", 8))
+            continue;
+        char path[PATH_MAX] = "";
+        size_t length = 0;
+        for (at = strchr(at, '=') + 1; *at && *at != '&' && length < sizeof path - 1; at++) {
+            unsigned char byte = *at;
+            if (byte == '%' && isxdigit(at[1] & 0xFF) && isxdigit(at[2] & 0xFF))
+                at += 2 * sscanf(at + 1, "%2hhx", &byte);
+            if (byte == '/')
+                mkdir(path, 0777);
+            path[length++] = byte;
+        }
+        mkdir(path, 0777);
+    }
 }
 
 static bool names_a_directory(void)

@@ -109,13 +109,13 @@ def test_one_users_cached_input_is_never_shown_to_another(cluster, work):
 @pytest.mark.parametrize("program", [None, "#!/bin/sh\nexit 1\n"])
 def test_with_sfit_node_missing_or_broken_the_job_runs_unstaged(cluster, work, program):
     path = cluster.folder / "opt/bin/sfit-node"
-    real = os.readlink(path)
+    real, options = os.readlink(path), ("--stage-out=out", "--stage-scratch=a b/c")
     path.unlink()
     try:
         if program:
             path.write_text(program)
             path.chmod(0o755)
-        job_id = work.sbatch(f"mkdir -p out; srun {WHERE} out >out/f", "--stage-out=out")
+        job_id = work.sbatch(f"srun {WHERE} out >out/f; ls -d 'a b/c'", *options)
         assert cluster.finish(job_id) == "COMPLETED"
     finally:
         path.unlink(missing_ok=True)
