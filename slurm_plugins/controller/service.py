@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -55,6 +56,8 @@ class Service:
         self._ledger = Ledger(state_dir, writable=True)
         self._staged = StagingReports(state_dir, writable=True)
         self._killed: dict[str, float] = {}
+        self._listings_s = deque([0.0], maxlen=2)
+        """A long queue is slow to list every time. One slow answer is only a hiccup."""
         self._allowance = resizing.Allowance()
         self._watcher = Chore("a rescue waits", self._watch_killed, SWEEP_EVERY_S, 0.5)
         self._sweeper = Chore("the sweep failed", self._sweep, SWEEP_EVERY_S, 2)
@@ -169,11 +172,11 @@ class Service:
             return
         began = time.monotonic()
         pending = queue.jobs(states="PENDING")
-        listing_s = time.monotonic() - began
+        self._listings_s.append(time.monotonic() - began)
         predictor = self._desk.predictor
         for resize in resizing.plan(pending, self._ledger, predictor, int(time.time())):
             if not self._allowance.take(per_minute, time.monotonic()):
                 self._resizer.wake()
                 break
             resizing.apply(resize, self._ledger, predictor)
-        time.sleep(max(listing_s / LISTING_SHARE - RESIZE_REST_S, 0))
+        time.sleep(max(min(self._listings_s) / LISTING_SHARE - RESIZE_REST_S, 0))

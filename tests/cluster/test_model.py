@@ -40,7 +40,7 @@ def test_the_running_service_swaps_a_model_in_and_out(cluster):
     sizes = [cluster.memory(cluster.sbatch(*OPTIONS, name)) for name in (small, large)]
     assert TASKS[SMALL] < sizes[0] < sizes[1]
     assert TASKS[LARGE] < sizes[1] < 8000
-    cluster.root("sfit", "model", "rollback")
+    cluster.root("sfit", "model", "rollback", "0")
     until(lambda: cluster.predict(*OPTIONS, small)["action"] == "left")
 
 

@@ -140,7 +140,7 @@ def test_full_disk(cluster):
 def test_mistake_in_the_configuration_leaves_the_last_good_one(cluster):
     path = cluster.folder / "etc/slurmfit.toml"
     good = path.read_text()
-    path.write_text(f"{good}\nflor_mb = 1\n")
+    path.write_text(f"flor_mb = 1\n{good}")
     until(lambda: "did you mean floor_mb?" in (cluster.folder / "log/sfit.out").read_text())
     assert submit(cluster)[0] == f"{FLOOR_MB}M"
     path.write_text(good)

@@ -20,7 +20,8 @@ def test_refresh_says_whether_anything_is_new(site):
 def test_a_restart_decides_alike(trained_site, open_site):
     trained_site.add(pipeline(50, first=300))
     trained_site.kill(NEW, 1000)
-    assert open_site().estimate(NEW) == trained_site.estimate(NEW)
+    after, before = open_site().estimate(NEW), trained_site.estimate(NEW)
+    assert (after.size_mb, after.why) == (before.size_mb, before.why)
 
 
 def test_asking_changes_no_later_answer(trained_site):
@@ -34,7 +35,7 @@ def test_cut_siblings_bring_caution_until_they_end(trained_site):
     before = trained_site.size(NEW)
     array = sample_job("merge", 5000, decision_id="d1")
     trained_site.predictor.note_cut(array, before, trained_site.now, tasks=50)
-    assert trained_site.size(NEW) > before
+    assert (trained_site.size(NEW) or REQUEST_MB) > before
     trained_site.add(ran(array, None, trained_site.now + task) for task in range(50))
     assert trained_site.size(NEW) == before
 

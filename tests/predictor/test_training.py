@@ -56,7 +56,7 @@ def test_an_encoder_that_misleads_is_dropped(site):
 
 
 def test_numbers_in_the_arguments_are_learned(site):
-    batches = random.Random(0).choices(range(8, 512), k=300)
+    batches = random.Random(0).choices(range(8, 512), k=900)
     site.add(
         ran(job(arguments=f"--batch {batch}"), 20 * batch, START + 100 * number, 50)
         for number, batch in enumerate(batches)

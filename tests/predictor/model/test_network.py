@@ -47,7 +47,7 @@ def test_the_gradient_agrees_with_finite_differences():
 
 def test_tuning_learns_which_voter_to_believe():
     random = np.random.default_rng(0)
-    layers = tune(untrained(FEATURES, random), lessons(500, random), Schedule(200, 0.02), random)
+    layers = tune(untrained(FEATURES, random), lessons(500, random), Schedule(300, 0.01), random)
     forecast = Fusion.of([layers]).forecast(ballot_of([1000, 9000, 5000], random))
     assert forecast.median_mb == pytest.approx(1000, rel=0.05)
     assert forecast.seconds == pytest.approx(100, rel=0.2)
