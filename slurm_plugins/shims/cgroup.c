@@ -189,3 +189,14 @@ void cgroup_kill(void)
             kill(pid, SIGKILL);
     fclose(processes);
 }
+
+void cgroup_wait_until_empty(void)
+{
+    char state[128];
+    for (int waited_ms = 0; !is_v1 && waited_ms < PARTING_PATIENCE_MS; waited_ms += 10) {
+        read_from(tasks_dir, "cgroup.events", state, sizeof state);
+        if (!strstr(state, "populated 1"))
+            return;
+        poll(NULL, 0, 10);
+    }
+}

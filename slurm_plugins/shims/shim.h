@@ -13,6 +13,12 @@
 #define STAGED_VARIABLE "SLURM_SFIT_STAGED"
 #define DIRECTORY_VARIABLE "SLURM_SFIT_CWD"
 
+/*
+ * Slurm removes a step's cgroups once, and fails if a process is still dying there. A rerun would
+ * then inherit them, with their count of kills, and end OUT_OF_MEMORY. So we wait, up to this long.
+ */
+#define PARTING_PATIENCE_MS 5000
+
 #pragma GCC visibility push(hidden)
 
 /* cgroup.c: kills by the kernel at the job's own limit. */
@@ -21,6 +27,7 @@ bool cgroup_saw_kill(void);
 void cgroup_sharpen_limit(void);
 void cgroup_freeze(bool frozen);
 void cgroup_kill(void);
+void cgroup_wait_until_empty(void);
 
 /* slurmd_log.c: kills by Slurm itself, under OverMemoryKill. */
 enum kill { KILL_NONE, KILL_STEP, KILL_JOB };
@@ -44,6 +51,7 @@ void stage_configure(spank_t spank, bool batch, int argc, char **argv);
 void stage_note_workdir(void);
 void stage_prepare_task(spank_t spank);
 void stage_start_task(spank_t spank);
+void stage_wait_for_mounters(void);
 
 #pragma GCC visibility pop
 

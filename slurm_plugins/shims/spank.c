@@ -53,6 +53,8 @@ static void rescue(enum kill kill)
     if (requeued)
         cgroup_kill();
     cgroup_freeze(false);
+    if (requeued)
+        cgroup_wait_until_empty();
     if (requeued && step_id != SLURM_BATCH_SCRIPT)
         sleep(SIGNAL_HEAD_START_S);
 }
@@ -247,6 +249,7 @@ int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 {
     (void)spank, (void)argc, (void)argv;
     handle_any_kill();
+    stage_wait_for_mounters();
     return ESPANK_SUCCESS;
 }
 

@@ -31,6 +31,8 @@ enum { LINK, OUTSIDE, GATE, DESCRIPTORS };
 static char *program, *config, workdir[PATH_MAX] = "/";
 static char asked[WISHES_BYTES], added[WISHES_BYTES], refusal[512];
 static int descriptors[DESCRIPTORS] = {-1, -1, -1};
+/* A pipe, by which each mounter gives slurmstepd its pid. */
+static int roll[2] = {-1, -1};
 static bool is_batch, nothing_is_here;
 
 void stage_configure(spank_t spank, bool batch, int argc, char **argv)
@@ -48,6 +50,8 @@ void stage_configure(spank_t spank, bool batch, int argc, char **argv)
         *added = '\0';
     if (batch)
         spank_unsetenv(spank, STAGED_VARIABLE);
+    if ((*asked || *added) && pipe2(roll, O_CLOEXEC | O_NONBLOCK))
+        roll[0] = roll[1] = -1;
 }
 
 void stage_note_workdir(void)
@@ -123,7 +127,8 @@ static void become_mounter(spank_t spank, int link)
     for (int fd = 0; fd < 3; fd++)
         dup2(null, fd);
     char *argv[] = {program, "mounter", job, user, group, others, workdir, asked, added, NULL};
-    execute(argv, environment(NULL), &link, 1);
+    if (write(roll[1], &(pid_t){getpid()}, sizeof(pid_t)) > 0)
+        execute(argv, environment(NULL), &link, 1);
 }
 
 /* Returns why not, or NULL. */
@@ -259,4 +264,26 @@ void stage_start_task(spank_t spank)
         dprintf(STDERR_FILENO, "sfit: this task cannot see the job's staged files, so it stops\n");
         _exit(1);
     }
+}
+
+/* A zombie has left its cgroup. */
+static bool has_left(pid_t pid)
+{
+    char path[32], state = 'Z';
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *status = fopen(path, "re");
+    if (!status)
+        return true;
+    bool is_read = fscanf(status, "%*d (%*[^)]) %c", &state) == 1;
+    fclose(status);
+    return !is_read || state == 'Z';
+}
+
+/* A mounter is nobody's child, so Slurm does not wait for it. */
+void stage_wait_for_mounters(void)
+{
+    int waited_ms = 0;
+    for (pid_t pid; read(roll[0], &pid, sizeof pid) == sizeof pid;)
+        for (; !has_left(pid) && waited_ms < PARTING_PATIENCE_MS; waited_ms += 10)
+            poll(NULL, 0, 10);
 }
