@@ -200,3 +200,12 @@ void cgroup_wait_until_empty(void)
         poll(NULL, 0, 10);
     }
 }
+
+/* A task passes through this cgroup, and a mounter may stay. Slurm 22.05 then never removes it. */
+void cgroup_remove_antechamber(void)
+{
+    if (step_dir < 0)
+        open_dirs();
+    if (!is_v1)
+        unlinkat(tasks_dir, "task_special", AT_REMOVEDIR);
+}

@@ -28,6 +28,7 @@ void cgroup_sharpen_limit(void);
 void cgroup_freeze(bool frozen);
 void cgroup_kill(void);
 void cgroup_wait_until_empty(void);
+void cgroup_remove_antechamber(void);
 
 /* slurmd_log.c: kills by Slurm itself, under OverMemoryKill. */
 enum kill { KILL_NONE, KILL_STEP, KILL_JOB };

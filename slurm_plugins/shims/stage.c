@@ -283,7 +283,9 @@ static bool has_left(pid_t pid)
 void stage_wait_for_mounters(void)
 {
     int waited_ms = 0;
-    for (pid_t pid; read(roll[0], &pid, sizeof pid) == sizeof pid;)
+    for (pid_t pid; read(roll[0], &pid, sizeof pid) == sizeof pid;) {
         for (; !has_left(pid) && waited_ms < PARTING_PATIENCE_MS; waited_ms += 10)
             poll(NULL, 0, 10);
+        cgroup_remove_antechamber();
+    }
 }
