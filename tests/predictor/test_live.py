@@ -21,7 +21,8 @@ def test_a_restart_decides_alike(trained_site, open_site):
     trained_site.add(pipeline(50, first=300))
     trained_site.kill(NEW, 1000)
     after, before = open_site().estimate(NEW), trained_site.estimate(NEW)
-    assert (after.size_mb, after.why) == (before.size_mb, before.why)
+    assert (after.size_mb, after.source, after.why) == (before.size_mb, before.source, before.why)
+    assert after.expected_mb == pytest.approx(before.expected_mb, rel=1e-3)
 
 
 def test_asking_changes_no_later_answer(trained_site):
