@@ -41,3 +41,4 @@ benchmark: setup
 	$(AS_ROOT) $(BIN)/python -m benchmarks.staging_speed
 
 -include tests/guest/guest.mk
+-include tests/matrix/matrix.mk
