@@ -14,13 +14,14 @@ setup:
 	@scripts/install-packages $(PACKAGES)
 	@$(MAKE) --no-print-directory --silent .venv/installed
 
-.venv/installed: setup.cfg
+.venv/installed: setup.cfg staging/bulk.c
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("slurmfit needs Python 3.11 or later; name one with PYTHON=")'
 	@echo "slurmfit: installing into .venv, with a CPU build of torch (about 1.5 GB)"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
 		$(BIN)/pip install -q --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
-	$(BIN)/pip install -q -e '.[embed,test]'
+	$(BIN)/pip install -q -e '.[embed,feed,test]'
+	$(BIN)/python -m compileall -q predictor slurm_plugins staging
 	touch $@
 
 demo: setup

@@ -5,8 +5,9 @@ import stat
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import compress, islice
 
-from staging import linux
+from staging import bulk
 from staging.contents import Mover, set_attributes
 from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, path_to
 from staging.errors import StagingError
@@ -20,7 +21,7 @@ from staging.listing import (
     parent_of,
     with_ancestors,
 )
-from staging.parallel import in_parallel
+from staging.parallel import THREADS, in_parallel
 
 SMALL_BYTES = 1 << 16
 DEFAULT_ACL = "system.posix_acl_default"
@@ -48,10 +49,12 @@ def copy_tree(
         for path, entry in listing.items()
         if not entry.is_directory and groups.get(path, [path])[0] == path
     )
+    copied = {} if writable else _copy_small(shared, local, firsts, listing, mover)
+    rest = [path for path in firsts if path not in copied]
     results = in_parallel(
-        lambda path: _copy(shared, local, path, listing[path], mover, writable), firsts
+        lambda path: _copy(shared, local, path, listing[path], mover, writable), rest
     )
-    copied = {path: result for path, result in zip(firsts, results, strict=True) if result}
+    copied |= {path: result for path, result in zip(rest, results, strict=True) if result}
     for path, (first, *_) in groups.items():
         if path != first and first in copied:
             os.link(first, path, src_dir_fd=local, dst_dir_fd=local, follow_symlinks=False)
@@ -92,8 +95,6 @@ def _copy(
             copy_special(shared, path, entry, local, path)
             return entry, mover.digest(local, path, entry)
         mover.check()
-        if not hashed and entry.size <= SMALL_BYTES and _copy_small(shared, local, path, entry):
-            return entry, ""
         with opened(path, FILE, shared) as source, opened(path, NEW_FILE, local) as target:
             entry = look_at(source)
             digest = mover.copy(source, entry, target, hashed=hashed)
@@ -103,16 +104,18 @@ def _copy(
         return None
 
 
-def _copy_small(shared: int, local: int, path: str, entry: Entry) -> bool:
-    """For an input, whose group does not matter. False if it is no longer the size it was."""
-    source = os.open(path, FILE, dir_fd=shared)
-    try:
-        content = os.read(source, entry.size + 1)
-    finally:
-        os.close(source)
-    if len(content) == entry.size:
-        linux.make_local_file(local, path, content, stat.S_IMODE(entry.mode), entry.mtime_ns)
-    return len(content) == entry.size
+def _copy_small(
+    shared: int, local: int, paths: list[str], listing: Listing, mover: Mover
+) -> Copied:
+    """For an input, which needs no digests and whose group does not matter."""
+    small = (path for path in paths if listing[path].is_file and listing[path].size <= SMALL_BYTES)
+    copied: Copied = {}
+    while batch := {path: listing[path] for path in islice(small, bulk.BATCH)}:
+        mover.check()
+        files = [(path, e.size, stat.S_IMODE(e.mode), e.mtime_ns) for path, e in batch.items()]
+        done = bulk.copy_all(shared, local, files, THREADS)
+        copied |= {path: (entry, "") for path, entry in compress(batch.items(), done)}
+    return copied
 
 
 def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name: str) -> None:

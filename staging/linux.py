@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import os
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,10 +14,8 @@ AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_STATX_FORCE_SYNC = 0x100, 0x1000, 0x2000
 
 _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS = 2, 1, 0x7FF
 _CAPABILITY_VERSION, _CAP_SYS_ADMIN = 0x20080522, 21
-_TIMES, _UTIME_NOW = struct.Struct("4l"), (1 << 30) - 1
 _Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc_with_gil = ctypes.PyDLL(None, use_errno=True)
 
 
 def _check(result: int, path: str | None = None) -> None:
@@ -93,20 +90,6 @@ def file_system_magic(descriptor: int) -> int:
 
 def sync_file_system(descriptor: int) -> None:
     _check(_libc.syncfs(descriptor))
-
-
-def make_local_file(directory: int, path: str, content: bytes, mode: int, mtime_ns: int) -> None:
-    """Keeps the GIL. Passing it among 32 threads costs several times what these calls do."""
-    libc, flags = _libc_with_gil, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
-    _check(file := libc.openat(directory, os.fsencode(path), flags, 0o600), path)
-    try:
-        _check(written := libc.write(file, content, len(content)), path)
-        if written < len(content):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
-        _check(libc.fchmod(file, mode), path)
-        _check(libc.futimens(file, _TIMES.pack(0, _UTIME_NOW, *divmod(mtime_ns, 10**9))), path)
-    finally:
-        libc.close(file)
 
 
 def rename_if_free(directory: int, old: str, new: str) -> bool:

@@ -6,17 +6,19 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from staging import linux
+from staging import bulk, linux
 from staging.descriptors import DIRECTORY, opened
 from staging.parallel import THREADS, in_parallel
 
 TOP = "."
 PAGE_BYTES = 4096
 MOST_COMPRESSED = 16
+# A look is the cheapest thing that a server is asked for.
+LOOKING_THREADS = 2 * THREADS
 # nlink, uid, gid, mode, inode, size, blocks, ctime, mtime and device, from a `struct statx`.
 _STATX = struct.Struct("=16xIIIH2xQQQ40xqI4xqI4x8xQ")
 _UID = os.geteuid()
@@ -54,11 +56,22 @@ Listing = dict[str, Entry]
 
 def look(top: int, path: str, *, afresh: bool = True) -> Entry | None:
     """Afresh, it asks the server. What NFS remembers of a file may be a minute old."""
-    flags = linux.AT_SYMLINK_NOFOLLOW | linux.AT_STATX_FORCE_SYNC * afresh
     try:
-        return _entry(linux.statx(top, path, flags))
+        return _entry(linux.statx(top, path, _flags(afresh)))
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def _look_at_all(top: int, paths: list[str], threads: int, afresh: bool) -> Listing:
+    answers = zip(paths, bulk.look_at_all(top, paths, _flags(afresh), threads), strict=True)
+    entries = {path: _entry(raw) if raw else None for path, raw in answers}
+    left = [path for path, entry in entries.items() if not entry]
+    again = in_parallel(lambda path: look(top, path, afresh=afresh), left, threads)
+    return {path: e for path, e in (entries | dict(zip(left, again, strict=True))).items() if e}
+
+
+def _flags(afresh: bool) -> int:
+    return linux.AT_SYMLINK_NOFOLLOW | linux.AT_STATX_FORCE_SYNC * afresh
 
 
 def look_at(descriptor: int) -> Entry:
@@ -75,7 +88,7 @@ def _entry(raw: bytes) -> Entry:
 
 def scan(
     top: int,
-    threads: int = THREADS,
+    threads: int = LOOKING_THREADS,
     wanted: Callable[[str], bool] = lambda path: True,
     *,
     afresh: bool = False,
@@ -84,9 +97,9 @@ def scan(
     listing, level = {TOP: look_at(top)}, [TOP]
     while level:
         held = in_parallel(lambda directory: children(top, directory), level, threads)
-        paths = list(filter(wanted, chain.from_iterable(held)))
-        entries = in_parallel(lambda path: look(top, path, afresh=afresh), paths, threads)
-        found = {path: entry for path, entry in zip(paths, entries, strict=True) if entry}
+        paths, found = filter(wanted, chain.from_iterable(held)), Listing()
+        while batch := list(islice(paths, bulk.BATCH)):
+            found |= _look_at_all(top, batch, threads, afresh)
         listing |= found
         level = [path for path, entry in found.items() if entry.is_directory]
     return listing
