@@ -1,21 +1,19 @@
 """All of one job's directories, from stage-in to the final flush."""
 
-import fcntl
 import os
-import stat
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
-from staging import recovery
+from staging import layout, recovery, upkeep
 from staging.cache import Cache
 from staging.changes import Idle
 from staging.contents import Mover
-from staging.descriptors import DIRECTORY, opened, path_to
+from staging.copier import Holes
+from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
 from staging.journal import RUN_VARIABLE, Mark
 from staging.outcome import Outcome
@@ -25,18 +23,12 @@ from staging.saving import Saving, where_it_is
 from staging.stage_in import Copy, StageIn
 from staging.view import Mount, Mounter
 
-# The flusher rests this many times as long as its last pass took, on a copy of very many files.
-REST_FACTOR, YOUNG_REST_FACTOR, LONGEST_REST_S = 20, 3, 120
-# A young job may be a short one, so its large files wait only this share of its age.
-YOUNG_SHARE, FIRST_REST_S = 0.1, 0.03
-WATCH_EVERY_S = 0.25
-
 
 @dataclass
 class _Staged:
     directory: Directory
     outcome: Outcome
-    holes: dict[str, bool]
+    holes: Holes
     copy: Copy | None = None
     saving: Saving | None = None
 
@@ -58,9 +50,13 @@ class Stage:
         self._plan, self._run, self._say, self._outside, self._kept = plan, run, say, outside, kept
         self._mover, self._prefetching = mover or Mover(), Mover()
         self._mounter: Mounter | None = None
-        self._logs = _files_being_written()
+        logs = layout.files_being_written()
         self._all = [
-            _Staged(one, Outcome(role=one.role, path=str(one.view)), self._holes_in(one))
+            _Staged(
+                one,
+                Outcome(role=one.role, path=str(one.view)),
+                layout.holes_in(one, plan.directories, logs),
+            )
             for one in plan.directories
         ]
         self.placement = Placement(plan)
@@ -97,20 +93,21 @@ class Stage:
         return variables
 
     def mounts(self) -> list[Mount]:
-        return self._mounts_of(self._all)
+        return _mounts_of(self._all)
 
     @contextmanager
     def working(self, when_ready: Callable[[], None] = lambda: None) -> Iterator[None]:
         """While the job runs: prefetches, saves finished files, and watches for a full tier."""
         stopping = threading.Event()
-        threads = [
-            threading.Thread(target=work, args=[argument], daemon=True)
-            for work, argument in (
-                (self._prefetch, when_ready),
-                (self._save_early, stopping),
-                (self._watch_tiers, stopping),
-            )
-        ]
+        written = [s.copy.journal for s in self._all if s.copy and s.directory.role is not Role.IN]
+        chores = (
+            partial(self._prefetch, when_ready),
+            partial(
+                upkeep.save_early, self.save_finished_files, self._plan.flush_every_s, stopping
+            ),
+            partial(upkeep.watch_tiers, written, stopping),
+        )
+        threads = [threading.Thread(target=chore, daemon=True) for chore in chores]
         for thread in threads:
             thread.start()
         try:
@@ -183,20 +180,6 @@ class Stage:
             with suppress(OSError):
                 Cache(tier).trim()
 
-    def _holes_in(self, outer: Directory) -> dict[str, bool]:
-        """The outermost of the things in it that have mounts of their own."""
-        others = [one.view for one in self._plan.directories if one is not outer]
-        inside = dict.fromkeys([*others, *(outer.view / name for name in outer.left_shared)], True)
-        for log in self._logs:
-            if log.is_relative_to(outer.path):
-                inside[outer.view / log.relative_to(outer.path)] = False
-        inside = {path: kind for path, kind in inside.items() if outer.view in path.parents}
-        return {
-            str(path.relative_to(outer.view)): is_directory
-            for path, is_directory in sorted(inside.items())
-            if inside.keys().isdisjoint(path.parents)
-        }
-
     def _is_prefetched(self, staged: _Staged) -> bool:
         directory = staged.directory
         can_wait = directory.role is Role.IN and not any(staged.holes.values())
@@ -242,7 +225,7 @@ class Stage:
 
     def _mount(self, mounter: Mounter, some: list[_Staged]) -> None:
         try:
-            mounter.mount(self._mounts_of(some))
+            mounter.mount(_mounts_of(some))
         except (OSError, StagingError) as error:
             self._do_without_mounts(cause(error))
             for staged in some:
@@ -257,23 +240,6 @@ class Stage:
                     f"{one.path} cannot be shown at {one.view}: {why}; name it with --out instead"
                 )
 
-    def _mounts_of(self, some: list[_Staged]) -> list[Mount]:
-        """A hole shows the real thing, unless a copy of its own fills it."""
-        real: dict[Path, Mount] = {}
-        copies: dict[Path, Mount] = {}
-        for staged in some:
-            path, view = staged.directory.path, staged.directory.view
-            if staged.copy:
-                data, is_input = (
-                    staged.copy.journal.data.resolve(),
-                    staged.directory.role is Role.IN,
-                )
-                copies[view] = Mount(str(data), str(view), True, is_input)
-                real |= {view / h: Mount(str(path / h), str(view / h)) for h in staged.holes}
-            elif view != path:
-                real[view] = Mount(str(path), str(view))
-        return [mount for _, mount in sorted((real | copies).items())]
-
     def _prefetch(self, when_ready: Callable[[], None]) -> None:
         try:
             for staged in filter(self._is_prefetched, self._all):
@@ -283,27 +249,6 @@ class Stage:
         finally:
             when_ready()
 
-    def _save_early(self, stopping: threading.Event) -> None:
-        every_s, started = self._plan.flush_every_s, time.monotonic()
-        rest_s = min(every_s, FIRST_REST_S)
-        while not stopping.wait(rest_s):
-            began = time.thread_time()
-            wait_s = min(every_s, max(FIRST_REST_S, YOUNG_SHARE * (time.monotonic() - started)))
-            self.save_finished_files(Idle(every_s, wait_s), stopping.is_set)
-            factor = REST_FACTOR if wait_s == every_s else YOUNG_REST_FACTOR
-            rest_s = max(wait_s, min(factor * (time.thread_time() - began), LONGEST_REST_S))
-
-    def _watch_tiers(self, stopping: threading.Event) -> None:
-        """A script may ignore a failed write, and exit 0 with half a result."""
-        journals = [s.copy.journal for s in self._all if s.copy and s.directory.role is not Role.IN]
-        is_last = not journals
-        while not is_last:
-            is_last = stopping.wait(WATCH_EVERY_S)
-            for journal in journals:
-                with suppress(OSError):
-                    if journal.tier.is_full():
-                        journal.mark(Mark.FILLED)
-
 
 def _discard(some: list[_Staged]) -> None:
     for staged in some:
@@ -312,13 +257,8 @@ def _discard(some: list[_Staged]) -> None:
             staged.copy = staged.saving = None
 
 
-def _files_being_written() -> list[Path]:
-    """Those that the job will inherit, as its stdout. Its lines go to the real file."""
-    paths = []
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            found, access = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
-            is_written = access & os.O_ACCMODE != os.O_RDONLY and os.get_inheritable(descriptor)
-            if is_written and stat.S_ISREG(found.st_mode) and found.st_nlink:
-                paths.append(Path(os.readlink(path_to(descriptor))))
-    return paths
+def _mounts_of(some: list[_Staged]) -> list[Mount]:
+    return layout.mounts_for(
+        (one.directory, one.holes, one.copy.journal.data.resolve() if one.copy else None)
+        for one in some
+    )
