@@ -26,6 +26,10 @@ class Mount(NamedTuple):
     """Otherwise the source is the real thing, shown just as it is."""
     read_only: bool = False
 
+    @property
+    def is_written(self) -> bool:
+        return self.is_copy and not self.read_only
+
 
 Check = Callable[[Mount, int, int], None]
 """May refuse a mount, given its source and target as they were opened."""

@@ -101,6 +101,7 @@ class Agent:
 
     def _collect(self, path: Path, salvage: _Salvage, status: int | None) -> None:
         if status == 0:
+            self._spool.witness(Attempt.of(f"job{path.name}")).unlink(missing_ok=True)
             path.unlink()
             del self._salvages[path.name], self._complaints[path.name]
             self._trimmer.wake()

@@ -56,7 +56,8 @@ class Guard:
         self._in_reach = self._spool.tiers_in_reach()
         self._tiers = self._noted or [os.path.realpath(tier) for tier in self._in_reach or []]
         self._mounts = 0
-        self._has_begun = self._has_extended = False
+        self._attempt: Attempt | None = None
+        self._has_extended = False
         self.allows_setuid = False
         if os.geteuid() == 0:
             os.setgroups(groups)
@@ -88,9 +89,9 @@ class Guard:
             raise StagingError(str(error)) from None
         if attempt.job_id != self._job_id:
             raise StagingError(f"{run} is not this job")
-        if self._has_begun:  # each note takes room in root's spool
+        if self._attempt:  # each note takes room in root's spool
             raise StagingError("this task has begun already")
-        self._has_begun = True
+        self._attempt = attempt
         self._spool.note(attempt, Note(self._uid, self._gid, self._groups, self._tiers))
         return {"tiers": self._tiers, "pid": os.getpid()}
 
@@ -105,6 +106,8 @@ class Guard:
                 view.mount_all(wanted, self._check, str(self._spool.anchor))
         finally:
             self._go_home()
+        if self._attempt and any(mount.is_written for mount in wanted):
+            self._spool.witness(self._attempt).touch()
 
     def extend(self) -> None:
         """Once: it is for the final flush, but we cannot tell what the time is used for."""

@@ -6,7 +6,7 @@ from slurm_plugins.errors import SfitError
 from slurm_plugins.node import wishes
 from slurm_plugins.node.messages import say
 from slurm_plugins.node.reporting import Reporter
-from slurm_plugins.node.spool import Attempt
+from slurm_plugins.node.spool import Attempt, Spool
 from slurm_plugins.node.task import Task
 from slurm_plugins.node.wishes import Wishes
 from staging.errors import StagingError
@@ -27,6 +27,8 @@ def enter() -> int:
                 return 0
             if task.node == batch.node:
                 raise SfitError("the batch step has left no note of its mounts")
+            if Spool(task.config.staging.spool_dir).witness(task.attempt).exists():
+                raise SfitError(f"something deleted the job's local copies on {task.node}")
             stage = task.stage(staged.directories("/"), staged)
             stage.prepare(task.mounter)
             note.write(stage.mounts())

@@ -10,8 +10,8 @@ from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.node import settings
 from slurm_plugins.node.messages import say
 from slurm_plugins.node.reporting import Reporter
-from slurm_plugins.node.spool import Attempt
-from slurm_plugins.node.task import view_note_path
+from slurm_plugins.node.spool import Attempt, Spool
+from slurm_plugins.node.task import view_note, view_note_path
 from slurm_plugins.slurm import standing
 from staging import recovery
 from staging.contents import Mover
@@ -56,6 +56,8 @@ def finish(key: str) -> int:
     attempt = Attempt(batch.job_id, batch.number, os.environ["SLURMD_NODENAME"])
     if attempt == batch:
         return 0
+    if is_wiped := _is_wiped(attempt, config.staging):
+        say(f"something deleted the job's local copies on {attempt.node}")
     journals = _journals(attempt, list(config.staging.tiers))
     full = [journal for journal in journals if journal.tier.is_full()]
     for journal in full:
@@ -72,7 +74,17 @@ def finish(key: str) -> int:
         journal.mark(Mark.RELEASED)
     status, outcomes = _save(journals, Mover())
     Reporter(config, job_name, attempt, by="step").send(outcomes)
-    return UNSAVED_STATUS if full or cleaned else status
+    return UNSAVED_STATUS if full or cleaned or is_wiped else status
+
+
+def _is_wiped(attempt: Attempt, staging: settings.Staging) -> bool:
+    """A tier that was emptied whole has no journal left to tell of it."""
+    if not Spool(staging.spool_dir).witness(attempt).exists():
+        return False
+    tiers = [Tier(Path(path)) for path in staging.tiers if os.path.isdir(path)]
+    with view_note(tiers, attempt) as note:
+        mounts = note.read()
+    return mounts is None or not all(os.path.isdir(one.source) for one in mounts if one.is_written)
 
 
 def _journals(attempt: Attempt, paths: list[str]) -> list[Journal]:

@@ -2,6 +2,7 @@
 
 running/JOB.ATTEMPT.NODE   made when it is staged
 ended/JOB.ATTEMPT.NODE     moved here by the epilog, and removed once all is saved
+written/JOB.ATTEMPT.NODE   empty; says that it has had a copy to write to, even if its tier is wiped
 """
 
 import json
@@ -57,13 +58,13 @@ class Spool:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self.running, self.ended = self.folder / "running", self.folder / "ended"
-        self.anchor = self.folder / "anchor"
+        self.anchor, self._written = self.folder / "anchor", self.folder / "written"
         self._agent = self.folder / "agent"
 
     def take(self) -> None:
         """For the agent, for as long as it lives."""
         modes = {self.folder: 0o755, self.anchor: 0o755, self.running: 0o700, self.ended: 0o700}
-        for folder, mode in modes.items():
+        for folder, mode in (modes | {self._written: 0o711}).items():
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(mode)
         if not try_lock(os.open(self._agent, os.O_CREAT | os.O_RDONLY, 0o600), patience_s=1):
@@ -102,6 +103,9 @@ class Spool:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
+
+    def witness(self, attempt: Attempt) -> Path:
+        return self._written / attempt.run.removeprefix("job")
 
 
 def _identity(tier: str) -> list[int] | None:

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
@@ -52,17 +52,10 @@ class Task:
         mover = Mover(spares_page_cache="/step_" in Path("/proc/self/cgroup").read_text())
         return Stage(plan, self.attempt.run, say, outside=path_to(OUTSIDE), kept=True, mover=mover)
 
-    @contextmanager
-    def view_note(self) -> Iterator["ViewNote"]:
-        """The first task on a node stages for all. The rest wait here, and mount what it made."""
+    def view_note(self) -> AbstractContextManager["ViewNote"]:
         if not (tiers := Placement(Plan((), self.tiers)).tiers):
             raise SfitError("none of this node's tiers can be used")
-        with ExitStack() as locks:
-            descriptors = []
-            for path in dict.fromkeys(view_note_path(tier, self.attempt) for tier in tiers):
-                with suppress(OSError):
-                    descriptors.append(locks.enter_context(locked(path, os.O_CREAT | os.O_RDWR)))
-            yield ViewNote(descriptors)
+        return view_note(tiers, self.attempt)
 
 
 class ViewNote:
@@ -85,6 +78,17 @@ class ViewNote:
                 os.pwrite(descriptor, json.dumps(mounts).encode(), 0)
         if mounts and self.read() is None:
             raise OSError(errno.ENOSPC, "all of this node's tiers are full")
+
+
+@contextmanager
+def view_note(tiers: list[Tier], attempt: Attempt) -> Iterator[ViewNote]:
+    """The first task on a node stages for all. The rest wait here, and mount what it made."""
+    with ExitStack() as locks:
+        descriptors = []
+        for path in dict.fromkeys(view_note_path(tier, attempt) for tier in tiers):
+            with suppress(OSError):
+                descriptors.append(locks.enter_context(locked(path, os.O_CREAT | os.O_RDWR)))
+        yield ViewNote(descriptors)
 
 
 def view_note_path(tier: Tier, attempt: Attempt) -> Path:

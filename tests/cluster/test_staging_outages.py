@@ -1,11 +1,17 @@
 """A staged job on a node where something else is wrong."""
 
+import pytest
+
 from benchmarks import slowfs
 from tests.cluster.harness import until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import texts
 
 PROGRAMS = "/run/sandbox/opt/bin"
+EXTRA_CONF = """PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=urgent Nodes=n1 PriorityTier=2
+"""
 
 
 def test_root_never_runs_a_program_from_a_users_copy(cluster, work):
@@ -82,3 +88,28 @@ def test_a_node_that_has_staged_nothing_and_has_no_agent_runs_its_tasks_unstaged
         work.gate.unlink()
         assert cluster.finish(job_id) == "COMPLETED"
     assert texts(work.backing / "out") == {"f": "shared\n"}
+
+
+@pytest.mark.parametrize("then", ["true", "srun -N1 -n1 -wn2 true || true"])
+def test_a_job_whose_copies_were_wiped_on_another_node_does_not_complete(cluster, work, then):
+    body = f"srun -N1 -n1 -wn2 bash -c 'echo 1 >out/f'; pause; {then}"
+    job_id = work.sbatch(body, "-N2", "--stage-out=out", "--stage-per-node")
+    with work.paused():
+        cluster.root("sh", "-c", f"rm -r /run/ram/*/*/*{job_id}.0.n2* /run/sandbox/local/*/*/*.n2*")
+    assert cluster.finish(job_id) == "FAILED"
+    assert "something deleted the job's local copies on n2" in work.output(job_id)
+
+
+def test_a_preempted_job_finds_its_checkpoint_when_it_runs_again(cluster, work):
+    body = """[ ! -e out/checkpoint ] || { cp out/checkpoint out/result; exit; }
+exec 3>out/checkpoint; echo half >&3; pause"""
+    job_id = work.sbatch(body, "-wn1", "-c16", "--stage-out=out")
+    with work.paused():
+        urgent = cluster.sbatch("-purgent", "-c16", "--wrap=true")
+        assert cluster.finish(urgent) == "COMPLETED"
+        until(lambda: texts(work.backing / "out") == {"checkpoint": "half\n"})
+    until(lambda: cluster.show(job_id, "State") == "PENDING")
+    cluster.root("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert cluster.attempts(job_id) == ["PREEMPTED", "COMPLETED"]
+    assert texts(work.backing / "out") == {"checkpoint": "half\n", "result": "half\n"}
