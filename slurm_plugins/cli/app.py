@@ -25,6 +25,7 @@ COMMANDS: dict[str, str] = {
     "train": "train",
     "model": "model",
     "stage": "stage",
+    "feed": "feed",
 }
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)

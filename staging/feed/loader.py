@@ -1,0 +1,186 @@
+"""The loader that a training loop iterates over."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from numbers import Integral
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+
+from staging.feed.batch import Batch
+from staging.feed.client import Client
+from staging.feed.delivery import delivery_to
+from staging.feed.errors import FeedError
+from staging.feed.link import parse_address
+from staging.feed.messages import (
+    EVERY_NEIGHBOR,
+    MAX_FANOUT,
+    MAX_HOPS,
+    MAX_SEEDS,
+    Array,
+    Request,
+    Source,
+)
+from staging.feed.schedule import Schedule, launched_as
+from staging.feed.store import Store
+from staging.feed.tokens import read_token, token_path
+
+AnyPath = str | os.PathLike[str]
+
+OWN_ARRAYS = 5  # in a batch, besides those stored: n_id twice, and the edges in three arrays
+
+
+class FeedLoader:
+    """Takes the place of PyG's `NeighborLoader`, or without `num_neighbors`, of a row loader.
+
+    `source` is a server's `host:port`, or a packed directory. `input_nodes` is a list of rows, a
+    mask, or the name of either in the data. The batches depend on `seed`, the epoch and the rank,
+    and not on the source or `num_workers`. docs/feed.md describes each argument.
+    """
+
+    def __init__(
+        self,
+        source: AnyPath,
+        num_neighbors: Sequence[int] = (),
+        *,
+        input_nodes: str | Sequence[int] | Array | torch.Tensor | None = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        float16: bool = False,
+        device: str | int | torch.device | None = None,
+        num_workers: int = 2,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        token_file: AnyPath | None = None,
+        timeout_s: float = 30,
+    ) -> None:
+        self._fanouts = [
+            _whole("each of num_neighbors", one, EVERY_NEIGHBOR, MAX_FANOUT)
+            for one in num_neighbors
+        ]
+        _whole("the length of num_neighbors", len(self._fanouts), 0, MAX_HOPS)
+        self.batch_size = _whole("batch_size", batch_size, 1, MAX_SEEDS)
+        self.rank, self.world_size = _place_among_ranks(rank, world_size)
+        self._workers = max(1, _whole("num_workers", num_workers, 0))
+        self._float16, self._epoch, seed = bool(float16), 0, _whole("seed", seed, 0)
+
+        self._source = _open(source, token_file, timeout_s)
+        try:
+            catalog = self._source.catalog
+            if self._fanouts and catalog.edges is None:
+                raise FeedError(f"{source} has no graph; leave out num_neighbors")
+            chosen = (
+                self._source.subset(input_nodes) if isinstance(input_nodes, str) else input_nodes
+            )
+        finally:
+            self._source.close()  # from here on it only makes twins
+        self._inputs = _rows_of(chosen, catalog.rows)
+        self._schedule = Schedule(
+            len(self._inputs), self.batch_size, shuffle, drop_last, seed, self.rank, self.world_size
+        )
+        self._ahead = self._workers + 1  # one is ready while every worker makes another
+        arrays = len(catalog.row_arrays) + len(catalog.edge_arrays) + OWN_ARRAYS
+        self._delivery = delivery_to(device, max_idle_buffers=arrays * (self._ahead + 2))
+
+    def __len__(self) -> int:
+        return len(self._schedule)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._epoch += 1
+        return self._batches(self._epoch - 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """The number of the next pass, as after a restart. By itself it counts up from 0."""
+        self._epoch = _whole("epoch", epoch, 0)
+
+    def _batches(self, epoch: int) -> Iterator[Batch]:
+        """Threads and connections last for one pass, so an idle loader holds none."""
+        sources = [self._source.twin() for _ in range(self._workers)]
+        idle: SimpleQueue[Source] = SimpleQueue()
+        for source in sources:
+            idle.put(source)
+        pool = ThreadPoolExecutor(self._workers, "feed")
+        tasks = (pool.submit(self._prepare, idle, *one) for one in self._schedule.batches(epoch))
+        try:
+            ahead = deque(islice(tasks, self._ahead))
+            while ahead:
+                ahead[0].result()
+                ahead.extend(islice(tasks, 1))
+                yield self._delivery.hand_over(ahead.popleft().result())
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for source in sources:
+                source.close()
+
+    def _prepare(self, idle: "SimpleQueue[Source]", input_id: Array, key: int) -> Batch:
+        request = Request(self._inputs[input_id], self._fanouts, key, self._float16)
+        source = idle.get()
+        try:
+            sample = source.sample(request, self._delivery.allocate)
+        finally:
+            idle.put(source)
+        return self._delivery.prepare(sample, input_id)
+
+
+def _open(source: AnyPath, token_file: AnyPath | None, timeout_s: float) -> Source:
+    if not isinstance(source, str | os.PathLike):
+        kind = type(source).__name__
+        raise FeedError(f"source is a {kind}; pack it, and name the directory or its server")
+    if os.path.isdir(source):
+        from staging.feed.sampler import Sampler  # a server's client is spared Numba
+
+        return Sampler(Store(Path(source)))
+    address = parse_address(os.fspath(source))
+    if address is None:
+        raise FeedError(f"{source} is neither a directory nor a server's host:port")
+    if not 0 < timeout_s < math.inf:
+        raise FeedError(f"timeout_s is {timeout_s!r}; it must be a time above 0")
+    return Client(address, read_token(token_path(token_file)), timeout_s)
+
+
+def _whole(name: str, value: object, least: int, most: float = math.inf) -> int:
+    if isinstance(value, Integral) and least <= int(value) <= most:
+        return int(value)
+    limits = f"from {least} to {most:,}" if most < math.inf else f"of {least} or more"
+    raise FeedError(f"{name} must be a whole number {limits}, not {value!r}")
+
+
+def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if world_size == 1 and rank is None:
+        rank = 0
+    if rank is None or world_size is None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            found = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        else:
+            found = launched_as(os.environ)
+        if rank is None and world_size not in (None, found[1]):
+            raise FeedError(f"world_size is {world_size!r} but {found[1]} were launched; give rank")
+        rank = found[0] if rank is None else rank
+        world_size = found[1]
+    world_size = _whole("world_size", world_size, 1)
+    return _whole("rank", rank, 0, world_size - 1), world_size
+
+
+def _rows_of(chosen: Any, rows: int) -> Array:
+    if chosen is None:
+        return np.arange(rows)
+    array = np.asarray(chosen.cpu() if isinstance(chosen, torch.Tensor) else chosen)
+    if array.dtype == bool and array.shape == (rows,):
+        return np.flatnonzero(array)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise FeedError(
+            f"input_nodes is {array.dtype} of shape {list(array.shape)}; "
+            f"it must be a list of rows, or a mask of all {rows:,}"
+        )
+    if len(outside := array[(array < 0) | (array >= rows)]):
+        raise FeedError(f"input_nodes has row {outside[0]}, but the rows are 0 to {rows - 1}")
+    return array.astype(np.int64)

@@ -1,0 +1,68 @@
+"""What a loader asks of the data and what it gets, whether or not a network lies between."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+
+EVERY_NEIGHBOR = -1
+MAX_SEEDS = 2**20
+MAX_HOPS = 16
+MAX_FANOUT = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """What a packed directory holds."""
+
+    id: str
+    """Made when it is packed, so that a loader never mixes two data sets."""
+    rows: int
+    edges: int | None
+    """None if there is no graph."""
+    row_arrays: list[str]
+    edge_arrays: list[str]
+    subsets: list[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    seeds: NDArray[np.int64]
+    fanouts: list[int]
+    key: int
+    """The same key draws the same neighbours."""
+    float16: bool
+
+
+@dataclass(frozen=True)
+class Sample:
+    nodes_per_hop: list[int]
+    """The seeds, and then the nodes that each hop reached first."""
+    edges_per_hop: list[int]
+    narrowed_from: str | None
+    """The type that `x` is stored in, if it comes as float16 instead."""
+    arrays: dict[str, Array]
+    """`n_id`, and the slice of each stored array. After any hop, also the edges: node 0 of `n_id`
+    has the first `in_degrees[0]` of `sources`, which are places in `n_id`, and so on."""
+
+
+class Source(Protocol):
+    """The data, local or served, for one thread at a time."""
+
+    @property
+    def catalog(self) -> Catalog: ...
+
+    def sample(self, request: Request, allocate: Allocate) -> Sample: ...
+
+    def subset(self, name: str) -> Array: ...
+
+    def twin(self) -> "Source":
+        """The same data, for another thread."""
+
+    def close(self) -> None:
+        """For good. Any thread may call it, to cut short a wait."""

@@ -1,0 +1,59 @@
+"""Which seeds each rank takes, in which batch. Ranks agree on it without a word between them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from staging.feed.errors import FeedError
+from staging.feed.messages import Array
+
+# torchrun's, and then srun's. SLURM_NTASKS will not do: the batch script has it too, and is alone.
+LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
+
+
+def launched_as(environment: Mapping[str, str]) -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    for names in LAUNCHERS:
+        if all(name in environment for name in names):
+            rank, world_size = (environment[name] for name in names)
+            if not (rank.isdecimal() and world_size.isdecimal()):
+                raise FeedError(
+                    f"{' and '.join(names)} are {rank!r} and {world_size!r}, not counts"
+                )
+            return int(rank), int(world_size)
+    return 0, 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    inputs: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    rank: int
+    world_size: int
+
+    def __len__(self) -> int:
+        """The same for every rank, or those with more would wait for ever in an all-reduce."""
+        whole, rest = divmod(self.inputs, self.world_size * self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def batches(self, epoch: int) -> Iterator[tuple[Array, int]]:
+        """Each batch's places among the inputs, and the key that draws its neighbours."""
+        count, size = len(self), self.batch_size
+        order = np.arange(self.inputs)
+        if self.shuffle:
+            np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch])).shuffle(
+                order
+            )
+        share = order[self.rank :: self.world_size]
+        if len(share) < count:  # it cannot fill its batches without repeating another rank's seed
+            share = np.append(share, order[0])
+        for number in range(count):
+            # A share that is one short of another's leaves a seed for its last batch.
+            start = min(number * size, len(share) - (count - number))
+            end = min((number + 1) * size, len(share) - (count - number - 1))
+            entropy = np.random.SeedSequence(self.seed, spawn_key=[epoch, self.rank, number])
+            yield share[start:end].copy(), int(entropy.generate_state(1, np.uint64)[0])
