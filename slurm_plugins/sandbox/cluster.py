@@ -18,7 +18,8 @@ PATIENCE_S = 300
 MARKER = "etc/munge.key"
 
 DATABASE = f"""--no-defaults --user=$USER --datadir={ROOT}/db --innodb-log-file-size=16M
-    --innodb-flush-log-at-trx-commit=0 --innodb-file-per-table=0 --skip-name-resolve"""
+    --innodb-flush-log-at-trx-commit=0 --innodb-file-per-table=0 --skip-name-resolve
+    --tmpdir=/run/pids"""
 NEW_DATABASE = f"[ -d {ROOT}/db/mysql ] || mariadb-install-db {DATABASE} --skip-test-db"
 MARIADB = f"""mariadbd {DATABASE} --socket=/run/pids/db.sock --pid-file=/run/pids/db
     --bind-address=127.0.0.1 --skip-grant-tables --loose-innodb-snapshot-isolation=0"""
