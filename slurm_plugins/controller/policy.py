@@ -52,12 +52,12 @@ def obstacle_to(request: Memory, job: Submission, site: Site) -> Reason | None:
 def _reason_in_job(job: Submission) -> Reason | None:
     if job.opted_out:
         return Reason.OPTED_OUT
+    if job.scrontab:  # first, since Slurm describes one as a heterogeneous job's first component
+        return Reason.SCRONTAB
     if job.heterogeneous:  # before the script: only the first component has one
         return Reason.HETEROGENEOUS
     if job.script is None:
         return Reason.INTERACTIVE
-    if job.scrontab:
-        return Reason.SCRONTAB
     if job.oversized:
         return Reason.OVERSIZED
     if job.exclusive:
