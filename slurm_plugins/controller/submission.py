@@ -79,6 +79,7 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
     gpus = _gpus(fields, nodes, tasks)
     cpus = max(tasks * cpus_a_task, gpus * _gpu_count(fields.get("cpus_per_tres", "")))
     minutes = _count(fields, "time_limit")
+    open_mode = fields.get("SLURM_OPEN_MODE") or ("t" if "SLURM_SFIT_TRUNCATES" in fields else "")
     return Submission(
         uid=uid,
         user=_user_name(uid, int(time.monotonic() / NAMES_KEPT_S)),
@@ -103,7 +104,7 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         time_limit_s=minutes and minutes * 60,
         array_tasks=count_tasks(fields.get("array_inx", "")),
         requeue={"0": False, "1": True}.get(fields.get("requeue", "")),
-        appends_output={"t": False, "a": True}.get(fields.get("SLURM_OPEN_MODE", "")[:1]),
+        appends_output={"t": False, "a": True}.get(open_mode[:1]),
         exclusive=int(fields.get("shared", NO_VAL16)) not in (NO_VAL16, SHARED_OK),
         heterogeneous=int(fields.get("het_job_offset", NO_VAL)) != NO_VAL,
         scrontab=fields.get("cron_job") in ("true", "1"),

@@ -123,6 +123,7 @@ local PARTITION_FIELDS = {
 }
 local VARIABLES = {
     "SFIT", "SLURM_OPEN_MODE", "SLURM_SFIT_PREDICT", "SLURM_SFIT_STAGE", "SLURM_SFIT_TERMINAL",
+    "SLURM_SFIT_TRUNCATES",
 }
 
 local function default_partition(partitions)

@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/eventfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -26,6 +27,7 @@
 SPANK_PLUGIN(slurmfit, 1);
 
 #define TERMINAL_VARIABLE "SLURM_SFIT_TERMINAL"
+#define TRUNCATES_VARIABLE "SLURM_SFIT_TRUNCATES"
 /* "JOBID:1" or "JOBID:0", from the batch step to the others. A false one harms only its own job. */
 #define CUT_VARIABLE "SLURM_SFIT_CUT"
 /* Time for the requeue's SIGTERM to reach the batch script, before its srun returns to it. */
@@ -169,8 +171,32 @@ static void init_step(spank_t spank)
 }
 
 /* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
+/* From 24.11, job_submit.lua sees no sign of --open-mode. A false alarm only costs a saving. */
+static bool may_truncate_output(void)
+{
+    char *argument = NULL;
+    size_t size;
+    bool truncates = !strncasecmp(getenv("SBATCH_OPEN_MODE") ?: "", "t", 1), is_value = false;
+    FILE *arguments = fopen("/proc/self/cmdline", "re");
+    while (arguments && !truncates && getdelim(&argument, &size, '\0', arguments) > 0) {
+        size_t length = strcspn(argument, "=");
+        bool is_option = length >= strlen("--op") && !strncmp(argument, "--open-mode", length);
+        const char *value = is_value ? argument : is_option ? argument + length : "";
+        truncates = !strncasecmp(value + (*value == '='), "t", 1);
+        is_value = is_option && !argument[length];
+    }
+    if (arguments)
+        fclose(arguments);
+    free(argument);
+    return truncates;
+}
+
 static void init_sbatch(void)
 {
+    if (may_truncate_output())
+        setenv(TRUNCATES_VARIABLE, "1", 1);
+    else
+        unsetenv(TRUNCATES_VARIABLE);
     if (isatty(STDOUT_FILENO) && isatty(STDERR_FILENO))
         setenv(TERMINAL_VARIABLE, "1", 1);
     else

@@ -37,8 +37,11 @@ def taught(cluster):
 
 
 def request(cluster, job_id):
+    """With --mem-per-gpu, later releases show no MinMemory beside MemPerTres."""
     shown = cluster.root("scontrol", "show", "job", job_id)
-    return re.search(r"MinMemory(Node|CPU)=\S+", shown)[0]
+    sizes = re.findall(r"(?:MinMemoryNode|MinMemoryCPU|MemPerTres)=\S+", shown)
+    assert sizes
+    return " ".join(sizes)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +91,7 @@ LEFT_ALONE = [
     ("opted_out", [MEM, "off.sh"]),
     ("opted_out", [MEM, "--export=ALL,SFIT=off", "known.sh"]),
     ("truncates_output", [MEM, "--open-mode=truncate", "known.sh"]),
+    ("truncates_output", [MEM, "--open", "T", "--export=NONE", "known.sh"]),
     ("above_max_mem_per_cpu", [MEM, "-p", "capped", "known.sh"]),
     ("whole_node_partition", [MEM, "-p", "whole", "known.sh"]),
     ("default_per_gpu", ["-p", "gpus", "--gres=gpu:1", "known.sh"]),
@@ -104,6 +108,13 @@ def test_left_alone_with_a_recorded_reason(cluster, reason, argv):
     assert cluster.show(job_id, "NumCPUs") == cluster.show(as_stock, "NumCPUs")
     explained = cluster.explain(job_id)
     assert (explained["action"], explained["reason"]) == ("left", reason)
+
+
+def test_the_open_mode_may_come_from_the_environment(cluster):
+    job_id = cluster.sbatch("--hold", MEM, "known.sh", SBATCH_OPEN_MODE="truncate")
+    assert cluster.explain(job_id)["reason"] == "truncates_output"
+    job_id = cluster.sbatch("--hold", MEM, "--open-mode", "append", "-J", "two", "known.sh")
+    assert cluster.memory(job_id) == FLOOR_MB
 
 
 def test_the_variable_opts_out(cluster):
