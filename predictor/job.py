@@ -45,17 +45,36 @@ class Job:
     """The least request that would have held it, where that is more than its peak.
 
     A step on one of a job's four CPUs gets a quarter of a per-CPU request, so a 1 GB step needs 4.
+    A job that keeps reading the same files needs room for them in the page cache.
     """
+    peak_source: str | None = None
+    """Who measured `peak_mem_mb`. A name that ends in `+cache` says that page cache is in it."""
+    slowed: bool = False
+    """It lived on its page cache, and a cut left too little of that."""
+
+    req_vram_mb: float | None = None
+    """The memory of the GPU that the user asked for."""
+    given_vram_mb: float | None = None
+    out_of_vram: bool = False
     peak_vram_mb: float | None = None
+    vram_source: str | None = None
+    reserves_vram: bool = False
+    """Its framework takes a share of whatever card it gets, so its peak says nothing of need."""
 
     def as_vram(self, card_mb: float) -> Self:
-        """The job with its GPU's memory in the place of its RAM, for the same code to size."""
+        """The job with its GPU's memory in the place of its RAM, for the same code to size.
+
+        `card_mb` stands in for a request that is not known.
+        """
+        was_stopped = self.out_of_memory or self.state == "OUT_OF_MEMORY"
         return replace(
             self,
-            req_mem_mb=card_mb,
-            given_mem_mb=None,
-            state="FAILED" if self.out_of_memory or self.state == "OUT_OF_MEMORY" else self.state,
-            out_of_memory=False,
-            peak_mem_mb=self.peak_vram_mb,
+            req_mem_mb=self.req_vram_mb or card_mb,
+            given_mem_mb=self.given_vram_mb,
+            state="FAILED" if was_stopped else self.state,
+            out_of_memory=self.out_of_vram,
+            peak_mem_mb=None if self.reserves_vram else self.peak_vram_mb,
             needed_mem_mb=None,
+            peak_source=self.vram_source,
+            slowed=False,
         )

@@ -11,6 +11,7 @@ from predictor.encoders import EmbeddingWorker, load_encoder
 from predictor.encoders.hashed import HASHED
 from predictor.errors import PredictorError
 from predictor.estimate import Estimate
+from predictor.gpu.cards import Cards
 from predictor.job import Job
 from predictor.past.kinship import Profile, profile
 from predictor.past.neighbours import Neighbours
@@ -43,6 +44,7 @@ class Predictor:
         self._version: int | None = NO_MODEL
         self._lock = threading.Lock()  # guards all below
         self._cascade = Cascade(settings)
+        self._cards = Cards(settings)
         self._embeddings: Embeddings | None = None
         self._unembedded = Recent[str, dict[int, Run]](EMBEDDED_JOBS)
         """By text and user, runs that will be neighbours once the worker has answered."""
@@ -52,15 +54,33 @@ class Predictor:
         """Take in new jobs, a change of model, and embeddings. True if sizes may have changed."""
         return any([self._learn_news(), self._follow_model(), self._collect_vectors()])
 
-    def size(self, job: Job, now: float, tasks: int = 1) -> Estimate:
-        """`tasks` is the size of the job's array. Asking changes no later answer."""
+    def size(
+        self, job: Job, now: float, tasks: int = 1, oom_budget: float | None = None
+    ) -> Estimate:
+        """`tasks` is the size of the job's array. Asking changes no later answer.
+
+        `oom_budget` takes the place of the site's, for this job.
+        """
+        boldness = oom_budget / self._settings.oom_budget if oom_budget else 1
         asked, cascade = profile(job), self._cascade
         with self._lock:
             siblings = cascade.siblings(asked, _decision(job), tasks)
-            if estimate := cascade.by_history(asked, now, siblings):
+            if estimate := cascade.by_history(asked, now, siblings, boldness):
                 return estimate
             vector = self._embeddings.of(asked) if self._embeddings else None
-            return cascade.by_model(cascade.case(asked, now, vector), siblings)
+            return cascade.by_model(cascade.case(asked, now, vector), siblings, boldness)
+
+    def size_gpu(self, job: Job, now: float) -> Estimate:
+        """The same for the memory of each of its GPUs, of which it asks `req_vram_mb`."""
+        asked = profile(job)
+        with self._lock:
+            return self._cards.size(asked, now)
+
+    def note_gpu_too_small(self, job: Job, given_mb: float) -> None:
+        """As `note_killed`, for a job that has just run out of GPU memory."""
+        killed = profile(job)
+        with self._lock:
+            self._cards.note_killed(killed, given_mb)
 
     def note_cut(self, job: Job, size_mb: int, now: float, tasks: int = 1) -> None:
         """The job was given this size, and its siblings share its risk until it has ended."""
@@ -95,6 +115,7 @@ class Predictor:
             with self._lock:
                 self._cascade.exposure.close(_decision(ended.job), 1)
                 run = self._cascade.learn(ended)
+                self._cards.learn(ended)
                 self._shelve(ended, run)
             learned |= bool(run or ended.job.start)
         return learned
@@ -133,6 +154,7 @@ class Predictor:
         return True
 
     def _use(self, stored: Stored | None) -> None:
+        self._cards.regression = stored.gpu if stored else None
         old = self._embeddings
         encoder = stored.encoder if stored and self._settings.encoder != NO_ENCODER else None
         if encoder == HASHED and old and old.name == HASHED:

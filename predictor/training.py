@@ -14,6 +14,7 @@ from predictor import encoders
 from predictor.embeddings import Embeddings
 from predictor.encoders.hashed import HASHED
 from predictor.errors import PredictorError
+from predictor.gpu.cards import fit_regression
 from predictor.model.fitting import (
     HELD_OUT,
     LEAST_EXAMPLES,
@@ -78,6 +79,8 @@ def train(
             shutil.rmtree(draft / ADAPTER, ignore_errors=True)
         vectors = kept.to_save() if kept and kept.name != HASHED else {}
         model_files.write(draft, training, best.fitted.model, vectors)
+        if gpu := fit_regression([past.job for past in ended[-MOST_EXAMPLES:]]):
+            gpu.save(draft / model_files.GPU)
     return training
 
 

@@ -36,6 +36,8 @@ class Run:
     heap_mb: float
     text_key: str
     row: bytes
+    includes_cache: bool = False
+    """Then its peak may be far above its need."""
 
     @classmethod
     def of(cls, ended: Profile) -> Self | None:
@@ -58,6 +60,7 @@ class Run:
             ended.heap_mb,
             ended.text_key,
             row,
+            (job.peak_source or "").endswith("+cache"),
         )
 
 

@@ -37,6 +37,8 @@ class Track:
             if not self.recent or any(run.peak_mb > other.peak_mb for other in self.recent):
                 self.bounds = _with(run, self.bounds)[:RECENT_BOUNDS]
             return
+        if self.recent and self.recent[0].includes_cache and not run.includes_cache:
+            self._forget_inflated(run)
         self.recent = _with(run, self.recent)[:RECENT_RUNS]
         if self.count % ERA_RUNS == 0:
             self.summits = (run, *self.summits[:1])
@@ -44,6 +46,14 @@ class Track:
         elif run.peak_mb >= self.summits[0].peak_mb:
             self.summits = (run, *self.summits[1:])
         self.count += 1
+
+    def _forget_inflated(self, run: Run) -> None:
+        """A site that starts to measure better need not wait for its old peaks to age."""
+        self.recent, self.bounds, summits = (
+            tuple(old for old in runs if not old.includes_cache)
+            for runs in (self.recent, self.bounds, self.summits)
+        )
+        self.summits = summits or (max((run, *self.recent), key=attrgetter("peak_mb")),)
 
 
 _EMPTY = Track()

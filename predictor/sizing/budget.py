@@ -78,8 +78,13 @@ class Budget:
         """Whether one more of a family may be cut, with `siblings` cut and `finished` seen."""
         return min(siblings, MOST_SIBLINGS) < self._allowance() + CUTS_PER_RUN * finished
 
-    def choose(self, job: Job, forecast: Forecast, floor_mb: int, siblings: int) -> Choice | None:
-        """The cheapest size from `floor_mb` up, unless the request itself is cheaper."""
+    def choose(
+        self, job: Job, forecast: Forecast, floor_mb: int, siblings: int, boldness: float = 1
+    ) -> Choice | None:
+        """The cheapest size from `floor_mb` up, unless the request itself is cheaper.
+
+        `boldness` is this job's budget as a multiple of the site's.
+        """
         request_mb = job.req_mem_mb or 0
         most_mb = (1 - LEAST_CUT) * request_mb
         if floor_mb > most_mb:
@@ -88,8 +93,9 @@ class Budget:
         risks = _risks(forecast, sizes, request_mb)
         seconds = min(forecast.seconds, job.time_limit_s or math.inf)
         rerun = (RERUN_COST + min(seconds / LONG_S, 1)) * request_mb
-        costs = sizes + risks * (rerun + self._price(siblings) / seconds / (job.nodes or 1))
-        costs[risks > MOST_RISK_IN_BUDGETS * self._budget] = math.inf
+        price = self._price(siblings) / boldness
+        costs = sizes + risks * (rerun + price / seconds / (job.nodes or 1))
+        costs[risks > MOST_RISK_IN_BUDGETS * self._budget * boldness] = math.inf
         best = costs.argmin()
         return Choice(int(sizes[best]), float(risks[best])) if costs[best] < request_mb else None
 

@@ -34,7 +34,7 @@ class Cascade:
         self.neighbours = Neighbours()
         self.exposure = Exposure()
         self._settings = settings
-        self._guards = Guards(self.tracks)
+        self.guards = Guards(self.tracks)
         self._margin = Margin(settings.oom_budget)
         self._budget = Budget(settings.oom_budget)
         self._nodes = Recent[Hashable, tuple[int, int]](MOST_SCRIPTS)
@@ -42,11 +42,13 @@ class Cascade:
 
     def learn(self, ended: Profile, vector: Vectors | None = None) -> Run | None:
         self._learn_nodes(ended)
+        if ended.job.slowed:
+            self.guards.note_slowed(ended, ended.job.end or self._last_end)
         if not (run := Run.of(ended)):
             return None
         if before := steady(self.tracks[ended.keys.exact], self._settings.floor_mb):
             self._margin.observe(before, run.peak_mb)
-        self._guards.learn(ended, run)
+        self.guards.learn(ended, run)
         self._budget.learn(ended.job, run)
         self.tracks.add(ended.keys, run)
         if run.complete and vector is not None:
@@ -55,7 +57,7 @@ class Cascade:
         return run
 
     def note_killed(self, killed: Profile, limit_mb: float) -> None:
-        self._guards.note_killed(killed, limit_mb, self._last_end)
+        self.guards.note_killed(killed, limit_mb, self._last_end)
 
     def usual_nodes(self, asked: Profile) -> int | None:
         return self._nodes.get((asked.work, asked.job.cpus), (0, None))[1]
@@ -67,27 +69,31 @@ class Cascade:
         """The other jobs that would fail with this one."""
         return self.exposure.siblings(asked.keys.family, decision) + tasks - 1
 
-    def by_history(self, asked: Profile, now: float, siblings: int) -> Estimate | None:
+    def by_history(
+        self, asked: Profile, now: float, siblings: int, boldness: float = 1
+    ) -> Estimate | None:
         """The answer if no model is needed for one, or if there is no model."""
         if not 0 < (asked.job.req_mem_mb or 0) < math.inf:
             return NO_REQUEST
-        if self._settings.raise_failing and (raised := self._guards.raised(asked)):
+        if self._settings.raise_failing and (raised := self.guards.raised(asked)):
             return Estimate(math.ceil(raised.least_mb), None, "history", raised.why)
         track = self.tracks[asked.keys.exact]
         own = steady(track, self._settings.floor_mb)
         if own and asked.has_script and own.is_reliable(now):
             caution = siblings / MOST_SIBLINGS + track.recent[0].seconds / LONG_S
-            return self._from_steady(asked, own, self._margin.value(caution), "this script")
+            return self._from_steady(
+                asked, own, self._margin.value(caution, boldness), "this script"
+            )
         if self.model:
             return None
-        margin = max(DOUBTFUL_MARGIN, self._margin.value(1))
+        margin = max(DOUBTFUL_MARGIN, self._margin.value(1, boldness))
         if own and asked.has_script:
             return self._from_steady(asked, own, margin, "this script")
         if namesakes := own or self._steady_namesakes(asked):
             return self._from_steady(asked, namesakes, margin, "jobs of this name")
         return Estimate(None, None, "none", _why_unsteady(len(track.recent)))
 
-    def by_model(self, case: Case, siblings: int) -> Estimate:
+    def by_model(self, case: Case, siblings: int, boldness: float = 1) -> Estimate:
         """The answer where `by_history` has none."""
         assert self.model
         asked, forecast = case.evidence.asked, self.model.forecast(case)
@@ -96,12 +102,14 @@ class Cascade:
         if not self._budget.has_room(siblings, case.evidence.counts.family):
             why = f"{guess}, but too few like it have finished to cut so many at once"
             return Estimate(None, expected_mb, "model", why)
-        choice = self._budget.choose(asked.job, forecast, self._settings.floor_mb, siblings)
+        choice = self._budget.choose(
+            asked.job, forecast, self._settings.floor_mb, siblings, boldness
+        )
         if choice is None:
             why = f"{guess}, but a cut would not save enough to be worth its risk"
             return Estimate(None, expected_mb, "model", why)
         why = f"{guess}, and {_odds(choice.risk)} chance of more than {choice.size_mb:.0f} MB"
-        return self._guarded(asked, Estimate(choice.size_mb, expected_mb, "model", why))
+        return self.guarded(asked, Estimate(choice.size_mb, expected_mb, "model", why))
 
     def _learn_nodes(self, ended: Profile) -> None:
         job, key = ended.job, (ended.work, ended.job.cpus)
@@ -114,10 +122,10 @@ class Cascade:
         if runs.outlier_mb > runs.highest_mb:
             why += f", and another reached {runs.outlier_mb:.0f} MB"
         size_mb = max(math.ceil(runs.size_mb(margin)), self._settings.floor_mb)
-        return self._guarded(asked, Estimate(size_mb, runs.typical_mb, "history", why))
+        return self.guarded(asked, Estimate(size_mb, runs.typical_mb, "history", why))
 
-    def _guarded(self, asked: Profile, estimate: Estimate) -> Estimate:
-        size_mb, why = max(Limit(estimate.size_mb or 0, estimate.why), self._guards.limit(asked))
+    def guarded(self, asked: Profile, estimate: Estimate) -> Estimate:
+        size_mb, why = max(Limit(estimate.size_mb or 0, estimate.why), self.guards.limit(asked))
         cuts = size_mb + 1 <= (asked.job.req_mem_mb or 0)
         cut_mb = math.ceil(size_mb) if cuts else None
         return Estimate(cut_mb, estimate.expected_mb, estimate.source, why)

@@ -73,8 +73,8 @@ class Margin:
             if MARGIN < oldest <= WIDEST_MARGIN:
                 self._overshoots.remove(oldest)
 
-    def value(self, caution: float) -> float:
+    def value(self, caution: float, boldness: float = 1) -> float:
         """`caution` runs from 0, for a short job on its own, to 1."""
-        over_budget = len(self._overshoots) > self._allowed
-        calibrated = self._overshoots[-1 - self._allowed] if over_budget else 0
+        allowed = int(self._allowed * boldness)
+        calibrated = self._overshoots[-1 - allowed] if len(self._overshoots) > allowed else 0
         return max(calibrated, MARGIN + CAUTION_MARGIN * min(caution, 1))

@@ -27,6 +27,10 @@ FOLLOWING_CUT, FOLLOWING_TOLERANCE = 0.9, 0.07
 FOLLOWING_SHARE = 0.15
 # With `raise_failing`: the deaths at its own request that get a script more, and how much at most.
 DEATHS_TO_RAISE, MOST_RAISED = 2, 4
+# After this long, a family that a cut slowed down is given another try.
+SLOWED_FOR_S = 180 * 86_400
+# Smaller inputs are scripts and settings, which say nothing of memory.
+LEAST_INPUT_BYTES = 1 << 20
 # Scripts remembered as killed, and as following their limit.
 MOST_MARKED = 50_000
 
@@ -51,12 +55,16 @@ class Guards:
         self._tracks = tracks
         self._kills = Recent[int, _Kill](MOST_MARKED)
         self._followers = Recent[int, None](MOST_MARKED)
+        self._slowed_at = Recent[int, int](MOST_MARKED)
 
     def note_killed(self, killed: Profile, limit_mb: float, at: float) -> _Kill:
         kill = self._kills.get(killed.work) or _Kill(limit_mb, at)
         kill.limit_mb, kill.at, kill.good_runs = max(kill.limit_mb, limit_mb), max(kill.at, at), 0
         self._kills.put(killed.work, kill)
         return kill
+
+    def note_slowed(self, slowed: Profile, at: int) -> None:
+        self._slowed_at.put(slowed.keys.family, at)
 
     def learn(self, ended: Profile, run: Run) -> None:
         """Call it before the run joins its tracks."""
@@ -66,7 +74,8 @@ class Guards:
             kill.deaths += run.limit_mb >= (job.req_mem_mb or 0)
         elif run.complete:
             self._forgive(ended, run)
-            if run.limit_mb < (job.req_mem_mb or 0):
+            # Page cache fills any limit, and gives way.
+            if run.limit_mb < (job.req_mem_mb or 0) and not run.includes_cache:
                 self._look_for_following(ended, run)
 
     def limit(self, asked: Profile) -> Limit:
@@ -85,6 +94,9 @@ class Guards:
         keys = asked.keys
         if keys.exact in self._followers or keys.outline in self._followers:
             yield Limit(math.inf, "this script's use of memory follows whatever limit it is given")
+        slowed_at = self._slowed_at.get(keys.family)
+        if slowed_at and (asked.job.submit or 0) < slowed_at + SLOWED_FOR_S:
+            yield Limit(math.inf, "a cut slowed a job like it, which lived on its page cache")
         if kill := self._kills.get(asked.work):
             why = f"this script recently ran out of memory at {kill.limit_mb:.0f} MB"
             yield Limit(AFTER_KILL * kill.limit_mb, why)
@@ -126,7 +138,8 @@ def _follows_limit(cut: Run, earlier: tuple[Run, ...]) -> bool:
 
 def _larger_input(input_bytes: int, runs: tuple[Run, ...]) -> Iterator[Limit]:
     """Until it has been seen, memory is taken to grow in step with the input."""
-    sized = [(run.input_bytes, run.peak_mb) for run in runs if run.input_bytes]
+    known = [run for run in runs if run.input_bytes is not None]
+    sized = [(max(run.input_bytes or 0, LEAST_INPUT_BYTES), run.peak_mb) for run in known]
     if sized and (growth := input_bytes / max(sized)[0]) > LIKE_INPUT:
         why = f"its input is {growth:.1f} times the largest of its recent runs"
         yield Limit(MARGIN * growth * max(sized)[1], why)

@@ -32,6 +32,16 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "CREATE UNIQUE INDEX attempts ON jobs (job_id, ifnull(submit, -1))",
     ),
+    (
+        *(f"ALTER TABLE jobs ADD COLUMN {name} TEXT" for name in ("peak_source", "vram_source")),
+        *(f"ALTER TABLE jobs ADD COLUMN {name}_vram_mb REAL" for name in ("req", "given")),
+        *(
+            f"ALTER TABLE jobs ADD COLUMN {name} INTEGER"
+            for name in ("slowed", "out_of_vram", "reserves_vram")
+        ),
+        "UPDATE jobs SET peak_source = 'unknown' WHERE peak_mem_mb IS NOT NULL",
+        "UPDATE jobs SET vram_source = 'unknown' WHERE peak_vram_mb IS NOT NULL",
+    ),
 )
 
 

@@ -21,6 +21,7 @@ _FIELDS = [field.name for field in fields(Job) if field.name != "script"]
 COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
 JOINED = "jobs LEFT JOIN scripts ON scripts.id = script_id"
 _INSERT = f"INSERT OR IGNORE INTO jobs (script_id, {COLUMNS}) VALUES (?{', ?' * len(_FIELDS)})"
+_FLAGS = [field.name for field in fields(Job) if field.type is bool]
 _VALUES = attrgetter(*_FIELDS)
 _ARGUMENTS = _FIELDS.index("arguments")
 
@@ -82,7 +83,8 @@ class History:
 
 def job_of(columns: Sequence[Any], script: str | None) -> Job:
     values = dict(zip(_FIELDS, columns, strict=True))
-    values["out_of_memory"] = bool(values["out_of_memory"])
+    for flag in _FLAGS:
+        values[flag] = bool(values[flag])
     return Job(script=script, **values)
 
 

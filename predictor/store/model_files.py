@@ -12,6 +12,7 @@ import numpy as np
 
 from predictor.encoders.interface import Vectors
 from predictor.errors import PredictorError
+from predictor.gpu.regression import Regression
 from predictor.model.fitting import Model
 from predictor.model.forest import Forest
 from predictor.model.fusion import Fusion
@@ -22,6 +23,7 @@ FORMAT = 1
 MANIFEST = "model.json"
 FUSION = "fusion.npz"
 VECTORS = "vectors.npz"
+GPU = "gpu.npz"
 ADAPTER = "adapter"
 NO_ENCODER = "none"
 
@@ -57,6 +59,7 @@ class Stored(NamedTuple):
     """What `load_encoder` takes."""
     vectors: dict[str, Vectors]
     """Of the scripts that it learned from, if they are slow to make."""
+    gpu: Regression | None
 
 
 def write(folder: Path, training: Training, model: Model, vectors: Mapping[str, Vectors]) -> None:
@@ -88,11 +91,12 @@ def read(folder: Path) -> Stored:
         fusion = Fusion.load(folder / FUSION)
         with np.load(folder / VECTORS) as saved:
             vectors = dict(zip(saved["keys"].tolist(), saved["vectors"], strict=True))
+        gpu = Regression.load(folder / GPU) if (folder / GPU).exists() else None
     except (OSError, EOFError, ValueError, LookupError, TypeError, BadZipFile) as error:
         raise _damaged(folder) from error
     encoder = str(folder / ADAPTER) if training.adapted else training.encoder
     model = Model(fusion, trees.get("plain"), trees.get("embedded"), encoder != NO_ENCODER)
-    return Stored(model, encoder if model.uses_encoder else None, vectors)
+    return Stored(model, encoder if model.uses_encoder else None, vectors, gpu)
 
 
 def _manifest(folder: Path) -> Any:

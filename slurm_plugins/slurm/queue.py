@@ -105,15 +105,15 @@ def _wait_status(text: str) -> int:
 
 
 def set_token(job: QueuedJob, token: Token) -> None:
-    _update(job, token)
+    update(job, token)
 
 
 def set_memory(job: QueuedJob, memory_mb: int, token: Token, start_in_s: int | None = None) -> None:
     start = [] if start_in_s is None else [f"StartTime=now+{start_in_s}"]
-    _update(job, token, f"{MEMORY_OPTION[token.per]}={memory_mb}", *start)
+    update(job, token, f"{MEMORY_OPTION[token.per]}={memory_mb}", *start)
 
 
-def _update(job: QueuedJob, token: Token, *settings: str) -> None:
+def update(job: QueuedJob, token: Token, *settings: str) -> None:
     comment = f"AdminComment={token.written_over(job.admin_comment)}"
     commands.run("scontrol", "update", f"JobId={job.job_id}", *settings, comment)
 
@@ -122,5 +122,6 @@ def release(job: QueuedJob) -> None:
     commands.run("scontrol", "release", job.job_id)
 
 
-def requeue_and_hold(job: QueuedJob) -> None:
-    commands.run("scontrol", "requeuehold", job.job_id)
+def requeue_and_hold(job: QueuedJob, *, only_if_running: bool = False) -> None:
+    """Otherwise a job that has just been cancelled would come back to life."""
+    commands.run("scontrol", "requeuehold", *["Incomplete"] * only_if_running, job.job_id)

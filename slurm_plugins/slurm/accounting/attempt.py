@@ -29,6 +29,11 @@ class Attempt:
     alloc_cpus: int | None = None
     peak_per_cpu_mb: float | None = None
     """The least --mem-per-cpu that would have held it."""
+    fewest_cpus_a_node: float | None = None
+    raw_id: int | None = None
+    """The number by which nodes know it, which an array's task has besides its name."""
+    step_nodes: tuple[str, ...] = ()
+    """The host list of each step."""
     is_batch: bool = True
     submit_line: str = ""
     settled: bool = True
@@ -50,6 +55,8 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
     allocation = Allocation(nodes or 1, cpus, steps)
     limit_mb = _limit_mb(row, held, asked, nodes or 1, cpus or asked_cpus)
     peak_mb = allocation.peak_mb()
+    gpus = _gpus(held or asked)
+    peak_vram_mb = allocation.peak_vram_mb(gpus)
     state = _state(row.get("State", ""))
     start, end = _start_and_end(row, state, read_time)
     job = Job(
@@ -66,7 +73,7 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         arguments=line.arguments,
         cpus=asked_cpus,
         nodes=nodes,
-        gpus=_gpus(held or asked),
+        gpus=gpus,
         req_mem_mb=limit_mb,
         time_limit_s=_time_limit_s(row),
         state=state,
@@ -74,6 +81,9 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         or OOM_EXIT_CODE in (row.get("ExitCode"), row.get("DerivedExitCode"))
         or allocation.ran_out_of_memory(peak_mb, limit_mb),
         peak_mem_mb=peak_mb,
+        peak_source="sacct" if peak_mb else None,
+        peak_vram_mb=peak_vram_mb,
+        vram_source="gpumem" if peak_vram_mb else None,
     )
     return Attempt(
         job=job,
@@ -81,6 +91,9 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         mem_per_cpu=_is_per_cpu(row, line),
         alloc_cpus=cpus,
         peak_per_cpu_mb=allocation.peak_per_cpu_mb(peak_mb),
+        fewest_cpus_a_node=allocation.fewest_cpus_a_node(),
+        raw_id=int(raw_id) if (raw_id := row.get("JobIDRaw", "")).isdecimal() else None,
+        step_nodes=tuple(step.node_list for step in steps),
         is_batch=line.command == "sbatch" or allocation.batch is not None,
         submit_line=row.get("SubmitLine", ""),
         settled=_is_settled(job, line, allocation),

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 COLUMNS = (
     "JobID", "User", "Account", "Partition", "State", "ExitCode", "Submit", "Start", "End",
     "TimelimitRaw", "ReqCPUS", "ReqMem", "ReqTRES", "AllocTRES", "NodeList", "NTasks", "MaxRSS",
-    "TRESUsageInTot", "AdminComment", "JobName", "WorkDir", "SubmitLine",
+    "TRESUsageInTot", "TRESUsageInMax", "JobIDRaw", "AdminComment", "JobName", "WorkDir",
+    "SubmitLine",
 )  # fmt: skip
 # sacct refuses a time in the first days of 1970.
 EARLIEST_TIME = 1_000_000

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from slurm_plugins.slurm.accounting import cells
@@ -34,6 +34,9 @@ class Step:
     largest_task_mb: float | None
     all_tasks_mb: float | None
     """The sum of each task's own peak, over all its nodes."""
+    all_gpus_mb: float | None = None
+    """The same for GPU memory. Each task's figure is a sum over its GPUs."""
+    largest_gpu_task_mb: float | None = None
 
     @property
     def is_running(self) -> bool:
@@ -64,7 +67,15 @@ def step_from(row: Row, name: str, read_time: ReadTime) -> Step:
         largest_task_mb=cells.used_mb(row.get("MaxRSS", ""))
         or cells.tres_used_mb(row.get("TRESUsageInMax", "")),
         all_tasks_mb=cells.tres_used_mb(row.get("TRESUsageInTot", "")),
+        all_gpus_mb=_gpumem_mb(row.get("TRESUsageInTot", "")),
+        largest_gpu_task_mb=_gpumem_mb(row.get("TRESUsageInMax", "")),
     )
+
+
+def _gpumem_mb(usage: str) -> float | None:
+    """Slurm has it from 23.02, and records 0 on MIG."""
+    _, is_there, rest = usage.partition("gres/gpumem=")
+    return cells.used_mb(rest.partition(",")[0]) if is_there else None
 
 
 @dataclass(slots=True)
@@ -87,7 +98,8 @@ class Allocation:
         for step in self._measured():
             by_node[step.node_list if step.nodes == 1 < self.nodes else ""].append(step)
         everywhere = by_node.pop("", [])
-        return max(self._most_at_once(everywhere + own) for own in [[], *by_node.values()]) or None
+        nodes = [[], *by_node.values()]
+        return max(self._most_at_once(everywhere + own, self._node_mb) for own in nodes) or None
 
     def peak_per_cpu_mb(self, peak_mb: float | None) -> float | None:
         """The least --mem-per-cpu that holds the fullest node, and each step on its own CPUs."""
@@ -100,6 +112,24 @@ class Allocation:
                 spread_mb = (step.largest_task_mb or 0) * step.tasks
                 needs.append((self._node_mb(step) if step.nodes == 1 else spread_mb) / step.cpus)
         return max(needs)
+
+    def peak_vram_mb(self, gpus: int | None) -> float | None:
+        """The most that one GPU can have held. A task with several may have filled just one."""
+        if not gpus:
+            return None
+
+        def on_one_gpu(step: Step) -> float:
+            sharers = math.ceil(step.tasks / gpus)
+            largest_mb = step.largest_gpu_task_mb or math.inf
+            return min(step.all_gpus_mb or 0, largest_mb * sharers)
+
+        used = [step for step in self.steps if step.all_gpus_mb]
+        return self._most_at_once(used, on_one_gpu) or None
+
+    def fewest_cpus_a_node(self) -> float | None:
+        """Of any step. Under a per-CPU request, that step has the least room."""
+        steps = [step for step in self.steps if step.name != "extern"]
+        return min((step.cpus / step.nodes for step in steps if step.cpus), default=None)
 
     def ran_out_of_memory(self, peak_mb: float | None, limit_mb: float | None) -> bool:
         node_was_full = _is_at(peak_mb, limit_mb)
@@ -120,13 +150,13 @@ class Allocation:
             if (step.largest_task_mb or 0) > (IDLE_EXTERN_MB if step.name == "extern" else 0)
         ]
 
-    def _most_at_once(self, steps: Sequence[Step]) -> float:
+    def _most_at_once(self, steps: Sequence[Step], size_of: Callable[[Step], float]) -> float:
         if len(steps) == 1:
-            return self._node_mb(steps[0])
+            return size_of(steps[0])
         held = 0.0
         changes = []
         for step in steps:
-            size = self._node_mb(step)
+            size = size_of(step)
             if not step.name[:1].isdigit() or not step.start or not step.end:
                 held += size
             elif step.start < step.end:

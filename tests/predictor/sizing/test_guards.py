@@ -101,3 +101,24 @@ def test_a_raise_lasts_while_it_is_needed_and_does_not_feed_on_itself(open_site)
     assert site.size(asked) == 2000
     site.run(asked, *[600] * RECENT_RUNS, given_mem_mb=2000)
     assert site.size(asked) is None
+
+
+def test_a_family_that_a_cut_slowed_down_is_not_cut_again(site, open_site):
+    site.run(job(), 100, 100, 100)
+    assert site.size(job())
+    site.run(job(), 100, given_mem_mb=256, slowed=True)
+    assert site.size(job()) is None
+    assert "slowed" in open_site().estimate(job()).why
+
+
+def test_peaks_that_held_page_cache_are_forgotten_once_there_are_better_ones(site):
+    site.run(job(), *[REQUEST_MB] * 5, peak_source="sacct+cache")
+    assert site.size(job()) is None
+    site.run(job(), 100, 100, 100, peak_source="sampled")
+    assert site.size(job()) == 256
+
+
+def test_an_input_where_there_was_none_counts_as_growth(site):
+    site.run(job(input_bytes=0), 500, 500, 500)
+    assert site.size(job(input_bytes=5000)) < 700
+    assert site.size(job(input_bytes=10**9)) is None

@@ -115,3 +115,13 @@ def test_a_full_disk_is_reported_and_loses_nothing_stored(site):
 def test_a_number_too_large_to_store_is_refused(site):
     with pytest.raises(PredictorError, match="too large"):
         site.history.add([Job(job_id="1", cpus=2**70)])
+
+
+def test_format_1_opens_with_its_peaks_of_unknown_source(tmp_path):
+    for statement in (*database.MIGRATIONS[0], "PRAGMA user_version = 1"):
+        sql(tmp_path, statement)
+    sql(tmp_path, "INSERT INTO jobs (job_id, arguments, peak_mem_mb) VALUES ('7', '', 12)")
+    with History(tmp_path) as history:
+        (stored,) = history.jobs()
+    assert (stored.job_id, stored.peak_mem_mb, stored.peak_source) == ("7", 12, "unknown")
+    assert (stored.vram_source, stored.slowed) == (None, False)
