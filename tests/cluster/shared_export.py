@@ -10,8 +10,9 @@ from slurm_plugins.sandbox.namespaces import Namespaces
 from tests.cluster.harness import until
 
 WHERE = "/run/sandbox/opt/bin/where"
+# By its magic number: stat calls FUSE `fuseblk` or `fuse`, depending on its release.
 WHERE_SCRIPT = """#!/bin/sh
-for path; do [ "$(stat -fc %T "$path")" = fuseblk ] && echo shared || echo local; done
+for path; do [ "$(stat -fc %t "$path")" = 65735546 ] && echo shared || echo local; done
 """
 
 
