@@ -119,9 +119,16 @@ _LIKELY = re.compile(
 )
 _REFERENCE = re.compile(r"\$[{(]|\$[A-Z_0-9]++(?![a-z])|\$[a-z_]+$|`|\{\w+\}?$|os\.(?:get)?env")
 
+_CUES = [*(cue for cues, _ in (*_SHAPES, *_OPTIONS) for cue in cues), *_NAME_CUES]
+# On a few words, one search for all the cues is several times quicker than a search for each.
+_ANY_CUE = re.compile("|".join(map(re.escape, _CUES)))
+FEW_WORDS_CHARS = 300
+
 
 def scrub(text: str) -> str:
     """`text` with each secret replaced by REDACTED. Scrubbing it again changes nothing."""
+    if len(text) <= FEW_WORDS_CHARS and not _ANY_CUE.search(_lowered(text)):
+        return text
     for _ in range(MAX_PASSES):
         scrubbed = _redact(text, sorted(_secrets(text)))
         if scrubbed == text:
@@ -130,8 +137,12 @@ def scrub(text: str) -> str:
     return REDACTED
 
 
+def _lowered(text: str) -> str:
+    return text.encode("ascii", "replace").lower().decode()  # str.lower() may shift offsets
+
+
 def _secrets(text: str) -> Iterator[Span]:
-    lowered = text.encode("ascii", "replace").lower().decode()  # str.lower() may shift offsets
+    lowered = _lowered(text)
     for finder in (_shaped, _in_options, _named):
         for match in finder(text, lowered):
             start, end = _bare(text, match)

@@ -55,27 +55,40 @@ def profile(job: Job, script: Reading | None = None) -> Profile:
     """`script` saves reading the job's script, and stands in for it if the job has none."""
     if script is None and job.script:
         script = read(job.script)
-    arguments = read(job.arguments)
-    name = valid_unicode((job.name or "")[:NAME_CHARS])
-    family = _family(name)
+    name = (job.name or "")[:NAME_CHARS]
     shape = (job.cpus or 1, job.nodes or 1, job.gpus or 0)
+    arguments = read(job.arguments)
+    return Profile(job, *_traits(job.user, name, shape, job.req_mem_mb, script, arguments))
+
+
+@lru_cache(4096)  # an array's tasks, and reruns, have the same
+def _traits(
+    user: str | None,
+    name: str,
+    shape: tuple[int, int, int],
+    request_mb: float | None,
+    script: Reading | None,
+    arguments: Reading,
+) -> tuple[Keys, int, str, bool, float, tuple[float, ...]]:
+    """The fields of a `Profile` after its job."""
+    name = valid_unicode(name)
+    family = _family(name)
     text_key = f"{script.digest if script else name}/{arguments.digest}"
-    outline = script.outline if script else (family, shape, job.req_mem_mb)
+    outline = script.outline if script else (family, shape, request_mb)
     keys = Keys(
-        exact=_key("exact", job.user, text_key, shape),
-        named=_key("named", job.user, name),
-        outline=_key("outline", job.user, outline, arguments.outline),
-        family=_key("family", job.user, family),
+        exact=_key("exact", user, text_key, shape),
+        named=_key("named", user, name),
+        outline=_key("outline", user, outline, arguments.outline),
+        family=_key("family", user, family),
         tool=_key("tool", family.rpartition(":")[2].lower()),
-        request=_key("request", job.user, shape, job.req_mem_mb),
-        user=_key("user", job.user),
+        request=_key("request", user, shape, request_mb),
+        user=_key("user", user),
     )
-    work = _key("work", job.user, text_key)
+    work = _key("work", user, text_key)
     if script is None:
-        return Profile(job, keys, work, text_key, False, arguments.heap_mb, arguments.knobs)
-    knobs = tuple(map(add, script.knobs, arguments.knobs)) if job.arguments else script.knobs
-    heap_mb = max(script.heap_mb, arguments.heap_mb)
-    return Profile(job, keys, work, text_key, True, heap_mb, knobs)
+        return keys, work, text_key, False, arguments.heap_mb, arguments.knobs
+    knobs = tuple(map(add, script.knobs, arguments.knobs)) if any(arguments.knobs) else script.knobs
+    return keys, work, text_key, True, max(script.heap_mb, arguments.heap_mb), knobs
 
 
 def text_to_embed(job: Job) -> str:

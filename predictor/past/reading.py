@@ -7,7 +7,6 @@ import hashlib
 import math
 import re
 import zlib
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,6 +18,8 @@ READ_CHARS = 4096
 KNOBS = 16
 # Readings of a burst's scripts are kept. At 64 KiB a script, this holds 32 MB at worst.
 CACHED_TEXTS = 512
+# Flags and programs recur in every script. No word is longer than READ_CHARS.
+CACHED_WORDS = 4096
 
 _DIRECTIVE = re.compile(r"^#SBATCH[^\n]*+\n?", re.MULTILINE)
 # Options that people edit between runs of the same work.
@@ -28,7 +29,6 @@ _INCIDENTAL = re.compile(
 )
 _COMMENT = re.compile(r"^[ \t]*+#[^\n]*+", re.MULTILINE)
 _WORD = re.compile(r"[\w./~+-]++")
-_NUMBER = re.compile(r"\d{1,12}+(?:\.\d++)?")
 _QUANTITY = re.compile(r"(\d{1,12}+(?:\.\d++)?)(?:[kmgtKMGT][bB]?)?")
 _DIGITS = re.compile(r"\d++")
 _FILE_OR_SAMPLE = re.compile(r"[\d./]")
@@ -65,37 +65,39 @@ def without_secrets(text: str) -> str:
 def read(text: str) -> Reading:
     text = without_secrets(text)
     words = _words(text)
-    knobs = [0.0] * KNOBS
-    for name, word in _named(words):
-        if quantity := _QUANTITY.fullmatch(word):
-            knobs[zlib.crc32(name.encode()) % KNOBS] += math.log2(1 + float(quantity[1]))
-    heaps_mb = (int(size) * _MB_PER_UNIT[unit.lower()] for size, unit in _HEAP.findall(text))
+    heaps_mb = [int(size) * _MB_PER_UNIT[unit.lower()] for size, unit in _HEAP.findall(text)]
+    essence = _DIRECTIVE.sub(_essential, text) if "#" in text else text
     return Reading(
-        digest=_digest(_DIRECTIVE.sub(_essential, text).strip()),
-        outline=_digest(" ".join(filter(None, dict.fromkeys(map(_masked, dict.fromkeys(words)))))),
-        heap_mb=max(heaps_mb, default=0.0),
-        knobs=tuple(knobs),
+        digest=_digest(essence.strip()),
+        outline=_digest(" ".join(filter(None, dict.fromkeys(map(_masked, words))))),
+        heap_mb=max(heaps_mb) if heaps_mb else 0.0,
+        knobs=_knobs(words),
     )
 
 
 def _words(text: str) -> list[str]:
-    commands = _COMMENT.sub("", text)
+    commands = _COMMENT.sub("", text) if "#" in text else text
     if len(commands) > READ_CHARS:
         commands = f"{commands[: READ_CHARS // 2]} {commands[-READ_CHARS // 2 :]}"
     return _WORD.findall(commands)
 
 
-def _named(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Each word that starts with a digit, named by what precedes it and how far back."""
+def _knobs(words: list[str]) -> tuple[float, ...]:
+    """Each word that starts with a digit is named by what precedes it, and how far back."""
+    knobs = [0.0] * KNOBS
     name, distance = "", 0
     for word in words:
-        if word[0].isdigit():
-            distance += 1
-            yield f"{_masked(name)} {distance}", word
-        else:
+        if not word[0].isdigit():
             name, distance = word, 0
+            continue
+        distance += 1
+        if quantity := _QUANTITY.fullmatch(word):
+            bucket = zlib.crc32(f"{_masked(name)} {distance}".encode()) % KNOBS
+            knobs[bucket] += math.log2(1 + float(quantity[1]))
+    return tuple(knobs)
 
 
+@lru_cache(CACHED_WORDS)
 def _masked(word: str) -> str:
     """Nothing of a number, a file or a sample; of a flag or a program, all but its digits."""
     if word.isalpha():

@@ -1,6 +1,5 @@
 """The recent record of every group of like jobs, in bounded memory."""
 
-from dataclasses import dataclass
 from operator import attrgetter
 
 from predictor.past.kinship import Keys
@@ -18,42 +17,55 @@ MAX_TRACKS = 500_000
 DEBUT_COUNTS = (0, 3)
 
 _SITE_DEBUTS = -1
-_END = attrgetter("end")
+_END, _PEAK = attrgetter("end"), attrgetter("peak_mb")
 
 
-@dataclass(slots=True)
 class Track:
-    count: int = 0
-    """Complete runs, ever."""
-    recent: tuple[Run, ...] = ()
-    """Complete runs, newest first."""
-    bounds: tuple[Run, ...] = ()
-    """Runs that were cut short after they had used enough to matter, newest first."""
-    summits: tuple[Run, ...] = ()
-    """The highest complete run of this era, then of the one before."""
+    __slots__ = ("_recent", "bounds", "count", "summits")
+
+    def __init__(self) -> None:
+        self.count = 0
+        """Complete runs, ever."""
+        self.bounds: tuple[Run, ...] = ()
+        """Runs that were cut short after they had used enough to matter, newest first."""
+        self.summits: tuple[Run, ...] = ()
+        """The highest complete run of this era, then of the one before."""
+        self._recent: list[Run] = []  # changed in place: start-up adds to tracks a million times
+
+    @property
+    def recent(self) -> tuple[Run, ...]:
+        """Complete runs, newest first."""
+        return tuple(self._recent)
 
     def add(self, run: Run) -> None:
+        recent = self._recent
         if not run.complete:
-            if not self.recent or any(run.peak_mb > other.peak_mb for other in self.recent):
-                self.bounds = _with(run, self.bounds)[:RECENT_BOUNDS]
+            if not recent or run.peak_mb > min(map(_PEAK, recent)):
+                bounds = sorted((run, *self.bounds), key=_END, reverse=True)
+                self.bounds = tuple(bounds[:RECENT_BOUNDS])
             return
-        if self.recent and self.recent[0].includes_cache and not run.includes_cache:
+        if recent and recent[0].includes_cache and not run.includes_cache:
             self._forget_inflated(run)
-        self.recent = _with(run, self.recent)[:RECENT_RUNS]
+        is_newest = not recent or run.end >= recent[0].end
+        recent.insert(0, run)
+        if not is_newest:  # an import of old jobs
+            recent.sort(key=_END, reverse=True)
+        del recent[RECENT_RUNS:]
         if self.count % ERA_RUNS == 0:
             self.summits = (run, *self.summits[:1])
-            self.bounds = tuple(bound for bound in self.bounds if bound.end >= self.recent[-1].end)
+            if self.bounds:
+                self.bounds = tuple(bound for bound in self.bounds if bound.end >= recent[-1].end)
         elif run.peak_mb >= self.summits[0].peak_mb:
             self.summits = (run, *self.summits[1:])
         self.count += 1
 
     def _forget_inflated(self, run: Run) -> None:
         """A site that starts to measure better need not wait for its old peaks to age."""
-        self.recent, self.bounds, summits = (
+        self._recent[:], self.bounds, summits = (
             tuple(old for old in runs if not old.includes_cache)
             for runs in (self.recent, self.bounds, self.summits)
         )
-        self.summits = summits or (max((run, *self.recent), key=attrgetter("peak_mb")),)
+        self.summits = summits or (max((run, *self.recent), key=_PEAK),)
 
 
 _EMPTY = Track()
@@ -74,17 +86,14 @@ class Tracks:
 
     def add(self, keys: Keys, run: Run) -> None:
         is_debut = run.complete and self[keys.family].count in DEBUT_COUNTS
+        tracks = self._tracks
         for key in (*keys, _user_debuts(keys), _SITE_DEBUTS) if is_debut else keys:
-            track = self._tracks.get(key) or Track()
+            if track := tracks.get(key):
+                tracks.move_to_end(key)
+            else:
+                tracks.put(key, track := Track())
             track.add(run)
-            self._tracks.put(key, track)
 
 
 def _user_debuts(keys: Keys) -> int:
     return _SITE_DEBUTS - 1 - keys.user  # no level's key is negative
-
-
-def _with(run: Run, newest_first: tuple[Run, ...]) -> tuple[Run, ...]:
-    if newest_first and run.end < newest_first[0].end:  # an import of old jobs
-        return tuple(sorted((run, *newest_first), key=_END, reverse=True))
-    return (run, *newest_first)
