@@ -13,7 +13,7 @@ from slurm_plugins.cli.progress import progress_bar
 from slurm_plugins.cli.reading import Columns, File, print_remarks
 
 if TYPE_CHECKING:
-    from slurm_plugins.slurm.accounting import Attempt
+    from slurm_plugins.slurm.accounting import Attempt, Remarks
 
 NEEDED_COLUMNS = ("MaxRSS",)
 
@@ -40,7 +40,7 @@ def command(ctx: typer.Context, path: File, columns: Columns = None, as_json: Js
     if as_json:
         print(json.dumps(asdict(counts) | {"reading": asdict(file.remarks)}))
     else:
-        print(_summary(counts, file.remarks.skipped))
+        print(_summary(counts, file.remarks))
 
 
 def _finished(attempts: "Iterable[Attempt]", counts: Counts) -> Iterator[Job]:
@@ -58,13 +58,15 @@ def _finished(attempts: "Iterable[Attempt]", counts: Counts) -> Iterator[Job]:
             counts.not_ended += 1
 
 
-def _summary(counts: Counts, skipped_rows: int) -> str:
+def _summary(counts: Counts, remarks: "Remarks") -> str:
     details = {
         "Already stored": counts.already_stored,
         "Stored with no peak (never ran, too short, or JobAcctGatherType off)": counts.without_peak,
         "Left out, not ended": counts.not_ended,
-        "Left out, step rows missing (as under sacct -X)": counts.steps_missing,
-        "Rows skipped": skipped_rows,
+        "Left out, step rows missing (as under sacct -X or -B)": counts.steps_missing,
+        "Rows skipped": remarks.skipped,
     }
-    lines = (f"{what}: {number:,}" for what, number in details.items() if number)
+    lines = [f"{what}: {number:,}" for what, number in details.items() if number]
+    if remarks.assumed_zone:
+        lines.append(f"Times with no zone were read in this machine's: {remarks.assumed_zone}")
     return "\n".join([f"Added {counts.added:,} of {counts.found:,} jobs.", *lines])

@@ -15,6 +15,9 @@ from slurm_plugins.cli.progress import progress_bar
 from slurm_plugins.cli.reading import Columns, File, print_remarks
 from slurm_plugins.errors import SfitError
 
+# A replay holds all its jobs in memory.
+MOST_JOBS = 1_000_000
+
 
 class At(StrEnum):
     SUBMIT = "submit"
@@ -44,7 +47,7 @@ def command(
     settings = ctx.obj.config.sizing
     moment: Literal["start", "submit"] = "start" if at is At.START else "submit"
     _check_outputs(Path(path), [out for out in (decisions, html) if out])
-    file = SavedFile(path, columns)
+    file = SavedFile(path, columns, MOST_JOBS)
     with progress_bar("Reading") as progress:
         workload = reporting.Workload.read(file, progress)
     print_remarks(file)

@@ -18,8 +18,13 @@ UNKNOWN = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "part
 # A site has few distinct requests, and a step shows its peak twice.
 _remembered = lru_cache(maxsize=4096)
 
-_QUANTITY = re.compile(rf"(\d{{1,{MOST_DIGITS}}}(?:[.,]\d+)?) ?([KMGTP]?)", re.IGNORECASE)
-_EXPONENT = re.compile(r"\d[.,]\d+E\+[01]\d", re.IGNORECASE)
+_QUANTITY = re.compile(
+    rf"(\d{{1,{MOST_DIGITS}}}(?:[.,]\d+)?) ?(?:([KMGTP])(?:i?B)?)?", re.IGNORECASE
+)
+_EXPONENT = re.compile(r"\d([.,]\d+)?E\+[01]\d", re.IGNORECASE)
+# Under --units=T, 0.01T is anything from 5 to 15 GB.
+_COARSE = re.compile(r"0[.,]0\d[TP]", re.IGNORECASE)
+_ROUNDED_TO_NOTHING = re.compile(r"0[.,]00[KMG]", re.IGNORECASE)
 _POWER_OF_1024 = {"K": 1, "M": 2, "G": 3, "T": 4, "P": 5}
 _DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d\d)(?:\.\d+)?")
 
@@ -37,6 +42,8 @@ def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
     # sacct prints at most two decimals, so "1,024M" and "1.024M" have been through other hands.
     if not match or match[1][-4:-3] in (",", "."):
         raise ValueError(f"{text!r} is not {kind}")
+    if _COARSE.fullmatch(text):
+        raise ValueError(f"{text.upper()!r} is rounded too far; save the jobs without --units")
     unit: int = 1024 ** _POWER_OF_1024[match[2].upper()] if match[2] else bare_unit
     return float(match[1].replace(",", ".")) * unit
 
@@ -44,6 +51,8 @@ def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
 @_remembered
 def used_mb(text: str) -> float | None:
     """Measured memory, bytes if bare. Zero means that no sample was taken."""
+    if _ROUNDED_TO_NOTHING.fullmatch(text):  # a sample, and no more than this
+        return (used_mb(f"0.01{text[-1]}") or 0) / 2
     return (_quantity(text, 1, "a size") or 0) / BYTES_PER_MB or None
 
 
@@ -59,6 +68,8 @@ def limit_mb(text: str) -> float | None:
 @_remembered
 def count(text: str) -> int | None:
     """A positive count. Large ones read "2K", and a pending job's nodes "2-4"."""
+    if text.startswith(("0.", "0,")):  # --units=K makes 0.01K of 6 requested nodes, and of 15
+        return None
     return round(_quantity(text.partition("-")[0] or text, 1, "a count") or 0) or None
 
 

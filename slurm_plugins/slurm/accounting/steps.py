@@ -15,6 +15,8 @@ LONGEST_UNSAMPLED_S = 60
 # `sacct --units` rounds, so a peak this near to the limit is at it.
 AT_THE_LIMIT = 0.98
 OOM_EXIT_CODE = "0:125"
+# Signal 9. A spreadsheet takes 0:9 for a time of day, and saves it as 0:09.
+KILLED = (":9", ":09")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -137,7 +139,7 @@ class Allocation:
             if step.state.startswith("OUT_OF_ME") or step.exit_code == OOM_EXIT_CODE:
                 return True
             # OverMemoryKill leaves no trace but a SIGKILL from root.
-            if step.state == "CANCELLED BY 0" and step.exit_code.endswith(":9"):
+            if step.state == "CANCELLED BY 0" and step.exit_code.endswith(KILLED):
                 step_was_full = _is_at(self._node_mb(step) * step.nodes, step.limit_mb)
                 if node_was_full or step_was_full:
                     return True

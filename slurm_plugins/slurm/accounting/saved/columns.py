@@ -8,10 +8,10 @@ from slurm_plugins.slurm.accounting.live import COLUMNS
 
 DUMP_COMMAND = f"SLURM_TIME_FORMAT=%s sacct -aDP -S now-30days -o {','.join(COLUMNS)} > jobs.txt"
 
-JOB_ID = re.compile(r"\d+(_\d+|_\[[^|]*|\+\d+)?(\.[\w+]+)?")
+JOB_ID = re.compile(r"\d+(_\d+|_\[[^|]*|\+\d+)?(\.(\d+|[A-Za-z]+)(\+\d+)?)?")
 _WORD = r"[^\s|]*"
 _NUMBER = r"(\d[\d.,-]*[KMGTP]?[nc?]?)?"
-_TIME = r"(Unknown|None|[\w ,]*\d[\w :./,+-]*)?"
+_TIME = r"Unknown|None|[\w ,@]*\d[\w :./,+-]*"
 _DURATION = r"([\d:.-]*|UNLIMITED|Partition_Limit|INVALID)"
 _TRES = r"([\w/:.-]+=[^\s,=|]+(,[\w/:.-]+=[^\s,=|]+)*)?"
 _TEXT = r".*"
@@ -20,10 +20,11 @@ _SHAPES = {
     _WORD: "User UID Account Partition Cluster",
     _NUMBER: "ReqCPUS AllocCPUS NCPUS NNodes AllocNodes ReqNodes NTasks ReqMem MaxRSS ElapsedRaw",
     _TIME: "Submit Start End",
-    _DURATION: "Elapsed Timelimit TimelimitRaw",
+    _DURATION: "Elapsed Suspended Timelimit TimelimitRaw",
     _TRES: "ReqTRES AllocTRES TRESUsageInMax TRESUsageInTot",
-    _TEXT: "JobName AdminComment",
-    rf"(({'|'.join(STATES)})( by \d+)?)?": "State",
+    _TEXT: "JobName",
+    r"(?!.*sfit1:).*|.*sfit1:[\w=,]+": "AdminComment",  # our token comes last
+    rf"({'|'.join(STATES)})( by \d+)?": "State",
     r"(\d+:\d+)?": "ExitCode DerivedExitCode",
     r"(None assigned|[\w.,\[\]-]*)": "NodeList",
     r"(/.*)?": "WorkDir",

@@ -12,13 +12,12 @@ from functools import cache
 from slurm_plugins.slurm.accounting.cells import Row
 from slurm_plugins.slurm.accounting.saved.columns import FREE_TEXT, JOB_ID, SHAPES, column_names
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
-from slurm_plugins.slurm.accounting.saved.text import Unreadable
-
-Line = tuple[int, str]
+from slurm_plugins.slurm.accounting.saved.text import LONGEST_LINE_CHARS, Line, Unreadable
 
 # A row that goes on for longer than this is taken for damage.
 MOST_LINES_A_ROW = 1000
 MOST_EXTRA_CELLS = 200
+SPREADSHEET_DELIMITERS = (",", ";", "\t")
 _RESOURCE = re.compile(r"(cpu|mem|vmem|node|energy|pages|\w+/[\w:.-]+)=")
 
 
@@ -35,49 +34,78 @@ class Delimited:
         self.names = names
         self._delimiter = delimiter
         self._id_at = names.index("JobID")
+        self._id_may_shift = any(map(self._may_hold_delimiter, names[: self._id_at]))
         self._read = [(name, at) for at, name in enumerate(names) if name in SHAPES]
+        self._named = max(at for at, name in enumerate(names, 1) if name)
+        # A spreadsheet pads all rows to the widest, so that a split name no longer adds a cell.
+        self._is_padded = self._named < len(names) and delimiter in SPREADSHEET_DELIMITERS
+        self._has_joined = False
+
+    def is_row(self, text: str) -> bool:
+        cells = split(text, self._delimiter)
+        return len(cells) >= len(self.names) and self._has_id(cells)
 
     def rows(self, lines: Iterable[Line], remarks: Remarks) -> Iterator[Located]:
         """Gathers each line that starts a row, with the lines up to the next such."""
         gathered: list[Line] = []
-        first_cells: list[str] = []
+        first: list[str] = []
+        room = 0
         for line in lines:
             cells = split(line[1], self._delimiter)
-            if 0 < len(gathered) < MOST_LINES_A_ROW and not self._starts_row(cells, first_cells):
+            if room > 0 and not self._starts_row(cells, first) and not line[1].startswith("sacct:"):
                 gathered.append(line)
+                room = room - len(line[1]) if len(gathered) < MOST_LINES_A_ROW else 0
                 continue
-            yield from self._rows_in(gathered, first_cells, remarks)
-            gathered, first_cells = [line], cells
-        yield from self._rows_in(gathered, first_cells, remarks)
+            if len(gathered) == 1 and self._is_plain(first):
+                yield gathered[0][0], self._row(first)
+            else:
+                yield from self._untangled(gathered, self._is_step_of(cells, first), remarks)
+            gathered, first, room = [line], cells, LONGEST_LINE_CHARS
+        yield from self._untangled(gathered, False, remarks)
 
     def _starts_row(self, cells: list[str], above: list[str]) -> bool:
         if len(cells) >= len(self.names) <= len(above):
             return True
-        return len(cells) > max(self._id_at, 1) and self._has_id(cells)
+        return len(cells) > 1 and self._has_id(cells)
+
+    def _id(self, cells: list[str]) -> str:
+        return cells[self._id_at].strip() if len(cells) > self._id_at else ""
 
     def _has_id(self, cells: list[str]) -> bool:
-        return JOB_ID.fullmatch(cells[self._id_at].strip()) is not None
+        return JOB_ID.fullmatch(self._id(cells)) is not None
 
-    def _rows_in(self, lines: list[Line], cells: list[str], remarks: Remarks) -> Iterable[Located]:
-        if len(lines) == 1 and len(cells) == len(self.names) and self._has_id(cells):
-            return [(lines[0][0], self._row(cells))]
-        return self._untangled(lines, remarks)
+    def _is_step_of(self, cells: list[str], job: list[str]) -> bool:
+        return self._id(cells).startswith(f"{self._id(job)}.")
+
+    def _is_plain(self, cells: list[str]) -> bool:
+        """Whether there is a cell for each column, and no reason to doubt them."""
+        if len(cells) != len(self.names) or not self._has_id(cells):
+            return False
+        return not self._is_padded or (
+            not any(cells[self._named :])
+            and all(SHAPES[name].fullmatch(cells[at].strip()) for name, at in self._read)
+        )
 
     def _row(self, cells: Sequence[str]) -> Row:
         return {name: cells[at].strip() for name, at in self._read}
 
-    def _untangled(self, lines: list[Line], remarks: Remarks) -> Iterator[Located]:
+    def _untangled(self, lines: list[Line], is_closed: bool, remarks: Remarks) -> Iterator[Located]:
+        """`is_closed` says that the first line's own step comes right after these lines."""
         while lines and self._is_filler(*lines[-1]):
-            lines = lines[:-1]
-        while lines:
-            number, text = lines[0]
+            if is_closed and lines[-1][1].startswith("#"):  # the last line of a --wrap
+                break
+            lines.pop()
+        texts, at = [text for _, text in lines], 0
+        while at < len(lines):
+            number, text = lines[at]
             taken = 1
             if not self._is_filler(number, text):
-                taken, row = self._first_row([text for _, text in lines])
-                if taken > 1:
-                    remarks.note("some rows go on over several lines, which were joined")
+                taken, row = self._first_row(texts[at:], is_closed)
+                if taken > 1 and not self._has_joined:
+                    self._has_joined = True
+                    remarks.note(f"rows that go on over several lines, as at {number}, were joined")
                 yield number, row
-            lines = lines[taken:]
+            at += taken
 
     def _is_filler(self, number: int, text: str) -> bool:
         """An empty row, a comment, or the header again where two files were joined."""
@@ -86,50 +114,74 @@ class Delimited:
             return True
         names = column_names(cells) if "jobid" in text.lower() else []
         if "JobID" in names and len(names) > 1 and names != self.names:
-            raise Unreadable("the columns change here; give each part as a file of its own", number)
+            raise Unreadable.at_new_columns(number)
         return names == self.names
 
-    def _first_row(self, texts: list[str]) -> tuple[int, Row | BadRow]:
+    def _first_row(self, texts: list[str], is_closed: bool) -> tuple[int, Row | BadRow]:
         """A row takes all these lines, or else just enough of them to fill its columns."""
+        own = split(texts[0], self._delimiter)
+        if not (self._has_id(own) or self._id_may_shift):
+            return 1, BadRow(self._fault(own), texts[0])
         enough, width = 0, 1
         while enough < len(texts) and width < len(self.names):
             width += texts[enough].count(self._delimiter)
             enough += 1
         for taken in sorted({len(texts), enough, 1}, reverse=True):
-            cells = split("\n".join(texts[:taken]), self._delimiter)
-            if taken == 1 and len(cells) == len(self.names) and self._has_id(cells):
-                return 1, self._row(cells)
-            if row := self._only_reading(cells):
-                return taken, row
-        return 1, BadRow(self._fault(split(texts[0], self._delimiter)), texts[0])
+            if taken == 1 and self._is_plain(own):
+                return 1, self._row(own)
+            ways = self._readings(split("\n".join(texts[:taken]), self._delimiter), is_closed)
+            if len(ways) == 1:
+                return taken, self._row(ways[0])
+        if ways:
+            why = f"a name or a command holds {self._delimiter!r}, so it can be read in two ways"
+            return 1, BadRow(f"{why}; save the jobs with another --delimiter", texts[0])
+        if len(own) == len(self.names) and self._has_id(own):
+            return 1, self._row(own)  # padded, with a cell of an odd shape that is judged later
+        return 1, BadRow(self._fault(own), texts[0])
 
     def _fault(self, cells: list[str]) -> str:
         if len(cells) == len(self.names):
             return f"{cells[self._id_at]!r:.40} is not a job id"
-        return f"{len(cells)} cells for {len(self.names)} columns"
+        return f"{len(cells)} cell{'s' * (len(cells) != 1)} for {len(self.names)} columns"
 
-    def _only_reading(self, cells: list[str]) -> Row | None:
-        """The one way to share the cells among the columns so that each has its proper shape."""
+    def _readings(self, cells: list[str], is_closed: bool) -> list[tuple[str, ...]]:
+        """Up to two ways to share the cells among the columns so that each has its proper shape."""
+        columns = self._named if self._is_padded else len(self.names)
 
         @cache
         def readings(column: int, first: int) -> list[tuple[str, ...]]:
-            if column == len(self.names):
-                return [()] if first == len(cells) else []
+            if column == columns:
+                is_over = not any(cells[first:]) if self._is_padded else first == len(cells)
+                return [()] if is_over else []
             name = self.names[column]
-            spare = (len(cells) - first) - (len(self.names) - column)
-            stretch = spare if cells[first] and self._may_hold_delimiter(name) else 0
+            may_stretch = self._may_hold_delimiter(name) and cells[first]
+            spare = (len(cells) - first) - (columns - column)
             found = set()
-            for end in range(first + 1, first + stretch + 2):
-                value = self._delimiter.join(cells[first:end])
-                if self._fits(column, value) and not self._splits_list(name, cells, first, end):
-                    kept = value if name in SHAPES else ""
+            for end in range(first + 1, first + (spare if may_stretch else 0) + 2):
+                if self._takes(column, cells, first, end, is_closed):
+                    kept = self._delimiter.join(cells[first:end]) if name in SHAPES else ""
                     found |= {(kept, *rest) for rest in readings(column + 1, end)}
+                if len(found) > 1:
+                    break
             return list(found)[:2]
 
-        if not 0 <= len(cells) - len(self.names) <= MOST_EXTRA_CELLS:
-            return None
-        ways = readings(0, 0)
-        return self._row(ways[0]) if len(ways) == 1 else None
+        return readings(0, 0) if 0 <= len(cells) - columns <= MOST_EXTRA_CELLS else []
+
+    def _takes(self, column: int, cells: list[str], first: int, end: int, is_closed: bool) -> bool:
+        """Whether the cells from `first` up to `end` can together be this column's value."""
+        name, value = self.names[column], self._delimiter.join(cells[first:end])
+        if "\n" in value:
+            # Nothing marks the end of the last cell, so only one that often has lines takes more.
+            is_open_ended = column == len(self.names) - 1 and not is_closed
+            is_unlikely = is_open_ended and name not in ("SubmitLine", "Comment")
+            if name not in FREE_TEXT or is_unlikely or value[0] == "\n":
+                return False
+        if self._is_padded and end - first > 1 and not cells[end - 1]:
+            return False
+        if name == "SubmitLine" and not SHAPES[name].fullmatch(cells[first].strip()):
+            return False  # or the end of a folder's name would pass for the start of sbatch's path
+        has_shape = name not in SHAPES or SHAPES[name].fullmatch(value.strip()) is not None
+        return has_shape and not self._splits_list(name, cells, first, end)
 
     def _may_hold_delimiter(self, name: str) -> bool:
         is_list = "tres" in name.lower() or name in ("NodeList", "flags")
@@ -142,11 +194,3 @@ class Delimited:
         taken = [cell.partition("=")[0] for cell in cells[first:end]]
         following = _RESOURCE.match(cells[end]) if end < len(cells) else None
         return len(set(taken)) < len(taken) or bool(following and following[1] not in taken)
-
-    def _fits(self, column: int, value: str) -> bool:
-        name = self.names[column]
-        # Nothing marks the end of the last cell, so only one that often has lines may take more.
-        is_open_ended = column == len(self.names) - 1 and name not in ("SubmitLine", "Comment")
-        if "\n" in value and (name not in FREE_TEXT or is_open_ended or value[0] == "\n"):
-            return False
-        return name not in SHAPES or SHAPES[name].fullmatch(value.strip()) is not None

@@ -1,9 +1,12 @@
 """Brings each job's row together with its steps, in bounded memory."""
 
-from collections import OrderedDict
+import math
+from bisect import bisect_right
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 
 from slurm_plugins.slurm.accounting.attempt import Attempt, attempt_from
 from slurm_plugins.slurm.accounting.cells import ReadTime, Row, used_mb
@@ -12,8 +15,10 @@ from slurm_plugins.slurm.accounting.saved.text import Unreadable
 from slurm_plugins.slurm.accounting.saved.times import DateInDoubt
 from slurm_plugins.slurm.accounting.steps import Step, step_from
 
-# sacct prints steps right after their job, but a file that was sorted may hold them far apart.
-OPEN_JOBS = 10_000
+# A job waits for further rows until this many rows of later jobs have come.
+OPEN_ROWS = 10_000
+# Five times Slurm's default MaxStepCount, or a year of a scrontab entry that runs every 10 minutes.
+MOST_ROWS_A_JOB = 200_000
 
 Identity = tuple[str | None, str | None]
 """What tells apart the attempts under one job id."""
@@ -26,29 +31,40 @@ class _Family:
     rows: list[tuple[int, Row]] = field(default_factory=list)
     steps: list[tuple[int, Step]] = field(default_factory=list)
     lost_a_step: bool = False
+    size: int = 0
 
 
 def attempts_from(
     rows: Iterable[Located], read_time: ReadTime, remarks: Remarks
 ) -> Iterator[Attempt]:
     families: OrderedDict[str, _Family] = OrderedDict()
-    job_id = ""
+    job_id, held = "", 0
     for line, row in rows:
         if isinstance(row, BadRow):
             remarks.skip(line, row.why)
-            if job_id in families and f"{job_id}." in row.text:
-                families[job_id].lost_a_step = True
+            if not (owner := row.step_of(job_id)):
+                continue
+        else:
+            owner = job_id = row["JobID"].partition(".")[0]
+        if (family := families.get(owner)) is None:
+            while held >= OPEN_ROWS:
+                _, oldest = families.popitem(last=False)
+                held -= oldest.size
+                yield from _attempts(oldest, read_time, remarks)
+            family = families[owner] = _Family()
+        held += 1
+        family.size += 1
+        if family.size > MOST_ROWS_A_JOB:
+            problem = f"job {owner} has over {MOST_ROWS_A_JOB:,} rows; save a shorter period"
+            raise Unreadable(problem, line)
+        if isinstance(row, BadRow):
+            family.lost_a_step = True
             continue
-        job_id = row["JobID"].partition(".")[0]
-        if job_id not in families:
-            if len(families) >= OPEN_JOBS:
-                yield from _attempts(families.popitem(last=False)[1], read_time, remarks)
-            families[job_id] = _Family()
         try:
-            _add(families[job_id], line, row, read_time)
+            _add(family, line, row, read_time)
         except ValueError as error:
             _skip(line, error, remarks)
-            families[job_id].lost_a_step = True
+            family.lost_a_step = True
     for family in families.values():
         yield from _attempts(family, read_time, remarks)
 
@@ -62,15 +78,19 @@ def _skip(line: int, error: ValueError, remarks: Remarks) -> None:
 def _add(family: _Family, line: int, row: Row, read_time: ReadTime) -> None:
     step_id = row["JobID"]
     if "." not in step_id:
-        has_peak = used_mb(row.get("MaxRSS", ""))  # as sacct prints them, only steps do
-        if has_peak and family.rows and not family.rows[-1][1].get("MaxRSS"):
+        if _has_usage(row) and family.rows and not _has_usage(family.rows[-1][1]):
             step_id += ".0"  # a spreadsheet took 123.0 for a number
         else:
             family.rows.append((line, row))
-            if not has_peak:
+            if not used_mb(row.get("MaxRSS", "")):
                 return
             step_id += ".batch"  # a script folded the steps into their job's row
     family.steps.append((line, step_from(row, step_id.partition(".")[2], read_time)))
+
+
+def _has_usage(row: Row) -> bool:
+    """As sacct prints them, only steps have these."""
+    return bool(row.get("MaxRSS") or row.get("NTasks"))
 
 
 def _attempts(family: _Family, read_time: ReadTime, remarks: Remarks) -> Iterator[Attempt]:
@@ -86,17 +106,22 @@ def _attempts(family: _Family, read_time: ReadTime, remarks: Remarks) -> Iterato
         else:
             if attempt.job.req_mem_mb and not attempt.job.nodes:
                 remarks.note("a job whose nodes are not shown is taken to have one")
+            if (attempt.job.start or 0) > (attempt.job.end or math.inf):
+                remarks.note(
+                    "some jobs end before they start, as when the clocks go back or have no AM "
+                    "and PM; times saved under SLURM_TIME_FORMAT=%s are exact"
+                )
             yield _as_far_as_known(attempt, bool(steps), family.lost_a_step)
 
 
 def _shared_out(family: _Family, read_time: ReadTime) -> Iterator[tuple[int, Row, list[Step]]]:
     """Each attempt with its steps. Dumps that overlap repeat rows, and the later one counts."""
     rows = {_identity(row): (line, row) for line, row in family.rows}
-    steps: dict[Identity, dict[str | int, Step]] = {identity: {} for identity in rows}
-    for line, step in family.steps:
-        owner = _owner(family.rows, line, step, read_time) if len(rows) > 1 else family.rows[0][1]
-        name = line if step.name.endswith("+") else step.name  # names cut short may coincide
-        steps[_identity(owner)][name] = step
+    steps: dict[Identity, dict[object, Step]] = {identity: {} for identity in rows}
+    owners = _owners(family, read_time) if len(rows) > 1 else [*rows] * len(family.steps)
+    for (line, step), owner in zip(family.steps, owners, strict=True):
+        # Names may coincide: fixed width cuts them short, and a spreadsheet makes 7.1 of 7.10.
+        steps[owner][line if step.name.endswith("+") else (step.name, step.start)] = step
     return ((*rows[identity], list(steps[identity].values())) for identity in rows)
 
 
@@ -104,18 +129,23 @@ def _identity(row: Row) -> Identity:
     return row.get("Cluster"), row.get("Submit") or row.get("Start")
 
 
-def _owner(rows: list[tuple[int, Row]], line: int, step: Step, read_time: ReadTime) -> Row:
-    """The attempt that started last before the step did, or else the row above the step."""
-    above = next((row for at, row in reversed(rows) if at <= line), rows[0][1])
-    if not step.start:
-        return above
-    latest, owner = 0, above
-    for _, row in [(line, above), *rows]:
+def _owners(family: _Family, read_time: ReadTime) -> Iterator[Identity]:
+    """For each step, the attempt that started last before it did, or else the row above it."""
+    starts: dict[str | None, list[tuple[int, Identity]]] = defaultdict(list)
+    start_of: dict[Identity, int] = {}
+    for _, row in family.rows:
         with suppress(ValueError):  # reported when the row itself is read
-            start = read_time(row.get("Start", "")) or 0
-            if latest < start <= step.start and row.get("Cluster") == above.get("Cluster"):
-                latest, owner = start, row
-    return owner
+            if start := read_time(row.get("Start", "")):
+                start_of[_identity(row)] = start
+    for identity, start in sorted(start_of.items(), key=itemgetter(1)):
+        starts[identity[0]].append((start, identity))
+    for line, step in family.steps:
+        _, row = family.rows[max(bisect_right(family.rows, line, key=itemgetter(0)) - 1, 0)]
+        above = _identity(row)
+        of_cluster = starts[above[0]]
+        earlier = bisect_right(of_cluster, step.start or 0, key=itemgetter(0))
+        latest, owner = of_cluster[earlier - 1] if earlier else (None, above)
+        yield above if start_of.get(above) == latest else owner
 
 
 def _as_far_as_known(attempt: Attempt, has_steps: bool, lost_a_step: bool) -> Attempt:

@@ -1,51 +1,81 @@
 """Rows from `sacct --json`, whose schema differs in each release from 22.05 to 26.05."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from slurm_plugins.slurm.accounting.cells import Row
-from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located
+from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
 from slurm_plugins.slurm.accounting.saved.text import LONGEST_LINE_CHARS, Unreadable
 
-JOB_LIST = re.compile(r'"jobs"\s*:\s*\[')
+SACCT_FAILED = "sacct met an error, so jobs may be missing"
 # Slurm's "no value" and "infinite" are this and the next, where a release prints them bare.
 NO_VAL = 0xFFFFFFFE
+_NO_VALUES = (None, NO_VAL, NO_VAL + 1, "Infinity", math.inf)  # the last two under +complex
+# sacct's table prints these in place of the state that they go with.
+_FLAGS_SHOWN = ("REQUEUED", "RESIZING", "REVOKED")
 # A job takes about 10 kB a step.
 LARGEST_JOB_CHARS = 8 * LONGEST_LINE_CHARS
+# A shell's prompt or sacct's warnings may come first.
+_DUMP = re.compile(r'\s*(?:[^|;\t\n]*+\n){0,20}?\s*\{\s*"(meta|jobs|errors|warnings)"\s*:')
+# jq may have left only the list of jobs, or the jobs one after another.
+_BARE_JOBS = re.compile(r'\s*(\[\s*)?(?=\{\s*"account")')
+_LIST = re.compile(r'"(jobs|errors)"\s*:\s*\[')
 _NEXT_ITEM = re.compile(r"[^\s,]")
+# A fault this near the end of what has been read may be only a value that is not all there yet.
+_LONGEST_LITERAL_CHARS = 32
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def json_rows(text: Iterator[str]) -> Iterator[Located]:
-    for line, job in _JobStream(text):
+def is_json_dump(head: str) -> bool:
+    return bool(_DUMP.match(head) or (_BARE_JOBS.match(head) and '"submission"' in head))
+
+
+def json_rows(text: Iterator[str], remarks: Remarks) -> Iterator[Located]:
+    for line, job in _JobStream(text, remarks):
         try:
             row = _job_row(job)
             rows = [row, *(_step_row(row["JobID"], step) for step in job.get("steps") or [])]
-        except (AttributeError, KeyError, TypeError):
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             yield line, BadRow("not a job as sacct --json writes one")
         else:
+            if "submit_line" not in job:
+                remarks.note("this release's JSON has no submit lines; sacct -P prints them")
             yield from ((line, row) for row in rows)
 
 
 class _JobStream:
     """The items of each `jobs` list with their lines, holding about one in memory at a time."""
 
-    def __init__(self, text: Iterator[str]) -> None:
+    def __init__(self, text: Iterator[str], remarks: Remarks) -> None:
         self._text = text
-        self._buffer = ""
+        self._remarks = remarks
+        self._buffer = next(text)
         self._at = 0
         self._line = 1
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        while opening := self._find(JOB_LIST):
-            self._advance(opening.end())
-            while (item := self._find(_NEXT_ITEM)) and item[0] != "]":
-                self._advance(item.start())
-                yield self._line, self._decode()
-            if not item:
-                raise Unreadable("the list of jobs is cut short; save it again", self._line)
+        if bare := _BARE_JOBS.match(self._buffer):
+            yield from self._items(bare.end(), is_list=bool(bare[1]))
+        while opening := self._find(_LIST):
+            for line, item in self._items(opening.end(), is_list=True):
+                if opening[1] == "jobs":
+                    yield line, item
+                else:
+                    fault = _cell(item, "description") or _cell(item, "error") or item
+                    self._remarks.note(f"{SACCT_FAILED}: {fault!s:.200}")
+        if self._buffer[self._at :].rstrip()[-1:] not in ("", "]", "}"):
+            self._remarks.note(f"what follows the last job, from line {self._line}, is not JSON")
+
+    def _items(self, start: int, is_list: bool) -> Iterator[tuple[int, Any]]:
+        self._advance(start)
+        while (item := self._find(_NEXT_ITEM)) and item[0] != "]":
+            self._advance(item.start())
+            yield self._line, self._decode()
+        if is_list and not item:
+            raise Unreadable("the list of jobs is cut short; save it again", self._line)
 
     def _find(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         while not (match := pattern.search(self._buffer, self._at)):
@@ -57,13 +87,21 @@ class _JobStream:
         while True:
             try:
                 job, end = _DECODER.raw_decode(self._buffer, self._at)
-            except (ValueError, RecursionError):
-                if not self._read_more():
+            except (ValueError, RecursionError) as error:
+                if not (self._may_go_on(error) and self._read_more()):
                     problem = "this job's JSON is damaged or cut short; save it again"
                     raise Unreadable(problem, self._line) from None
             else:
                 self._advance(end)
                 return job
+
+    def _may_go_on(self, error: Exception) -> bool:
+        if not isinstance(error, json.JSONDecodeError):
+            return False
+        if len(self._buffer) - self._at >= LARGEST_JOB_CHARS:
+            raise Unreadable(f"one job's JSON is over {LARGEST_JOB_CHARS >> 20} MB", self._line)
+        is_near_the_end = len(self._buffer) - error.pos < _LONGEST_LITERAL_CHARS
+        return is_near_the_end or error.msg.startswith("Unterminated string")
 
     def _advance(self, to: int) -> None:
         self._line += self._buffer.count("\n", self._at, to)
@@ -82,6 +120,7 @@ class _JobStream:
 
 
 def _job_row(job: Any) -> Row:
+    """Raises KeyError for one of squeue's or scontrol's jobs, which have no `time`."""
     per_cpu = _cell(job, "required/memory_per_cpu")
     per_node = _cell(job, "required/memory_per_node")
     return _shared_cells(job) | {
@@ -95,7 +134,8 @@ def _job_row(job: Any) -> Row:
         "SubmitLine": _cell(job, "submit_line"),
         "Script": _cell(job, "script"),
         "AdminComment": _cell(job, "comment/administrator"),
-        "Submit": _cell(job, "time/submission"),
+        "DerivedExitCode": _exit_code(job, "derived_exit_code"),
+        "Submit": _cell(job["time"], "submission"),
         "TimelimitRaw": _cell(job, "time/limit"),
         "ReqCPUS": _cell(job, "required/CPUs"),
         "ReqMem": f"{per_cpu}Mc" if per_cpu else f"{per_node}Mn" if per_node else "",
@@ -120,14 +160,18 @@ def _step_row(job_id: str, step: Any) -> Row:
 def _shared_cells(record: Any) -> dict[str, str]:
     state = _cell(record, "state/current") or _cell(record, "state")
     by_root = state == "CANCELLED" and _cell(record, "kill_request_user") == "root"
-    signal = _cell(record, "exit_code/signal/id") or _cell(record, "exit_code/signal/signal_id")
     return {
         "State": f"{state} by 0" if by_root else state,
-        "ExitCode": f"0:{signal}" if signal else "",
+        "ExitCode": _exit_code(record, "exit_code"),
         "Start": _cell(record, "time/start"),
         "End": _cell(record, "time/end"),
         "AllocTRES": _tres(record, "tres/allocated"),
     }
+
+
+def _exit_code(record: Any, key: str) -> str:
+    signal = _cell(record, f"{key}/signal/id") or _cell(record, f"{key}/signal/signal_id")
+    return f"0:{signal}" if signal else ""
 
 
 def _job_id(job: Any) -> str:
@@ -136,7 +180,7 @@ def _job_id(job: Any) -> str:
         return f"{array}_{task}" if task else f"{array}_[{tasks}]"
     if (leader := _cell(job, "het/job_id")) not in ("", "0"):
         return f"{leader}+{_cell(job, 'het/job_offset')}"
-    return str(job["job_id"])
+    return str(int(job["job_id"]))
 
 
 def _value(record: Any, path: str) -> Any:
@@ -151,8 +195,10 @@ def _cell(record: Any, path: str) -> str:
     if isinstance(value, dict):  # a number, since 23.02
         value = value.get("number") if value.get("set") and not value.get("infinite") else None
     if isinstance(value, list):  # a state and then its flags, since 23.11
-        value = next((v for v in value if v in ("REQUEUED", "RESIZING")), value[0] if value else "")
-    return "" if value in (None, NO_VAL, NO_VAL + 1) else str(value)
+        value = next((v for v in value if v in _FLAGS_SHOWN), value[0] if value else "")
+    if isinstance(value, float) and value.is_integer():  # it has been through another program
+        value = int(value)
+    return "" if value in _NO_VALUES else str(value)
 
 
 def _tres(record: Any, path: str) -> str:

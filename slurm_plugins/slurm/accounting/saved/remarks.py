@@ -1,17 +1,26 @@
 """What a reader passed over or assumed, so that nothing is misread in silence."""
 
+import re
 from dataclasses import dataclass, field
 
 from slurm_plugins.slurm.accounting.cells import Row
 
 # Enough to see a pattern. The rest are only counted, so that memory stays bounded.
 MOST_LOCATED = 100
+# A spreadsheet may have given it quotes, or a decimal comma.
+_LEADING_STEP_ID = re.compile(r'[\s"]*(\d+(?:[_+]\d+)?)(?:\.|,\d+[";\t])')
 
 
 @dataclass(frozen=True, slots=True)
 class BadRow:
     why: str
     text: str = ""
+
+    def step_of(self, above: str) -> str | None:
+        """The job whose step this seems to have been, given the job of the row above."""
+        if leading := _LEADING_STEP_ID.match(self.text):
+            return leading[1]
+        return above if above and f"{above}." in self.text else None
 
 
 Located = tuple[int, Row | BadRow]
@@ -24,6 +33,8 @@ class Remarks:
     located: list[tuple[int, str]] = field(default_factory=list)
     """The line and the fault of the first rows that were skipped."""
     notes: list[str] = field(default_factory=list)
+    assumed_zone: str | None = None
+    """This machine's time zone, if the file has times that name none."""
 
     def skip(self, line: int, why: str) -> None:
         self.skipped += 1

@@ -5,20 +5,25 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain, islice
+from itertools import chain
 
 from predictor.records import KEYS, decode_record, from_record
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting.attempt import UNENDED_STATES, Attempt
 from slurm_plugins.slurm.accounting.saved.columns import DUMP_COMMAND, missing_from
 from slurm_plugins.slurm.accounting.saved.families import attempts_from
-from slurm_plugins.slurm.accounting.saved.json_dump import JOB_LIST, json_rows
+from slurm_plugins.slurm.accounting.saved.json_dump import SACCT_FAILED, is_json_dump, json_rows
+from slurm_plugins.slurm.accounting.saved.regrouping import job_by_job
 from slurm_plugins.slurm.accounting.saved.remarks import Remarks
-from slurm_plugins.slurm.accounting.saved.table import find_table
-from slurm_plugins.slurm.accounting.saved.text import Unreadable, numbered_lines, pieces
+from slurm_plugins.slurm.accounting.saved.table import find_table, rows_of
+from slurm_plugins.slurm.accounting.saved.text import Lines, Unreadable, pieces
 from slurm_plugins.slurm.accounting.saved.times import time_reader
 
 STDIN = "-"
+# With this many rows skipped and no job found, the rest of the file is not worth the wait.
+MOST_SKIPPED_IN_VAIN = 50_000
+# From this many jobs on, their share of the file tells about how many it has in all.
+JOBS_TO_PROJECT = 50_000
 _JSON_OBJECT = re.compile(r'(\s|#.*\n|//.*\n)*\{\s*"')
 _JSON_LIST = re.compile(r"\s*\[\s*\{")
 
@@ -26,14 +31,17 @@ _JSON_LIST = re.compile(r"\s*\[\s*\{")
 class SavedFile:
     """Saved output of sacct, or job records, at `path` or on standard input.
 
-    `columns` is sacct's --format list, for a table that was saved without its header.
+    `columns` is sacct's --format list, for a table that was saved without its header. A file with
+    more than `most_jobs` is refused.
     """
 
-    def __init__(self, path: str, columns: str | None = None) -> None:
+    def __init__(self, path: str, columns: str | None = None, most_jobs: int | None = None) -> None:
         self.name = "standard input" if path == STDIN else path
         self.remarks = Remarks()
         self._path = path
         self._columns = columns
+        self._most_jobs = most_jobs or sys.maxsize
+        self._found = 0
 
     def attempts(
         self,
@@ -46,12 +54,13 @@ class SavedFile:
         """
         with self._open() as raw:
             try:
-                attempts = self._read(_reporting(raw, progress), needs)
-                first = next(attempts, None)
-                if first is None:
+                for attempt in self._read(self._watched(raw, progress), needs):
+                    self._found += 1
+                    if self._found > self._most_jobs:
+                        raise self._too_many_jobs()
+                    yield attempt
+                if not self._found:
                     raise self._no_jobs()
-                yield first
-                yield from attempts
             except Unreadable as error:
                 raise SfitError(f"{self.name}{error}") from None
 
@@ -69,16 +78,31 @@ class SavedFile:
             raise Unreadable(f"it is empty; save some jobs with: {DUMP_COMMAND}")
         if "\0" in head[:1024]:
             raise Unreadable("not text; give sacct's output, or job records as JSON Lines")
+        if is_json_dump(head):
+            rows = json_rows(text, self.remarks)
+            return attempts_from(rows, time_reader("", self.remarks), self.remarks)
         if _JSON_LIST.match(head):
             raise Unreadable("a JSON list; give sacct's JSON whole, or job records one a line")
-        if JOB_LIST.search(head):
-            return attempts_from(json_rows(text), time_reader("", self.remarks), self.remarks)
         if _JSON_OBJECT.match(head):
             return self._records(text)
         table, lines_before = find_table(head, self._columns)
         self._check_columns(table.names, needs)
-        rows = table.rows(islice(numbered_lines(text), lines_before, None), self.remarks)
+        rows = job_by_job(rows_of(table, Lines(text), lines_before, self.remarks))
         return attempts_from(rows, time_reader(head, self.remarks), self.remarks)
+
+    def _watched(
+        self, raw: io.BufferedReader, progress: Callable[[int, int], None]
+    ) -> Iterator[str]:
+        """The text, until it is plain that the file will be refused."""
+        size = os.fstat(raw.fileno()).st_size if raw.seekable() else 0
+        for piece in pieces(raw):
+            done = raw.tell() if size else 0
+            progress(done, size)
+            if not self._found and self.remarks.skipped >= MOST_SKIPPED_IN_VAIN:
+                raise self._no_jobs()
+            if self._found >= JOBS_TO_PROJECT and self._found * size > 2 * self._most_jobs * done:
+                raise self._too_many_jobs()
+            yield piece
 
     def _check_columns(self, names: Collection[str], needs: Collection[str]) -> None:
         missing = missing_from(names)
@@ -90,7 +114,7 @@ class SavedFile:
             self.remarks.note(f"no {_listed(missing)} column; this gives all: {DUMP_COMMAND}")
 
     def _records(self, text: Iterator[str]) -> Iterator[Attempt]:
-        for number, line in numbered_lines(text):
+        for number, line in Lines(text):
             if not line.strip() or line.startswith(("#", "//")):
                 continue
             try:
@@ -102,18 +126,16 @@ class SavedFile:
                 self.remarks.note(f"keys that are not read: {', '.join(sorted(unknown)):.200}")
             yield Attempt(job=job, settled=job.state not in UNENDED_STATES)
 
+    def _too_many_jobs(self) -> Unreadable:
+        return Unreadable(f"it has over {self._most_jobs:,} jobs; save a shorter period with -S")
+
     def _no_jobs(self) -> Unreadable:
+        if errors := [note for note in self.remarks.notes if note.startswith(SACCT_FAILED)]:
+            return Unreadable(errors[0])
         if not self.remarks.located:
             return Unreadable("it has no jobs; give sacct -a, and an earlier start with -S")
         line, why = min(self.remarks.located)
         return Unreadable(f"{why}; no job could be read", line)
-
-
-def _reporting(raw: io.BufferedReader, progress: Callable[[int, int], None]) -> Iterator[str]:
-    size = os.fstat(raw.fileno()).st_size if raw.seekable() else 0
-    for piece in pieces(raw):
-        progress(raw.tell() if size else 0, size)
-        yield piece
 
 
 def _listed(names: list[str]) -> str:

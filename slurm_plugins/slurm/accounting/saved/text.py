@@ -8,9 +8,11 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from predictor.records import GZIP_MAGIC
+
+Line = tuple[int, str]
 
 PIECE_CHARS = 2**20
 # Slurm's largest script is 4 MB, and JSON's escapes can make it a few times longer.
@@ -23,6 +25,8 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 _REFUSED = {
     b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
+    b"%YAML": "YAML; save the jobs with sacct --json",
     b"\x28\xb5\x2f\xfd": "packed with zstd; pipe it in: zstdcat FILE | sfit COMMAND -",
 }
 
@@ -32,6 +36,10 @@ class Unreadable(Exception):
 
     def __init__(self, problem: str, line: int | None = None) -> None:
         super().__init__(f" line {line}: {problem}" if line else f": {problem}")
+
+    @classmethod
+    def at_new_columns(cls, line: int) -> Self:
+        return cls("the columns change here; give each part as a file of its own", line)
 
 
 def pieces(raw: io.BufferedReader) -> Iterator[str]:
@@ -58,13 +66,22 @@ def _unpacked(raw: io.BufferedReader) -> Any:
     return raw
 
 
-def numbered_lines(text: Iterable[str]) -> Iterator[tuple[int, str]]:
-    number, unfinished = 1, ""
-    for piece in text:
-        *lines, unfinished = (unfinished + piece).split("\n")
-        yield from enumerate(lines, number)
-        number += len(lines)
-        if len(unfinished) > LONGEST_LINE_CHARS:
-            raise Unreadable(f"longer than {LONGEST_LINE_CHARS >> 20} MB, so not a job", number)
-    if unfinished:
-        yield number, unfinished
+class Lines:
+    """The lines of a text, numbered from 1."""
+
+    def __init__(self, text: Iterable[str]) -> None:
+        self._text = text
+        self.unended: Line = (0, "")
+        """The last line, once it has been reached, if no newline follows it."""
+
+    def __iter__(self) -> Iterator[Line]:
+        number, rest = 1, ""
+        for piece in self._text:
+            *lines, rest = (rest + piece).split("\n")
+            yield from enumerate(lines, number)
+            number += len(lines)
+            if len(rest) > LONGEST_LINE_CHARS:
+                raise Unreadable(f"longer than {LONGEST_LINE_CHARS >> 20} MB, so not a job", number)
+        if rest:
+            self.unended = number, rest
+            yield self.unended

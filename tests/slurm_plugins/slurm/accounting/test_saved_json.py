@@ -4,6 +4,7 @@ import pytest
 
 from predictor import Job
 from slurm_plugins.errors import SfitError
+from slurm_plugins.slurm.accounting import SavedFile
 from slurm_plugins.slurm.accounting.saved import text
 
 T0 = 1_700_000_000
@@ -37,6 +38,7 @@ def job_of(release):
     }
     gpus = {"type": "gres", "name": "gpu", "count": 2}
     return {
+        "account": None,
         "job_id": 9,
         "array": {"job_id": 7, "task_id": number(0, 23.02)},
         "het": {"job_id": 0, "job_offset": number(None, 23.02)},
@@ -75,6 +77,56 @@ def test_jobs_are_read_across_pieces_and_across_joined_dumps(read, monkeypatch):
     jobs = [job_of(26.05) | {"job_id": n, "array": {}} for n in range(1, 7)]
     found, _ = read(dump(*jobs[:4]) + dump(*jobs[4:]))
     assert [job.job_id for job in found] == list("123456")
+
+
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        lambda jobs: json.dumps(jobs),
+        lambda jobs: "\n".join(map(json.dumps, jobs)),
+        lambda jobs: f"$ sacct --json\nsacct: warning: slow\n{dump(*jobs)}",
+        lambda jobs: json.dumps(json.loads(dump(*jobs), parse_int=float)),
+    ],
+    ids=["jq .jobs", "jq .jobs[]", "after a prompt", "numbers with a point"],
+)
+def test_json_that_has_been_through_other_hands(read, reshape):
+    jobs = [job_of(26.05), job_of(26.05) | {"array": {}}]
+    assert read(reshape(jobs))[0] == read(dump(*jobs))[0]
+
+
+@pytest.mark.parametrize("endless", ["Infinity", float("inf"), {"set": True, "infinite": True}])
+def test_no_time_limit(read, endless):
+    job = job_of(26.05)
+    job["time"]["limit"] = endless
+    assert read(dump(job))[0][0].time_limit_s is None
+
+
+def test_an_error_that_sacct_met_is_passed_on(read):
+    errors = [{"description": "slurmdbd is away"}]
+    _, remarks = read(json.dumps({"jobs": [job_of(26.05)], "errors": errors}))
+    assert any("slurmdbd is away" in note for note in remarks.notes)
+    with pytest.raises(SfitError, match="slurmdbd is away"):
+        read(json.dumps({"errors": errors, "jobs": []}))
+
+
+def test_a_table_after_the_json_is_not_passed_over_in_silence(read):
+    _, remarks = read(dump(job_of(26.05)) + "\nJobID|State\n1|FAILED\n")
+    assert any("is not JSON" in note for note in remarks.notes)
+
+
+def test_the_queues_json_is_not_taken_for_accountings(read):
+    with pytest.raises(SfitError, match="not a job as sacct"):
+        read(dump({"job_id": 1, "job_state": ["RUNNING"]}))
+
+
+def test_damage_is_refused_without_reading_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_CHARS", 1000)
+    path = tmp_path / "jobs.json"
+    path.write_text(dump(*[job_of(26.05)] * 100).replace('"user":', '"user"', 1))
+    positions = []
+    with pytest.raises(SfitError, match=r"line 4: .*damaged"):
+        list(SavedFile(str(path)).attempts(progress=lambda done, _: positions.append(done)))
+    assert positions[-1] < path.stat().st_size / 4
 
 
 def test_an_item_that_is_no_job_is_located(read):

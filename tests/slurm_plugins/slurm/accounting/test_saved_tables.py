@@ -63,6 +63,8 @@ FORMS = {
     "unit separator": DUMP.replace("|", "\x1f"),
     "tabs": DUMP.replace("|", "\t"),
     "bare commas": DUMP.replace("|", ","),
+    "letters": DUMP.replace("|", "XX"),
+    "a word in brackets": DUMP.replace("|", "<SEP>"),
     "padded": DUMP.replace("|", " | "),
     "csv": as_csv(),
     "all quoted": as_csv(delimiter=";", quoting=csv.QUOTE_ALL),
@@ -75,7 +77,13 @@ FORMS = {
     "UTF-16": DUMP.encode("utf-16"),
     "lower case": DUMP.lower(),
     "title": f"[ann@login ~]$ sacct -P -o {COLUMNS}\nMarch\n\n{DUMP}\n||||||||\n# end\n",
+    "a title that lists columns": f"Columns: JobID, State, MaxRSS\n{DUMP}",
     "joined": DUMP + DUMP,
+    "header sorted in among the rows": DUMP.replace(f"{HEADER}\n", "").replace(
+        "11_3|", f"{HEADER}\n11_3|"
+    ),
+    "no last newline": DUMP.rstrip(),
+    "padded by a spreadsheet": as_csv(delimiter=";", lineterminator=";;\n"),
     "reversed": "\n".join([HEADER, *reversed(ROWS.splitlines())]),
     "step 0 as a number": DUMP.replace("11_3.0", "11_3"),
     "exponent": DUMP.replace("1048576K", "1.073741824E+09"),
@@ -90,7 +98,8 @@ def test_every_form_gives_the_same_jobs(read, form):
 
 
 @pytest.mark.parametrize(
-    "rows", [ROWS, ROWS.replace("\n", "|\n"), ROWS.replace("|", ";"), ROWS.replace("|", "|#")]
+    "rows",
+    [ROWS, ROWS.replace("\n", "|\n"), *(ROWS.replace("|", it) for it in (";", "|#", "<SEP>"))],
 )
 def test_columns_stand_in_for_the_header(read, rows):
     assert facts(read(rows, COLUMNS.lower().replace("jobname", "jobname%30"))[0]) == FACTS
@@ -111,7 +120,7 @@ def test_invalid_utf8_stays_visible(read):
 def test_a_row_with_two_readings_is_skipped(read):
     jobs, remarks = read("JobID|JobName|Comment|State\n1|a|b|c|FAILED\n2|a|b|FAILED\n")
     assert [job.job_id for job in jobs] == ["2"]
-    assert remarks.located == [(2, "5 cells for 4 columns")]
+    assert [(line, "two ways" in why) for line, why in remarks.located] == [(2, True)]
 
 
 @pytest.mark.parametrize(
@@ -157,6 +166,7 @@ def test_fixed_width_drops_what_was_cut_short_and_says_so(read):
     [
         "%s", "%F %T", "%Y/%m/%d %T", "%d.%m.%Y %T", "%d/%m/%Y %T", "%m/%d/%y %I:%M:%S %p",
         "%a %b %e %T %Y", "%d %B %Y, %T", "%d-%b-%Y %T", "%Y%m%d%H%M%S", "%F-%T", "%FT%T%z",
+        "%F_%H-%M-%S", "%F %H.%M.%S", "%Y%m%d %T", "%Y-%j %T", "@%s", "%F %T %Z", "%d%b%Y %T",
     ],
 )  # fmt: skip
 def test_any_time_format_that_leaves_no_doubt(read, form):
@@ -191,6 +201,9 @@ def test_elapsed_stands_in_for_the_end(read):
         (f"{DUMP}JobID|State\n", None, "line 7: the columns change"),
         (gzip.compress(DUMP.encode())[:-20], None, "cut short"),
         (b"PK\x03\x04", None, "save it as CSV"),
+        (DUMP.replace("|", "_"), None, "delimiter is unclear"),
+        ("%YAML 1.1\n", None, "--json"),
+        (FORMS["fixed width"] + fixed_width([9] * 9), None, "line 8: the columns change"),
         (b"\x7fELF\0\0", None, "not text"),
     ],
 )
@@ -206,7 +219,7 @@ def test_an_endless_line_is_refused(read):
 
 def test_jobs_come_out_before_the_file_has_been_read(tmp_path):
     path = tmp_path / "jobs.txt"
-    rows = (f"{n}|{'x' * 100}|FAILED\n" for n in range(4 * families.OPEN_JOBS))
+    rows = (f"{n}|{'x' * 100}|FAILED\n" for n in range(4 * families.OPEN_ROWS))
     path.write_text("JobID|JobName|State\n" + "".join(rows))
     positions = []
     next(SavedFile(str(path)).attempts(progress=lambda done, _: positions.append(done)))

@@ -1,0 +1,55 @@
+"""Whatever form the real sacct prints jobs in, `sfit import` learns what `sfit sync` does."""
+
+import pytest
+
+from slurm_plugins.slurm.accounting import SavedFile
+from slurm_plugins.slurm.accounting.live import COLUMNS
+from tests.cluster.harness import until
+
+FORMAT = ",".join(COLUMNS)
+WIDE = ",".join(f"{column}%200" for column in COLUMNS)
+FACTS = ("submit", "start", "end", "user", "state", "cpus", "nodes", "name", "workdir")
+
+
+@pytest.fixture(scope="module")
+def synced(cluster):
+    plain = cluster.script("plain.sh", "hog 100 2")
+    cluster.run("mkdir", "a|b")
+    ids = {
+        cluster.sbatch("--mem=1500", "-J", "a|b;c", plain, "x | y"),
+        cluster.sbatch("--mem=1500", "-J", "two\nlines", "--chdir=a|b", plain, "x\n# y\nz"),
+        cluster.sbatch("--mem-per-cpu=333", "-N2", "-n4", "--wrap=srun hog 100 2"),
+        cluster.sbatch("--mem=1500", "--array=1", plain) + "_1",
+        cluster.sbatch("--mem=200", "--wrap=hog 400 9"),
+    }
+    until(lambda: {job["job_id"] for job in cluster.history()} == ids)
+    return {job["job_id"]: job for job in cluster.history()}
+
+
+@pytest.mark.parametrize(
+    ("options", "time_format", "columns", "rounding_mb"),
+    [
+        (["-P", "-o", FORMAT], "%s", None, 0),
+        (["-p", "-o", FORMAT, "--noconvert"], "standard", None, 0),
+        (["-nP", "-o", FORMAT, "--units=M"], "%d.%m.%Y %T", FORMAT, 0.1),
+        (["-P", "-o", FORMAT, "--units=G", "--delimiter=;"], "%F_%H-%M-%S", None, 30),
+        (["-P", "-o", "ALL", "--delimiter=<SEP>"], "standard", None, 0),
+        (["-P", "-o", "ALL"], "standard", None, 0),
+        (["-o", WIDE], "standard", None, 0),
+        (["-n", "-o", WIDE], "standard", WIDE, 0),
+        (["--json"], "standard", None, 0),
+    ],
+)
+def test_each_form(cluster, synced, tmp_path, options, time_format, columns, rounding_mb):
+    sacct = ["env", f"SLURM_TIME_FORMAT={time_format}", "sacct", "-aD", "-S", "now-1hours"]
+    path = tmp_path / "jobs.txt"
+    path.write_text(cluster.call(*sacct, *options, user="root").stdout)
+    file = SavedFile(str(path), columns)
+    jobs = {attempt.job.job_id: attempt.job for attempt in file.attempts() if attempt.settled}
+    assert (jobs.keys(), file.remarks.skipped) == (synced.keys(), 0)
+    for job_id, job in jobs.items():
+        live = synced[job_id]
+        assert [getattr(job, fact) for fact in FACTS] == [live[fact] for fact in FACTS]
+        assert job.out_of_memory == live["out_of_memory"]
+        assert job.req_mem_mb == pytest.approx(live["req_mem_mb"], abs=rounding_mb + 0.01)
+        assert job.peak_mem_mb == pytest.approx(live["peak_mem_mb"], abs=rounding_mb + 0.01)
