@@ -64,9 +64,9 @@ def _batch(first_id: int, chance: random.Random) -> Iterator[Job]:
     kind = chance.choice(["array", "reruns", "sweep", "samples"])
     user, tool = chance.choice(USERS), chance.choice(list(TOOLS_MB))
     project, cpus = f"study{chance.randrange(5)}", chance.choice([1, 2, 4, 8])
-    words = {"tool": tool, "project": project, "cpus": cpus, "batch": 2 ** chance.randint(3, 8)}
-    words |= {"request_mb": (request_mb := chance.choice([12_000, 16_000]))}
-    words |= {"launcher": chance.choice(["", "srun "])}
+    batch, request_mb = 2 ** chance.randint(3, 8), chance.choice([12_000, 16_000])
+    words = {"tool": tool, "project": project, "cpus": cpus, "batch": batch}
+    words |= {"request_mb": request_mb, "launcher": chance.choice(["", "srun "])}
     for index in range(chance.randint(1, 30)):
         sample = f"s{first_id + index * (kind == 'samples')}"
         yield Job(
@@ -84,6 +84,7 @@ def _batch(first_id: int, chance: random.Random) -> Iterator[Job]:
             req_mem_mb=request_mb,
             time_limit_s=2 * LONGEST_S,
             peak_mem_mb=TOOLS_MB[tool],
+            peak_vram_mb=2000 + 100 * batch if tool == "train" else None,
         )
 
 
@@ -112,11 +113,14 @@ def sacct_rows(job: Job, raw_id: int) -> Iterator[dict[str, object]]:
     if "srun" in (job.script or ""):
         steps |= {"batch": 8 * idle_kb, "0": peak_kb}
     for name, used_kb in steps.items():
-        usage = f"cpu=00:12:{raw_id % 60:02},energy=0,fs/disk={raw_id * 7},mem={used_kb}K,pages=0"
+        usage = f"cpu=00:12:{raw_id % 60:02},energy=0,fs/disk={raw_id * 7},"
+        if job.peak_vram_mb and used_kb == peak_kb:
+            usage += f"gres/gpumem={job.peak_vram_mb:.0f}M,gres/gpuutil=90,"
+        usage += f"mem={used_kb}K,pages=0,vmem={2 * used_kb}K"
         yield shared | {
             "JobID": f"{job.job_id}.{name}", "JobIDRaw": f"{raw_id}.{name}", "JobName": name,
             "Submit": shared["Start"], "AllocTRES": held, "NTasks": 1, "MaxRSS": f"{used_kb}K",
-            "TRESUsageInTot": f"{usage},vmem={2 * used_kb}K",
+            "TRESUsageInTot": usage, "TRESUsageInMax": usage,
         }  # fmt: skip
 
 

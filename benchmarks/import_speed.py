@@ -25,7 +25,7 @@ from slurm_plugins.slurm.accounting.live import COLUMNS
 
 SFIT = Path(sys.executable).with_name("sfit")
 # slurm2sql stops without these.
-ITS_COLUMNS = ("JobIDRaw", "NNodes", "NCPUS")
+ITS_COLUMNS = ("NNodes", "NCPUS")
 
 
 class Cost(NamedTuple):
