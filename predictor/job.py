@@ -51,6 +51,8 @@ class Job:
     """Who measured `peak_mem_mb`. A name that ends in `+cache` says that page cache is in it."""
     slowed: bool = False
     """It lived on its page cache, and a cut left too little of that."""
+    rescued_late: bool = False
+    """It was requeued only after it had ended, so some will have seen it fail."""
 
     req_vram_mb: float | None = None
     """The memory of the GPU that the user asked for."""

@@ -37,7 +37,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         *(f"ALTER TABLE jobs ADD COLUMN {name}_vram_mb REAL" for name in ("req", "given")),
         *(
             f"ALTER TABLE jobs ADD COLUMN {name} INTEGER"
-            for name in ("slowed", "out_of_vram", "reserves_vram")
+            for name in ("slowed", "rescued_late", "out_of_vram", "reserves_vram")
         ),
         "UPDATE jobs SET peak_source = 'unknown' WHERE peak_mem_mb IS NOT NULL",
         "UPDATE jobs SET vram_source = 'unknown' WHERE peak_vram_mb IS NOT NULL",

@@ -15,7 +15,7 @@ SERVICE_UID = 4242
 
 
 def sql(state_dir, statement):
-    with closing(sqlite3.connect(state_dir / "history.db")) as connection:
+    with closing(sqlite3.connect(state_dir / "history.db")) as connection, connection:
         return connection.execute(statement).fetchall()
 
 
