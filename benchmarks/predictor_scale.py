@@ -1,82 +1,123 @@
-"""How the predictor's start-up, memory, decisions and training grow with an invented history.
+"""How training, and the service's start-up, memory and answers, grow with a generated history.
 
-python -m benchmarks.predictor_scale [--history 1000000]
+    python -m benchmarks.predictor_scale [--history 100000 1000000]
+
+The service is the real `sfit serve`, in a sandbox, and is asked as job_submit.lua asks it.
 """
 
 import argparse
 import json
-import resource
+import os
+import re
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from dataclasses import replace
-from multiprocessing import get_context
 from pathlib import Path
 
-import numpy as np
+from benchmarks import busy_site
+from benchmarks.import_speed import SFIT, cost_of
+from benchmarks.submit_path import stopwatch
+from predictor import History, Job
+from slurm_plugins.sandbox.cluster import Sandbox
+from slurm_plugins.sandbox.driving import call, sandbox
 
-from predictor import History, Job, Predictor, Settings, train
-from slurm_plugins.sandbox.invented_past import invented_jobs
-
-USERS = [f"user{number}" for number in range(200)]
-NOW = 1_800_000_000
+STARTS = 3
 DECISIONS = 2000
+KNOWN_RUNS = 5
+SMALL_PEAK_MB = 700
+WORDING = {"history": "steady runs of this script", "model": "suggest a peak"}
 
 Figures = dict[str, float]
 
 
-def store(state_dir: Path, jobs: int) -> Figures:
-    with History(state_dir) as history:
-        history.add(invented_jobs(jobs, USERS, NOW))
-    return {}
+def small_script(sample: str) -> str:
+    words = {"tool": "simulate", "project": "probe", "cpus": 1, "batch": 8, "request_mb": 8000}
+    return busy_site.SCRIPT.format(sample=sample, launcher="", **words)
 
 
-def fit(state_dir: Path, jobs: int) -> Figures:
-    train(state_dir, Settings())
-    return {}
+def new_script(number: int) -> str:
+    """It has a word of its own, so that it is new even with its numbers masked."""
+    word = "".join(chr(ord("a") + int(digit)) for digit in f"{number:06}")
+    return f"{small_script('known')}tidy {word}\n"
 
 
-def serve(state_dir: Path, jobs: int) -> Figures:
-    began = time.process_time()
-    predictor = Predictor(state_dir, Settings())
-    figures = {"ready_s": time.process_time() - began}
-    past = list(invented_jobs(DECISIONS * 4, USERS, NOW, seed=1))
-    with History(state_dir) as history:
-        history.add(replace(job, job_id=f"known{job.job_id}") for job in past)
-    predictor.refresh()
-    known = past[::4]
-    new = [replace(job, script=f"{job.script}./tidy --run {job.job_id}\n") for job in known]
-    for kind, asked, source in (("known", known, "history"), ("new", new, "model")):
-        times_ms = [1000 * _time(predictor, job, source) for job in asked]
-        figures[f"{kind}_p50_ms"], figures[f"{kind}_p99_ms"] = np.percentile(times_ms, [50, 99])
+def history(jobs: int, user: str) -> Iterator[Job]:
+    """The site's, ending with steady runs of a script of `user`'s."""
+    now = int(time.time())
+    yield from busy_site.jobs(jobs - KNOWN_RUNS, now)
+    known = Job(user=user, name="job.sh", script=small_script("known"), cpus=1, nodes=1)
+    known = replace(known, req_mem_mb=8000, state="COMPLETED", peak_mem_mb=SMALL_PEAK_MB)
+    for run in range(KNOWN_RUNS):
+        yield replace(known, job_id=f"known{run}", submit=now - 900, start=now - 900, end=now - run)
+
+
+def training(state: Path) -> Figures:
+    cost = cost_of(SFIT, "--config", os.devnull, "--state", state, "train")
+    return {f"train_{name}": figure for name, figure in cost._asdict().items()}
+
+
+def of_service(cluster: Sandbox, name: str) -> str:
+    return call(
+        cluster, "sh", "-c", f"cat /proc/$(cat /run/pids/sfit.pid)/{name}", user=cluster.admin
+    )
+
+
+def start_up(cluster: Sandbox) -> Figures:
+    """From the command until its socket listens, which it does only with all history read."""
+    walls_s, cpus_s = [], []
+    for start in range(STARTS):
+        if start:
+            cluster.stop("sfit")
+        began = time.monotonic()
+        cluster.start("sfit")
+        walls_s.append(time.monotonic() - began)
+        user_ticks, system_ticks = map(int, of_service(cluster, "stat").split()[13:15])
+        cpus_s.append((user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK"))
+    return {
+        "ready_wall_s": statistics.median(walls_s),
+        "ready_worst_s": max(walls_s),
+        "ready_cpu_s": statistics.median(cpus_s),
+    }
+
+
+def decisions(cluster: Sandbox) -> Figures:
+    figures: Figures = {}
+    known, new = [small_script("known")] * DECISIONS, list(map(new_script, range(DECISIONS)))
+    for source, scripts in (("history", known), ("model", new)):
+        check_source(cluster, scripts[0], source)
+        quantiles = statistics.quantiles(stopwatch(cluster, "service", scripts), n=100)
+        figures |= {f"by_{source}_p{rank}_ms": 1000 * quantiles[rank - 1] for rank in (50, 99)}
     return figures
 
 
-def _time(predictor: Predictor, job: Job, source: str) -> float:
-    began = time.thread_time()
-    estimate = predictor.size(job, NOW)
-    took = time.thread_time() - began
-    assert estimate.source == source, estimate
-    return took
+def check_source(cluster: Sandbox, script: str, source: str) -> None:
+    """A service that had learned nothing would be fast too."""
+    (cluster.home / "probe.sh").write_text(script)
+    options = ["--json", "--job-name=job.sh", "probe.sh"]
+    answer = json.loads(call(cluster, "sfit", "predict", *options))
+    assert WORDING[source] in answer["why"], answer
 
 
-def measured(stage: Callable[[Path, int], Figures], state_dir: Path, jobs: int) -> Figures:
-    figures = stage(state_dir, jobs)
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return figures | {"cpu_s": time.process_time(), "peak_mb": peak_mb}
+def measure(jobs: int) -> Figures:
+    with tempfile.TemporaryDirectory() as folder, sandbox(Path(folder)) as cluster:
+        cluster.stop("sfit")
+        state = cluster.folder / "slurmfit"
+        with History(state) as store:
+            assert store.add(history(jobs, cluster.user)) == jobs
+        figures = {"store_mb": (state / "history.db").stat().st_size / 2**20}
+        figures |= training(state) | start_up(cluster) | decisions(cluster)
+        (peak_kb,) = re.findall(r"VmHWM:\s*(\d+)", of_service(cluster, "status"))
+    return figures | {"service_peak_mb": int(peak_kb) / 1024}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--history", type=int, default=100_000)
-    jobs = parser.parse_args().history
-    with tempfile.TemporaryDirectory() as folder:
-        for stage in (store, fit, serve):
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                figures = process.submit(measured, stage, Path(folder), jobs).result()
-            rounded = {name: round(figure, 3) for name, figure in figures.items()}
-            print(json.dumps({"stage": stage.__name__, "history": jobs, **rounded}), flush=True)
+    parser.add_argument("--history", type=int, nargs="+", default=[100_000, 1_000_000])
+    for jobs in parser.parse_args().history:
+        figures = {name: round(figure, 2) for name, figure in measure(jobs).items()}
+        print(json.dumps({"history": jobs, **figures}), flush=True)
 
 
 if __name__ == "__main__":
