@@ -1,7 +1,9 @@
 """Reads history for learning: the latest jobs, in the order that they ended."""
 
+import gc
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -31,8 +33,9 @@ class Feed:
             ids = self._latest_ids(after, newest, WINDOW)
             self._last_id = newest
             older = max(0, len(ids) - scripts)
-            yield from self._profiles(ids[:older], "NULL")
-            yield from self._profiles(ids[older:], "text")
+            with _collector_paused():
+                yield from self._profiles(ids[:older], "NULL")
+                yield from self._profiles(ids[older:], "text")
 
     def again(self, count: int) -> Iterator[Profile]:
         """The latest of the jobs that `news` has given, with their text."""
@@ -52,6 +55,18 @@ class Feed:
             for row in self._database.query(query, json.dumps(ids[start : start + PAGE])):
                 job = job_of(row[2:], script=texts.setdefault(row[1], row[1]))
                 yield profile(job, _reading(row[0]) if row[0] else None)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What is learned is kept and has no cycles, so searching it over and over is in vain."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @lru_cache(4096)
