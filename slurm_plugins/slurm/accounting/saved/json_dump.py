@@ -19,9 +19,9 @@ _FLAGS_SHOWN = ("REQUEUED", "RESIZING", "REVOKED")
 # A job takes about 10 kB a step.
 LARGEST_JOB_CHARS = 8 * LONGEST_LINE_CHARS
 # A shell's prompt or sacct's warnings may come first.
-_DUMP = re.compile(r'\s*(?:[^|;\t\n]*+\n){0,20}?\s*\{\s*"(meta|jobs|errors|warnings)"\s*:')
+_DUMP = re.compile(r'\s*+(?:[^|;\t\n]*+\n){0,20}?\s*+\{\s*"(meta|jobs|errors|warnings)"\s*:')
 # jq may have left only the list of jobs, or the jobs one after another.
-_BARE_JOBS = re.compile(r'\s*(\[\s*)?(?=\{\s*"account")')
+_BARE_JOBS = re.compile(r'\s*+(\[\s*+)?(?=\{\s*"account")')
 _LIST = re.compile(r'"(jobs|errors)"\s*:\s*\[')
 _NEXT_ITEM = re.compile(r"[^\s,]")
 # A fault this near the end of what has been read may be only a value that is not all there yet.

@@ -7,6 +7,7 @@ from slurm_plugins.slurm.accounting.cells import Row
 
 # Enough to see a pattern. The rest are only counted, so that memory stays bounded.
 MOST_LOCATED = 100
+KEPT_CHARS = 150
 # A spreadsheet may have given it quotes, or a decimal comma.
 _LEADING_STEP_ID = re.compile(r'[\s"]*(\d+(?:[_+]\d+)?)(?:\.|,\d+[";\t])')
 
@@ -39,6 +40,8 @@ class Remarks:
     def skip(self, line: int, why: str) -> None:
         self.skipped += 1
         if len(self.located) < MOST_LOCATED:
+            if len(why) > 2 * KEPT_CHARS:  # it quotes a cell, which may be of any length
+                why = f"{why[:KEPT_CHARS]}...{why[-KEPT_CHARS:]}"
             self.located.append((line, why))
 
     def note(self, text: str) -> None:

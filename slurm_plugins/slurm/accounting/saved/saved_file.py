@@ -99,7 +99,7 @@ class SavedFile:
             done = raw.tell() if size else 0
             progress(done, size)
             if not self._found and self.remarks.skipped >= MOST_SKIPPED_IN_VAIN:
-                raise self._no_jobs()
+                raise self._no_jobs(f"gave up after {self.remarks.skipped:,} bad rows")
             if self._found >= JOBS_TO_PROJECT and self._found * size > 2 * self._most_jobs * done:
                 raise self._too_many_jobs()
             yield piece
@@ -129,13 +129,13 @@ class SavedFile:
     def _too_many_jobs(self) -> Unreadable:
         return Unreadable(f"it has over {self._most_jobs:,} jobs; save a shorter period with -S")
 
-    def _no_jobs(self) -> Unreadable:
+    def _no_jobs(self, outcome: str = "no job could be read") -> Unreadable:
         if errors := [note for note in self.remarks.notes if note.startswith(SACCT_FAILED)]:
             return Unreadable(errors[0])
         if not self.remarks.located:
             return Unreadable("it has no jobs; give sacct -a, and an earlier start with -S")
         line, why = min(self.remarks.located)
-        return Unreadable(f"{why}; no job could be read", line)
+        return Unreadable(f"{why}; {outcome}", line)
 
 
 def _listed(names: list[str]) -> str:

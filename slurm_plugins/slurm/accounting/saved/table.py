@@ -21,6 +21,8 @@ from slurm_plugins.slurm.accounting.saved.text import Line, Lines, Unreadable
 # Titles, a shell's prompt and sacct's warnings may come before the header, but not pages of them.
 LINES_SEARCHED = 200
 LONGEST_DELIMITER = 16
+# All of sacct's columns take a third of this, under the longest delimiter.
+LONGEST_HEADER_CHARS = 10_000
 _PUNCTUATION = re.compile(r'[^\w" ]+')
 # These are part of job ids, states or numbers, so a row cannot be split at them with certainty.
 _UNSAFE_DELIMITER = re.compile(r"[\w.+-]| *")
@@ -79,7 +81,9 @@ def _headed_tables(lines: Sequence[str]) -> Iterator[tuple[Table, int]]:
 
 
 def _headed_by(line: str) -> Delimited | None:
-    if "jobid" not in re.sub("[ _-]", "", line.lower()) or "sacct " in line:
+    if len(line) > LONGEST_HEADER_CHARS or "sacct " in line:
+        return None
+    if "jobid" not in re.sub("[ _-]", "", line.lower()):
         return None
 
     def known_names(delimiter: str) -> int:

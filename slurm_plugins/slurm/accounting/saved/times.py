@@ -124,7 +124,7 @@ def _spelled_out(text: str, orders: list[str]) -> datetime:
         date = _parts(_WEEKDAY.sub("", rest))
         by_day_of_year = ["%Y %j"] if re.fullmatch(r"\d{4} \d{3}", date) else []
         plain = _PLAIN_DATES if len(date) >= len("20250304") else ()
-        for form in (*by_day_of_year, *plain, *(orders if len(orders) == 1 else ())):
+        for form in (*(orders if len(orders) == 1 else ()), *by_day_of_year, *plain):
             with suppress(ValueError):
                 return _at(datetime.strptime(date, form), clock)
         if _THREE_NUMBERS.match(text) and len(orders) != 1:

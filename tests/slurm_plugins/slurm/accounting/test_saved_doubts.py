@@ -207,6 +207,17 @@ def test_each_run_of_a_scrontab_entry_keeps_its_own_step(read):
     assert [job.peak_mem_mb for job in jobs] == list(range(1, 5000))
 
 
+@pytest.mark.parametrize("blank", [" ", "\n"])
+def test_a_megabyte_of_blanks_does_not_hang_the_search_for_a_header(read, blank):
+    with pytest.raises(SfitError, match="no header row"):
+        read(blank * 1_000_000 + "x")
+
+
+def test_a_huge_bad_cell_is_not_quoted_whole(read):
+    _, remarks = read(f"JobID|State\n1|FAILED\n2|{'x' * 9000}\n")
+    assert len(remarks.located[0][1]) < 400
+
+
 def test_a_job_with_endless_rows_is_refused(read, monkeypatch):
     monkeypatch.setattr(families, "MOST_ROWS_A_JOB", 10)
     with pytest.raises(SfitError, match="line 12: job 1 has over 10 rows"):
@@ -215,7 +226,7 @@ def test_a_job_with_endless_rows_is_refused(read, monkeypatch):
 
 @pytest.mark.parametrize(
     ("state", "most_jobs", "message"),
-    [("DONE", None, "no job could be read"), ("FAILED", 2000, "over 2,000 jobs")],
+    [("DONE", None, "line 2: .*gave up"), ("FAILED", 2000, "over 2,000 jobs")],
 )
 def test_a_hopeless_file_is_refused_near_its_start(
     tmp_path, monkeypatch, state, most_jobs, message
