@@ -1,10 +1,11 @@
 """The jobs that slurmctld holds and that carry our token, and the changes we make to them."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from slurm_plugins.errors import SlurmError
-from slurm_plugins.slurm import commands
+from slurm_plugins.slurm import bindings, commands
 from slurm_plugins.slurm.token import Per, Token
 
 COLUMNS = (
@@ -64,6 +65,13 @@ def count_tasks(ranges: str) -> int:
 
 def jobs(job_id: str | None = None, states: str = "all") -> list[QueuedJob]:
     """In Slurm's order, most urgent first. Asking for one id is far cheaper for slurmctld."""
+    rows: Iterable[dict[str, str]] | None = bindings.ask("queue", job_id, states)
+    if rows is None:
+        rows = _squeue_rows(job_id, states)
+    return [job for row in rows if (job := _queued_job(row))]
+
+
+def _squeue_rows(job_id: str | None, states: str) -> Iterable[dict[str, str]]:
     delimiter = f"<{secrets.token_hex(8)}>"
     columns = ",".join(f"{column}:0{delimiter}" for column in COLUMNS)
     options = ["--all", "--noheader", "--noconvert", f"--states={states}", "--sort=-p,i"]
@@ -75,8 +83,7 @@ def jobs(job_id: str | None = None, states: str = "all") -> list[QueuedJob]:
         if "Invalid job id" in str(error):
             return []
         raise
-    rows = commands.split_rows(output, delimiter, COLUMNS)
-    return [job for row in rows if (job := _queued_job(row))]
+    return commands.split_rows(output, delimiter, COLUMNS)
 
 
 def _queued_job(row: dict[str, str]) -> QueuedJob | None:

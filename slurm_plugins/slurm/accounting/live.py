@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from predictor import Job
 from slurm_plugins.errors import SfitError
+from slurm_plugins.slurm import bindings
 from slurm_plugins.slurm.accounting.attempt import ENDED_STATES, Attempt, attempt_from
 from slurm_plugins.slurm.accounting.cells import Row, unix_time
 from slurm_plugins.slurm.accounting.steps import step_from
@@ -29,7 +30,10 @@ _JOB_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
 
 
 def ended_attempts(since: int, until: int) -> list[Attempt]:
-    """Every user's attempts that ended from `since` to `until`, both included."""
+    """Every user's attempts that ended from `since` to `until`, both included.
+
+    Always from sacct. pyslurm cannot select by state, so it would load the whole live queue too.
+    """
     attempts = attempts_in(sacct_rows(COLUMNS, *ended_between(since, until)))
     # sacct stretches a window by a second if it ends now, or where it starts.
     return [attempt for attempt in attempts if since <= (attempt.job.end or 0) <= until]
@@ -39,7 +43,10 @@ def attempts_of(job_id: str) -> list[Attempt]:
     """Every attempt of the latest job with this id, oldest first. An array's id means all tasks."""
     if not _JOB_ID.fullmatch(job_id):
         raise SfitError(f"{job_id!r} is not a job id; write it as 1234, or 1234_5 for a task")
-    return of_latest_job(attempts_in(sacct_rows(COLUMNS, "--duplicates", f"--jobs={job_id}")))
+    rows: Iterable[Row] | None = bindings.ask("attempts", job_id)
+    if rows is None:
+        rows = sacct_rows(COLUMNS, "--duplicates", f"--jobs={job_id}")
+    return of_latest_job(attempts_in(rows))
 
 
 def of_latest_job(attempts: Sequence[Attempt]) -> list[Attempt]:

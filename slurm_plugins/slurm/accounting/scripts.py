@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
 
 from predictor import Job
+from slurm_plugins.slurm import bindings
 from slurm_plugins.slurm.accounting.attempt import Attempt
 from slurm_plugins.slurm.accounting.cells import unix_time
 from slurm_plugins.slurm.accounting.live import ended_between, moment, sacct_rows
 from slurm_plugins.slurm.commands import run
+from slurm_plugins.slurm.release import installed_release
 
 Key = tuple[str, int]
 """A job's id and its Submit: the id alone comes round again."""
@@ -29,13 +30,13 @@ def stored_scripts(attempts: Iterable[Attempt]) -> dict[Key, str]:
         if attempt.is_batch and "[" not in job.job_id:  # sacct cannot be asked for a task range
             siblings[job.job_id.partition("_")[0], job.submit].append(job)
     firsts = [jobs[0] for jobs in siblings.values()]
-    printed: dict[Key, str] = {}
+    found: dict[Key, str] = {}
     for first in range(0, len(firsts), JOBS_A_CALL):
-        printed |= _printed_for(firsts[first : first + JOBS_A_CALL])
+        found |= _scripts_of(firsts[first : first + JOBS_A_CALL])
     return {
         _key(job): script
         for jobs in siblings.values()
-        if (script := _as_submitted(printed.get(_key(jobs[0]), "")))
+        if (script := found.get(_key(jobs[0]), ""))
         for job in jobs
     }
 
@@ -46,6 +47,16 @@ def split_scripts(output: str, records: Sequence[Key]) -> dict[Key, str] | None:
     if parts[::2] != [job_id for job_id, _ in records]:
         return None
     return dict(zip(records, parts[1::2], strict=True))
+
+
+def _scripts_of(jobs: Sequence[Job]) -> dict[Key, str]:
+    """sacct is asked for those that pyslurm did not give."""
+    rows = bindings.ask("scripts", [job.job_id for job in jobs]) or []
+    given = {(row["JobID"], int(row["Submit"])): row["Script"] for row in rows}
+    if others := [job for job in jobs if _key(job) not in given]:
+        is_exact = installed_release() >= FIRST_EXACT_RELEASE
+        given |= {key: _as_submitted(text, is_exact) for key, text in _printed_for(others).items()}
+    return given
 
 
 def _printed_for(jobs: Sequence[Job]) -> dict[Key, str]:
@@ -77,15 +88,10 @@ def _print_scripts(*selection: str) -> str:
     return run("sacct", "--allusers", "--batch-script", *selection)
 
 
-def _as_submitted(printed: str) -> str | None:
+def _as_submitted(printed: str, is_exact: bool) -> str:
     if printed.strip() in ("", "NONE"):
-        return None
-    return printed if _release() >= FIRST_EXACT_RELEASE else printed.removesuffix("\n")
-
-
-@cache
-def _release() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", run("sacct", "--version"))[:2]))
+        return ""
+    return printed if is_exact else printed.removesuffix("\n")
 
 
 def _key(job: Job) -> Key:
