@@ -5,7 +5,7 @@ bounds, so each loop checks the numbers that it reads from a file before it foll
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 import numpy as np
@@ -14,15 +14,20 @@ from numba.extending import intrinsic
 
 from staging.feed.messages import Array
 
-DONE, MORE_NODES, MORE_EDGES, DAMAGED = range(4)
+DONE, NO_ROOM, DAMAGED = range(3)
+
+# A key is a node's id, and below it a tag: the node's place if it has one, or else an edge's.
+TAG_BITS = 29
+MAX_ROOM = 2**TAG_BITS
+MAX_NODES = 2 ** (63 - TAG_BITS)
+DIGIT_BITS = 10
+DIGITS = 2**DIGIT_BITS
 
 # Rows are read at random, so each is a cache miss. It is asked for this many rows early.
-ROWS_AHEAD = 8
+ROWS_AHEAD = 4
 EDGES_AHEAD = 32
 CACHE_LINE_BYTES = 64
 PREFETCHED_BYTES = 512  # of a longer row, the CPU foresees the rest
-
-GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 # The bits of some float32 values.
 INFINITY = 0x7F800000
@@ -31,6 +36,29 @@ FLOAT16_SMALLEST_NORMAL = 0x38800000  # 2 ** -14
 ONE_HALF = 0x3F000000
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Room(NamedTuple):
+    """Working memory for a batch whose seeds and edges are, together, no more than its length."""
+
+    nodes: Array
+    in_degrees: Array
+    picks: Array
+    """Each edge's place in `indices`."""
+    sources: Array
+    """The place in `nodes` of each edge's source."""
+    keys: Array
+    spare_keys: Array
+    digit_starts: Array
+
+
+ROOM_TYPES = (np.int64, np.int32, np.int64, np.int32, np.int64, np.int64)
+ROOM_BYTES = sum(np.dtype(one).itemsize for one in ROOM_TYPES)
+
+
+def new_room(length: int) -> Room:
+    arrays = [np.empty(length, one) for one in ROOM_TYPES]
+    return Room._make([*arrays, np.empty(DIGITS, np.int64)])
 
 
 def compiled(function: Function) -> Function:
@@ -57,7 +85,7 @@ _prefetch = intrinsic(_prefetch_instruction)
 @compiled
 def _random_below(limit: int, state: Array) -> int:
     """SplitMix64, by Steele, Lea and Flood."""
-    state[0] += GOLDEN_RATIO
+    state[0] += np.uint64(0x9E3779B97F4A7C15)
     bits = state[0]
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -89,43 +117,58 @@ def _choose(count: int, first: int, degree: int, state: Array, picks: Array, at:
 
 
 @compiled
-def _slot_of(node: int, table: Array, nodes: Array) -> int:
-    """The slot of the hash table that holds the node's place in `nodes`, or else a free one."""
-    mask = len(table) - 1
-    slot = np.int64((np.uint64(node) * GOLDEN_RATIO) >> np.uint64(32)) & mask
-    while table[slot] >= 0 and nodes[table[slot]] != node:
-        slot = (slot + 1) & mask
-    return int(slot)
+def _sort_by_node(keys: Array, spare: Array, count: int, nodes: int, starts: Array) -> None:
+    """A radix sort of the first `count` keys. It is stable, so those of one node stay in order."""
+    source, target, shift, in_spare = keys, spare, 0, False
+    while (nodes - 1) >> shift:
+        for digit in range(DIGITS):
+            starts[digit] = 0
+        for at in range(count):
+            starts[(source[at] >> (TAG_BITS + shift)) & (DIGITS - 1)] += 1
+        total = 0
+        for digit in range(DIGITS):
+            starts[digit], total = total, total + starts[digit]
+        for at in range(count):
+            digit = (source[at] >> (TAG_BITS + shift)) & (DIGITS - 1)
+            target[starts[digit]] = source[at]
+            starts[digit] += 1
+        source, target, shift, in_spare = target, source, shift + DIGIT_BITS, not in_spare
+    for at in range(count if in_spare else 0):
+        keys[at] = spare[at]
+
+
+@compiled
+def _number_nodes(keys: Array, count: int, known: int, first_edge: int, room: Room) -> int:
+    """Gives each sorted key's node a place, and its edge that place. Returns the places in use."""
+    found, previous, place = known, -1, 0
+    for at in range(count):
+        node, tag = keys[at] >> TAG_BITS, keys[at] & (MAX_ROOM - 1)
+        if node != previous:
+            previous, place = node, tag
+            if tag >= known:
+                room.nodes[found], place = node, found
+                found += 1
+        if tag >= known:
+            room.sources[first_edge + tag - known] = place
+    return found
 
 
 @compiled
 def sample_neighbors(
-    indptr: Array,
-    indices: Array,
-    fanouts: Array,
-    state: Array,
-    table: Array,
-    nodes: Array,
-    in_degrees: Array,
-    picks: Array,
-    sources: Array,
-    node_ends: Array,
-    edge_ends: Array,
+    indptr: Array, indices: Array, fanouts: Array, state: Array, ends: Array, room: Room
 ) -> int:
     """Each hop draws edges into the nodes that the last one reached first.
 
-    The seeds are `nodes[:node_ends[0]]`, and the nodes found follow them. Each edge drawn has its
-    place in `indices` put in `picks`, and its source's place in `nodes` put in `sources`.
+    `ends[h]` is set to the counts of nodes and edges after h hops. The caller gives `ends[0]`, and
+    puts the seeds in `room.nodes`.
+
+    Repeats are found by sorting, not by hashing. Each hop's nodes then come in the order of the
+    files, which is kind to the TLB and to a disk when their edges and features are read.
     """
-    for slot in range(len(table)):
-        table[slot] = -1
-    found, drawn, expanded = node_ends[0], 0, 0
-    for place in range(found):
-        slot = _slot_of(nodes[place], table, nodes)
-        if table[slot] < 0:
-            table[slot] = place
+    nodes, picks, keys = room.nodes, room.picks, room.keys
+    found, drawn, expanded = ends[0, 0], 0, 0
     for hop in range(len(fanouts)):
-        # Two passes, so that each knows its cache misses well ahead.
+        first_edge = drawn
         for place in range(expanded, found):
             if place + EDGES_AHEAD < found:
                 _prefetch(indptr, nodes[place + EDGES_AHEAD] * indptr.itemsize)
@@ -133,26 +176,24 @@ def sample_neighbors(
             if not 0 <= first <= end <= len(indices):
                 return DAMAGED
             count = fanouts[hop] if 0 <= fanouts[hop] < end - first else end - first
-            if drawn + count > len(picks):
-                return MORE_EDGES
+            if ends[0, 0] + drawn + count > len(picks):
+                return NO_ROOM
             _choose(count, first, end - first, state, picks, drawn)
-            in_degrees[place] = count
+            room.in_degrees[place] = count
             drawn += count
-        expanded = found
-        for edge in range(edge_ends[hop], drawn):
+        for place in range(found):
+            keys[place] = nodes[place] << TAG_BITS | place
+        for edge in range(first_edge, drawn):
             if edge + EDGES_AHEAD < drawn:
                 _prefetch(indices, picks[edge + EDGES_AHEAD] * indices.itemsize)
-            node = indices[picks[edge]]
+            node, tag = np.int64(indices[picks[edge]]), found + edge - first_edge
             if not 0 <= node < len(indptr) - 1:
                 return DAMAGED
-            slot = _slot_of(node, table, nodes)
-            if table[slot] < 0:
-                if found == len(nodes):
-                    return MORE_NODES
-                table[slot], nodes[found] = found, node
-                found += 1
-            sources[edge] = table[slot]
-        node_ends[hop + 1], edge_ends[hop + 1] = found, drawn
+            keys[tag] = node << TAG_BITS | tag
+        count = found + drawn - first_edge
+        _sort_by_node(keys, room.spare_keys, count, len(indptr) - 1, room.digit_starts)
+        expanded, found = found, _number_nodes(keys, count, found, first_edge, room)
+        ends[hop + 1, 0], ends[hop + 1, 1] = found, drawn
     return DONE
 
 

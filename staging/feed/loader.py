@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from numbers import Integral
@@ -28,7 +28,8 @@ from staging.feed.messages import (
     Request,
     Source,
 )
-from staging.feed.schedule import Schedule, launched_as
+from staging.feed.ranks import launched_as
+from staging.feed.schedule import Schedule
 from staging.feed.store import Store
 from staging.feed.tokens import read_token, token_path
 
@@ -63,6 +64,8 @@ class FeedLoader:
         token_file: AnyPath | None = None,
         timeout_s: float = 30,
     ) -> None:
+        if not isinstance(num_neighbors, Iterable):
+            raise FeedError(f"num_neighbors is {num_neighbors!r}; give a count for each hop")
         self._fanouts = [
             _whole("each of num_neighbors", one, EVERY_NEIGHBOR, MAX_FANOUT)
             for one in num_neighbors
@@ -161,7 +164,7 @@ def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, i
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             found = torch.distributed.get_rank(), torch.distributed.get_world_size()
         else:
-            found = launched_as(os.environ)
+            found = launched_as()
         if rank is None and world_size not in (None, found[1]):
             raise FeedError(f"world_size is {world_size!r} but {found[1]} were launched; give rank")
         rank = found[0] if rank is None else rank

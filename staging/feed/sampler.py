@@ -14,8 +14,8 @@ from staging.feed.messages import Allocate, Array, Request, Sample
 from staging.feed.store import Store, index_type
 
 MB = 2**20
-EDGE_BYTES = 16  # in a batch's edge_index
-MAX_PLACES = 2**30  # a node's or an edge's place in a batch is an int32
+GROWTH = 4  # of the working memory. Pages that are not touched cost nothing, and a new try does.
+WAY_OUT = "lower batch_size or num_neighbors"
 FLOAT16_OVERFLOW = 65520
 
 
@@ -63,8 +63,7 @@ class Sampler:
     def __init__(self, store: Store, max_batch_mb: float = math.inf) -> None:
         self.catalog = store.catalog
         self._store, self._max_batch_mb = store, max_batch_mb
-        self._make_room_for_nodes(1)
-        self._make_room_for_edges(1)
+        self._room = kernels.new_room(0)
 
     def sample(self, request: Request, allocate: Allocate) -> Sample:
         draft = self.draft(request)
@@ -90,9 +89,9 @@ class Sampler:
         node_ends, edge_ends = [len(rows)], [0]
         if request.fanouts:
             node_ends, edge_ends = self._draw(request)
-            rows, picks = self._nodes[: node_ends[-1]], self._picks[: edge_ends[-1]]
-            parts["in_degrees"] = Part.of(self._in_degrees[: node_ends[-2]])
-            parts["sources"] = Part.of(self._sources[: len(picks)])
+            rows, picks = self._room.nodes[: node_ends[-1]], self._room.picks[: edge_ends[-1]]
+            parts["in_degrees"] = Part.of(self._room.in_degrees[: node_ends[-2]])
+            parts["sources"] = Part.of(self._room.sources[: len(picks)])
             parts |= {name: Part.slice_of(one, picks) for name, one in store.edge_arrays.items()}
         parts["n_id"] = Part.of(rows, index_type(self.catalog.rows))
         parts |= {name: Part.slice_of(one, rows) for name, one in store.row_arrays.items()}
@@ -108,55 +107,31 @@ class Sampler:
         """How many nodes and edges there are before the first hop, and after each."""
         if self._store.graph is None:
             raise FeedError("the data has no graph; leave out num_neighbors")
+        if self.catalog.rows > kernels.MAX_NODES:
+            raise FeedError(f"a graph may have {kernels.MAX_NODES:,} nodes")
         seeds, fanouts = request.seeds, np.array(request.fanouts, np.int64)
-        if len(seeds) > len(self._nodes):
-            self._make_room_for_nodes(len(seeds))
+        if len(seeds) > len(self._room.nodes):
+            self._grow_room(len(seeds))
         while True:  # until there is room; every try draws the same
-            node_ends, edge_ends = np.zeros((2, len(fanouts) + 1), np.int64)
-            self._nodes[: len(seeds)], node_ends[0] = seeds, len(seeds)
-            outcome = kernels.sample_neighbors(
-                *self._store.graph,
-                fanouts,
-                np.array([request.key], np.uint64),
-                self._table,
-                self._nodes,
-                self._in_degrees,
-                self._picks,
-                self._sources,
-                node_ends,
-                edge_ends,
-            )
+            ends, state = np.zeros((len(fanouts) + 1, 2), np.int64), np.array([request.key], "u8")
+            self._room.nodes[: len(seeds)], ends[0, 0] = seeds, len(seeds)
+            outcome = kernels.sample_neighbors(*self._store.graph, fanouts, state, ends, self._room)
             if outcome == kernels.DONE:
-                return node_ends.tolist(), edge_ends.tolist()
+                return ends[:, 0].tolist(), ends[:, 1].tolist()
             if outcome == kernels.DAMAGED:
                 raise self._store.damaged("its graph points outside itself")
-            if outcome == kernels.MORE_NODES:
-                self._make_room_for_nodes(2 * len(self._nodes))
-            else:
-                self._check_size(len(self._picks) * EDGE_BYTES)
-                self._make_room_for_edges(2 * len(self._picks))
+            self._grow_room(len(self._room.nodes) + 1)
+
+    def _grow_room(self, least: int) -> None:
+        self._check_size(least * kernels.ROOM_BYTES)
+        if least > kernels.MAX_ROOM:
+            raise FeedError(f"a batch has over {kernels.MAX_ROOM:,} edges; {WAY_OUT}")
+        most = min(self._max_batch_mb * MB / kernels.ROOM_BYTES, kernels.MAX_ROOM)
+        self._room = kernels.new_room(int(min(GROWTH * least, most)))
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._max_batch_mb * MB:
-            raise FeedError(
-                f"a batch is larger than the server's --max-batch-mb of {self._max_batch_mb:g}; "
-                "lower batch_size or num_neighbors"
-            )
-
-    def _make_room_for_nodes(self, count: int) -> None:
-        room = _room_for(count)
-        self._nodes, self._in_degrees = np.empty(room, np.int64), np.empty(room, np.int32)
-        self._table = np.empty(2 * room, np.int32)
-
-    def _make_room_for_edges(self, count: int) -> None:
-        room = _room_for(count)
-        self._picks, self._sources = np.empty(room, np.int64), np.empty(room, np.int32)
-
-
-def _room_for(count: int) -> int:
-    if count > MAX_PLACES:
-        raise FeedError("a batch has over a billion edges; lower batch_size or num_neighbors")
-    return 1 << (count - 1).bit_length()
+            raise FeedError(f"a batch is over --max-batch-mb {self._max_batch_mb:g}; {WAY_OUT}")
 
 
 def _as_table(array: Array, dtype: type[np.generic]) -> Array:

@@ -1,28 +1,11 @@
 """Which seeds each rank takes, in which batch. Ranks agree on it without a word between them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from staging.feed.errors import FeedError
 from staging.feed.messages import Array
-
-# torchrun's, and then srun's. SLURM_NTASKS will not do: the batch script has it too, and is alone.
-LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
-
-
-def launched_as(environment: Mapping[str, str]) -> tuple[int, int]:
-    """This process's rank, and how many there are."""
-    for names in LAUNCHERS:
-        if all(name in environment for name in names):
-            rank, world_size = (environment[name] for name in names)
-            if not (rank.isdecimal() and world_size.isdecimal()):
-                raise FeedError(
-                    f"{' and '.join(names)} are {rank!r} and {world_size!r}, not counts"
-                )
-            return int(rank), int(world_size)
-    return 0, 1
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Server:
     ) -> None:
         self._store, self._token, self._max_batch_mb = store, token, max_batch_mb
         self._places = threading.Semaphore(max_connections)
+        self._hosts: set[str] = set()
         try:
             family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
             self._listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
@@ -71,15 +72,19 @@ class Server:
             wire = Wire(connection, PATIENCE_S)
             wire.write(WELCOME)
             link = Link(wire, send_key=secrets.server_key, receive_key=secrets.client_key)
-            log.info("%s connected", peer)
+            if (host := peer.rpartition(":")[0]) not in self._hosts:  # each epoch connects anew
+                self._hosts.add(host)
+                log.info("serving %s", host)
             try:
                 Session(link, Sampler(self._store, self._max_batch_mb)).run()
             except (FeedError, MemoryError) as error:
                 reason = str(error) if isinstance(error, FeedError) else "out of memory"
                 log.warning("refused %s: %r", peer, reason)
                 link.refuse(reason)
+        except (ConnectionResetError, BrokenPipeError):
+            pass  # as a loader leaves
         except OSError as error:
-            log.info("%s left: %s", peer, cause(error))
+            log.warning("dropped %s: %s", peer, cause(error))
         finally:
             self._places.release()
             connection.close()

@@ -12,6 +12,7 @@ import os
 import re
 from dataclasses import asdict
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -34,7 +35,10 @@ def index_type(rows: int) -> np.dtype[Any]:
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """An .npy file's shape, whether it is in Fortran's order, and its type."""
     is_first_version = npy.read_magic(file) == (1, 0)
-    return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
+    try:
+        return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
+    except (SyntaxError, TokenError) as error:  # NumPy reads it as Python
+        raise ValueError(error) from None
 
 
 def write_manifest(folder: Path, catalog: Catalog) -> None:
@@ -60,8 +64,11 @@ class Store:
 
     def subset(self, name: str) -> Array:
         """A list of rows or a mask, as it is stored."""
-        masks = {key: array for key, array in self.row_arrays.items() if array.dtype == bool}
-        choices = self._subsets | masks
+        choices = self._subsets | {  # a list of every row was packed as one value for each
+            key: array
+            for key, array in self.row_arrays.items()
+            if key not in ("x", "y") and array.ndim == 1 and array.dtype.kind != "f"
+        }
         if name not in choices:
             raise FeedError(f"no subset is named {name!r}; the data has {list(choices) or 'none'}")
         return choices[name]
