@@ -1,0 +1,103 @@
+"""`sfit feed`, as a user runs it."""
+
+import json
+import os
+import socket
+import stat
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from staging.feed import FeedError, FeedLoader
+from tests.staging.feed.rig import as_lists
+
+ROOT = Path(__file__).parents[3]
+
+
+def sfit(*argv, without=("torch",)):
+    hide = f"import sys; sys.modules.update(dict.fromkeys({without}))"
+    code = f"{hide}; from slurm_plugins.cli.main import main; sys.exit(main())"
+    return [sys.executable, "-c", code, *map(str, argv)]
+
+
+def run(*argv, **options):
+    return subprocess.run(sfit(*argv, **options), capture_output=True, text=True, timeout=200)
+
+
+@contextmanager
+def serving(*argv):
+    with subprocess.Popen(sfit("feed", "serve", "--json", *argv), stdout=subprocess.PIPE) as server:
+        try:
+            yield server, json.loads(server.stdout.readline())
+        finally:
+            server.terminate()
+
+
+def test_pack_and_serve_without_torch_and_outlive_a_restart(arrays, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SFIT_FEED_TOKEN_FILE", raising=False)
+    np.savez(tmp_path / "in.npz", **arrays)
+    folder = tmp_path / "packed"
+    packed = json.loads(run("feed", "pack", tmp_path / "in.npz", folder, "--json").stdout)
+    assert (packed["rows"], packed["subsets"]) == (3000, ["train"])
+
+    with serving(folder, "--listen", "127.0.0.1:0") as (server, ready):
+        token_file = tmp_path / ".config/slurmfit/feed.token"
+        assert ready["token_file"] == str(token_file)
+        assert stat.S_IMODE(token_file.stat().st_mode) == 0o600
+        shown = [Path(f"/proc/{server.pid}/{name}").read_bytes() for name in ("cmdline", "environ")]
+        assert token_file.read_bytes().strip() not in b"".join(shown)
+        patient = iter(FeedLoader(ready["address"], [3], batch_size=100, timeout_s=200))
+        hasty = FeedLoader(ready["address"], [3], batch_size=100, timeout_s=1)
+        before = next(patient)
+        server.kill()
+    with pytest.raises(FeedError, match=f"gave up on the feed server at {ready['address']}"):
+        list(hasty)
+    with serving(folder, "--listen", ready["address"]) as (server, _):
+        assert as_lists([before, *patient]) == as_lists(FeedLoader(folder, [3], batch_size=100))
+    assert server.returncode == 0
+
+
+def test_it_listens_on_loopback_unless_told_otherwise():
+    assert "[default: 127.0.0.1:6841]" in " ".join(run("feed", "serve", "--help").stdout.split())
+
+
+def test_mistakes_get_one_line(folder, token_file, tmp_path):
+    for name, (text, mode) in {"open": ("a" * 64, 0o640), "short": ("hunter2", 0o600)}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(mode)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        serve = ["serve", folder, f"--listen=127.0.0.1:{taken.getsockname()[1]}", "--token-file"]
+        for argv, message in [
+            (["pack", tmp_path / "none.npz", tmp_path / "out"], "none.npz: No such file"),
+            (["serve", folder, "--listen", "6841"], "give a host and a port"),
+            ([*serve, tmp_path / "open"], "`chmod 600` it"),
+            ([*serve, tmp_path / "short"], "under 32 characters"),
+            ([*serve, token_file], "Address already in use\n"),
+        ]:
+            done = run("feed", *argv)
+            assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+            assert message in done.stderr
+    assert sorted(os.listdir(tmp_path)) == ["open", "short"]
+
+
+@pytest.mark.parametrize("argv", [("serve", "dir"), ("pack", "in.npz", "dir")])
+def test_without_the_extra_one_line_names_it(argv):
+    done = run("feed", *argv, without=("numba", "cryptography"))
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "pip install '.[feed]'" in done.stderr
+
+
+def test_nothing_else_depends_on_the_feed():
+    assert "feed" in run("--help", without=("staging.feed", "numba", "cryptography")).stdout
+    users = [
+        str(path.relative_to(ROOT))
+        for package in ("predictor", "slurm_plugins", "staging")
+        for path in (ROOT / package).rglob("*.py")
+        if "staging.feed" in path.read_text() or "staging import feed" in path.read_text()
+    ]
+    assert [one for one in users if "staging/feed/" not in one] == ["slurm_plugins/cli/feed.py"]
