@@ -51,13 +51,13 @@ class Profile:
     knobs: tuple[float, ...]
 
 
-def profile(job: Job, script: Reading | None = None) -> Profile:
-    """`script` saves reading the job's script, and stands in for it if the job has none."""
+def profile(job: Job, script: Reading | None = None, arguments: Reading | None = None) -> Profile:
+    """The readings save making them, and `script` stands in for one that the job lacks."""
     if script is None and job.script:
         script = read(job.script)
     name = (job.name or "")[:NAME_CHARS]
     shape = (job.cpus or 1, job.nodes or 1, job.gpus or 0)
-    arguments = read(job.arguments)
+    arguments = arguments or read(job.arguments)
     return Profile(job, *_traits(job.user, name, shape, job.req_mem_mb, script, arguments))
 
 

@@ -33,6 +33,11 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE UNIQUE INDEX attempts ON jobs (job_id, ifnull(submit, -1))",
     ),
     (
+        "DROP INDEX attempts",
+        "CREATE UNIQUE INDEX attempts ON jobs (job_id, coalesce(submit, -start, -1))",
+        'CREATE INDEX endings ON jobs ("end")',
+        # It saves start-up from reading the arguments again. Where it is null, they are.
+        "ALTER TABLE jobs ADD COLUMN arguments_reading TEXT",
         *(f"ALTER TABLE jobs ADD COLUMN {name} TEXT" for name in ("peak_source", "vram_source")),
         *(f"ALTER TABLE jobs ADD COLUMN {name}_vram_mb REAL" for name in ("req", "given")),
         *(

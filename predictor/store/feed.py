@@ -42,19 +42,21 @@ class Feed:
         return self._profiles(self._latest_ids(0, self._last_id, count), "text")
 
     def _latest_ids(self, after: int, until: int, count: int) -> list[int]:
-        # Newest rows first, so that the sort can discard nearly all the others on sight.
-        query = """SELECT id FROM (SELECT id, "end" FROM jobs WHERE id > ? AND id <= ?
-            ORDER BY id DESC LIMIT -1) ORDER BY "end" DESC, id DESC LIMIT ?"""
+        # `+` keeps SQLite off an index: a few new rows are found by id, and many by their end.
+        by_id, by_end = ("id", '+"end"') if after and until - after < count else ("+id", '"end"')
+        query = f"""SELECT id FROM jobs WHERE {by_id} > ? AND {by_id} <= ?
+            ORDER BY {by_end} DESC, id DESC LIMIT ?"""
         return [row[0] for row in reversed(self._database.query(query, after, until, count))]
 
     def _profiles(self, ids: list[int], text: str) -> Iterator[Profile]:
-        query = f"""SELECT reading, {text}, {COLUMNS} FROM {JOINED}
-            WHERE jobs.id IN (SELECT value FROM json_each(?)) ORDER BY "end", jobs.id"""
+        query = f"""SELECT reading, arguments_reading, {text}, {COLUMNS}
+            FROM json_each(?) AS wanted CROSS JOIN {JOINED}
+            WHERE jobs.id = wanted.value ORDER BY wanted.rowid"""
         texts: dict[str | None, str | None] = {}  # the tasks of an array share one copy
         for start in range(0, len(ids), PAGE):
             for row in self._database.query(query, json.dumps(ids[start : start + PAGE])):
-                job = job_of(row[2:], script=texts.setdefault(row[1], row[1]))
-                yield profile(job, _reading(row[0]) if row[0] else None)
+                job = job_of(row[3:], script=texts.setdefault(row[2], row[2]))
+                yield profile(job, _reading(row[0]), _reading(row[1]))
 
 
 @contextmanager
@@ -70,6 +72,8 @@ def _collector_paused() -> Iterator[None]:
 
 
 @lru_cache(4096)
-def _reading(stored: str) -> Reading:
+def _reading(stored: str | None) -> Reading | None:
+    if stored is None:
+        return None
     digest, outline, heap_mb, knobs = json.loads(stored)
     return Reading(digest, outline, heap_mb, tuple(knobs))

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import math
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, make_dataclass
 from itertools import islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from predictor.job import Job
 from predictor.past.reading import read, valid_unicode, without_secrets
@@ -20,16 +21,20 @@ BATCH = 1000
 _FIELDS = [field.name for field in fields(Job) if field.name != "script"]
 COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
 JOINED = "jobs LEFT JOIN scripts ON scripts.id = script_id"
-_INSERT = f"INSERT OR IGNORE INTO jobs (script_id, {COLUMNS}) VALUES (?{', ?' * len(_FIELDS)})"
+_INSERT = f"""INSERT OR IGNORE INTO jobs (script_id, {COLUMNS}, arguments_reading)
+    VALUES (?{", ?" * len(_FIELDS)}, ?)"""
 _FLAGS = [field.name for field in fields(Job) if field.type is bool]
 _VALUES = attrgetter(*_FIELDS)
 _ARGUMENTS = _FIELDS.index("arguments")
+# A Job's slots, not frozen. Filling a frozen one takes five times as long, a fifth of start-up.
+_Draft = make_dataclass("_Draft", ["script", *_FIELDS], slots=True)
 
 
 class History:
     """Attempts at jobs, in `state_dir/history.db`. Any number of processes may have it open.
 
-    An attempt is known by its `job_id` and `submit`, and never changes once it is stored.
+    An attempt is known by its `job_id` and `submit`, and never changes once it is stored. Where
+    `submit` is unknown, `start` stands in for it.
     """
 
     def __init__(self, state_dir: Path) -> None:
@@ -48,8 +53,10 @@ class History:
         return int(self._database.query("SELECT count(*) FROM jobs")[0][0])
 
     def has(self, job_id: str, submit: int | None) -> bool:
-        query = "SELECT 1 FROM jobs WHERE job_id = ? AND ifnull(submit, -1) = ifnull(?, -1)"
-        return bool(self._database.query(query, valid_unicode(job_id), submit))
+        query = """SELECT 1 FROM jobs
+            WHERE job_id = ? AND coalesce(submit, -start, -1) BETWEEN ? AND ? LIMIT 1"""
+        between = (-math.inf, -1) if submit is None else (submit, submit)
+        return bool(self._database.query(query, valid_unicode(job_id), *between))
 
     def add(self, jobs: Iterable[Job]) -> int:
         """Store the attempts that are not stored yet, less their secrets, and count them."""
@@ -82,15 +89,17 @@ class History:
 
 
 def job_of(columns: Sequence[Any], script: str | None) -> Job:
-    values = dict(zip(_FIELDS, columns, strict=True))
+    draft = _Draft(script, *columns)
     for flag in _FLAGS:
-        values[flag] = bool(values[flag])
-    return Job(script=script, **values)
+        setattr(draft, flag, bool(getattr(draft, flag)))
+    draft.__class__ = Job
+    return cast(Job, draft)
 
 
 def _row(job: Job) -> list[Any]:
     row = [valid_unicode(value) if type(value) is str else value for value in _VALUES(job)]
     row[_ARGUMENTS] = without_secrets(job.arguments)
+    row.append(json.dumps(read(job.arguments)) if job.arguments else None)
     return row
 
 

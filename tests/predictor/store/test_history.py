@@ -8,7 +8,9 @@ from dataclasses import replace
 import pytest
 
 from predictor import History, Job, PredictorError
+from predictor.past.kinship import profile
 from predictor.store import database
+from predictor.store.feed import Feed
 from tests.predictor.workloads import START, job, pipeline, ran
 
 SERVICE_UID = 4242
@@ -40,6 +42,20 @@ def test_a_reused_id_is_another_attempt(site):
     site.history.add([ran(job(), 100, START, job_id="7"), ran(job(), 100, START + 9, job_id="7")])
     assert len(site.history) == 2
     assert not site.history.has("7", START + 1)
+
+
+def test_attempts_without_a_submit_time_are_told_apart_by_their_start(site):
+    attempts = [Job(job_id="7", start=START + at, peak_mem_mb=100) for at in (0, 9, 9)]
+    assert site.history.add(attempts) == 2
+
+
+def test_stored_readings_give_the_profile_that_the_job_itself_does(site):
+    jobs = [ran(job(arguments=f"--size {n} --password swordfish"), 100, START - n) for n in (1, 9)]
+    site.history.add(jobs)
+    sql(site.state_dir, "UPDATE jobs SET arguments_reading = NULL WHERE id = 1")  # as in format 1
+    with closing(Feed(site.state_dir)) as feed:
+        found = [replace(ended, job=None) for ended in feed.news(scripts=0)]
+    assert found == [replace(profile(ended), job=None) for ended in reversed(jobs)]
 
 
 def test_secrets_never_reach_the_disk(site):
