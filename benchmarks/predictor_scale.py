@@ -1,6 +1,6 @@
 """How training, and the service's start-up, memory and answers, grow with a generated history.
 
-    python -m benchmarks.predictor_scale [--history 100000 1000000]
+    python -m benchmarks.predictor_scale [--history 100000 1000000] [--keep DIR]
 
 The service is the real `sfit serve`, in a sandbox, and is asked as job_submit.lua asks it.
 """
@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import statistics
 import tempfile
 import time
@@ -100,23 +101,39 @@ def check_source(cluster: Sandbox, script: str, source: str) -> None:
     assert WORDING[source] in answer["why"], answer
 
 
-def measure(jobs: int) -> Figures:
-    with tempfile.TemporaryDirectory() as folder, sandbox(Path(folder)) as cluster:
-        cluster.stop("sfit")
-        state = cluster.folder / "slurmfit"
-        with History(state) as store:
-            assert store.add(history(jobs, cluster.user)) == jobs
-        figures = {"store_mb": (state / "history.db").stat().st_size / 2**20}
-        figures |= training(state) | start_up(cluster) | decisions(cluster)
-        (peak_kb,) = re.findall(r"VmHWM:\s*(\d+)", of_service(cluster, "status"))
+def prepared(folder: Path, jobs: int, user: str) -> Path:
+    """A state directory with that many jobs. One that an earlier run made is used again."""
+    state = folder / str(jobs)
+    with History(state) as store:
+        if len(store) < jobs:
+            store.add(history(jobs, user))
+        assert len(store) == jobs, f"{state} is from a run that was stopped; remove it"
+    return state
+
+
+def measure(jobs: int, keep: Path | None) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        cluster = Sandbox(Path(folder, "cluster"))
+        stored = prepared(keep or Path(folder), jobs, cluster.user) / "history.db"
+        with sandbox(cluster.folder):
+            cluster.stop("sfit")
+            state = cluster.folder / "slurmfit"
+            for path in state.glob("history.db-*"):
+                path.unlink()
+            shutil.copyfile(stored, state / "history.db")
+            figures = {"store_mb": stored.stat().st_size / 2**20}
+            figures |= training(state) | start_up(cluster) | decisions(cluster)
+            (peak_kb,) = re.findall(r"VmHWM:\s*(\d+)", of_service(cluster, "status"))
     return figures | {"service_peak_mb": int(peak_kb) / 1024}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--history", type=int, nargs="+", default=[100_000, 1_000_000])
-    for jobs in parser.parse_args().history:
-        figures = {name: round(figure, 2) for name, figure in measure(jobs).items()}
+    parser.add_argument("--keep", type=Path, help="where to keep the histories between runs")
+    options = parser.parse_args()
+    for jobs in options.history:
+        figures = {name: round(figure, 2) for name, figure in measure(jobs, options.keep).items()}
         print(json.dumps({"history": jobs, **figures}), flush=True)
 
 

@@ -17,6 +17,8 @@ WINDOW = 100_000
 # Rows a query, with their scripts.
 PAGE = 250
 
+_DECODER = json.JSONDecoder()
+
 
 class Feed:
     def __init__(self, state_dir: Path) -> None:
@@ -49,14 +51,18 @@ class Feed:
         return [row[0] for row in reversed(self._database.query(query, after, until, count))]
 
     def _profiles(self, ids: list[int], text: str) -> Iterator[Profile]:
-        query = f"""SELECT reading, arguments_reading, {text}, {COLUMNS}
-            FROM json_each(?) AS wanted CROSS JOIN {JOINED}
-            WHERE jobs.id = wanted.value ORDER BY wanted.rowid"""
+        query = f"""SELECT jobs.id, reading, arguments_reading, {text}, {COLUMNS} FROM {JOINED}
+            WHERE jobs.id IN (SELECT value FROM json_each(?))"""
         texts: dict[str | None, str | None] = {}  # the tasks of an array share one copy
         for start in range(0, len(ids), PAGE):
-            for row in self._database.query(query, json.dumps(ids[start : start + PAGE])):
-                job = job_of(row[3:], script=texts.setdefault(row[2], row[2]))
-                yield profile(job, _reading(row[0]), _reading(row[1]))
+            page = ids[start : start + PAGE]
+            found = {row[0]: row for row in self._database.query(query, json.dumps(page))}
+            rows = [found[row_id] for row_id in page if row_id in found]
+            # A page at a time through each stage, which the processor's caches do much better.
+            jobs = [job_of(row[4:], texts.setdefault(row[3], row[3])) for row in rows]
+            scripts = [_reading(row[1]) for row in rows]
+            arguments = [_reading(row[2]) for row in rows]
+            yield from list(map(profile, jobs, scripts, arguments))
 
 
 @contextmanager
@@ -75,5 +81,5 @@ def _collector_paused() -> Iterator[None]:
 def _reading(stored: str | None) -> Reading | None:
     if stored is None:
         return None
-    digest, outline, heap_mb, knobs = json.loads(stored)
+    digest, outline, heap_mb, knobs = _DECODER.raw_decode(stored)[0]
     return Reading(digest, outline, heap_mb, tuple(knobs))
