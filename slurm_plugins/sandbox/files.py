@@ -99,7 +99,8 @@ def _inert_cgroup_plugin() -> str:
 
 def _write_accounts(folder: Path, accounts: Accounts) -> None:
     added = {name: uid for name, uid in accounts.uids.items() if uid}
-    entries = {"passwd": f"{{0}}:x:{{1}}:{{1}}::{ROOT}/home:/bin/bash\n", "group": "{0}:x:{1}:\n"}
+    # With `x` and no shadow entry, PAM refuses the su that slurmd runs for --export=NONE.
+    entries = {"passwd": f"{{0}}:*:{{1}}:{{1}}::{ROOT}/home:/bin/bash\n", "group": "{0}:x:{1}:\n"}
     for table, entry in entries.items():
         lines = Path("/etc", table).read_text().splitlines(keepends=True)
         kept = [line for line in lines if line.partition(":")[0] not in added]
