@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from predictor import Job
-
-MB_SECONDS_A_GB_HOUR = 1024 * 3600
+from slurm_plugins.report.figures import MB_SECONDS_A_GB_HOUR, share
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +88,3 @@ def score(outcomes: Iterable[Outcome]) -> Score:
     for outcome in outcomes:
         total.add(outcome)
     return total
-
-
-def share(part: float, whole: float) -> float:
-    return part / whole if whole else 0.0

@@ -1,26 +1,15 @@
 """A replay's report as a short table, and as JSON."""
 
 from dataclasses import asdict
-from datetime import date
 from typing import Any
 
 from slurm_plugins.replay.left_alone import label
 from slurm_plugins.replay.report import Report
-from slurm_plugins.replay.scoring import Score, share
+from slurm_plugins.replay.scoring import Score
+from slurm_plugins.report.figures import share
+from slurm_plugins.report.wording import amount, counted, dates, percent
 
 HEADINGS = ("Every job", "Default rules")
-
-
-def amount(gb_hours: float) -> str:
-    return f"{gb_hours:,.0f}" if abs(gb_hours) >= 10 or gb_hours.is_integer() else f"{gb_hours:.2f}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def period(report: Report) -> str:
-    return " to ".join(dict.fromkeys(str(date.fromtimestamp(t)) for t in report.period))
 
 
 def figures(score: Score) -> dict[str, str]:
@@ -38,10 +27,10 @@ def as_text(report: Report) -> str:
     every_job, by_default = figures(report.every_job), figures(report.default_rules)
     rows = [("", *HEADINGS), *((name, every_job[name], by_default[name]) for name in every_job)]
     lines = [
-        f"{counted(len(report.workload.jobs), 'job')}, {period(report)}. "
+        f"{counted(len(report.workload.jobs), 'job')}, {dates(*report.period)}. "
         f"Scored: the {report.every_job.jobs:,} that completed and were measured.",
         f"Sized at {report.at}, from no history, "
-        f"with an OOM budget of {report.settings.oom_budget * 100:g}% of jobs.",
+        f"with an OOM budget of {percent(report.settings.oom_budget)} of jobs.",
         "",
         *(f"{name:22}{first:>18}{second:>18}" for name, first, second in rows),
         "",

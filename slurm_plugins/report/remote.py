@@ -1,0 +1,98 @@
+"""A report for someone who may not read the store: how it is asked for, and how it is answered.
+
+The service has a child make it and pack it. So the work shares neither the interpreter nor the
+memory of the process that slurmctld waits for, and yields the CPU to it.
+"""
+
+import base64
+import os
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from slurm_plugins import api
+from slurm_plugins.errors import SfitError
+from slurm_plugins.report.figures import Report
+from slurm_plugins.report.question import Question
+from slurm_plugins.slurm.site import user_name
+
+# Half of the API's workers, so that nodes and `sfit explain` are always answered.
+MOST_AT_ONCE = 2
+WORK_TIMEOUT_S = 120
+WAIT_FOR_TURN_S, ASK_EVERY_S = 60, 0.5
+# MUNGE's own encoding adds a third.
+MOST_PACKED_BYTES = api.MAX_ANSWER_BYTES * 2 // 3
+
+
+def ask(service: api.Endpoint, question: Question) -> Report:
+    deadline = time.monotonic() + WAIT_FOR_TURN_S
+    while time.monotonic() < deadline:
+        answer = api.ask(service, {"report": question.model_dump()}, WORK_TIMEOUT_S + 10)
+        if "report" in answer:
+            return unpack(answer["report"])
+        time.sleep(ASK_EVERY_S)
+    raise SfitError("sfit serve is busy with other reports; try again in a minute")
+
+
+class Reporter:
+    def __init__(self, state_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._lock = threading.Lock()
+        self._askers: set[int] = set()
+
+    def answer(self, uid: int, is_admin: bool, fields: object, oom_budget: float) -> api.Message:
+        question = Question.checked(fields)
+        if not is_admin:
+            if question.user not in (None, user := user_name(uid)):
+                raise SfitError("you may see your own jobs only; leave --user out")
+            question = question.model_copy(update={"user": user})
+        with self._lock:
+            if uid in self._askers or len(self._askers) >= MOST_AT_ONCE:
+                return {"busy": True}
+            self._askers.add(uid)
+        try:
+            return {"report": self._make(question, oom_budget)}
+        finally:
+            self._askers.remove(uid)
+
+    def _make(self, question: Question, oom_budget: float) -> str:
+        argv = [sys.executable, "-P", "-m", __package__, str(self._state_dir), str(oom_budget)]
+        try:
+            done = subprocess.run(
+                argv,
+                input=question.model_dump_json().encode(),
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                capture_output=True,
+                timeout=WORK_TIMEOUT_S,
+            )
+        except subprocess.TimeoutExpired:
+            raise SfitError(
+                f"the report took over {WORK_TIMEOUT_S} s; shorten the period"
+            ) from None
+        except OSError as error:
+            raise SfitError(f"sfit serve could not start the report: {error.strerror}") from None
+        if done.returncode:
+            complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise SfitError(f"the report failed: {complaint or f'status {done.returncode}'}")
+        return done.stdout.decode()
+
+
+def pack(report: Report) -> str:
+    """Where all the names do not fit in an answer, those that saved least are summed as one."""
+    adapter, shown = TypeAdapter(Report), report
+    most = max(map(len, report.groups.values()))
+    while True:
+        packed = base64.b64encode(zlib.compress(adapter.dump_json(shown, exclude_defaults=True)))
+        if len(packed) <= MOST_PACKED_BYTES or not most:
+            return packed.decode()
+        most = int(0.9 * most * MOST_PACKED_BYTES / len(packed))
+        shown = report.shortened(most)
+
+
+def unpack(packed: str) -> Report:
+    return TypeAdapter(Report).validate_json(zlib.decompress(base64.b64decode(packed)))
