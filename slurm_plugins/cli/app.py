@@ -19,6 +19,7 @@ COMMANDS: dict[str, str] = {
     "sync": "sync",
     "predict": "predict",
     "explain": "explain",
+    "report": "report",
     "replay": "replay",
     "import": "import_",
     "history": "history",
