@@ -36,7 +36,7 @@ def from_record(record: object) -> Job:
     values = {
         key: _checked(key, value)
         for key, value in record.items()
-        if key in KEYS and value is not None
+        if key in KEYS and value not in (None, "")
     }
     if "state" in values:
         values["state"] = values["state"].strip().upper().partition(" ")[0] or None

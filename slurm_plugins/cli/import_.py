@@ -49,9 +49,12 @@ def _finished(attempts: "Iterable[Attempt]", counts: Counts) -> Iterator[Job]:
 
     for attempt in attempts:
         counts.found += 1
-        if attempt.settled:
-            counts.without_peak += attempt.job.peak_mem_mb is None
-            yield as_asked(attempt)
+        job = as_asked(attempt)
+        # The peak that jobstats leaves in a job's own row needs no step rows.
+        is_measured_whole = attempt.has_ended and job.peak_mem_mb and not attempt.job.peak_mem_mb
+        if attempt.settled or is_measured_whole:
+            counts.without_peak += job.peak_mem_mb is None
+            yield job
         elif attempt.has_ended:
             counts.steps_missing += 1
         else:

@@ -10,6 +10,7 @@ from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.errors import SfitError
 from slurm_plugins.replay.left_alone import reason_in_record
 from slurm_plugins.replay.scoring import outcome_of
+from slurm_plugins.report.wording import counted
 from slurm_plugins.slurm.accounting import Remarks, SavedFile
 
 NEEDED_COLUMNS = ("State", "Start", "End", "ReqMem", "MaxRSS")
@@ -40,8 +41,16 @@ class Workload:
             file.remarks.note("without submit times, each job is sized as it starts")
             jobs = [replace(job, submit=job.start) for job in jobs]
         if not any(outcome_of(job, None) for job in jobs):
-            raise SfitError(f"{file.name}: nothing to replay: {_what_is_lacking(jobs)}")
+            why = "; ".join(filter(None, [_what_is_lacking(jobs), _what_was_skipped(file.remarks)]))
+            raise SfitError(f"{file.name}: nothing to replay: {why}")
         return cls(file.name, jobs, left_alone, file.remarks)
+
+
+def _what_was_skipped(remarks: Remarks) -> str | None:
+    if not remarks.located:
+        return None
+    line, why = min(remarks.located)
+    return f"{counted(remarks.skipped, 'row')} skipped, as at line {line}: {why}"
 
 
 def _what_is_lacking(jobs: list[Job]) -> str:

@@ -55,6 +55,17 @@ def test_history_imports_back_whole(sfit):
     assert sfit("history", "--json", state="copy").stdout == exported
 
 
+def test_a_record_that_names_no_source_for_its_peak_gets_one(sfit):
+    records = [
+        {"job_id": "1", "peak_mem_mb": 9, "peak_vram_mb": 9, "vram_source": ""},
+        {"job_id": "2", "peak_mem_mb": 9, "peak_source": "sacct+cache"},
+    ]
+    sfit("import", "-", piped="\n".join(map(json.dumps, records)))
+    stored = map(json.loads, sfit("history", "--json").stdout.splitlines())
+    sources = [(job["peak_source"], job["vram_source"]) for job in stored]
+    assert sources == [("import", "import"), ("sacct+cache", None)]
+
+
 def test_a_name_cannot_steer_the_terminal(sfit):
     sfit("import", "-", piped=HEADER + rows(1, name="[red]{0}\x1b[2J\nx"))
     assert "8,192    1,024  [red]{0}\\x1b[2J\\nx\n" in sfit("history").stdout
@@ -83,6 +94,11 @@ def test_replay_prints_a_short_table(sfit):
         (["import", "absent"], "", "absent: No such file"),
         (["replay", "-"], "JobID|State\n1|FAILED\n", "no Start, End, ReqMem or MaxRSS column"),
         (["replay", "-"], without_steps(HEADER + rows(1)), "without sacct's -X"),
+        (
+            ["replay", "-"],
+            HEADER + rows(1, state="FAILED") + rows(2, state="DONE"),
+            "'DONE' is not",
+        ),
         (["replay", "-", "--html", "absent/page"], "", "no such folder"),
         (["replay", "empty.toml", "--decisions", "empty.toml"], "", "would be overwritten"),
     ],

@@ -5,8 +5,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from itertools import chain
 
+from predictor import Job
 from predictor.records import KEYS, decode_record, from_record
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting.attempt import UNENDED_STATES, Attempt
@@ -20,6 +22,7 @@ from slurm_plugins.slurm.accounting.saved.text import Lines, Unreadable, pieces
 from slurm_plugins.slurm.accounting.saved.times import time_reader
 
 STDIN = "-"
+UNNAMED_SOURCE = "import"
 # With this many rows skipped and no job found, the rest of the file is not worth the wait.
 MOST_SKIPPED_IN_VAIN = 50_000
 # From this many jobs on, their share of the file tells about how many it has in all.
@@ -124,7 +127,7 @@ class SavedFile:
                 continue
             if isinstance(record, dict) and (unknown := record.keys() - KEYS):
                 self.remarks.note(f"keys that are not read: {', '.join(sorted(unknown)):.200}")
-            yield Attempt(job=job, settled=job.state not in UNENDED_STATES)
+            yield Attempt(job=_with_sources(job), settled=job.state not in UNENDED_STATES)
 
     def _too_many_jobs(self) -> Unreadable:
         return Unreadable(f"it has over {self._most_jobs:,} jobs; save a shorter period with -S")
@@ -136,6 +139,15 @@ class SavedFile:
             return Unreadable("it has no jobs; give sacct -a, and an earlier start with -S")
         line, why = min(self.remarks.located)
         return Unreadable(f"{why}; {outcome}", line)
+
+
+def _with_sources(job: Job) -> Job:
+    """Every stored peak says where it came from, and a record need not."""
+    if job.peak_mem_mb and not job.peak_source:
+        job = replace(job, peak_source=UNNAMED_SOURCE)
+    if job.peak_vram_mb and not job.vram_source:
+        job = replace(job, vram_source=UNNAMED_SOURCE)
+    return job
 
 
 def _listed(names: list[str]) -> str:

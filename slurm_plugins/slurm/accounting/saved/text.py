@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -18,6 +19,10 @@ PIECE_CHARS = 2**20
 # Slurm's largest script is 4 MB, and JSON's escapes can make it a few times longer.
 LONGEST_LINE_CHARS = 32 * 2**20
 
+# Files that were joined have a byte-order mark each.
+_MARK = "\ufeff"
+# What `grep --color` puts around a match, and a terminal's log around a prompt.
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     GZIP_MAGIC: gzip.open,
     b"BZh": bz2.open,
@@ -50,7 +55,10 @@ def pieces(raw: io.BufferedReader) -> Iterator[str]:
         encoding = "utf-16" if is_utf16 else "utf-8"
         with io.TextIOWrapper(binary, encoding, errors="backslashreplace") as text:
             for piece in iter(partial(text.read, PIECE_CHARS), ""):
-                yield piece.replace("\ufeff", "")  # files that were joined have a mark each
+                if "\x1b" in piece:  # to the line's end, so that no code is cut in two
+                    yield _COLOUR.sub("", piece + text.readline(PIECE_CHARS)).replace(_MARK, "")
+                else:
+                    yield piece.replace(_MARK, "")
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise Unreadable(f"damaged or cut short ({error}); copy it again") from None
 

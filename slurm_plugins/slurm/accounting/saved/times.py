@@ -5,13 +5,17 @@ import re
 import time
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 from slurm_plugins.slurm.accounting.cells import UNKNOWN, ReadTime
 from slurm_plugins.slurm.accounting.saved.remarks import Remarks
 
 YEAR = timedelta(days=365)
 
+# A spreadsheet's own form of a time: days since this, with five decimals or more for the seconds.
+_DAY_ZERO = datetime(1899, 12, 30)
+_DAYS = re.compile(r"[3-6]\d{4}(?:[.,]\d+)?")
+_DAYS_TO_THE_SECOND = re.compile(r"(?<![\w.])[3-6]\d{4}[.,]\d{5,}(?![\w.])")
 _UNIX = re.compile(r"@?(\d{9,10})(?:\.0+)?")
 _CLOCK = re.compile(
     r"(?<![\d:])(\d\d?):(\d\d)(?::(\d\d)(?:\.\d+)?)? ?([AP]M)? ?(Z|UTC|GMT|[+-]\d\d:?\d\d)?",
@@ -45,12 +49,16 @@ def time_reader(head: str, remarks: Remarks) -> ReadTime:
         stated = stated.replace(shorthand, longhand)
     horizon = datetime.now() + YEAR
     orders, latest = _possible_orders(head, stated, horizon), horizon.timestamp()
+    has_days = cache(partial(_DAYS_TO_THE_SECOND.search, head))
 
     @lru_cache(maxsize=4096)  # a job's steps, and an array's tasks, repeat its times
     def read_time(text: str) -> int | None:
         if text.lower() in UNKNOWN or text == "0":
             return None
         moment = _as_stated(text, stated) or _iso(text)
+        if not moment and _DAYS.fullmatch(text) and has_days():
+            remarks.note("its times are a spreadsheet's day numbers, taken to count from 1900")
+            moment = _DAY_ZERO + timedelta(seconds=round(float(text.replace(",", ".")) * 86_400))
         if not moment and (unix := _UNIX.fullmatch(text)):
             unix_s = int(unix[1])
         else:

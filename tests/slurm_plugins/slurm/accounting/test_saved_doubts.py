@@ -73,6 +73,26 @@ def test_a_kill_is_seen_though_its_exit_code_became_a_time_of_day(read):
     assert job.out_of_memory
 
 
+@pytest.mark.parametrize("point", ".,")
+def test_times_that_a_spreadsheet_left_as_day_numbers_are_read_to_the_second(read, point):
+    (job,), remarks = read("JobID;Start;End\n1;45939;45939.11471\n".replace(".", point))
+    moments = [datetime(2025, 10, 9), datetime(2025, 10, 9, 2, 45, 11)]
+    assert [job.start, job.end] == [moment.timestamp() for moment in moments]
+    assert any("day numbers" in note for note in remarks.notes)
+
+
+def test_day_numbers_that_lost_their_seconds_are_refused(read):
+    with pytest.raises(SfitError, match="not a full date and time"):
+        read("JobID;Start;End\n1;45939.11;45939.16\n")
+
+
+def test_greps_colours_are_no_part_of_a_name(read, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_CHARS", 40)
+    rows = (f"{number}|\x1b[01;31m\x1b[Kann\x1b[m\x1b[K\n" for number in range(1, 50))
+    jobs, _ = read("JobID|User\n" + "".join(rows))
+    assert [job.user for job in jobs] == ["ann"] * 49
+
+
 def test_our_token_tells_where_a_name_with_the_delimiter_starts(read):
     (job,), _ = read("JobID|AdminComment|JobName\n1|sfit1:id=a,state=left|a|b\n")
     assert job.name == "a|b"
