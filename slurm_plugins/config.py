@@ -31,6 +31,14 @@ class Config(BaseModel):
     encoder: str = Field(default=Settings.encoder, min_length=1)
     raise_failing: bool = Field(default=Settings.raise_failing, strict=True)
     resize_calls_per_minute: int = Field(default=300, ge=0, strict=True)
+    keep_jobs_days: int = Field(default=730, ge=0, le=36_500, strict=True)
+    keep_scripts_days: int = Field(default=365, ge=0, le=36_500, strict=True)
+    backup_dir: Path | None = None
+    keep_backups: int = Field(default=7, ge=1, strict=True)
+    train_by_sbatch: bool = Field(default=False, strict=True)
+    train_dir: Path | None = None
+    train_options: tuple[str, ...] = ()
+    train_sfit: Path | None = None
     state_dir: Path = Path("/var/lib/slurmfit")
     api_host: str = Endpoint.api_host
     api_port: int = Field(default=Endpoint.api_port, ge=1, le=65535, strict=True)

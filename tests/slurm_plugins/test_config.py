@@ -15,7 +15,8 @@ def test_the_shipped_file_shows_every_key_with_its_default(tmp_path):
     path.write_text(re.sub(r"(?m)^#(\w+ = |\[)", r"\1", SHIPPED.read_text()))
     config = load_config(path)
     assert config.model_fields_set == set(Config.model_fields)
-    examples = {"munge_socket": config.munge_socket, "staging": Staging(rules=(Rule(),))}
+    examples = {key: getattr(config, key) for key, default in Config() if default is None}
+    examples["staging"] = Staging(rules=(Rule(),))
     assert dict(config) == dict(Config()) | examples
 
 
