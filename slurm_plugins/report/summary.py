@@ -164,14 +164,15 @@ def as_text(report: Report, by: str | None = None) -> str:
             f"  {label:25}{value:>{width}}  {remark}".rstrip() for label, value, remark in section
         ]
         lines += ["", title, *rows] if rows else []
-    cells = columns(total)
+    cells, tables = columns(total), list[str]()
     for grouping, tallies in (report if by else report.shortened(NAMES_SHOWN)).groups.items():
         if grouping == by or (not by and len(tallies) > 1):
             table = [
                 [_short(name), *(c(one) for c in cells.values())] for name, one in tallies.items()
             ]
-            lines += ["", *_aligned([[grouping.title(), *cells], *table])]
-    return "\n".join(lines)
+            tables += ["", *_aligned([[grouping.title(), *cells], *table])]
+    units = ["", "Amounts in these tables are GB-hours."] if tables else []
+    return "\n".join([*lines, *tables, *units])
 
 
 def _short(name: str) -> str:
