@@ -1,5 +1,6 @@
 """The predictor that a running service asks."""
 
+import gc
 import logging
 import threading
 from collections.abc import Hashable
@@ -15,12 +16,13 @@ from predictor.gpu.cards import Cards
 from predictor.job import Job
 from predictor.past.kinship import Profile, profile
 from predictor.past.neighbours import Neighbours
+from predictor.past.reading import read, without_secrets
 from predictor.past.run import Run
 from predictor.recent import Recent
 from predictor.settings import Settings
 from predictor.sizing.cascade import Cascade
 from predictor.store import model_files
-from predictor.store.feed import Feed
+from predictor.store.feed import WINDOW, Feed
 from predictor.store.model_files import NO_ENCODER, Stored
 from predictor.store.models import NO_MODEL, Models
 
@@ -41,6 +43,7 @@ class Predictor:
         self._settings = settings
         self._models = Models(state_dir)
         self._feed = Feed(state_dir)
+        self._forgettings = self._feed.forgettings()
         self._version: int | None = NO_MODEL
         self._lock = threading.Lock()  # guards all below
         self._cascade = Cascade(settings)
@@ -52,7 +55,7 @@ class Predictor:
 
     def refresh(self) -> bool:
         """Take in new jobs, a change of model, and embeddings. True if sizes may have changed."""
-        return any([self._learn_news(), self._follow_model(), self._collect_vectors()])
+        return self._forget() | self._learn_news() | self._follow_model() | self._collect_vectors()
 
     def size(
         self, job: Job, now: float, tasks: int = 1, oom_budget: float | None = None
@@ -62,8 +65,9 @@ class Predictor:
         `oom_budget` takes the place of the site's, for this job.
         """
         boldness = oom_budget / self._settings.oom_budget if oom_budget else 1
-        asked, cascade = profile(job), self._cascade
+        asked = profile(job)
         with self._lock:
+            cascade = self._cascade
             siblings = cascade.siblings(asked, _decision(job), tasks)
             if estimate := cascade.by_history(asked, now, siblings, boldness):
                 return estimate
@@ -108,6 +112,30 @@ class Predictor:
         if self._embeddings:
             self._embeddings.close()
         self._feed.close()
+
+    def _forget(self) -> bool:
+        """Once a user has left the history, learn the rest anew, answering as before meanwhile."""
+        if (forgettings := self._feed.forgettings()) == self._forgettings:
+            return False
+        cascade, cards = Cascade(self._settings), Cards(self._settings)
+        for ended in self._feed.again(WINDOW, scripts=0):
+            cascade.learn(ended)
+            cards.learn(ended)
+        if gc.get_freeze_count():  # the service keeps its history out of the collector's way
+            gc.freeze()
+        with self._lock:
+            old = self._cascade, self._cards  # freed after the lock is
+            cascade.model, cascade.exposure = self._cascade.model, self._cascade.exposure
+            cards.regression = self._cards.regression
+            self._cascade, self._cards = cascade, cards
+            self._unembedded.clear()
+        del old
+        self._shelve_again()
+        read.cache_clear()
+        without_secrets.cache_clear()
+        self._forgettings = forgettings
+        log.info("learned the history anew, as a user was forgotten")
+        return True
 
     def _learn_news(self) -> bool:
         learned = False
@@ -171,7 +199,11 @@ class Predictor:
             self._unembedded.clear()
         if old:
             old.close()
-        for ended in self._feed.again(EMBEDDED_JOBS if new else 0):
+        self._shelve_again()
+
+    def _shelve_again(self) -> None:
+        count = EMBEDDED_JOBS if self._embeddings else 0
+        for ended in self._feed.again(count, scripts=count):
             with self._lock:
                 self._shelve(ended, Run.of(ended))
 

@@ -1,16 +1,17 @@
-"""Trains a model on the stored history, and puts it to use."""
+"""Trains a model on the stored history, and puts it to use if it is no worse than the last."""
 
 import logging
 import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from predictor import encoders
+from predictor import encoders, trial
 from predictor.embeddings import Embeddings
 from predictor.encoders.hashed import HASHED
 from predictor.errors import PredictorError
@@ -32,11 +33,15 @@ from predictor.settings import Settings
 from predictor.sizing.cascade import Cascade
 from predictor.store import model_files
 from predictor.store.feed import Feed
-from predictor.store.model_files import ADAPTER, NO_ENCODER, Training
-from predictor.store.models import Models
+from predictor.store.model_files import ADAPTER, NO_ENCODER, Stored, Training, Trial
+from predictor.store.models import Draft, Models
 from predictor.timeline import Future, Progress, decided_at
 
 log = logging.getLogger(__name__)
+
+
+class TooFewJobs(PredictorError):
+    """The history is too short to train on."""
 
 
 class _Candidate(NamedTuple):
@@ -45,54 +50,166 @@ class _Candidate(NamedTuple):
     fitted: Fitted
 
 
-def train(
-    state_dir: Path, settings: Settings, adapt: bool = False, progress: Progress | None = None
-) -> Training:
-    """Fit a model to the latest jobs. A running `Predictor` swaps it in at its next refresh.
+class _Rival(NamedTuple):
+    """The model in use."""
 
-    With `adapt`, the encoder is also tuned on the site's scripts. Later trainings keep that tuning
-    for as long as it does best. `progress` gets the work done and its total, for each stage.
+    training: Training
+    stored: Stored
+    folder: Path
+
+
+def train(
+    state_dir: Path,
+    settings: Settings,
+    adapt: bool = False,
+    progress: Progress | None = None,
+    *,
+    force: bool = False,
+) -> Training:
+    """Fit a model to the latest jobs, try it against the one in use, and keep it.
+
+    If it is no worse, or with `force`, a running `Predictor` swaps it in at its next refresh. With
+    `adapt`, the encoder is also tuned on the site's scripts. Later trainings keep that tuning for
+    as long as it does best. `progress` gets the work done and its total, for each stage.
     """
-    with closing(Feed(state_dir)) as feed:
-        ended = list(feed.news(scripts=MOST_EXAMPLES))
-    teachers = [past for past in ended[-MOST_EXAMPLES:] if _teaches(past)]
-    _check_enough(len(teachers), adapt)
     models = Models(state_dir)
-    with models.drafting() as (version, draft):
+    with closing(Feed(state_dir)) as feed, models.drafting() as draft:
+        forgettings = feed.forgettings()
+        ended = list(feed.news(scripts=MOST_EXAMPLES))
+        teachers = _teachers(ended, needs_text=settings.encoder != NO_ENCODER)
+        _check_enough(len(teachers), adapt)
+        rival = _rival(models, draft.rival.version)
+        jobs = trial.split(teachers, rival.training) if rival else trial.Split(teachers, [], False)
         if adapt:
-            _adapt(settings.encoder, teachers, draft / ADAPTER, progress)
-        candidates = [
-            _Candidate(embeddings, adapted, fit(examples(ended, embeddings, progress), prior()))
-            for embeddings, adapted in _encoders(settings.encoder, models, draft)
-        ]
-        best = min(candidates, key=lambda candidate: candidate.fitted.embedded_error or 0)
-        kept = best.embeddings if best.fitted.model.uses_encoder else None
-        training = Training(
-            version=version,
-            trained_at=int(time.time()),
-            jobs=len(teachers),
-            encoder=settings.encoder if kept else NO_ENCODER,
-            adapted=bool(kept and best.adapted),
-            errors=_errors(settings.encoder, candidates),
-        )
-        if not training.adapted:
-            shutil.rmtree(draft / ADAPTER, ignore_errors=True)
-        vectors = kept.to_save() if kept and kept.name != HASHED else {}
-        model_files.write(draft, training, best.fitted.model, vectors)
-        if gpu := fit_regression([past.job for past in ended[-MOST_EXAMPLES:]]):
-            gpu.save(draft / model_files.GPU)
+            _adapt(settings.encoder, jobs.taught, draft.folder / ADAPTER, progress)
+        # Nothing is handed down from a model that knew a user who has been forgotten since.
+        forebear = rival if rival and rival.training.forgettings == forgettings else None
+        known = ended[: ended.index(jobs.tried[0])] if jobs.unseen else ended
+        training = _fit(known, jobs.taught, settings.encoder, draft, forebear, progress)
+        training = replace(training, forgettings=forgettings)
+        if rival and jobs.tried:
+            verdict = _try(ended, jobs, draft, rival, settings, progress)
+            training = replace(training, trial=verdict)
+        _keep(models, draft, training, feed, force)
     return training
 
 
+def train_elsewhere(
+    state_dir: Path,
+    settings: Settings,
+    run: Callable[[Path], AbstractContextManager[Path]],
+    adapt: bool = False,
+    *,
+    force: bool = False,
+) -> Training:
+    """As `train`, where `run` has that done to a copy of the state, and yields the trained copy."""
+    models = Models(state_dir)
+    with closing(Feed(state_dir)) as feed, models.drafting() as draft:
+        latest = list(feed.news(scripts=MOST_EXAMPLES, most=MOST_EXAMPLES))
+        _check_enough(len(_teachers(latest, needs_text=settings.encoder != NO_ENCODER)), adapt)
+        del latest  # the wait may be long
+        feed.copy_to(copy := draft.folder / "copy")
+        models.copy_to(copy, only_current=True)
+        with run(copy) as trained:
+            shutil.rmtree(copy)
+            made = Models(trained)
+            shutil.copytree(made.folder(made.current()), draft.folder, dirs_exist_ok=True)
+        model_files.read(draft.folder)
+        training = replace(model_files.read_training(draft.folder), version=draft.version)
+        _keep(models, draft, training, feed, force)
+    return training
+
+
+def _fit(
+    ended: Sequence[Profile],
+    teachers: Sequence[Profile],
+    encoder: str,
+    draft: Draft,
+    forebear: _Rival | None,
+    progress: Progress | None,
+) -> Training:
+    """Fills the draft's folder."""
+    candidates = [
+        _Candidate(
+            embeddings, adapted, fit(examples(ended, embeddings, progress, teachers), prior())
+        )
+        for embeddings, adapted in _encoders(encoder, forebear, draft.folder)
+    ]
+    best = min(candidates, key=lambda candidate: candidate.fitted.embedded_error or 0)
+    kept = best.embeddings if best.fitted.model.uses_encoder else None
+    now = int(time.time())
+    training = Training(
+        version=draft.version,
+        trained_at=now,
+        jobs=len(teachers),
+        encoder=encoder if kept else NO_ENCODER,
+        adapted=bool(kept and best.adapted),
+        errors=_errors(encoder, candidates),
+        through=min(teachers[-1].job.end or 0, now),
+    )
+    if not training.adapted:
+        shutil.rmtree(draft.folder / ADAPTER, ignore_errors=True)
+    vectors = kept.to_save() if kept and kept.name != HASHED else {}
+    model_files.write(draft.folder, training, best.fitted.model, vectors)
+    if gpu := fit_regression([past.job for past in ended[-MOST_EXAMPLES:]]):
+        gpu.save(draft.folder / model_files.GPU)
+    return training
+
+
+def _rival(models: Models, version: int) -> _Rival | None:
+    """A damaged model is a reason to train, not an obstacle."""
+    folder = models.folder(version)
+    try:
+        return _Rival(model_files.read_training(folder), model_files.read(folder), folder)
+    except PredictorError:
+        return None
+
+
+def _try(
+    ended: Sequence[Profile],
+    jobs: trial.Split,
+    draft: Draft,
+    rival: _Rival,
+    settings: Settings,
+    progress: Progress | None,
+) -> Trial:
+    """Both are read from their files, as the service would read them."""
+    new, old = model_files.read(draft.folder), rival.stored
+    embeddings = _embeddings(new, settings)
+    old_embeddings = embeddings if old.encoder == new.encoder else _embeddings(old, settings)
+    newcomer = trial.Entrant(draft.version, new.model, embeddings)
+    holder = trial.Entrant(draft.rival.version, old.model, old_embeddings)
+    return trial.hold(ended, jobs, newcomer, holder, settings, progress)
+
+
+def _embeddings(stored: Stored, settings: Settings) -> Embeddings | None:
+    """A model whose encoder is switched off, or gone, answers without it."""
+    if stored.encoder and settings.encoder != NO_ENCODER:
+        with suppress(PredictorError):
+            return Embeddings.resumed(encoders.load_encoder(stored.encoder), stored.vectors)
+    return None
+
+
+def _keep(models: Models, draft: Draft, training: Training, feed: Feed, force: bool) -> None:
+    if feed.forgettings() != training.forgettings:
+        raise PredictorError("a user was forgotten during this training; run sfit train again")
+    model_files.write_training(draft.folder, training)
+    models.keep(draft, use=force or not (training.trial and training.trial.objection))
+
+
 def examples(
-    ended: Sequence[Profile], embeddings: Embeddings | None, progress: Progress | None = None
+    ended: Sequence[Profile],
+    embeddings: Embeddings | None,
+    progress: Progress | None = None,
+    teachers: Sequence[Profile] | None = None,
 ) -> list[Example]:
-    """The latest jobs of `ended`, each with only what was known just before it started."""
-    older, latest = ended[:-MOST_EXAMPLES], ended[-MOST_EXAMPLES:]
+    """The teachers, or the latest jobs, each with only what was known just before it started."""
+    teachers = sorted(teachers or _teachers(ended), key=lambda past: decided_at(past.job, "start"))
     cascade, future = Cascade(Settings()), Future[tuple[Profile, Case | None]]()
-    for past in (*older, *(past for past in latest if not _teaches(past))):
-        future.add(past.job.end or 0, (past, None))
-    teachers = sorted(filter(_teaches, latest), key=lambda past: decided_at(past.job, "start"))
+    taught = set(map(id, teachers))
+    for past in ended:
+        if id(past) not in taught:
+            future.add(past.job.end or 0, (past, None))
     found = []
     for done, asked in enumerate(teachers, 1):
         now = decided_at(asked.job, "start")
@@ -106,20 +223,26 @@ def examples(
     return sorted(found, key=lambda example: example.case.evidence.asked.job.end or 0)
 
 
-def _teaches(past: Profile) -> bool:
-    return bool(is_complete(past.job) and needed_mb(past.job) and past.job.req_mem_mb)
+def _teachers(ended: Sequence[Profile], needs_text: bool = False) -> list[Profile]:
+    """An encoder cannot read a script whose text has expired."""
+    return [
+        past
+        for past in ended[-MOST_EXAMPLES:]
+        if is_complete(past.job) and needed_mb(past.job) and past.job.req_mem_mb
+        if past.job.script or not (needs_text and past.has_script)
+    ]
 
 
 def _check_enough(jobs: int, adapt: bool) -> None:
     work, least = ("adapting", LEAST_TO_FIT) if adapt else ("training", LEAST_EXAMPLES)
     if jobs < least:
-        raise PredictorError(
+        raise TooFewJobs(
             f"{work} needs {least} completed jobs with a request and a peak, and the history has "
             f"{jobs}; add more with sfit sync or sfit import"
         )
 
 
-def _adapt(base: str, teachers: list[Profile], folder: Path, progress: Progress | None) -> None:
+def _adapt(base: str, teachers: Sequence[Profile], folder: Path, progress: Progress | None) -> None:
     """The held-out jobs are kept from it too, so that they can judge it."""
     if base == NO_ENCODER:
         raise PredictorError("there is no encoder to adapt; set encoder in slurmfit.toml")
@@ -128,17 +251,20 @@ def _adapt(base: str, teachers: list[Profile], folder: Path, progress: Progress 
     encoders.adapt(base, [text_to_embed(job) for job in jobs], peaks, folder, progress=progress)
 
 
-def _encoders(name: str, models: Models, draft: Path) -> Iterator[tuple[Embeddings | None, bool]]:
+def _encoders(
+    name: str, last: _Rival | None, draft: Path
+) -> Iterator[tuple[Embeddings | None, bool]]:
     """Those to try, and whether each is adapted. The last model's vectors are not made again."""
     if name == NO_ENCODER:
         yield None, False
         return
-    saved = {}
-    with suppress(PredictorError):  # a damaged model is a reason to train, not an obstacle
-        folder = models.folder(models.current())
-        last, saved = model_files.read_training(folder), model_files.read(folder).vectors
-        if last.adapted and last.encoder == name and not (draft / ADAPTER).exists():
-            shutil.copytree(folder / ADAPTER, draft / ADAPTER)
+    saved = last.stored.vectors if last else {}
+    if (
+        last
+        and last.training.label == model_files.label(name, True)
+        and not (draft / ADAPTER).exists()
+    ):
+        shutil.copytree(last.folder / ADAPTER, draft / ADAPTER)
     yield Embeddings.resumed(encoders.load_encoder(name), saved), False
     if (draft / ADAPTER).exists():
         try:

@@ -13,6 +13,7 @@ from predictor.store.ownership import make_directory, make_file
 
 # Writers hold the lock for one batch, some tens of milliseconds, so a longer wait is a fault.
 LOCK_WAIT_S = 30
+HISTORY = "history.db"
 
 # The statements at index n take a database from format n to n + 1. Released ones never change.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -47,6 +48,13 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "UPDATE jobs SET peak_source = 'unknown' WHERE peak_mem_mb IS NOT NULL",
         "UPDATE jobs SET vram_source = 'unknown' WHERE peak_vram_mb IS NOT NULL",
     ),
+    (
+        # From this format on, a script whose text has expired has an empty one.
+        """CREATE TABLE forgettings (
+            id INTEGER PRIMARY KEY, user_sha256 BLOB NOT NULL, until INTEGER NOT NULL,
+            done INTEGER NOT NULL DEFAULT 0
+        )""",
+    ),
 )
 
 
@@ -54,18 +62,18 @@ class Database:
     """One connection, which threads take turns to use."""
 
     def __init__(self, state_dir: Path) -> None:
-        self._path = Path(state_dir) / "history.db"
+        self.path = Path(state_dir) / HISTORY
         self._lock = threading.Lock()
-        with _plain_errors(self._path):
-            self._connection = _connect(self._path)
+        with plain_errors(self.path):
+            self._connection = _connect(self.path)
 
     def query(self, query: str, *values: object) -> list[Any]:
-        with self._lock, _plain_errors(self._path):
+        with self._lock, plain_errors(self.path):
             return self._connection.execute(query, values).fetchall()
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, _plain_errors(self._path), _transaction(self._connection):
+        with self._lock, plain_errors(self.path), _transaction(self._connection):
             yield self._connection
 
     def close(self) -> None:
@@ -74,7 +82,7 @@ class Database:
 
 
 @contextmanager
-def _plain_errors(path: Path) -> Iterator[None]:
+def plain_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:

@@ -3,7 +3,7 @@
 import gc
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -28,20 +28,44 @@ class Feed:
     def close(self) -> None:
         self._database.close()
 
-    def news(self, scripts: int) -> Iterator[Profile]:
+    def news(self, scripts: int, most: int | None = None) -> Iterator[Profile]:
         """What was stored since the last call. The latest `scripts` of them have their text."""
         after, newest = self._last_id, self._database.query("SELECT max(id) FROM jobs")[0][0] or 0
         if newest > after:
-            ids = self._latest_ids(after, newest, WINDOW)
+            ids = self._latest_ids(after, newest, most or WINDOW)
             self._last_id = newest
-            older = max(0, len(ids) - scripts)
-            with _collector_paused():
-                yield from self._profiles(ids[:older], "NULL")
-                yield from self._profiles(ids[older:], "text")
+            yield from self._read(ids, scripts)
 
-    def again(self, count: int) -> Iterator[Profile]:
-        """The latest of the jobs that `news` has given, with their text."""
-        return self._profiles(self._latest_ids(0, self._last_id, count), "text")
+    def again(self, count: int, scripts: int) -> Iterator[Profile]:
+        """The latest of the jobs that `news` has given and that are still stored."""
+        return self._read(self._latest_ids(0, self._last_id, count), scripts)
+
+    def forgettings(self) -> int:
+        """How often a user has been forgotten. What was read at a lower count is out of date."""
+        return int(self._database.query("SELECT count(*) FROM forgettings WHERE done")[0][0])
+
+    def copy_to(self, state_dir: Path) -> None:
+        """Start a history there that holds just what `news` would first give."""
+        with closing(Database(state_dir)) as copy:
+            copy.query("ATTACH ? AS whole", f"{self._database.path.absolute()}")
+            # Not `writing`, which would lock the attached history too.
+            copy.query("BEGIN")
+            copy.query(
+                'INSERT INTO jobs SELECT * FROM whole.jobs ORDER BY "end" DESC, id DESC LIMIT ?',
+                WINDOW,
+            )
+            copy.query(
+                """INSERT INTO scripts SELECT * FROM whole.scripts
+                WHERE id IN (SELECT script_id FROM main.jobs)"""
+            )
+            copy.query("INSERT INTO forgettings SELECT * FROM whole.forgettings")
+            copy.query("COMMIT")
+
+    def _read(self, ids: list[int], scripts: int) -> Iterator[Profile]:
+        older = max(0, len(ids) - scripts)
+        with _collector_paused():
+            yield from self._profiles(ids[:older], "NULL")
+            yield from self._profiles(ids[older:], "text")
 
     def _latest_ids(self, after: int, until: int, count: int) -> list[int]:
         # `+` keeps SQLite off an index: a few new rows are found by id, and many by their end.

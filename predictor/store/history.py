@@ -14,6 +14,7 @@ from typing import Any, Self, cast
 from predictor.job import Job
 from predictor.past.reading import read, valid_unicode, without_secrets
 from predictor.store.database import Database
+from predictor.store.forgotten import Forgotten
 
 # Rows a transaction: enough to make commits cheap, few enough that other writers barely wait.
 BATCH = 1000
@@ -23,6 +24,8 @@ COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
 JOINED = "jobs LEFT JOIN scripts ON scripts.id = script_id"
 _INSERT = f"""INSERT OR IGNORE INTO jobs (script_id, {COLUMNS}, arguments_reading)
     VALUES (?{", ?" * len(_FIELDS)}, ?)"""
+_INSERT_SCRIPT = """INSERT INTO scripts VALUES (NULL, ?, ?, ?)
+    ON CONFLICT (sha256) DO UPDATE SET text = excluded.text WHERE text = ''"""
 _FLAGS = [field.name for field in fields(Job) if field.type is bool]
 _VALUES = attrgetter(*_FIELDS)
 _ARGUMENTS = _FIELDS.index("arguments")
@@ -59,7 +62,10 @@ class History:
         return bool(self._database.query(query, valid_unicode(job_id), *between))
 
     def add(self, jobs: Iterable[Job]) -> int:
-        """Store the attempts that are not stored yet, less their secrets, and count them."""
+        """Store the attempts that are not stored yet, less their secrets, and count them.
+
+        What a user submitted before they were forgotten is left out.
+        """
         added = 0
         remaining = iter(jobs)
         while batch := list(islice(remaining, BATCH)):
@@ -81,15 +87,18 @@ class History:
         scripts = {text: _script_row(text) for text in texts if text}
         rows = [_row(job) for job in jobs]
         with self._database.writing() as connection:
+            forgotten = Forgotten(connection.execute(Forgotten.QUERY))
+            kept = [pair for pair in zip(jobs, rows, strict=True) if not forgotten.has(pair[0])]
+            used = {job.script for job, _ in kept}
             ids: dict[str | None, int] = {
-                text: _script_id(connection, row) for text, row in scripts.items()
+                text: _script_id(connection, row) for text, row in scripts.items() if text in used
             }
-            values = [(ids.get(job.script), *row) for job, row in zip(jobs, rows, strict=True)]
+            values = [(ids.get(job.script), *row) for job, row in kept]
             return connection.executemany(_INSERT, values).rowcount
 
 
 def job_of(columns: Sequence[Any], script: str | None) -> Job:
-    draft = _Draft(script, *columns)
+    draft = _Draft(script or None, *columns)
     for flag in _FLAGS:
         setattr(draft, flag, bool(getattr(draft, flag)))
     draft.__class__ = Job
@@ -109,6 +118,6 @@ def _script_row(script: str) -> tuple[bytes, str, str]:
 
 
 def _script_id(connection: sqlite3.Connection, row: tuple[bytes, str, str]) -> int:
-    connection.execute("INSERT OR IGNORE INTO scripts VALUES (NULL, ?, ?, ?)", row)
+    connection.execute(_INSERT_SCRIPT, row)
     found = connection.execute("SELECT id FROM scripts WHERE sha256 = ?", row[:1])
     return int(found.fetchone()[0])

@@ -29,6 +29,30 @@ NO_ENCODER = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
+class Score:
+    """How a model's sizes would have served the jobs of a trial."""
+
+    kills: int
+    held_gb_hours: float
+    """With each killed job's rerun."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """A new model against the one that was in use, on the same jobs."""
+
+    rival: int
+    jobs: int
+    unseen: bool
+    """Neither was fitted on these jobs. Otherwise both were."""
+    asked_gb_hours: float
+    score: Score
+    rival_score: Score
+    objection: str | None
+    """How the new model did worse, if it did."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Training:
     """How a model was trained, and how it did on jobs later than those it had seen."""
 
@@ -42,6 +66,12 @@ class Training:
     """Whether that encoder is tuned to the site."""
     errors: Mapping[str, float]
     """For each encoder tried, the mean absolute error in log2. Empty if there were too few jobs."""
+    through: int | None = None
+    """When the last of its jobs ended."""
+    forgettings: int = 0
+    """How many users had been forgotten by then."""
+    trial: Trial | None = None
+    """None if it had no rival."""
 
     @property
     def label(self) -> str:
@@ -75,9 +105,19 @@ def write(folder: Path, training: Training, model: Model, vectors: Mapping[str, 
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
+def write_training(folder: Path, training: Training) -> None:
+    """Amend a model that is not in its place yet."""
+    manifest = _manifest(folder) | {"training": asdict(training)}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
 def read_training(folder: Path) -> Training:
     try:
-        return Training(**_manifest(folder)["training"])
+        training = dict(_manifest(folder)["training"])
+        if trial := training.get("trial"):
+            scores = {name: Score(**trial[name]) for name in ("score", "rival_score")}
+            training["trial"] = Trial(**trial | scores)
+        return Training(**training)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise _damaged(folder) from error
 

@@ -1,35 +1,80 @@
 """state_dir/models: a numbered folder for each trained model, and which one is in use."""
 
 import fcntl
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from predictor.errors import PredictorError
 from predictor.store import model_files
 from predictor.store.model_files import Training
-from predictor.store.ownership import hand_over, make_directory, make_file
+from predictor.store.ownership import hand_over, make_directory, make_file, settle
 
 # With nightly training, ten days to notice that a model should be rolled back.
 KEPT = 10
+# However many newcomers are turned down, the model in use and this many before it stay.
+KEPT_EARLIER = 2
 NO_MODEL = 0
+MODELS = "models"
+CHOICE_FORMAT = 1
+
+
+class TrainingRuns(PredictorError):
+    """Another process is training."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The file `current`. It is replaced whole, which is what swaps a model in."""
+
+    version: int = NO_MODEL
+    held: bool = False
+    """An admin rolled back to it, so unattended training leaves it in use."""
+    earlier: tuple[int, ...] = ()
+    """The models that it and its forerunners replaced, oldest first."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    version: int
+    folder: Path
+    rival: Choice
+    """As it was when training began."""
 
 
 class Models:
     def __init__(self, state_dir: Path) -> None:
-        self._root = Path(state_dir) / "models"
+        self._root = Path(state_dir) / MODELS
 
     def current(self) -> int:
         """The version in use, or 0 if jobs are sized by steady history alone."""
+        return self.choice().version
+
+    def choice(self) -> Choice:
         pointer = self._root / "current"
         try:
-            return int(pointer.read_text())
+            found = json.loads(pointer.read_text())
+            if isinstance(found, int):  # before the file had a format
+                return Choice(found, earlier=tuple(v for v in self._versions() if v < found))
+            if found["format"] != CHOICE_FORMAT:
+                raise ValueError(found["format"])
+            earlier = tuple(map(int, found["earlier"]))
+            return Choice(int(found["version"]), bool(found["held"]), earlier)
         except FileNotFoundError:
-            return NO_MODEL
-        except (OSError, ValueError) as error:
+            return Choice()
+        except (OSError, ValueError, LookupError, TypeError) as error:
             raise PredictorError(f"{pointer}: cannot be read; run sfit train") from error
+
+    def choice_or_none(self) -> Choice:
+        """For those who can mend a choice that cannot be read."""
+        try:
+            return self.choice()
+        except PredictorError:
+            return Choice()
 
     def trainings(self) -> list[Training]:
         """Of the models that can be read, oldest first."""
@@ -40,73 +85,114 @@ class Models:
         return trainings
 
     def roll_back(self, version: int | None = None) -> int:
-        """Use `version`, or else the one before the current. A running service follows at once."""
-        if version is None:
-            current = self.current()
-            earlier = [kept.version for kept in self.trainings() if kept.version < current]
-            if not earlier:
-                way_out = "name version 0 to use no model" if current else "none is in use"
-                raise PredictorError(f"there is no earlier model to roll back to; {way_out}")
-            version = earlier[-1]
-        if version != NO_MODEL:
-            if version not in self._versions():
-                raise PredictorError(f"there is no model {version}; see sfit model list")
-            model_files.read(self.folder(version))
-        if self._root.is_dir():
-            self._point_at(version)
+        """Use and hold `version`, or else the one that the current replaced. A service follows."""
+        with self._choosing():
+            earlier = self.choice_or_none().earlier
+            if version is None:
+                version = self._forerunner()
+            if version != NO_MODEL:
+                if version not in self._versions():
+                    raise PredictorError(f"there is no model {version}; see sfit model list")
+                model_files.read(self.folder(version))
+            kept = earlier[: earlier.index(version)] if version in earlier else earlier
+            self._choose(Choice(version, held=True, earlier=kept))
         return version
+
+    def resume(self) -> bool:
+        """End the hold of a rollback. Returns whether there was one."""
+        with self._choosing():
+            choice = self.choice()
+            if choice.held:
+                self._choose(replace(choice, held=False))
+        return choice.held
 
     def folder(self, version: int) -> Path:
         return self._root / str(version)
 
     @contextmanager
-    def drafting(self) -> Iterator[tuple[int, Path]]:
-        """The next version and a folder to fill, which is put to use if the block succeeds."""
-        make_directory(self._root)
-        hand_over(self._root)
-        with self._locked():
-            version, draft = max(self._versions(), default=0) + 1, self._root / "draft"
-            shutil.rmtree(draft, ignore_errors=True)  # of a run that was killed
-            make_directory(draft)
+    def drafting(self) -> Iterator[Draft]:
+        """The next version and a folder to fill, which is deleted unless the block keeps it."""
+        with self.no_training():
+            folder = self._root / "draft"
+            shutil.rmtree(folder, ignore_errors=True)  # of a run that was killed
+            make_directory(folder)
+            hand_over(folder)
             try:
-                yield version, draft
-                for path in (draft, *sorted(draft.rglob("*"))):
-                    _settle(path)
-                draft.rename(self.folder(version))
+                yield Draft(max(self._versions(), default=0) + 1, folder, self.choice_or_none())
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
-            self._point_at(version)
-            for old in self._versions()[:-KEPT]:
-                shutil.rmtree(self.folder(old), ignore_errors=True)
+                shutil.rmtree(folder, ignore_errors=True)
 
-    def _versions(self) -> list[int]:
-        return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
+    def keep(self, draft: Draft, *, use: bool) -> None:
+        """A rollback that came during the training stands, whatever `use` says."""
+        for path in (*sorted(draft.folder.rglob("*")), draft.folder):
+            settle(path)
+        with self._choosing():
+            draft.folder.rename(self.folder(draft.version))
+            settle(self._root)
+            choice = self.choice_or_none()
+            if use and (choice == draft.rival or not choice.held):
+                earlier = tuple(filter(None, (*choice.earlier, choice.version)))
+                choice = Choice(draft.version, earlier=earlier[-KEPT:])
+                self._choose(choice)
+            for old in set(self._versions()[:-KEPT]) - {*choice.earlier[-KEPT_EARLIER:]}:
+                if old != choice.version:
+                    shutil.rmtree(self.folder(old), ignore_errors=True)
 
-    def _point_at(self, version: int) -> None:
-        pointer = self._root / f"current.{os.getpid()}"
-        pointer.unlink(missing_ok=True)
-        with pointer.open("x") as file:
-            print(version, file=file)
-        _settle(pointer)
-        pointer.replace(self._root / "current")
+    def copy_to(self, state_dir: Path, *, only_current: bool = False) -> None:
+        """The models and the choice among them, as they are at one moment."""
+        copy = Models(state_dir)
+        with self._choosing(), copy._choosing():
+            choice = self.choice_or_none()
+            for version in self._versions():
+                if version == choice.version or not only_current:
+                    shutil.copytree(self.folder(version), copy.folder(version), symlinks=True)
+            copy._choose(choice)
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def no_training(self) -> Iterator[None]:
+        """The kernel holds the lock, so a killed process leaves none behind."""
+        self._make_root()
         make_file(self._root / "lock")
         with (self._root / "lock").open("r+") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise PredictorError(f"{self._root}: another training is running") from None
+                raise TrainingRuns(f"{self._root}: another training is running") from None
             yield
 
+    @contextmanager
+    def _choosing(self) -> Iterator[None]:
+        """Held for moments, so that a rollback need not wait for a training."""
+        self._make_root()
+        descriptor = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
 
-def _settle(path: Path) -> None:
-    """Make it private, the service's own, and safe from a power cut."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
-        os.fchmod(descriptor, 0o700 if path.is_dir() else 0o600)
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-    hand_over(path)
+    def _make_root(self) -> None:
+        make_directory(self._root.parent)
+        make_directory(self._root)
+        hand_over(self._root)
+
+    def _forerunner(self) -> int:
+        choice = self.choice()
+        for version in reversed(choice.earlier):
+            with suppress(PredictorError):
+                model_files.read(self.folder(version))
+                return version
+        way_out = "name version 0 to use no model" if choice.version else "none is in use"
+        raise PredictorError(f"there is no earlier model to roll back to; {way_out}")
+
+    def _versions(self) -> list[int]:
+        return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
+
+    def _choose(self, choice: Choice) -> None:
+        pointer = self._root / "current.new"
+        pointer.unlink(missing_ok=True)
+        with pointer.open("x") as file:
+            json.dump({"format": CHOICE_FORMAT, **asdict(choice)}, file)
+        settle(pointer)
+        pointer.replace(self._root / "current")
+        settle(self._root)

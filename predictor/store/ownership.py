@@ -25,3 +25,14 @@ def hand_over(path: Path) -> None:
     if os.geteuid() == 0:
         directory = path.parent.stat()
         os.chown(path, directory.st_uid, directory.st_gid, follow_symlinks=False)
+
+
+def settle(path: Path) -> None:
+    """Make it private, the service's own, and safe from a power cut."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        os.fchmod(descriptor, 0o700 if path.is_dir() else 0o600)
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+    hand_over(path)

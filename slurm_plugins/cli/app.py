@@ -25,6 +25,11 @@ COMMANDS: dict[str, str] = {
     "history": "history",
     "train": "train",
     "model": "model",
+    "upkeep": "upkeep",
+    "prune": "prune",
+    "forget": "forget",
+    "backup": "backup",
+    "restore": "restore",
     "stage": "stage",
     "feed": "feed",
 }

@@ -1,7 +1,6 @@
 """`sfit sync`."""
 
 import json
-import time
 from datetime import datetime
 from typing import Annotated
 
@@ -24,20 +23,9 @@ def command(
 ) -> None:
     """Learn finished jobs from the cluster's accounting. Safe to repeat."""
     from predictor import History
-    from slurm_plugins.controller.learning import sync
-    from slurm_plugins.controller.ledger import Ledger
-    from slurm_plugins.controller.staging_reports import StagingReports
+    from slurm_plugins.upkeep.syncing import sync
 
-    state_dir = ctx.obj.state_dir
-    with History(state_dir) as history:
-        start = int(since.timestamp()) if since else None
-        added = sync(
-            state_dir,
-            history,
-            Ledger(state_dir),
-            StagingReports(state_dir),
-            int(time.time()),
-            start,
-        )
+    with History(ctx.obj.state_dir) as history:
+        added = sync(ctx.obj.state_dir, history, int(since.timestamp()) if since else None)
         counts = {"added": added, "stored": len(history)}
     print(json.dumps(counts) if as_json else "{added:,} new, {stored:,} in all".format(**counts))

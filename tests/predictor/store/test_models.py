@@ -83,6 +83,39 @@ def test_two_trainings_do_not_overlap(trained_site):
         trained_site.train(progress=train_again)
 
 
+def test_a_rollback_skips_a_model_that_was_rolled_back_from(site):
+    site.add(pipeline(20))
+    kept = Models(site.state_dir)
+    site.train(), site.train()
+    assert kept.roll_back() == 1
+    assert site.train().version == kept.current() == 3
+    assert not kept.choice().held
+    assert kept.roll_back() == 1
+
+
+def test_a_rollback_during_a_training_stands(trained_site):
+    kept = Models(trained_site.state_dir)
+    trained_site.train(force=True, progress=lambda done, total: done == 1 and kept.roll_back(0))
+    assert (kept.current(), len(kept.trainings())) == (0, 2)
+
+
+def test_newcomers_that_are_turned_down_do_not_oust_the_model_in_use(site):
+    site.add(pipeline(20))
+    site.train(), site.train()
+    kept = Models(site.state_dir)
+    for _ in range(models.KEPT + 1):
+        with kept.drafting() as draft:
+            kept.keep(draft, use=False)
+    assert (kept.current(), kept.roll_back()) == (2, 1)
+    assert not kept.folder(3).exists()
+
+
+def test_a_choice_from_before_it_had_a_format_is_read(trained_site):
+    trained_site.train()
+    (trained_site.state_dir / "models/current").write_text("2\n")
+    assert Models(trained_site.state_dir).roll_back() == 1
+
+
 def test_only_the_latest_models_are_kept(site):
     site.add(pipeline(20))
     for _ in range(models.KEPT + 2):

@@ -1,0 +1,121 @@
+"""A backup is a folder of plain files, each of them consistent, with a list of their checksums."""
+
+import hashlib
+import json
+import shutil
+import socket
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+from predictor import Models
+from predictor.store.database import HISTORY, plain_errors
+from predictor.store.models import MODELS
+from predictor.store.ownership import hand_over, make_directory, settle
+from slurm_plugins.errors import SfitError
+from slurm_plugins.upkeep.places import with_history
+from slurm_plugins.upkeep.turns import turn
+
+FORMAT = 1
+MANIFEST = "backup.json"
+CONFIG = "slurmfit.toml"
+# slurmctld may keep its own state on the same disk.
+SPARE_BYTES = 512 << 20
+_TIME, _ANY_TIME = "%Y%m%dT%H%M%SZ", f"{'[0-9]' * 8}T{'[0-9]' * 6}Z"
+
+
+def back_up(state_dir: Path, into: Path, config_file: Path | None, keep: int | None) -> Path:
+    """Write a new backup in `into`, while the service runs, and delete all but the last `keep`."""
+    if into.resolve().is_relative_to(with_history(state_dir).resolve()):
+        raise SfitError(f"{into}: is inside the state directory; name a folder on another disk")
+    # A backup controller may share the folder, and must not oust this one's backups.
+    stem = f"slurmfit-{socket.gethostname().partition('.')[0]}-"
+    with turn(state_dir, "backup"):
+        make_directory(into)
+        for left in into.glob(f".{stem}unfinished-*"):  # by a run that was killed
+            shutil.rmtree(left, ignore_errors=True)
+        check_room(into, [*state_dir.glob("*.db*"), *state_dir.glob(f"{MODELS}/[0-9]*/**/*")])
+        with tempfile.TemporaryDirectory(prefix=f".{stem}unfinished-", dir=into) as scratch:
+            if into.stat().st_uid == state_dir.stat().st_uid:  # so the nightly run can delete it
+                hand_over(Path(scratch))
+            make_directory(draft := Path(scratch, "backup"))
+            _fill(draft, state_dir, config_file)
+            backup = draft.rename(_free_name(into, stem))
+        others = sorted(set(into.glob(stem + _ANY_TIME)) - {backup}, reverse=True)
+        for old in others[keep - 1 :] if keep else ():
+            shutil.rmtree(old)
+    return backup
+
+
+def check(backup: Path) -> list[str]:
+    """The backup's files, once each is found to be as it was written."""
+    manifest = backup / MANIFEST
+    try:
+        record = json.loads(manifest.read_text())
+        if record["format"] != FORMAT:
+            raise SfitError(f"{backup}: format {record['format']!r} needs a newer slurmfit")
+        listed = dict(record["sha256"])
+    except (FileNotFoundError, NotADirectoryError):
+        raise SfitError(f"{backup}: not a backup; name a folder that holds {MANIFEST}") from None
+    except (ValueError, LookupError, TypeError):
+        raise SfitError(f"{manifest}: is damaged; use another backup") from None
+    found = _checksums(backup)
+    for name in (HISTORY, *listed):
+        if name not in found or found[name] != listed.get(name):
+            problem = "damaged" if name in found else "missing"
+            raise SfitError(f"{backup / name}: is {problem}; use another backup")
+    return list(listed)
+
+
+def check_room(folder: Path, files: list[Path]) -> None:
+    needed = SPARE_BYTES
+    for path in files:
+        needed += path.stat().st_size if path.is_file() else 0
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise SfitError(f"{folder}: has {free >> 20:,} MB free, and this needs {needed >> 20:,}")
+
+
+def _fill(draft: Path, state_dir: Path, config_file: Path | None) -> None:
+    # sync.json goes first, so that it never claims more than the history beside it holds.
+    for note in state_dir.glob("*.json"):
+        shutil.copyfile(note, draft / note.name, follow_symlinks=False)
+    for database in sorted(state_dir.glob("*.db")):
+        _copy_database(database, draft / database.name)
+    Models(state_dir).copy_to(draft)
+    if config_file:
+        shutil.copyfile(config_file, draft / CONFIG)
+    record = {"format": FORMAT, "sha256": _checksums(draft)}
+    (draft / MANIFEST).write_text(json.dumps(record, indent=2))
+    for path in (draft, *sorted(draft.rglob("*"))):
+        settle(path)
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    """One read transaction, which no writer waits for. A damaged file must not oust a good copy."""
+    # The target may be on a file system that has no locks.
+    place = target.absolute().as_uri()
+    with plain_errors(source), closing(sqlite3.connect(source)) as reader:
+        with closing(sqlite3.connect(f"{place}?nolock=1", uri=True)) as writer:
+            reader.backup(writer)
+        with closing(sqlite3.connect(f"{place}?immutable=1", uri=True)) as copy:
+            (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()
+    if verdict != "ok":
+        raise SfitError(f"{source}: is damaged, and was not backed up; see sfit restore")
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    checksums = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not path.is_symlink() and path != folder / MANIFEST:
+            with path.open("rb") as file:
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            checksums[str(path.relative_to(folder))] = sha256
+    return checksums
+
+
+def _free_name(into: Path, stem: str) -> Path:
+    while (path := into / (stem + time.strftime(_TIME, time.gmtime()))).exists():
+        time.sleep(0.2)
+    return path

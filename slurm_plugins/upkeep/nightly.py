@@ -1,0 +1,62 @@
+"""What cron or the timer runs each night. A step that fails does not stop the others."""
+
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from predictor import History, Models, PredictorError, train
+from predictor.store.models import TrainingRuns
+from predictor.training import TooFewJobs
+from slurm_plugins.config import Config
+from slurm_plugins.errors import SfitError
+from slurm_plugins.upkeep import backups, pruning, syncing, wording
+from slurm_plugins.upkeep.record import Run, Step, note_run
+from slurm_plugins.upkeep.training_job import train_by_sbatch
+from slurm_plugins.upkeep.turns import turn
+from staging.errors import cause
+
+
+def run(state_dir: Path, config: Config, config_file: Path | None) -> Iterator[Step]:
+    """Yields each step as it ends. Raises `Busy` if another run has not ended."""
+    work: dict[str, Callable[[], str]] = {
+        "sync": lambda: _sync(state_dir),
+        "prune": lambda: wording.of_pruning(pruning.prune(state_dir, config, int(time.time()))),
+        "train": lambda: _train(state_dir, config),
+        "backup": lambda: _back_up(state_dir, config, config_file),
+    }
+    with turn(state_dir, "upkeep"):
+        steps = []
+        for name, do in work.items():
+            try:
+                steps.append(Step(name, False, do()))
+            except (SfitError, PredictorError, OSError) as error:
+                steps.append(Step(name, True, cause(error)))
+            yield steps[-1]
+        note_run(state_dir, Run(int(time.time()), tuple(steps)))
+
+
+def _sync(state_dir: Path) -> str:
+    with History(state_dir) as history:
+        return f"{syncing.sync(state_dir, history):,} new, {len(history):,} in all"
+
+
+def _train(state_dir: Path, config: Config) -> str:
+    models = Models(state_dir)
+    if hold := wording.of_hold(models.choice_or_none()):
+        return f"skipped. {hold}"
+    try:
+        if config.train_by_sbatch:
+            training = train_by_sbatch(state_dir, config)
+        else:
+            training = train(state_dir, config.sizing)
+    except (TooFewJobs, TrainingRuns) as error:
+        return f"skipped: {error}"
+    return wording.of_training(training, models.choice_or_none())
+
+
+def _back_up(state_dir: Path, config: Config, config_file: Path | None) -> str:
+    if not config.backup_dir:
+        return "skipped, as backup_dir is not set"
+    return (
+        f"wrote {backups.back_up(state_dir, config.backup_dir, config_file, config.keep_backups)}"
+    )

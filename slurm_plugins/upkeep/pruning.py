@@ -1,0 +1,142 @@
+"""Deletes what has expired, and what is known of forgotten users, while the service runs."""
+
+import pwd
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from predictor.store import retention
+from predictor.store.erasing import KEYS, Eraser, erasing
+from predictor.store.forgotten import Forgotten, digest
+from slurm_plugins.config import Config
+from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.slurm import queue
+
+DAY_S = 86_400
+# A decision is made before its job is in the queue, and stored a little after it is made.
+IN_FLIGHT_S = 60
+
+
+@dataclass
+class Removed:
+    jobs: int = 0
+    scripts: int = 0
+    decisions: int = 0
+    reports: int = 0
+    queued: int = 0
+    """Decisions that were due, and stay because their jobs may be in the queue."""
+
+
+def prune(state_dir: Path, config: Config, now: int) -> Removed:
+    jobs_before, scripts_before = (
+        max(now - days * DAY_S, 0) if days else 0
+        for days in (config.keep_jobs_days, config.keep_scripts_days)
+    )
+    return _remove(state_dir, now, jobs_before, scripts_before)
+
+
+def forget(state_dir: Path, user: str, now: int) -> Removed:
+    """All that the user has submitted up to now. If this is cut short, `prune` finishes it."""
+    retention.note_forgotten(state_dir, [(digest(user), now)])
+    return _remove(state_dir, now, 0, 0)
+
+
+def _remove(state_dir: Path, now: int, jobs_before: int, scripts_before: int) -> Removed:
+    removed = Removed(*retention.prune(state_dir, jobs_before, scripts_before))
+    forgotten = retention.forgotten(state_dir)
+    # peaks.db has a retention of its own, and overrides.db is an audit log.
+    for name, before in (("staging.db", jobs_before), ("peaks.db", 0)):
+        if (state_dir / name).exists():
+            with erasing(state_dir / name) as eraser:
+                removed.reports += _remove_reports(eraser, forgotten, before)
+    if (state_dir / "decisions.db").exists():
+        with erasing(state_dir / "decisions.db") as eraser:
+            _remove_decisions(eraser, forgotten, now, jobs_before, scripts_before, removed)
+            removed.scripts += _remove_unused_scripts(eraser, now)
+    return removed
+
+
+def _remove_reports(eraser: Eraser, forgotten: Forgotten, before: int) -> int:
+    eraser.define("forgotten_until", forgotten.until)
+    # A rowid may be taken again between finding and deleting, so this is asked both times.
+    due = "(time < :before OR time <= forgotten_until(user))"
+    if eraser.find("SELECT 1 FROM sqlite_schema WHERE name = 'ram'"):
+        users = eraser.find("SELECT DISTINCT user FROM reports WHERE time <= forgotten_until(user)")
+        eraser.change(_uids(users), f"DELETE FROM ram WHERE uid IN {KEYS}")
+    rows = eraser.find(f"SELECT rowid FROM reports WHERE {due}", before=before)
+    return eraser.change(
+        rows, f"DELETE FROM reports WHERE rowid IN {KEYS} AND {due}", before=before
+    )
+
+
+def _uids(users: list[str]) -> list[int]:
+    uids = []
+    for user in users:
+        with suppress(KeyError):
+            uids.append(int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid)
+    return uids
+
+
+def _remove_decisions(
+    eraser: Eraser,
+    forgotten: Forgotten,
+    now: int,
+    before: int,
+    scripts_before: int,
+    removed: Removed,
+) -> None:
+    due = eraser.find("SELECT id FROM decisions WHERE id < :id", id=_first_id_at(before))
+    if forgotten:
+        eraser.define("forgotten_until", forgotten.until)
+        due += eraser.find(
+            """SELECT id FROM decisions WHERE id >= :id AND json_extract(record, '$.job.submit')
+            <= forgotten_until(json_extract(record, '$.job.user'))""",
+            id=_first_id_at(before),
+        )
+    with_old_script = eraser.find(
+        "SELECT id FROM decisions WHERE id < :id AND script IS NOT NULL",
+        id=_first_id_at(scripts_before),
+    )
+    if not due and not with_old_script:
+        return
+    queued = _queued_decisions()
+    gone = [one for one in due if one not in queued]
+    removed.queued = len(due) - len(gone)
+    removed.decisions = eraser.change(
+        gone,
+        f"DELETE FROM changes WHERE decision_id IN {KEYS}",
+        f"DELETE FROM decisions WHERE id IN {KEYS}",
+    )
+    expired = sorted(set(with_old_script).difference(queued, gone))
+    eraser.change(expired, f"UPDATE decisions SET script = NULL WHERE id IN {KEYS}")
+
+
+def _queued_decisions() -> set[str]:
+    """A stored decision's job is in this listing if it ever will be: slurmctld answers in turn.
+
+    Jobs that ended minutes ago are listed too, and can still be requeued.
+    """
+    try:
+        return {job.token.decision_id for job in queue.jobs()}
+    except SlurmError as error:
+        raise SfitError(
+            f"no decision was deleted, as the queue cannot be read ({error}); "
+            "sfit prune finishes the work"
+        ) from None
+
+
+def _remove_unused_scripts(eraser: Eraser, now: int) -> int:
+    """A decision that is stored meanwhile may bring one back into use."""
+    eraser.define("from_hex", bytes.fromhex)
+    used = "SELECT script FROM decisions WHERE script IS NOT NULL"
+    return eraser.change(
+        eraser.find(f"SELECT hex(digest) FROM scripts WHERE digest NOT IN ({used})"),
+        f"""DELETE FROM scripts WHERE digest IN (SELECT from_hex(value) FROM {KEYS})
+        AND digest NOT IN ({used} AND id >= :recent)""",
+        recent=_first_id_at(now - IN_FLIGHT_S),
+    )
+
+
+def _first_id_at(unix_s: int) -> str:
+    """A decision's id starts with its time."""
+    return f"{unix_s * 1000:011x}"
