@@ -76,7 +76,7 @@ def train(
     with closing(Feed(state_dir)) as feed, models.drafting() as draft:
         forgettings = feed.forgettings()
         ended = list(feed.news(scripts=MOST_EXAMPLES))
-        teachers = _teachers(ended, needs_text=settings.encoder != NO_ENCODER)
+        teachers = teachers_among(ended, needs_text=settings.encoder != NO_ENCODER)
         _check_enough(len(teachers), adapt)
         rival = _rival(models, draft.rival.version)
         jobs = trial.split(teachers, rival.training) if rival else trial.Split(teachers, [], False)
@@ -106,7 +106,7 @@ def train_elsewhere(
     models = Models(state_dir)
     with closing(Feed(state_dir)) as feed, models.drafting() as draft:
         latest = list(feed.news(scripts=MOST_EXAMPLES, most=MOST_EXAMPLES))
-        _check_enough(len(_teachers(latest, needs_text=settings.encoder != NO_ENCODER)), adapt)
+        _check_enough(len(teachers_among(latest, needs_text=settings.encoder != NO_ENCODER)), adapt)
         del latest  # the wait may be long
         feed.copy_to(copy := draft.folder / "copy")
         models.copy_to(copy, only_current=True)
@@ -175,14 +175,14 @@ def _try(
 ) -> Trial:
     """Both are read from their files, as the service would read them."""
     new, old = model_files.read(draft.folder), rival.stored
-    embeddings = _embeddings(new, settings)
-    old_embeddings = embeddings if old.encoder == new.encoder else _embeddings(old, settings)
+    embeddings = embeddings_of(new, settings)
+    old_embeddings = embeddings if old.encoder == new.encoder else embeddings_of(old, settings)
     newcomer = trial.Entrant(draft.version, new.model, embeddings)
     holder = trial.Entrant(draft.rival.version, old.model, old_embeddings)
     return trial.hold(ended, jobs, newcomer, holder, settings, progress)
 
 
-def _embeddings(stored: Stored, settings: Settings) -> Embeddings | None:
+def embeddings_of(stored: Stored, settings: Settings) -> Embeddings | None:
     """A model whose encoder is switched off, or gone, answers without it."""
     if stored.encoder and settings.encoder != NO_ENCODER:
         with suppress(PredictorError):
@@ -204,7 +204,9 @@ def examples(
     teachers: Sequence[Profile] | None = None,
 ) -> list[Example]:
     """The teachers, or the latest jobs, each with only what was known just before it started."""
-    teachers = sorted(teachers or _teachers(ended), key=lambda past: decided_at(past.job, "start"))
+    teachers = sorted(
+        teachers or teachers_among(ended), key=lambda past: decided_at(past.job, "start")
+    )
     cascade, future = Cascade(Settings()), Future[tuple[Profile, Case | None]]()
     taught = set(map(id, teachers))
     for past in ended:
@@ -223,7 +225,7 @@ def examples(
     return sorted(found, key=lambda example: example.case.evidence.asked.job.end or 0)
 
 
-def _teachers(ended: Sequence[Profile], needs_text: bool = False) -> list[Profile]:
+def teachers_among(ended: Sequence[Profile], needs_text: bool = False) -> list[Profile]:
     """An encoder cannot read a script whose text has expired."""
     return [
         past
