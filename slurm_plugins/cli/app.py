@@ -1,12 +1,14 @@
 """Finds the command, and runs it."""
 
-from importlib import import_module
+from functools import cache
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from predictor import PredictorError
+from slurm_plugins.cli.main import WITHOUT_TYPER
 from slurm_plugins.cli.options import Globals
 from slurm_plugins.errors import SfitError
 
@@ -30,11 +32,24 @@ COMMANDS: dict[str, str] = {
     "forget": "forget",
     "backup": "backup",
     "restore": "restore",
-    "stage": "stage",
     "feed": "feed",
+    "completion": "completion",
+    "manual": "manual",
+}
+PASS_ALL_ON = {
+    "allow_extra_args": True,
+    "allow_interspersed_args": False,
+    "help_option_names": [],
+    "ignore_unknown_options": True,
 }
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"slurmfit {metadata.version('slurmfit')}")
+        raise typer.Exit
 
 
 @app.callback()
@@ -47,24 +62,38 @@ def sfit(
     config: Annotated[
         Path | None, typer.Option(envvar="SFIT_CONFIG", metavar="FILE", help="slurmfit.toml.")
     ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the release.")
+    ] = False,
 ) -> None:
     """Right-size the memory requests of Slurm jobs."""
     ctx.obj = Globals(config, state)
 
 
-def _register_commands() -> None:
+def _pass_on(ctx: typer.Context) -> int:
+    module = import_module(f"slurm_plugins.cli.{ctx.info_name}")
+    return int(module.run(ctx.args, ctx.obj.config_path))
+
+
+@cache
+def whole_app() -> typer.Typer:
     for name, module_name in COMMANDS.items():
         module = import_module(f"slurm_plugins.cli.{module_name}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
             app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+    for name in WITHOUT_TYPER:
+        about = import_module(f"slurm_plugins.cli.{name}").parser().description
+        app.command(name, help=about, context_settings=PASS_ALL_ON)(_pass_on)
+    return app
 
 
 def run(arguments: list[str]) -> int:
-    _register_commands()
     try:
-        return app(args=arguments or ["--help"], prog_name="sfit", standalone_mode=False) or 0
+        return (
+            whole_app()(args=arguments or ["--help"], prog_name="sfit", standalone_mode=False) or 0
+        )
     except PredictorError as error:
         raise SfitError(str(error)) from None
     except typer.Abort:

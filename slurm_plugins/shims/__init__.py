@@ -1,5 +1,8 @@
 """The code that runs inside Slurm's own daemons, and how to build it."""
 
+import hashlib
+import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -9,16 +12,24 @@ SOURCES = Path(__file__).parent
 JOB_SUBMIT = SOURCES / "job_submit.lua"
 
 
-def build_spank_plugin(target: Path) -> None:
+def build_spank_plugin(target: Path, headers: Path | None = None) -> None:
     """Compiles it against this machine's Slurm, the only release that will load it."""
+    compiler = shlex.split(os.environ.get("CC") or "cc")
     sources = sorted(SOURCES.glob("*.c"))
     options = ["-shared", "-fPIC", "-pthread", "-O2", "-Wall", "-Wextra"]
+    options += [f"-I{headers}"] if headers else []
     try:
         done = subprocess.run(
-            ["cc", *options, "-o", target, *sources], capture_output=True, text=True
+            [*compiler, *options, "-o", target, *sources], capture_output=True, text=True
         )
     except FileNotFoundError:
         raise SfitError("the SPANK plugin needs a C compiler; install gcc") from None
     if done.returncode:
         cause = next((line for line in done.stderr.splitlines() if "error" in line), "cc failed")
-        raise SfitError(f"cannot build the SPANK plugin ({cause}); is libslurm-dev installed?")
+        way_out = "install Slurm's headers (libslurm-dev or slurm-devel)"
+        raise SfitError(f"cannot build the SPANK plugin ({cause}); {way_out}")
+
+
+def spank_sources_digest() -> str:
+    sources = sorted(SOURCES.glob("*.[ch]"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]

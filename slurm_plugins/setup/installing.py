@@ -1,0 +1,267 @@
+"""`sfit install`: works out what this host lacks, and adds it."""
+
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from slurm_plugins import api, shims
+from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.setup import lua, marks, rights, systemd, templates, wiring
+from slurm_plugins.setup.changes import Change, File, Folder, Link, digest, put, with_folders
+from slurm_plugins.setup.host import Host, Role, own_program, own_release
+from slurm_plugins.setup.manifest import Manifest
+from slurm_plugins.setup.plan import Plan
+from slurm_plugins.slurm import local
+
+CRON = "/etc/cron.d/slurmfit"
+
+
+@dataclass(frozen=True)
+class Wishes:
+    append_output: bool = False
+    epilog: bool = False
+    backup_ready: bool = False
+    force: bool = False
+    plugin: Path | None = None
+    """Built elsewhere, for a host with no compiler."""
+    help_files: Mapping[str, str] = field(default_factory=dict)
+    """The man page and the completions, by their paths."""
+
+
+class Install:
+    def __init__(self, host: Host, wishes: Wishes) -> None:
+        self._host, self._wishes = host, wishes
+        self._append_output = wishes.append_output or host.manifest.append_output
+        self._epilog = wishes.epilog or wiring.names_ours(host.conf, "Epilog", host)
+        self._wired = host.conf
+        self._ours: list[Change] = []
+        self._slurms: list[Change] = []
+        self.plan = Plan(host)
+
+    def prepare(self) -> Plan:
+        host, plan = self._host, self.plan
+        host.check_config()
+        with plan.noting_obstacles():
+            self._ours += self._plugin()
+        self._ours = with_folders([*self._config(), *self._ours, *self.files()])
+        with plan.noting_obstacles():
+            self._slurms += self.wiring()
+        plan.changes = [one for one in (*self._ours, *self._slurms) if one.is_needed]
+        plan.obstacles += self._obstacles()
+        plan.actions += [f"systemctl {' '.join(call)}" for call in self._systemctl_calls()]
+        plan.next_steps += self._next_steps()
+        return plan
+
+    def carry_out(self) -> None:
+        """The manifest is ahead of each change, so that a run that is killed can be undone."""
+        self.plan.check()
+        manifest, folder = self._manifest(), self._host.config.parent
+        for change in self.plan.changes:
+            if folder.exists():
+                self._note(change, manifest)
+                manifest.write(folder)
+            elif not change.before:
+                manifest.files[str(change.path)] = digest(change.after)
+            change.make()
+        self._check_slurm_conf()
+        replace(manifest, release=own_release(), plugin=plugin_stamp(self._host)).write(folder)
+        for call in self._systemctl_calls():
+            systemd.run(*call)
+
+    def files(self) -> list[Change]:
+        """Our own, but for the plugin and the configuration."""
+        host = self._host
+        changes = list(self._links())
+        for key in wiring.epilogs_run_on(host):
+            name, sites_own = wiring.EPILOGS[key], wiring.sites_own(host, key)
+            script = File(templates.epilog(name, host, sites_own).encode(), 0o755)
+            why = f"it also calls your {sites_own}" if sites_own else ""
+            changes.append(Change.to(host.libexec / name, script, why))
+        for path, text in self._wishes.help_files.items():
+            changes.append(Change.to(host.system(path), File(text.encode()), "generated"))
+        return [*changes, *self._folders(), *self._schedules()]
+
+    def wiring(self) -> list[Change]:
+        """slurm.conf comes last, once all that it names is there."""
+        host = self._host
+        changes = wiring.script_changes(host) if host.runs_slurmctld else []
+        changes += wiring.plugstack_changes(host)
+        if Role.CONTROLLER in host.roles:
+            if host.conf.is_cached:
+                raise SfitError("a controller has a slurm.conf of its own; name it in SLURM_CONF")
+            self._wired = wiring.wired(host, append_output=self._append_output, epilog=self._epilog)
+            changes += wiring.conf_changes(host, self._wired)
+        return changes
+
+    @property
+    def _is_node(self) -> bool:
+        return Role.NODE in self._host.roles
+
+    def _config(self) -> list[Change]:
+        host = self._host
+        if host.config.exists():
+            return []
+        return [Change.to(host.config, File(host.first_config.encode()), "in observe mode")]
+
+    def _plugin(self) -> list[Change]:
+        host, prebuilt = self._host, self._wishes.plugin
+        standing = Change.to(host.plugin, None)
+        is_current = host.manifest.plugin == plugin_stamp(host)
+        if is_current and host.manifest.is_as_we_wrote(standing) and not prebuilt:
+            return []
+        with tempfile.TemporaryDirectory() as folder:
+            if not prebuilt:
+                headers = local.installation() / "include"
+                shims.build_spank_plugin(Path(folder, "slurmfit.so"), headers)
+            plugin = File((prebuilt or Path(folder, "slurmfit.so")).read_bytes())
+        if why := local.why_not_loaded(plugin.data, host.conf):
+            way_out = "build it against the headers of this release"
+            raise SfitError(f"Slurm {host.slurm_version} refuses the plugin ({why}); {way_out}")
+        return [replace(standing, after=plugin, why=f"for Slurm {host.slurm_version}")]
+
+    def _links(self) -> Iterator[Change]:
+        host = self._host
+        for name in ("sfit", "sfit-node"):
+            path, program = host.prefix / "bin" / name, own_program(name)
+            if path.resolve() != program.resolve():
+                yield Change.to(path, Link(program))
+        yield Change.to(host.system("/usr/local/bin/sfit"), Link(host.prefix / "bin/sfit"))
+
+    def _folders(self) -> Iterator[Change]:
+        host = self._host
+        folders = [Change(host.spool, None, Folder(), "the agent's notes")] * self._is_node
+        if host.runs_slurmctld:
+            private = Folder(0o700, (host.slurm_account.pw_uid, host.slurm_account.pw_gid))
+            folders.append(Change(host.submit_socket.parent, None, private, "for the socket"))
+            if Role.CONTROLLER in host.roles:
+                folders.append(Change(host.state_dir, None, private, "history and models"))
+        return (change for change in folders if not change.path.exists())
+
+    def _schedules(self) -> Iterator[Change]:
+        """Units and the crontab are the admin's to tune, so one that was edited stays."""
+        host, units = self._host, self._host.system(systemd.FOLDER)
+        texts = {units / name: templates.unit(name, host) for name in systemd.units(host)}
+        if host.runs_slurmctld:
+            texts[host.system(CRON)] = templates.cron(host)
+            texts[host.system("/etc/tmpfiles.d/slurmfit.conf")] = templates.tmpfiles(host)
+        for path, text in texts.items():
+            change = Change.to(path, File(text.encode()))
+            is_edited = str(path) in host.manifest.files and not host.manifest.is_as_we_wrote(
+                change
+            )
+            if change.before and change.is_needed and is_edited:
+                self.plan.next_steps.append(f"{path} has your edits; delete it to get ours again.")
+            else:
+                yield change
+        for name in systemd.enabled_units(host):
+            yield Change.to(units / f"{systemd.WANTED_BY[name]}.wants" / name, Link(units / name))
+
+    def _obstacles(self) -> Iterator[str]:
+        host = self._host
+        if self._is_node and (why := rights.why_not_run(own_program("sfit-node"), "--help")):
+            yield f"users cannot run {own_program('sfit-node')} ({why}); {rights.OPEN_IT}"
+        if not host.runs_slurmctld:
+            return
+        if why := rights.why_not_run(own_program("sfit"), "--help", account=host.slurm_account):
+            yield f"SlurmUser cannot run {own_program('sfit')} ({why}); {rights.OPEN_IT}"
+        if not (interpreter := lua.Lua.of(host.conf)):
+            yield f"{lua.NO_PLUGIN}; {lua.GET_PLUGIN}"
+        elif why := interpreter.why_no_sockets():
+            yield f"Slurm's Lua has no sockets ({why}); {lua.GET_SOCKET}"
+        if self._adds("JobSubmitPlugins") and not self._wishes.backup_ready:
+            for backup in host.conf.controllers[1:]:
+                way_out = "run sfit install there first, then add --backup-ready"
+                yield f"slurmctld on {backup.name} could not start without our hook; {way_out}"
+        if self._adds("Epilog") and not self._wishes.force and (doubt := self._doubt_of_nodes()):
+            yield f"Slurm drains a node that lacks our Epilog, and {doubt}; if all have it, --force"
+
+    def _doubt_of_nodes(self) -> str | None:
+        """Only `sfit install` gives a node an agent, and it gives it the script too."""
+        try:
+            status = api.ask(self._host.endpoint, {"status": True})
+        except SfitError:
+            return "the service is not up to say which have it"
+        agents, nodes = status.get("agents", 0), status.get("nodes")
+        return None if nodes and agents == nodes else f"only {agents} of {nodes} have an agent up"
+
+    def _adds(self, key: str) -> bool:
+        return self._wired.values(key) != self._host.conf.values(key)
+
+    def _systemctl_calls(self) -> list[list[str]]:
+        host = self._host
+        if not systemd.rules(host) or not (units := systemd.enabled_units(host)):
+            return []
+        if self.plan.changes or host.manifest.release != own_release():
+            return [["daemon-reload"], ["restart", *units]]
+        return [["start", *units]]
+
+    def _next_steps(self) -> Iterator[str]:
+        host, changed = self._host, {change.path for change in self.plan.changes}
+        if not changed:
+            return
+        if not systemd.rules(host) and not host.manifest.roles:
+            yield from (f"Without systemd, start {one}." for one in systemd.daemons_by_hand(host))
+        edited = [
+            file.name for file, text in self._wired.texts.items() if file.resolve() in changed
+        ]
+        if edited:
+            yield f"Copy {' and '.join(edited)} to each host that keeps a copy of its own."
+            is_first = not host.conf.value("EpilogSlurmctld")
+            if is_first and not host.reconfigure_restarts:
+                yield "Restart slurmctld: this release takes up a first EpilogSlurmctld only then."
+            yield "Run `scontrol reconfigure`."
+        if host.conf.is_cached and not wiring.our_spank_lines(host.conf):
+            yield "This host is configless, so the controller's install sends it the plugin's line."
+        if self._is_node and changed & {host.plugin, host.conf.plugstack.resolve()}:
+            yield "Restart slurmd, which loads the plugin as it starts. Running jobs carry on."
+        if Role.CONTROLLER in host.roles and self._wired.value("JobFileAppend", "0") == "0":
+            yield "Before you enforce, add --append-output: with JobFileAppend=0 no job is cut."
+        yield "Run `sfit doctor`."
+
+    def _manifest(self) -> Manifest:
+        host, old = self._host, self._host.manifest
+        written = wiring.lines_in(self._wired) if Role.CONTROLLER in host.roles else []
+        for change in self._slurms:
+            if isinstance(change.after, File):
+                written += marks.our_lines(change.after.data.decode(errors="surrogateescape"))
+        is_first = self._adds("EpilogSlurmctld") and not host.conf.value("EpilogSlurmctld")
+        return replace(
+            old,
+            roles=[role.value for role in Role if role in host.roles],
+            root=str(host.root),
+            prefix=str(host.prefix),
+            slurm_conf="" if host.conf.is_cached else str(host.conf.path),
+            append_output=self._append_output,
+            files=dict(old.files),
+            displaced=dict(old.displaced),
+            lines=list(dict.fromkeys([*old.lines, *written])),
+            chained={key: own for key in wiring.EPILOGS if (own := wiring.sites_own(host, key))},
+            fallback_added_at=time.time() if is_first else old.fallback_added_at,
+        )
+
+    def _note(self, change: Change, manifest: Manifest) -> None:
+        path, is_ours = str(change.path), change in self._ours
+        copy = manifest.back_up(change, self._host.config.parent)
+        if copy and is_ours and path not in manifest.files:
+            manifest.displaced[path] = str(copy)
+        if is_ours or (not change.before and change.path == self._host.conf.plugstack.resolve()):
+            manifest.files[path] = digest(change.after)
+
+    def _check_slurm_conf(self) -> None:
+        files = {file.resolve() for file in self._host.conf.texts}
+        if not (edits := [change for change in self.plan.changes if change.path in files]):
+            return
+        try:
+            local.check_parses(self._host.conf.path)
+        except SlurmError as error:
+            for edit in edits:
+                put(edit.path, edit.before or File(b""))
+            raise SfitError(
+                f"slurm.conf is as it was, since Slurm cannot read it: {error}"
+            ) from None
+
+
+def plugin_stamp(host: Host) -> str:
+    return f"Slurm {host.slurm_version}, sources {shims.spank_sources_digest()}"

@@ -1,0 +1,53 @@
+"""Tries things in the very Lua that slurmctld would use."""
+
+import ctypes
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_plugins.slurm import local
+from slurm_plugins.slurm.conf_files import SlurmConf
+
+NO_PLUGIN = "this Slurm has no job_submit_lua.so"
+GET_PLUGIN = "install Slurm's Lua plugins, or build Slurm with Lua's headers present"
+GET_SOCKET = "install lua-socket, for the Lua that Slurm is linked to"
+
+
+class Lua:
+    def __init__(self, plugin: Path) -> None:
+        """If the plugin names no library, nothing can be tried, and nothing is found wrong."""
+        self._library: ctypes.CDLL | None = None
+        with suppress(OSError):
+            linked = subprocess.run(["ldd", plugin], capture_output=True, text=True).stdout
+            if found := re.search(r"liblua\S* => (/\S+)", linked):
+                self._library = ctypes.CDLL(found[1], ctypes.RTLD_GLOBAL)
+
+    @classmethod
+    def of(cls, conf: SlurmConf) -> "Lua | None":
+        plugin = local.plugin_file(conf, "job_submit_lua.so")
+        return cls(plugin) if plugin else None
+
+    def why_no_sockets(self) -> str | None:
+        return self._error_in('require("socket"); require("socket.unix")')
+
+    def why_not_compiled(self, script: Path) -> str | None:
+        """It is not run."""
+        return self._error_in(
+            f"local _, why = loadfile([==[{script}]==]); if why then error(why, 0) end"
+        )
+
+    def _error_in(self, code: str) -> str | None:
+        if not (lua := self._library):
+            return None
+        lua.luaL_newstate.restype, lua.lua_tolstring.restype = ctypes.c_void_p, ctypes.c_char_p
+        call = lua.lua_pcallk if hasattr(lua, "lua_pcallk") else lua.lua_pcall  # from 5.2; in 5.1
+        state = ctypes.c_void_p(lua.luaL_newstate())
+        try:
+            lua.luaL_openlibs(state)
+            if not (lua.luaL_loadstring(state, code.encode()) or call(state, 0, 0, 0, None, None)):
+                return None
+            error: str = lua.lua_tolstring(state, -1, None).decode(errors="replace")
+            return re.sub(r"^\[string .*?\]:\d+: ", "", error).partition("\n")[0].rstrip(":")
+        finally:
+            lua.lua_close(state)

@@ -1,0 +1,69 @@
+"""What `sfit install` did here, kept beside slurmfit.toml with copies of what it replaced."""
+
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from slurm_plugins.errors import SfitError
+from slurm_plugins.setup.changes import Change, File, Link, digest, put
+
+FORMAT = 1
+NAME, BACKUPS = "installed.json", "before-install"
+
+
+@dataclass
+class Manifest:
+    format: int = FORMAT
+    release: str = ""
+    roles: list[str] = field(default_factory=list)
+    root: str = ""
+    prefix: str = ""
+    slurm_conf: str = ""
+    append_output: bool = False
+    plugin: str = ""
+    """The Slurm and the sources that the SPANK plugin is for."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Each path that is ours, oldest first, and the digest of what we put there."""
+    displaced: dict[str, str] = field(default_factory=dict)
+    """Paths that were taken before we came, and where their content waits."""
+    lines: list[str] = field(default_factory=list)
+    """Those that this host has written in Slurm's files."""
+    chained: dict[str, str] = field(default_factory=dict)
+    """The site's script that each of our epilogs calls."""
+    fallback_added_at: float = 0
+    """When slurm.conf got an EpilogSlurmctld, if it had none."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / NAME
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise SfitError(f"{path} is from slurmfit {stored['release']}; use that release")
+            manifest = cls(**stored)
+            if any(type(value) is not type(stored.get(key, value)) for key, value in _SHAPES):
+                raise TypeError
+        except FileNotFoundError:
+            return cls()
+        except (ValueError, TypeError, KeyError):
+            raise SfitError(f"{path} is damaged; remove it, and run sfit install again") from None
+        return manifest
+
+    def write(self, folder: Path) -> None:
+        put(folder / NAME, File(json.dumps(asdict(self), indent=2).encode() + b"\n"))
+
+    def is_as_we_wrote(self, change: Change) -> bool:
+        return self.files.get(str(change.path)) == digest(change.before)
+
+    def back_up(self, change: Change, folder: Path) -> Path | None:
+        """Copies what the change would lose, unless we could write it again."""
+        if not isinstance(change.before, File | Link) or self.is_as_we_wrote(change):
+            return None
+        (folder / BACKUPS).mkdir(0o700, exist_ok=True)
+        name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{digest(change.before).encode().hex()[-6:]}"
+        put(copy := folder / BACKUPS / f"{change.path.name}.{name}", change.before)
+        return copy
+
+
+_SHAPES = [(key, value) for key, value in asdict(Manifest()).items() if key != "fallback_added_at"]

@@ -1,0 +1,58 @@
+"""What accounts other than root can do with our files."""
+
+import os
+import pwd
+import stat
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_plugins.node.users import as_user
+from slurm_plugins.slurm import local
+
+NOBODY = 65534
+OPEN_IT = "make its environment and its Python readable by all (chmod -R a+rX), outside /root"
+
+
+def why_not_run(*argv: str | Path, account: pwd.struct_passwd | None = None) -> str | None:
+    """Runs it as the account, or else as a user with no rights. Without root, as ourselves."""
+    uid, gid = (account.pw_uid, account.pw_gid) if account else (NOBODY, NOBODY)
+    groups = os.getgrouplist(account.pw_name, gid) if account else []
+    options = as_user(uid if os.geteuid() == 0 else os.geteuid(), gid, groups)
+    if way_in := _way_into_slurms_mounts():
+        identity = [
+            f"--reuid={uid}",
+            f"--regid={gid}",
+            f"--groups={','.join(map(str, groups or [gid]))}",
+        ]
+        argv, options = (*way_in, "setpriv", *identity, *argv), as_user(0, 0, [])
+    try:
+        done = subprocess.run(argv, capture_output=True, errors="replace", timeout=60, **options)
+    except OSError as error:
+        return error.strerror
+    except subprocess.TimeoutExpired:
+        return "it hangs"
+    if not done.returncode:
+        return None
+    return str(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
+
+
+def _way_into_slurms_mounts() -> list[str]:
+    """Jobs see the files that slurmd sees, which in a container or a sandbox are not ours."""
+    for slurmd in local.daemons("slurmd") if os.geteuid() == 0 else []:
+        with suppress(OSError):
+            if os.readlink(f"/proc/{slurmd.pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):
+                return ["nsenter", f"--target={slurmd.pid}", "--mount"]
+    return []
+
+
+def open_to_others(path: Path) -> Path | None:
+    """The file, or a folder above it, through which someone but root could replace it."""
+    if not (real := path.resolve()).exists():
+        return None
+    for one in (path.parent, real, *real.parents):
+        found = one.stat()
+        is_shared = found.st_mode & stat.S_IWOTH or (found.st_mode & stat.S_IWGRP and found.st_gid)
+        if found.st_uid or (is_shared and not found.st_mode & stat.S_ISVTX):
+            return one
+    return None

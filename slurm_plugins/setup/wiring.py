@@ -1,0 +1,138 @@
+"""The changes to Slurm's own files, and their undoing. Each tells from the files what is ours."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from slurm_plugins.errors import SfitError
+from slurm_plugins.setup import marks, templates
+from slurm_plugins.setup.changes import Change, File, content_at
+from slurm_plugins.setup.host import Host, Role
+from slurm_plugins.slurm.conf_files import Line, SlurmConf, as_bytes, read_text, spank_lines
+
+EPILOGS = {"Epilog": "epilog", "EpilogSlurmctld": "epilog-slurmctld"}
+SEVERAL_EPILOGS_FROM = (24, 5)
+OUR_SCRIPT = b"-- slurmfit's hook"
+# Our script calls the first. The second is for a script that Slurm was not running.
+CHAINED, UNUSED = "job_submit.site.lua", "job_submit.lua.before-slurmfit"
+
+
+# slurm.conf --------------------------------------------------------------------------------------
+
+
+def wired(host: Host, *, append_output: bool, epilog: bool) -> SlurmConf:
+    conf = marks.without_ours(host.conf)
+    if "lua" not in conf.submit_plugins:
+        conf = marks.with_set(conf, "JobSubmitPlugins", ",".join([*conf.submit_plugins, "lua"]))
+    if append_output and conf.value("JobFileAppend", "0") == "0":
+        conf = marks.with_set(conf, "JobFileAppend", "1")
+    for key in ["EpilogSlurmctld"] + ["Epilog"] * epilog:
+        if not names_ours(conf, key, host):
+            replaces = sites_own(host, key)
+            if conf.value(key) and not replaces and host.slurm_release < SEVERAL_EPILOGS_FROM:
+                raise SfitError(f"our {key} cannot call {conf.value(key)}; give it a full path")
+            put = marks.with_set if replaces else marks.with_added
+            conf = put(conf, key, str(host.libexec / EPILOGS[key]))
+    return conf
+
+
+def epilogs_run_on(host: Host) -> list[str]:
+    return ["EpilogSlurmctld"] * host.runs_slurmctld + ["Epilog"] * (Role.NODE in host.roles)
+
+
+def names_ours(conf: SlurmConf, key: str, host: Host) -> bool:
+    return str(host.libexec / EPILOGS[key]) in conf.values(key)
+
+
+def sites_own(host: Host, key: str) -> str | None:
+    """The script that ours must call, since it has taken or will take that script's line."""
+    theirs = marks.without_ours(host.conf)
+    if names_ours(theirs, key, host):  # the line was written for us, without our marks
+        return host.manifest.chained.get(key)
+    script = theirs.value(key)
+    if names_ours(host.conf, key, host):
+        return script if script and script not in host.conf.values(key) else None
+    return script if script.startswith("/") and host.slurm_release < SEVERAL_EPILOGS_FROM else None
+
+
+def conf_changes(host: Host, wanted: SlurmConf) -> list[Change]:
+    """A marked line that we did not write holds someone's edit, which must not be lost."""
+    known = {*host.manifest.lines, *lines_in(wanted)}
+    for file, text in host.conf.texts.items():
+        for line in marks.our_lines(text):
+            if line not in known and host.manifest.lines:
+                way_out = f"delete `{marks.OURS.strip()}` to keep the edit, or the line to drop it"
+                raise SfitError(f"{file}: our line `{line}` was edited; {way_out}")
+    edited = {file: text for file, text in wanted.texts.items() if text != host.conf.texts[file]}
+    return [Change.edit(file, as_bytes(text)) for file, text in edited.items()]
+
+
+def lines_in(conf: SlurmConf) -> list[str]:
+    return [line for text in conf.texts.values() for line in marks.our_lines(text)]
+
+
+# plugstack.conf ----------------------------------------------------------------------------------
+
+
+def our_spank_lines(conf: SlurmConf) -> list[Line]:
+    return [line for line in spank_lines(conf.plugstack) if "slurmfit.so" in line.text]
+
+
+def plugstack_changes(host: Host) -> list[Change]:
+    """None where the controller sends the file, or where the site has written our line itself."""
+    path = host.conf.plugstack
+    text = read_text(path) if path.exists() else ""
+    if host.conf.is_cached or (our_spank_lines(host.conf) and not marks.our_lines(text)):
+        return []
+    if marks.our_lines(text) == [line := templates.plugstack_line(host)]:
+        return []
+    return [Change.edit(path, as_bytes(marks.appended(marks.undone(text), line)))]
+
+
+def plugstack_undoing(host: Host) -> list[Change]:
+    """Hosts may share the file, so only the controller removes a line that another wrote."""
+    path = host.conf.plugstack
+    if host.conf.is_cached or not path.exists():
+        return []
+    text = read_text(path)
+    if Role.CONTROLLER not in host.roles and not {*marks.our_lines(text)} & {*host.manifest.lines}:
+        return []
+    change = Change.edit(path, as_bytes(marks.undone(text)))
+    is_spent = not marks.undone(text) and str(change.path) in host.manifest.files
+    return [replace(change, after=None) if is_spent else change]
+
+
+# job_submit.lua ----------------------------------------------------------------------------------
+
+
+def is_our_script(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(OUR_SCRIPT)
+
+
+def script_changes(host: Host) -> list[Change]:
+    """The site's script gets its new name first, so that no submission misses its rules."""
+    path = host.conf.job_submit
+    ours = Change.to(path, File(templates.job_submit(host).encode()), reloads=True)
+    if not ours.before or is_our_script(path):
+        return [ours]
+    if "lua" in marks.without_ours(host.conf).submit_plugins or "lua" in host.conf.submit_plugins:
+        name, why = CHAINED, "your job_submit.lua, which still runs first"
+    else:
+        name, why = UNUSED, "your job_submit.lua, which Slurm was not running"
+    moved = Change.to(path.with_name(name), ours.before, why)
+    if moved.before and moved.is_needed:
+        raise SfitError(f"{path} and {name} are both the site's, and differ; keep one of them")
+    return [moved, ours]
+
+
+def script_undoing(host: Host) -> list[Change]:
+    path = host.conf.job_submit
+    asides = (path.with_name(CHAINED), path.with_name(UNUSED))
+    if not is_our_script(path):  # the site has put its own back already
+        return [Change.to(aside, None) for aside in asides if content_at(aside) == content_at(path)]
+    for aside in asides:
+        if theirs := content_at(aside):
+            return [Change.to(path, theirs, "your own again", reloads=True), Change.to(aside, None)]
+    if "lua" in marks.without_ours(host.conf).submit_plugins:
+        way_out = f"take lua out of JobSubmitPlugins in {host.conf.path}"
+        raise SfitError(f"slurmctld could not start without {path.name}; {way_out}")
+    return [Change.to(path, None)]

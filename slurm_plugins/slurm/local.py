@@ -1,0 +1,146 @@
+"""The Slurm that is installed on this host, and the settings that its daemons now run with."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.slurm import commands
+from slurm_plugins.slurm.conf_files import CONFIGLESS_FOLDER, SlurmConf
+
+USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", CONFIGLESS_FOLDER)
+# A command retries for a minute if slurmctld is down, or if a file is missing.
+PATIENCE_S = 20
+# An option that only our plugin gives sbatch.
+OUR_OPTION = "--stage-in"
+
+
+@dataclass(frozen=True)
+class Daemon:
+    pid: int
+    started: float
+
+
+def commands_folder() -> Path:
+    if not (scontrol := shutil.which("scontrol")):
+        raise SfitError("scontrol is not on the PATH; add the folder of Slurm's commands to it")
+    return Path(scontrol).parent
+
+
+def installation() -> Path:
+    """What Slurm was given as its prefix, as /usr or /opt/slurm."""
+    return (commands_folder() / "scontrol").resolve().parents[1]
+
+
+def version() -> str:
+    return commands.run("scontrol", "--version", timeout_s=PATIENCE_S).split()[-1]
+
+
+def running_conf() -> SlurmConf:
+    """What slurmctld has loaded, defaults included, which may differ from what is in the files."""
+    output = commands.run("scontrol", "show", "config", timeout_s=PATIENCE_S)
+    settings = dict(re.findall(r"^([\w\[\]]+) *= (.*)$", output, re.MULTILINE))
+    settings["SlurmUser"] = settings.get("SlurmUser", "").partition("(")[0]
+    path = CONFIGLESS_FOLDER / "slurm.conf"
+    lines = (f'{key.partition("[")[0]}="{value}"' for key, value in settings.items())
+    return SlurmConf(path, {path: "\n".join(line for line in lines if '"(null)"' not in line)})
+
+
+def find_conf() -> SlurmConf:
+    """This host's files. A configless host may have none, and then slurmctld is asked."""
+    if named := os.environ.get("SLURM_CONF"):
+        return SlurmConf.read(Path(named).absolute())
+    folders = (installation() / "etc", *USUAL_FOLDERS)
+    found = [path for folder in folders if (path := Path(folder, "slurm.conf")).exists()]
+    if len({path.resolve() for path in found}) == 1:
+        return SlurmConf.read(found[0])
+    try:
+        running = running_conf()
+    except SlurmError as error:
+        raise SfitError(f"cannot tell where slurm.conf is ({error}); set SLURM_CONF") from None
+    path = Path(running.value("SLURM_CONF"))
+    return (
+        SlurmConf.read(path) if path.is_file() else SlurmConf.read(found[-1]) if found else running
+    )
+
+
+def check_parses(conf: Path) -> None:
+    """Any command reads the whole of slurm.conf first, and this one does nothing else."""
+    commands.run("env", f"SLURM_CONF={conf}", "scontrol", "show", "hostnames", "a")
+
+
+def reconfigure() -> None:
+    commands.run("scontrol", "reconfigure")
+
+
+def node_names() -> list[str]:
+    """The nodes that this host is. It is several only where one host runs several slurmd."""
+    with suppress(SlurmError):
+        return commands.run("scontrol", "show", "aliases", timeout_s=PATIENCE_S).split()
+    return []
+
+
+def daemons(*names: str, uid: int = 0) -> list[Daemon]:
+    """Only those of that user, or ours: anyone can give a process a name."""
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            head, _, tail = (process / "stat").read_text(errors="replace").rpartition(")")
+            if head.partition("(")[2] in names and process.stat().st_uid in (uid, os.geteuid()):
+                started = booted + int(tail.split()[19]) / os.sysconf("SC_CLK_TCK")
+                found.append(Daemon(int(process.name), started))
+    return found
+
+
+def plugin_file(conf: SlurmConf, name: str) -> Path | None:
+    """One of Slurm's own plugins, if it was built and is installed."""
+    folders = [Path(folder) for folder in conf.value("PluginDir").split(":") if folder]
+    patterns = ("lib*/slurm", "lib*/*/slurm", "lib*/*/slurm-wlm")
+    folders = folders or [one for pattern in patterns for one in installation().glob(pattern)]
+    return next((path for folder in folders if (path := folder / name).exists()), None)
+
+
+def sbatch_loads_our_plugin() -> bool:
+    return OUR_OPTION in commands.run("sbatch", "--help", timeout_s=PATIENCE_S)
+
+
+def why_not_loaded(plugin: bytes, conf: SlurmConf) -> str | None:
+    """Has sbatch load a SPANK plugin from a configuration that nothing else reads."""
+    settings = ["ClusterName=trial", "SlurmctldHost=localhost"]
+    settings += [
+        f"{key}={value}" for key in ("PluginDir", "AuthType") for value in conf.values(key)
+    ]
+    folders = (tempfile.gettempdir(), "/var/tmp", "/run", "/var/lib")  # some are mounted noexec
+    folder = next((one for one in folders if not os.statvfs(one).f_flag & os.ST_NOEXEC), None)
+    with tempfile.TemporaryDirectory(prefix=".slurmfit-", dir=folder) as trial:
+        Path(trial, "slurmfit.so").write_bytes(plugin)
+        Path(trial, "plugstack.conf").write_text(f"required {trial}/slurmfit.so\n")
+        Path(trial, "slurm.conf").write_text("\n".join([*settings, ""]))
+        done = subprocess.run(
+            ["sbatch", "--help"],
+            env=os.environ | {"SLURM_CONF": f"{trial}/slurm.conf"},
+            capture_output=True,
+            errors="replace",
+        )
+    complaint = done.stderr.replace(f"{trial}/", "").strip().partition("\n")[0]
+    return None if OUR_OPTION in done.stdout else complaint or "it is not slurmfit's plugin"
+
+
+def running_on(nodes: list[str]) -> dict[str, str]:
+    """The jobs that hold any of these nodes, or with none named any node, and their users."""
+    where = [f"--nodelist={','.join(nodes)}"] if nodes else []
+    states = "--states=RUNNING,SUSPENDED,COMPLETING,CONFIGURING"
+    output = commands.run("squeue", "--all", "--noheader", states, "--format=%i %u", *where)
+    return dict(line.split(" ", 1) for line in output.splitlines())
+
+
+def partitions_billing_memory() -> list[str]:
+    output = commands.run("scontrol", "--all", "--oneliner", "show", "partitions")
+    return re.findall(r"(?im)^PartitionName=(\S+) .*TRESBillingWeights=\S*mem=", output)
