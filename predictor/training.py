@@ -177,8 +177,8 @@ def _try(
     new, old = model_files.read(draft.folder), rival.stored
     embeddings = embeddings_of(new, settings)
     old_embeddings = embeddings if old.encoder == new.encoder else embeddings_of(old, settings)
-    newcomer = trial.Entrant(draft.version, new.model, embeddings)
-    holder = trial.Entrant(draft.rival.version, old.model, old_embeddings)
+    newcomer = trial.Entrant(draft.version, new.model, embeddings, new.gpu)
+    holder = trial.Entrant(draft.rival.version, old.model, old_embeddings, old.gpu)
     return trial.hold(ended, jobs, newcomer, holder, settings, progress)
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from predictor.embeddings import Embeddings
 from predictor.encoders.interface import Vectors
 from predictor.estimate import Replayed
+from predictor.gpu.cards import BOUNDS_PASSED_PER_KILL, UNKNOWN_CARD_MB, Cards
+from predictor.gpu.regression import Regression
 from predictor.job import Job
 from predictor.live import EMBEDDED_JOBS
 from predictor.model.fitting import HELD_OUT, Model
@@ -15,12 +17,14 @@ from predictor.past.run import needed_mb, seconds_run, was_killed
 from predictor.replaying import Simulation
 from predictor.settings import Settings
 from predictor.store.model_files import Score, Training, Trial
-from predictor.timeline import Future, Progress
+from predictor.timeline import Future, Progress, decided_at
 
 # The most bounds the trial's time, and is ten kills' worth at the default budget.
 LEAST_JOBS, MOST_JOBS = 20, 2000
 # Two fits of one recipe differ by about this much, so less than it is no reason to keep the older.
 TOLERANCE = 0.05
+# So few kills may be one unlucky burst, and do not show that a model needs mending.
+CHANCE_KILLS = 3
 MB_S_PER_GB_HOUR = 1024 * 3600
 
 
@@ -37,6 +41,7 @@ class Entrant(NamedTuple):
     version: int
     model: Model
     embeddings: Embeddings | None
+    gpu: Regression | None = None
 
 
 def split(teachers: Sequence[Profile], rival: Training) -> Split:
@@ -75,18 +80,47 @@ def hold(
         asked_gb_hours=sum(_gb_hours(job, job.req_mem_mb or 0) for job in tried),
         score=score,
         rival_score=rival_score,
-        objection=objection(score, rival_score, settings.oom_budget * len(tried)),
+        objection=objection(score, rival_score, settings.oom_budget * len(tried))
+        or _gpu_objection(past, jobs.tried, (newcomer.gpu, rival.gpu), settings),
     )
 
 
 def objection(score: Score, rival: Score, kills_allowed: float) -> str | None:
-    """Kills come first: a model may hold more memory to mend a rival that is over the budget."""
+    """Kills come first: a model may hold more memory to mend a rival that is far over budget."""
     if score.kills > max(rival.kills, kills_allowed):
         return "it would have killed more jobs, and more than the budget allows"
-    is_mending = rival.kills > max(2 * score.kills, 2 * kills_allowed, 1)
+    is_mending = rival.kills > 2 * max(score.kills, kills_allowed) + CHANCE_KILLS
     if score.held_gb_hours > (1 + TOLERANCE) * rival.held_gb_hours and not is_mending:
         return f"it would have held {score.held_gb_hours / rival.held_gb_hours - 1:.0%} more memory"
     return None
+
+
+def _gpu_objection(
+    past: Sequence[Profile],
+    tried: Sequence[Profile],
+    regressions: tuple[Regression | None, Regression | None],
+    settings: Settings,
+) -> str | None:
+    """The same for GPU memory, where passing the bound counts as a kill."""
+    asked = [one for one in tried if one.job.peak_vram_mb and not one.job.out_of_vram]
+    if len(asked) < LEAST_JOBS or any(regression is None for regression in regressions):
+        return None
+    asked.sort(key=lambda one: decided_at(one.job, "start"))
+    scores = []
+    for regression in regressions:
+        cards, future, decisions = Cards(settings), Future[Profile](), []
+        cards.regression = regression
+        for ended in (*past, *tried):
+            future.add(ended.job.end or 0, ended)
+        for one in asked:
+            now = decided_at(one.job, "start")
+            for ended in future.until(now):
+                cards.learn(ended)
+            decisions.append(Replayed(one.job.as_vram(UNKNOWN_CARD_MB), cards.size(one, now)))
+        scores.append(_score(decisions))
+    allowed = BOUNDS_PASSED_PER_KILL * settings.oom_budget * len(asked)
+    found = objection(scores[0], scores[1], allowed)
+    return found and f"on GPUs, {found}"
 
 
 class _Rehearsal(Simulation):

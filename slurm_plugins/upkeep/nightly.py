@@ -1,5 +1,6 @@
 """What cron or the timer runs each night. A step that fails does not stop the others."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from slurm_plugins.upkeep.record import Run, Step, note_run
 from slurm_plugins.upkeep.training_job import train_by_sbatch
 from slurm_plugins.upkeep.turns import turn
 from staging.errors import cause
+
+log = logging.getLogger(__name__)
 
 
 def run(state_dir: Path, config: Config, config_file: Path | None) -> Iterator[Step]:
@@ -31,6 +34,9 @@ def run(state_dir: Path, config: Config, config_file: Path | None) -> Iterator[S
                 steps.append(Step(name, False, do()))
             except (SfitError, PredictorError, OSError) as error:
                 steps.append(Step(name, True, cause(error)))
+            except Exception as error:  # our own bug must not cost the night's backup
+                log.exception("%s failed", name)
+                steps.append(Step(name, True, repr(error)))
             yield steps[-1]
         note_run(state_dir, Run(int(time.time()), tuple(steps)))
 

@@ -1,7 +1,6 @@
 """upkeep.json: how the last run of `sfit upkeep` went."""
 
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def last_run(state_dir: Path) -> Run | None:
 
 
 def note_run(state_dir: Path, run: Run) -> None:
-    draft = state_dir / f"{NAME}.{os.getpid()}"
+    draft = state_dir / f"{NAME}.new"
     draft.unlink(missing_ok=True)
     with draft.open("x") as file:
         json.dump({"format": FORMAT, **asdict(run)}, file)

@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ from predictor import Models, training, trial
 from predictor.model import network
 from predictor.model.fusion import Fusion
 from predictor.store.model_files import Score
-from tests.predictor.workloads import pipeline, sample_job
+from tests.predictor.workloads import job, pipeline, sample_job
 
 NEW = sample_job("merge", 9999)
 
@@ -33,7 +34,7 @@ def spoil(monkeypatch):
 
 
 def test_a_newcomer_is_tried_on_jobs_that_neither_model_learned_from(trained_site):
-    later = sorted(pipeline(100, first=400), key=lambda job: job.end)
+    later = sorted(pipeline(100, first=400), key=lambda one: one.end)
     trained_site.add(later)
     made = trained_site.train()
     assert (made.jobs, made.through) == (350, later[49].end)
@@ -76,6 +77,22 @@ def test_a_rescue_does_not_warn_the_models_of_the_job_that_they_are_tried_on(tra
     assert verdict.score.kills == verdict.rival_score.kills == 1
 
 
+def test_a_newcomer_that_is_worse_only_for_gpu_memory_is_set_aside(open_site, monkeypatch):
+    site = open_site(encoder="none")
+    for batch in random.Random(0).sample(range(8, 200), 80):
+        asked = job(f"./fit --batch {batch}", gpus=1, req_vram_mb=40_000)
+        site.run(asked, 900, peak_vram_mb=50 * batch)
+    site.train()
+    assert site.train().trial.objection is None
+    fit = training.fit_regression
+
+    def halved(jobs):
+        return fit([replace(one, peak_vram_mb=one.peak_vram_mb / 2) for one in jobs])
+
+    monkeypatch.setattr(training, "fit_regression", halved)
+    assert site.train().trial.objection.startswith("on GPUs, it would have killed more")
+
+
 @pytest.mark.parametrize(
     ("new", "old", "passes"),
     [
@@ -85,6 +102,7 @@ def test_a_rescue_does_not_warn_the_models_of_the_job_that_they_are_tried_on(tra
         ((0, 104), (0, 100), True),
         ((0, 106), (5, 100), False),
         ((4, 300), (40, 100), True),
+        ((0, 300), (13, 100), False),
         ((39, 300), (40, 100), False),
     ],
 )

@@ -1,0 +1,83 @@
+"""How the trial judges new models, as each public trace is fed to a site in instalments.
+
+    python -m benchmarks.retraining
+
+Each night's sound model is tried, and so are two spoiled copies of it. One is sure of peaks that
+are too low, and the other of peaks that are too high.
+"""
+
+import tempfile
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import traces
+from predictor import History, Models, Settings, train, training, trial
+from predictor.model import network
+from predictor.model.fitting import MOST_EXAMPLES, Model
+from predictor.model.fusion import Fusion
+from predictor.store import model_files
+from predictor.store.feed import Feed
+
+NIGHTS = 6
+# Of a longer trace, only the first jobs are used.
+MOST_JOBS = 3000
+LOW, HIGH = -1, 1
+
+
+def spoiled(model: Model, way: int) -> Model:
+    """All its weight goes to curves that are narrow, and shifted as far as they can be."""
+    layers = dict(model.fusion.stacked)
+    push = np.zeros_like(layers["votes_bias"])
+    push[..., network._WEIGHT], push[..., network._SHIFT], push[..., network._WIDTH] = (
+        (0, 1),
+        way,
+        -1,
+    )
+    layers["votes_bias"] = layers["votes_bias"] + 9 * push
+    return replace(model, fusion=Fusion(layers))
+
+
+def night(state_dir: Path) -> dict[str, bool]:
+    """Which of the three were turned down."""
+    models, settings = Models(state_dir), Settings()
+    verdict = (made := train(state_dir, settings)).trial
+    if not verdict:
+        return {}
+    with closing(Feed(state_dir)) as feed:
+        ended = list(feed.news(scripts=MOST_EXAMPLES))
+    jobs = trial.split(
+        training.teachers_among(ended), model_files.read_training(models.folder(verdict.rival))
+    )
+    sound, rival = (
+        trial.Entrant(version, stored.model, training.embeddings_of(stored, settings))
+        for version in (made.version, verdict.rival)
+        for stored in [model_files.read(models.folder(version))]
+    )
+    refused = {"sound": bool(verdict.objection)}
+    for name, way in (("too low", LOW), ("too high", HIGH)):
+        entrant = sound._replace(model=spoiled(sound.model, way))
+        refused[name] = bool(trial.hold(ended, jobs, entrant, rival, settings).objection)
+    return refused
+
+
+def main() -> None:
+    print("| Trace | Trials | Sound, set aside | Too low, set aside | Too high, set aside |")
+    print("|---|--:|--:|--:|--:|")
+    for name, path in traces.paths().items():
+        jobs = sorted(traces.load(path), key=lambda job: job.end or 0)[:MOST_JOBS]
+        counts = Counter[str]()
+        with tempfile.TemporaryDirectory() as folder, History(Path(folder)) as history:
+            for number in range(1, NIGHTS + 1):
+                history.add(jobs[: number * len(jobs) // NIGHTS])
+                refused = night(Path(folder))
+                counts.update({"trials": bool(refused), **refused})
+        cells = (counts[key] + 0 for key in ("trials", "sound", "too low", "too high"))
+        print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
