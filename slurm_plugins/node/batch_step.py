@@ -51,7 +51,7 @@ class BatchStep:
         self._task, self._job = task, job
         self._nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
         asked, added = (Wishes.parse(os.environ.get(v, "")) for v in (wishes.ASKED, wishes.ADDED))
-        self._wishes = replace(asked, ram=self._spare_ram(asked, added))
+        self._wishes = replace(asked, ram=self._spare_ram(asked, added), forbidden=added.forbidden)
         self._reporter = Reporter(task.config, job.name, task.attempt, key=added.key)
         self._refused: list[Outcome] = []
         self._directories = list(filter(self._admits, wishes.merged(asked, added, os.getcwd())))
@@ -86,7 +86,9 @@ class BatchStep:
         return 0 if added.ram is None and asked.is_empty else added.ram
 
     def _admits(self, directory: Directory) -> bool:
-        if not self._task.config.staging.allows(directory.path):
+        if self._wishes.forbidden:
+            why = "an override of the admin's forbids it"
+        elif not self._task.config.staging.allows(directory.path):
             why = "it is not below a root that the admin lists"
         elif "SLURM_HET_SIZE" in os.environ and directory.role is not Role.IN:
             why = "the components of a heterogeneous job would not see each other's files"

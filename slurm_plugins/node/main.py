@@ -11,7 +11,7 @@ from slurm_plugins.exits import status_of
 USAGE = """\
 usage: sfit-node [--config FILE] COMMAND
 
-  agent   Save what staged jobs leave behind, and keep the cache in bounds. Run it as root.
+  agent   Measure jobs' peaks, and save what staged jobs leave behind. Run it as root.
   stage   The same as `sfit stage`."""
 # Only the SPANK plugin, the agent and a job's supervisor call the rest.
 COMMANDS = {

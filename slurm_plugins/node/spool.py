@@ -1,5 +1,7 @@
-"""Root's note of the staged jobs on a node: how the epilog hands a job over to the agent.
+"""Root's notes on a node: how the plugin and the epilog hand jobs over to the agent.
 
+steps/, slurmd/, outbox/   see step_notes.py, plugin_check.py and courier.py
+pulse                      touched by the agent; the plugin notes steps only while it is fresh
 running/JOB.ATTEMPT.NODE   made when it is staged
 ended/JOB.ATTEMPT.NODE     moved here by the epilog, and removed once all is saved
 written/JOB.ATTEMPT.NODE   empty; says that it has had a copy to write to, even if its tier is wiped
@@ -59,12 +61,14 @@ class Spool:
         self.folder = Path(folder)
         self.running, self.ended = self.folder / "running", self.folder / "ended"
         self.anchor, self._written = self.folder / "anchor", self.folder / "written"
+        self.steps, self.outbox = self.folder / "steps", self.folder / "outbox"
         self._agent = self.folder / "agent"
 
     def take(self) -> None:
         """For the agent, for as long as it lives."""
-        modes = {self.folder: 0o755, self.anchor: 0o755, self.running: 0o700, self.ended: 0o700}
-        for folder, mode in (modes | {self._written: 0o711}).items():
+        modes = {self.folder: 0o755, self.anchor: 0o755, self._written: 0o711}
+        private = dict.fromkeys((self.running, self.ended, self.steps, self.outbox), 0o700)
+        for folder, mode in (modes | private).items():
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(mode)
         if not try_lock(os.open(self._agent, os.O_CREAT | os.O_RDONLY, 0o600), patience_s=1):

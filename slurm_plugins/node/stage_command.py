@@ -33,15 +33,15 @@ class Parser(argparse.ArgumentParser):
 
 
 def run(argv: list[str], config: Path | None) -> int:
-    options = _parser().parse_args(argv or ["--help"])
+    options = parser().parse_args(argv or ["--help"])
     options.config = config
     status: int = options.action(options)
     return status
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="sfit stage", description="Work on node-local copies of directories.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def parser() -> Parser:
+    top = Parser(prog="sfit stage", description="Work on node-local copies of directories.")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
     for name, action in {"run": _run, "status": _status, "recover": _recover}.items():
         command = commands.add_parser(
             name, help=action.__doc__, description=action.__doc__, allow_abbrev=False
@@ -53,7 +53,7 @@ def _parser() -> Parser:
         command.add_argument("--tier", action="append", default=[], metavar="DIR", help=tier_help)
         json_help = "at the end, say what was staged on stderr" if action is _run else "print JSON"
         command.add_argument("--json", action="store_true", help=json_help)
-    return parser
+    return top
 
 
 def _add_run_options(command: argparse.ArgumentParser) -> None:

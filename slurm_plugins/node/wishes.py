@@ -29,6 +29,8 @@ class Wishes:
     prefetch: bool = False
     per_node: bool = False
     """Nodes write separate files, so each may have outputs of its own."""
+    forbidden: bool = False
+    """By the admin, for all that the job asks."""
     ram: int | None = None
     """MB of the job's memory that may go to tiers in RAM."""
     key: str = ""
@@ -49,6 +51,7 @@ class Wishes:
             room=megabytes(last.get("room", "")),
             prefetch="prefetch" in last,
             per_node="per_node" in last,
+            forbidden="forbidden" in last,
             ram=megabytes(last.get("ram", "")),
             key=last.get("key", ""),
         )

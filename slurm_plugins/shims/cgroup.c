@@ -77,11 +77,24 @@ static int open_dir(int parent, const char *path)
     return openat(parent, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
 }
 
+/* Where "/step_" starts in our memory cgroup's path, if that is a step's. */
+static char *find_step(char path[PATH_MAX])
+{
+    is_v1 = find_own("memory", path);
+    return is_v1 || find_own("", path) ? strstr(path, "/step_") : NULL;
+}
+
+bool cgroup_find_job(char path[PATH_MAX])
+{
+    char *step = find_step(path);
+    *(step ?: path) = '\0';
+    return step != NULL;
+}
+
 static void open_dirs(void)
 {
     char path[PATH_MAX], freezer[PATH_MAX];
-    is_v1 = find_own("memory", path);
-    char *step = is_v1 || find_own("", path) ? strstr(path, "/step_") : NULL;
+    char *step = find_step(path);
     if (!step++)
         return;
     step[strcspn(step, "/")] = '\0';

@@ -115,15 +115,18 @@ local JOB_FIELDS = {
     "default_qos", "exc_nodes", "features", "het_job_offset", "max_nodes", "mem_per_tres",
     "min_cpus", "min_mem_per_cpu", "min_mem_per_node", "min_nodes", "name", "ntasks_per_node",
     "num_tasks", "partition", "pn_min_cpus", "qos", "req_nodes", "requeue", "reservation", "shared",
-    "time_limit", "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task", "user_id",
-    "work_dir",
+    "time_limit", "user_id", "work_dir",
 }
+local GRES_FIELDS = {"tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task"}
+-- These matter only to a job that asks for GPUs.
+local GPU_FIELDS = {"ntasks_per_tres", "tres_bind", "tres_freq"}
+local GPU_PARTITION_FIELDS = {"default_time", "max_time"}
 local PARTITION_FIELDS = {
     "def_mem_per_cpu", "def_mem_per_node", "max_mem_per_cpu", "max_mem_per_node", "max_share",
 }
 local VARIABLES = {
-    "SFIT", "SLURM_OPEN_MODE", "SLURM_SFIT_PREDICT", "SLURM_SFIT_STAGE", "SLURM_SFIT_TERMINAL",
-    "SLURM_SFIT_TRUNCATES",
+    "SFIT", "SLURM_OPEN_MODE", "SLURM_SFIT_INPUT", "SLURM_SFIT_PREDICT", "SLURM_SFIT_STAGE",
+    "SLURM_SFIT_TERMINAL", "SLURM_SFIT_TRUNCATES",
 }
 
 local function default_partition(partitions)
@@ -132,23 +135,30 @@ local function default_partition(partitions)
     end
 end
 
+local function copy(keys, from, fields, suffix)
+    local any = false
+    for _, key in ipairs(from and keys or {}) do
+        local value = from[key]
+        if value ~= nil and value ~= NO_VAL then fields[key .. suffix], any = value, true end
+    end
+    return any
+end
+
 local function describe_job(job, partitions)
     local fields = {event = "submit"}
-    for _, key in ipairs(JOB_FIELDS) do
-        local value = job[key]
-        if value ~= NO_VAL then fields[key] = value end
-    end
+    copy(JOB_FIELDS, job, fields, "")
+    local has_gres = copy(GRES_FIELDS, job, fields, "")
+    if has_gres then copy(GPU_FIELDS, job, fields, "") end
     fields.partition = fields.partition or default_partition(partitions)
     for name in (fields.partition or ""):gmatch("[^,]+") do
-        for _, key in ipairs(partitions[name] and PARTITION_FIELDS or {}) do
-            fields[key .. ":" .. name] = partitions[name][key]
-        end
+        copy(PARTITION_FIELDS, partitions[name], fields, ":" .. name)
+        if has_gres then copy(GPU_PARTITION_FIELDS, partitions[name], fields, ":" .. name) end
     end
     local script = job.script
     if script then
-        local environment = job.environment
+        local environment, argv = job.environment, job.argv or {}
         for _, name in ipairs(VARIABLES) do fields[name] = environment[name] end
-        fields.script, fields.arguments = script, table.concat(job.argv or {}, " ")
+        fields.script, fields.path, fields.arguments = script, argv[0], table.concat(argv, " ")
     end
     for key, value in pairs(fields) do
         if type(value) == "string" and #value > MAX_TEXT_BYTES then
@@ -181,15 +191,47 @@ local function edit_in(token, job)
     return field, given
 end
 
+local function from_hex(digits)
+    return (digits:gsub("..", function(pair) return string.char(tonumber(pair, 16)) end))
+end
+
+-- The fields that a move to another GPU changes. One that does not fit the job raises an error.
+local function move_in(token, excluded, job)
+    local edits = {time_limit = tonumber(value_in(token, "stretched"))}
+    for per, was, put in token:gmatch(",g(%l+)=(%x*)_(%x*)") do
+        assert((job["tres_per_" .. per] or "") == from_hex(was), "a move does not fit its job")
+        edits["tres_per_" .. per] = from_hex(put)
+    end
+    edits.exc_nodes = excluded ~= "" and excluded or nil
+    return edits
+end
+
+-- sbatch has left the request in the environment, from which srun would ask for the old type.
+local function forget_gpu_type(environment)
+    for _, name in ipairs({"SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK"}) do
+        if environment[name] then environment[name] = environment[name]:match("(%d+)$") or "1" end
+    end
+    local per_task = environment.SLURM_TRES_PER_TASK
+    if per_task then
+        environment.SLURM_TRES_PER_TASK = per_task:gsub("gpu:[^:=,]+([:=]%d+)", "gpu%1")
+    end
+end
+
 local function size_job(job, partitions)
     local answer = ask_service(function() return describe_job(job, partitions) end)
-    local token, plan, advice = (answer or ""):match("^(" .. TOKEN .. ")(%S*) (.*)%.$")
+    local token, plan, excluded, advice =
+        (answer or ""):match("^(" .. TOKEN .. ")([^%s|]*)|?([%w.,_-]*) (.*)%.$")
     if not token or not (plan == "" or plan:match("^;[%w%%&=_.~+-]+$")) then return end
     local field, size = edit_in(token, job)
+    local move = value_in(token, "moved") and move_in(token, excluded, job)
     if plan ~= "" then job.environment.SLURM_SFIT_PLAN = plan:sub(2) end
     -- The token goes first: a job may have a token and no cut, never a cut and no token.
     job.admin_comment = with_token(job.admin_comment, token)
     if field then job[field] = size end
+    if move then
+        forget_gpu_type(job.environment)
+        for key, value in pairs(move) do job[key] = value end
+    end
     if advice ~= "" then slurm.log_user("%s", advice) end
 end
 
@@ -205,7 +247,8 @@ local SHAPE_FIELDS = {
     "cpus_per_task", "max_nodes", "min_cpus", "min_nodes", "ntasks_per_node", "num_tasks",
     "partition", "pn_min_cpus",
     -- These decide which nodes and limits the request has to fit.
-    "account", "exc_nodes", "features", "qos", "req_nodes", "reservation", "tres_per_node",
+    "account", "exc_nodes", "features", "qos", "req_nodes", "reservation", "tres_per_job",
+    "tres_per_node", "tres_per_task",
 }
 
 local function last_token(comment)

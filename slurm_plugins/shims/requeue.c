@@ -88,6 +88,11 @@ static bool runs_below_its_request(const struct job *job)
     return same_form && (memory & ~MEM_PER_CPU) < number(job, ",asked=");
 }
 
+static bool runs_on_a_smaller_gpu(const struct job *job)
+{
+    return *value_of(job, ",moved=") && !has(job, ",state=", "rescued");
+}
+
 static bool all_succeeded(int status, job_array_resp_msg_t *tasks)
 {
     bool succeeded = status == SLURM_SUCCESS;
@@ -99,17 +104,18 @@ static bool all_succeeded(int status, job_array_resp_msg_t *tasks)
 }
 
 /* `state=oom` tells our hold from a user's. `held=1` says that the job had a hold before ours. */
-static bool mark(struct job *job, bool was_held)
+static bool mark(struct job *job, bool was_held, enum kill kill)
 {
-    if (!has(job, ",state=", "cut"))
+    if (has(job, ",state=", "oom"))
         return true;
     const char *comment = job->info->admin_comment, *state = value_of(job, ",state=");
     job_desc_msg_t update;
     job_array_resp_msg_t *tasks = NULL;
     slurm_init_job_desc_msg(&update);
     update.job_id_str = job->name;
-    if (asprintf(&update.admin_comment, "%.*soom%s%s", (int)(state - comment), comment,
-                 was_held ? ",held=1" : "", state + strlen("cut")) < 0)
+    if (asprintf(&update.admin_comment, "%.*soom%s%s%s", (int)(state - comment), comment,
+                 was_held ? ",held=1" : "", kill == KILL_GPU ? ",cause=gpu" : "",
+                 state + strcspn(state, ", ")) < 0)
         return false;
     int status = slurm_update_job2(&update, &tasks);
     free(update.admin_comment);
@@ -128,13 +134,15 @@ enum progress { NOT_OURS, REQUEUED, STEPPED, REFUSED };
 /* One step on from whatever state the job is in, so a lost answer or another node's try is no harm. */
 static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
 {
-    if (!job->info || !job->info->requeue || !runs_below_its_request(job))
+    if (!job->info || !job->info->requeue)
+        return NOT_OURS;
+    if (!(kill == KILL_GPU ? runs_on_a_smaller_gpu(job) : runs_below_its_request(job)))
         return NOT_OURS;
     switch (job->info->job_state & JOB_STATE_BASE) {
     case JOB_RUNNING:
     case JOB_SUSPENDED:
         /* With JOB_RUNNING, a job that was cancelled meanwhile stays cancelled. */
-        return mark(job, job->info->priority == 0) && requeue(job, JOB_RUNNING) ? STEPPED : REFUSED;
+        return mark(job, !job->info->priority, kill) && requeue(job, JOB_RUNNING) ? STEPPED : REFUSED;
     case JOB_CANCELLED:
         /* slurmd cancels a job whose steps only together pass the limit. An ended job takes no mark. */
         if (kill != KILL_JOB)
@@ -142,7 +150,7 @@ static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
         *we_requeued = true;
         return requeue(job, 0) ? STEPPED : REFUSED;
     case JOB_PENDING:
-        if (*we_requeued && !mark(job, false))
+        if (*we_requeued && !mark(job, false, kill))
             return REFUSED;
         return *we_requeued || has(job, ",state=", "oom") ? REQUEUED : NOT_OURS;
     default:
@@ -150,14 +158,17 @@ static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
     }
 }
 
-enum cut ask_if_cut(uint32_t job_id)
+int ask_what_we_did(uint32_t job_id)
 {
     struct job job;
-    enum cut cut = CUT_UNKNOWN;
+    int did = CUT_UNKNOWN;
     if (load_job(job_id, &job) && job.info)
-        cut = !runs_below_its_request(&job) ? CUT_NO : job.info->requeue ? CUT_YES : CUT_UNKNOWN;
+        did = !runs_below_its_request(&job) ? CUT_NO : job.info->requeue ? CUT_YES : CUT_UNKNOWN;
+    if (runs_on_a_smaller_gpu(&job))
+        did |= MOVED | (has(&job, ",moved=", "shard") ? MOVED_TO_SHARDS : 0) |
+               (has(&job, ",unseen=", "1") ? MOVED_UNSEEN : 0);
     free_job(&job);
-    return cut;
+    return did;
 }
 
 bool requeue_if_cut(uint32_t job_id, enum kill kill)
@@ -184,15 +195,25 @@ bool requeue_if_cut(uint32_t job_id, enum kill kill)
     return false;
 }
 
+static void print_cause(const struct job *job)
+{
+    if (has(job, ",cause=", "gpu")) {
+        dprintf(STDERR_FILENO, "slurmfit: this job failed on the smaller GPU that we moved it to. "
+                               "It now runs again from the top, with what you asked for.\n");
+        return;
+    }
+    dprintf(STDERR_FILENO,
+            "slurmfit: this job %s because we cut its request to %" PRIu64 " MB a %s. "
+            "It now runs again from the top, with the %" PRIu64 " MB that you asked for.\n",
+            has(job, ",cause=", "slow") ? "had too little page cache" : "ran out of memory",
+            number(job, ",given="), has(job, ",per=", "cpu") ? "CPU" : "node", number(job, ",asked="));
+}
+
 void print_if_rerun(uint32_t job_id)
 {
     struct job job;
     if (load_job(job_id, &job) && has(&job, ",state=", "rescued") &&
         number(&job, ",restarts=") == job.info->restart_cnt)
-        dprintf(STDERR_FILENO,
-                "slurmfit: this job ran out of memory because we cut its request to %" PRIu64 " MB a "
-                "%s. It now runs again from the top, with the %" PRIu64 " MB that you asked for.\n",
-                number(&job, ",given="), has(&job, ",per=", "cpu") ? "CPU" : "node",
-                number(&job, ",asked="));
+        print_cause(&job);
     free_job(&job);
 }

@@ -2,8 +2,10 @@
 #ifndef SLURMFIT_SHIM_H
 #define SLURMFIT_SHIM_H
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 #include <slurm/spank.h>
 
@@ -23,6 +25,7 @@
 
 /* cgroup.c: kills by the kernel at the job's own limit. */
 int cgroup_watch(short *poll_events); /* a descriptor to poll, or -1 where no cgroup limits us */
+bool cgroup_find_job(char path[PATH_MAX]);
 bool cgroup_saw_kill(void);
 void cgroup_sharpen_limit(void);
 void cgroup_freeze(bool frozen);
@@ -31,15 +34,32 @@ void cgroup_wait_until_empty(void);
 void cgroup_remove_antechamber(void);
 
 /* slurmd_log.c: kills by Slurm itself, under OverMemoryKill. */
-enum kill { KILL_NONE, KILL_STEP, KILL_JOB };
+enum kill { KILL_NONE, KILL_STEP, KILL_JOB, KILL_GPU };
 void slurmd_log_watch(uint32_t job_id, const char *step);
 enum kill slurmd_log_saw_kill(void);
 
 /* requeue.c: the calls to slurmctld. */
 enum cut { CUT_UNKNOWN, CUT_NO, CUT_YES };
-enum cut ask_if_cut(uint32_t job_id);
+enum move { MOVED = 4, MOVED_TO_SHARDS = 8, MOVED_UNSEEN = 16 };
+int ask_what_we_did(uint32_t job_id); /* an enum cut, and any of enum move */
 bool requeue_if_cut(uint32_t job_id, enum kill kill);
 void print_if_rerun(uint32_t job_id);
+
+/* gpu.c: a moved job that runs out of GPU memory. */
+enum sign { SIGN_UNREADABLE, SIGN_NONE, SIGN_FOUND };
+void gpu_expect_output(void);
+void gpu_note_output(void);
+enum sign gpu_read_output(spank_t spank);
+void gpu_forget_request(spank_t spank);
+
+/* inputs.c: in sbatch. */
+void inputs_note_size(int argc, char **argv);
+
+/* notes.c: for the agent. */
+void notes_configure(int argc, char **argv);
+void notes_mark_slurmd(void);
+void notes_begin_step(spank_t spank, uint32_t job_id, pid_t stepd);
+void notes_end_step(void);
 
 /* stage_options.c: the user's options. */
 void stage_offer_options(spank_t spank);

@@ -1,6 +1,6 @@
 /*
- * slurmfit's SPANK plugin: requeues a job that we cut, at its first out-of-memory kill, and
- * calls stage.c for a job that is staged.
+ * slurmfit's SPANK plugin: requeues a job that we cut, at its first out-of-memory kill, or that we
+ * moved, when it runs out of GPU memory. It calls the other files for staging and measuring.
  *
  * Only a requeue made while the job is still RUNNING is invisible to its dependents, so it is made
  * here, in slurmstepd. No hook ever fails. Until there is a kill, slurmctld gets one question a job.
@@ -37,6 +37,9 @@ SPANK_PLUGIN(slurmfit, 1);
 
 static uint32_t job_id, step_id;
 static enum cut cut;
+static int moved; /* of enum move, in the batch step */
+static pid_t stepd;
+static bool is_noted;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool tasks_started, kill_handled, watching;
@@ -118,7 +121,7 @@ static void start_watcher(void)
 }
 
 /* In a child, so that the job starts whatever becomes of the call. Gives 0 if it did not end. */
-static int call_briefly(int (*call)(void))
+static int call_briefly(int (*call)(spank_t), spank_t spank)
 {
     pid_t child = fork();
     if (child == 0) {
@@ -127,7 +130,7 @@ static int call_briefly(int (*call)(void))
         signal(SIGALRM, SIG_DFL);
         sigprocmask(SIG_SETMASK, &none, NULL);
         alarm(START_PATIENCE_S);
-        _exit(call());
+        _exit(call(spank));
     }
     int status = 0;
     while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR)
@@ -138,9 +141,10 @@ static int call_briefly(int (*call)(void))
 /* Slurm's fatal() exits with 1, which must not read as an answer. */
 #define ANSWERED 64
 
-static int ask(void)
+static int ask(spank_t spank)
 {
-    return ANSWERED + ask_if_cut(job_id);
+    (void)spank;
+    return ANSWERED + ask_what_we_did(job_id);
 }
 
 static enum cut find_if_cut(spank_t spank)
@@ -152,7 +156,9 @@ static enum cut find_if_cut(spank_t spank)
         spank_getenv(spank, CUT_VARIABLE, told, sizeof told);
         return !strcmp(told, yes) ? CUT_YES : !strcmp(told, no) ? CUT_NO : CUT_UNKNOWN;
     }
-    int answer = call_briefly(ask) - ANSWERED;
+    int did = call_briefly(ask, spank) - ANSWERED, answer = did < 0 ? CUT_UNKNOWN : did % MOVED;
+    /* With no answer, any job with GPUs may have been moved. The token is read before a requeue. */
+    moved = did >= 0 ? did - answer : MOVED;
     if (answer != CUT_YES && answer != CUT_NO)
         return CUT_UNKNOWN;
     spank_setenv(spank, CUT_VARIABLE, answer == CUT_YES ? yes : no, 1);
@@ -162,7 +168,12 @@ static enum cut find_if_cut(spank_t spank)
 static void init_step(spank_t spank)
 {
     char step[16] = "batch";
-    if ((cut = find_if_cut(spank)) == CUT_NO)
+    cut = find_if_cut(spank);
+    if (moved)
+        gpu_expect_output();
+    if (moved & MOVED_TO_SHARDS)
+        gpu_forget_request(spank);
+    if (cut == CUT_NO)
         return;
     if (step_id != SLURM_BATCH_SCRIPT)
         snprintf(step, sizeof step, "%u", step_id);
@@ -170,7 +181,22 @@ static void init_step(spank_t spank)
     start_watcher();
 }
 
-/* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
+static int read_output(spank_t spank)
+{
+    return ANSWERED + gpu_read_output(spank);
+}
+
+/* Where the job's errors cannot be read, any failure may be our doing. SIGKILL and SIGTERM are not. */
+static void rescue_if_out_of_gpu_memory(spank_t spank)
+{
+    int status = 0, sign = call_briefly(read_output, spank) - ANSWERED;
+    spank_get_item(spank, S_TASK_EXIT_STATUS, &status);
+    int signal = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
+    bool failed = status && signal != SIGKILL && signal != SIGTERM;
+    if (sign == SIGN_FOUND || (failed && (sign != SIGN_NONE || moved & MOVED_UNSEEN)))
+        requeue_if_cut(job_id, KILL_GPU);
+}
+
 /* From 24.11, job_submit.lua sees no sign of --open-mode. A false alarm only costs a saving. */
 static bool may_truncate_output(void)
 {
@@ -191,6 +217,7 @@ static bool may_truncate_output(void)
     return truncates;
 }
 
+/* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
 static void init_sbatch(void)
 {
     if (may_truncate_output())
@@ -205,7 +232,9 @@ static void init_sbatch(void)
 
 int slurm_spank_init(spank_t spank, int argc, char **argv)
 {
+    notes_configure(argc, argv);
     if (spank_context() == S_CTX_REMOTE) {
+        stepd = getpid();
         spank_get_item(spank, S_JOB_ID, &job_id);
         spank_get_item(spank, S_JOB_STEPID, &step_id);
         init_step(spank);
@@ -214,8 +243,12 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
     } else if (spank_context() == S_CTX_ALLOCATOR) {
         init_sbatch();
         stage_forget_parent();
-        if (!strcmp(program_invocation_short_name, "sbatch")) /* salloc has no script to supervise */
+        if (!strcmp(program_invocation_short_name, "sbatch")) { /* salloc has no script */
             stage_offer_options(spank);
+            inputs_note_size(argc, argv);
+        }
+    } else if (spank_context() == S_CTX_SLURMD) {
+        notes_mark_slurmd();
     } else if (spank_context() == S_CTX_LOCAL) {
         stage_note_directory();
     }
@@ -242,7 +275,10 @@ int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
 /* As root, once the step's cgroup exists and before any task runs. */
 int slurm_spank_task_post_fork(spank_t spank, int argc, char **argv)
 {
-    (void)spank, (void)argc, (void)argv;
+    (void)argc, (void)argv;
+    if (!is_noted && step_id != SLURM_EXTERN_CONT)
+        notes_begin_step(spank, job_id, stepd);
+    is_noted = true;
     if (watching && !tasks_started) {
         tasks_started = true;
         sem_post(&may_arm);
@@ -251,8 +287,9 @@ int slurm_spank_task_post_fork(spank_t spank, int argc, char **argv)
     return ESPANK_SUCCESS;
 }
 
-static int print_notice(void)
+static int print_notice(spank_t spank)
 {
+    (void)spank;
     print_if_rerun(job_id);
     return 0;
 }
@@ -264,7 +301,8 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
     char restarts[16];
     if (step_id == SLURM_BATCH_SCRIPT &&
         spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts) == ESPANK_SUCCESS)
-        call_briefly(print_notice);
+        call_briefly(print_notice, spank);
+    gpu_note_output();
     if (step_id != SLURM_EXTERN_CONT)
         stage_start_task(spank);
     return ESPANK_SUCCESS;
@@ -273,9 +311,15 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 /* The exit is not reported until this returns, so the job is still RUNNING. */
 int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 {
-    (void)spank, (void)argc, (void)argv;
-    handle_any_kill();
+    (void)argc, (void)argv;
+    static uint32_t tasks_ended;
+    uint32_t tasks = 1;
+    if (!handle_any_kill() && moved)
+        rescue_if_out_of_gpu_memory(spank);
     stage_wait_for_mounters();
+    spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
+    if (++tasks_ended >= tasks)
+        notes_end_step();
     return ESPANK_SUCCESS;
 }
 

@@ -1,6 +1,8 @@
 """Runs Slurm's commands so that their output is the same at every site."""
 
+import math
 import os
+import re
 import subprocess
 from collections.abc import Iterator, Sequence
 
@@ -49,3 +51,11 @@ def megabytes(text: str) -> int:
     """`4000`, `4000M` or `3.50G`, as Slurm prints a request or a limit."""
     power = "MGTP".find(text[-1])
     return int(text) if power < 0 else round(float(text[:-1]) * 1024**power)
+
+
+def minutes(text: str) -> float:
+    """`5:00`, `1:05:00` or `2-01:05:00`, as Slurm prints a time limit. All else is no limit."""
+    found = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):\d+", text)
+    return (
+        (int(found[1] or 0) * 24 + int(found[2] or 0)) * 60 + int(found[3]) if found else math.inf
+    )

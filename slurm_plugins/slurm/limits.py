@@ -1,4 +1,4 @@
-"""The memory limits of QOSs and associations.
+"""The limits of QOSs and associations on memory, time and GPUs.
 
 Slurm checks them after our cut, and never again for a job whose memory an admin has set. So a
 rescue or a re-size must not become a way round them.
@@ -18,6 +18,9 @@ class Limit:
     job_mb: float = math.inf
     shared_mb: float = math.inf
     """Over all the running jobs of a user, an account or a QOS."""
+    minutes: float = math.inf
+    gres: frozenset[str] = frozenset()
+    """Those that have any limit, such as `gpu` and `gpu:a100`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +36,11 @@ class Limits:
 
 
 def read_limits(cluster: str) -> Limits:
-    qos_columns = "Name,MaxTRESPerNode,MaxTRES,GrpTRES,MaxTRESPerUser,MaxTRESPerAccount"
+    qos_columns = "Name,MaxWall,MaxTRESPerNode,MaxTRES,GrpTRES,MaxTRESPerUser,MaxTRESPerAccount"
     by_qos = {name: _limit(*cells) for name, *cells in _show("qos", f"format={qos_columns}")}
     own: dict[tuple[str, str], Limit] = {}
     parents = {}
-    columns = "Account,User,ParentName,MaxTRESPerNode,MaxTRES,GrpTRES"
+    columns = "Account,User,ParentName,MaxWall,MaxTRESPerNode,MaxTRES,GrpTRES"
     for account, user, parent, *cells in _show("assoc", f"cluster={cluster}", f"format={columns}"):
         # A user has one association a partition.
         own[account, user] = _lowest([_limit(*cells), own.get((account, user), Limit())])
@@ -56,8 +59,10 @@ def _show(*query: str) -> list[list[str]]:
     return [line.split("|") for line in output.splitlines()]
 
 
-def _limit(node: str, job: str, *shared: str) -> Limit:
-    return Limit(_memory_mb(node), _memory_mb(job), min(map(_memory_mb, shared)))
+def _limit(wall: str, node: str, job: str, *shared: str) -> Limit:
+    gres = frozenset(re.findall(r"gres/([^=,]+)", ",".join([node, job, *shared])))
+    shared_mb = min(map(_memory_mb, shared))
+    return Limit(_memory_mb(node), _memory_mb(job), shared_mb, commands.minutes(wall), gres)
 
 
 def _memory_mb(tres: str) -> float:
@@ -70,4 +75,6 @@ def _lowest(limits: list[Limit]) -> Limit:
         min(limit.node_mb for limit in limits),
         min(limit.job_mb for limit in limits),
         min(limit.shared_mb for limit in limits),
+        min(limit.minutes for limit in limits),
+        frozenset().union(*(limit.gres for limit in limits)),
     )

@@ -1,5 +1,6 @@
 """The jobs that slurmctld holds and that carry our token, and the changes we make to them."""
 
+import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -109,6 +110,17 @@ def _wait_status(text: str) -> int:
     """Some releases print the raw number, and others `status:signal`."""
     status, is_pair, signal = text.partition(":")
     return int(status) << 8 | int(signal) if is_pair else int(text or 0)
+
+
+def request_now(job: QueuedJob) -> tuple[dict[str, str], float]:
+    """Its generic resources by `job`, `node` and `task`, and its time limit in minutes."""
+    columns = ("tres-per-job", "tres-per-node", "tres-per-task", "TimeLimit")
+    form = ",".join(f"{column}:0|" for column in columns)
+    first_task = re.sub(r"\[(\d+).*", r"\1", job.job_id)
+    options = ["--all", "--noheader", "--states=all", f"--jobs={first_task}", f"--Format={form}"]
+    *texts, limit = [*commands.run("squeue", *options).split("|"), "", "", ""][: len(columns)]
+    requests = (text.strip().replace("N/A", "") for text in texts)
+    return dict(zip(("job", "node", "task"), requests, strict=True)), commands.minutes(limit)
 
 
 def set_token(job: QueuedJob, token: Token) -> None:

@@ -4,12 +4,16 @@ import pwd
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from slurm_plugins.slurm import commands
 from slurm_plugins.slurm.limits import Limits, read_limits
+from slurm_plugins.slurm.release import release_in
 from slurm_plugins.slurm.token import Per
+
+# A node in one of these states starts no job.
+OUT_OF_USE = re.compile(r"DOWN|DRAIN|FAIL|FUTURE|NOT_RESPONDING|POWERING_UP|UNKNOWN")
 
 
 class Counted(Enum):
@@ -34,6 +38,17 @@ class NodeKind:
     features: frozenset[str] = frozenset()
     gres: frozenset[str] = frozenset()
     """Both `gpu` and `gpu:a100`."""
+    gpus: frozenset[tuple[str, int]] = frozenset()
+    """Each type, and how many of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    kind: NodeKind
+    partitions: tuple[str, ...]
+    is_in_use: bool = True
+    release: tuple[int, ...] = ()
+    """Of its slurmd."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +56,7 @@ class Partition:
     nodes: Mapping[NodeKind, int]
     schedules_memory: bool = True
     has_default_per_gpu: bool = False
+    has_cpus_per_gpu: bool = False
     qos: str | None = None
 
 
@@ -55,17 +71,32 @@ class Site:
     kills_leave_a_sign: bool = True
     counted: Counted = Counted.ANONYMOUS
     limits: Limits = field(default_factory=Limits)
+    polls_memory: bool = False
+    """OverMemoryKill: accounting's own figure is what a job is killed by."""
+    release: tuple[int, ...] = ()
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    unguarded: Mapping[str, str] = field(default_factory=dict)
+    """The nodes that could not rescue a job, and why."""
+    unguarded_partitions: frozenset[str] = frozenset()
+
+    def with_unguarded(self, unguarded: Mapping[str, str]) -> "Site":
+        partitions = frozenset(name for node in unguarded for name in self.nodes[node].partitions)
+        return replace(self, unguarded=unguarded, unguarded_partitions=partitions)
 
 
 def read_site() -> Site:
     config = _settings(commands.run("scontrol", "show", "config"))
-    nodes = _nodes_by_partition(commands.run("scontrol", "--all", "--oneliner", "show", "nodes"))
+    nodes = _nodes(commands.run("scontrol", "--all", "--oneliner", "show", "nodes"))
+    kinds: dict[str, Counter[NodeKind]] = defaultdict(Counter)
+    for node in nodes.values():
+        for partition in node.partitions:
+            kinds[partition][node.kind] += 1
     partitions = _records(commands.run("scontrol", "--all", "--oneliner", "show", "partitions"))
     polls = "overmemorykill" in config.get("JobAcctGatherParams", "").lower()
     enforces_limits = "limits" in config.get("AccountingStorageEnforce", "")
     return Site(
         partitions={
-            (name := record["PartitionName"]): _partition(record, nodes[name], config)
+            (name := record["PartitionName"]): _partition(record, kinds[name], config)
             for record in partitions
             if "PartitionName" in record
         },
@@ -77,6 +108,9 @@ def read_site() -> Site:
         kills_leave_a_sign=not polls or config.get("SlurmdLogFile", "(null)") != "(null)",
         counted=_counted(config),
         limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
+        polls_memory=polls,
+        release=release_in(config.get("SLURM_VERSION", "")),
+        nodes=nodes,
     )
 
 
@@ -109,8 +143,9 @@ def _cgroups_limit_memory(config: Mapping[str, str]) -> bool:
 def _counted(config: Mapping[str, str]) -> Counted:
     if "cgroup" not in config.get("JobAcctGatherType", ""):
         return Counted.RESIDENT
-    release = tuple(map(int, re.findall(r"\d+", config.get("SLURM_VERSION", ""))[:2]))
-    is_spared = "no_file_cache" in config.get("JobAcctGatherParams", "")
+    release = release_in(config.get("SLURM_VERSION", ""))
+    is_spared = "no_file_cache" in config.get("JobAcctGatherParams", "").lower()
+    is_spared |= config.get("CgroupPlugin") == "cgroup/v1"
     return Counted.CACHE if release >= (23, 11) and not is_spared else Counted.ANONYMOUS
 
 
@@ -132,12 +167,13 @@ def _partition(
         nodes=nodes,
         schedules_memory="MEMORY" in selection.upper() and "linear" not in config["SelectType"],
         has_default_per_gpu="DefMemPerGPU" in defaults,
+        has_cpus_per_gpu="defcpupergpu" in defaults.lower(),
         qos=record.get("QoS", "N/A").replace("N/A", "") or None,
     )
 
 
-def _nodes_by_partition(output: str) -> dict[str, Counter[NodeKind]]:
-    nodes: dict[str, Counter[NodeKind]] = defaultdict(Counter)
+def _nodes(output: str) -> dict[str, Node]:
+    nodes = {}
     for record in _records(output):
         if "RealMemory" not in record:
             continue
@@ -147,9 +183,14 @@ def _nodes_by_partition(output: str) -> dict[str, Counter[NodeKind]]:
             threads_per_core=int(record.get("ThreadsPerCore", 1)),
             features=frozenset(record.get("AvailableFeatures", "").split(",")),
             gres=_gres_names(record.get("Gres", "")),
+            gpus=_gpus(record.get("Gres", "")),
         )
-        for partition in record.get("Partitions", "").split(","):
-            nodes[partition][kind] += 1
+        nodes[record["NodeName"]] = Node(
+            kind=kind,
+            partitions=tuple(filter(None, record.get("Partitions", "").split(","))),
+            is_in_use=not OUT_OF_USE.search(record.get("State", "")),
+            release=release_in(record.get("Version", "")),
+        )
     return nodes
 
 
@@ -158,3 +199,10 @@ def _gres_names(text: str) -> frozenset[str]:
     entries = re.sub(r"\([^)]*\)", "", text).split(",")
     typed = {entry.rpartition(":")[0] or entry for entry in entries}
     return frozenset(typed | {name.partition(":")[0] for name in typed})
+
+
+def _gpus(text: str) -> frozenset[tuple[str, int]]:
+    counts = Counter[str]()
+    for kind, count in re.findall(r"(?:^|,)gpu(?::([^:,(]+))?:(\d+)", text):
+        counts[kind] += int(count)
+    return frozenset(counts.items())

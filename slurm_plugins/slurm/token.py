@@ -6,10 +6,12 @@ job_submit.lua and the SPANK plugin read it too. docs/formats.md is the referenc
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 PATTERN = re.compile(r"sfit1:([A-Za-z0-9_=,]+)")
+_PERS = ("job", "node", "task")
 
 
 class State(StrEnum):
@@ -17,13 +19,62 @@ class State(StrEnum):
     OPEN = "open"  # not cut, but may be while it waits
     CUT = "cut"
     RAISED = "raised"
-    OOM = "oom"  # killed at its cut, and waiting to be restored
+    OOM = "oom"  # stopped for want of what we took, and waiting to be restored
     RESCUED = "rescued"
 
 
 class Per(StrEnum):
     NODE = "node"  # --mem
     CPU = "cpu"  # --mem-per-cpu
+
+
+class Cause(StrEnum):
+    """Why a job was rescued."""
+
+    MEMORY = "memory"
+    GPU = "gpu"
+    SLOW = "slow"  # it thrashed
+
+
+class Way(StrEnum):
+    """How a job is put on a smaller GPU."""
+
+    TYPE = "type"
+    SHARD = "shard"
+    NODES = "nodes"  # an untyped request, kept off all other nodes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    way: Way
+    fields: tuple[tuple[str, str, str], ...]
+    """For each of `job`, `node` and `task` that it touches: the name, as asked, and as put."""
+    gpus: int = 1
+    minutes: int = 0
+    stretched: int = 0
+    """The time limit as asked and as put, if they differ."""
+    unseen: bool = False
+    """The job's errors go where we cannot read them, so any failure is rescued."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, str]) -> "Move":
+        pairs = {per: values[f"g{per}"].split("_") for per in _PERS if f"g{per}" in values}
+        return cls(
+            way=Way(values["moved"]),
+            fields=tuple(
+                (per, _from_hex(was), _from_hex(put)) for per, (was, put) in pairs.items()
+            ),
+            gpus=int(values.get("gpus", 1)),
+            minutes=int(values.get("minutes", 0)),
+            stretched=int(values.get("stretched", 0)),
+            unseen="unseen" in values,
+        )
+
+    def __str__(self) -> str:
+        text = f"moved={self.way},gpus={self.gpus}"
+        for per, was, put in self.fields:
+            text += f",g{per}={was.encode().hex()}_{put.encode().hex()}"
+        return text + _counts(minutes=self.minutes, stretched=self.stretched, unseen=self.unseen)
 
 
 @dataclass(frozen=True)
@@ -39,6 +90,9 @@ class Token:
     """It had a hold of its own when we requeued it."""
     late: bool = False
     """It was rescued after it had ended, so some will have seen it fail."""
+    cause: Cause = Cause.MEMORY
+    move: Move | None = None
+    """It stays after a rescue, which has undone it."""
 
     @classmethod
     def find(cls, admin_comment: str) -> "Token | None":
@@ -57,6 +111,8 @@ class Token:
                 restarts=int(values.get("restarts", 0)),
                 held="held" in values,
                 late="late" in values,
+                cause=Cause(values.get("cause", Cause.MEMORY)),
+                move=Move.parse(values) if "moved" in values else None,
             )
         except (KeyError, ValueError):
             return None
@@ -65,8 +121,14 @@ class Token:
         text = f"sfit1:id={self.decision_id},state={self.state}"
         if self.asked_mb:
             text += f",per={self.per},asked={self.asked_mb},given={self.given_mb}"
-        counts = {"restarts": self.restarts, "held": int(self.held), "late": int(self.late)}
-        return text + "".join(f",{key}={count}" for key, count in counts.items() if count)
+        text += _counts(restarts=self.restarts, held=self.held, late=self.late)
+        if self.cause is not Cause.MEMORY:
+            text += f",cause={self.cause}"
+        return f"{text},{self.move}" if self.move else text
+
+    @property
+    def is_moved(self) -> bool:
+        return self.move is not None and self.state is not State.RESCUED
 
     def resized(self, given_mb: int) -> "Token":
         state = State.CUT if given_mb < self.asked_mb else State.OPEN
@@ -76,3 +138,11 @@ class Token:
         """The comment with this token in place of its last one, and all else as it was."""
         old = list(PATTERN.finditer(admin_comment))[-1]
         return f"{admin_comment[: old.start()]}{self}{admin_comment[old.end() :]}"
+
+
+def _counts(**counts: int) -> str:
+    return "".join(f",{key}={count:d}" for key, count in counts.items() if count)
+
+
+def _from_hex(digits: str) -> str:
+    return bytes.fromhex(digits).decode()

@@ -33,7 +33,7 @@ class Attempt:
     raw_id: int | None = None
     """The number by which nodes know it, which an array's task has besides its name."""
     step_nodes: tuple[str, ...] = ()
-    """The host list of each step."""
+    """The host list of each step that runs something."""
     is_batch: bool = True
     submit_line: str = ""
     settled: bool = True
@@ -93,7 +93,7 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         peak_per_cpu_mb=allocation.peak_per_cpu_mb(peak_mb),
         fewest_cpus_a_node=allocation.fewest_cpus_a_node(),
         raw_id=int(raw_id) if (raw_id := row.get("JobIDRaw", "")).isdecimal() else None,
-        step_nodes=tuple(step.node_list for step in steps),
+        step_nodes=tuple(step.node_list for step in steps if step.name != "extern"),
         is_batch=line.command == "sbatch" or allocation.batch is not None,
         submit_line=row.get("SubmitLine", ""),
         settled=_is_settled(job, line, allocation),

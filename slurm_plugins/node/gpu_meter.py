@@ -1,0 +1,126 @@
+"""Reads, through NVML, the memory that each job's processes hold on each GPU or MIG instance."""
+
+import logging
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slurm_plugins.node import gauges
+from slurm_plugins.node.stay import Stay
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 600
+# A process is looked at again, for a framework that reserves memory, when it has grown this much.
+GROWTH = 1.5
+# Other programs load TensorFlow for its logs. Left to itself, it takes nearly all of the card.
+TENSORFLOW_SHARE = 0.7
+ALWAYS_RESERVES = re.compile(rb"/(vllm|sgl_kernel)/")
+JAX = b"/jaxlib/"
+JAX_GROWS = re.compile(rb"XLA_PYTHON_CLIENT_(PREALLOCATE=(false|0)|ALLOCATOR=platform)")
+
+
+class Use(NamedTuple):
+    device: str
+    pid: int
+    used_mb: float
+    card_mb: float
+
+
+class GpuMeter:
+    def __init__(self) -> None:
+        self._nvml: Any = None
+        self._tried_at = -float("inf")
+        self._looked_at_mb: dict[int, float] = {}
+
+    def look(self, stays: Iterable[Stay]) -> None:
+        stays = list(stays)
+        if not stays or not (uses := self.uses()):
+            return
+        by_stepd = {stepd: stay for stay in stays for stepd in tuple(stay.stepds)}
+        totals_mb = Counter[tuple[int, str]]()
+        self._looked_at_mb = {use.pid: self._looked_at_mb.get(use.pid, 0) for use in uses}
+        for use in uses:
+            if not (stay := _owner(use.pid, by_stepd, stays)):
+                continue
+            totals_mb[key := (id(stay), use.device)] += round(use.used_mb)
+            peak_mb = max(stay.vram_mb.get(use.device, 0), totals_mb[key])
+            stay.vram_mb = stay.vram_mb | {use.device: peak_mb}  # another thread may be reading it
+            if use.used_mb > GROWTH * self._looked_at_mb[use.pid]:
+                self._looked_at_mb[use.pid] = use.used_mb
+                stay.reserves_vram |= _reserves(use)
+
+    def uses(self) -> list[Use]:
+        """A process whose figure NVML withholds is left out: that is unknown, not zero."""
+        if not self._is_ready():
+            return []
+        nvml, uses = self._nvml, []
+        for device in self._devices():
+            with suppress(nvml.NVMLError):  # a card that has failed must not hide the others
+                processes = nvml.nvmlDeviceGetComputeRunningProcesses_v3(device)
+                with suppress(nvml.NVMLError):
+                    processes += nvml.nvmlDeviceGetGraphicsRunningProcesses_v3(device)
+                if used := {one.pid: one.usedGpuMemory for one in processes if one.usedGpuMemory}:
+                    uuid = nvml.nvmlDeviceGetUUID(device)
+                    card_mb = nvml.nvmlDeviceGetMemoryInfo(device).total / gauges.MIB
+                    uses += [
+                        Use(uuid, pid, size / gauges.MIB, card_mb) for pid, size in used.items()
+                    ]
+        return uses
+
+    def _devices(self) -> Iterator[object]:
+        nvml = self._nvml
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with suppress(nvml.NVMLError):
+                card = nvml.nvmlDeviceGetHandleByIndex(index)
+                yield from self._instances(card) or [card]
+
+    def _instances(self, card: object) -> list[object]:
+        nvml, instances = self._nvml, []
+        with suppress(nvml.NVMLError):  # a card that has no MIG
+            if nvml.nvmlDeviceGetMigMode(card)[0]:
+                for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+                    with suppress(nvml.NVMLError):  # an empty slot
+                        instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+        return instances
+
+    def _is_ready(self) -> bool:
+        if not self._nvml and time.monotonic() > self._tried_at + RETRY_S:
+            is_first, self._tried_at = self._tried_at < 0, time.monotonic()
+            try:
+                nvml = import_module("pynvml")
+                nvml.nvmlInit()
+                self._nvml = nvml
+            except Exception as error:  # its own errors cannot be named unless it imports
+                if is_first:
+                    log.info("GPU memory is not measured: %s", error)
+        return self._nvml is not None
+
+
+def _owner(pid: int, by_stepd: Mapping[int, Stay], stays: list[Stay]) -> Stay | None:
+    ancestor = pid
+    while ancestor > 1 and ancestor not in by_stepd:
+        ancestor = gauges.parent_of(ancestor)
+    if ancestor > 1:
+        return by_stepd[ancestor]
+    cgroups = gauges.text_of(f"/proc/{pid}/cgroup")  # a daemon, or an adopted ssh session
+    own = (stay for stay in stays if stay.cgroup and f"/{Path(stay.cgroup).name}/step_" in cgroups)
+    return next(own, None)
+
+
+def _reserves(use: Use) -> bool:
+    try:
+        libraries = Path(f"/proc/{use.pid}/maps").read_bytes()
+        variables = Path(f"/proc/{use.pid}/environ").read_bytes()
+    except OSError:
+        return False
+    return bool(
+        ALWAYS_RESERVES.search(libraries)
+        or (JAX in libraries and not JAX_GROWS.search(variables))
+        or (b"libtensorflow" in libraries and use.used_mb > TENSORFLOW_SHARE * use.card_mb)
+    )

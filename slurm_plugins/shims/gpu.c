@@ -1,0 +1,95 @@
+/*
+ * Tells whether a job that we moved to a smaller GPU ran out of its memory.
+ *
+ * Slurm does not limit GPU memory, so the only sign is what the job's framework prints.
+ */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <grp.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+/* A launcher's own report of the failure comes after the message, and may be long. */
+#define TAIL_BYTES (4 << 20)
+
+static const char *const signs[] = {
+    "out of memory",         "OutOfMemory",       "OUT_OF_MEMORY",
+    "OUT_OF_DEVICE_MEMORY",  "RESOURCE_EXHAUSTED", "ResourceExhausted",
+    "OOM when allocating",   "cudaErrorMemoryAllocation", "STATUS_ALLOC_FAILED",
+    "MEM_OBJECT_ALLOCATION_FAILURE", "Out of memory", "Failed to allocate memory",
+};
+
+/* The script's stdout and stderr, as its own process finds them just before it starts. */
+static struct output {
+    char path[PATH_MAX];
+    off_t began_at;
+} *outputs;
+
+void gpu_expect_output(void)
+{
+    outputs = mmap(0, 2 * sizeof *outputs, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (outputs == MAP_FAILED)
+        outputs = NULL;
+}
+
+void gpu_note_output(void)
+{
+    for (int i = 0; outputs && i < 2; i++) {
+        char link[32];
+        struct stat file;
+        snprintf(link, sizeof link, "/proc/self/fd/%d", STDOUT_FILENO + i);
+        if (!fstat(STDOUT_FILENO + i, &file) && readlink(link, outputs[i].path, PATH_MAX - 1) > 0)
+            outputs[i].began_at = file.st_size;
+    }
+}
+
+static enum sign search(struct output *output)
+{
+    struct stat file;
+    output->path[PATH_MAX - 1] = '\0';
+    int fd = open(output->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0 || fstat(fd, &file) || !S_ISREG(file.st_mode))
+        return SIGN_UNREADABLE;
+    off_t from = output->began_at <= file.st_size ? output->began_at : 0;
+    if (from < file.st_size - TAIL_BYTES)
+        from = file.st_size - TAIL_BYTES;
+    char *text = malloc(TAIL_BYTES);
+    ssize_t length = text ? pread(fd, text, TAIL_BYTES, from) : -1;
+    for (size_t i = 0; length > 0 && i < sizeof signs / sizeof *signs; i++)
+        if (memmem(text, length, signs[i], strlen(signs[i])))
+            return SIGN_FOUND;
+    return length < 0 ? SIGN_UNREADABLE : SIGN_NONE;
+}
+
+static bool become_user(spank_t spank)
+{
+    uid_t uid;
+    gid_t gid, *groups;
+    int count;
+    if (spank_get_item(spank, S_JOB_UID, &uid) || spank_get_item(spank, S_JOB_GID, &gid) ||
+        spank_get_item(spank, S_JOB_SUPPLEMENTARY_GIDS, &groups, &count))
+        return false;
+    return getuid() == uid || (!setgroups(count, groups) && !setgid(gid) && !setuid(uid));
+}
+
+/* For a child that then exits: it gives up root, and frees nothing. */
+enum sign gpu_read_output(spank_t spank)
+{
+    if (!outputs || !become_user(spank))
+        return SIGN_UNREADABLE;
+    return search(&outputs[0]) == SIGN_FOUND ? SIGN_FOUND : search(&outputs[1]);
+}
+
+/* sbatch has left the request in the environment, where srun would ask for GPUs that are not there. */
+void gpu_forget_request(spank_t spank)
+{
+    spank_unsetenv(spank, "SLURM_GPUS");
+    spank_unsetenv(spank, "SLURM_GPUS_PER_NODE");
+}

@@ -1,0 +1,23 @@
+"""Slurm's short form of a list of hosts."""
+
+import re
+from itertools import product
+
+
+def hosts_in(node_list: str) -> list[str]:
+    """`a[08-10],b` is a08, a09, a10 and b."""
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:\[[^]]*]|[^,[])+", node_list):
+        parts = re.split(r"\[(.*?)]", pattern)
+        choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
+        hosts += map("".join, product(*choices))
+    return hosts
+
+
+def _numbers(ranges: str) -> list[str]:
+    bounds = (part.split("-") for part in ranges.split(","))
+    return [
+        f"{number:0{len(ends[0])}}"
+        for ends in bounds
+        for number in range(int(ends[0]), int(ends[-1]) + 1)
+    ]

@@ -1,0 +1,40 @@
+"""Reads the summary that Princeton's jobstats leaves in a finished job's AdminComment."""
+
+import base64
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# `JS1:Short` and `JS1:None` are its records of having nothing to say.
+RECORD = re.compile(r"JS1:([A-Za-z0-9+/]+=*)")
+MOST_BYTES = 16 << 20
+MIB = 1 << 20
+
+
+class Summary(NamedTuple):
+    """Sampled, as a rule every 30 s, and without page cache."""
+
+    peak_mem_mb: float | None
+    peak_vram_mb: float | None
+
+
+def summary_in(admin_comment: str) -> Summary | None:
+    if not (record := RECORD.search(admin_comment)):
+        return None
+    try:
+        text = zlib.decompressobj(wbits=31).decompress(base64.b64decode(record[1]), MOST_BYTES)
+        nodes = json.loads(text)["nodes"].values()
+        return Summary(
+            _most_mb(node.get("used_memory", 0) for node in nodes),
+            _most_mb(used for node in nodes for used in node.get("gpu_used_memory", {}).values()),
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, zlib.error):
+        return Summary(None, None)
+
+
+def _most_mb(sizes: Iterable[float]) -> float | None:
+    most_mb = max(map(float, sizes), default=0) / MIB
+    return most_mb if 0 < most_mb < math.inf else None

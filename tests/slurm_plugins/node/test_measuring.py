@@ -1,0 +1,98 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from slurm_plugins.node import gauges
+from slurm_plugins.node.gauges import Reading
+from slurm_plugins.node.gpu_meter import GpuMeter, Use
+from slurm_plugins.node.stay import Stay
+
+MIB = 1 << 20
+
+
+def stay_after(*readings, **fields):
+    stay = Stay(job_id=1, uid=0, node="n1", began=0, by_cgroup=True, **fields)
+    for reading in readings:
+        stay.take(reading)
+    return stay
+
+
+def stat(prefix="", **megabytes):
+    return "".join(f"{prefix}{key} {mb * MIB}\n" for key, mb in megabytes.items())
+
+
+SIZES = {"active_anon": 60, "inactive_anon": 40, "active_file": 300, "inactive_file": 700}
+V2 = {"memory.stat": stat(**SIZES), "memory.peak": f"{1200 * MIB}\n"}
+V1 = {
+    "memory.stat": stat(active_anon=1) + stat("total_", rss=100, **SIZES),
+    "memory.max_usage_in_bytes": f"{1200 * MIB}\n",
+}
+
+
+@pytest.mark.parametrize("files", [V2, V1])
+def test_both_hierarchies_read_alike(files):
+    assert gauges.from_cgroup(lambda name: files.get(name, "")) == Reading(100, 1000, 300, 1200)
+
+
+@pytest.mark.parametrize(("limit_hits", "refaulted"), [(0, False), (3, True)])
+def test_refaults_count_only_once_the_job_has_met_its_limit(limit_hits, refaulted):
+    files = {"memory.stat": "workingset_refault_file 9\n", "memory.events": f"max {limit_hits}\n"}
+    assert bool(gauges.from_cgroup(lambda name: files.get(name, "")).refaulted_mb) == refaulted
+
+
+@pytest.mark.parametrize(
+    ("readings", "expected"),
+    [
+        ([Reading(50, 2, 0, 52), Reading(50, 2, 0, 400)], (400, 400, "kernel")),
+        ([Reading(100, 0, 0, 100), Reading(100, 1000, 0, 1100)], (100, 100, "sampled")),
+        ([Reading(100, 1000, 0, 1100), Reading(100, 1000, 0, 1500)], (500, 500, "sampled")),
+        ([Reading(10, 1000, 1000, 1010)], (10, 1010, "sampled")),
+        ([Reading(70), Reading(30)], (70, 70, "sampled")),  # Linux before 5.19 has no peak
+    ],
+)
+def test_what_a_stay_reports(readings, expected):
+    report = stay_after(*readings).report()
+    assert (report["peak_mb"], report["needed_mb"], report["source"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("library", "variables", "used_mb", "reserves"),
+    [
+        ("torch/libtorch.so", {}, 70_000, False),
+        ("jaxlib/xla.so", {}, 60_000, True),
+        ("jaxlib/xla.so", {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, 60_000, False),
+        ("vllm/_C.so", {}, 20_000, True),
+        ("tensorflow/libtensorflow.so", {}, 78_000, True),
+        ("tensorflow/libtensorflow.so", {}, 9000, False),
+    ],
+)
+def test_a_reservation_is_told_from_need(
+    tmp_path, monkeypatch, library, variables, used_mb, reserves
+):
+    (path := tmp_path / library).parent.mkdir()
+    path.write_bytes(b"x")
+    program = "import mmap, os, sys; m = mmap.mmap(os.open(sys.argv[1], 2), 0); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", program, path], env=variables, **pipes) as job:
+        job.stdout.readline()
+        monkeypatch.setattr(GpuMeter, "uses", lambda _: [Use("GPU-0", job.pid, used_mb, 80_000)])
+        GpuMeter().look([stay := stay_after(stepds={os.getpid()})])
+        job.communicate(b"\n")
+    assert (stay.vram_mb, stay.reserves_vram) == ({"GPU-0": used_mb}, reserves)
+
+
+@pytest.mark.gpu
+def test_our_reading_follows_a_real_pytorch_allocation():
+    """NVML gives the host's process ids, so this needs the host's pid namespace."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    meter, stay = GpuMeter(), stay_after(stepds={os.getppid()})
+    tensors = [torch.ones(1, device="cuda")]
+    meter.look([stay])
+    (context_mb,) = stay.vram_mb.values()
+    tensors.append(torch.ones(2048 * MIB, dtype=torch.uint8, device="cuda"))
+    meter.look([stay])
+    assert max(stay.vram_mb.values()) - context_mb == pytest.approx(2048, abs=128)
