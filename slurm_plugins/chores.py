@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ClassVar
 
 log = logging.getLogger(__name__)
 
@@ -12,6 +13,9 @@ REPEAT_COMPLAINT_S = 300
 
 
 class Complaints:
+    current: ClassVar[dict[str, str]] = {}
+    """What went wrong at its latest try, by consequence, in the whole process."""
+
     def __init__(self, consequence: str) -> None:
         self._consequence = consequence
         self._last = ""
@@ -21,7 +25,9 @@ class Complaints:
     def caught(self) -> Iterator[None]:
         try:
             yield
+            self.current.pop(self._consequence, None)
         except Exception as error:
+            self.current[self._consequence] = str(error)
             if repr(error) != self._last or time.monotonic() > self._last_at + REPEAT_COMPLAINT_S:
                 self._last, self._last_at = repr(error), time.monotonic()
                 is_our_bug = type(error).__module__ == "builtins" and not isinstance(error, OSError)

@@ -1,10 +1,11 @@
 """slurmfit.toml: every key, its default and its limits."""
 
+from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
 from predictor import Settings
 from slurm_plugins.api import Endpoint
@@ -14,9 +15,35 @@ from slurm_plugins.node.settings import Staging, staging_from
 
 
 class Mode(StrEnum):
+    OFF = "off"
     OBSERVE = "observe"
     ADVISE = "advise"
     ENFORCE = "enforce"
+
+
+def _absolute(path: Path) -> Path:
+    if not path.is_absolute():
+        raise SfitError(f"state_dir = {str(path)!r}: it must start with /")
+    return path
+
+
+class GpuType(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    name: str = Field(pattern=r"^[\w.+-]+$")
+    memory_mb: int = Field(ge=1)
+    group: str = ""
+    slowdown: float = Field(default=1, gt=0, le=100)
+    mig: bool = False
+    shards: int = Field(default=0, ge=0)
+    shard_slowdown: float = Field(default=1, ge=1, le=100)
+
+
+class Gpus(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    rewrite: bool = Field(default=False, strict=True)
+    types: tuple[GpuType, ...] = ()
 
 
 class Config(BaseModel):
@@ -39,12 +66,18 @@ class Config(BaseModel):
     train_dir: Path | None = None
     train_options: tuple[str, ...] = ()
     train_sfit: Path | None = None
-    state_dir: Path = Path("/var/lib/slurmfit")
+    pause_after_rescues: int = Field(default=10, ge=0, strict=True)
+    pause_hours: float = Field(default=24, gt=0, le=8760, strict=True)
+    trust_nodes: bool = Field(default=False, strict=True)
+    state_dir: Annotated[Path, AfterValidator(_absolute)] = Path("/var/lib/slurmfit")
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int = Field(default=0, ge=0, le=65535, strict=True)
     api_host: str = Endpoint.api_host
     api_port: int = Field(default=Endpoint.api_port, ge=1, le=65535, strict=True)
     slurm_user: str = Endpoint.slurm_user
     submit_socket: Path = Path("/run/slurmfit/submit.sock")
     munge_socket: Path | None = None
+    gpus: Gpus = Gpus()
     staging: Annotated[Staging, PlainValidator(staging_from)] = Staging()
 
     @property
@@ -65,6 +98,7 @@ def load_config(path: Path | None) -> Config:
     """The named file; or else the default one, if there is one; or else the defaults."""
     table = read_table(path)
     try:
+        _refuse_misplaced_keys(table)
         return Config.model_validate(table)
     except ValidationError as error:
         raise SfitError(f"{path or DEFAULT_PATH}: {_first_mistake(error)}") from None
@@ -72,9 +106,26 @@ def load_config(path: Path | None) -> Config:
         raise SfitError(f"{path or DEFAULT_PATH}: {error}") from None
 
 
+def _refuse_misplaced_keys(table: dict[str, Any]) -> None:
+    """A line that is added at the end of a file falls into its last table."""
+    homes = {"staging": {key.name for key in fields(Staging)}, "gpus": set(Gpus.model_fields)}
+    for name, keys in homes.items():
+        if strays := keys & table.keys():
+            raise SfitError(f"{min(strays)} belongs under [{name}]")
+        if isinstance(inner := table.get(name), dict) and (
+            strays := inner.keys() & Config.model_fields.keys()
+        ):
+            raise SfitError(f"{min(strays)} belongs at the top, above [{name}]")
+
+
 def _first_mistake(error: ValidationError) -> str:
     mistake = error.errors()[0]
-    key = str(mistake["loc"][0])
+    *tables, key = (part for part in mistake["loc"] if isinstance(part, str))
+    name = ".".join([*tables, key])
+    if mistake["type"] == "missing":
+        return f"{name} is missing"
     if mistake["type"] != "extra_forbidden":
-        return f"{key} = {mistake['input']!r}: {mistake['msg'][0].lower()}{mistake['msg'][1:]}"
-    return unknown_key(key, Config.model_fields)
+        return f"{name} = {mistake['input']!r}: {mistake['msg'][0].lower()}{mistake['msg'][1:]}"
+    models: tuple[type[BaseModel], ...] = (Config, Gpus, GpuType)
+    where = f"{'.'.join(tables)}: " if tables else ""
+    return where + unknown_key(key, models[len(tables)].model_fields)

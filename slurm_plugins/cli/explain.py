@@ -8,9 +8,15 @@ from typing import Annotated, Any
 import typer
 
 from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.override_text import as_options, option_for
 from slurm_plugins.printable import printable
 
 BY_HAND = {"sized": "its memory was set by hand", "reshaped": "it was changed by hand"}
+RESCUED_FOR = {
+    "memory": "our cut was too small",
+    "gpu": "it failed on the GPU that we moved it to",
+    "slow": "our cut left it too little page cache",
+}
 
 
 def command(
@@ -38,31 +44,53 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
         mode = "" if decision["mode"] == "enforce" else f" (slurmfit is in {decision['mode']} mode)"
         yield f"Advice:  {size('safe_mb')}{mode}"
     yield f"Why:     {decision['why']}"
+    if (decision.get("input_bytes") or 0) >= 2**20:
+        yield f"Inputs:  {decision['input_bytes'] / 2**20:,.1f} MB in the files that it names"
+    if gpu := decision.get("gpu"):
+        yield _gpu_line(gpu)
+    for one in decision.get("overrides", ()):
+        lost = (
+            f"; its {option_for(key)} gives way to {by}'s" for key, by in one["outranked"].items()
+        )
+        note = f" ({one['author']}: {one['reason']})" if "reason" in one else ""
+        yield printable(f"Override {one['id']}: {as_options(one)}{note}{''.join(lost)}")
     if decision.get("staging_mb"):
         yield f"Staging: its size allows {decision['staging_mb']}M a node for that"
     for role, paths in decision.get("added", {}).items():
         yield printable(f"Added:   --stage-{role}={','.join(paths)}, by the admin's rules")
 
 
+def _gpu_line(gpu: dict[str, Any]) -> str:
+    what = "left as it is"
+    if gpu["is_moved"]:
+        stretched = f", with {gpu['minutes']} minutes" if gpu["minutes"] else ""
+        what = f"moved to {gpu['fits']}{stretched}"
+    elif gpu["fits"]:
+        what = f"{gpu['fits']} would hold it"
+    return f"GPU:     asked for {gpu['asked']}; {what}: {gpu['why']}"
+
+
 def _outcome_lines(answer: dict[str, Any]) -> Iterator[str]:
     for change in answer["changes"]:
-        what = (
-            BY_HAND.get(change["kind"]) or f"sized again, to {change['size_mb']}M: {change['why']}"
-        )
+        ours = f"sized again, to {change['size_mb']}M" if change["size_mb"] else "restored"
+        what = BY_HAND.get(change["kind"]) or f"{ours}: {change['why']}"
         yield f"Then:    {datetime.fromtimestamp(change['time']):%b %d %H:%M:%S}, {what}"
     for attempt in answer["attempts"]:
         facts = [attempt["state"]]
         if attempt["out_of_memory"]:
             facts.append("out of memory")
         if attempt["peak_mem_mb"]:
-            facts.append(f"peak {attempt['peak_mem_mb']:.0f}M a node")
+            facts.append(f"peak {attempt['peak_mem_mb']:.0f}M a node ({attempt['peak_source']})")
+        if attempt["peak_vram_mb"]:
+            facts.append(f"{attempt['peak_vram_mb']:.0f}M a GPU")
         if attempt["limit_mb"]:
             facts.append(f"limit {attempt['limit_mb']:.0f}M")
         yield f"Attempt: {attempt['job_id']} {', '.join(facts)}"
     yield from map(printable, (line for row in answer["staged"] for line in _staging_lines(row)))
     if answer["rescued"]:
         late = " It had ended by then, so it may have shown as failed." * answer["rescued_late"]
-        yield f"Rescued: our cut was too small, so it was requeued at its own request.{late}"
+        why = RESCUED_FOR[answer["rescued_for"]]
+        yield f"Rescued: {why}, so it was requeued at its own request.{late}"
     elif answer["action"] == "cut" and any(
         attempt["out_of_memory"] for attempt in answer["attempts"]
     ):

@@ -45,7 +45,7 @@ def command(ctx: typer.Context, path: File, columns: Columns = None, as_json: Js
 
 def _finished(attempts: "Iterable[Attempt]", counts: Counts) -> Iterator[Job]:
     """A stored attempt never changes, so one that a later file may complete is left for that."""
-    from slurm_plugins.controller.learning import as_asked
+    from slurm_plugins.controller.attempts import as_asked
 
     for attempt in attempts:
         counts.found += 1

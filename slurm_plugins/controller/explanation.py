@@ -1,12 +1,16 @@
 """A decision and what came of it, as the API's answer and as a line for sbatch's terminal."""
 
+from dataclasses import asdict
 from typing import Any
 
+from predictor import Job
 from slurm_plugins.config import Mode
+from slurm_plugins.controller.attempts import decision_behind
 from slurm_plugins.controller.decision import Decision
-from slurm_plugins.controller.learning import decision_behind
-from slurm_plugins.controller.ledger import Change, Ledger
-from slurm_plugins.controller.staging_reports import StagingReports
+from slurm_plugins.controller.learning import Learner
+from slurm_plugins.controller.ledger import Change
+from slurm_plugins.controller.override_store import OverrideStore
+from slurm_plugins.controller.overrides import winners
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.node.wishes import Wishes
 from slurm_plugins.slurm import queue
@@ -20,7 +24,7 @@ MOST_ROWS = 50
 UNSEEN = "it was submitted while slurmfit was off or did not answer in time"
 
 
-def describe(decision: Decision) -> dict[str, Any]:
+def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[str, Any]:
     return {
         "mode": decision.mode,
         "action": _action(decision.state),
@@ -30,6 +34,9 @@ def describe(decision: Decision) -> dict[str, Any]:
         "safe_mb": decision.safe_mb,
         "reason": decision.reason and decision.reason.name.lower(),
         "why": decision.why,
+        "input_bytes": decision.job.input_bytes,
+        "gpu": decision.gpu and asdict(decision.gpu),
+        "overrides": _overrides(decision, store, is_admin),
         "staging_mb": decision.staging_mb,
         "added": {
             role: paths for role, paths in Wishes.parse(decision.plan).by_role.items() if paths
@@ -39,19 +46,34 @@ def describe(decision: Decision) -> dict[str, Any]:
 
 def advice(decision: Decision) -> str:
     """It never holds the word `job` before a number, which submitit would take for the id."""
-    if decision.safe_mb is None or decision.mode is Mode.OBSERVE:
+    if decision.mode in (Mode.OFF, Mode.OBSERVE):
+        return ""
+    return ". ".join(filter(None, (_memory_advice(decision), _gpu_advice(decision))))
+
+
+def _gpu_advice(decision: Decision) -> str:
+    if not (gpu := decision.gpu) or not gpu.fits:
+        return ""
+    if gpu.is_moved:
+        return f"slurmfit: moved it to {gpu.fits}. If that is too small, it is rerun as you asked"
+    return f"slurmfit: it needs about {gpu.need_mb} MB a GPU, so {gpu.fits} would hold it"
+
+
+def _memory_advice(decision: Decision) -> str:
+    if decision.safe_mb is None:
         return ""
     asked, safe = (f"{OPTION[decision.per]}={mb}M" for mb in (decision.asked_mb, decision.safe_mb))
     if decision.state is State.CUT:
         return f"slurmfit: cut {asked} to {safe}. If that is too little, it is rerun as you asked"
     if decision.state is State.RAISED:
-        return f"slurmfit: raised {asked} to {safe}, as it keeps running out of memory"
+        return f"slurmfit: raised {asked} to {safe}, as {decision.why}"
     return f"slurmfit: you ask {asked}; earlier runs suggest {safe}"
 
 
 def explain(
-    job_id: str, uid: int, is_admin: bool, ledger: Ledger, staged: StagingReports
+    job_id: str, uid: int, is_admin: bool, learner: Learner, store: OverrideStore
 ) -> dict[str, Any]:
+    ledger, staged = learner.ledger, learner.staged
     attempts, queued = _look_up(job_id)
     if not is_admin:  # someone else's job and no job at all get the same answer
         attempts = [attempt for attempt in attempts if attempt.job.user == user_name(uid)]
@@ -64,11 +86,17 @@ def explain(
         ledger.decision(tokens[0].decision_id) if tokens else decision_behind(attempts[-1], ledger)
     )
     changes = ledger.changes(decision.id) if decision else []
-    answer = describe(decision) if decision else {"action": "left", "why": UNSEEN}
+    answer: dict[str, Any] = (
+        describe(decision, store, is_admin) if decision else {"action": "left", "why": UNSEEN}
+    )
     if tokens and tokens[0].asked_mb:  # the token is the last word, and outlives the ledger
         token = tokens[0]
-        answer |= {"action": _action(token.state), "option": OPTION[token.per]}
+        action = "left" if token.given_mb == token.asked_mb else _action(token.state)
+        answer |= {"action": action, "option": OPTION[token.per]}
         answer |= {"asked_mb": token.asked_mb, "given_mb": token.given_mb}
+    if tokens and answer.get("gpu"):
+        answer["gpu"]["is_moved"] = tokens[0].move is not None
+    rescues = [token for token in tokens if token.state in (State.OOM, State.RESCUED)]
     owner = user_name(queued[0].uid) if queued else attempts[0].job.user or ""
     submits = [
         job.submit or 0
@@ -78,10 +106,14 @@ def explain(
     return {
         "job_id": job_id,
         **answer,
-        "rescued": any(token.state in (State.OOM, State.RESCUED) for token in tokens),
+        "rescued": bool(rescues),
+        "rescued_for": rescues[0].cause if rescues else None,
         "rescued_late": any(token.late for token in tokens),
         "changes": [_change(c) for c in changes if _concerns(c, job_id)][-MOST_ROWS:],
-        "attempts": [_attempt(attempt) for attempt in attempts[:MOST_ROWS]],
+        "attempts": [
+            _attempt(attempt, learner.measure(attempt, decision))
+            for attempt in attempts[:MOST_ROWS]
+        ],
         "staged": staged.of(owner, job_id, min(submits, default=0), MOST_ROWS),
     }
 
@@ -112,12 +144,26 @@ def _change(change: Change) -> dict[str, Any]:
     return {key: getattr(change, key) for key in ("time", "job_id", "kind", "size_mb", "why")}
 
 
-def _attempt(attempt: Attempt) -> dict[str, Any]:
-    job = attempt.job
+def _overrides(decision: Decision, store: OverrideStore, is_admin: bool) -> list[dict[str, Any]]:
+    """The winner first. A reason is the admins' own note, and may speak of other people."""
+    matched = sorted(store.with_ids(decision.overrides), key=lambda one: one.rank, reverse=True)
+    deciders = winners(matched)
+    hidden = set() if is_admin else {"author", "reason"}
+    return [
+        {key: value for key, value in one.as_json().items() if key not in hidden}
+        | {"outranked": {key: deciders[key] for key in one.settings if deciders[key] != one.id}}
+        for one in matched
+    ]
+
+
+def _attempt(attempt: Attempt, job: Job) -> dict[str, Any]:
     return {
         "job_id": job.job_id,
         "state": job.state,
-        "limit_mb": job.req_mem_mb,
+        "limit_mb": attempt.job.req_mem_mb,
         "peak_mem_mb": job.peak_mem_mb,
+        "needed_mem_mb": job.needed_mem_mb,
+        "peak_source": job.peak_source,
+        "peak_vram_mb": job.peak_vram_mb,
         "out_of_memory": job.out_of_memory,
     }

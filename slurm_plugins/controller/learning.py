@@ -1,18 +1,23 @@
-"""Brings finished jobs from accounting into the history, as their users asked for them."""
+"""Brings finished jobs from accounting into the history."""
 
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from predictor import History, Job
+from slurm_plugins.controller import peaks
+from slurm_plugins.controller.attempts import as_asked, decision_behind
 from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.node_reports import NodeReports, Report
 from slurm_plugins.controller.staging_reports import StagingReports
 from slurm_plugins.errors import SfitError
+from slurm_plugins.slurm import jobstats
 from slurm_plugins.slurm.accounting import Attempt, ended_attempts, stored_scripts
-from slurm_plugins.slurm.token import Per, Token
+from slurm_plugins.slurm.site import Site
 
 HOUR_S = 3600
 FIRST_SYNC_S = 30 * 24 * HOUR_S
@@ -22,52 +27,101 @@ LATE_RECORDS_S = 6 * HOUR_S
 SETTLE_S = 300
 # Windows grow and shrink to hold about this many jobs, which bounds sacct's work and our memory.
 JOBS_A_WINDOW = 5000
+# An agent that has spoken this long after a job's end has nothing more to say of it.
+REPORT_LAG_S = 5
+# jobstats writes its record from EpilogSlurmctld.
+JOBSTATS_LAG_S = 45
 
 
-def as_asked(attempt: Attempt, decision: Decision | None = None) -> Job:
-    """The attempt with its user's own request in place of ours, and what we saw of it at submit."""
-    job, token = attempt.job, Token.find(attempt.admin_comment)
-    per_cpu = attempt.mem_per_cpu
-    if decision:
-        seen = decision.job
-        job = replace(
-            job,
-            script=seen.script,
-            arguments=seen.arguments,
-            cpus=seen.cpus,
-            gpus=seen.gpus,
-            # A short job's end can reach accounting first, in a row that is named "allocation".
-            name=seen.name or job.name,
-            partition=job.partition or seen.partition,
-            workdir=job.workdir or seen.workdir,
-        )
-        token = token or decision.token
-        per_cpu = decision.per is Per.CPU
-    if token and token.asked_mb:
-        per_cpu = token.per is Per.CPU
-        shares = (attempt.alloc_cpus or job.cpus or 1) / (job.nodes or 1) if per_cpu else 1
-        asked_mb = token.asked_mb * shares
-        given_mb = job.req_mem_mb if job.req_mem_mb != asked_mb else None
-        job = replace(job, req_mem_mb=asked_mb, given_mem_mb=given_mb)
-    if per_cpu and attempt.peak_per_cpu_mb and job.peak_mem_mb:
-        needed_mb = attempt.peak_per_cpu_mb * (job.cpus or 1) / (job.nodes or 1)
-        job = replace(job, needed_mem_mb=needed_mb if needed_mb > job.peak_mem_mb + 1 else None)
-    return replace(job, decision_id=token.decision_id) if token else job
+class Lesson(NamedTuple):
+    added: int
+    put_off: int | None
+    """The end of the earliest attempt that waits for more to be known of it."""
 
 
-def learn(history: History, ledger: Ledger, staged: StagingReports, since: int, until: int) -> int:
-    """Stores the attempts that ended in this time and are not stored yet, and counts them."""
-    added = 0
-    for attempts in _windows(since, until):
-        new = [
-            attempt
-            for attempt in attempts
-            if (attempt.settled or (attempt.job.end or 0) < until - SETTLE_S)
-            and not history.has(attempt.job.job_id, attempt.job.submit)
+@dataclass(kw_only=True)
+class Learner:
+    state_dir: Path
+    history: History
+    ledger: Ledger
+    staged: StagingReports
+    measured: NodeReports
+    site: Callable[[], Site]
+    listening_since: int | None = None
+    """When agents could first reach the service, if this is the service."""
+    on_learned: Callable[[Job, Decision | None], None] = lambda job, decision: None
+    _has_jobstats: bool = False
+
+    def learn(self, since: int, until: int) -> Lesson:
+        """Stores the attempts that ended in this time and are not stored yet."""
+        added, put_off, site = 0, [], self.site()
+        for attempts in _windows(since, until):
+            self._has_jobstats |= any(jobstats.RECORD.search(a.admin_comment) for a in attempts)
+            ready = []
+            for attempt in sorted(attempts, key=lambda attempt: attempt.job.end or 0):
+                if self.history.has(attempt.job.job_id, attempt.job.submit):
+                    continue
+                if self._is_ready(attempt, reports := self._reports_of(attempt), until):
+                    ready.append((attempt, reports))
+                else:
+                    put_off.append(attempt.job.end or 0)
+            added += self._store(ready, site)
+        return Lesson(added, min(put_off, default=None))
+
+    def sync(self, now: int, since: int | None = None) -> Lesson:
+        """Learns what ended since `since`, or else the last sync, and notes how far it got."""
+        mark = self.state_dir / "sync.json"
+        resume_at = _synced_until(mark, now) - LATE_RECORDS_S
+        lesson = self.learn(resume_at if since is None else since, now)
+        if since is None or since <= resume_at:  # or else there is a gap, for the next sync to fill
+            draft = mark.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps({"format": 1, "synced_until": lesson.put_off or now}))
+            draft.chmod(0o644)  # root's cron and the service share it, inside a private folder
+            draft.replace(mark)
+        return lesson
+
+    def measure(self, attempt: Attempt, decision: Decision | None) -> Job:
+        """The attempt as it would be stored now."""
+        job = as_asked(attempt, decision, self._reports_of(attempt), self.site())
+        return self.staged.without_overhead(job)
+
+    def _reports_of(self, attempt: Attempt) -> list[Report]:
+        job = attempt.job
+        if not (self.measured.nodes and attempt.raw_id and job.user and job.start and job.end):
+            return []
+        return self.measured.of(attempt.raw_id, job.user, job.start, job.end)
+
+    def _is_ready(self, attempt: Attempt, reports: list[Report], now: int) -> bool:
+        end = attempt.job.end or 0
+        if not attempt.settled and end >= now - SETTLE_S:
+            return False
+        if peaks.are_complete(reports, attempt):
+            return True
+        heard = self.measured.nodes
+        if any(
+            heard[n].time < end + REPORT_LAG_S for n in peaks.steps_by_node(attempt) if n in heard
+        ):
+            if self.listening_since is None:  # the service may be down, with the report on its way
+                return now > end + LATE_RECORDS_S
+            return now > max(end, self.listening_since) + SETTLE_S
+        awaits_jobstats = self._has_jobstats and not jobstats.RECORD.search(attempt.admin_comment)
+        return not awaits_jobstats or now > end + JOBSTATS_LAG_S
+
+    def _store(self, ready: list[tuple[Attempt, list[Report]]], site: Site) -> int:
+        decisions = [decision_behind(attempt, self.ledger) for attempt, _ in ready]
+        jobs = [
+            self.staged.without_overhead(as_asked(attempt, decision, reports, site))
+            for (attempt, reports), decision in zip(ready, decisions, strict=True)
         ]
-        jobs = _with_scripts(sorted(new, key=lambda a: a.job.end or 0), ledger)
-        added += history.add([staged.without_overhead(job) for job in jobs])
-    return added
+        unseen = (attempt for (attempt, _), job in zip(ready, jobs, strict=True) if not job.script)
+        scripts = stored_scripts(unseen)
+        added = self.history.add(
+            replace(job, script=job.script or scripts.get((job.job_id, job.submit or 0)))
+            for job in jobs
+        )
+        for job, decision in zip(jobs, decisions, strict=True):
+            self.on_learned(job, decision)
+        return added
 
 
 def _windows(since: int, until: int) -> Iterator[list[Attempt]]:
@@ -77,43 +131,6 @@ def _windows(since: int, until: int) -> Iterator[list[Attempt]]:
         yield attempts
         since += width_s + 1
         width_s = width_s * 2 if len(attempts) < JOBS_A_WINDOW else max(width_s // 2, 60)
-
-
-def _with_scripts(attempts: list[Attempt], ledger: Ledger) -> list[Job]:
-    jobs = [as_asked(attempt, decision_behind(attempt, ledger)) for attempt in attempts]
-    unseen = (attempt for attempt, job in zip(attempts, jobs, strict=True) if not job.script)
-    scripts = stored_scripts(unseen)
-    return [
-        replace(job, script=job.script or scripts.get((job.job_id, job.submit or 0)))
-        for job in jobs
-    ]
-
-
-def decision_behind(attempt: Attempt, ledger: Ledger) -> Decision | None:
-    if token := Token.find(attempt.admin_comment):
-        return ledger.decision(token.decision_id)
-    # An empty comment was never ours: the job came while the service was away.
-    return ledger.decision_of(attempt.job) if attempt.admin_comment else None
-
-
-def sync(
-    state_dir: Path,
-    history: History,
-    ledger: Ledger,
-    staged: StagingReports,
-    now: int,
-    since: int | None,
-) -> int:
-    """Learns what ended since `since`, or else since the last sync, and notes how far that got."""
-    mark = state_dir / "sync.json"
-    resume_at = _synced_until(mark, now) - LATE_RECORDS_S
-    added = learn(history, ledger, staged, resume_at if since is None else since, now)
-    if since is None or since <= resume_at:  # or else there is a gap, for the next sync to fill
-        draft = mark.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps({"format": 1, "synced_until": now}))
-        draft.chmod(0o644)  # root's cron and the service share it, inside a private folder
-        draft.replace(mark)
-    return added
 
 
 def _synced_until(mark: Path, now: int) -> int:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,11 @@ from predictor import Job
 from predictor.scrubbing import scrub
 from slurm_plugins.config import Mode
 from slurm_plugins.controller.database import Database
-from slurm_plugins.controller.decision import Decision
+from slurm_plugins.controller.decision import Decision, GpuChoice
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.token import Per, State
 
-FORMAT = 1
 SCHEMA = """
 CREATE TABLE scripts (digest BLOB PRIMARY KEY, text TEXT NOT NULL);
 CREATE TABLE decisions (
@@ -49,14 +48,14 @@ class Change:
     time: int
     job_id: str
     kind: str
-    """`resized` by us; `sized` or `reshaped` by its user or an admin."""
+    """`resized` or `restored` by us; `sized` or `reshaped` by its user or an admin."""
     size_mb: int | None = None
     why: str = ""
 
 
 class Ledger:
     def __init__(self, state_dir: Path, *, writable: bool = False) -> None:
-        self._database = Database(state_dir / "decisions.db", SCHEMA, FORMAT, writable=writable)
+        self._database = Database(state_dir / "decisions.db", [SCHEMA], writable=writable)
 
     def check_room(self) -> None:
         disk = os.statvfs(self._database.path)
@@ -122,6 +121,7 @@ def _encode(decision: Decision) -> str:
     job = {key: value for key in JOB_KEYS if (value := getattr(decision.job, key)) is not None}
     record["job"] = job | {"arguments": scrub(decision.job.arguments)}
     record["reason"] = decision.reason and decision.reason.name
+    record["gpu"] = decision.gpu and asdict(decision.gpu)
     return json.dumps(record, separators=(",", ":"))
 
 
@@ -134,4 +134,6 @@ def _decode(text: str, script: str | None) -> Decision:
         state=State(record["state"]),
         per=Per(record["per"]),
         reason=record["reason"] and Reason[record["reason"]],
+        overrides=tuple(record.get("overrides", ())),
+        gpu=GpuChoice(**record["gpu"]) if record.get("gpu") else None,
     )

@@ -20,7 +20,45 @@ def request_of(job: Submission, site: Site) -> Memory | None:
 
 
 def reason_to_leave_alone(job: Submission, site: Site) -> Reason | None:
-    return _reason_in_job(job) or _reason_in_site(job, site) or _reason_in_request(job, site)
+    return reason_not_to_rerun(job, site) or reason_not_to_cut(job, site)
+
+
+def reason_not_to_rerun(job: Submission, site: Site) -> Reason | None:
+    """What rules out a smaller GPU too."""
+    if job.opted_out:
+        return Reason.OPTED_OUT
+    if job.scrontab:  # first, since Slurm describes one as a heterogeneous job's first component
+        return Reason.SCRONTAB
+    if job.heterogeneous:  # before the script: only the first component has one
+        return Reason.HETEROGENEOUS
+    if job.script is None:
+        return Reason.INTERACTIVE
+    if job.oversized:
+        return Reason.OVERSIZED
+    if job.exclusive:
+        return Reason.EXCLUSIVE
+    if (reason := reason_in_script(job.script, job.arguments)) not in (None, Reason.STEP_MEMORY):
+        return reason
+    if not may_requeue(job, site):
+        return Reason.NO_REQUEUE
+    if not (site.appends_output if job.appends_output is None else job.appends_output):
+        return Reason.TRUNCATES_OUTPUT
+    return _reason_in_partitions(job, site)
+
+
+def reason_not_to_cut(job: Submission, site: Site) -> Reason | None:
+    """For a job that could be rerun."""
+    if job.memory_per_gpu:  # sbatch has stored SLURM_MEM_PER_GPU, so srun would refuse any other
+        return Reason.MEM_PER_GPU
+    if not site.enforces_memory:
+        return Reason.NOT_ENFORCED
+    if not site.kills_leave_a_sign:
+        return Reason.KILLS_UNSEEN
+    return reason_in_script(job.script or "", job.arguments) or _reason_in_request(job, site)
+
+
+def may_requeue(job: Submission, site: Site) -> bool:
+    return site.requeues if job.requeue is None else job.requeue
 
 
 def limit_on(job: Submission, site: Site) -> Limit:
@@ -49,33 +87,7 @@ def obstacle_to(request: Memory, job: Submission, site: Site) -> Reason | None:
     return None
 
 
-def _reason_in_job(job: Submission) -> Reason | None:
-    if job.opted_out:
-        return Reason.OPTED_OUT
-    if job.scrontab:  # first, since Slurm describes one as a heterogeneous job's first component
-        return Reason.SCRONTAB
-    if job.heterogeneous:  # before the script: only the first component has one
-        return Reason.HETEROGENEOUS
-    if job.script is None:
-        return Reason.INTERACTIVE
-    if job.oversized:
-        return Reason.OVERSIZED
-    if job.exclusive:
-        return Reason.EXCLUSIVE
-    if job.memory_per_gpu:  # sbatch has stored SLURM_MEM_PER_GPU, so srun would refuse any other
-        return Reason.MEM_PER_GPU
-    return reason_in_script(job.script, job.arguments)
-
-
-def _reason_in_site(job: Submission, site: Site) -> Reason | None:
-    if not (site.requeues if job.requeue is None else job.requeue):
-        return Reason.NO_REQUEUE
-    if not (site.appends_output if job.appends_output is None else job.appends_output):
-        return Reason.TRUNCATES_OUTPUT
-    if not site.enforces_memory:
-        return Reason.NOT_ENFORCED
-    if not site.kills_leave_a_sign:
-        return Reason.KILLS_UNSEEN
+def _reason_in_partitions(job: Submission, site: Site) -> Reason | None:
     for name, settings in job.partitions.items():
         if settings and settings.whole_nodes:
             return Reason.WHOLE_NODE_PARTITION

@@ -1,4 +1,4 @@
-"""Gives a job that outgrew its cut its own request back, and lets it run again.
+"""Gives a job that outgrew its cut, or its GPU, its own request back, and lets it run again.
 
 All state is in the job's token, and each step can be repeated. So the service, cron and the epilog
 may all do this, at once or in turn, and may die at any point.
@@ -9,11 +9,12 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
+from slurm_plugins.controller import restoring
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.slurm import queue
 from slurm_plugins.slurm.accounting import Attempt, attempts_of
 from slurm_plugins.slurm.queue import QueuedJob
-from slurm_plugins.slurm.token import State
+from slurm_plugins.slurm.token import Cause, State
 
 # Slurm would wait 121 s. But a node refuses a launch in the second in which it ended the last one.
 RESTART_DELAY_S = 2
@@ -28,7 +29,7 @@ ACCOUNTING_LAG_S = 8
 def awaits_restoring(job: QueuedJob) -> bool:
     token = job.token
     if token.state is State.RESCUED:  # we may have died before the release
-        return job.has_requeue_hold and job.restarts == token.restarts and not token.held
+        return restoring.awaits_release(job)
     return token.state is State.OOM and (job.is_pending or job.state in ("COMPLETING", "RUNNING"))
 
 
@@ -40,11 +41,13 @@ def sweep(jobs: Iterable[QueuedJob]) -> tuple[list[str], list[str]]:
             if job.state in ENDED_BY_ITSELF and requeue_if_killed(job):
                 done.append(f"job {job.job_id} had ended out of memory at its cut; requeued it")
                 job = next(iter(queue.jobs(job.job_id)), job)
+            elif job.state == "RUNNING" and _is_marked_as_slow(job):
+                queue.requeue_and_hold(job, only_if_running=True)
             elif _was_requeued_unmarked(job):
                 job = replace(job, token=replace(job.token, state=State.OOM, late=True))
             if job.is_pending and awaits_restoring(job):
                 _restore(job)
-                done.append(f"job {job.job_id} outgrew its cut; restored {job.token.asked_mb} MB")
+                done.append(f"job {job.job_id} {_account_of(job)}")
         except SlurmError as error:
             failed.append(f"job {job.job_id} is not restored yet: {error}")
     return done, failed
@@ -62,6 +65,17 @@ def requeue_if_killed(job: QueuedJob, wait_s: float = 0) -> bool:
     queue.requeue_and_hold(job)  # first, as an ended job's token cannot be changed
     queue.set_token(job, replace(token, state=State.OOM, late=True))
     return True
+
+
+def _is_marked_as_slow(job: QueuedJob) -> bool:
+    return job.token.state is State.OOM and job.token.cause is Cause.SLOW
+
+
+def _account_of(job: QueuedJob) -> str:
+    if job.token.cause is Cause.GPU:
+        return "failed on a smaller GPU; restored its request"
+    what = "thrashed at" if job.token.cause is Cause.SLOW else "outgrew"
+    return f"{what} its cut; restored {job.token.asked_mb} MB"
 
 
 def _was_requeued_unmarked(job: QueuedJob) -> bool:
@@ -86,6 +100,11 @@ def _ended_attempt(job: QueuedJob, wait_s: float) -> Attempt | None:
 def _restore(job: QueuedJob) -> None:
     """Only once the job is no longer COMPLETING: until then Slurm overwrites its start time."""
     token = replace(job.token, state=State.RESCUED, restarts=job.restarts)
-    queue.set_memory(job, max(token.asked_mb, job.memory_mb), token, RESTART_DELAY_S)
+    if job.token.is_moved:
+        restoring.move_back(job)
+    if job.memory_mb < token.asked_mb:
+        queue.set_memory(job, token.asked_mb, token, RESTART_DELAY_S)
+    else:
+        queue.update(job, token, f"StartTime=now+{RESTART_DELAY_S}")
     if job.has_requeue_hold and not token.held:
         queue.release(job)

@@ -1,13 +1,20 @@
-"""Sizes pending jobs again as we learn more, up or down, within their users' requests."""
+"""Sizes pending jobs again as we learn more, and restores those that may no longer be changed."""
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 from predictor import Predictor
-from slurm_plugins.controller.decision import Decision
+from slurm_plugins.chores import Chore
+from slurm_plugins.config import Mode
+from slurm_plugins.controller import restoring
+from slurm_plugins.controller.deciding import Setting, reason_to_hold_back, size_under
+from slurm_plugins.controller.decision import Decision, in_own_form
+from slurm_plugins.controller.desk import Desk
 from slurm_plugins.controller.ledger import Change, Ledger
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.slurm import queue
@@ -16,6 +23,9 @@ from slurm_plugins.slurm.token import State
 
 log = logging.getLogger(__name__)
 
+EVERY_S, REST_S = 60, 3
+# The most of its time that slurmctld spends listing the queue for us.
+LISTING_SHARE = 0.02
 # Each update takes slurmctld's write lock. A smaller step down or up is not worth one.
 WORTH_LOWERING = 0.85
 WORTH_RAISING = 1.05
@@ -23,14 +33,20 @@ WORTH_RAISING = 1.05
 BURST_S = 10
 # Only the head of a long queue is looked at. The rest gets there before it starts.
 MOST_JOBS_A_PASS = 5000
+CHANGED = "the job was changed after it was sized"
 
 
 @dataclass(frozen=True, slots=True)
 class Resize:
     job: QueuedJob
     decision: Decision
-    size_mb: int
+    size_mb: int | None
+    """None gives it all of its own request back, GPUs included."""
     why: str
+
+    @property
+    def is_a_cut(self) -> bool:
+        return self.size_mb is not None and self.size_mb < self.job.memory_mb
 
 
 class Allowance:
@@ -50,29 +66,70 @@ class Allowance:
         return True
 
 
-def plan(jobs: Iterable[QueuedJob], ledger: Ledger, predictor: Predictor, now: int) -> list[Resize]:
-    """Raises come first, as they prevent kills. Otherwise the queue's order stands."""
+class Resizer:
+    def __init__(self, desk: Desk, calls_per_minute: int) -> None:
+        self.calls_per_minute = calls_per_minute
+        self.chore = Chore("re-sizing failed", self._go_over_queue, EVERY_S, REST_S)
+        self._desk = desk
+        self._allowance = Allowance()
+        self._listings_s = deque([0.0], maxlen=2)
+        """A long queue is slow to list every time. One slow answer is only a hiccup."""
+        self._found_changed = True
+
+    def _go_over_queue(self) -> None:
+        desk, setting = self._desk, self._desk.setting
+        if not (setting.rulebook.may_enforce or self._found_changed):
+            return
+        began = time.monotonic()
+        jobs = queue.jobs(states="PENDING")
+        self._listings_s.append(time.monotonic() - began)
+        self._found_changed = setting.rulebook.may_enforce or any(map(restoring.is_changed, jobs))
+        if setting.rulebook.mode is Mode.OFF:  # also those that the ledger does not know
+            for line in restoring.restore_pending(jobs)[0]:
+                log.info("%s", line)
+            return
+        for resize in plan(jobs, desk.ledger, desk.predictor, setting, int(time.time())):
+            if desk.setting.rulebook is not setting.rulebook or not self._may_make(resize):
+                break
+            with suppress(SlurmError):  # most often it has just started, and job_submit.lua said no
+                apply(resize, desk.ledger, desk.predictor)
+        time.sleep(max(min(self._listings_s) / LISTING_SHARE - REST_S, 0))
+
+    def _may_make(self, resize: Resize) -> bool:
+        if resize.size_mb is None:
+            return True
+        if self.calls_per_minute and self._allowance.take(self.calls_per_minute, time.monotonic()):
+            return True
+        if self.calls_per_minute:
+            self.chore.wake()
+        return False
+
+
+def plan(
+    jobs: Iterable[QueuedJob], ledger: Ledger, predictor: Predictor, setting: Setting, now: int
+) -> list[Resize]:
+    """Restoring and raising come first, as they prevent kills. Then the queue's order stands."""
     resizes = []
-    for job in islice(filter(_is_as_we_left_it, jobs), MOST_JOBS_A_PASS):
+    ours = (job for job in jobs if _is_as_we_left_it(job) or restoring.can_be_restored(job))
+    for job in islice(ours, MOST_JOBS_A_PASS):
         decision = ledger.decision(job.token.decision_id)
-        if decision and (resize := _resize(job, decision, ledger, predictor, now)):
+        if decision and (resize := _resize(job, decision, ledger, predictor, setting, now)):
             resizes.append(resize)
-    return sorted(resizes, key=lambda resize: resize.size_mb < resize.job.memory_mb)
+    return sorted(resizes, key=lambda resize: (resize.size_mb is not None, resize.is_a_cut))
 
 
 def apply(resize: Resize, ledger: Ledger, predictor: Predictor) -> None:
     job, decision, now = resize.job, resize.decision, int(time.time())
-    token = job.token.resized(resize.size_mb)
-    try:
-        if _is_uncut_already(job):
-            queue.set_token(job, token)
-        else:
-            queue.set_memory(job, resize.size_mb, token)
-    except SlurmError as error:  # most often it has just started, and job_submit.lua said no
-        log.debug("job %s was not sized again: %s", job.job_id, error)
-        return
-    predictor.note_cut(decision.job, round(resize.size_mb * decision.shares_a_node), now, job.tasks)
-    ledger.note(decision.id, Change(now, job.job_id, "resized", resize.size_mb, resize.why))
+    size_mb = resize.size_mb or job.token.asked_mb
+    if resize.size_mb is None:
+        restoring.restore(job)
+    elif _is_uncut_already(job):
+        queue.set_token(job, job.token.resized(size_mb))
+    else:
+        queue.set_memory(job, size_mb, job.token.resized(size_mb))
+    predictor.note_cut(decision.job, round(size_mb * decision.shares_a_node), now, job.tasks)
+    kind = "resized" if resize.size_mb else "restored"
+    ledger.note(decision.id, Change(now, job.job_id, kind, resize.size_mb, resize.why))
 
 
 def _is_as_we_left_it(job: QueuedJob) -> bool:
@@ -86,21 +143,37 @@ def _is_uncut_already(job: QueuedJob) -> bool:
 
 
 def _resize(
-    job: QueuedJob, decision: Decision, ledger: Ledger, predictor: Predictor, now: int
+    job: QueuedJob,
+    decision: Decision,
+    ledger: Ledger,
+    predictor: Predictor,
+    setting: Setting,
+    now: int,
 ) -> Resize | None:
-    asked_mb = job.token.asked_mb
+    terms = setting.rulebook.terms(facts := decision.facts)
     changes = ledger.changes(decision.id)
     by_hand = {change.kind for change in changes if change.job_id in (job.job_id, job.array_id)}
-    if "sized" in by_hand:
+    why = ""
+    if "reshaped" in by_hand or not (job.may_requeue or terms.allow_no_requeue):
+        why = CHANGED
+    elif reason := reason_to_hold_back(terms, facts.partition.split(","), setting.site):
+        why = reason.value
+    elif terms.mode is not Mode.ENFORCE:
+        why = f"slurmfit is now in {terms.mode} mode"
+    elif job.token.is_moved and not setting.gpus.rewrite:
+        why = "the admin has stopped moving jobs to other GPUs"
+    if why and restoring.can_be_restored(job):
+        return Resize(job, decision, None, why)
+    asked_mb = job.token.asked_mb
+    if _is_uncut_already(job):
+        return Resize(job, decision, asked_mb, CHANGED) if why else None
+    if why or "sized" in by_hand or not (decision.may_resize and _is_as_we_left_it(job)):
         return None
-    if "reshaped" in by_hand or not job.may_requeue:
-        size_mb, why = asked_mb, "the job was changed after it was sized"
-    elif decision.may_resize and not _is_uncut_already(job):
-        estimate = predictor.size(decision.job, now, job.tasks)
-        size_mb, why = min(decision.in_own_form(estimate) or asked_mb, asked_mb), estimate.why
-    else:
-        return None
+    node_mb, why = size_under(terms, predictor, decision.job, now, job.tasks)
+    own_mb = in_own_form(node_mb, decision.staging_mb, asked_mb, decision.shares_a_node)
+    size_mb = min(own_mb or asked_mb, asked_mb)
     is_restored = size_mb == asked_mb != job.token.given_mb
-    if is_restored or not WORTH_LOWERING < size_mb / job.memory_mb < WORTH_RAISING:
+    is_ordered = size_mb != job.memory_mb and node_mb in {terms.pin_mb, terms.floor_mb} - {None}
+    if is_restored or is_ordered or not WORTH_LOWERING < size_mb / job.memory_mb < WORTH_RAISING:
         return Resize(job, decision, size_mb, why)
     return None

@@ -4,44 +4,48 @@ import gc
 import logging
 import os
 import sys
+import threading
 import time
-from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from predictor import History, Predictor
+from predictor import History, Job, Models, Predictor
 from slurm_plugins.api import Message
 from slurm_plugins.chores import Chore, Complaints
-from slurm_plugins.config import Config, Mode
-from slurm_plugins.controller import (
-    api_server,
-    explanation,
-    learning,
-    rescue,
-    resizing,
-    submit_socket,
-)
+from slurm_plugins.config import Config
+from slurm_plugins.controller import api_server, explanation, hand, peaks, roster, submit_socket
+from slurm_plugins.controller.brake import Brake
+from slurm_plugins.controller.deciding import Setting
+from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.desk import Desk
+from slurm_plugins.controller.learning import Learner
 from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.node_reports import NodeReports
+from slurm_plugins.controller.override_store import OverrideStore
+from slurm_plugins.controller.overrides import Rulebook
+from slurm_plugins.controller.rescuer import Rescuer
+from slurm_plugins.controller.resizing import Resizer
+from slurm_plugins.controller.retries import Retries
 from slurm_plugins.controller.scribe import Scribe
 from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.staging_reports import StagingReports
+from slurm_plugins.controller.tally import Tally
 from slurm_plugins.errors import SfitError
-from slurm_plugins.slurm import queue
-from slurm_plugins.slurm.site import read_site
+from slurm_plugins.report.remote import Reporter
+from slurm_plugins.slurm.site import Site, read_site, user_name
 
 log = logging.getLogger(__name__)
 
 # A job's end takes up to 5 s to reach accounting, and is to be learned within 10.
-LEARN_EVERY_S, LEARN_BACK_S = 2, 60
-SYNC_EVERY_S = 600
+LEARN_EVERY_S, LEARN_BACK_S = 2, 90
+SYNC_EVERY_S, SYNC_REST_S = 600, 20
 SITE_EVERY_S = 60
-# Listing the whole queue is the dearest thing that we ask of slurmctld.
-SWEEP_EVERY_S = 30
-RESIZE_EVERY_S, RESIZE_REST_S = 60, 3
-LISTING_SHARE = 0.02
-# A killed job is watched by its id until it is restored. Past these, the sweep takes over.
-WATCH_FOR_S, MOST_WATCHED = 60, 10
+# An override is to take effect within a second.
+RULES_EVERY_S = 0.25
+# Five of an agent's pulses.
+SILENT_AFTER_S = 300
 # How long a chore may keep the interpreter from a submission. Python's default is 5 ms.
 SWITCH_INTERVAL_S = 0.0005
 
@@ -52,131 +56,229 @@ class Service:
         self._read_config = read_config
         self._config = config = read_config()
         self._admin_uids = config.endpoint.admin_uids | {os.geteuid()}
-        self._history = History(state_dir)
-        self._ledger = Ledger(state_dir, writable=True)
-        self._staged = StagingReports(state_dir, writable=True)
-        self._killed: dict[str, float] = {}
-        self._listings_s = deque([0.0], maxlen=2)
-        """A long queue is slow to list every time. One slow answer is only a hiccup."""
-        self._allowance = resizing.Allowance()
-        self._watcher = Chore("a rescue waits", self._watch_killed, SWEEP_EVERY_S, 0.5)
-        self._sweeper = Chore("the sweep failed", self._sweep, SWEEP_EVERY_S, 2)
-        self._resizer = Chore("re-sizing failed", self._resize, RESIZE_EVERY_S, RESIZE_REST_S)
+        self._started = int(time.time())
+        self._swapping, self._learning = threading.Lock(), threading.Lock()
+        self._learner = learner = Learner(
+            state_dir=state_dir,
+            history=History(state_dir),
+            ledger=Ledger(state_dir, writable=True),
+            staged=StagingReports(state_dir, writable=True),
+            measured=NodeReports(state_dir, writable=True),
+            site=self._surveyed_site,
+            listening_since=self._started,
+            on_learned=self._count,
+        )
+        self._overrides = OverrideStore(state_dir)
+        self._rules_stamp: object = None
+        self._brake, self._reporter = Brake(), Reporter(state_dir)
+        self._rescuer = Rescuer(learner.ledger)
         self._surveyor = Chore("the cluster's settings are unread", self._survey, SITE_EVERY_S, 2)
+        self._syncer = Chore("accounting was not read", self._sync, SYNC_EVERY_S, SYNC_REST_S)
         self._desk = Desk(
-            ledger=self._ledger,
-            scribe=Scribe(self._ledger),
+            ledger=learner.ledger,
+            scribe=Scribe(learner.ledger),
             predictor=Predictor(state_dir, config.sizing),
-            planner=Planner(config.staging, self._staged.ram_wanted_mb),
-            mode=config.mode,
+            setting=Setting(
+                site=Site(),
+                rulebook=Rulebook(config.mode),
+                planner=Planner(config.staging, learner.staged.ram_wanted_mb),
+                gpus=config.gpus,
+            ),
+            retries=Retries(),
+            tally=Tally(),
             on_kill=self._note_kill,
-            on_change_by_hand=self._resizer.wake,
+            on_change_by_hand=lambda: self._resizer.chore.wake(),
             on_unknown_partition=self._surveyor.wake,
         )
+        self._resizer: Resizer = Resizer(self._desk, config.resize_calls_per_minute)
 
     def run(self) -> None:
         """Until the process is ended, which is safe at any moment."""
         config = self._config
         questions = api_server.listen(config.endpoint)
+        self._follow_rules()
         with Complaints("the cluster's settings are unread").caught():
             self._survey()
+        if config.metrics_port:
+            from slurm_plugins.controller import metrics
+
+            with Complaints("there are no metrics").caught():
+                tally = self._desk.tally
+                metrics.serve(config.metrics_host, config.metrics_port, tally, self._status)
         submissions = submit_socket.listen(config.submit_socket, max(config.endpoint.admin_uids))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()  # or a full collection would walk the whole history during some submission
         api_server.start(questions, config.endpoint, self._answer)
-        for chore in (self._watcher, self._sweeper, self._resizer, self._surveyor):
+        self._rescuer.start()
+        for chore in (self._resizer.chore, self._surveyor, self._syncer):
             chore.start()
         Chore("no jobs were learned", self._learn, LEARN_EVERY_S).start()
-        Chore("accounting was not read", self._sync, SYNC_EVERY_S).start()
         Chore("the predictor is behind", self._refresh, 0.5).start()
+        Chore("the last overrides stand", self._follow_rules, RULES_EVERY_S).start()
         Chore("the last good configuration stands", self._reconfigure, 1).start()
-        Chore("decisions are not on disk yet", self._ledger.checkpoint, 30).start()
-        Chore("reports are not on disk yet", self._staged.checkpoint, 30).start()
-        log.info("serving in %s mode", config.mode)
+        Chore("the stores are not on disk yet", self._checkpoint, 30).start()
+        log.info("serving in %s mode", self._desk.setting.rulebook.mode)
         submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
 
     def _answer(self, uid: int, question: Message) -> Message:
-        if "explain" in question:
-            is_admin = uid in self._admin_uids
-            job_id = str(question["explain"])
-            return explanation.explain(job_id, uid, is_admin, self._ledger, self._staged)
-        if "staged" in question:
-            self._staged.add(uid, question["staged"], self._desk.site.counted, int(time.time()))
-            return {}
-        if "predict" in question:
-            decision = self._desk.collect_prediction(uid, str(question["predict"]))
-            return {"decision": decision and explanation.describe(decision)}
+        is_admin = uid in self._admin_uids
+        match question:
+            case {"explain": job_id}:
+                return explanation.explain(
+                    str(job_id), uid, is_admin, self._learner, self._overrides
+                )
+            case {"predict": ticket}:
+                made = self._desk.collect_prediction(uid, str(ticket))
+                return {"decision": made and explanation.describe(made, self._overrides, is_admin)}
+            case {"report": fields}:
+                return self._reporter.answer(uid, is_admin, fields, self._config.oom_budget)
+            case {"status": _}:
+                return self._status(None if is_admin else user_name(uid))
+            case {"staged": report}:
+                counted = self._desk.setting.site.counted
+                self._learner.staged.add(uid, report, counted, int(time.time()))
+                return {}
+            case {"node": _} | {"order": _} if not is_admin:
+                raise SfitError(f"only root and {self._config.slurm_user} may do that")
+            case {"node": delivery}:
+                return self._hear(delivery)
+            case {"order": order}:
+                answer = hand.carry_out(order, uid, self._overrides, self._config.mode)
+                self._follow_rules()
+                return answer
         raise SfitError("this release of sfit serve does not know that question")
 
+    def _status(self, user: str | None = None) -> Message:
+        """For an admin, or else the part that is for this user."""
+        setting, now = self._desk.setting, time.time()
+        pauses = (override for override in setting.rulebook.overrides if override.paused)
+        paused = [one.user for one in pauses if user is None or one.user in (None, user)]
+        common = {"mode": setting.rulebook.mode, "started": self._started, "paused": paused}
+        if user:
+            return common
+        site, heard, tally = setting.site, self._learner.measured.nodes, self._desk.tally
+        agents = [name for name, node in site.nodes.items() if node.is_in_use and name in heard]
+        return common | {
+            "configured_mode": self._config.mode,
+            "overrides": len(setting.rulebook.overrides),
+            "moves_gpus": setting.gpus.rewrite,
+            "model": Models(self._state_dir).current(),
+            "decisions": dict(tally.decisions),
+            "rescues": dict(tally.rescues),
+            "learned": tally.learned,
+            "changed_jobs": self._rescuer.changed_jobs,
+            "nodes": len(site.nodes),
+            "agents": len(agents),
+            "silent_nodes": [name for name in agents if heard[name].time < now - SILENT_AFTER_S],
+            "unguarded_nodes": dict(site.unguarded),
+            "peaks": peaks.MEANINGS[site.counted] if site.release else None,
+            "troubles": dict(Complaints.current),
+        }
+
+    def _hear(self, message: object) -> Message:
+        measured = self._learner.measured
+        before = measured.nodes
+        delivery = measured.take(message, time.time())
+        for report in delivery.strained:
+            self._rescuer.note_strain(report)
+        if any(n not in before or before[n].trouble != why for n, why in delivery.plugins.items()):
+            self._guard(None)
+            self._surveyor.wake()  # it may be back in use
+        return {}
+
+    def _swap(self, **parts: Any) -> None:
+        """Hold `_swapping`. Pending jobs may now be due another size, or their own."""
+        self._desk.setting = replace(self._desk.setting, **parts)
+        self._resizer.chore.wake()
+
+    def _surveyed_site(self) -> Site:
+        if not (site := self._desk.setting.site).release:
+            raise SfitError("what MaxRSS means here is not known until slurmctld has answered")
+        return site
+
     def _survey(self) -> None:
-        self._desk.site = read_site()
+        self._guard(read_site())
+
+    def _guard(self, surveyed: Site | None) -> None:
+        with self._swapping:
+            old = self._desk.setting.site
+            site, heard = surveyed or old, self._learner.measured.nodes
+            site = site.with_unguarded(roster.unguarded(site, heard, self._config.trust_nodes))
+            if site != old:
+                self._swap(site=site)
+        if new := site.unguarded.keys() - old.unguarded.keys():
+            more = f" and {len(new) - 1} more" if len(new) > 1 else ""
+            log.warning(
+                "no cuts in the partitions of %s%s: %s", min(new), more, site.unguarded[min(new)]
+            )
+
+    def _follow_rules(self) -> None:
+        with self._swapping:
+            now, configured = int(time.time()), self._config.mode
+            if (stamp := (self._overrides.stamp(now), configured)) == self._rules_stamp:
+                return
+            mode = hand.mode_in_force(self._overrides.mode(), configured)
+            if self._rules_stamp and mode is not self._desk.setting.rulebook.mode:
+                log.info("the mode is now %s", mode)
+            self._swap(rulebook=Rulebook(mode, self._overrides.in_force(now)))
+            self._rules_stamp = stamp
 
     def _reconfigure(self) -> None:
-        config = self._read_config()
-        if config == self._config:
+        if (config := self._read_config()) == self._config:
             return
-        self._desk.mode = config.mode
-        self._desk.planner = Planner(config.staging, self._staged.ram_wanted_mb)
         if config.sizing != self._config.sizing:
-            old, self._desk.predictor = (
-                self._desk.predictor,
-                Predictor(self._state_dir, config.sizing),
-            )
+            old = self._desk.predictor
+            self._desk.predictor = Predictor(self._state_dir, config.sizing)
             old.close()
-        self._config = config
-        log.info("took up a new configuration; serving in %s mode", config.mode)
+        self._config, self._resizer.calls_per_minute = config, config.resize_calls_per_minute
+        with self._swapping:
+            planner = Planner(config.staging, self._learner.staged.ram_wanted_mb)
+            self._swap(planner=planner, gpus=config.gpus)
+        self._guard(None)
+        self._follow_rules()
+        mode = self._desk.setting.rulebook.mode
+        by_hand = "" if mode is config.mode else ", as set by sfit mode"
+        log.info("took up a new configuration; serving in %s mode%s", mode, by_hand)
 
     def _learn(self) -> None:
         now = int(time.time())
-        learning.learn(self._history, self._ledger, self._staged, now - LEARN_BACK_S, now)
+        lesson = self._learner.learn(now - LEARN_BACK_S, now)
+        if lesson.put_off and lesson.put_off < now - LEARN_BACK_S + SYNC_REST_S:
+            self._syncer.wake()
+        if lesson.added:
+            self._pause_if_due(now)
 
     def _sync(self) -> None:
-        learning.sync(
-            self._state_dir, self._history, self._ledger, self._staged, int(time.time()), None
-        )
+        now = int(time.time())
+        lesson = self._learner.sync(now)
+        if lesson.put_off and lesson.put_off < now - LEARN_BACK_S:
+            self._syncer.wake()
+
+    def _count(self, job: Job, decision: Decision | None) -> None:
+        budget = (decision and decision.oom_budget) or self._config.oom_budget
+        with self._learning:
+            self._desk.retries.note_ended(job)
+            self._desk.tally.count_ended(job)
+            self._brake.count(job, budget, int(time.time()))
+
+    def _pause_if_due(self, now: int) -> None:
+        until = now + round(3600 * self._config.pause_hours)
+        with self._learning:
+            due = self._brake.pauses(self._config.pause_after_rescues, until)
+        paused = {one.user for one in self._desk.setting.rulebook.overrides if one.paused}
+        for pause in (pause for pause in due if paused.isdisjoint({None, pause.user})):
+            self._overrides.add(pause, "slurmfit", now)
+            log.warning("paused cutting for %s: %s", pause.user or "everyone", pause.reason)
 
     def _refresh(self) -> None:
         if self._desk.predictor.refresh():
-            self._resizer.wake()
+            self._resizer.chore.wake()
+
+    def _checkpoint(self) -> None:
+        self._learner.ledger.checkpoint()
+        self._learner.staged.checkpoint()
+        self._learner.measured.tidy(int(time.time()))
 
     def _note_kill(self, job_id: str) -> None:
-        self._killed[job_id] = time.monotonic() + WATCH_FOR_S
-        self._watcher.wake()
-        self._resizer.wake()  # its pending siblings are about to fail the same way
-
-    def _watch_killed(self) -> None:
-        if len(self._killed) > MOST_WATCHED:
-            self._sweeper.wake()
-        for job_id, deadline in list(self._killed.items())[:MOST_WATCHED]:
-            self._watcher.wake()
-            if time.monotonic() > deadline or not self._rescue(queue.jobs(job_id)):
-                del self._killed[job_id]
-
-    def _sweep(self) -> None:
-        jobs = queue.jobs()
-        self._rescue(jobs)
-        self._ledger.link({(job.array_id, job.token.decision_id) for job in jobs})
-
-    def _rescue(self, jobs: list[queue.QueuedJob]) -> bool:
-        """Returns whether any of the jobs was still on its way to being restored."""
-        done, failed = rescue.sweep(jobs)
-        for line in done:
-            log.info("%s", line)
-        for line in failed:
-            log.error("%s", line)
-        return any(map(rescue.awaits_restoring, jobs))
-
-    def _resize(self) -> None:
-        per_minute = self._config.resize_calls_per_minute
-        if self._desk.mode is not Mode.ENFORCE or not per_minute:
-            return
-        began = time.monotonic()
-        pending = queue.jobs(states="PENDING")
-        self._listings_s.append(time.monotonic() - began)
-        predictor = self._desk.predictor
-        for resize in resizing.plan(pending, self._ledger, predictor, int(time.time())):
-            if not self._allowance.take(per_minute, time.monotonic()):
-                self._resizer.wake()
-                break
-            resizing.apply(resize, self._ledger, predictor)
-        time.sleep(max(min(self._listings_s) / LISTING_SHARE - RESIZE_REST_S, 0))
+        self._rescuer.note_kill(job_id)
+        self._resizer.chore.wake()  # its pending siblings are about to fail the same way

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
+from slurm_plugins.config import Mode
+from slurm_plugins.controller.overrides import Override, Terms
 from slurm_plugins.controller.script_rules import OPT_OUT, SBATCH, commands_in
 from slurm_plugins.controller.submission import Submission
 from slurm_plugins.node.settings import Rule, Staging
@@ -27,10 +29,15 @@ class Planner:
     ram_wanted_mb: Mapping[tuple[int, str], float] = field(default_factory=dict)
     """By user and key, from the nodes' reports."""
 
-    def added_to(self, job: Submission) -> Wishes:
+    def added_to(self, job: Submission, terms: Terms) -> Wishes:
+        if (override := terms.staging) and override.staging == "forbid":
+            return Wishes(forbidden=True) if job.staging else NOTHING
+        if terms.mode is not Mode.ENFORCE or terms.exempt:
+            return NOTHING
         if job.script is None or job.opted_out or job.heterogeneous or job.oversized:
             return NOTHING
-        rules = [rule for rule in self.settings.rules if _matches(rule, job)]
+        rules: list[Rule | Override] = [rule for rule in self.settings.rules if _matches(rule, job)]
+        rules += [override] if override else []
         if not (rules or self.settings.data_sets) or OPT_OUT.search(job.script):
             return NOTHING
         commands = commands_in(job.script, job.arguments)
@@ -49,7 +56,7 @@ class Planner:
         self, job: Submission, added: Wishes, asked_mb: float, safe_mb: int | None
     ) -> tuple[Wishes, int]:
         """The plan with its share of RAM, and the MB a node that staging adds to the job's size."""
-        if (not job.staging and added is NOTHING) or not self.settings.roots:
+        if (not job.staging and added is NOTHING) or added.forbidden or not self.settings.roots:
             return added, 0
         own = Wishes.parse(job.staging)
         overhead_mb = max(SUPERVISOR_MB, HELPERS_MB * math.ceil(job.cpus / job.least_nodes))

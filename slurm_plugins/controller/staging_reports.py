@@ -16,7 +16,6 @@ from slurm_plugins.slurm.site import Counted, user_name
 from staging.outcome import Outcome
 from staging.plan import MIB
 
-FORMAT = 1
 SCHEMA = """
 CREATE TABLE reports (
     user TEXT NOT NULL, array_id TEXT NOT NULL, job_id TEXT NOT NULL, attempt INTEGER NOT NULL,
@@ -26,6 +25,7 @@ CREATE TABLE reports (
 CREATE INDEX reports_by_user ON reports (user, time);
 CREATE TABLE ram (uid INTEGER, key TEXT, wanted_mb REAL NOT NULL, PRIMARY KEY (uid, key));
 """
+MIGRATIONS = (SCHEMA, "ALTER TABLE reports ADD COLUMN held_mb REAL;")
 # Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
 REPORTS_A_USER, KEYS_A_USER = 5000, 1000
 MOST_STORED_CHARS = 16_384
@@ -46,14 +46,17 @@ class Report(BaseModel):
         """What Slurm's figure for the job's peak owes to us."""
         if counted is Counted.RESIDENT:
             return self.resident_mb
-        counts_tmpfs = counted is Counted.CACHE and self.cgroup_v2
-        copied = sum(max(one.ram_copied, 0) for one in self.directories) if counts_tmpfs else 0
+        return self.held_mb() if counted is Counted.CACHE and self.cgroup_v2 else self.anonymous_mb
+
+    def held_mb(self) -> float:
+        """The same for the agent's reading of its cgroup, which has our copies on tmpfs."""
+        copied = sum(max(one.ram_copied, 0) for one in self.directories)
         return self.anonymous_mb + min(copied, 2**50) / MIB
 
 
 class StagingReports:
     def __init__(self, state_dir: Path, *, writable: bool = False) -> None:
-        self._database = Database(state_dir / "staging.db", SCHEMA, FORMAT, writable=writable)
+        self._database = Database(state_dir / "staging.db", MIGRATIONS, writable=writable)
         with self._database.transaction() as database:
             rows = database.execute("SELECT uid, key, wanted_mb FROM ram").fetchall()
         self.ram_wanted_mb: dict[tuple[int, str], float] = {(u, key): mb for u, key, mb in rows}
@@ -69,8 +72,8 @@ class StagingReports:
         user, array_id = user_name(uid), report.job_id.partition("_")[0]
         key = (user, array_id, report.job_id, report.attempt, report.node, report.by)
         with self._database.transaction() as database:
-            row = (*key, now, report.overhead_mb(counted), text)
-            database.execute("REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            row = (*key, now, report.overhead_mb(counted), text, report.held_mb())
+            database.execute("REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
             database.execute(
                 """DELETE FROM reports WHERE rowid IN (SELECT rowid FROM reports WHERE user = ?
                    ORDER BY time DESC LIMIT -1 OFFSET ?)""",
@@ -102,7 +105,8 @@ class StagingReports:
 
     def without_overhead(self, job: Job) -> Job:
         """The job's peak as it would have been with no staging."""
-        query = """SELECT MAX(overhead_mb) FROM reports WHERE user = ? AND array_id = ?
+        column = "held_mb" if job.peak_source in ("kernel", "sampled") else "overhead_mb"
+        query = f"""SELECT MAX({column}) FROM reports WHERE user = ? AND array_id = ?
                    AND job_id = ? AND time BETWEEN ? AND ?"""
         values = (job.user, job.job_id.partition("_")[0], job.job_id, job.start, job.end)
         with self._database.transaction() as database:

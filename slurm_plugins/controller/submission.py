@@ -1,12 +1,12 @@
 """A job as job_submit.lua describes it, with Slurm's "unset" numbers turned into None."""
 
 import math
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from slurm_plugins.slurm import gres
 from slurm_plugins.slurm.queue import count_tasks
 from slurm_plugins.slurm.site import Memory, user_name
 from slurm_plugins.slurm.token import Per
@@ -16,8 +16,9 @@ NO_VAL = 0xFFFFFFFE
 # Looking a name up may ask a directory server.
 NAMES_KEPT_S = 600
 SHARED_OK = 1  # --oversubscribe. The other values of `shared` are the kinds of --exclusive.
-GRES = re.compile(r"gres[:/]([^:=,]+)(?::(?![0-9]+[kKmMgG]?(?:,|$))([^:=,]+))?(?:[:=]([0-9]+))?")
-GRES_FIELDS = ("tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task")
+GRES_FIELDS = tuple(f"tres_per_{per}" for per in gres.PERS)
+# These would mean nothing on shards.
+GPU_OPTIONS = ("cpus_per_tres", "mem_per_tres", "ntasks_per_tres", "tres_bind", "tres_freq")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,9 @@ class PartitionSettings:
     default_memory: Memory | None = None
     max_memory: Memory | None = None
     whole_nodes: bool = False
+    default_minutes: int | None = None
+    most_minutes: int | None = None
+    """These two are read only for a job with generic resources."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,7 +42,10 @@ class Submission:
     name: str | None = None
     workdir: str | None = None
     script: str | None = None
+    path: str = ""
+    """Of the script, as sbatch found it."""
     arguments: str = ""
+    input_bytes: int | None = None
     oversized: bool = False
     partitions: Mapping[str, PartitionSettings | None] = field(default_factory=dict)
     """None for one that does not exist, or that this user may not use."""
@@ -50,6 +57,9 @@ class Submission:
     nodes_are_fixed: bool = True
     gpus: int = 0
     gres: frozenset[str] = frozenset()
+    gres_fields: Mapping[str, str] = field(default_factory=dict)
+    """As Slurm spells them, by `gres.PERS`."""
+    has_gpu_options: bool = False
     constraint: str = ""
     names_nodes: bool = False
     time_limit_s: int | None = None
@@ -77,9 +87,11 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         nodes = max(nodes, math.ceil(tasks / tasks_a_node))
     tasks = tasks or nodes * (tasks_a_node or 1)
     gpus = _gpus(fields, nodes, tasks)
-    cpus = max(tasks * cpus_a_task, gpus * _gpu_count(fields.get("cpus_per_tres", "")))
+    cpus = max(tasks * cpus_a_task, gpus * gres.gpu_count(fields.get("cpus_per_tres", "")))
     minutes = _count(fields, "time_limit")
     open_mode = fields.get("SLURM_OPEN_MODE") or ("t" if "SLURM_SFIT_TRUNCATES" in fields else "")
+    gres_fields = {per: text for per in gres.PERS if (text := fields.get(f"tres_per_{per}"))}
+    size = fields.get("SLURM_SFIT_INPUT", "")
     return Submission(
         uid=uid,
         user=_user_name(uid, int(time.monotonic() / NAMES_KEPT_S)),
@@ -89,6 +101,8 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         workdir=fields.get("work_dir"),
         script=fields.get("script"),
         arguments=fields.get("arguments", ""),
+        path=fields.get("path", ""),
+        input_bytes=int(size) if size.isascii() and size.isdecimal() and len(size) < 19 else None,
         oversized=fields.get("oversized") == "true",
         partitions={n: _partition(fields, n) for n in fields.get("partition", "").split(",")},
         memory=_memory(fields, "min_mem_per_{}"),
@@ -98,7 +112,9 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         least_nodes=nodes,
         nodes_are_fixed=tasks <= nodes or _count(fields, "max_nodes") == nodes,
         gpus=gpus,
-        gres=_gres_names(fields),
+        gres=frozenset(gres.names_in(",".join(gres_fields.values()))),
+        gres_fields=gres_fields,
+        has_gpu_options=any(fields.get(key, "") not in ("", str(NO_VAL16)) for key in GPU_OPTIONS),
         constraint=fields.get("features", ""),
         names_nodes=any(fields.get(key) for key in ("req_nodes", "exc_nodes", "reservation")),
         time_limit_s=minutes and minutes * 60,
@@ -141,21 +157,17 @@ def _partition(fields: Mapping[str, str], name: str) -> PartitionSettings | None
         sizes = {per: _count(fields, f"{prefix}{per}:{name}") for per in Per}
         return next((Memory(per, mb) for per, mb in sizes.items() if mb), None)
 
-    whole_nodes = fields[f"max_share:{name}"] == "0"
-    return PartitionSettings(setting("def_mem_per_"), setting("max_mem_per_"), whole_nodes)
-
-
-def _gpu_count(tres: str) -> int:
-    return sum(int(count or 1) for name, _, count in GRES.findall(tres) if name == "gpu")
+    return PartitionSettings(
+        default_memory=setting("def_mem_per_"),
+        max_memory=setting("max_mem_per_"),
+        whole_nodes=fields[f"max_share:{name}"] == "0",
+        default_minutes=_count(fields, f"default_time:{name}"),
+        most_minutes=_count(fields, f"max_time:{name}"),
+    )
 
 
 def _gpus(fields: Mapping[str, str], nodes: int, tasks: int) -> int:
     if fields.keys().isdisjoint(GRES_FIELDS):
         return 0
     times = zip(GRES_FIELDS, (1, nodes, nodes, tasks), strict=True)
-    return max(_gpu_count(fields.get(key, "")) * multiple for key, multiple in times)
-
-
-def _gres_names(fields: Mapping[str, str]) -> frozenset[str]:
-    wanted = (found for key in GRES_FIELDS for found in GRES.findall(fields.get(key, "")))
-    return frozenset(f"{name}:{kind}" if kind else name for name, kind, _ in wanted)
+    return max(gres.gpu_count(fields.get(key, "")) * multiple for key, multiple in times)

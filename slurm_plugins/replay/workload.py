@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from predictor import Job
-from slurm_plugins.controller.learning import as_asked
+from slurm_plugins.controller.attempts import as_asked
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.errors import SfitError
 from slurm_plugins.replay.left_alone import reason_in_record

@@ -24,6 +24,8 @@ NEW_DATABASE = f"[ -d {ROOT}/db/mysql ] || mariadb-install-db {DATABASE} --skip-
 MARIADB = f"""mariadbd {DATABASE} --socket=/run/pids/db.sock --pid-file=/run/pids/db
     --bind-address=127.0.0.1 --skip-grant-tables --loose-innodb-snapshot-isolation=0"""
 NODES_UP = "[ $(sinfo -h -N -p main -o %t | grep -cxE 'idle|mix|alloc') = 2 ]"
+GUARDED = f"""until sfit status --json | grep -q '"unguarded_nodes": {{}}'; do
+    [ $SECONDS -lt {PATIENCE_S} ] || exit 1; done"""
 # Each one's command, and a test that passes once it is ready.
 DAEMONS = {
     "munged": (f"munged -F -f --key-file={ROOT}/{MARKER} --pid-file=/run/pids/munge "
@@ -109,6 +111,7 @@ class Sandbox:
             self._shell(f"install -d -m 700 -o {self.accounts.slurm_user} /run/slurmfit")
             self.start("sfit")
             self.start("agent")
+            self._shell(GUARDED, failure=f"no node has a plugin; see {self.folder}/log/agent.out")
 
     def _enrol_users(self) -> None:
         """sacct shows nothing to a user who has no association."""

@@ -14,6 +14,7 @@ from string import Template
 
 from slurm_plugins import shims
 from slurm_plugins.slurm import commands
+from slurm_plugins.slurm.release import release_in
 
 # The folder is also mounted here, so that no socket path is too long and no setting has a space.
 ROOT = Path("/run/sandbox")
@@ -37,6 +38,19 @@ CGROUPS = """\
 ProctrackType=proctrack/cgroup
 TaskPlugin=task/cgroup
 JobAcctGatherType=jobacct_gather/cgroup
+"""
+GPUS = """
+[[gpus.types]]
+name = "a100_80gb"
+memory_mb = 81920
+group = "a100"
+
+[[gpus.types]]
+name = "a100_40gb"
+memory_mb = 40960
+group = "a100"
+slowdown = 1.25
+shards = 40
 """
 CGROUP_LIMITS = "IgnoreSystemd=yes\nConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n"
 
@@ -93,8 +107,7 @@ def _write_slurm(folder: Path, accounts: Accounts, cgroups: bool) -> None:
 def _inert_cgroup_plugin() -> str:
     """slurmd always loads one, and v2 makes cgroups as it loads. v1 does nothing until used."""
     banner = commands.run(shutil.which("slurmd", path=PATH) or "slurmd", "-V")
-    release = tuple(map(int, re.findall(r"\d+", banner)[:2]))
-    return f"CgroupPlugin={'disabled' if release >= (24, 5) else 'cgroup/v1'}\n"
+    return f"CgroupPlugin={'disabled' if release_in(banner) >= (24, 5) else 'cgroup/v1'}\n"
 
 
 def _write_accounts(folder: Path, accounts: Accounts) -> None:
@@ -137,11 +150,15 @@ def _wire_in(folder: Path, accounts: Accounts) -> None:
             "slurm_user": accounts.slurm_user,
             "roots": [str(folder), str(ROOT)],
             "tiers": [RAM_TIER, f"{ROOT}/local"],
+            "pause_after_rescues": 50,  # here people provoke them
             "always": True,  # here the home folder is a local disk too
             "spool_dir": f"{ROOT}/spool/slurmfit",
         }
         (etc / "slurmfit.toml").write_text(
-            with_settings(config.replace("#[staging]", "[staging]"), settings)
+            with_settings(config.replace("#[staging]", "[staging]"), settings).replace(
+                "#[gpus]", "[gpus]"
+            )
+            + GPUS
         )
 
 

@@ -83,6 +83,18 @@ class Cluster(Sandbox):
     def history(self):
         return [json.loads(line) for line in self.root("sfit", "history", "--json").splitlines()]
 
+    def learned(self, job_id):
+        """The job's stored attempts, once its last one is among them."""
+
+        def attempts():
+            found = [job for job in self.history() if job["job_id"] == job_id]
+            return any(job["state"] in ENDED for job in found) and found
+
+        return until(attempts)
+
+    def status(self, user="root"):
+        return json.loads(self.run("sfit", "status", "--json", user=user))
+
     def show(self, job_id, *columns):
         """Columns of squeue for one job: a string for one column, a list for more."""
         form = ",".join(f"{column}:0\x1f" for column in columns)

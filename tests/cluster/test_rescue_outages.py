@@ -129,6 +129,7 @@ def test_steps_that_only_together_pass_the_limit_end_well(cluster):
 
 
 def test_without_the_shim_the_epilog_requeues_in_time_for_dependents(cluster):
+    cluster.stop("agent")  # or it would tell the service, which would then cut nothing
     (cluster.folder / "etc/plugstack.conf").write_text("optional /nonexistent/slurmfit.so\n")
     for node in ("n1", "n2"):
         with cluster.stopped(node):

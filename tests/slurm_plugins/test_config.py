@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_plugins.config import Config, load_config
+from slurm_plugins.config import Config, Gpus, GpuType, load_config
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node.settings import Rule, Staging
 
@@ -17,6 +17,7 @@ def test_the_shipped_file_shows_every_key_with_its_default(tmp_path):
     assert config.model_fields_set == set(Config.model_fields)
     examples = {key: getattr(config, key) for key, default in Config() if default is None}
     examples["staging"] = Staging(rules=(Rule(),))
+    examples["gpus"] = Gpus(types=(GpuType(name="a100_40gb", memory_mb=40960),))
     assert dict(config) == dict(Config()) | examples
 
 
@@ -29,13 +30,18 @@ def test_a_file_from_windows_reads_the_same(tmp_path):
     ("text", "complaint"),
     [
         (b"flor_mb = 1", "unknown key 'flor_mb'; did you mean floor_mb?"),
-        (b'mode = "on"', "mode = 'on': input should be 'observe', 'advise' or 'enforce'"),
+        (b'mode = "on"', "mode = 'on': input should be 'off', 'observe', 'advise' or 'enforce'"),
         (b'floor_mb = "1G"', "floor_mb = '1G': input should be a valid integer"),
         (b"oom_budget = 5", "oom_budget = 5: input should be less than"),
         (b"[staging]\ntier = []", "staging: unknown key 'tier'; did you mean tiers?"),
         (b'[staging]\nroots = "/a"', "staging.roots = '/a': it must be a list"),
         (b'[staging]\nroots = ["a"]', "paths must start with /"),
         (b"[[staging.rules]]\nuser = 7", "staging.rules.user = 7: it must be text"),
+        (b'roots = ["/a"]', "roots belongs under [staging]"),
+        (b'[staging]\nmode = "advise"', "mode belongs at the top, above [staging]"),
+        (b'state_dir = "here"', "state_dir = 'here': it must start with /"),
+        (b'[[gpus.types]]\nname = "a"', "gpus.types.memory_mb is missing"),
+        (b'[[gpus.types]]\nname = "a"\nmemory_mb = 1\ngrup = "b"', "did you mean group?"),
         (b"version = 2", "version = 2"),
         (b"mode = enforce", "line 1"),
         ('mode = "advise"'.encode("utf-16"), "not UTF-8"),

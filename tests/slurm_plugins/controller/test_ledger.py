@@ -5,8 +5,8 @@ import pytest
 
 from predictor import Job
 from slurm_plugins.config import Mode
+from slurm_plugins.controller.attempts import as_asked, decision_behind
 from slurm_plugins.controller.decision import Decision
-from slurm_plugins.controller.learning import as_asked, decision_behind
 from slurm_plugins.controller.ledger import Ledger
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.errors import SfitError

@@ -1,0 +1,196 @@
+"""The smaller GPUs that a job could have, and what stands in the way of each.
+
+A move keeps the job's count of GPUs, its partition and its other resources, and is made only if
+this release of Slurm can undo it.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from slurm_plugins.config import Gpus, GpuType
+from slurm_plugins.controller import policy
+from slurm_plugins.controller.placement import could_run
+from slurm_plugins.controller.script_rules import SRUN, commands_in
+from slurm_plugins.controller.submission import Submission
+from slurm_plugins.slurm.gres import GpuRequest
+from slurm_plugins.slurm.site import Memory, NodeKind, Site
+from slurm_plugins.slurm.token import Move, Per, Way
+
+# Before this, an update adds a type to a job's request and never takes one away.
+REPLACES_GRES = (23, 2)
+NAMES_GPUS = re.compile(r"--(gres|gpus|gpu-bind|tres-per-task)\b|\s-G")
+# Of stderr: to a file, through a pipe that loses the exit status, or by srun's own options.
+REDIRECTS = re.compile(r"2>|&>|>&[^2]|\|&|\bsrun\b.*\s(-[eo]|--(error|output))|\bnohup\b")
+ANY = "any"
+
+
+class Rewrite(NamedTuple):
+    move: Move
+    excluded: str = ""
+
+
+class Target(NamedTuple):
+    name: str
+    memory_mb: int
+    rewrite: Rewrite | None
+    obstacle: str = ""
+
+
+class _Obstacle(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    job: Submission
+    site: Site
+    request: GpuRequest
+    sources: tuple[GpuType, ...]
+    """The types that the job could get as it is written."""
+    kin: tuple[GpuType, ...]
+    """Those of the same group."""
+
+    @property
+    def asked(self) -> str:
+        return self.request.kind or ANY
+
+    @property
+    def asked_mb(self) -> int:
+        return max(kind.memory_mb for kind in self.sources)
+
+    def smallest_for(self, need_mb: int) -> Target | None:
+        """The smallest that the job can be moved to. Failing that, the smallest, as advice."""
+        sizes = [(kind.memory_mb, 0, kind) for kind in self.kin]
+        if self.job.gpus > 1:
+            sizes = [size for size in sizes if not size[2].mig]
+        else:
+            for kind in (kind for kind in self.kin if kind.shards):
+                shards = math.ceil(need_mb * kind.shards / kind.memory_mb)
+                if shards < kind.shards:
+                    sizes.append((shards * kind.memory_mb // kind.shards, shards, kind))
+        advice = None
+        for memory_mb, shards, kind in sorted(
+            sizes, key=lambda size: (*size[:2], size[2].slowdown)
+        ):
+            if not need_mb <= memory_mb < self.asked_mb:
+                continue
+            name = f"shard:{kind.name}:{shards}" if shards else f"gpu:{kind.name}"
+            try:
+                return Target(name, memory_mb, self._rewrite(kind, shards))
+            except _Obstacle as obstacle:
+                if not advice or advice.name.startswith("shard"):
+                    advice = Target(name, memory_mb, None, str(obstacle))
+        return advice
+
+    def _rewrite(self, kind: GpuType, shards: int) -> Rewrite:
+        job, request = self.job, self.request
+        if len(job.partitions) > 1 or job.names_nodes:
+            raise _Obstacle("it names several partitions, or nodes, or a reservation")
+        if not self._could_run(request.kind) or not self._could_run(kind.name):
+            raise _Obstacle(f"no nodes of its partition could run it on {kind.name}")
+        limited = policy.limit_on(job, self.site).gres
+        if limited - {"gpu"} or (limited and shards):
+            raise _Obstacle("a limit of its QOS or account goes by the kind of GPU")
+        commands = commands_in(job.script or "", job.arguments)
+        steps_name_gpus = SRUN.search(commands) and NAMES_GPUS.search(commands)
+        if steps_name_gpus and (shards or (request.kind and request.kind in commands)):
+            raise _Obstacle("its steps name their own GPUs")
+        minutes, stretched = self._time_limits(
+            kind.slowdown * (kind.shard_slowdown if shards else 1)
+        )
+        way, fields, excluded = Way.TYPE, request.retyped(kind.name), ""
+        if shards:
+            way, fields = Way.SHARD, request.as_shards(self._shard_name(kind), shards)
+        elif self.site.release < REPLACES_GRES:
+            way, fields, excluded = Way.NODES, request.retyped(None), self._other_nodes(kind)
+        unseen = bool(REDIRECTS.search(commands))
+        move = Move(
+            way=way,
+            fields=fields,
+            gpus=job.gpus,
+            minutes=minutes,
+            stretched=stretched,
+            unseen=unseen,
+        )
+        return Rewrite(move, excluded)
+
+    def _could_run(self, kind: str | None) -> bool:
+        """With the memory that it asks for, since it may get that back."""
+        job = self.job
+        request = policy.request_of(job, self.site)
+        if request and not request.mb:  # all of a node's, which differs from node to node
+            return False
+        each = math.ceil(job.gpus / job.least_nodes)
+        nodes = {
+            node: count
+            for node, count in _nodes_of(job, self.site).items()
+            if sum(held for name, held in node.gpus if kind in (None, name)) >= each
+        }
+        others = frozenset(name for name in job.gres if name.partition(":")[0] != "gpu")
+        return could_run(replace(job, gres=others), request or Memory(Per.NODE, 1), nodes)
+
+    def _time_limits(self, slowdown: float) -> tuple[int, int]:
+        """As asked and as stretched, in minutes. Zeros if there is no need."""
+        (settings,) = self.job.partitions.values()
+        assert settings
+        factor = slowdown / min(kind.slowdown for kind in self.sources)
+        most = min(settings.most_minutes or math.inf, policy.limit_on(self.job, self.site).minutes)
+        minutes = (self.job.time_limit_s or 0) // 60 or settings.default_minutes or most
+        if factor <= 1 or minutes == math.inf:
+            return 0, 0
+        if (stretched := math.ceil(minutes * factor)) > most:
+            raise _Obstacle("its time limit cannot be stretched by the slowdown")
+        return int(minutes), stretched
+
+    def _shard_name(self, kind: GpuType) -> str:
+        (partition,) = (self.site.partitions[name] for name in self.job.partitions)
+        if self.site.release < REPLACES_GRES:
+            raise _Obstacle("this release of Slurm could not move it back from shards")
+        has_defaults = partition.has_default_per_gpu or partition.has_cpus_per_gpu
+        if self.job.has_gpu_options or has_defaults or self.request.per == "task":
+            raise _Obstacle("its CPUs, memory or tasks go by whole GPUs")
+        sharded = [node for node in partition.nodes if "shard" in node.gres]
+        if any(f"shard:{kind.name}" in node.gres for node in sharded):
+            return f"shard:{kind.name}"
+        if {name for node in sharded for name, _ in node.gpus} != {kind.name}:
+            raise _Obstacle(f"its partition has no shards that are known to be of {kind.name}")
+        return "shard"
+
+    def _other_nodes(self, kind: GpuType) -> str:
+        """For an untyped request that can only get `kind`. restoring.py has why these limits."""
+        job = self.job
+        if job.least_nodes > 1 or not job.nodes_are_fixed or not self.request.is_alone:
+            raise _Obstacle("this release of Slurm could not move it back")
+        types = {
+            name: {held for held, _ in node.kind.gpus}
+            for name, node in self.site.nodes.items()
+            if node.kind.gpus and not job.partitions.keys().isdisjoint(node.partitions)
+        }
+        if any(kind.name in held and len(held) > 1 for held in types.values()):
+            raise _Obstacle("this release of Slurm could not move it back from a mixed node")
+        return ",".join(name for name, held in types.items() if kind.name not in held)
+
+
+def offer_for(job: Submission, site: Site, gpus: Gpus) -> Offer | None:
+    """None unless the admin has declared every type that the job could get."""
+    if not gpus.types or not (request := GpuRequest.find(job.gres_fields)):
+        return None
+    if None in job.partitions.values() or not job.partitions.keys() <= site.partitions.keys():
+        return None
+    declared = {kind.name: kind for kind in gpus.types}
+    present = {name for node in _nodes_of(job, site) for name, _ in node.gpus}
+    names = {request.kind} if request.kind else present
+    if not names or not names <= declared.keys():
+        return None
+    sources = tuple(declared[name] for name in sorted(names))
+    groups = {kind.group for kind in sources}
+    kin = tuple(kind for kind in gpus.types if kind.group and groups == {kind.group})
+    return Offer(job, site, request, sources, kin)
+
+
+def _nodes_of(job: Submission, site: Site) -> Mapping[NodeKind, int]:
+    partitions = (site.partitions[name] for name in job.partitions)
+    return {node: count for partition in partitions for node, count in partition.nodes.items()}

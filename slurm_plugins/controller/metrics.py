@@ -1,0 +1,72 @@
+"""The service's status, for Prometheus. No user or job is named."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily as CounterFamily
+from prometheus_client.core import GaugeMetricFamily as GaugeFamily
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from slurm_plugins.api import Message
+from slurm_plugins.config import Mode
+from slurm_plugins.controller.tally import DECISION_BOUNDS_S, Tally
+from slurm_plugins.errors import SfitError
+
+
+def serve(host: str, port: int, tally: Tally, status: Callable[[], Message]) -> None:
+    registry = CollectorRegistry()
+    registry.register(_Metrics(tally, status))
+    try:
+        start_http_server(port, host, registry)
+    except OSError as error:
+        raise SfitError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+class _Metrics(Collector):
+    def __init__(self, tally: Tally, status: Callable[[], Message]) -> None:
+        self._tally = tally
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        tally, status = self._tally, self._status()
+        modes = {mode.value: mode == status["mode"] for mode in Mode}
+        yield _by(GaugeFamily, "mode", "1 for the site's mode.", "mode", modes)
+        yield _by(CounterFamily, "decisions", "Submissions.", "action", tally.decisions)
+        yield _by(CounterFamily, "rescues", "Attempts that we stopped.", "cause", tally.rescues)
+        jobs = status["changed_jobs"]
+        yield _by(GaugeFamily, "changed_jobs", "Jobs that we have cut or moved.", "stage", jobs)
+        yield CounterFamily("slurmfit_learned_jobs", "Attempts learned.", tally.learned)
+        freed = tally.freed_mb_seconds * 2**20
+        yield CounterFamily("slurmfit_freed_byte_seconds", "Memory taken from requests.", freed)
+        gauges = {
+            "paused": ("1 while all cutting is paused.", None in status["paused"]),
+            "paused_users": ("Users whose cuts are paused.", sum(map(bool, status["paused"]))),
+            "unguarded_nodes": ("Nodes that could not rescue.", len(status["unguarded_nodes"])),
+            "silent_agents": ("Nodes whose agents have gone quiet.", len(status["silent_nodes"])),
+            "troubles": ("Chores that failed at their latest try.", len(status["troubles"])),
+            "model_version": ("The model in use, or 0.", status["model"]),
+            "start_time_seconds": ("When the service started.", status["started"]),
+        }
+        yield from (GaugeFamily(f"slurmfit_{name}", *gauge) for name, gauge in gauges.items())
+        bounds = [*map(str, DECISION_BOUNDS_S), "+Inf"]
+        yield HistogramMetricFamily(
+            "slurmfit_decision_seconds",
+            "How long slurmctld waited for a decision.",
+            list(zip(bounds, accumulate(tally.decision_times), strict=True)),
+            tally.decision_seconds,
+        )
+
+
+def _by(
+    family: type[CounterFamily | GaugeFamily],
+    name: str,
+    meaning: str,
+    label: str,
+    values: Mapping[str, float],
+) -> Metric:
+    metric = family(f"slurmfit_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        metric.add_metric([key], value)
+    return metric

@@ -1,0 +1,88 @@
+"""The service's part in rescues: it acts at once on what cron's sweep would find a minute later."""
+
+import logging
+import time
+from collections import Counter
+from dataclasses import replace
+
+from slurm_plugins.chores import Chore
+from slurm_plugins.controller import rescue, restoring
+from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.node_reports import Report
+from slurm_plugins.controller.peaks import thrashes
+from slurm_plugins.slurm import queue, standing
+from slurm_plugins.slurm.token import Cause, State
+
+log = logging.getLogger(__name__)
+
+# Listing the whole queue is the dearest thing that we ask of slurmctld.
+SWEEP_EVERY_S = 30
+# A killed job is watched by its id until it is restored. Past these, the sweep takes over.
+WATCH_FOR_S, MOST_WATCHED = 60, 10
+STAGES = ("pending", "running", "being_rescued")
+
+
+class Rescuer:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._killed: dict[str, float] = {}
+        self._strained: dict[int, Report] = {}
+        self._watcher = Chore("a rescue waits", self._watch_killed, SWEEP_EVERY_S, 0.5)
+        self._sweeper = Chore("the sweep failed", self._sweep, SWEEP_EVERY_S, 2)
+        self._reliever = Chore("a job may be thrashing", self._relieve, SWEEP_EVERY_S, 1)
+        self.changed_jobs = dict.fromkeys(STAGES, 0)
+        """As of the last sweep."""
+
+    def start(self) -> None:
+        for chore in (self._watcher, self._sweeper, self._reliever):
+            chore.start()
+
+    def note_kill(self, job_id: str) -> None:
+        self._killed[job_id] = time.monotonic() + WATCH_FOR_S
+        self._watcher.wake()
+
+    def note_strain(self, report: Report) -> None:
+        self._strained[report.job_id] = report
+        self._reliever.wake()
+
+    def _watch_killed(self) -> None:
+        if len(self._killed) > MOST_WATCHED:
+            self._sweeper.wake()
+        for job_id, deadline in list(self._killed.items())[:MOST_WATCHED]:
+            self._watcher.wake()
+            if time.monotonic() > deadline or not _rescue(queue.jobs(job_id)):
+                del self._killed[job_id]
+
+    def _sweep(self) -> None:
+        jobs = queue.jobs()
+        _rescue(jobs)
+        self._ledger.link({(job.array_id, job.token.decision_id) for job in jobs})
+        counts = Counter[str]()
+        for job in filter(restoring.is_changed, jobs):
+            stage = "pending" if job.is_pending else "running"
+            counts["being_rescued" if rescue.awaits_restoring(job) else stage] += job.tasks
+        self.changed_jobs = {stage: counts[stage] for stage in STAGES}
+
+    def _relieve(self) -> None:
+        """Marks each cut job that thrashes. The requeue follows from the mark."""
+        while self._strained:
+            _, report = self._strained.popitem()
+            found = standing.of(report.job_id)
+            for job in queue.jobs(found.name) if found and found.state == "RUNNING" else ():
+                token, decision = job.token, self._ledger.decision(job.token.decision_id)
+                is_cut = token.state is State.CUT and job.memory_mb < token.asked_mb
+                if not (decision and is_cut and job.may_requeue and job.uid == report.uid):
+                    continue
+                if thrashes(report, token.asked_mb * decision.shares_a_node, time.time()):
+                    queue.set_token(job, replace(token, state=State.OOM, cause=Cause.SLOW))
+                    self.note_kill(job.job_id)
+
+
+def _rescue(jobs: list[queue.QueuedJob]) -> bool:
+    """Returns whether any of the jobs was still on its way to being restored."""
+    done, failed = rescue.sweep(jobs)
+    for line in done:
+        log.info("%s", line)
+    for line in failed:
+        log.error("%s", line)
+    return any(map(rescue.awaits_restoring, jobs))

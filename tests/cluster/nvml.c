@@ -1,0 +1,69 @@
+/*
+ * Stands in for libnvidia-ml.so.1: card 0 is plain, and card 1 has two MIG instances.
+ * A process holds memory by writing "PID MB" to a file named USES/DEVICE.anything.
+ */
+#include <glob.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdint.h>
+
+enum { SUCCESS, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { PLAIN = 1, SPLIT, FIRST_INSTANCE, SECOND_INSTANCE };
+
+struct process {
+    unsigned pid;
+    unsigned long long used;
+    unsigned gpu_instance, compute_instance;
+};
+
+int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 2, SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *card) { return *card = index + 1, SUCCESS; }
+int nvmlDeviceGetMaxMigDeviceCount(intptr_t card, unsigned *count) { return *count = 7, SUCCESS; }
+
+int nvmlDeviceGetMigMode(intptr_t card, unsigned *current, unsigned *pending)
+{
+    *current = *pending = 1;
+    return card == SPLIT ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(intptr_t card, unsigned index, intptr_t *instance)
+{
+    *instance = FIRST_INSTANCE + index / 2;
+    return index == 0 || index == 2 ? SUCCESS : NOT_FOUND;
+}
+
+int nvmlDeviceGetUUID(intptr_t device, char *uuid, unsigned size)
+{
+    snprintf(uuid, size, "%s-%d", device > SPLIT ? "MIG" : "GPU", (int)device);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(intptr_t device, unsigned long long total_free_used[3])
+{
+    total_free_used[0] = (device > SPLIT ? 20ULL : 80ULL) << 30;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned *count, struct process *list)
+{
+    char pattern[4096];
+    glob_t files = {0};
+    unsigned found = 0, room = list ? *count : 0;
+    snprintf(pattern, sizeof pattern, USES "/%d.*", (int)device);
+    glob(pattern, 0, NULL, &files);
+    for (size_t i = 0; i < files.gl_pathc; i++) {
+        struct process process = {0};
+        FILE *file = fopen(files.gl_pathv[i], "r");
+        if (file && fscanf(file, "%u %llu", &process.pid, &process.used) == 2 && !kill(process.pid, 0)) {
+            process.used = process.used ? process.used << 20 : -1ULL; /* "not available" */
+            if (found++ < room)
+                list[found - 1] = process;
+        }
+        if (file)
+            fclose(file);
+    }
+    globfree(&files);
+    *count = found;
+    return found > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
