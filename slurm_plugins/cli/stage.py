@@ -1,6 +1,6 @@
 """`sfit stage`. Compute nodes have the same command as `sfit-node stage`."""
 
-from slurm_plugins.node.stage_command import _parser as parser
+from slurm_plugins.node.stage_command import parser
 from slurm_plugins.node.stage_command import run
 
 __all__ = ["parser", "run"]
