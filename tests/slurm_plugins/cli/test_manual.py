@@ -12,7 +12,7 @@ from slurm_plugins.cli.main import WITHOUT_TYPER
 
 SFIT = outline.of_sfit()
 TYPED = {
-    "unin": {"uninstall"},
+    "inst": {"install"},
     "--config a.toml expl": {"explain"},
     "model roll": {"rollback"},
     "install --dry-run con": {"controller"},
