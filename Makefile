@@ -40,6 +40,7 @@ benchmark: setup
 	$(AS_ROOT) $(BIN)/python -m benchmarks.submit_path
 	$(AS_ROOT) $(BIN)/python -m benchmarks.memory_bound_queue
 	$(AS_ROOT) $(BIN)/python -m benchmarks.staging_speed
+	$(AS_ROOT) $(BIN)/python -m benchmarks.agent_cost
 
 -include tests/guest/guest.mk
 -include tests/matrix/matrix.mk

@@ -1,6 +1,5 @@
 """`sfit stage`. Compute nodes have the same command as `sfit-node stage`."""
 
-from slurm_plugins.node.stage_command import parser
-from slurm_plugins.node.stage_command import run
+from slurm_plugins.node.stage_command import parser, run
 
 __all__ = ["parser", "run"]
