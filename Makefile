@@ -44,3 +44,4 @@ benchmark: setup
 
 -include tests/guest/guest.mk
 -include tests/matrix/matrix.mk
+-include tests/packaging/packaging.mk

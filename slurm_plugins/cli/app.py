@@ -1,13 +1,14 @@
 """Finds the command, and runs it."""
 
 from functools import cache
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from predictor import PredictorError
+from slurm_plugins import __version__
 from slurm_plugins.cli.main import WITHOUT_TYPER
 from slurm_plugins.cli.options import Globals
 from slurm_plugins.errors import SfitError
@@ -51,7 +52,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"slurmfit {metadata.version('slurmfit')}")
+        print(f"slurmfit {__version__}")
         raise typer.Exit
 
 

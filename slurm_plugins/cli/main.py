@@ -11,7 +11,7 @@ from slurm_plugins.exits import status_of
 
 # These need the standard library alone, as compute nodes have no more, and `stage` wraps every job.
 # Each module has `parser()` and `run(argv, config)`.
-WITHOUT_TYPER = ("stage", "install")
+WITHOUT_TYPER = ("stage", "install", "doctor", "uninstall")
 
 
 def main() -> int:

@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Iterator
 
+from slurm_plugins import __version__
 from slurm_plugins.cli import outline
 from slurm_plugins.cli.outline import Command, Parameter
-from slurm_plugins.setup.host import own_release
 
 DESCRIPTION = """\
 slurmfit predicts a batch job's peak memory as it is submitted, and cuts its request to a safe size.
@@ -43,7 +43,7 @@ def command() -> None:
 
 def as_roff(sfit: Command) -> str:
     lines = [
-        f'.TH SFIT 1 "" "slurmfit {own_release()}" "slurmfit"',
+        f'.TH SFIT 1 "" "slurmfit {__version__}" "slurmfit"',
         *(".nh", ".ad l", ".SH NAME", rf"sfit \- {_text(sfit.summary)}"),
         *(".SH SYNOPSIS", _usage(sfit), ".SH DESCRIPTION", _text(DESCRIPTION)),
         *(".SH OPTIONS", "These come before the command.", *_parameters(sfit), ".SH COMMANDS"),

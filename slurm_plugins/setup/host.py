@@ -9,7 +9,6 @@ import tomllib
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -187,10 +186,6 @@ def own_program(name: str) -> Path:
         if path.exists():
             return path
     raise SfitError(f"there is no {name} beside {sys.executable}; install slurmfit with pip")
-
-
-def own_release() -> str:
-    return metadata.version("slurmfit")
 
 
 def _default_root() -> Path:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from slurm_plugins import api, shims
+from slurm_plugins import __version__, api, shims
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.setup import lua, marks, rights, systemd, templates, wiring
 from slurm_plugins.setup.changes import Change, File, Folder, Link, digest, put, with_folders
-from slurm_plugins.setup.host import Host, Role, own_program, own_release
+from slurm_plugins.setup.host import Host, Role, own_program
 from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.setup.plan import Plan
 from slurm_plugins.slurm import local
@@ -66,7 +66,7 @@ class Install:
                 manifest.files[str(change.path)] = digest(change.after)
             change.make()
         self._check_slurm_conf()
-        replace(manifest, release=own_release(), plugin=plugin_stamp(self._host)).write(folder)
+        replace(manifest, release=__version__, plugin=plugin_stamp(self._host)).write(folder)
         for call in self._systemctl_calls():
             systemd.run(*call)
 
@@ -193,7 +193,7 @@ class Install:
         host = self._host
         if not systemd.rules(host) or not (units := systemd.enabled_units(host)):
             return []
-        if self.plan.changes or host.manifest.release != own_release():
+        if self.plan.changes or host.manifest.release != __version__:
             return [["daemon-reload"], ["restart", *units]]
         return [["start", *units]]
 
@@ -211,11 +211,12 @@ class Install:
             is_first = not host.conf.value("EpilogSlurmctld")
             if is_first and not host.reconfigure_restarts:
                 yield "Restart slurmctld: this release takes up a first EpilogSlurmctld only then."
-            yield "Run `scontrol reconfigure`."
         if host.conf.is_cached and not wiring.our_spank_lines(host.conf):
             yield "This host is configless, so the controller's install sends it the plugin's line."
         if self._is_node and changed & {host.plugin, host.conf.plugstack.resolve()}:
             yield "Restart slurmd, which loads the plugin as it starts. Running jobs carry on."
+        if edited:
+            yield "Run `scontrol reconfigure`."
         if Role.CONTROLLER in host.roles and self._wired.value("JobFileAppend", "0") == "0":
             yield "Before you enforce, add --append-output: with JobFileAppend=0 no job is cut."
         yield "Run `sfit doctor`."

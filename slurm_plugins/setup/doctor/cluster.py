@@ -1,0 +1,105 @@
+"""Checks of the cluster's own settings, as slurmctld now runs with them."""
+
+import math
+from collections.abc import Iterator
+
+from slurm_plugins.errors import SlurmError
+from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
+from slurm_plugins.setup.doctor.patient import RECONFIGURE, Patient
+from slurm_plugins.setup.plan import some_of
+from slurm_plugins.slurm import commands, local
+from slurm_plugins.slurm.site import Counted
+
+# cron sweeps each minute, and can rescue only a job that slurmctld still remembers.
+LEAST_JOB_AGE_S = 120
+
+
+def accounting(patient: Patient) -> Iterator[Finding]:
+    running = patient.running
+    if "slurmdbd" not in running.value("AccountingStorageType"):
+        fix = "Run slurmdbd, and set AccountingStorageType=accounting_storage/slurmdbd."
+        yield problem("Jobs are not stored by slurmdbd, so there is nothing to learn from.", fix)
+        return
+    try:
+        commands.run("sacct", "--allusers", "--allocations", "--starttime=now", "--format=JobID")
+    except SlurmError as error:
+        yield problem(f"{error}.", "Start slurmdbd, and see its log.")
+        return
+    if running.value("JobAcctGatherType", "none").endswith("none"):
+        fix = "Set JobAcctGatherType=jobacct_gather/cgroup, and restart Slurm's daemons."
+        yield problem("Slurm does not measure jobs, so accounting has no peaks.", fix)
+    elif "job_script" not in running.value("AccountingStoreFlags"):
+        says = "Slurm stores no scripts, so jobs that the service did not see are known by name."
+        yield note(says, f"Add job_script to AccountingStoreFlags, and {RECONFIGURE}.")
+    else:
+        yield ok("slurmdbd answers, and stores peaks and scripts.")
+
+
+def peaks(patient: Patient) -> Iterator[Finding]:
+    counted = patient.site.counted
+    if patient.running.value("JobAcctGatherType", "none").endswith("none"):
+        return
+    says = f"A job's MaxRSS is {counted.value}."
+    status = patient.service if isinstance(patient.service, dict) else {}
+    if status.get("agents") and status["agents"] == status["nodes"]:
+        yield ok(f"{says} Each node's agent measures its jobs too.")
+    elif counted is Counted.CACHE:
+        fix = "Keep the agent on every node: it measures peaks without the cache."
+        yield note(f"{says} That includes the page cache, so jobs that read much look full.", fix)
+    else:
+        every = patient.running.value("JobAcctGatherFrequency")
+        yield ok(f"{says} It is sampled (JobAcctGatherFrequency={every}), so spikes can be missed.")
+
+
+def enforcement(patient: Patient) -> Iterator[Finding]:
+    site = patient.site
+    unscheduled = [name for name, one in site.partitions.items() if not one.schedules_memory]
+    if not site.enforces_memory:
+        fix = "Set TaskPlugin=task/cgroup, and ConstrainRAMSpace=yes in cgroup.conf."
+        yield problem("Memory limits are not enforced, so no job is cut.", fix)
+    elif not site.kills_leave_a_sign:
+        says = "OverMemoryKill's kills show only in slurmd's log, which is off, so no job is cut."
+        yield problem(says, "Set SlurmdLogFile, and restart slurmd.")
+    else:
+        yield ok("Memory limits are enforced, and a kill can be seen.")
+    if unscheduled:
+        level = problem if len(unscheduled) == len(site.partitions) else note
+        says = f"Memory is not scheduled in {some_of(unscheduled)}, so no job is cut there."
+        yield level(says, "Use select/cons_tres, with SelectTypeParameters=CR_Core_Memory.")
+
+
+def requeue(patient: Patient) -> Iterator[Finding]:
+    if patient.site.requeues:
+        yield ok("JobRequeue is on, so a job that is cut too far can be rerun.")
+    else:
+        says = "With JobRequeue=0, only jobs that say --requeue are cut."
+        yield problem(says, f"Set JobRequeue=1, and {RECONFIGURE}.")
+    age_s = int(patient.running.value("MinJobAge", "0").split()[0])
+    if 0 < age_s < LEAST_JOB_AGE_S:
+        says = f"slurmctld forgets an ended job after {age_s} s, before a sweep could rescue it."
+        yield note(says, f"Set MinJobAge={LEAST_JOB_AGE_S} or more, and {RECONFIGURE}.")
+
+
+def output(patient: Patient) -> Iterator[Finding]:
+    if patient.site.appends_output:
+        yield ok("JobFileAppend is on, so a rerun keeps the first attempt's output.")
+        return
+    is_enforcing = isinstance(patient.service, dict) and patient.status["mode"] == "enforce"
+    says = "With JobFileAppend=0 a rerun would erase its output, so no job is cut."
+    fix = "Run `sfit install --append-output` on the controller, and then `scontrol reconfigure`."
+    yield (problem if is_enforcing else note)(says, fix)
+
+
+def billing(patient: Patient) -> Iterator[Finding]:
+    limits = patient.site.limits
+    every = [*limits.by_qos.values(), *limits.by_association.values()]
+    findings = []
+    if billed := local.partitions_billing_memory():
+        says = (
+            f"Memory is billed in {some_of(billed)}: a cut job costs less, and a rerun is billed."
+        )
+        findings.append(note(says, "Tell whoever keeps the accounts, or exempt those partitions."))
+    if any(limit.shared_mb < math.inf for limit in every):
+        says = "Some memory limits span jobs. More cut jobs fit under one, and a rerun may pass it."
+        findings.append(note(says, "If a limit must never be passed, exempt its QOS or account."))
+    yield from findings or [ok("Memory is not billed, and no memory limit spans jobs.")]

@@ -1,0 +1,275 @@
+"""`sfit uninstall`: lets jobs settle, takes our lines out of Slurm's files, and then our files."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.exits import say
+from slurm_plugins.setup import marks, systemd, unsettled, wiring
+from slurm_plugins.setup.changes import Change, content_at
+from slurm_plugins.setup.host import Host, Role
+from slurm_plugins.setup.manifest import BACKUPS, NAME
+from slurm_plugins.setup.plan import Plan
+from slurm_plugins.slurm import local
+
+# Each look lists the whole queue, so they grow further apart.
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
+# Neither `scontrol reconfigure` nor a signal waits for slurmd to have read its files.
+REREAD_S = 2
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    reconfigure: bool = False
+    purge: bool = False
+    force: bool = False
+    wait_s: float = math.inf
+
+
+class Uninstall:
+    def __init__(self, host: Host, wishes: Wishes) -> None:
+        self._host, self._wishes = host, wishes
+        self._is_installed = bool(host.manifest.roles)
+        """If not, only what an earlier uninstall kept is left."""
+        self.plan = Plan(host)
+
+    def preview(self) -> None:
+        plan = self.plan
+        plan.changes = self._checked_changes()
+        if self._is_controller:
+            plan.actions.append("sfit mode off")
+        if self._is_installed and not self._wishes.force:
+            with plan.noting_obstacles():
+                plan.actions += [f"wait for {why}" for why in self._reasons_to_wait()]
+        if self._is_controller and self._unwiring():
+            asks = "stop, for you to run `scontrol reconfigure` and then this again"
+            plan.actions.append("scontrol reconfigure" if self._wishes.reconfigure else asks)
+        plan.actions += [f"systemctl stop {unit}" for unit in self._units()]
+
+    def carry_out(self) -> None:
+        """Each stage can be repeated, and what is left after any of them is safe to leave."""
+        self._checked_changes()
+        self.plan.check()
+        if self._is_installed:
+            if not self._settle():
+                return
+            self._host = self._host.reread()  # the wait may have taken days
+            self._make(self._unwiring())
+            if not self._let_slurm_forget():
+                return
+            self._stop_units()
+        self._remove()
+
+    @property
+    def _is_controller(self) -> bool:
+        return self._is_installed and Role.CONTROLLER in self._host.roles
+
+    def _checked_changes(self) -> list[Change]:
+        with self.plan.noting_obstacles():
+            self._check_order()
+            return [*self._unwiring(), *self._removals()]
+        return []
+
+    def _check_order(self) -> None:
+        host = self._host
+        if not self._is_installed:
+            return
+        left = marks.without_ours(host.conf) if self._is_controller else host.conf
+        way_out = (
+            "put your own line in its place"
+            if self._is_controller
+            else "uninstall on the controller first, and copy its slurm.conf here"
+        )
+        for key in wiring.epilogs_run_on(host) + ["Epilog"] * self._is_controller:
+            if wiring.names_ours(left, key, host):
+                raise SfitError(f"{left.lines_with(key)[-1].file} names our {key}; {way_out}")
+
+    def _settle(self) -> bool:
+        if self._is_controller and self._host.state_dir.exists():
+            self._unless_forced(unsettled.stop_cutting, self._host)
+            self.plan.actions.append("sfit mode off")
+        deadline, pause_s, said = time.monotonic() + self._wishes.wait_s, FIRST_PAUSE_S, ""
+        while True:
+            restored = self._unless_forced(unsettled.restore_jobs) if self._is_controller else None
+            done, failed = restored or ([], [])
+            self.plan.actions += done
+            if self._wishes.force or not (reasons := self._reasons_to_wait()):
+                return True
+            if (left_s := deadline - time.monotonic()) <= 0:
+                return self._pause(*(f"Wait for {why}." for why in reasons))
+            line = "; ".join(
+                [f"waiting for {' and '.join(reasons)}", *failed[:1], "Ctrl-C is safe"]
+            )
+            if line != said:
+                say(said := line)
+            time.sleep(min(pause_s, left_s))
+            pause_s = min(pause_s + 1, LONGEST_PAUSE_S)
+
+    def _reasons_to_wait(self) -> list[str]:
+        try:
+            return unsettled.reasons_to_wait(self._host)
+        except SlurmError as error:
+            raise SfitError(f"cannot see whether jobs are cut ({error}); --force goes on") from None
+
+    def _let_slurm_forget(self) -> bool:
+        """A daemon goes on calling the scripts that slurm.conf named when it last read it."""
+        if self._is_controller and self._unless_forced(self._slurmctld_remembers):
+            if not self._wishes.reconfigure:
+                copy = "Copy slurm.conf to each host that keeps a copy of its own."
+                return self._pause(copy, "Run `scontrol reconfigure`.")
+            local.reconfigure()
+            self.plan.actions.append("scontrol reconfigure")
+        elif remembering := self._slurmds_that_may_remember():
+            if not self._wishes.reconfigure:
+                why = "slurmd is older than slurm.conf, so it may still call our Epilog"
+                return self._pause(f"Restart slurmd, or add --reconfigure: {why}.")
+            for slurmd in remembering:
+                os.kill(slurmd.pid, signal.SIGHUP)
+            self.plan.actions.append("have slurmd read slurm.conf again")
+        else:
+            return True
+        time.sleep(REREAD_S)
+        return True
+
+    def _slurmctld_remembers(self) -> bool:
+        host, running = self._host, local.running_conf()
+        if "lua" in running.submit_plugins and "lua" not in self._unwired_plugins:
+            return True
+        return any(wiring.names_ours(running, key, host) for key in wiring.EPILOGS)
+
+    @property
+    def _unwired_plugins(self) -> list[str]:
+        return marks.without_ours(self._host.conf).submit_plugins
+
+    def _slurmds_that_may_remember(self) -> list[local.Daemon]:
+        host = self._host
+        had_epilog = any(line.startswith("Epilog=") for line in host.manifest.lines)
+        if Role.NODE not in host.roles or (self._is_controller and not had_epilog):
+            return []
+        changed = max(
+            (file.stat().st_ctime for file in host.conf.texts if file.exists()), default=0
+        )
+        return [slurmd for slurmd in local.daemons("slurmd") if slurmd.started < changed]
+
+    def _stop_units(self) -> None:
+        """Once the agent is down no job is staged, but one may have been since we last looked."""
+        if not (units := self._units()):
+            daemons = systemd.daemons_by_hand(self._host) if not systemd.rules(self._host) else []
+            self.plan.next_steps += [f"Without systemd, stop {daemon}." for daemon in daemons]
+            return
+        systemd.run("stop", *units)
+        if systemd.AGENT in units and not self._wishes.force and unsettled.unsaved_here(self._host):
+            systemd.run("start", systemd.AGENT)
+            raise SfitError("a job was staged here just now; drain the node, and run this again")
+        self.plan.actions += [f"systemctl stop {unit}" for unit in units]
+
+    def _units(self) -> list[str]:
+        host = self._host
+        there = [
+            name for name in systemd.units(host) if (host.system(systemd.FOLDER) / name).exists()
+        ]
+        return there if systemd.rules(host) else []
+
+    def _remove(self) -> None:
+        host, had_units = self._host, self._units()
+        self._make(self._removals())
+        if had_units:
+            systemd.run("daemon-reload")
+        if not self._wishes.purge:
+            left = {
+                path: was for path, was in host.manifest.files.items() if self._stays(Path(path))
+            }
+            kept = replace(host.manifest, roles=[], files=left, displaced={}, lines=[], plugin="")
+            kept.write(host.config.parent)
+            paths = [host.config, host.config.parent / BACKUPS, host.state_dir]
+            names = ", ".join(str(path) for path in paths if path.exists())
+            self.plan.next_steps.append(f"These are kept, unless you add --purge: {names}")
+        if (
+            self._is_controller
+            and host.manifest.fallback_added_at
+            and not host.reconfigure_restarts
+        ):
+            why = "Until then this release logs, for each job, that EpilogSlurmctld is missing."
+            self.plan.next_steps.append(f"Restart slurmctld when it suits you. {why}")
+        if self._is_installed:
+            self.plan.next_steps.append("The Python package is still installed; pip removes it.")
+
+    def _unwiring(self) -> list[Change]:
+        if not self._is_controller:
+            return []
+        host = self._host
+        changes = wiring.conf_changes(host, marks.without_ours(host.conf))
+        return _needed([*changes, *wiring.plugstack_undoing(host)])
+
+    def _removals(self) -> list[Change]:
+        """The manifest goes last, but for the folders that hold it."""
+        host, folder = self._host, self._host.config.parent
+        changes: list[Change] = []
+        if self._is_installed:
+            changes += wiring.plugstack_undoing(host) if not self._is_controller else []
+            changes += wiring.script_undoing(host) if host.runs_slurmctld else []
+        ours = list(self._our_files())
+        last = [one for one in ours if one.path in (folder, *folder.parents)]
+        changes += [one for one in ours if one not in last]
+        if self._wishes.purge:
+            changes += [
+                Change.to(folder / BACKUPS, None, whole=True),
+                Change.to(folder / NAME, None),
+            ]
+        return _needed([*changes, *last])
+
+    def _our_files(self) -> Iterator[Change]:
+        host = self._host
+        for name in reversed(host.manifest.files):
+            path = Path(name)
+            if path == host.conf.plugstack.resolve() or (
+                self._stays(path) and not self._wishes.purge
+            ):
+                continue
+            if theirs := name in host.manifest.displaced and content_at(
+                Path(host.manifest.displaced[name])
+            ):
+                yield Change.to(path, theirs, "as it was before")
+            elif path == host.spool and unsettled.unsaved_here(host) and self._wishes.force:
+                continue
+            elif path in (host.state_dir, host.spool, host.submit_socket.parent):
+                yield Change.to(path, None, "with all that it holds", whole=True)
+            else:
+                yield Change.to(path, None)
+
+    def _stays(self, path: Path) -> bool:
+        kept = (self._host.config, self._host.state_dir)
+        return any(path == one or path in one.parents for one in kept)
+
+    def _make(self, changes: list[Change]) -> None:
+        for change in changes:
+            if not self._wishes.purge:
+                self._host.manifest.back_up(change, self._host.config.parent)
+            change.make()
+            if not (change.after is None and change.path.exists()):
+                self.plan.changes.append(change)
+
+    def _unless_forced(self, action: Callable[..., Result], *arguments: object) -> Result | None:
+        try:
+            return action(*arguments)
+        except SfitError as error:
+            if not self._wishes.force:
+                raise SfitError(f"{error}; --force goes on without it") from None
+            return None
+
+    def _pause(self, *steps: str) -> bool:
+        self.plan.next_steps += [*steps, "Run `sfit uninstall` again: it is not finished."]
+        self.plan.is_finished = False
+        return False
+
+
+def _needed(changes: list[Change]) -> list[Change]:
+    return [change for change in changes if change.is_needed]

@@ -1,0 +1,69 @@
+"""The jobs and the data that still need slurmfit, and so hold its removal up."""
+
+import subprocess
+from collections.abc import Iterator
+
+from slurm_plugins.controller import restoring
+from slurm_plugins.errors import SfitError
+from slurm_plugins.node.spool import Spool
+from slurm_plugins.setup.host import Host, Role, own_program
+from slurm_plugins.setup.plan import some_of
+from slurm_plugins.slurm import local, queue
+
+
+def stop_cutting(host: Host) -> None:
+    command = [str(own_program("sfit")), "--config", str(host.config), "mode", "off"]
+    done = subprocess.run(
+        [*command, "--reason=sfit uninstall"], capture_output=True, errors="replace"
+    )
+    if done.returncode:
+        raise SfitError(f"sfit mode off failed: {done.stderr.strip().removeprefix('sfit: ')}")
+
+
+def restore_jobs() -> tuple[list[str], list[str]]:
+    """Rescues too, since the service may be down. Returns what was done, and what failed."""
+    from slurm_plugins.controller import rescue
+
+    rescued, restored = rescue.sweep(queue.jobs()), restoring.restore_pending(queue.jobs())
+    return rescued[0] + restored[0], rescued[1] + restored[1]
+
+
+def reasons_to_wait(host: Host) -> list[str]:
+    waits: dict[str, list[str]] = {}
+    if Role.CONTROLLER in host.roles:
+        waits |= _on_the_cluster(host)
+    if Role.NODE in host.roles:
+        waits |= {"cut jobs on this node": _cut_here()} if not waits else {}
+        waits["staged jobs whose files are not saved yet"] = unsaved_here(host)
+    return [f"{what} ({some_of(jobs)})" for what, jobs in waits.items() if jobs]
+
+
+def unsaved_here(host: Host) -> list[str]:
+    spool = Spool(str(host.spool))
+    notes = (note for folder in (spool.running, spool.ended) for note in folder.glob("*"))
+    return sorted({note.name.partition(".")[0] for note in notes})
+
+
+def _on_the_cluster(host: Host) -> dict[str, list[str]]:
+    changed = [job for job in queue.jobs() if restoring.is_changed(job)]
+    return {
+        "pending jobs to be restored": [job.job_id for job in changed if job.is_pending],
+        "running jobs that are cut": [job.job_id for job in changed if not job.is_pending],
+        "running jobs that are staged": list(_staged(host)),
+    }
+
+
+def _staged(host: Host) -> Iterator[str]:
+    """Their next steps need the plugin, whose line the nodes may get from this host."""
+    from slurm_plugins.controller.staging_reports import StagingReports
+
+    if host.stages and (host.state_dir / "staging.db").exists():
+        reports = StagingReports(host.state_dir)
+        for job_id, user in local.running_on([]).items():
+            if any(row["tier"] or not row["unstaged"] for row in reports.of(user, job_id, 0, 100)):
+                yield job_id
+
+
+def _cut_here() -> list[str]:
+    here = local.running_on(local.node_names())
+    return [job.job_id for job in queue.jobs() if job.job_id in here and restoring.is_changed(job)]

@@ -1,0 +1,296 @@
+"""A stock cluster with hooks of its own gets slurmfit, uses it, and is rid of it again.
+
+The tests tell one story, so each starts where the one before it ended.
+"""
+
+import json
+import re
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from slurm_plugins.setup.changes import content_at
+from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
+
+INSIDE = Path("/run/sandbox")
+OPT = "system/opt/slurmfit"
+SITE = {
+    "hooks.conf": "JobSubmitPlugins=lua  # since 2019\n"
+    f"Epilog={INSIDE}/etc/epilog.d/*\nEpilogSlurmctld={INSIDE}/etc/after-job",
+    "job_submit.lua": """function slurm_job_submit(job)
+        return job.name == "forbidden" and slurm.ERROR or slurm.SUCCESS end
+        function slurm_job_modify() return slurm.SUCCESS end""",
+    "epilog.d/clean": f"#!/bin/sh\necho $SLURM_JOB_ID >>{INSIDE}/home/epilog.log\n",
+    "after-job": f"#!/bin/sh\necho $SLURM_JOB_ID >>{INSIDE}/home/after-job.log\n",
+}
+# It waits for its gate, so that a test can look at it while it runs.
+JOB = [f"--mem={ASKED_MB}", "job.sh"]
+BODY = "while [ -e gate ]; do sleep 0.2; done; hog ${MB:-20} 2"
+
+
+@pytest.fixture(scope="module")
+def cluster(new_cluster):
+    with new_cluster(stock=True) as cluster:
+        (cluster.folder / "etc/epilog.d").mkdir()
+        for name, text in SITE.items():
+            (cluster.folder / "etc" / name).write_text(text)
+            (cluster.folder / "etc" / name).chmod(0o755)
+        with (cluster.folder / "etc/slurm.conf").open("a") as conf:
+            conf.write("Include hooks.conf\n")
+        restart(cluster, "slurmctld", "n1", "n2")
+        cluster.as_found = files(cluster)
+        yield cluster
+
+
+def files(cluster):
+    paths = (path for top in ("etc", "system") for path in (cluster.folder / top).rglob("*"))
+    contents = {str(path.relative_to(cluster.folder)): content_at(path) for path in paths}
+    return {name: (content, getattr(content, "owner", 0)) for name, content in contents.items()}
+
+
+def restart(cluster, *daemons):
+    for daemon in daemons:
+        cluster.stop(daemon)
+        cluster.start(daemon)
+
+
+def sfit(cluster, *argv, status=0, env=()):
+    done = cluster.call("env", *env, "sfit", *argv, "--json", user="root")
+    assert done.returncode == status, done.stdout + done.stderr
+    assert status != 2 or done.stderr.count("\n") == 1
+    return done.stderr if status == 2 else json.loads(done.stdout)
+
+
+def problems(cluster, *argv):
+    done = cluster.call("sfit", "doctor", "--json", *argv, user="root")
+    findings = json.loads(done.stdout)["findings"]
+    assert all(one["fix"] for one in findings if one["level"] != "ok")
+    found = {one["check"]: one["says"] for one in findings if one["level"] == "problem"}
+    assert done.returncode == bool(found)
+    return found
+
+
+def start_unit(cluster, name):
+    """As systemd would: by the unit's own user, environment and command."""
+    unit = (cluster.folder / "system/etc/systemd/system" / name).read_text()
+    words = " ".join(re.findall(r"(?m)^(?:Environment|ExecStart)=(.*)", unit))
+    user = "".join(re.findall(r"(?m)^User=(.*)", unit)) or "root"
+    start = f"cd /; setsid env -i PATH=/usr/bin {words} >>{INSIDE}/log/{name}.out 2>&1 &"
+    cluster._shell(f"{start} echo $! >/run/pids/{name}.pid", user)
+
+
+@contextmanager
+def edited(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+    try:
+        yield
+    finally:
+        path.write_text(text)
+
+
+@contextmanager
+def covered(cluster, path, *how):
+    """In the cluster's own mounts only."""
+    cluster.root("mount", *how, path)
+    try:
+        yield
+    finally:
+        cluster.root("umount", path)
+
+
+def assert_the_sites_hooks_run(cluster, job_id):
+    assert cluster.call("sbatch", "--job-name=forbidden", "--wrap=:").returncode
+    for log in ("epilog.log", "after-job.log"):
+        path = cluster.home / log
+        until(lambda path=path: path.exists() and job_id in path.read_text().split())
+    assert cluster.root("sinfo", "--noheader", "--list-reasons") == ""
+
+
+def test_a_dry_run_shows_each_change_and_makes_none(cluster):
+    plan = sfit(cluster, "install", "--dry-run", "--append-output")
+    assert files(cluster) == cluster.as_found
+    assert plan["roles"] == ["controller", "node"]
+    diffs = {Path(change["path"]).name: change["diff"] for change in plan["changes"]}
+    assert diffs["slurm.conf"] == ["+JobFileAppend=1  # by slurmfit"]
+    order = [name for name in diffs if name != "hooks.conf"]
+    assert order[-4:] == ["job_submit.site.lua", "job_submit.lua", "plugstack.conf", "slurm.conf"]
+
+
+def test_what_would_stop_slurmctld_or_drain_a_node_is_refused(cluster):
+    more = "SlurmctldHost=spare\nPluginDir=/run/plugins\nInclude hooks.conf"
+    plugins = cluster.root("sh", "-c", "scontrol show config | sed -n 's/^PluginDir *= //p'")
+    cluster.root("sh", "-c", f"cp -rs {plugins} /run/plugins; rm /run/plugins/job_submit_lua.so")
+    with (
+        edited(cluster.folder / "etc/hooks.conf", "JobSubmitPlugins=lua", ""),
+        edited(cluster.folder / "etc/slurm.conf", "Include hooks.conf", more),
+    ):
+        before, wishes = files(cluster), ("install", "--epilog", "--plugin=/bin/true")
+        obstacles = sfit(cluster, *wishes, "--dry-run", status=1)["obstacles"]
+        assert "nothing was changed" in sfit(cluster, *wishes, status=2)
+        assert files(cluster) == before
+    causes = ("refuses the plugin", "no job_submit_lua.so", "slurmctld on spare", "drains a node")
+    assert [cause for cause, said in zip(causes, obstacles, strict=True) if cause not in said] == []
+
+
+def test_an_install_that_stops_half_way_can_be_undone(cluster):
+    cron = INSIDE / "system/etc/cron.d"
+    cluster.root("mkdir", "-p", cron)
+    with covered(cluster, cron, "-t", "tmpfs", "-o", "ro", "none"):
+        assert "Read-only file system" in sfit(cluster, "install", status=2)
+    assert (cluster.folder / OPT / "libexec/slurmfit.so").exists()
+    sfit(cluster, "uninstall", "--purge")
+    cluster.root("rmdir", cron, cron.parent, INSIDE / "system")
+    assert files(cluster) == cluster.as_found
+
+
+def test_an_install_restarts_nothing_and_a_second_changes_nothing(cluster):
+    daemons = cluster.root("pgrep", "-x", "slurmctld|slurmd")
+    sfit(cluster, "install", "--append-output")
+    installed = files(cluster)
+    assert sfit(cluster, "install")["changes"] == []
+    assert files(cluster) == installed
+    assert cluster.root("pgrep", "-x", "slurmctld|slurmd") == daemons
+    backups = [path.read_text() for path in (cluster.folder / "etc/before-install").iterdir()]
+    assert SITE["job_submit.lua"] in backups
+    assert cluster.as_found["etc/slurm.conf"][0].data.decode() in backups
+
+
+def test_doctor_names_what_is_left_to_do_and_is_then_content(cluster):
+    assert problems(cluster).keys() == {"service", "fallback", "slurmd", "agent"}
+    tiers = f'roots = ["{cluster.folder}"]\ntiers = ["/run/ram"]\nalways = true\nspool_dir ='
+    config = cluster.folder / "etc/slurmfit.toml"
+    config.write_text(config.read_text().replace("\nspool_dir =", f"\n{tiers}"))
+    restart(cluster, "n1", "n2")
+    cluster.root("scontrol", "reconfigure")
+    start_unit(cluster, "slurmfit.service")
+    start_unit(cluster, "slurmfit-node.service")
+    until(lambda: not problems(cluster), 90)
+
+
+def test_a_job_is_cut_and_rescued_and_the_sites_hooks_still_run(cluster):
+    sfit(cluster, "install", "--epilog")
+    cluster.root("scontrol", "reconfigure")
+    cluster.root("sfit", "mode", "enforce")
+    cluster.teach(*([JOB[0], cluster.script(name, BODY)] for name in ("job.sh", "second.sh")))
+    job_id = cluster.sbatch(*JOB, MB=GROWN_MB)
+    assert cluster.memory(job_id) == FLOOR_MB
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert cluster.attempts(job_id) == ["REQUEUED", "COMPLETED"]
+    assert "late=1" not in cluster.show(job_id, "admin_comment")
+    assert_the_sites_hooks_run(cluster, job_id)
+
+
+def test_doctor_names_each_broken_setting(cluster):
+    conf = cluster.folder / "etc/slurm.conf"
+    broken = "JobRequeue=0\nJobFileAppend=0\nJobAcctGatherParams=UsePss\nTaskPlugin=task/none"
+    with edited(conf, "JobFileAppend=1  # by slurmfit", broken):
+        restart(cluster, "slurmctld")
+        found = problems(cluster)
+    restart(cluster, "slurmctld")
+    assert "JobRequeue=0" in found["requeue"]
+    assert "JobFileAppend=0" in found["output"]
+    assert "not enforced" in found["enforcement"]
+
+
+def test_doctor_names_each_broken_file(cluster):
+    folder, opt = cluster.folder, cluster.folder / OPT
+    for_root_alone = folder / "opt/bin/for-root"
+    for_root_alone.write_text(f'#!/bin/sh\nexec {INSIDE}/opt/bin/sfit-node "$@"')
+    for_root_alone.chmod(0o700)
+    (opt / "libexec/epilog").chmod(0o644)
+    (opt / "libexec/slurmfit.so").rename(opt / "libexec/away")
+    (folder / "system/var/lib/slurmfit").chmod(0o755)
+    cluster.root("chmod", "755", "/run/ram")
+    node = (f"{INSIDE / OPT}/bin/sfit-node", f"{INSIDE}/opt/bin/for-root")
+    with (
+        edited(folder / "etc/plugstack.conf", *node),
+        edited(folder / "etc/job_submit.site.lua", "function", "funtcion"),
+    ):
+        found = problems(cluster)
+    assert "but users cannot" in found["program"]
+    assert "job_submit.site.lua:1:" in found["hook"]
+    assert "drains this node" in found["epilog"]
+    assert "slurmfit.so: it is missing" in found["plugin"]
+    assert "/run/ram" in found["tiers"]
+    assert "Others can look" in found["store"]
+    (opt / "libexec/away").unlink()
+    (folder / "system/var/lib/slurmfit").chmod(0o700)
+    cluster.root("chmod", "1777", "/run/ram")
+    mended = [Path(change["path"]).name for change in sfit(cluster, "install")["changes"]]
+    assert mended == ["slurmfit.so", "epilog"]
+    until(lambda: not problems(cluster), 90)
+
+
+def test_other_hosts_get_only_what_they_need_and_wait_for_the_controller(cluster):
+    """Each has a folder and a copy of slurm.conf of its own. The node has no dependencies."""
+    code = Path(__file__).parents[2]
+    bare = f"import sys; sys.path.append({str(code)!r}); from slurm_plugins.cli.main import main"
+    bare = [sys.executable, "-IS", "-c", f"{bare}; sys.exit(main())"]
+    wanted = {"backup": "epilog-slurmctld job_submit.lua", "login": "", "node": "epilog"}
+    for role, names in wanted.items():
+        root = Path("/run", role)
+        cluster.root(
+            "sh", "-c", f"mkdir {root}; cp /etc/slurm/slurm.conf /etc/slurm/hooks.conf {root}"
+        )
+        where = ("env", "-u", "SFIT_CONFIG", f"SLURM_CONF={root}/slurm.conf")
+        options = (
+            f"--root={root}",
+            f"--prefix={root}/opt",
+            f"--plugin={INSIDE / OPT}/libexec/slurmfit.so",
+        )
+        cluster.root(
+            "sed", "-i", f"s|{INSIDE / OPT}|{root}/opt|", root / "slurm.conf", root / "hooks.conf"
+        )
+        program = bare if role == "node" else ["sfit"]
+        cluster.root(*where, *program, "install", role, *options)
+        made = {Path(path).name for path in cluster.root("find", root, "-type", "f").split()}
+        hooks = made & {"epilog", "epilog-slurmctld", "job_submit.lua", "slurmfit.service"}
+        assert hooks == {*names.split()}
+        assert "--stage-in" in cluster.root(*where, "sbatch", "--help")
+        done = cluster.call(*where, *program, "uninstall", options[0], user="root")
+        assert ("on the controller first" in done.stderr) == bool(names), done.stderr
+
+
+def test_uninstall_restores_pending_jobs_and_waits_for_running_ones(cluster):
+    cluster.run("mkdir", "out")
+    job = [JOB[0], "second.sh"]
+    (cluster.home / "gate").touch()
+    running, pending = cluster.sbatch(*job, MB=GROWN_MB), cluster.sbatch("--hold", *job)
+    cluster.script("staged.sh", "echo result >out/file; while [ -e gate ]; do sleep 0.2; done")
+    staged = cluster.sbatch("--stage-out=out", "--stage-room=1M", "staged.sh")
+    until(lambda: cluster.explain(staged)["staged"] and cluster.show(running, "State") == "RUNNING")
+    assert cluster.memory(running) == cluster.memory(pending) == FLOOR_MB
+    before = files(cluster)["etc/slurm.conf"]
+
+    waits = " ".join(sfit(cluster, "uninstall", "--wait=0", status=1)["next"])
+    assert f"are cut ({running})" in waits
+    assert f"are staged ({staged})" in waits
+    assert f"not saved yet ({staged})" in waits
+    assert cluster.memory(pending) == cluster.memory(cluster.sbatch("--hold", *job)) == ASKED_MB
+    assert files(cluster)["etc/slurm.conf"] == before
+
+    cluster.stop("slurmfit.service")
+    (cluster.home / "gate").unlink()
+    assert "Run `scontrol reconfigure`." in sfit(cluster, "uninstall", status=1)["next"]
+    assert cluster.finish(running) == cluster.finish(staged) == "COMPLETED"
+    assert (cluster.home / "out/file").read_text() == "result\n"
+    assert_the_sites_hooks_run(cluster, running)
+
+
+def test_the_files_are_as_they_were_and_slurm_starts_from_them(cluster):
+    cluster.stop("slurmfit-node.service")
+    sfit(cluster, "uninstall", "--reconfigure")
+    assert (cluster.folder / "system/var/lib/slurmfit/history.db").exists()
+    sfit(cluster, "uninstall", "--purge")
+    assert files(cluster) == cluster.as_found
+    assert "no record of an install" in sfit(cluster, "uninstall", status=2)
+    for daemons in ((), ("slurmctld", "n1", "n2")):
+        restart(cluster, *daemons)
+        job_id = cluster.sbatch("--wrap=:")
+        assert cluster.finish(job_id) == "COMPLETED"
+        assert cluster.show(job_id, "admin_comment") == "(null)"
+        assert_the_sites_hooks_run(cluster, job_id)
