@@ -22,9 +22,9 @@ from predictor.model.fusion import Fusion
 from predictor.store import model_files
 from predictor.store.feed import Feed
 
-NIGHTS = 6
+NIGHTS = 5
 # Of a longer trace, only the first jobs are used.
-MOST_JOBS = 3000
+MOST_JOBS = 1500
 LOW, HIGH = -1, 1
 
 

@@ -43,7 +43,7 @@ class Reading(NamedTuple):
     digest: str
     """Equal for texts that do the same, whatever their secrets, name, and memory request."""
     outline: str
-    """Equal for texts that differ only in numbers, paths and sample names."""
+    """Equal for texts that differ only in numbers, paths, sample names and the order of words."""
     heap_mb: float
     """The largest heap that it allows a Java virtual machine, or 0."""
     knobs: tuple[float, ...]
@@ -69,7 +69,7 @@ def read(text: str) -> Reading:
     essence = _DIRECTIVE.sub(_essential, text) if "#" in text else text
     return Reading(
         digest=_digest(essence.strip()),
-        outline=_digest(" ".join(filter(None, dict.fromkeys(map(_masked, words))))),
+        outline=_digest(" ".join(sorted(set(map(_masked, words)) - {""}))),
         heap_mb=max(heaps_mb) if heaps_mb else 0.0,
         knobs=_knobs(words),
     )

@@ -1,5 +1,6 @@
 """history.db: its tables, its versions, and its errors in plain words."""
 
+import json
 import sqlite3
 import threading
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from predictor.errors import PredictorError
+from predictor.past.reading import read
 from predictor.store.ownership import make_directory, make_file
 
 # Writers hold the lock for one batch, some tens of milliseconds, so a longer wait is a fault.
@@ -54,6 +56,14 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             id INTEGER PRIMARY KEY, user_sha256 BLOB NOT NULL, until INTEGER NOT NULL,
             done INTEGER NOT NULL DEFAULT 0
         )""",
+    ),
+    (
+        # Outlines came to ignore the order of words. Only the latest are made anew, so that this
+        # takes seconds: an older job is then merely less akin to new ones.
+        """UPDATE scripts SET reading = reading_of(text)
+        WHERE text != '' AND id > (SELECT max(id) - 20000 FROM scripts)""",
+        """UPDATE jobs SET arguments_reading = reading_of(arguments)
+        WHERE arguments != '' AND id > (SELECT max(id) - 20000 FROM jobs)""",
     ),
 )
 
@@ -144,6 +154,7 @@ def _use_wal(database: sqlite3.Connection) -> None:
 
 def _migrate(database: sqlite3.Connection, path: Path) -> None:
     _use_wal(database)
+    database.create_function("reading_of", 1, lambda text: json.dumps(read(text)))
     with _transaction(database):
         # Asked again under the lock: another process may have been first.
         for statements in MIGRATIONS[_format(database, path) :]:

@@ -26,6 +26,12 @@ def test_all_else_is(edited):
     assert read(edited).digest != read("./run").digest
 
 
+def test_an_outline_is_the_same_in_whatever_order_a_tool_writes_its_options():
+    one, other = read("run --fast --when code mtime"), read("run --when mtime code --fast")
+    assert one.outline == other.outline
+    assert one.digest != other.digest
+
+
 def test_an_outline_masks_numbers_paths_and_samples_but_not_programs_or_flags():
     outline = read("python v1/train.py --batch 8 /data/S1_R1.fq").outline
     assert read("# again\npython v2/train.py --batch 512 b.fq c.fq").outline == outline

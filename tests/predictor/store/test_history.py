@@ -141,3 +141,14 @@ def test_format_1_opens_with_its_peaks_of_unknown_source(tmp_path):
         (stored,) = history.jobs()
     assert (stored.job_id, stored.peak_mem_mb, stored.peak_source) == ("7", 12, "unknown")
     assert (stored.vram_source, stored.slowed) == (None, False)
+
+
+def test_format_3_has_its_scripts_and_arguments_read_again(tmp_path):
+    stored = ran(job(arguments="--fast --all"), 100, START)
+    with History(tmp_path) as history:
+        history.add([stored])
+    sql(tmp_path, "UPDATE scripts SET reading = json_replace(reading, '$[1]', 'old')")
+    sql(tmp_path, "UPDATE jobs SET arguments_reading = json_replace(arguments_reading, '$[1]', '')")
+    sql(tmp_path, "PRAGMA user_version = 3")
+    with closing(Feed(tmp_path)) as feed:
+        assert [past.keys for past in feed.news(scripts=0)] == [profile(stored).keys]
