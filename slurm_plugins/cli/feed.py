@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -75,7 +74,6 @@ def serve(
     from staging.feed.store import Store
     from staging.feed.tokens import make_token, read_token, token_path
 
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     if (address := parse_address(listen)) is None:
         raise SfitError(
             f"--listen {listen}: give a host and a port, as 10.0.0.5:6841 or [::1]:6841"
@@ -90,4 +88,4 @@ def serve(
         print(json.dumps({"address": server.address, "token_file": str(path)}), flush=True)
     else:
         print(f"Serving {folder} on {server.address}, with the token in {path}.", flush=True)
-    server.run()
+    server.run()  # It writes nothing, so SIGTERM keeps its default, which needs no thread to wake.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import stat
 import subprocess
@@ -59,7 +60,7 @@ def test_pack_and_serve_without_torch_and_outlive_a_restart(arrays, tmp_path, mo
         list(hasty)
     with serving(folder, "--listen", ready["address"]) as (server, _):
         assert as_lists([before, *patient]) == as_lists(FeedLoader(folder, [3], batch_size=100))
-    assert server.returncode == 0
+    assert server.returncode == -signal.SIGTERM
 
 
 def test_it_listens_on_loopback_unless_told_otherwise():
