@@ -54,7 +54,8 @@ def main() -> None:
     parser.add_argument("cora", type=Path, nargs="?", default=CORA)
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
-    data = Data(**{name: torch.from_numpy(one) for name, one in np.load(options.cora).items()})
+    arrays = np.load(options.cora).items()
+    data = Data(**{name: torch.from_numpy(one).contiguous() for name, one in arrays})
     data.x = data.x / data.x.sum(1, keepdim=True)
     graph = Data(data.x, data.edge_index, y=data.y)
     scores: dict[str, list[float]] = {"NeighborLoader": [], "FeedLoader, float16": []}
