@@ -1,5 +1,6 @@
 """Reads what is to be packed as named arrays. Files are mapped, so they may be larger than RAM."""
 
+import lzma
 import math
 import os
 import pickle
@@ -8,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ Arrays = dict[str, Array | None]
 """None stands for something that is not an array of numbers."""
 
 KINDS = "an .npz, a folder of .npy files, or a PyG Data saved with torch.save"
+ENCRYPTED = 1  # among a zip member's flags
 
 
 def read_arrays(source: object, scratch: Path) -> Arrays:
@@ -28,20 +30,27 @@ def read_arrays(source: object, scratch: Path) -> Arrays:
         return _from_object(source)
     path = Path(source)
     if path.is_dir():
-        return {file.stem: _map(file, str(file)) for file in sorted(path.glob("*.npy"))}
+        return {one.stem: _map(one, str(one)) for one in sorted(path.iterdir()) if _is_array(one)}
     try:
         with zipfile.ZipFile(path) as archive:
+            if any(member.flag_bits & ENCRYPTED for member in archive.infolist()):
+                raise FeedError(f"{path} has a password; unzip it, and name the folder")
             if any(name.endswith("/data.pkl") for name in archive.namelist()):
                 return _from_object(_load_torch(path))
             return _unzip(archive, scratch)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError):
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError):
         raise FeedError(f"{path} is damaged, or is not {KINDS}") from None
+
+
+def _is_array(path: PurePath) -> bool:
+    """macOS leaves a `._x.npy` beside each `x.npy` that it zips, or copies to another system."""
+    return path.suffix == ".npy" and not path.name.startswith(".")
 
 
 def _unzip(archive: zipfile.ZipFile, scratch: Path) -> Arrays:
     arrays = {}
     for number, name in enumerate(archive.namelist()):
-        if name.endswith(".npy"):
+        if _is_array(PurePath(name)):
             copy = scratch / str(number)  # never at a path that the archive names
             with archive.open(name) as member, copy.open("wb") as file:
                 shutil.copyfileobj(member, file, 2**20)
@@ -106,5 +115,5 @@ def _as_array(name: str, value: Any) -> Array | None:
             ) from None
     try:
         return np.asarray(value)
-    except ValueError:  # ragged
+    except (ValueError, TypeError, RuntimeError):  # ragged, or a list of tensors
         return None

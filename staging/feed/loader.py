@@ -87,6 +87,10 @@ class FeedLoader:
         finally:
             self._source.close()  # from here on it only makes twins
         self._inputs = _rows_of(chosen, catalog.rows)
+        if isinstance(input_nodes, str) and _is_column(self._inputs, catalog.rows):
+            raise FeedError(
+                f"{input_nodes} has a value for each row, and is neither a mask nor a list of rows"
+            )
         self._schedule = Schedule(
             len(self._inputs), self.batch_size, shuffle, drop_last, seed, self.rank, self.world_size
         )
@@ -173,11 +177,23 @@ def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, i
     return _whole("rank", rank, 0, world_size - 1), world_size
 
 
+def _is_mask(array: Array) -> bool:
+    """Many data sets keep masks as integers. Read as a list, that is rows 0 and 1 over and over."""
+    if array.dtype.kind in "iu" and len(array) > 2:
+        return bool(array.min() >= 0 and array.max() <= 1)
+    return array.dtype.kind == "b"
+
+
+def _is_column(inputs: Array, rows: int) -> bool:
+    """Such as the number of each row's fold. A list of every row has no repeats."""
+    return len(inputs) == rows and bool(np.bincount(inputs).max() > 1)
+
+
 def _rows_of(chosen: Any, rows: int) -> Array:
     if chosen is None:
         return np.arange(rows)
     array = np.asarray(chosen.cpu() if isinstance(chosen, torch.Tensor) else chosen)
-    if array.dtype == bool and array.shape == (rows,):
+    if array.shape == (rows,) and _is_mask(array):
         return np.flatnonzero(array)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise FeedError(

@@ -8,6 +8,7 @@ graph is `indptr.npy` and `indices.npy`: the edges into node n come from the nod
 import json
 import math
 import mmap
+import operator
 import os
 import re
 from dataclasses import asdict
@@ -82,8 +83,8 @@ class Store:
         try:
             with self._open(MANIFEST) as file:
                 fields = json.load(file)
-            if (version := fields.pop("format")) != FORMAT:
-                raise FeedError(f"{self.folder} has format {version!r}; upgrade slurmfit")
+            if (version := operator.index(fields.pop("format"))) != FORMAT:
+                raise FeedError(f"{self.folder} has format {version}; upgrade slurmfit")
             catalog = Catalog(**fields)
             names = catalog.row_arrays + catalog.edge_arrays + catalog.subsets
             is_sound = all(map(NAME.fullmatch, names)) and "x" in catalog.row_arrays

@@ -48,10 +48,18 @@ def test_each_epoch_and_seed_draws_anew_and_can_be_repeated(folder, shuffle):
 def test_input_nodes_come_in_every_form(arrays, address, token_file):
     mask = arrays["test_mask"]
     rows = np.flatnonzero(mask)
-    for form in ("test_mask", mask, torch.tensor(mask), rows, rows.tolist(), torch.tensor(rows)):
+    masks = ("test_mask", mask, mask.astype(np.uint8), torch.tensor(mask))
+    for form in (*masks, rows, rows.tolist(), torch.tensor(rows)):
         loader = FeedLoader(address, [2], input_nodes=form, batch_size=300, token_file=token_file)
         assert seeds_of(loader) == rows.tolist()
     assert list(FeedLoader(address, input_nodes=[], token_file=token_file)) == []
+
+
+def test_a_stored_column_of_integers_is_not_taken_for_a_list_of_rows(tmp_path):
+    pack({"x": np.zeros(5), "train": [0, 0, 1, 0, 1], "fold": [0, 2, 1, 0, 1]}, tmp_path)
+    assert seeds_of(FeedLoader(tmp_path, input_nodes="train")) == [2, 4]
+    with pytest.raises(FeedError, match="fold has a value for each row, and is neither"):
+        FeedLoader(tmp_path, input_nodes="fold")
 
 
 def test_it_serves_as_a_plain_row_loader(arrays, tmp_path):

@@ -96,6 +96,29 @@ def test_a_damaged_source_is_named(tmp_path):
         pack(path, tmp_path / "out")
 
 
+def test_an_archive_that_cannot_be_opened_is_named(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "in.zip", "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("x.npy", X.tobytes())
+    whole = bytearray(path.read_bytes())
+    path.write_bytes(whole[:44] + b"\xff" * 10 + whole[54:])
+    with pytest.raises(FeedError, match="is damaged"):
+        pack(path, tmp_path / "out")
+    whole[whole.find(b"PK\1\2") + 8] |= 1
+    path.write_bytes(whole)
+    with pytest.raises(FeedError, match="has a password"):
+        pack(path, tmp_path / "out")
+
+
+def test_what_macos_leaves_beside_an_array_is_passed_over(tmp_path):
+    save_as_folder(source := tmp_path / "in", x=X)
+    (source / "._x.npy").write_bytes(b"\0\5\26\7")
+    with zipfile.ZipFile(tmp_path / "in.zip", "w") as archive:
+        archive.write(source / "x.npy", "x.npy")
+        archive.write(source / "._x.npy", "__MACOSX/._x.npy")
+    for name in ("in", "in.zip"):
+        assert pack(tmp_path / name, tmp_path / f"{name}.packed")["row_arrays"] == ["x"]
+
+
 def test_a_folder_in_use_is_left_alone(tmp_path):
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(FeedError, match="is in use"):
@@ -122,6 +145,7 @@ def link_elsewhere(folder):
         (lambda folder: (folder / "feed.json").write_text("[1"), "makes no sense"),
         (edit(format=2), "has format 2; upgrade"),
         (edit(row_arrays=["x", "../private"]), "makes no sense"),
+        (edit(format="1"), "makes no sense"),
         (edit(rows=5), "x.npy has 4 rows, not 5"),
         (edit(subsets=["val"]), "val.npy is missing"),
         (link_elsewhere, "is a link"),

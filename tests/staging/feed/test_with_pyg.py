@@ -64,6 +64,11 @@ def test_a_saved_file_cannot_run_code(tmp_path):
     assert os.listdir(tmp_path) == ["data.pt"]
 
 
+def test_a_list_of_tensors_that_numpy_cannot_read_is_left_out(data, tmp_path):
+    data.weights = [torch.ones(2, requires_grad=True)]
+    assert list(pack(data, tmp_path)["left_out"]) == ["weights"]
+
+
 def test_graphs_that_the_feed_cannot_hold_are_refused(data, tmp_path):
     with pytest.raises(FeedError, match="several types of node"):
         pack(pyg.data.HeteroData(paper={"x": data.x}), tmp_path)
