@@ -1,8 +1,9 @@
 """The feed over a link of 1 Gbit/s. It needs root, and makes a network namespace of its own.
 
-    python -m benchmarks.feed_link [traffic] [waiting] [--batch-sizes N...] [--keep DIR]
+    python -m benchmarks.feed_link [traffic] [waiting] [--batch-sizes N...] [--cache-mb MB]
 
 traffic: bytes and epoch time, beside fetching whole neighbourhoods and sampling on the trainer.
+         With a cache, both have the same one, which other seeds have filled.
 waiting: the share of an epoch that the training loop spends waiting for a batch.
 """
 
@@ -22,6 +23,7 @@ import numpy as np
 
 from benchmarks.feed_bench import FANOUTS, NODES, packed_graph, parser_for, served
 from staging.feed import Batch, FeedLoader
+from staging.feed.cache import CachedSource
 from staging.feed.messages import EVERY_NEIGHBOR, Allocate, Request, Sample, Source
 from staging.feed.sampler import Sampler
 from staging.feed.store import Store
@@ -74,12 +76,30 @@ def seeds(count: int) -> list[int]:
     return list(np.random.default_rng(0).choice(NODES, count, replace=False))
 
 
-def traffic(new_loader: NewLoader, batch_size: int) -> None:
+def filled_source(new_loader: NewLoader, batch_size: int, measured: list[int]) -> Source:
+    """Once its cache is full, no run can leave its own rows there for another."""
+    others = np.setdiff1d(np.arange(NODES), measured)
+    loader = new_loader(input_nodes=others, batch_size=batch_size, shuffle=True)
+    source = cast(CachedSource, loader._source)
+    filling = next(count for count, _ in enumerate(loader, 1) if source._cache.is_full)
+    print(f"A cache was full after {filling} batches.", file=sys.stderr)
+    time.sleep(1)  # for the link to drain
+    return source
+
+
+def traffic(new_loader: NewLoader, batch_size: int, cache_mb: float) -> None:
+    inputs = seeds(TRAFFIC_BATCHES * batch_size)
+    filled = {
+        float16: filled_source(
+            partial(new_loader, float16=float16, cache_mb=cache_mb), batch_size, inputs
+        )
+        for float16 in ((False, True) if cache_mb else ())
+    }
     epochs: dict[tuple[str, bool], tuple[float, float]] = {}
     for place in ("trainer", "source"):
         for float16 in (False, True):
-            inputs = seeds(TRAFFIC_BATCHES * batch_size)
             loader = new_loader(input_nodes=inputs, batch_size=batch_size, float16=float16)
+            loader._source = filled.get(float16, loader._source)
             if place == "trainer":
                 loader._source = SampleOnTrainer(loader._source)
             if not epochs:
@@ -151,6 +171,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("parts", nargs="*", default=["traffic", "waiting"])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64, 256, 1024])
+    parser.add_argument("--cache-mb", type=float, default=0)
     options = parser.parse_args()
     enter_slow_network()
     with packed_graph(options.keep) as folder, served(folder) as (address, token_file):
@@ -160,7 +181,7 @@ def main() -> None:
             print("| Seeds | Sampled at | Sent as | Nodes a batch | MB | Seconds |")
             print("|--:|---|---|--:|--:|--:|")
             for batch_size in options.batch_sizes:
-                traffic(remote, batch_size)
+                traffic(remote, batch_size, options.cache_mb)
         if "waiting" in options.parts:
             waiting({"A directory": local, "The link, float16": partial(remote, float16=True)})
 

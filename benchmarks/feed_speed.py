@@ -8,6 +8,7 @@ delivered whole, with float32 features and int64 edges, and is then dropped.
 
 import os
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Iterable
@@ -24,7 +25,7 @@ from torch_geometric.loader import NeighborLoader
 from benchmarks.feed_bench import FANOUTS, packed_graph, parser_for, served
 from staging.feed import FeedLoader
 
-WARM_UP_BATCHES = 8
+WARM_UP_BATCHES = 6
 CORES = len(os.sched_getaffinity(0))
 WORKERS = sorted({1, max(1, CORES // 2), CORES, CORES + 1})
 
@@ -54,7 +55,7 @@ def measure(loader: Iterable[Any], count: int) -> tuple[float, float, float]:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--batch-size", type=int, default=1024)
-    parser.add_argument("--batches", type=int, default=24)
+    parser.add_argument("--batches", type=int, default=18)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     assert torch_geometric.typing.WITH_PYG_LIB, "the peer is NeighborLoader with pyg-lib"
@@ -79,6 +80,7 @@ def main() -> None:
         for _ in range(options.rounds):
             for key, loader in loaders.items():
                 runs[key].append(measure(loader, options.batches))
+                print(*key, f"workers: {runs[key][-1][0]:.1f} a second", file=sys.stderr)
     print("| Loader | By workers | Best | Ratio | Nodes, edges a batch |\n|---|---|--:|--:|--:|")
     rates = {key: statistics.median(run[0] for run in found) for key, found in runs.items()}
     peer_rate = max(rate for (name, _), rate in rates.items() if name == "NeighborLoader")

@@ -30,7 +30,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from staging.feed.errors import FeedError
 from staging.feed.messages import Array
 
-GREETING = b"sfit feed 1\n"
+GREETING = b"sfit feed 2\n"
 RANDOM_BYTES = KEY_BYTES = 32
 WELCOME, WRONG_TOKEN, BUSY = b"+", b"-", b"~"
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from staging.feed.batch import Batch
+from staging.feed.cache import CachedSource, RowCache
 from staging.feed.client import Client
 from staging.feed.delivery import delivery_to
 from staging.feed.errors import FeedError
@@ -24,6 +25,7 @@ from staging.feed.messages import (
     MAX_FANOUT,
     MAX_HOPS,
     MAX_SEEDS,
+    MB,
     Array,
     Request,
     Source,
@@ -56,6 +58,7 @@ class FeedLoader:
         shuffle: bool = False,
         drop_last: bool = False,
         float16: bool = False,
+        cache_mb: float = 0,
         device: str | int | torch.device | None = None,
         num_workers: int = 2,
         seed: int = 0,
@@ -75,6 +78,10 @@ class FeedLoader:
         self.rank, self.world_size = _place_among_ranks(rank, world_size)
         self._workers = max(1, _whole("num_workers", num_workers, 0))
         self._float16, self._epoch, seed = bool(float16), 0, _whole("seed", seed, 0)
+        if not 0 <= cache_mb < math.inf:
+            raise FeedError(f"cache_mb is {cache_mb!r}; it must be a size of 0 or more")
+        if cache_mb and not self._fanouts:
+            raise FeedError("cache_mb needs num_neighbors: without them, no row comes twice a pass")
 
         self._source = _open(source, token_file, timeout_s)
         try:
@@ -86,6 +93,8 @@ class FeedLoader:
             )
         finally:
             self._source.close()  # from here on it only makes twins
+        if cache_mb and isinstance(self._source, Client):  # a directory has the page cache
+            self._source = CachedSource(self._source, RowCache(int(cache_mb * MB), catalog.rows))
         self._inputs = _rows_of(chosen, catalog.rows)
         if isinstance(input_nodes, str) and _is_column(self._inputs, catalog.rows):
             raise FeedError(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
+MB = 2**20
 EVERY_NEIGHBOR = -1
 MAX_SEEDS = 2**20
 MAX_HOPS = 16
@@ -37,6 +38,8 @@ class Request:
     key: int
     """The same key draws the same neighbours."""
     float16: bool
+    with_rows: bool = True
+    """If not, the sample has the nodes and edges, and none of the nodes' arrays."""
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ import numpy as np
 
 from staging.feed import kernels
 from staging.feed.errors import FeedError
-from staging.feed.messages import Allocate, Array, Request, Sample
+from staging.feed.messages import MB, Allocate, Array, Request, Sample
 from staging.feed.store import Store, index_type
 
-MB = 2**20
 GROWTH = 4  # of the working memory. Pages that are not touched cost nothing, and a new try does.
 WAY_OUT = "lower batch_size or num_neighbors"
 FLOAT16_OVERFLOW = 65520
@@ -94,9 +93,10 @@ class Sampler:
             parts["sources"] = Part.of(self._room.sources[: len(picks)])
             parts |= {name: Part.slice_of(one, picks) for name, one in store.edge_arrays.items()}
         parts["n_id"] = Part.of(rows, index_type(self.catalog.rows))
-        parts |= {name: Part.slice_of(one, rows) for name, one in store.row_arrays.items()}
+        if request.with_rows:
+            parts |= {name: Part.slice_of(one, rows) for name, one in store.row_arrays.items()}
         x, narrowed_from = store.row_arrays["x"], None
-        if request.float16 and x.dtype in (np.float32, np.float64):
+        if request.with_rows and request.float16 and x.dtype in (np.float32, np.float64):
             parts["x"] = Part(np.dtype(np.float16), x.shape[1:], rows, partial(_gather_float16, x))
             narrowed_from = x.dtype.name
         self._check_size(sum(len(part.rows) * part.row_bytes for part in parts.values()))

@@ -105,10 +105,11 @@ class Session:
         match asked:
             case {"subset": str(name)}:
                 self._send({}, {name: Part.of(self._sampler.subset(name))})
-            case {"seeds": int(count), "fanouts": list(fanouts), "key": int(key), "float16": flag}:
+            case {"seeds": int(count), "fanouts": list(fanouts), "key": int(key), **rest}:
                 _check_limits(count, fanouts, key)
                 self._link.receive_into(seeds := np.empty(int(count), np.int64))
-                draft = self._sampler.draft(Request(seeds, fanouts, key, bool(flag)))
+                flags = {name: bool(rest.get(name)) for name in ("float16", "with_rows")}
+                draft = self._sampler.draft(Request(seeds, fanouts, key, **flags))
                 head = {name: value for name, value in vars(draft).items() if name != "parts"}
                 self._send(head, draft.parts)
             case _:

@@ -16,7 +16,7 @@ from staging.feed.tokens import make_token, read_token
 from tests.staging.feed.rig import Relay, as_lists, in_background, serve
 
 OPTIONS = {"num_neighbors": [5, 5], "input_nodes": "train", "batch_size": 50, "shuffle": True}
-REQUEST = {"seeds": 1, "fanouts": [2], "key": 0, "float16": False}
+REQUEST = {"seeds": 1, "fanouts": [2], "key": 0, "float16": False, "with_rows": True}
 
 
 @pytest.fixture
