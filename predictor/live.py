@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from predictor.embeddings import Embeddings
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # The latest jobs whose scripts are embedded at once, at start-up or after an import.
 EMBEDDED_JOBS = 5000
+LEARNED_AT_ONCE = 2000
 
 
 class Predictor:
@@ -139,13 +141,17 @@ class Predictor:
 
     def _learn_news(self) -> bool:
         learned = False
-        for ended in self._feed.news(scripts=EMBEDDED_JOBS if self._embeddings else 0):
-            with self._lock:
-                self._cascade.exposure.close(_decision(ended.job), 1)
-                run = self._cascade.learn(ended)
-                self._cards.learn(ended)
-                self._shelve(ended, run)
-            learned |= bool(run or ended.job.start)
+        news = self._feed.news(scripts=EMBEDDED_JOBS if self._embeddings else 0)
+        while page := list(islice(news, LEARNED_AT_ONCE)):
+            for ended in page:
+                with self._lock:
+                    self._cascade.exposure.close(_decision(ended.job), 1)
+                    run = self._cascade.learn(ended)
+                    self._shelve(ended, run)
+                learned |= bool(run or ended.job.start)
+            for ended in page:  # apart, which the processor's caches do better
+                with self._lock:
+                    self._cards.learn(ended)
         return learned
 
     def _shelve(self, ended: Profile, run: Run | None) -> None:

@@ -43,14 +43,14 @@ class Steady(NamedTuple):
 
 
 def steady(track: Track, floor_mb: int) -> Steady | None:
-    if len(track.recent) < STEADY_RUNS:
+    if track.count < STEADY_RUNS or len(recent := track.recent) < STEADY_RUNS:
         return None
-    peaks = sorted([run.peak_mb for run in track.recent])
+    peaks = sorted([run.peak_mb for run in recent])
     if peaks[-1] > STEADY_SPREAD * max(peaks[0], floor_mb):
         return None
     outlier_mb = max(peaks[-1], *[run.peak_mb for run in track.summits + track.bounds])
     typical_mb = peaks[len(peaks) // 2]
-    return Steady(len(peaks), peaks[0], typical_mb, peaks[-1], outlier_mb, track.recent[0].end)
+    return Steady(len(peaks), peaks[0], typical_mb, peaks[-1], outlier_mb, recent[0].end)
 
 
 class Margin:
