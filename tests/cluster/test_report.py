@@ -1,0 +1,61 @@
+"""`sfit report` adds up what Slurm itself recorded, and shows users only their own jobs."""
+
+import json
+
+import pytest
+
+from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
+
+MEM = f"--mem={ASKED_MB}"
+
+
+def report(cluster, *options, user="root"):
+    return json.loads(cluster.run("sfit", "report", "--json", *options, user=user))
+
+
+def run_times_s(cluster, job_id):
+    return list(map(int, cluster.root("sacct", "-nXPD", "-o", "ElapsedRaw", "-j", job_id).split()))
+
+
+def gb_hours(size_mb, seconds):
+    return pytest.approx(size_mb / 1024 * seconds / 3600, abs=2e-6)
+
+
+@pytest.fixture(scope="module")
+def jobs(cluster):
+    """After three runs of user1's as asked: one cut, one cut too far, and one job of user2's."""
+    script = cluster.script("job.sh", "sleep 1; hog ${MB:-20} 2")
+    theirs = cluster.sbatch(MEM, "--no-requeue", "--output=/dev/null", script, user="user2")
+    cluster.teach([MEM, script])
+    cut = cluster.sbatch(MEM, script)
+    assert cluster.finish(cut) == "COMPLETED"
+    rescued = cluster.sbatch(MEM, script, MB=GROWN_MB)
+    assert cluster.finish(rescued) == "COMPLETED"
+    assert cluster.attempts(rescued) == ["REQUEUED", "COMPLETED"]
+    until(lambda: len(cluster.history()) == 7)
+    return {"cut": cut, "rescued": rescued, "theirs": theirs}
+
+
+def test_the_figures_are_those_of_a_cut_and_a_rescue_that_happened(cluster, jobs):
+    (cut_s,), (killed_s, _) = (run_times_s(cluster, jobs[name]) for name in ("cut", "rescued"))
+    whole = report(cluster)
+    total = whole["total"]
+    counts = {"jobs": 6, "enforced": 6, "cut": 2, "rescued": 1, "rescued_late": 0, "not_rerun": 0}
+    assert {name: total[name] for name in counts} == counts
+    assert total["lost_gb_hours"] == gb_hours(FLOOR_MB, killed_s)
+    saved_mb_s = (ASKED_MB - FLOOR_MB) * cut_s - FLOOR_MB * killed_s
+    assert total["saved_gb_hours"] == gb_hours(saved_mb_s, 1)
+    assert [(row["reason"], row["jobs"]) for row in whole["left_alone"]] == [("no_requeue", 1)]
+
+
+@pytest.mark.parametrize(("user", "count"), [("user1", 5), ("user2", 1)])
+def test_a_user_sees_their_own_jobs_and_no_others(cluster, jobs, user, count):
+    own = report(cluster, user=user)
+    assert [(row["user"], row["jobs"]) for row in own["by_user"]] == [(user, count)]
+    assert own["total"] == report(cluster, "--user", user)["total"]
+
+
+def test_a_user_who_names_another_is_refused(cluster, jobs):
+    done = cluster.call("sfit", "report", "--user", "user1", user="user2")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "your own jobs only" in done.stderr
