@@ -20,7 +20,8 @@ from pathlib import Path
 from benchmarks import busy_site
 from benchmarks.import_speed import SFIT, cost_of
 from benchmarks.submit_path import stopwatch
-from predictor import History, Job
+from predictor import History, Job, Models
+from predictor.store.model_files import read_training
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.driving import call, sandbox
 
@@ -55,8 +56,14 @@ def history(jobs: int, user: str) -> Iterator[Job]:
 
 
 def training(state: Path) -> Figures:
-    cost = cost_of(SFIT, "--config", os.devnull, "--state", state, "train")
-    return {f"train_{name}": figure for name, figure in cost._asdict().items()}
+    """The first, and then one as at night, which also holds a trial against the model in use."""
+    figures: Figures = {}
+    for which in ("train", "retrain"):
+        cost = cost_of(SFIT, "--config", os.devnull, "--state", state, "train")
+        figures |= {f"{which}_{name}": figure for name, figure in cost._asdict().items()}
+    trial = read_training(Models(state).folder(2)).trial
+    assert trial, "no trial was held"
+    return figures | {"trial_jobs": trial.jobs}
 
 
 def of_service(cluster: Sandbox, name: str) -> str:
@@ -122,7 +129,9 @@ def measure(jobs: int, keep: Path | None) -> Figures:
                 path.unlink()
             shutil.copyfile(stored, state / "history.db")
             figures = {"store_mb": stored.stat().st_size / 2**20}
-            figures |= training(state) | start_up(cluster) | decisions(cluster)
+            figures |= training(state)
+            figures |= start_up(cluster)
+            figures |= decisions(cluster)
             (peak_kb,) = re.findall(r"VmHWM:\s*(\d+)", of_service(cluster, "status"))
     return figures | {"service_peak_mb": int(peak_kb) / 1024}
 

@@ -159,7 +159,7 @@ def _left_alone(report: Report) -> Iterator[str]:
         for reason, one in report.left_alone.items()
     )
     yield "<h2>Left alone</h2>"
-    yield "<p>These jobs are never cut, so only their owners can save what they leave unused.</p>"
+    yield "<p>These jobs kept their requests, whatever they were expected to use.</p>"
     yield table("gainers", ("Reason", "Jobs", "GB-hours unused"), rows)
 
 

@@ -1,5 +1,7 @@
 """sfit import, history and replay, run as a user runs them."""
 
+import base64
+import gzip
 import json
 import subprocess
 import sys
@@ -64,6 +66,18 @@ def test_a_record_that_names_no_source_for_its_peak_gets_one(sfit):
     stored = map(json.loads, sfit("history", "--json").stdout.splitlines())
     sources = [(job["peak_source"], job["vram_source"]) for job in stored]
     assert sources == [("import", "import"), ("sacct+cache", None)]
+
+
+def test_a_jobstats_record_gives_the_peak_with_or_without_step_rows(sfit):
+    summary = json.dumps({"nodes": {"n1": {"used_memory": 300 << 20}}}).encode()
+    comment = f"JS1:{base64.b64encode(gzip.compress(summary)).decode()}|"
+    jobs = comment + rows(1).replace("\n1.", "\n|1.") + comment + without_steps(rows(2))
+    dump = f"AdminComment|{HEADER}{jobs}JS1:Short|{without_steps(rows(3))}"
+    assert "Added 2 of 3" in sfit("import", "-", piped=dump).stdout
+    stored = map(json.loads, sfit("history", "--json").stdout.splitlines())
+    assert [(job["peak_mem_mb"], job["peak_source"]) for job in stored] == [(300, "jobstats")] * 2
+    replayed = json.loads(sfit("replay", "-", "--json", piped=dump).stdout)
+    assert replayed["every_job"]["used_gb_hours"] == pytest.approx(2 * 300 / 1024, abs=0.01)
 
 
 def test_a_name_cannot_steer_the_terminal(sfit):
