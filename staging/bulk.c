@@ -4,6 +4,7 @@
  * It only ever reports success. Whatever it could not do, Python does again and explains.
  */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -18,7 +19,7 @@
 #define STACK_BYTES (128 << 10)
 
 struct small_file {
-    int64_t size, mode, mtime_s, mtime_ns;
+    int64_t size, mode, gid, mtime_s, mtime_ns;
 };
 
 struct batch {
@@ -81,7 +82,9 @@ static bool write_whole(int top, const char *path, const char *content, const st
     if (target < 0)
         return false;
     struct timespec times[] = {{.tv_nsec = UTIME_NOW}, {file->mtime_s, file->mtime_ns}};
-    bool is_whole = write(target, content, file->size) == file->size &&
+    bool has_group = file->gid < 0 || fchown(target, -1, file->gid) == 0 || errno == EPERM ||
+                     errno == EINVAL; /* one that is not ours to give */
+    bool is_whole = has_group && write(target, content, file->size) == file->size &&
                     fchmod(target, file->mode) == 0 && futimens(target, times) == 0;
     if (close(target) == 0 && is_whole)
         return true;

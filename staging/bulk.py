@@ -15,7 +15,7 @@ from importlib.util import find_spec
 STATX_BYTES = 256
 # Python can neither stop nor take a signal during a call, so none is given more files than this.
 BATCH = 2048
-_SMALL_FILE = struct.Struct("4q")
+_SMALL_FILE = struct.Struct("5q")
 
 
 @cache
@@ -35,11 +35,13 @@ def look_at_all(top: int, paths: Sequence[str], flags: int, threads: int) -> lis
 
 
 def copy_all(
-    shared: int, local: int, files: Sequence[tuple[str, int, int, int]], threads: int
+    shared: int, local: int, files: Sequence[tuple[str, int, int, int, int]], threads: int
 ) -> list[bool]:
-    """`files` has the path, size, mode and mtime of each."""
+    """`files` has the path, size, mode, group and mtime of each."""
+    own = os.getegid()
     records = b"".join(
-        _SMALL_FILE.pack(size, mode, *divmod(mtime_ns, 10**9)) for _, size, mode, mtime_ns in files
+        _SMALL_FILE.pack(size, mode, -1 if gid == own else gid, *divmod(mtime_ns, 10**9))
+        for _, size, mode, gid, mtime_ns in files
     )
     return _call("copy_all", [file[0] for file in files], threads, records, shared, local)
 

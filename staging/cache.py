@@ -25,14 +25,17 @@ class Idle(NamedTuple):
     key: str
 
 
-def key_for(source: Path, listing: Listing, holes: Holes) -> str:
+def key_for(source: Path, listing: Listing, holes: Holes, is_mounted: bool) -> str:
     """It changes with any file or permission, with the user's groups, and at a reboot.
 
     A directory's own stamp is left out: it changes whenever another job puts its log there.
+    Inodes are in, as two directories that change places keep their files' stamps.
     """
-    digest = hashlib.sha256(ascii((linux.boot_id(), sorted(os.getgroups()), holes)).encode())
+    circumstances = linux.boot_id(), sorted(os.getgroups()), holes, is_mounted
+    digest = hashlib.sha256(ascii(circumstances).encode())
     for path, entry in listing.items():
-        digest.update(ascii((path, entry.mode, entry.is_directory or entry.stamp)).encode())
+        stamp = entry.is_directory or entry.stamp
+        digest.update(ascii((path, entry.mode, entry.inode, stamp)).encode())
     return f"{_family(source)}-{digest.hexdigest()[:32]}"
 
 

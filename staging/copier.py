@@ -12,6 +12,8 @@ from staging.contents import Mover, set_attributes
 from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, path_to
 from staging.errors import StagingError
 from staging.listing import (
+    MOST_COMPRESSED,
+    PAGE_BYTES,
     TOP,
     Entry,
     Listing,
@@ -107,15 +109,20 @@ def _copy(
 def _copy_small(
     shared: int, local: int, paths: list[str], listing: Listing, mover: Mover
 ) -> Copied:
-    """For an input, which needs no digests and whose group does not matter."""
-    small = (path for path in paths if listing[path].is_file and listing[path].size <= SMALL_BYTES)
+    """For an input, which needs no digests."""
+    small = (path for path in paths if _is_small_and_dense(listing[path]))
     copied: Copied = {}
     while batch := {path: listing[path] for path in islice(small, bulk.BATCH)}:
         mover.check()
-        files = [(path, e.size, stat.S_IMODE(e.mode), e.mtime_ns) for path, e in batch.items()]
+        files = [(p, e.size, stat.S_IMODE(e.mode), e.gid, e.mtime_ns) for p, e in batch.items()]
         done = bulk.copy_all(shared, local, files, THREADS)
         copied |= {path: (entry, "") for path, entry in compress(batch.items(), done)}
     return copied
+
+
+def _is_small_and_dense(entry: Entry) -> bool:
+    most_bytes = min(SMALL_BYTES, max(PAGE_BYTES, MOST_COMPRESSED * entry.stored))
+    return entry.is_file and entry.size <= most_bytes
 
 
 def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name: str) -> None:

@@ -65,7 +65,9 @@ class Saving:
         finally:
             protection.cancel()
         self._outcome.seconds_out += time.monotonic() - began
-        if problem:
+        if problem and not self._journal.data.exists():
+            self._outcome.unsaved = f"something deleted the local copy, {self._journal.data}"
+        elif problem:
             self._make_durable()
             self._outcome.unsaved = f"{problem}. {where_it_is(self._journal)}"
         elif trust is Trust.ADD and not after_crash:

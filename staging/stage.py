@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from staging import layout, recovery, upkeep
 from staging.cache import Cache
@@ -155,6 +156,7 @@ class Stage:
         for staged in self._all:
             if staged.copy and staged.saving:
                 staged.copy.journal.mark(Mark.ENDED)
+                _note_moved_holes(staged, staged.copy.journal.data)
             elif staged.copy and staged.copy.journal.has(Mark.FILLED):
                 staged.outcome.unsaved = (
                     f"{staged.outcome.tier} was full, so what the job wrote may be incomplete"
@@ -201,6 +203,7 @@ class Stage:
             run=self._run,
             number=self._all.index(staged),
             kept=self._kept,
+            is_mounted=self._mounter is not None,
         )
         try:
             if staged.holes and not self._mounter:
@@ -248,6 +251,17 @@ class Stage:
                     self._mount(self._mounter, [staged])
         finally:
             when_ready()
+
+
+def _note_moved_holes(staged: _Staged, copy: Path) -> None:
+    """A mount follows the folder above it when that is renamed, but its real files do not."""
+    for hole, is_directory in staged.holes.items():
+        if copy.exists() and not os.path.lexists(copy / hole):
+            complaint = f"the job moved a folder above {hole}, which stays at its old path"
+            if is_directory:
+                staged.outcome.unsaved = complaint
+            else:
+                staged.outcome.remarks.append(complaint)
 
 
 def _discard(some: list[_Staged]) -> None:

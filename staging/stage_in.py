@@ -1,6 +1,7 @@
 """Makes one directory's local copy, or finds it in the cache."""
 
 import os
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from staging import linux, original
 from staging.baseline import Baseline, Record
 from staging.cache import Cache, key_for
 from staging.contents import Mover
-from staging.copier import Holes, copy_tree
+from staging.copier import Copied, Holes, copy_tree
 from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
 from staging.journal import Header, Journal
@@ -55,6 +56,7 @@ class StageIn:
     run: str
     number: int
     kept: bool
+    is_mounted: bool
 
     def copy_from(self, shared: int) -> Copy:
         began, role = time.monotonic(), self.directory.role
@@ -75,7 +77,7 @@ class StageIn:
         return copy
 
     def _scan(self, shared: int, tiers: list[Tier]) -> Listing:
-        """A file that is copied is looked at again once it is open. One in the cache is not."""
+        """What is copied is read from the server anyway. What is in the cache is not."""
 
         def is_wanted(path: str) -> bool:
             self.mover.check()
@@ -96,7 +98,7 @@ class StageIn:
         )
 
     def _input(self, shared: int, listing: Listing, tiers: list[Tier]) -> Copy:
-        key = key_for(self.directory.path, listing, self.holes)
+        key = key_for(self.directory.path, listing, self.holes, self.is_mounted)
         if copy := self._cached(key, listing, tiers):
             return copy
         with Cache(tiers[0]).turn_to_copy(self.directory.path, self.mover):
@@ -105,7 +107,9 @@ class StageIn:
             for tier in tiers:
                 Cache(tier).drop_older_copies(key)
             with self._new_copy(listing, tiers) as (copy, local):
-                copy_tree(shared, local, listing, self.holes, self.mover, writable=False)
+                copied = copy_tree(shared, local, listing, self.holes, self.mover, writable=False)
+                if not self.is_mounted:
+                    _make_read_only(local, copied)
                 Cache(copy.journal.tier).keep(key, copy.journal, space_for(listing))
         copy.release_claim()
         return copy
@@ -152,6 +156,13 @@ class StageIn:
             os.mkdir(copy.journal.data, 0o700)
             with opened(copy.journal.data, DIRECTORY) as local:
                 yield copy, local
+
+
+def _make_read_only(local: int, copied: Copied) -> None:
+    """With no mount to do that, a job could change what the next one is given."""
+    for path, (entry, _) in copied.items():
+        if entry.is_file:
+            os.chmod(path, stat.S_IMODE(entry.mode) & ~0o222, dir_fd=local)
 
 
 @contextmanager

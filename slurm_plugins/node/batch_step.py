@@ -19,6 +19,7 @@ from slurm_plugins.node.users import own_variables
 from slurm_plugins.node.wishes import Wishes
 from slurm_plugins.slurm import standing
 from staging.errors import StagingError, cause
+from staging.journal import RUN_VARIABLE
 from staging.outcome import Outcome
 from staging.plan import Directory, Role
 from staging.supervisor import UNSAVED_STATUS, Supervisor
@@ -51,7 +52,7 @@ class BatchStep:
         self._task, self._job = task, job
         self._nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
         asked, added = (Wishes.parse(os.environ.get(v, "")) for v in (wishes.ASKED, wishes.ADDED))
-        self._wishes = replace(asked, ram=self._spare_ram(asked, added), forbidden=added.forbidden)
+        self._wishes = replace(asked, ram=self._spare_ram(asked, added))
         self._reporter = Reporter(task.config, job.name, task.attempt, key=added.key)
         self._refused: list[Outcome] = []
         self._directories = list(filter(self._admits, wishes.merged(asked, added, os.getcwd())))
@@ -66,7 +67,9 @@ class BatchStep:
         self._saves = any(one.tier and one.role is Role.OUT for one in self._stage.outcomes)
 
     def supervise(self, supervisor: Supervisor) -> int:
-        supervisor.start(self._stage.variables() | {wishes.STAGED: str(self._for_steps())})
+        supervisor.start(
+            {RUN_VARIABLE: self._task.attempt.run, wishes.STAGED: str(self._for_steps())}
+        )
         self._reporter.measure_ourselves()
         with self._stage.working(self._when_ready):
             status = supervisor.wait()
@@ -86,9 +89,7 @@ class BatchStep:
         return 0 if added.ram is None and asked.is_empty else added.ram
 
     def _admits(self, directory: Directory) -> bool:
-        if self._wishes.forbidden:
-            why = "an override of the admin's forbids it"
-        elif not self._task.config.staging.allows(directory.path):
+        if not self._task.config.staging.allows(directory.path):
             why = "it is not below a root that the admin lists"
         elif "SLURM_HET_SIZE" in os.environ and directory.role is not Role.IN:
             why = "the components of a heterogeneous job would not see each other's files"

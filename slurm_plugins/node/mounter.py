@@ -27,6 +27,7 @@ READY, READY_WITHOUT_SETUID, REFUSED = b"R", b"N", b"E"
 # Refused, and the job has staged nothing on this node, so a task misses nothing by going on.
 NOT_HERE = b"U"
 MOST_MOUNTS = 1000
+FORBIDDEN = "an override of the admin's forbids it"
 
 
 def run(job_id: str, uid: str, gid: str, groups: str, workdir: str, asked: str, added: str) -> int:
@@ -34,7 +35,7 @@ def run(job_id: str, uid: str, gid: str, groups: str, workdir: str, asked: str, 
     link.set_inheritable(False)
     try:
         guard = Guard(int(job_id), int(uid), int(gid), [int(one) for one in groups.split()])
-        if why := guard.reason_not_to_stage():
+        if why := FORBIDDEN if Wishes.parse(added).forbidden else guard.reason_not_to_stage():
             link.send(NOT_HERE + why.encode())
             return 0
         guard.decide_on_setuid(Wishes.parse(asked), Wishes.parse(added), workdir)
@@ -100,14 +101,14 @@ class Guard:
         if self._mounts > MOST_MOUNTS:
             raise StagingError("too many mounts")
         wanted = [Mount(str(a), str(b), bool(c), bool(d)) for a, b, c, d in mounts]
+        if self._attempt and any(mount.is_written for mount in wanted):
+            self._spool.witness(self._attempt).touch()
         try:
             self._view.enter()
             with linux.mounting_as(self._uid, self._gid):
                 view.mount_all(wanted, self._check, str(self._spool.anchor))
         finally:
             self._go_home()
-        if self._attempt and any(mount.is_written for mount in wanted):
-            self._spool.witness(self._attempt).touch()
 
     def extend(self) -> None:
         """Once: it is for the final flush, but we cannot tell what the time is used for."""

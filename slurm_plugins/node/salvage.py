@@ -57,7 +57,7 @@ def finish(key: str) -> int:
     if attempt == batch:
         return 0
     if is_wiped := _is_wiped(attempt, config.staging):
-        say(f"something deleted the job's local copies on {attempt.node}")
+        say(f"something deleted the job's local copies on {attempt.node}, or took their tier away")
     journals = _journals(attempt, list(config.staging.tiers))
     full = [journal for journal in journals if journal.tier.is_full()]
     for journal in full:
@@ -78,13 +78,15 @@ def finish(key: str) -> int:
 
 
 def _is_wiped(attempt: Attempt, staging: settings.Staging) -> bool:
-    """A tier that was emptied whole has no journal left to tell of it."""
+    """A tier that was emptied whole, or is no longer listed, has no journal to tell of it."""
     if not Spool(staging.spool_dir).witness(attempt).exists():
         return False
     tiers = [Tier(Path(path)) for path in staging.tiers if os.path.isdir(path)]
     with view_note(tiers, attempt) as note:
         mounts = note.read()
-    return mounts is None or not all(os.path.isdir(one.source) for one in mounts if one.is_written)
+    in_reach = {tier.path.resolve() for tier in tiers}
+    copies = (Path(one.source) for one in mounts or () if one.is_written)
+    return mounts is None or any(not c.is_dir() or in_reach.isdisjoint(c.parents) for c in copies)
 
 
 def _journals(attempt: Attempt, paths: list[str]) -> list[Journal]:

@@ -19,6 +19,8 @@ def tree(tmp_path):
         (tmp_path / folder).mkdir(parents=True)
     for number, (name, content) in enumerate(CONTENTS.items()):
         (path := tmp_path / "shared" / name).write_bytes(content)
+        if os.geteuid() == 0:
+            os.chown(path, -1, 123)
         path.chmod(0o640 + number)
         os.utime(path, ns=(0, 10**9 * (number - 1) + 7))
     with (
@@ -40,10 +42,11 @@ def test_the_copy_is_the_same_either_way(tree, tmp_path, monkeypatch, is_compile
     for name, content in (CONTENTS | {"empty": b"it grew"}).items():
         ours, theirs = ((tmp_path / top / name).stat() for top in ("local", "shared"))
         assert (ours.st_mode, ours.st_mtime_ns) == (theirs.st_mode, theirs.st_mtime_ns)
+        assert ours.st_gid == theirs.st_gid
         assert (tmp_path / "local" / name).read_bytes() == content
 
 
 def test_it_is_compiled_and_leaves_what_it_cannot_do(tree, tmp_path):
-    files = [("empty", 0, 0o600, 0), ("more", 5, 0o600, 0), ("gone", 0, 0o600, 0)]
+    files = [(name, size, 0o600, 0, 0) for name, size in (("empty", 0), ("more", 5), ("gone", 0))]
     assert bulk.copy_all(*tree, files, 4) == [True, False, False]
     assert os.listdir(tmp_path / "local") == ["empty"]

@@ -78,6 +78,29 @@ def test_without_namespaces_the_local_path_is_in_a_variable(site):
     assert texts(site.out) == {"a": "1\n", "b": "2\n"}
 
 
+def test_without_namespaces_an_input_is_still_read_only(site):
+    put(site.shared, {"in/f": "1"})
+    assert site.run('stat -c %a "$SFIT_IN/f"', "--in=in", prefix=NO_NAMESPACES).stdout == "444\n"
+    assert site.run("stat -c %a in/f", "--in=in").stdout == "644\n"
+
+
+def test_directories_that_change_places_are_not_served_from_the_cache(site):
+    for _ in range(100):  # until both files fall in one tick of the clock
+        put(site.shared, {"in/a/label": "case", "in/b/label": "ctrl"})
+        if len({path.stat().st_ctime_ns for path in site.shared.glob("in/*/label")}) == 1:
+            break
+    assert site.run("cat in/a/label", "--in=in").stdout == "case"
+    subprocess.run("mv a c; mv b a; mv c b", shell=True, cwd=site.shared / "in", check=True)
+    assert site.run("cat in/a/label", "--in=in").stdout == "ctrl"
+
+
+def test_results_that_could_not_follow_a_renamed_folder_fail_the_job(site):
+    script = "echo 1 >out/tmp/inner/f; mv out/tmp out/final"
+    done = site.run(script, "--out=out", "--out=out/tmp/inner", status=74)
+    assert "tmp/inner, which stays at its old path" in done.stderr
+    assert texts(site.out) == {"tmp/inner/f": "1\n"}
+
+
 def test_tasks_that_start_together_copy_an_input_once(slow_site):
     put(slow_site.backing, {f"in/{number}": os.urandom(MB) for number in range(8)})
     slowfs.control(slow_site.shared, "bw_mb", 8)
