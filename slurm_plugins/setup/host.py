@@ -20,7 +20,7 @@ from slurm_plugins.node.settings import Staging, staging_from
 from slurm_plugins.sandbox import files as sandbox
 from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.slurm import local
-from slurm_plugins.slurm.conf_files import SlurmConf
+from slurm_plugins.slurm.conf_files import Line, SlurmConf, spank_lines
 from slurm_plugins.slurm.release import release_in
 
 # The paths that the files in etc/ name.
@@ -60,11 +60,11 @@ class Host:
         config = config_path(options)
         manifest = Manifest.read(config.parent)
         root = _plain(options.root or manifest.root or _default_root())
-        prefix = _plain(options.prefix or manifest.prefix or root / PREFIX[1:])
-        if manifest.roles and (str(root), str(prefix)) != (manifest.root, manifest.prefix):
-            raise SfitError(f"slurmfit is installed in {manifest.prefix}; uninstall it to move it")
         is_known = os.path.isfile(manifest.slurm_conf) and "SLURM_CONF" not in os.environ
         conf = SlurmConf.read(Path(manifest.slurm_conf)) if is_known else local.find_conf()
+        prefix = _plain(options.prefix or manifest.prefix or _prefix_in(conf) or root / PREFIX[1:])
+        if manifest.roles and (str(root), str(prefix)) != (manifest.root, manifest.prefix):
+            raise SfitError(f"slurmfit is installed in {manifest.prefix}; uninstall it to move it")
         roles = frozenset([*options.roles, *map(Role, manifest.roles)] or _roles_by(conf))
         if {Role.CONTROLLER, Role.BACKUP} <= roles:
             raise SfitError(
@@ -186,6 +186,17 @@ def own_program(name: str) -> Path:
         if path.exists():
             return path
     raise SfitError(f"there is no {name} beside {sys.executable}; install slurmfit with pip")
+
+
+def our_spank_lines(conf: SlurmConf) -> list[Line]:
+    return [line for line in spank_lines(conf.plugstack) if "slurmfit.so" in line.text]
+
+
+def _prefix_in(conf: SlurmConf) -> str | None:
+    """The one that another host, or an admin by hand, has given Slurm."""
+    lines = " ".join(line.text for line in our_spank_lines(conf))
+    found = re.search(r"(/\S+)/libexec/slurmfit\.so", lines)
+    return found[1] if found else None
 
 
 def _default_root() -> Path:

@@ -10,7 +10,7 @@ from slurm_plugins import __version__, api, shims
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.setup import lua, marks, rights, systemd, templates, wiring
 from slurm_plugins.setup.changes import Change, File, Folder, Link, digest, put, with_folders
-from slurm_plugins.setup.host import Host, Role, own_program
+from slurm_plugins.setup.host import Host, Role, our_spank_lines, own_program
 from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.setup.plan import Plan
 from slurm_plugins.slurm import local
@@ -211,7 +211,7 @@ class Install:
             is_first = not host.conf.value("EpilogSlurmctld")
             if is_first and not host.reconfigure_restarts:
                 yield "Restart slurmctld: this release takes up a first EpilogSlurmctld only then."
-        if host.conf.is_cached and not wiring.our_spank_lines(host.conf):
+        if host.conf.is_cached and not our_spank_lines(host.conf):
             yield "This host is configless, so the controller's install sends it the plugin's line."
         if self._is_node and changed & {host.plugin, host.conf.plugstack.resolve()}:
             yield "Restart slurmd, which loads the plugin as it starts. Running jobs carry on."

@@ -1,8 +1,10 @@
 """What `sfit install` did here, kept beside slurmfit.toml with copies of what it replaced."""
 
 import json
+import os
 import time
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
@@ -31,7 +33,7 @@ class Manifest:
     """Those that this host has written in Slurm's files."""
     chained: dict[str, str] = field(default_factory=dict)
     """The site's script that each of our epilogs calls."""
-    fallback_added_at: float = 0
+    fallback_added_at: float = 0.0
     """When slurm.conf got an EpilogSlurmctld, if it had none."""
 
     @classmethod
@@ -41,8 +43,8 @@ class Manifest:
             stored = json.loads(path.read_bytes())
             if stored["format"] > FORMAT:
                 raise SfitError(f"{path} is from slurmfit {stored['release']}; use that release")
-            manifest = cls(**stored)
-            if any(type(value) is not type(stored.get(key, value)) for key, value in _SHAPES):
+            manifest, usual = cls(**stored), asdict(cls())
+            if any(type(value) is not type(usual[key]) for key, value in stored.items()):
                 raise TypeError
         except FileNotFoundError:
             return cls()
@@ -61,9 +63,7 @@ class Manifest:
         if not isinstance(change.before, File | Link) or self.is_as_we_wrote(change):
             return None
         (folder / BACKUPS).mkdir(0o700, exist_ok=True)
-        name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{digest(change.before).encode().hex()[-6:]}"
-        put(copy := folder / BACKUPS / f"{change.path.name}.{name}", change.before)
+        stem = f"{folder / BACKUPS / change.path.name}.{time.strftime('%Y-%m-%d')}"
+        names = (Path(f"{stem}.{number}") for number in count(1))
+        put(copy := next(name for name in names if not os.path.lexists(name)), change.before)
         return copy
-
-
-_SHAPES = [(key, value) for key, value in asdict(Manifest()).items() if key != "fallback_added_at"]

@@ -5,16 +5,17 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from slurm_plugins import __version__
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.exits import say
 from slurm_plugins.setup import marks, systemd, unsettled, wiring
 from slurm_plugins.setup.changes import Change, content_at
 from slurm_plugins.setup.host import Host, Role
-from slurm_plugins.setup.manifest import BACKUPS, NAME
+from slurm_plugins.setup.manifest import BACKUPS, NAME, Manifest
 from slurm_plugins.setup.plan import Plan
 from slurm_plugins.slurm import local
 
@@ -154,9 +155,9 @@ class Uninstall:
         had_epilog = any(line.startswith("Epilog=") for line in host.manifest.lines)
         if Role.NODE not in host.roles or (self._is_controller and not had_epilog):
             return []
-        changed = max(
-            (file.stat().st_ctime for file in host.conf.texts if file.exists()), default=0
-        )
+        if host.conf.is_cached or not host.conf.path.exists():  # slurmd writes it as it reads it
+            return []
+        changed = max(file.stat().st_ctime for file in host.conf.texts)
         return [slurmd for slurmd in local.daemons("slurmd") if slurmd.started < changed]
 
     def _stop_units(self) -> None:
@@ -172,11 +173,9 @@ class Uninstall:
         self.plan.actions += [f"systemctl stop {unit}" for unit in units]
 
     def _units(self) -> list[str]:
-        host = self._host
-        there = [
-            name for name in systemd.units(host) if (host.system(systemd.FOLDER) / name).exists()
-        ]
-        return there if systemd.rules(host) else []
+        folder = self._host.system(systemd.FOLDER)
+        units = systemd.units(self._host) if systemd.rules(self._host) else []
+        return [name for name in units if (folder / name).exists()]
 
     def _remove(self) -> None:
         host, had_units = self._host, self._units()
@@ -184,23 +183,21 @@ class Uninstall:
         if had_units:
             systemd.run("daemon-reload")
         if not self._wishes.purge:
-            left = {
-                path: was for path, was in host.manifest.files.items() if self._stays(Path(path))
-            }
-            kept = replace(host.manifest, roles=[], files=left, displaced={}, lines=[], plugin="")
-            kept.write(host.config.parent)
-            paths = [host.config, host.config.parent / BACKUPS, host.state_dir]
-            names = ", ".join(str(path) for path in paths if path.exists())
-            self.plan.next_steps.append(f"These are kept, unless you add --purge: {names}")
-        if (
-            self._is_controller
-            and host.manifest.fallback_added_at
-            and not host.reconfigure_restarts
-        ):
+            self._note_what_stays()
+        if self._is_controller and host.manifest.fallback_added_at:
             why = "Until then this release logs, for each job, that EpilogSlurmctld is missing."
-            self.plan.next_steps.append(f"Restart slurmctld when it suits you. {why}")
+            steps = [] if host.reconfigure_restarts else [f"Restart slurmctld some time. {why}"]
+            self.plan.next_steps += steps
         if self._is_installed:
             self.plan.next_steps.append("The Python package is still installed; pip removes it.")
+
+    def _note_what_stays(self) -> None:
+        host, folder = self._host, self._host.config.parent
+        left = {path: was for path, was in host.manifest.files.items() if self._stays(Path(path))}
+        Manifest(release=__version__, root=str(host.root), files=left).write(folder)
+        kept = (host.config, folder / BACKUPS, host.state_dir)
+        names = ", ".join(str(path) for path in kept if path.exists())
+        self.plan.next_steps.append(f"These are kept, unless you add --purge: {names}")
 
     def _unwiring(self) -> list[Change]:
         if not self._is_controller:
@@ -228,18 +225,15 @@ class Uninstall:
 
     def _our_files(self) -> Iterator[Change]:
         host = self._host
-        for name in reversed(host.manifest.files):
-            path = Path(name)
-            if path == host.conf.plugstack.resolve() or (
-                self._stays(path) and not self._wishes.purge
-            ):
+        spared = {host.conf.plugstack.resolve()}
+        if self._wishes.force and unsettled.unsaved_here(host):
+            spared.add(host.spool)
+        for path in map(Path, reversed(host.manifest.files)):
+            if path in spared or (self._stays(path) and not self._wishes.purge):
                 continue
-            if theirs := name in host.manifest.displaced and content_at(
-                Path(host.manifest.displaced[name])
-            ):
+            copy = host.manifest.displaced.get(str(path))
+            if copy and (theirs := content_at(Path(copy))):
                 yield Change.to(path, theirs, "as it was before")
-            elif path == host.spool and unsettled.unsaved_here(host) and self._wishes.force:
-                continue
             elif path in (host.state_dir, host.spool, host.submit_socket.parent):
                 yield Change.to(path, None, "with all that it holds", whole=True)
             else:

@@ -34,7 +34,10 @@ def reasons_to_wait(host: Host) -> list[str]:
         waits |= _on_the_cluster(host)
     if Role.NODE in host.roles:
         waits |= {"cut jobs on this node": _cut_here()} if not waits else {}
-        waits["staged jobs whose files are not saved yet"] = unsaved_here(host)
+        if unsaved := unsaved_here(host):
+            is_down = Spool(str(host.spool)).tiers_in_reach() is None
+            remark = ", for which you must start the agent" * is_down
+            waits[f"staged jobs whose files are not saved yet{remark}"] = unsaved
     return [f"{what} ({some_of(jobs)})" for what, jobs in waits.items() if jobs]
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from slurm_plugins.errors import SfitError
 from slurm_plugins.setup import marks, templates
 from slurm_plugins.setup.changes import Change, File, content_at
-from slurm_plugins.setup.host import Host, Role
-from slurm_plugins.slurm.conf_files import Line, SlurmConf, as_bytes, read_text, spank_lines
+from slurm_plugins.setup.host import Host, Role, our_spank_lines
+from slurm_plugins.slurm.conf_files import SlurmConf, as_bytes, read_text
 
 EPILOGS = {"Epilog": "epilog", "EpilogSlurmctld": "epilog-slurmctld"}
 SEVERAL_EPILOGS_FROM = (24, 5)
@@ -71,10 +71,6 @@ def lines_in(conf: SlurmConf) -> list[str]:
 
 
 # plugstack.conf ----------------------------------------------------------------------------------
-
-
-def our_spank_lines(conf: SlurmConf) -> list[Line]:
-    return [line for line in spank_lines(conf.plugstack) if "slurmfit.so" in line.text]
 
 
 def plugstack_changes(host: Host) -> list[Change]:

@@ -3,19 +3,26 @@
 The tests tell one story, so each starts where the one before it ended.
 """
 
-import json
-import re
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from slurm_plugins.setup.changes import content_at
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
+from tests.cluster.installing import (
+    BODY,
+    INSIDE,
+    JOB,
+    OPT,
+    covered,
+    edited,
+    files,
+    problems,
+    restart,
+    sfit,
+    start_unit,
+)
 
-INSIDE = Path("/run/sandbox")
-OPT = "system/opt/slurmfit"
 SITE = {
     "hooks.conf": "JobSubmitPlugins=lua  # since 2019\n"
     f"Epilog={INSIDE}/etc/epilog.d/*\nEpilogSlurmctld={INSIDE}/etc/after-job",
@@ -25,9 +32,6 @@ SITE = {
     "epilog.d/clean": f"#!/bin/sh\necho $SLURM_JOB_ID >>{INSIDE}/home/epilog.log\n",
     "after-job": f"#!/bin/sh\necho $SLURM_JOB_ID >>{INSIDE}/home/after-job.log\n",
 }
-# It waits for its gate, so that a test can look at it while it runs.
-JOB = [f"--mem={ASKED_MB}", "job.sh"]
-BODY = "while [ -e gate ]; do sleep 0.2; done; hog ${MB:-20} 2"
 
 
 @pytest.fixture(scope="module")
@@ -42,64 +46,6 @@ def cluster(new_cluster):
         restart(cluster, "slurmctld", "n1", "n2")
         cluster.as_found = files(cluster)
         yield cluster
-
-
-def files(cluster):
-    paths = (path for top in ("etc", "system") for path in (cluster.folder / top).rglob("*"))
-    contents = {str(path.relative_to(cluster.folder)): content_at(path) for path in paths}
-    return {name: (content, getattr(content, "owner", 0)) for name, content in contents.items()}
-
-
-def restart(cluster, *daemons):
-    for daemon in daemons:
-        cluster.stop(daemon)
-        cluster.start(daemon)
-
-
-def sfit(cluster, *argv, status=0, env=()):
-    done = cluster.call("env", *env, "sfit", *argv, "--json", user="root")
-    assert done.returncode == status, done.stdout + done.stderr
-    assert status != 2 or done.stderr.count("\n") == 1
-    return done.stderr if status == 2 else json.loads(done.stdout)
-
-
-def problems(cluster, *argv):
-    done = cluster.call("sfit", "doctor", "--json", *argv, user="root")
-    findings = json.loads(done.stdout)["findings"]
-    assert all(one["fix"] for one in findings if one["level"] != "ok")
-    found = {one["check"]: one["says"] for one in findings if one["level"] == "problem"}
-    assert done.returncode == bool(found)
-    return found
-
-
-def start_unit(cluster, name):
-    """As systemd would: by the unit's own user, environment and command."""
-    unit = (cluster.folder / "system/etc/systemd/system" / name).read_text()
-    words = " ".join(re.findall(r"(?m)^(?:Environment|ExecStart)=(.*)", unit))
-    user = "".join(re.findall(r"(?m)^User=(.*)", unit)) or "root"
-    start = f"cd /; setsid env -i PATH=/usr/bin {words} >>{INSIDE}/log/{name}.out 2>&1 &"
-    cluster._shell(f"{start} echo $! >/run/pids/{name}.pid", user)
-
-
-@contextmanager
-def edited(path, old, new):
-    text = path.read_text()
-    assert old in text
-    path.write_text(text.replace(old, new))
-    try:
-        yield
-    finally:
-        path.write_text(text)
-
-
-@contextmanager
-def covered(cluster, path, *how):
-    """In the cluster's own mounts only."""
-    cluster.root("mount", *how, path)
-    try:
-        yield
-    finally:
-        cluster.root("umount", path)
 
 
 def assert_the_sites_hooks_run(cluster, job_id):

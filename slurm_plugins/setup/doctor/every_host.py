@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from slurm_plugins import __version__
 from slurm_plugins.errors import SfitError
-from slurm_plugins.setup import systemd, templates, wiring
+from slurm_plugins.setup import systemd, templates
 from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
 from slurm_plugins.setup.doctor.patient import INSTALL, Patient
-from slurm_plugins.setup.host import Role
+from slurm_plugins.setup.host import Role, our_spank_lines
 from slurm_plugins.setup.installing import Install, Wishes, plugin_stamp
 from slurm_plugins.setup.plan import some_of
 from slurm_plugins.slurm import local, munge
@@ -67,7 +67,7 @@ def files(patient: Patient) -> Iterator[Finding]:
 def plugin(patient: Patient) -> Iterator[Finding]:
     host = patient.host
     rebuild = f"{INSTALL[:-1]}, and restart slurmd." if Role.NODE in host.roles else INSTALL
-    if not (lines := wiring.our_spank_lines(host.conf)):
+    if not (lines := our_spank_lines(host.conf)):
         if host.conf.path.exists():
             where = "on the controller" if host.conf.is_cached else "here"
             says = f"{host.conf.plugstack} does not name our plugin."

@@ -13,7 +13,7 @@ from slurm_plugins.node.spool import Spool
 from slurm_plugins.setup import rights, systemd, wiring
 from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
 from slurm_plugins.setup.doctor.patient import INSTALL, Patient
-from slurm_plugins.setup.host import Host
+from slurm_plugins.setup.host import Host, our_spank_lines
 from staging.tiers import Speed, Tier
 
 NEVER_ROOTS = ("/", "/bin", "/etc", "/lib", "/opt", "/sbin", "/usr", "/var")
@@ -54,7 +54,7 @@ def program(patient: Patient) -> Iterator[Finding]:
         yield problem(says, f"{rights.OPEN_IT.capitalize()}.")
     elif weak := next(filter(None, map(rights.open_to_others, (Path(path), *code))), None):
         says = f"Root runs slurmfit's code, and someone else can change {weak}."
-        yield (note if os.geteuid() else problem)(
+        yield (problem if host.root == Path("/") else note)(
             says, f"Run `chown root: {weak}; chmod go-w {weak}`."
         )
     else:
@@ -114,5 +114,5 @@ def _tier(path: Path) -> Finding:
 
 
 def _named_to_plugin(host: Host) -> dict[str, str]:
-    words = [word for line in wiring.our_spank_lines(host.conf) for word in line.text.split()]
+    words = [word for line in our_spank_lines(host.conf) for word in line.text.split()]
     return dict(word.split("=", 1) for word in words if "=" in word)

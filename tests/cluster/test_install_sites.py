@@ -1,0 +1,128 @@
+"""A site with a backup controller, a configless node, billing for memory, and no hooks at all.
+
+The tests tell one story, so each starts where the one before it ended.
+"""
+
+import os
+import re
+
+import pytest
+
+from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
+from tests.cluster.installing import BODY, INSIDE, JOB, OPT, problems, restart, sfit, start_unit
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("SFIT_TEST_SITES") != "1", reason="takes minutes; run `make test-install`"
+)
+
+SETTINGS = """SlurmctldHost=spare(127.0.0.2)
+CommunicationParameters=NoCtldInAddrAny
+SlurmctldTimeout=10
+SlurmctldParameters=enable_configless
+PartitionName=billed Nodes=n1,n2 TRESBillingWeights="CPU=0,Mem=1"
+"""
+SPARE = INSIDE / "spare"
+ON_SPARE = ("-u", "SFIT_CONFIG", f"SLURM_CONF={SPARE}/slurm.conf")
+CACHE = "spool/n2/conf-cache"
+ON_N2 = ("-u", "SFIT_CONFIG", f"SLURM_CONF={INSIDE / CACHE}/slurm.conf")
+
+
+@pytest.fixture(scope="module")
+def cluster(new_cluster):
+    with new_cluster(stock=True) as cluster:
+        (cluster.folder / "hosts").write_text("127.0.0.1 localhost\n127.0.0.2 spare\n")
+        cluster.root("mount", "--bind", INSIDE / "hosts", "/etc/hosts")
+        with (cluster.folder / "etc/slurm.conf").open("a") as conf:
+            conf.write(SETTINGS)
+        restart_slurm(cluster)
+        cluster.root("mkdir", SPARE)
+        copy_to_spare(cluster)
+        yield cluster
+
+
+def start(cluster, name, command):
+    script = (
+        f"cd /; setsid {command} >>{INSIDE}/log/{name}.out 2>&1 & echo $! >/run/pids/{name}.pid"
+    )
+    cluster._shell(script)
+
+
+def restart_slurm(cluster):
+    restart(cluster, "slurmctld", "n1")
+    cluster.stop("n2")
+    start(cluster, "n2", "slurmd -D -N n2 --conf-server 127.0.0.1")
+    job_id = cluster.sbatch("--nodelist=n2", "--wrap=:")
+    assert cluster.finish(job_id) == "COMPLETED"
+
+
+def copy_to_spare(cluster):
+    cluster.root("sh", "-c", f"cd /etc/slurm; cp slurm.conf gres.conf cgroup.conf {SPARE}")
+
+
+def test_the_backup_comes_first_and_a_configless_node_gets_its_line_from_the_controller(cluster):
+    assert "slurmctld on spare" in sfit(cluster, "install", status=2)
+    for role, env in (("backup", ON_SPARE), ("node", ON_N2)):
+        where = (f"--root={INSIDE}/{role}", f"--prefix={INSIDE / OPT}")
+        changed = [
+            one["path"] for one in sfit(cluster, "install", role, *where, env=env)["changes"]
+        ]
+        assert not [path for path in changed if CACHE in path or path.endswith("/slurm.conf")]
+    sfit(cluster, "install", "--backup-ready", "--append-output")
+    copy_to_spare(cluster)
+    restart_slurm(cluster)
+    assert "slurmfit.so" in (cluster.folder / CACHE / "plugstack.conf").read_text()
+    start_unit(cluster, "slurmfit.service")
+    start_unit(cluster, "slurmfit-node.service")
+    until(lambda: not problems(cluster), 90)
+
+
+def test_both_attempts_are_billed_at_the_cut_size(cluster):
+    """Slurm works a job's billing out once, and a requeue does not clear it."""
+    cluster.root("sfit", "mode", "enforce")
+    cluster.teach(*([JOB[0], cluster.script(name, BODY)] for name in ("job.sh", "second.sh")))
+    job_id = cluster.sbatch("--partition=billed", "--nodelist=n2", *JOB, MB=GROWN_MB)
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert cluster.attempts(job_id) == ["REQUEUED", "COMPLETED"]
+    allocated = cluster.root("sacct", "-nXPD", "-o", "AllocTRES", "-j", job_id)
+    assert re.findall(r"mem=(\d+)M", allocated) == [str(FLOOR_MB), str(ASKED_MB)]
+    assert re.findall(r"billing=(\d+)", allocated) == [str(FLOOR_MB)] * 2
+    assert "Memory is billed in billed" in cluster.root("sfit", "doctor")
+
+
+def test_under_the_backup_jobs_go_in_as_written_and_cut_ones_are_rescued(cluster):
+    (cluster.home / "gate").touch()
+    job_id = cluster.sbatch(JOB[0], "second.sh", MB=GROWN_MB)
+    until(lambda: cluster.show(job_id, "State") == "RUNNING")
+    assert cluster.memory(job_id) == FLOOR_MB
+    as_spare = f"hostname spare; SLURM_CONF={SPARE}/slurm.conf exec slurmctld -D"
+    start(cluster, "spare", f"unshare --uts sh -c '{as_spare}'")
+    cluster.stop("slurmfit.service")
+    with cluster.stopped("slurmctld"):
+        until(lambda: cluster.call("squeue").returncode == 0, 120)
+        assert cluster.memory(cluster.sbatch("--hold", JOB[0], "second.sh")) == ASKED_MB
+        (cluster.home / "gate").unlink()
+        until(lambda: cluster.show(job_id, "State") in ("PENDING", "REQUEUE_HOLD"))
+        crontab = (cluster.folder / "backup/etc/cron.d/slurmfit").read_text()
+        ((user, command),) = re.findall(r"(?m)^(?:[\d*]+ +){5}(\w+) +(.*)", crontab)
+        cluster.run(
+            "env", "-i", *re.findall(r"(?m)^\w+=.*", crontab), "sh", "-c", command, user=user
+        )
+        assert cluster.finish(job_id) == "COMPLETED"
+        assert cluster.memory(job_id) == ASKED_MB
+        cluster.stop("spare")
+
+
+def test_uninstall_takes_the_line_off_the_configless_node_and_the_script_off_the_backup(cluster):
+    cluster.stop("slurmfit-node.service")
+    backup, node = (
+        ("uninstall", "--purge", f"--root={INSIDE}/{role}") for role in ("backup", "node")
+    )
+    assert "on the controller first" in sfit(cluster, *backup, env=ON_SPARE, status=2)
+    sfit(cluster, "uninstall", "--reconfigure", "--purge")
+    copy_to_spare(cluster)
+    sfit(cluster, *node, env=ON_N2)
+    sfit(cluster, *backup, env=ON_SPARE)
+    until(lambda: not (cluster.folder / CACHE / "plugstack.conf").exists())
+    left = {path.name for path in (cluster.folder / "spare").iterdir()}
+    assert left == {"slurm.conf", "gres.conf", "cgroup.conf"}
+    restart_slurm(cluster)
