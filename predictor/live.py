@@ -23,7 +23,7 @@ from predictor.recent import Recent
 from predictor.settings import Settings
 from predictor.sizing.cascade import Cascade
 from predictor.store import model_files
-from predictor.store.feed import WINDOW, Feed
+from predictor.store.feed import WINDOW, Feed, collector_paused
 from predictor.store.model_files import NO_ENCODER, Stored
 from predictor.store.models import NO_MODEL, Models
 
@@ -120,18 +120,19 @@ class Predictor:
         if (forgettings := self._feed.forgettings()) == self._forgettings:
             return False
         cascade, cards = Cascade(self._settings), Cards(self._settings)
-        for ended in self._feed.again(WINDOW, scripts=0):
-            cascade.learn(ended)
-            cards.learn(ended)
-        if gc.get_freeze_count():  # the service keeps its history out of the collector's way
-            gc.freeze()
+        with collector_paused():
+            for ended in self._feed.again(WINDOW, scripts=0):
+                cascade.learn(ended)
+                cards.learn(ended)
+            gc.freeze()  # or a collection would walk it all during some submission
         with self._lock:
-            old = self._cascade, self._cards  # freed after the lock is
+            old, old_cards = self._cascade, self._cards  # freed after the lock is
             cascade.model, cascade.exposure = self._cascade.model, self._cascade.exposure
             cards.regression = self._cards.regression
             self._cascade, self._cards = cascade, cards
             self._unembedded.clear()
-        del old
+        old.tracks.dismantle()
+        del old, old_cards
         self._shelve_again()
         read.cache_clear()
         without_secrets.cache_clear()

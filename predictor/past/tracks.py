@@ -80,6 +80,11 @@ class Tracks:
     def __getitem__(self, key: int) -> Track:
         return self._tracks.get(key, _EMPTY)
 
+    def dismantle(self) -> None:
+        """One by one. Freeing them all in one go would stop every other thread meanwhile."""
+        while self._tracks:
+            self._tracks.popitem()
+
     def debuts(self, keys: Keys) -> tuple[Track, Track]:
         """Early runs of this user's latest families, and of the site's."""
         return self[_user_debuts(keys)], self[_SITE_DEBUTS]

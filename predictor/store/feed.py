@@ -63,7 +63,7 @@ class Feed:
 
     def _read(self, ids: list[int], scripts: int) -> Iterator[Profile]:
         older = max(0, len(ids) - scripts)
-        with _collector_paused():
+        with collector_paused():
             yield from self._profiles(ids[:older], "NULL")
             yield from self._profiles(ids[older:], "text")
 
@@ -90,7 +90,7 @@ class Feed:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """What is learned is kept and has no cycles, so searching it over and over is in vain."""
     was_on = gc.isenabled()
     gc.disable()
