@@ -1,11 +1,12 @@
 """How the trial judges new models, as each public trace is fed to a site in instalments.
 
-    python -m benchmarks.retraining
+    python -m benchmarks.retraining [TRACE...]
 
 Each night's sound model is tried, and so are two spoiled copies of it. One is sure of peaks that
 are too low, and the other of peaks that are too high.
 """
 
+import sys
 import tempfile
 from collections import Counter
 from contextlib import closing
@@ -67,15 +68,15 @@ def night(state_dir: Path) -> dict[str, bool]:
 def main() -> None:
     print("| Trace | Trials | Sound, set aside | Too low, set aside | Too high, set aside |")
     print("|---|--:|--:|--:|--:|")
-    for name, path in traces.paths().items():
-        jobs = sorted(traces.load(path), key=lambda job: job.end or 0)[:MOST_JOBS]
+    for name in sys.argv[1:] or traces.paths():
+        jobs = sorted(traces.load(traces.paths()[name]), key=lambda job: job.end or 0)[:MOST_JOBS]
         counts = Counter[str]()
         with tempfile.TemporaryDirectory() as folder, History(Path(folder)) as history:
             for number in range(1, NIGHTS + 1):
                 history.add(jobs[: number * len(jobs) // NIGHTS])
                 refused = night(Path(folder))
                 counts.update({"trials": bool(refused), **refused})
-        cells = (counts[key] + 0 for key in ("trials", "sound", "too low", "too high"))
+        cells = (int(counts[key]) for key in ("trials", "sound", "too low", "too high"))
         print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
 
 

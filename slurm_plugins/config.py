@@ -5,7 +5,15 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+)
 
 from predictor import Settings
 from slurm_plugins.api import Endpoint
@@ -21,10 +29,13 @@ class Mode(StrEnum):
     ENFORCE = "enforce"
 
 
-def _absolute(path: Path) -> Path:
+def _absolute(path: Path, key: ValidationInfo) -> Path:
     if not path.is_absolute():
-        raise SfitError(f"state_dir = {str(path)!r}: it must start with /")
+        raise SfitError(f"{key.field_name} = {str(path)!r}: it must start with /")
     return path
+
+
+Absolute = Annotated[Path, AfterValidator(_absolute)]
 
 
 class GpuType(BaseModel):
@@ -60,16 +71,16 @@ class Config(BaseModel):
     resize_calls_per_minute: int = Field(default=300, ge=0, strict=True)
     keep_jobs_days: int = Field(default=730, ge=0, le=36_500, strict=True)
     keep_scripts_days: int = Field(default=365, ge=0, le=36_500, strict=True)
-    backup_dir: Path | None = None
+    backup_dir: Absolute | None = None
     keep_backups: int = Field(default=7, ge=1, strict=True)
     train_by_sbatch: bool = Field(default=False, strict=True)
-    train_dir: Path | None = None
+    train_dir: Absolute | None = None
     train_options: tuple[str, ...] = ()
-    train_sfit: Path | None = None
+    train_sfit: Absolute | None = None
     pause_after_rescues: int = Field(default=10, ge=0, strict=True)
     pause_hours: float = Field(default=24, gt=0, le=8760, strict=True)
     trust_nodes: bool = Field(default=False, strict=True)
-    state_dir: Annotated[Path, AfterValidator(_absolute)] = Path("/var/lib/slurmfit")
+    state_dir: Absolute = Path("/var/lib/slurmfit")
     metrics_host: str = "127.0.0.1"
     metrics_port: int = Field(default=0, ge=0, le=65535, strict=True)
     api_host: str = Endpoint.api_host

@@ -33,6 +33,7 @@ def command(
         print(json.dumps({"replaced": replaced and str(replaced), "config_differs": differs}))
         return
     print("Restored. Start the service, and it catches up with accounting.")
+    print("Overrides and any sfit mode are now the backup's; see sfit override list.")
     if replaced:
         print(f"The files that were replaced are in {replaced}.")
     if differs:

@@ -29,6 +29,7 @@ def test_a_file_from_windows_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
+        (b"backup_dir = 'x'", "backup_dir = 'x': it must start with /"),
         (b"flor_mb = 1", "unknown key 'flor_mb'; did you mean floor_mb?"),
         (b'mode = "on"', "mode = 'on': input should be 'off', 'observe', 'advise' or 'enforce'"),
         (b'floor_mb = "1G"', "floor_mb = '1G': input should be a valid integer"),
