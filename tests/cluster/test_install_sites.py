@@ -30,10 +30,11 @@ ON_N2 = ("-u", "SFIT_CONFIG", f"SLURM_CONF={INSIDE / CACHE}/slurm.conf")
 @pytest.fixture(scope="module")
 def cluster(new_cluster):
     with new_cluster(stock=True) as cluster:
-        (cluster.folder / "hosts").write_text("127.0.0.1 localhost\n127.0.0.2 spare\n")
+        (cluster.folder / "hosts").write_text("127.0.0.1 localhost head\n127.0.0.2 spare\n")
         cluster.root("mount", "--bind", INSIDE / "hosts", "/etc/hosts")
-        with (cluster.folder / "etc/slurm.conf").open("a") as conf:
-            conf.write(SETTINGS)
+        cluster.root("hostname", "head")  # to each controller, `localhost` would be itself
+        conf = cluster.folder / "etc/slurm.conf"
+        conf.write_text(conf.read_text().replace("Host=localhost(", "Host=head(") + SETTINGS)
         restart_slurm(cluster)
         cluster.root("mkdir", SPARE)
         copy_to_spare(cluster)
@@ -94,8 +95,9 @@ def test_under_the_backup_jobs_go_in_as_written_and_cut_ones_are_rescued(cluster
     job_id = cluster.sbatch(JOB[0], "second.sh", MB=GROWN_MB)
     until(lambda: cluster.show(job_id, "State") == "RUNNING")
     assert cluster.memory(job_id) == FLOOR_MB
-    as_spare = f"hostname spare; SLURM_CONF={SPARE}/slurm.conf exec slurmctld -D"
-    start(cluster, "spare", f"unshare --uts sh -c '{as_spare}'")
+    as_spare = "mount -t tmpfs none /run/pids; hostname spare; "
+    as_spare += f"SLURM_CONF={SPARE}/slurm.conf exec slurmctld -D"
+    start(cluster, "spare", f"unshare --uts --mount sh -c '{as_spare}'")
     cluster.stop("slurmfit.service")
     with cluster.stopped("slurmctld"):
         until(lambda: cluster.call("squeue").returncode == 0, 120)
