@@ -65,6 +65,8 @@ def _with_fate(job: Job, token: Token, decision: Decision | None, reports: Seque
     was_rescued = job.state == "REQUEUED" and token.state in (State.OOM, State.RESCUED)
     was_cut = (job.given_mem_mb or 0) < (asked_mb := job.req_mem_mb or 0) and bool(job.given_mem_mb)
     was_slowed = any(peaks.was_slowed(report, asked_mb, job.end or 0) for report in reports)
+    if was_slowed and not was_cut:  # a cut would only have it rescued, to be as slow again
+        job = replace(job, needed_mem_mb=asked_mb or None)
     was_moved = token.is_moved or bool(token.move and was_rescued)
     if was_moved and token.move and token.move.minutes:
         job = replace(job, time_limit_s=60 * token.move.minutes)

@@ -24,6 +24,10 @@ class GpuChoice:
     """Its time limit, if that was stretched."""
     why: str
 
+    @property
+    def kind(self) -> str:
+        return self.fits.split(":")[1] if self.fits else ""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Decision:

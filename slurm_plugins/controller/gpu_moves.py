@@ -13,17 +13,22 @@ from typing import NamedTuple
 from slurm_plugins.config import Gpus, GpuType
 from slurm_plugins.controller import policy
 from slurm_plugins.controller.placement import could_run
-from slurm_plugins.controller.script_rules import SRUN, commands_in
+from slurm_plugins.controller.script_rules import (
+    DEADLINE,
+    SRUN,
+    commands_in,
+    may_hide_failure,
+    unseen_commands,
+)
 from slurm_plugins.controller.submission import Submission
 from slurm_plugins.slurm.gres import GpuRequest
-from slurm_plugins.slurm.site import Memory, NodeKind, Site
+from slurm_plugins.slurm.hostlist import fingerprint
+from slurm_plugins.slurm.site import Memory, NodeKind, Partition, Site
 from slurm_plugins.slurm.token import Move, Per, Way
 
 # Before this, an update adds a type to a job's request and never takes one away.
 REPLACES_GRES = (23, 2)
 NAMES_GPUS = re.compile(r"--(gres|gpus|gpu-bind|tres-per-task)\b|\s-G")
-# Of stderr: to a file, through a pipe that loses the exit status, or by srun's own options.
-REDIRECTS = re.compile(r"2>|&>|>&[^2]|\|&|\bsrun\b.*\s(-[eo]|--(error|output))|\bnohup\b")
 ANY = "any"
 
 
@@ -61,6 +66,10 @@ class Offer:
     def asked_mb(self) -> int:
         return max(kind.memory_mb for kind in self.sources)
 
+    @property
+    def _partition(self) -> Partition:
+        return self.site.partitions[next(iter(self.job.partitions))]
+
     def smallest_for(self, need_mb: int) -> Target | None:
         """The smallest that the job can be moved to. Failing that, the smallest, as advice."""
         sizes = [(kind.memory_mb, 0, kind) for kind in self.kin]
@@ -87,10 +96,12 @@ class Offer:
 
     def _rewrite(self, kind: GpuType, shards: int) -> Rewrite:
         job, request = self.job, self.request
-        if len(job.partitions) > 1 or job.names_nodes:
-            raise _Obstacle("it names several partitions, or nodes, or a reservation")
+        if len(job.partitions) > 1 or job.names_nodes or job.has_node_options:
+            raise _Obstacle("it names several partitions, or nodes, or their disks or cores")
         if not self._could_run(request.kind) or not self._could_run(kind.name):
             raise _Obstacle(f"no nodes of its partition could run it on {kind.name}")
+        if kind.name not in self._partition.gpus_in_use:
+            raise _Obstacle(f"all the nodes with {kind.name} are down or drained")
         limited = policy.limit_on(job, self.site).gres
         if limited - {"gpu"} or (limited and shards):
             raise _Obstacle("a limit of its QOS or account goes by the kind of GPU")
@@ -98,6 +109,9 @@ class Offer:
         steps_name_gpus = SRUN.search(commands) and NAMES_GPUS.search(commands)
         if steps_name_gpus and (shards or (request.kind and request.kind in commands)):
             raise _Obstacle("its steps name their own GPUs")
+        unseen = unseen_commands(job.script or "", job.discards_errors)
+        if may_hide_failure(job.script or "", unseen):
+            raise _Obstacle("it could run out of GPU memory with no sign in its output or status")
         minutes, stretched = self._time_limits(
             kind.slowdown * (kind.shard_slowdown if shards else 1)
         )
@@ -106,50 +120,58 @@ class Offer:
             way, fields = Way.SHARD, request.as_shards(self._shard_name(kind), shards)
         elif self.site.release < REPLACES_GRES:
             way, fields, excluded = Way.NODES, request.retyped(None), self._other_nodes(kind)
-        unseen = bool(REDIRECTS.search(commands))
         move = Move(
             way=way,
             fields=fields,
             gpus=job.gpus,
             minutes=minutes,
             stretched=stretched,
-            unseen=unseen,
+            unseen=bool(unseen),
+            apart=fingerprint(excluded),
         )
         return Rewrite(move, excluded)
 
     def _could_run(self, kind: str | None) -> bool:
         """With the memory that it asks for, since it may get that back."""
-        job = self.job
-        request = policy.request_of(job, self.site)
-        if request and not request.mb:  # all of a node's, which differs from node to node
-            return False
+        job, partition = self.job, self._partition
         each = math.ceil(job.gpus / job.least_nodes)
+        request = policy.request_of(job, self.site)
+        if not job.memory and (per_gpu := job.memory_per_gpu or partition.memory_per_gpu):
+            request = Memory(Per.NODE, per_gpu * each)
+        if not (request and request.mb):  # all of a node's, which differs from node to node
+            return False
         nodes = {
             node: count
             for node, count in _nodes_of(job, self.site).items()
             if sum(held for name, held in node.gpus if kind in (None, name)) >= each
         }
         others = frozenset(name for name in job.gres if name.partition(":")[0] != "gpu")
-        return could_run(replace(job, gres=others), request or Memory(Per.NODE, 1), nodes)
+        cpus = max(job.cpus, job.gpus * partition.cpus_per_gpu)
+        return could_run(replace(job, gres=others, cpus=cpus), request, nodes)
 
     def _time_limits(self, slowdown: float) -> tuple[int, int]:
         """As asked and as stretched, in minutes. Zeros if there is no need."""
-        (settings,) = self.job.partitions.values()
+        job, limit = self.job, policy.limit_on(self.job, self.site)
+        (settings,) = job.partitions.values()
         assert settings
         factor = slowdown / min(kind.slowdown for kind in self.sources)
-        most = min(settings.most_minutes or math.inf, policy.limit_on(self.job, self.site).minutes)
-        minutes = (self.job.time_limit_s or 0) // 60 or settings.default_minutes or most
-        if factor <= 1 or minutes == math.inf:
+        most = min(settings.most_minutes or math.inf, limit.minutes)
+        minutes = (job.time_limit_s or 0) // 60 or settings.default_minutes or most
+        if factor <= 1:
+            return 0, 0
+        if job.may_have_deadline or DEADLINE.search(job.script or "") or limit.counts_minutes:
+            raise _Obstacle("a deadline, or a limit in minutes, may leave no time for the slowdown")
+        if job.has_no_time_limit or minutes == math.inf:
             return 0, 0
         if (stretched := math.ceil(minutes * factor)) > most:
             raise _Obstacle("its time limit cannot be stretched by the slowdown")
         return int(minutes), stretched
 
     def _shard_name(self, kind: GpuType) -> str:
-        (partition,) = (self.site.partitions[name] for name in self.job.partitions)
+        partition = self._partition
         if self.site.release < REPLACES_GRES:
             raise _Obstacle("this release of Slurm could not move it back from shards")
-        has_defaults = partition.has_default_per_gpu or partition.has_cpus_per_gpu
+        has_defaults = partition.memory_per_gpu or partition.cpus_per_gpu
         if self.job.has_gpu_options or has_defaults or self.request.per == "task":
             raise _Obstacle("its CPUs, memory or tasks go by whole GPUs")
         sharded = [node for node in partition.nodes if "shard" in node.gres]

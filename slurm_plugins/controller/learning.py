@@ -2,8 +2,9 @@
 
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class Learner:
     """When agents could first reach the service, if this is the service."""
     on_learned: Callable[[Job, Decision | None], None] = lambda job, decision: None
     _has_jobstats: bool = False
+    _storing: threading.Lock = field(default_factory=threading.Lock)
 
     def learn(self, since: int, until: int) -> Lesson:
         """Stores the attempts that ended in this time and are not stored yet."""
@@ -59,13 +61,15 @@ class Learner:
             self._has_jobstats |= any(jobstats.RECORD.search(a.admin_comment) for a in attempts)
             ready = []
             for attempt in sorted(attempts, key=lambda attempt: attempt.job.end or 0):
-                if self.history.has(attempt.job.job_id, attempt.job.submit):
+                if not self._is_new(attempt):
                     continue
                 if self._is_ready(attempt, reports := self._reports_of(attempt), until):
                     ready.append((attempt, reports))
                 else:
                     put_off.append(attempt.job.end or 0)
-            added += self._store(ready, site)
+            with self._storing:  # the service learns in two threads, and counts each attempt once
+                ready = [one for one in ready if self._is_new(one[0])]
+                added += self._store(ready, site)
         return Lesson(added, min(put_off, default=None))
 
     def sync(self, now: int, since: int | None = None) -> Lesson:
@@ -84,6 +88,9 @@ class Learner:
         """The attempt as it would be stored now."""
         job = as_asked(attempt, decision, self._reports_of(attempt), self.site())
         return self.staged.without_overhead(job)
+
+    def _is_new(self, attempt: Attempt) -> bool:
+        return not self.history.has(attempt.job.job_id, attempt.job.submit)
 
     def _reports_of(self, attempt: Attempt) -> list[Report]:
         job = attempt.job

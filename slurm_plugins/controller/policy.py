@@ -102,7 +102,7 @@ def _reason_in_request(job: Submission, site: Site) -> Reason | None:
     if job.memory is None:
         if len(job.partitions) > 1:
             return Reason.SEVERAL_DEFAULTS
-        if job.gpus and any(site.partitions[name].has_default_per_gpu for name in job.partitions):
+        if job.gpus and any(site.partitions[name].memory_per_gpu for name in job.partitions):
             return Reason.DEFAULT_PER_GPU
     request = request_of(job, site)
     if request is None or request.mb == 0:

@@ -42,7 +42,8 @@ def sweep(jobs: Iterable[QueuedJob]) -> tuple[list[str], list[str]]:
                 done.append(f"job {job.job_id} had ended out of memory at its cut; requeued it")
                 job = next(iter(queue.jobs(job.job_id)), job)
             elif job.state == "RUNNING" and _is_marked_as_slow(job):
-                queue.requeue_and_hold(job, only_if_running=True)
+                for fresh in filter(_is_marked_as_slow, queue.jobs(job.job_id)):  # not its rerun
+                    queue.requeue_and_hold(fresh, only_if_running=True)
             elif _was_requeued_unmarked(job):
                 job = replace(job, token=replace(job.token, state=State.OOM, late=True))
             if job.is_pending and awaits_restoring(job):

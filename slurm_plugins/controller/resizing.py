@@ -153,7 +153,7 @@ def _resize(
     terms = setting.rulebook.terms(facts := decision.facts)
     changes = ledger.changes(decision.id)
     by_hand = {change.kind for change in changes if change.job_id in (job.job_id, job.array_id)}
-    why = ""
+    why, partition = "", setting.site.partitions.get(facts.partition)
     if "reshaped" in by_hand or not (job.may_requeue or terms.allow_no_requeue):
         why = CHANGED
     elif reason := reason_to_hold_back(terms, facts.partition.split(","), setting.site):
@@ -162,6 +162,13 @@ def _resize(
         why = f"slurmfit is now in {terms.mode} mode"
     elif job.token.is_moved and not setting.gpus.rewrite:
         why = "the admin has stopped moving jobs to other GPUs"
+    elif (
+        job.token.is_moved
+        and decision.gpu
+        and partition
+        and decision.gpu.kind not in partition.gpus_in_use
+    ):
+        why = f"all the nodes with {decision.gpu.kind} are down or drained"
     if why and restoring.can_be_restored(job):
         return Resize(job, decision, None, why)
     asked_mb = job.token.asked_mb

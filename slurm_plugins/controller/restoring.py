@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.slurm import gres, queue
+from slurm_plugins.slurm.hostlist import fingerprint
 from slurm_plugins.slurm.queue import QueuedJob
 from slurm_plugins.slurm.standing import ENDED
 from slurm_plugins.slurm.token import Move, State, Way
@@ -61,10 +62,11 @@ def move_back(job: QueuedJob) -> None:
     """
     move = job.token.move
     assert move
-    now, minutes = queue.request_now(job)
+    now, minutes, excluded = queue.request_now(job)
     settings = [f"TimeLimit={move.minutes}"] if minutes == move.stretched > 0 else []
     if move.way is Way.NODES:
-        settings += [*_retype_on_22_05(job, move, now), "ExcNodeList="]
+        settings += _retype_on_22_05(job, move, now)
+        settings += ["ExcNodeList="] if fingerprint(excluded) == move.apart else []
     elif all(now[per] == put for per, _, put in move.fields):
         settings += [f"{FIELD[per]}={was}" for per, was, _ in move.fields]
     if settings:

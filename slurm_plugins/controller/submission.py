@@ -13,12 +13,18 @@ from slurm_plugins.slurm.token import Per
 
 NO_VAL16 = 0xFFFE
 NO_VAL = 0xFFFFFFFE
+INFINITE = NO_VAL + 1
 # Looking a name up may ask a directory server.
 NAMES_KEPT_S = 600
 SHARED_OK = 1  # --oversubscribe. The other values of `shared` are the kinds of --exclusive.
 GRES_FIELDS = tuple(f"tres_per_{per}" for per in gres.PERS)
 # These would mean nothing on shards.
 GPU_OPTIONS = ("cpus_per_tres", "mem_per_tres", "ntasks_per_tres", "tres_bind", "tres_freq")
+# These rule nodes out in ways that we do not follow.
+NODE_OPTIONS = (
+    "batch_features", "contiguous", "core_spec", "cores_per_socket", "ntasks_per_core",
+    "ntasks_per_socket", "pn_min_tmp_disk", "sockets_per_node", "threads_per_core",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +56,8 @@ class Submission:
     partitions: Mapping[str, PartitionSettings | None] = field(default_factory=dict)
     """None for one that does not exist, or that this user may not use."""
     memory: Memory | None = None
-    memory_per_gpu: bool = False
+    memory_per_gpu: int = 0
+    """In MB."""
     cpus: int = 1
     least_cpus_a_node: int = 1
     least_nodes: int = 1
@@ -60,9 +67,14 @@ class Submission:
     gres_fields: Mapping[str, str] = field(default_factory=dict)
     """As Slurm spells them, by `gres.PERS`."""
     has_gpu_options: bool = False
+    has_node_options: bool = False
+    discards_errors: bool = False
+    may_have_deadline: bool = True
+    """These four are known only of a job with generic resources."""
     constraint: str = ""
     names_nodes: bool = False
     time_limit_s: int | None = None
+    has_no_time_limit: bool = False
     array_tasks: int = 1
     requeue: bool | None = None
     appends_output: bool | None = None
@@ -91,7 +103,7 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
     minutes = _count(fields, "time_limit")
     open_mode = fields.get("SLURM_OPEN_MODE") or ("t" if "SLURM_SFIT_TRUNCATES" in fields else "")
     gres_fields = {per: text for per in gres.PERS if (text := fields.get(f"tres_per_{per}"))}
-    size = fields.get("SLURM_SFIT_INPUT", "")
+    size, per_gpu = fields.get("SLURM_SFIT_INPUT", ""), fields.get("mem_per_tres")
     return Submission(
         uid=uid,
         user=_user_name(uid, int(time.monotonic() / NAMES_KEPT_S)),
@@ -106,7 +118,7 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         oversized=fields.get("oversized") == "true",
         partitions={n: _partition(fields, n) for n in fields.get("partition", "").split(",")},
         memory=_memory(fields, "min_mem_per_{}"),
-        memory_per_gpu=bool(fields.get("mem_per_tres")),
+        memory_per_gpu=(gres.gpu_count(per_gpu) or 1) if per_gpu else 0,
         cpus=max(cpus, _count(fields, "min_cpus") or 1),
         least_cpus_a_node=max(cpus_a_task, _count(fields, "pn_min_cpus", NO_VAL16) or 1),
         least_nodes=nodes,
@@ -114,10 +126,14 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         gpus=gpus,
         gres=frozenset(gres.names_in(",".join(gres_fields.values()))),
         gres_fields=gres_fields,
-        has_gpu_options=any(fields.get(key, "") not in ("", str(NO_VAL16)) for key in GPU_OPTIONS),
+        has_gpu_options=_has_any(fields, GPU_OPTIONS),
+        has_node_options=_has_any(fields, NODE_OPTIONS),
+        discards_errors=(fields.get("std_err") or fields.get("std_out")) in ("/dev/null", "none"),
+        may_have_deadline=fields.get("SLURM_SFIT_DEADLINE") != "0",
         constraint=fields.get("features", ""),
         names_nodes=any(fields.get(key) for key in ("req_nodes", "exc_nodes", "reservation")),
         time_limit_s=minutes and minutes * 60,
+        has_no_time_limit=int(fields.get("time_limit", 0)) == INFINITE,
         array_tasks=count_tasks(fields.get("array_inx", "")),
         requeue={"0": False, "1": True}.get(fields.get("requeue", "")),
         appends_output={"t": False, "a": True}.get(open_mode[:1]),
@@ -140,6 +156,11 @@ def _count(fields: Mapping[str, str], key: str, unset: int = NO_VAL) -> int | No
     """None also for zero, and for INFINITE, which is one more than "unset"."""
     count = int(fields.get(key, 0))
     return count if 0 < count < unset else None
+
+
+def _has_any(fields: Mapping[str, str], keys: tuple[str, ...]) -> bool:
+    unset = ("", "0", str(NO_VAL16), str(NO_VAL16 + 1))
+    return any(fields[key] not in unset for key in fields.keys() & keys)
 
 
 def _memory(fields: Mapping[str, str], key: str) -> Memory | None:

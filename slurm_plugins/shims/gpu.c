@@ -19,11 +19,17 @@
 /* A launcher's own report of the failure comes after the message, and may be long. */
 #define TAIL_BYTES (4 << 20)
 
-static const char *const signs[] = {
-    "out of memory",         "OutOfMemory",       "OUT_OF_MEMORY",
-    "OUT_OF_DEVICE_MEMORY",  "RESOURCE_EXHAUSTED", "ResourceExhausted",
-    "OOM when allocating",   "cudaErrorMemoryAllocation", "STATUS_ALLOC_FAILED",
-    "MEM_OBJECT_ALLOCATION_FAILURE", "Out of memory", "Failed to allocate memory",
+#define COUNT(array) (sizeof array / sizeof *array)
+
+/* The first are a GPU's beyond doubt. The second count only for a job that has failed. */
+static const char *const sure_signs[] = {
+    "CUDA out of memory",   "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY",
+    "cuda.OutOfMemoryError", "cuda.memory.OutOfMemoryError", "cudaErrorMemoryAllocation",
+    "STATUS_ALLOC_FAILED",  "RESOURCE_EXHAUSTED: Out of memory", "OOM when allocating tensor",
+    "OUT_OF_DEVICE_MEMORY", "MEM_OBJECT_ALLOCATION_FAILURE", "Out of GPU memory",
+};
+static const char *const vague_signs[] = {
+    "ut of memory", "OutOfMemory", "OUT_OF_MEMORY", "ResourceExhausted", "ailed to allocate",
 };
 
 /* The script's stdout and stderr, as its own process finds them just before it starts. */
@@ -50,6 +56,21 @@ void gpu_note_output(void)
     }
 }
 
+/* A line that `set -x` has echoed is the script's own text. */
+static bool holds(const char *text, size_t length, const char *const *signs, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        const char *at = text;
+        for (; (at = memmem(at, text + length - at, signs[i], strlen(signs[i]))); at++) {
+            const char *line_end = memrchr(text, '\n', at - text);
+            if (*(line_end ? line_end + 1 : text) != '+')
+                return true;
+            at = memchr(at, '\n', text + length - at) ?: text + length - 1;
+        }
+    }
+    return false;
+}
+
 static enum sign search(struct output *output)
 {
     struct stat file;
@@ -62,10 +83,11 @@ static enum sign search(struct output *output)
         from = file.st_size - TAIL_BYTES;
     char *text = malloc(TAIL_BYTES);
     ssize_t length = text ? pread(fd, text, TAIL_BYTES, from) : -1;
-    for (size_t i = 0; length > 0 && i < sizeof signs / sizeof *signs; i++)
-        if (memmem(text, length, signs[i], strlen(signs[i])))
-            return SIGN_FOUND;
-    return length < 0 ? SIGN_UNREADABLE : SIGN_NONE;
+    if (length < 0)
+        return SIGN_UNREADABLE;
+    if (holds(text, length, sure_signs, COUNT(sure_signs)))
+        return SIGN_SURE;
+    return holds(text, length, vague_signs, COUNT(vague_signs)) ? SIGN_VAGUE : SIGN_NONE;
 }
 
 static bool become_user(spank_t spank)
@@ -84,7 +106,8 @@ enum sign gpu_read_output(spank_t spank)
 {
     if (!outputs || !become_user(spank))
         return SIGN_UNREADABLE;
-    return search(&outputs[0]) == SIGN_FOUND ? SIGN_FOUND : search(&outputs[1]);
+    enum sign out = search(&outputs[0]), errors = search(&outputs[1]);
+    return out >= SIGN_VAGUE && out > errors ? out : errors;
 }
 
 /* sbatch has left the request in the environment, where srun would ask for GPUs that are not there. */

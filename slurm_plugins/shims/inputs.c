@@ -25,6 +25,8 @@
 #define PATIENCE_MS 250
 #define TEXT_BYTES 65536
 #define MOST_LOOKS 1024
+/* Of one pattern. Past this, they stand for the rest. */
+#define MOST_MATCHES 128
 #define MOST_VARIABLES 2048
 #define SEPARATORS " \t\r\n;|&()<>`,"
 
@@ -122,12 +124,13 @@ static void count(const char *path)
     long long sum = 0, largest = 0;
     if (strchr(path, '*') < base || glob(full, GLOB_NOSORT, NULL, &matches))
         return; /* a pattern for directories could walk a whole file system */
-    for (size_t i = 0; i < matches.gl_pathc; i++) {
+    size_t step = matches.gl_pathc / MOST_MATCHES + 1, looked_at = 0;
+    for (size_t i = 0; i < matches.gl_pathc; i += step, looked_at++) {
         long long size = new_size(matches.gl_pathv[i]);
         sum += size;
         largest = size > largest ? size : largest;
     }
-    total += strstr(path, "?*") ? largest : sum;
+    total += strstr(path, "?*") ? largest : (long long)((double)sum / looked_at * matches.gl_pathc);
     globfree(&matches);
 }
 

@@ -119,7 +119,11 @@ local JOB_FIELDS = {
 }
 local GRES_FIELDS = {"tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task"}
 -- These matter only to a job that asks for GPUs.
-local GPU_FIELDS = {"ntasks_per_tres", "tres_bind", "tres_freq"}
+local GPU_FIELDS = {
+    "batch_features", "contiguous", "core_spec", "cores_per_socket", "ntasks_per_core",
+    "ntasks_per_socket", "ntasks_per_tres", "pn_min_tmp_disk", "sockets_per_node", "std_err",
+    "std_out", "threads_per_core", "tres_bind", "tres_freq",
+}
 local GPU_PARTITION_FIELDS = {"default_time", "max_time"}
 local PARTITION_FIELDS = {
     "def_mem_per_cpu", "def_mem_per_node", "max_mem_per_cpu", "max_mem_per_node", "max_share",
@@ -158,6 +162,7 @@ local function describe_job(job, partitions)
     if script then
         local environment, argv = job.environment, job.argv or {}
         for _, name in ipairs(VARIABLES) do fields[name] = environment[name] end
+        if has_gres then fields.SLURM_SFIT_DEADLINE = environment.SLURM_SFIT_DEADLINE end
         fields.script, fields.path, fields.arguments = script, argv[0], table.concat(argv, " ")
     end
     for key, value in pairs(fields) do

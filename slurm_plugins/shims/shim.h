@@ -46,7 +46,7 @@ bool requeue_if_cut(uint32_t job_id, enum kill kill);
 void print_if_rerun(uint32_t job_id);
 
 /* gpu.c: a moved job that runs out of GPU memory. */
-enum sign { SIGN_UNREADABLE, SIGN_NONE, SIGN_FOUND };
+enum sign { SIGN_UNREADABLE, SIGN_NONE, SIGN_VAGUE, SIGN_SURE };
 void gpu_expect_output(void);
 void gpu_note_output(void);
 enum sign gpu_read_output(spank_t spank);

@@ -28,6 +28,7 @@ SPANK_PLUGIN(slurmfit, 1);
 
 #define TERMINAL_VARIABLE "SLURM_SFIT_TERMINAL"
 #define TRUNCATES_VARIABLE "SLURM_SFIT_TRUNCATES"
+#define DEADLINE_VARIABLE "SLURM_SFIT_DEADLINE"
 /* "JOBID:1" or "JOBID:0", from the batch step to the others. A false one harms only its own job. */
 #define CUT_VARIABLE "SLURM_SFIT_CUT"
 /* Time for the requeue's SIGTERM to reach the batch script, before its srun returns to it. */
@@ -133,8 +134,9 @@ static int call_briefly(int (*call)(spank_t), spank_t spank)
         _exit(call(spank));
     }
     int status = 0;
-    while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR)
-        continue;
+    while (child > 0 && (waitpid(child, &status, WUNTRACED) < 0 ? errno == EINTR : WIFSTOPPED(status)))
+        if (WIFSTOPPED(status)) /* by the user whose rights it took, so its alarm would never come */
+            kill(child, SIGKILL);
     return WIFEXITED(status) ? WEXITSTATUS(status) : 0;
 }
 
@@ -193,37 +195,42 @@ static void rescue_if_out_of_gpu_memory(spank_t spank)
     spank_get_item(spank, S_TASK_EXIT_STATUS, &status);
     int signal = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
     bool failed = status && signal != SIGKILL && signal != SIGTERM;
-    if (sign == SIGN_FOUND || (failed && (sign != SIGN_NONE || moved & MOVED_UNSEEN)))
+    if (sign == SIGN_SURE || (failed && (sign != SIGN_NONE || moved & MOVED_UNSEEN)))
         requeue_if_cut(job_id, KILL_GPU);
 }
 
-/* From 24.11, job_submit.lua sees no sign of --open-mode. A false alarm only costs a saving. */
-static bool may_truncate_output(void)
+/*
+ * Whether sbatch's arguments have this option, which may be abridged to `least`, with a value that
+ * starts so. A false alarm only costs a saving.
+ */
+static bool has_option(const char *option, const char *least, const char *start)
 {
     char *argument = NULL;
     size_t size;
-    bool truncates = !strncasecmp(getenv("SBATCH_OPEN_MODE") ?: "", "t", 1), is_value = false;
+    bool found = false, is_value = false;
     FILE *arguments = fopen("/proc/self/cmdline", "re");
-    while (arguments && !truncates && getdelim(&argument, &size, '\0', arguments) > 0) {
+    while (arguments && !found && getdelim(&argument, &size, '\0', arguments) > 0) {
         size_t length = strcspn(argument, "=");
-        bool is_option = length >= strlen("--op") && !strncmp(argument, "--open-mode", length);
+        bool is_option = length >= strlen(least) && !strncmp(argument, option, length);
         const char *value = is_value ? argument : is_option ? argument + length : "";
-        truncates = !strncasecmp(value + (*value == '='), "t", 1);
+        found = *value && !strncasecmp(value + (*value == '='), start, strlen(start));
         is_value = is_option && !argument[length];
     }
     if (arguments)
         fclose(arguments);
     free(argument);
-    return truncates;
+    return found;
 }
 
-/* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
+/* What job_submit.lua cannot see: --deadline, --open-mode from 24.11, and who reads its advice. */
 static void init_sbatch(void)
 {
-    if (may_truncate_output())
+    setenv(DEADLINE_VARIABLE, has_option("--deadline", "--dea", "") ? "1" : "0", 1);
+    if (!strncasecmp(getenv("SBATCH_OPEN_MODE") ?: "", "t", 1) || has_option("--open-mode", "--op", "t"))
         setenv(TRUNCATES_VARIABLE, "1", 1);
     else
         unsetenv(TRUNCATES_VARIABLE);
+    /* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
     if (isatty(STDOUT_FILENO) && isatty(STDERR_FILENO))
         setenv(TERMINAL_VARIABLE, "1", 1);
     else

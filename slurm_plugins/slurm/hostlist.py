@@ -1,6 +1,7 @@
 """Slurm's short form of a list of hosts."""
 
 import re
+import zlib
 from itertools import product
 
 
@@ -12,6 +13,11 @@ def hosts_in(node_list: str) -> list[str]:
         choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
         hosts += map("".join, product(*choices))
     return hosts
+
+
+def fingerprint(node_list: str) -> int:
+    """The same for the same hosts, however they are written, and 0 for none."""
+    return zlib.crc32(",".join(sorted(hosts_in(node_list))).encode())
 
 
 def _numbers(ranges: str) -> list[str]:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 from slurm_plugins.slurm import commands
 
+COLUMNS = "MaxWall,MaxTRESMins,GrpTRESMins,GrpTRESRunMins,MaxTRESPerNode,MaxTRES,GrpTRES"
+
 
 @dataclass(frozen=True, slots=True)
 class Limit:
@@ -19,6 +21,8 @@ class Limit:
     shared_mb: float = math.inf
     """Over all the running jobs of a user, an account or a QOS."""
     minutes: float = math.inf
+    counts_minutes: bool = False
+    """Of some resource, which a longer time limit could then pass."""
     gres: frozenset[str] = frozenset()
     """Those that have any limit, such as `gpu` and `gpu:a100`."""
 
@@ -36,11 +40,11 @@ class Limits:
 
 
 def read_limits(cluster: str) -> Limits:
-    qos_columns = "Name,MaxWall,MaxTRESPerNode,MaxTRES,GrpTRES,MaxTRESPerUser,MaxTRESPerAccount"
+    qos_columns = f"Name,{COLUMNS},MaxTRESPerUser,MaxTRESPerAccount"
     by_qos = {name: _limit(*cells) for name, *cells in _show("qos", f"format={qos_columns}")}
     own: dict[tuple[str, str], Limit] = {}
     parents = {}
-    columns = "Account,User,ParentName,MaxWall,MaxTRESPerNode,MaxTRES,GrpTRES"
+    columns = f"Account,User,ParentName,{COLUMNS}"
     for account, user, parent, *cells in _show("assoc", f"cluster={cluster}", f"format={columns}"):
         # A user has one association a partition.
         own[account, user] = _lowest([_limit(*cells), own.get((account, user), Limit())])
@@ -59,10 +63,16 @@ def _show(*query: str) -> list[list[str]]:
     return [line.split("|") for line in output.splitlines()]
 
 
-def _limit(wall: str, node: str, job: str, *shared: str) -> Limit:
-    gres = frozenset(re.findall(r"gres/([^=,]+)", ",".join([node, job, *shared])))
-    shared_mb = min(map(_memory_mb, shared))
-    return Limit(_memory_mb(node), _memory_mb(job), shared_mb, commands.minutes(wall), gres)
+def _limit(wall: str, *cells: str) -> Limit:
+    of_minutes, (node, job, *shared) = cells[:3], cells[3:]
+    return Limit(
+        node_mb=_memory_mb(node),
+        job_mb=_memory_mb(job),
+        shared_mb=min(map(_memory_mb, shared)),
+        minutes=commands.minutes(wall),
+        counts_minutes=any(of_minutes),
+        gres=frozenset(re.findall(r"gres/([^=,]+)", ",".join(cells))),
+    )
 
 
 def _memory_mb(tres: str) -> float:
@@ -76,5 +86,6 @@ def _lowest(limits: list[Limit]) -> Limit:
         min(limit.job_mb for limit in limits),
         min(limit.shared_mb for limit in limits),
         min(limit.minutes for limit in limits),
+        any(limit.counts_minutes for limit in limits),
         frozenset().union(*(limit.gres for limit in limits)),
     )

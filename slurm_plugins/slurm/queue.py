@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.slurm import bindings, commands
@@ -51,6 +52,15 @@ class QueuedJob:
     @property
     def tasks(self) -> int:
         return count_tasks(self.job_id.partition("_")[2].strip("[]"))
+
+
+class Request(NamedTuple):
+    """The parts of a job that a move to another GPU changes."""
+
+    gres: dict[str, str]
+    """By `job`, `node` and `task`."""
+    minutes: float
+    excluded: str
 
 
 def count_tasks(ranges: str) -> int:
@@ -112,15 +122,18 @@ def _wait_status(text: str) -> int:
     return int(status) << 8 | int(signal) if is_pair else int(text or 0)
 
 
-def request_now(job: QueuedJob) -> tuple[dict[str, str], float]:
-    """Its generic resources by `job`, `node` and `task`, and its time limit in minutes."""
-    columns = ("tres-per-job", "tres-per-node", "tres-per-task", "TimeLimit")
+def request_now(job: QueuedJob) -> Request:
+    columns = ("tres-per-job", "tres-per-node", "tres-per-task", "TimeLimit", "ExcNodes")
     form = ",".join(f"{column}:0|" for column in columns)
     first_task = re.sub(r"\[(\d+).*", r"\1", job.job_id)
     options = ["--all", "--noheader", "--states=all", f"--jobs={first_task}", f"--Format={form}"]
-    *texts, limit = [*commands.run("squeue", *options).split("|"), "", "", ""][: len(columns)]
-    requests = (text.strip().replace("N/A", "") for text in texts)
-    return dict(zip(("job", "node", "task"), requests, strict=True)), commands.minutes(limit)
+    cells = [
+        cell.strip().replace("N/A", "") for cell in commands.run("squeue", *options).split("|")
+    ]
+    if len(cells) <= len(columns):
+        raise SlurmError(f"job {job.job_id} has left the queue")
+    gres = dict(zip(("job", "node", "task"), cells, strict=False))
+    return Request(gres, commands.minutes(cells[3]), cells[4])
 
 
 def set_token(job: QueuedJob, token: Token) -> None:

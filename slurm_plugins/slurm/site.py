@@ -55,8 +55,11 @@ class Node:
 class Partition:
     nodes: Mapping[NodeKind, int]
     schedules_memory: bool = True
-    has_default_per_gpu: bool = False
-    has_cpus_per_gpu: bool = False
+    memory_per_gpu: int = 0
+    cpus_per_gpu: int = 0
+    """These two are defaults."""
+    gpus_in_use: frozenset[str] = frozenset()
+    """The types on its nodes that are neither down nor drained."""
     qos: str | None = None
 
 
@@ -87,16 +90,16 @@ class Site:
 def read_site() -> Site:
     config = _settings(commands.run("scontrol", "show", "config"))
     nodes = _nodes(commands.run("scontrol", "--all", "--oneliner", "show", "nodes"))
-    kinds: dict[str, Counter[NodeKind]] = defaultdict(Counter)
+    members: dict[str, list[Node]] = defaultdict(list)
     for node in nodes.values():
         for partition in node.partitions:
-            kinds[partition][node.kind] += 1
+            members[partition].append(node)
     partitions = _records(commands.run("scontrol", "--all", "--oneliner", "show", "partitions"))
     polls = "overmemorykill" in config.get("JobAcctGatherParams", "").lower()
     enforces_limits = "limits" in config.get("AccountingStorageEnforce", "")
     return Site(
         partitions={
-            (name := record["PartitionName"]): _partition(record, kinds[name], config)
+            (name := record["PartitionName"]): _partition(record, members[name], config)
             for record in partitions
             if "PartitionName" in record
         },
@@ -157,19 +160,25 @@ def _memory(config: Mapping[str, str], prefix: str) -> Memory | None:
 
 
 def _partition(
-    record: Mapping[str, str], nodes: Mapping[NodeKind, int], config: Mapping[str, str]
+    record: Mapping[str, str], nodes: list[Node], config: Mapping[str, str]
 ) -> Partition:
     selection = record.get("SelectTypeParameters", "NONE")
     if selection == "NONE":
         selection = config.get("SelectTypeParameters", "")
     defaults = record.get("JobDefaults", "") + config.get("JobDefaults", "")
     return Partition(
-        nodes=nodes,
+        nodes=Counter(node.kind for node in nodes),
+        gpus_in_use=frozenset(name for n in nodes if n.is_in_use for name, _ in n.kind.gpus),
         schedules_memory="MEMORY" in selection.upper() and "linear" not in config["SelectType"],
-        has_default_per_gpu="DefMemPerGPU" in defaults,
-        has_cpus_per_gpu="defcpupergpu" in defaults.lower(),
+        memory_per_gpu=_default(defaults, "DefMemPerGPU"),
+        cpus_per_gpu=_default(defaults, "DefCpuPerGPU"),
         qos=record.get("QoS", "N/A").replace("N/A", "") or None,
     )
+
+
+def _default(defaults: str, name: str) -> int:
+    found = re.search(rf"{name}=(\d+)", defaults, re.IGNORECASE)
+    return int(found[1]) if found else 0
 
 
 def _nodes(output: str) -> dict[str, Node]:

@@ -53,6 +53,8 @@ class Move:
     minutes: int = 0
     stretched: int = 0
     """The time limit as asked and as put, if they differ."""
+    apart: int = 0
+    """The `fingerprint` of the nodes that we excluded."""
     unseen: bool = False
     """The job's errors go where we cannot read them, so any failure is rescued."""
 
@@ -67,6 +69,7 @@ class Move:
             gpus=int(values.get("gpus", 1)),
             minutes=int(values.get("minutes", 0)),
             stretched=int(values.get("stretched", 0)),
+            apart=int(values.get("apart", 0)),
             unseen="unseen" in values,
         )
 
@@ -74,7 +77,9 @@ class Move:
         text = f"moved={self.way},gpus={self.gpus}"
         for per, was, put in self.fields:
             text += f",g{per}={was.encode().hex()}_{put.encode().hex()}"
-        return text + _counts(minutes=self.minutes, stretched=self.stretched, unseen=self.unseen)
+        return text + _counts(
+            minutes=self.minutes, stretched=self.stretched, apart=self.apart, unseen=self.unseen
+        )
 
 
 @dataclass(frozen=True)

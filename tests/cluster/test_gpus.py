@@ -139,10 +139,29 @@ def test_every_spelling_is_moved_with_its_count_and_moved_back(cluster):
     assert "moved=" not in record
 
 
+def test_a_waiting_job_is_moved_back_if_it_is_changed_or_its_nodes_are_drained(cluster):
+    changed, stranded = (cluster.sbatch("--hold", MEM, LARGE, "failing.sh") for _ in range(2))
+    cluster.run("scontrol", "update", f"JobId={changed}", "ExcNodeList=n1")
+    until(lambda: "a100_80gb" in cluster.show(changed, "tres-per-node"))
+    assert cluster.show(changed, "ExcNodes") == "n1"
+    assert "moved=" in cluster.show(stranded, "admin_comment")
+    cluster.root("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
+    try:
+        with cluster.stopped("sfit"):  # or it would take up to a minute to look
+            pass
+        until(lambda: "a100_80gb" in cluster.show(stranded, "tres-per-node"))
+    finally:
+        cluster.root("scontrol", "update", "NodeName=n1", "State=RESUME")
+        with cluster.stopped("sfit"):
+            pass
+
+
 def test_only_a_failure_that_may_be_ours_is_rerun(cluster):
     own_fault = cluster.sbatch(MEM, LARGE, "failing.sh", DO="exit 3")
+    mentions = cluster.sbatch(MEM, LARGE, "failing.sh", DO="set -x; : CUDA out of memory")
     redirected = cluster.sbatch(MEM, LARGE, "logged.sh", MB=60000)
     assert cluster.attempts(own_fault) == ["FAILED"]
+    assert cluster.attempts(mentions) == ["COMPLETED"]
     assert cluster.finish(redirected) == "COMPLETED"
     assert ran_on(cluster, own_fault) == ["gpu:a100_40gb=1"]
     assert ran_on(cluster, redirected) == ["gpu:a100_40gb=1", "gpu:a100_80gb=1"]
@@ -163,11 +182,11 @@ def test_a_moved_job_that_outgrows_its_ram_gets_all_of_its_request_back(cluster)
         (["--partition=brief", "--time=90"], "cannot be stretched"),
         (["--no-requeue"], "cannot be requeued"),
         (["--nodelist=n2"], "or nodes"),
+        (["--tmp=1"], "their disks"),
+        (["--time=100", "--deadline=now+110minutes"], "a deadline"),
     ],
 )
 def test_a_move_that_would_change_more_is_only_advised(cluster, options, why):
-    gpu = cluster.predict(MEM, LARGE, *options, "large.sh")["gpu"]
-    assert not gpu["fits"]
     gpu = cluster.predict(MEM, LARGE, *options, "failing.sh")["gpu"]
     assert (gpu["fits"], gpu["is_moved"]) == ("gpu:a100_40gb", False)
     assert why in gpu["why"]

@@ -85,6 +85,7 @@ def test_a_ten_times_larger_input_is_not_cut_to_the_old_size(cluster):
         (["a"], 'cat "in/${1}.fq" >in/b.fq  # in/c.fq', 1000),
         ([], "cd in; cat *.fq", 111_000),
         ([], "cat in/$SLURM_ARRAY_TASK_ID.fq", 100_000),
+        ([], "cat many/*.fq", 2000 * 7),
         ([], "cat closed/d.fq in/ pipe.fq", None),
     ],
 )
@@ -92,6 +93,7 @@ def test_the_files_that_a_job_names_are_found_with_its_users_rights(cluster, arg
     if not (cluster.home / "in").exists():
         sizes = "truncate -s 1000 a.fq; truncate -s 10000 b.fq; truncate -s 100000 c.fq"
         cluster.run("sh", "-c", f"mkfifo pipe.fq; mkdir in; cd in; {sizes}")
+        cluster.run("bash", "-c", "mkdir many; truncate -s 7 many/{1..2000}.fq")
         cluster.root("sh", "-c", "mkdir -m 700 closed; truncate -s 5 closed/d.fq")
     assert cluster.predict(cluster.script("names.sh", body), *arguments)["input_bytes"] == size
 

@@ -30,7 +30,7 @@ KINDS = {
     for kind in GPUS.types
 }
 SITE = Site(
-    {"gpu": Partition(dict.fromkeys(KINDS.values(), 1))},
+    {"gpu": Partition(dict.fromkeys(KINDS.values(), 1), gpus_in_use=frozenset(KINDS))},
     release=(24, 11),
     nodes={f"n-{name}": Node(kind, ("gpu",)) for name, kind in KINDS.items()},
 )
@@ -40,6 +40,7 @@ OLD = replace(SITE, release=(22, 5))
 def target(need_mb, site=SITE, **fields):
     usual = {"user_id": 0, "script": "#!/bin/sh\nrun", "partition": "gpu", "max_share:gpu": 1}
     usual |= {"min_mem_per_node": 4000, "tres_per_node": "gres/gpu:big:1", "qos": "normal"}
+    usual |= {"SLURM_SFIT_DEADLINE": 0, "ntasks_per_socket": 65535}
     job = submission_from({k: str(v) for k, v in (usual | fields).items() if v is not None})
     offer = offer_for(job, site, GPUS)
     return offer and offer.smallest_for(need_mb)
@@ -86,6 +87,7 @@ def test_only_the_type_changes_and_the_token_holds_both_spellings(per, was, put)
         ({"time_limit": 61}, (61, 92)),
         ({"default_time:gpu": 10, "max_time:gpu": 15}, (10, 15)),
         ({}, (0, 0)),
+        ({"time_limit": 2**32 - 1, "default_time:gpu": 10}, (0, 0)),
     ],
 )
 def test_the_time_limit_is_stretched_by_the_slowdown(fields, limits):
@@ -106,6 +108,11 @@ def limited(**limit):
         (limited(minutes=70), {"time_limit": 60}, "cannot be stretched"),
         (limited(gres=frozenset({"gpu:half"})), {}, "a limit"),
         (SITE, {"script": "srun --gres=gpu:big:1 run"}, "its steps"),
+        (limited(counts_minutes=True), {}, "a limit in minutes"),
+        (SITE, {"script": "#SBATCH --deadline=noon\nrun"}, "a deadline"),
+        (SITE, {"SLURM_SFIT_DEADLINE": None}, "a deadline"),
+        (SITE, {"min_mem_per_node": None, "mem_per_tres": "gres/gpu:65000"}, "no nodes"),
+        (SITE, {"std_out": "/dev/null", "script": "run\ndate"}, "no sign"),
         (OLD, {"num_tasks": 2}, "could not move it back"),
         (OLD, {"tres_per_node": "gres:gpu:big:1,gres:nvme:1"}, "could not move it back"),
     ],
@@ -120,3 +127,21 @@ def test_on_22_05_a_job_is_kept_off_the_other_nodes_and_never_put_on_shards():
     name, _, rewrite, _ = target(21_000, OLD, tres_per_node="gres:gpu:big:1")
     assert (name, rewrite.move.fields) == ("gpu:half", (("node", "gres:gpu:big:1", "gres:gpu:1"),))
     assert rewrite.excluded == "n-big,n-2g.20gb,n-foreign,n-loner"
+
+
+@pytest.mark.parametrize(
+    ("script", "unseen"),
+    [
+        ("run; echo done", False),
+        ("run 2>&1 | tee log\necho done", False),
+        ("cd a\nrun \\\n  >log 2>&1\n# the end", True),
+        ("set -eu\nrun 2>log\necho done", True),
+        ("run >log 2>&1\necho done", None),
+        ("set -e\nrun &>log &\nwait", None),
+        ("set -e\nexec 2>log\nrun || true", None),
+        ("run |& gzip >log", None),
+    ],
+)
+def test_a_job_is_moved_only_if_its_failure_would_show(script, unseen):
+    rewrite = target(39_000, script=script).rewrite
+    assert (rewrite and rewrite.move.unseen) == unseen
