@@ -147,16 +147,18 @@ def preparation_s(loader: FeedLoader) -> float:
 
 
 def waiting(ways: dict[str, NewLoader]) -> None:
-    print("| Source | A batch | A step | Waited, if it sleeps | If it holds the GIL |")
-    print("|---|--:|--:|--:|--:|")
+    print("| Source | A batch | A step | Waited, if it sleeps | If it holds the GIL | And 4 workers |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name, new_loader in ways.items():
         inputs = seeds(WAITING_BATCHES * WAITING_BATCH_SIZE)
         new_loader = partial(new_loader, input_nodes=inputs, batch_size=WAITING_BATCH_SIZE)
         batch_s = preparation_s(new_loader(num_workers=1))
-        step_s, loader = STEP_OVER_PREPARATION * batch_s, new_loader()
-        preparation_s(loader)  # as in any epoch but the first, its buffers then exist
-        time.sleep(1)
-        shares = [share_waited(loader, partial(step, step_s)) for step in (time.sleep, spin)]
+        step_s, shares = STEP_OVER_PREPARATION * batch_s, []
+        for workers, steps in ((2, [time.sleep, spin]), (4, [spin])):
+            loader = new_loader(num_workers=workers)
+            preparation_s(loader)  # as in any epoch but the first, its buffers then exist
+            time.sleep(1)
+            shares += [share_waited(loader, partial(step, step_s)) for step in steps]
         cells = [f"{one * 1000:.0f} ms" for one in (batch_s, step_s)]
         print(f"| {name} | {' | '.join(cells + [f'{one:.1%}' for one in shares])} |", flush=True)
 
@@ -170,7 +172,7 @@ def enter_slow_network() -> None:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("parts", nargs="*", default=["traffic", "waiting"])
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64, 256, 1024])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64, 1024])
     parser.add_argument("--cache-mb", type=float, default=0)
     options = parser.parse_args()
     enter_slow_network()
