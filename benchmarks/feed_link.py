@@ -147,7 +147,7 @@ def preparation_s(loader: FeedLoader) -> float:
 
 
 def waiting(ways: dict[str, NewLoader]) -> None:
-    print("| Source | A batch | A step | Waited, if it sleeps | If it holds the GIL | And 4 workers |")
+    print("| Source | A batch | A step | Waited: it sleeps | It spins | It spins, 4 workers |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, new_loader in ways.items():
         inputs = seeds(WAITING_BATCHES * WAITING_BATCH_SIZE)
