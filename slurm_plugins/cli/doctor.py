@@ -1,11 +1,13 @@
 """`sfit doctor`."""
 
 import json
+import os
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
 from slurm_plugins.cli import hosts
+from slurm_plugins.errors import SfitError
 from slurm_plugins.node.stage_command import Parser
 from slurm_plugins.printable import printable
 from slurm_plugins.setup.host import Host, Options, Role
@@ -25,6 +27,8 @@ def run(argv: list[str], config: Path | None) -> int:
 
     options = parser().parse_intermixed_args(argv)
     host = Host.survey(Options(tuple(options.roles), config, options.root))
+    if os.geteuid() and host.roles != {Role.LOGIN} and os.geteuid() != host.slurm_account.pw_uid:
+        raise SfitError("on a controller or a compute node, run this as root")
     counts, rows = Counter[Level](), []
     for check, finding in examine(host):
         counts[finding.level] += 1

@@ -55,12 +55,10 @@ def run(argv: list[str], config: Path | None) -> int:
 
 
 def _help_files(host: Host) -> dict[str, str]:
-    if host.roles == {Role.NODE}:
+    if host.runs_slurmctld and not find_spec("typer"):
+        raise SfitError("a controller needs slurmfit's dependencies; pip install without --no-deps")
+    if host.roles == {Role.NODE} or not find_spec("typer"):
         return {}
-    if not find_spec("typer"):
-        raise SfitError(
-            "only a compute node can do without slurmfit's dependencies; pip install them"
-        )
     from slurm_plugins.cli import completion, manual, outline
 
     sfit = outline.of_sfit()

@@ -9,6 +9,7 @@ import tomllib
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -161,7 +162,7 @@ class Host:
 
     def check_config(self) -> None:
         """A host that has only what a node needs can check only what a node reads."""
-        if self.runs_slurmctld and self.config.exists():
+        if self.config.exists() and find_spec("pydantic"):
             from slurm_plugins.config import load_config
 
             load_config(self.config)

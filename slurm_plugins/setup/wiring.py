@@ -49,9 +49,8 @@ def sites_own(host: Host, key: str) -> str | None:
     if names_ours(theirs, key, host):  # the line was written for us, without our marks
         return host.manifest.chained.get(key)
     script = theirs.value(key)
-    if names_ours(host.conf, key, host):
-        return script if script and script not in host.conf.values(key) else None
-    return script if script.startswith("/") and host.slurm_release < SEVERAL_EPILOGS_FROM else None
+    is_displaced = script not in host.conf.values(key) or host.slurm_release < SEVERAL_EPILOGS_FROM
+    return script if script.startswith("/") and is_displaced else None
 
 
 def conf_changes(host: Host, wanted: SlurmConf) -> list[Change]:

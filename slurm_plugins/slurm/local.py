@@ -93,7 +93,8 @@ def daemons(*names: str, uid: int = 0) -> list[Daemon]:
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             head, _, tail = (process / "stat").read_text(errors="replace").rpartition(")")
-            if head.partition("(")[2] in names and process.stat().st_uid in (uid, os.geteuid()):
+            name = head.partition("(")[2].removesuffix("-wlm")  # Debian's, once it has re-executed
+            if name in names and process.stat().st_uid in (uid, os.geteuid()):
                 started = booted + int(tail.split()[19]) / os.sysconf("SC_CLK_TCK")
                 found.append(Daemon(int(process.name), started))
     return found

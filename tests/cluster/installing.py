@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,6 +42,14 @@ def problems(cluster, *argv):
     found = {one["check"]: one["says"] for one in findings if one["level"] == "problem"}
     assert done.returncode == bool(found)
     return found
+
+
+def assert_doctor_is_soon_content(cluster):
+    """Agents report each minute."""
+    deadline = time.monotonic() + 90
+    while (found := problems(cluster)) and time.monotonic() < deadline:
+        time.sleep(1)
+    assert not found, found
 
 
 def start_unit(cluster, name):

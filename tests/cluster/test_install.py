@@ -3,6 +3,7 @@
 The tests tell one story, so each starts where the one before it ended.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.cluster.installing import (
     INSIDE,
     JOB,
     OPT,
+    assert_doctor_is_soon_content,
     covered,
     edited,
     files,
@@ -61,7 +63,7 @@ def test_a_dry_run_shows_each_change_and_makes_none(cluster):
     assert files(cluster) == cluster.as_found
     assert plan["roles"] == ["controller", "node"]
     diffs = {Path(change["path"]).name: change["diff"] for change in plan["changes"]}
-    assert diffs["slurm.conf"] == ["+JobFileAppend=1  # by slurmfit"]
+    assert diffs["slurm.conf"][0] == "+JobFileAppend=1  # by slurmfit"
     order = [name for name in diffs if name != "hooks.conf"]
     assert order[-4:] == ["job_submit.site.lua", "job_submit.lua", "plugstack.conf", "slurm.conf"]
 
@@ -94,12 +96,12 @@ def test_an_install_that_stops_half_way_can_be_undone(cluster):
 
 
 def test_an_install_restarts_nothing_and_a_second_changes_nothing(cluster):
-    daemons = cluster.root("pgrep", "-x", "slurmctld|slurmd")
+    daemons = cluster.root("pgrep", "-x", "(slurmctld|slurmd)(-wlm)?")
     sfit(cluster, "install", "--append-output")
     installed = files(cluster)
     assert sfit(cluster, "install")["changes"] == []
     assert files(cluster) == installed
-    assert cluster.root("pgrep", "-x", "slurmctld|slurmd") == daemons
+    assert cluster.root("pgrep", "-x", "(slurmctld|slurmd)(-wlm)?") == daemons
     backups = [path.read_text() for path in (cluster.folder / "etc/before-install").iterdir()]
     assert SITE["job_submit.lua"] in backups
     assert cluster.as_found["etc/slurm.conf"][0].data.decode() in backups
@@ -114,7 +116,7 @@ def test_doctor_names_what_is_left_to_do_and_is_then_content(cluster):
     cluster.root("scontrol", "reconfigure")
     start_unit(cluster, "slurmfit.service")
     start_unit(cluster, "slurmfit-node.service")
-    until(lambda: not problems(cluster), 90)
+    assert_doctor_is_soon_content(cluster)
 
 
 def test_a_job_is_cut_and_rescued_and_the_sites_hooks_still_run(cluster):
@@ -151,6 +153,9 @@ def test_doctor_names_each_broken_file(cluster):
     (opt / "libexec/slurmfit.so").rename(opt / "libexec/away")
     (folder / "system/var/lib/slurmfit").chmod(0o755)
     cluster.root("chmod", "755", "/run/ram")
+    upkeep = folder / "system/var/lib/slurmfit/upkeep.json"
+    upkeep.write_text('{"format": 1, "ended_at": 0, "steps": []}')
+    os.chown(upkeep, cluster.accounts.uids["slurm"], -1)
     node = (f"{INSIDE / OPT}/bin/sfit-node", f"{INSIDE}/opt/bin/for-root")
     with (
         edited(folder / "etc/plugstack.conf", *node),
@@ -163,12 +168,14 @@ def test_doctor_names_each_broken_file(cluster):
     assert "slurmfit.so: it is missing" in found["plugin"]
     assert "/run/ram" in found["tiers"]
     assert "Others can look" in found["store"]
+    assert "days ago" in found["upkeep"]
+    upkeep.unlink()
     (opt / "libexec/away").unlink()
     (folder / "system/var/lib/slurmfit").chmod(0o700)
     cluster.root("chmod", "1777", "/run/ram")
     mended = [Path(change["path"]).name for change in sfit(cluster, "install")["changes"]]
     assert mended == ["slurmfit.so", "epilog"]
-    until(lambda: not problems(cluster), 90)
+    assert_doctor_is_soon_content(cluster)
 
 
 def test_other_hosts_get_only_what_they_need_and_wait_for_the_controller(cluster):

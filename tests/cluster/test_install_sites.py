@@ -9,7 +9,16 @@ import re
 import pytest
 
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
-from tests.cluster.installing import BODY, INSIDE, JOB, OPT, problems, restart, sfit, start_unit
+from tests.cluster.installing import (
+    BODY,
+    INSIDE,
+    JOB,
+    OPT,
+    assert_doctor_is_soon_content,
+    restart,
+    sfit,
+    start_unit,
+)
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("SFIT_TEST_SITES") != "1", reason="takes minutes; run `make test-install`"
@@ -74,7 +83,7 @@ def test_the_backup_comes_first_and_a_configless_node_gets_its_line_from_the_con
     assert "slurmfit.so" in (cluster.folder / CACHE / "plugstack.conf").read_text()
     start_unit(cluster, "slurmfit.service")
     start_unit(cluster, "slurmfit-node.service")
-    until(lambda: not problems(cluster), 90)
+    assert_doctor_is_soon_content(cluster)
 
 
 def test_both_attempts_are_billed_at_the_cut_size(cluster):

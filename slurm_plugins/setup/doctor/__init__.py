@@ -19,7 +19,8 @@ CHECKS: tuple[tuple[set[Role], tuple[Check, ...]], ...] = (
     ({Role.CONTROLLER}, (cluster.requeue, cluster.output, cluster.billing)),
     (CONTROLLERS, (controller.hook, controller.fallback, controller.sweep)),
     ({Role.CONTROLLER}, (controller.submission, controller.mode, controller.nodes)),
-    ({Role.CONTROLLER}, (controller.store, controller.staging_epilog, controller.backups)),
+    ({Role.CONTROLLER}, (controller.store, controller.upkeep)),
+    ({Role.CONTROLLER}, (controller.staging_epilog, controller.backups)),
     ({Role.NODE}, (node.slurmd, node.agent, node.program, node.epilog, node.gpus, node.tiers)),
 )
 

@@ -4,12 +4,13 @@ import ipaddress
 import secrets
 import shutil
 import socket
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_plugins import api
-from slurm_plugins.setup import lua, rights, templates, wiring
+from slurm_plugins.setup import lua, rights, systemd, templates, wiring
 from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
 from slurm_plugins.setup.doctor.patient import INSTALL, RECONFIGURE, Patient
 from slurm_plugins.setup.host import Host
@@ -21,6 +22,7 @@ from staging.plan import MIB
 from staging.tiers import Speed, Tier
 
 LEAST_FREE_MB = 1024
+LATEST_UPKEEP_DAYS = 2
 
 
 def hook(patient: Patient) -> Iterator[Finding]:
@@ -118,8 +120,6 @@ def mode(patient: Patient) -> Iterator[Finding]:
 def nodes(patient: Patient) -> Iterator[Finding]:
     host = patient.host
     by_reason = defaultdict(list)
-    if "unguarded_nodes" not in patient.status:
-        raise PermissionError("only an admin may ask the service about nodes")
     if silent := patient.status["silent_nodes"]:
         yield note(f"The agent has gone quiet on {some_of(silent)}.", "Run `sfit doctor` there.")
     for node, why in patient.status["unguarded_nodes"].items():
@@ -168,6 +168,21 @@ def store(patient: Patient) -> Iterator[Finding]:
         yield problem(says, move)
     else:
         yield ok(f"{folder} is local and private, with {free_mb / 1024:,.0f} GB free.")
+
+
+def upkeep(patient: Patient) -> Iterator[Finding]:
+    from slurm_plugins.upkeep import last_run
+
+    if not (run := last_run(patient.host.state_dir)):
+        yield note("The nightly upkeep has not run yet.", "Wait a night, or run `sfit upkeep`.")
+    elif failed := [step for step in run.steps if step.failed]:
+        says = f"The last upkeep could not {failed[0].name}: {failed[0].outcome}"
+        yield problem(says, "Mend that, and run `sfit upkeep`.")
+    elif (days := (time.time() - run.ended_at) / 86_400) > LATEST_UPKEEP_DAYS:
+        says = f"The nightly upkeep last ran {days:.0f} days ago."
+        yield problem(says, f"See `systemctl status {systemd.TIMER}`, or cron's log.")
+    else:
+        yield ok("The last nightly upkeep went well.")
 
 
 def staging_epilog(patient: Patient) -> Iterator[Finding]:

@@ -57,6 +57,12 @@ def test_from_24_05_the_sites_epilogs_keep_their_lines_and_run_once(host_with):
     assert wiring.sites_own(host, "Epilog") is None
 
 
+def test_a_node_that_is_upgraded_after_its_controller_calls_the_line_that_it_ignores(host_with):
+    host = wire(host_with("Epilog=/a", version="24.05.1"))
+    vars(host)["slurm_version"] = "23.11.4"
+    assert wiring.sites_own(host, "Epilog") == "/a"
+
+
 def test_an_upgrade_past_24_05_keeps_a_chain(host_with):
     host = wire(host_with("Epilog=/a"))
     vars(host)["slurm_version"] = "24.11.5"
