@@ -25,7 +25,17 @@ CREATE TABLE reports (
 CREATE INDEX reports_by_user ON reports (user, time);
 CREATE TABLE ram (uid INTEGER, key TEXT, wanted_mb REAL NOT NULL, PRIMARY KEY (uid, key));
 """
-MIGRATIONS = (SCHEMA, "ALTER TABLE reports ADD COLUMN held_mb REAL;")
+MIGRATIONS = (
+    SCHEMA,
+    "ALTER TABLE reports ADD COLUMN held_mb REAL; ALTER TABLE reports ADD COLUMN anonymous_mb REAL;",
+)
+# What our staging adds to a peak, by its source. To Slurm's own it adds `overhead_mb`.
+OURS = {
+    "kernel": "held_mb",
+    "sampled": "held_mb",
+    "proc": "anonymous_mb",
+    "jobstats": "anonymous_mb",
+}
 # Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
 REPORTS_A_USER, KEYS_A_USER = 5000, 1000
 MOST_STORED_CHARS = 16_384
@@ -72,8 +82,15 @@ class StagingReports:
         user, array_id = user_name(uid), report.job_id.partition("_")[0]
         key = (user, array_id, report.job_id, report.attempt, report.node, report.by)
         with self._database.transaction() as database:
-            row = (*key, now, report.overhead_mb(counted), text, report.held_mb())
-            database.execute("REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            row = (
+                *key,
+                now,
+                report.overhead_mb(counted),
+                text,
+                report.held_mb(),
+                report.anonymous_mb,
+            )
+            database.execute(f"REPLACE INTO reports VALUES (?{', ?' * 10})", row)
             database.execute(
                 """DELETE FROM reports WHERE rowid IN (SELECT rowid FROM reports WHERE user = ?
                    ORDER BY time DESC LIMIT -1 OFFSET ?)""",
@@ -105,7 +122,7 @@ class StagingReports:
 
     def without_overhead(self, job: Job) -> Job:
         """The job's peak as it would have been with no staging."""
-        column = "held_mb" if job.peak_source in ("kernel", "sampled") else "overhead_mb"
+        column = OURS.get(job.peak_source or "", "overhead_mb")
         query = f"""SELECT MAX({column}) FROM reports WHERE user = ? AND array_id = ?
                    AND job_id = ? AND time BETWEEN ? AND ?"""
         values = (job.user, job.job_id.partition("_")[0], job.job_id, job.start, job.end)

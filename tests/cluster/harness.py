@@ -6,8 +6,10 @@ import subprocess
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
+from predictor import History
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.files import with_settings
 
@@ -70,7 +72,7 @@ class Cluster(Sandbox):
         ids = [self.sbatch(*argv) for argv in submissions for _ in range(3)]
         for job_id in ids:
             assert self.finish(job_id) == "COMPLETED"
-        until(lambda: set(ids) <= {job["job_id"] for job in self.history()})
+            self.learned(job_id)
         time.sleep(SLOWDOWN)  # the service reads the store twice a second
         until(lambda: self.predict(*submissions[-1])["safe_mb"])
 
@@ -87,10 +89,11 @@ class Cluster(Sandbox):
         """The job's stored attempts, once its last one is among them."""
 
         def attempts():
-            found = [job for job in self.history() if job["job_id"] == job_id]
+            with History(self.folder / "slurmfit") as history:  # far cheaper than the command
+                found = [asdict(job) for job in history.jobs() if job.job_id == job_id]
             return any(job["state"] in ENDED for job in found) and found
 
-        return until(attempts)
+        return until(attempts, 120)
 
     def status(self, user="root"):
         return json.loads(self.run("sfit", "status", "--json", user=user))

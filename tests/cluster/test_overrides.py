@@ -114,13 +114,12 @@ def test_a_no_requeue_job_is_cut_if_allowed_but_its_retry_is_not(cluster, overri
     assert cluster.finish(retry) == "COMPLETED"
 
 
-def test_off_restores_pending_jobs_with_no_service_and_running_ones_are_still_rescued(cluster):
+def test_off_restores_pending_jobs_with_no_service_and_running_ones_are_still_rescued(
+    cluster, override
+):
     gate = cluster.home / "gate"
     gate.touch()
-    cluster.root(
-        "sfit", "override", "add", "--name=gated", "--pin=300", "--reason=x", "--expires=3s"
-    )
-    time.sleep(0.5)
+    override("--name=gated", "--pin=300")
     wait = f"--wrap=while [ -e gate ]; do sleep 0.2; done; hog {GROWN_MB} 2"
     running = cluster.sbatch(MEM, "-Jgated", wait)
     waiting = cluster.sbatch("--hold", MEM, "steady.sh")

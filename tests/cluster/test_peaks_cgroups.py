@@ -23,7 +23,9 @@ done"""
 
 @pytest.fixture(scope="module", autouse=True)
 def table():
-    subprocess.run(["dd", "if=/dev/zero", f"of={DISK}/table", "bs=4M", "count=256", "conv=fsync"])
+    subprocess.run(
+        ["dd", "if=/dev/zero", f"of={DISK}/table", "bs=4M", "count=256", "conv=fsync"], check=True
+    )
 
 
 def megabytes_read(cluster, job_id):

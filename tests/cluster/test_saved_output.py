@@ -1,10 +1,11 @@
 """Whatever form the real sacct prints jobs in, `sfit import` learns what `sfit sync` does."""
 
+import json
+
 import pytest
 
 from slurm_plugins.slurm.accounting import SavedFile
 from slurm_plugins.slurm.accounting.live import COLUMNS
-from tests.cluster.harness import until
 
 FORMAT = ",".join(COLUMNS)
 WIDE = ",".join(f"{column}%200" for column in COLUMNS)
@@ -22,8 +23,12 @@ def synced(cluster):
         cluster.sbatch("--mem=1500", "--array=1", plain) + "_1",
         cluster.sbatch("--mem=200", "--wrap=hog 400 9"),
     }
-    until(lambda: {job["job_id"] for job in cluster.history()} == ids)
-    return {job["job_id"]: job for job in cluster.history()}
+    for job_id in ids:
+        cluster.learned(job_id)
+    apart = "sfit", "--state=apart"  # where there are no reports of the agent's
+    cluster.root(*apart, "sync")
+    jobs = map(json.loads, cluster.root(*apart, "history", "--json").split("\n"))
+    return {job["job_id"]: job for job in jobs}
 
 
 @pytest.mark.parametrize(
