@@ -27,7 +27,8 @@ CREATE TABLE ram (uid INTEGER, key TEXT, wanted_mb REAL NOT NULL, PRIMARY KEY (u
 """
 MIGRATIONS = (
     SCHEMA,
-    "ALTER TABLE reports ADD COLUMN held_mb REAL; ALTER TABLE reports ADD COLUMN anonymous_mb REAL;",
+    """ALTER TABLE reports ADD COLUMN held_mb REAL;
+    ALTER TABLE reports ADD COLUMN anonymous_mb REAL;""",
 )
 # What our staging adds to a peak, by its source. To Slurm's own it adds `overhead_mb`.
 OURS = {

@@ -123,17 +123,16 @@ def _wait_status(text: str) -> int:
 
 
 def request_now(job: QueuedJob) -> Request:
-    columns = ("tres-per-job", "tres-per-node", "tres-per-task", "TimeLimit", "ExcNodes")
-    form = ",".join(f"{column}:0|" for column in columns)
+    columns = ("tres-per-job", "tres-per-node", "tres-per-task", "TimeLimit")
     first_task = re.sub(r"\[(\d+).*", r"\1", job.job_id)
-    options = ["--all", "--noheader", "--states=all", f"--jobs={first_task}", f"--Format={form}"]
-    cells = [
-        cell.strip().replace("N/A", "") for cell in commands.run("squeue", *options).split("|")
-    ]
+    squeue = "squeue", "--all", "--noheader", "--states=all", f"--jobs={first_task}"
+    row = commands.run(*squeue, "--Format=" + ",".join(f"{column}:0|" for column in columns))
+    cells = [cell.strip().replace("N/A", "") for cell in row.split("|")]
     if len(cells) <= len(columns):
         raise SlurmError(f"job {job.job_id} has left the queue")
+    excluded = commands.run(*squeue, "--format=%x").partition("\n")[0]  # 22.05 has no long name
     gres = dict(zip(("job", "node", "task"), cells, strict=False))
-    return Request(gres, commands.minutes(cells[3]), cells[4])
+    return Request(gres, commands.minutes(cells[3]), excluded)
 
 
 def set_token(job: QueuedJob, token: Token) -> None:

@@ -143,7 +143,7 @@ def test_a_waiting_job_is_moved_back_if_it_is_changed_or_its_nodes_are_drained(c
     changed, stranded = (cluster.sbatch("--hold", MEM, LARGE, "failing.sh") for _ in range(2))
     cluster.run("scontrol", "update", f"JobId={changed}", "ExcNodeList=n1")
     until(lambda: "a100_80gb" in cluster.show(changed, "tres-per-node"))
-    assert cluster.show(changed, "ExcNodes") == "n1"
+    assert cluster.run("squeue", "-h", "-o%x", "-j", changed) == "n1"
     assert "moved=" in cluster.show(stranded, "admin_comment")
     cluster.root("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
     try:
