@@ -53,7 +53,9 @@ class Predictor:
         self._embeddings: Embeddings | None = None
         self._unembedded = Recent[str, dict[int, Run]](EMBEDDED_JOBS)
         """By text and user, runs that will be neighbours once the worker has answered."""
-        self.refresh()
+        with collector_paused():
+            self.refresh()
+            gc.freeze()  # or the collector would walk it all, once for each of its generations
 
     def refresh(self) -> bool:
         """Take in new jobs, a change of model, and embeddings. True if sizes may have changed."""
