@@ -11,7 +11,9 @@ from typing import Any
 from predictor.store.database import LOCK_WAIT_S, plain_errors
 
 # A transaction of this many takes a millisecond or two.
-ROWS_A_TRANSACTION = 100
+ROWS_A_TRANSACTION = 50
+# SQLite's lock has no queue: a waiting writer polls, ever more rarely. So it is mostly left free.
+REST_RATIO = 4
 # The log can be emptied only while nobody reads it, and writers wait meanwhile.
 LOG_WAIT_MS, LOG_TRIES = 20, 25
 # In a statement, the keys of one transaction.
@@ -41,7 +43,7 @@ class Eraser:
             with self._connection:
                 counts = [self._connection.execute(one, values).rowcount for one in statements]
             changed += counts[-1]
-            time.sleep(time.monotonic() - began)  # SQLite's lock has no queue, so leave it free
+            time.sleep(REST_RATIO * (time.monotonic() - began))
         return changed
 
     def empty_log(self) -> None:

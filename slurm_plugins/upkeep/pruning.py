@@ -13,8 +13,8 @@ from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.slurm import queue
 
 DAY_S = 86_400
-# A decision is made before its job is in the queue, and stored a little after it is made.
-IN_FLIGHT_S = 60
+# A decision's id starts with its time in milliseconds, in this many hexadecimal digits.
+TIME_DIGITS = 11
 
 
 @dataclass
@@ -32,16 +32,16 @@ def prune(state_dir: Path, config: Config, now: int) -> Removed:
         max(now - days * DAY_S, 0) if days else 0
         for days in (config.keep_jobs_days, config.keep_scripts_days)
     )
-    return _remove(state_dir, now, jobs_before, scripts_before)
+    return _remove(state_dir, jobs_before, scripts_before)
 
 
 def forget(state_dir: Path, user: str, now: int) -> Removed:
     """All that the user has submitted up to now. If this is cut short, `prune` finishes it."""
     retention.note_forgotten(state_dir, [(digest(user), now)])
-    return _remove(state_dir, now, 0, 0)
+    return _remove(state_dir, 0, 0)
 
 
-def _remove(state_dir: Path, now: int, jobs_before: int, scripts_before: int) -> Removed:
+def _remove(state_dir: Path, jobs_before: int, scripts_before: int) -> Removed:
     removed = Removed(*retention.prune(state_dir, jobs_before, scripts_before))
     forgotten = retention.forgotten(state_dir)
     # peaks.db has a retention of its own, and overrides.db is an audit log.
@@ -51,8 +51,8 @@ def _remove(state_dir: Path, now: int, jobs_before: int, scripts_before: int) ->
                 removed.reports += _remove_reports(eraser, forgotten, before)
     if (state_dir / "decisions.db").exists():
         with erasing(state_dir / "decisions.db") as eraser:
-            _remove_decisions(eraser, forgotten, now, jobs_before, scripts_before, removed)
-            removed.scripts += _remove_unused_scripts(eraser, now)
+            _remove_decisions(eraser, forgotten, jobs_before, scripts_before, removed)
+            removed.scripts += _remove_unused_scripts(eraser)
     return removed
 
 
@@ -80,7 +80,6 @@ def _uids(users: list[str]) -> list[int]:
 def _remove_decisions(
     eraser: Eraser,
     forgotten: Forgotten,
-    now: int,
     before: int,
     scripts_before: int,
     removed: Removed,
@@ -125,18 +124,18 @@ def _queued_decisions() -> set[str]:
         ) from None
 
 
-def _remove_unused_scripts(eraser: Eraser, now: int) -> int:
+def _remove_unused_scripts(eraser: Eraser) -> int:
     """A decision that is stored meanwhile may bring one back into use."""
     eraser.define("from_hex", bytes.fromhex)
+    (newest,) = eraser.find("SELECT ifnull(max(id), '') FROM decisions")
     used = "SELECT script FROM decisions WHERE script IS NOT NULL"
     return eraser.change(
         eraser.find(f"SELECT hex(digest) FROM scripts WHERE digest NOT IN ({used})"),
         f"""DELETE FROM scripts WHERE digest IN (SELECT from_hex(value) FROM {KEYS})
         AND digest NOT IN ({used} AND id >= :recent)""",
-        recent=_first_id_at(now - IN_FLIGHT_S),
+        recent=newest[:TIME_DIGITS],
     )
 
 
 def _first_id_at(unix_s: int) -> str:
-    """A decision's id starts with its time."""
-    return f"{unix_s * 1000:011x}"
+    return f"{unix_s * 1000:0{TIME_DIGITS}x}"
