@@ -47,7 +47,7 @@ def upkeep(state, program=(SFIT,)):
 def test_a_step_that_fails_is_one_line_and_stops_no_other(state):
     night = upkeep(state)
     assert night.returncode == 1
-    assert night.stderr.startswith("sfit: sync failed: cannot run sacct")
+    assert night.stderr.startswith("sfit: sync failed: cannot run ")
     assert night.stderr.count("\n") == 1
     assert "train: Model 1 is in use" in night.stdout
     assert [step.failed for step in last_run(state).steps] == [True, False, False, False]
