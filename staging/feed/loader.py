@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -124,7 +125,7 @@ class FeedLoader:
         idle: SimpleQueue[Source] = SimpleQueue()
         for source in sources:
             idle.put(source)
-        pool = ThreadPoolExecutor(self._workers, "feed")
+        pool = ThreadPoolExecutor(self._workers, "feed", _give_way)
         tasks = (pool.submit(self._prepare, idle, *one) for one in self._schedule.batches(epoch))
         try:
             ahead = deque(islice(tasks, self._ahead))
@@ -145,6 +146,12 @@ class FeedLoader:
         finally:
             idle.put(source)
         return self._delivery.prepare(sample, input_id)
+
+
+def _give_way() -> None:
+    """A worker that is woken for a batch would otherwise take the loop's CPU for milliseconds."""
+    with suppress(AttributeError, OSError):  # Linux only, and for this thread only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _open(source: AnyPath, token_file: AnyPath | None, timeout_s: float) -> Source:
