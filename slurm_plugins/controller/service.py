@@ -35,6 +35,7 @@ from slurm_plugins.controller.tally import Tally
 from slurm_plugins.errors import SfitError
 from slurm_plugins.report.remote import Reporter
 from slurm_plugins.slurm.site import Site, read_site, user_name
+from slurm_plugins.upkeep import last_run
 
 log = logging.getLogger(__name__)
 
@@ -158,6 +159,7 @@ class Service:
             return common
         site, heard, tally = setting.site, self._learner.measured.nodes, self._desk.tally
         agents = [name for name, node in site.nodes.items() if node.is_in_use and name in heard]
+        steps = night.steps if (night := last_run(self._state_dir)) else ()
         return common | {
             "configured_mode": self._config.mode,
             "overrides": len(setting.rulebook.overrides),
@@ -172,7 +174,8 @@ class Service:
             "silent_nodes": [name for name in agents if heard[name].time < now - SILENT_AFTER_S],
             "unguarded_nodes": dict(site.unguarded),
             "peaks": peaks.MEANINGS[site.counted] if site.release else None,
-            "troubles": dict(Complaints.current),
+            "troubles": Complaints.current
+            | {f"last night's {step.name} failed": step.outcome for step in steps if step.failed},
         }
 
     def _hear(self, message: object) -> Message:

@@ -15,7 +15,7 @@ from predictor.store.database import HISTORY, plain_errors
 from predictor.store.models import MODELS
 from predictor.store.ownership import hand_over, make_directory, settle
 from slurm_plugins.errors import SfitError
-from slurm_plugins.upkeep.places import with_history
+from slurm_plugins.upkeep.places import check_private, with_history
 from slurm_plugins.upkeep.turns import turn
 
 FORMAT = 1
@@ -34,6 +34,7 @@ def back_up(state_dir: Path, into: Path, config_file: Path | None, keep: int | N
     stem = f"slurmfit-{socket.gethostname().partition('.')[0]}-"
     with turn(state_dir, "backup"):
         make_directory(into)
+        check_private(into, state_dir)
         for left in into.glob(f".{stem}unfinished-*"):  # by a run that was killed
             shutil.rmtree(left, ignore_errors=True)
         check_room(into, [*state_dir.glob("*.db*"), *state_dir.glob(f"{MODELS}/[0-9]*/**/*")])

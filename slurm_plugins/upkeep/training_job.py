@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import os
 import shlex
 import shutil
 import socket
-import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +17,7 @@ from predictor.training import train_elsewhere
 from slurm_plugins.config import Config
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm import batch
+from slurm_plugins.upkeep.places import check_private
 
 # The site's own options come later, and win. A job that has not run by tomorrow is of no use.
 OPTIONS = ("--nodes=1", "--cpus-per-task=1", "--mem=4G", "--time=2:00:00", "--deadline=now+14hours")
@@ -54,7 +53,9 @@ def train_by_sbatch(
 
     @contextmanager
     def run(copy: Path) -> Iterator[Path]:
-        _check_private(shared, trusted={0, os.geteuid(), state_dir.stat().st_uid})
+        if not shared.is_dir():
+            raise SfitError(f"{shared}: no such folder; set train_dir to one that the nodes share")
+        check_private(shared, state_dir)  # or another user could choose the site's model
         _clear_up(shared, name)  # after a run that was killed
         folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=shared))
         try:
@@ -71,17 +72,6 @@ def train_by_sbatch(
             _clear_up(shared, name)
 
     return train_elsewhere(state_dir, config.sizing, run, adapt, force=force)
-
-
-def _check_private(shared: Path, trusted: set[int]) -> None:
-    """Whoever could swap our folder for their own would choose the site's model."""
-    if not shared.is_dir():
-        raise SfitError(f"{shared}: no such folder; set train_dir to one that the nodes share")
-    for folder in (shared, *shared.parents):
-        found = folder.stat()
-        is_open = found.st_mode & 0o022 and not found.st_mode & stat.S_ISVTX
-        if is_open or found.st_uid not in trusted:
-            raise SfitError(f"{folder}: other users can change it; set train_dir to a safer folder")
 
 
 def _lay_out(folder: Path, copy: Path, config: Config, adapt: bool) -> Path:

@@ -131,6 +131,13 @@ def test_a_damaged_database_does_not_oust_a_good_backup(state, backup):
     assert list(backup.parent.iterdir()) == [backup]
 
 
+def test_a_folder_that_others_can_change_is_refused(state, tmp_path):
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open").chmod(0o777)
+    with pytest.raises(SfitError, match="open: other users can change it"):
+        backups.back_up(state, tmp_path / "open/backups", None, None)
+
+
 def test_a_backup_never_fills_its_disk(state, tmp_path, monkeypatch):
     monkeypatch.setattr(backups, "SPARE_BYTES", 2 * shutil.disk_usage(tmp_path).total)
     with pytest.raises(SfitError, match="MB free"):
@@ -138,7 +145,7 @@ def test_a_backup_never_fills_its_disk(state, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-@pytest.mark.parametrize(("folders_owner", "backups_owner"), [(SERVICE_UID,) * 2, (4243, 0)])
+@pytest.mark.parametrize(("folders_owner", "backups_owner"), [(SERVICE_UID,) * 2, (0, 0)])
 def test_root_gives_its_copies_to_the_service_and_to_nobody_else(
     state, tmp_path, folders_owner, backups_owner
 ):
