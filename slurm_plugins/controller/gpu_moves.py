@@ -29,6 +29,8 @@ from slurm_plugins.slurm.token import Move, Per, Way
 # Before this, an update adds a type to a job's request and never takes one away.
 REPLACES_GRES = (23, 2)
 NAMES_GPUS = re.compile(r"--(gres|gpus|gpu-bind|tres-per-task)\b|\s-G")
+# A job that needs more would leave too little for a neighbour to be worth the sharing.
+MOST_OF_A_CARD = 0.75
 ANY = "any"
 
 
@@ -78,7 +80,7 @@ class Offer:
         else:
             for kind in (kind for kind in self.kin if kind.shards):
                 shards = math.ceil(need_mb * kind.shards / kind.memory_mb)
-                if shards < kind.shards:
+                if shards <= MOST_OF_A_CARD * kind.shards:
                     sizes.append((shards * kind.memory_mb // kind.shards, shards, kind))
         advice = None
         for memory_mb, shards, kind in sorted(
@@ -117,7 +119,8 @@ class Offer:
         )
         way, fields, excluded = Way.TYPE, request.retyped(kind.name), ""
         if shards:
-            way, fields = Way.SHARD, request.as_shards(self._shard_name(kind), shards)
+            self._check_shards(kind)
+            way, fields = Way.SHARD, request.as_shards(shards)
         elif self.site.release < REPLACES_GRES:
             way, fields, excluded = Way.NODES, request.retyped(None), self._other_nodes(kind)
         move = Move(
@@ -167,7 +170,8 @@ class Offer:
             raise _Obstacle("its time limit cannot be stretched by the slowdown")
         return int(minutes), stretched
 
-    def _shard_name(self, kind: GpuType) -> str:
+    def _check_shards(self, kind: GpuType) -> None:
+        """They are asked for with no type: on 26.05, a type makes every plain srun fail."""
         partition = self._partition
         if self.site.release < REPLACES_GRES:
             raise _Obstacle("this release of Slurm could not move it back from shards")
@@ -175,11 +179,8 @@ class Offer:
         if self.job.has_gpu_options or has_defaults or self.request.per == "task":
             raise _Obstacle("its CPUs, memory or tasks go by whole GPUs")
         sharded = [node for node in partition.nodes if "shard" in node.gres]
-        if any(f"shard:{kind.name}" in node.gres for node in sharded):
-            return f"shard:{kind.name}"
         if {name for node in sharded for name, _ in node.gpus} != {kind.name}:
-            raise _Obstacle(f"its partition has no shards that are known to be of {kind.name}")
-        return "shard"
+            raise _Obstacle(f"its partition has no shards, or some that are not of {kind.name}")
 
     def _other_nodes(self, kind: GpuType) -> str:
         """For an untyped request that can only get `kind`. restoring.py has why these limits."""

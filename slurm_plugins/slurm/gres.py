@@ -54,9 +54,9 @@ class GpuRequest:
         count = f"{self.entry['mark'] or ':'}{self.entry['count'] or 1}"
         return ((self.per, self.entry.string, self._with(f"{self.entry['prefix']}{name}{count}")),)
 
-    def as_shards(self, name: str, count: int) -> tuple[tuple[str, str, str], ...]:
+    def as_shards(self, count: int) -> tuple[tuple[str, str, str], ...]:
         """The same. Shards can be asked for only by the node."""
-        shards = f"{self.entry['prefix']}{name}:{count}"
+        shards = f"{self.entry['prefix']}shard:{count}"
         if self.per == "node":
             return (("node", self.entry.string, self._with(shards)),)
         others = self.fields.get("node", "")
