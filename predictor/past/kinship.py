@@ -36,7 +36,7 @@ class Keys(NamedTuple):
     user: int
 
 
-@dataclass(slots=True)  # never changed, but start-up makes 100,000 and frozen ones are slow to make
+@dataclass(slots=True)  # never changed, but start-up makes many, and frozen ones are slow to make
 class Profile:
     """A job as it was asked for, and what its text says."""
 

@@ -13,7 +13,7 @@ from predictor.store.database import Database
 from predictor.store.history import COLUMNS, JOINED, job_of
 
 # Jobs that ended before these are not read, so start-up and training take the same time at any age.
-WINDOW = 100_000
+WINDOW = 75_000
 # Rows a query, with their scripts.
 PAGE = 250
 
