@@ -96,7 +96,10 @@ class CudaDelivery(Delivery):
 
 
 def delivery_to(device: str | int | torch.device | None, max_idle_buffers: int) -> Delivery:
-    target = torch.device("cpu" if device is None else device)
+    try:
+        target = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError):
+        raise FeedError(f"device is {device!r}; name one as 'cpu', 'cuda' or 'cuda:1'") from None
     if target.type == "cuda":
         return CudaDelivery(max_idle_buffers, target)
     if target.type != "cpu":

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -79,7 +79,7 @@ class FeedLoader:
         self.rank, self.world_size = _place_among_ranks(rank, world_size)
         self._workers = max(1, _whole("num_workers", num_workers, 0))
         self._float16, self._epoch, seed = bool(float16), 0, _whole("seed", seed, 0)
-        if not 0 <= cache_mb < math.inf:
+        if not (_is_finite(cache_mb) and cache_mb >= 0):
             raise FeedError(f"cache_mb is {cache_mb!r}; it must be a size of 0 or more")
         if cache_mb and not self._fanouts:
             raise FeedError("cache_mb needs num_neighbors: without them, no row comes twice a pass")
@@ -96,7 +96,7 @@ class FeedLoader:
             self._source.close()  # from here on it only makes twins
         if cache_mb and isinstance(self._source, Client):  # a directory has the page cache
             self._source = CachedSource(self._source, RowCache(int(cache_mb * MB), catalog.rows))
-        self._inputs = _rows_of(chosen, catalog.rows)
+        self._inputs, self._is_masked = _rows_of(chosen, catalog.rows)
         if isinstance(input_nodes, str) and _is_column(self._inputs, catalog.rows):
             raise FeedError(
                 f"{input_nodes} has a value for each row, and is neither a mask nor a list of rows"
@@ -138,14 +138,15 @@ class FeedLoader:
             for source in sources:
                 source.close()
 
-    def _prepare(self, idle: "SimpleQueue[Source]", input_id: Array, key: int) -> Batch:
-        request = Request(self._inputs[input_id], self._fanouts, key, self._float16)
+    def _prepare(self, idle: "SimpleQueue[Source]", places: Array, key: int) -> Batch:
+        request = Request(self._inputs[places], self._fanouts, key, self._float16)
         source = idle.get()
         try:
             sample = source.sample(request, self._delivery.allocate)
         finally:
             idle.put(source)
-        return self._delivery.prepare(sample, input_id)
+        # As in PyG, `input_id` indexes what was given, and a mask has a place for every row.
+        return self._delivery.prepare(sample, request.seeds if self._is_masked else places)
 
 
 def _give_way() -> None:
@@ -165,9 +166,13 @@ def _open(source: AnyPath, token_file: AnyPath | None, timeout_s: float) -> Sour
     address = parse_address(os.fspath(source))
     if address is None:
         raise FeedError(f"{source} is neither a directory nor a server's host:port")
-    if not 0 < timeout_s < math.inf:
+    if not (_is_finite(timeout_s) and timeout_s > 0):
         raise FeedError(f"timeout_s is {timeout_s!r}; it must be a time above 0")
     return Client(address, read_token(token_path(token_file)), timeout_s)
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 def _whole(name: str, value: object, least: int, most: float = math.inf) -> int:
@@ -205,12 +210,13 @@ def _is_column(inputs: Array, rows: int) -> bool:
     return len(inputs) == rows and bool(np.bincount(inputs).max() > 1)
 
 
-def _rows_of(chosen: Any, rows: int) -> Array:
+def _rows_of(chosen: Any, rows: int) -> tuple[Array, bool]:
+    """The rows, and whether a mask chose them."""
     if chosen is None:
-        return np.arange(rows)
+        return np.arange(rows), False
     array = np.asarray(chosen.cpu() if isinstance(chosen, torch.Tensor) else chosen)
     if array.shape == (rows,) and _is_mask(array):
-        return np.flatnonzero(array)
+        return np.flatnonzero(array), True
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise FeedError(
             f"input_nodes is {array.dtype} of shape {list(array.shape)}; "
@@ -218,4 +224,4 @@ def _rows_of(chosen: Any, rows: int) -> Array:
         )
     if len(outside := array[(array < 0) | (array >= rows)]):
         raise FeedError(f"input_nodes has row {outside[0]}, but the rows are 0 to {rows - 1}")
-    return array.astype(np.int64)
+    return array.astype(np.int64), False

@@ -90,7 +90,7 @@ class Store:
             is_sound = all(map(NAME.fullmatch, names)) and "x" in catalog.row_arrays
         except (ValueError, TypeError, KeyError, AttributeError):
             is_sound = False
-        if not is_sound or not isinstance(catalog.rows, int):
+        if not is_sound or not isinstance(catalog.rows, int) or catalog.rows < 1:
             raise self.damaged(f"its {MANIFEST} makes no sense")
         return catalog
 
@@ -107,7 +107,7 @@ class Store:
                 shape, is_fortran, dtype = read_header(file)
                 mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
                 array = np.frombuffer(mapped, dtype, math.prod(shape), file.tell()).reshape(shape)
-            except ValueError:
+            except (ValueError, OverflowError):
                 raise self.damaged(f"{name}.npy is cut short, or is not an array") from None
         if is_fortran or not shape or dtype.kind not in NUMBERS or not dtype.isnative:
             raise self.damaged(f"{name}.npy is not rows of numbers, in this machine's byte order")

@@ -55,6 +55,13 @@ def test_input_nodes_come_in_every_form(arrays, address, token_file):
     assert list(FeedLoader(address, input_nodes=[], token_file=token_file)) == []
 
 
+def test_input_id_is_a_place_in_the_list_or_mask_that_was_given(arrays, folder):
+    mask = arrays["test_mask"]
+    for given_nodes, rows in ((mask, np.arange(len(mask))), (arrays["train"], arrays["train"])):
+        for batch in FeedLoader(folder, **TRAINING | {"input_nodes": given_nodes}):
+            assert rows[batch.input_id].tolist() == batch.n_id[: batch.batch_size].tolist()
+
+
 def test_a_stored_column_of_integers_is_not_taken_for_a_list_of_rows(tmp_path):
     pack({"x": np.zeros(5), "train": [0, 0, 1, 0, 1], "fold": [0, 2, 1, 0, 1]}, tmp_path)
     assert seeds_of(FeedLoader(tmp_path, input_nodes="train")) == [2, 4]
@@ -174,6 +181,9 @@ distributed.destroy_process_group()
         ({"input_nodes": "val"}, r"no subset is named 'val'; the data has \['train', 'test_mask'"),
         ({"rank": 2, "world_size": 2}, "rank must be a whole number from 0 to 1"),
         ({"world_size": 4}, "give rank"),
+        ({"device": "gpu"}, "device is 'gpu'"),
+        ({"timeout_s": None, "source": "127.0.0.1:0"}, "timeout_s is None"),
+        ({"cache_mb": None}, "cache_mb is None"),
         ({"device": "meta"}, r"call batch.to\(device\)"),
     ],
 )

@@ -138,6 +138,18 @@ def link_elsewhere(folder):
     (folder / "x.npy").symlink_to((folder / "x.npy").rename(folder.parent / "private.npy"))
 
 
+def claim_too_many_rows(folder):
+    with (folder / "x.npy").open("r+b") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (2**62, 3)}
+        np.lib.format.write_array_header_1_0(file, header)
+
+
+def remove_every_row(folder):
+    edit(rows=0, edges=0)(folder)
+    for name, array in {"x": X[:0], "indptr": [0], "indices": EDGES[0, :0]}.items():
+        np.save(folder / name, array)
+
+
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
@@ -148,6 +160,8 @@ def link_elsewhere(folder):
         (edit(format="1"), "makes no sense"),
         (edit(rows=5), "x.npy has 4 rows, not 5"),
         (edit(subsets=["val"]), "val.npy is missing"),
+        (remove_every_row, "makes no sense"),
+        (claim_too_many_rows, "x.npy is cut short"),
         (link_elsewhere, "is a link"),
         (lambda folder: os.truncate(folder / "x.npy", 140), "x.npy is cut short"),
         (lambda folder: np.save(folder / "x.npy", np.array([{}] * 4)), "is not an array"),
