@@ -12,6 +12,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from torch_geometric.loader import NeighborLoader
 from benchmarks.feed_bench import FANOUTS, packed_graph, parser_for, served
 from staging.feed import FeedLoader
 
+PEER, TUNED_PEER = "NeighborLoader", "NeighborLoader, filter_per_worker=False"
 WARM_UP_BATCHES = 6
 CORES = len(os.sched_getaffinity(0))
 WORKERS = sorted({1, max(1, CORES // 2), CORES, CORES + 1})
@@ -63,9 +65,11 @@ def main() -> None:
     common: dict[str, Any] = {"batch_size": options.batch_size, "shuffle": True}
     with packed_graph(options.keep) as folder, served(folder) as (address, token_file):
         data, loaders = as_data(folder), {}
+        peer = partial(NeighborLoader, data, FANOUTS, is_sorted=True, **common)
         for count in (0, *WORKERS):
-            peer = NeighborLoader(data, FANOUTS, is_sorted=True, num_workers=count, **common)
-            loaders["NeighborLoader", count] = peer
+            loaders[PEER, count] = peer(num_workers=count)
+        for count in WORKERS:  # features are sliced in the loop, and skip shared memory
+            loaders[TUNED_PEER, count] = peer(num_workers=count, filter_per_worker=False)
         ways: dict[str, dict[str, Any]] = {
             "FeedLoader, a directory": {"source": folder},
             "FeedLoader, a server on the same cores": {"source": address},
@@ -83,8 +87,8 @@ def main() -> None:
                 print(*key, f"workers: {runs[key][-1][0]:.1f} a second", file=sys.stderr)
     print("| Loader | By workers | Best | Ratio | Nodes, edges a batch |\n|---|---|--:|--:|--:|")
     rates = {key: statistics.median(run[0] for run in found) for key, found in runs.items()}
-    peer_rate = max(rate for (name, _), rate in rates.items() if name == "NeighborLoader")
-    for name in ("NeighborLoader", *ways):
+    peer_rate = max(rate for (name, _), rate in rates.items() if name in (PEER, TUNED_PEER))
+    for name in (PEER, TUNED_PEER, *ways):
         own = {count: rate for (label, count), rate in rates.items() if label == name}
         each = ", ".join(f"{count}: {rate:.1f}" for count, rate in own.items())
         best, (_, nodes, edges) = max(own.values()), runs[name, 1][0]
