@@ -33,7 +33,8 @@ class Wishes:
 class Install:
     def __init__(self, host: Host, wishes: Wishes) -> None:
         self._host, self._wishes = host, wishes
-        self._append_output = wishes.append_output or host.manifest.append_output
+        appends = "JobFileAppend=1" in " ".join(wiring.lines_in(host.conf))
+        self._append_output = wishes.append_output or appends
         self._epilog = wishes.epilog or wiring.names_ours(host.conf, "Epilog", host)
         self._wired = host.conf
         self._ours: list[Change] = []
@@ -141,16 +142,14 @@ class Install:
 
     def _schedules(self) -> Iterator[Change]:
         """Units and the crontab are the admin's to tune, so one that was edited stays."""
-        host, units = self._host, self._host.system(systemd.FOLDER)
+        host, manifest, units = self._host, self._host.manifest, self._host.system(systemd.FOLDER)
         texts = {units / name: templates.unit(name, host) for name in systemd.units(host)}
         if host.runs_slurmctld:
             texts[host.system(CRON)] = templates.cron(host)
             texts[host.system("/etc/tmpfiles.d/slurmfit.conf")] = templates.tmpfiles(host)
         for path, text in texts.items():
             change = Change.to(path, File(text.encode()))
-            is_edited = str(path) in host.manifest.files and not host.manifest.is_as_we_wrote(
-                change
-            )
+            is_edited = str(path) in manifest.files and not manifest.is_as_we_wrote(change)
             if change.before and change.is_needed and is_edited:
                 self.plan.next_steps.append(f"{path} has your edits; delete it to get ours again.")
             else:
@@ -203,9 +202,7 @@ class Install:
             return
         if not systemd.rules(host) and not host.manifest.roles:
             yield from (f"Without systemd, start {one}." for one in systemd.daemons_by_hand(host))
-        edited = [
-            file.name for file, text in self._wired.texts.items() if file.resolve() in changed
-        ]
+        edited = [file.name for file in host.conf.texts if file.resolve() in changed]
         if edited:
             yield f"Copy {' and '.join(edited)} to each host that keeps a copy of its own."
             is_first = not host.conf.value("EpilogSlurmctld")
@@ -234,7 +231,6 @@ class Install:
             root=str(host.root),
             prefix=str(host.prefix),
             slurm_conf="" if host.conf.is_cached else str(host.conf.path),
-            append_output=self._append_output,
             files=dict(old.files),
             displaced=dict(old.displaced),
             lines=list(dict.fromkeys([*old.lines, *written])),
@@ -259,9 +255,7 @@ class Install:
         except SlurmError as error:
             for edit in edits:
                 put(edit.path, edit.before or File(b""))
-            raise SfitError(
-                f"slurm.conf is as it was, since Slurm cannot read it: {error}"
-            ) from None
+            raise SfitError(f"Slurm cannot read slurm.conf, so it is put back: {error}") from None
 
 
 def plugin_stamp(host: Host) -> str:

@@ -22,7 +22,6 @@ class Manifest:
     root: str = ""
     prefix: str = ""
     slurm_conf: str = ""
-    append_output: bool = False
     plugin: str = ""
     """The Slurm and the sources that the SPANK plugin is for."""
     files: dict[str, str] = field(default_factory=dict)

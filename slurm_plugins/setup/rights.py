@@ -38,7 +38,7 @@ def why_not_run(*argv: str | Path, account: pwd.struct_passwd | None = None) -> 
 
 
 def _way_into_slurms_mounts() -> list[str]:
-    """Jobs see the files that slurmd sees, which in a container or a sandbox are not ours."""
+    """Jobs see the files that slurmd sees, which in a sandbox are not the admin's."""
     for slurmd in local.daemons("slurmd") if os.geteuid() == 0 else []:
         with suppress(OSError):
             if os.readlink(f"/proc/{slurmd.pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):

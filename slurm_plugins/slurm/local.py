@@ -87,14 +87,16 @@ def node_names() -> list[str]:
 
 
 def daemons(*names: str, uid: int = 0) -> list[Daemon]:
-    """Only those of that user, or ours: anyone can give a process a name."""
+    """Only that user's or ours, as anyone can name a process, and none in a sandbox below us."""
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             head, _, tail = (process / "stat").read_text(errors="replace").rpartition(")")
             name = head.partition("(")[2].removesuffix("-wlm")  # Debian's, once it has re-executed
-            if name in names and process.stat().st_uid in (uid, os.geteuid()):
+            if name not in names or process.stat().st_uid not in (uid, os.geteuid()):
+                continue
+            if not re.search(r"(?m)^NSpid:\t\d+\t", (process / "status").read_text()):
                 started = booted + int(tail.split()[19]) / os.sysconf("SC_CLK_TCK")
                 found.append(Daemon(int(process.name), started))
     return found

@@ -8,6 +8,7 @@ import re
 
 import pytest
 
+from slurm_plugins.slurm.release import release_in
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
 from tests.cluster.installing import (
     BODY,
@@ -15,6 +16,7 @@ from tests.cluster.installing import (
     JOB,
     OPT,
     assert_doctor_is_soon_content,
+    problems,
     restart,
     sfit,
     start_unit,
@@ -137,3 +139,36 @@ def test_uninstall_takes_the_line_off_the_configless_node_and_the_script_off_the
     left = {path.name for path in (cluster.folder / "spare").iterdir()}
     assert left == {"slurm.conf", "gres.conf", "cgroup.conf"}
     restart_slurm(cluster)
+
+
+def test_a_node_keeps_its_epilog_for_unsaved_files_and_for_a_slurmd_that_may_call_it(cluster):
+    root = cluster.folder / "alone"
+    (root / "usr/local/bin").mkdir(parents=True)
+    (root / "usr/local/bin/sfit").write_text("another program")
+    (root / "slurm.conf").write_text((cluster.folder / "etc/slurm.conf").read_text())
+    env, where = ("-u", "SFIT_CONFIG", f"SLURM_CONF={root}/slurm.conf"), f"--root={root}"
+    sfit(cluster, "install", "node", where, env=env)
+    (unit := root / "etc/systemd/system/slurmfit-node.service").write_text("# tuned")
+    assert sfit(cluster, "install", where, env=env)["changes"] == []
+    assert unit.read_text() == "# tuned"
+
+    (note := root / "var/spool/slurmfit/ended/7.0.n1").parent.mkdir()
+    note.touch()
+    waits = sfit(cluster, "uninstall", where, "--wait=0", env=env, status=1)["next"]
+    assert "start the agent (7)" in waits[0]
+    note.unlink()
+    assert "Restart slurmd" in sfit(cluster, "uninstall", where, env=env, status=1)["next"][0]
+    assert (root / "opt/slurmfit/libexec/epilog").exists()
+    sfit(cluster, "uninstall", where, "--reconfigure", "--purge", env=env)
+    left = {path.name for path in root.rglob("*") if not path.is_dir()}
+    assert left == {"slurm.conf", "sfit"}
+    assert (root / "usr/local/bin/sfit").read_text() == "another program"
+
+
+def test_doctor_knows_when_a_first_fallback_needs_a_restart(cluster):
+    no_sockets = ("LUA_PATH=/nowhere/?.lua", "LUA_CPATH=/nowhere/?.so")
+    assert "lua-socket" in sfit(cluster, "install", "--backup-ready", env=no_sockets, status=2)
+    sfit(cluster, "install", "--backup-ready")
+    cluster.root("scontrol", "reconfigure")
+    is_old = release_in(cluster.root("scontrol", "--version")) < (23, 11)
+    assert ("after a restart" in problems(cluster).get("fallback", "")) == is_old
