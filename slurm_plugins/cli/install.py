@@ -15,7 +15,7 @@ ABOUT = "Put slurmfit on this host, or bring it up to date. It restarts none of 
 SWITCHES = {
     "--append-output": "set JobFileAppend=1, which changes every job, and which cuts need",
     "--epilog": "add our Epilog to slurm.conf, for staging, once every node has it",
-    "--force": "add the Epilog though some nodes have not reported",
+    "--force": "go on though nodes have not reported, or others than root can change the code",
     "--backup-ready": "each backup controller has had sfit install",
 }
 

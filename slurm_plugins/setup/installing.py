@@ -1,8 +1,11 @@
 """`sfit install`: works out what this host lacks, and adds it."""
 
+import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -161,20 +164,47 @@ class Install:
         host = self._host
         if self._is_node and (why := rights.why_not_run(own_program("sfit-node"), "--help")):
             yield f"users cannot run {own_program('sfit-node')} ({why}); {rights.OPEN_IT}"
+        if host.root == Path("/") and not self._wishes.force:
+            code = (own_program("sfit"), Path(sys.executable), Path(__file__), host.prefix)
+            if weak := next(filter(None, map(rights.open_to_others, code)), None):
+                yield f"root runs our code, and others can change {weak}; chown it, or --force"
         if not host.runs_slurmctld:
             return
+        yield from filter(None, (self._doubt_of_conf_folder(), self._doubt_of_socket_folder()))
         if why := rights.why_not_run(own_program("sfit"), "--help", account=host.slurm_account):
             yield f"SlurmUser cannot run {own_program('sfit')} ({why}); {rights.OPEN_IT}"
         if not (interpreter := lua.Lua.of(host.conf)):
             yield f"{lua.NO_PLUGIN}; {lua.GET_PLUGIN}"
         elif why := interpreter.why_no_sockets():
             yield f"Slurm's Lua has no sockets ({why}); {lua.GET_SOCKET}"
-        if self._adds("JobSubmitPlugins") and not self._wishes.backup_ready:
+        adds_a_hook = self._adds("JobSubmitPlugins") or self._adds("EpilogSlurmctld")
+        if adds_a_hook and not self._wishes.backup_ready:
             for backup in host.conf.controllers[1:]:
                 way_out = "run sfit install there first, then add --backup-ready"
-                yield f"slurmctld on {backup.name} could not start without our hook; {way_out}"
+                yield f"slurmctld on {backup.name} would lack the hooks in slurm.conf; {way_out}"
         if self._adds("Epilog") and not self._wishes.force and (doubt := self._doubt_of_nodes()):
             yield f"Slurm drains a node that lacks our Epilog, and {doubt}; if all have it, --force"
+
+    def _doubt_of_conf_folder(self) -> str | None:
+        """slurmctld looks for job_submit.lua beside the name that it was given, link or not."""
+        path, theirs = self._host.conf.path, None
+        if self._adds("JobSubmitPlugins"):
+            with suppress(SlurmError):
+                theirs = Path(local.running_conf().value("SLURM_CONF"))
+        if not theirs and "SLURM_CONF" not in os.environ and not self._host.manifest.roles:
+            theirs = path.resolve()
+        if not theirs or theirs.parent.resolve() == path.parent.resolve():
+            return None
+        return f"slurmctld may read {theirs}, not {path}; set SLURM_CONF to the one that it reads"
+
+    def _doubt_of_socket_folder(self) -> str | None:
+        """At each boot, it is closed to all but SlurmUser."""
+        host, folder = self._host, self._host.submit_socket.parent
+        if not folder.exists() or str(folder) in host.manifest.files:
+            return None
+        if folder.stat().st_uid == host.slurm_account.pw_uid and not folder.stat().st_mode & 0o077:
+            return None
+        return f"{folder} is not for slurmfit alone; give submit_socket a folder of its own"
 
     def _doubt_of_nodes(self) -> str | None:
         """Only `sfit install` gives a node an agent, and it gives it the script too."""

@@ -18,6 +18,7 @@ from slurm_plugins.setup.host import Host, Role
 from slurm_plugins.setup.manifest import BACKUPS, NAME, Manifest
 from slurm_plugins.setup.plan import Plan
 from slurm_plugins.slurm import local
+from staging.tiers import Speed, Tier
 
 # Each look lists the whole queue, so they grow further apart.
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
@@ -63,6 +64,7 @@ class Uninstall:
             if not self._settle():
                 return
             self._host = self._host.reread()  # the wait may have taken days
+            self.plan.next_steps += self._warnings()
             self._make(self._unwiring())
             if not self._let_slurm_forget():
                 return
@@ -92,6 +94,20 @@ class Uninstall:
         for key in wiring.epilogs_run_on(host) + ["Epilog"] * self._is_controller:
             if wiring.names_ours(left, key, host):
                 raise SfitError(f"{left.lines_with(key)[-1].file} names our {key}; {way_out}")
+        is_in_use = wiring.names_ours(left, "EpilogSlurmctld", host) and not self._wishes.force
+        touched = [host.plugin, *(change.path for change in wiring.plugstack_undoing(host))]
+        for path in filter(Path.exists, touched if is_in_use else []):
+            if Tier(path.parent).speed is Speed.NETWORK:
+                raise SfitError(f"other hosts may share {path}; uninstall on the controller first")
+
+    def _warnings(self) -> Iterator[str]:
+        host = self._host
+        if self._wishes.force:
+            why = "A cut job that is still running is held if it outgrows its cut."
+            yield f"{why} Run `sfit sweep` each minute until all such jobs have ended."
+        rules = host.conf.job_submit.with_name(wiring.CHAINED)
+        if self._is_controller and rules.exists() and "lua" not in self._unwired_plugins:
+            yield f"To keep the rules of your {rules.name}, add lua to JobSubmitPlugins."
 
     def _settle(self) -> bool:
         if self._is_controller and self._host.state_dir.exists():

@@ -58,6 +58,8 @@ def start_unit(cluster, name):
     words = " ".join(re.findall(r"(?m)^(?:Environment|ExecStart)=(.*)", unit))
     user = "".join(re.findall(r"(?m)^User=(.*)", unit)) or "root"
     start = f"cd /; setsid env -i PATH=/usr/bin {words} >>{INSIDE}/log/{name}.out 2>&1 &"
+    if not (store := cluster.folder / "slurmfit").is_symlink():  # where the harness reads it
+        store.symlink_to("system/var/lib/slurmfit")
     cluster._shell(f"{start} echo $! >/run/pids/{name}.pid", user)
 
 

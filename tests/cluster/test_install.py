@@ -84,6 +84,18 @@ def test_what_would_stop_slurmctld_or_drain_a_node_is_refused(cluster):
     assert [cause for cause, said in zip(causes, obstacles, strict=True) if cause not in said] == []
 
 
+def test_a_script_in_the_wrong_folder_and_a_socket_in_a_shared_one_are_refused(cluster):
+    (linked := cluster.folder / "linked").mkdir()
+    (linked / "slurm.conf").symlink_to("/etc/slurm/slurm.conf")
+    (linked / "hooks.conf").touch()
+    (linked / "own.toml").write_text('submit_socket = "/run/slurmfit.sock"')
+    env = (f"SLURM_CONF={linked}/slurm.conf", f"SFIT_CONFIG={linked}/own.toml")
+    wishes = ("install", "controller", "--dry-run", "--plugin=/bin/true")
+    obstacles = " ".join(sfit(cluster, *wishes, env=env, status=1)["obstacles"])
+    assert "slurmctld may read /etc/slurm/slurm.conf" in obstacles
+    assert "/run is not for slurmfit alone" in obstacles
+
+
 def test_an_install_that_stops_half_way_can_be_undone(cluster):
     cron = INSIDE / "system/etc/cron.d"
     cluster.root("mkdir", "-p", cron)

@@ -62,7 +62,7 @@ def fallback(patient: Patient) -> Iterator[Finding]:
     elif rights.why_not_run("test", "-x", script, account=host.slurm_account):
         yield problem(f"SlurmUser cannot run {script}.", INSTALL)
     elif rights.why_not_run("test", "-w", host.submit_socket.parent, account=host.slurm_account):
-        fix = f"Run `install -d -m 700 -o {host.conf.slurm_user} {host.submit_socket.parent}`."
+        fix = "See that submit_socket has a folder of its own, and run `sfit install`."
         yield problem(f"{host.submit_socket.parent} is missing, or is not SlurmUser's.", fix)
     elif not wiring.names_ours(patient.running, key, host):
         yield problem(f"slurmctld has not taken up our {key}.", _sentence(RECONFIGURE))
