@@ -28,7 +28,7 @@ _TIME, _ANY_TIME = "%Y%m%dT%H%M%SZ", f"{'[0-9]' * 8}T{'[0-9]' * 6}Z"
 
 def back_up(state_dir: Path, into: Path, config_file: Path | None, keep: int | None) -> Path:
     """Write a new backup in `into`, while the service runs, and delete all but the last `keep`."""
-    if into.resolve().is_relative_to(with_history(state_dir).resolve()):
+    if (into := into.resolve()).is_relative_to(with_history(state_dir).resolve()):
         raise SfitError(f"{into}: is inside the state directory; name a folder on another disk")
     # A backup controller may share the folder, and must not oust this one's backups.
     stem = f"slurmfit-{socket.gethostname().partition('.')[0]}-"

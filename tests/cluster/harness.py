@@ -40,6 +40,11 @@ class Cluster(Sandbox):
         hog = Path(__file__).with_name("hog.c")
         subprocess.run(["cc", "-O1", "-o", self.folder / "opt/bin/hog", hog], check=True)
 
+    @property
+    def state_dir(self):
+        installed = self.folder / "system/var/lib/slurmfit"
+        return installed if installed.exists() else self.folder / "slurmfit"
+
     def call(self, *argv, user="user1", **options):
         command = self.command(*(a if isinstance(a, bytes) else str(a) for a in argv), user=user)
         options = {"stdin": subprocess.DEVNULL, "timeout": 120 * SLOWDOWN, **options}
@@ -89,7 +94,7 @@ class Cluster(Sandbox):
         """The job's stored attempts, once its last one is among them."""
 
         def attempts():
-            with History(self.folder / "slurmfit") as history:  # far cheaper than the command
+            with History(self.state_dir) as history:  # far cheaper than the command
                 found = [asdict(job) for job in history.jobs() if job.job_id == job_id]
             return any(job["state"] in ENDED for job in found) and found
 
