@@ -18,6 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
+from itertools import cycle
 from pathlib import Path
 
 from slurm_plugins.sandbox.cluster import Sandbox
@@ -74,13 +75,14 @@ class Soak:
             self.events[f"kills of {daemon}"] += 1
 
     def train(self) -> None:
-        while not self.done.wait(20):
-            patience = str(self.random.choice([2, 5, 10, 120]))
-            command = ["timeout", "--signal=KILL", patience, "nice", "sfit", "upkeep"]
+        is_killed = cycle([True, False, True])
+        while not self.done.wait(10):
+            patience = f"{self.random.uniform(1, 20):.1f}" if next(is_killed) else "0"
+            command = ["timeout", "--signal=KILL", patience, "sfit", "upkeep"]
             inside = self.cluster.command(*command, user=self.cluster.accounts.slurm_user)
             status = subprocess.run(inside, capture_output=True).returncode
             self.events[
-                {0: "trainings", 2: "trainings refused"}.get(status, "trainings killed")
+                {0: "trainings", 1: "trainings failed"}.get(status, "trainings killed")
             ] += 1
 
     def run(self, jobs: int) -> None:
