@@ -69,8 +69,11 @@ def test_a_brief_spike_is_taken_from_the_kernel(cluster):
 
 
 def test_a_cut_job_that_thrashes_is_rescued_and_its_family_is_not_cut_again(cluster):
-    options = "--mem=600", cluster.script("thrashes.sh", f"[ -z $BLOCKS ] || {{ {PASSES}; }}")
-    cluster.teach(options)
+    body = f"[ -z $BLOCKS ] || {{ {PASSES}; }}"
+    options, sibling = (
+        ("--mem=600", "-Jepochs", cluster.script(n, body)) for n in ("a.sh", "b.sh")
+    )
+    cluster.teach(options, sibling)
     job_id = cluster.sbatch(*options, BLOCKS=100, PASSES=25)
     assert cluster.memory(job_id) == FLOOR_MB
     assert cluster.finish(job_id) == "COMPLETED"
@@ -78,4 +81,4 @@ def test_a_cut_job_that_thrashes_is_rescued_and_its_family_is_not_cut_again(clus
     assert "had too little page cache" in cluster.output(job_id)
     assert megabytes_read(cluster, job_id)[-1] < 450
     assert [run["slowed"] for run in cluster.learned(job_id)] == [True, False]
-    assert "slowed a job like it" in cluster.predict(*options)["why"]
+    assert "slowed a job like it" in cluster.predict(*sibling)["why"]
