@@ -200,6 +200,9 @@ class Uninstall:
             systemd.run("daemon-reload")
         if not self._wishes.purge:
             self._note_what_stays()
+        elif host.state_dir.exists():
+            why = "sfit install did not make it"
+            self.plan.next_steps.append(f"{host.state_dir} holds users' scripts, and stays: {why}.")
         if self._is_controller and host.manifest.fallback_added_at:
             why = "Until then this release logs, for each job, that EpilogSlurmctld is missing."
             steps = [] if host.reconfigure_restarts else [f"Restart slurmctld some time. {why}"]
