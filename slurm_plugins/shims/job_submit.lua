@@ -275,7 +275,8 @@ end
 local function is_as_we_left_it(job, token)
     local state = value_in(token, "state")
     local size = job["min_mem_per_" .. (value_in(token, "per") or "node")]
-    return job.job_state == PENDING and (state == "open" or state == "cut")
+    -- The high bits are flags, such as the one that a record has until accounting has heard of it.
+    return job.job_state % 256 == PENDING and (state == "open" or state == "cut")
         and size == tonumber(value_in(token, "given"))
 end
 
