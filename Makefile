@@ -33,7 +33,7 @@ test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(AS_ROOT) $(BIN)/pytest -p no:cacheprovider -n 4 --dist loadfile
+	$(AS_ROOT) $(BIN)/pytest -p no:cacheprovider -n 4 --dist loadfile --no-loadscope-reorder
 
 benchmark: setup
 	@scripts/install-packages $(TEST_PACKAGES) rclone

@@ -1,5 +1,6 @@
 """Finds the command, and runs it."""
 
+from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -47,8 +48,6 @@ PASS_ALL_ON = {
     "ignore_unknown_options": True,
 }
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
@@ -56,7 +55,6 @@ def _print_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def sfit(
     ctx: typer.Context,
     state: Annotated[
@@ -79,14 +77,21 @@ def _pass_on(ctx: typer.Context) -> int:
     return int(module.run(ctx.args, ctx.obj.config_path))
 
 
-@cache
-def whole_app() -> typer.Typer:
-    for name, module_name in COMMANDS.items():
-        module = import_module(f"slurm_plugins.cli.{module_name}")
+def _app_with(names: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+    app.callback()(sfit)
+    for name in names:
+        module = import_module(f"slurm_plugins.cli.{COMMANDS[name]}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
             app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+    return app
+
+
+@cache
+def whole_app() -> typer.Typer:
+    app = _app_with(COMMANDS)
     for name in WITHOUT_TYPER:
         about = import_module(f"slurm_plugins.cli.{name}").parser().description
         app.command(name, help=about, context_settings=PASS_ALL_ON)(_pass_on)
@@ -95,9 +100,9 @@ def whole_app() -> typer.Typer:
 
 def run(arguments: list[str]) -> int:
     try:
-        return (
-            whole_app()(args=arguments or ["--help"], prog_name="sfit", standalone_mode=False) or 0
-        )
+        # To load every command would double the time that a short one takes.
+        app = _app_with(arguments[:1]) if COMMANDS.keys() & arguments[:1] else whole_app()
+        return app(args=arguments or ["--help"], prog_name="sfit", standalone_mode=False) or 0
     except PredictorError as error:
         raise SfitError(str(error)) from None
     except typer.Abort:

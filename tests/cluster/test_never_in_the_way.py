@@ -135,6 +135,8 @@ def test_full_disk(cluster):
     assert "the disk is full" in (cluster.folder / "log/sfit.out").read_text()
     cluster.root("rm", f"{state}/filler")
     assert submit(cluster)[0] == f"{FLOOR_MB}M"
+    with cluster.stopped("sfit"):
+        cluster.root("umount", "--lazy", state)
 
 
 def test_mistake_in_the_configuration_leaves_the_last_good_one(cluster):
