@@ -13,7 +13,8 @@ def put(top, files):
 
 
 def texts(top):
-    files = (path for path in top.rglob("*") if path.is_file())
+    """Less what libfuse may leave of a file that was deleted just as it was closed."""
+    files = (p for p in top.rglob("*") if p.is_file() and not p.name.startswith(".fuse_hidden"))
     return {str(path.relative_to(top)): path.read_text(errors="replace") for path in files}
 
 
