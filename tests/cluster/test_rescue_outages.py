@@ -121,7 +121,7 @@ def test_each_task_keeps_its_own_token_when_an_arrays_comment_is_replaced(cluste
 @pytest.mark.skipif(CGROUPS, reason="the kernel enforces the job's limit itself")
 def test_steps_that_only_together_pass_the_limit_end_well(cluster):
     """A health check finds that. From 26.05.3 slurmd cancels the job; before, it only says so."""
-    job_id = cluster.sbatch(MEM, "together.sh", MB=FLOOR_MB * 3 // 4, S=14)
+    job_id = cluster.sbatch(MEM, "together.sh", MB=FLOOR_MB * 3 // 4, S=34)  # three checks
     until(lambda: "Exceeded job memory limit" in cluster.output(job_id))
     until(lambda: cluster.show(job_id, "State") == "COMPLETED")
     release = tuple(map(int, re.findall(r"\d+", cluster.root("sinfo", "--version"))))

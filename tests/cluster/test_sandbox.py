@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.cluster.harness import until
+
 SFIT = Path(sys.executable).with_name("sfit")
 
 
@@ -42,13 +44,15 @@ def test_up_run_down_and_up_again(tmp_path):
         sandbox("run", folder, "--", "sbatch", "--wrap=setsid sleep 1000 & sleep 1000")
         namespace = sandbox("run", folder, "--", "readlink", "/proc/self/ns/net").stdout.strip()
         assert len(processes_in(namespace)) >= 7
+        accounting = "run", folder, "--", "sacct", "-nXPo", "JobID,State"
+        until(lambda: "1|COMPLETED" in sandbox(*accounting).stdout)  # it takes some seconds
         assert sandbox("down", folder).stdout == "Down.\n"
         assert processes_in(namespace) == []
         assert "nothing is up" in sandbox("run", folder, "--", "true").stderr
         assert sandbox("down", folder).returncode == 0
 
         assert sandbox("up", "--stock", folder).returncode == 0
-        assert "1|COMPLETED" in sandbox("run", folder, "--", "sacct", "-nXPo", "JobID,State").stdout
+        assert "1|COMPLETED" in sandbox(*accounting).stdout
         sandbox("run", folder, "--", "sbatch", "--hold", "--job-name=stock", "--wrap=:")
         shown = sandbox("run", folder, "--", "squeue", "-hn", "stock", "-O", "admin_comment").stdout
         assert shown.strip() == "(null)"
