@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import threading
 import time
@@ -10,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from predictor import History
+from slurm_plugins import shims
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.files import with_settings
 
@@ -20,6 +22,9 @@ SLOWDOWN = float(os.environ.get("SFIT_TEST_SLOWDOWN", 1))
 ASKED_MB = 1000
 FLOOR_MB = 256
 GROWN_MB = 400
+# With several clusters on two cores, a service can miss the hook's real deadline, and its job
+# then goes in as written.
+HOOK_DEADLINE = f"local DEADLINE_S = {4 * SLOWDOWN}"
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMPTED"}
 
 
@@ -39,6 +44,27 @@ class Cluster(Sandbox):
         self.up(cgroups=CGROUPS, **options)
         hog = Path(__file__).with_name("hog.c")
         subprocess.run(["cc", "-O1", "-o", self.folder / "opt/bin/hog", hog], check=True)
+        if not options.get("stock"):
+            self.make_hook_patient()
+
+    def make_hook_patient(self):
+        text = (self.folder / "etc/job_submit.lua").read_text()
+        self._rewrite_hook(re.sub(r"(?m)^local DEADLINE_S = .*", HOOK_DEADLINE, text))
+
+    @contextmanager
+    def hook_as_shipped(self):
+        self._rewrite_hook(shims.JOB_SUBMIT.read_text())
+        try:
+            yield
+        finally:
+            self.make_hook_patient()
+
+    def _rewrite_hook(self, text):
+        """slurmctld loads it again only if it is newer, in whole seconds."""
+        path = self.folder / "etc/job_submit.lua"
+        later = path.stat().st_mtime + 1
+        path.write_text(text)
+        os.utime(path, (later, later))
 
     @property
     def state_dir(self):

@@ -1,11 +1,10 @@
 """The admin's hand, and the brake."""
 
 import json
-import time
 
 import pytest
 
-from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, SLOWDOWN, until
+from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
 
 MEM = f"--mem={ASKED_MB}"
 HOG = "hog ${MB:-20} ${S:-2}"
@@ -21,21 +20,19 @@ def taught(cluster):
 def override(cluster):
     def add(*options):
         added = cluster.root("sfit", "override", "add", "--json", "--reason=a ticket", *options)
-        time.sleep(SLOWDOWN)
         return json.loads(added)["id"]
 
     yield add
     for one in json.loads(cluster.root("sfit", "override", "list", "--json")):
         cluster.root("sfit", "override", "remove", one["id"])
     cluster.root("scancel", "--user=user1")
-    time.sleep(0.5 * SLOWDOWN)
 
 
 def size_of(cluster, *options, user="user1"):
     return cluster.memory(cluster.sbatch("--hold", MEM, *options, "steady.sh", user=user))
 
 
-def test_each_selector_and_size_takes_effect_within_a_second(cluster, override):
+def test_each_selector_and_size_takes_effect_for_the_very_next_job(cluster, override):
     assert size_of(cluster) == FLOOR_MB
     override("--partition=big", "--floor=600M")
     assert (size_of(cluster), size_of(cluster, "-pbig")) == (FLOOR_MB, 600)
