@@ -1,11 +1,12 @@
 """From a submission to a decision: by the policy, the admin's terms and the predictor."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from predictor import Job, Predictor
+from predictor.recent import Recent
 from slurm_plugins.config import Gpus, Mode
 from slurm_plugins.controller import policy
 from slurm_plugins.controller.decision import Decision, GpuChoice, in_own_form, shares_a_node
@@ -13,8 +14,9 @@ from slurm_plugins.controller.gpu_moves import Offer, Rewrite, offer_for
 from slurm_plugins.controller.overrides import Facts, Rulebook, Terms
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.controller.retries import Retries
+from slurm_plugins.controller.script_rules import reason_in_script
 from slurm_plugins.controller.staging_plans import Planner
-from slurm_plugins.controller.submission import Submission
+from slurm_plugins.controller.submission import FORMS_KEPT, Submission
 from slurm_plugins.node.wishes import NOTHING
 from slurm_plugins.slurm.site import Memory, Site
 from slurm_plugins.slurm.token import Per, State
@@ -28,6 +30,15 @@ ADVISED = frozenset({
 PASSING = frozenset({Reason.UNGUARDED, Reason.PAUSED})
 
 
+class Verdict(NamedTuple):
+    """The policy's, which goes by a job's form and by little of its text."""
+
+    reason: Reason | None
+    request: Memory | None
+    may_resize: bool
+    is_retried_by_others: bool
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Setting:
     """All that a decision rests on besides the job and its history."""
@@ -36,6 +47,9 @@ class Setting:
     rulebook: Rulebook
     planner: Planner
     gpus: Gpus
+    verdicts: Recent[Hashable, Verdict] = field(
+        default_factory=lambda: Recent(FORMS_KEPT), init=False, compare=False
+    )
 
 
 class Assessment(NamedTuple):
@@ -66,12 +80,8 @@ def assess(job: Submission, setting: Setting) -> Assessment:
     site, partition = setting.site, ",".join(job.partitions)
     facts = Facts(job.user, job.account, partition, job.qos or "", job.name or "", job.path)
     terms = setting.rulebook.terms(facts)
-    is_retried = terms.allow_no_requeue and not policy.may_requeue(job, site)
-    as_if = replace(job, requeue=True, appends_output=True) if is_retried else job
-    own = policy.reason_to_leave_alone(as_if, site)
+    own, request, may_resize, is_retried = _verdict(job, terms.allow_no_requeue, setting)
     held_back = reason_to_hold_back(terms, job.partitions, site)
-    # Slurm exempts a job from memory limits once an admin has set its memory, as re-sizing does.
-    may_resize = not (own or is_retried) and policy.limit_on(job, site).shared_mb == math.inf
     is_ignored = held_back in (Reason.OFF, Reason.EXEMPT)
     offer = None
     if job.gpus and job.script and not (is_ignored or job.opted_out):
@@ -80,12 +90,27 @@ def assess(job: Submission, setting: Setting) -> Assessment:
         submission=job,
         terms=terms,
         reason=held_back if is_ignored else own or held_back,
-        request=policy.request_of(job, site),
+        request=request,
         may_resize=may_resize,
         is_retried_by_others=is_retried,
         offer=offer,
         reason_not_to_move=(policy.reason_not_to_rerun(job, site) or held_back) if offer else None,
     )
+
+
+def _verdict(job: Submission, allow_no_requeue: bool, setting: Setting) -> Verdict:
+    in_text = job.script is None, reason_in_script(job.script or "", job.arguments)
+    key, site = (job.form, job.user, in_text, allow_no_requeue), setting.site
+    if job.form and (known := setting.verdicts.get(key)):
+        return known
+    is_retried = allow_no_requeue and not policy.may_requeue(job, site)
+    as_if = replace(job, requeue=True, appends_output=True) if is_retried else job
+    reason = policy.reason_to_leave_alone(as_if, site)
+    # Slurm exempts a job from memory limits once an admin has set its memory, as re-sizing does.
+    may_resize = not (reason or is_retried) and policy.limit_on(job, site).shared_mb == math.inf
+    verdict = Verdict(reason, policy.request_of(job, site), may_resize, is_retried)
+    setting.verdicts.put(key, verdict)
+    return verdict
 
 
 def decide(

@@ -3,12 +3,11 @@
 import random
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from predictor import Predictor
-from predictor.recent import Recent
 from slurm_plugins.controller.deciding import Assessment, Setting, assess, decide
 from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.explanation import advice
@@ -24,7 +23,6 @@ from slurm_plugins.slurm.token import Cause, State, Token
 UNCHANGED = Reply("-")
 # Each is collected within a second of being made.
 PREDICTIONS_KEPT = 256
-ASSESSMENTS_KEPT = 64
 
 
 @dataclass(kw_only=True)
@@ -41,9 +39,6 @@ class Desk:
     on_change_by_hand: Callable[[], None]
     on_unknown_partition: Callable[[], None]
     _predictions: OrderedDict[tuple[int, str], Decision] = field(default_factory=OrderedDict)
-    _assessments: Recent[Hashable, tuple[Setting, Assessment]] = field(
-        default_factory=lambda: Recent(ASSESSMENTS_KEPT)
-    )
 
     def answer(self, fields: Mapping[str, str]) -> Reply:
         if fields["event"] == "submit":
@@ -57,7 +52,7 @@ class Desk:
 
     def _submit(self, fields: Mapping[str, str]) -> Reply:
         now, setting = time.time(), self.setting
-        assessment = self._assess(fields, setting)
+        assessment = assess(submission_from(fields), setting)
         submission = assessment.submission
         # In time order, so that the ledger only ever appends.
         decision_id = f"{int(now * 1000):011x}{random.getrandbits(24):06x}"
@@ -77,15 +72,6 @@ class Desk:
         line = f"{token}{plan}{nodes} {advice(decision) if submission.at_terminal else ''}."
         self.scribe.check(decision)
         return Reply(line, partial(self._record, decision, assessment, now))
-
-    def _assess(self, fields: Mapping[str, str], setting: Setting) -> Assessment:
-        """A loop submits the same job many times."""
-        key = tuple(fields.items())
-        known_setting, assessment = self._assessments.get(key, (None, None))
-        if not assessment or known_setting is not setting:
-            assessment = assess(submission_from(fields), setting)
-            self._assessments.put(key, (setting, assessment))
-        return assessment
 
     def _record(self, decision: Decision, assessment: Assessment, now: float) -> None:
         self.tally.count_decision(decision, time.time() - now)

@@ -63,13 +63,17 @@ class Ledger:
         if disk.f_bavail * disk.f_frsize < max(spare, LEAST_FREE_BYTES):
             raise SfitError(f"{self._database.path}: the disk is full")
 
-    def record(self, decision: Decision) -> None:
-        script = decision.job.script and _stored_script(decision.job.script)
-        row = (decision.id, script[0] if script else None, _encode(decision))
+    def record(self, *decisions: Decision) -> None:
+        scripts = [one.job.script and _stored_script(one.job.script) for one in decisions]
+        rows = [
+            (one.id, script[0] if script else None, _encode(one))
+            for one, script in zip(decisions, scripts, strict=True)
+        ]
         with self._database.transaction() as database:
-            if script:
-                database.execute("INSERT OR IGNORE INTO scripts VALUES (?, ?)", script)
-            database.execute("INSERT INTO decisions VALUES (?, NULL, ?, ?)", row)
+            database.executemany(
+                "INSERT OR IGNORE INTO scripts VALUES (?, ?)", filter(None, scripts)
+            )
+            database.executemany("INSERT INTO decisions VALUES (?, NULL, ?, ?)", rows)
 
     def decision(self, decision_id: str) -> Decision | None:
         return self._latest("id = ?", decision_id)

@@ -1,6 +1,7 @@
 """Stores decisions in a thread of its own, so that slurmctld never waits for a disk."""
 
 import threading
+import time
 from queue import SimpleQueue
 
 from slurm_plugins.chores import Complaints
@@ -10,6 +11,8 @@ from slurm_plugins.errors import SfitError
 
 # Some ten seconds of a busy cluster's submissions.
 MOST_WAITING = 1000
+# Time for the sbatch to finish first, and for a burst to share a transaction.
+LINGER_S = 0.05
 
 
 class Scribe:
@@ -34,8 +37,10 @@ class Scribe:
     def _write(self) -> None:
         complaints = Complaints("a decision was not stored")
         while True:
-            decision, is_stored = self._waiting.get(), False
+            decisions, is_stored = [self._waiting.get()], False
+            time.sleep(LINGER_S)
+            decisions += [self._waiting.get() for _ in range(self._waiting.qsize())]
             with complaints.caught():
-                self._ledger.record(decision)
+                self._ledger.record(*decisions)
                 is_stored = True
             self._has_failed = not is_stored

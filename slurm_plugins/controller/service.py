@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,9 @@ from slurm_plugins.upkeep import last_run
 log = logging.getLogger(__name__)
 
 # A job's end takes up to 5 s to reach accounting, and is to be learned within 10.
-LEARN_EVERY_S, LEARN_BACK_S = 2, 90
+LEARN_EVERY_S, LEARN_NEAR_S = 2, 15
+# One pass in this many looks further back for a record that came late.
+LEARN_BACK_S, PASSES_A_LOOK_BACK = 90, 10
 SYNC_EVERY_S, SYNC_REST_S = 600, 20
 SITE_EVERY_S = 60
 # An override is to take effect within a second.
@@ -69,6 +72,8 @@ class Service:
             listening_since=self._started,
             on_learned=self._count,
         )
+        self._reaches_s = cycle([LEARN_BACK_S] + [LEARN_NEAR_S] * (PASSES_A_LOOK_BACK - 1))
+        self._put_off: int | None = None
         self._overrides = OverrideStore(state_dir)
         self._rules_stamp: object = None
         self._brake, self._reporter = Brake(), Reporter(state_dir)
@@ -245,7 +250,9 @@ class Service:
 
     def _learn(self) -> None:
         now = int(time.time())
-        lesson = self._learner.learn(now - LEARN_BACK_S, now)
+        since = max(min(now - next(self._reaches_s), self._put_off or now), now - LEARN_BACK_S)
+        lesson = self._learner.learn(since, now)
+        self._put_off = lesson.put_off
         if lesson.put_off and lesson.put_off < now - LEARN_BACK_S + SYNC_REST_S:
             self._syncer.wake()
         if lesson.added:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 from slurm_plugins.slurm import gres
 from slurm_plugins.slurm.queue import count_tasks
@@ -25,6 +26,13 @@ NODE_OPTIONS = (
     "batch_features", "contiguous", "core_spec", "cores_per_socket", "ntasks_per_core",
     "ntasks_per_socket", "pn_min_tmp_disk", "sockets_per_node", "threads_per_core",
 )  # fmt: skip
+# The jobs of a loop or a workflow differ in these. All the other fields are a job's form.
+TEXT_FIELDS = frozenset({
+    "arguments", "name", "path", "script", "work_dir", "SLURM_SFIT_INPUT", "SLURM_SFIT_PREDICT",
+})  # fmt: skip
+FORMS_KEPT = 256
+
+Form = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +95,28 @@ class Submission:
     """Its --stage options, as `Wishes` reads them."""
     ticket: str | None = None
     """Set when `sfit predict` is asking, and no job will follow."""
+    form: Form = ()
+    """Equal for jobs that differ only in their text. `replace` does not keep it true."""
 
 
 def submission_from(fields: Mapping[str, str]) -> Submission:
+    form = tuple([pair for pair in fields.items() if pair[0] not in TEXT_FIELDS])
+    size = fields.get("SLURM_SFIT_INPUT", "")
+    return Submission(
+        **_read_form(form, int(time.monotonic() / NAMES_KEPT_S)),
+        name=fields.get("name"),
+        workdir=fields.get("work_dir"),
+        script=fields.get("script"),
+        arguments=fields.get("arguments", ""),
+        path=fields.get("path", ""),
+        input_bytes=int(size) if size.isascii() and size.isdecimal() and len(size) < 19 else None,
+        ticket=fields.get("SLURM_SFIT_PREDICT"),
+    )
+
+
+@lru_cache(FORMS_KEPT)
+def _read_form(form: Form, period: int) -> dict[str, Any]:
+    fields = dict(form)
     uid = int(fields["user_id"])
     tasks = _count(fields, "num_tasks")
     tasks_a_node = _count(fields, "ntasks_per_node", NO_VAL16)
@@ -103,18 +130,13 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
     minutes = _count(fields, "time_limit")
     open_mode = fields.get("SLURM_OPEN_MODE") or ("t" if "SLURM_SFIT_TRUNCATES" in fields else "")
     gres_fields = {per: text for per in gres.PERS if (text := fields.get(f"tres_per_{per}"))}
-    size, per_gpu = fields.get("SLURM_SFIT_INPUT", ""), fields.get("mem_per_tres")
-    return Submission(
+    per_gpu = fields.get("mem_per_tres")
+    return dict(  # noqa: C408
+        form=form,
         uid=uid,
-        user=_user_name(uid, int(time.monotonic() / NAMES_KEPT_S)),
+        user=_user_name(uid, period),
         account=fields.get("account") or fields.get("default_account", ""),
         qos=fields.get("qos") or fields.get("default_qos"),
-        name=fields.get("name"),
-        workdir=fields.get("work_dir"),
-        script=fields.get("script"),
-        arguments=fields.get("arguments", ""),
-        path=fields.get("path", ""),
-        input_bytes=int(size) if size.isascii() and size.isdecimal() and len(size) < 19 else None,
         oversized=fields.get("oversized") == "true",
         partitions={n: _partition(fields, n) for n in fields.get("partition", "").split(",")},
         memory=_memory(fields, "min_mem_per_{}"),
@@ -143,7 +165,6 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         opted_out=fields.get("SFIT", "").strip().lower() == "off",
         at_terminal=fields.get("SLURM_SFIT_TERMINAL") == "1",
         staging=fields.get("SLURM_SFIT_STAGE", ""),
-        ticket=fields.get("SLURM_SFIT_PREDICT"),
     )
 
 

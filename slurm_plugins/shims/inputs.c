@@ -28,6 +28,9 @@
 /* Of one pattern. Past this, they stand for the rest. */
 #define MOST_MATCHES 128
 #define MOST_VARIABLES 2048
+#define DEFINITIONS_BYTES (256 << 10)
+/* All memory is static. A thread's first malloc, and a stack of glibc's, would double our time. */
+#define STACK_BYTES (512 << 10)
 #define SEPARATORS " \t\r\n;|&()<>`,"
 
 /* The script's own come last, and win. The environment is copied, as sbatch goes on to change it. */
@@ -36,12 +39,20 @@ static int variable_count, looks, file_count;
 static struct { dev_t device; ino_t inode; } files[MOST_LOOKS];
 static char directory[PATH_MAX] = ".";
 static long long total;
+static char line[TEXT_BYTES], *line_end = line;
+static pthread_t adder;
+static bool is_adding;
 
 static void define(const char *name, int length, const char *value)
 {
-    if (variable_count < MOST_VARIABLES &&
-        asprintf(&variables[variable_count], "%.*s=%s", length, name, value) > 0)
-        variable_count++;
+    static char definitions[DEFINITIONS_BYTES];
+    static size_t used;
+    size_t room = sizeof definitions - used;
+    size_t size = snprintf(definitions + used, room, "%.*s=%s", length, name, value) + 1;
+    if (variable_count < MOST_VARIABLES && size <= room) {
+        variables[variable_count++] = definitions + used;
+        used += size;
+    }
 }
 
 static size_t name_length(const char *text)
@@ -180,47 +191,44 @@ static void read_commands(char *text)
     }
 }
 
-static char *read_file(const char *path, ssize_t *length)
+static bool read_script(const char *path, char text[TEXT_BYTES + 1])
 {
     struct stat file;
     int fd = stat(path, &file) || !S_ISREG(file.st_mode) ? -1 : open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
-        return NULL;
-    char *text = calloc(1, TEXT_BYTES + 1);
-    *length = text ? read(fd, text, TEXT_BYTES) : 0;
+        return false;
+    ssize_t length = read(fd, text, TEXT_BYTES);
+    text[length > 0 ? length : 0] = '\0';
     close(fd);
-    return text;
+    return true;
 }
 
 /* sbatch's own options come first, then the script, and then its arguments. */
 static void *add_up(void *unused)
 {
-    ssize_t length, script_length;
-    char *line = read_file("/proc/self/cmdline", &length), *script = NULL, number[16];
+    static char script[TEXT_BYTES + 1];
+    char number[16];
+    bool has_script = false;
     const char *before = "";
     int position = 0;
-    for (char *word = line, *next; line && word < line + length; before = word, word = next) {
+    for (char *word = line, *next; word < line_end; before = word, word = next) {
         next = word + strlen(word) + 1;
-        if (word == line)
-            continue;
-        if (script) {
+        if (has_script) {
             define(number, snprintf(number, sizeof number, "%d", ++position), word);
             if (!strpbrk(word, "./=") && !names_an_output(before))
                 count(word);
             read_word(word, before);
         } else if (!strncmp(word, "--wrap=", 7) || !strcmp(before, "--wrap")) {
-            script = strdup(word + (strcmp(before, "--wrap") ? 7 : 0));
-        } else if (*word != '-' && (script = read_file(word, &script_length))) {
+            strcpy(script, word + (strcmp(before, "--wrap") ? 7 : 0));
+            has_script = true;
+        } else if (*word != '-' && read_script(word, script)) {
             new_size(word); /* it is no input of its own */
-            if (strncmp(script, "#!", 2)) { /* an option's value, such as an old output file */
-                free(script);
-                script = NULL;
-            }
+            has_script = !strncmp(script, "#!", 2); /* or an option's value, as an old output is */
         } else {
             read_word(word, before);
         }
     }
-    if (script)
+    if (has_script)
         read_commands(script);
     return unused;
 }
@@ -234,32 +242,40 @@ static void abandon(pthread_t thread)
     pthread_detach(thread);
 }
 
-static bool added_up_in_time(void)
+void inputs_begin(int argc, char **argv)
 {
-    pthread_t thread;
-    struct timespec deadline;
-    for (char **variable = environ; *variable && variable_count < MOST_VARIABLES / 2; variable++)
-        variables[variable_count++] = *variable;
-    define("SLURM_SUBMIT_DIR", 16, value_of("PWD", 3) ?: ".");
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_nsec += PATIENCE_MS * 1000000L;
-    deadline.tv_sec += deadline.tv_nsec / 1000000000;
-    deadline.tv_nsec %= 1000000000;
-    if (pthread_create(&thread, NULL, add_up, NULL))
-        return false;
-    if (pthread_timedjoin_np(thread, NULL, &deadline) == 0)
-        return true;
-    abandon(thread);
-    return false;
-}
-
-void inputs_note_size(int argc, char **argv)
-{
-    char size[32];
+    static char stack[STACK_BYTES] __attribute__((aligned(64)));
     unsetenv(INPUT_VARIABLE);
     for (int i = 0; i < argc; i++)
         if (!strcmp(argv[i], "inputs=no"))
             return;
-    if (added_up_in_time() && total && snprintf(size, sizeof size, "%lld", total) > 0)
+    for (char **variable = environ; *variable && variable_count < MOST_VARIABLES / 2; variable++)
+        variables[variable_count++] = *variable;
+    for (char **word = command_line; *word && line_end < line + sizeof line - 1; word++) {
+        size_t length = strnlen(*word, line + sizeof line - 1 - line_end);
+        line_end = (char *)mempcpy(line_end, *word, length) + 1;
+    }
+    define("SLURM_SUBMIT_DIR", 16, value_of("PWD", 3) ?: ".");
+    pthread_attr_t own_stack;
+    pthread_attr_init(&own_stack);
+    pthread_attr_setstack(&own_stack, stack, sizeof stack);
+    is_adding = pthread_create(&adder, &own_stack, add_up, NULL) == 0;
+    pthread_attr_destroy(&own_stack);
+}
+
+void inputs_note_size(void)
+{
+    if (!is_adding)
+        return;
+    is_adding = false;
+    char size[32];
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_nsec += PATIENCE_MS * 1000000L;
+    deadline.tv_sec += deadline.tv_nsec / 1000000000;
+    deadline.tv_nsec %= 1000000000;
+    if (pthread_timedjoin_np(adder, NULL, &deadline))
+        abandon(adder);
+    else if (total && snprintf(size, sizeof size, "%lld", total) > 0)
         setenv(INPUT_VARIABLE, size, 1);
 }

@@ -52,8 +52,14 @@ void gpu_note_output(void);
 enum sign gpu_read_output(spank_t spank);
 void gpu_forget_request(spank_t spank);
 
+/* command_line.c. `has_option` is true if it has one, which may be abridged to `least`, with a value
+ * that starts so. */
+extern char **command_line;
+bool has_option(const char *option, const char *least, const char *start);
+
 /* inputs.c: in sbatch. */
-void inputs_note_size(int argc, char **argv);
+void inputs_begin(int argc, char **argv);
+void inputs_note_size(void);
 
 /* notes.c: for the agent. */
 void notes_configure(int argc, char **argv);

@@ -200,29 +200,9 @@ static void rescue_if_out_of_gpu_memory(spank_t spank)
 }
 
 /*
- * Whether sbatch's arguments have this option, which may be abridged to `least`, with a value that
- * starts so. A false alarm only costs a saving.
+ * What job_submit.lua cannot see: --deadline, --open-mode from 24.11, and who reads its advice.
+ * A false alarm only costs a saving.
  */
-static bool has_option(const char *option, const char *least, const char *start)
-{
-    char *argument = NULL;
-    size_t size;
-    bool found = false, is_value = false;
-    FILE *arguments = fopen("/proc/self/cmdline", "re");
-    while (arguments && !found && getdelim(&argument, &size, '\0', arguments) > 0) {
-        size_t length = strcspn(argument, "=");
-        bool is_option = length >= strlen(least) && !strncmp(argument, option, length);
-        const char *value = is_value ? argument : is_option ? argument + length : "";
-        found = *value && !strncasecmp(value + (*value == '='), start, strlen(start));
-        is_value = is_option && !argument[length];
-    }
-    if (arguments)
-        fclose(arguments);
-    free(argument);
-    return found;
-}
-
-/* What job_submit.lua cannot see: --deadline, --open-mode from 24.11, and who reads its advice. */
 static void init_sbatch(void)
 {
     setenv(DEADLINE_VARIABLE, has_option("--deadline", "--dea", "") ? "1" : "0", 1);
@@ -252,13 +232,21 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
         stage_forget_parent();
         if (!strcmp(program_invocation_short_name, "sbatch")) { /* salloc has no script */
             stage_offer_options(spank);
-            inputs_note_size(argc, argv);
+            inputs_begin(argc, argv);
         }
     } else if (spank_context() == S_CTX_SLURMD) {
         notes_mark_slurmd();
     } else if (spank_context() == S_CTX_LOCAL) {
         stage_note_directory();
     }
+    return ESPANK_SUCCESS;
+}
+
+/* sbatch has read its options and the script meanwhile, and has yet to take the environment. */
+int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
+{
+    (void)spank, (void)argc, (void)argv;
+    inputs_note_size();
     return ESPANK_SUCCESS;
 }
 
@@ -336,5 +324,6 @@ int slurm_spank_exit(spank_t spank, int argc, char **argv)
     if (watching && sem_post(&may_arm) == 0 && eventfd_write(watched[STOP].fd, 1) == 0)
         pthread_join(watcher, NULL);
     watching = false;
+    inputs_note_size(); /* after a bad option, the thread must not outlive the plugin */
     return ESPANK_SUCCESS;
 }

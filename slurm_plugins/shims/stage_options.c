@@ -105,15 +105,9 @@ void stage_make_directories(const char *wishes)
 
 static bool names_a_directory(void)
 {
-    char *argument = NULL;
-    size_t size;
     bool named = getenv("SLURM_WORKING_DIR") || getenv("SLURM_REMOTE_CWD");
-    FILE *arguments = fopen("/proc/self/cmdline", "re");
-    while (arguments && !named && getdelim(&argument, &size, '\0', arguments) > 0)
-        named = !strncmp(argument, "--chdir", 7) || !strncmp(argument, "-D", 2);
-    if (arguments)
-        fclose(arguments);
-    free(argument);
+    for (char **argument = command_line; *argument && !named; argument++)
+        named = !strncmp(*argument, "--chdir", 7) || !strncmp(*argument, "-D", 2);
     return named;
 }
 
