@@ -88,6 +88,7 @@ def jobs(bench: Bench, with_peers: bool) -> None:
 
 def copies(bench: Bench, with_peers: bool) -> None:
     stage_in = [*bench.stage, "--in", "in", "--", "true"]
+    as_sealed = [*bench.stage, "--in", "in", "--sealed", "--", "true"]
     rclone = [
         "rclone",
         "--config=",
@@ -97,14 +98,20 @@ def copies(bench: Bench, with_peers: bool) -> None:
         "in",
         str(bench.tier),
     ]
-    print("| Input | rclone | no checksums | slurmfit | cached |\n|---|--:|--:|--:|--:|")
+    print(
+        "| Input | rclone | no checksums | slurmfit | cached | `--sealed` |\n|---"
+        + "|--:" * 5
+        + "|"
+    )
     bench.reset()
     fill(str(bench.backing / "in"), 100, 100, 8 * KIB)
     for label in ("10,000 x 8 KiB", "and 3 x 100 MiB"):
         peers = [bench.median(rclone + more) for more in ([], ["--ignore-checksum"]) if with_peers]
         first = bench.median(stage_in)
         cached = statistics.median(bench.run(stage_in)[0] for _ in range(3))
-        cells = [f"{one:.2f} s ({one / first:.2f}x)" for one in (*peers, first, cached)]
+        bench.run(as_sealed)
+        sealed = statistics.median(bench.run(as_sealed)[0] for _ in range(3))
+        cells = [f"{one:.2f} s ({one / first:.2f}x)" for one in (*peers, first, cached, sealed)]
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
         fill(str(bench.backing / "in" / label), 1, 3, 100 * MIB)
 

@@ -25,13 +25,12 @@ def _library() -> ctypes.CDLL | None:
     return None
 
 
-def look_at_all(top: int, paths: Sequence[str], flags: int, threads: int) -> list[bytes | None]:
-    """A `struct statx` for each path."""
+def look_at_all(
+    top: int, paths: Sequence[str], flags: int, threads: int
+) -> tuple[list[bool], bytes]:
+    """With a `struct statx` for each path, end to end."""
     answers = ctypes.create_string_buffer(STATX_BYTES * len(paths))
-    done, raw = _call("look_at_all", paths, threads, answers, top, flags), answers.raw
-    return [
-        raw[n * STATX_BYTES : (n + 1) * STATX_BYTES] if ok else None for n, ok in enumerate(done)
-    ]
+    return _call("look_at_all", paths, threads, answers, top, flags), answers.raw
 
 
 def copy_all(

@@ -4,15 +4,16 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from staging import linux
 from staging.contents import Mover
 from staging.copier import Holes
 from staging.descriptors import DIRECTORY, locked, opened, try_lock
 from staging.journal import TRASH, Journal
-from staging.listing import Listing, scan
+from staging.listing import Listing, digest_of, scan
+from staging.seal import Seal
 from staging.tiers import Speed, Tier
 
 # The share of a tier that idle inputs may fill. RAM that no job holds is RAM that Slurm hands out.
@@ -25,18 +26,19 @@ class Idle(NamedTuple):
     key: str
 
 
-def key_for(source: Path, listing: Listing, holes: Holes, is_mounted: bool) -> str:
-    """It changes with any file or permission, with the user's groups, and at a reboot.
+def key_for(source: Path, listing: Listing, circumstances: object) -> str:
+    """It changes with any file or permission.
 
     A directory's own stamp is left out: it changes whenever another job puts its log there.
     Inodes are in, as two directories that change places keep their files' stamps.
     """
-    circumstances = linux.boot_id(), sorted(os.getgroups()), holes, is_mounted
-    digest = hashlib.sha256(ascii(circumstances).encode())
-    for path, entry in listing.items():
-        stamp = entry.is_directory or entry.stamp
-        digest.update(ascii((path, entry.mode, entry.inode, stamp)).encode())
-    return f"{_family(source)}-{digest.hexdigest()[:32]}"
+    facts = ((path, e.mode, e.inode, e.is_directory or e.stamp) for path, e in listing.items())
+    return f"{_family(source)}-{digest_of(chain([circumstances], facts))}"
+
+
+def outline_of(listing: Listing) -> str:
+    """What a copy has in common with its source."""
+    return digest_of((path, not e.is_file or (e.size, e.mtime_ns)) for path, e in listing.items())
 
 
 def idle_allowance(tier: Tier) -> int:
@@ -63,20 +65,27 @@ class Cache:
     def has_copy_of(self, source: Path) -> bool:
         return any(self._tier.cache.glob(f"{_family(source)}-*"))
 
-    def lend(self, key: str, journal: Journal, listing: Listing, holes: Holes) -> bool:
-        """False if it is gone, or if something such as a clean-up of /tmp has changed it."""
+    def seals(self, source: Path) -> dict[str, Seal]:
+        paths = self._tier.cache.glob(f"{_family(source)}-*/seal")
+        return {path.parent.name: seal for path in paths if (seal := Seal.read(path))}
+
+    def seal(self, key: str, seal: Seal) -> None:
+        seal.write(self._tier.cache / key / "seal")
+
+    def lend(self, key: str, journal: Journal, outline: str, holes: Holes) -> Listing | None:
+        """None if it is gone, or if something such as a clean-up of /tmp has changed it."""
         entry = self._tier.cache / key
         with locked(self._tier.cache):
             if not entry.exists():
-                return False
+                return None
             journal.data.symlink_to(entry / "data")
             os.utime(entry)
         with suppress(OSError), opened(journal.data, DIRECTORY) as local:
-            if _outline(scan(local, 1, lambda path: path not in holes)) == _outline(listing):
-                return True
+            if outline_of(held := scan(local, 1, lambda path: path not in holes)) == outline:
+                return held
         journal.data.unlink()
         self.evict(key)
-        return False
+        return None
 
     def keep(self, key: str, journal: Journal, size: int) -> None:
         """Takes the journal's copy, and leaves it a link."""
@@ -142,7 +151,3 @@ def _size(entry: Path) -> int:
 
 def _family(source: Path) -> str:
     return hashlib.sha256(bytes(source)).hexdigest()[:16]
-
-
-def _outline(listing: Listing) -> dict[str, object]:
-    return {path: not e.is_file or (e.size, e.mtime_ns) for path, e in listing.items()}

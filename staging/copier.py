@@ -21,14 +21,13 @@ from staging.listing import (
     linked_together,
     look_at,
     parent_of,
+    seconds_to_settle,
     with_ancestors,
 )
 from staging.parallel import THREADS, in_parallel
 
 SMALL_BYTES = 1 << 16
 DEFAULT_ACL = "system.posix_acl_default"
-# Lustre keeps whole seconds. Others use the kernel's clock, which ticks every few milliseconds.
-COARSE_TICK_S, FINE_TICK_S = 2, 0.02
 
 Holes = Mapping[str, bool]
 """Paths where something else will be mounted, and whether each is a directory."""
@@ -40,7 +39,7 @@ def copy_tree(
     shared: int, local: int, listing: Listing, holes: Holes, mover: Mover, *, writable: bool
 ) -> Copied:
     """Only a copy that the job may change needs digests, and the ACLs that its files inherit."""
-    _wait_for_the_clock(listing)
+    time.sleep(seconds_to_settle((e for e in listing.values() if e.is_file), time.time()))
     directories = [path for path, entry in listing.items() if entry.is_directory]
     for path in directories[1:]:
         os.mkdir(path, 0o700, dir_fd=local)
@@ -68,13 +67,6 @@ def copy_tree(
             set_attributes(directory, listing[path], look_at(directory))
         copied[path] = listing[path], ""
     return copied
-
-
-def _wait_for_the_clock(listing: Listing) -> None:
-    """A file that is written again within one tick of its file system's clock keeps its stamp."""
-    newest_ns = max((entry.ctime_ns for entry in listing.values() if entry.is_file), default=0)
-    tick_s = FINE_TICK_S if newest_ns % 10**9 else COARSE_TICK_S
-    time.sleep(min(max(newest_ns / 10**9 + tick_s - time.time(), 0), tick_s))
 
 
 def _make_mount_points(local: int, holes: Holes) -> None:

@@ -1,12 +1,13 @@
 """What a directory tree holds. Paths are relative to its top, which is `.`."""
 
+import hashlib
 import os
 import stat
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, starmap, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ from staging.parallel import THREADS, in_parallel
 TOP = "."
 PAGE_BYTES = 4096
 MOST_COMPRESSED = 16
+# Lustre keeps whole seconds. Others use the kernel's clock, which ticks every few milliseconds.
+COARSE_TICK_S, FINE_TICK_S = 2, 0.02
 # A look is the cheapest thing that a server is asked for.
 LOOKING_THREADS = 2 * THREADS
 # nlink, uid, gid, mode, inode, size, blocks, ctime, mtime and device, from a `struct statx`.
-_STATX = struct.Struct("=16xIIIH2xQQQ40xqI4xqI4x8xQ")
+_STATX = struct.Struct("=16xIIIH2xQQQ40xqI4xqI4x8xQ112x")
 _UID = os.geteuid()
 
 
@@ -57,17 +60,28 @@ Listing = dict[str, Entry]
 def look(top: int, path: str, *, afresh: bool = True) -> Entry | None:
     """Afresh, it asks the server. What NFS remembers of a file may be a minute old."""
     try:
-        return _entry(linux.statx(top, path, _flags(afresh)))
+        return _entry(*_STATX.unpack(linux.statx(top, path, _flags(afresh))))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def _look_at_all(top: int, paths: list[str], threads: int, afresh: bool) -> Listing:
-    answers = zip(paths, bulk.look_at_all(top, paths, _flags(afresh), threads), strict=True)
-    entries = {path: _entry(raw) if raw else None for path, raw in answers}
-    left = [path for path, entry in entries.items() if not entry]
-    again = in_parallel(lambda path: look(top, path, afresh=afresh), left, threads)
-    return {path: e for path, e in (entries | dict(zip(left, again, strict=True))).items() if e}
+def look_at_each(
+    top: int, paths: Iterable[str], threads: int = LOOKING_THREADS, afresh: bool = True
+) -> Listing:
+    """In their order, less those that are gone."""
+    found, paths = Listing(), iter(paths)
+    while batch := list(islice(paths, bulk.BATCH)):
+        done, answers = bulk.look_at_all(top, batch, _flags(afresh), threads)
+        entries = dict(zip(batch, starmap(_entry, _STATX.iter_unpack(answers)), strict=True))
+        left = [path for path, is_done in zip(batch, done, strict=True) if not is_done]
+        again = in_parallel(lambda path: look(top, path, afresh=afresh), left, threads)
+        for path, entry in zip(left, again, strict=True):
+            if entry:
+                entries[path] = entry
+            else:
+                del entries[path]
+        found |= entries
+    return found
 
 
 def _flags(afresh: bool) -> int:
@@ -75,11 +89,11 @@ def _flags(afresh: bool) -> int:
 
 
 def look_at(descriptor: int) -> Entry:
-    return _entry(linux.statx(descriptor, "", linux.AT_EMPTY_PATH))
+    return _entry(*_STATX.unpack(linux.statx(descriptor, "", linux.AT_EMPTY_PATH)))
 
 
-def _entry(raw: bytes) -> Entry:
-    links, uid, gid, mode, inode, size, blocks, cs, cns, ms, mns, device = _STATX.unpack_from(raw)
+def _entry(*fields: int) -> Entry:
+    links, uid, gid, mode, inode, size, blocks, cs, cns, ms, mns, device = fields
     if uid != _UID and not stat.S_ISDIR(mode):  # our copy would run as us
         mode &= ~(stat.S_ISUID | stat.S_ISGID)
     times = ms * 10**9 + mns, cs * 10**9 + cns
@@ -97,9 +111,7 @@ def scan(
     listing, level = {TOP: look_at(top)}, [TOP]
     while level:
         held = in_parallel(lambda directory: children(top, directory), level, threads)
-        paths, found = filter(wanted, chain.from_iterable(held)), Listing()
-        while batch := list(islice(paths, bulk.BATCH)):
-            found |= _look_at_all(top, batch, threads, afresh)
+        found = look_at_each(top, filter(wanted, chain.from_iterable(held)), threads, afresh)
         listing |= found
         level = [path for path, entry in found.items() if entry.is_directory]
     return listing
@@ -156,6 +168,20 @@ def linked_together(listing: Listing) -> dict[str, list[str]]:
         if entry.links > 1 and not entry.is_directory:
             names[entry.device, entry.inode].append(path)
     return {path: group for group in names.values() if len(group) > 1 for path in group}
+
+
+def seconds_to_settle(entries: Iterable[Entry], now: float) -> float:
+    """What is written again within one tick of its file system's clock keeps its stamp."""
+    newest_ns = max((entry.ctime_ns for entry in entries), default=0)
+    tick_s = FINE_TICK_S if newest_ns % 10**9 else COARSE_TICK_S
+    return min(max(newest_ns / 10**9 + tick_s - now, 0), tick_s)
+
+
+def digest_of(facts: Iterable[object]) -> str:
+    digest, facts = hashlib.sha256(), iter(facts)
+    while some := list(islice(facts, bulk.BATCH)):
+        digest.update(ascii(some).encode())
+    return digest.hexdigest()[:32]
 
 
 def space_for(listing: Listing) -> int:

@@ -63,6 +63,8 @@ class Directory:
     """Where the job looks for it, if not at `path`."""
     left_shared: tuple[str, ...] = ()
     """Folders in it that are not copied, and that the job uses directly."""
+    is_sealed: bool = False
+    """For an input: none of its files is ever rewritten in place."""
 
     @property
     def view(self) -> Path:

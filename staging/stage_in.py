@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from staging import linux, original
 from staging.baseline import Baseline, Record
-from staging.cache import Cache, key_for
+from staging.cache import Cache, key_for, outline_of
 from staging.contents import Mover
 from staging.copier import Copied, Holes, copy_tree
 from staging.descriptors import DIRECTORY, opened
@@ -19,6 +19,7 @@ from staging.listing import TOP, Listing, look_at, scan, space_for
 from staging.outcome import Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Role
+from staging.seal import Seal
 from staging.tiers import Claim, Speed, Tier
 
 
@@ -63,18 +64,51 @@ class StageIn:
         if any(tier.path.is_relative_to(self.directory.path) for tier in self.placement.tiers):
             raise StagingError("a tier lies inside it")
         tiers = self.placement.faster_than(shared, role)
-        listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
-        if tiers[0].speed is Speed.RAM:
-            self.outcome.ram_wanted = space_for(listing) + self.placement.growth(tiers[0], role)
-        copy = (self._input if role is Role.IN else self._writable)(shared, listing, tiers)
+        copy, listing = self._sealed(shared, tiers) or self._checked(shared, tiers)
         with _discarded_on_error(copy):
-            copy.journal.begin(self._header(shared, listing))
+            copy.journal.begin(self._header(shared))
         self.outcome.tier = str(copy.journal.tier.path)
         self.outcome.bytes_in = sum(entry.size for entry in listing.values() if entry.is_file)
         self.outcome.seconds_in = time.monotonic() - began
         if copy.journal.tier.speed is Speed.RAM and not self.outcome.cached:
             self.outcome.ram_copied = space_for(listing)
         return copy
+
+    @property
+    def _is_sealed(self) -> bool:
+        return self.directory.is_sealed and self.directory.role is Role.IN
+
+    @property
+    def _circumstances(self) -> object:
+        """A cached copy is good only for the same."""
+        return linux.boot_id(), sorted(os.getgroups()), self.holes, self.is_mounted
+
+    def _sealed(self, shared: int, tiers: list[Tier]) -> tuple[Copy, Listing] | None:
+        for tier in tiers if self._is_sealed else ():
+            for key, seal in Cache(tier).seals(self.directory.path).items():
+                is_intact = seal.is_intact(shared, self._circumstances)
+                if is_intact and (lent := self._cached(key, seal.outline, [tier])):
+                    self._note_size(lent[1], tiers)
+                    return lent
+        return None
+
+    def _checked(self, shared: int, tiers: list[Tier]) -> tuple[Copy, Listing]:
+        """After a look at every file."""
+        role, listed_at = self.directory.role, time.time()
+        listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
+        self._note_size(listing, tiers)
+        if role is not Role.IN:
+            return self._writable(shared, listing, tiers), listing
+        key = key_for(self.directory.path, listing, self._circumstances)
+        copy = self._input(shared, key, listing, outline := outline_of(listing), tiers)
+        if self._is_sealed and (seal := Seal.of(listing, listed_at, outline, self._circumstances)):
+            Cache(copy.journal.tier).seal(key, seal)
+        return copy, listing
+
+    def _note_size(self, listing: Listing, tiers: list[Tier]) -> None:
+        if tiers[0].speed is Speed.RAM:
+            growth = self.placement.growth(tiers[0], self.directory.role)
+            self.outcome.ram_wanted = space_for(listing) + growth
 
     def _scan(self, shared: int, tiers: list[Tier]) -> Listing:
         """What is copied is read from the server anyway. What is in the cache is not."""
@@ -86,24 +120,25 @@ class StageIn:
         is_cached = any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
         return scan(shared, wanted=is_wanted, afresh=is_cached)
 
-    def _header(self, shared: int, listing: Listing) -> Header:
+    def _header(self, shared: int) -> Header:
         return Header(
             role=self.directory.role,
             shared=str(self.directory.path),
-            inode=listing[TOP].inode,
+            inode=look_at(shared).inode,
             file_system=linux.file_system_magic(shared) if self.directory.role is Role.OUT else 0,
             holes=tuple(self.holes),
             rules=self.directory.rules,
             kept=self.kept,
         )
 
-    def _input(self, shared: int, listing: Listing, tiers: list[Tier]) -> Copy:
-        key = key_for(self.directory.path, listing, self.holes, self.is_mounted)
-        if copy := self._cached(key, listing, tiers):
-            return copy
+    def _input(
+        self, shared: int, key: str, listing: Listing, outline: str, tiers: list[Tier]
+    ) -> Copy:
+        if lent := self._cached(key, outline, tiers):
+            return lent[0]
         with Cache(tiers[0]).turn_to_copy(self.directory.path, self.mover):
-            if copy := self._cached(key, listing, tiers):
-                return copy
+            if lent := self._cached(key, outline, tiers):
+                return lent[0]
             for tier in tiers:
                 Cache(tier).drop_older_copies(key)
             with self._new_copy(listing, tiers) as (copy, local):
@@ -114,13 +149,14 @@ class StageIn:
         copy.release_claim()
         return copy
 
-    def _cached(self, key: str, listing: Listing, tiers: list[Tier]) -> Copy | None:
+    def _cached(self, key: str, outline: str, tiers: list[Tier]) -> tuple[Copy, Listing] | None:
         for tier in (tier for tier in tiers if Cache(tier).has(key)):
             copy = Copy(Journal.create(tier, self.run, self.number))
             with _discarded_on_error(copy):
-                self.outcome.cached = Cache(tier).lend(key, copy.journal, listing, self.holes)
-            if self.outcome.cached:
-                return copy
+                held = Cache(tier).lend(key, copy.journal, outline, self.holes)
+            if held:
+                self.outcome.cached = True
+                return copy, held
             copy.discard()
         return None
 

@@ -9,7 +9,7 @@ from slurm_plugins.config_file import DEFAULT_PATH, read_table, unknown_key
 from slurm_plugins.errors import SfitError
 
 Table = TypeVar("Table", "Rule", "Staging")
-_ABSOLUTE = ("roots", "tiers", "data_sets", "spool_dir")
+_ABSOLUTE = ("roots", "tiers", "data_sets", "sealed", "spool_dir")
 _API_KEYS = ("api_host", "api_port", "slurm_user", "munge_socket")
 
 
@@ -33,6 +33,7 @@ class Staging:
     roots: tuple[str, ...] = ()
     tiers: tuple[str, ...] = ()
     data_sets: tuple[str, ...] = ()
+    sealed: tuple[str, ...] = ()
     flush_minutes: int = 10
     always: bool = False
     spool_dir: str = "/var/spool/slurmfit"
@@ -40,6 +41,9 @@ class Staging:
 
     def allows(self, path: Path) -> bool:
         return any(Path(os.path.realpath(root)) in path.parents for root in self.roots)
+
+    def is_sealed(self, path: Path) -> bool:
+        return any(path.is_relative_to(os.path.realpath(top)) for top in self.sealed)
 
 
 @dataclass(frozen=True)

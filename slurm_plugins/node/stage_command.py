@@ -63,6 +63,8 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     add("--skip", action="append", default=[], metavar="GLOB", help="do not save what matches")
     add("--room", type=_size, metavar="SIZE", help="what each written directory may grow by")
     add("--prefetch", action="store_true", help="copy inputs while the command starts")
+    sealed_help = "no input is ever rewritten in place, so check a cached one by its directories"
+    add("--sealed", action="store_true", help=sealed_help)
     add("--always", action="store_true", help="stage even from storage as fast as the tier")
     every_help = "how often finished files are saved (%(default)s)"
     add("--flush-every", type=_seconds, default=Plan.flush_every_s, metavar="S", help=every_help)
@@ -97,7 +99,7 @@ def _run(options: argparse.Namespace) -> int:
 def _plan(options: argparse.Namespace) -> Plan:
     rules = Rules.skipping(options.skip)
     directories = tuple(
-        Directory(role, _directory(role, path), rules, options.prefetch)
+        Directory(role, _directory(role, path), rules, options.prefetch, is_sealed=options.sealed)
         for role in ROLES
         for path in getattr(options, role)
     )

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
@@ -42,7 +43,7 @@ class Task:
 
     def stage(self, directories: list[Directory], wishes: Wishes) -> Stage:
         plan = Plan(
-            tuple(directories),
+            tuple(replace(d, is_sealed=self.config.staging.is_sealed(d.path)) for d in directories),
             self.tiers,
             room_mb=wishes.room,
             ram_mb=wishes.ram,

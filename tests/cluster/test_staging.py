@@ -166,6 +166,17 @@ def test_rules_and_data_sets_stage_a_script_that_does_not_ask(cluster, work):
         assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", seen)
 
 
+def test_only_what_the_admin_calls_sealed_is_sealed(cluster, work):
+    put(work.backing, {"sets/one/a": "", "sets2/a": ""})
+    work.give_to_user()
+    cluster.configure(sealed=[f"{work.path}/sets"])
+    for folder, seals in (("sets2", "0"), ("sets/one", "1")):
+        job_id = work.sbatch(":", f"--stage-in={folder}")
+        assert cluster.finish(job_id) == "COMPLETED"
+        count = "find /run/ram /run/sandbox/local -name seal | wc -l"
+        assert cluster.root("sh", "-c", count) == seals
+
+
 def test_a_job_that_a_staged_job_submits_is_not_staged(cluster, work):
     job_id = work.sbatch(f"sbatch -Q -o child.log --wrap='srun {WHERE} out'", "--stage-out=out")
     assert cluster.finish(job_id) == "COMPLETED"
