@@ -14,6 +14,7 @@ SEVERAL_EPILOGS_FROM = (24, 5)
 OUR_SCRIPT = b"-- slurmfit's hook"
 # Our script calls the first. The second is for a script that Slurm was not running.
 CHAINED, UNUSED = "job_submit.site.lua", "job_submit.lua.before-slurmfit"
+EDITED = "job_submit.lua.slurmfit-edited"
 
 
 # slurm.conf --------------------------------------------------------------------------------------
@@ -117,6 +118,15 @@ def script_changes(host: Host) -> list[Change]:
     if moved.before and moved.is_needed:
         raise SfitError(f"{path} and {name} are both the site's, and differ; keep one of them")
     return [moved, ours]
+
+
+def edited_script_kept(host: Host) -> list[Change]:
+    """An admin may have put rules in our script, and --purge keeps no copy of what it removes."""
+    path = host.conf.job_submit
+    if not is_our_script(path) or path.read_bytes() == templates.job_submit(host).encode():
+        return []
+    why = "a copy of our job_submit.lua, which may hold your edits"
+    return [Change.to(path.with_name(EDITED), File(path.read_bytes()), why)]
 
 
 def script_undoing(host: Host) -> list[Change]:

@@ -24,7 +24,8 @@ FLOOR_MB = 256
 GROWN_MB = 400
 # With several clusters on two cores, a service can miss the hook's real deadline, and its job
 # then goes in as written.
-HOOK_DEADLINE = f"local DEADLINE_S = {4 * SLOWDOWN}"
+HOOK_DEADLINE = re.compile(r"(?<=\nlocal DEADLINE_S = ).*")
+PATIENT_HOOK_S, SHIPPED_HOOK_S = 4 * SLOWDOWN, HOOK_DEADLINE.search(shims.JOB_SUBMIT.read_text())[0]
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMPTED"}
 
 
@@ -45,26 +46,23 @@ class Cluster(Sandbox):
         hog = Path(__file__).with_name("hog.c")
         subprocess.run(["cc", "-O1", "-o", self.folder / "opt/bin/hog", hog], check=True)
         if not options.get("stock"):
-            self.make_hook_patient()
-
-    def make_hook_patient(self):
-        text = (self.folder / "etc/job_submit.lua").read_text()
-        self._rewrite_hook(re.sub(r"(?m)^local DEADLINE_S = .*", HOOK_DEADLINE, text))
+            self._set_hook_deadline(PATIENT_HOOK_S)
 
     @contextmanager
-    def hook_as_shipped(self):
-        self._rewrite_hook(shims.JOB_SUBMIT.read_text())
+    def hook_deadline(self, seconds=PATIENT_HOOK_S):
+        before = self._set_hook_deadline(seconds)
         try:
             yield
         finally:
-            self.make_hook_patient()
+            self._set_hook_deadline(before)
 
-    def _rewrite_hook(self, text):
-        """slurmctld loads it again only if it is newer, in whole seconds."""
+    def _set_hook_deadline(self, seconds):
+        """Returns the old one. slurmctld loads the script again only if it is a second newer."""
         path = self.folder / "etc/job_submit.lua"
-        later = path.stat().st_mtime + 1
-        path.write_text(text)
+        text, later = path.read_text(), path.stat().st_mtime + 1
+        path.write_text(HOOK_DEADLINE.sub(str(seconds), text))
         os.utime(path, (later, later))
+        return HOOK_DEADLINE.search(text)[0]
 
     @property
     def state_dir(self):

@@ -28,6 +28,16 @@ def restart(cluster, *daemons):
         cluster.start(daemon)
 
 
+def teach(cluster):
+    with cluster.hook_deadline():
+        cluster.teach(*([JOB[0], cluster.script(name, BODY)] for name in ("job.sh", "second.sh")))
+
+
+def submit(cluster, *argv, **variables):
+    with cluster.hook_deadline():
+        return cluster.sbatch(*argv, **variables)
+
+
 def sfit(cluster, *argv, status=0, env=()):
     done = cluster.call("env", *env, "sfit", *argv, "--json", user="root")
     assert done.returncode == status, done.stdout + done.stderr

@@ -11,7 +11,6 @@ import pytest
 
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
 from tests.cluster.installing import (
-    BODY,
     INSIDE,
     JOB,
     OPT,
@@ -23,6 +22,8 @@ from tests.cluster.installing import (
     restart,
     sfit,
     start_unit,
+    submit,
+    teach,
 )
 
 SITE = {
@@ -135,8 +136,8 @@ def test_a_job_is_cut_and_rescued_and_the_sites_hooks_still_run(cluster):
     sfit(cluster, "install", "--epilog")
     cluster.root("scontrol", "reconfigure")
     cluster.root("sfit", "mode", "enforce")
-    cluster.teach(*([JOB[0], cluster.script(name, BODY)] for name in ("job.sh", "second.sh")))
-    job_id = cluster.sbatch(*JOB, MB=GROWN_MB)
+    teach(cluster)
+    job_id = submit(cluster, *JOB, MB=GROWN_MB)
     assert cluster.memory(job_id) == FLOOR_MB
     assert cluster.finish(job_id) == "COMPLETED"
     assert cluster.attempts(job_id) == ["REQUEUED", "COMPLETED"]
@@ -224,9 +225,9 @@ def test_uninstall_restores_pending_jobs_and_waits_for_running_ones(cluster):
     cluster.run("mkdir", "out")
     job = [JOB[0], "second.sh"]
     (cluster.home / "gate").touch()
-    running, pending = cluster.sbatch(*job, MB=GROWN_MB), cluster.sbatch("--hold", *job)
+    running, pending = submit(cluster, *job, MB=GROWN_MB), submit(cluster, "--hold", *job)
     cluster.script("staged.sh", "echo result >out/file; while [ -e gate ]; do sleep 0.2; done")
-    staged = cluster.sbatch("--stage-out=out", "--stage-room=1M", "staged.sh")
+    staged = submit(cluster, "--stage-out=out", "--stage-room=1M", "staged.sh")
     until(lambda: cluster.explain(staged)["staged"] and cluster.show(running, "State") == "RUNNING")
     assert cluster.memory(running) == cluster.memory(pending) == FLOOR_MB
     before = files(cluster)["etc/slurm.conf"]

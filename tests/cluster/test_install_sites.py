@@ -11,7 +11,6 @@ import pytest
 from slurm_plugins.slurm.release import release_in
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
 from tests.cluster.installing import (
-    BODY,
     INSIDE,
     JOB,
     OPT,
@@ -20,6 +19,8 @@ from tests.cluster.installing import (
     restart,
     sfit,
     start_unit,
+    submit,
+    teach,
 )
 
 pytestmark = pytest.mark.skipif(
@@ -91,8 +92,8 @@ def test_the_backup_comes_first_and_a_configless_node_gets_its_line_from_the_con
 def test_both_attempts_are_billed_at_the_cut_size(cluster):
     """Slurm works a job's billing out once, and a requeue does not clear it."""
     cluster.root("sfit", "mode", "enforce")
-    cluster.teach(*([JOB[0], cluster.script(name, BODY)] for name in ("job.sh", "second.sh")))
-    job_id = cluster.sbatch("--partition=billed", "--nodelist=n2", *JOB, MB=GROWN_MB)
+    teach(cluster)
+    job_id = submit(cluster, "--partition=billed", "--nodelist=n2", *JOB, MB=GROWN_MB)
     assert cluster.finish(job_id) == "COMPLETED"
     assert cluster.attempts(job_id) == ["REQUEUED", "COMPLETED"]
     allocated = cluster.root("sacct", "-nXPD", "-o", "AllocTRES", "-j", job_id)
@@ -103,7 +104,7 @@ def test_both_attempts_are_billed_at_the_cut_size(cluster):
 
 def test_under_the_backup_jobs_go_in_as_written_and_cut_ones_are_rescued(cluster):
     (cluster.home / "gate").touch()
-    job_id = cluster.sbatch(JOB[0], "second.sh", MB=GROWN_MB)
+    job_id = submit(cluster, JOB[0], "second.sh", MB=GROWN_MB)
     until(lambda: cluster.show(job_id, "State") == "RUNNING")
     assert cluster.memory(job_id) == FLOOR_MB
     as_spare = "mount -t tmpfs none /run/pids; hostname spare; "

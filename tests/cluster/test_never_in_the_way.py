@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.harness import ASKED_MB, FLOOR_MB, until
+from tests.cluster.harness import ASKED_MB, FLOOR_MB, SHIPPED_HOOK_S, until
 
 MEM = f"--mem={ASKED_MB}"
 STAND_IN = """
@@ -88,7 +88,7 @@ def test_hung_service_is_soon_left_out(cluster):
     cluster.root("sh", "-c", "kill -STOP $(cat /run/pids/sfit.pid)")
     try:
         burst = f"for _ in $(seq 50); do sbatch --parsable --hold {MEM} known.sh & done; wait"
-        with cluster.hook_as_shipped():
+        with cluster.hook_deadline(SHIPPED_HOOK_S):
             ids = cluster.run("bash", "-c", burst).split()
         assert [cluster.memory(job_id) for job_id in ids] == [ASKED_MB] * 50
         assert 1 <= pauses(cluster) - before <= 4
@@ -98,7 +98,7 @@ def test_hung_service_is_soon_left_out(cluster):
 
 def test_service_that_is_slow_but_in_time_is_left_out_too(cluster):
     before = pauses(cluster)
-    with cluster.stopped("sfit"), cluster.hook_as_shipped():
+    with cluster.stopped("sfit"), cluster.hook_deadline(SHIPPED_HOOK_S):
         server = stand_in(cluster, "time.sleep(0.04); link.send(b'-\\n')", 5)
         assert_unchanged(cluster, 5)
         server.communicate()

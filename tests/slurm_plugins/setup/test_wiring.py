@@ -10,26 +10,7 @@ import pytest
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.setup import systemd, templates, wiring
-from slurm_plugins.setup.host import Host, Role, own_program
-from slurm_plugins.setup.manifest import Manifest
-from slurm_plugins.slurm.conf_files import SlurmConf
-
-pytestmark = pytest.mark.skipif(not shutil.which("scontrol"), reason="needs Slurm's commands")
-
-
-@pytest.fixture
-def host_with(tmp_path):
-    def make(*lines, version="22.05.8", roles=(Role.CONTROLLER, Role.NODE), folder=tmp_path):
-        folder.mkdir(exist_ok=True)
-        text = "\n".join(["SlurmctldHost=head", "SlurmUser=daemon", *lines, ""])
-        (folder / "slurm.conf").write_text(text)
-        conf = SlurmConf.read(folder / "slurm.conf")
-        config = tmp_path / "slurmfit.toml"
-        host = Host(frozenset(roles), tmp_path, tmp_path / "opt", config, conf, Manifest())
-        vars(host)["slurm_version"] = version
-        return host
-
-    return make
+from slurm_plugins.setup.host import Role, own_program
 
 
 def wire(host):
