@@ -105,12 +105,20 @@ def _unshare_as_self() -> None:
 
 
 def _fork_mounter(link: socket.socket) -> None:
-    """As a grandchild, so that the command has no child that it did not make."""
+    """As a grandchild, so that the command has no child that it did not make.
+
+    It answers only once it is an orphan, or the supervisor could adopt it as a straggler.
+    """
+    orphaned, parent_is_gone = os.pipe()
     if child := os.fork():
         os.waitpid(child, 0)
+        os.close(parent_is_gone)
+        os.close(orphaned)
         return
     try:
+        os.close(parent_is_gone)
         if not os.fork():
+            os.read(orphaned, 1)
             os.setsid()
             os.closerange(0, link.fileno())
             view.serve(link, {"mount": lambda mounts: view.mount_all([Mount(*m) for m in mounts])})
