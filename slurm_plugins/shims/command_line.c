@@ -5,6 +5,10 @@
 
 #include "shim.h"
 
+#ifndef __GLIBC__
+#error "the plugin needs glibc"
+#endif
+
 char **command_line = (char *[]){NULL};
 
 /* glibc passes these to a library's constructors. Reading /proc instead would slow sbatch by 2%. */

@@ -7,6 +7,7 @@
 #include <ctype.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <glob.h>
 #include <limits.h>
 #include <pthread.h>
@@ -22,7 +23,9 @@
 
 #define INPUT_VARIABLE "SLURM_SFIT_INPUT"
 /* A busy or hung file system delays sbatch by no more than this. The size is then unknown. */
+#ifndef PATIENCE_MS
 #define PATIENCE_MS 250
+#endif
 #define TEXT_BYTES 65536
 #define MOST_LOOKS 1024
 /* Of one pattern. Past this, they stand for the rest. */
@@ -133,8 +136,8 @@ static void count(const char *path)
     }
     glob_t matches;
     long long sum = 0, largest = 0;
-    if (strchr(path, '*') < base || glob(full, GLOB_NOSORT, NULL, &matches))
-        return; /* a pattern for directories could walk a whole file system */
+    if (strpbrk(full, "*?[\\") < strrchr(full, '/') || glob(full, GLOB_NOSORT, NULL, &matches))
+        return; /* a pattern for directories could walk a whole file system, or fill our stack */
     size_t step = matches.gl_pathc / MOST_MATCHES + 1, looked_at = 0;
     for (size_t i = 0; i < matches.gl_pathc; i += step, looked_at++) {
         long long size = new_size(matches.gl_pathv[i]);
@@ -256,6 +259,8 @@ void inputs_begin(int argc, char **argv)
         line_end = (char *)mempcpy(line_end, *word, length) + 1;
     }
     define("SLURM_SUBMIT_DIR", 16, value_of("PWD", 3) ?: ".");
+    /* Its first use reads the environment, which the thread must not do while sbatch changes it. */
+    fnmatch("[a]", "a", 0);
     pthread_attr_t own_stack;
     pthread_attr_init(&own_stack);
     pthread_attr_setstack(&own_stack, stack, sizeof stack);
