@@ -70,12 +70,12 @@ class Desk:
         plan = f";{decision.plan}" if decision.plan else ""
         nodes = f"|{rewrite.excluded}" if rewrite else ""
         line = f"{token}{plan}{nodes} {advice(decision) if submission.at_terminal else ''}."
-        self.scribe.check(decision)
+        self.scribe.take(decision)
         return Reply(line, partial(self._record, decision, assessment, now))
 
     def _record(self, decision: Decision, assessment: Assessment, now: float) -> None:
         self.tally.count_decision(decision, time.time() - now)
-        self.scribe.take(decision)
+        self.scribe.wake()
         if decision.state is State.CUT:
             node_mb = round(decision.token.given_mb * decision.shares_a_node)
             self.predictor.note_cut(decision.job, node_mb, now, assessment.submission.array_tasks)

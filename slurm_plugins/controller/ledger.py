@@ -73,7 +73,7 @@ class Ledger:
             database.executemany(
                 "INSERT OR IGNORE INTO scripts VALUES (?, ?)", filter(None, scripts)
             )
-            database.executemany("INSERT INTO decisions VALUES (?, NULL, ?, ?)", rows)
+            database.executemany("INSERT OR IGNORE INTO decisions VALUES (?, NULL, ?, ?)", rows)
 
     def decision(self, decision_id: str) -> Decision | None:
         return self._latest("id = ?", decision_id)

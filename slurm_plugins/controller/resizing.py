@@ -16,7 +16,7 @@ from slurm_plugins.controller.deciding import Setting, reason_to_hold_back, size
 from slurm_plugins.controller.decision import Decision, in_own_form
 from slurm_plugins.controller.desk import Desk
 from slurm_plugins.controller.ledger import Change, Ledger
-from slurm_plugins.errors import SlurmError
+from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.slurm import queue
 from slurm_plugins.slurm.queue import QueuedJob
 from slurm_plugins.slurm.token import State
@@ -34,12 +34,13 @@ BURST_S = 10
 # Only the head of a long queue is looked at. The rest gets there before it starts.
 MOST_JOBS_A_PASS = 5000
 CHANGED = "the job was changed after it was sized"
+UNEXPLAINED = "the reason for its size was not stored"
 
 
 @dataclass(frozen=True, slots=True)
 class Resize:
     job: QueuedJob
-    decision: Decision
+    decision: Decision | None
     size_mb: int | None
     """None gives it all of its own request back, GPUs included."""
     why: str
@@ -88,6 +89,8 @@ class Resizer:
             for line in restoring.restore_pending(jobs)[0]:
                 log.info("%s", line)
             return
+        with suppress(SfitError):
+            desk.scribe.flush()
         for resize in plan(jobs, desk.ledger, desk.predictor, setting, int(time.time())):
             if desk.setting.rulebook is not setting.rulebook or not self._may_make(resize):
                 break
@@ -112,8 +115,9 @@ def plan(
     resizes = []
     ours = (job for job in jobs if _is_as_we_left_it(job) or restoring.can_be_restored(job))
     for job in islice(ours, MOST_JOBS_A_PASS):
-        decision = ledger.decision(job.token.decision_id)
-        if decision and (resize := _resize(job, decision, ledger, predictor, setting, now)):
+        if not (decision := ledger.decision(job.token.decision_id)):  # as after a kill -9
+            resizes += [Resize(job, None, None, UNEXPLAINED)] * restoring.can_be_restored(job)
+        elif resize := _resize(job, decision, ledger, predictor, setting, now):
             resizes.append(resize)
     return sorted(resizes, key=lambda resize: (resize.size_mb is not None, resize.is_a_cut))
 
@@ -127,6 +131,9 @@ def apply(resize: Resize, ledger: Ledger, predictor: Predictor) -> None:
         queue.set_token(job, job.token.resized(size_mb))
     else:
         queue.set_memory(job, size_mb, job.token.resized(size_mb))
+    if not decision:
+        log.info("job %s has its own request again: %s", job.job_id, resize.why)
+        return
     predictor.note_cut(decision.job, round(size_mb * decision.shares_a_node), now, job.tasks)
     kind = "resized" if resize.size_mb else "restored"
     ledger.note(decision.id, Change(now, job.job_id, kind, resize.size_mb, resize.why))

@@ -3,12 +3,12 @@
 import gc
 import logging
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.desk import Desk
 from slurm_plugins.controller.learning import Learner
 from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.look_back import FURTHEST_S, LookBack
 from slurm_plugins.controller.node_reports import NodeReports
 from slurm_plugins.controller.override_store import OverrideStore
 from slurm_plugins.controller.overrides import Rulebook
@@ -41,9 +42,7 @@ from slurm_plugins.upkeep import last_run
 log = logging.getLogger(__name__)
 
 # A job's end takes up to 5 s to reach accounting, and is to be learned within 10.
-LEARN_EVERY_S, LEARN_NEAR_S = 2, 15
-# One pass in this many looks further back for a record that came late.
-LEARN_BACK_S, PASSES_A_LOOK_BACK = 90, 10
+LEARN_EVERY_S = 2
 SYNC_EVERY_S, SYNC_REST_S = 600, 20
 SITE_EVERY_S = 60
 # An override is to take effect within a second.
@@ -72,8 +71,7 @@ class Service:
             listening_since=self._started,
             on_learned=self._count,
         )
-        self._reaches_s = cycle([LEARN_BACK_S] + [LEARN_NEAR_S] * (PASSES_A_LOOK_BACK - 1))
-        self._put_off: int | None = None
+        self._look_back = LookBack()
         self._overrides = OverrideStore(state_dir)
         self._rules_stamp: object = None
         self._brake, self._reporter = Brake(), Reporter(state_dir)
@@ -124,7 +122,14 @@ class Service:
         Chore("the last good configuration stands", self._reconfigure, 1).start()
         Chore("the stores are not on disk yet", self._checkpoint, 30).start()
         log.info("serving in %s mode", self._desk.setting.rulebook.mode)
-        submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
+        try:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+            submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
+        except SystemExit:
+            submissions.close()
+            with Complaints("the last decisions are not stored").caught():
+                self._desk.scribe.flush()
+            os._exit(0)  # it waits for no thread, and frees no history
 
     def _answer(self, uid: int, question: Message) -> Message:
         is_admin = uid in self._admin_uids
@@ -250,10 +255,9 @@ class Service:
 
     def _learn(self) -> None:
         now = int(time.time())
-        since = max(min(now - next(self._reaches_s), self._put_off or now), now - LEARN_BACK_S)
-        lesson = self._learner.learn(since, now)
-        self._put_off = lesson.put_off
-        if lesson.put_off and lesson.put_off < now - LEARN_BACK_S + SYNC_REST_S:
+        lesson = self._learner.learn(self._look_back.start(now), now)
+        self._look_back.note(now, lesson.put_off)
+        if lesson.put_off and lesson.put_off < now - FURTHEST_S + SYNC_REST_S:
             self._syncer.wake()
         if lesson.added:
             self._pause_if_due(now)
@@ -261,7 +265,7 @@ class Service:
     def _sync(self) -> None:
         now = int(time.time())
         lesson = self._learner.sync(now)
-        if lesson.put_off and lesson.put_off < now - LEARN_BACK_S:
+        if lesson.put_off and lesson.put_off < now - FURTHEST_S:
             self._syncer.wake()
 
     def _count(self, job: Job, decision: Decision | None) -> None:

@@ -4,9 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from slurm_plugins.config import Gpus, Mode
+from slurm_plugins.controller.deciding import Setting, assess
+from slurm_plugins.controller.overrides import Override, Rulebook
 from slurm_plugins.controller.policy import reason_to_leave_alone, request_of
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.controller.script_rules import reason_in_script
+from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.submission import submission_from
 from slurm_plugins.slurm.limits import Limit, Limits
 from slurm_plugins.slurm.site import Memory, NodeKind, Partition, Site
@@ -119,3 +123,18 @@ def test_gpus_in_each_releases_spelling(fields, gpus, gres):
 )
 def test_what_a_script_says(script, reason):
     assert reason_in_script(script) == reason
+
+
+def test_a_kept_verdict_is_the_one_that_each_job_would_get_afresh():
+    def setting():
+        retried = Override(name="flow-*", allow_no_requeue=True, reason="it retries")
+        rulebook = Rulebook(Mode.ENFORCE, [retried])
+        return Setting(site=SITE, rulebook=rulebook, planner=Planner(), gpus=Gpus())
+
+    texts = [{}, {"script": None}, {"arguments": "sbatch next"}, {"script": "srun --mem=1G a"}]
+    forms = [{}, {"requeue": 0}, {"min_mem_per_node": 64001}, {"partition": "small"}]
+    jobs = [job(name=name, **a, **b) for name in ("a", "flow-1") for a in texts for b in forms]
+    kept = setting()
+    assessments = [assess(one, kept) for one in jobs]
+    assert assessments == [assess(one, setting()) for one in jobs]
+    assert len({one.reason for one in assessments}) == 6

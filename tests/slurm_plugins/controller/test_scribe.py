@@ -10,17 +10,17 @@ from tests.slurm_plugins.controller.test_ledger import CUT
 from tests.staging.trees import until
 
 
-def test_no_decision_is_applied_while_the_ledger_fails(tmp_path):
+def test_no_decision_is_applied_while_the_ledger_fails_and_none_is_lost(tmp_path):
     ledger = Ledger(tmp_path, writable=True)
-    scribe, names = Scribe(ledger), iter(range(10**6))
+    scribe, applied = Scribe(ledger), []
 
     def is_applied():
-        decision = replace(CUT, id=str(next(names)))
         try:
-            scribe.check(decision)
+            scribe.take(decision := replace(CUT, id=str(len(applied))))
         except SfitError:
             return False
-        scribe.take(decision)
+        applied.append(decision.id)
+        scribe.wake()
         return True
 
     assert is_applied()
@@ -29,6 +29,8 @@ def test_no_decision_is_applied_while_the_ledger_fails(tmp_path):
     database.execute("ALTER TABLE decisions RENAME TO gone")
     until(lambda: not is_applied())
     with pytest.raises(SfitError, match="could not be stored"):
-        scribe.check(CUT)
+        scribe.take(CUT)
     database.execute("ALTER TABLE gone RENAME TO decisions")
     until(is_applied)
+    scribe.flush()
+    assert [ledger.decision(name).id for name in applied] == applied
