@@ -232,8 +232,7 @@ class Uninstall:
         if self._is_installed:
             changes += wiring.plugstack_undoing(host) if not self._is_controller else []
         if self._is_installed and host.runs_slurmctld:
-            changes += wiring.edited_script_kept(host) if self._wishes.purge else []
-            changes += wiring.script_undoing(host)
+            changes += [*wiring.edited_script_kept(host), *wiring.script_undoing(host)]
         ours = list(self._our_files())
         last = [one for one in ours if one.path in (folder, *folder.parents)]
         changes += [one for one in ours if one not in last]

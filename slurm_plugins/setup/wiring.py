@@ -1,6 +1,7 @@
 """The changes to Slurm's own files, and their undoing. Each tells from the files what is ours."""
 
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
@@ -121,12 +122,14 @@ def script_changes(host: Host) -> list[Change]:
 
 
 def edited_script_kept(host: Host) -> list[Change]:
-    """An admin may have put rules in our script, and --purge keeps no copy of what it removes."""
+    """An admin may have put rules in our script, and --purge deletes our other copies."""
     path = host.conf.job_submit
     if not is_our_script(path) or path.read_bytes() == templates.job_submit(host).encode():
         return []
     why = "a copy of our job_submit.lua, which may hold your edits"
-    return [Change.to(path.with_name(EDITED), File(path.read_bytes()), why)]
+    places = (path.with_name(EDITED + f".{number}" * (number > 0)) for number in count())
+    copies = (Change.to(place, content_at(path.resolve()), why) for place in places)
+    return [next(copy for copy in copies if not copy.before or not copy.is_needed)]
 
 
 def script_undoing(host: Host) -> list[Change]:
