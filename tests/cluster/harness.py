@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import patch
 
 from predictor import History
 from slurm_plugins import shims
@@ -26,6 +27,8 @@ GROWN_MB = 400
 # then goes in as written.
 HOOK_DEADLINE = re.compile(r"(?<=\nlocal DEADLINE_S = ).*")
 PATIENT_HOOK_S, SHIPPED_HOOK_S = 4 * SLOWDOWN, HOOK_DEADLINE.search(shims.JOB_SUBMIT.read_text())[0]
+# Likewise, sbatch could give up on sizing a job's inputs.
+PATIENT_SBATCH_S = 2 * SLOWDOWN
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMPTED"}
 
 
@@ -42,7 +45,8 @@ class Cluster(Sandbox):
     def boot(self, extra_conf="", **options):
         patience = "MessageTimeout=60\n" if SLOWDOWN > 1 else ""
         (self.folder / "extra.conf").write_text(patience + extra_conf)
-        self.up(cgroups=CGROUPS, **options)
+        with patch.dict(os.environ, CC=f"cc -DPATIENCE_MS={round(1000 * PATIENT_SBATCH_S)}"):
+            self.up(cgroups=CGROUPS, **options)
         hog = Path(__file__).with_name("hog.c")
         subprocess.run(["cc", "-O1", "-o", self.folder / "opt/bin/hog", hog], check=True)
         if not options.get("stock"):

@@ -32,16 +32,16 @@ def synced(cluster, state):
 
 PEAKS = {
     "one process": ([], "hog 200 3", 200),
-    "four tasks on a node": (["-N1", "-n4"], "srun hog 100 3", 400),
-    "two tasks on each node": (["-N2", "--ntasks-per-node=2"], "srun hog 100 3", 200),
-    "three tasks and one": (["-N2", "-n4"], "srun hog 100 3", 300),
-    "steps in turn": ([], "srun hog 200 3; srun hog 100 3", 200),
+    "four tasks on a node": (["-N1", "-n4"], "srun hog 100 6", 400),
+    "two tasks on each node": (["-N2", "--ntasks-per-node=2"], "srun hog 100 6", 200),
+    "three tasks and one": (["-N2", "-n4"], "srun hog 100 6", 300),
+    "steps in turn": ([], "srun hog 200 3; srun hog 100 6", 200),
     "steps at once": (
         ["-n2", "-N1"],
-        "for _ in 1 2; do srun -n1 --overlap hog 150 3 & done; wait",
+        "for _ in 1 2; do srun -n1 --overlap hog 150 6 & done; wait",
         300,
     ),
-    "a step beside the script": ([], "srun hog 150 3 & hog 150 3; wait", 300),
+    "a step beside the script": ([], "srun hog 150 6 & hog 150 6; wait", 300),
 }
 
 

@@ -1,7 +1,11 @@
 """Whatever is wrong with slurmfit or with a submission, the job goes in."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
+from slurm_plugins.slurm.token import Token
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, SHIPPED_HOOK_S, until
 
 MEM = f"--mem={ASKED_MB}"
@@ -83,6 +87,27 @@ def test_absent_service(cluster):
     assert "slurmfit was off" in until(lambda: cluster.call("sfit", "explain", job_id).stdout)
 
 
+def test_a_service_that_is_stopped_first_stores_its_last_decision(cluster):
+    job = f"setpriv --reuid=user1 --regid=user1 --clear-groups sbatch --parsable --hold {MEM}"
+    job_id = cluster.root("sh", "-c", f"{job} known.sh; kill $(cat /run/pids/sfit.pid)")
+    with cluster.stopped("sfit", "0"):
+        pass
+    assert "steady runs" in cluster.explain(job_id)["why"]
+
+
+def test_a_waiting_job_whose_decision_was_lost_gets_its_request_back(cluster):
+    job_id = cluster.sbatch("--hold", MEM, "known.sh")
+    lost = Token.find(cluster.show(job_id, "admin_comment")).decision_id
+    with (
+        cluster.stopped("sfit"),
+        closing(sqlite3.connect(cluster.state_dir / "decisions.db")) as db,
+    ):
+        db.execute("DELETE FROM decisions WHERE id = ?", [lost])
+        db.commit()
+        assert cluster.memory(job_id) == FLOOR_MB
+    until(lambda: cluster.memory(job_id) == ASKED_MB)
+
+
 def test_hung_service_is_soon_left_out(cluster):
     before = pauses(cluster)
     cluster.root("sh", "-c", "kill -STOP $(cat /run/pids/sfit.pid)")
@@ -135,7 +160,7 @@ def test_full_disk(cluster):
     assert_unchanged(cluster)
     assert "the disk is full" in (cluster.folder / "log/sfit.out").read_text()
     cluster.root("rm", f"{state}/filler")
-    assert submit(cluster)[0] == f"{FLOOR_MB}M"
+    until(lambda: submit(cluster)[0] == f"{FLOOR_MB}M")
     with cluster.stopped("sfit"):
         cluster.root("umount", "--lazy", state)
 

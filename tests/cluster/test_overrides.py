@@ -56,8 +56,10 @@ def test_the_narrower_override_wins_and_explain_says_so(cluster, override):
 
 def test_pending_jobs_follow_an_override_and_its_expiry(cluster, override):
     job_id = cluster.sbatch("--hold", MEM, "steady.sh")
-    override("--user=user1", "--mode=advise", "--expires=8s")
+    lasting = override("--user=user1", "--mode=advise")
     until(lambda: cluster.memory(job_id) == ASKED_MB)
+    override("--user=user1", "--mode=advise", "--expires=5s")
+    cluster.root("sfit", "override", "remove", lasting)
     until(lambda: cluster.memory(job_id) == FLOOR_MB)
     assert "restored: slurmfit is now in advise mode" in cluster.run("sfit", "explain", job_id)
 

@@ -22,7 +22,7 @@ def peak_of(cluster, job_id):
 
 def test_the_fullest_node_is_learned_with_its_source(cluster):
     """Slurm's own figures would give an upper bound of 400 MB."""
-    task = "hog $((SLURM_PROCID % 2 ? 50 : 200 - 50 * SLURM_PROCID)) 3"
+    task = "hog $((SLURM_PROCID % 2 ? 50 : 200 - 50 * SLURM_PROCID)) 5"
     job_id = cluster.sbatch(MEM, "-N2", "--ntasks-per-node=2", f"--wrap=srun sh -c '{task}'")
     array = cluster.sbatch(MEM, "--array=1-2", "--wrap=hog ${SLURM_ARRAY_TASK_ID}00 2")
     for name, expected_mb in ((job_id, 250), (f"{array}_1", 100), (f"{array}_2", 200)):
@@ -86,6 +86,7 @@ def test_a_ten_times_larger_input_is_not_cut_to_the_old_size(cluster):
         ([], "cd in; cat *.fq", 111_000),
         ([], "cat in/$SLURM_ARRAY_TASK_ID.fq", 100_000),
         ([], "cat many/*.fq", 2000 * 7),
+        pytest.param([], f"cat i?{'/a' * 1000}/b* i[n]/*.fq", None, id="directory patterns"),
         ([], "cat closed/d.fq in/ pipe.fq", None),
     ],
 )

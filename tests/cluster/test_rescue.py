@@ -69,9 +69,8 @@ def test_dependents_and_pollers_see_no_failure(cluster, name):
         dependent = dependent_on(cluster, job_id)
         assert_rescued(cluster, job_id)
         assert cluster.finish(dependent) == "COMPLETED"
-    states = {state for job, state in seen if job == job_id}
-    assert "COMPLETED" in states
-    assert not states & FAILED_STATES
+        until(lambda: (job_id, "COMPLETED") in seen)
+    assert not {state for job, state in seen if job == job_id} & FAILED_STATES
     assert cluster.output(job_id).count("went on") <= 1
 
 
@@ -110,7 +109,7 @@ def test_there_is_one_retry_only(cluster):
 
 def test_the_next_submission_is_not_cut_to_the_size_that_failed(cluster):
     job_id = cluster.sbatch(*command("again.sh"), MB=GROWN_MB)
-    until(lambda: cluster.show(job_id, "RestartCnt") == "1")
+    until(lambda: "state=cut" not in cluster.show(job_id, "admin_comment"))
     at_once = cluster.sbatch("--hold", *command("again.sh"))
     assert cluster.memory(at_once) > FLOOR_MB
     assert_rescued(cluster, job_id)

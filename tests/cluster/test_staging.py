@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from benchmarks import slowfs
-from tests.cluster.harness import ASKED_MB, GROWN_MB, until
+from tests.cluster.harness import ASKED_MB, GROWN_MB, PATIENT_SBATCH_S, until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import put, texts
 
@@ -55,7 +55,7 @@ def test_a_failed_flush_fails_the_job_and_the_agent_saves_it_later(cluster, work
 
 @pytest.mark.parametrize("ending", ["scancel", "scontrol requeuehold"])
 def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, work, ending):
-    body = "trap 'echo saved >out/checkpoint' TERM; head -c 20M /dev/urandom >out/big; pause"
+    body = "trap 'echo saved >out/checkpoint' TERM; yes | head -c 60M >out/big; pause"
     slowfs.control(work.export, "bw_mb", 1)
     job_id = work.sbatch(body, "--stage-out=out", "-wn1")
     with work.paused():
@@ -65,7 +65,7 @@ def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, wor
     assert not (work.backing / "out/big").exists()
     slowfs.control(work.export, "bw_mb", 0)
     until(lambda: "agent" in [row["saved_by"] for row in cluster.explain(job_id)["staged"]])
-    assert (work.backing / "out/big").stat().st_size == 20 << 20
+    assert (work.backing / "out/big").stat().st_size == 60 << 20
     assert sorted(os.listdir(work.backing / "out")) == ["big", "checkpoint"]
     assert cluster.root("sinfo", "-hR") == ""
     cluster.run("scancel", job_id)
@@ -73,7 +73,7 @@ def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, wor
 
 def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     job_id = work.sbatch(
-        f"echo 1 >out/f; pause; hog {GROWN_MB} 100", "--stage-out=out", "--mem=200"
+        f"exec 3>out/f; echo 1 >&3; pause; hog {GROWN_MB} 100", "--stage-out=out", "--mem=200"
     )
     until(work.gate.exists)
     with cluster.stopped("agent", "KILL"):
@@ -175,6 +175,26 @@ def test_only_what_the_admin_calls_sealed_is_sealed(cluster, work):
         assert cluster.finish(job_id) == "COMPLETED"
         count = "find /run/ram /run/sandbox/local -name seal | wc -l"
         assert cluster.root("sh", "-c", count) == seals
+
+
+def test_a_prefetched_input_takes_the_shared_ones_place(cluster, work):
+    put(work.backing, {"in/big": b"x" * (60 << 20)})
+    slowfs.control(work.export, "bw_mb", 1)
+    body = (
+        f"{WHERE} in; pause; until [ $({WHERE} in) = local ]; do sleep 0.1; done; srun {WHERE} in"
+    )
+    job_id = work.sbatch(body, "--stage-in=in", "--stage-prefetch")
+    with work.paused():
+        slowfs.control(work.export, "bw_mb", 0)
+    assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "shared\nlocal\n")
+
+
+def test_sbatch_gives_up_on_sizing_an_input_whose_server_does_not_answer(cluster, work):
+    put(work.backing, {"a.fq": "x", "b.fq": "x"})
+    name = cluster.script("reads.sh", 'cat "$1"')
+    assert cluster.predict(name, f"{work.path}/a.fq")["input_bytes"] == 1
+    slowfs.control(work.export, "latency_us", round(1.5e6 * PATIENT_SBATCH_S))
+    assert cluster.predict(name, f"{work.path}/b.fq")["input_bytes"] is None
 
 
 def test_a_job_that_a_staged_job_submits_is_not_staged(cluster, work):

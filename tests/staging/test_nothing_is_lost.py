@@ -26,10 +26,13 @@ def test_a_job_that_ends_before_its_prefetch_leaves_the_input_whole(slow_site):
 
 def test_a_file_that_is_being_prefetched_reads_whole(slow_site):
     put(slow_site.backing, {"in/big": BIG, "reference": BIG})
+    slowfs.control(slow_site.shared, "bw_mb", 1)
+    same = f"cmp in/big {slow_site.backing}/reference"
+    swapped = "until [ $(stat -fc %T in) = tmpfs ]; do sleep 0.1; done"
+    script = f"[ $(stat -fc %T in) != tmpfs ]; pause; {same}; {swapped}; {same}"
+    job = slow_site.start(script, "--in=in", "--prefetch").until_paused()
     slowfs.control(slow_site.shared, "bw_mb", 30)
-    look = f"stat -fc %T in; cmp in/big {slow_site.backing}/reference"
-    script = f"{look}; until [ $(stat -fc %T in) = tmpfs ]; do sleep 0.1; done; {look}"
-    assert slow_site.run(script, "--in=in", "--prefetch").stdout.split() == ["fuseblk", "tmpfs"]
+    job.finish()
 
 
 def test_a_quota_error_fails_the_job_and_says_where_the_data_is(slow_site):
@@ -89,8 +92,10 @@ def test_a_process_that_outlives_the_command_is_waited_for(site):
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_reaches_the_job_once(site, send):
     counter = """import signal, time
-log = open("out/log", "w"); signal.signal(signal.SIGTERM, lambda *_: log.write("x"))
-print("paused", flush=True); time.sleep(1.5); log.close()"""
+log = open("out/log", "wb", 0); signal.signal(signal.SIGTERM, lambda *_: log.write(b"x"))
+print("paused", flush=True)
+while not log.tell(): time.sleep(0.05)
+time.sleep(1); log.close()"""
     job = site.start(f"exec {sys.executable} -c '{counter}'").until_paused()
     send(job.pid, signal.SIGTERM)
     job.finish()
