@@ -74,6 +74,9 @@ def _with_fate(job: Job, token: Token, decision: Decision | None, reports: Seque
         job,
         decision_id=token.decision_id,
         slowed=was_cut and (was_slowed or (was_rescued and token.cause is Cause.SLOW)),
+        # Accounting may have lost the row of the step that was killed.
+        out_of_memory=job.out_of_memory
+        or (was_cut and was_rescued and token.cause is Cause.MEMORY),
         rescued_late=token.late,
         given_vram_mb=decision.gpu.fits_mb if was_moved and decision and decision.gpu else None,
         out_of_vram=was_rescued and token.cause is Cause.GPU,

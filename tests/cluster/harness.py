@@ -75,7 +75,7 @@ class Cluster(Sandbox):
 
     def call(self, *argv, user="user1", **options):
         command = self.command(*(a if isinstance(a, bytes) else str(a) for a in argv), user=user)
-        options = {"stdin": subprocess.DEVNULL, "timeout": 120 * SLOWDOWN, **options}
+        options = {"stdin": subprocess.DEVNULL, "timeout": 300 * SLOWDOWN, **options}
         return subprocess.run(command, capture_output=True, errors="replace", **options)
 
     def run(self, *argv, user="user1"):

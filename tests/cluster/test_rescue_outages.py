@@ -9,6 +9,7 @@ from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, until
 EXTRA_CONF = "HealthCheckProgram=/bin/true\nHealthCheckInterval=10"
 MEM = f"--mem={ASKED_MB}"
 HOG = 'while [ -e "gate-$SLURM_JOB_NAME" ]; do sleep 0.2; done; hog ${MB:-20} ${S:-2}'
+HOLD = "hog ${MB:-20} 300 & sleep 2; while [ -e gate-together ]; do sleep 0.2; done; kill $!"
 SCRIPTS = {
     "restart.sh": HOG,
     "swept.sh": HOG,
@@ -18,7 +19,7 @@ SCRIPTS = {
     "fallback.sh": HOG,
     "late.sh": HOG,
     "unmarked.sh": HOG,
-    "together.sh": "srun hog ${MB:-20} ${S:-2} & hog ${MB:-20} ${S:-2}; wait",
+    "together.sh": f"srun sh -c '{HOLD}' & ({HOLD}); wait",
 }
 
 
@@ -121,8 +122,11 @@ def test_each_task_keeps_its_own_token_when_an_arrays_comment_is_replaced(cluste
 @pytest.mark.skipif(CGROUPS, reason="the kernel enforces the job's limit itself")
 def test_steps_that_only_together_pass_the_limit_end_well(cluster):
     """A health check finds that. From 26.05.3 slurmd cancels the job; before, it only says so."""
-    job_id = cluster.sbatch(MEM, "together.sh", MB=FLOOR_MB * 3 // 4, S=34)  # three checks
-    until(lambda: "Exceeded job memory limit" in cluster.output(job_id))
+    (gate := cluster.home / "gate-together").touch()
+    job_id = cluster.sbatch(MEM, "together.sh", MB=FLOOR_MB * 3 // 4)
+    # A check ends early if it finds a finished job to forget.
+    until(lambda: "Exceeded job memory limit" in cluster.output(job_id), 180)
+    gate.unlink()
     until(lambda: cluster.show(job_id, "State") == "COMPLETED")
     release = tuple(map(int, re.findall(r"\d+", cluster.root("sinfo", "--version"))))
     assert cluster.show(job_id, "RestartCnt") == ("1" if release >= (26, 5, 3) else "0")

@@ -54,3 +54,13 @@ def test_the_request_is_recovered_where_another_tool_replaced_the_token_in_accou
 def test_a_step_on_one_of_four_cpus_needs_four_times_its_peak():
     attempt = Attempt(job=RAN, admin_comment=str(CUT.token), alloc_cpus=4, peak_per_cpu_mb=90)
     assert as_asked(attempt).needed_mem_mb == 360
+
+
+@pytest.mark.parametrize(
+    ("state", "limit_mb", "was_killed"),
+    [("rescued", 500, True), ("cut", 500, False), ("rescued", 1000, False)],
+)
+def test_a_rescue_counts_as_a_kill_although_accounting_shows_none(state, limit_mb, was_killed):
+    token = f"sfit1:id=1,state={state},per=node,asked=1000,given=500"
+    attempt = Attempt(job=Job(state="REQUEUED", req_mem_mb=limit_mb), admin_comment=token)
+    assert as_asked(attempt).out_of_memory == was_killed
