@@ -61,18 +61,6 @@ if site_changed() then load_site() end
 
 local paused_until, pause_s, slow_answers = 0, FIRST_PAUSE_S, 0
 
-local function exchange(message, deadline)
-    local clock = require("socket").gettime
-    local connection = assert(require("socket.unix")())
-    local function in_time(method, argument)
-        connection:settimeout(math.max(deadline - clock(), 0), "t")
-        return connection[method](connection, argument)
-    end
-    local answer = in_time("connect", SOCKET) and in_time("send", message) and in_time("receive", "*l")
-    connection:close()
-    return answer
-end
-
 local function encode(fields)
     local parts = {}
     for key, value in pairs(fields) do
@@ -83,12 +71,29 @@ local function encode(fields)
     return string.format("sfit1 %09d\n", #body) .. body
 end
 
+local function exchange(describe, deadline)
+    local clock = require("socket").gettime
+    local connection = assert(require("socket.unix")())
+    local function in_time(method, argument)
+        connection:settimeout(math.max(deadline - clock(), 0), "t")
+        return connection[method](connection, argument)
+    end
+    -- Connecting first lets the service wake while we describe the job.
+    local done, answer = pcall(function()
+        return in_time("connect", SOCKET) and in_time("send", encode(describe()))
+            and in_time("receive", "*l")
+    end)
+    connection:close()
+    if not done then error(answer, 0) end
+    return answer
+end
+
 -- The circuit breaker: a service that is hung, or merely slow, is left out for a growing while.
 local function ask_service(describe)
     local clock = require("socket").gettime
     local began = clock()
     if began < paused_until and paused_until - began <= LONGEST_PAUSE_S then return nil end
-    local answer = exchange(encode(describe()), began + DEADLINE_S)
+    local answer = exchange(describe, began + DEADLINE_S)
     local took = clock() - began
     slow_answers = took > SLOW_S and slow_answers + 1 or 0
     if slow_answers == 0 then
