@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 from slurm_plugins import shims
@@ -102,4 +103,5 @@ def _variables(host: Host) -> list[str]:
 
 
 def _paths_in_use(host: Host) -> list[Path]:
-    return [host.prefix, host.config, host.conf.path, local.commands_folder(), Path(__file__)]
+    code = [Path(__file__), Path(sys.executable), local.commands_folder()]
+    return [host.prefix, host.config, host.conf.path, host.state_dir, *code]

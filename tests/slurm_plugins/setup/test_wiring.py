@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -151,3 +152,13 @@ def test_systemd_accepts_the_units(host_with, tmp_path):
     )
     assert "\nUser=daemon\n" in units[0].read_text()
     assert f"\nReadWritePaths={host.state_dir}\n" in units[0].read_text()
+
+
+@pytest.mark.parametrize(("folder", "is_hidden"), [("/usr", True), ("/home/apps", False)])
+def test_the_service_can_see_the_home_that_its_python_is_in(
+    host_with, tmp_path, monkeypatch, folder, is_hidden
+):
+    (link := tmp_path / "python").symlink_to(f"{folder}/bin/python3")
+    monkeypatch.setattr(sys, "executable", str(link))
+    monkeypatch.setattr(templates, "__file__", "/opt/slurmfit/templates.py")
+    assert ("ProtectHome=yes" in templates.unit(systemd.SERVICE, host_with())) == is_hidden
