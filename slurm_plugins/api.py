@@ -48,7 +48,9 @@ def ask(service: Endpoint, question: Message, timeout_s: float = ANSWER_TIMEOUT_
             if not named.isdigit() or int(named) not in {*service.admin_uids, geteuid()}:
                 raise SfitError(f"{where} is not run by root or by {service.slurm_user}")
             send(link, question, int(named), service)
-            uid, payload = munge.unseal(lines.readline(MAX_ANSWER_BYTES), service.munge_socket)
+            if not (sealed := lines.readline(MAX_ANSWER_BYTES)):
+                raise ConnectionError("it hung up")
+            uid, payload = munge.unseal(sealed, service.munge_socket)
     except OSError as error:
         cause = error.strerror or error
         raise SfitError(f"{where}: {cause}; check that it runs, and api_host") from None
