@@ -3,9 +3,8 @@
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
 
 from slurm_plugins.slurm import gres
 from slurm_plugins.slurm.queue import count_tasks
@@ -96,14 +95,14 @@ class Submission:
     ticket: str | None = None
     """Set when `sfit predict` is asking, and no job will follow."""
     form: Form = ()
-    """Equal for jobs that differ only in their text. `replace` does not keep it true."""
+    """Equal for jobs that differ only in their text."""
 
 
 def submission_from(fields: Mapping[str, str]) -> Submission:
     form = tuple([pair for pair in fields.items() if pair[0] not in TEXT_FIELDS])
     size = fields.get("SLURM_SFIT_INPUT", "")
-    return Submission(
-        **_read_form(form, int(time.monotonic() / NAMES_KEPT_S)),
+    return replace(
+        _without_text(form, int(time.monotonic() / NAMES_KEPT_S)),
         name=fields.get("name"),
         workdir=fields.get("work_dir"),
         script=fields.get("script"),
@@ -115,7 +114,7 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
 
 
 @lru_cache(FORMS_KEPT)
-def _read_form(form: Form, period: int) -> dict[str, Any]:
+def _without_text(form: Form, period: int) -> Submission:
     fields = dict(form)
     uid = int(fields["user_id"])
     tasks = _count(fields, "num_tasks")
@@ -131,7 +130,7 @@ def _read_form(form: Form, period: int) -> dict[str, Any]:
     open_mode = fields.get("SLURM_OPEN_MODE") or ("t" if "SLURM_SFIT_TRUNCATES" in fields else "")
     gres_fields = {per: text for per in gres.PERS if (text := fields.get(f"tres_per_{per}"))}
     per_gpu = fields.get("mem_per_tres")
-    return dict(  # noqa: C408
+    return Submission(
         form=form,
         uid=uid,
         user=_user_name(uid, period),
