@@ -159,9 +159,9 @@ def test_a_cut_is_no_way_round_a_qos_limit(cluster):
     job_id = cluster.sbatch("--hold", MEM, "known.sh")
     assert cluster.memory(job_id) == FLOOR_MB
     cluster.run("scontrol", "update", f"JobId={job_id}", "QOS=small")
-    until(lambda: "state=open" in cluster.show(job_id, "admin_comment"))
+    until(lambda: "state=open" in cluster.show(job_id, "admin_comment"), 20)
     cluster.run("scontrol", "release", job_id)
-    until(lambda: cluster.show(job_id, "Reason") == "QOSMaxMemoryPerJob")
+    until(lambda: cluster.show(job_id, "Reason") == "QOSMaxMemoryPerJob", 20)
 
 
 def test_a_program_that_parses_the_job_id_sees_nothing_else(cluster):
