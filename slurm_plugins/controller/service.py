@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import signal
 import sys
 import threading
 import time
@@ -33,6 +32,7 @@ from slurm_plugins.controller.retries import Retries
 from slurm_plugins.controller.scribe import Scribe
 from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.staging_reports import StagingReports
+from slurm_plugins.controller.stopping import on_sigterm
 from slurm_plugins.controller.tally import Tally
 from slurm_plugins.errors import SfitError
 from slurm_plugins.report.remote import Reporter
@@ -122,14 +122,11 @@ class Service:
         Chore("the last good configuration stands", self._reconfigure, 1).start()
         Chore("the stores are not on disk yet", self._checkpoint, 30).start()
         log.info("serving in %s mode", self._desk.setting.rulebook.mode)
-        try:
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-            submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
-        except SystemExit:
-            submissions.close()
-            with Complaints("the last decisions are not stored").caught():
-                self._desk.scribe.flush()
-            os._exit(0)  # it waits for no thread, and frees no history
+        on_sigterm(lambda: submit_socket.turn_away(submissions))
+        submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
+        with Complaints("the last decisions are not stored").caught():
+            self._desk.scribe.flush()
+        os._exit(0)  # it waits for no thread, and frees no history
 
     def _answer(self, uid: int, question: Message) -> Message:
         is_admin = uid in self._admin_uids

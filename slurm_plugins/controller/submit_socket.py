@@ -1,5 +1,6 @@
 """The unix socket that job_submit.lua calls. Calls come one at a time, so one thread serves."""
 
+import errno
 import os
 import socket
 import struct
@@ -49,13 +50,30 @@ def serve(listener: socket.socket, answer: Answer, allowed_uids: Set[int]) -> No
     """Whatever goes wrong, the connection is closed unanswered, and the job goes in as written."""
     complaints = Complaints("a job went in as written")
     while True:
-        with complaints.caught(), listener.accept()[0] as connection:
-            if _peer_uid(connection) in allowed_uids and (fields := _receive(connection)):
-                line, afterwards = answer(fields)
-                connection.sendall(f"{line}\n".encode())
-                if afterwards:
-                    os.sched_yield()  # slurmctld may have been woken on this CPU
-                    afterwards()
+        with complaints.caught():
+            if not (connection := _next_call(listener)):
+                return
+            with connection:
+                if _peer_uid(connection) in allowed_uids and (fields := _receive(connection)):
+                    line, afterwards = answer(fields)
+                    connection.sendall(f"{line}\n".encode())
+                    if afterwards:
+                        os.sched_yield()  # slurmctld may have been woken on this CPU
+                        afterwards()
+
+
+def turn_away(listener: socket.socket) -> None:
+    """Refuses new calls. `serve` answers those that have come, and returns."""
+    listener.shutdown(socket.SHUT_RD)
+
+
+def _next_call(listener: socket.socket) -> socket.socket | None:
+    try:
+        return listener.accept()[0]
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # after `turn_away`
+            return None
+        raise
 
 
 def _peer_uid(connection: socket.socket) -> int:

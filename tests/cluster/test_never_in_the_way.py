@@ -95,6 +95,14 @@ def test_a_service_that_is_stopped_first_stores_its_last_decision(cluster):
     assert "steady runs" in cluster.explain(job_id)["why"]
 
 
+def test_a_stop_does_not_wait_for_the_next_submission(cluster):
+    """Given a thread's id, `kill` signals that thread, and leaves the main one asleep."""
+    threads = cluster.root("sh", "-c", "ls -v /proc/$(cat /run/pids/sfit.pid)/task").split()
+    cluster.root("kill", threads[1])
+    with cluster.stopped("sfit", "0"):
+        assert_unchanged(cluster, 1)
+
+
 def test_a_waiting_job_whose_decision_was_lost_gets_its_request_back(cluster):
     job_id = cluster.sbatch("--hold", MEM, "known.sh")
     lost = Token.find(cluster.show(job_id, "admin_comment")).decision_id
