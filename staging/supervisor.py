@@ -18,6 +18,8 @@ TERM_PATIENCE_S, KILL_PATIENCE_S = 5, 30
 _NAMES = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "WINCH")
 _PASSED_ON = {signal.Signals[f"SIG{name}"] for name in _NAMES}
 _AWAITED = {*_PASSED_ON, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1), signal.SIGCHLD}
+# A filter that nobody kills by name. After a `pkill cat`, our next signal would seem a broadcast.
+_IDLER = "/usr/bin/unexpand"
 
 
 class Supervisor:
@@ -95,7 +97,8 @@ class _Witness:
     def _start(self) -> None:
         waiting, self._input = os.pipe()
         actions = [(os.POSIX_SPAWN_DUP2, waiting, 0)]
-        self._pid = os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions)  # all blocked
+        program = _IDLER if os.path.exists(_IDLER) else "/bin/cat"
+        self._pid = os.posix_spawn(program, [program], {}, file_actions=actions)  # all blocked
         os.close(waiting)
 
 

@@ -102,6 +102,13 @@ time.sleep(1); log.close()"""
     assert texts(site.out) == {"log": "x"}
 
 
+def test_pkill_cat_does_not_swallow_a_later_signal(site):
+    script = """trap 'echo warned >out/log' TERM; pkill -P $PPID cat || :; kill $PPID
+for _ in {1..300}; do [ -e out/log ] || sleep 0.1; done"""
+    site.run(script)
+    assert texts(site.out) == {"log": "warned\n"}
+
+
 def test_stdout_inside_a_staged_directory_keeps_every_line(site):
     script = "echo one; cat out/logs/job.out >out/seen; echo two >>out/logs/job.out; echo three"
     put(site.out, {"logs/job.out": "zero\n"})
