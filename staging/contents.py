@@ -58,7 +58,7 @@ class Mover:
 
     def check(self) -> None:
         if self.cancelled.is_set():
-            raise StagingError("it was no longer wanted")
+            raise StagingError("copying was called off")
 
     def _large_span(
         self, source: int, entry: Entry, target: int | None, start: int, hashed: bool

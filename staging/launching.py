@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from staging import linux, view
+from staging.interrupts import on_interrupt
 from staging.outcome import Outcome
 from staging.plan import Plan
 from staging.stage import Stage
@@ -46,13 +47,9 @@ def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> Ran:
             say(f"stopped {stopped} processes that outlived the command, so as to save its files")
     if mounter:
         mounter.close()
-    try:
-        supervisor.allow_interrupt()
-        is_sound = stage.finish()
-    except KeyboardInterrupt:
-        for line in stage.whereabouts():
-            say(line)
-        is_sound = False
+    on_interrupt(stage.stop_saving)
+    supervisor.allow_interrupt()
+    is_sound = stage.finish()
     status = status if status >= 0 else 128 - status
     return Ran(status if is_sound else UNSAVED_STATUS, stage.outcomes)
 

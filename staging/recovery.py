@@ -1,6 +1,7 @@
 """Deals with the journals of jobs whose supervisor is gone."""
 
 import os
+import time
 from contextlib import suppress
 from enum import StrEnum
 
@@ -31,10 +32,13 @@ def status(journal: Journal) -> Status:
         journal.unlock()
 
 
-def recover(journal: Journal, mover: Mover | None = None) -> Outcome | None:
+def recover(journal: Journal, mover: Mover | None = None, patience_s: float = 0) -> Outcome | None:
     """Saves it and frees it. None if there was nothing to save, or if its job is still running."""
-    if not journal.lock():
-        return None
+    deadline = time.monotonic() + patience_s
+    while not journal.lock():
+        if time.monotonic() >= deadline or not journal.folder.exists():
+            return None
+        time.sleep(0.05)
     try:
         found = _status(journal)
         if found is Status.SPENT:

@@ -69,7 +69,7 @@ class Saving:
             self._outcome.unsaved = f"something deleted the local copy, {self._journal.data}"
         elif problem:
             self._make_durable()
-            self._outcome.unsaved = f"{problem}. {where_it_is(self._journal)}"
+            self._outcome.unsaved = f"{problem}. {_where_it_is(self._journal)}"
         elif trust is Trust.ADD and not after_crash:
             self._outcome.unsaved = f"{doubt}, so what the job wrote may be incomplete"
         return not problem
@@ -151,7 +151,7 @@ class Saving:
             self._outcome.remarks.append(text)
 
 
-def where_it_is(journal: Journal) -> str:
+def _where_it_is(journal: Journal) -> str:
     command = shlex.join(["sfit", "stage", "recover", "--tier", str(journal.tier.path)])
     return f"It is all in {journal.data} on {os.uname().nodename}; to save it, run there: {command}"
 

@@ -20,7 +20,7 @@ from staging.journal import RUN_VARIABLE, Mark
 from staging.outcome import Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Plan, Role
-from staging.saving import Saving, where_it_is
+from staging.saving import Saving
 from staging.stage_in import Copy, StageIn
 from staging.view import Mount, Mounter
 
@@ -168,13 +168,6 @@ class Stage:
             if staged.copy:
                 staged.copy.release_claim()
                 staged.copy.journal.unlock()
-
-    def whereabouts(self) -> list[str]:
-        return [
-            f"{staged.outcome.path} is not saved yet. {where_it_is(staged.copy.journal)}"
-            for staged in self._all
-            if staged.copy and staged.saving
-        ]
 
     def discard(self) -> None:
         _discard(self._all)

@@ -16,6 +16,7 @@ from slurm_plugins.slurm import standing
 from staging import recovery
 from staging.contents import Mover
 from staging.errors import StagingError
+from staging.interrupts import on_interrupt
 from staging.journal import Journal, Mark
 from staging.outcome import Outcome
 from staging.plan import Role
@@ -26,6 +27,8 @@ from staging.tiers import Tier
 ASK_EVERY_S = 5
 # How long the last processes of a job may take to go.
 PATIENCE_S = 40
+# A job of the same user that is starting locks each journal for a moment.
+LOCK_PATIENCE_S = 5
 
 
 def run(name: str, tiers: str) -> int:
@@ -43,7 +46,7 @@ def run(name: str, tiers: str) -> int:
     else:
         threading.Thread(target=_watch, args=(attempt, journals, mover), daemon=True).start()
     status, outcomes = _save(journals, mover)
-    if mover.cancelled.is_set():
+    if mover.cancelled.is_set() and any(one.has(Mark.SUPERSEDED) for one in journals):
         status, outcomes = _save(journals, Mover())
     Reporter(settings.load(None), job_name, attempt, by="agent").send(outcomes)
     return status
@@ -105,9 +108,10 @@ def _is_output(journal: Journal) -> bool:
 
 def _save(journals: list[Journal], mover: Mover) -> tuple[int, list[Outcome]]:
     outcomes: list[Outcome] = []
+    on_interrupt(mover.cancelled.set)
     for journal in journals:
         try:
-            outcomes += filter(None, [recovery.recover(journal, mover)])
+            outcomes += filter(None, [recovery.recover(journal, mover, LOCK_PATIENCE_S)])
         except StagingError as error:
             say(str(error))
     for line in (line for outcome in outcomes for line in outcome.lines()):

@@ -14,7 +14,9 @@ from slurm_plugins.node.messages import say
 from slurm_plugins.printable import printable
 from staging import launching, recovery, sea
 from staging.cache import Cache
+from staging.contents import Mover
 from staging.errors import StagingError
+from staging.interrupts import on_interrupt
 from staging.journal import Journal
 from staging.plan import MIB, Directory, Plan, Role, Rules, megabytes
 from staging.supervisor import UNSAVED_STATUS
@@ -195,10 +197,11 @@ def _row(journal: Journal) -> dict[str, Any] | None:
 
 def _recover(options: argparse.Namespace) -> int:
     """Save what killed jobs of yours left on this node."""
-    outcomes, problems = [], []
+    outcomes, problems, mover = [], [], Mover()
+    on_interrupt(mover.cancelled.set)
     for journal in (one for tier in _tiers(options) for one in Journal.all_on(tier)):
         try:
-            if outcome := recovery.recover(journal):
+            if outcome := recovery.recover(journal, mover):
                 outcomes.append(outcome)
             elif journal.folder.exists() and journal.header and journal.header.role is Role.OUT:
                 say(f"{journal.header.shared} is left alone, as its job is still running")

@@ -1,11 +1,18 @@
 import json
 import os
 import random
+import signal
+import subprocess
+import threading
 import time
 
 import pytest
 
 from benchmarks import slowfs
+from staging import recovery
+from staging.journal import Journal
+from staging.tiers import Tier
+from tests.staging.conftest import AS_USER, SFIT, Job
 from tests.staging.trees import put, texts, until
 
 OLD = {f"{d}/{n}": f"old {d} {n} " * 2000 for d in "abc" for n in range(12)}
@@ -64,6 +71,42 @@ def test_kill_9_during_stage_in(slow_site, role, seed):
     slow_site.stage("recover")
     assert (texts(out), slow_site.journals) == (OLD, [])
     slow_site.run(f"diff -r out {out}", f"--{role}=out")
+
+
+def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path):
+    """A large file has threads of its own, which must have ended before it is closed."""
+    out, large = slow_site.backing / "out", random.Random(0).randbytes(30 << 20)
+    (tmp_path / "large").write_bytes(large)
+    script = f"cp {tmp_path}/large out; for n in {{1..9}}; do printf $n >out/$n; done"
+    slowfs.control(slow_site.shared, "bw_mb", 2)
+    job = slow_site.start(f"pause; {script}", "--out=out", "--flush-every=1000").until_paused()
+
+    def interrupt(saver):
+        until(lambda: any(".sfit-tmp-" in name for name in os.listdir(out)))
+        saver.send_signal(signal.SIGINT)
+        assert "called off. It is all in" in saver.finish(status=74).complaints
+        assert not any(".sfit-tmp-" in name for name in os.listdir(out))
+
+    interrupt(job.resume())
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    interrupt(Job([*AS_USER, SFIT, "stage", "recover"], text=True, **pipes))
+    slowfs.control(slow_site.shared, "bw_mb", 1000)
+    slow_site.stage("recover")
+    assert (out / "large").read_bytes() == large
+    (out / "large").unlink()
+    assert texts(out) == {str(n): str(n) for n in range(1, 10)}
+
+
+def test_recovery_outwaits_a_brief_lock(site):
+    command = site.command("printf 1 >out/new; kill -9 $PPID", prefix=[])
+    subprocess.run(command, cwd=site.shared, capture_output=True, timeout=120)
+    (held,), (same,) = (Journal.all_on(Tier(site.tier)) for _ in range(2))
+    until(lambda: recovery.status(held) is recovery.Status.UNSAVED)
+    assert held.lock()
+    assert recovery.recover(same) is None
+    threading.Timer(0.2, held.unlock).start()
+    assert recovery.recover(same, patience_s=60)
+    assert texts(site.out) == {"new": "1"}
 
 
 def test_a_killed_jobs_files_are_saved_but_its_deletions_are_not_believed(site):
