@@ -7,6 +7,7 @@ may all do this, at once or in turn, and may die at any point.
 import signal
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from slurm_plugins.controller import restoring
@@ -22,8 +23,8 @@ RESTART_DELAY_S = 2
 KILLED_STATUSES = frozenset({253, 125, signal.SIGKILL})
 # Never CANCELLED, TIMEOUT or PREEMPTED. A script that lost a step may well have exited 0.
 ENDED_BY_ITSELF = frozenset({"OUT_OF_MEMORY", "FAILED", "COMPLETED"})
-# A job's end takes up to 5 s to reach accounting.
-ACCOUNTING_LAG_S = 8
+# A job's end takes up to 5 s to reach an idle accounting. The epilog is given 20 s in all.
+ACCOUNTING_LAG_S = 12
 
 
 def awaits_restoring(job: QueuedJob) -> bool:
@@ -50,7 +51,8 @@ def sweep(jobs: Iterable[QueuedJob]) -> tuple[list[str], list[str]]:
                 _restore(job)
                 done.append(f"job {job.job_id} {_account_of(job)}")
         except SlurmError as error:
-            failed.append(f"job {job.job_id} is not restored yet: {error}")
+            if not _was_restored_by_another(job):
+                failed.append(f"job {job.job_id} is not restored yet: {error}")
     return done, failed
 
 
@@ -63,9 +65,32 @@ def requeue_if_killed(job: QueuedJob, wait_s: float = 0) -> bool:
     attempt = _ended_attempt(job, wait_s)
     if not attempt or attempt.job.state not in ENDED_BY_ITSELF or not attempt.job.out_of_memory:
         return False
-    queue.requeue_and_hold(job)  # first, as an ended job's token cannot be changed
+    if not _is_as_listed(job):  # accounting can be slow enough for its rerun to have begun
+        return False
+    try:
+        queue.requeue_and_hold(job)  # first, as an ended job's token cannot be changed
+    except SlurmError:
+        if _is_as_listed(job):
+            raise
+        return False
     queue.set_token(job, replace(token, state=State.OOM, late=True))
     return True
+
+
+def _is_as_listed(job: QueuedJob) -> bool:
+    return any(
+        (now.restarts, now.token) == (job.restarts, job.token) and not now.is_pending
+        for now in queue.jobs(job.job_id)
+    )
+
+
+def _was_restored_by_another(job: QueuedJob) -> bool:
+    with suppress(SlurmError):
+        return any(
+            now.token.state is State.RESCUED and not now.is_pending
+            for now in queue.jobs(job.job_id)
+        )
+    return False
 
 
 def _is_marked_as_slow(job: QueuedJob) -> bool:

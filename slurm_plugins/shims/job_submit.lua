@@ -285,11 +285,19 @@ local function is_as_we_left_it(job, token)
         and size == tonumber(value_in(token, "given"))
 end
 
-local function is_stale_resize(update, job)
+local function tells_of_rescue(token)
+    local state = value_in(token, "state")
+    return state == "oom" or state == "rescued"
+end
+
+local function is_stale(update, job)
     local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
+    if not (old and new) then return false end
+    -- Only the token says that the job's hold is ours to release.
+    if tells_of_rescue(old) then return not tells_of_rescue(new) end
     local sets_memory = update.min_mem_per_node or update.min_mem_per_cpu
-    local state = new and sets_memory and value_in(new, "state")
-    return old and (state == "open" or state == "cut") and not is_as_we_left_it(job, old)
+    local state = sets_memory and value_in(new, "state")
+    return (state == "open" or state == "cut") and not is_as_we_left_it(job, old)
 end
 
 -- As part of the user's own update, so that Slurm judges it with the request that the user made.
@@ -346,9 +354,8 @@ local function is_rescue(update, job, uid)
     if not new then
         return uid == restorer and update.priority == INFINITE and value_in(old, "state") == "rescued"
     end
-    local state = value_in(new, "state")
-    if state == "rescued" then restorer = uid end
-    return state == "oom" or state == "rescued"
+    if value_in(new, "state") == "rescued" then restorer = uid end
+    return tells_of_rescue(new)
 end
 
 function slurm_job_modify(update, job, partitions, uid)
@@ -358,7 +365,7 @@ function slurm_job_modify(update, job, partitions, uid)
         local verdict = ask_site("slurm_job_modify", update, job, partitions, uid)
         if verdict ~= slurm.SUCCESS then return verdict end
     end
-    if guarded(is_stale_resize, update, job) then return slurm.ERROR end
+    if guarded(is_stale, update, job) then return slurm.ERROR end
     guarded(follow_update, update, job)
     return slurm.SUCCESS
 end

@@ -1,6 +1,7 @@
 """A rescue completes although a part of slurmfit, or slurmctld itself, is away."""
 
 import re
+import sys
 
 import pytest
 
@@ -13,14 +14,31 @@ HOLD = "hog ${MB:-20} 300 & sleep 2; while [ -e gate-together ]; do sleep 0.2; d
 SCRIPTS = {
     "restart.sh": HOG,
     "swept.sh": HOG,
+    "stale.sh": HOG,
     "outage.sh": f'[ -n "$SLURM_RESTART_COUNT" -o -z "$MB" ] || S=100; {HOG} || sleep 100',
     "comment.sh": HOG,
     "strict.sh": HOG,
     "fallback.sh": HOG,
     "late.sh": HOG,
+    "twice.sh": HOG,
     "unmarked.sh": HOG,
     "together.sh": f"srun sh -c '{HOLD}' & ({HOLD}); wait",
 }
+
+OVERTAKEN_SWEEP = """
+import subprocess, sys, time
+from slurm_plugins.controller import rescue
+from slurm_plugins.slurm import queue
+ask_accounting = rescue.attempts_of
+def slowly(job_id):
+    answer = ask_accounting(job_id)
+    while queue.jobs(job_id)[0].token.state != "rescued" or queue.jobs(job_id)[0].is_pending:
+        subprocess.run(["sfit", "sweep"], capture_output=True)
+        time.sleep(0.5)
+    return answer
+rescue.attempts_of = slowly
+print(rescue.sweep(queue.jobs(sys.argv[1])))
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -65,6 +83,18 @@ def test_sweep_restores_and_releases_with_no_service_and_no_store(cluster):
         assert said == f"job {job_id} outgrew its cut; restored {ASKED_MB} MB"
         assert_rerun(cluster, job_id)
         assert cluster.show(own_hold, "Reason") == "JobHeldUser"
+
+
+def test_a_restore_that_comes_too_late_leaves_the_mark_of_the_kill(cluster):
+    """As when the job starts and is killed between our listing the queue and our update."""
+    job_id, gate = start_gated(cluster, "stale.sh")
+    listed = cluster.show(job_id, "admin_comment")
+    with cluster.stopped("sfit"):
+        gate.unlink()
+        wait_until_held(cluster, job_id)
+        update = f"JobId={job_id}", f"AdminComment={listed}"
+        assert cluster.call("scontrol", "update", *update, user="slurm").returncode
+    assert_rerun(cluster, job_id)
 
 
 def test_a_site_script_that_refuses_updates_leaves_no_job_held(cluster):
@@ -152,6 +182,15 @@ def test_without_the_shim_the_epilog_requeues_in_time_for_dependents(cluster):
     gate.unlink()
     cluster.attempts(job_id)
     cluster.root("sfit", "sweep")
+    assert_rerun(cluster, job_id)
+
+    # A second sweep that had listed it meanwhile does not run it a third time.
+    job_id, gate = start_gated(cluster, "twice.sh")
+    with cluster.stopped("sfit"):
+        gate.unlink()
+        cluster.attempts(job_id)
+        until(lambda: cluster.show(job_id, "State") != "COMPLETING")
+        assert cluster.root(sys.executable, "-c", OVERTAKEN_SWEEP, job_id) == "([], [])"
     assert_rerun(cluster, job_id)
 
     # And if whoever requeued it died before marking it.
