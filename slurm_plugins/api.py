@@ -7,6 +7,7 @@ for the asker alone, so neither can be read, changed or replayed on the way.
 import json
 import pwd
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from os import geteuid
 from pathlib import Path
@@ -39,7 +40,12 @@ class Endpoint:
             return frozenset({0})
 
 
-def ask(service: Endpoint, question: Message, timeout_s: float = ANSWER_TIMEOUT_S) -> Message:
+def ask(
+    service: Endpoint,
+    question: Message | Callable[[], Message],
+    timeout_s: float = ANSWER_TIMEOUT_S,
+) -> Message:
+    """A question that tells the time is a function, called once the service is listening."""
     where = f"sfit serve at {service.api_host}:{service.api_port}"
     try:
         with socket.create_connection((service.api_host, service.api_port), timeout_s) as link:
@@ -47,7 +53,7 @@ def ask(service: Endpoint, question: Message, timeout_s: float = ANSWER_TIMEOUT_
             named = lines.readline(32).removeprefix(GREETING).strip()
             if not named.isdigit() or int(named) not in {*service.admin_uids, geteuid()}:
                 raise SfitError(f"{where} is not run by root or by {service.slurm_user}")
-            send(link, question, int(named), service)
+            send(link, question() if callable(question) else question, int(named), service)
             if not (sealed := lines.readline(MAX_ANSWER_BYTES)):
                 raise ConnectionError("it hung up")
             uid, payload = munge.unseal(sealed, service.munge_socket)

@@ -58,13 +58,12 @@ class Courier:
         if not (paths or strained or is_due):
             return
         message = {
-            "sent": time.time(),
             "plugins": plugins,
             "reports": [report for path in paths if (report := _read(path))],
             "has_more": len(names) > len(paths),
             "strained": list(strained.values())[:REPORTS_A_CALL],
         }
-        api.ask(self._service(), {"node": message}, TIMEOUT_S)
+        api.ask(self._service(), lambda: {"node": message | {"sent": time.time()}}, TIMEOUT_S)
         self._told, self._told_at = plugins, time.monotonic()
         for job_id in strained:
             del self._strained[job_id]

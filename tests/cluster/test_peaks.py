@@ -51,6 +51,18 @@ def test_a_report_outlives_an_outage_of_the_service_and_of_the_agent(cluster):
     assert peak_mb == pytest.approx(125, abs=15)
 
 
+def test_a_stall_of_the_service_is_not_taken_for_a_nodes_slow_clock(cluster):
+    job_id = cluster.sbatch("--hold", MEM, "--wrap=hog 120 2")
+    cluster.root("sh", "-c", "kill -STOP $(cat /run/pids/sfit.pid)")
+    try:
+        cluster.run("scontrol", "release", job_id)
+        until(lambda: any((cluster.folder / "spool/slurmfit/outbox").iterdir()))
+        time.sleep(6)
+    finally:
+        cluster.root("sh", "-c", "kill -CONT $(cat /run/pids/sfit.pid)")
+    assert peak_of(cluster, job_id)[1] in AGENTS
+
+
 def test_a_user_cannot_report_a_peak(cluster):
     program = (
         "from slurm_plugins import api\n"
