@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -132,6 +133,8 @@ class Service:
         is_admin = uid in self._admin_uids
         match question:
             case {"explain": job_id}:
+                with suppress(SfitError):  # it may have been submitted a moment ago
+                    self._desk.scribe.flush()
                 return explanation.explain(
                     str(job_id), uid, is_admin, self._learner, self._overrides
                 )
