@@ -12,6 +12,7 @@ import signal
 import stat
 import subprocess
 import sys
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -60,17 +61,27 @@ class Namespaces:
         return ["nsenter", target, *as_self, "--net", "--mount", "--uts", "--pid"]
 
     def destroy(self) -> None:
-        handle = os.pidfd_open(self.init)
-        try:
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
-            select.select([handle], [], [], 30)  # it dies last
-        finally:
-            os.close(handle)
+        """Init dies last of those inside. The holders' launchers are outside, and follow it."""
+        with ExitStack() as stack:
+            handles = [os.pidfd_open(self.init)]
+            for holder in {self.init, self.opened}:
+                with suppress(FileNotFoundError, ProcessLookupError):
+                    handles.append(os.pidfd_open(int(_status(holder)[1])))
+            for handle in handles:
+                stack.callback(os.close, handle)
+            signal.pidfd_send_signal(handles[0], signal.SIGKILL)
+            select.select(handles[:1], [], [], 30)
+            for handle in handles[1:]:
+                select.select([handle], [], [], 2)
+
+
+def _status(pid: int) -> list[str]:
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
 def _start_time(pid: int) -> str:
     """Tells a process from a later one with its id. A zombie has none."""
-    state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    state, *rest = _status(pid)
     return "" if state == "Z" else rest[18]
 
 
