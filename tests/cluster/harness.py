@@ -159,12 +159,12 @@ class Cluster(Sandbox):
         path = self.home / f"slurm-{job_id}.out"
         return path.read_text(errors="replace") if path.exists() else ""
 
-    def configure(self, **settings):
+    def configure(self, appended="", **settings):
         """Rewrites slurmfit.toml, and waits for the service to take it up."""
         path, log = self.folder / "etc/slurmfit.toml", self.folder / "log/sfit.out"
         before = log.read_text().count("new configuration")
         draft = path.with_suffix(".new")
-        draft.write_text(with_settings(path.read_text(), settings))
+        draft.write_text(with_settings(path.read_text(), settings) + appended)
         draft.replace(path)
         until(lambda: log.read_text().count("new configuration") > before)
 

@@ -1,6 +1,7 @@
 /*
  * Stands in for libnvidia-ml.so.1: card 0 is plain, and card 1 has two MIG instances.
  * A process holds memory by writing "PID MB" to a file named USES/DEVICE.anything.
+ * Each time that it is listed, a line is added there.
  */
 #include <glob.h>
 #include <signal.h>
@@ -54,11 +55,14 @@ int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned *count, st
     glob(pattern, 0, NULL, &files);
     for (size_t i = 0; i < files.gl_pathc; i++) {
         struct process process = {0};
-        FILE *file = fopen(files.gl_pathv[i], "r");
+        FILE *file = fopen(files.gl_pathv[i], "r+");
         if (file && fscanf(file, "%u %llu", &process.pid, &process.used) == 2 && !kill(process.pid, 0)) {
             process.used = process.used ? process.used << 20 : -1ULL; /* "not available" */
-            if (found++ < room)
+            if (found++ < room) {
                 list[found - 1] = process;
+                fseek(file, 0, SEEK_END);
+                fputs("seen\n", file);
+            }
         }
         if (file)
             fclose(file);

@@ -17,8 +17,9 @@ MEM, LARGE = f"--mem={ASKED_MB}", "--gres=gpu:a100_80gb:1"
 VRAM = """#!/bin/sh
 card=40960; [ $SLURMD_NODENAME = n1 ] || card=81920
 if [ $1 -gt $card ]; then echo "torch.OutOfMemoryError: CUDA out of memory." >&2; exit 1; fi
-echo $$ $1 >/run/sandbox/uses/${2:-1}.$$
-exec sleep 2.5
+use=/run/sandbox/uses/${2:-1}.$$; echo $$ $1 >$use
+sleep 2.5
+for _ in $(seq 20); do [ $(grep -c seen $use) -ge 2 ] || sleep 0.5; done
 """
 STEP = 'srun vram ${MB:-33000} && eval "$DO"'
 SCRIPTS = {

@@ -137,8 +137,10 @@ def test_a_job_is_cut_and_rescued_and_the_sites_hooks_still_run(cluster):
     cluster.root("scontrol", "reconfigure")
     cluster.root("sfit", "mode", "enforce")
     teach(cluster)
+    (cluster.home / "gate").touch()
     job_id = submit(cluster, *JOB, MB=GROWN_MB)
     assert cluster.memory(job_id) == FLOOR_MB
+    (cluster.home / "gate").unlink()
     assert cluster.finish(job_id) == "COMPLETED"
     assert cluster.attempts(job_id) == ["REQUEUED", "COMPLETED"]
     assert "late=1" not in cluster.show(job_id, "admin_comment")

@@ -125,6 +125,7 @@ def test_off_restores_pending_jobs_with_no_service_and_running_ones_are_still_re
     array = cluster.sbatch("--hold", f"--mem-per-cpu={ASKED_MB}", "--array=1-3", "steady.sh")
     until(lambda: cluster.show(running, "State") == "RUNNING")
     assert [cluster.memory(job) for job in (running, waiting, array)] == [300, FLOOR_MB, FLOOR_MB]
+    assert "steady runs" in cluster.explain(waiting)["why"]  # so it is stored before the kill
     with cluster.stopped("sfit", "KILL"):
         assert "rescued: 1." in cluster.root("sfit", "mode", "off")
         assert cluster.memory(waiting) == cluster.memory(array) == ASKED_MB

@@ -33,10 +33,14 @@ def test_waiting_siblings_are_cut_and_can_still_be_rescued(cluster):
 
 
 def test_an_arrays_waiting_tasks_are_cut_in_one_call(cluster):
-    wait = "while [ $SLURM_ARRAY_TASK_ID -gt 3 -a -e array.gate ]; do sleep 0.2; done"
+    wait = 'while grep -q "$SLURM_ARRAY_TASK_ID" array.gate; do sleep 0.2; done'
     name = cluster.script("array.sh", f"{wait}; [ $SLURM_ARRAY_TASK_ID = 9 ] || MB=20; {HOG}")
-    (cluster.home / "array.gate").touch()
-    array = cluster.sbatch("--array=1-9%3", MEM, name, MB=GROWN_MB)
+    (cluster.home / "array.gate").write_text("123456789")
+    array = cluster.sbatch("--array=1-9%6", MEM, name, MB=GROWN_MB)
+    until(lambda: cluster.show(f"{array}_6", "State") == "RUNNING")
+    cluster.run("scontrol", "update", f"JobId={array}", "ArrayTaskThrottle=3")
+    (cluster.home / "next.gate").write_text("456789")
+    (cluster.home / "next.gate").replace(cluster.home / "array.gate")
     wait_for_size(cluster, f"{array}_9", FLOOR_MB)
     assert cluster.memory(f"{array}_4") == ASKED_MB  # it was running by then
     assert [change["job_id"] for change in cluster.explain(array)["changes"]] == [f"{array}_[7-9]"]

@@ -151,9 +151,7 @@ def test_rules_and_data_sets_stage_a_script_that_does_not_ask(cluster, work):
     put(work.backing, {"set/a": "", "set2/a": "", "out/old": ""})
     work.give_to_user()
     rule = '[[staging.rules]]\nname = "fmri-*"\nuser = "user1"\nstage_out = ["out", "absent"]\n'
-    with (cluster.folder / "etc/slurmfit.toml").open("a") as config:
-        config.write(rule)
-    cluster.configure(data_sets=[f"{work.path}/set"])
+    cluster.configure(rule, data_sets=[f"{work.path}/set"])
     body = f'echo $(srun {WHERE} out "$1"); mkdir absent; rmdir absent'
     cases = {
         ("fmri-1", "set", ""): "local local\n",

@@ -66,7 +66,8 @@ def test_vectors_are_those_of_the_encoder(worker):
     assert b"".join(row for _, row in done) == load_encoder("hashed").encode(scripts).tobytes()
 
 
-def test_a_transformer_gives_the_same_vector_in_the_worker(tiny_models):
+def test_a_transformer_gives_the_same_vector_in_the_worker(tiny_models, monkeypatch):
+    monkeypatch.setattr("predictor.encoders.worker.NICENESS", 0)  # or other tests starve it
     name = str(tiny_models["qwen2"])
     with closing(EmbeddingWorker(name)) as worker:
         worker.ask("key", "bwa mem")

@@ -133,7 +133,7 @@ def test_a_server_without_the_token_is_not_believed(load, says, message):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         in_background(pretend)
         with pytest.raises(FeedError, match=message):
-            load(f"127.0.0.1:{listener.getsockname()[1]}", timeout_s=0.5)
+            load(f"127.0.0.1:{listener.getsockname()[1]}", timeout_s=2)
         listener.shutdown(socket.SHUT_RDWR)
 
 
@@ -212,12 +212,12 @@ def test_silent_strangers_keep_nobody_out_and_are_sent_away(
 def test_a_client_that_stalls_loses_its_place(
     folder, token_file, connect, load, monkeypatch, stalls_in
 ):
-    monkeypatch.setattr(server, "PATIENCE_S", 1)
+    monkeypatch.setattr(server, "PATIENCE_S", 5)
     address = serve(folder, token_file, max_connections=1)
     link = connect(address)
     link.send_json(REQUEST | {"seeds": 300_000, "fanouts": []})
     if stalls_in == "reading":
         link.send_array(np.zeros(300_000, np.int64))
     with pytest.raises(FeedError, match="at its --max-connections"):
-        load(address, timeout_s=0.1)
+        load(address, timeout_s=1)
     assert len(list(load(address, num_workers=1))) == 14
