@@ -6,6 +6,7 @@
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -23,7 +24,9 @@
 /* Earlier releases log that they cancel a job whose steps together pass the limit, and then do not. */
 #define SLURMD_CANCELS_JOBS (SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 3))
 
-static FILE *log_file;
+/* After a rotation, slurmstepd may write to either: the file that it began with, or the newest. */
+static FILE *first_log, *newest_log;
+static char log_path[PATH_MAX];
 static char step_killed[96], job_killed[64], own_line[24];
 static bool was_cancelled;
 
@@ -36,6 +39,8 @@ static FILE *reopen_log(void)
         if (fstat(fd, &file) || !S_ISREG(file.st_mode) || !(fcntl(fd, F_GETFL) & O_APPEND))
             continue;
         snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+        if (readlink(path, log_path, sizeof log_path - 1) < 0)
+            log_path[0] = '\0';
         return fopen(path, "re");
     }
     return NULL;
@@ -46,11 +51,11 @@ void slurmd_log_watch(uint32_t job_id, const char *step)
     snprintf(step_killed, sizeof step_killed, "StepId=%u.%s exceeded ", job_id, step);
     snprintf(job_killed, sizeof job_killed, "] Job %u exceeded ", job_id);
     snprintf(own_line, sizeof own_line, "] [%u.", job_id);
-    if ((log_file = reopen_log()))
-        fseeko(log_file, 0, SEEK_END);
+    if ((first_log = reopen_log()))
+        fseeko(first_log, 0, SEEK_END);
 }
 
-static void skip_to_tail(void)
+static void skip_to_tail(FILE *log_file)
 {
     struct stat file;
     off_t position = ftello(log_file);
@@ -70,10 +75,10 @@ static bool is_from_slurmd(const char *line, const char *message)
     return at && at == strchr(line, ']');
 }
 
-static enum kill read_on(enum kill kill)
+static enum kill read_file(FILE *log_file, enum kill kill)
 {
     char line[512];
-    skip_to_tail();
+    skip_to_tail(log_file);
     while (fgets(line, sizeof line, log_file)) {
         bool is_ours = strstr(line, own_line) != NULL;
         if (is_ours && strstr(line, "*** JOB ") && strstr(line, " CANCELLED AT "))
@@ -86,9 +91,31 @@ static enum kill read_on(enum kill kill)
     return kill;
 }
 
+static bool was_rotated(void)
+{
+    struct stat named, held;
+    if (stat(log_path, &named) || fstat(fileno(newest_log ?: first_log), &held))
+        return false;
+    return S_ISREG(named.st_mode) && (named.st_dev != held.st_dev || named.st_ino != held.st_ino);
+}
+
+static enum kill read_on(enum kill kill)
+{
+    kill = read_file(first_log, kill);
+    if (newest_log)
+        kill = read_file(newest_log, kill);
+    FILE *newer = was_rotated() ? fopen(log_path, "re") : NULL;
+    if (!newer)
+        return kill;
+    if (newest_log)
+        fclose(newest_log);
+    newest_log = newer;
+    return read_file(newest_log, kill);
+}
+
 enum kill slurmd_log_saw_kill(void)
 {
-    if (!log_file)
+    if (!first_log)
         return KILL_NONE;
     enum kill kill = read_on(KILL_NONE);
     if (kill == KILL_NONE)

@@ -1,8 +1,10 @@
 """A job that outgrows its cut is rerun, and nobody who depends on it can tell."""
 
+import time
+
 import pytest
 
-from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, until
+from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, SLOWDOWN, until
 
 MEM = f"--mem={ASKED_MB}"
 HOG = "hog ${MB:-20} 2"
@@ -18,6 +20,7 @@ SCRIPTS = {
     "default.sh": HOG,
     "twice.sh": HOG,
     "again.sh": HOG,
+    "rotated.sh": f"while [ -e rotated.gate ]; do sleep 0.2; done; {HOG}",
     "held.sh": f"while [ -e held.gate ]; do sleep 0.2; done; {HOG}",
 }
 OPTIONS = {"per-cpu.sh": [f"--mem-per-cpu={ASKED_MB // 2}"], "default.sh": []}
@@ -60,6 +63,21 @@ def test_kill_in_the_batch_script_is_rerun_soon_with_its_output_kept(cluster):
     explained = cluster.explain(job_id)
     assert explained["rescued"]
     assert [attempt["limit_mb"] for attempt in explained["attempts"]] == [FLOOR_MB, ASKED_MB]
+
+
+def test_a_kill_is_seen_after_slurmds_log_was_rotated(cluster):
+    (cluster.home / "rotated.gate").touch()
+    job_id = cluster.sbatch(*command("rotated.sh"), MB=GROWN_MB)
+    until((cluster.home / f"slurm-{job_id}.out").exists)
+    node = cluster.show(job_id, "NodeList")
+    log = cluster.folder / f"log/slurmd-{node}.log"
+    for age in (1, 2):
+        log.rename(f"{log}.{age}")
+        cluster.root("sh", "-c", f"kill -USR2 $(cat /run/pids/{node}.pid)")
+        until(log.exists)
+        time.sleep(SLOWDOWN)  # for slurmd to tell the step
+    (cluster.home / "rotated.gate").unlink()
+    assert_rescued(cluster, job_id)
 
 
 @pytest.mark.parametrize("name", ["second-node.sh", "hangs.sh", "exits-zero.sh"])
