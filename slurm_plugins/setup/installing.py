@@ -70,9 +70,9 @@ class Install:
                 manifest.files[str(change.path)] = digest(change.after)
             change.make()
         self._check_slurm_conf()
-        replace(manifest, release=__version__, plugin=plugin_stamp(self._host)).write(folder)
         for call in self._systemctl_calls():
             systemd.run(*call)
+        replace(manifest, release=__version__, plugin=plugin_stamp(self._host)).write(folder)
 
     def files(self) -> list[Change]:
         """Our own, but for the plugin and the configuration."""
@@ -228,6 +228,8 @@ class Install:
 
     def _next_steps(self) -> Iterator[str]:
         host, changed = self._host, {change.path for change in self.plan.changes}
+        if host.manifest.roles and not host.manifest.release:
+            yield "The last install was cut short: restart slurmd, and run `scontrol reconfigure`."
         if not changed:
             return
         if not systemd.rules(host) and not host.manifest.roles:
@@ -257,6 +259,7 @@ class Install:
         is_first = self._adds("EpilogSlurmctld") and not host.conf.value("EpilogSlurmctld")
         return replace(
             old,
+            release="",
             roles=[role.value for role in Role if role in host.roles],
             root=str(host.root),
             prefix=str(host.prefix),

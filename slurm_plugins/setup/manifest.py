@@ -18,6 +18,7 @@ NAME, BACKUPS = "installed.json", "before-install"
 class Manifest:
     format: int = FORMAT
     release: str = ""
+    """Empty until an install has run to its end."""
     roles: list[str] = field(default_factory=list)
     root: str = ""
     prefix: str = ""

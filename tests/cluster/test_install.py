@@ -103,6 +103,7 @@ def test_an_install_that_stops_half_way_can_be_undone(cluster):
     with covered(cluster, cron, "-t", "tmpfs", "-o", "ro", "none"):
         assert "Read-only file system" in sfit(cluster, "install", status=2)
     assert (cluster.folder / OPT / "libexec/slurmfit.so").exists()
+    assert "was cut short" in str(sfit(cluster, "install", "--dry-run"))
     sfit(cluster, "uninstall", "--purge")
     cluster.root("rmdir", cron, cron.parent, INSIDE / "system")
     assert files(cluster) == cluster.as_found
@@ -112,7 +113,8 @@ def test_an_install_restarts_nothing_and_a_second_changes_nothing(cluster):
     daemons = cluster.root("pgrep", "-x", "(slurmctld|slurmd)(-wlm)?")
     sfit(cluster, "install", "--append-output")
     installed = files(cluster)
-    assert sfit(cluster, "install")["changes"] == []
+    again = sfit(cluster, "install")
+    assert again["changes"] == again["next_steps"] == []
     assert files(cluster) == installed
     assert cluster.root("pgrep", "-x", "(slurmctld|slurmd)(-wlm)?") == daemons
     backups = [path.read_text() for path in (cluster.folder / "etc/before-install").iterdir()]
