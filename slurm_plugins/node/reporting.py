@@ -11,7 +11,7 @@ from slurm_plugins.node.settings import NodeConfig
 from slurm_plugins.node.spool import Attempt
 from staging.outcome import Outcome
 
-# The job's end waits for this, and the report is worth less than that. No job waits for the agent.
+# The job's end waits for this, and the report is worth less than that.
 TIMEOUT_S = 2
 
 
@@ -20,7 +20,6 @@ class Reporter:
         self, config: NodeConfig, job: str, attempt: Attempt, *, key: str = "", by: str = "job"
     ) -> None:
         self._service = api.Endpoint(**config.api)
-        self._timeout_s = api.ANSWER_TIMEOUT_S if by == "agent" else TIMEOUT_S
         self._report: api.Message = {
             "job_id": job,
             "attempt": attempt.number,
@@ -39,4 +38,4 @@ class Reporter:
     def send(self, outcomes: list[Outcome]) -> None:
         report = self._report | {"directories": [asdict(outcome) for outcome in outcomes]}
         with suppress(SfitError, TypeError, ValueError):
-            api.ask(self._service, {"staged": report}, self._timeout_s)
+            api.ask(self._service, {"staged": report}, TIMEOUT_S)
