@@ -73,7 +73,15 @@ def test_kill_9_during_stage_in(slow_site, role, seed):
     slow_site.run(f"diff -r out {out}", f"--{role}=out")
 
 
-def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path):
+@pytest.fixture
+def in_the_foreground():
+    """A shell has its background jobs, and so their children, ignore Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, in_the_foreground):
     """A large file has threads of its own, which must have ended before it is closed."""
     out, large = slow_site.backing / "out", random.Random(0).randbytes(30 << 20)
     (tmp_path / "large").write_bytes(large)
