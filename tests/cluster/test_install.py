@@ -114,7 +114,7 @@ def test_an_install_restarts_nothing_and_a_second_changes_nothing(cluster):
     sfit(cluster, "install", "--append-output")
     installed = files(cluster)
     again = sfit(cluster, "install")
-    assert again["changes"] == again["next_steps"] == []
+    assert again["changes"] == again["next"] == []
     assert files(cluster) == installed
     assert cluster.root("pgrep", "-x", "(slurmctld|slurmd)(-wlm)?") == daemons
     backups = [path.read_text() for path in (cluster.folder / "etc/before-install").iterdir()]
