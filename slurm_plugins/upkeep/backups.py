@@ -84,7 +84,10 @@ def _fill(draft: Path, state_dir: Path, config_file: Path | None) -> None:
         shutil.copyfile(note, draft / note.name, follow_symlinks=False)
     for database in sorted(state_dir.glob("*.db")):
         _copy_database(database, draft / database.name)
-    Models(state_dir).copy_to(draft)
+    # A rollback waits for the first copy, so that one must not depend on the backup's disk.
+    with tempfile.TemporaryDirectory(prefix="slurmfit-models-") as local:
+        Models(state_dir).copy_to(Path(local))
+        shutil.copytree(Path(local, MODELS), draft / MODELS, symlinks=True)
     if config_file:
         shutil.copyfile(config_file, draft / CONFIG)
     record = {"format": FORMAT, "sha256": _checksums(draft)}

@@ -59,6 +59,22 @@ def test_a_lost_state_directory_comes_back_whole(state, tmp_path):
     assert not any(path.stat().st_mode & 0o077 for path in (backup, *backup.rglob("*")))
 
 
+def test_a_rollback_does_not_wait_for_the_backups_disk(state, tmp_path, monkeypatch):
+    copytree, waited = shutil.copytree, []
+
+    def stalling(source, target, *more, **options):
+        if not waited and Path(os.fspath(target)).is_relative_to(tmp_path / "backups"):
+            (admin := threading.Thread(target=Models(state).roll_back, args=[0])).start()
+            admin.join(30)
+            waited.append(admin.is_alive())
+        return copytree(source, target, *more, **options)
+
+    monkeypatch.setattr(shutil, "copytree", stalling)
+    backup = backups.back_up(state, tmp_path / "backups", None, None)
+    assert waited == [False]
+    assert (Models(backup).choice().version, Models(state).choice().version or 0) == (1, 0)
+
+
 def test_a_backup_beside_a_writer_has_all_that_was_stored_before_it(state, tmp_path):
     done = threading.Event()
     with History(state) as history:
