@@ -72,7 +72,8 @@ class Install:
         self._check_slurm_conf()
         for call in self._systemctl_calls():
             systemd.run(*call)
-        replace(manifest, release=__version__, plugin=plugin_stamp(self._host)).write(folder)
+        stamp = plugin_stamp(self._host)
+        replace(manifest, release=__version__, plugin=stamp, outgoing={}).write(folder)
 
     def files(self) -> list[Change]:
         """Our own, but for the plugin and the configuration."""
@@ -265,6 +266,7 @@ class Install:
             prefix=str(host.prefix),
             slurm_conf="" if host.conf.is_cached else str(host.conf.path),
             files=dict(old.files),
+            outgoing=dict(old.outgoing),
             displaced=dict(old.displaced),
             lines=list(dict.fromkeys([*old.lines, *written])),
             chained={key: own for key in wiring.EPILOGS if (own := wiring.sites_own(host, key))},
@@ -276,6 +278,8 @@ class Install:
         copy = manifest.back_up(change, self._host.config.parent)
         if copy and is_ours and path not in manifest.files:
             manifest.displaced[path] = str(copy)
+        if manifest.is_as_we_wrote(change):
+            manifest.outgoing[path] = digest(change.before)
         if is_ours or (not change.before and change.path == self._host.conf.plugstack.resolve()):
             manifest.files[path] = digest(change.after)
 

@@ -27,6 +27,8 @@ class Manifest:
     """The Slurm and the sources that the SPANK plugin is for."""
     files: dict[str, str] = field(default_factory=dict)
     """Each path that is ours, oldest first, and the digest of what we put there."""
+    outgoing: dict[str, str] = field(default_factory=dict)
+    """Until an install ends, the digest of our older content at each path that it rewrites."""
     displaced: dict[str, str] = field(default_factory=dict)
     """Paths that were taken before we came, and where their content waits."""
     lines: list[str] = field(default_factory=list)
@@ -56,7 +58,8 @@ class Manifest:
         put(folder / NAME, File(json.dumps(asdict(self), indent=2).encode() + b"\n"))
 
     def is_as_we_wrote(self, change: Change) -> bool:
-        return self.files.get(str(change.path)) == digest(change.before)
+        path = str(change.path)
+        return digest(change.before) in (self.files.get(path), self.outgoing.get(path))
 
     def back_up(self, change: Change, folder: Path) -> Path | None:
         """Copies what the change would lose, unless we could write it again."""

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from slurm_plugins.setup.changes import File, digest
+from slurm_plugins.setup.manifest import Manifest
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
 from tests.cluster.installing import (
     INSIDE,
@@ -120,6 +122,25 @@ def test_an_install_restarts_nothing_and_a_second_changes_nothing(cluster):
     backups = [path.read_text() for path in (cluster.folder / "etc/before-install").iterdir()]
     assert SITE["job_submit.lua"] in backups
     assert cluster.as_found["etc/slurm.conf"][0].data.decode() in backups
+
+
+def test_an_upgrade_that_stops_half_way_takes_no_file_of_ours_for_the_admins(cluster):
+    cron, name = INSIDE / "system/etc/cron.d", "slurmfit"
+    crontab = cluster.folder / cron.relative_to(INSIDE) / name
+    current, older = crontab.read_bytes(), b"# from an older release\n"
+    crontab.write_bytes(older)
+    manifest = Manifest.read(cluster.folder / "etc")
+    manifest.files[str(cron / name)] = digest(File(older))
+    manifest.write(cluster.folder / "etc")
+    with covered(cluster, cron, "--bind", "-o", "ro", cron):
+        assert "Read-only file system" in sfit(cluster, "install", status=2)
+    sfit(cluster, "install")
+    assert crontab.read_bytes() == current
+
+    crontab.write_bytes(older)
+    assert "has your edits" in str(sfit(cluster, "install")["next"])
+    assert crontab.read_bytes() == older
+    crontab.write_bytes(current)
 
 
 def test_doctor_names_what_is_left_to_do_and_is_then_content(cluster):
