@@ -33,7 +33,7 @@ from slurm_plugins.controller.retries import Retries
 from slurm_plugins.controller.scribe import Scribe
 from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.staging_reports import StagingReports
-from slurm_plugins.controller.stopping import on_sigterm
+from slurm_plugins.controller.stopping import on_stop
 from slurm_plugins.controller.tally import Tally
 from slurm_plugins.errors import SfitError
 from slurm_plugins.report.remote import Reporter
@@ -123,10 +123,12 @@ class Service:
         Chore("the last good configuration stands", self._reconfigure, 1).start()
         Chore("the stores are not on disk yet", self._checkpoint, 30).start()
         log.info("serving in %s mode", self._desk.setting.rulebook.mode)
-        on_sigterm(lambda: submit_socket.turn_away(submissions))
-        submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
-        with Complaints("the last decisions are not stored").caught():
-            self._desk.scribe.flush()
+        on_stop(lambda: submit_socket.turn_away(submissions))
+        try:
+            submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
+        finally:  # also at Ctrl-C
+            with Complaints("the last decisions are not stored").caught():
+                self._desk.scribe.flush()
         os._exit(0)  # it waits for no thread, and frees no history
 
     def _answer(self, uid: int, question: Message) -> Message:

@@ -1,6 +1,7 @@
 """Whatever is wrong with slurmfit or with a submission, the job goes in."""
 
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
@@ -92,6 +93,25 @@ def test_a_service_that_is_stopped_first_stores_its_last_decision(cluster):
     job_id = cluster.root("sh", "-c", f"{job} known.sh; kill $(cat /run/pids/sfit.pid)")
     with cluster.stopped("sfit", "0"):
         pass
+    assert "steady runs" in cluster.explain(job_id)["why"]
+
+
+def test_ctrl_c_first_stores_the_last_decision(cluster):
+    """The scribe's own thread is slowed, so that only the way out can have stored it."""
+    slowed = "from slurm_plugins.controller import scribe; scribe.LINGER_S = 600"
+    serve = f"{slowed}; from slurm_plugins.cli.main import main; raise SystemExit(main())"
+    as_typed = 'echo $$; exec env --default-signal=INT "$@" serve 2>&1'
+    with cluster.stopped("sfit"):
+        argv = ("sh", "-c", as_typed, "-", sys.executable, "-c", serve)
+        service = cluster.spawn(*argv, user="slurm")
+        pid = service.stdout.readline().strip()
+        try:
+            assert any("serving in" in line for line in service.stdout)
+            job_id = cluster.sbatch("--hold", MEM, "known.sh")
+        finally:
+            cluster.root("kill", "-INT", pid)
+        assert "Traceback" not in service.communicate()[0]
+        assert service.returncode == 130
     assert "steady runs" in cluster.explain(job_id)["why"]
 
 
