@@ -15,15 +15,9 @@ from staging.feed import kernels
 from staging.feed.errors import FeedError
 from staging.feed.inputs import Arrays, read_arrays
 from staging.feed.messages import Array, Catalog
-from staging.feed.store import NAME, NUMBERS, index_type, write_manifest
+from staging.feed.store import NUMBERS, index_type, is_free_name, write_manifest
 
 PIECE_BYTES = 32 * 2**20
-# The graph's files, and what a sample or a batch has of its own.
-RESERVED = {
-    *("indptr", "indices", "sources", "in_degrees", "n_id", "input_id", "batch_size", "self"),
-    *("num_nodes", "num_edges", "num_sampled_nodes", "num_sampled_edges"),
-    *("to", "to_dict", "cpu", "cuda"),
-}
 
 
 def pack(
@@ -60,7 +54,7 @@ def _usable(found: Arrays) -> tuple[dict[str, Array], dict[str, str]]:
             left_out[name] = "is not an array of plain numbers"
         elif not array.ndim:
             left_out[name] = "is a single number"
-        elif not NAME.fullmatch(name) or name in RESERVED:
+        elif not is_free_name(name):
             left_out[name] = "cannot be the name of an attribute of a batch"
         else:
             arrays[name] = array

@@ -25,8 +25,18 @@ from staging.feed.messages import Array, Catalog
 FORMAT = 1
 MANIFEST = "feed.json"
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+# The graph's files, and what a sample or a batch has of its own.
+RESERVED = {
+    *("indptr", "indices", "sources", "in_degrees", "n_id", "input_id", "batch_size", "self"),
+    *("num_nodes", "num_edges", "num_sampled_nodes", "num_sampled_edges"),
+    *("to", "to_dict", "cpu", "cuda"),
+}
 INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 NUMBERS = "biuf"  # as dtype.kind has them
+
+
+def is_free_name(name: str) -> bool:
+    return bool(NAME.fullmatch(name)) and name not in RESERVED
 
 
 def index_type(rows: int) -> np.dtype[Any]:
@@ -87,7 +97,8 @@ class Store:
                 raise FeedError(f"{self.folder} has format {version}; upgrade slurmfit")
             catalog = Catalog(**fields)
             names = catalog.row_arrays + catalog.edge_arrays + catalog.subsets
-            is_sound = all(map(NAME.fullmatch, names)) and "x" in catalog.row_arrays
+            is_sound = all(map(is_free_name, names)) and "edge_index" not in names
+            is_sound &= "x" in catalog.row_arrays
         except (ValueError, TypeError, KeyError, AttributeError):
             is_sound = False
         if not is_sound or not isinstance(catalog.rows, int) or catalog.rows < 1:

@@ -157,6 +157,8 @@ def remove_every_row(folder):
         (lambda folder: (folder / "feed.json").write_text("[1"), "makes no sense"),
         (edit(format=2), "has format 2; upgrade"),
         (edit(row_arrays=["x", "../private"]), "makes no sense"),
+        (edit(row_arrays=["x", "sources"]), "makes no sense"),
+        (edit(edge_arrays=["edge_index"]), "makes no sense"),
         (edit(format="1"), "makes no sense"),
         (edit(rows=5), "x.npy has 4 rows, not 5"),
         (edit(subsets=["val"]), "val.npy is missing"),
