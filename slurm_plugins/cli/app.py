@@ -1,5 +1,6 @@
 """Finds the command, and runs it."""
 
+import os
 from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
@@ -70,6 +71,9 @@ def sfit(
 ) -> None:
     """Right-size the memory requests of Slurm jobs."""
     ctx.obj = Globals(config, state)
+    if ctx.invoked_subcommand != "stage":  # whose environment is the user's program's
+        # OpenMP's threads would spin while they wait for one another, on cores that others need.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def _pass_on(ctx: typer.Context) -> int:

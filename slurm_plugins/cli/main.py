@@ -29,8 +29,6 @@ def _run() -> int:
         raise SfitError(
             f"installed without its dependencies, it has only {', '.join(WITHOUT_TYPER)}"
         )
-    # OpenMP's threads would spin while they wait for one another, on cores that others need.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from slurm_plugins.cli import app
 
     return app.run(sys.argv[1:])

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from staging.changes import Idle
 from staging.plan import Directory, Plan, Role
 from staging.stage import Stage
-from tests.staging.conftest import AS_USER
+from tests.staging.conftest import AS_USER, SFIT
 from tests.staging.trees import put, snapshot, texts
 
 PYTHON = f"{sys.executable} -c"
@@ -69,6 +69,15 @@ def test_programs_behave_the_same(site, static_program, name):
     assert (staged.stdout, staged.stderr) == (direct, "")
     assert snapshot(site.out) == snapshot(plain)
     assert site.journals == []
+
+
+@pytest.mark.parametrize("before", [[], ["--state", "unused"]])
+def test_the_program_gets_no_setting_that_sfit_makes_for_itself(site, before):
+    command = site.command("echo ${OMP_WAIT_POLICY-unset}")
+    after_sfit = command.index(SFIT) + 1
+    command[after_sfit:after_sfit] = before
+    env = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    assert subprocess.check_output(command, cwd=site.shared, env=env) == b"unset\n"
 
 
 def test_times_and_holes_are_kept_both_ways(site):
