@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from predictor.errors import PredictorError
@@ -138,14 +139,20 @@ class Models:
                 if old != choice.version:
                     shutil.rmtree(self.folder(old), ignore_errors=True)
 
-    def copy_to(self, state_dir: Path, *, only_current: bool = False) -> None:
-        """The models and the choice among them, as they are at one moment."""
+    def copy_to(self, state_dir: Path, *, only_current: bool = False, link: bool = False) -> None:
+        """The models and the choice among them, as they are at one moment.
+
+        A model's files never change, so on the same disk a hard link is as good as a copy.
+        """
         copy = Models(state_dir)
+        copy_tree = partial(
+            shutil.copytree, symlinks=True, copy_function=os.link if link else shutil.copy2
+        )
         with self._choosing(), copy._choosing():
             choice = self.choice_or_none()
             for version in self._versions():
                 if version == choice.version or not only_current:
-                    shutil.copytree(self.folder(version), copy.folder(version), symlinks=True)
+                    copy_tree(self.folder(version), copy.folder(version))
             copy._choose(choice)
 
     @contextmanager

@@ -23,6 +23,7 @@ MANIFEST = "backup.json"
 CONFIG = "slurmfit.toml"
 # slurmctld may keep its own state on the same disk.
 SPARE_BYTES = 512 << 20
+_LINKS = ".models-for-backup-"
 _TIME, _ANY_TIME = "%Y%m%dT%H%M%SZ", f"{'[0-9]' * 8}T{'[0-9]' * 6}Z"
 
 
@@ -35,8 +36,8 @@ def back_up(state_dir: Path, into: Path, config_file: Path | None, keep: int | N
     with turn(state_dir, "backup"):
         make_directory(into)
         check_private(into, state_dir)
-        for left in into.glob(f".{stem}unfinished-*"):  # by a run that was killed
-            shutil.rmtree(left, ignore_errors=True)
+        for left in (*into.glob(f".{stem}unfinished-*"), *state_dir.glob(f"{_LINKS}*")):
+            shutil.rmtree(left, ignore_errors=True)  # by a run that was killed
         check_room(into, [*state_dir.glob("*.db*"), *state_dir.glob(f"{MODELS}/[0-9]*/**/*")])
         with tempfile.TemporaryDirectory(prefix=f".{stem}unfinished-", dir=into) as scratch:
             if into.stat().st_uid == state_dir.stat().st_uid:  # so the nightly run can delete it
@@ -85,8 +86,9 @@ def _fill(draft: Path, state_dir: Path, config_file: Path | None) -> None:
     for database in sorted(state_dir.glob("*.db")):
         _copy_database(database, draft / database.name)
     # A rollback waits for the first copy, so that one must not depend on the backup's disk.
-    with tempfile.TemporaryDirectory(prefix="slurmfit-models-") as local:
-        Models(state_dir).copy_to(Path(local))
+    with tempfile.TemporaryDirectory(prefix=_LINKS, dir=state_dir) as local:
+        hand_over(Path(local))
+        Models(state_dir).copy_to(Path(local), link=True)
         shutil.copytree(Path(local, MODELS), draft / MODELS, symlinks=True)
     if config_file:
         shutil.copyfile(config_file, draft / CONFIG)

@@ -75,6 +75,19 @@ def test_a_rollback_does_not_wait_for_the_backups_disk(state, tmp_path, monkeypa
     assert (Models(backup).choice().version, Models(state).choice().version or 0) == (1, 0)
 
 
+def test_the_next_backup_clears_what_a_killed_one_left(state, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    killed = """if True:
+        import os, pathlib, sys
+        from slurm_plugins.upkeep import backups
+        backups.Models._choose = lambda *_: os._exit(9)
+        backups.back_up(*map(pathlib.Path, sys.argv[1:]), None, None)"""
+    argv = [sys.executable, "-c", killed, state, tmp_path / "backups"]
+    assert subprocess.call(argv, env=os.environ | {"TMPDIR": str(temporary)}) == 9
+    backup = backups.back_up(state, tmp_path / "backups", None, None)
+    assert set(tmp_path.rglob("models")) == {state / "models", backup / "models"}
+
+
 def test_a_backup_beside_a_writer_has_all_that_was_stored_before_it(state, tmp_path):
     done = threading.Event()
     with History(state) as history:
