@@ -229,17 +229,19 @@ class Install:
 
     def _next_steps(self) -> Iterator[str]:
         host, changed = self._host, {change.path for change in self.plan.changes}
+        is_first_epilog = not host.conf.value("EpilogSlurmctld")
         if host.manifest.roles and not host.manifest.release:
-            yield "The last install was cut short: restart slurmd, and run `scontrol reconfigure`."
+            yield "The last install was cut short, so these steps cover its changes too."
+            changed |= self._changed_before()
+            is_first_epilog |= bool(host.manifest.fallback_added_at)
         if not changed:
             return
-        if not systemd.rules(host) and not host.manifest.roles:
+        if not systemd.rules(host) and not host.manifest.release:
             yield from (f"Without systemd, start {one}." for one in systemd.daemons_by_hand(host))
         edited = [file.name for file in host.conf.texts if file.resolve() in changed]
         if edited:
             yield f"Copy {' and '.join(edited)} to each host that keeps a copy of its own."
-            is_first = not host.conf.value("EpilogSlurmctld")
-            if is_first and not host.reconfigure_restarts:
+            if is_first_epilog and not host.reconfigure_restarts:
                 yield "Restart slurmctld: this release takes up a first EpilogSlurmctld only then."
         if host.conf.is_cached and not our_spank_lines(host.conf):
             yield "This host is configless, so the controller's install sends it the plugin's line."
@@ -250,6 +252,12 @@ class Install:
         if Role.CONTROLLER in host.roles and self._wired.value("JobFileAppend", "0") == "0":
             yield "Before you enforce, add --append-output: with JobFileAppend=0 no job is cut."
         yield "Run `sfit doctor`."
+
+    def _changed_before(self) -> set[Path]:
+        host = self._host
+        texts = host.conf.texts if Role.CONTROLLER in host.roles else {}
+        edited = {file.resolve() for file, text in texts.items() if marks.our_lines(text)}
+        return edited | set(map(Path, host.manifest.files))
 
     def _manifest(self) -> Manifest:
         host, old = self._host, self._host.manifest

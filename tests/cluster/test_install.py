@@ -5,6 +5,7 @@ The tests tell one story, so each starts where the one before it ended.
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,15 @@ def test_an_install_restarts_nothing_and_a_second_changes_nothing(cluster):
     backups = [path.read_text() for path in (cluster.folder / "etc/before-install").iterdir()]
     assert SITE["job_submit.lua"] in backups
     assert cluster.as_found["etc/slurm.conf"][0].data.decode() in backups
+
+
+def test_an_install_that_stops_after_its_last_change_still_names_each_step(cluster):
+    replace(Manifest.read(cluster.folder / "etc"), release="").write(cluster.folder / "etc")
+    again = sfit(cluster, "install")
+    assert again["changes"] == []
+    for step in ("Copy slurm.conf", "Restart slurmd", "scontrol reconfigure", "sfit doctor"):
+        assert step in str(again["next"])
+    assert sfit(cluster, "install")["next"] == []
 
 
 def test_an_upgrade_that_stops_half_way_takes_no_file_of_ours_for_the_admins(cluster):
