@@ -8,9 +8,7 @@ import torch
 from staging.feed.batch import Batch
 from staging.feed.buffers import Buffers
 from staging.feed.errors import FeedError
-from staging.feed.messages import Array, Sample
-
-INT64 = np.dtype(np.int64)
+from staging.feed.messages import INT64, Array, Sample
 
 
 class Delivery:
@@ -22,11 +20,13 @@ class Delivery:
     def prepare(self, sample: Sample, input_id: Array) -> Batch:
         """In a worker thread."""
         arrays = sample.arrays | {"input_id": input_id}
-        arrays["n_id"] = self.allocate(arrays["n_id"].shape, INT64)
-        arrays["n_id"][:] = sample.arrays["n_id"]
+        if arrays["n_id"].dtype != INT64:
+            arrays["n_id"] = self.allocate(arrays["n_id"].shape, INT64)
+            arrays["n_id"][:] = sample.arrays["n_id"]
+        if "sources" in arrays:
+            arrays["edge_index"] = self._edge_index(arrays.pop("sources"), arrays.pop("in_degrees"))
         counts: dict[str, Any] = {"batch_size": len(input_id)}
         if sample.edges_per_hop:
-            arrays["edge_index"] = self._edge_index(arrays.pop("sources"), arrays.pop("in_degrees"))
             counts["num_sampled_nodes"] = sample.nodes_per_hop
             counts["num_sampled_edges"] = sample.edges_per_hop
         return Batch(**self._tensors(arrays, sample.narrowed_from), **counts)

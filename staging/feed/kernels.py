@@ -23,6 +23,8 @@ MAX_NODES = 2 ** (63 - TAG_BITS)
 DIGIT_BITS = 10
 DIGITS = 2**DIGIT_BITS
 
+MAX_TABLES = 8  # in one call: Numba compiles for a tuple's length, and slowly for a long one
+
 # Rows are read at random, so each is a cache miss. It is asked for this many rows early.
 ROWS_AHEAD = 4
 EDGES_AHEAD = 32
@@ -214,6 +216,23 @@ def gather(table: Array, rows: Array, out: Array) -> None:
         row = rows[place]
         for column in range(table.shape[1]):
             out[place, column] = table[row, column]
+
+
+@compiled
+def fill_batch(
+    room: Room, n_id: Array, edge_index: Array, tables: tuple[Array, ...], outs: tuple[Array, ...]
+) -> None:
+    """Copies out the nodes and edges that `sample_neighbors` left in `room`, with their rows."""
+    for place in range(len(n_id)):
+        n_id[place] = room.nodes[place]
+    edge = target = 0
+    while edge < edge_index.shape[1]:
+        for _ in range(room.in_degrees[target]):
+            edge_index[0, edge], edge_index[1, edge] = room.sources[edge], target
+            edge += 1
+        target += 1
+    for place in range(len(tables)):
+        gather(tables[place], n_id, outs[place])
 
 
 @compiled

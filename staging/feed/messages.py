@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
+INT64 = np.dtype(np.int64)
 MB = 2**20
 EVERY_NEIGHBOR = -1
 MAX_SEEDS = 2**20
@@ -50,8 +51,9 @@ class Sample:
     narrowed_from: str | None
     """The type that `x` is stored in, if it comes as float16 instead."""
     arrays: dict[str, Array]
-    """`n_id`, and the slice of each stored array. After any hop, also the edges: node 0 of `n_id`
-    has the first `in_degrees[0]` of `sources`, which are places in `n_id`, and so on."""
+    """`n_id`, and the slice of each stored array. After any hop, also the edges, as places in
+    `n_id`: either `edge_index`, or the smaller form that a server sends, in which node 0 has the
+    first `in_degrees[0]` of `sources`, and so on."""
 
 
 class Source(Protocol):

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from staging.feed import kernels
 from staging.feed.errors import FeedError
-from staging.feed.messages import MB, Allocate, Array, Request, Sample
+from staging.feed.messages import INT64, MB, Allocate, Array, Request, Sample
 from staging.feed.store import Store, index_type
 
 GROWTH = 4  # of the working memory. Pages that are not touched cost nothing, and a new try does.
@@ -66,8 +67,11 @@ class Sampler:
 
     def sample(self, request: Request, allocate: Allocate) -> Sample:
         draft = self.draft(request)
-        arrays = {name: allocate(part.shape, part.dtype) for name, part in draft.parts.items()}
-        for name, part in draft.parts.items():
+        parts, arrays = dict(draft.parts), {}
+        if request.fanouts and request.with_rows and not draft.narrowed_from:
+            arrays = self._take_in_one_call(parts, allocate)
+        for name, part in parts.items():
+            arrays[name] = allocate(part.shape, part.dtype)
             part.fill(part.rows, arrays[name])
         return Sample(draft.nodes_per_hop, draft.edges_per_hop, draft.narrowed_from, arrays)
 
@@ -103,6 +107,19 @@ class Sampler:
         nodes_per_hop = np.diff(node_ends, prepend=0).tolist()
         return Draft(nodes_per_hop, np.diff(edge_ends).tolist(), narrowed_from, parts)
 
+    def _take_in_one_call(self, parts: dict[str, Part], allocate: Allocate) -> dict[str, Array]:
+        """Makes the nodes, their rows and the edges, and removes them from `parts`.
+
+        After each compiled call, a training loop that runs Python keeps the GIL from us for 5 ms.
+        """
+        del parts["in_degrees"]
+        n_id = allocate(parts.pop("n_id").shape, INT64)
+        edge_index = allocate((2, *parts.pop("sources").shape), INT64)
+        tables = dict(islice(self._store.row_arrays.items(), kernels.MAX_TABLES))
+        slices = {name: allocate(parts.pop(name).shape, one.dtype) for name, one in tables.items()}
+        kernels.fill_batch(self._room, n_id, edge_index, _as_bytes(tables), _as_bytes(slices))
+        return {"n_id": n_id, "edge_index": edge_index, **slices}
+
     def _draw(self, request: Request) -> tuple[list[int], list[int]]:
         """How many nodes and edges there are before the first hop, and after each."""
         if self._store.graph is None:
@@ -136,6 +153,10 @@ class Sampler:
 
 def _as_table(array: Array, dtype: type[np.generic]) -> Array:
     return array.reshape(len(array), math.prod(array.shape[1:])).view(dtype)
+
+
+def _as_bytes(arrays: dict[str, Array]) -> tuple[Array, ...]:
+    return tuple(_as_table(array, np.uint8) for array in arrays.values())
 
 
 def _gather(table: Array, rows: Array, out: Array) -> None:

@@ -65,7 +65,8 @@ class Server:
         fanouts = [] if self._store.graph is None else [1]
         for float16 in (False, True):
             request = Request(np.empty(0, np.int64), fanouts, 0, float16)
-            Sampler(self._store).sample(request, np.empty)
+            for part in Sampler(self._store).draft(request).parts.values():
+                part.fill(part.rows, np.empty(part.shape, part.dtype))
 
     def _serve(self, connection: socket.socket, peer: str, secrets: Secrets) -> None:
         try:

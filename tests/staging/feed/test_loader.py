@@ -1,5 +1,6 @@
 """FeedLoader in a training loop."""
 
+import itertools
 import subprocess
 import sys
 import threading
@@ -79,6 +80,20 @@ def test_it_serves_as_a_plain_row_loader(arrays, tmp_path):
         FeedLoader(tmp_path, [5])
 
 
+def test_any_number_of_arrays_of_any_type_and_shape_is_sliced(arrays, tmp_path):
+    random, rows = np.random.default_rng(2), len(arrays["x"])
+    kinds = itertools.product(("?", "i2", "f2", "f8"), ((), (1,), (2, 3)))
+    more = {
+        f"a{place}": random.integers(2 if kind == "?" else 99, size=(rows, *shape)).astype(kind)
+        for place, (kind, shape) in enumerate(kinds)
+    }
+    assert len(more) > kernels.MAX_TABLES
+    pack(arrays | more, tmp_path)
+    for batch in FeedLoader(tmp_path, [3], input_nodes=[5, 9, rows - 1], batch_size=2):
+        for name, stored in more.items():
+            np.testing.assert_array_equal(getattr(batch, name), stored[batch.n_id.numpy()], name)
+
+
 def test_buffers_are_used_again(folder, monkeypatch):
     sizes = []
     monkeypatch.setattr(Delivery, "_new_block", lambda _, n: sizes.append(n) or np.empty(n, "u1"))
@@ -104,7 +119,8 @@ def test_batches_are_made_while_the_loop_is_busy_but_only_a_few(folder, monkeypa
 
 
 def test_the_compiled_loops_give_up_the_gil():
-    for loop in (kernels.sample_neighbors, kernels.gather, kernels.gather_float16):
+    loops = (kernels.sample_neighbors, kernels.fill_batch, kernels.gather, kernels.gather_float16)
+    for loop in loops:
         assert {"nogil": True, "nopython": True}.items() <= loop.targetoptions.items()
 
 
