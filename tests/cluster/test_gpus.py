@@ -153,6 +153,8 @@ def test_a_waiting_job_is_moved_back_if_it_is_changed_or_its_nodes_are_drained(c
         until(lambda: "a100_80gb" in cluster.show(stranded, "tres-per-node"))
     finally:
         cluster.root("scontrol", "update", "NodeName=n1", "State=RESUME")
+        # Until it answers, Slurm has it as not responding, which a new service would remember.
+        until(lambda: "NOT_RESPONDING" not in cluster.root("scontrol", "show", "node", "n1"))
         with cluster.stopped("sfit"):
             pass
 
