@@ -33,7 +33,10 @@ def command(name):
 
 @pytest.fixture(scope="module", autouse=True)
 def taught(cluster):
-    cluster.teach(*(command(cluster.script(name, body)) for name, body in SCRIPTS.items()))
+    commands = {name: command(cluster.script(name, body)) for name, body in SCRIPTS.items()}
+    # Alone, since srun times out in the guest while thirty other jobs start.
+    cluster.teach(commands.pop("second-node.sh"))
+    cluster.teach(*commands.values())
 
 
 def assert_rescued(cluster, job_id):
