@@ -35,6 +35,7 @@ PartitionName=billed Nodes=n1,n2 TRESBillingWeights="CPU=0,Mem=1"
 """
 SPARE = INSIDE / "spare"
 ON_SPARE = ("-u", "SFIT_CONFIG", f"SLURM_CONF={SPARE}/slurm.conf")
+WAITING = ("PENDING", "REQUEUE_HOLD")
 CACHE = "spool/n2/conf-cache"
 ON_N2 = ("-u", "SFIT_CONFIG", f"SLURM_CONF={INSIDE / CACHE}/slurm.conf")
 
@@ -70,6 +71,12 @@ def restart_slurm(cluster):
 
 def copy_to_spare(cluster):
     cluster.root("sh", "-c", f"cd /etc/slurm; cp slurm.conf gres.conf cgroup.conf {SPARE}")
+
+
+def starts_on_a_busy_queue(cluster, job_id, other_id):
+    """Before Slurm 23.02.4 a backup only backfills, and backfill looks only after a change."""
+    cluster.root("scontrol", "update", f"JobId={other_id}", "Comment=changed")
+    return cluster.show(job_id, "State") not in WAITING
 
 
 def test_the_backup_comes_first_and_a_configless_node_gets_its_line_from_the_controller(cluster):
@@ -113,14 +120,16 @@ def test_under_the_backup_jobs_go_in_as_written_and_cut_ones_are_rescued(cluster
     cluster.stop("slurmfit.service")
     with cluster.stopped("slurmctld"):
         until(lambda: cluster.call("squeue").returncode == 0, 120)
-        assert cluster.memory(cluster.sbatch("--hold", JOB[0], "second.sh")) == ASKED_MB
+        new_id = cluster.sbatch("--hold", JOB[0], "second.sh")
+        assert cluster.memory(new_id) == ASKED_MB
         (cluster.home / "gate").unlink()
-        until(lambda: cluster.show(job_id, "State") in ("PENDING", "REQUEUE_HOLD"))
+        until(lambda: cluster.show(job_id, "State") in WAITING)
         crontab = (cluster.folder / "backup/etc/cron.d/slurmfit").read_text()
         ((user, command),) = re.findall(r"(?m)^(?:[\d*]+ +){5}(\w+) +(.*)", crontab)
         cluster.run(
             "env", "-i", *re.findall(r"(?m)^\w+=.*", crontab), "sh", "-c", command, user=user
         )
+        until(lambda: starts_on_a_busy_queue(cluster, job_id, new_id))
         assert cluster.finish(job_id) == "COMPLETED"
         assert cluster.memory(job_id) == ASKED_MB
         cluster.stop("spare")
