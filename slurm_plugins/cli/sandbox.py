@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from slurm_plugins.sandbox.cluster import Sandbox
+from slurm_plugins.sandbox.files import Enforcement
 
 app = typer.Typer(
     help="A throw-away real Slurm cluster, to try slurmfit on.", rich_markup_mode=None
@@ -19,9 +20,16 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that hol
 def up(
     folder: Folder,
     stock: Annotated[bool, typer.Option("--stock", help="Leave slurmfit out.")] = False,
+    over_memory_kill: Annotated[
+        bool,
+        typer.Option(
+            "--over-memory-kill", help="Have Slurm kill a job at its booking, so none can grow."
+        ),
+    ] = False,
 ) -> None:
     """Start munge, MariaDB, slurmdbd, slurmctld, two nodes and slurmfit, all under DIR."""
-    Sandbox(folder).up(stock=stock)
+    enforcement = Enforcement.OVER_MEMORY_KILL if over_memory_kill else Enforcement.NONE
+    Sandbox(folder).up(stock=stock, enforcement=enforcement)
     print(f"Up. Try: sfit sandbox run {folder} -- sinfo")
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.sandbox.files import PATH, ROOT, Accounts, lay_out
+from slurm_plugins.sandbox.files import PATH, ROOT, Accounts, Enforcement, lay_out
 from slurm_plugins.sandbox.namespaces import Namespaces
 
 PROGRAMS = ("munged", "mariadbd", "slurmdbd", "slurmctld", "slurmd", "sbatch", "ip", "unshare")
@@ -48,13 +48,12 @@ class Sandbox:
         self.accounts = Accounts.of_caller()
         self.admin, self.user = self.accounts.admin, self.accounts.users[0]
 
-    def up(self, *, stock: bool = False, cgroups: bool = False) -> None:
-        """`cgroups` lets Slurm use the machine's own, so it is for a virtual machine only."""
+    def up(self, *, stock: bool = False, enforcement: Enforcement = Enforcement.NONE) -> None:
         self._check_ready_to_start()
         umask = os.umask(0o022)
         try:
-            lay_out(self.folder, self.accounts, stock=stock, cgroups=cgroups)
-            Namespaces.create(self.folder, hide_cgroups=not cgroups)
+            lay_out(self.folder, self.accounts, stock=stock, enforcement=enforcement)
+            Namespaces.create(self.folder, hide_cgroups=enforcement is not Enforcement.CGROUPS)
             try:
                 self._start_all(stock)
             except BaseException:

@@ -9,6 +9,7 @@ import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from string import Template
 
@@ -32,7 +33,6 @@ POLLING = """\
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/linux
-JobAcctGatherParams=OverMemoryKill
 """
 CGROUPS = """\
 ProctrackType=proctrack/cgroup
@@ -55,6 +55,15 @@ shards = 40
 CGROUP_LIMITS = "IgnoreSystemd=yes\nConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n"
 
 
+class Enforcement(Enum):
+    """How Slurm holds a job to its memory, as lines for slurm.conf."""
+
+    NONE = POLLING
+    OVER_MEMORY_KILL = POLLING + "JobAcctGatherParams=OverMemoryKill\n"
+    CGROUPS = CGROUPS
+    """The machine's own, so it is for a virtual machine only."""
+
+
 @dataclass(frozen=True)
 class Accounts:
     """Under root they exist inside the sandbox alone. Without root, all are the caller."""
@@ -73,11 +82,11 @@ class Accounts:
         return cls(name, name, (name,), {name: os.geteuid()})
 
 
-def lay_out(folder: Path, accounts: Accounts, *, stock: bool, cgroups: bool) -> None:
+def lay_out(folder: Path, accounts: Accounts, *, stock: bool, enforcement: Enforcement) -> None:
     """`extra.conf` in the folder is added to slurm.conf. An edited slurmfit.toml is kept."""
     for name in ("etc", "log", "state", "spool/n1", "spool/n2", "db", "dev", "home", "opt/bin"):
         (folder / name).mkdir(parents=True, exist_ok=True)
-    _write_slurm(folder, accounts, cgroups)
+    _write_slurm(folder, accounts, enforcement)
     _write_accounts(folder, accounts)
     for name in ("sfit", "sfit-node"):
         _link(folder / "opt/bin" / name, _own_command().with_name(name))
@@ -90,12 +99,12 @@ def lay_out(folder: Path, accounts: Accounts, *, stock: bool, cgroups: bool) -> 
     _set_owners(folder, accounts)
 
 
-def _write_slurm(folder: Path, accounts: Accounts, cgroups: bool) -> None:
-    etc = folder / "etc"
+def _write_slurm(folder: Path, accounts: Accounts, enforcement: Enforcement) -> None:
+    etc, cgroups = folder / "etc", enforcement is Enforcement.CGROUPS
     values = {"root": ROOT, "admin": accounts.admin, "slurm_user": accounts.slurm_user}
     for template in TEMPLATES.glob("*.conf"):
         (etc / template.name).write_text(Template(template.read_text()).substitute(values))
-    _append(etc / "slurm.conf", CGROUPS if cgroups else POLLING)
+    _append(etc / "slurm.conf", enforcement.value)
     (etc / "cgroup.conf").write_text(CGROUP_LIMITS if cgroups else _inert_cgroup_plugin())
     for number, device in enumerate(("null", "zero", "full", "urandom")):
         _link(folder / f"dev/gpu{number}", Path("/dev", device))

@@ -3,7 +3,7 @@
 import pwd
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
@@ -81,10 +81,20 @@ class Site:
     unguarded: Mapping[str, str] = field(default_factory=dict)
     """The nodes that could not rescue a job, and why."""
     unguarded_partitions: frozenset[str] = frozenset()
+    no_growth: Mapping[str, str] = field(default_factory=dict)
+    """The nodes that cannot let a cut job grow, and why."""
+    no_growth_partitions: frozenset[str] = frozenset()
 
     def with_unguarded(self, unguarded: Mapping[str, str]) -> "Site":
-        partitions = frozenset(name for node in unguarded for name in self.nodes[node].partitions)
+        partitions = self._partitions_of(unguarded)
         return replace(self, unguarded=unguarded, unguarded_partitions=partitions)
+
+    def with_no_growth(self, no_growth: Mapping[str, str]) -> "Site":
+        partitions = self._partitions_of(no_growth)
+        return replace(self, no_growth=no_growth, no_growth_partitions=partitions)
+
+    def _partitions_of(self, nodes: Iterable[str]) -> frozenset[str]:
+        return frozenset(name for node in nodes for name in self.nodes[node].partitions)
 
 
 def read_site() -> Site:

@@ -34,6 +34,7 @@ class Cause(StrEnum):
     MEMORY = "memory"
     GPU = "gpu"
     SLOW = "slow"  # it thrashed
+    NODE = "node"  # its node could not let it grow, and gave it back before its script began
 
 
 class Way(StrEnum):
@@ -98,6 +99,8 @@ class Token:
     cause: Cause = Cause.MEMORY
     move: Move | None = None
     """It stays after a rescue, which has undone it."""
+    grows: bool = False
+    """If it is cut, it grows in place, and is never rerun for want of memory."""
 
     @classmethod
     def find(cls, admin_comment: str) -> "Token | None":
@@ -118,6 +121,7 @@ class Token:
                 late="late" in values,
                 cause=Cause(values.get("cause", Cause.MEMORY)),
                 move=Move.parse(values) if "moved" in values else None,
+                grows="grow" in values,
             )
         except (KeyError, ValueError):
             return None
@@ -126,7 +130,7 @@ class Token:
         text = f"sfit1:id={self.decision_id},state={self.state}"
         if self.asked_mb:
             text += f",per={self.per},asked={self.asked_mb},given={self.given_mb}"
-        text += _counts(restarts=self.restarts, held=self.held, late=self.late)
+        text += _counts(grow=self.grows, restarts=self.restarts, held=self.held, late=self.late)
         if self.cause is not Cause.MEMORY:
             text += f",cause={self.cause}"
         return f"{text},{self.move}" if self.move else text

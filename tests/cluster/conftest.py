@@ -35,7 +35,8 @@ def new_cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(new_cluster, request):
     """Each file has its own, so that files can run side by side and break what they like."""
-    with new_cluster(getattr(request.module, "EXTRA_CONF", "")) as started:
+    kills = getattr(request.module, "KILLS", False)
+    with new_cluster(getattr(request.module, "EXTRA_CONF", ""), kills=kills) as started:
         yield started
 
 

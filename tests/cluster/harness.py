@@ -14,7 +14,7 @@ from unittest.mock import patch
 from predictor import History
 from slurm_plugins import shims
 from slurm_plugins.sandbox.cluster import Sandbox
-from slurm_plugins.sandbox.files import with_settings
+from slurm_plugins.sandbox.files import Enforcement, with_settings
 
 # `make test-guest` sets both: it has real cgroups, and an emulated CPU.
 CGROUPS = os.environ.get("SFIT_TEST_CGROUPS") == "1"
@@ -42,11 +42,13 @@ def until(check, seconds=60):
 
 
 class Cluster(Sandbox):
-    def boot(self, extra_conf="", **options):
+    def boot(self, extra_conf="", kills=False, **options):
+        """With `kills`, Slurm kills a job at its booking. The guest always has its cgroups."""
+        enforcement = Enforcement.OVER_MEMORY_KILL if kills else Enforcement.NONE
         patience = "MessageTimeout=60\n" if SLOWDOWN > 1 else ""
         (self.folder / "extra.conf").write_text(patience + extra_conf)
         with patch.dict(os.environ, CC=f"cc -DPATIENCE_MS={round(1000 * PATIENT_SBATCH_S)}"):
-            self.up(cgroups=CGROUPS, **options)
+            self.up(enforcement=Enforcement.CGROUPS if CGROUPS else enforcement, **options)
         hog = Path(__file__).with_name("hog.c")
         subprocess.run(["cc", "-O1", "-o", self.folder / "opt/bin/hog", hog], check=True)
         if not options.get("stock"):
