@@ -1,10 +1,12 @@
 """peaks.db: what the nodes' agents have measured lately, and when each last spoke."""
 
 import json
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from slurm_plugins.controller.database import Database
 from slurm_plugins.errors import SfitError
@@ -18,13 +20,30 @@ CREATE TABLE reports (
 CREATE INDEX reports_by_time ON reports (time);
 CREATE TABLE nodes (name TEXT PRIMARY KEY, trouble TEXT NOT NULL, heard INTEGER NOT NULL);
 """
+GROWTH = """
+ALTER TABLE nodes ADD COLUMN growth TEXT;
+CREATE TABLE growth (
+    job_id INTEGER NOT NULL, node TEXT NOT NULL, began_by_node INTEGER NOT NULL,
+    began INTEGER NOT NULL, user TEXT NOT NULL, time INTEGER NOT NULL, waited_s REAL NOT NULL,
+    record TEXT NOT NULL, PRIMARY KEY (job_id, node, began_by_node)
+);
+CREATE INDEX growth_by_time ON growth (time);
+"""
+# A wait only gets longer, so a report with a shorter one is an old one that was sent again.
+PUT_GROWTH = """
+INSERT INTO growth VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job_id, node, began_by_node)
+DO UPDATE SET time = excluded.time, waited_s = excluded.waited_s, record = excluded.record
+WHERE excluded.waited_s >= waited_s
+"""
 # A job's first steps on a node may end long before it does.
 KEPT_S = 30 * 86_400
 # Slurm's times are whole seconds, and the node's clock is only set against ours over a network.
 SLACK_S = 1
 
+Model = TypeVar("Model", bound=BaseModel)
 Amount = Annotated[float, Field(ge=0, lt=2**50)]
 NodeName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+Sentence = Annotated[str, AfterValidator(lambda text: text[:1024])]
 
 
 class Report(BaseModel):
@@ -45,6 +64,37 @@ class Report(BaseModel):
     reserves_vram: bool = False
 
 
+class GrowthReport(BaseModel):
+    """What a job that can grow has been given on its node so far."""
+
+    kind: Literal["growth"]
+    job_id: int = Field(ge=0, lt=2**32)
+    uid: int = Field(ge=0, lt=2**32)
+    node: NodeName
+    began: int = Field(ge=0, lt=2**40)
+    booked_mb: Amount
+    backed_mb: Amount
+    """The most that it was given."""
+    used_mb: Amount = 0
+    waited_s: Amount = 0
+    repaid_minutes: int = Field(default=0, ge=0, lt=2**32)
+    is_waiting: bool = False
+    failed: bool = False
+    """Its batch script has ended, and not with status 0."""
+
+
+class GrowthStatus(BaseModel):
+    """A node's pool of cut jobs, as it is now."""
+
+    probe: Sentence = ""
+    """Why its kernel cannot hold a job under cgroup v2, if it cannot."""
+    jobs: int = Field(default=0, ge=0)
+    waiting: int = Field(default=0, ge=0)
+    held_mb: Amount = 0
+    gated: bool = False
+    trouble: Sentence = ""
+
+
 class Delivery(BaseModel):
     """See node/courier.py. One bad report must not hold up the outbox, so they are read singly."""
 
@@ -53,6 +103,15 @@ class Delivery(BaseModel):
     reports: list[object] = []
     has_more: bool = False
     strained: list[Report] = []
+    growth: dict[NodeName, GrowthStatus] = {}
+
+    @cached_property
+    def peak_reports(self) -> list[Report]:
+        return _valid(Report, self.reports)
+
+    @cached_property
+    def growth_reports(self) -> list[GrowthReport]:
+        return _valid(GrowthReport, self.reports)
 
 
 class Heard(NamedTuple):
@@ -60,14 +119,19 @@ class Heard(NamedTuple):
     """With its plugin."""
     time: int
     """When it last had nothing more to report."""
+    growth: GrowthStatus | None = None
+    """An agent of a release without growth sends none."""
 
 
 class NodeReports:
     def __init__(self, state_dir: Path, *, writable: bool = False) -> None:
-        self._database = Database(state_dir / "peaks.db", [SCHEMA], writable=writable)
+        self._database = Database(state_dir / "peaks.db", [SCHEMA, GROWTH], writable=writable)
         with self._database.transaction() as database:
-            rows = database.execute("SELECT name, trouble, heard FROM nodes").fetchall()
-        self.nodes = {name: Heard(trouble, heard) for name, trouble, heard in rows}
+            rows = database.execute("SELECT name, trouble, heard, growth FROM nodes").fetchall()
+        self.nodes = {
+            name: Heard(trouble, heard, growth and GrowthStatus.model_validate_json(growth))
+            for name, trouble, heard, growth in rows
+        }
 
     def take(self, message: object, now: float) -> Delivery:
         """To take the same delivery twice changes nothing."""
@@ -78,16 +142,22 @@ class NodeReports:
         behind_s = round(now - delivery.sent)
         rows = [
             (one.job_id, one.node, one.began + behind_s, user_name(one.uid), int(now), _text(one))
-            for one in filter(None, map(_report, delivery.reports))
+            for one in delivery.peak_reports
         ]
+        grown = [_growth_row(one, behind_s, int(now)) for one in delivery.growth_reports]
         nodes = {
-            name: Heard(trouble, self._heard(name) if delivery.has_more else int(now))
+            name: Heard(
+                trouble,
+                self._heard(name) if delivery.has_more else int(now),
+                delivery.growth.get(name),
+            )
             for name, trouble in delivery.plugins.items()
         }
         with self._database.transaction() as database:
             database.executemany("INSERT OR IGNORE INTO reports VALUES (?, ?, ?, ?, ?, ?)", rows)
-            states = [(name, *heard) for name, heard in nodes.items()]
-            database.executemany("REPLACE INTO nodes VALUES (?, ?, ?)", states)
+            database.executemany(PUT_GROWTH, grown)
+            states = [(n, why, at, pool and _text(pool)) for n, (why, at, pool) in nodes.items()]
+            database.executemany("REPLACE INTO nodes VALUES (?, ?, ?, ?)", states)
         self.nodes = self.nodes | nodes
         return delivery
 
@@ -100,21 +170,36 @@ class NodeReports:
             ).fetchall()
         return [Report.model_validate_json(text) for (text,) in rows]
 
+    def growth_of(self, raw_id: int, user: str, start: int, end: int) -> GrowthReport | None:
+        """The latest of one attempt, if it could grow. Such a job has one node."""
+        query = """SELECT record FROM growth WHERE job_id = ? AND user = ? AND began BETWEEN ? AND ?
+            ORDER BY began DESC"""
+        with self._database.transaction() as database:
+            row = database.execute(query, (raw_id, user, start - SLACK_S, end + SLACK_S)).fetchone()
+        return GrowthReport.model_validate_json(row[0]) if row else None
+
     def tidy(self, now: int) -> None:
         with self._database.transaction() as database:
             database.execute("DELETE FROM reports WHERE time < ?", (now - KEPT_S,))
+            database.execute("DELETE FROM growth WHERE time < ?", (now - KEPT_S,))
         self._database.checkpoint()
 
     def _heard(self, node: str) -> int:
         return self.nodes[node].time if node in self.nodes else 0
 
 
-def _report(fields: object) -> Report | None:
-    try:
-        return Report.model_validate(fields)
-    except ValidationError:
-        return None
+def _valid(model: type[Model], reports: list[object]) -> list[Model]:
+    valid = []
+    for fields in reports:
+        with suppress(ValidationError):
+            valid.append(model.model_validate(fields))
+    return valid
 
 
-def _text(report: Report) -> str:
+def _growth_row(one: GrowthReport, behind_s: int, now: int) -> tuple[object, ...]:
+    key = (one.job_id, one.node, one.began)
+    return (*key, one.began + behind_s, user_name(one.uid), now, one.waited_s, _text(one))
+
+
+def _text(report: BaseModel) -> str:
     return json.dumps(report.model_dump(exclude_defaults=True), separators=(",", ":"))

@@ -1,17 +1,46 @@
-"""Which nodes could not rescue a job, going by what their agents last said."""
+"""Which nodes cannot take a cut job, or cannot let one grow, by their agents' last status.
 
-from collections.abc import Mapping
+If an agent stops reporting, its last status is used, since the plugin works without the agent.
+"""
+
+from collections.abc import Callable, Mapping
 
 from slurm_plugins.controller.node_reports import Heard
 from slurm_plugins.slurm.site import Site
 
-NEVER_HEARD = "no agent has reported from it; start sfit-node agent there, or set trust_nodes"
+NEVER_HEARD = "no agent has reported from it; start sfit-node agent there"
+KILLS_AT_BOOKING = "OverMemoryKill ends a job that uses more than it has booked"
 
 
 def unguarded(site: Site, heard: Mapping[str, Heard], trust_nodes: bool) -> dict[str, str]:
-    """An agent's last word stands while it is silent: the plugin works without it."""
-    silent = Heard("" if trust_nodes else NEVER_HEARD, 0)
-    troubles = {
-        name: heard.get(name, silent).trouble for name, node in site.nodes.items() if node.is_in_use
-    }
-    return {name: trouble for name, trouble in troubles.items() if trouble}
+    """The nodes on which no cut is safe, and why."""
+    unheard = "" if trust_nodes else f"{NEVER_HEARD}, or set trust_nodes"
+    return _reasons(site, lambda name: heard[name].trouble if name in heard else unheard)
+
+
+def no_growth(site: Site, heard: Mapping[str, Heard]) -> dict[str, str]:
+    """The nodes on which a cut job cannot grow, and why."""
+    return _reasons(site, lambda name: _why_no_growth(site, heard.get(name)))
+
+
+def has_changed(before: Heard | None, after: Heard) -> bool:
+    """Whether a node's new status could change either list. Most statuses only count its jobs."""
+    return before is None or _fitness(before) != _fitness(after)
+
+
+def _fitness(status: Heard) -> tuple[str, str | None]:
+    return status.trouble, status.growth.probe if status.growth else None
+
+
+def _why_no_growth(site: Site, status: Heard | None) -> str:
+    if site.polls_memory:
+        return KILLS_AT_BOOKING
+    if status is None:
+        return NEVER_HEARD
+    probe = status.growth.probe if status.growth and site.enforces_memory else ""
+    return status.trouble or probe
+
+
+def _reasons(site: Site, why: Callable[[str], str]) -> dict[str, str]:
+    in_use = (name for name, node in site.nodes.items() if node.is_in_use)
+    return {name: reason for name in in_use if (reason := why(name))}

@@ -171,6 +171,7 @@ class Service:
             return common
         site, heard, tally = setting.site, self._learner.measured.nodes, self._desk.tally
         agents = [name for name, node in site.nodes.items() if node.is_in_use and name in heard]
+        pools = {name: pool for name in agents if (pool := heard[name].growth)}
         steps = night.steps if (night := last_run(self._state_dir)) else ()
         return common | {
             "configured_mode": self._config.mode,
@@ -185,6 +186,8 @@ class Service:
             "agents": len(agents),
             "silent_nodes": [name for name in agents if heard[name].time < now - SILENT_AFTER_S],
             "unguarded_nodes": dict(site.unguarded),
+            "no_growth_nodes": dict(site.no_growth),
+            "growth_troubles": {name: pool.trouble for name, pool in pools.items() if pool.trouble},
             "peaks": peaks.MEANINGS[site.counted] if site.release else None,
             "troubles": Complaints.current
             | {f"last night's {step.name} failed": step.outcome for step in steps if step.failed},
@@ -196,7 +199,7 @@ class Service:
         delivery = measured.take(message, time.time())
         for report in delivery.strained:
             self._rescuer.note_strain(report)
-        if any(n not in before or before[n].trouble != why for n, why in delivery.plugins.items()):
+        if any(roster.has_changed(before.get(n), measured.nodes[n]) for n in delivery.plugins):
             self._guard(None)
             self._surveyor.wake()  # it may be back in use
         return {}
@@ -219,6 +222,7 @@ class Service:
             old = self._desk.setting.site
             site, heard = surveyed or old, self._learner.measured.nodes
             site = site.with_unguarded(roster.unguarded(site, heard, self._config.trust_nodes))
+            site = site.with_no_growth(roster.no_growth(site, heard))
             if site != old:
                 self._swap(site=site)
         if new := site.unguarded.keys() - old.unguarded.keys():

@@ -67,7 +67,7 @@ def test_a_report_counts_once_for_its_own_attempt_whatever_the_nodes_clock_says(
         store.take({"sent": sent, "plugins": {"n1": ""}, "reports": reports}, now=sent + 200)
     assert store.of(7, "root", 250, 255) == [FIRST]
     assert store.of(7, "root", 253, 260) == store.of(7, "another", 250, 255) == []
-    assert NodeReports(tmp_path).nodes == {"n1": ("", 261)}
+    assert NodeReports(tmp_path).nodes == {"n1": ("", 261, None)}
 
 
 def test_staging_reports_of_the_first_format_still_count(tmp_path):
