@@ -1,7 +1,9 @@
 """Reads, through NVML, the memory that each job's processes hold on each GPU or MIG instance."""
 
+import ctypes
 import logging
 import re
+import struct
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +17,17 @@ from slurm_plugins.node.stay import Stay
 
 log = logging.getLogger(__name__)
 
-RETRY_S = 600
+# After NVML fails to start: on a node where it never has, and where it has, as during a GPU reset.
+RETRY_S, RETRY_SOON_S = 600, 5
+PROCESS_LISTS = (
+    "nvmlDeviceGetComputeRunningProcesses_v3",
+    "nvmlDeviceGetGraphicsRunningProcesses_v3",
+)
+# A process record begins with its pid and its bytes. Some R535 drivers write longer records than
+# all others, under the same function name, and nvidia-ml-py then garbles all but the first.
+RECORD_START, RECORD_BYTES, LONG_RECORD_BYTES = struct.Struct("IQ"), 24, 32
+UNWRITTEN = b"\xa5"
+WITHHELD = 2**64 - 1
 # A process is looked at again, for a framework that reserves memory, when it has grown this much.
 GROWTH = 1.5
 # Other programs load TensorFlow for its logs. Left to itself, it takes nearly all of the card.
@@ -35,12 +47,16 @@ class Use(NamedTuple):
 class GpuMeter:
     def __init__(self) -> None:
         self._nvml: Any = None
-        self._tried_at = -float("inf")
+        self._has_worked = False
+        self._retry_at = -float("inf")
         self._looked_at_mb: dict[int, float] = {}
 
     def look(self, stays: Iterable[Stay]) -> None:
         stays = list(stays)
-        if not stays or not (uses := self.uses()):
+        if not stays:
+            self._close()
+            return
+        if not (uses := self.uses()):
             return
         by_stepd = {stepd: stay for stay in stays for stepd in tuple(stay.stepds)}
         totals_mb = Counter[tuple[int, str]]()
@@ -62,16 +78,28 @@ class GpuMeter:
         nvml, uses = self._nvml, []
         for device in self._devices():
             with suppress(nvml.NVMLError):  # a card that has failed must not hide the others
-                processes = nvml.nvmlDeviceGetComputeRunningProcesses_v3(device)
-                with suppress(nvml.NVMLError):
-                    processes += nvml.nvmlDeviceGetGraphicsRunningProcesses_v3(device)
-                if used := {one.pid: one.usedGpuMemory for one in processes if one.usedGpuMemory}:
+                used = dict(one for name in PROCESS_LISTS for one in self._processes(name, device))
+                if used := {pid: size for pid, size in used.items() if 0 < size < WITHHELD}:
                     uuid = nvml.nvmlDeviceGetUUID(device)
                     card_mb = nvml.nvmlDeviceGetMemoryInfo(device).total / gauges.MIB
                     uses += [
                         Use(uuid, pid, size / gauges.MIB, card_mb) for pid, size in used.items()
                     ]
         return uses
+
+    def _processes(self, function: str, device: object) -> list[tuple[int, int]]:
+        """Each one's pid and bytes. How far the driver writes shows how long its records are."""
+        nvml, count = self._nvml, ctypes.c_uint(0)
+        fill = getattr(nvml.nvmlLib, function, None)
+        if not fill or fill(device, ctypes.byref(count), None) != nvml.NVML_ERROR_INSUFFICIENT_SIZE:
+            return []
+        count.value = 2 * count.value + 8  # more may start before the next call
+        records = ctypes.create_string_buffer(UNWRITTEN * LONG_RECORD_BYTES * count.value)
+        if fill(device, ctypes.byref(count), records) != nvml.NVML_SUCCESS:
+            return []
+        beyond = records.raw[RECORD_BYTES * count.value : LONG_RECORD_BYTES * count.value]
+        length = LONG_RECORD_BYTES if beyond.strip(UNWRITTEN) else RECORD_BYTES
+        return [RECORD_START.unpack_from(records, index * length) for index in range(count.value)]
 
     def _devices(self) -> Iterator[object]:
         nvml = self._nvml
@@ -90,16 +118,23 @@ class GpuMeter:
         return instances
 
     def _is_ready(self) -> bool:
-        if not self._nvml and time.monotonic() > self._tried_at + RETRY_S:
-            is_first, self._tried_at = self._tried_at < 0, time.monotonic()
+        if not self._nvml and time.monotonic() > self._retry_at:
             try:
                 nvml = import_module("pynvml")
                 nvml.nvmlInit()
-                self._nvml = nvml
+                self._nvml, self._has_worked = nvml, True
             except Exception as error:  # its own errors cannot be named unless it imports
-                if is_first:
+                if self._retry_at < 0:
                     log.info("GPU memory is not measured: %s", error)
+                self._retry_at = time.monotonic() + (RETRY_SOON_S if self._has_worked else RETRY_S)
         return self._nvml is not None
+
+    def _close(self) -> None:
+        """While any program has NVML open, no GPU can be reset, nor an A100's MIG mode changed."""
+        nvml, self._nvml = self._nvml, None
+        if nvml:
+            with suppress(nvml.NVMLError):
+                nvml.nvmlShutdown()
 
 
 def _owner(pid: int, by_stepd: Mapping[int, Stay], stays: list[Stay]) -> Stay | None:

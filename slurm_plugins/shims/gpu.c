@@ -27,9 +27,12 @@ static const char *const sure_signs[] = {
     "cuda.OutOfMemoryError", "cuda.memory.OutOfMemoryError", "cudaErrorMemoryAllocation",
     "STATUS_ALLOC_FAILED",  "RESOURCE_EXHAUSTED: Out of memory", "OOM when allocating tensor",
     "OUT_OF_DEVICE_MEMORY", "MEM_OBJECT_ALLOCATION_FAILURE", "Out of GPU memory",
+    /* PyTorch asks NVML who holds the memory, to word its error. On MIG it is refused, and asserts. */
+    "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
 };
 static const char *const vague_signs[] = {
     "ut of memory", "OutOfMemory", "OUT_OF_MEMORY", "ResourceExhausted", "ailed to allocate",
+    "NVML_SUCCESS == ", /* PyTorch's other assertions on the way to that error */
 };
 
 /* The script's stdout and stderr, as its own process finds them just before it starts. */

@@ -2,23 +2,31 @@
  * Stands in for libnvidia-ml.so.1: card 0 is plain, and card 1 has two MIG instances.
  * A process holds memory by writing "PID MB" to a file named USES/DEVICE.anything.
  * Each time that it is listed, a line is added there.
+ * -DLONG_RECORDS lists processes as some R535 drivers do.
  */
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdint.h>
 
-enum { SUCCESS, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { SUCCESS, UNINITIALIZED, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE, NO_DRIVER = 9 };
 enum { PLAIN = 1, SPLIT, FIRST_INSTANCE, SECOND_INSTANCE };
 
 struct process {
     unsigned pid;
     unsigned long long used;
     unsigned gpu_instance, compute_instance;
+#ifdef LONG_RECORDS
+    unsigned long long protected;
+#endif
 };
 
-int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }
-int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 2, SUCCESS; }
+/* For a test in the same process to read, and to set. */
+int clients, is_resetting;
+
+int nvmlInitWithFlags(unsigned flags) { return is_resetting ? NO_DRIVER : (clients++, SUCCESS); }
+int nvmlShutdown(void) { return clients ? (clients--, SUCCESS) : UNINITIALIZED; }
+int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 2, clients ? SUCCESS : UNINITIALIZED; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *card) { return *card = index + 1, SUCCESS; }
 int nvmlDeviceGetMaxMigDeviceCount(intptr_t card, unsigned *count) { return *count = 7, SUCCESS; }
 

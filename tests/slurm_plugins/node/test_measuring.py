@@ -1,10 +1,13 @@
+import ctypes
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import pynvml
 import pytest
 
-from slurm_plugins.node import gauges
+from slurm_plugins.node import gauges, gpu_meter
 from slurm_plugins.node.gauges import Reading
 from slurm_plugins.node.gpu_meter import GpuMeter, Use
 from slurm_plugins.node.stay import Stay
@@ -81,6 +84,58 @@ def test_a_reservation_is_told_from_need(
         GpuMeter().look([stay := stay_after(stepds={os.getpid()})])
         job.communicate(b"\n")
     assert (stay.vram_mb, stay.reserves_vram) == ({"GPU-0": used_mb}, reserves)
+
+
+@pytest.fixture
+def load_nvml(tmp_path, monkeypatch):
+    """The real nvidia-ml-py, over a stand-in for the driver's library."""
+
+    def load(*options):
+        source, built = Path(__file__).parents[2] / "cluster/nvml.c", tmp_path / "nvml.so"
+        flags = "-shared", "-fPIC", f'-DUSES="{tmp_path}"', *options
+        subprocess.run(["cc", *flags, source, "-o", built], check=True)
+        monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(built))
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        return pynvml.nvmlLib
+
+    return load
+
+
+@pytest.mark.parametrize("options", [[], ["-DLONG_RECORDS"]])
+@pytest.mark.parametrize("count", [1, 2, 3, 20])
+def test_every_process_of_a_card_is_read_with_either_length_of_record(
+    tmp_path, load_nvml, options, count
+):
+    load_nvml(*options)
+    jobs = [subprocess.Popen(["cat"], stdin=subprocess.PIPE) for _ in range(count)]
+    expected = {job.pid: 1000 * number for number, job in enumerate(jobs, 1)}
+    for pid, used_mb in expected.items():
+        (tmp_path / f"1.{pid}").write_text(f"{pid} {used_mb}\n")
+    uses = GpuMeter().uses()
+    for job in jobs:
+        job.communicate()
+    assert {use.pid: use.used_mb for use in uses} == expected
+
+
+def test_nvml_is_closed_while_no_job_runs_and_is_opened_again_after_a_reset(
+    tmp_path, load_nvml, monkeypatch
+):
+    library = load_nvml()
+    clients, is_resetting = (ctypes.c_int.in_dll(library, n) for n in ("clients", "is_resetting"))
+    monkeypatch.setattr(gpu_meter, "RETRY_SOON_S", 0)
+    (tmp_path / "1.job").write_text(f"{os.getpid()} 700\n")
+    meter, first, second = GpuMeter(), *(stay_after(stepds={os.getpid()}) for _ in range(2))
+    meter.look([first])
+    meter.look([first])
+    assert (clients.value, first.vram_mb) == (1, {"GPU-1": 700})
+    meter.look([])
+    assert clients.value == 0
+    is_resetting.value = 1
+    meter.look([second])
+    assert second.vram_mb == {}
+    is_resetting.value = 0
+    meter.look([second])
+    assert (clients.value, second.vram_mb) == (1, {"GPU-1": 700})
 
 
 @pytest.mark.gpu
