@@ -51,8 +51,12 @@ def add(
     no_staging: Annotated[
         bool, typer.Option("--no-staging", help="Stage nothing, even if the job asks.")
     ] = False,
+    allow_rerun: Annotated[
+        bool | None, typer.Option(help="They are safe to rerun, as if they had --requeue.")
+    ] = None,
     allow_no_requeue: Annotated[
-        bool | None, typer.Option(help="Cut --no-requeue jobs, whose workflow manager retries.")
+        bool | None,
+        typer.Option(help="Cut --no-requeue jobs that cannot grow: their manager retries them."),
     ] = None,
     expires: Annotated[Text, _option("WHEN", "After 12h, 7d or 4w, or on 2027-03-31.")] = None,
     as_json: Json = False,
@@ -72,6 +76,7 @@ def add(
         "ceiling_mb": _size("--ceiling", ceiling),
         "staging": "forbid" if no_staging else "force" if any(directories.values()) else None,
         **directories,
+        "allow_rerun": allow_rerun,
         "allow_no_requeue": allow_no_requeue,
     }
     given = {key: value for key, value in fields.items() if value is not None}

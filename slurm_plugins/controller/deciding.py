@@ -12,6 +12,7 @@ from slurm_plugins.controller import policy
 from slurm_plugins.controller.decision import Decision, GpuChoice, in_own_form, shares_a_node
 from slurm_plugins.controller.gpu_moves import Offer, Rewrite, offer_for
 from slurm_plugins.controller.overrides import Facts, Rulebook, Terms
+from slurm_plugins.controller.placement import least_cut_mb
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.controller.retries import Retries
 from slurm_plugins.controller.script_rules import reason_in_script
@@ -23,11 +24,12 @@ from slurm_plugins.slurm.token import Per, State
 
 # These would be cut but for that reason, so their owners are told what they could ask for.
 ADVISED = frozenset({
-    Reason.NO_REQUEUE, Reason.TRUNCATES_OUTPUT, Reason.SUBMITS_JOBS, Reason.UNGUARDED,
-    Reason.PAUSED,
+    Reason.SEVERAL_NODES, Reason.CANNOT_GROW, Reason.NO_REQUEUE, Reason.KILLS_UNSEEN,
+    Reason.UNGUARDED, Reason.PAUSED,
 })  # fmt: skip
 # These pass, and the job may then be cut while it waits.
 PASSING = frozenset({Reason.UNGUARDED, Reason.PAUSED})
+KEPT_OFF_SMALL_NODES = "with less it could start on a node too small for its request"
 
 
 class Verdict(NamedTuple):
@@ -35,8 +37,9 @@ class Verdict(NamedTuple):
 
     reason: Reason | None
     request: Memory | None
-    may_resize: bool
-    is_retried_by_others: bool
+    reason_not_to_grow: Reason | None = None
+    least_mb: int = 0
+    has_shared_limit: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,6 +62,8 @@ class Assessment(NamedTuple):
     terms: Terms
     reason: Reason | None
     request: Memory | None
+    grows: bool
+    least_mb: int
     may_resize: bool
     is_retried_by_others: bool
     offer: Offer | None
@@ -76,39 +81,68 @@ def reason_to_hold_back(terms: Terms, partitions: Collection[str], site: Site) -
     return None if site.unguarded_partitions.isdisjoint(partitions) else Reason.UNGUARDED
 
 
-def assess(job: Submission, setting: Setting) -> Assessment:
+def assess(job: Submission, setting: Setting, usual_nodes: int = 1) -> Assessment:
     site, partition = setting.site, ",".join(job.partitions)
     facts = Facts(job.user, job.account, partition, job.qos or "", job.name or "", job.path)
     terms = setting.rulebook.terms(facts)
-    own, request, may_resize, is_retried = _verdict(job, terms.allow_no_requeue, setting)
+    verdict = _verdict(job, setting)
     held_back = reason_to_hold_back(terms, job.partitions, site)
+    own, is_retried = verdict.reason, False
+    no_growth = Reason.SEVERAL_NODES if usual_nodes > 1 else verdict.reason_not_to_grow
+    if no_growth and not own:
+        is_retried = terms.allow_no_requeue and not policy.may_requeue(job, site)
+        own = _reason_not_to_risk_a_kill(job, site, terms, no_growth, is_retried)
+    if own and no_growth is Reason.CANNOT_GROW and held_back is Reason.UNGUARDED:
+        own, no_growth, is_retried = None, None, False  # its nodes may yet show that it can grow
     is_ignored = held_back in (Reason.OFF, Reason.EXEMPT)
-    offer = None
+    offer, reason_not_to_move = None, None
     if job.gpus and job.script and not (is_ignored or job.opted_out):
         offer = offer_for(job, site, setting.gpus)
+        reason_not_to_move = (
+            policy.reason_not_to_change(job, site)
+            or policy.reason_not_to_rerun(job, site, terms.allow_rerun)
+            or held_back
+        )
     return Assessment(
         submission=job,
         terms=terms,
         reason=held_back if is_ignored else own or held_back,
-        request=request,
-        may_resize=may_resize,
+        request=verdict.request,
+        grows=not (own or no_growth),
+        least_mb=verdict.least_mb,
+        # Slurm exempts a job from memory limits once an admin sets its memory, as re-sizing does.
+        may_resize=not (own or is_retried or verdict.has_shared_limit),
         is_retried_by_others=is_retried,
         offer=offer,
-        reason_not_to_move=(policy.reason_not_to_rerun(job, site) or held_back) if offer else None,
+        reason_not_to_move=reason_not_to_move,
     )
 
 
-def _verdict(job: Submission, allow_no_requeue: bool, setting: Setting) -> Verdict:
-    in_text = job.script is None, reason_in_script(job.script or "", job.arguments)
-    key, site = (job.form, job.user, in_text, allow_no_requeue), setting.site
+def _reason_not_to_risk_a_kill(
+    job: Submission, site: Site, terms: Terms, no_growth: Reason, is_retried: bool
+) -> Reason | None:
+    refusal = None if is_retried else policy.reason_not_to_rerun(job, site, terms.allow_rerun)
+    if refusal is Reason.NO_REQUEUE and no_growth is Reason.CANNOT_GROW:
+        return refusal
+    if refusal:
+        return no_growth
+    return None if site.enforces_memory and site.kills_leave_a_sign else Reason.KILLS_UNSEEN
+
+
+def _verdict(job: Submission, setting: Setting) -> Verdict:
+    in_text = job.script is None, reason_in_script(job.script or "")
+    key, site = (job.form, job.user, in_text), setting.site
     if job.form and (known := setting.verdicts.get(key)):
         return known
-    is_retried = allow_no_requeue and not policy.may_requeue(job, site)
-    as_if = replace(job, requeue=True, appends_output=True) if is_retried else job
-    reason = policy.reason_to_leave_alone(as_if, site)
-    # Slurm exempts a job from memory limits once an admin has set its memory, as re-sizing does.
-    may_resize = not (reason or is_retried) and policy.limit_on(job, site).shared_mb == math.inf
-    verdict = Verdict(reason, policy.request_of(job, site), may_resize, is_retried)
+    verdict = Verdict(policy.reason_to_leave_alone(job, site), policy.request_of(job, site))
+    if verdict.request and not verdict.reason:
+        no_growth = policy.reason_not_to_grow(job, site)
+        verdict = verdict._replace(
+            reason_not_to_grow=no_growth,
+            # Even a job that may be rerun grows if its node lets it.
+            least_mb=0 if site.polls_memory else least_cut_mb(job, verdict.request, site),
+            has_shared_limit=policy.limit_on(job, site).shared_mb < math.inf,
+        )
     setting.verdicts.put(key, verdict)
     return verdict
 
@@ -122,19 +156,22 @@ def decide(
     now: int,
 ) -> tuple[Decision, Rewrite | None]:
     submission, terms, reason, request = assessment[:4]
-    if assessment.is_retried_by_others and retries.may_be_one(
-        submission.user, submission.name, now
-    ):
-        reason = reason or Reason.RETRY
     is_sized = bool(request and request.mb and (not reason or reason in ADVISED))
     job = _job_of(decision_id, assessment, request if is_sized else None, predictor, now)
+    if assessment.grows and job.nodes and job.nodes > 1:  # Slurm has spread its earlier runs
+        assessment = assess(submission, setting, job.nodes)
+        reason = assessment.reason
+    if assessment.is_retried_by_others and retries.may_be_one(job.user or "", job.name, now):
+        reason = reason or Reason.RETRY
     added = setting.planner.added_to(submission, terms)
     safe_mb, staging_mb, why, state = None, 0, "", State.LEFT
-    if request and job.req_mem_mb:
+    if request and job.req_mem_mb and reason is not Reason.RETRY:
         size_mb, why = size_under(terms, predictor, job, now, submission.array_tasks)
         added, staging_mb = setting.planner.with_ram(submission, added, job.req_mem_mb, size_mb)
-        shares = shares_a_node(request.per, job.cpus, job.nodes)
-        safe_mb = in_own_form(size_mb, staging_mb, request.mb, shares)
+        shares = shares_a_node(request.per, job.cpus, job.nodes, job.gpus)
+        safe_mb = in_own_form(size_mb, staging_mb, request.mb, shares, assessment.least_mb)
+        if safe_mb == assessment.least_mb:
+            why = f"{why}; {KEPT_OFF_SMALL_NODES}"
         if terms.mode is Mode.ENFORCE and not reason:
             state = _state(safe_mb, request, submission, setting.site)
         elif terms.mode is Mode.ENFORCE and reason in PASSING:
@@ -152,6 +189,9 @@ def decide(
         reason=reason,
         why=reason.value if reason else why,
         may_resize=assessment.may_resize,
+        grows=assessment.grows,
+        has_requeue_option=bool(submission.requeue),
+        least_mb=assessment.least_mb,
         plan="" if added is NOTHING else str(added),
         staging_mb=staging_mb,
         qos=submission.qos or "",
@@ -205,7 +245,9 @@ def _job_of(
     submission = assessment.submission
 
     def request_mb(nodes: int) -> float | None:
-        return request.mb * shares_a_node(request.per, submission.cpus, nodes) if request else None
+        if not request:
+            return None
+        return request.mb * shares_a_node(request.per, submission.cpus, nodes, submission.gpus)
 
     job = Job(
         decision_id=decision_id,

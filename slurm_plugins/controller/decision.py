@@ -31,7 +31,7 @@ class GpuChoice:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Decision:
-    """Sizes are in the request's own form: MB a node, or MB a CPU."""
+    """Sizes are in the request's own form: MB a node, a CPU or a GPU."""
 
     id: str
     uid: int
@@ -45,6 +45,12 @@ class Decision:
     reason: Reason | None = None
     why: str
     may_resize: bool = False
+    grows: bool = False
+    """If it is cut, it grows in place. Otherwise it is rerun."""
+    has_requeue_option: bool = False
+    """Its owner gave --requeue, and so agreed to a rerun."""
+    least_mb: int = 0
+    """With less, it could start on a node that is too small for its request."""
     plan: str = ""
     """What we add to its staging, as `Wishes` reads it."""
     staging_mb: int = 0
@@ -65,12 +71,14 @@ class Decision:
         """Less any move, which only the job's own token records."""
         if self.state is State.LEFT:
             return Token(self.id, self.state)
-        return Token(self.id, self.state, self.per, self.asked_mb or 0, self.given_mb or 0)
+        sizes = self.asked_mb or 0, self.given_mb or 0
+        grows = self.grows and self.state is not State.RAISED
+        return Token(self.id, self.state, self.per, *sizes, grows=grows)
 
     @property
     def shares_a_node(self) -> float:
         """What a size in the request's form is multiplied by, to give MB a node."""
-        return shares_a_node(self.per, self.job.cpus, self.job.nodes)
+        return shares_a_node(self.per, self.job.cpus, self.job.nodes, self.job.gpus)
 
     @property
     def facts(self) -> Facts:
@@ -79,13 +87,17 @@ class Decision:
         return Facts(*(name or "" for name in names))
 
 
-def shares_a_node(per: Per, cpus: int | None, nodes: int | None) -> float:
-    return (cpus or 1) / (nodes or 1) if per is Per.CPU else 1
+def shares_a_node(per: Per, cpus: int | None, nodes: int | None, gpus: int | None) -> float:
+    if per is Per.NODE:
+        return 1
+    return ((cpus if per is Per.CPU else gpus) or 1) / (nodes or 1)
 
 
-def in_own_form(size_mb: int | None, staging_mb: int, asked_mb: int, shares: float) -> int | None:
+def in_own_form(
+    size_mb: int | None, staging_mb: int, asked_mb: int, shares: float, least_mb: int
+) -> int | None:
     """A size a node as the request would spell it, if that is a change."""
     if not size_mb:
         return None
-    size = math.ceil((size_mb + staging_mb) / shares)
+    size = max(math.ceil((size_mb + staging_mb) / shares), least_mb)
     return size if size < asked_mb or math.ceil(size_mb / shares) > asked_mb else None

@@ -85,6 +85,8 @@ class Desk:
     def _update(self, event: str, job_id: str, token: Token) -> None:
         if event == "oom":
             self.on_kill(job_id)
+            if token.cause is Cause.NODE:  # it never ran
+                return
             # Accounting will say so too, but the script may be submitted again before then.
             if not (decision := self.ledger.decision(token.decision_id)):
                 return

@@ -18,7 +18,7 @@ from slurm_plugins.slurm.accounting import Attempt, attempts_of
 from slurm_plugins.slurm.site import user_name
 from slurm_plugins.slurm.token import Per, State, Token
 
-OPTION = {Per.NODE: "--mem", Per.CPU: "--mem-per-cpu"}
+OPTION = {Per.NODE: "--mem", Per.CPU: "--mem-per-cpu", Per.GPU: "--mem-per-gpu"}
 # An array may have a hundred thousand. Those that ran out of memory are shown first.
 MOST_ROWS = 50
 UNSEEN = "it was submitted while slurmfit was off or did not answer in time"

@@ -14,7 +14,6 @@ from slurm_plugins.config import Gpus, GpuType
 from slurm_plugins.controller import policy
 from slurm_plugins.controller.placement import could_run
 from slurm_plugins.controller.script_rules import (
-    DEADLINE,
     SRUN,
     commands_in,
     may_hide_failure,
@@ -139,8 +138,10 @@ class Offer:
         job, partition = self.job, self._partition
         each = math.ceil(job.gpus / job.least_nodes)
         request = policy.request_of(job, self.site)
-        if not job.memory and (per_gpu := job.memory_per_gpu or partition.memory_per_gpu):
-            request = Memory(Per.NODE, per_gpu * each)
+        if not job.memory and partition.memory_per_gpu:
+            request = Memory(Per.GPU, partition.memory_per_gpu)
+        if request and request.per is Per.GPU:
+            request = Memory(Per.NODE, request.mb * each)
         if not (request and request.mb):  # all of a node's, which differs from node to node
             return False
         nodes = {
@@ -162,7 +163,7 @@ class Offer:
         minutes = (job.time_limit_s or 0) // 60 or settings.default_minutes or most
         if factor <= 1:
             return 0, 0
-        if job.may_have_deadline or DEADLINE.search(job.script or "") or limit.counts_minutes:
+        if job.has_deadline is None or limit.counts_minutes:
             raise _Obstacle("a deadline, or a limit in minutes, may leave no time for the slowdown")
         if job.has_no_time_limit or minutes == math.inf:
             return 0, 0

@@ -16,7 +16,7 @@ from slurm_plugins.errors import SfitError
 SELECTORS = ("script", "name", "user", "account", "qos", "partition", "share")
 SETTINGS = (
     "exempt", "paused", "mode", "pin_mb", "floor_mb", "ceiling_mb", "oom_budget", "staging",
-    "allow_no_requeue",
+    "allow_rerun", "allow_no_requeue",
 )  # fmt: skip
 TERMS_KEPT = 1024
 
@@ -66,6 +66,7 @@ class Override(BaseModel):
     stage_in: tuple[Pattern, ...] = ()
     stage_out: tuple[Pattern, ...] = ()
     stage_scratch: tuple[Pattern, ...] = ()
+    allow_rerun: bool | None = None
     allow_no_requeue: bool | None = None
 
     @classmethod
@@ -111,6 +112,7 @@ class Terms:
     ceiling_mb: int | None = None
     oom_budget: float | None = None
     staging: Override | None = None
+    allow_rerun: bool = False
     allow_no_requeue: bool = False
     matched: tuple[int, ...] = ()
     """The ids of the overrides that select the job, the winner first."""

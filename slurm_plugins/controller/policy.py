@@ -1,11 +1,13 @@
-"""Which jobs may be cut: only those whose cut changes nothing else, and can be undone."""
+"""Which jobs may be cut: those that can grow in place, and those that we may rerun."""
 
 import math
+from collections.abc import Collection
 
-from slurm_plugins.controller.placement import could_run
+from slurm_plugins.controller.placement import could_run, may_get_one_node
 from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.controller.script_rules import reason_in_script
 from slurm_plugins.controller.submission import Submission
+from slurm_plugins.slurm.gres import GpuRequest
 from slurm_plugins.slurm.limits import Limit
 from slurm_plugins.slurm.site import Memory, Site
 from slurm_plugins.slurm.token import Per
@@ -13,17 +15,18 @@ from slurm_plugins.slurm.token import Per
 
 def request_of(job: Submission, site: Site) -> Memory | None:
     """What the job would get from stock Slurm, in the form in which it would get it."""
-    if job.memory or job.memory_per_gpu or len(job.partitions) != 1:
+    if job.memory or len(job.partitions) != 1:
         return job.memory
     (settings,) = job.partitions.values()
     return (settings.default_memory or site.default_memory) if settings else None
 
 
 def reason_to_leave_alone(job: Submission, site: Site) -> Reason | None:
-    return reason_not_to_rerun(job, site) or reason_not_to_cut(job, site)
+    """What rules out any cut, whether the job would grow or be rerun."""
+    return reason_not_to_change(job, site) or _reason_not_to_cut(job, site)
 
 
-def reason_not_to_rerun(job: Submission, site: Site) -> Reason | None:
+def reason_not_to_change(job: Submission, site: Site) -> Reason | None:
     """What rules out a smaller GPU too."""
     if job.opted_out:
         return Reason.OPTED_OUT
@@ -37,24 +40,40 @@ def reason_not_to_rerun(job: Submission, site: Site) -> Reason | None:
         return Reason.OVERSIZED
     if job.exclusive:
         return Reason.EXCLUSIVE
-    if (reason := reason_in_script(job.script, job.arguments)) not in (None, Reason.STEP_MEMORY):
+    if (reason := reason_in_script(job.script)) not in (None, Reason.MEM_UPDATE):
         return reason
-    if not may_requeue(job, site):
-        return Reason.NO_REQUEUE
-    if not (site.appends_output if job.appends_output is None else job.appends_output):
-        return Reason.TRUNCATES_OUTPUT
+    if job.has_deadline:
+        return Reason.DEADLINE
+    if job.has_reservation:
+        return Reason.RESERVATION
+    if site.is_federated:
+        return Reason.FEDERATION
     return _reason_in_partitions(job, site)
 
 
-def reason_not_to_cut(job: Submission, site: Site) -> Reason | None:
-    """For a job that could be rerun."""
-    if job.memory_per_gpu:  # sbatch has stored SLURM_MEM_PER_GPU, so srun would refuse any other
-        return Reason.MEM_PER_GPU
-    if not site.enforces_memory:
-        return Reason.NOT_ENFORCED
-    if not site.kills_leave_a_sign:
-        return Reason.KILLS_UNSEEN
-    return reason_in_script(job.script or "", job.arguments) or _reason_in_request(job, site)
+def reason_not_to_grow(job: Submission, site: Site) -> Reason | None:
+    """For a job with no reason to be left alone.
+
+    Slurm may put `-n 4` on one node or on several. We count on one if a node is large enough:
+    otherwise the job is given back before its script begins, and gets its own request.
+    """
+    if not may_get_one_node(job, site):
+        return Reason.SEVERAL_NODES
+    # A job that is given back gets its memory from an admin, and so is exempt from limits on it.
+    if not job.nodes_are_fixed and limit_on(job, site).shared_mb < math.inf:
+        return Reason.SEVERAL_NODES
+    return None if can_grow_in(job.partitions, site) else Reason.CANNOT_GROW
+
+
+def can_grow_in(partitions: Collection[str], site: Site) -> bool:
+    return not site.polls_memory and site.no_growth_partitions.isdisjoint(partitions)
+
+
+def reason_not_to_rerun(job: Submission, site: Site, admin_allows: bool) -> Reason | None:
+    """JobRequeue=1 is no consent: it is Slurm's default, and says nothing about the script."""
+    if not may_requeue(job, site):
+        return Reason.NO_REQUEUE
+    return None if job.requeue or admin_allows else Reason.NO_CONSENT
 
 
 def may_requeue(job: Submission, site: Site) -> bool:
@@ -68,11 +87,14 @@ def limit_on(job: Submission, site: Site) -> Limit:
 
 def obstacle_to(request: Memory, job: Submission, site: Site) -> Reason | None:
     """Why Slurm would not run this job at this size, just as it is, in all of its partitions."""
-    node_mb = request.mb * (job.least_cpus_a_node if request.per is Per.CPU else 1)
-    job_mb = request.mb * (job.cpus if request.per is Per.CPU else job.least_nodes)
+    gpus_a_node = math.ceil(job.gpus / job.least_nodes)
+    node_mb = request.mb * {Per.CPU: job.least_cpus_a_node, Per.GPU: gpus_a_node}.get(
+        request.per, 1
+    )
+    job_mb = request.mb * {Per.CPU: job.cpus, Per.GPU: job.gpus}.get(request.per, job.least_nodes)
     if job.nodes_are_fixed:
-        node_mb = math.ceil(job_mb / job.least_nodes)
-    cpu_mb = request.mb if request.per is Per.CPU else request.mb / job.least_cpus_a_node
+        node_mb = max(node_mb, math.ceil(job_mb / job.least_nodes))
+    cpu_mb = request.mb if request.per is Per.CPU else node_mb / job.least_cpus_a_node
     limit = limit_on(job, site)
     if node_mb > limit.node_mb or job_mb > min(limit.job_mb, limit.shared_mb):
         return Reason.NEVER_FITS
@@ -82,7 +104,8 @@ def obstacle_to(request: Memory, job: Submission, site: Site) -> Reason | None:
             return Reason.ABOVE_MAX_MEM_PER_CPU
         if most and most.per is Per.NODE and node_mb > most.mb:
             return Reason.NEVER_FITS
-        if not could_run(job, request, site.partitions[name].nodes):
+        placed = Memory(Per.NODE, node_mb) if request.per is Per.GPU else request
+        if not could_run(job, placed, site.partitions[name].nodes):
             return Reason.NEVER_FITS
     return None
 
@@ -98,7 +121,11 @@ def _reason_in_partitions(job: Submission, site: Site) -> Reason | None:
     return None
 
 
-def _reason_in_request(job: Submission, site: Site) -> Reason | None:
+def _reason_not_to_cut(job: Submission, site: Site) -> Reason | None:
+    if site.limits_virtual_memory:
+        return Reason.VSIZE_FACTOR
+    if job.has_mem_update or reason_in_script(job.script or "") is Reason.MEM_UPDATE:
+        return Reason.MEM_UPDATE
     if job.memory is None:
         if len(job.partitions) > 1:
             return Reason.SEVERAL_DEFAULTS
@@ -107,4 +134,6 @@ def _reason_in_request(job: Submission, site: Site) -> Reason | None:
     request = request_of(job, site)
     if request is None or request.mb == 0:
         return Reason.ALL_MEMORY
+    if request.per is Per.GPU and (job.has_tasks_per_gpu or not GpuRequest.find(job.gres_fields)):
+        return Reason.UNCLEAR_GPUS
     return obstacle_to(request, job, site)

@@ -1,5 +1,6 @@
-"""Gives a job that outgrew its cut, or its GPU, its own request back, and lets it run again.
+"""Gives a stopped job its own request and its priority back, and lets it run again.
 
+It outgrew a cut where it could not grow, or its GPU; or its node gave it back before it began.
 All state is in the job's token, and each step can be repeated. So the service, cron and the epilog
 may all do this, at once or in turn, and may die at any point.
 """
@@ -12,7 +13,7 @@ from dataclasses import replace
 
 from slurm_plugins.controller import restoring
 from slurm_plugins.errors import SlurmError
-from slurm_plugins.slurm import queue
+from slurm_plugins.slurm import priority, queue
 from slurm_plugins.slurm.accounting import Attempt, attempts_of
 from slurm_plugins.slurm.queue import QueuedJob
 from slurm_plugins.slurm.token import Cause, State
@@ -30,7 +31,7 @@ ACCOUNTING_LAG_S = 12
 def awaits_restoring(job: QueuedJob) -> bool:
     token = job.token
     if token.state is State.RESCUED:  # we may have died before the release
-        return restoring.awaits_release(job)
+        return restoring.awaits_release(job) or priority.is_owed(job)
     return token.state is State.OOM and (job.is_pending or job.state in ("COMPLETING", "RUNNING"))
 
 
@@ -60,7 +61,8 @@ def requeue_if_killed(job: QueuedJob, wait_s: float = 0) -> bool:
     """The fallback, for a job that has ended with no node having requeued it."""
     token = job.token
     is_cut = token.state in (State.CUT, State.OOM) and job.memory_mb < token.asked_mb
-    if not is_cut or not job.may_requeue or KILLED_STATUSES.isdisjoint(job.exit_statuses):
+    may_rerun = job.may_requeue and not token.grows
+    if not (is_cut and may_rerun) or KILLED_STATUSES.isdisjoint(job.exit_statuses):
         return False
     attempt = _ended_attempt(job, wait_s)
     if not attempt or attempt.job.state not in ENDED_BY_ITSELF or not attempt.job.out_of_memory:
@@ -73,7 +75,7 @@ def requeue_if_killed(job: QueuedJob, wait_s: float = 0) -> bool:
         if _is_as_listed(job):
             raise
         return False
-    queue.set_token(job, replace(token, state=State.OOM, late=True))
+    queue.set_token(job, replace(token, state=State.OOM, late=True, priority=job.priority))
     return True
 
 
@@ -100,6 +102,8 @@ def _is_marked_as_slow(job: QueuedJob) -> bool:
 def _account_of(job: QueuedJob) -> str:
     if job.token.cause is Cause.GPU:
         return "failed on a smaller GPU; restored its request"
+    if job.token.cause is Cause.NODE:
+        return f"could not have grown where it was to run; restored {job.token.asked_mb} MB"
     what = "thrashed at" if job.token.cause is Cause.SLOW else "outgrew"
     return f"{what} its cut; restored {job.token.asked_mb} MB"
 
@@ -107,6 +111,8 @@ def _account_of(job: QueuedJob) -> str:
 def _was_requeued_unmarked(job: QueuedJob) -> bool:
     """Whether the fallback was stopped between its two steps. If not, the hold is a user's."""
     if not (job.is_pending and job.has_requeue_hold and job.token.state is State.CUT):
+        return False
+    if job.token.grows:
         return False
     ran = [a.job for a in attempts_of(job.job_id) if a.job.job_id == job.job_id and a.job.start]
     return bool(ran) and ran[-1].out_of_memory
@@ -125,12 +131,23 @@ def _ended_attempt(job: QueuedJob, wait_s: float) -> Attempt | None:
 
 def _restore(job: QueuedJob) -> None:
     """Only once the job is no longer COMPLETING: until then Slurm overwrites its start time."""
-    token = replace(job.token, state=State.RESCUED, restarts=job.restarts)
+    if job.token.state is State.OOM:
+        job = _give_request_back(job)
+    if job.has_requeue_hold and not job.token.held:
+        queue.release(job)
+    priority.after_release(job)
+
+
+def _give_request_back(job: QueuedJob) -> QueuedJob:
     if job.token.is_moved:
         restoring.move_back(job)
+    settings, owed = priority.while_held(job)
+    settings += [f"StartTime=now+{RESTART_DELAY_S}", *["Requeue=0"] * job.token.once]
+    # A hold of its own would have cost it its place anyway.
+    owed = 0 if job.token.held or not (job.has_requeue_hold or job.priority) else owed
+    token = replace(job.token, state=State.RESCUED, restarts=job.restarts, priority=owed, began=0)
     if job.memory_mb < token.asked_mb:
-        queue.set_memory(job, token.asked_mb, token, RESTART_DELAY_S)
+        queue.set_memory(job, token.asked_mb, token, *settings)
     else:
-        queue.update(job, token, f"StartTime=now+{RESTART_DELAY_S}")
-    if job.has_requeue_hold and not token.held:
-        queue.release(job)
+        queue.update(job, token, *settings)
+    return replace(job, token=token)

@@ -71,7 +71,8 @@ class Rescuer:
             for job in queue.jobs(found.name) if found and found.state == "RUNNING" else ():
                 token, decision = job.token, self._ledger.decision(job.token.decision_id)
                 is_cut = token.state is State.CUT and job.memory_mb < token.asked_mb
-                if not (decision and is_cut and job.may_requeue and job.uid == report.uid):
+                may_rerun = job.may_requeue and not token.grows
+                if not (decision and is_cut and may_rerun and job.uid == report.uid):
                     continue
                 if thrashes(report, token.asked_mb * decision.shares_a_node, time.time()):
                     queue.set_token(job, replace(token, state=State.OOM, cause=Cause.SLOW))

@@ -11,14 +11,17 @@ from itertools import islice
 from predictor import Predictor
 from slurm_plugins.chores import Chore
 from slurm_plugins.config import Mode
-from slurm_plugins.controller import restoring
+from slurm_plugins.controller import policy, restoring
 from slurm_plugins.controller.deciding import Setting, reason_to_hold_back, size_under
 from slurm_plugins.controller.decision import Decision, in_own_form
 from slurm_plugins.controller.desk import Desk
 from slurm_plugins.controller.ledger import Change, Ledger
+from slurm_plugins.controller.overrides import Terms
+from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.slurm import queue
 from slurm_plugins.slurm.queue import QueuedJob
+from slurm_plugins.slurm.site import Site
 from slurm_plugins.slurm.token import State
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,8 @@ BURST_S = 10
 # Only the head of a long queue is looked at. The rest gets there before it starts.
 MOST_JOBS_A_PASS = 5000
 CHANGED = "the job was changed after it was sized"
+NO_GROWTH = "a node of its partition can no longer let jobs grow"
+NO_CONSENT = "it might have needed a rerun, and neither its owner nor an admin allows one"
 UNEXPLAINED = "the reason for its size was not stored"
 
 
@@ -149,6 +154,26 @@ def _is_uncut_already(job: QueuedJob) -> bool:
     return job.token.state is State.CUT and job.memory_mb == job.token.asked_mb
 
 
+def _risk_to(job: QueuedJob, decision: Decision, terms: Terms, site: Site) -> str:
+    """Why a cut or a move is no longer safe for this job, if it is not."""
+    token = job.token
+    if token.state is State.RAISED and not token.is_moved:
+        return ""
+    if job.has_deadline:
+        return Reason.DEADLINE.value
+    if site.is_federated:
+        return Reason.FEDERATION.value
+    if site.limits_virtual_memory and token.state is not State.LEFT:
+        return Reason.VSIZE_FACTOR.value
+    if token.grows and not policy.can_grow_in(decision.facts.partition.split(","), site):
+        return NO_GROWTH
+    if token.grows and not token.is_moved:
+        return ""
+    if not job.may_requeue:
+        return "" if terms.allow_no_requeue and not token.is_moved else CHANGED
+    return "" if decision.has_requeue_option or terms.allow_rerun else NO_CONSENT
+
+
 def _resize(
     job: QueuedJob,
     decision: Decision,
@@ -161,10 +186,12 @@ def _resize(
     changes = ledger.changes(decision.id)
     by_hand = {change.kind for change in changes if change.job_id in (job.job_id, job.array_id)}
     why, partition = "", setting.site.partitions.get(facts.partition)
-    if "reshaped" in by_hand or not (job.may_requeue or terms.allow_no_requeue):
+    if "reshaped" in by_hand:
         why = CHANGED
     elif reason := reason_to_hold_back(terms, facts.partition.split(","), setting.site):
         why = reason.value
+    elif risk := _risk_to(job, decision, terms, setting.site):
+        why = risk
     elif terms.mode is not Mode.ENFORCE:
         why = f"slurmfit is now in {terms.mode} mode"
     elif job.token.is_moved and not setting.gpus.rewrite:
@@ -184,7 +211,8 @@ def _resize(
     if why or "sized" in by_hand or not (decision.may_resize and _is_as_we_left_it(job)):
         return None
     node_mb, why = size_under(terms, predictor, decision.job, now, job.tasks)
-    own_mb = in_own_form(node_mb, decision.staging_mb, asked_mb, decision.shares_a_node)
+    shares = decision.shares_a_node
+    own_mb = in_own_form(node_mb, decision.staging_mb, asked_mb, shares, decision.least_mb)
     size_mb = min(own_mb or asked_mb, asked_mb)
     is_restored = size_mb == asked_mb != job.token.given_mb
     is_ordered = size_mb != job.memory_mb and node_mb in {terms.pin_mb, terms.floor_mb} - {None}

@@ -6,11 +6,9 @@ from dataclasses import replace
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.slurm import gres, queue
 from slurm_plugins.slurm.hostlist import fingerprint
-from slurm_plugins.slurm.queue import QueuedJob
+from slurm_plugins.slurm.queue import GRES_OPTION, QueuedJob
 from slurm_plugins.slurm.standing import ENDED
 from slurm_plugins.slurm.token import Move, State, Way
-
-FIELD = {"job": "TresPerJob", "node": "TresPerNode", "task": "TresPerTask"}
 
 
 def is_changed(job: QueuedJob) -> bool:
@@ -68,7 +66,7 @@ def move_back(job: QueuedJob) -> None:
         settings += _retype_on_22_05(job, move, now)
         settings += ["ExcNodeList="] if fingerprint(excluded) == move.apart else []
     elif all(now[per] == put for per, _, put in move.fields):
-        settings += [f"{FIELD[per]}={was}" for per, was, _ in move.fields]
+        settings += [f"{GRES_OPTION[per]}={was}" for per, was, _ in move.fields]
     if settings:
         queue.update(job, job.token, *settings)
 
@@ -84,11 +82,11 @@ def _retype_on_22_05(job: QueuedJob, move: Move, now: dict[str, str]) -> list[st
     if now[per] == was or not gres.names_in(was) - {"gpu"}:
         return []
     if now[per] == put:
-        bridge = f"{FIELD[other]}=gres:gpu:{move.gpus}"
-        queue.update(job, job.token, f"{FIELD[per]}=", bridge)
+        bridge = f"{GRES_OPTION[other]}=gres:gpu:{move.gpus}"
+        queue.update(job, job.token, f"{GRES_OPTION[per]}=", bridge)
     elif now[per]:
         return []
-    return [f"{FIELD[other]}=", f"{FIELD[per]}={was}"]
+    return [f"{GRES_OPTION[other]}=", f"{GRES_OPTION[per]}={was}"]
 
 
 def _is_sized_by_us(job: QueuedJob) -> bool:

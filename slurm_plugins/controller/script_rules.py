@@ -6,13 +6,12 @@ from functools import lru_cache
 from slurm_plugins.controller.reasons import Reason
 
 OPT_OUT = re.compile(r"^[ \t]*#[ \t]*SFIT[ \t=]+off\b", re.IGNORECASE | re.MULTILINE)
-TRUNCATES = re.compile(r"^#SBATCH\b.*--open-mode[= \t]+[\"']?t", re.MULTILINE)
 COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 SBATCH = re.compile(r"(?<![\w.-])sbatch(?![\w.-])")
 SRUN = re.compile(r"(?<![\w.-])srun(?![\w.-])")
-# Anywhere in the script, since options are often gathered in a variable first.
-STEP_MEMORY = re.compile(r"--mem(-per-[cg]pu)?(?![\w-])|\bSLURM_MEM_PER_(NODE|CPU|GPU)=")
+# Slurm shows neither option to job_submit.lua. Our plugin in sbatch reads the command line.
 DEADLINE = re.compile(r"^#SBATCH\b.*--dea", re.MULTILINE)
+MEM_UPDATE = re.compile(r"^#SBATCH\b.*--mem-u", re.MULTILINE)
 # stderr to a file, or into a pipe that is not tee's, or elsewhere by srun's own options.
 REDIRECTS = re.compile(
     r"2>(?!&1)|&>|>&[^12]|>[^&].*2>&1|(2>&1 *\||\|&)(?! *tee\b)"
@@ -23,17 +22,12 @@ LOSES_STATUS = re.compile(r"\||&\s*$|^\s*(if|while|until|exec|!)\s", re.MULTILIN
 
 
 @lru_cache(maxsize=256)
-def reason_in_script(script: str, arguments: str = "") -> Reason | None:
+def reason_in_script(script: str) -> Reason | None:
     if OPT_OUT.search(script):
         return Reason.OPTED_OUT
-    if TRUNCATES.search(script):
-        return Reason.TRUNCATES_OUTPUT
-    commands = commands_in(script, arguments)
-    if SBATCH.search(commands):
-        return Reason.SUBMITS_JOBS
-    if SRUN.search(commands) and STEP_MEMORY.search(commands):
-        return Reason.STEP_MEMORY
-    return None
+    if DEADLINE.search(script):
+        return Reason.DEADLINE
+    return Reason.MEM_UPDATE if MEM_UPDATE.search(script) else None
 
 
 def commands_in(script: str, arguments: str) -> str:

@@ -1,6 +1,7 @@
 """A job as job_submit.lua describes it, with Slurm's "unset" numbers turned into None."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -63,28 +64,31 @@ class Submission:
     partitions: Mapping[str, PartitionSettings | None] = field(default_factory=dict)
     """None for one that does not exist, or that this user may not use."""
     memory: Memory | None = None
-    memory_per_gpu: int = 0
-    """In MB."""
     cpus: int = 1
     least_cpus_a_node: int = 1
     least_nodes: int = 1
     nodes_are_fixed: bool = True
+    wants_several_nodes: bool = False
     gpus: int = 0
     gres: frozenset[str] = frozenset()
     gres_fields: Mapping[str, str] = field(default_factory=dict)
     """As Slurm spells them, by `gres.PERS`."""
     has_gpu_options: bool = False
+    has_tasks_per_gpu: bool = False
     has_node_options: bool = False
     discards_errors: bool = False
-    may_have_deadline: bool = True
     """These four are known only of a job with generic resources."""
+    has_deadline: bool | None = None
+    """On its command line. None if it did not come through our plugin in sbatch."""
+    has_mem_update: bool = False
+    has_reservation: bool = False
     constraint: str = ""
     names_nodes: bool = False
     time_limit_s: int | None = None
     has_no_time_limit: bool = False
     array_tasks: int = 1
     requeue: bool | None = None
-    appends_output: bool | None = None
+    """None if its owner gave neither --requeue nor --no-requeue."""
     exclusive: bool = False
     heterogeneous: bool = False
     scrontab: bool = False
@@ -127,9 +131,14 @@ def _without_text(form: Form, period: int) -> Submission:
     gpus = _gpus(fields, nodes, tasks)
     cpus = max(tasks * cpus_a_task, gpus * gres.gpu_count(fields.get("cpus_per_tres", "")))
     minutes = _count(fields, "time_limit")
-    open_mode = fields.get("SLURM_OPEN_MODE") or ("t" if "SLURM_SFIT_TRUNCATES" in fields else "")
     gres_fields = {per: text for per in gres.PERS if (text := fields.get(f"tres_per_{per}"))}
     per_gpu = fields.get("mem_per_tres")
+    memory = _memory(fields, "min_mem_per_{}")
+    if per_gpu:  # Slurm then ignores any other size
+        memory = Memory(Per.GPU, gres.gpu_count(per_gpu))
+    # Of `-N 1-4`, Slurm gives as many as it can.
+    most_nodes = _count(fields, "max_nodes") or 1
+    names_several = re.search(r",|\[\d+-", fields.get("req_nodes", "")) is not None
     return Submission(
         form=form,
         uid=uid,
@@ -138,26 +147,28 @@ def _without_text(form: Form, period: int) -> Submission:
         qos=fields.get("qos") or fields.get("default_qos"),
         oversized=fields.get("oversized") == "true",
         partitions={n: _partition(fields, n) for n in fields.get("partition", "").split(",")},
-        memory=_memory(fields, "min_mem_per_{}"),
-        memory_per_gpu=(gres.gpu_count(per_gpu) or 1) if per_gpu else 0,
+        memory=memory,
         cpus=max(cpus, _count(fields, "min_cpus") or 1),
         least_cpus_a_node=max(cpus_a_task, _count(fields, "pn_min_cpus", NO_VAL16) or 1),
         least_nodes=nodes,
         nodes_are_fixed=tasks <= nodes or _count(fields, "max_nodes") == nodes,
+        wants_several_nodes=max(nodes, most_nodes) > 1 or names_several,
         gpus=gpus,
         gres=frozenset(gres.names_in(",".join(gres_fields.values()))),
         gres_fields=gres_fields,
         has_gpu_options=_has_any(fields, GPU_OPTIONS),
+        has_tasks_per_gpu=_has_any(fields, ("ntasks_per_tres",)),
         has_node_options=_has_any(fields, NODE_OPTIONS),
         discards_errors=(fields.get("std_err") or fields.get("std_out")) in ("/dev/null", "none"),
-        may_have_deadline=fields.get("SLURM_SFIT_DEADLINE") != "0",
+        has_deadline={"0": False, "1": True}.get(fields.get("SLURM_SFIT_DEADLINE", "")),
+        has_mem_update=fields.get("SLURM_SFIT_MEM_UPDATE") == "1",
+        has_reservation=bool(fields.get("reservation")),
         constraint=fields.get("features", ""),
-        names_nodes=any(fields.get(key) for key in ("req_nodes", "exc_nodes", "reservation")),
+        names_nodes=any(fields.get(key) for key in ("req_nodes", "exc_nodes")),
         time_limit_s=minutes and minutes * 60,
         has_no_time_limit=int(fields.get("time_limit", 0)) == INFINITE,
         array_tasks=count_tasks(fields.get("array_inx", "")),
         requeue={"0": False, "1": True}.get(fields.get("requeue", "")),
-        appends_output={"t": False, "a": True}.get(open_mode[:1]),
         exclusive=int(fields.get("shared", NO_VAL16)) not in (NO_VAL16, SHARED_OK),
         heterogeneous=int(fields.get("het_job_offset", NO_VAL)) != NO_VAL,
         scrontab=fields.get("cron_job") in ("true", "1"),
@@ -184,7 +195,7 @@ def _has_any(fields: Mapping[str, str], keys: tuple[str, ...]) -> bool:
 
 
 def _memory(fields: Mapping[str, str], key: str) -> Memory | None:
-    for per in Per:
+    for per in (Per.NODE, Per.CPU):
         if (mb := fields.get(key.format(per))) is not None:
             return Memory(per, int(mb))
     return None
@@ -195,7 +206,7 @@ def _partition(fields: Mapping[str, str], name: str) -> PartitionSettings | None
         return None
 
     def setting(prefix: str) -> Memory | None:
-        sizes = {per: _count(fields, f"{prefix}{per}:{name}") for per in Per}
+        sizes = {per: _count(fields, f"{prefix}{per}:{name}") for per in (Per.NODE, Per.CPU)}
         return next((Memory(per, mb) for per, mb in sizes.items() if mb), None)
 
     return PartitionSettings(

@@ -2,7 +2,8 @@
 -- It holds no policy, and whatever goes wrong in it, the job goes in as written.
 --
 -- A site's own script belongs beside this one, as job_submit.site.lua. It runs first, and its
--- verdict stands on all but a rescue. Works with Lua 5.1 to 5.4. docs/formats.md has the messages.
+-- verdict stands on all but slurmfit's own holders, rescues and repaid time.
+-- Works with Lua 5.1 to 5.4. docs/formats.md has the messages.
 
 local SOCKET = "/run/slurmfit/submit.sock"
 -- slurmctld holds its locks while we wait, so all of this is about waiting little.
@@ -13,7 +14,8 @@ local MAX_TEXT_BYTES = 65536
 
 local TOKEN = "sfit1:[%w_=,]+"
 local NO_VAL16, NO_VAL, INFINITE = 65534, 4294967294, 4294967295
-local PENDING = 0
+local PENDING, RUNNING = 0, 1
+local ROOT, HOLDERS_PARTITION = 0, "slurmfit"
 
 -- The site's own script -------------------------------------------------------------------------
 
@@ -134,8 +136,8 @@ local PARTITION_FIELDS = {
     "def_mem_per_cpu", "def_mem_per_node", "max_mem_per_cpu", "max_mem_per_node", "max_share",
 }
 local VARIABLES = {
-    "SFIT", "SLURM_OPEN_MODE", "SLURM_SFIT_INPUT", "SLURM_SFIT_PREDICT", "SLURM_SFIT_STAGE",
-    "SLURM_SFIT_TERMINAL", "SLURM_SFIT_TRUNCATES",
+    "SFIT", "SLURM_SFIT_DEADLINE", "SLURM_SFIT_INPUT", "SLURM_SFIT_MEM_UPDATE",
+    "SLURM_SFIT_PREDICT", "SLURM_SFIT_STAGE", "SLURM_SFIT_TERMINAL",
 }
 
 local function default_partition(partitions)
@@ -153,12 +155,17 @@ local function copy(keys, from, fields, suffix)
     return any
 end
 
-local function describe_job(job, partitions)
+local function describe_job(job, partitions, own_requeue)
     local fields = {event = "submit"}
     copy(JOB_FIELDS, job, fields, "")
     local has_gres = copy(GRES_FIELDS, job, fields, "")
     if has_gres then copy(GPU_FIELDS, job, fields, "") end
-    fields.partition = fields.partition or default_partition(partitions)
+    -- A --requeue that the site's script has added is not the owner's consent to a rerun.
+    if fields.requeue == 1 and own_requeue ~= 1 then fields.requeue = nil end
+    -- Slurm picks a reservation's partition only after this hook.
+    if not (fields.partition or fields.reservation) then
+        fields.partition = default_partition(partitions)
+    end
     for name in (fields.partition or ""):gmatch("[^,]+") do
         copy(PARTITION_FIELDS, partitions[name], fields, ":" .. name)
         if has_gres then copy(GPU_PARTITION_FIELDS, partitions[name], fields, ":" .. name) end
@@ -167,7 +174,6 @@ local function describe_job(job, partitions)
     if script then
         local environment, argv = job.environment, job.argv or {}
         for _, name in ipairs(VARIABLES) do fields[name] = environment[name] end
-        if has_gres then fields.SLURM_SFIT_DEADLINE = environment.SLURM_SFIT_DEADLINE end
         fields.script, fields.path, fields.arguments = script, argv[0], table.concat(argv, " ")
     end
     for key, value in pairs(fields) do
@@ -188,17 +194,31 @@ local function value_in(token, key)
     return token:match("[:,]" .. key .. "=([%w_]+)")
 end
 
+local MEMORY_FIELD = {node = "min_mem_per_node", cpu = "min_mem_per_cpu", gpu = "mem_per_tres"}
+
+-- In MB. Memory per GPU is text: `gres:gpu:4000` or `gres:gpu:a100:4000` on 22.05, `gres/gpu:4000` later.
+local function memory_of(job, field)
+    local size = job[field]
+    return type(size) == "string" and tonumber(size:match("^gres[:/]gpu[^,]*[:=](%d+)$")) or size
+end
+
+local function spelled_for(job, field, digits)
+    return field == "mem_per_tres" and job[field]:gsub("%d+$", digits) or tonumber(digits)
+end
+
+local function names_memory(job)
+    return job.min_mem_per_node or job.min_mem_per_cpu or job.mem_per_tres
+end
+
 -- The field and the size that a token asks for, if it fits this job. A bad one raises an error.
-local function edit_in(token, job)
-    local state = value_in(token, "state")
+local function edit_in(token, state, job)
     if state == "left" or state == "open" then return end
-    local field = ({node = "min_mem_per_node", cpu = "min_mem_per_cpu"})[value_in(token, "per")]
-    local asked, given = tonumber(value_in(token, "asked")), tonumber(value_in(token, "given"))
-    local by_default = not job.min_mem_per_node and not job.min_mem_per_cpu
+    local field, digits = MEMORY_FIELD[value_in(token, "per")], value_in(token, "given")
+    local asked, given = tonumber(value_in(token, "asked")), tonumber(digits)
     assert(field and asked and given and given > 0 and given < NO_VAL
-        and (by_default or job[field] == asked)
+        and (memory_of(job, field) == asked or not names_memory(job))
         and state == (given < asked and "cut" or "raised"), "an answer does not fit its job")
-    return field, given
+    return field, spelled_for(job, field, digits)
 end
 
 local function from_hex(digits)
@@ -227,14 +247,17 @@ local function forget_gpu_type(environment)
     end
 end
 
-local function size_job(job, partitions)
-    local answer = ask_service(function() return describe_job(job, partitions) end)
+local function size_job(job, partitions, own_requeue)
+    local answer = ask_service(function() return describe_job(job, partitions, own_requeue) end)
     local token, plan, excluded, advice =
         (answer or ""):match("^(" .. TOKEN .. ")([^%s|]*)|?([%w.,_-]*) (.*)%.$")
     if not token or not (plan == "" or plan:match("^;[%w%%&=_.~+-]+$")) then return end
-    local field, size = edit_in(token, job)
+    local state = value_in(token, "state")
+    local field, size = edit_in(token, state, job)
     local move = value_in(token, "moved") and move_in(token, excluded, job)
     if plan ~= "" then job.environment.SLURM_SFIT_PLAN = plan:sub(2) end
+    -- A hint for the plugin, which then waits for slurmctld to say whether the job is cut.
+    if state == "open" or state == "cut" then job.environment.SLURM_SFIT_SIZED = "1" end
     -- The token goes first: a job may have a token and no cut, never a cut and no token.
     job.admin_comment = with_token(job.admin_comment, token)
     if field then job[field] = size end
@@ -246,8 +269,10 @@ local function size_job(job, partitions)
 end
 
 function slurm_job_submit(job, partitions, uid)
+    if uid == ROOT and job.partition == HOLDERS_PARTITION then return slurm.SUCCESS end
+    local own_requeue = job.requeue
     local verdict = ask_site("slurm_job_submit", job, partitions, uid)
-    if verdict == slurm.SUCCESS then guarded(size_job, job, partitions) end
+    if verdict == slurm.SUCCESS then guarded(size_job, job, partitions, own_requeue) end
     return verdict
 end
 
@@ -279,7 +304,7 @@ end
 -- store the new token on a job that had just started, or whose user had just chosen a size.
 local function is_as_we_left_it(job, token)
     local state = value_in(token, "state")
-    local size = job["min_mem_per_" .. (value_in(token, "per") or "node")]
+    local size = memory_of(job, MEMORY_FIELD[value_in(token, "per") or "node"])
     -- The high bits are flags, such as the one that a record has until accounting has heard of it.
     return job.job_state % 256 == PENDING and (state == "open" or state == "cut")
         and size == tonumber(value_in(token, "given"))
@@ -295,23 +320,35 @@ local function is_stale(update, job)
     if not (old and new) then return false end
     -- Only the token says that the job's hold is ours to release.
     if tells_of_rescue(old) then return not tells_of_rescue(new) end
-    local sets_memory = update.min_mem_per_node or update.min_mem_per_cpu
-    local state = sets_memory and value_in(new, "state")
+    local state = names_memory(update) and value_in(new, "state")
     return (state == "open" or state == "cut") and not is_as_we_left_it(job, old)
+end
+
+-- It takes memory per GPU only along with the GPUs, and ignores it unless it names their type.
+local function repeat_gpus_on_22_05(update, job)
+    if not update.mem_per_tres:match("^gres:") then return end
+    for _, key in ipairs(GRES_FIELDS) do
+        local gpus = update[key] or job[key]
+        if gpus then update[key] = gpus end
+        local kind = gpus and (gpus .. ","):match("gres:gpu:(%d*[^%d:,][^:,]*)")
+        if kind then update.mem_per_tres = "gres:gpu:" .. kind .. update.mem_per_tres:match(":%d+$") end
+    end
 end
 
 -- As part of the user's own update, so that Slurm judges it with the request that the user made.
 -- The token stays, since Slurm would store a new one even if it refused the rest.
 local function undo_cut(update, job, token)
     if value_in(token, "state") == "cut" and is_as_we_left_it(job, token) then
-        update["min_mem_per_" .. value_in(token, "per")] = tonumber(value_in(token, "asked"))
+        local field = MEMORY_FIELD[value_in(token, "per")]
+        update[field] = spelled_for(job, field, value_in(token, "asked"))
+        if field == "mem_per_tres" then repeat_gpus_on_22_05(update, job) end
     end
 end
 
 -- An array's tasks share one update, so a task must not be given the token of the one before it.
 local amended = {expires = 0}
 local function as_it_was_sent(update, job)
-    if update.min_mem_per_node or update.min_mem_per_cpu then return end
+    if names_memory(update) then return end
     local is_next_task = job.array_job_id == amended.array and job.job_id ~= amended.job
     local is_same_update = update.admin_comment == amended.comment and os.time() <= amended.expires
     if is_next_task and is_same_update then update.admin_comment = amended.sent end
@@ -325,6 +362,17 @@ local function keep_token(update, job, token)
                array = job.array_job_id, expires = os.time() + 1}
 end
 
+local function may_need_rerun(token)
+    return value_in(token, "moved") or not value_in(token, "grow")
+end
+
+-- A job is marked just before its requeue, which wipes its priority and its times.
+local function keep_place_in_queue(update, job, token)
+    if job.priority == 0 or value_in(token, "prio") then return end
+    local kept = string.format("%s,prio=%.0f,began=%.0f", token, job.priority, job.start_time)
+    update.admin_comment = update.admin_comment:gsub(token, kept)
+end
+
 local function follow_update(update, job)
     local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
     if not old then return end
@@ -332,9 +380,10 @@ local function follow_update(update, job)
     local event
     if new then
         event = value_in(new, "state") == "oom" and "oom"
-    elseif update.min_mem_per_node or update.min_mem_per_cpu then
+        if event then keep_place_in_queue(update, job, new) end
+    elseif names_memory(update) then
         event = "sized"
-    elseif changes_shape(update) or update.requeue == 0 then
+    elseif changes_shape(update) or (update.requeue == 0 and may_need_rerun(old)) then
         event = "reshaped"
         -- An array's tasks share one update, and those that run would refuse a size in it.
         if changes_shape(update) or job.array_job_id == 0 then undo_cut(update, job, old) end
@@ -352,16 +401,29 @@ local function is_rescue(update, job, uid)
     local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
     if not old then return false end
     if not new then
-        return uid == restorer and update.priority == INFINITE and value_in(old, "state") == "rescued"
+        if uid ~= restorer or update.priority ~= INFINITE then return false end
+        local is_release = value_in(old, "state") == "rescued"
+        -- Two sweeps may both release it, and Slurm would take the second for a reset of its Nice.
+        if is_release and job.priority ~= 0 then update.priority = NO_VAL end
+        return is_release
     end
     if value_in(new, "state") == "rescued" then restorer = uid end
     return tells_of_rescue(new)
 end
 
+-- A node gives a cut job the time that it waited for memory, or lets it be given back.
+local function is_for_growth(update, job, uid)
+    local token = uid == ROOT and job.job_state % 256 == RUNNING and last_token(job.admin_comment)
+    local state = token and value_in(token, "state")
+    return (state == "cut" or state == "oom") and not changes_shape(update)
+        and (update.time_limit ~= NO_VAL or update.requeue == 1)
+end
+
 function slurm_job_modify(update, job, partitions, uid)
+    if uid == ROOT and job.partition == HOLDERS_PARTITION then return slurm.SUCCESS end
     guarded(as_it_was_sent, update, job)
     -- The site accepted this request at submit. To refuse it now would leave the job held for good.
-    if not guarded(is_rescue, update, job, uid) then
+    if not (guarded(is_rescue, update, job, uid) or guarded(is_for_growth, update, job, uid)) then
         local verdict = ask_site("slurm_job_modify", update, job, partitions, uid)
         if verdict ~= slurm.SUCCESS then return verdict end
     end

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from slurm_plugins.errors import SlurmError
-from slurm_plugins.slurm import bindings, commands
+from slurm_plugins.slurm import bindings, commands, gres
 from slurm_plugins.slurm.token import Per, Token
 
 COLUMNS = (
     "JobArrayID", "UserID", "State", "Reason", "RestartCnt", "Requeue", "MinMemory", "exit_code",
-    "derived_ec", "admin_comment",
+    "derived_ec", "mem-per-tres", "Deadline", "PriorityLong", "Nice", "admin_comment",
 )  # fmt: skip
 # What `requeuehold` leaves as the reason, until the job is released.
 REQUEUE_HOLD_REASON = "job requeued in held state"
 MEMORY_OPTION = {Per.NODE: "MinMemoryNode", Per.CPU: "MinMemoryCPU"}
+GRES_OPTION = {"job": "TresPerJob", "node": "TresPerNode", "task": "TresPerTask"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +31,10 @@ class QueuedJob:
     restarts: int
     may_requeue: bool
     memory_mb: int
-    """A node or a CPU, as it was asked for."""
+    """A node, a CPU or a GPU, as it was asked for."""
+    has_deadline: bool
+    priority: int
+    nice: int
     exit_statuses: tuple[int, int]
     """The script's, and the worst of its steps', as raw wait statuses."""
     admin_comment: str
@@ -109,7 +113,14 @@ def _queued_job(row: dict[str, str]) -> QueuedJob | None:
         reason=row["Reason"],
         restarts=int(row["RestartCnt"]),
         may_requeue=row["Requeue"] != "0",
-        memory_mb=commands.megabytes(row["MinMemory"]),
+        memory_mb=(
+            gres.gpu_count(row["mem-per-tres"])
+            if token.per is Per.GPU
+            else commands.megabytes(row["MinMemory"])
+        ),
+        priority=int(row["PriorityLong"]),
+        nice=int(row["Nice"]),
+        has_deadline=row["Deadline"].isdecimal() and int(row["Deadline"]) > 0,
         exit_statuses=(_wait_status(row["exit_code"]), _wait_status(row["derived_ec"])),
         admin_comment=row["admin_comment"],
         token=token,
@@ -131,17 +142,30 @@ def request_now(job: QueuedJob) -> Request:
     if len(cells) <= len(columns):
         raise SlurmError(f"job {job.job_id} has left the queue")
     excluded = commands.run(*squeue, "--format=%x").partition("\n")[0]  # 22.05 has no long name
-    gres = dict(zip(("job", "node", "task"), cells, strict=False))
-    return Request(gres, commands.minutes(cells[3]), excluded)
+    fields = dict(zip(("job", "node", "task"), cells, strict=False))
+    return Request(fields, commands.minutes(cells[3]), excluded)
 
 
 def set_token(job: QueuedJob, token: Token) -> None:
     update(job, token)
 
 
-def set_memory(job: QueuedJob, memory_mb: int, token: Token, start_in_s: int | None = None) -> None:
-    start = [] if start_in_s is None else [f"StartTime=now+{start_in_s}"]
-    update(job, token, f"{MEMORY_OPTION[token.per]}={memory_mb}", *start)
+def set_memory(job: QueuedJob, memory_mb: int, token: Token, *settings: str) -> None:
+    if token.per is Per.GPU:
+        update(job, token, *_memory_per_gpu(job, memory_mb), *settings)
+    else:
+        update(job, token, f"{MEMORY_OPTION[token.per]}={memory_mb}", *settings)
+
+
+def _memory_per_gpu(job: QueuedJob, memory_mb: int) -> list[str]:
+    """22.05 takes it only along with the GPUs, and ignores it unless it names their type."""
+    fields = {per: text for per, text in request_now(job).gres.items() if text}
+    if not any(text.startswith("gres:") for text in fields.values()):
+        return [f"MemPerTres=gres/gpu:{memory_mb}"]
+    names = gres.names_in(",".join(fields.values()))
+    kind = next((name for name in names if name.startswith("gpu:")), "gpu")
+    gpus = [f"{GRES_OPTION[per]}={text}" for per, text in fields.items()]
+    return [f"MemPerTres=gres:{kind}:{memory_mb}", *gpus]
 
 
 def update(job: QueuedJob, token: Token, *settings: str) -> None:

@@ -1,4 +1,4 @@
-"""The settings and hardware of the cluster, as far as they decide whether a cut can be undone."""
+"""The settings and hardware of the cluster, as far as they decide whether a cut is safe."""
 
 import pwd
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from slurm_plugins.slurm import commands
+from slurm_plugins.slurm import commands, holders
 from slurm_plugins.slurm.limits import Limits, read_limits
 from slurm_plugins.slurm.release import release_in
 from slurm_plugins.slurm.token import Per
@@ -72,6 +72,9 @@ class Site:
     appends_output: bool = True
     enforces_memory: bool = True
     kills_leave_a_sign: bool = True
+    limits_virtual_memory: bool = False
+    """VSizeFactor."""
+    is_federated: bool = False
     counted: Counted = Counted.ANONYMOUS
     limits: Limits = field(default_factory=Limits)
     polls_memory: bool = False
@@ -98,7 +101,7 @@ class Site:
 
 
 def read_site() -> Site:
-    config = _settings(commands.run("scontrol", "show", "config"))
+    config = read_config()
     nodes = _nodes(commands.run("scontrol", "--all", "--oneliner", "show", "nodes"))
     members: dict[str, list[Node]] = defaultdict(list)
     for node in nodes.values():
@@ -111,7 +114,7 @@ def read_site() -> Site:
         partitions={
             (name := record["PartitionName"]): _partition(record, members[name], config)
             for record in partitions
-            if "PartitionName" in record
+            if record.get("PartitionName") not in (None, holders.PARTITION)
         },
         default_memory=_memory(config, "DefMemPer"),
         max_memory=_memory(config, "MaxMemPer"),
@@ -119,6 +122,8 @@ def read_site() -> Site:
         appends_output=_is_on(config.get("JobFileAppend", "")),
         enforces_memory=polls or _cgroups_limit_memory(config),
         kills_leave_a_sign=not polls or config.get("SlurmdLogFile", "(null)") != "(null)",
+        limits_virtual_memory=not config.get("VSizeFactor", "0").startswith("0"),
+        is_federated="Federation:" in commands.run("scontrol", "show", "federation"),
         counted=_counted(config),
         limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
         polls_memory=polls,
@@ -127,16 +132,17 @@ def read_site() -> Site:
     )
 
 
+def read_config() -> dict[str, str]:
+    output = commands.run("scontrol", "show", "config")
+    return dict(re.findall(r"^(\w+) *= (.*)$", output, re.MULTILINE))
+
+
 def user_name(uid: int) -> str:
     """As sacct names the user."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
-
-
-def _settings(output: str) -> dict[str, str]:
-    return dict(re.findall(r"^(\w+) *= (.*)$", output, re.MULTILINE))
 
 
 def _records(output: str) -> list[dict[str, str]]:
@@ -204,9 +210,10 @@ def _nodes(output: str) -> dict[str, Node]:
             gres=_gres_names(record.get("Gres", "")),
             gpus=_gpus(record.get("Gres", "")),
         )
+        partitions = record.get("Partitions", "").split(",")
         nodes[record["NodeName"]] = Node(
             kind=kind,
-            partitions=tuple(filter(None, record.get("Partitions", "").split(","))),
+            partitions=tuple(name for name in partitions if name not in ("", holders.PARTITION)),
             is_in_use=not OUT_OF_USE.search(record.get("State", "")),
             release=release_in(record.get("Version", "")),
         )

@@ -26,6 +26,7 @@ class State(StrEnum):
 class Per(StrEnum):
     NODE = "node"  # --mem
     CPU = "cpu"  # --mem-per-cpu
+    GPU = "gpu"  # --mem-per-gpu
 
 
 class Cause(StrEnum):
@@ -101,6 +102,11 @@ class Token:
     """It stays after a rescue, which has undone it."""
     grows: bool = False
     """If it is cut, it grows in place, and is never rerun for want of memory."""
+    once: bool = False
+    """It had Requeue=0, which its node lifted in order to give it back."""
+    priority: int = 0
+    began: int = 0
+    """Its priority and start time before our requeue, until it has its place in the queue back."""
 
     @classmethod
     def find(cls, admin_comment: str) -> "Token | None":
@@ -122,6 +128,9 @@ class Token:
                 cause=Cause(values.get("cause", Cause.MEMORY)),
                 move=Move.parse(values) if "moved" in values else None,
                 grows="grow" in values,
+                once="once" in values,
+                priority=int(values.get("prio", 0)),
+                began=int(values.get("began", 0)),
             )
         except (KeyError, ValueError):
             return None
@@ -131,6 +140,7 @@ class Token:
         if self.asked_mb:
             text += f",per={self.per},asked={self.asked_mb},given={self.given_mb}"
         text += _counts(grow=self.grows, restarts=self.restarts, held=self.held, late=self.late)
+        text += _counts(once=self.once, prio=self.priority, began=self.began)
         if self.cause is not Cause.MEMORY:
             text += f",cause={self.cause}"
         return f"{text},{self.move}" if self.move else text

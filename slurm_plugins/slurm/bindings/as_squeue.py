@@ -34,6 +34,8 @@ def _job(job_id: str) -> list[pyslurm.Job]:
 
 
 def _row(job: pyslurm.Job) -> dict[str, str]:
+    if ",per=gpu," in job.admin_comment:  # pyslurm misreads memory per GPU
+        raise Inexact
     return {
         "JobArrayID": _name(job),
         "UserID": str(job.user_id),
@@ -44,6 +46,10 @@ def _row(job: pyslurm.Job) -> dict[str, str]:
         "MinMemory": str(job.memory_per_cpu or job.memory_per_node or 0),
         "exit_code": f"{job.exit_code}:{job.exit_code_signal}",
         "derived_ec": f"{job.derived_exit_code}:{job.derived_exit_code_signal}",
+        "mem-per-tres": "",
+        "Deadline": str(job.deadline or 0),
+        "PriorityLong": str(job.priority or 0),
+        "Nice": str(((job.nice or 0) + 2**31) % 2**32 - 2**31),  # it may come unsigned
         "admin_comment": job.admin_comment,
     }
 

@@ -109,7 +109,6 @@ def limited(**limit):
         (limited(gres=frozenset({"gpu:half"})), {}, "a limit"),
         (SITE, {"script": "srun --gres=gpu:big:1 run"}, "its steps"),
         (limited(counts_minutes=True), {}, "a limit in minutes"),
-        (SITE, {"script": "#SBATCH --deadline=noon\nrun"}, "a deadline"),
         (SITE, {"SLURM_SFIT_DEADLINE": None}, "a deadline"),
         (SITE, {"min_mem_per_node": None, "mem_per_tres": "gres/gpu:65000"}, "no nodes"),
         (SITE, {"std_out": "/dev/null", "script": "run\ndate"}, "no sign"),

@@ -17,7 +17,8 @@ from slurm_plugins.slurm.site import Memory, NodeKind, Partition, Site
 from slurm_plugins.slurm.token import Per
 
 SMALL = NodeKind(8000, 8, features=frozenset({"old", "ib"}))
-LARGE = NodeKind(64000, 16, 2, frozenset({"new", "ib"}), frozenset({"gpu", "gpu:a100"}))
+GPUS = frozenset({"gpu", "gpu:a100"}), frozenset({("a100", 2)})
+LARGE = NodeKind(64000, 16, 2, frozenset({"new", "ib"}), *GPUS)
 SITE = Site({"mixed": Partition({SMALL: 10, LARGE: 1}), "small": Partition({SMALL: 10})})
 
 
@@ -61,12 +62,12 @@ def test_a_request_that_no_nodes_could_hold_is_left_alone(submission, fits):
 @pytest.mark.parametrize(
     ("setting", "fields", "reason"),
     [
-        ({"requeues": False}, {}, Reason.NO_REQUEUE),
-        ({"requeues": False}, {"requeue": 1}, None),
-        ({"appends_output": False}, {}, Reason.TRUNCATES_OUTPUT),
-        ({"appends_output": False}, {"SLURM_OPEN_MODE": "a"}, None),
-        ({"enforces_memory": False}, {}, Reason.NOT_ENFORCED),
-        ({"kills_leave_a_sign": False}, {}, Reason.KILLS_UNSEEN),
+        ({"requeues": False, "enforces_memory": False}, {}, None),
+        ({"limits_virtual_memory": True}, {}, Reason.VSIZE_FACTOR),
+        ({"is_federated": True}, {}, Reason.FEDERATION),
+        ({}, {"SLURM_SFIT_DEADLINE": 1}, Reason.DEADLINE),
+        ({}, {"SLURM_SFIT_MEM_UPDATE": 1}, Reason.MEM_UPDATE),
+        ({}, {"reservation": "course", "partition": None}, Reason.RESERVATION),
         ({"partitions": {}}, {}, Reason.UNKNOWN_PARTITION),
         ({"partitions": {"mixed": Partition({}, False)}}, {}, Reason.WHOLE_NODE_PARTITION),
         ({"max_memory": Memory(Per.NODE, 3999)}, {}, Reason.NEVER_FITS),
@@ -81,7 +82,7 @@ def test_a_request_that_no_nodes_could_hold_is_left_alone(submission, fits):
         ({}, {"shared": 1}, None),
     ],
 )
-def test_settings_that_would_break_a_rescue(setting, fields, reason):
+def test_settings_that_rule_out_any_cut(setting, fields, reason):
     assert reason_to_leave_alone(job(**fields), replace(SITE, **setting)) == reason
 
 
@@ -109,32 +110,103 @@ def test_gpus_in_each_releases_spelling(fields, gpus, gres):
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        ("#SBATCH --mem=4G\nsrun prog --memory 3 --mem-bind=local", None),
-        ("prog --mem 4G", None),
-        ("srun -n1 \\\n  --mem-per-cpu 1G prog", Reason.STEP_MEMORY),
-        ('OPTIONS="--mem=1G"\n/usr/bin/srun $OPTIONS prog', Reason.STEP_MEMORY),
-        ("export SLURM_MEM_PER_NODE=900\nsrun prog", Reason.STEP_MEMORY),
-        ("# submit with: sbatch job.sh\ncat job.sbatch sbatch.log", None),
-        ("id=$(sbatch --parsable next.sh)", Reason.SUBMITS_JOBS),
+        ("#SBATCH --mem=4G --open-mode=truncate\nsrun --mem=1G prog\nsbatch next.sh", None),
+        ("#SBATCH -t 5 --deadline=now+1hour", Reason.DEADLINE),
+        ("#SBATCH --mem-update=10@5", Reason.MEM_UPDATE),
+        ("prog --deadline 3", None),
         ("#!/bin/sh\r\n# sfit OFF\r\nprog", Reason.OPTED_OUT),
         ("echo '#SFIT off'", None),
-        ("#SBATCH -o out --open-mode truncate", Reason.TRUNCATES_OUTPUT),
     ],
 )
 def test_what_a_script_says(script, reason):
     assert reason_in_script(script) == reason
 
 
-def test_a_kept_verdict_is_the_one_that_each_job_would_get_afresh():
-    def setting():
-        retried = Override(name="flow-*", allow_no_requeue=True, reason="it retries")
-        rulebook = Rulebook(Mode.ENFORCE, [retried])
-        return Setting(site=SITE, rulebook=rulebook, planner=Planner(), gpus=Gpus())
+def setting(site=SITE, **override):
+    overrides = [Override(reason="a test", **override)] if override else []
+    rulebook = Rulebook(Mode.ENFORCE, overrides)
+    return Setting(site=site, rulebook=rulebook, planner=Planner(), gpus=Gpus())
 
-    texts = [{}, {"script": None}, {"arguments": "sbatch next"}, {"script": "srun --mem=1G a"}]
+
+GROWS, IS_RERUN = (None, True), (None, False)
+NO_GROWTH = {"no_growth_partitions": frozenset({"mixed"})}
+UNGUARDED = NO_GROWTH | {"unguarded_partitions": frozenset({"mixed"})}
+LIMITED = {"limits": Limits({}, {("lab", "root"): Limit(shared_mb=50_000)})}
+
+
+@pytest.mark.parametrize(
+    ("site", "fields", "override", "expected"),
+    [
+        ({}, {}, {}, GROWS),
+        ({}, {"requeue": 0}, {}, GROWS),
+        ({}, {"requeue": 1}, {}, GROWS),
+        ({"enforces_memory": False, "requeues": False}, {}, {}, GROWS),
+        ({}, {"num_tasks": 16}, {}, GROWS),
+        ({}, {"num_tasks": 17}, {}, Reason.SEVERAL_NODES),
+        (LIMITED, {}, {}, GROWS),
+        (LIMITED, {"num_tasks": 4}, {}, Reason.SEVERAL_NODES),
+        ({}, {"min_nodes": 1, "max_nodes": 2}, {}, Reason.SEVERAL_NODES),
+        ({}, {"req_nodes": "n[1-2]"}, {}, Reason.SEVERAL_NODES),
+        ({}, {"min_nodes": 2}, {}, Reason.SEVERAL_NODES),
+        ({}, {"min_nodes": 2, "requeue": 1}, {}, IS_RERUN),
+        ({"enforces_memory": False}, {"min_nodes": 2, "requeue": 1}, {}, Reason.KILLS_UNSEEN),
+        (NO_GROWTH, {}, {}, Reason.CANNOT_GROW),
+        (NO_GROWTH, {"partition": "small"}, {}, GROWS),
+        (NO_GROWTH, {"partition": "small,mixed"}, {}, Reason.CANNOT_GROW),
+        ({"polls_memory": True}, {}, {}, Reason.CANNOT_GROW),
+        (NO_GROWTH, {"requeue": 1}, {}, IS_RERUN),
+        (NO_GROWTH | {"kills_leave_a_sign": False}, {"requeue": 1}, {}, Reason.KILLS_UNSEEN),
+        (NO_GROWTH, {}, {"allow_rerun": True}, IS_RERUN),
+        (NO_GROWTH, {"requeue": 0}, {"allow_rerun": True}, Reason.NO_REQUEUE),
+        (NO_GROWTH | {"requeues": False}, {}, {"allow_rerun": True}, Reason.NO_REQUEUE),
+        (NO_GROWTH, {"requeue": 0}, {"allow_no_requeue": True}, IS_RERUN),
+        (NO_GROWTH, {}, {"allow_no_requeue": True}, Reason.CANNOT_GROW),
+        (UNGUARDED, {}, {}, (Reason.UNGUARDED, True)),
+    ],
+)
+def test_a_job_grows_or_is_rerun_by_consent_or_is_left_alone(site, fields, override, expected):
+    found = assess(job(**fields), setting(replace(SITE, **site), **override))
+    expected = (expected, False) if isinstance(expected, Reason) else expected
+    assert (found.reason, found.grows) == expected
+
+
+def test_a_job_that_slurm_spread_before_is_taken_for_one_on_several_nodes():
+    assert assess(job(num_tasks=4), setting(), usual_nodes=2).reason is Reason.SEVERAL_NODES
+
+
+@pytest.mark.parametrize(
+    ("submission", "least_mb"),
+    [
+        (job(), 0),
+        (job(min_mem_per_node=60000), 8001),
+        (job(min_mem_per_node=60000, features="new"), 0),
+        (job(min_mem_per_node=60000, cpus_per_task=9), 0),
+        (per_cpu(4000, cpus_per_task=4), 2001),
+        (per_cpu(4000, num_tasks=4), 2001),
+    ],
+)
+def test_a_cut_keeps_a_job_off_the_nodes_that_could_not_hold_its_request(submission, least_mb):
+    assert assess(submission, setting()).least_mb == least_mb
+
+
+@pytest.mark.parametrize("prefix", ["gres:", "gres/"])
+def test_memory_by_the_gpu_is_judged_for_all_the_jobs_gpus(prefix):
+    def by_gpu(mb):
+        gpus = {"mem_per_tres": f"{prefix}gpu:{mb}", "tres_per_node": f"{prefix}gpu:2"}
+        return assess(job(min_mem_per_node=None, **gpus), setting())
+
+    assert (by_gpu(32000).request, by_gpu(32000).grows) == (Memory(Per.GPU, 32000), True)
+    assert by_gpu(32001).reason is Reason.NEVER_FITS
+
+
+def test_a_kept_verdict_is_the_one_that_each_job_would_get_afresh():
+    def fresh():
+        return setting(replace(SITE, **NO_GROWTH), name="flow-*", allow_no_requeue=True)
+
+    texts = [{}, {"script": None}, {"script": "#SFIT off"}]
     forms = [{}, {"requeue": 0}, {"min_mem_per_node": 64001}, {"partition": "small"}]
     jobs = [job(name=name, **a, **b) for name in ("a", "flow-1") for a in texts for b in forms]
-    kept = setting()
+    kept = fresh()
     assessments = [assess(one, kept) for one in jobs]
-    assert assessments == [assess(one, setting()) for one in jobs]
+    assert assessments == [assess(one, fresh()) for one in jobs]
     assert len({one.reason for one in assessments}) == 6
