@@ -13,7 +13,7 @@ from slurm_plugins.setup.plan import alone_as_root
 
 ABOUT = "Put slurmfit on this host, or bring it up to date. It restarts none of Slurm's daemons."
 SWITCHES = {
-    "--append-output": "set JobFileAppend=1, which changes every job, and which cuts need",
+    "--append-output": "set JobFileAppend=1 for all jobs, so that a rerun keeps earlier output",
     "--epilog": "add our Epilog to slurm.conf, for staging, once every node has it",
     "--force": "go on though nodes have not reported, or others than root can change the code",
     "--backup-ready": "each backup controller has had sfit install",

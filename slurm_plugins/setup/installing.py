@@ -7,15 +7,16 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from slurm_plugins import __version__, api, shims
 from slurm_plugins.errors import SfitError, SlurmError
-from slurm_plugins.setup import lua, marks, rights, systemd, templates, wiring
+from slurm_plugins.setup import lua, marks, rights, systemd, templates, unsettled, wiring
 from slurm_plugins.setup.changes import Change, File, Folder, Link, digest, put, with_folders
 from slurm_plugins.setup.host import Host, Role, our_spank_lines, own_program
-from slurm_plugins.setup.manifest import Manifest
-from slurm_plugins.setup.plan import Plan
+from slurm_plugins.setup.manifest import FORMAT, Manifest
+from slurm_plugins.setup.plan import Plan, some_of
 from slurm_plugins.slurm import local
 
 CRON = "/etc/cron.d/slurmfit"
@@ -36,8 +37,9 @@ class Wishes:
 class Install:
     def __init__(self, host: Host, wishes: Wishes) -> None:
         self._host, self._wishes = host, wishes
-        appends = "JobFileAppend=1" in " ".join(wiring.lines_in(host.conf))
-        self._append_output = wishes.append_output or appends
+        still_appends = host.manifest.append_output and wiring.sets_append(host.conf)
+        self._append_output = wishes.append_output or still_appends
+        self._upgraded_at = time.time() if host.manifest.format == 1 else host.manifest.upgraded_at
         self._epilog = wishes.epilog or wiring.names_ours(host.conf, "Epilog", host)
         self._wired = host.conf
         self._ours: list[Change] = []
@@ -96,9 +98,24 @@ class Install:
         if Role.CONTROLLER in host.roles:
             if host.conf.is_cached:
                 raise SfitError("a controller has a slurm.conf of its own; name it in SLURM_CONF")
-            self._wired = wiring.wired(host, append_output=self._append_output, epilog=self._epilog)
+            appends = self._append_output or bool(self.why_append_stays)
+            self._wired = wiring.wired(host, append_output=appends, epilog=self._epilog)
             changes += wiring.conf_changes(host, self._wired)
         return changes
+
+    @cached_property
+    def why_append_stays(self) -> str:
+        """What keeps a JobFileAppend=1 of ours that the admin has not chosen, if anything does."""
+        host = self._host
+        if self._append_output or Role.CONTROLLER not in host.roles:
+            return ""
+        if not wiring.sets_append(host.conf):
+            return ""
+        try:
+            jobs = unsettled.cut_before(self._upgraded_at)
+        except SlurmError:
+            return "slurmctld does not say whether jobs that were cut before the upgrade are left"
+        return f"jobs that were cut before the upgrade may be rerun ({some_of(jobs)})" * bool(jobs)
 
     @property
     def _is_node(self) -> bool:
@@ -234,10 +251,14 @@ class Install:
             yield "The last install was cut short, so these steps cover its changes too."
             changed |= self._changed_before()
             is_first_epilog |= bool(host.manifest.fallback_added_at)
+        if why := self.why_append_stays:
+            yield f"Run this again later to remove JobFileAppend=1. It stays for now, as {why}."
         if not changed:
             return
-        if not systemd.rules(host) and not host.manifest.release:
-            yield from (f"Without systemd, start {one}." for one in systemd.daemons_by_hand(host))
+        is_upgrade = (host.manifest.release, host.manifest.format) != (__version__, FORMAT)
+        if not systemd.rules(host) and is_upgrade:
+            verb = "restart" if host.manifest.release and host.manifest.roles else "start"
+            yield from (f"Without systemd, {verb} {one}." for one in systemd.daemons_by_hand(host))
         edited = [file.name for file in host.conf.texts if file.resolve() in changed]
         if edited:
             yield f"Copy {' and '.join(edited)} to each host that keeps a copy of its own."
@@ -249,8 +270,8 @@ class Install:
             yield "Restart slurmd, which loads the plugin as it starts. Running jobs carry on."
         if edited:
             yield "Run `scontrol reconfigure`."
-        if Role.CONTROLLER in host.roles and self._wired.value("JobFileAppend", "0") == "0":
-            yield "Before you enforce, add --append-output: with JobFileAppend=0 no job is cut."
+        if wiring.sets_append(host.conf) and not wiring.sets_append(self._wired):
+            yield "Tell users that JobFileAppend=1 is gone: a job now replaces an old output file."
         yield "Run `sfit doctor`."
 
     def _changed_before(self) -> set[Path]:
@@ -268,6 +289,7 @@ class Install:
         is_first = self._adds("EpilogSlurmctld") and not host.conf.value("EpilogSlurmctld")
         return replace(
             old,
+            format=FORMAT,
             release="",
             roles=[role.value for role in Role if role in host.roles],
             root=str(host.root),
@@ -279,6 +301,8 @@ class Install:
             lines=list(dict.fromkeys([*old.lines, *written])),
             chained={key: own for key in wiring.EPILOGS if (own := wiring.sites_own(host, key))},
             fallback_added_at=time.time() if is_first else old.fallback_added_at,
+            append_output=self._append_output,
+            upgraded_at=self._upgraded_at,
         )
 
     def _note(self, change: Change, manifest: Manifest) -> None:

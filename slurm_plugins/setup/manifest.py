@@ -10,7 +10,7 @@ from pathlib import Path
 from slurm_plugins.errors import SfitError
 from slurm_plugins.setup.changes import Change, File, Link, digest, put
 
-FORMAT = 1
+FORMAT = 2
 NAME, BACKUPS = "installed.json", "before-install"
 
 
@@ -37,6 +37,10 @@ class Manifest:
     """The site's script that each of our epilogs calls."""
     fallback_added_at: float = 0.0
     """When slurm.conf got an EpilogSlurmctld, if it had none."""
+    append_output: bool = False
+    """The admin chose JobFileAppend=1. In format 1 it was no choice: cuts needed it."""
+    upgraded_at: float = 0.0
+    """When format 1 was replaced. Jobs that were cut before then count on JobFileAppend=1."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

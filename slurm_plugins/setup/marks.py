@@ -31,6 +31,16 @@ def with_added(conf: SlurmConf, key: str, value: str) -> SlurmConf:
     return conf.with_text(conf.path, appended(conf.texts[conf.path], f"{key}={value}"))
 
 
+def with_first(conf: SlurmConf, key: str, line: str) -> SlurmConf:
+    """Slurm reads it before any other line with this key."""
+    text = conf.texts[conf.path]
+    if not (first := conf.first_line_with(key)):
+        return conf.with_text(conf.path, appended(text, line))
+    lines = text.split("\n")
+    lines.insert(first.span.start, line + OURS)
+    return conf.with_text(conf.path, "\n".join(lines))
+
+
 def with_set(conf: SlurmConf, key: str, value: str) -> SlurmConf:
     """In place of the line that counts now, in whichever file that is."""
     if not (found := conf.lines_with(key)):

@@ -33,6 +33,11 @@ def plugstack_line(host: Host) -> str:
     return _read("plugstack.conf", host).splitlines()[-1]
 
 
+def partition_line() -> str:
+    lines = (SITE_FILES / "slurm.conf").read_text().splitlines()
+    return next(line for line in lines if line.startswith("PartitionName="))
+
+
 def tmpfiles(host: Host) -> str:
     return _read("slurmfit.tmpfiles", host).replace(" slurm ", f" {host.conf.slurm_user} ")
 

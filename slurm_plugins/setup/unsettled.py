@@ -41,6 +41,13 @@ def reasons_to_wait(host: Host) -> list[str]:
     return [f"{what} ({some_of(jobs)})" for what, jobs in waits.items() if jobs]
 
 
+def cut_before(moment: float) -> list[str]:
+    """Those that have not ended. A decision's id begins with its time, in milliseconds."""
+    first_id = f"{int(moment * 1000):011x}"
+    older = (job for job in queue.jobs() if job.token.decision_id < first_id)
+    return [job.job_id for job in older if restoring.is_changed(job)]
+
+
 def unsaved_here(host: Host) -> list[str]:
     spool = Spool(str(host.spool))
     notes = (note for folder in (spool.running, spool.ended) for note in folder.glob("*"))

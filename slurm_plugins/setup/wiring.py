@@ -8,7 +8,8 @@ from slurm_plugins.errors import SfitError
 from slurm_plugins.setup import marks, templates
 from slurm_plugins.setup.changes import Change, File, content_at
 from slurm_plugins.setup.host import Host, Role, our_spank_lines
-from slurm_plugins.slurm.conf_files import SlurmConf, as_bytes, read_text
+from slurm_plugins.slurm.conf_files import SlurmConf, as_bytes, read_text, setting
+from slurm_plugins.slurm.holders import PARTITION
 
 EPILOGS = {"Epilog": "epilog", "EpilogSlurmctld": "epilog-slurmctld"}
 SEVERAL_EPILOGS_FROM = (24, 5)
@@ -22,7 +23,7 @@ EDITED = "job_submit.lua.slurmfit-edited"
 
 
 def wired(host: Host, *, append_output: bool, epilog: bool) -> SlurmConf:
-    conf = marks.without_ours(host.conf)
+    conf = _with_partition(marks.without_ours(host.conf))
     if "lua" not in conf.submit_plugins:
         conf = marks.with_set(conf, "JobSubmitPlugins", ",".join([*conf.submit_plugins, "lua"]))
     if append_output and conf.value("JobFileAppend", "0") == "0":
@@ -35,6 +36,28 @@ def wired(host: Host, *, append_output: bool, epilog: bool) -> SlurmConf:
             put = marks.with_set if replaces else marks.with_added
             conf = put(conf, key, str(host.libexec / EPILOGS[key]))
     return conf
+
+
+def _with_partition(conf: SlurmConf) -> SlurmConf:
+    """It goes first, since no line can unset all that a PartitionName=DEFAULT line has set."""
+    for line in conf.lines_with("PartitionName"):
+        own = SlurmConf(line.file, {line.file: line.text})
+        if own.value("PartitionName") != PARTITION:
+            continue
+        if all(own.value(key).upper() == "YES" for key in ("Hidden", "RootOnly")):
+            return conf  # the line was written for us, without our mark
+        where = f"{line.file} line {line.span.start + 1}"
+        raise SfitError(f"{where}: slurmfit needs the partition name {PARTITION}; rename yours")
+    return marks.with_first(conf, "PartitionName", templates.partition_line())
+
+
+def has_partition(conf: SlurmConf) -> bool:
+    return PARTITION in conf.values("PartitionName")
+
+
+def sets_append(conf: SlurmConf) -> bool:
+    """Whether a line of ours has JobFileAppend=1."""
+    return any("1" in setting("JobFileAppend").findall(line) for line in lines_in(conf))
 
 
 def epilogs_run_on(host: Host) -> list[str]:

@@ -57,6 +57,13 @@ class SlurmConf:
         """The last one counts."""
         return [default, *self.values(key)][-1]
 
+    def first_line_with(self, key: str) -> Line | None:
+        """In slurm.conf itself. Any Include counts, since the file that it names may change."""
+        lines = _joined(self.path, self.texts[self.path])
+        return next(
+            (n for n in lines if setting(key).search(n.text) or INCLUDE.match(n.text)), None
+        )
+
     @property
     def slurm_user(self) -> str:
         return self.value("SlurmUser", "root")

@@ -20,6 +20,7 @@ LINES = [
     "JobSubmitPlugins=throttle,\\\npartition",
     "NodeName=n[1-4] \\\n  CPUs=8",
     "ResvEpilog=/etc/slurm/resv",
+    "partitionname=DEFAULT \\\n  QOS=short",
 ]
 
 
@@ -31,11 +32,12 @@ def conf_of(text):
 def test_an_edit_counts_and_its_undoing_gives_every_byte_back(lines, end, is_ended):
     before = conf_of(("\n".join(lines) + "\n" * is_ended).replace("\n", end))
     wanted = {"JobSubmitPlugins": "throttle,lua", "JobFileAppend": "1", "Epilog": "/opt/epilog"}
-    after = before
+    after = marks.with_first(before, "PartitionName", "PartitionName=ours")
     for key, value in wanted.items():
         after = marks.with_set(after, key, value)
     assert {key: after.value(key) for key in wanted} == wanted
     assert all(after.values(key) == before.values(key) for key in ("ResvEpilog", "CPUs"))
+    assert after.values("PartitionName") == ["ours", *before.values("PartitionName")]
     assert marks.without_ours(after) == before
 
 

@@ -57,6 +57,20 @@ def test_an_epilog_that_cannot_be_chained_is_not_displaced(host_with):
         wire(host_with("Epilog=pushed-by-slurm", version="23.11.4"))
 
 
+def test_the_partition_goes_above_a_default_line_in_any_file_and_stays_there(host_with, tmp_path):
+    (tmp_path / "partitions.conf").write_text("PartitionName=DEFAULT QOS=short\nPartitionName=a\n")
+    host = wire(host_with("Include partitions.conf", "NodeName=n1", "PartitionName=b"))
+    assert host.conf.values("PartitionName") == ["slurmfit", "DEFAULT", "a", "b"]
+    assert wire(host).conf == host.conf
+
+
+def test_a_partition_of_our_name_is_refused_unless_it_was_written_for_us(host_with):
+    with pytest.raises(SfitError, match=r"slurm.conf line 3: .* name slurmfit; rename yours"):
+        wire(host_with("PartitionName=slurmfit Nodes=n1 Hidden=YES"))
+    host = wire(host_with(templates.partition_line()))
+    assert host.conf.values("PartitionName") == ["slurmfit"]
+
+
 def test_a_glob_of_epilogs_runs_backwards_until_one_fails(host_with, tmp_path):
     folder = tmp_path / "it's $(here)"
     for name, status in (("10", 0), ("20", 3), ("30", 0)):
