@@ -45,6 +45,14 @@ def mount(source: str, target: str, flags: int) -> None:
     _check(_libc.mount(*paths, None, ctypes.c_ulong(flags), None))
 
 
+def copy_of_mount(path: str) -> int:
+    """A descriptor of that folder in a mount of its own, without whatever is mounted below it."""
+    open_tree, at_cwd, a_copy = 428, -100, 1  # the same on every architecture
+    descriptor = _libc.syscall(open_tree, at_cwd, os.fsencode(path), a_copy | os.O_CLOEXEC)
+    _check(min(descriptor, 0), path)
+    return int(descriptor)
+
+
 def detach(target: str) -> None:
     _check(_libc.umount2(os.fsencode(target), _MNT_DETACH))
 

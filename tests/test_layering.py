@@ -27,7 +27,8 @@ def test_the_command_starts_without_the_ml_stack():
 
 def test_what_runs_on_nodes_needs_the_standard_library_only():
     node = ROOT / "slurm_plugins/node"
-    imports = "; ".join(f"import slurm_plugins.node.{path.stem}" for path in node.glob("[a-z]*.py"))
+    modules = (path.relative_to(ROOT).with_suffix("").parts for path in node.rglob("[a-z]*.py"))
+    imports = "; ".join(f"import {'.'.join(parts)}" for parts in modules)
     code = f"import sys; sys.path.append({str(ROOT)!r}); {imports}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-IS", "-c", code], text=True).split()
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names

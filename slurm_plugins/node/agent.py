@@ -1,13 +1,13 @@
-"""`sfit-node agent`: measures this node's jobs, and saves what the staged ones leave behind."""
+"""`sfit-node agent`: lets this node's cut jobs grow, measures all, and saves staged ones' files."""
 
 import logging
-import threading
 
 from slurm_plugins import api, logs
 from slurm_plugins.chores import Chore
 from slurm_plugins.node import settings
 from slurm_plugins.node.courier import Courier
 from slurm_plugins.node.gpu_meter import GpuMeter
+from slurm_plugins.node.growth.loop import Growth
 from slurm_plugins.node.leftovers import Leftovers
 from slurm_plugins.node.meter import Meter
 from slurm_plugins.node.spool import Spool
@@ -34,8 +34,9 @@ class Agent:
         """Until the process is ended, which is safe at any moment."""
         spool = self._spool
         spool.take()
-        courier = Courier(spool, lambda: api.Endpoint(**self._config.api))
-        meter, gpus = Meter(spool.steps, courier.post, courier.tell_of_strain), GpuMeter()
+        growth = Growth(spool)
+        courier = Courier(spool, lambda: api.Endpoint(**self._config.api), growth.status)
+        meter, gpus = Meter(spool.steps, spool.post, courier.tell_of_strain), GpuMeter()
         courier.start()
         Chore("memory is not measured", meter.look, RAM_EVERY_S).start()
         Chore(
@@ -44,7 +45,7 @@ class Agent:
         Leftovers(spool, lambda: self._config.staging.tiers).start()
         Chore("the last good configuration stands", self._reconfigure, CONFIG_EVERY_S).start()
         log.info("watching %s", spool.folder)
-        threading.Event().wait()
+        growth.run_for_good()
 
     def _reconfigure(self) -> None:
         try:

@@ -13,7 +13,6 @@ from slurm_plugins.chores import Chore
 from slurm_plugins.node import plugin_check
 from slurm_plugins.node.spool import Spool
 
-FORMAT = 1
 # With nothing to report, the service still hears this often that the node is well.
 PULSE_S = 60
 LOOK_EVERY_S, TIMEOUT_S = 2, 20
@@ -24,24 +23,22 @@ TROUBLE_LASTS_S = 5
 
 
 class Courier:
-    def __init__(self, spool: Spool, service: Callable[[], api.Endpoint]) -> None:
-        self._spool = spool
-        self._service = service
+    def __init__(
+        self,
+        spool: Spool,
+        service: Callable[[], api.Endpoint],
+        growth: Callable[[str], dict[str, Any]],
+    ) -> None:
+        """`growth` gives the state of a node's pool."""
+        self._spool, self._service, self._growth = spool, service, growth
         self._chore = Chore("reports wait for the service", self._deliver, LOOK_EVERY_S, 0.2)
+        spool.on_post = self._chore.wake
         self._strained: dict[int, dict[str, Any]] = {}
-        self._told: dict[str, str] = {}
+        self._told: dict[str, Any] = {}
         self._told_at = self._well_at = -float("inf")
 
     def start(self) -> None:
         self._chore.start()
-
-    def post(self, report: dict[str, Any]) -> None:
-        name = f"{time.time_ns()}.{report['job_id']}"
-        (draft := self._spool.folder / "outbox.new").write_text(
-            json.dumps({"format": FORMAT, "report": report})
-        )
-        draft.replace(self._spool.outbox / name)
-        self._chore.wake()
 
     def tell_of_strain(self, report: dict[str, Any]) -> None:
         self._strained[report["job_id"]] = report
@@ -54,17 +51,17 @@ class Courier:
             (self._spool.outbox / name).unlink()
         paths = [self._spool.outbox / name for name in names[-MOST_KEPT:][:REPORTS_A_CALL]]
         plugins, strained = self._plugins(), dict(self._strained)
-        is_due = time.monotonic() > self._told_at + PULSE_S or plugins != self._told
+        state = {"plugins": plugins, "growth": {node: self._growth(node) for node in plugins}}
+        is_due = time.monotonic() > self._told_at + PULSE_S or state != self._told
         if not (paths or strained or is_due):
             return
-        message = {
-            "plugins": plugins,
+        message: dict[str, Any] = state | {
             "reports": [report for path in paths if (report := _read(path))],
             "has_more": len(names) > len(paths),
             "strained": list(strained.values())[:REPORTS_A_CALL],
         }
         api.ask(self._service(), lambda: {"node": message | {"sent": time.time()}}, TIMEOUT_S)
-        self._told, self._told_at = plugins, time.monotonic()
+        self._told, self._told_at = state, time.monotonic()
         for job_id in strained:
             del self._strained[job_id]
         for path in paths:

@@ -15,7 +15,7 @@ UNRECLAIMABLE = (
 )  # fmt: skip
 RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 _COUNTER = re.compile(r"^(\w+) (\d+)$", re.MULTILINE)
-_STATUS = re.compile(r"^(VmHWM|RssAnon|RssFile|RssShmem|Threads):\s+(\d+)", re.MULTILINE)
+_STATUS = re.compile(r"^(Pid|VmHWM|RssAnon|RssFile|RssShmem|Threads):\s+(\d+)", re.MULTILINE)
 
 
 class Reading(NamedTuple):
@@ -87,12 +87,17 @@ def _has_met_limit(read: Callable[[str], str], is_v1: bool) -> bool:
 def from_processes(stepds: Iterable[int]) -> Reading:
     """A page that several processes share is counted for each, as Slurm's own poller counts it."""
     held_kb = mapped_kb = spike_kb = 0
-    for status in _statuses_below(stepds):
+    for status in statuses_below(stepds):
         own_kb, file_kb = status["RssAnon"] + status["RssShmem"], status["RssFile"]
         held_kb, mapped_kb = held_kb + own_kb, mapped_kb + file_kb
         spike_kb = max(spike_kb, status["VmHWM"] - file_kb - own_kb)
     peak_kb = held_kb + mapped_kb + spike_kb
     return Reading(held_kb / 1024, mapped_kb / 1024, kernel_peak_mb=peak_kb / 1024)
+
+
+def is_stepd(pid: int | str) -> bool:
+    """By its name too, since a note may be from before a reboot."""
+    return text_of(f"/proc/{pid}/comm").startswith("slurmstepd")
 
 
 def parent_of(pid: int) -> int:
@@ -101,7 +106,8 @@ def parent_of(pid: int) -> int:
     return int(fields[1]) if fields else 0
 
 
-def _statuses_below(parents: Iterable[int]) -> Iterator[dict[str, int]]:
+def statuses_below(parents: Iterable[int]) -> Iterator[dict[str, int]]:
+    """Sizes are in kB."""
     waiting = [child for parent in parents for child in _children(str(parent), threads=1)]
     while waiting:
         pid = waiting.pop()

@@ -11,11 +11,12 @@ from slurm_plugins.exits import status_of
 USAGE = """\
 usage: sfit-node [--config FILE] COMMAND
 
-  agent   Measure jobs' peaks, and save what staged jobs leave behind. Run it as root.
+  agent   Let cut jobs grow, measure peaks, and save what staged jobs leave. Run it as root.
   stage   The same as `sfit stage`."""
 # Only the SPANK plugin, the agent and a job's supervisor call the rest.
 COMMANDS = {
     "agent": ("agent", "run"),
+    "grow": ("growth.loop", "stand_in"),
     "mounter": ("mounter", "run"),
     "batch": ("batch_step", "run"),
     "step": ("other_steps", "enter"),

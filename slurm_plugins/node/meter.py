@@ -46,7 +46,7 @@ class Meter:
         except FileNotFoundError:  # it has just ended
             return
         except ValueError:
-            if name.endswith(ENDED) or not _is_alive(name.split(".")[-1]):
+            if name.endswith(ENDED) or not gauges.is_stepd(name.split(".")[-1]):
                 (self._notes / name).unlink(missing_ok=True)
             return
         if name.removesuffix(ENDED) not in self._known:
@@ -84,7 +84,7 @@ class Meter:
 
     def _read_all(self) -> None:
         for name, note in list(self._known.items()):
-            if not _is_alive(str(note.stepd)) and (self._notes / name).exists():
+            if not gauges.is_stepd(note.stepd) and (self._notes / name).exists():
                 self.stays[note.job_id, note.node].is_whole = False  # slurmstepd was killed
                 self._end(name, note)
         for key, stay in self.stays.items():
@@ -107,8 +107,3 @@ class Meter:
 
 def _running_first(name: str) -> bool:
     return name.endswith(ENDED)
-
-
-def _is_alive(stepd: str) -> bool:
-    """By its name too, since a note may be from before a reboot."""
-    return gauges.text_of(f"/proc/{stepd}/comm").startswith("slurmstepd")

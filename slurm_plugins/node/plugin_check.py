@@ -1,4 +1,4 @@
-"""Whether the slurmd that runs here has a plugin that can rescue a job.
+"""Whether the slurmd that runs here has a plugin that works.
 
 As slurmd loads the plugin, that writes its own path and slurmd's to `slurmd/NODE` in the spool, and
 locks the file for as long as slurmd lives.
@@ -20,6 +20,7 @@ from slurm_plugins.slurm.release import release_in
 # The mark of a slurmd that was not started with -N.
 THIS_HOST = "@host"
 BUILT_FOR = re.compile(rb"slurmfit built for \(?(0x[0-9a-fA-F]+)")
+SPEAKS_OF_GROWTH = b", with growth 1\0"
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -43,6 +44,8 @@ def _trouble(mark: Path) -> str:
     plugin, _, slurmd = mark.read_text().strip().partition("\n")
     if not (built_for := release_of(Path(plugin))):
         return f"{plugin} is missing or damaged"
+    if SPEAKS_OF_GROWTH not in Path(plugin).read_bytes():
+        return f"{plugin} is from another release of slurmfit; run sfit install"
     with suppress(OSError, SlurmError):  # in the midst of an upgrade
         if _installed_release(slurmd, os.stat(slurmd).st_ctime_ns) == built_for:
             return ""

@@ -1,6 +1,7 @@
 """Root's notes on a node: how the plugin and the epilog hand jobs over to the agent.
 
 steps/, slurmd/, outbox/   see step_notes.py, plugin_check.py and courier.py
+growth/                    see growth/notes.py
 pulse                      touched by the agent; the plugin notes steps only while it is fresh
 running/JOB.ATTEMPT.NODE   made when it is staged
 ended/JOB.ATTEMPT.NODE     moved here by the epilog, and removed once all is saved
@@ -10,9 +11,12 @@ written/JOB.ATTEMPT.NODE   empty; says that it has had a copy to write to, even 
 import json
 import os
 import re
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from slurm_plugins.errors import SfitError
 from staging import linux
@@ -63,6 +67,7 @@ class Spool:
         self.anchor, self._written = self.folder / "anchor", self.folder / "written"
         self.steps, self.outbox = self.folder / "steps", self.folder / "outbox"
         self._agent = self.folder / "agent"
+        self.on_post: Callable[[], None] = lambda: None
 
     def take(self) -> None:
         """For the agent, for as long as it lives."""
@@ -81,13 +86,26 @@ class Spool:
         (draft := path.with_suffix(".new")).write_text(text)
         draft.replace(path)
 
+    def post(self, report: dict[str, Any]) -> None:
+        """For the service, by way of the outbox."""
+        name = f"{time.time_ns()}.{report['job_id']}"
+        draft = self.folder / f"outbox.{report.get('kind', 'peak')}"  # each kind has its thread
+        draft.write_text(json.dumps({"format": FORMAT, "report": report}))
+        draft.replace(self.outbox / name)
+        self.on_post()
+
+    def has_agent(self) -> bool:
+        with suppress(FileNotFoundError), opened(self._agent, os.O_RDONLY) as lock:
+            return not try_lock(lock, shared=True)
+        return False
+
     def tiers_in_reach(self) -> list[str] | None:
         """Those that the agent sees as we do; None if it is down.
 
         job_container/tmpfs gives a job its own /tmp.
         """
-        with suppress(FileNotFoundError), opened(self._agent, os.O_RDONLY) as lock:
-            if not try_lock(lock, shared=True):
+        with suppress(FileNotFoundError):
+            if self.has_agent():
                 seen = json.loads((self.folder / "tiers").read_text())
                 return [tier for tier, found in seen.items() if found and found == _identity(tier)]
         return None

@@ -20,25 +20,6 @@ static int tasks_dir = -1;
 static bool is_v1;
 static long limit_hits_at_start, kills_at_start;
 
-static bool write_to(int dir, const char *name, const char *text)
-{
-    int fd = openat(dir, name, O_WRONLY | O_CLOEXEC);
-    bool written = fd >= 0 && write(fd, text, strlen(text)) > 0;
-    if (fd >= 0)
-        close(fd);
-    return written;
-}
-
-/* Leaves `text` empty if there is no such file. */
-static void read_from(int dir, const char *name, char *text, size_t size)
-{
-    int fd = openat(dir, name, O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd >= 0 ? read(fd, text, size - 1) : 0;
-    text[length > 0 ? length : 0] = '\0';
-    if (fd >= 0)
-        close(fd);
-}
-
 static long counter(const char *text, const char *name)
 {
     const char *line = strstr(text, name);
@@ -72,11 +53,6 @@ static bool find_own(const char *hierarchy, char path[PATH_MAX])
     return found;
 }
 
-static int open_dir(int parent, const char *path)
-{
-    return openat(parent, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-}
-
 /* Where "/step_" starts in our memory cgroup's path, if that is a step's. */
 static char *find_step(char path[PATH_MAX])
 {
@@ -89,6 +65,29 @@ bool cgroup_find_job(char path[PATH_MAX])
     char *step = find_step(path);
     *(step ?: path) = '\0';
     return step != NULL;
+}
+
+bool cgroup_v1_limits_memory(void)
+{
+    char path[PATH_MAX], limit[32];
+    if (!cgroup_find_job(path) || !is_v1)
+        return false;
+    read_from(AT_FDCWD, strcat(path, "/memory.limit_in_bytes"), limit, sizeof limit);
+    return *limit && atoll(limit) < 1LL << 60; /* "no limit" is a number just under 2^63 */
+}
+
+/* For a process that must outlive the job, and not be charged to it. */
+void cgroup_leave_job(void)
+{
+    char text[8192], path[PATH_MAX], *rest = text;
+    read_from(AT_FDCWD, "/proc/self/cgroup", text, sizeof text);
+    for (char *line; (line = strsep(&rest, "\n"));) {
+        if (!strstr(line, "/job_") && !strstr(line, "/step_"))
+            continue;
+        strsep(&line, ":");
+        snprintf(path, sizeof path, ROOT "/%s/cgroup.procs", strsep(&line, ":"));
+        write_to(AT_FDCWD, path, "0");
+    }
 }
 
 static void open_dirs(void)
@@ -111,11 +110,9 @@ static void open_dirs(void)
 /* v1 signals an eventfd when this cgroup, or one above it, runs out of memory. */
 static int watch_v1(void)
 {
-    char request[32];
     int control = openat(step_dir, "memory.oom_control", O_RDONLY | O_CLOEXEC);
     events = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    snprintf(request, sizeof request, "%d %d", events, control);
-    bool registered = write_to(step_dir, "cgroup.event_control", request);
+    bool registered = write_to(step_dir, "cgroup.event_control", "%d %d", events, control);
     close(control);
     return registered ? events : -1;
 }
@@ -150,12 +147,12 @@ static void sharpen(int dir)
     char limit[32];
     if (is_v1) {
         read_from(dir, "memory.limit_in_bytes", limit, sizeof limit);
-        write_to(dir, "memory.memsw.limit_in_bytes", limit);
+        write_to(dir, "memory.memsw.limit_in_bytes", "%s", limit);
         return;
     }
     read_from(dir, "memory.high", limit, sizeof limit);
     if (atoll(limit) > 0) /* not "max" */
-        write_to(dir, "memory.max", limit);
+        write_to(dir, "memory.max", "%s", limit);
     write_to(dir, "memory.swap.max", "0");
 }
 

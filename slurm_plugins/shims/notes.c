@@ -25,9 +25,9 @@
 
 /* The agent finds this in the file, and so can tell a stale plugin without loading it. */
 __attribute__((used)) static const char built_for[] =
-    "slurmfit built for " TEXT_OF(SLURM_VERSION_NUMBER);
+    "slurmfit built for " TEXT_OF(SLURM_VERSION_NUMBER) ", with growth 1";
 
-static const char *spool = "/var/spool/slurmfit";
+const char *spool = "/var/spool/slurmfit";
 static char note[PATH_MAX];
 
 void notes_configure(int argc, char **argv)

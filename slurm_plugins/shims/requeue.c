@@ -1,4 +1,4 @@
-/* Asks slurmctld whether we cut this job and, if so, has it requeued and held for restoring. */
+/* Asks slurmctld what we did to a job, and has one requeued and held for restoring. */
 #define _GNU_SOURCE
 #define SLURM_BACKWARD_COMPAT /* from 26.05, slurm_load_job takes a job id only with this */
 #include <errno.h>
@@ -33,7 +33,7 @@ struct job {
 static bool load_job(uint32_t job_id, struct job *job)
 {
     *job = (struct job){0};
-    if (slurm_load_job(&job->reply, job_id, SHOW_ALL) != SLURM_SUCCESS)
+    if (slurm_load_job(&job->reply, job_id, SHOW_ALL | SHOW_LOCAL) != SLURM_SUCCESS)
         return errno == ESLURM_INVALID_JOB_ID;
     for (uint32_t i = 0; i < job->reply->record_count; i++) {
         slurm_job_info_t *info = &job->reply->job_array[i];
@@ -79,13 +79,23 @@ static uint64_t number(const struct job *job, const char *key)
     return strtoull(value_of(job, key), NULL, 10);
 }
 
+/* In the form that the token names. 0 if the job now has another. */
+static uint64_t memory_of(const struct job *job)
+{
+    uint64_t memory = job->info->pn_min_memory;
+    const char *per_gpu = strrchr(job->info->mem_per_tres ?: "", ':');
+    if (has(job, ",per=", "gpu"))
+        return per_gpu ? strtoull(per_gpu + 1, NULL, 10) : 0;
+    return has(job, ",per=", memory & MEM_PER_CPU ? "cpu" : "node") ? memory & ~MEM_PER_CPU : 0;
+}
+
+/* A size that someone has set by hand is theirs. */
 static bool runs_below_its_request(const struct job *job)
 {
     if (!has(job, ",state=", "cut") && !has(job, ",state=", "oom"))
         return false;
-    uint64_t memory = job->info->pn_min_memory;
-    bool same_form = has(job, ",per=", memory & MEM_PER_CPU ? "cpu" : "node");
-    return same_form && (memory & ~MEM_PER_CPU) < number(job, ",asked=");
+    uint64_t given_mb = number(job, ",given=");
+    return given_mb && memory_of(job) == given_mb && given_mb < number(job, ",asked=");
 }
 
 static bool runs_on_a_smaller_gpu(const struct job *job)
@@ -103,7 +113,10 @@ static bool all_succeeded(int status, job_array_resp_msg_t *tasks)
     return succeeded;
 }
 
-/* `state=oom` tells our hold from a user's. `held=1` says that the job had a hold before ours. */
+/*
+ * `state=oom` tells our hold from a user's. `held=1` says that the job had a hold before ours, and
+ * `once=1` that it had --no-requeue, which we lift only to give it back before it has begun.
+ */
 static bool mark(struct job *job, bool was_held, enum kill kill)
 {
     if (has(job, ",state=", "oom"))
@@ -113,8 +126,10 @@ static bool mark(struct job *job, bool was_held, enum kill kill)
     job_array_resp_msg_t *tasks = NULL;
     slurm_init_job_desc_msg(&update);
     update.job_id_str = job->name;
-    if (asprintf(&update.admin_comment, "%.*soom%s%s%s", (int)(state - comment), comment,
-                 was_held ? ",held=1" : "", kill == KILL_GPU ? ",cause=gpu" : "",
+    update.requeue = job->info->requeue ? NO_VAL16 : 1;
+    const char *cause = kill == KILL_GPU ? ",cause=gpu" : kill == KILL_BEFORE_START ? ",cause=node" : "";
+    if (asprintf(&update.admin_comment, "%.*soom%s%s%s%s", (int)(state - comment), comment,
+                 was_held ? ",held=1" : "", job->info->requeue ? "" : ",once=1", cause,
                  state + strcspn(state, ", ")) < 0)
         return false;
     int status = slurm_update_job2(&update, &tasks);
@@ -129,14 +144,21 @@ static bool requeue(struct job *job, uint32_t only_if)
     return all_succeeded(status, tasks);
 }
 
+static bool is_ours_to_requeue(const struct job *job, enum kill kill)
+{
+    if (kill == KILL_BEFORE_START)
+        return runs_below_its_request(job);
+    if (kill == KILL_GPU)
+        return job->info->requeue && runs_on_a_smaller_gpu(job);
+    return job->info->requeue && runs_below_its_request(job) && !has(job, ",grow=", "1");
+}
+
 enum progress { NOT_OURS, REQUEUED, STEPPED, REFUSED };
 
 /* One step on from whatever state the job is in, so a lost answer or another node's try is no harm. */
 static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
 {
-    if (!job->info || !job->info->requeue)
-        return NOT_OURS;
-    if (!(kill == KILL_GPU ? runs_on_a_smaller_gpu(job) : runs_below_its_request(job)))
+    if (!job->info || !is_ours_to_requeue(job, kill))
         return NOT_OURS;
     switch (job->info->job_state & JOB_STATE_BASE) {
     case JOB_RUNNING:
@@ -158,17 +180,29 @@ static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
     }
 }
 
-int ask_what_we_did(uint32_t job_id)
+void ask_for_facts(uint32_t job_id, struct facts *facts)
 {
     struct job job;
-    int did = CUT_UNKNOWN;
-    if (load_job(job_id, &job) && job.info)
-        did = !runs_below_its_request(&job) ? CUT_NO : job.info->requeue ? CUT_YES : CUT_UNKNOWN;
+    bool answered = load_job(job_id, &job);
+    if (job.info && runs_below_its_request(&job)) {
+        struct cut *cut = &facts->cut;
+        sscanf(value_of(&job, ",per="), "%7[a-z]", cut->per);
+        cut->asked_mb = number(&job, ",asked=");
+        cut->given_mb = cut->booked_mb = number(&job, ",given=");
+        if (has(&job, ",per=", "cpu"))
+            cut->booked_mb *= job.info->num_cpus / (job.info->num_nodes ?: 1);
+        facts->must_grow = has(&job, ",grow=", "1");
+        cut->may_rerun = job.info->requeue && !facts->must_grow;
+        facts->nodes = job.info->num_nodes;
+        facts->deadline = job.info->time_limit == INFINITE ? 0 : job.info->end_time;
+        memcpy(facts->name, job.name, sizeof job.name);
+    }
     if (runs_on_a_smaller_gpu(&job))
-        did |= MOVED | (has(&job, ",moved=", "shard") ? MOVED_TO_SHARDS : 0) |
-               (has(&job, ",unseen=", "1") ? MOVED_UNSEEN : 0);
+        facts->moved = MOVED | (has(&job, ",moved=", "shard") ? MOVED_TO_SHARDS : 0) |
+                       (has(&job, ",unseen=", "1") ? MOVED_UNSEEN : 0);
+    facts->was_given_back = has(&job, ",state=", "rescued") && has(&job, ",cause=", "node");
+    facts->are_known = answered;
     free_job(&job);
-    return did;
 }
 
 bool requeue_if_cut(uint32_t job_id, enum kill kill)
@@ -184,7 +218,8 @@ bool requeue_if_cut(uint32_t job_id, enum kill kill)
         enum progress progress = advance(&job, kill, &we_requeued);
         free_job(&job);
         if (progress == REQUEUED)
-            slurm_info("slurmfit: job %u outgrew its cut and is requeued", job_id);
+            slurm_info("slurmfit: job %u %s and is requeued", job_id,
+                       kill == KILL_BEFORE_START ? "cannot grow on this node" : "outgrew its cut");
         if (progress == REQUEUED || progress == NOT_OURS)
             return progress == REQUEUED;
         if (progress == REFUSED)
@@ -206,7 +241,8 @@ static void print_cause(const struct job *job)
             "slurmfit: this job %s because we cut its request to %" PRIu64 " MB a %s. "
             "It now runs again from the top, with the %" PRIu64 " MB that you asked for.\n",
             has(job, ",cause=", "slow") ? "had too little page cache" : "ran out of memory",
-            number(job, ",given="), has(job, ",per=", "cpu") ? "CPU" : "node", number(job, ",asked="));
+            number(job, ",given="), has(job, ",per=", "cpu") ? "CPU" : has(job, ",per=", "gpu") ? "GPU" : "node",
+            number(job, ",asked="));
 }
 
 void print_if_rerun(uint32_t job_id)

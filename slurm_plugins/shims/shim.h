@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
+#include <time.h>
 
 #include <slurm/spank.h>
 
@@ -14,6 +15,10 @@
 #define ADDED_VARIABLE "SLURM_SFIT_PLAN"
 #define STAGED_VARIABLE "SLURM_SFIT_STAGED"
 #define DIRECTORY_VARIABLE "SLURM_SFIT_CWD"
+/* A `struct cut`, from the batch step to the others. A false one harms only its own job. */
+#define CUT_VARIABLE "SLURM_SFIT_CUT"
+/* "PID:ASKED:PUT": the memory that an srun was told to ask for, and what it asked for instead. */
+#define STEP_VARIABLE "SLURM_SFIT_STEP"
 
 /*
  * Slurm removes a step's cgroups once, and fails if a process is still dying there. A rerun would
@@ -21,11 +26,70 @@
  */
 #define PARTING_PATIENCE_MS 5000
 
+/* A job's memory. All is 0 for one that is not cut. */
+struct cut {
+    char per[8];                 /* node, cpu or gpu */
+    uint64_t asked_mb, given_mb; /* in that form */
+    uint64_t booked_mb;          /* on the node that runs the script */
+    int may_rerun;
+};
+
+enum move { MOVED = 1, MOVED_TO_SHARDS = 2, MOVED_UNSEEN = 4 };
+
+/* What slurmctld says of a job. */
+struct facts {
+    bool are_known, must_grow, was_given_back;
+    struct cut cut;
+    int moved; /* of enum move */
+    uint32_t nodes;
+    time_t deadline; /* 0 with no time limit */
+    char name[32];   /* 12, or 12_3 */
+};
+
 #pragma GCC visibility push(hidden)
+
+/* files.c. Reading leaves `text` empty if there is no such file. */
+bool write_to(int dir, const char *name, const char *format, ...) __attribute__((format(printf, 3, 4)));
+void read_from(int dir, const char *name, char *text, size_t size);
+int open_dir(int parent, const char *path);
+/* The program finds `passed` from descriptor `first` on, and no higher ones. Returns if it fails. */
+void execute(char **argv, char **variables, const int *passed, int first, int count);
+
+/* request.c: a cut job sees what it asked for. */
+void cut_print(char *text, size_t size, uint32_t job_id, const struct cut *cut);
+bool cut_parse(const char *text, uint32_t job_id, struct cut *cut);
+uint64_t cut_undone(const struct cut *cut, uint64_t amount);
+void request_note_step(spank_t spank, const struct cut *cut);
+uint64_t request_of_step(uint64_t amount);
+void request_keep_rlimit(void);
+
+/* srun.c: in srun. */
+void srun_find_variables(void);
+void srun_fit_step(void);
+
+/* growth.c: a step of a job that grows in place. */
+void growth_configure(spank_t spank, int argc, char **argv);
+bool growth_join(uint32_t job_id, struct cut *cut);
+enum verdict { MAY_GROW, CANNOT_GROW, STEP_ENDED };
+enum verdict growth_begin(uint32_t job_id, const struct facts *facts, int stop);
+void growth_guard(const struct cut *cut, int stop);
+void growth_end(int status, bool ends_job);
+
+/* limits.c: such a job's limits under cgroup v2. */
+bool limits_open(void);
+void limits_hide(int job_notes);
+void limits_show(void);
+int64_t limits_swap(const struct cut *cut);
+void limits_raise_job(const struct cut *cut, bool is_backed);
+void limits_raise_step(void);
+int limits_watch(const struct cut *cut);
+bool limits_hold_if_over(bool agent_is_well);
 
 /* cgroup.c: kills by the kernel at the job's own limit. */
 int cgroup_watch(short *poll_events); /* a descriptor to poll, or -1 where no cgroup limits us */
 bool cgroup_find_job(char path[PATH_MAX]);
+bool cgroup_v1_limits_memory(void);
+void cgroup_leave_job(void);
 bool cgroup_saw_kill(void);
 void cgroup_sharpen_limit(void);
 void cgroup_freeze(bool frozen);
@@ -34,14 +98,12 @@ void cgroup_wait_until_empty(void);
 void cgroup_remove_antechamber(void);
 
 /* slurmd_log.c: kills by Slurm itself, under OverMemoryKill. */
-enum kill { KILL_NONE, KILL_STEP, KILL_JOB, KILL_GPU };
+enum kill { KILL_NONE, KILL_STEP, KILL_JOB, KILL_GPU, KILL_BEFORE_START };
 void slurmd_log_watch(uint32_t job_id, const char *step);
 enum kill slurmd_log_saw_kill(void);
 
 /* requeue.c: the calls to slurmctld. */
-enum cut { CUT_UNKNOWN, CUT_NO, CUT_YES };
-enum move { MOVED = 4, MOVED_TO_SHARDS = 8, MOVED_UNSEEN = 16 };
-int ask_what_we_did(uint32_t job_id); /* an enum cut, and any of enum move */
+void ask_for_facts(uint32_t job_id, struct facts *facts);
 bool requeue_if_cut(uint32_t job_id, enum kill kill);
 void print_if_rerun(uint32_t job_id);
 
@@ -62,6 +124,7 @@ void inputs_begin(int argc, char **argv);
 void inputs_note_size(void);
 
 /* notes.c: for the agent. */
+extern const char *spool;
 void notes_configure(int argc, char **argv);
 void notes_mark_slurmd(void);
 void notes_begin_step(spank_t spank, uint32_t job_id, pid_t stepd);

@@ -1,21 +1,21 @@
 /*
- * slurmfit's SPANK plugin: requeues a job that we cut, at its first out-of-memory kill, or that we
- * moved, when it runs out of GPU memory. It calls the other files for staging and measuring.
+ * slurmfit's SPANK plugin: Slurm's hooks, and the thread that watches a step of a cut job.
  *
- * Only a requeue made while the job is still RUNNING is invisible to its dependents, so it is made
- * here, in slurmstepd. No hook ever fails. Until there is a kill, slurmctld gets one question a job.
+ * Where the job can grow, that thread is its guard (growth.c). Otherwise it requeues the job at its
+ * first out-of-memory kill. Only a requeue made while the job is still RUNNING is invisible to its
+ * dependents, so it is made here, in slurmstepd. No hook ever fails. Unless something goes wrong,
+ * slurmctld gets one question a job.
  */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -27,33 +27,34 @@
 SPANK_PLUGIN(slurmfit, 1);
 
 #define TERMINAL_VARIABLE "SLURM_SFIT_TERMINAL"
-#define TRUNCATES_VARIABLE "SLURM_SFIT_TRUNCATES"
 #define DEADLINE_VARIABLE "SLURM_SFIT_DEADLINE"
-/* "JOBID:1" or "JOBID:0", from the batch step to the others. A false one harms only its own job. */
-#define CUT_VARIABLE "SLURM_SFIT_CUT"
+#define RESTARTS_VARIABLE "SLURM_RESTART_COUNT"
+#define MEM_UPDATE_VARIABLE "SLURM_SFIT_MEM_UPDATE"
+/* From job_submit.lua: this job may be cut. It is only a hint, since users can set it too. */
+#define SIZED_VARIABLE "SLURM_SFIT_SIZED"
 /* Time for the requeue's SIGTERM to reach the batch script, before its srun returns to it. */
 #define SIGNAL_HEAD_START_S 1
-/* The longest that a question to slurmctld may delay a job's start. */
+/* The longest that a question to slurmctld may delay the start of a job that is not cut. */
 #define START_PATIENCE_S 5
+#define LONGEST_PAUSE_S 30
 
 static uint32_t job_id, step_id;
-static enum cut cut;
-static int moved; /* of enum move, in the batch step */
+static struct facts facts; /* a later step knows only of the cut */
 static pid_t stepd;
-static bool is_noted;
+static bool is_noted, grows;
+static int last_status;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static bool tasks_started, kill_handled, watching;
+static bool kill_handled, watching;
 static pthread_t watcher;
-static sem_t may_arm, armed;
-static struct pollfd watched[2];
-enum { CGROUP, STOP };
+/* Events, each of which happens once. */
+static int tasks_forked, tasks_may_start, step_ended;
 
 /* A script that has lost a child may write half a result, so it stops before we ask. */
 static void rescue(enum kill kill)
 {
     cgroup_freeze(true);
-    if (cut == CUT_YES) /* now, since a requeue begins with SIGCONT, which thaws */
+    if (facts.cut.may_rerun) /* now, since a requeue begins with SIGCONT, which thaws */
         cgroup_kill();
     bool requeued = requeue_if_cut(job_id, kill);
     if (requeued)
@@ -79,29 +80,58 @@ static bool handle_any_kill(void)
     return handled;
 }
 
-static void wait_for(sem_t *semaphore)
+/* Returns false if the step ended first. */
+static bool wait_for(int event, short kind)
 {
-    while (sem_wait(semaphore) && errno == EINTR)
+    struct pollfd either[] = {{event, kind, 0}, {step_ended, POLLIN, 0}};
+    while (poll(either, 2, -1) < 0 && errno == EINTR)
         continue;
+    return !either[1].revents && !(either[0].revents & POLLNVAL);
 }
 
 /* The victim may be a grandchild, whose death ends no task. */
+static void watch_for_kills(void)
+{
+    short kind;
+    int kills = cgroup_watch(&kind);
+    if (kills >= 0 && facts.cut.may_rerun)
+        cgroup_sharpen_limit();
+    eventfd_write(tasks_may_start, 1);
+    while (kills >= 0 && !handle_any_kill() && wait_for(kills, kind))
+        continue;
+}
+
+/* Returns whether the script may begin. One that is given back never does: the requeue ends it. */
+static bool settle_cut(void)
+{
+    enum verdict verdict = growth_begin(job_id, &facts, step_ended);
+    grows = verdict == MAY_GROW;
+    if (verdict != CANNOT_GROW || !facts.must_grow)
+        return verdict != STEP_ENDED;
+    if (requeue_if_cut(job_id, KILL_BEFORE_START))
+        return false;
+    if (limits_open()) { /* slurmctld will not have it back, so at least our cut must not kill it */
+        limits_raise_job(&facts.cut, false);
+        limits_raise_step();
+    }
+    return true;
+}
+
 static void *watch(void *unused)
 {
     (void)unused;
-    wait_for(&may_arm);
-    if (!tasks_started)
+    if (!wait_for(tasks_forked, POLLIN))
         return NULL;
-    watched[CGROUP].fd = cgroup_watch(&watched[CGROUP].events);
-    if (watched[CGROUP].fd >= 0 && cut == CUT_YES)
-        cgroup_sharpen_limit();
-    sem_post(&armed);
-    while (watched[CGROUP].fd >= 0 && !handle_any_kill()) {
-        if (poll(watched, 2, -1) < 0 && errno != EINTR)
-            break;
-        if (watched[STOP].revents || watched[CGROUP].revents & POLLNVAL)
-            break;
+    if (step_id == SLURM_BATCH_SCRIPT && facts.cut.asked_mb && !settle_cut())
+        return NULL;
+    if (!grows) {
+        watch_for_kills();
+        return NULL;
     }
+    limits_show();
+    limits_raise_step();
+    eventfd_write(tasks_may_start, 1);
+    growth_guard(&facts.cut, step_ended);
     return NULL;
 }
 
@@ -111,8 +141,10 @@ static void *watch(void *unused)
  */
 static void start_watcher(void)
 {
-    watched[STOP] = (struct pollfd){.fd = eventfd(0, EFD_CLOEXEC), .events = POLLIN};
-    if (watched[STOP].fd < 0 || sem_init(&may_arm, 0, 0) || sem_init(&armed, 0, 0))
+    tasks_forked = eventfd(0, EFD_CLOEXEC);
+    tasks_may_start = eventfd(0, EFD_CLOEXEC);
+    step_ended = eventfd(0, EFD_CLOEXEC);
+    if (tasks_forked < 0 || tasks_may_start < 0 || step_ended < 0)
         return;
     sigset_t all, before; /* slurmstepd's signals are for its own threads */
     sigfillset(&all);
@@ -140,48 +172,64 @@ static int call_briefly(int (*call)(spank_t), spank_t spank)
     return WIFEXITED(status) ? WEXITSTATUS(status) : 0;
 }
 
-/* Slurm's fatal() exits with 1, which must not read as an answer. */
-#define ANSWERED 64
+static struct facts *answer; /* shared with the child that asks */
 
 static int ask(spank_t spank)
 {
     (void)spank;
-    return ANSWERED + ask_what_we_did(job_id);
+    ask_for_facts(job_id, answer);
+    return 0;
 }
 
-static enum cut find_if_cut(spank_t spank)
+/* A job that may be cut waits out any outage, or it would be killed at a limit that it never chose. */
+static void ask_slurmctld(spank_t spank)
 {
-    char yes[16], no[16], told[16] = "";
-    snprintf(yes, sizeof yes, "%u:1", job_id);
-    snprintf(no, sizeof no, "%u:0", job_id);
-    if (step_id != SLURM_BATCH_SCRIPT) {
-        spank_getenv(spank, CUT_VARIABLE, told, sizeof told);
-        return !strcmp(told, yes) ? CUT_YES : !strcmp(told, no) ? CUT_NO : CUT_UNKNOWN;
+    char text[128];
+    bool may_be_cut = spank_getenv(spank, SIZED_VARIABLE, text, sizeof text) == ESPANK_SUCCESS;
+    spank_unsetenv(spank, SIZED_VARIABLE);
+    spank_unsetenv(spank, CUT_VARIABLE);
+    answer = mmap(0, sizeof *answer, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (answer == MAP_FAILED)
+        return;
+    for (unsigned pause_s = 1; call_briefly(ask, spank), !answer->are_known && may_be_cut;) {
+        sleep(pause_s);
+        pause_s += pause_s < LONGEST_PAUSE_S;
     }
-    int did = call_briefly(ask, spank) - ANSWERED, answer = did < 0 ? CUT_UNKNOWN : did % MOVED;
-    /* With no answer, any job with GPUs may have been moved. The token is read before a requeue. */
-    moved = did >= 0 ? did - answer : MOVED;
-    if (answer != CUT_YES && answer != CUT_NO)
-        return CUT_UNKNOWN;
-    spank_setenv(spank, CUT_VARIABLE, answer == CUT_YES ? yes : no, 1);
-    return answer;
+    if (!answer->are_known) { /* Any job with GPUs may have been moved. A requeue reads the token. */
+        facts.moved = MOVED;
+        return;
+    }
+    facts = *answer;
+    if (facts.cut.asked_mb)
+        spank_get_item(spank, S_JOB_ALLOC_MEM, &facts.cut.booked_mb);
+    cut_print(text, sizeof text, job_id, &facts.cut);
+    spank_setenv(spank, CUT_VARIABLE, text, 1);
 }
 
 static void init_step(spank_t spank)
 {
-    char step[16] = "batch";
-    cut = find_if_cut(spank);
-    if (moved)
-        gpu_expect_output();
-    if (moved & MOVED_TO_SHARDS)
-        gpu_forget_request(spank);
-    if (cut == CUT_NO)
-        return;
-    if (step_id != SLURM_BATCH_SCRIPT)
+    char step[16] = "batch", told[128] = "";
+    if (step_id == SLURM_BATCH_SCRIPT) {
+        ask_slurmctld(spank);
+    } else {
         snprintf(step, sizeof step, "%u", step_id);
+        spank_getenv(spank, CUT_VARIABLE, told, sizeof told);
+        grows = growth_join(job_id, &facts.cut);
+        facts.are_known = grows || cut_parse(told, job_id, &facts.cut);
+    }
+    request_note_step(spank, &facts.cut);
+    if (facts.moved)
+        gpu_expect_output();
+    if (facts.moved & MOVED_TO_SHARDS)
+        gpu_forget_request(spank);
+    if (facts.are_known && !facts.cut.asked_mb)
+        return;
     slurmd_log_watch(job_id, step);
     start_watcher();
 }
+
+/* Slurm's fatal() exits with 1, which must not read as an answer. */
+#define ANSWERED 64
 
 static int read_output(spank_t spank)
 {
@@ -191,25 +239,24 @@ static int read_output(spank_t spank)
 /* Where the job's errors cannot be read, any failure may be our doing. SIGKILL and SIGTERM are not. */
 static void rescue_if_out_of_gpu_memory(spank_t spank)
 {
-    int status = 0, sign = call_briefly(read_output, spank) - ANSWERED;
-    spank_get_item(spank, S_TASK_EXIT_STATUS, &status);
+    int status = last_status, sign = call_briefly(read_output, spank) - ANSWERED;
     int signal = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
     bool failed = status && signal != SIGKILL && signal != SIGTERM;
-    if (sign == SIGN_SURE || (failed && (sign != SIGN_NONE || moved & MOVED_UNSEEN)))
+    if (sign == SIGN_SURE || (failed && (sign != SIGN_NONE || facts.moved & MOVED_UNSEEN)))
         requeue_if_cut(job_id, KILL_GPU);
 }
 
 /*
- * What job_submit.lua cannot see: --deadline, --open-mode from 24.11, and who reads its advice.
+ * What job_submit.lua cannot see: --deadline, --mem-update, and who reads its advice.
  * A false alarm only costs a saving.
  */
 static void init_sbatch(void)
 {
     setenv(DEADLINE_VARIABLE, has_option("--deadline", "--dea", "") ? "1" : "0", 1);
-    if (!strncasecmp(getenv("SBATCH_OPEN_MODE") ?: "", "t", 1) || has_option("--open-mode", "--op", "t"))
-        setenv(TRUNCATES_VARIABLE, "1", 1);
+    if (getenv("SBATCH_MEM_UPDATE") || has_option("--mem-update", "--mem-u", ""))
+        setenv(MEM_UPDATE_VARIABLE, "1", 1);
     else
-        unsetenv(TRUNCATES_VARIABLE);
+        unsetenv(MEM_UPDATE_VARIABLE);
     /* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
     if (isatty(STDOUT_FILENO) && isatty(STDERR_FILENO))
         setenv(TERMINAL_VARIABLE, "1", 1);
@@ -224,6 +271,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
         stepd = getpid();
         spank_get_item(spank, S_JOB_ID, &job_id);
         spank_get_item(spank, S_JOB_STEPID, &step_id);
+        growth_configure(spank, argc, argv);
         init_step(spank);
         stage_offer_options(spank);
         stage_configure(spank, step_id == SLURM_BATCH_SCRIPT, argc, argv);
@@ -237,15 +285,18 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
     } else if (spank_context() == S_CTX_SLURMD) {
         notes_mark_slurmd();
     } else if (spank_context() == S_CTX_LOCAL) {
+        srun_find_variables();
         stage_note_directory();
     }
     return ESPANK_SUCCESS;
 }
 
-/* sbatch has read its options and the script meanwhile, and has yet to take the environment. */
+/* sbatch and srun have read their options meanwhile, and have yet to take the environment. */
 int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 {
     (void)spank, (void)argc, (void)argv;
+    if (spank_context() == S_CTX_LOCAL)
+        srun_fit_step();
     inputs_note_size();
     return ESPANK_SUCCESS;
 }
@@ -264,6 +315,7 @@ int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
     (void)argc, (void)argv;
     if (step_id != SLURM_EXTERN_CONT)
         stage_prepare_task(spank);
+    request_keep_rlimit();
     return ESPANK_SUCCESS;
 }
 
@@ -274,11 +326,8 @@ int slurm_spank_task_post_fork(spank_t spank, int argc, char **argv)
     if (!is_noted && step_id != SLURM_EXTERN_CONT)
         notes_begin_step(spank, job_id, stepd);
     is_noted = true;
-    if (watching && !tasks_started) {
-        tasks_started = true;
-        sem_post(&may_arm);
-        wait_for(&armed);
-    }
+    if (watching)
+        eventfd_write(tasks_forked, 1);
     return ESPANK_SUCCESS;
 }
 
@@ -289,14 +338,29 @@ static int print_notice(spank_t spank)
     return 0;
 }
 
+/* A job that was given back had not begun, and its script must not look for what it left. */
+static void tell_of_restarts(spank_t spank, int restarts)
+{
+    char text[16];
+    snprintf(text, sizeof text, "%d", restarts - 1);
+    if (!facts.was_given_back)
+        call_briefly(print_notice, spank);
+    else if (restarts > 1)
+        spank_setenv(spank, RESTARTS_VARIABLE, text, 1);
+    else
+        spank_unsetenv(spank, RESTARTS_VARIABLE);
+}
+
 /* As the user, with the job's own stderr. S_SLURM_RESTART_COUNT is always 0, so the variable tells. */
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
     (void)argc, (void)argv;
     char restarts[16];
+    if (watching && !wait_for(tasks_may_start, POLLIN))
+        _exit(1);
     if (step_id == SLURM_BATCH_SCRIPT &&
-        spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts) == ESPANK_SUCCESS)
-        call_briefly(print_notice, spank);
+        spank_getenv(spank, RESTARTS_VARIABLE, restarts, sizeof restarts) == ESPANK_SUCCESS)
+        tell_of_restarts(spank, atoi(restarts));
     gpu_note_output();
     if (step_id != SLURM_EXTERN_CONT)
         stage_start_task(spank);
@@ -309,7 +373,8 @@ int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
     (void)argc, (void)argv;
     static uint32_t tasks_ended;
     uint32_t tasks = 1;
-    if (!handle_any_kill() && moved)
+    spank_get_item(spank, S_TASK_EXIT_STATUS, &last_status);
+    if (!handle_any_kill() && facts.moved)
         rescue_if_out_of_gpu_memory(spank);
     stage_wait_for_mounters();
     spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
@@ -321,9 +386,11 @@ int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 int slurm_spank_exit(spank_t spank, int argc, char **argv)
 {
     (void)spank, (void)argc, (void)argv;
-    if (watching && sem_post(&may_arm) == 0 && eventfd_write(watched[STOP].fd, 1) == 0)
+    if (watching && eventfd_write(step_ended, 1) == 0)
         pthread_join(watcher, NULL);
     watching = false;
+    if (spank_context() == S_CTX_REMOTE)
+        growth_end(last_status, step_id == SLURM_BATCH_SCRIPT || step_id == SLURM_EXTERN_CONT);
     inputs_note_size(); /* after a bad option, the thread must not outlive the plugin */
     return ESPANK_SUCCESS;
 }

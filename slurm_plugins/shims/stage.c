@@ -16,7 +16,6 @@
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -77,23 +76,6 @@ static char **environment(char **job)
     return variables;
 }
 
-/* Returns only if the program cannot be run. */
-static void execute(char **argv, char **variables, const int *passed, int count)
-{
-    int parked[DESCRIPTORS];
-    for (int i = 0; i < count; i++)
-        parked[i] = fcntl(passed[i], F_DUPFD_CLOEXEC, 3 + count);
-    for (int i = 0; i < count; i++)
-        dup2(parked[i], 3 + i);
-    bool closed = false;
-#ifdef SYS_close_range
-    closed = syscall(SYS_close_range, 3 + count, ~0U, 0) == 0;
-#endif
-    for (int fd = 3 + count; !closed && fd < 65536; fd++)
-        close(fd);
-    execve(program, argv, variables);
-}
-
 static int wait_for_child(pid_t child)
 {
     int status = -1;
@@ -128,7 +110,7 @@ static void become_mounter(spank_t spank, int link)
         dup2(null, fd);
     char *argv[] = {program, "mounter", job, user, group, others, workdir, asked, added, NULL};
     if (write(roll[1], &(pid_t){getpid()}, sizeof(pid_t)) > 0)
-        execute(argv, environment(NULL), &link, 1);
+        execute(argv, environment(NULL), &link, 3, 1);
 }
 
 /* Returns why not, or NULL. */
@@ -225,7 +207,7 @@ static void supervise(spank_t spank, char **variables)
         char pid[16];
         snprintf(pid, sizeof pid, "%d", script);
         descriptors[GATE] = gate[1];
-        execute((char *[]){program, "batch", pid, NULL}, variables, descriptors, DESCRIPTORS);
+        execute((char *[]){program, "batch", pid, NULL}, variables, descriptors, 3, DESCRIPTORS);
         dprintf(STDERR_FILENO, "sfit: nothing is staged: %s: %s\n", program, strerror(errno));
         kill(script, SIGKILL);
         wait_for_child(script);
@@ -236,7 +218,7 @@ static bool join_view(char **variables)
 {
     pid_t child = fork();
     if (child == 0) {
-        execute((char *[]){program, "step", NULL}, variables, descriptors, GATE);
+        execute((char *[]){program, "step", NULL}, variables, descriptors, 3, GATE);
         _exit(1);
     }
     return wait_for_child(child) == 0;

@@ -18,7 +18,7 @@ def as_text(raw: bytes) -> str:
     return raw.decode(errors="backslashreplace")
 
 
-def run(*argv: str, timeout_s: float = TIMEOUT_S) -> str:
+def run(*argv: str, timeout_s: float = TIMEOUT_S, with_errors: bool = False) -> str:
     """The command's output, with times as Unix seconds and array ranges never abridged."""
     env = {key: value for key, value in os.environ.items() if not key.startswith(OPTION_PREFIXES)}
     env |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "LC_ALL": "C"}
@@ -34,7 +34,7 @@ def run(*argv: str, timeout_s: float = TIMEOUT_S) -> str:
         complaint = as_text(done.stderr or done.stdout).strip().splitlines()
         cause = complaint[-1] if complaint else f"exit status {done.returncode}"
         raise SlurmError(f"{argv[0]} failed: {cause}")
-    return as_text(done.stdout)
+    return as_text(done.stdout + done.stderr * with_errors)
 
 
 def split_rows(output: str, delimiter: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:

@@ -1,0 +1,108 @@
+"""Holds a job to its share by memory.high, and by the freezer where that is too weak."""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from glob import glob
+
+from slurm_plugins.node.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_of
+from slurm_plugins.node.growth.demand import Usage
+from slurm_plugins.node.growth.limits import FIRST_VICTIM
+from slurm_plugins.node.growth.notes import JobNote
+from staging import linux
+from staging.descriptors import opened, path_to
+
+# memory.high on the job throttles slurmstepd too, so a job that is held gets this much on top.
+ROOM_FOR_SLURM_MB = 32
+# The kernel's delays are at their longest a fifth above memory.high.
+SLOWED_TO = 0.8
+# A step may hold this much while its job waits, so that the owner's `srun --overlap ps` works.
+SMALL_STEP_MB = 16
+# A slowed job still gains a little. It is frozen when it has gained this much of its own memory, or
+# this much in all: a freeze does not stop a write to tmpfs, and makes an fallocate there fail.
+CREEP_MB, SHARED_CREEP_MB = 32, 256
+_COUNTER = re.compile(
+    rf"^(shmem|file_mapped|workingset_refault_file|{'|'.join(RECLAIMABLE)}) (\d+)", re.MULTILINE
+)
+
+
+class CgroupLimits:
+    """See `Limits`."""
+
+    margin_mb, overshoot_mb, grace_s, oom_score = 16, 64, 0.5, FIRST_VICTIM
+
+    def __init__(self, note: JobNote) -> None:
+        self._note = note
+        # A starting step hides the job's limits under /dev/null, but not in a copy of the mount.
+        self._tree = linux.copy_of_mount(note.cgroup)
+        self._folder = path_to(self._tree)
+        self.events = os.open(f"{self._folder}/memory.events", os.O_RDONLY)
+        """It polls POLLPRI when the job meets a limit."""
+        self._held_at: Usage | None = None
+
+    def read(self, stepds: Collection[int]) -> Usage:
+        with suppress(OSError):
+            os.pread(self.events, 256, 0)  # which re-arms it
+        return _usage_of(self._folder)
+
+    def allow(self, backed_mb: int) -> None:
+        """Below its request a job may not swap: it would do that instead of asking for more."""
+        swap = self._note.swap_bytes if backed_mb >= self._note.request_mb else 0
+        _put(self._folder, "memory.swap.max", swap if swap >= 0 else "max")
+        _put(self._folder, "memory.high", backed_mb * MIB)
+        for tasks in self._steps():
+            _put(tasks, "memory.high", "max")
+            _put(tasks, "cgroup.freeze", 0)
+        self._held_at = None
+
+    def hold(self, usage: Usage) -> None:
+        """Slurm thaws a job before it signals it, so a freeze must be made again and again."""
+        first = self._held_at = self._held_at or usage
+        gained, shared = usage.used - first.used, usage.shared - first.shared
+        for tasks in self._steps():
+            used = _usage_of(tasks).used
+            slowed = max(round(SLOWED_TO * used), SMALL_STEP_MB)
+            high = text_of(f"{tasks}/memory.high").strip()
+            if not high.isdecimal() or int(high) > max(used, SMALL_STEP_MB) * MIB:
+                _put(tasks, "memory.high", slowed * MIB)
+            if gained > SHARED_CREEP_MB or (gained - shared > CREEP_MB and used > SMALL_STEP_MB):
+                _put(tasks, "cgroup.freeze", 1)
+        most = min(usage.used + ROOM_FOR_SLURM_MB, self._note.request_mb)
+        _put(self._folder, "memory.high", most * MIB)
+
+    def processes(self, stepds: Collection[int]) -> list[int]:
+        lists = glob(f"{self._folder}/step_*/user/*/cgroup.procs")
+        return [int(pid) for path in lists for pid in text_of(path).split()]
+
+    def close(self) -> None:
+        os.close(self.events)
+        os.close(self._tree)
+
+    def _steps(self) -> list[str]:
+        """The cgroup of each one's tasks, which leaves slurmstepd out."""
+        return glob(f"{self._folder}/step_*/user")
+
+
+def _usage_of(cgroup: str) -> Usage:
+    stat = dict(_COUNTER.findall(text_of(f"{cgroup}/memory.stat")))
+
+    def mb(*names: str) -> int:
+        return sum(int(stat.get(name, 0)) for name in names) // MIB
+
+    current, swapped = (
+        int(text_of(f"{cgroup}/memory.{name}") or 0) // MIB for name in ("current", "swap.current")
+    )
+    return Usage(
+        used=max(current + swapped - mb(*RECLAIMABLE), 0),
+        shared=mb("shmem"),
+        cache=mb(*RECLAIMABLE),
+        working=max(mb("active_file"), mb("file_mapped") - mb("shmem")),
+        refaulted=int(stat.get("workingset_refault_file", 0)) * PAGE_BYTES // MIB,
+    )
+
+
+def _put(cgroup: str, name: str, value: int | str) -> None:
+    """A step's cgroup may go at any moment."""
+    with suppress(OSError), opened(f"{cgroup}/{name}", os.O_WRONLY) as file:
+        os.write(file, str(value).encode())

@@ -1,0 +1,105 @@
+"""From the readings of one job's memory: what it needs, and what to give it ahead of need."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# Enough to start a script and see what it does.
+START_MB = 48
+# A job is given more once it has risen into the last tenth of its backing, or the last 24 MB.
+NEAR_SHARE, NEAR_MB = 0.1, 24
+# A job that has stopped rising for this long no longer counts as growing.
+GROWING_FOR_S = 5
+# What a job has once held stays booked for this long, since many rise and fall in turns.
+PEAK_KEPT_S = 60
+# A job lives on its page cache if it reads this share of its backing again within so many seconds.
+REFAULTED_SHARE, REFAULTED_WITHIN_S = 0.25, 30
+STEP_MB = 8
+
+
+class Usage(NamedTuple):
+    """One reading, in MB."""
+
+    used: int
+    """What the kernel could not take back."""
+    shared: int = 0
+    """The part of that which is in tmpfs or shared memory."""
+    cache: int = 0
+    working: int = 0
+    """The part of the cache that has been used more than once."""
+    refaulted: int = 0
+    """All the cache that was dropped and read again, so far."""
+
+
+@dataclass
+class Demand:
+    """What one job asks of the pool. `margin` is how near its backing a job is already held up."""
+
+    booked: int
+    request: int
+    margin: int
+    usage: Usage | None = None
+    _ahead: int = 0
+    _ahead_until: float = 0
+    _peak: int = 0
+    _peak_until: float = 0
+    _refaulted: int = 0
+    _refaulted_until: float = 0
+    _for_cache: int = 0
+    _lacks_cache_until: float = 0
+
+    @property
+    def used(self) -> int:
+        return self.usage.used if self.usage else 0
+
+    def take(self, usage: Usage, backed: int, now: float) -> None:
+        rise, self.usage = usage.used - self.used, usage
+        if usage.used >= self._peak or now > self._peak_until:
+            self._peak, self._peak_until = usage.used, now + PEAK_KEPT_S
+        if self.is_blocked(backed) or (rise > 0 and self.slack(backed) <= 0):
+            is_fast = rise > usage.used // 20
+            ahead = usage.used + max(usage.used // (1 if is_fast else 4), 64)
+            self._ahead = max(ahead, self._ahead * self.is_growing(now))
+            self._ahead_until = now + GROWING_FOR_S
+        self._take_refaults(usage, backed, now)
+
+    def slack(self, backed: int) -> int:
+        """How far it may rise before it should be given more."""
+        return backed - max(round(NEAR_SHARE * backed), NEAR_MB) - self.used
+
+    def is_blocked(self, backed: int) -> bool:
+        """Whether it cannot go on with this much."""
+        return backed < self.request and (not backed or self.used > backed - self.margin)
+
+    def lacks_cache(self, backed: int, now: float) -> bool:
+        return backed < self._for_cache and now < self._lacks_cache_until
+
+    def is_growing(self, now: float) -> bool:
+        return now < self._ahead_until
+
+    def least(self, backed: int) -> int:
+        if not (backed and self.usage):
+            return min(START_MB, self.request)
+        used, _, cache, working, _ = self.usage
+        kept_cache = max(working, min(cache, self._for_cache - used))
+        return self._rounded(used + kept_cache + self.margin + STEP_MB)
+
+    def wanted(self, backed: int, now: float) -> int:
+        least = self.least(backed)
+        at_ease = max(least, self._peak)
+        at_ease = min(self._rounded(at_ease + max(at_ease // 4, 64)), max(self.booked, backed))
+        ahead = self._ahead * self.is_growing(now)
+        for_cache = self._for_cache * (now < self._lacks_cache_until)
+        return min(max(at_ease, ahead, for_cache), self.request)
+
+    def _take_refaults(self, usage: Usage, backed: int, now: float) -> None:
+        is_full = usage.used + usage.cache > (1 - NEAR_SHARE) * backed
+        if is_full and now < self._refaulted_until:
+            if usage.refaulted - self._refaulted < REFAULTED_SHARE * backed:
+                return
+            self._for_cache = min(2 * backed, self.request)
+            self._lacks_cache_until = now + REFAULTED_WITHIN_S
+        self._refaulted, self._refaulted_until = usage.refaulted, now + REFAULTED_WITHIN_S
+
+    def _rounded(self, size: int) -> int:
+        """Up, so that a reading that only flickers changes nothing."""
+        return min(size + -size % STEP_MB, self.request)

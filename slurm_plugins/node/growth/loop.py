@@ -1,0 +1,228 @@
+"""Follows this host's cut jobs from start to end. The agent runs it, or else a stand-in does."""
+
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from slurm_plugins.chores import Complaints
+from slurm_plugins.node import gauges
+from slurm_plugins.node.growth import notes, probe
+from slurm_plugins.node.growth.cgroup import CgroupLimits
+from slurm_plugins.node.growth.job import NOTICED_S, GrowingJob
+from slurm_plugins.node.growth.limits import Limits
+from slurm_plugins.node.growth.node import Node
+from slurm_plugins.node.growth.notes import JobFolder, JobNote, JobState
+from slurm_plugins.node.growth.polling import PolledLimits
+from slurm_plugins.node.growth.readings import Readings
+from slurm_plugins.node.spool import Spool
+
+log = logging.getLogger(__name__)
+
+# The guards look once a second.
+PULSE_S = 0.5
+PROBE_AGAIN_S = 600
+IDLE = {"jobs": 0, "waiting": 0, "held_mb": 0, "gated": False, "trouble": ""}
+
+
+def stand_in(spool_dir: str) -> int:
+    """`sfit-node grow`. The guard that starts it passes it the lock as its standard input."""
+    spool = Spool(spool_dir)
+    growth = Growth(spool)
+    growth.run(0, until=lambda: spool.has_agent() or growth.is_idle())
+    os._exit(0)  # it waits for no call to Slurm
+
+
+class Growth:
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._folder = spool, spool.folder / notes.FOLDER
+        (self._folder / "jobs").mkdir(parents=True, exist_ok=True)
+        self._folder.chmod(0o700)
+        with suppress(FileExistsError):
+            os.mkfifo(self._folder / "wake", 0o600)
+        self._wake = os.open(self._folder / "wake", os.O_RDWR | os.O_NONBLOCK)
+        self._readings = Readings(self._wake)
+        self._nodes: dict[str, Node] = {}
+        self._jobs: dict[str, GrowingJob] = {}
+        self._unadmitted: set[str] = set()
+        self._leaving: set[int] = set()
+        """The slurmstepd of jobs that are ending. Slurm frees a job's memory once that has gone."""
+        self._told_waiting: set[GrowingJob] = set()
+        self._probe, self._probed_at = probe.once_a_boot(self._folder / "probe"), time.monotonic()
+
+    def status(self, node: str) -> dict[str, Any]:
+        """From any thread."""
+        if self._probe and time.monotonic() > self._probed_at + PROBE_AGAIN_S:
+            self._probed_at = time.monotonic()
+            self._probe = probe.once_a_boot(self._folder / "probe")
+        return {"probe": self._probe} | (
+            self._nodes[node].status() if node in self._nodes else IDLE
+        )
+
+    def is_idle(self) -> bool:
+        is_booked = any(not node.booking.is_idle for node in self._nodes.values())
+        return not (self._jobs or self._unadmitted or is_booked)
+
+    def run_for_good(self) -> None:
+        """Once any stand-in has left."""
+        lock = os.open(self._folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        self.run(lock, until=lambda: False)
+
+    def run(self, lock: int, until: Callable[[], bool]) -> None:
+        """A pass that fails gives no pulse, so if all do, a guard ends this process."""
+        for mark in self._folder.glob("booked.*"):
+            self._node(mark.name.partition(".")[2])
+        complaints, pulse_at = Complaints("cut jobs cannot grow"), 0.0
+        os.pwrite(lock, self._pulse(), 0)
+        while True:
+            with complaints.caught():
+                self._look()
+                if time.monotonic() > pulse_at:
+                    pulse_at = time.monotonic() + PULSE_S
+                    os.pwrite(lock, self._pulse(), 0)
+                    if until():
+                        return
+
+    def _pulse(self) -> bytes:
+        return f"{os.getpid():<10}{time.monotonic():20.1f}\n".encode()
+
+    def _look(self) -> None:
+        has_waiters = bool(self._told_waiting)
+        due, is_round = self._readings.wait(PULSE_S, has_waiters)
+        began, named = time.thread_time(), self._named()
+        if is_round:
+            named |= set(os.listdir(self._folder / "jobs")) - self._jobs.keys()
+        if named or due or self._leaving or self._unadmitted:
+            self._follow(named, due, is_round)
+        self._readings.note_cost(time.thread_time() - began)
+
+    def _named(self) -> set[str]:
+        """What the plugin has written since the last look: folders, and pids that are leaving."""
+        with suppress(BlockingIOError):
+            lines = set(os.read(self._wake, 1 << 16).decode().split())
+            self._leaving |= {int(line) for line in lines if line.isdecimal()}
+            return {line for line in lines if not line.isdecimal()}
+        return set()
+
+    def _follow(self, named: set[str], due: set[GrowingJob], is_round: bool) -> None:
+        for name in sorted((named | self._unadmitted) - self._jobs.keys() - {"."}):
+            self._admit(name)
+        if gone := {pid for pid in self._leaving if not gauges.is_stepd(pid)}:
+            self._leaving -= gone
+            for node in self._nodes.values():
+                node.booking.has_news = True
+                node.chore.wake()
+        told = {job for name, job in self._jobs.items() if name in named or job.has_ended}
+        for node in self._nodes.values():
+            with node.pool.lock:
+                self._serve(node, told, due, is_round or bool(named))
+
+    def _serve(self, node: Node, told: set[GrowingJob], due: set[GrowingJob], shares: bool) -> None:
+        now, pool = time.time(), node.pool
+        for job in [job for job in pool.jobs if job in told or job in due]:
+            if job in told or not job.folder.is_alive():
+                self._read_folder(job, now)
+            job.read(now)
+            shares |= job in told or job.in_line_since <= now or job.is_blocked
+            shares |= job.demand.lacks_cache(job.state.backed_mb, now)
+            if job.has_ended and not job.stepds and job.state.is_dismissed:
+                self._forget(job, node)
+        if not shares:
+            return
+        pool.share_out(now)
+        for job in pool.jobs:
+            self._tell_of(job, node, now)
+        if pool.wanted_mb > node.booking.held_mb or pool.has_waiters or not pool.jobs:
+            node.chore.wake()
+
+    def _read_folder(self, job: GrowingJob, now: float) -> None:
+        folder, steps = job.folder, job.folder.steps()
+        job.stepds = [stepd for stepd in steps if gauges.is_stepd(stepd)]
+        for stepd in set(steps).difference(job.stepds):
+            folder.forget_step(stepd)
+        job.note_new_steps()
+        if not job.has_ended and (
+            folder.has("ended") or folder.has("failed") or not folder.is_alive()
+        ):
+            job.end(now)
+
+    def _tell_of(self, job: GrowingJob, node: Node, now: float) -> None:
+        is_noticed = job.is_waiting and job.waited_s(now) >= NOTICED_S
+        may_go = job.has_ended and not job.state.is_dismissed and node.booking.covers_the_pool()
+        if may_go or is_noticed != (job in self._told_waiting):
+            self._told_waiting = self._told_waiting - {job} | ({job} if is_noticed else set())
+            with suppress(OSError):
+                self._spool.post(job.report(now))
+        if may_go:
+            job.dismiss()
+
+    def _admit(self, name: str) -> None:
+        folder = JobFolder(self._folder / "jobs" / name)
+        self._unadmitted.discard(name)
+        try:
+            note, state = folder.note(), folder.state()
+            if folder.is_alive():
+                self._admit_living(folder, note, state)
+                return
+            PolledLimits(state.stopped, lambda: None).close()
+        except (OSError, ValueError) as error:
+            if folder.is_alive() and folder.has("job") and not folder.has("state"):
+                self._refuse(folder, str(error))
+        if not gauges.is_stepd(name.partition(".")[2]):
+            folder.remove()
+
+    def _admit_living(self, folder: JobFolder, note: JobNote, state: JobState) -> None:
+        node = self._node(note.node)
+        if not folder.has("state"):  # it has not started, and may yet go elsewhere
+            if (
+                node.pool.node_mb or 0
+            ) < note.request_mb and node.booking.size_read_at < note.began:
+                node.booking.asked_for_size_at = note.began
+                node.chore.wake()
+                self._unadmitted.add(folder.path.name)
+                return
+            if why := self._why_not(note, node):
+                self._refuse(folder, why)
+                return
+        elif not node.pool.node_mb:
+            node.booking.asked_for_size_at = time.time()
+        save = partial(folder.save, state)
+        limits: Limits = CgroupLimits(note) if note.cgroup else PolledLimits(state.stopped, save)
+        job = self._jobs[folder.path.name] = GrowingJob(folder, note, state, limits)
+        self._readings.add(job)
+        with node.pool.lock:
+            node.pool.jobs.append(job)
+            self._serve(node, {job}, set(), shares=True)
+
+    def _why_not(self, note: JobNote, node: Node) -> str:
+        if note.request_mb > (node.pool.node_mb or 0):
+            return f"it asks for {note.request_mb} MB, and {note.node} has {node.pool.node_mb}"
+        return self._probe if note.cgroup else ""
+
+    def _refuse(self, folder: JobFolder, why: str) -> None:
+        log.warning("job %s cannot grow here: %s", folder.path.name.partition(".")[0], why)
+        with suppress(OSError):
+            folder.answer("refused", "")
+
+    def _forget(self, job: GrowingJob, node: Node) -> None:
+        node.pool.jobs.remove(job)
+        node.booking.has_news = True
+        node.chore.wake()
+        self._readings.remove(job)
+        del self._jobs[job.folder.path.name]
+        job.limits.close()
+        job.folder.remove()
+
+    def _node(self, name: str) -> Node:
+        if name not in self._nodes:
+            self._nodes[name] = Node(name, self._folder, self._wake_up)
+        return self._nodes[name]
+
+    def _wake_up(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._wake, b".\n")

@@ -1,0 +1,123 @@
+"""The files by which the SPANK plugin and the agent speak of growing jobs. Only root sees them.
+
+growth/lock            locked by whoever lets jobs grow, who writes its pid and the time there
+growth/wake            a FIFO, for the name of a job's folder, or the pid of any job's last step
+growth/probe           the id of the last boot in which the kernel passed its probe
+growth/booked.NODE     there while the node may have a gate or holders
+growth/jobs/JOB.PID/   made by the job's batch step:
+    job                a line each for the format and the fields of `JobNote`
+    answers            locked while the batch step lives. The agent writes `start` or `refused`,
+                       and once the job may end, a second line, for its stderr
+    step.PID           one for each step
+    ended, failed      the script has ended
+    state              the agent's own, as JSON
+"""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from staging.descriptors import opened, try_lock
+
+FOLDER = "growth"
+
+
+@dataclass(frozen=True)
+class JobNote:
+    """What the plugin says of a job as it starts."""
+
+    job_id: int
+    booked_mb: int
+    request_mb: int
+    name: str
+    """`12`, or `12_3`."""
+    node: str
+    uid: int
+    began: int
+    deadline: int
+    """0 with no time limit."""
+    cgroup: str
+    """Empty unless cgroup v2 limits the job's memory."""
+    swap_bytes: int
+    """What the uncut job could swap, or -1 for any amount."""
+
+    @classmethod
+    def parse(cls, text: str) -> "JobNote":
+        version, cut, name, node, uid, began, deadline, cgroup, swap, _ = text.split("\n")
+        if version != "1":
+            raise ValueError(f"format {version}")
+        job_id, asked, given, booked = map(int, cut.split(":")[:4])
+        times = int(began), int(deadline)
+        request = booked * asked // given
+        return cls(job_id, booked, request, name, node, int(uid), *times, cgroup, int(swap))
+
+
+@dataclass
+class JobState:
+    """What must outlive the agent."""
+
+    backed_mb: int = 0
+    most_backed_mb: int = 0
+    most_used_mb: int = 0
+    waited_s: float = 0
+    """Less the wait that it is in."""
+    waiting_since: float = 0
+    repaid_minutes: int = 0
+    stopped: list[int] = field(default_factory=list)
+    """The processes that polling has sent SIGSTOP."""
+    is_dismissed: bool = False
+
+
+class JobFolder:
+    """One job's files."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def note(self) -> JobNote:
+        return JobNote.parse((self.path / "job").read_text())
+
+    def state(self) -> JobState:
+        with suppress(FileNotFoundError, ValueError):
+            return JobState(**json.loads((self.path / "state").read_text()))
+        return JobState()
+
+    def save(self, state: JobState) -> None:
+        """A full disk must not stop a job. It only costs the next agent what this one knew."""
+        with suppress(OSError):
+            (draft := self.path / "state.new").write_text(json.dumps(asdict(state)))
+            draft.replace(self.path / "state")
+
+    def answer(self, *lines: str) -> None:
+        with opened(self.path / "answers", os.O_WRONLY) as file:
+            os.write(file, "".join(f"{line}\n" for line in lines).encode())
+
+    def is_alive(self) -> bool:
+        """Whether its batch step is."""
+        with suppress(FileNotFoundError), opened(self.path / "answers", os.O_RDONLY) as file:
+            return not try_lock(file, shared=True)
+        return False
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def steps(self) -> list[int]:
+        """The pid of each one's slurmstepd."""
+        return [int(name[5:]) for name in os.listdir(self.path) if name.startswith("step.")]
+
+    def forget_step(self, stepd: int) -> None:
+        (self.path / f"step.{stepd}").unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def jobs_here(spool_dir: Path) -> list[int]:
+    """The cut jobs that can grow on this host now."""
+    folders = (spool_dir / FOLDER / "jobs").glob("*")
+    return sorted(
+        int(path.name.partition(".")[0]) for path in folders if JobFolder(path).is_alive()
+    )

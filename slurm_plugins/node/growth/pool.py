@@ -1,0 +1,70 @@
+"""One node's cut jobs, and the memory that they share: their bookings, and what we have added."""
+
+import threading
+
+from slurm_plugins.node.growth.job import GrowingJob
+from slurm_plugins.node.growth.limits import FIRST_VICTIM, ORDINARY
+from slurm_plugins.node.growth.shares import Claim, nearest_to_request, share_out
+
+
+class Pool:
+    """One thread reads the jobs and another books from Slurm. Both hold `lock` to use this."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.jobs: list[GrowingJob] = []
+        self.added_mb = 0
+        """In holders, and behind the gate."""
+        self.node_mb: int | None = None
+        """All that Slurm can book on the node, once that is known."""
+        self._claims: list[Claim] = []
+
+    @property
+    def wanted_mb(self) -> int:
+        """What `added_mb` should be."""
+        return max(sum(max(c.wanted, c.taken) - c.booked for c in self._claims), 0)
+
+    @property
+    def borrowed_mb(self) -> int:
+        """What `added_mb` must be."""
+        return max(sum(claim.taken - claim.booked for claim in self._claims), 0)
+
+    @property
+    def has_waiters(self) -> bool:
+        return any(job.is_waiting for job in self.jobs)
+
+    def share_out(self, now: float) -> None:
+        """Shares go down before any goes up, so that they never add up to more than the pool."""
+        jobs = sorted(self.jobs, key=lambda job: job.in_line_since)
+        claims = self._claims = [job.claim(now) for job in jobs]
+        booked_mb = sum(claim.booked for claim in claims)
+        least_node_mb = max([booked_mb, *(claim.request for claim in claims)])
+        shares = share_out(claims, booked_mb + self.added_mb, self.node_mb or least_node_mb)
+        if self._is_deadlocked(jobs, shares, booked_mb):
+            nearest = nearest_to_request(claims)
+            shares[nearest] = claims[nearest].request
+        changes = [pair for pair in zip(jobs, shares, strict=True) if not pair[0].has_ended]
+        for job, share in sorted(changes, key=lambda pair: pair[1] - pair[0].state.backed_mb):
+            job.back_with(share, now)
+        self._choose_victims()
+
+    def _is_deadlocked(self, jobs: list[GrowingJob], shares: list[int], booked_mb: int) -> bool:
+        """The whole node is ours, and no job can go on. Only overshoot can bring that about."""
+        if not (jobs and self.node_mb and booked_mb + self.added_mb >= self.node_mb):
+            return False
+        pairs = zip(jobs, shares, strict=True)
+        return all(not job.has_ended and job.demand.is_blocked(share) for job, share in pairs)
+
+    def _choose_victims(self) -> None:
+        """Should the node run out, the kernel is to kill the job that got past its limit.
+
+        That can happen before we see it, so under cgroups any job that could is marked beforehand.
+        """
+        has_culprit = any(job.is_past_its_limit for job in self.jobs)
+        for job in self.jobs:
+            if job.is_past_its_limit:
+                job.set_oom_score(FIRST_VICTIM, again=True)
+            elif has_culprit or job.state.backed_mb >= job.note.request_mb:
+                job.set_oom_score(ORDINARY)
+            else:
+                job.set_oom_score(job.limits.oom_score)

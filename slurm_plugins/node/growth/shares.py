@@ -1,0 +1,89 @@
+"""The arithmetic of the pool: how much memory each of a node's cut jobs may hold. All is in MB."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Claim(NamedTuple):
+    """One job's claim on the pool."""
+
+    booked: int
+    request: int
+    backed: int
+    """What it may hold now. It is 0 until the job has started."""
+    used: int
+    """What it holds, and the kernel could not take back. A fast job gets ahead of `backed`."""
+    least: int
+    """What it needs to run at all. The rest of `backed` is idle, and may be lent."""
+    wanted: int
+    is_growing: bool = False
+
+    @property
+    def taken(self) -> int:
+        """What no other job can have."""
+        return min(max(self.used, min(self.backed, self.least)), self.request)
+
+
+def share_out(claims: Sequence[Claim], pool: int, node: int) -> list[int]:
+    """What each job is backed with. `claims` has the first in line first.
+
+    `node` is all that the pool could ever come to, once the node's other jobs have ended.
+    """
+    wanted = [max(claim.wanted, claim.taken) for claim in claims]
+    ample = [max(claim.booked, size) for claim, size in zip(claims, wanted, strict=True)]
+    if sum(ample) <= pool and is_safe(claims, ample, node):
+        return ample
+    shares = [claim.taken for claim in claims]
+    if sum(shares) > pool:
+        return [min(claim.backed, claim.taken) for claim in claims]
+    if sum(wanted) > pool:
+        # One job that finishes frees memory for the next. Twenty that get a little each do not.
+        wanted = [
+            claim.request if claim.is_growing and size > claim.booked else size
+            for claim, size in zip(claims, wanted, strict=True)
+        ]
+    for targets in (wanted, ample):
+        _raise_in_turn(claims, shares, targets, pool, node)
+    return shares
+
+
+def nearest_to_request(claims: Sequence[Claim]) -> int:
+    """The index of the job to let go first, where none could be given anything safely."""
+    started = (index for index, claim in enumerate(claims) if claim.backed)
+    return min(started, key=lambda index: claims[index].request - claims[index].taken, default=0)
+
+
+def is_safe(claims: Sequence[Claim], shares: Sequence[int], node: int) -> bool:
+    """Whether every job could reach its request, in some order: the banker's algorithm."""
+    free = node - sum(shares)
+    for missing, share in _by_missing(claims, shares):
+        if missing > free:
+            return False
+        free += share
+    return True
+
+
+def _raise_in_turn(
+    claims: Sequence[Claim], shares: list[int], targets: Sequence[int], pool: int, node: int
+) -> None:
+    for index, (claim, target) in enumerate(zip(claims, targets, strict=True)):
+        if (more := min(target - shares[index], pool - sum(shares))) <= 0:
+            continue
+        more = min(more, _safe_raise(claims, shares, index, node))
+        if claim.backed or shares[index] + more >= claim.least:  # or it could not even start
+            shares[index] += more
+
+
+def _safe_raise(claims: Sequence[Claim], shares: Sequence[int], index: int, node: int) -> int:
+    """A raise leaves the job's own turn where it was. It only takes from the turns before that."""
+    own_missing = claims[index].request - shares[index]
+    most = free = node - sum(shares)
+    for missing, share in _by_missing(claims, shares):
+        if own_missing <= free:
+            break
+        most, free = min(most, free - missing), free + share
+    return max(most, 0)
+
+
+def _by_missing(claims: Sequence[Claim], shares: Sequence[int]) -> list[tuple[int, int]]:
+    return sorted((c.request - share, share) for c, share in zip(claims, shares, strict=True))
