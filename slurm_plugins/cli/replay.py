@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -14,6 +14,9 @@ from slurm_plugins.cli.options import Json
 from slurm_plugins.cli.progress import progress_bar
 from slurm_plugins.cli.reading import Columns, File, print_remarks
 from slurm_plugins.errors import SfitError
+
+if TYPE_CHECKING:
+    from slurm_plugins.replay import Workload
 
 # A replay holds all its jobs in memory.
 MOST_JOBS = 1_000_000
@@ -55,7 +58,7 @@ def command(
         replayed = replay(workload.jobs, settings, moment, progress)
     report = reporting.report_on(workload, replayed, settings, moment)
     if decisions:
-        _write_decisions(decisions, replayed)
+        _write_decisions(decisions, replayed, workload)
     print(json.dumps(reporting.as_json(report)) if as_json else reporting.as_text(report))
     if html:
         with progress_bar("Trying other budgets") as progress:
@@ -78,15 +81,18 @@ def _check_outputs(source: Path, outputs: list[Path]) -> None:
             raise SfitError(f"{output}: you may not write there; choose another place")
 
 
-def _write_decisions(path: Path, replayed: Iterable[Replayed]) -> None:
+def _write_decisions(path: Path, replayed: Iterable[Replayed], workload: "Workload") -> None:
+    """What the default rules would book."""
+    from slurm_plugins.replay.workload import key_of
+
     with path.open("w", encoding="utf-8") as lines:
         for decision in replayed:
-            estimate = decision.estimate
+            estimate, reason = decision.estimate, workload.left_alone.get(key_of(decision.job))
             record = {
                 "job_id": decision.job.job_id,
-                "mem_mb": estimate.size_mb,
+                "mem_mb": None if reason else estimate.size_mb,
                 "expected_mb": estimate.expected_mb,
                 "source": estimate.source,
-                "why": estimate.why,
+                "why": reason.value if reason else estimate.why,
             }
             print(json.dumps(record), file=lines)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from predictor import Job
 from slurm_plugins.controller import peaks
-from slurm_plugins.controller.decision import Decision
+from slurm_plugins.controller.decision import Decision, shares_a_node
 from slurm_plugins.controller.ledger import Ledger
 from slurm_plugins.controller.node_reports import Report
 from slurm_plugins.slurm.accounting import Attempt
@@ -42,7 +42,7 @@ def as_asked(
         per_cpu = decision.per is Per.CPU
     if token and token.asked_mb:
         per_cpu = token.per is Per.CPU
-        shares = (attempt.alloc_cpus or job.cpus or 1) / (job.nodes or 1) if per_cpu else 1
+        shares = shares_a_node(token.per, attempt.alloc_cpus or job.cpus, job.nodes, job.gpus)
         asked_mb = token.asked_mb * shares
         given_mb = job.req_mem_mb if job.req_mem_mb != asked_mb else None
         job = replace(job, req_mem_mb=asked_mb, given_mem_mb=given_mb)

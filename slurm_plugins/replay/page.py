@@ -65,13 +65,12 @@ def page(report: Report, curve: BudgetCurve) -> str:
 
 def _caveat(report: Report) -> str:
     alone = sum(score.jobs for _, score in report.left_alone)
-    if not alone:
-        return ""
     saving = share(report.default_rules.saved, report.default_rules.asked)
     return (
-        '<p class="caveat">That is if every job may be cut. The '
-        f'<a href="#rules">default rules</a> leave {alone:,} of the {report.every_job.jobs:,} '
-        f"scored jobs alone. Under them the saving is <b>{saving:.0%}</b>.</p>"
+        '<p class="caveat">That is if every job is cut, and rerun when it needs more. The '
+        '<a href="#rules">default rules</a> let jobs grow instead, and leave '
+        f"{alone:,} of the {report.every_job.jobs:,} scored jobs alone. "
+        f"Under them the saving is <b>{saving:.0%}</b>.</p>"
     )
 
 

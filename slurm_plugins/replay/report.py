@@ -29,7 +29,7 @@ class Report:
     outcomes: list[Outcome]
     every_job: Score
     default_rules: Score
-    """Of the same jobs, where those that the rules leave alone keep their requests."""
+    """Of the same jobs, where those on one node grow, and some are left alone."""
     left_alone: list[tuple[Reason, Score]]
     cut_from: Counter[str]
     """How many cuts came from history, and how many from the model."""
@@ -56,10 +56,13 @@ def report_on(
             outcomes.append(outcome)
             if outcome.was_cut:
                 cut_from[decision.estimate.source] += 1
-            if reason := workload.left_alone.get(key_of(decision.job)):
-                outcome = replace(outcome, given=outcome.asked, was_cut=False, was_killed=False)
-                left_alone[reason].add(outcome)
-            by_default.add(outcome)
+            reason = workload.left_alone.get(key_of(decision.job))
+            size_mb = None if reason else decision.estimate.size_mb
+            as_ruled = outcome_of(decision.job, size_mb, grows=(decision.job.nodes or 1) == 1)
+            assert as_ruled
+            by_default.add(as_ruled)
+            if reason:
+                left_alone[reason].add(as_ruled)
     reasons = sorted(left_alone.items(), key=lambda item: -item[1].jobs)
     return Report(workload, settings, at, outcomes, score(outcomes), by_default, reasons, cut_from)
 

@@ -22,10 +22,11 @@ class Outcome:
     was_killed: bool
 
 
-def outcome_of(job: Job, size_mb: float | None) -> Outcome | None:
+def outcome_of(job: Job, size_mb: float | None, *, grows: bool = False) -> Outcome | None:
     """None unless the job completed and was measured: only then do we know what it needed.
 
     A job given less than its peak is charged its whole run at that size, and again as asked.
+    One that grows instead is charged its peak.
     """
     if not (job.submit and job.start and job.end and job.req_mem_mb and job.peak_mem_mb):
         return None
@@ -34,7 +35,9 @@ def outcome_of(job: Job, size_mb: float | None) -> Outcome | None:
     asked_mb = job.req_mem_mb
     given_mb = min(size_mb or asked_mb, asked_mb)
     used_mb = min(job.peak_mem_mb, asked_mb)
-    was_killed = given_mb < used_mb
+    was_cut, was_killed = given_mb < asked_mb, given_mb < used_mb and not grows
+    if grows:
+        given_mb = max(given_mb, used_mb)
     gb_hours_a_mb = (job.end - job.start) * (job.nodes or 1) / MB_SECONDS_A_GB_HOUR
     return Outcome(
         job,
@@ -43,7 +46,7 @@ def outcome_of(job: Job, size_mb: float | None) -> Outcome | None:
         asked=asked_mb * gb_hours_a_mb,
         given=(given_mb + asked_mb * was_killed) * gb_hours_a_mb,
         used=used_mb * gb_hours_a_mb,
-        was_cut=given_mb < asked_mb,
+        was_cut=was_cut,
         was_killed=was_killed,
     )
 

@@ -9,7 +9,7 @@ from slurm_plugins.replay.scoring import Score
 from slurm_plugins.report.figures import share
 from slurm_plugins.report.wording import amount, counted, dates, percent
 
-HEADINGS = ("Every job", "Default rules")
+HEADINGS = ("Every job, rerun", "Default rules")
 
 
 def figures(score: Score) -> dict[str, str]:

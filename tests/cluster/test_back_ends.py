@@ -11,6 +11,7 @@ from slurm_plugins.slurm.queue import REQUEUE_HOLD_REASON
 from slurm_plugins.slurm.release import release_in
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, until
 
+KILLS = True
 MEM = f"--mem={ASKED_MB}"
 ASKER = Path(__file__).with_name("ask_back_end.py")
 # Longer than the 64 characters at which Slurm abridges a list of tasks.

@@ -10,6 +10,7 @@ import pytest
 
 from slurm_plugins.slurm.release import release_in
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
+from tests.cluster.reruns import CONSENT
 
 EXTRA_CONF = "PartitionName=brief Nodes=n1,n2 MaxTime=100"
 MEM, LARGE = f"--mem={ASKED_MB}", "--gres=gpu:a100_80gb:1"
@@ -29,6 +30,7 @@ SCRIPTS = {
     "spelled.sh": STEP,
     "failing.sh": STEP,
     "greedy.sh": STEP,
+    "silent.sh": STEP,
     "logged.sh": "vram ${MB:-33000} >log-$SLURM_JOB_ID 2>&1",
     "tiny.sh": "srun vram ${MB:-4000}",
     "tinier.sh": "srun vram ${MB:-4000}",
@@ -56,14 +58,16 @@ def taught(cluster):
         {
             **{"job_id": f"past-{name}-{run}", "user": "user1", "name": name, "state": "COMPLETED"},
             **{"submit": now - run, "start": now - run, "end": now - run, "cpus": gpus, "nodes": 1},
-            "script": (cluster.home / cluster.script(name, body)).read_text(),
+            "script": (
+                cluster.home / cluster.script(name, CONSENT * (name != "silent.sh") + body)
+            ).read_text(),
             "peak_vram_mb": int(re.search(r"\d{4,}", body)[0]),
             **{"gpus": gpus, "peak_mem_mb": 20, "req_mem_mb": ASKED_MB},
         }
         for name, body in SCRIPTS.items()
         for run, gpus in enumerate([1, 1, 1, 2, 2, 2] * (name != "small.sh"))
     ]
-    cluster.script("small.sh", SCRIPTS["small.sh"])
+    cluster.script("small.sh", CONSENT + SCRIPTS["small.sh"])
     (cluster.home / "past.jsonl").write_text("".join(json.dumps(run) + "\n" for run in runs))
     cluster.root("sfit", "import", "past.jsonl")
     until(lambda: cluster.predict(MEM, LARGE, "wrong.sh")["gpu"]["fits"])
@@ -170,12 +174,19 @@ def test_only_a_failure_that_may_be_ours_is_rerun(cluster):
     assert ran_on(cluster, redirected) == ["gpu:a100_40gb=1", "gpu:a100_80gb=1"]
 
 
-def test_a_moved_job_that_outgrows_its_ram_gets_all_of_its_request_back(cluster):
+def test_a_moved_job_that_outgrows_its_ram_grows_where_it_is(cluster):
     job_id = cluster.sbatch("--hold", MEM, LARGE, "greedy.sh", DO=f"hog {GROWN_MB} 3")
     assert cluster.memory(job_id) == FLOOR_MB
     cluster.run("scontrol", "release", job_id)
     assert cluster.finish(job_id) == "COMPLETED"
-    assert ran_on(cluster, job_id) == ["gpu:a100_40gb=1", "gpu:a100_80gb=1"]
+    assert ran_on(cluster, job_id) == ["gpu:a100_40gb=1"]
+
+
+def test_without_consent_to_a_rerun_a_job_is_cut_but_not_moved(cluster):
+    options = MEM, LARGE, "silent.sh"
+    found = cluster.predict(*options)
+    assert (found["action"], found["gpu"]["is_moved"]) == ("cut", False)
+    assert "add --requeue" in found["gpu"]["why"]
 
 
 @pytest.mark.parametrize(
@@ -183,10 +194,10 @@ def test_a_moved_job_that_outgrows_its_ram_gets_all_of_its_request_back(cluster)
     [
         (["--partition=big"], "no nodes of its partition"),
         (["--partition=brief", "--time=90"], "cannot be stretched"),
-        (["--no-requeue"], "cannot be requeued"),
+        (["--no-requeue"], "has --no-requeue"),
         (["--nodelist=n2"], "or nodes"),
         (["--tmp=1"], "their disks"),
-        (["--time=100", "--deadline=now+110minutes"], "a deadline"),
+        (["--time=100", "--deadline=now+110minutes"], "--deadline"),
     ],
 )
 def test_a_move_that_would_change_more_is_only_advised(cluster, options, why):

@@ -230,7 +230,7 @@ function slurm_job_submit(job, partitions, uid)
         return slurm.ESLURM_INVALID_ACCOUNT
     end
     job.admin_comment = "site saw " .. job.min_mem_per_node
-    if job.name == "pinned" then job.requeue = 0 end
+    if job.name == "whole" then job.shared = 0 end
     job.min_mem_per_node = 2 * job.min_mem_per_node
     return slurm.SUCCESS
 end
@@ -256,9 +256,45 @@ def test_the_sites_own_script_runs_first_and_its_verdict_stands(cluster):
     assert comment.startswith(f"site saw {ASKED_MB} sfit1:")
     assert f"asked={2 * ASKED_MB}" in comment
     assert cluster.call("scontrol", "update", f"JobId={job_id}", "Comment=forbidden").returncode
-    pinned = cluster.sbatch("--hold", "--job-name=pinned", MEM, "known.sh")
-    assert cluster.memory(pinned) == 2 * ASKED_MB
+    whole = cluster.sbatch("--hold", "--job-name=whole", MEM, "known.sh")
+    assert cluster.memory(whole) == 2 * ASKED_MB
     path.write_text("")
+
+
+REFUSES_ALL = """
+function slurm_job_submit() return slurm.ERROR end
+function slurm_job_modify() return slurm.ERROR end
+"""
+
+
+def test_the_sites_script_is_not_asked_about_holders_repaid_time_or_a_job_given_back(cluster):
+    """Root does here what a node does."""
+    cluster.root("sfit", "override", "add", "--name=given-back", "--pin=300M", "--reason=a test")
+    options = "-Jgiven-back", "--no-requeue", "--time=10", MEM
+    job_id = cluster.sbatch(*options, "--wrap=echo $SLURM_SFIT_SIZED; sleep 100")
+    assert until(lambda: cluster.output(job_id)) == "1\n"
+    path, update = cluster.folder / "etc/job_submit.site.lua", ("scontrol", "update")
+    path.write_text(REFUSES_ALL)
+    try:
+        holder = cluster.sbatch("--hold", "--partition=slurmfit", "--wrap=:", user="root")
+        cluster.root(*update, f"JobId={holder}", "Comment=ours")
+        assert cluster.show(holder, "admin_comment") == "(null)"
+        cluster.root("scancel", holder)
+
+        cluster.root(*update, f"JobId={job_id}", "TimeLimit=+1")
+        assert cluster.call(*update, f"JobId={job_id}", "TimeLimit=5").returncode
+        assert cluster.call(*update, f"JobId={job_id}", "Comment=other", user="root").returncode
+
+        mark = cluster.show(job_id, "admin_comment").replace("=cut", "=oom,cause=node,once=1")
+        cluster.root(*update, f"JobId={job_id}", "Requeue=1", f"AdminComment={mark}")
+        cluster.root("scontrol", "requeuehold", job_id)
+        restored = ["RUNNING", "1", f"{ASKED_MB}M", "0"]
+        until(
+            lambda: cluster.show(job_id, "State", "RestartCnt", "MinMemory", "Requeue") == restored
+        )
+    finally:
+        path.write_text("")
+        cluster.root("scancel", job_id)
 
 
 SITE_RULES = """

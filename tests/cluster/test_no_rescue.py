@@ -3,7 +3,11 @@
 import pytest
 
 from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, until
+from tests.cluster.reruns import CONSENT, where_jobs_cannot_grow
 
+pytestmark = where_jobs_cannot_grow
+
+KILLS = True
 EXTRA_CONF = """
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
@@ -11,7 +15,7 @@ PartitionName=urgent Nodes=n1,n2 PriorityTier=10
 """
 MEM = f"--mem={ASKED_MB}"
 # $DO is how a run differs from the three that it was sized by.
-BODY = 'touch "began-$SLURM_JOB_ID"; eval "${DO:-hog 20 2}"'
+BODY = CONSENT + 'touch "began-$SLURM_JOB_ID"; eval "${DO:-hog 20 2}"'
 
 
 @pytest.fixture(scope="module", autouse=True)

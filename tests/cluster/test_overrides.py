@@ -5,7 +5,11 @@ import json
 import pytest
 
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
+from tests.cluster.reruns import CONSENT, where_jobs_cannot_grow
 
+pytestmark = where_jobs_cannot_grow
+
+KILLS = True
 MEM = f"--mem={ASKED_MB}"
 HOG = "hog ${MB:-20} ${S:-2}"
 
@@ -13,7 +17,7 @@ HOG = "hog ${MB:-20} ${S:-2}"
 @pytest.fixture(scope="module", autouse=True)
 def taught(cluster):
     names = ("steady.sh", "managed.sh")
-    cluster.teach(*([MEM, cluster.script(name, HOG)] for name in names))
+    cluster.teach(*([MEM, cluster.script(name, CONSENT + HOG)] for name in names))
 
 
 @pytest.fixture
@@ -100,6 +104,24 @@ def test_staging_is_forced_or_forbidden(cluster, override):
     assert (cluster.home / "new").is_dir()
 
 
+def test_a_job_that_cannot_grow_is_cut_only_while_an_admin_allows_a_rerun(cluster, override):
+    override("--name=plain", "--pin=300M")
+    options = "--hold", "-Jplain", MEM, "--wrap=:"
+    advised = cluster.explain(cluster.sbatch(*options))
+    assert (advised["action"], advised["reason"], advised["safe_mb"]) == (
+        "left",
+        "cannot_grow",
+        300,
+    )
+    assert "--requeue" in advised["why"]
+    consent = override("--user=user1", "--allow-rerun")
+    job_id = cluster.sbatch(*options)
+    assert cluster.memory(job_id) == 300
+    assert "grow=1" not in cluster.show(job_id, "admin_comment")
+    cluster.root("sfit", "override", "remove", consent)
+    until(lambda: cluster.memory(job_id) == ASKED_MB)
+
+
 def test_a_no_requeue_job_is_cut_if_allowed_but_its_retry_is_not(cluster, override):
     options = MEM, "--no-requeue", "managed.sh"
     assert cluster.predict(*options)["reason"] == "no_requeue"
@@ -120,7 +142,7 @@ def test_off_restores_pending_jobs_with_no_service_and_running_ones_are_still_re
     gate.touch()
     override("--name=gated", "--pin=300")
     wait = f"--wrap=while [ -e gate ]; do sleep 0.2; done; hog {GROWN_MB} 2"
-    running = cluster.sbatch(MEM, "-Jgated", wait)
+    running = cluster.sbatch(MEM, "--requeue", "-Jgated", wait)
     waiting = cluster.sbatch("--hold", MEM, "steady.sh")
     array = cluster.sbatch("--hold", f"--mem-per-cpu={ASKED_MB}", "--array=1-3", "steady.sh")
     until(lambda: cluster.show(running, "State") == "RUNNING")
@@ -140,7 +162,7 @@ def test_too_many_rescues_pause_their_user_until_an_admin_lifts_that(cluster, ov
     cluster.configure(pause_after_rescues=3, metrics_port=9341)
     with cluster.stopped("sfit"):
         pass
-    override("--user=user2", "--pin=256")
+    override("--user=user2", "--pin=256", "--allow-rerun")
     array = cluster.sbatch(MEM, "--array=1-3", f"--wrap=hog {GROWN_MB} 2", user="user2")
     until(lambda: cluster.status()["paused"] == ["user2"])
     assert (size_of(cluster), size_of(cluster, user="user2")) == (FLOOR_MB, ASKED_MB)

@@ -5,11 +5,16 @@ import time
 import pytest
 
 from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, SLOWDOWN, until
+from tests.cluster.reruns import CONSENT, where_jobs_cannot_grow
 
+pytestmark = where_jobs_cannot_grow
+
+KILLS = True
 MEM = f"--mem={ASKED_MB}"
 HOG = "hog ${MB:-20} 2"
 SCRIPTS = {
-    "batch.sh": f"echo attempt ${{SLURM_RESTART_COUNT:-0}}; date +%s >>starts; {HOG}; echo done",
+    "batch.sh": "#SBATCH --open-mode=append\n"
+    f"echo attempt ${{SLURM_RESTART_COUNT:-0}}; date +%s >>starts; {HOG}; echo done",
     "second-node.sh": "#SBATCH -N2\n"
     f"srun bash -c '[ $SLURM_NODEID = 1 ] || MB=20; {HOG}'; echo went on",
     "hangs.sh": f"{HOG} & wait $! || sleep 1000",
@@ -18,12 +23,18 @@ SCRIPTS = {
     "waited-for.sh": HOG,
     "per-cpu.sh": f"#SBATCH -c2\n{HOG}",
     "default.sh": HOG,
+    "per-gpu.sh": f"#SBATCH --gres=gpu:a100_40gb:2\n{HOG}",
     "twice.sh": HOG,
+    "timid.sh": HOG,
     "again.sh": HOG,
     "rotated.sh": f"while [ -e rotated.gate ]; do sleep 0.2; done; {HOG}",
     "held.sh": f"while [ -e held.gate ]; do sleep 0.2; done; {HOG}",
 }
-OPTIONS = {"per-cpu.sh": [f"--mem-per-cpu={ASKED_MB // 2}"], "default.sh": []}
+OPTIONS = {
+    "per-cpu.sh": [f"--mem-per-cpu={ASKED_MB // 2}"],
+    "default.sh": [],
+    "per-gpu.sh": [f"--mem-per-gpu={ASKED_MB // 2}"],
+}
 FAILED_STATES = {"FAILED", "OUT_OF_MEMORY", "CANCELLED", "NODE_FAIL", "TIMEOUT"}
 
 
@@ -33,7 +44,9 @@ def command(name):
 
 @pytest.fixture(scope="module", autouse=True)
 def taught(cluster):
-    commands = {name: command(cluster.script(name, body)) for name, body in SCRIPTS.items()}
+    commands = {
+        name: command(cluster.script(name, CONSENT + body)) for name, body in SCRIPTS.items()
+    }
     # Alone, since srun times out in the guest while thirty other jobs start.
     cluster.teach(commands.pop("second-node.sh"))
     cluster.teach(*commands.values())
@@ -117,6 +130,21 @@ def test_a_request_by_the_cpu_comes_back_in_that_form(cluster, name, asked_mb):
     job_id = cluster.sbatch(*command(name), MB=GROWN_MB)
     assert_rescued(cluster, job_id)
     assert f"MinMemoryCPU={asked_mb}M" in cluster.root("scontrol", "show", "job", job_id)
+
+
+def test_a_request_by_the_gpu_comes_back_in_that_form(cluster):
+    job_id = cluster.sbatch(*command("per-gpu.sh"), MB=GROWN_MB)
+    assert_rescued(cluster, job_id)
+    assert cluster.show(job_id, "mem-per-tres").endswith(f":{ASKED_MB // 2}")
+    sizes = [(job["req_mem_mb"], job["given_mem_mb"]) for job in cluster.learned(job_id)]
+    assert sizes == [(ASKED_MB, FLOOR_MB), (ASKED_MB, None)]
+
+
+def test_a_waiting_job_that_can_no_longer_be_rerun_gets_its_request_back(cluster):
+    job_id = cluster.sbatch("--hold", *command("timid.sh"))
+    assert cluster.memory(job_id) == FLOOR_MB
+    cluster.run("scontrol", "update", f"JobId={job_id}", "Requeue=0")
+    assert cluster.memory(job_id) == ASKED_MB
 
 
 def test_there_is_one_retry_only(cluster):

@@ -6,17 +6,20 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.harness import ASKED_MB, CGROUPS, ENDED, FLOOR_MB, GROWN_MB, until
+from tests.cluster.reruns import CONSENT, where_jobs_cannot_grow
 
 pytestmark = pytest.mark.skipif(not CGROUPS, reason="needs cgroups; run `make test-guest`")
 
 MEM = f"--mem={ASKED_MB}"
+# A job on one node would grow under cgroup v2.
+TWO_NODES = f"{CONSENT}#SBATCH -N2\n"
 HOG = "hog ${MB:-20} 2"
 SHARED = "/dev/shm/$SLURM_JOB_ID"
 PARENT = f'{HOG}; echo "attempt ${{SLURM_RESTART_COUNT:-0}}: $?" >>result-$SLURM_JOB_ID'
 SCRIPTS = {
     "shm.sh": f"dd if=/dev/zero of={SHARED} bs=1M count=${{MB:-1}} && hog 20 2 && rm {SHARED}",
     "parent.sh": PARENT,
-    "step.sh": f"#SBATCH -N2\nsrun -N1 -n1 --nodelist=n2 bash -c '{PARENT}'",
+    "step.sh": f"srun -N1 -n1 --nodelist=n2 bash -c '{PARENT}'",
     "lenient.sh": HOG,
     "swaps.sh": HOG,
     "bystander.sh": 'eval "${DO:-hog 20 2}"',
@@ -25,7 +28,9 @@ SCRIPTS = {
 
 @pytest.fixture(scope="module", autouse=True)
 def taught(cluster):
-    cluster.teach(*([MEM, cluster.script(name, body)] for name, body in SCRIPTS.items()))
+    cluster.teach(
+        *([MEM, cluster.script(name, TWO_NODES + body)] for name, body in SCRIPTS.items())
+    )
 
 
 def assert_rescued(cluster, job_id):
@@ -85,10 +90,11 @@ def test_an_uncut_job_that_loses_a_child_does_not_wait_for_slurmctld(cluster):
         until(lambda: "went on" in cluster.output(job_id), 15)
 
 
+@where_jobs_cannot_grow
 def test_a_staged_job_is_rescued_and_its_leftovers_are_set_aside(cluster):
     """The kernel kills its supervisor along with it."""
     body = f"#SBATCH --stage-out=out --stage-room=10M\nsrun sh -c 'echo $MB >>out/log'; {HOG}"
-    options = "--mem=1500", cluster.script("staged.sh", body)
+    options = "--mem=1500", cluster.script("staged.sh", CONSENT + body)
     cluster.teach(options)
     cluster.run("rm", "-r", "out")
     assert_rescued(cluster, cluster.sbatch(*options, MB=GROWN_MB + 200))

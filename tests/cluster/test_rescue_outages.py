@@ -6,7 +6,11 @@ import sys
 import pytest
 
 from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, until
+from tests.cluster.reruns import CONSENT, where_jobs_cannot_grow
 
+pytestmark = where_jobs_cannot_grow
+
+KILLS = True
 EXTRA_CONF = "HealthCheckProgram=/bin/true\nHealthCheckInterval=10"
 MEM = f"--mem={ASKED_MB}"
 HOG = 'while [ -e "gate-$SLURM_JOB_NAME" ]; do sleep 0.2; done; hog ${MB:-20} ${S:-2}'
@@ -22,6 +26,7 @@ SCRIPTS = {
     "late.sh": HOG,
     "twice.sh": HOG,
     "unmarked.sh": HOG,
+    "grower.sh": HOG,
     "together.sh": f"srun sh -c '{HOLD}' & ({HOLD}); wait",
 }
 
@@ -43,7 +48,7 @@ print(rescue.sweep(queue.jobs(sys.argv[1])))
 
 @pytest.fixture(scope="module", autouse=True)
 def taught(cluster):
-    cluster.teach(*([MEM, cluster.script(name, body)] for name, body in SCRIPTS.items()))
+    cluster.teach(*([MEM, cluster.script(name, CONSENT + body)] for name, body in SCRIPTS.items()))
 
 
 def start_gated(cluster, name):
@@ -175,6 +180,16 @@ def test_without_the_shim_the_epilog_requeues_in_time_for_dependents(cluster):
     assert_rerun(cluster, job_id)
     assert cluster.finish(dependent) == "COMPLETED"
     assert cluster.explain(job_id)["rescued_late"]
+
+    # A job that was cut to grow has given no consent, so it is not rerun even if it is killed.
+    job_id, gate = start_gated(cluster, "grower.sh")
+    comment = f"AdminComment={cluster.show(job_id, 'admin_comment')},grow=1"
+    cluster.root("scontrol", "update", f"JobId={job_id}", comment)
+    gate.unlink()
+    (ending,) = cluster.attempts(job_id)
+    assert cluster.finish(job_id) == ending != "COMPLETED"
+    assert cluster.root("sfit", "sweep") == ""
+    assert cluster.show(job_id, "State", "RestartCnt") == [ending, "0"]
 
     # Without the epilog too, the sweep still reruns it.
     (cluster.folder / "opt/libexec/epilog-slurmctld").write_text("#!/bin/sh\n")

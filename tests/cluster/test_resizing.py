@@ -13,7 +13,7 @@ def wait_for_size(cluster, job_id, size_mb):
     until(lambda: cluster.memory(job_id) == size_mb)
 
 
-def test_waiting_siblings_are_cut_and_can_still_be_rescued(cluster):
+def test_waiting_siblings_are_cut_and_can_still_grow(cluster):
     name = cluster.script("siblings.sh", HOG)
     steady = cluster.sbatch("--hold", MEM, name)
     grows = cluster.sbatch("--hold", f"--mem-per-cpu={ASKED_MB}", name, MB=GROWN_MB)
@@ -26,9 +26,8 @@ def test_waiting_siblings_are_cut_and_can_still_be_rescued(cluster):
 
     cluster.run("scontrol", "release", grows)
     assert cluster.finish(grows) == "COMPLETED"
-    assert cluster.attempts(grows) == ["REQUEUED", "COMPLETED"]
-    assert f"MinMemoryCPU={ASKED_MB}M" in cluster.root("scontrol", "show", "job", grows)
-    # What killed one would kill the other, so that goes up again.
+    assert cluster.attempts(grows) == ["COMPLETED"]
+    # What one needed, the other may need, so that goes up again.
     until(lambda: GROWN_MB < cluster.memory(steady) <= ASKED_MB)
 
 
@@ -46,7 +45,7 @@ def test_an_arrays_waiting_tasks_are_cut_in_one_call(cluster):
     assert [change["job_id"] for change in cluster.explain(array)["changes"]] == [f"{array}_[7-9]"]
     (cluster.home / "array.gate").unlink()
     assert cluster.finish(f"{array}_9") == "COMPLETED"
-    assert cluster.attempts(f"{array}_9") == ["REQUEUED", "COMPLETED"]
+    assert cluster.attempts(f"{array}_9") == ["COMPLETED"]
 
 
 def test_a_users_own_update_wins(cluster):
@@ -78,19 +77,40 @@ def test_a_resize_that_comes_too_late_changes_nothing(cluster):
         assert cluster.show(job_id, "MinMemory", "admin_comment") == before
 
 
-def test_a_job_that_can_no_longer_be_rescued_or_is_reshaped_gets_its_request_back(cluster):
+def test_a_job_that_is_reshaped_or_given_a_deadline_gets_its_request_back(cluster):
     cluster.teach([MEM, cluster.script("reshaped.sh", HOG)])
-    for change in ("Requeue=0", "NumCPUs=4"):
-        job_id = cluster.sbatch("--hold", MEM, "reshaped.sh")
-        assert cluster.memory(job_id) == FLOOR_MB
-        cluster.run("scontrol", "update", f"JobId={job_id}", change)
-        wait_for_size(cluster, job_id, ASKED_MB)
+    ids = [cluster.sbatch("--hold", "--time=5", MEM, "reshaped.sh") for _ in range(3)]
+    assert {cluster.memory(job_id) for job_id in ids} == {FLOOR_MB}
+    for job_id, change in zip(ids, ("Requeue=0", "Deadline=now+1day", "NumCPUs=4"), strict=True):
+        cluster.root("scontrol", "update", f"JobId={job_id}", change)
+    for job_id in ids[1:]:
         until(lambda job_id=job_id: cluster.explain(job_id)["given_mb"] == ASKED_MB)
+    assert [cluster.memory(job_id) for job_id in ids] == [FLOOR_MB, ASKED_MB, ASKED_MB]
+
+
+def test_memory_by_the_gpu_is_sized_again_and_given_back_in_that_form(cluster):
+    def pin(size):
+        cluster.root("sfit", "override", "add", "--name=by-gpu", f"--pin={size}", "--reason=a test")
+
+    pin("300M")
+    spellings = "--gres=gpu:2", "--gpus=a100_80gb:2", "--gpus-per-node=a100_40gb:2"
+    options = "--hold", "-Jby-gpu", "--mem-per-gpu=1G", "--wrap=srun printenv SLURM_MEM_PER_GPU"
+    ids = [cluster.sbatch(gpus, *options) for gpus in spellings]
+    assert {cluster.show(job_id, "mem-per-tres")[5:] for job_id in ids} == {"gpu:150"}
+    assert cluster.explain(ids[0])["option"] == "--mem-per-gpu"
+    pin("400M")
+    until(lambda: all(cluster.show(job_id, "mem-per-tres").endswith(":200") for job_id in ids))
+    cluster.run("scontrol", "update", f"JobId={ids[2]}", "Features=ssd")
+    cluster.run("scontrol", "release", ",".join(ids))
+    stored = [cluster.learned(job_id)[0] for job_id in ids]
+    sizes = [(job["req_mem_mb"], job["given_mem_mb"]) for job in stored]
+    assert sizes == [(2048, 400), (2048, 400), (2048, None)]
+    assert [cluster.output(job_id) for job_id in ids] == ["1024\n"] * 3
 
 
 def test_a_changed_job_gets_its_request_back_at_once_and_with_no_service(cluster):
     cluster.teach([MEM, cluster.script("moved.sh", HOG)])
-    changes = ("Requeue=0", "Partition=big", "Features=ssd")
+    changes = ("Partition=big", "Features=ssd")
     ids = [cluster.sbatch("--hold", MEM, "moved.sh") for _ in changes]
     array = cluster.sbatch("--hold", "--array=1-3", f"--mem-per-cpu={ASKED_MB}", "moved.sh")
     with cluster.stopped("sfit"):

@@ -23,8 +23,6 @@ SCRIPTS = {
     "large.sh": "hog 400 2",
     "wide.sh": "#SBATCH -c4\nhog 400 2",
     "off.sh": f"#SFIT off\n{SHOW}",
-    "steps.sh": "srun --mem=900 hog 20 2",
-    "nested.sh": "hog 20 2; [ -z $DEEP ] || sbatch known.sh",
 }
 
 
@@ -32,7 +30,7 @@ SCRIPTS = {
 def taught(cluster):
     for name, body in SCRIPTS.items():
         cluster.script(name, body)
-    others = ([MEM, name] for name in ("off.sh", "steps.sh", "nested.sh", "large.sh", "known.sh"))
+    others = ([MEM, name] for name in ("off.sh", "large.sh", "known.sh"))
     cluster.teach(*others, ["wide.sh"], ["directive.sh"])
 
 
@@ -45,19 +43,20 @@ def request(cluster, job_id):
 
 
 @pytest.mark.parametrize(
-    ("argv", "variable"),
+    ("argv", "field", "seen"),
     [
-        ([MEM, "known.sh"], "SLURM_MEM_PER_NODE"),
-        (["directive.sh"], "SLURM_MEM_PER_NODE"),
-        ([f"--mem-per-cpu={ASKED_MB}", "known.sh"], "SLURM_MEM_PER_CPU"),
-        (["known.sh"], "SLURM_MEM_PER_CPU"),
-        (["--partition=pernode", "known.sh"], "SLURM_MEM_PER_NODE"),
+        ([MEM, "known.sh"], "MinMemoryNode", f"SLURM_MEM_PER_NODE={ASKED_MB}"),
+        (["directive.sh"], "MinMemoryNode", "SLURM_MEM_PER_NODE=4096"),
+        (["--mem-per-cpu=900", "known.sh"], "MinMemoryCPU", "SLURM_MEM_PER_CPU=900"),
+        (["known.sh"], "MinMemoryCPU", "SLURM_MEM_PER_CPU=1000"),
+        (["--partition=pernode", "known.sh"], "MinMemoryNode", "SLURM_MEM_PER_NODE=3000"),
     ],
 )
-def test_a_cut_keeps_the_form_of_the_request_or_of_the_default(cluster, argv, variable):
+def test_a_cut_keeps_the_form_of_the_request_or_of_the_default(cluster, argv, field, seen):
     job_id = cluster.sbatch(*argv)
     assert cluster.finish(job_id) == "COMPLETED"
-    assert cluster.output(job_id).split() == [f"{variable}={FLOOR_MB}"]
+    assert request(cluster, job_id) == f"{field}={FLOOR_MB}M"
+    assert cluster.output(job_id).split() == [seen]
 
 
 def test_the_size_follows_the_peak_and_is_shared_among_the_cpus(cluster):
@@ -82,16 +81,14 @@ def test_history_is_of_one_user_script_and_arguments(cluster):
 
 
 LEFT_ALONE = [
-    ("no_requeue", [MEM, "--no-requeue", "known.sh"]),
+    ("several_nodes", [MEM, "-N2", "known.sh"]),
+    ("several_nodes", [MEM, "-n17", "known.sh"]),
+    ("kills_unseen", [MEM, "-N2", "--requeue", "known.sh"]),
+    ("deadline", [MEM, "--time=5", "--dead", "now+1day", "--export=NONE", "known.sh"]),
     ("exclusive", [MEM, "--exclusive", "known.sh"]),
     ("all_memory", ["--mem=0", "known.sh"]),
-    ("mem_per_gpu", ["--gres=gpu:1", "--mem-per-gpu=1G", "known.sh"]),
-    ("step_memory", [MEM, "steps.sh"]),
-    ("submits_jobs", [MEM, "nested.sh"]),
     ("opted_out", [MEM, "off.sh"]),
     ("opted_out", [MEM, "--export=ALL,SFIT=off", "known.sh"]),
-    ("truncates_output", [MEM, "--open-mode=truncate", "known.sh"]),
-    ("truncates_output", [MEM, "--open", "T", "--export=NONE", "known.sh"]),
     ("above_max_mem_per_cpu", [MEM, "-p", "capped", "known.sh"]),
     ("whole_node_partition", [MEM, "-p", "whole", "known.sh"]),
     ("default_per_gpu", ["-p", "gpus", "--gres=gpu:1", "known.sh"]),
@@ -110,11 +107,22 @@ def test_left_alone_with_a_recorded_reason(cluster, reason, argv):
     assert (explained["action"], explained["reason"]) == ("left", reason)
 
 
-def test_the_open_mode_may_come_from_the_environment(cluster):
-    job_id = cluster.sbatch("--hold", MEM, "known.sh", SBATCH_OPEN_MODE="truncate")
-    assert cluster.explain(job_id)["reason"] == "truncates_output"
-    job_id = cluster.sbatch("--hold", MEM, "--open-mode", "append", "-J", "two", "known.sh")
-    assert cluster.memory(job_id) == FLOOR_MB
+def test_a_job_that_could_not_be_rerun_is_cut_to_grow(cluster):
+    for option in ("--no-requeue", "--open-mode=truncate", "--export=NONE"):
+        job_id = cluster.sbatch("--hold", MEM, option, "known.sh")
+        assert cluster.memory(job_id) == FLOOR_MB
+        assert ",grow=1" in cluster.show(job_id, "admin_comment")
+
+
+def test_a_job_in_a_reservation_is_left_alone_and_no_default_is_guessed_for_it(cluster):
+    when = "StartTime=now+1day", "Duration=5"
+    where = "PartitionName=pernode", "Nodes=n2", "Users=user1"
+    cluster.root("scontrol", "create", "reservation", "ReservationName=course", *when, *where)
+    job_id = cluster.sbatch("--hold", "--reservation=course", "--time=1", "known.sh")
+    explained = cluster.explain(job_id)
+    assert (explained["reason"], explained["asked_mb"]) == ("reservation", None)
+    cluster.run("scancel", job_id)
+    cluster.root("scontrol", "delete", "ReservationName=course")
 
 
 def test_the_variable_opts_out(cluster):
@@ -181,7 +189,7 @@ def at_a_terminal(cluster, *argv):
 def test_modes_and_the_floor(cluster):
     job_id, said = at_a_terminal(cluster, MEM, "known.sh")
     assert f"cut --mem={ASKED_MB}M to --mem={FLOOR_MB}M" in said
-    job_id, said = at_a_terminal(cluster, MEM, "--no-requeue", "known.sh")
+    job_id, said = at_a_terminal(cluster, MEM, "-N1-2", "known.sh")
     assert f"suggest --mem={FLOOR_MB}M" in said
 
     for mode in ("advise", "observe"):

@@ -10,8 +10,11 @@ import pytest
 
 from benchmarks import slowfs
 from tests.cluster.harness import ASKED_MB, GROWN_MB, PATIENT_SBATCH_S, until
+from tests.cluster.reruns import where_jobs_cannot_grow
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import put, texts
+
+KILLS = True
 
 
 def test_the_script_and_its_steps_see_the_copies_and_dependents_find_the_files(cluster, work):
@@ -103,9 +106,10 @@ def test_the_scripts_exit_status_stands(cluster, work, ending, code):
     assert texts(work.backing / "out") == {"f": "1\n"}
 
 
+@where_jobs_cannot_grow
 def test_a_rescued_attempts_files_are_set_aside(cluster, work):
     body = "echo ${SLURM_RESTART_COUNT:-0} | tee out/result >>out/log; hog ${MB:-20} 2"
-    options = f"--mem={ASKED_MB}", "--stage-out=out"
+    options = f"--mem={ASKED_MB}", "--requeue", "--stage-out=out"
     cluster.teach([f"--chdir={work.path}", *options, work.script(body)])
     shutil.rmtree(work.backing / "out")
     slowfs.control(work.export, "latency_us", 20_000)
@@ -204,7 +208,7 @@ def test_a_job_that_a_staged_job_submits_is_not_staged(cluster, work):
 def test_tmpfs_counts_in_the_size_and_our_copying_does_not_count_in_the_peak(cluster, work):
     put(work.backing, {f"in/{number}": os.urandom(1 << 20) * 20 for number in range(10)})
     slowfs.control(work.export, "bw_mb", 0)
-    options = f"--chdir={work.path}", "--mem=2000"
+    options = f"--chdir={work.path}", "--mem=2000", "--requeue"
     plain, staged = work.script("hog 100 3 # plain"), work.script("hog 100 3 # staged")
     cluster.teach([*options, "--stage-in=in", staged], [*options, plain])
     peaks = {job["name"]: job["peak_mem_mb"] for job in cluster.history()}

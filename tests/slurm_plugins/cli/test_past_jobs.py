@@ -91,8 +91,8 @@ def test_replay_reports_its_decisions_and_stores_nothing(sfit, tmp_path):
     report = json.loads(done.stdout)
     sizes = [json.loads(line)["mem_mb"] for line in (tmp_path / "out").read_text().splitlines()]
     given = sum(size or 8192 for size in sizes) / 1024
-    assert report["every_job"]["given_gb_hours"] == pytest.approx(given)
-    assert given < report["default_rules"]["given_gb_hours"] < 30 * 8
+    assert report["default_rules"]["given_gb_hours"] == pytest.approx(given)
+    assert report["every_job"]["given_gb_hours"] < given < 30 * 8
     assert "--exclusive" in (tmp_path / "page").read_text()
     assert (done.stderr, (tmp_path / "state").exists()) == ("", False)
 

@@ -72,22 +72,28 @@ def test_under_the_default_rules_a_job_left_alone_keeps_its_request():
     assert as_json(report)["left_alone"] == {"exclusive": 1}
 
 
+def test_under_the_default_rules_a_job_on_one_node_grows_and_costs_what_it_used():
+    alone, spread = (report_of({job(nodes=nodes): GB}).default_rules for nodes in (1, 2))
+    assert (alone.given, alone.cut, alone.killed) == (2, 1, 0)
+    assert (spread.given, spread.killed) == (18, 1)
+
+
 @pytest.mark.parametrize(
     ("changes", "line", "reason"),
     [
-        ({}, "sbatch --mem=10G --exclusive=user a.sh --mem=0", None),
+        ({}, "sbatch --mem=10G a.sh --mem=0", None),
+        ({}, "sbatch --exclusive=user a.sh", Reason.EXCLUSIVE),
         ({"job_id": "7+1"}, "", Reason.HETEROGENEOUS),
         ({}, "srun a", Reason.INTERACTIVE),
-        ({"name": "nf-SORT_(1)"}, "", Reason.NO_REQUEUE),
-        ({"workdir": f"/work/8e/{'c4' * 15}"}, "", Reason.NO_REQUEUE),
-        ({}, "sbatch .command.run", Reason.NO_REQUEUE),
-        ({"script": "#!/bin/sh\n#SBATCH -n 2  --no-requeue # why\n"}, "", Reason.NO_REQUEUE),
+        ({"name": "nf-SORT_(1)"}, "sbatch --no-requeue .command.run", None),
+        ({"nodes": 2}, "sbatch a.sh", Reason.SEVERAL_NODES),
+        ({"nodes": 2, "script": "#!/bin/sh\n#SBATCH -N 2  --requeue # why\n"}, "", None),
         ({}, "sbatch --exclusive a.sh", Reason.EXCLUSIVE),
         ({}, "sbatch --mem 0G a.sh", Reason.ALL_MEMORY),
         ({"script": "#SBATCH --mem=0\n"}, "sbatch --mem=1G a.sh", None),
-        ({}, "sbatch --mem-per-gpu=4G a.sh", Reason.MEM_PER_GPU),
-        ({"script": None}, "sbatch --wrap srun --mem=1G a", Reason.STEP_MEMORY),
-        ({"script": "sbatch next.sh"}, "", Reason.SUBMITS_JOBS),
+        ({"script": "srun --mem=1G a; sbatch b"}, "sbatch --mem-per-gpu=4G a.sh", None),
+        ({}, "sbatch --deadline=noon a.sh", Reason.DEADLINE),
+        ({}, "sbatch --reservation course a.sh", Reason.RESERVATION),
     ],
 )
 def test_the_record_shows_why_a_job_is_left_alone(changes, line, reason):
