@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from predictor.job import Job
 
+# The last defence's two reasons to leave a job alone.
+UNCUT_AFTER_FAILURE = "a cut run of this script has failed, so the next run is not cut"
+STOPPED = "this script kept failing when cut and succeeding when not, so it is no longer cut"
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+# A job that was cancelled, preempted or lost with its node has not failed.
+FAILED_STATES = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT")
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
@@ -36,7 +39,13 @@ class Job:
     """Ties an attempt to the decision made at submit, when it had no `job_id` yet."""
 
     given_mem_mb: float | None = None
-    """The limit that it ran under, where that was not `req_mem_mb`."""
+    """What was booked for it, where that was not `req_mem_mb`."""
+    could_grow: bool = False
+    """It was cut, but only its request was a limit: it could use more than was booked."""
+    grown_mem_mb: float | None = None
+    """The most that it was given, where that was more than was booked."""
+    waited_s: float | None = None
+    """How long it waited for memory to grow into. This is part of its run time."""
     state: str | None = None
     out_of_memory: bool = False
     """Some process was killed at the limit, whatever `state` says."""
@@ -63,6 +72,19 @@ class Job:
     reserves_vram: bool = False
     """Its framework takes a share of whatever card it gets, so its peak says nothing of need."""
 
+    @property
+    def was_cut(self) -> bool:
+        return 0 < (self.given_mem_mb or 0) < (self.req_mem_mb or 0)
+
+    @property
+    def limit_mb(self) -> float | None:
+        """What it could not use more than."""
+        return self.req_mem_mb if self.could_grow else self.given_mem_mb or self.req_mem_mb
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in FAILED_STATES
+
     def as_vram(self, card_mb: float) -> Self:
         """The job with its GPU's memory in the place of its RAM, for the same code to size.
 
@@ -73,6 +95,8 @@ class Job:
             self,
             req_mem_mb=self.req_vram_mb or card_mb,
             given_mem_mb=self.given_vram_mb,
+            could_grow=False,
+            grown_mem_mb=None,
             state="FAILED" if was_stopped else self.state,
             out_of_memory=self.out_of_vram,
             peak_mem_mb=None if self.reserves_vram else self.peak_vram_mb,

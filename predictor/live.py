@@ -22,10 +22,12 @@ from predictor.past.run import Run
 from predictor.recent import Recent
 from predictor.settings import Settings
 from predictor.sizing.cascade import Cascade
+from predictor.sizing.failures import Failures, ScriptKey
 from predictor.store import model_files
 from predictor.store.feed import WINDOW, Feed, collector_paused
 from predictor.store.model_files import NO_ENCODER, Stored
 from predictor.store.models import NO_MODEL, Models
+from predictor.store.stopped_scripts import StoppedScript, StoppedScripts
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,12 @@ class Predictor:
         self._feed = Feed(state_dir)
         self._forgettings = self._feed.forgettings()
         self._version: int | None = NO_MODEL
+        self._stops = StoppedScripts(state_dir)
+        self._stops_stamp: object = None
+        self._unstored_stops: list[tuple[ScriptKey, Job]] = []
+        self.stopped_scripts: list[StoppedScript] = []
         self._lock = threading.Lock()  # guards all below
+        self._failures = Failures()
         self._cascade = Cascade(settings)
         self._cards = Cards(settings)
         self._embeddings: Embeddings | None = None
@@ -59,7 +66,8 @@ class Predictor:
 
     def refresh(self) -> bool:
         """Take in new jobs, a change of model, and embeddings. True if sizes may have changed."""
-        return self._forget() | self._learn_news() | self._follow_model() | self._collect_vectors()
+        has_learned = self._forget() | self._learn_news()
+        return has_learned | self._follow_stops() | self._follow_model() | self._collect_vectors()
 
     def size(
         self, job: Job, now: float, tasks: int = 1, oom_budget: float | None = None
@@ -71,6 +79,9 @@ class Predictor:
         boldness = oom_budget / self._settings.oom_budget if oom_budget else 1
         asked = profile(job)
         with self._lock:
+            if why := self._failures.why_not_to_cut(asked, now):
+                raised = self._cascade.raised(asked)
+                return raised or Estimate(None, None, "history", why)
             cascade = self._cascade
             siblings = cascade.siblings(asked, _decision(job), tasks)
             if estimate := cascade.by_history(asked, now, siblings, boldness):
@@ -99,6 +110,24 @@ class Predictor:
             else:
                 self._cascade.exposure.close(_decision(job), None)
 
+    def note_uncut(self, job: Job) -> None:
+        """The job was submitted with its own request. After a failure, it is the uncut run."""
+        submitted = profile(job)
+        with self._lock:
+            self._failures.note_uncut(submitted)
+
+    def note_failing(self, job: Job, now: float) -> None:
+        """The cut job's script has just failed, which history will not show for some seconds."""
+        failing = profile(job)
+        with self._lock:
+            self._failures.suspect(failing, now)
+
+    def note_grown(self, job: Job, used_mb: float) -> None:
+        """The job uses more than was booked for it, and may not end for days."""
+        grown = profile(job)
+        with self._lock:
+            self._cascade.note_grown(grown, used_mb)
+
     def note_killed(self, job: Job, given_mb: float) -> None:
         """The job has just run out of memory, which history will not show for some seconds."""
         killed = profile(job)
@@ -116,22 +145,25 @@ class Predictor:
         if self._embeddings:
             self._embeddings.close()
         self._feed.close()
+        self._stops.close()
 
     def _forget(self) -> bool:
         """Once a user has left the history, learn the rest anew, answering as before meanwhile."""
         if (forgettings := self._feed.forgettings()) == self._forgettings:
             return False
-        cascade, cards = Cascade(self._settings), Cards(self._settings)
+        cascade, cards, failures = Cascade(self._settings), Cards(self._settings), Failures()
         with collector_paused():
             for ended in self._feed.again(WINDOW, scripts=0):
                 cascade.learn(ended)
                 cards.learn(ended)
+                failures.learn(ended)
             gc.freeze()  # or a collection would walk it all during some submission
         with self._lock:
             old, old_cards = self._cascade, self._cards  # freed after the lock is
             cascade.model, cascade.exposure = self._cascade.model, self._cascade.exposure
             cards.regression = self._cards.regression
-            self._cascade, self._cards = cascade, cards
+            failures.stopped = self._failures.stopped
+            self._cascade, self._cards, self._failures = cascade, cards, failures
             self._unembedded.clear()
         old.tracks.dismantle()
         del old, old_cards
@@ -151,11 +183,41 @@ class Predictor:
                     self._cascade.exposure.close(_decision(ended.job), 1)
                     run = self._cascade.learn(ended)
                     self._shelve(ended, run)
+                    if script := self._failures.learn(ended):
+                        self._failures.stopped.add(script)
+                        self._unstored_stops.append((script, ended.job))
                 learned |= bool(run or ended.job.start)
             for ended in page:  # apart, which the processor's caches do better
                 with self._lock:
                     self._cards.learn(ended)
         return learned
+
+    def _follow_stops(self) -> bool:
+        """Stores the new ones, and takes up those that an admin has lifted."""
+        try:
+            while self._unstored_stops:
+                self._store_stop(*self._unstored_stops[0])
+                del self._unstored_stops[0]
+                self._stops_stamp = None
+        except PredictorError as error:  # they hold meanwhile, and the next call tries again
+            log.debug("a stopped script is not stored yet: %s", error)
+        if (stamp := self._stops.stamp()) == self._stops_stamp:
+            return False
+        self.stopped_scripts, self._stops_stamp = self._stops.in_force(), stamp
+        stored = {ScriptKey(one.user, one.script_key) for one in self.stopped_scripts}
+        with self._lock:
+            self._failures.stopped = stored | {script for script, _ in self._unstored_stops}
+        return True
+
+    def _store_stop(self, script: ScriptKey, last_run: Job) -> None:
+        if self._stops.add(script.script, last_run):
+            log.warning(
+                "stopped cutting %.100r of %s: its cut runs keep failing, and uncut ones such as "
+                "job %s succeed; see sfit stopped",
+                last_run.name,
+                last_run.user,
+                last_run.job_id,
+            )
 
     def _shelve(self, ended: Profile, run: Run | None) -> None:
         if not (run and run.complete and self._embeddings):

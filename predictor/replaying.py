@@ -112,10 +112,11 @@ def _attempts(job: Job, size_mb: int | None) -> list[Job]:
     if not size_mb or size_mb >= job.req_mem_mb:
         return [job]
     if (needed_mb(job) or 0) <= size_mb:
-        return [job if job.out_of_memory else replace(job, given_mem_mb=size_mb)]
+        return [job if job.out_of_memory else replace(job, given_mem_mb=size_mb, could_grow=False)]
     killed = replace(
         job,
         given_mem_mb=size_mb,
+        could_grow=False,
         state="REQUEUED",
         out_of_memory=True,
         peak_mem_mb=None,

@@ -67,7 +67,7 @@ def hold(
     progress: Progress | None = None,
 ) -> Trial:
     """`ended` is the whole history, of which each decision sees what had ended by then."""
-    tried = [replace(past.job, given_mem_mb=None) for past in jobs.tried]
+    tried = [replace(past.job, given_mem_mb=None, could_grow=False) for past in jobs.tried]
     past = _besides(ended, jobs.tried)
     score, rival_score = (
         _score(_Rehearsal(settings, entrant, past).run(tried, "start", progress))

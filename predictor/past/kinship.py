@@ -49,6 +49,12 @@ class Profile:
     has_script: bool
     heap_mb: float
     knobs: tuple[float, ...]
+    script_keys: tuple[str, ...]
+    """Three ways to be "the same script" of one user, which stay valid across processes.
+
+    The same text, with any arguments. The same outline and family, as with a workflow's tasks of
+    one kind. The same outline, name and arguments, as with a workflow's retry of one task.
+    """
 
 
 def profile(job: Job, script: Reading | None = None, arguments: Reading | None = None) -> Profile:
@@ -69,7 +75,7 @@ def _traits(
     request_mb: float | None,
     script: Reading | None,
     arguments: Reading,
-) -> tuple[Keys, int, str, bool, float, tuple[float, ...]]:
+) -> tuple[Keys, int, str, bool, float, tuple[float, ...], tuple[str, ...]]:
     """The fields of a `Profile` after its job."""
     name = valid_unicode(name)
     family = _family(name)
@@ -86,9 +92,10 @@ def _traits(
     )
     work = _key("work", user, text_key)
     if script is None:
-        return keys, work, text_key, False, arguments.heap_mb, arguments.knobs
+        return keys, work, text_key, False, arguments.heap_mb, arguments.knobs, ()
     knobs = tuple(map(add, script.knobs, arguments.knobs)) if any(arguments.knobs) else script.knobs
-    return keys, work, text_key, True, max(script.heap_mb, arguments.heap_mb), knobs
+    same = (script.digest, f"{outline} {family}", f"{outline}/{arguments.digest} {name}")
+    return keys, work, text_key, True, max(script.heap_mb, arguments.heap_mb), knobs, same
 
 
 def text_to_embed(job: Job) -> str:

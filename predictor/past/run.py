@@ -53,7 +53,7 @@ class Run:
         return cls(
             peak_mb,
             complete,
-            job.given_mem_mb or job.req_mem_mb or 0,
+            job.limit_mb or 0,
             end,
             seconds,
             job.input_bytes,
@@ -72,7 +72,8 @@ def pack(asked: Profile, submit: float, outcome: tuple[float, ...]) -> bytes:
 
 
 def seconds_run(job: Job) -> int:
-    return max(1, job.end - job.start) if job.start and job.end else 1
+    """Without its waits for memory."""
+    return max(1, job.end - job.start - round(job.waited_s or 0)) if job.start and job.end else 1
 
 
 def was_killed(job: Job) -> bool:
@@ -87,5 +88,5 @@ def needed_mb(job: Job) -> float | None:
     """The least that the job is known to have needed. A kill comes between two samples."""
     peak_mb = job.needed_mem_mb or job.peak_mem_mb or 0
     if was_killed(job):
-        peak_mb = max(peak_mb, job.given_mem_mb or job.req_mem_mb or 0)
+        peak_mb = max(peak_mb, job.limit_mb or 0)
     return peak_mb if 0 < peak_mb < math.inf else None

@@ -47,6 +47,9 @@ LEAST_CUT = 0.25
 # meets real data. Its peak may then be anywhere from the forecast up to its request.
 SURPRISE = 0.03
 
+# A job that waited this long for memory to grow into counts against the budget, as a kill does.
+LONG_WAIT_S = 60
+
 # Sizes to try, from the least cut (0) down to the floor (1). They are closest near the request.
 _DEPTHS = np.linspace(0, 1, 40) ** 1.5
 
@@ -66,7 +69,7 @@ class Budget:
 
     def learn(self, job: Job, run: Run) -> None:
         request_mb = job.req_mem_mb or 0
-        if was_killed(job) and run.limit_mb < request_mb:
+        if (was_killed(job) and run.limit_mb < request_mb) or (job.waited_s or 0) >= LONG_WAIT_S:
             self._overdraft = min(self._overdraft + 1, MOST_STEPS * self._step())
         elif run.complete and request_mb:
             self._jobs += 1

@@ -59,6 +59,9 @@ class Cascade:
     def note_killed(self, killed: Profile, limit_mb: float) -> None:
         self.guards.note_killed(killed, limit_mb, self._last_end)
 
+    def note_grown(self, grown: Profile, used_mb: float) -> None:
+        self.guards.note_grown(grown, used_mb, self._last_end)
+
     def usual_nodes(self, asked: Profile) -> int | None:
         return self._nodes.get((asked.work, asked.job.cpus), (0, None))[1]
 
@@ -75,8 +78,8 @@ class Cascade:
         """The answer if no model is needed for one, or if there is no model."""
         if not 0 < (asked.job.req_mem_mb or 0) < math.inf:
             return NO_REQUEST
-        if self._settings.raise_failing and (raised := self.guards.raised(asked)):
-            return Estimate(math.ceil(raised.least_mb), None, "history", raised.why)
+        if raised := self.raised(asked):
+            return raised
         track = self.tracks[asked.keys.exact]
         own = steady(track, self._settings.floor_mb)
         if own and asked.has_script and own.is_reliable(now):
@@ -92,6 +95,11 @@ class Cascade:
         if namesakes := own or self._steady_namesakes(asked):
             return self._from_steady(asked, namesakes, margin, "jobs of this name")
         return Estimate(None, None, "none", _why_unsteady(len(track.recent)))
+
+    def raised(self, asked: Profile) -> Estimate | None:
+        """More than its request, where the site allows that."""
+        limit = self.guards.raised(asked) if self._settings.raise_failing else None
+        return Estimate(math.ceil(limit.least_mb), None, "history", limit.why) if limit else None
 
     def by_model(self, case: Case, siblings: int, boldness: float = 1) -> Estimate:
         """The answer where `by_history` has none."""

@@ -31,7 +31,7 @@ DEATHS_TO_RAISE, MOST_RAISED = 2, 4
 SLOWED_FOR_S = 180 * 86_400
 # Smaller inputs are scripts and settings, which say nothing of memory.
 LEAST_INPUT_BYTES = 1 << 20
-# Scripts remembered as killed, and as following their limit.
+# Scripts remembered as killed, as grown, and as following their limit.
 MOST_MARKED = 50_000
 
 
@@ -41,27 +41,30 @@ class Limit(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Kill:
+class _Mark:
+    """A script was killed at this size, or grew to it."""
+
     limit_mb: float
     at: float
     deaths: int = 0
     """Kills at the job's own request or above."""
     good_runs: int = 0
-    """Runs submitted since that would have fitted. Enough of them, and the kill is forgotten."""
+    """Runs submitted since that would have fitted. Enough of them, and the mark is forgotten."""
 
 
 class Guards:
     def __init__(self, tracks: Tracks) -> None:
         self._tracks = tracks
-        self._kills = Recent[int, _Kill](MOST_MARKED)
+        self._kills = Recent[int, _Mark](MOST_MARKED)
+        self._grown = Recent[int, _Mark](MOST_MARKED)
         self._followers = Recent[int, None](MOST_MARKED)
         self._slowed_at = Recent[int, int](MOST_MARKED)
 
-    def note_killed(self, killed: Profile, limit_mb: float, at: float) -> _Kill:
-        kill = self._kills.get(killed.work) or _Kill(limit_mb, at)
-        kill.limit_mb, kill.at, kill.good_runs = max(kill.limit_mb, limit_mb), max(kill.at, at), 0
-        self._kills.put(killed.work, kill)
-        return kill
+    def note_killed(self, killed: Profile, limit_mb: float, at: float) -> _Mark:
+        return _mark(self._kills, killed, limit_mb, at)
+
+    def note_grown(self, grown: Profile, used_mb: float, at: float) -> None:
+        _mark(self._grown, grown, used_mb, at)
 
     def note_slowed(self, slowed: Profile, at: int) -> None:
         self._slowed_at.put(slowed.keys.family, at)
@@ -72,8 +75,11 @@ class Guards:
         if was_killed(job):
             kill = self.note_killed(ended, run.limit_mb or run.peak_mb, run.end)
             kill.deaths += run.limit_mb >= (job.req_mem_mb or 0)
+        elif job.could_grow and run.peak_mb > (job.given_mem_mb or math.inf):
+            self.note_grown(ended, run.peak_mb, run.end)
         elif run.complete:
-            self._forgive(ended, run)
+            _forgive(self._kills, ended, run)
+            _forgive(self._grown, ended, run, MARGIN)
             # Page cache fills any limit, and gives way.
             if run.limit_mb < (job.req_mem_mb or 0) and not run.includes_cache:
                 self._look_for_following(ended, run)
@@ -100,6 +106,9 @@ class Guards:
         if kill := self._kills.get(asked.work):
             why = f"this script recently ran out of memory at {kill.limit_mb:.0f} MB"
             yield Limit(AFTER_KILL * kill.limit_mb, why)
+        if grown := self._grown.get(asked.work):
+            why = f"this script recently outgrew its cut, and used {grown.limit_mb:.0f} MB"
+            yield Limit(MARGIN * grown.limit_mb, why)
         own = self._tracks[keys.exact].recent
         if own:
             highest_mb = max([run.peak_mb for run in own])
@@ -114,17 +123,25 @@ class Guards:
         if alike and not own and any(asked.knobs):
             yield from _larger_number(asked.knobs, alike)
 
-    def _forgive(self, ended: Profile, run: Run) -> None:
-        kill = self._kills.get(ended.work)
-        if kill and (ended.job.submit or run.end) > kill.at and run.peak_mb < kill.limit_mb:
-            kill.good_runs += 1
-            if kill.good_runs >= RECENT_RUNS:
-                del self._kills[ended.work]
-
     def _look_for_following(self, ended: Profile, cut: Run) -> None:
         for key in (ended.keys.exact, ended.keys.outline):
             if _follows_limit(cut, self._tracks[key].recent):
                 self._followers.put(key, None)
+
+
+def _mark(marks: Recent[int, _Mark], job: Profile, size_mb: float, at: float) -> _Mark:
+    mark = marks.get(job.work) or _Mark(size_mb, at)
+    mark.limit_mb, mark.at, mark.good_runs = max(mark.limit_mb, size_mb), max(mark.at, at), 0
+    marks.put(job.work, mark)
+    return mark
+
+
+def _forgive(marks: Recent[int, _Mark], ended: Profile, run: Run, room: float = 1) -> None:
+    mark = marks.get(ended.work)
+    if mark and (ended.job.submit or run.end) > mark.at and run.peak_mb < room * mark.limit_mb:
+        mark.good_runs += 1
+        if mark.good_runs >= RECENT_RUNS:
+            del marks[ended.work]
 
 
 def _follows_limit(cut: Run, earlier: tuple[Run, ...]) -> bool:

@@ -65,6 +65,14 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         """UPDATE jobs SET arguments_reading = reading_of(arguments)
         WHERE arguments != '' AND id > (SELECT max(id) - 20000 FROM jobs)""",
     ),
+    (
+        "ALTER TABLE jobs ADD COLUMN could_grow INTEGER",
+        *(f"ALTER TABLE jobs ADD COLUMN {name} REAL" for name in ("grown_mem_mb", "waited_s")),
+        """CREATE TABLE stopped_scripts (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, user TEXT NOT NULL, script_key TEXT NOT NULL,
+            name TEXT NOT NULL, job_id TEXT NOT NULL, since INTEGER NOT NULL, lifted INTEGER
+        )""",
+    ),
 )
 
 

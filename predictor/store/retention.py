@@ -45,6 +45,8 @@ def prune(state_dir: Path, jobs_before: int = 0, scripts_before: int = 0) -> Pru
         ids = eraser.find(f"SELECT id FROM jobs WHERE {doomed}", before=jobs_before)
         jobs = eraser.change(ids, f"DELETE FROM jobs WHERE id IN {KEYS}")
         scripts = _prune_scripts(eraser, scripts_before)
+        stops = eraser.find("SELECT id FROM stopped_scripts WHERE since <= forgotten_until(user)")
+        eraser.change(stops, f"DELETE FROM stopped_scripts WHERE id IN {KEYS}")
         eraser.change(unfinished, f"UPDATE forgettings SET done = 1 WHERE id IN {KEYS}")
     return Pruned(jobs, scripts)
 

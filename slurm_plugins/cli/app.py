@@ -27,6 +27,7 @@ COMMANDS: dict[str, str] = {
     "override": "override",
     "mode": "mode",
     "status": "status",
+    "stopped": "stopped",
     "report": "report",
     "replay": "replay",
     "import": "import_",

@@ -11,6 +11,7 @@ from slurm_plugins.cli.options import Json
 from slurm_plugins.cli.override_text import as_options, option_for
 from slurm_plugins.printable import printable
 
+NOTICED_WAIT_S = 1
 BY_HAND = {"sized": "its memory was set by hand", "reshaped": "it was changed by hand"}
 RESCUED_FOR = {
     "memory": "our cut was too small",
@@ -39,11 +40,16 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
     is_left = decision["action"] == "left"
     if decision.get("asked_mb") is not None:
         yield f"Asked:   {size('asked_mb')}"
-    yield f"Given:   {'what it asked' if is_left else size('given_mb')}"
+    if decision["action"] == "cut" and decision.get("grows"):
+        yield f"Booked:  {size('given_mb')}; it may grow in place, up to what it asked"
+    else:
+        yield f"Given:   {'what it asked' if is_left else size('given_mb')}"
     if is_left and decision.get("safe_mb") and not decision.get("changes"):
         mode = "" if decision["mode"] == "enforce" else f" (slurmfit is in {decision['mode']} mode)"
         yield f"Advice:  {size('safe_mb')}{mode}"
     yield f"Why:     {decision['why']}"
+    if decision.get("last_defence") == "stopped":
+        yield "         If that was not the cut's fault, ask an admin to run sfit stopped --lift."
     if (decision.get("input_bytes") or 0) >= 2**20:
         yield f"Inputs:  {decision['input_bytes'] / 2**20:,.1f} MB in the files that it names"
     if gpu := decision.get("gpu"):
@@ -76,23 +82,53 @@ def _outcome_lines(answer: dict[str, Any]) -> Iterator[str]:
         what = BY_HAND.get(change["kind"]) or f"{ours}: {change['why']}"
         yield f"Then:    {datetime.fromtimestamp(change['time']):%b %d %H:%M:%S}, {what}"
     for attempt in answer["attempts"]:
-        facts = [attempt["state"]]
-        if attempt["out_of_memory"]:
-            facts.append("out of memory")
-        if attempt["peak_mem_mb"]:
-            facts.append(f"peak {attempt['peak_mem_mb']:.0f}M a node ({attempt['peak_source']})")
-        if attempt["peak_vram_mb"]:
-            facts.append(f"{attempt['peak_vram_mb']:.0f}M a GPU")
-        if attempt["limit_mb"]:
-            facts.append(f"limit {attempt['limit_mb']:.0f}M")
-        yield f"Attempt: {attempt['job_id']} {', '.join(facts)}"
+        yield f"Attempt: {attempt['job_id']} {', '.join(_attempt_facts(attempt))}"
+        if attempt["is_waiting"] or (attempt["waited_s"] or 0) >= NOTICED_WAIT_S:
+            yield _wait_line(attempt)
     yield from map(printable, (line for row in answer["staged"] for line in _staging_lines(row)))
-    if answer["rescued"]:
+    yield from _rescue_lines(answer)
+    is_pinned = any(one.keys() & {"pin_mb", "ceiling_mb"} for one in answer.get("overrides", ()))
+    if not is_pinned and any(attempt["failed_while_cut"] for attempt in answer["attempts"]):
+        yield "Note:    it failed while cut, so the next run of its script is not cut."
+
+
+def _attempt_facts(attempt: dict[str, Any]) -> Iterator[str]:
+    yield attempt["state"]
+    if attempt["out_of_memory"]:
+        yield "out of memory at its own request" if attempt["could_grow"] else "out of memory"
+    if attempt["peak_mem_mb"]:
+        yield f"peak {attempt['peak_mem_mb']:.0f}M a node ({attempt['peak_source']})"
+    if attempt["peak_vram_mb"]:
+        yield f"{attempt['peak_vram_mb']:.0f}M a GPU"
+    if attempt["could_grow"]:
+        yield f"booked {attempt['booked_mb']:.0f}M"
+    if attempt["grown_mb"]:
+        yield f"grew to {attempt['grown_mb']:.0f}M"
+    if attempt["limit_mb"]:
+        yield f"limit {attempt['limit_mb']:.0f}M"
+
+
+def _wait_line(attempt: dict[str, Any]) -> str:
+    waited = f"{attempt['waited_s'] or 0:,.0f} s"
+    if attempt["is_waiting"]:
+        return f"Waiting: for memory on its node, {waited} so far; that time is given back"
+    repaid = f"; its time limit was raised by {attempt['repaid_minutes']} min"
+    return f"Waited:  {waited} for memory on its node{repaid * bool(attempt['repaid_minutes'])}"
+
+
+def _rescue_lines(answer: dict[str, Any]) -> Iterator[str]:
+    if answer["given_back"]:
+        yield "Note:    its node could not let it grow, so it went back to the queue, uncut,"
+        yield "         before its script began."
+    elif answer["rerun_failed"]:
+        yield f"Failed:  {RESCUED_FOR[answer['rescued_for'] or 'memory']}, and its rerun failed."
+        yield "         Files that its first attempt left may be the cause."
+    elif answer["rescued"]:
         late = " It had ended by then, so it may have shown as failed." * answer["rescued_late"]
         why = RESCUED_FOR[answer["rescued_for"]]
         yield f"Rescued: {why}, so it was requeued at its own request.{late}"
     elif answer["action"] == "cut" and any(
-        attempt["out_of_memory"] for attempt in answer["attempts"]
+        attempt["out_of_memory"] and not attempt["could_grow"] for attempt in answer["attempts"]
     ):
         yield "Note:    it ran out of memory at our cut and has not been rerun. Submit it again."
 

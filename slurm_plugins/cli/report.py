@@ -55,7 +55,7 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show what slurmfit saved, and what its rescues cost. Users see their own jobs."""
+    """Show what slurmfit saved, net of growth and rescues. Users see their own jobs."""
     from slurm_plugins.report import page, spreadsheet, summary
     from slurm_plugins.report.question import Question, period
 

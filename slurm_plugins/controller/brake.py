@@ -58,9 +58,9 @@ class Brake:
 
 def was_our_doing(job: Job) -> bool:
     """It was stopped for want of something that we took."""
-    was_cut = (job.given_mem_mb or math.inf) < (job.req_mem_mb or 0)
+    was_held_to_cut = job.was_cut and not job.could_grow
     thrashed = job.slowed and job.state == "REQUEUED"
-    return job.out_of_vram or (was_cut and (job.out_of_memory or thrashed))
+    return job.out_of_vram or (was_held_to_cut and (job.out_of_memory or thrashed))
 
 
 def _is_over(rescues: float, allowed: float, least: int) -> bool:

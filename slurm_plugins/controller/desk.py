@@ -81,6 +81,8 @@ class Desk:
             self.predictor.note_cut(decision.job, node_mb, now, assessment.submission.array_tasks)
             if assessment.is_retried_by_others:
                 self.retries.note_cut(decision.job)
+        elif decision.state is State.OPEN:
+            self.predictor.note_uncut(decision.job)
 
     def _update(self, event: str, job_id: str, token: Token) -> None:
         if event == "oom":

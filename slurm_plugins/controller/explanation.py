@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from predictor import Job
+from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from slurm_plugins.config import Mode
 from slurm_plugins.controller.attempts import decision_behind
 from slurm_plugins.controller.decision import Decision
@@ -16,9 +16,10 @@ from slurm_plugins.node.wishes import Wishes
 from slurm_plugins.slurm import queue
 from slurm_plugins.slurm.accounting import Attempt, attempts_of
 from slurm_plugins.slurm.site import user_name
-from slurm_plugins.slurm.token import Per, State, Token
+from slurm_plugins.slurm.token import Cause, Per, State, Token
 
 OPTION = {Per.NODE: "--mem", Per.CPU: "--mem-per-cpu", Per.GPU: "--mem-per-gpu"}
+LAST_DEFENCE = {UNCUT_AFTER_FAILURE: "uncut_after_failure", STOPPED: "stopped"}
 # An array may have a hundred thousand. Those that ran out of memory are shown first.
 MOST_ROWS = 50
 UNSEEN = "it was submitted while slurmfit was off or did not answer in time"
@@ -32,7 +33,9 @@ def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[s
         "asked_mb": decision.asked_mb,
         "given_mb": decision.given_mb,
         "safe_mb": decision.safe_mb,
+        "grows": decision.grows,
         "reason": decision.reason and decision.reason.name.lower(),
+        "last_defence": LAST_DEFENCE.get(decision.why),
         "why": decision.why,
         "input_bytes": decision.job.input_bytes,
         "gpu": decision.gpu and asdict(decision.gpu),
@@ -60,9 +63,13 @@ def _gpu_advice(decision: Decision) -> str:
 
 
 def _memory_advice(decision: Decision) -> str:
+    if decision.why in LAST_DEFENCE:
+        return f"slurmfit: {decision.why}"
     if decision.safe_mb is None:
         return ""
     asked, safe = (f"{OPTION[decision.per]}={mb}M" for mb in (decision.asked_mb, decision.safe_mb))
+    if decision.state is State.CUT and decision.grows:
+        return f"slurmfit: booked {safe} of your {asked}. If it needs more, it grows up to that"
     if decision.state is State.CUT:
         return f"slurmfit: cut {asked} to {safe}. If that is too little, it is rerun as you asked"
     if decision.state is State.RAISED:
@@ -93,10 +100,12 @@ def explain(
         token = tokens[0]
         action = "left" if token.given_mb == token.asked_mb else _action(token.state)
         answer |= {"action": action, "option": OPTION[token.per]}
-        answer |= {"asked_mb": token.asked_mb, "given_mb": token.given_mb}
+        answer |= {"asked_mb": token.asked_mb, "given_mb": token.given_mb, "grows": token.grows}
     if tokens and answer.get("gpu"):
         answer["gpu"]["is_moved"] = tokens[0].move is not None
-    rescues = [token for token in tokens if token.state in (State.OOM, State.RESCUED)]
+    requeues = [token for token in tokens if token.state in (State.OOM, State.RESCUED)]
+    rescues = [token for token in requeues if token.cause is not Cause.NODE]
+    rerun_failed = _has_a_failed_rerun(attempts)
     owner = user_name(queued[0].uid) if queued else attempts[0].job.user or ""
     submits = [
         job.submit or 0
@@ -109,11 +118,10 @@ def explain(
         "rescued": bool(rescues),
         "rescued_for": rescues[0].cause if rescues else None,
         "rescued_late": any(token.late for token in tokens),
+        "rerun_failed": rerun_failed,
+        "given_back": len(requeues) > len(rescues),
         "changes": [_change(c) for c in changes if _concerns(c, job_id)][-MOST_ROWS:],
-        "attempts": [
-            _attempt(attempt, learner.measure(attempt, decision))
-            for attempt in attempts[:MOST_ROWS]
-        ],
+        "attempts": [_attempt(attempt, decision, learner) for attempt in attempts[:MOST_ROWS]],
         "staged": staged.of(owner, job_id, min(submits, default=0), MOST_ROWS),
     }
 
@@ -127,6 +135,17 @@ def _look_up(job_id: str) -> tuple[list[Attempt], list[queue.QueuedJob]]:
         if not queue.jobs(job_id):
             raise
     return attempts, queue.jobs(job_id)
+
+
+def _has_a_failed_rerun(attempts: list[Attempt]) -> bool:
+    """`attempts` are oldest first. Each task of an array has its own."""
+    last = {attempt.job.job_id: attempt for attempt in attempts}
+    return any(attempt.job.has_failed and _is_a_rerun(attempt) for attempt in last.values())
+
+
+def _is_a_rerun(attempt: Attempt) -> bool:
+    token = Token.find(attempt.admin_comment)
+    return token is not None and token.state is State.RESCUED and token.cause is not Cause.NODE
 
 
 def _action(state: State) -> str:
@@ -156,11 +175,19 @@ def _overrides(decision: Decision, store: OverrideStore, is_admin: bool) -> list
     ]
 
 
-def _attempt(attempt: Attempt, job: Job) -> dict[str, Any]:
+def _attempt(attempt: Attempt, decision: Decision | None, learner: Learner) -> dict[str, Any]:
+    job, growth = learner.measure(attempt, decision), learner.growth_of(attempt)
     return {
         "job_id": job.job_id,
         "state": job.state,
-        "limit_mb": attempt.job.req_mem_mb,
+        "limit_mb": job.limit_mb,
+        "booked_mb": attempt.job.req_mem_mb,
+        "could_grow": job.could_grow,
+        "grown_mb": job.grown_mem_mb,
+        "waited_s": job.waited_s,
+        "is_waiting": bool(growth and growth.is_waiting and not attempt.has_ended),
+        "repaid_minutes": growth.repaid_minutes if growth else 0,
+        "failed_while_cut": job.was_cut and job.has_failed and not job.rescued_late,
         "peak_mem_mb": job.peak_mem_mb,
         "needed_mem_mb": job.needed_mem_mb,
         "peak_source": job.peak_source,

@@ -13,7 +13,7 @@ from slurm_plugins.controller import peaks
 from slurm_plugins.controller.attempts import as_asked, decision_behind
 from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.ledger import Ledger
-from slurm_plugins.controller.node_reports import NodeReports, Report
+from slurm_plugins.controller.node_reports import GrowthReport, NodeReports, Report
 from slurm_plugins.controller.staging_reports import StagingReports
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm import jobstats
@@ -86,7 +86,18 @@ class Learner:
 
     def measure(self, attempt: Attempt, decision: Decision | None) -> Job:
         """The attempt as it would be stored now."""
-        job = as_asked(attempt, decision, self._reports_of(attempt), self.site())
+        return self._job_of(attempt, decision, self._reports_of(attempt), self.site())
+
+    def growth_of(self, attempt: Attempt) -> GrowthReport | None:
+        job = attempt.job
+        if not (self.measured.nodes and attempt.raw_id and job.user and job.start):
+            return None
+        return self.measured.growth_of(attempt.raw_id, job.user, job.start, job.end)
+
+    def _job_of(
+        self, attempt: Attempt, decision: Decision | None, reports: list[Report], site: Site
+    ) -> Job:
+        job = as_asked(attempt, decision, reports, site, self.growth_of(attempt))
         return self.staged.without_overhead(job)
 
     def _is_new(self, attempt: Attempt) -> bool:
@@ -117,7 +128,7 @@ class Learner:
     def _store(self, ready: list[tuple[Attempt, list[Report]]], site: Site) -> int:
         decisions = [decision_behind(attempt, self.ledger) for attempt, _ in ready]
         jobs = [
-            self.staged.without_overhead(as_asked(attempt, decision, reports, site))
+            self._job_of(attempt, decision, reports, site)
             for (attempt, reports), decision in zip(ready, decisions, strict=True)
         ]
         unseen = (attempt for (attempt, _), job in zip(ready, jobs, strict=True) if not job.script)

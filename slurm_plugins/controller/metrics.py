@@ -40,10 +40,20 @@ class _Metrics(Collector):
         yield CounterFamily("slurmfit_learned_jobs", "Attempts learned.", tally.learned)
         freed = tally.freed_mb_seconds * 2**20
         yield CounterFamily("slurmfit_freed_byte_seconds", "Memory taken from requests.", freed)
+        yield CounterFamily("slurmfit_grown_jobs", "Attempts that grew in place.", tally.grew)
+        yield CounterFamily("slurmfit_waited_seconds", "Their waits for memory.", tally.waited_s)
+        growth = status["growth"]
         gauges = {
+            "growing_jobs": ("Running cut jobs that can grow.", growth["jobs"]),
+            "waiting_jobs": ("Running jobs that wait for memory.", growth["waiting"]),
+            "holder_bytes": ("Memory that holders keep booked.", growth["held_mb"] * 2**20),
+            "gated_nodes": ("Nodes that are reserved for growth.", len(growth["gated_nodes"])),
+            "no_growth_nodes": ("Nodes where jobs cannot grow.", len(status["no_growth_nodes"])),
+            "growth_troubles": ("Nodes whose growth has a fault.", len(status["growth_troubles"])),
+            "stopped_scripts": ("Scripts that are no longer cut.", status["stopped_script_count"]),
             "paused": ("1 while all cutting is paused.", None in status["paused"]),
             "paused_users": ("Users whose cuts are paused.", sum(map(bool, status["paused"]))),
-            "unguarded_nodes": ("Nodes that could not rescue.", len(status["unguarded_nodes"])),
+            "unguarded_nodes": ("Nodes with no working plugin.", len(status["unguarded_nodes"])),
             "silent_agents": ("Nodes whose agents have gone quiet.", len(status["silent_nodes"])),
             "troubles": ("Chores that failed at their latest try.", len(status["troubles"])),
             "model_version": ("The model in use, or 0.", status["model"]),

@@ -1,6 +1,7 @@
 """peaks.db: what the nodes' agents have measured lately, and when each last spoke."""
 
 import json
+import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +34,7 @@ CREATE INDEX growth_by_time ON growth (time);
 PUT_GROWTH = """
 INSERT INTO growth VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job_id, node, began_by_node)
 DO UPDATE SET time = excluded.time, waited_s = excluded.waited_s, record = excluded.record
-WHERE excluded.waited_s >= waited_s
+WHERE excluded.waited_s >= waited_s AND excluded.record != record
 """
 # A job's first steps on a node may end long before it does.
 KEPT_S = 30 * 86_400
@@ -170,13 +171,20 @@ class NodeReports:
             ).fetchall()
         return [Report.model_validate_json(text) for (text,) in rows]
 
-    def growth_of(self, raw_id: int, user: str, start: int, end: int) -> GrowthReport | None:
-        """The latest of one attempt, if it could grow. Such a job has one node."""
-        query = """SELECT record FROM growth WHERE job_id = ? AND user = ? AND began BETWEEN ? AND ?
-            ORDER BY began DESC"""
+    def growth_of(self, raw_id: int, user: str, start: int, end: int | None) -> GrowthReport | None:
+        """The latest of one attempt, if it could grow. A running job's wait counts up to now."""
+        query = """SELECT record, time FROM growth
+            WHERE job_id = ? AND user = ? AND began BETWEEN ? AND ? ORDER BY began DESC"""
+        now = int(time.time())
+        values = (raw_id, user, start - SLACK_S, (end or now) + SLACK_S)
         with self._database.transaction() as database:
-            row = database.execute(query, (raw_id, user, start - SLACK_S, end + SLACK_S)).fetchone()
-        return GrowthReport.model_validate_json(row[0]) if row else None
+            row = database.execute(query, values).fetchone()
+        if not row:
+            return None
+        report = GrowthReport.model_validate_json(row[0])
+        if report.is_waiting and not end:
+            report.waited_s += max(now - row[1], 0)
+        return report
 
     def tidy(self, now: int) -> None:
         with self._database.transaction() as database:

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +21,11 @@ from slurm_plugins.controller.brake import Brake
 from slurm_plugins.controller.deciding import Setting
 from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.desk import Desk
+from slurm_plugins.controller.early_warnings import EarlyWarnings
 from slurm_plugins.controller.learning import Learner
 from slurm_plugins.controller.ledger import Ledger
 from slurm_plugins.controller.look_back import FURTHEST_S, LookBack
-from slurm_plugins.controller.node_reports import NodeReports
+from slurm_plugins.controller.node_reports import GrowthStatus, NodeReports
 from slurm_plugins.controller.override_store import OverrideStore
 from slurm_plugins.controller.overrides import Rulebook
 from slurm_plugins.controller.rescuer import Rescuer
@@ -50,6 +51,8 @@ SITE_EVERY_S = 60
 RULES_EVERY_S = 0.25
 # Five of an agent's pulses.
 SILENT_AFTER_S = 300
+# The latest so many fit in one answer. `sfit stopped` lists them all.
+MOST_STOPPED_SHOWN = 100
 # How long a chore may keep the interpreter from a submission. Python's default is 5 ms.
 SWITCH_INTERVAL_S = 0.0005
 
@@ -96,6 +99,9 @@ class Service:
             on_unknown_partition=self._surveyor.wake,
         )
         self._resizer: Resizer = Resizer(self._desk, config.resize_calls_per_minute)
+        self._warnings = EarlyWarnings(
+            learner.ledger, lambda: self._desk.predictor, self._resizer.chore.wake
+        )
 
     def run(self) -> None:
         """Until the process is ended, which is safe at any moment."""
@@ -115,7 +121,7 @@ class Service:
         gc.freeze()  # or a full collection would walk the whole history during some submission
         api_server.start(questions, config.endpoint, self._answer)
         self._rescuer.start()
-        for chore in (self._resizer.chore, self._surveyor, self._syncer):
+        for chore in (self._resizer.chore, self._surveyor, self._syncer, self._warnings.chore):
             chore.start()
         Chore("no jobs were learned", self._learn, LEARN_EVERY_S).start()
         Chore("the predictor is behind", self._refresh, 0.5).start()
@@ -166,12 +172,20 @@ class Service:
         setting, now = self._desk.setting, time.time()
         pauses = (override for override in setting.rulebook.overrides if override.paused)
         paused = [one.user for one in pauses if user is None or one.user in (None, user)]
-        common = {"mode": setting.rulebook.mode, "started": self._started, "paused": paused}
+        stopped = [one for one in self._desk.predictor.stopped_scripts if user in (None, one.user)]
+        common = {
+            "mode": setting.rulebook.mode,
+            "started": self._started,
+            "paused": paused,
+            "stopped_scripts": [one.as_json() for one in stopped[-MOST_STOPPED_SHOWN:]],
+            "stopped_script_count": len(stopped),
+        }
         if user:
             return common
         site, heard, tally = setting.site, self._learner.measured.nodes, self._desk.tally
         agents = [name for name, node in site.nodes.items() if node.is_in_use and name in heard]
-        pools = {name: pool for name in agents if (pool := heard[name].growth)}
+        silent = [name for name in agents if heard[name].time < now - SILENT_AFTER_S]
+        pools = {n: pool for n in sorted({*agents} - {*silent}) if (pool := heard[n].growth)}
         steps = night.steps if (night := last_run(self._state_dir)) else ()
         return common | {
             "configured_mode": self._config.mode,
@@ -184,9 +198,10 @@ class Service:
             "changed_jobs": self._rescuer.changed_jobs,
             "nodes": len(site.nodes),
             "agents": len(agents),
-            "silent_nodes": [name for name in agents if heard[name].time < now - SILENT_AFTER_S],
+            "silent_nodes": silent,
             "unguarded_nodes": dict(site.unguarded),
             "no_growth_nodes": dict(site.no_growth),
+            "growth": _summed(pools) | {"grew": tally.grew, "waited_s": round(tally.waited_s, 1)},
             "growth_troubles": {name: pool.trouble for name, pool in pools.items() if pool.trouble},
             "peaks": peaks.MEANINGS[site.counted] if site.release else None,
             "troubles": Complaints.current
@@ -199,6 +214,8 @@ class Service:
         delivery = measured.take(message, time.time())
         for report in delivery.strained:
             self._rescuer.note_strain(report)
+        for growth in delivery.growth_reports:
+            self._warnings.take(growth)
         if any(roster.has_changed(before.get(n), measured.nodes[n]) for n in delivery.plugins):
             self._guard(None)
             self._surveyor.wake()  # it may be back in use
@@ -225,11 +242,9 @@ class Service:
             site = site.with_no_growth(roster.no_growth(site, heard))
             if site != old:
                 self._swap(site=site)
-        if new := site.unguarded.keys() - old.unguarded.keys():
-            more = f" and {len(new) - 1} more" if len(new) > 1 else ""
-            log.warning(
-                "no cuts in the partitions of %s%s: %s", min(new), more, site.unguarded[min(new)]
-            )
+        _warn_of("no cuts", site.unguarded, known=old.unguarded)
+        if not site.polls_memory:  # which is the site's own choice
+            _warn_of("no growth", site.no_growth, known={**old.no_growth, **site.unguarded})
 
     def _follow_rules(self) -> None:
         with self._swapping:
@@ -302,3 +317,18 @@ class Service:
     def _note_kill(self, job_id: str) -> None:
         self._rescuer.note_kill(job_id)
         self._resizer.chore.wake()  # its pending siblings are about to fail the same way
+
+
+def _summed(pools: Mapping[str, GrowthStatus]) -> Message:
+    return {
+        "jobs": sum(pool.jobs for pool in pools.values()),
+        "waiting": sum(pool.waiting for pool in pools.values()),
+        "held_mb": round(sum(pool.held_mb for pool in pools.values())),
+        "gated_nodes": [name for name, pool in pools.items() if pool.gated],
+    }
+
+
+def _warn_of(consequence: str, nodes: Mapping[str, str], known: Mapping[str, str]) -> None:
+    if new := nodes.keys() - known.keys():
+        first, more = min(new), f" and {len(new) - 1} more" if len(new) > 1 else ""
+        log.warning("%s in the partitions of %s%s: %s", consequence, first, more, nodes[first])

@@ -27,6 +27,8 @@ class Tally:
     rescues: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(CAUSES, 0)))
     learned: int = 0
     freed_mb_seconds: float = 0
+    grew: int = 0
+    waited_s: float = 0
 
     def count_decision(self, decision: Decision, seconds: float) -> None:
         state = State.LEFT if decision.state is State.OPEN else decision.state
@@ -37,9 +39,13 @@ class Tally:
 
     def count_ended(self, job: Job) -> None:
         self.learned += 1
+        self.grew += bool(job.grown_mem_mb)
+        self.waited_s += job.waited_s or 0
         if was_our_doing(job):
             cause = "gpu" if job.out_of_vram else "memory" if job.out_of_memory else "slow"
             self.rescues[cause] += 1
         elif job.given_mem_mb and job.req_mem_mb and job.start and job.end:
-            freed_mb = max(job.req_mem_mb - job.given_mem_mb, 0) * (job.nodes or 1)
-            self.freed_mb_seconds += freed_mb * max(job.end - job.start, 0)
+            seconds = max(job.end - job.start, 0)
+            asked = job.req_mem_mb * (seconds - (job.waited_s or 0))
+            given = (job.grown_mem_mb or job.given_mem_mb) * seconds
+            self.freed_mb_seconds += max(asked - given, 0) * (job.nodes or 1)

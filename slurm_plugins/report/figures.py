@@ -26,7 +26,7 @@ class Tally:
     unmeasured: int = 0
     asked_gb_hours: float = 0.0
     given_gb_hours: float = 0.0
-    """With the attempts that a cut killed."""
+    """With what jobs grew into, and the attempts that a cut killed."""
     used_gb_hours: float = 0.0
 
     enforced: int = 0
@@ -57,6 +57,13 @@ class Tally:
     unstaged_directories: int = 0
     unsaved_directories: int = 0
 
+    grew: int = 0
+    grown_gb_hours: float = 0.0
+    waited: int = 0
+    waited_hours: float = 0.0
+    would_grow: int = 0
+    rerun_failed: int = 0
+
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
@@ -74,7 +81,7 @@ class Tally:
 
     @property
     def killed(self) -> int:
-        return self.rescued + self.rescued_late + self.not_rerun
+        return self.rescued + self.rescued_late + self.rerun_failed + self.not_rerun
 
     @property
     def oom_rate(self) -> float:
@@ -102,7 +109,7 @@ class Report:
     course: dict[int, Tally]
     """By the start of each `step`, from the first with a job to the last."""
     peaks: dict[str, list[int]]
-    """Jobs `cut` and that we `would_cut`, by the tenth of that size that they used, or killed."""
+    """Jobs `cut` and that we `would_cut`, by the tenth of that size that they used, or over it."""
     ends: tuple[int, int] | None
     """Of the first job and the last. If the period has none, of those outside it."""
 

@@ -22,6 +22,7 @@ STEP_FORMS = {
 KILLS = {
     "rescued": ("rescued", "rescued unseen"),
     "rescued_late": ("late", "by the fallback"),
+    "rerun_failed": ("failed", "rerun failed"),
     "not_rerun": ("lost", "not rerun"),
     "would_kill": ("possible", "would be rerun"),
 }
@@ -45,6 +46,8 @@ def _sections(report: Report) -> Iterator[str]:
     total = report.total
     yield f'<dl class="tiles">{"".join(_tiles(total, report.oom_budget))}</dl>'
     yield from _memory(report)
+    if figures := _lines(summary.growth(total)):
+        yield f"<h2>Growth</h2>{figures}"
     yield from _calibration(report)
     for by, tallies in report.shortened(NAMES_FOLDED).groups.items():
         if len(tallies) > 1:
@@ -69,10 +72,12 @@ def _tiles(total: Tally, oom_budget: float) -> Iterator[str]:
     yield tile("Asked and not used", unused, f"of {amount(total.asked_gb_hours)} GB-hours")
     if summary.is_observing(total):
         saving = amount(total.would_save_gb_hours)
-        yield tile("Would be saved", saving, "GB-hours, net of reruns", "possible")
+        yield tile("Would be saved", saving, "GB-hours, net of growth and reruns", "possible")
         yield kills("Would be rerun", total.would_kill, total.would_oom_rate)
     else:
-        yield tile("Saved", amount(total.saved_gb_hours), "GB-hours, net of rescues", "gain")
+        yield tile(
+            "Saved", amount(total.saved_gb_hours), "GB-hours, net of growth and rescues", "gain"
+        )
         yield kills("Killed by a cut", total.killed, total.oom_rate)
 
 
@@ -112,7 +117,7 @@ def _calibration(report: Report) -> Iterator[str]:
         yield "<h2>How close the cuts came</h2>"
         yield (
             "<p>Cut jobs, by their peak as a percentage of their new size. Those to the left still "
-            "had room to spare, and those in the last bar had too little.</p>"
+            "had room to spare, and those in the last bar grew or were rerun.</p>"
         )
         tenths = [*(f"&lt;{tenth}0" for tenth in range(1, 11)), "over"]
         yield charts.stacks("Cut jobs by the share of their size that they used", peaks, tenths)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.job import FAILED_STATES
 from slurm_plugins.errors import SfitError
 from slurm_plugins.report.figures import GROUPINGS
 from slurm_plugins.report.question import Question
@@ -43,6 +44,12 @@ RESCUED_LATE = """EXISTS (
     SELECT 1 FROM jobs AS attempt WHERE attempt.job_id = jobs.job_id AND attempt.rescued_late
     AND attempt.decision_id = jobs.decision_id
 )"""
+WAS_STOPPED = "out_of_memory OR out_of_vram OR slowed"
+RERUN_FAILED = f"""(
+    SELECT state IN {FAILED_STATES} FROM jobs AS rerun WHERE rerun.job_id = jobs.job_id
+    AND rerun.decision_id = jobs.decision_id AND rerun.submit > jobs.submit
+    ORDER BY rerun.submit DESC LIMIT 1
+) IS 1"""
 RUNS = {
     "end": "jobs.end",
     "seconds": "jobs.end - jobs.start",
@@ -51,6 +58,9 @@ RUNS = {
     "gpus": "ifnull(gpus, 1)",
     "asked_mb": "ifnull(req_mem_mb, 0)",
     "given_mb": "coalesce(given_mem_mb, req_mem_mb, 0)",
+    "could_grow": "could_grow IS 1",
+    "grown_mb": "ifnull(grown_mem_mb, 0)",
+    "waited_s": "min(ifnull(waited_s, 0), jobs.end - jobs.start)",
     "peak_mb": "ifnull(peak_mem_mb, 0)",
     "needed_mb": "coalesce(needed_mem_mb, peak_mem_mb, 0)",
     "asked_vram_mb": "ifnull(req_vram_mb, 0)",
@@ -61,6 +71,8 @@ RUNS = {
     "out_of_vram": "out_of_vram IS 1",
     "by_hand": f"CASE WHEN given_mem_mb THEN {SIZED_BY_HAND} ELSE 0 END",
     "late": f"CASE WHEN out_of_memory OR out_of_vram THEN {RESCUED_LATE} ELSE 0 END",
+    "rerun_failed": f"CASE WHEN {WAS_STOPPED} THEN {RERUN_FAILED} ELSE 0 END",
+    "would_grow": "json_extract(record, '$.grows') IS 1",
     "safe_share": """ifnull(
         1.0 * json_extract(record, '$.safe_mb') / json_extract(record, '$.asked_mb'), 1
     )""",

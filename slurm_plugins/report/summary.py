@@ -62,7 +62,7 @@ def memory(total: Tally) -> Iterator[Line]:
     used = f"{share(total.used_gb_hours, asked):.0%} of asked{blind}"
     yield Line("GB-hours used", amount(total.used_gb_hours), used)
     if not is_observing(total):
-        removed = f"{total.waste_removed:.1%} of the waste, net of rescues"
+        removed = f"{total.waste_removed:.1%} of the waste, net of growth and rescues"
         yield Line("GB-hours saved", amount(total.saved_gb_hours), removed)
         yield Line("Jobs cut", f"{total.cut:,}", f"of {total.enforced:,} in enforce mode")
     if total.raised:
@@ -73,11 +73,23 @@ def observing(total: Tally, oom_budget: float) -> Iterator[Line]:
     if not total.observed:
         return
     removed = share(total.would_save_gb_hours, total.waste_gb_hours)
-    remark = f"{removed:.1%} of the waste, net of reruns"
+    remark = f"{removed:.1%} of the waste, net of growth and reruns"
     yield Line("GB-hours it would save", amount(total.would_save_gb_hours), remark)
     yield Line("Jobs it would cut", f"{total.would_cut:,}", f"of {total.observed:,} observed")
+    yield Line("Jobs that would grow", f"{total.would_grow:,}")
     verdict = against_budget(total.would_oom_rate, oom_budget)
     yield Line("Jobs it would rerun", f"{total.would_kill:,}", verdict)
+
+
+def growth(total: Tally) -> Iterator[Line]:
+    if not total.grew and not total.waited:
+        return
+    yield Line("Jobs that grew", f"{total.grew:,}", f"of {total.cut:,} cut")
+    yield Line("GB-hours added", amount(total.grown_gb_hours), "counted as given")
+    yield Line("Jobs that waited", f"{total.waited:,}", "for memory on their node")
+    if total.waited:
+        each = f"{amount(60 * total.waited_hours / total.waited)} minutes a job"
+        yield Line("Hours waited", amount(total.waited_hours), each)
 
 
 def rescues(total: Tally, oom_budget: float) -> Iterator[Line]:
@@ -89,6 +101,8 @@ def rescues(total: Tally, oom_budget: float) -> Iterator[Line]:
     yield Line("Rescued unseen", f"{total.rescued:,}")
     seen = "these showed as failed for a moment" * bool(total.rescued_late)
     yield Line("Rescued by the fallback", f"{total.rescued_late:,}", seen)
+    why = "sfit explain JOBID says more" * bool(total.rerun_failed)
+    yield Line("Rerun, and then failed", f"{total.rerun_failed:,}", why)
     yield Line("Not rerun", f"{total.not_rerun:,}", "or not to the end yet" * bool(total.not_rerun))
     yield Line("GB-hours lost", amount(total.lost_gb_hours))
     yield Line("CPU-hours lost", amount(total.lost_cpu_hours))
@@ -133,6 +147,7 @@ def columns(total: Tally) -> dict[str, Callable[[Tally], str]]:
         (True, "Asked", lambda one: amount(one.asked_gb_hours)),
         (True, "Used", lambda one: f"{share(one.used_gb_hours, one.asked_gb_hours):.0%}"),
         (is_cutting, "Saved", lambda one: amount(one.saved_gb_hours)),
+        (total.grew, "Grew", lambda one: f"{one.grew:,}"),
         (is_cutting, "Killed", lambda one: f"{one.killed:,}"),
         (total.observed, "Would save", lambda one: amount(one.would_save_gb_hours)),
         (not is_cutting, "Would rerun", lambda one: f"{one.would_kill:,}"),
@@ -150,6 +165,7 @@ def as_text(report: Report, by: str | None = None) -> str:
     sections = {
         "Memory": list(memory(total)),
         "In enforce mode": list(observing(total, budget)),
+        "Growth": list(growth(total)),
         "Rescues": list(rescues(total, budget)),
         "GPUs": list(gpus(total)),
         "Staging": list(staging(total)),

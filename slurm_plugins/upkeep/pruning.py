@@ -60,13 +60,16 @@ def _remove_reports(eraser: Eraser, forgotten: Forgotten, before: int) -> int:
     eraser.define("forgotten_until", forgotten.until)
     # A rowid may be taken again between finding and deleting, so this is asked both times.
     due = "(time < :before OR time <= forgotten_until(user))"
-    if eraser.find("SELECT 1 FROM sqlite_schema WHERE name = 'ram'"):
+    tables = eraser.find("SELECT name FROM sqlite_master")
+    if "ram" in tables:
         users = eraser.find("SELECT DISTINCT user FROM reports WHERE time <= forgotten_until(user)")
         eraser.change(_uids(users), f"DELETE FROM ram WHERE uid IN {KEYS}")
-    rows = eraser.find(f"SELECT rowid FROM reports WHERE {due}", before=before)
-    return eraser.change(
-        rows, f"DELETE FROM reports WHERE rowid IN {KEYS} AND {due}", before=before
-    )
+    removed = 0
+    for table in {"reports", "growth"}.intersection(tables):
+        rows = eraser.find(f"SELECT rowid FROM {table} WHERE {due}", before=before)
+        delete = f"DELETE FROM {table} WHERE rowid IN {KEYS} AND {due}"
+        removed += eraser.change(rows, delete, before=before)
+    return removed
 
 
 def _uids(users: list[str]) -> list[int]:

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from predictor import Job
+from slurm_plugins.slurm import holders
 from slurm_plugins.slurm.accounting import cells
 from slurm_plugins.slurm.accounting.cells import ReadTime, Row
 from slurm_plugins.slurm.accounting.steps import OOM_EXIT_CODE, Allocation, Step
 from slurm_plugins.slurm.accounting.submit_line import SubmitLine, parse_submit_line
+from slurm_plugins.slurm.token import Token
 
 ENDED_STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
@@ -22,7 +24,7 @@ class Attempt:
     """One run of one job, as accounting shows it."""
 
     job: Job
-    """Its `req_mem_mb` is the limit that it ran under, whoever set that."""
+    """Its `req_mem_mb` is what was booked for it, whoever set that."""
     admin_comment: str = ""
     mem_per_cpu: bool | None = None
     """Whether memory was asked for by the CPU, where the record shows it."""
@@ -34,6 +36,8 @@ class Attempt:
     """The number by which nodes know it, which an array's task has besides its name."""
     step_nodes: tuple[str, ...] = ()
     """The host list of each step that runs something."""
+    oom_is_inferred: bool = False
+    """The only sign that it ran out of memory is a kill while it used all that was booked."""
     is_batch: bool = True
     submit_line: str = ""
     settled: bool = True
@@ -42,6 +46,12 @@ class Attempt:
     @property
     def has_ended(self) -> bool:
         return self.job.state in ENDED_STATES
+
+    @property
+    def is_holder(self) -> bool:
+        """It is one of our own jobs, which keep memory booked for cut jobs that have grown."""
+        job = self.job
+        return job.user in ("root", "0") and (job.partition or job.name) == holders.PARTITION
 
 
 def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attempt:
@@ -59,6 +69,12 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
     peak_vram_mb = allocation.peak_vram_mb(gpus)
     state = _state(row.get("State", ""))
     start, end = _start_and_end(row, state, read_time)
+    is_oom = (
+        state == "OUT_OF_MEMORY"
+        or OOM_EXIT_CODE in (row.get("ExitCode"), row.get("DerivedExitCode"))
+        or allocation.ran_out_of_memory()
+    )
+    seems_oom = allocation.was_killed_when_full(peak_mb, limit_mb) and not _could_grow(row)
     job = Job(
         job_id=row["JobID"],
         submit=read_time(row.get("Submit", "")),
@@ -77,9 +93,7 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         req_mem_mb=limit_mb,
         time_limit_s=_time_limit_s(row),
         state=state,
-        out_of_memory=state == "OUT_OF_MEMORY"
-        or OOM_EXIT_CODE in (row.get("ExitCode"), row.get("DerivedExitCode"))
-        or allocation.ran_out_of_memory(peak_mb, limit_mb),
+        out_of_memory=is_oom or seems_oom,
         peak_mem_mb=peak_mb,
         peak_source="sacct" if peak_mb else None,
         peak_vram_mb=peak_vram_mb,
@@ -94,10 +108,16 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         fewest_cpus_a_node=allocation.fewest_cpus_a_node(),
         raw_id=int(raw_id) if (raw_id := row.get("JobIDRaw", "")).isdecimal() else None,
         step_nodes=tuple(step.node_list for step in steps if step.name != "extern"),
+        oom_is_inferred=seems_oom and not is_oom,
         is_batch=line.command == "sbatch" or allocation.batch is not None,
         submit_line=row.get("SubmitLine", ""),
         settled=_is_settled(job, line, allocation),
     )
+
+
+def _could_grow(row: Row) -> bool:
+    token = Token.find(row.get("AdminComment", ""))
+    return token is not None and token.grows
 
 
 def _state(text: str) -> str | None:

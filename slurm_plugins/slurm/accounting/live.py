@@ -30,13 +30,13 @@ _JOB_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
 
 
 def ended_attempts(since: int, until: int) -> list[Attempt]:
-    """Every user's attempts that ended from `since` to `until`, both included.
+    """Every user's attempts that ended from `since` to `until`, both included. No holders.
 
     Always from sacct. pyslurm cannot select by state, so it would load the whole live queue too.
     """
     attempts = attempts_in(sacct_rows(COLUMNS, *ended_between(since, until)))
     # sacct stretches a window by a second if it ends now, or where it starts.
-    return [attempt for attempt in attempts if since <= (attempt.job.end or 0) <= until]
+    return [one for one in attempts if since <= (one.job.end or 0) <= until and not one.is_holder]
 
 
 def attempts_of(job_id: str) -> list[Attempt]:

@@ -133,12 +133,16 @@ class Allocation:
         steps = [step for step in self.steps if step.name != "extern"]
         return min((step.cpus / step.nodes for step in steps if step.cpus), default=None)
 
-    def ran_out_of_memory(self, peak_mb: float | None, limit_mb: float | None) -> bool:
+    def ran_out_of_memory(self) -> bool:
+        return any(
+            step.state.startswith("OUT_OF_ME") or step.exit_code == OOM_EXIT_CODE
+            for step in self.steps
+        )
+
+    def was_killed_when_full(self, peak_mb: float | None, limit_mb: float | None) -> bool:
+        """OverMemoryKill leaves no trace but a SIGKILL from root."""
         node_was_full = _is_at(peak_mb, limit_mb)
         for step in self.steps:
-            if step.state.startswith("OUT_OF_ME") or step.exit_code == OOM_EXIT_CODE:
-                return True
-            # OverMemoryKill leaves no trace but a SIGKILL from root.
             if step.state == "CANCELLED BY 0" and step.exit_code.endswith(KILLED):
                 step_was_full = _is_at(self._node_mb(step) * step.nodes, step.limit_mb)
                 if node_was_full or step_was_full:

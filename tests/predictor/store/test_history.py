@@ -143,12 +143,33 @@ def test_format_1_opens_with_its_peaks_of_unknown_source(tmp_path):
     assert (stored.vram_source, stored.slowed) == (None, False)
 
 
+def back_to_format_4(state_dir):
+    for column in ("could_grow", "grown_mem_mb", "waited_s"):
+        sql(state_dir, f"ALTER TABLE jobs DROP COLUMN {column}")
+    sql(state_dir, "DROP TABLE stopped_scripts")
+    sql(state_dir, "PRAGMA user_version = 4")
+
+
+def test_format_4_opens_with_cuts_that_were_limits_and_takes_jobs_that_grew(tmp_path):
+    old = ran(job(), 100, START, given_mem_mb=300)
+    new = ran(
+        job(), 900, START + 9, given_mem_mb=300, could_grow=True, grown_mem_mb=950, waited_s=2
+    )
+    with History(tmp_path) as history:
+        history.add([old])
+    back_to_format_4(tmp_path)
+    with History(tmp_path) as history:
+        history.add([new])
+        assert list(history.jobs()) == [old, new]
+
+
 def test_format_3_has_its_scripts_and_arguments_read_again(tmp_path):
     stored = ran(job(arguments="--fast --all"), 100, START)
     with History(tmp_path) as history:
         history.add([stored])
     sql(tmp_path, "UPDATE scripts SET reading = json_replace(reading, '$[1]', 'old')")
     sql(tmp_path, "UPDATE jobs SET arguments_reading = json_replace(arguments_reading, '$[1]', '')")
+    back_to_format_4(tmp_path)
     sql(tmp_path, "PRAGMA user_version = 3")
     with closing(Feed(tmp_path)) as feed:
         assert [past.keys for past in feed.news(scripts=0)] == [profile(stored).keys]

@@ -1,4 +1,5 @@
 import sqlite3
+import time
 from dataclasses import replace
 
 import pytest
@@ -58,3 +59,9 @@ def test_peaks_of_the_first_format_still_count(tmp_path):
 )
 def test_which_nodes_cannot_let_a_job_grow(site, heard, why):
     assert roster.no_growth(site, {"n1": heard} if heard else {}).get("n1") == why
+
+
+def test_a_running_jobs_wait_counts_up_to_now(tmp_path):
+    store, began = NodeReports(tmp_path, writable=True), int(time.time()) - 100
+    store.take(delivery(WAITING | {"began": began}) | {"sent": began + 10}, began + 10)
+    assert store.growth_of(7, "root", began, None).waited_s == pytest.approx(91, abs=2)

@@ -26,14 +26,21 @@ class Site:
         self.staged = StagingReports(folder, writable=True)
         self._ids = count(1)
 
-    def run(self, hours=1, end=NOON, mode=Mode.ENFORCE, safe_mb=None, reason=None, **facts):
+    def run(
+        self, hours=1, end=NOON, mode=Mode.ENFORCE, safe_mb=None, reason=None, grows=False, **facts
+    ):
         """A job that asked for 8 GB and used 1, unless told otherwise. No mode is no decision."""
         number, start = next(self._ids), end - int(hours * HOUR)
         usual = {"job_id": str(number), "req_mem_mb": 8 * GB, "peak_mem_mb": GB}
         usual |= {"submit": start, "start": start, "end": end, "decision_id": mode and f"d{number}"}
         job = replace(PLAIN, **usual | facts)
         if mode:
-            sizes = {"asked_mb": job.req_mem_mb, "safe_mb": safe_mb, "reason": reason}
+            sizes = {
+                "asked_mb": job.req_mem_mb,
+                "safe_mb": safe_mb,
+                "reason": reason,
+                "grows": grows,
+            }
             decision = Decision(id=job.decision_id, uid=0, mode=mode, job=job, why="", **sizes)
             self.ledger.record(decision)
         self.history.add([job])

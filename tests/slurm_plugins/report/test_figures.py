@@ -54,6 +54,38 @@ def test_the_fallbacks_rescues_are_counted_apart(site, state, is_first_marked):
     assert (total.jobs, total.cut, kills(total), total.saved_gb_hours) == (1, 1, (0, 1, 0), -2)
 
 
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("state", ["FAILED", "TIMEOUT", "OUT_OF_MEMORY"])
+def test_a_rerun_that_fails_is_no_rescue(site, state, late):
+    site.rerun(site.run(state="REQUEUED", rescued_late=late, **KILLED), state=state)
+    total = site.report().total
+    assert (kills(total), total.rerun_failed, total.killed) == ((0, 0, 0), 1, 1)
+
+
+def test_a_job_that_grew_costs_what_it_was_given_and_its_wait_saves_nothing(site):
+    grown = {"given_mem_mb": 2 * GB, "could_grow": True, "grown_mem_mb": 5 * GB}
+    site.run(hours=3, peak_mem_mb=4 * GB, waited_s=HOUR, **grown)
+    site.run(given_mem_mb=2 * GB, could_grow=True, waited_s=0)
+    report = site.report()
+    total = report.total
+    assert memory(total) == (16 + 8, 15 + 2, 8 + 1)
+    assert (total.cut, total.grew, total.grown_gb_hours, total.killed) == (2, 1, 9, 0)
+    assert (total.waited, total.waited_hours) == (1, 1)
+    assert report.peaks["cut"] == [0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1]
+
+
+def test_a_growing_job_that_dies_at_its_own_request_was_not_killed_by_us(site):
+    site.run(state="OUT_OF_MEMORY", could_grow=True, grown_mem_mb=8 * GB, **KILLED)
+    total = site.report().total
+    assert (total.jobs, total.killed, total.saved_gb_hours) == (1, 0, 0)
+
+
+def test_an_observed_job_that_would_grow_would_not_be_rerun(site):
+    site.run(mode=Mode.OBSERVE, safe_mb=2 * GB, peak_mem_mb=3 * GB, grows=True)
+    total = site.report().total
+    assert (total.would_grow, total.would_kill, total.would_save_gb_hours) == (1, 0, 5)
+
+
 def test_only_a_kill_at_our_size_is_ours(site):
     site.run(state="OUT_OF_MEMORY", **KILLED)
     site.run(state="OUT_OF_MEMORY", out_of_memory=True)

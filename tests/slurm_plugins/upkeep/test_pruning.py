@@ -36,10 +36,12 @@ def test_peaks_are_forgotten_but_not_pruned_and_overrides_are_left(state):
     rows = [("ada", START), ("ada", START + 9), ("bob", 1)]
     for name in ("peaks.db", "overrides.db"):
         with closing(sqlite3.connect(state / name)) as database, database:
-            database.execute("CREATE TABLE reports (user, time)")
-            database.executemany("INSERT INTO reports VALUES (?, ?)", rows)
-    assert forget(state, "ada", START).reports == 1
+            for table in ("reports", "growth"):
+                database.execute(f"CREATE TABLE {table} (user, time)")
+                database.executemany(f"INSERT INTO {table} VALUES (?, ?)", rows)
+    assert forget(state, "ada", START).reports == 2
     prune(state, Config(), START)
     for name, left in (("peaks.db", rows[1:]), ("overrides.db", rows)):
         with closing(sqlite3.connect(state / name)) as database:
             assert database.execute("SELECT * FROM reports").fetchall() == left
+            assert database.execute("SELECT * FROM growth").fetchall() == left

@@ -58,6 +58,8 @@ class SavedFile:
         with self._open() as raw:
             try:
                 for attempt in self._read(self._watched(raw, progress), needs):
+                    if attempt.is_holder:
+                        continue
                     self._found += 1
                     if self._found > self._most_jobs:
                         raise self._too_many_jobs()

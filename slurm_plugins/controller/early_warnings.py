@@ -1,0 +1,56 @@
+"""Tells the predictor at once of a cut job that fails or grows.
+
+Accounting takes some seconds after a job's end, and its script may be submitted again before then.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from predictor import Predictor
+from slurm_plugins.chores import Chore
+from slurm_plugins.controller.ledger import Ledger
+from slurm_plugins.controller.node_reports import GrowthReport
+from slurm_plugins.slurm import standing
+
+# A report does not name its job's decision, so each costs one call to slurmctld. This allows ten
+# calls a second. What does not fit in the backlog is left to accounting.
+REST_S, BACKLOG = 0.1, 20
+IDLE_S = 3600
+# In these, a script that was ended by a signal did not fail.
+STOPPED_BY_OTHERS = standing.WAITING | {"CANCELLED", "NODE_FAIL", "PREEMPTED"}
+
+
+class EarlyWarnings:
+    def __init__(
+        self, ledger: Ledger, predictor: Callable[[], Predictor], on_growth: Callable[[], None]
+    ) -> None:
+        self._ledger = ledger
+        self._predictor = predictor
+        self._on_growth = on_growth
+        self._reports: deque[GrowthReport] = deque(maxlen=BACKLOG)
+        self.chore = Chore("a failure or growth is learned late", self._pass_one_on, IDLE_S, REST_S)
+
+    def take(self, report: GrowthReport) -> None:
+        if report.failed:
+            self._reports.append(report)
+        elif report.used_mb > report.booked_mb and len(self._reports) < BACKLOG:
+            self._reports.appendleft(report)
+        self.chore.wake()
+
+    def _pass_one_on(self) -> None:
+        if not self._reports:
+            return
+        report = self._reports.pop()
+        self.chore.wake()
+        found = standing.of(report.job_id)
+        decision = self._ledger.decision(found.token.decision_id) if found and found.token else None
+        if not (found and decision and decision.uid == report.uid):
+            return
+        job = replace(decision.job, job_id=found.name)
+        if report.failed and found.state not in STOPPED_BY_OTHERS:
+            self._predictor().note_failing(job, time.time())
+        if report.used_mb > report.booked_mb:
+            self._predictor().note_grown(job, report.used_mb)
+            self._on_growth()
