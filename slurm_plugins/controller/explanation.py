@@ -68,10 +68,9 @@ def _memory_advice(decision: Decision) -> str:
     if decision.safe_mb is None:
         return ""
     asked, safe = (f"{OPTION[decision.per]}={mb}M" for mb in (decision.asked_mb, decision.safe_mb))
-    if decision.state is State.CUT and decision.grows:
-        return f"slurmfit: booked {safe} of your {asked}. If it needs more, it grows up to that"
     if decision.state is State.CUT:
-        return f"slurmfit: cut {asked} to {safe}. If that is too little, it is rerun as you asked"
+        remedy = "it grows, up to what you asked" if decision.grows else "it is rerun as you asked"
+        return f"slurmfit: cut {asked} to {safe}. If that is too little, {remedy}"
     if decision.state is State.RAISED:
         return f"slurmfit: raised {asked} to {safe}, as {decision.why}"
     return f"slurmfit: you ask {asked}; earlier runs suggest {safe}"

@@ -9,13 +9,14 @@ from slurm_plugins.controller.node_reports import Heard
 from slurm_plugins.slurm.site import Site
 
 NEVER_HEARD = "no agent has reported from it; start sfit-node agent there"
+EARLIER_RELEASE = "it runs an earlier release; upgrade slurmfit there, and restart its agent"
 KILLS_AT_BOOKING = "OverMemoryKill ends a job that uses more than it has booked"
 
 
 def unguarded(site: Site, heard: Mapping[str, Heard], trust_nodes: bool) -> dict[str, str]:
     """The nodes on which no cut is safe, and why."""
     unheard = "" if trust_nodes else f"{NEVER_HEARD}, or set trust_nodes"
-    return _reasons(site, lambda name: heard[name].trouble if name in heard else unheard)
+    return _reasons(site, lambda name: _trouble(heard[name]) if name in heard else unheard)
 
 
 def no_growth(site: Site, heard: Mapping[str, Heard]) -> dict[str, str]:
@@ -32,13 +33,18 @@ def _fitness(status: Heard) -> tuple[str, str | None]:
     return status.trouble, status.growth.probe if status.growth else None
 
 
+def _trouble(status: Heard) -> str:
+    """The plugin of a release without growth would kill a job that is meant to grow."""
+    return status.trouble or ("" if status.growth else EARLIER_RELEASE)
+
+
 def _why_no_growth(site: Site, status: Heard | None) -> str:
     if site.polls_memory:
         return KILLS_AT_BOOKING
     if status is None:
         return NEVER_HEARD
     probe = status.growth.probe if status.growth and site.enforces_memory else ""
-    return status.trouble or probe
+    return _trouble(status) or probe
 
 
 def _reasons(site: Site, why: Callable[[str], str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from tests.cluster.harness import ASKED_MB, FLOOR_MB, until
 MEM = f"--mem={ASKED_MB}"
 # Its environment and its limits show its request. Only slurmctld gives the booking away.
 CHECKS_ITS_BOOKING = f"hog 20 0.5; [ $(squeue -h -j $SLURM_JOB_ID -o %m) = {ASKED_MB}M ]"
+AT_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 
 
 def run(cluster, script):
@@ -39,7 +40,7 @@ def test_a_script_that_fails_only_when_cut_is_stopped_until_an_admin_lifts_that(
     with cluster.stopped("sfit", "KILL"):
         assert json.loads(cluster.root("sfit", "stopped", "--json"))["stopped_scripts"] == [stopped]
     until(lambda: STOPPED in cluster.call("sfit", "predict", MEM, script).stdout)
-    at_terminal = cluster.run("script", "-qec", f"sbatch --hold {MEM} {script}", "/dev/null")
+    at_terminal = cluster.run("python3", "-c", AT_A_TERMINAL, "sbatch", "--hold", MEM, script)
     assert STOPPED in at_terminal
 
     assert cluster.call("sfit", "stopped", "--lift", stopped["id"]).returncode == 2

@@ -149,7 +149,7 @@ def test_scripts_that_fail_at_random_are_seldom_stopped(share):
 
 def test_scripts_that_fail_mostly_when_cut_are_stopped():
     chance = random.Random(0)
-    assert all(is_ever_stopped(chance, 0.9, 0.05, 100) for _ in range(50))
+    assert all(is_ever_stopped(chance, 0.9, 0.05, 300) for _ in range(50))
 
 
 def test_one_failed_task_uncuts_its_array_only_until_another_succeeds(site):

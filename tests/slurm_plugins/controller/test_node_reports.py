@@ -54,11 +54,18 @@ def test_peaks_of_the_first_format_still_count(tmp_path):
         (replace(SITE, enforces_memory=False), Heard("", 1, GrowthStatus(probe="cgroup v1")), None),
         (replace(SITE, polls_memory=True), Heard("", 1, GrowthStatus()), roster.KILLS_AT_BOOKING),
         (SITE, Heard("no plugin", 1, GrowthStatus()), "no plugin"),
+        (SITE, Heard("", 1), roster.EARLIER_RELEASE),
         (SITE, None, roster.NEVER_HEARD),
     ],
 )
 def test_which_nodes_cannot_let_a_job_grow(site, heard, why):
     assert roster.no_growth(site, {"n1": heard} if heard else {}).get("n1") == why
+
+
+def test_a_node_of_an_earlier_release_gets_no_cuts_even_if_nodes_are_trusted():
+    heard = {"n1": Heard("", 1)}
+    assert roster.unguarded(SITE, heard, trust_nodes=True) == {"n1": roster.EARLIER_RELEASE}
+    assert roster.unguarded(SITE, {}, trust_nodes=True) == {}
 
 
 def test_a_running_jobs_wait_counts_up_to_now(tmp_path):
