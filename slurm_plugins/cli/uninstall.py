@@ -19,7 +19,7 @@ ABOUT = (
 SWITCHES = {
     "--reconfigure": "have Slurm read slurm.conf again if need be, and so finish in one run",
     "--purge": "also delete the configuration, the backups, the history and the models",
-    "--force": "wait for no job and no data, and go on if slurmctld is down",
+    "--force": "wait for nothing, even if slurmctld is down; what growing jobs need is kept",
 }
 
 

@@ -39,7 +39,6 @@ class Install:
         self._host, self._wishes = host, wishes
         still_appends = host.manifest.append_output and wiring.sets_append(host.conf)
         self._append_output = wishes.append_output or still_appends
-        self._upgraded_at = time.time() if host.manifest.format == 1 else host.manifest.upgraded_at
         self._epilog = wishes.epilog or wiring.names_ours(host.conf, "Epilog", host)
         self._wired = host.conf
         self._ours: list[Change] = []
@@ -112,7 +111,7 @@ class Install:
         if not wiring.sets_append(host.conf):
             return ""
         try:
-            jobs = unsettled.cut_before(self._upgraded_at)
+            jobs = unsettled.cut_before_the_upgrade(host.manifest)
         except SlurmError:
             return "slurmctld does not say whether jobs that were cut before the upgrade are left"
         return f"jobs that were cut before the upgrade may be rerun ({some_of(jobs)})" * bool(jobs)
@@ -302,7 +301,7 @@ class Install:
             chained={key: own for key in wiring.EPILOGS if (own := wiring.sites_own(host, key))},
             fallback_added_at=time.time() if is_first else old.fallback_added_at,
             append_output=self._append_output,
-            upgraded_at=self._upgraded_at,
+            upgraded_at=time.time() if old.format == 1 else old.upgraded_at,
         )
 
     def _note(self, change: Change, manifest: Manifest) -> None:

@@ -5,7 +5,8 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,14 +17,15 @@ from slurm_plugins.setup import marks, systemd, unsettled, wiring
 from slurm_plugins.setup.changes import Change, content_at
 from slurm_plugins.setup.host import Host, Role
 from slurm_plugins.setup.manifest import BACKUPS, NAME, Manifest
-from slurm_plugins.setup.plan import Plan
-from slurm_plugins.slurm import local
+from slurm_plugins.setup.plan import Plan, some_of
+from slurm_plugins.slurm import holders, local
 from staging.tiers import Speed, Tier
 
 # Each look lists the whole queue, so they grow further apart.
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
 # Neither `scontrol reconfigure` nor a signal waits for slurmd to have read its files.
 REREAD_S = 2
+COPY_CONF = "Copy slurm.conf to each host that keeps a copy of its own."
 
 Result = TypeVar("Result")
 
@@ -41,17 +43,23 @@ class Uninstall:
         self._host, self._wishes = host, wishes
         self._is_installed = bool(host.manifest.roles)
         """If not, only what an earlier uninstall kept is left."""
+        self._growing: list[str] = []
+        """Cut jobs that --force did not wait for. What they need in order to grow is kept."""
         self.plan = Plan(host)
 
     def preview(self) -> None:
         plan = self.plan
+        if self._wishes.force or not self._is_installed:
+            self._find_growing_jobs()
         plan.changes = self._checked_changes()
         if self._is_controller:
             plan.actions.append("sfit mode off")
         if self._is_installed and not self._wishes.force:
             with plan.noting_obstacles():
                 plan.actions += [f"wait for {why}" for why in self._reasons_to_wait()]
-        if self._is_controller and self._unwiring():
+        if self._is_controller:
+            plan.actions.append("remove holders and gates from nodes that run no cut job")
+        if self._unwiring():
             asks = "stop, for you to run `scontrol reconfigure` and then this again"
             plan.actions.append("scontrol reconfigure" if self._wishes.reconfigure else asks)
         plan.actions += [f"systemctl stop {unit}" for unit in self._units()]
@@ -60,16 +68,37 @@ class Uninstall:
         """Each stage can be repeated, and what is left after any of them is safe to leave."""
         self._checked_changes()
         self.plan.check()
+        if self._is_installed and not self._settle():
+            return
+        self._host = self._host.reread()  # the wait may have taken days
+        if self._is_controller or self._wrote_partition:
+            self.plan.actions += self._unless_forced(holders.remove_leftovers) or []
+        self._find_growing_jobs()
+        self.plan.next_steps += self._warnings()
+        self._make(unwiring := self._unwiring())
         if self._is_installed:
-            if not self._settle():
-                return
-            self._host = self._host.reread()  # the wait may have taken days
-            self.plan.next_steps += self._warnings()
-            self._make(self._unwiring())
             if not self._let_slurm_forget():
                 return
             self._stop_units()
+        elif unwiring:
+            self._let_slurm_forget_the_partition()
         self._remove()
+
+    @property
+    def _wrote_partition(self) -> bool:
+        return bool(wiring.partition_lines(self._host.manifest.lines))
+
+    def _find_growing_jobs(self) -> None:
+        self._growing = unsettled.growing_here(self._host)
+        if self._wrote_partition:
+            with suppress(SlurmError):  # slurmctld ends the jobs of a partition that is gone
+                self._growing = unsettled.growing_on_the_cluster() or self._growing
+        if self._growing:
+            self._wishes = replace(self._wishes, purge=False)
+            self.plan.next_steps.append(
+                f"Cut jobs still run ({some_of(self._growing)}), so what lets them grow is kept, "
+                "and nothing is purged. Run `sfit uninstall` again when they have ended."
+            )
 
     @property
     def _is_controller(self) -> bool:
@@ -102,8 +131,8 @@ class Uninstall:
 
     def _warnings(self) -> Iterator[str]:
         host = self._host
-        if self._wishes.force:
-            why = "A cut job that is still running is held if it outgrows its cut."
+        if self._wishes.force and self._is_installed:
+            why = "A running cut job that cannot grow is held if it outgrows its cut."
             yield f"{why} Run `sfit sweep` each minute until all such jobs have ended."
         rules = host.conf.job_submit.with_name(wiring.CHAINED)
         if self._is_controller and rules.exists() and "lua" not in self._unwired_plugins:
@@ -140,8 +169,7 @@ class Uninstall:
         """A daemon goes on calling the scripts that slurm.conf named when it last read it."""
         if self._is_controller and self._unless_forced(self._slurmctld_remembers):
             if not self._wishes.reconfigure:
-                copy = "Copy slurm.conf to each host that keeps a copy of its own."
-                return self._pause(copy, "Run `scontrol reconfigure`.")
+                return self._pause(COPY_CONF, "Run `scontrol reconfigure`.")
             local.reconfigure()
             self.plan.actions.append("scontrol reconfigure")
         elif remembering := self._slurmds_that_may_remember():
@@ -155,6 +183,14 @@ class Uninstall:
             return True
         time.sleep(REREAD_S)
         return True
+
+    def _let_slurm_forget_the_partition(self) -> None:
+        self.plan.next_steps.append(COPY_CONF)
+        if self._wishes.reconfigure:
+            local.reconfigure()
+            self.plan.actions.append("scontrol reconfigure")
+        else:
+            self.plan.next_steps.append("Run `scontrol reconfigure`.")
 
     def _slurmctld_remembers(self) -> bool:
         host, running = self._host, local.running_conf()
@@ -213,17 +249,24 @@ class Uninstall:
     def _note_what_stays(self) -> None:
         host, folder = self._host, self._host.config.parent
         left = {path: was for path, was in host.manifest.files.items() if self._stays(Path(path))}
-        Manifest(release=__version__, root=str(host.root), files=left).write(folder)
+        manifest = Manifest(release=__version__, root=str(host.root), files=left)
+        if self._growing:
+            manifest.prefix, manifest.slurm_conf = host.manifest.prefix, host.manifest.slurm_conf
+            manifest.lines = wiring.partition_lines(host.manifest.lines)
+        manifest.write(folder)
         kept = (host.config, folder / BACKUPS, host.state_dir)
         names = ", ".join(str(path) for path in kept if path.exists())
         self.plan.next_steps.append(f"These are kept, unless you add --purge: {names}")
 
     def _unwiring(self) -> list[Change]:
-        if not self._is_controller:
-            return []
         host = self._host
-        changes = wiring.conf_changes(host, marks.without_ours(host.conf))
-        return _needed([*changes, *wiring.plugstack_undoing(host)])
+        if not (self._is_controller or self._wrote_partition):
+            return []
+        wanted = marks.without_ours(host.conf)
+        if self._growing and wiring.partition_lines(wiring.lines_in(host.conf)):
+            wanted = wiring.with_partition(wanted)
+        plugstack = wiring.plugstack_undoing(host) if self._is_installed else []
+        return _needed([*wiring.conf_changes(host, wanted), *plugstack])
 
     def _removals(self) -> list[Change]:
         """The manifest goes last, but for the folders that hold it."""
@@ -260,7 +303,10 @@ class Uninstall:
                 yield Change.to(path, None)
 
     def _stays(self, path: Path) -> bool:
-        kept = (self._host.config, self._host.state_dir)
+        host = self._host
+        kept = [host.config, host.state_dir]
+        if self._growing:  # with the agent gone, the plugin starts `sfit-node grow` in its place
+            kept += [host.spool, host.prefix / "bin/sfit-node"]
         return any(path == one or path in one.parents for one in kept)
 
     def _make(self, changes: list[Change]) -> None:

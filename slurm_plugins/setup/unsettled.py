@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from slurm_plugins.controller import restoring
 from slurm_plugins.errors import SfitError
+from slurm_plugins.node.growth.notes import jobs_here
 from slurm_plugins.node.spool import Spool
 from slurm_plugins.setup.host import Host, Role, own_program
+from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.setup.plan import some_of
-from slurm_plugins.slurm import local, queue
+from slurm_plugins.slurm import holders, local, queue
 
 
 def stop_cutting(host: Host) -> None:
@@ -33,7 +35,7 @@ def reasons_to_wait(host: Host) -> list[str]:
     if Role.CONTROLLER in host.roles:
         waits |= _on_the_cluster(host)
     if Role.NODE in host.roles:
-        waits |= {"cut jobs on this node": _cut_here()} if not waits else {}
+        waits |= {"cut jobs on this node": _cut_here() or growing_here(host)} if not waits else {}
         if unsaved := unsaved_here(host):
             is_down = Spool(str(host.spool)).tiers_in_reach() is None
             remark = ", for which you must start the agent" * is_down
@@ -41,10 +43,23 @@ def reasons_to_wait(host: Host) -> list[str]:
     return [f"{what} ({some_of(jobs)})" for what, jobs in waits.items() if jobs]
 
 
-def cut_before(moment: float) -> list[str]:
+def growing_here(host: Host) -> list[str]:
+    return list(map(str, jobs_here(host.spool)))
+
+
+def growing_on_the_cluster() -> list[str]:
+    """A job that was cut to be rerun grows too where it can, and then may have a holder."""
+    has_holders = bool(holders.all_holders())
+    cut = (job for job in queue.jobs() if restoring.is_changed(job) and not job.is_pending)
+    return [job.job_id for job in cut if job.token.grows or has_holders]
+
+
+def cut_before_the_upgrade(manifest: Manifest) -> list[str]:
     """Those that have not ended. A decision's id begins with its time, in milliseconds."""
-    first_id = f"{int(moment * 1000):011x}"
-    older = (job for job in queue.jobs() if job.token.decision_id < first_id)
+    first_id = f"{int(manifest.upgraded_at * 1000):011x}"
+    older = (
+        job for job in queue.jobs() if manifest.format == 1 or job.token.decision_id < first_id
+    )
     return [job.job_id for job in older if restoring.is_changed(job)]
 
 

@@ -23,7 +23,7 @@ EDITED = "job_submit.lua.slurmfit-edited"
 
 
 def wired(host: Host, *, append_output: bool, epilog: bool) -> SlurmConf:
-    conf = _with_partition(marks.without_ours(host.conf))
+    conf = with_partition(marks.without_ours(host.conf))
     if "lua" not in conf.submit_plugins:
         conf = marks.with_set(conf, "JobSubmitPlugins", ",".join([*conf.submit_plugins, "lua"]))
     if append_output and conf.value("JobFileAppend", "0") == "0":
@@ -38,7 +38,7 @@ def wired(host: Host, *, append_output: bool, epilog: bool) -> SlurmConf:
     return conf
 
 
-def _with_partition(conf: SlurmConf) -> SlurmConf:
+def with_partition(conf: SlurmConf) -> SlurmConf:
     """It goes first, since no line can unset all that a PartitionName=DEFAULT line has set."""
     for line in conf.lines_with("PartitionName"):
         own = SlurmConf(line.file, {line.file: line.text})
@@ -51,8 +51,8 @@ def _with_partition(conf: SlurmConf) -> SlurmConf:
     return marks.with_first(conf, "PartitionName", templates.partition_line())
 
 
-def has_partition(conf: SlurmConf) -> bool:
-    return PARTITION in conf.values("PartitionName")
+def partition_lines(lines: list[str]) -> list[str]:
+    return [line for line in lines if PARTITION in setting("PartitionName").findall(line)]
 
 
 def sets_append(conf: SlurmConf) -> bool:

@@ -31,7 +31,11 @@ from tests.cluster.installing import (
 
 SITE = {
     "hooks.conf": "JobSubmitPlugins=lua  # since 2019\n"
-    f"Epilog={INSIDE}/etc/epilog.d/*\nEpilogSlurmctld={INSIDE}/etc/after-job",
+    f"Epilog={INSIDE}/etc/epilog.d/*\nEpilogSlurmctld={INSIDE}/etc/after-job\n"
+    # None of these may reach the holders.
+    "DisableRootJobs=YES\nMaxMemPerCPU=1000\nAccountingStorageEnforce=limits\n"
+    "PartitionName=DEFAULT AllowAccounts=lab QOS=normal OverSubscribe=FORCE MinNodes=2 ReqResv=YES "
+    'MaxTime=5 PriorityTier=9 DefMemPerCPU=900 TRESBillingWeights="Mem=1"',
     "job_submit.lua": """function slurm_job_submit(job)
         return job.name == "forbidden" and slurm.ERROR or slurm.SUCCESS end
         function slurm_job_modify() return slurm.SUCCESS end""",
@@ -62,12 +66,28 @@ def assert_the_sites_hooks_run(cluster, job_id):
     assert cluster.root("sinfo", "--noheader", "--list-reasons") == ""
 
 
+def grown_job(cluster):
+    """One that holds more than it has booked until the file `stay` goes."""
+    (cluster.home / "stay").touch()
+    cluster.root("sfit", "override", "add", "--name=grown", f"--pin={FLOOR_MB}", "--reason=test")
+    hold = f"--wrap=hog {GROWN_MB} 600 & while [ -e stay ]; do sleep 0.2; done; kill $!; hog 700 1"
+    job_id = submit(cluster, JOB[0], "-Jgrown", "-wn1", hold)
+    assert cluster.memory(job_id) == FLOOR_MB
+    until(lambda: holders(cluster))
+    return job_id
+
+
+def holders(cluster):
+    return cluster.root("squeue", "-h", "-pslurmfit", "-tS", "-o%i")
+
+
 def test_a_dry_run_shows_each_change_and_makes_none(cluster):
-    plan = sfit(cluster, "install", "--dry-run", "--append-output")
+    plan = sfit(cluster, "install", "--dry-run")
     assert files(cluster) == cluster.as_found
     assert plan["roles"] == ["controller", "node"]
     diffs = {Path(change["path"]).name: change["diff"] for change in plan["changes"]}
-    assert diffs["slurm.conf"][0] == "+JobFileAppend=1  # by slurmfit"
+    assert diffs["slurm.conf"][0].startswith("+PartitionName=slurmfit Nodes=ALL")
+    assert "JobFileAppend" not in str(diffs["slurm.conf"])
     order = [name for name in diffs if name != "hooks.conf"]
     assert order[-4:] == ["job_submit.site.lua", "job_submit.lua", "plugstack.conf", "slurm.conf"]
 
@@ -118,6 +138,7 @@ def test_an_install_restarts_nothing_and_a_second_changes_nothing(cluster):
     installed = files(cluster)
     again = sfit(cluster, "install")
     assert again["changes"] == again["next"] == []
+    assert "JobFileAppend=1" in (cluster.folder / "etc/slurm.conf").read_text()
     assert files(cluster) == installed
     assert cluster.root("pgrep", "-x", "(slurmctld|slurmd)(-wlm)?") == daemons
     backups = [path.read_text() for path in (cluster.folder / "etc/before-install").iterdir()]
@@ -154,7 +175,7 @@ def test_an_upgrade_that_stops_half_way_takes_no_file_of_ours_for_the_admins(clu
 
 
 def test_doctor_names_what_is_left_to_do_and_is_then_content(cluster):
-    assert problems(cluster).keys() == {"service", "fallback", "slurmd", "agent"}
+    assert problems(cluster).keys() == {"service", "fallback", "partition", "slurmd", "agent"}
     tiers = f'roots = ["{cluster.folder}"]\ntiers = ["/run/ram"]\nalways = true\nspool_dir ='
     config = cluster.folder / "etc/slurmfit.toml"
     config.write_text(config.read_text().replace("\nspool_dir =", f"\n{tiers}"))
@@ -165,31 +186,42 @@ def test_doctor_names_what_is_left_to_do_and_is_then_content(cluster):
     assert_doctor_is_soon_content(cluster)
 
 
-def test_a_job_is_cut_and_rescued_and_the_sites_hooks_still_run(cluster):
+def test_a_cut_job_grows_by_a_holder_and_the_sites_hooks_still_run(cluster):
     sfit(cluster, "install", "--epilog")
     cluster.root("scontrol", "reconfigure")
     cluster.root("sfit", "mode", "enforce")
     teach(cluster)
-    (cluster.home / "gate").touch()
-    job_id = submit(cluster, *JOB, MB=GROWN_MB)
-    assert cluster.memory(job_id) == FLOOR_MB
-    (cluster.home / "gate").unlink()
-    assert cluster.finish(job_id) == "COMPLETED"
-    assert cluster.attempts(job_id) == ["REQUEUED", "COMPLETED"]
-    assert "late=1" not in cluster.show(job_id, "admin_comment")
+    job_id = grown_job(cluster)
+    assert problems(cluster) == {}
+    assert "No holder or gate is left over" in cluster.root("sfit", "doctor")
+    (cluster.home / "stay").unlink()
+    assert cluster.attempts(job_id) == ["COMPLETED"]
     assert_the_sites_hooks_run(cluster, job_id)
 
 
+def test_a_holder_costs_one_core_whatever_the_site_limits_and_doctor_finds_a_stray_one(cluster):
+    cluster.stop("slurmfit.service")  # or it would sweep
+    holder = "--no-shell", "--immediate=5", "-pslurmfit", "-Jslurmfit", "-wn2", "--mem=3000"
+    cluster.root("salloc", *holder, "--time=600")
+    assert cluster.root("squeue", "-h", "-pslurmfit", "-wn2", "-o%C %D") == "1 1"
+    assert "on n2" in cluster.call("sfit", "doctor", user="root").stdout.split("leftovers")[1]
+    cluster.root("scancel", "-pslurmfit")
+    start_unit(cluster, "slurmfit.service")
+
+
 def test_doctor_names_each_broken_setting(cluster):
-    conf = cluster.folder / "etc/slurm.conf"
-    broken = "JobRequeue=0\nJobFileAppend=0\nJobAcctGatherParams=UsePss\nTaskPlugin=task/none"
-    with edited(conf, "JobFileAppend=1  # by slurmfit", broken):
+    cluster.root("sacctmgr", "-i", "modify", "user", "root", "set", "MaxSubmitJobs=0")
+    more = "VSizeFactor=110\nInclude hooks.conf"
+    with edited(cluster.folder / "etc/slurm.conf", "Include hooks.conf", more):
         restart(cluster, "slurmctld")
+        cluster.root("scontrol", "update", "PartitionName=slurmfit", "PriorityTier=5")
         found = problems(cluster)
+    cluster.root("sacctmgr", "-i", "modify", "user", "root", "set", "MaxSubmitJobs=-1")
     restart(cluster, "slurmctld")
-    assert "JobRequeue=0" in found["requeue"]
-    assert "JobFileAppend=0" in found["output"]
-    assert "not enforced" in found["enforcement"]
+    cluster.root("scontrol", "update", "PartitionName=slurmfit", "PriorityTier=0")
+    assert "VSizeFactor" in found["enforcement"]
+    assert "must not have PriorityTier=5" in found["partition"]
+    assert "AssocMaxSubmitJobLimit" in found["holders"]
 
 
 def test_doctor_names_each_broken_file(cluster):
@@ -280,11 +312,30 @@ def test_uninstall_restores_pending_jobs_and_waits_for_running_ones(cluster):
     assert cluster.finish(running) == cluster.finish(staged) == "COMPLETED"
     assert (cluster.home / "out/file").read_text() == "result\n"
     assert_the_sites_hooks_run(cluster, running)
+    assert "slurmfit" not in (cluster.folder / "etc/slurm.conf").read_text()
+
+
+def test_a_forced_uninstall_lets_a_job_go_on_growing_and_a_second_one_finishes(cluster):
+    sfit(cluster, "install")
+    cluster.root("sfit", "mode", "enforce")
+    cluster.root("scontrol", "reconfigure")
+    start_unit(cluster, "slurmfit.service")
+    assert_doctor_is_soon_content(cluster)
+    job_id = grown_job(cluster)
+    cluster.stop("slurmfit.service")
+    cluster.stop("slurmfit-node.service")
+    steps = sfit(cluster, "uninstall", "--force", "--reconfigure", "--purge")["next"]
+    assert f"Cut jobs still run ({job_id})" in steps[0]
+    until(lambda: holders(cluster))
+    (cluster.home / "stay").unlink()
+    assert cluster.attempts(job_id) == ["COMPLETED"]
+    until(lambda: not cluster.root("squeue", "-h"))
+    sfit(cluster, "uninstall", "--reconfigure")
+    until(lambda: "slurmfit" not in cluster.root("sinfo", "--all"))
+    assert "slurmfit" not in cluster.root("scontrol", "show", "reservations")
 
 
 def test_the_files_are_as_they_were_and_slurm_starts_from_them(cluster):
-    cluster.stop("slurmfit-node.service")
-    sfit(cluster, "uninstall", "--reconfigure")
     assert (cluster.folder / "system/var/lib/slurmfit/history.db").exists()
     sfit(cluster, "uninstall", "--purge")
     assert files(cluster) == cluster.as_found

@@ -1,4 +1,4 @@
-"""A site with a backup controller, a configless node, billing for memory, and no hooks at all.
+"""A site with a backup controller, a configless node, billed memory, OverMemoryKill and no hooks.
 
 The tests tell one story, so each starts where the one before it ended.
 """
@@ -42,7 +42,7 @@ ON_N2 = ("-u", "SFIT_CONFIG", f"SLURM_CONF={INSIDE / CACHE}/slurm.conf")
 
 @pytest.fixture(scope="module")
 def cluster(new_cluster):
-    with new_cluster(stock=True) as cluster:
+    with new_cluster(stock=True, kills=True) as cluster:
         (cluster.folder / "hosts").write_text("127.0.0.1 localhost head\n127.0.0.2 spare\n")
         cluster.root("mount", "--bind", INSIDE / "hosts", "/etc/hosts")
         cluster.root("hostname", "head")  # to each controller, `localhost` would be itself
@@ -87,7 +87,7 @@ def test_the_backup_comes_first_and_a_configless_node_gets_its_line_from_the_con
             one["path"] for one in sfit(cluster, "install", role, *where, env=env)["changes"]
         ]
         assert not [path for path in changed if CACHE in path or path.endswith("/slurm.conf")]
-    sfit(cluster, "install", "--backup-ready", "--append-output")
+    sfit(cluster, "install", "--backup-ready")
     copy_to_spare(cluster)
     restart_slurm(cluster)
     assert "slurmfit.so" in (cluster.folder / CACHE / "plugstack.conf").read_text()
@@ -99,6 +99,7 @@ def test_the_backup_comes_first_and_a_configless_node_gets_its_line_from_the_con
 def test_both_attempts_are_billed_at_the_cut_size(cluster):
     """Slurm works a job's billing out once, and a requeue does not clear it."""
     cluster.root("sfit", "mode", "enforce")
+    cluster.root("sfit", "override", "add", "--allow-rerun", "--reason=test")
     teach(cluster)
     job_id = submit(cluster, "--partition=billed", "--nodelist=n2", *JOB, MB=GROWN_MB)
     assert cluster.finish(job_id) == "COMPLETED"
@@ -106,7 +107,9 @@ def test_both_attempts_are_billed_at_the_cut_size(cluster):
     allocated = cluster.root("sacct", "-nXPD", "-o", "AllocTRES", "-j", job_id)
     assert re.findall(r"mem=(\d+)M", allocated) == [str(FLOOR_MB), str(ASKED_MB)]
     assert re.findall(r"billing=(\d+)", allocated) == [str(FLOOR_MB)] * 2
-    assert "Memory is billed in billed" in cluster.root("sfit", "doctor")
+    findings = cluster.root("sfit", "doctor")
+    assert "Memory is billed in billed" in findings
+    assert "only jobs with --requeue" in findings
 
 
 def test_under_the_backup_jobs_go_in_as_written_and_cut_ones_are_rescued(cluster):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.setup.doctor import cluster, controller, every_host, node
+from slurm_plugins.setup.doctor import cluster, controller, every_host, growth, node
 from slurm_plugins.setup.doctor.finding import Finding, Level, problem
 from slurm_plugins.setup.doctor.patient import Check, Patient, Unknown
 from slurm_plugins.setup.host import Host, Role
@@ -19,9 +19,11 @@ CHECKS: tuple[tuple[set[Role], tuple[Check, ...]], ...] = (
     ({Role.CONTROLLER}, (cluster.requeue, cluster.output, cluster.billing)),
     (CONTROLLERS, (controller.hook, controller.fallback, controller.sweep)),
     ({Role.CONTROLLER}, (controller.submission, controller.mode, controller.nodes)),
+    ({Role.CONTROLLER}, (growth.partition, growth.holders, growth.leftovers, growth.growth)),
     ({Role.CONTROLLER}, (controller.store, controller.upkeep)),
     ({Role.CONTROLLER}, (controller.staging_epilog, controller.backups)),
     ({Role.NODE}, (node.slurmd, node.agent, node.program, node.epilog, node.gpus, node.tiers)),
+    ({Role.NODE}, (growth.kernel,)),
 )
 
 

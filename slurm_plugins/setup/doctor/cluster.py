@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator
 
 from slurm_plugins.errors import SlurmError
+from slurm_plugins.setup import wiring
 from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
 from slurm_plugins.setup.doctor.patient import RECONFIGURE, Patient
+from slurm_plugins.setup.installing import Install, Wishes
 from slurm_plugins.setup.plan import some_of
 from slurm_plugins.slurm import commands, local
 from slurm_plugins.slurm.site import Counted
 
 # cron sweeps each minute, and can rescue only a job that slurmctld still remembers.
 LEAST_JOB_AGE_S = 120
+ONLY_BY_CONSENT = "so only jobs with --requeue, or an override's --allow-rerun, are cut"
 
 
 def accounting(patient: Patient) -> Iterator[Finding]:
@@ -54,14 +57,25 @@ def peaks(patient: Patient) -> Iterator[Finding]:
 def enforcement(patient: Patient) -> Iterator[Finding]:
     site = patient.site
     unscheduled = [name for name, one in site.partitions.items() if not one.schedules_memory]
-    if not site.enforces_memory:
-        fix = "Set TaskPlugin=task/cgroup, and ConstrainRAMSpace=yes in cgroup.conf."
-        yield problem("Memory limits are not enforced, so no job is cut.", fix)
-    elif not site.kills_leave_a_sign:
+    if site.polls_memory and not site.kills_leave_a_sign:
         says = "OverMemoryKill's kills show only in slurmd's log, which is off, so no job is cut."
         yield problem(says, "Set SlurmdLogFile, and restart slurmd.")
+    elif site.polls_memory:
+        fix = "To let jobs grow, enforce memory by cgroup v2 in place of OverMemoryKill."
+        yield note(f"OverMemoryKill ends a job at its booking, {ONLY_BY_CONSENT}.", fix)
+    elif not site.enforces_memory:
+        yield ok("Slurm does not enforce memory, so cut jobs grow by polling. None is rerun.")
+    elif patient.running.value("CgroupPlugin") == "cgroup/v1":
+        fix = "To let jobs grow, move the nodes to cgroup v2."
+        yield note(f"cgroup v1 cannot hold a job that outgrows its cut, {ONLY_BY_CONSENT}.", fix)
     else:
-        yield ok("Memory limits are enforced, and a kill can be seen.")
+        yield ok("Cgroups enforce memory. Cut jobs grow on each node that passes the kernel probe.")
+    if site.limits_virtual_memory:
+        says = "With VSizeFactor a cut would also limit a job's virtual memory, so no job is cut."
+        yield problem(says, f"Set VSizeFactor=0, and {RECONFIGURE}.")
+    if site.is_federated:
+        says = "This cluster is in a federation, where a cut could not be undone, so no job is cut."
+        yield problem(says, "Keep slurmfit in observe mode on a federated cluster.")
     if unscheduled:
         level = problem if len(unscheduled) == len(site.partitions) else note
         says = f"Memory is not scheduled in {some_of(unscheduled)}, so no job is cut there."
@@ -69,25 +83,24 @@ def enforcement(patient: Patient) -> Iterator[Finding]:
 
 
 def requeue(patient: Patient) -> Iterator[Finding]:
-    if patient.site.requeues:
-        yield ok("JobRequeue is on, so a job that is cut too far can be rerun.")
-    else:
-        says = "With JobRequeue=0, only jobs that say --requeue are cut."
-        yield problem(says, f"Set JobRequeue=1, and {RECONFIGURE}.")
     age_s = int(patient.running.value("MinJobAge", "0").split()[0])
     if 0 < age_s < LEAST_JOB_AGE_S:
         says = f"slurmctld forgets an ended job after {age_s} s, before a sweep could rescue it."
         yield note(says, f"Set MinJobAge={LEAST_JOB_AGE_S} or more, and {RECONFIGURE}.")
+    else:
+        yield ok("slurmctld remembers an ended job long enough for a sweep to rescue it.")
 
 
 def output(patient: Patient) -> Iterator[Finding]:
-    if patient.site.appends_output:
-        yield ok("JobFileAppend is on, so a rerun keeps the first attempt's output.")
+    host = patient.host
+    if not wiring.sets_append(host.conf) or host.manifest.append_output:
+        yield ok("slurmfit needs no setting of JobFileAppend.")
         return
-    is_enforcing = isinstance(patient.service, dict) and patient.status["mode"] == "enforce"
-    says = "With JobFileAppend=0 a rerun would erase its output, so no job is cut."
-    fix = "Run `sfit install --append-output` on the controller, and then `scontrol reconfigure`."
-    yield (problem if is_enforcing else note)(says, fix)
+    says = "slurm.conf has our JobFileAppend=1, which new jobs do not need"
+    if why := Install(host, Wishes()).why_append_stays:
+        yield note(f"{says}. It stays, as {why}.", "Run `sfit install` here later.")
+    else:
+        yield note(f"{says}.", f"Run `sfit install` here, and {RECONFIGURE}.")
 
 
 def billing(patient: Patient) -> Iterator[Finding]:
@@ -95,11 +108,9 @@ def billing(patient: Patient) -> Iterator[Finding]:
     every = [*limits.by_qos.values(), *limits.by_association.values()]
     findings = []
     if billed := local.partitions_billing_memory():
-        says = (
-            f"Memory is billed in {some_of(billed)}: a cut job costs less, and a rerun is billed."
-        )
+        says = f"Memory is billed in {some_of(billed)}: a job that grows pays only its booking."
         findings.append(note(says, "Tell whoever keeps the accounts, or exempt those partitions."))
     if any(limit.shared_mb < math.inf for limit in every):
-        says = "Some memory limits span jobs. More cut jobs fit under one, and a rerun may pass it."
+        says = "Some memory limits span jobs. They count bookings, so jobs that grow can pass them."
         findings.append(note(says, "If a limit must never be passed, exempt its QOS or account."))
     yield from findings or [ok("Memory is not billed, and no memory limit spans jobs.")]

@@ -32,7 +32,7 @@ def agent(patient: Patient) -> Iterator[Finding]:
     if os.geteuid() and patient.host.root == Path("/"):
         return
     if Spool(str(patient.host.spool)).tiers_in_reach() is None:
-        says = "The agent is not running, so jobs are neither cut nor staged here."
+        says = "The agent is not running, so jobs are neither measured nor staged here."
         yield problem(says, f"Run `systemctl start {systemd.AGENT}`, and see its journal.")
     else:
         yield ok("The agent is running.")

@@ -10,6 +10,7 @@ from slurm_plugins.setup.doctor.finding import Finding
 from slurm_plugins.setup.host import Host
 from slurm_plugins.slurm import local
 from slurm_plugins.slurm.conf_files import SlurmConf
+from slurm_plugins.slurm.holders import PARTITION
 from slurm_plugins.slurm.site import Site, read_site
 
 INSTALL = "Run `sfit install` here."
@@ -55,6 +56,10 @@ class Patient:
         if isinstance(self.slurmctld, SfitError):
             raise Unknown
         return read_site()
+
+    @cached_property
+    def holders_partition(self) -> dict[str, str]:
+        return local.partition_settings(PARTITION)
 
 
 Check = Callable[[Patient], Iterator[Finding]]
