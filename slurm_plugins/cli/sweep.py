@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from slurm_plugins.cli.options import Json
-from slurm_plugins.errors import SfitError
+from slurm_plugins.errors import SfitError, SlurmError
 
 
 def command(
@@ -16,15 +16,19 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Restore and release jobs that outgrew their cut. Needs no service and no store."""
+    """Restore jobs that slurmfit requeued, and free leftover holders. Needs no service."""
     from slurm_plugins.controller import rescue
-    from slurm_plugins.slurm import queue
+    from slurm_plugins.slurm import holders, queue
 
     if ending:
         for job in queue.jobs(ending):
             rescue.requeue_if_killed(job, rescue.ACCOUNTING_LAG_S)
         return
     done, failed = rescue.sweep(queue.jobs())
+    try:
+        done += holders.remove_leftovers()
+    except SlurmError as error:
+        failed.append(f"holders or gates may be left: {error}")
     if as_json:
         print(json.dumps({"done": done, "failed": failed}))
     elif done:

@@ -10,7 +10,7 @@ from slurm_plugins.controller import rescue, restoring
 from slurm_plugins.controller.ledger import Ledger
 from slurm_plugins.controller.node_reports import Report
 from slurm_plugins.controller.peaks import thrashes
-from slurm_plugins.slurm import queue, standing
+from slurm_plugins.slurm import holders, queue, standing
 from slurm_plugins.slurm.token import Cause, State
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 SWEEP_EVERY_S = 30
 # A killed job is watched by its id until it is restored. Past these, the sweep takes over.
 WATCH_FOR_S, MOST_WATCHED = 60, 10
+LEFTOVERS_EVERY_S = 60
 STAGES = ("pending", "running", "being_rescued")
 
 
@@ -30,11 +31,12 @@ class Rescuer:
         self._watcher = Chore("a rescue waits", self._watch_killed, SWEEP_EVERY_S, 0.5)
         self._sweeper = Chore("the sweep failed", self._sweep, SWEEP_EVERY_S, 2)
         self._reliever = Chore("a job may be thrashing", self._relieve, SWEEP_EVERY_S, 1)
+        self._cleaner = Chore("holders or gates may be left", _remove_leftovers, LEFTOVERS_EVERY_S)
         self.changed_jobs = dict.fromkeys(STAGES, 0)
         """As of the last sweep."""
 
     def start(self) -> None:
-        for chore in (self._watcher, self._sweeper, self._reliever):
+        for chore in (self._watcher, self._sweeper, self._reliever, self._cleaner):
             chore.start()
 
     def note_kill(self, job_id: str) -> None:
@@ -77,6 +79,11 @@ class Rescuer:
                 if thrashes(report, token.asked_mb * decision.shares_a_node, time.time()):
                     queue.set_token(job, replace(token, state=State.OOM, cause=Cause.SLOW))
                     self.note_kill(job.job_id)
+
+
+def _remove_leftovers() -> None:
+    for line in holders.remove_leftovers():
+        log.info("%s", line)
 
 
 def _rescue(jobs: list[queue.QueuedJob]) -> bool:

@@ -223,6 +223,7 @@ def test_quotes_newlines_and_invalid_utf8_are_only_text(cluster):
     assert not (cluster.home / "pwned").exists()
 
 
+NO_HOOKS = "slurm_job_submit, slurm_job_modify = nil, nil"
 SITE_SCRIPT = """
 function slurm_job_submit(job, partitions, uid)
     if job.name == "forbidden" then
@@ -258,7 +259,7 @@ def test_the_sites_own_script_runs_first_and_its_verdict_stands(cluster):
     assert cluster.call("scontrol", "update", f"JobId={job_id}", "Comment=forbidden").returncode
     whole = cluster.sbatch("--hold", "--job-name=whole", MEM, "known.sh")
     assert cluster.memory(whole) == 2 * ASKED_MB
-    path.write_text("")
+    path.write_text(NO_HOOKS)
 
 
 REFUSES_ALL = """
@@ -271,8 +272,10 @@ def test_the_sites_script_is_not_asked_about_holders_repaid_time_or_a_job_given_
     """Root does here what a node does."""
     cluster.root("sfit", "override", "add", "--name=given-back", "--pin=300M", "--reason=a test")
     options = "-Jgiven-back", "--no-requeue", "--time=10", MEM
-    job_id = cluster.sbatch(*options, "--wrap=echo $SLURM_SFIT_SIZED; sleep 100")
-    assert until(lambda: cluster.output(job_id)) == "1\n"
+    job_id = cluster.sbatch(*options, "--wrap=echo began; sleep 100")
+    until(lambda: cluster.output(job_id))
+    (environment,) = cluster.folder.glob(f"state/hash.*/job.{job_id}/environment")
+    assert b"SLURM_SFIT_SIZED=1" in environment.read_bytes()
     path, update = cluster.folder / "etc/job_submit.site.lua", ("scontrol", "update")
     path.write_text(REFUSES_ALL)
     try:
@@ -293,7 +296,7 @@ def test_the_sites_script_is_not_asked_about_holders_repaid_time_or_a_job_given_
             lambda: cluster.show(job_id, "State", "RestartCnt", "MinMemory", "Requeue") == restored
         )
     finally:
-        path.write_text("")
+        path.write_text(NO_HOOKS)
         cluster.root("scancel", job_id)
 
 
