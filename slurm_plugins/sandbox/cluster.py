@@ -45,6 +45,7 @@ class Sandbox:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.home = self.folder / "home"
+        self.daemons = dict(DAEMONS)
         self.accounts = Accounts.of_caller()
         self.admin, self.user = self.accounts.admin, self.accounts.users[0]
 
@@ -80,7 +81,7 @@ class Sandbox:
         return self._command(argv, user, opened=user != self.admin)
 
     def start(self, daemon: str) -> None:
-        command, is_ready = DAEMONS[daemon]
+        command, is_ready = self.daemons[daemon]
         user = self.accounts.slurm_user if daemon in RUN_BY_SLURM_USER else self.admin
         self._shell(
             f"""cd /

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.cluster.growing import Nodes
 from tests.cluster.harness import Cluster
 from tests.cluster.shared_export import Work, mount_export
 
@@ -38,6 +39,18 @@ def cluster(new_cluster, request):
     kills = getattr(request.module, "KILLS", False)
     with new_cluster(getattr(request.module, "EXTRA_CONF", ""), kills=kills) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def nodes(cluster):
+    """With this, every job is cut."""
+    return Nodes(cluster)
+
+
+@pytest.fixture
+def cleared(nodes):
+    yield
+    nodes.cleared()
 
 
 @pytest.fixture(scope="module")

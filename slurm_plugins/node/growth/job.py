@@ -60,7 +60,7 @@ class GrowingJob:
         note, demand, backed = self.note, self.demand, self.state.backed_mb
         if self.has_ended:
             beyond = max(min(demand.used, note.request_mb) - note.booked_mb, 0)
-            return Claim(0, *[beyond] * 5)
+            return Claim(0, beyond, beyond, beyond, beyond, beyond)
         needs = demand.used, demand.least(backed), demand.wanted(backed, now)
         return Claim(note.booked_mb, note.request_mb, backed, *needs, demand.is_growing(now))
 

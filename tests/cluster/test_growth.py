@@ -1,0 +1,114 @@
+"""A job that outgrows its cut gets idle memory, then unbooked memory, and then waits."""
+
+import re
+
+import pytest
+
+from tests.cluster.growing import MANY, NODE_MB, REQUEST_MB
+from tests.cluster.harness import FLOOR_MB, until
+
+EXTRA_CONF = MANY
+pytestmark = pytest.mark.usefixtures("cleared")
+
+
+def test_idle_memory_of_other_cut_jobs_is_lent_on_a_full_node(cluster, nodes):
+    with nodes.full(leaving_mb=5 * FLOOR_MB):
+        for idle in [nodes.cut("echo idle; sleep 1000") for _ in range(4)]:
+            nodes.printed(idle, "idle")
+        job_id = nodes.cut("take plain 500")
+        nodes.completed(job_id)
+    assert cluster.output(job_id) == "took\n"
+
+
+def test_unbooked_memory_is_held_from_the_scheduler_while_a_job_needs_it(cluster, nodes):
+    job_id = nodes.cut("take plain 800 1 unbooked")
+    nodes.printed(job_id)
+    until(lambda: not nodes.gates() and sum(mb for _, mb in nodes.holders()) >= 800 - FLOOR_MB)
+    assert {state for state, _ in nodes.holders()} == {"SUSPENDED"}
+    nodes.completed(nodes.uncut("true", 100, "--cpus-per-task=15"))  # a holder costs no core
+    too_large = nodes.uncut("true", NODE_MB - 700)
+    until(lambda: cluster.show(too_large, "Reason") == "Resources")
+    nodes.signal("unbooked")
+    nodes.completed(job_id, too_large)
+
+
+def test_a_job_that_waits_is_first_in_line_and_gets_its_time_back(cluster, nodes):
+    with nodes.full(leaving_mb=FLOOR_MB):
+        job_id = nodes.cut("take plain 900 1 waits", "--time=10", NO_RETRY=1)
+        nodes.waiting(job_id)
+        rival = nodes.uncut("true", NODE_MB - FLOOR_MB)
+        assert "took" not in cluster.output(job_id)
+        assert cluster.show(job_id, "TimeLimit") == "11:00"
+        until(lambda: "waiting" in cluster.run("sfit", "explain", job_id))
+    nodes.printed(job_id)
+    assert cluster.show(rival, "State") == "PENDING"
+    nodes.signal("waits")
+    nodes.completed(job_id, rival)
+    (seconds,) = re.findall(r"slurmfit: this job waited (\d+) s for memory", cluster.output(job_id))
+    until(lambda: re.search(rf"aited.*\b{seconds} s", cluster.run("sfit", "explain", job_id)))
+
+
+def test_a_waiting_job_can_be_looked_at_and_cancelled_and_runs_its_trap(cluster, nodes):
+    with nodes.full(leaving_mb=FLOOR_MB):
+        script = "trap 'echo tidied; exit 1' TERM; take plain 900 1 never & wait"
+        job_id = nodes.cut(script, "--time=10")
+        nodes.waiting(job_id)
+        assert cluster.run("srun", f"--jobid={job_id}", "--overlap", "echo", "seen") == "seen"
+        cluster.run("scancel", job_id)
+        assert cluster.finish(job_id) == "CANCELLED"
+        assert "tidied" in cluster.output(job_id)
+        until(lambda: not nodes.gates())
+
+
+def test_the_booking_of_a_lender_that_ends_reaches_no_new_job(cluster, nodes):
+    with nodes.full(leaving_mb=4 * FLOOR_MB):
+        lenders = [nodes.cut(f"echo idle; {nodes.after('lent')}") for _ in range(3)]
+        for lender in lenders:
+            nodes.printed(lender, "idle")
+        borrower = nodes.cut("take plain 700 1 borrowed")
+        nodes.printed(borrower)
+        rival = nodes.uncut("true", 2 * FLOOR_MB)
+        until(lambda: not nodes.gates())
+        nodes.signal("lent")
+        nodes.completed(*lenders)
+        until(lambda: not nodes.gates() and sum(mb for _, mb in nodes.holders()) >= 700 - FLOOR_MB)
+        assert cluster.show(rival, "State") == "PENDING"
+        nodes.signal("borrowed")
+        nodes.completed(borrower, rival)
+
+
+def test_twenty_siblings_outgrow_their_cuts_at_once_on_a_full_node(cluster, nodes):
+    neighbour_mb, siblings = 600, 20
+    many = "--partition=many"
+    with nodes.full(siblings * FLOOR_MB + neighbour_mb, many):
+        neighbour = nodes.uncut(f"{nodes.after('all')}; take plain 560", neighbour_mb, many)
+        script = f"echo ready; {nodes.after('grow')}; take plain 330 && echo $SLURM_JOB_ID"
+        ids = [nodes.cut(script, many, mb=600) for _ in range(siblings)]
+        for job_id in ids:
+            nodes.printed(job_id, "ready")
+        queue = [nodes.uncut("sleep 1", FLOOR_MB, many) for _ in range(10)]
+        nodes.signal("grow")
+        nodes.completed(*[nodes.uncut("true", 1000, node="n2") for _ in range(3)])
+        nodes.signal("all")
+        nodes.completed(*ids, neighbour, *queue)
+    assert all(cluster.output(job_id).startswith(f"ready\ntook\n{job_id}\n") for job_id in ids)
+
+
+def test_jobs_that_each_ask_for_the_whole_node_run_in_turn(cluster, nodes):
+    """If both ran, each might need what the other holds."""
+    first = nodes.cut(f"echo began; {nodes.after('turn')}", mb=NODE_MB)
+    nodes.printed(first, "began")
+    second = nodes.cut("echo began", "--time=10", mb=NODE_MB)
+    nodes.waiting(second)
+    assert cluster.output(second) == ""
+    nodes.signal("turn")
+    nodes.completed(first, second)
+
+
+def test_with_no_core_for_a_holder_the_gate_keeps_the_memory(cluster, nodes):
+    job_id = nodes.cut(f"take plain {REQUEST_MB // 2} 1 cores", "--cpus-per-task=16")
+    nodes.printed(job_id)
+    until(lambda: nodes.gates() == ["n1"])
+    assert nodes.holders() == []
+    nodes.signal("cores")
+    nodes.completed(job_id)
