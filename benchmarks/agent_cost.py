@@ -1,8 +1,9 @@
 """What `sfit-node agent` costs a node, beside what Slurm's own daemons spend on the same jobs.
 
-    python -m benchmarks.agent_cost [--jobs 100] [--seconds 60]
+    python -m benchmarks.agent_cost [--jobs 100] [--seconds 60] [--busy]
 
-The sandbox has no cgroups, so the agent walks each job's processes, which is its dearer way.
+Every job is cut. The sandbox has no cgroups, so the agent walks each job's processes, which is its
+dearer way. With --busy, one more cut job takes and frees 150 MB over and over meanwhile.
 """
 
 import argparse
@@ -18,7 +19,8 @@ from slurm_plugins.sandbox.driving import call, sandbox, states, submit, wait_fo
 SETTINGS = """JobAcctGatherFrequency=30
 PartitionName=many Nodes=n1,n2 OverSubscribe=FORCE:50
 """
-JOB = "--partition=many --mem=100 --wrap='sleep 1000 | cat'"
+JOB = "--partition=many --mem=1000 --wrap='sleep 1000 | cat'"
+BUSY = "--partition=many --mem=1000 --wrap='while dd if=/dev/zero of=/dev/null bs=150M count=1; do :; done'"
 
 
 def cpu_seconds(cluster: Sandbox, pids: str) -> float:
@@ -32,15 +34,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--busy", action="store_true")
     options = parser.parse_args()
     agent, slurm = "$(cat /run/pids/agent.pid)", "$(pgrep -x 'slurmd|slurmstepd')"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "extra.conf").write_text(SETTINGS)
         with sandbox(Path(folder)) as cluster:
-            ids = submit(cluster, JOB, options.jobs)
-            notes = cluster.folder / "spool/slurmfit/steps"
+            call(cluster, "sfit", "override", "add", "--pin=256M", "--reason=b", user=cluster.admin)
+            ids = submit(cluster, JOB, options.jobs) + submit(cluster, BUSY, int(options.busy))
+            notes = cluster.folder / "spool/slurmfit/growth/jobs"
             wait_for("the jobs", lambda: set(states(cluster, ids)) == {"RUNNING"})
-            wait_for("their notes", lambda: len(list(notes.iterdir())) == options.jobs)
+            wait_for("their notes", lambda: len(list(notes.glob("*/state"))) == len(ids))
             began, before = time.monotonic(), [cpu_seconds(cluster, who) for who in (agent, slurm)]
             time.sleep(options.seconds)
             ours, theirs = (
@@ -50,7 +54,7 @@ def main() -> None:
             status = call(cluster, "sh", "-c", f"cat /proc/{agent}/status", user=cluster.admin)
     peak_mb = int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
     print(
-        f"{options.jobs} jobs: the agent takes {ours:.2%} of a core, and at most {peak_mb:.0f} MB"
+        f"{len(ids)} cut jobs: the agent takes {ours:.2%} of a core, and at most {peak_mb:.0f} MB"
     )
     print(f"slurmd and slurmstepd take {theirs:.2%}: {ours / theirs:.2f} x")
 

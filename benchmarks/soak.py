@@ -1,9 +1,10 @@
-"""Thousands of real jobs, while the service, the agent and training are killed at random.
+"""Thousands of real jobs, while our parts are killed at random, and slurmctld is restarted.
 
     python -m benchmarks.soak [--jobs 5000]
 
-Some jobs outgrow their cut, and some are staged. It exits 1 if any job is rejected, lost or left
-held, or if a store is damaged or lacks an attempt. It needs root.
+A tenth of the jobs outgrow their cut, and some are staged. It exits 1 if any job is rejected, lost,
+restarted or left waiting, if a gate or a holder is left, or if a store is damaged or lacks an
+attempt. It needs root.
 """
 
 import argparse
@@ -23,19 +24,21 @@ from pathlib import Path
 
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.driving import call, sandbox, wait_for
-from slurm_plugins.sandbox.files import with_settings
 
 SCRIPT = """#!/bin/sh
-[ -z "$GROW" ] || dd if=/dev/zero bs=400M count=1 2>/dev/null | sleep 4
-echo $SLURM_JOB_ID >"${{OUT:-results}}/$SLURM_JOB_ID"
+set -e
+[ -z "$GROW" ] || dd if=/dev/zero bs=${{GROW}}M count=1 2>/dev/null | (sleep 3; cat >/dev/null)
+echo $SLURM_JOB_ID >>"${{OUT:-results}}/$SLURM_JOB_ID"
 : {word}
 """
-# A script is not cut again for a while after a kill, so there are many.
 WORDS = [first + second for first in "abcdefgh" for second in "abcdefgh"]
-SUBMIT = "sbatch --parsable --mem=900 --output=/dev/null"
+SUBMIT = "sbatch --parsable --mem=900 --time=5 --output=/dev/null"
 A_ROUND, MOST_QUEUED = 50, 200
-GROWING_SHARE, STAGED_SHARE = 0.02, 0.02
-SETTINGS = "MinJobAge=60\nPartitionName=many Nodes=n1,n2 OverSubscribe=FORCE:2 Default=YES\n"
+GROWING_SHARE, STAGED_SHARE = 0.1, 0.02
+# Two uncut jobs leave each node room for eight bookings, so that jobs have to wait.
+BOOKED_MB, FILLER_MB = 256, 16000 - 8 * 256
+SETTINGS = "MinJobAge=60\n"
+STAND_IN = "pkill -KILL -f 'sfit-node gro[w]' && echo killed; true"
 
 
 class Soak:
@@ -51,7 +54,9 @@ class Soak:
         return call(self.cluster, *argv, user=self.cluster.admin)
 
     def queued(self) -> list[str]:
-        return self.admin("squeue", "--noheader", "--format=%T %r").splitlines()
+        return self.admin(
+            "squeue", "--noheader", "--format=%T %r", f"--user={self.cluster.user}"
+        ).splitlines()
 
     def submit_round(self, count: int) -> None:
         lines, folders = [], []
@@ -59,7 +64,7 @@ class Soak:
             draw, word = self.random.random(), self.random.choice(WORDS)
             folder = f"out-{word}" if draw < STAGED_SHARE else "results"
             staging = f"--stage-out={folder}" if draw < STAGED_SHARE else ""
-            grows = "1" if draw > 1 - GROWING_SHARE else ""
+            grows = self.random.randrange(300, 850) if draw > 1 - GROWING_SHARE else ""
             lines.append(f"GROW={grows} OUT={folder} {SUBMIT} {staging} {word}.sh || echo rejected")
             folders.append(folder)
         ids = call(self.cluster, "sh", stdin="\n".join(lines)).split()
@@ -68,11 +73,14 @@ class Soak:
 
     def kill_daemons(self) -> None:
         while not self.done.wait(self.random.uniform(2, 15)):
-            daemon = self.random.choice(["sfit", "agent"])
-            self.cluster.stop(daemon, "KILL")
+            daemon = self.random.choice(["sfit", "sfit", "agent", "agent", "agent", "slurmctld"])
+            # Stock Slurm loses the last jobs' records if slurmctld gets no chance to save them.
+            self.cluster.stop(daemon, "TERM" if daemon == "slurmctld" else "KILL")
             time.sleep(self.random.uniform(0, 3))
+            self.events["kills of a stand-in"] += bool(self.admin("sh", "-c", STAND_IN))
+            time.sleep(self.random.uniform(0, 2))
             self.cluster.start(daemon)
-            self.events[f"kills of {daemon}"] += 1
+            self.events[f"stops of {daemon}"] += 1
 
     def train(self) -> None:
         is_killed = cycle([True, False, True])
@@ -114,15 +122,23 @@ class Soak:
         stored = Counter(job["job_id"] for job in history)
         self.events.update(f"peaks by {job['peak_source']}" for job in history)
         self.events["cut"] = sum(job["given_mem_mb"] is not None for job in history)
-        self.events["rescued"] = sum("state=rescued" in comment for _, comment in last.values())
-        self.events["rescued late"] = sum("late=1" in comment for _, comment in last.values())
+        outgrown = (job for job in history if job["given_mem_mb"] and job["peak_mem_mb"])
+        self.events["outgrew their cut"] = sum(job["peak_mem_mb"] > BOOKED_MB for job in outgrown)
+        self.events["waited over 1 s"] = sum((job["waited_s"] or 0) > 1 for job in history)
+        self.events["holders taken"] = len(attempts) - len(ours) - 2
         self.events["as written"] = sum(not comment for _, comment in last.values())
         home, stores = self.cluster.home, (self.cluster.folder / "slurmfit").glob("*.db")
         return {
             "rejected": self.events.pop("rejected", 0),
             "left in the queue": len(self.queued()),
             "not COMPLETED": sum(last.get(job, [""])[0] != "COMPLETED" for job in self.folders),
-            "no result": sum(not (home / to / job).exists() for job, to in self.folders.items()),
+            "restarted": len(ours) - len(last),
+            "no result, or two": sum(
+                not (path := home / to / job).exists() or path.read_text() != f"{job}\n"
+                for job, to in self.folders.items()
+            ),
+            "holders left": len(self.admin("squeue", "-ah", "--partition=slurmfit").splitlines()),
+            "gates left": self.admin("scontrol", "show", "res").count("ReservationName="),
             "attempts not stored": (Counter(row[0] for row in ours) - stored).total(),
             "stores damaged": sum(not is_intact(path) for path in stores),
         }
@@ -140,8 +156,16 @@ def main() -> int:
     folder = Path(tempfile.mkdtemp(prefix="slurmfit-soak-"))
     (folder / "extra.conf").write_text(SETTINGS)
     with sandbox(folder) as cluster:
-        config = folder / "etc/slurmfit.toml"
-        config.write_text(with_settings(config.read_text(), {"pause_after_rescues": 0}))
+        for node in ("n1", "n2"):
+            filler = f"SFIT=off sbatch -w {node} --mem={FILLER_MB} --wrap='sleep infinity'"
+            call(cluster, "sh", "-c", filler, user=cluster.accounts.users[1])
+        pin = [
+            "override",
+            "add",
+            f"--pin={BOOKED_MB}M",
+            "--reason=so that jobs go on outgrowing it",
+        ]
+        call(cluster, "sfit", *pin, user=cluster.admin)
         call(cluster, "mkdir", "results")
         for word in WORDS:
             (cluster.home / f"{word}.sh").write_text(SCRIPT.format(word=word))

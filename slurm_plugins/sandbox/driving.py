@@ -8,14 +8,17 @@ from pathlib import Path
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.sandbox.cluster import Sandbox
+from slurm_plugins.sandbox.files import Enforcement
 
 POLL_S = 0.5
 
 
 @contextmanager
-def sandbox(folder: Path, *, stock: bool = False) -> Iterator[Sandbox]:
+def sandbox(
+    folder: Path, *, stock: bool = False, enforcement: Enforcement = Enforcement.NONE
+) -> Iterator[Sandbox]:
     cluster = Sandbox(folder)
-    cluster.up(stock=stock)
+    cluster.up(stock=stock, enforcement=enforcement)
     try:
         yield cluster
     finally:

@@ -1,9 +1,11 @@
 # The tests that need real cgroups or systemd, in an emulated machine.
-# CGROUP=v1 picks the old hierarchy.
+# CGROUP=v1 picks the old hierarchy, where no job can grow. SLURM=26.05 picks another release.
 CGROUP ?= v2
+SLURM ?=
 GUEST_CPUS ?= 1
-GUEST_MINUTES ?= 60
-GUEST_TESTS ?= $(addprefix tests/cluster/, \
+GUEST_MINUTES ?= 120
+GROWTH_TESTS := test_growth.py test_growth_cgroups.py test_growth_outages.py test_same_result.py
+GUEST_TESTS ?= $(addprefix tests/cluster/, $(if $(filter v2,$(CGROUP)),$(GROWTH_TESTS)) \
 	test_rescue.py test_no_rescue.py test_rescue_outages.py test_rescue_cgroups.py \
 	test_peaks_cgroups.py)
 
@@ -15,7 +17,12 @@ guest: setup
 	@$(BIN)/python -m compileall -q predictor slurm_plugins staging
 
 test-guest: guest
-	@tests/guest/boot $(CGROUP) $(GUEST_CPUS) $(GUEST_MINUTES) tests/guest/run-tests $(GUEST_TESTS)
+ifneq ($(SLURM),)
+	@scripts/install-packages debootstrap
+	@tests/matrix/build-tree $(SLURM) $(MATRIX_DIR)/$(SLURM) $(PACKAGES) $(TEST_PACKAGES)
+endif
+	@tests/guest/boot $(CGROUP) $(GUEST_CPUS) $(GUEST_MINUTES) \
+		$(if $(SLURM),tests/matrix/enter $(MATRIX_DIR)/$(SLURM)) tests/guest/run-tests $(GUEST_TESTS)
 
 test-systemd: guest
 	@scripts/install-packages systemd dbus cron

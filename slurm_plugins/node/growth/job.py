@@ -61,7 +61,7 @@ class GrowingJob:
         if self.has_ended:
             beyond = max(min(demand.used, note.request_mb) - note.booked_mb, 0)
             return Claim(0, beyond, beyond, beyond, beyond, beyond)
-        needs = demand.used, demand.least(backed), demand.wanted(backed, now)
+        needs = demand.used * bool(backed), demand.least(backed), demand.wanted(backed, now)
         return Claim(note.booked_mb, note.request_mb, backed, *needs, demand.is_growing(now))
 
     def back_with(self, backed_mb: int, now: float) -> None:

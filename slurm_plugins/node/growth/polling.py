@@ -17,7 +17,7 @@ class PolledLimits:
     """See `Limits`. `stopped` is kept by the caller, and `save` must put it on disk."""
 
     # Here an uncut job can outgrow its request too, and should then be the victim.
-    margin_mb, overshoot_mb, grace_s, oom_score = 0, 0, 0.0, ORDINARY
+    margin_mb, overshoot_mb, grace_s, oom_score = 1, 0, 0.0, ORDINARY
 
     def __init__(self, stopped: list[int], save: Callable[[], None]) -> None:
         self._stopped, self._save = stopped, save

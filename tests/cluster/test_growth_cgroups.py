@@ -1,0 +1,173 @@
+"""Growth where the kernel holds jobs to their memory. `make test-guest` runs these."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.growing import REQUEST_MB
+from tests.cluster.harness import CGROUPS, FLOOR_MB, until
+
+pytestmark = [
+    pytest.mark.skipif(not CGROUPS, reason="needs cgroups; run `make test-guest`"),
+    pytest.mark.usefixtures("cleared"),
+]
+
+MIB = 2**20
+DISK = Path("/guest/disk")
+EXTRA_CONF = "PrologFlags=Contain\nPropagateResourceLimitsExcept=MEMLOCK,NOFILE\n"
+ALLOCATORS = [
+    "plain 800 1", "plain 800 32", "thp 800 1", "thp 800 32", "shm 800 1", "fallocate 800 1",
+    "mlock 800 1", "read 800 1", "pipe 500 2", "populate 800 1", "populate 800 8",
+]  # fmt: skip
+# The limits of the step and of the job.
+LIMITS = (
+    "c=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); cat $c/../memory.max $c/../../../memory.max"
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def many_pipes():
+    Path("/proc/sys/fs/pipe-user-pages-soft").write_text("0")
+
+
+def cgroup_of(cluster, job_id):
+    (note,) = cluster.folder.glob(f"spool/slurmfit/growth/jobs/{job_id}.*/job")
+    return Path(note.read_text().split("\n")[7])
+
+
+def megabytes(path):
+    return int(path.read_text()) // MIB
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_each_allocator_waits_on_a_full_node_and_then_gets_all_its_memory(
+    cluster, nodes, allocator
+):
+    """Only MAP_POPULATE with huge pages gets past the throttle."""
+    with nodes.full(leaving_mb=FLOOR_MB):
+        job_id = nodes.cut(f"take {allocator} given-$SLURM_JOB_ID", "--time=10")
+        nodes.waiting(job_id)
+        over_mb = megabytes(cgroup_of(cluster, job_id) / "memory.current") - FLOOR_MB
+        print(f"{allocator}: {over_mb} MB over")
+        assert over_mb < 100 or allocator.startswith("populate")
+    nodes.signal(f"given-{job_id}")
+    nodes.completed(job_id)
+
+
+def test_each_allocator_grows_on_a_node_with_room(nodes):
+    nodes.completed(nodes.cut(" && ".join(f"take {one}" for one in ALLOCATORS)))
+
+
+def test_a_slowed_job_sees_no_system_call_fail(nodes):
+    with nodes.full(leaving_mb=2 * FLOOR_MB):
+        kinds = ("plain", "fallocate")
+        ids = [nodes.cut(f"take {kind} 600", "--time=10", NO_RETRY=1) for kind in kinds]
+        for job_id in ids:
+            nodes.waiting(job_id)
+    nodes.completed(*ids)
+
+
+def test_the_hard_limits_are_those_of_the_uncut_job(cluster, nodes):
+    script = f"{LIMITS}; srun sh -c '{LIMITS}'; srun --mem=777 sh -c '{LIMITS}'"
+    cut, uncut = nodes.cut(script), nodes.uncut(script, REQUEST_MB)
+    nodes.completed(cut, uncut)
+    assert cluster.output(cut) == cluster.output(uncut)
+    assert cluster.output(cut).split()[-2:] == [str(777 * MIB), str(REQUEST_MB * MIB)]
+
+
+@pytest.mark.parametrize("step", ["", "srun", "srun --mem=500"])
+def test_above_its_request_a_job_ends_as_the_uncut_one_does(cluster, nodes, step):
+    script = f"{step} take plain {600 if '--mem' in step else REQUEST_MB + 100}"
+    ends = []
+    for submit in (nodes.cut, lambda script: nodes.uncut(script, REQUEST_MB)):
+        cluster.finish(job_id := submit(script))
+        ends.append(cluster.show(job_id, "State", "exit_code", "derived_ec", "RestartCnt"))
+    assert ends[0] == ends[1]
+    assert ends[0][0] == ("FAILED" if step else "OUT_OF_MEMORY")
+
+
+def test_later_steps_do_no_harm_to_a_job_that_has_grown(cluster, nodes):
+    job_id = nodes.cut("take plain 700 1 stepped")
+    nodes.printed(job_id)
+    srun = f"srun --jobid={job_id} --overlap --mem=1000 echo step"
+    assert cluster.run("sh", "-c", f"{srun} & " * 4 + "wait").split() == ["step"] * 4
+    assert megabytes(cgroup_of(cluster, job_id) / "memory.max") == REQUEST_MB
+    assert "memory.max" not in cluster.root("cat", "/proc/self/mountinfo")
+    nodes.signal("stepped")
+    nodes.completed(job_id)
+
+
+def test_the_guard_holds_a_job_while_the_agent_hangs(cluster, nodes):
+    job_id = nodes.cut(f"echo ready; {nodes.after('hung')}; take thp 1000 32")
+    nodes.printed(job_id, "ready")
+    cgroup, agent = cgroup_of(cluster, job_id), cluster.root("cat", "/run/pids/agent.pid")
+    cluster.root("kill", "-STOP", agent)
+    try:
+        nodes.signal("hung")
+        until(lambda: "frozen 1" in (cgroup / "step_batch/user/cgroup.events").read_text())
+        print("held at", held_mb := megabytes(cgroup / "memory.current"))
+        assert held_mb < FLOOR_MB + 200
+        nodes.completed(job_id)  # once the guard has ended the agent, and started a stand-in
+    finally:
+        cluster.stop("agent", "KILL")
+        cluster.start("agent")
+
+
+def test_a_job_that_lives_on_its_page_cache_grows_and_one_that_streams_does_not(cluster, nodes):
+    table = DISK / "table"
+    subprocess.run(["dd", "if=/dev/zero", f"of={table}", "bs=4M", "count=150", "conv=fsync"])
+    read = f"dd if={table} of=/dev/null bs=4M status=none; grep ^read_bytes /proc/$$/io"
+
+    def passes(count):
+        """The most that the job was backed with, and the MB that its last pass read from disk."""
+        subprocess.run(["dd", f"if={table}", "iflag=nocache", "count=0"], check=True)
+        job_id = nodes.cut(f"{'; '.join([read] * count)}; echo done; {nodes.after(f'read{count}')}")
+        nodes.printed(job_id, "done")
+        backed_mb = nodes.state(job_id)["most_backed_mb"]
+        nodes.signal(f"read{count}")
+        nodes.completed(job_id)
+        *_, before, after = [0, *map(int, re.findall(r"read_bytes: (\d+)", cluster.output(job_id)))]
+        return backed_mb, (after - before) // MIB
+
+    assert passes(1)[0] == FLOOR_MB
+    backed_mb, from_disk_mb = passes(12)
+    assert backed_mb > 600
+    assert from_disk_mb < 10
+
+
+def test_if_the_node_runs_out_the_victim_is_the_job_that_got_past_its_throttle(cluster, nodes):
+    """The guest has 4 GB. Each neighbour holds more than the culprit has when it is killed."""
+    with nodes.full(leaving_mb=2 * 1300 + FLOOR_MB):
+        uncut = nodes.uncut("take plain 1200 1 spared", 1300)
+        cut = nodes.cut("take plain 1200 1 spared", mb=1300)
+        nodes.printed(uncut)
+        nodes.printed(cut)
+        culprit = nodes.cut("take populate 2400 8 spared", mb=3000)
+        events = until(
+            lambda: nodes.state(culprit) and cgroup_of(cluster, culprit) / "memory.events"
+        )
+        until(lambda: not events.exists() or "oom_kill 0" not in events.read_text(), 120)
+        cluster.root("scancel", culprit)
+        nodes.signal("spared")
+        nodes.completed(uncut, cut)
+
+
+@pytest.fixture
+def swap():
+    Path("/sys/block/zram0/disksize").write_text("1G")
+    subprocess.run("mkswap /dev/zram0 && swapon /dev/zram0", shell=True, check=True)
+    yield
+    subprocess.run(["swapoff", "/dev/zram0"], check=True)
+    Path("/sys/block/zram0/reset").write_text("1")
+
+
+@pytest.mark.usefixtures("swap")
+def test_a_job_swaps_only_above_its_request_where_the_site_allows_that(cluster, nodes):
+    job_id = nodes.cut(f"take plain 500 1 swapped && take plain {REQUEST_MB + 100}")
+    nodes.printed(job_id)
+    assert megabytes(cgroup_of(cluster, job_id) / "memory.swap.current") == 0
+    nodes.signal("swapped")
+    state = cluster.finish(job_id)
+    assert state == cluster.finish(nodes.uncut(f"take plain {REQUEST_MB + 100}", REQUEST_MB))
