@@ -16,6 +16,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -316,6 +317,8 @@ int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
     if (step_id != SLURM_EXTERN_CONT)
         stage_prepare_task(spank);
     request_keep_rlimit();
+    if (watching) /* proctrack/linuxproc signals no process that is named slurmstepd, and this may wait */
+        prctl(PR_SET_NAME, "sfit-starting");
     return ESPANK_SUCCESS;
 }
 

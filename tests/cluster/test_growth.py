@@ -39,7 +39,7 @@ def test_a_job_that_waits_is_first_in_line_and_gets_its_time_back(cluster, nodes
         rival = nodes.uncut("true", NODE_MB - FLOOR_MB)
         assert "took" not in cluster.output(job_id)
         assert cluster.show(job_id, "TimeLimit") == "11:00"
-        until(lambda: "waiting" in cluster.run("sfit", "explain", job_id))
+        until(lambda: "Waiting:" in cluster.run("sfit", "explain", job_id))
     nodes.printed(job_id)
     assert cluster.show(rival, "State") == "PENDING"
     nodes.signal("waits")
@@ -98,8 +98,11 @@ def test_jobs_that_each_ask_for_the_whole_node_run_in_turn(cluster, nodes):
     """If both ran, each might need what the other holds."""
     first = nodes.cut(f"echo began; {nodes.after('turn')}", mb=NODE_MB)
     nodes.printed(first, "began")
-    second = nodes.cut("echo began", "--time=10", mb=NODE_MB)
+    second, third = (nodes.cut("echo began", "--hold", "-t10", mb=NODE_MB) for _ in range(2))
+    cluster.run("scontrol", "release", f"{second},{third}")
     nodes.waiting(second)
+    cluster.run("scancel", third)
+    assert cluster.finish(third) == "CANCELLED"
     assert cluster.output(second) == ""
     nodes.signal("turn")
     nodes.completed(first, second)

@@ -71,14 +71,11 @@ def test_the_sweep_removes_what_a_node_left_behind(cluster, nodes):
 
 def test_a_node_that_cannot_let_a_job_grow_gives_it_back_before_it_begins(cluster, nodes):
     script = "echo began $SLURM_MEM_PER_NODE ${SLURM_RESTART_COUNT:-0} | tee -a began"
-    job_id = nodes.cut(script, "--hold", "--no-requeue")
-    folder = cluster.folder / "spool/slurmfit/growth/jobs"
-    folder.rename(folder.with_name("away"))
-    try:
-        cluster.run("scontrol", "release", job_id)
-        assert cluster.finish(job_id) == "COMPLETED"
-    finally:
-        folder.with_name("away").rename(folder)
+    for node in ("n1", "n2"):  # so that its two tasks land on two nodes
+        nodes.started(nodes.uncut("sleep 1000", 100, "--cpus-per-task=15", node=node))
+    job_id = cluster.sbatch("--ntasks=2", "--no-requeue", f"--mem={REQUEST_MB}", f"--wrap={script}")
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert "cause=node" in cluster.show(job_id, "admin_comment")
     began = f"began {REQUEST_MB} 0\n"
     assert (cluster.home / "began").read_text() == cluster.output(job_id) == began
     assert (cluster.memory(job_id), cluster.show(job_id, "Requeue")) == (REQUEST_MB, "0")

@@ -47,6 +47,7 @@ class Growth:
         self._wake = os.open(self._folder / "wake", os.O_RDWR | os.O_NONBLOCK)
         self._readings = Readings(self._wake)
         self._nodes: dict[str, Node] = {}
+        self._new_nodes: list[Node] = []
         self._jobs: dict[str, GrowingJob] = {}
         self._unadmitted: set[str] = set()
         self._leaving: set[int] = set()
@@ -75,10 +76,10 @@ class Growth:
 
     def run(self, lock: int, until: Callable[[], bool]) -> None:
         """A pass that fails gives no pulse, so if all do, a guard ends this process."""
+        os.pwrite(lock, self._pulse(), 0)
         for mark in self._folder.glob("booked.*"):
             self._node(mark.name.partition(".")[2])
         complaints, pulse_at = Complaints("cut jobs cannot grow"), 0.0
-        os.pwrite(lock, self._pulse(), 0)
         while True:
             with complaints.caught():
                 self._look()
@@ -97,7 +98,7 @@ class Growth:
         began, named = time.thread_time(), self._named()
         if is_round:
             named |= set(os.listdir(self._folder / "jobs")) - self._jobs.keys()
-        if named or due or self._leaving or self._unadmitted:
+        if named or due or self._leaving or self._unadmitted or self._new_nodes:
             self._follow(named, due, is_round)
         self._readings.note_cost(time.thread_time() - began)
 
@@ -112,6 +113,8 @@ class Growth:
     def _follow(self, named: set[str], due: set[GrowingJob], is_round: bool) -> None:
         for name in sorted((named | self._unadmitted) - self._jobs.keys() - {"."}):
             self._admit(name)
+        while self._new_nodes:  # not sooner, or it would give back what these jobs hold
+            self._new_nodes.pop().chore.start()
         if gone := {pid for pid in self._leaving if not gauges.is_stepd(pid)}:
             self._leaving -= gone
             for node in self._nodes.values():
@@ -221,6 +224,7 @@ class Growth:
     def _node(self, name: str) -> Node:
         if name not in self._nodes:
             self._nodes[name] = Node(name, self._folder, self._wake_up)
+            self._new_nodes.append(self._nodes[name])
         return self._nodes[name]
 
     def _wake_up(self) -> None:

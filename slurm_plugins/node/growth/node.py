@@ -42,7 +42,9 @@ class Allowance:
 
 
 class Node:
-    """`on_change` is called, from the node's thread, after each change to what is booked."""
+    """The caller starts `chore` once `pool` has the jobs that run already.
+
+    `on_change` is called, from the node's thread, after each change to what is booked."""
 
     def __init__(self, name: str, folder: Path, on_change: Callable[[], None]) -> None:
         self.pool = Pool()
@@ -51,7 +53,6 @@ class Node:
         self._on_change = on_change
         self._failure, self._failing_since = "", 0.0
         self.chore = Chore(f"cut jobs on {name} may wait for memory", self._work, LOOK_EVERY_S)
-        self.chore.start()
 
     def status(self) -> dict[str, Any]:
         jobs = list(self.pool.jobs)

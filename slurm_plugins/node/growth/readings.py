@@ -38,7 +38,8 @@ class Readings:
         self._meminfo = os.open("/proc/meminfo", os.O_RDONLY)
         self._watches: dict[GrowingJob, _Watch] = {}
         self._by_events: dict[int, GrowingJob] = {}
-        self._node_mb = self._round_at = self._round_cost_s = 0.0
+        self._node_mb = self._round_cost_s = 0.0
+        self._round_at = -math.inf
         self._saved_s, self._saved_at = float(RISE_SAVED_S), time.monotonic()
         self._is_round = self._is_rise = False
 
@@ -56,7 +57,7 @@ class Readings:
 
     def wait(self, idle_s: float, has_waiters: bool) -> tuple[set[GrowingJob], bool]:
         """The jobs to read now, and whether this is a round over all of them."""
-        events = self._poller.poll(TICK_S if self._watches else idle_s)
+        events = self._poller.poll(TICK_S if self._watches or self._round_at < 0 else idle_s)
         now = time.monotonic()
         due = {self._by_events[file] for file, _ in events if file in self._by_events}
         for job in due:

@@ -62,6 +62,21 @@ class Job:
         self.used = max(min(self.used + mb, self.peak, self.limit), self.used)
 
 
+def cut_job(booked, request, share_used):
+    return Job(booked, request, round(share_used * request), is_cut=True)
+
+
+JOBS = st.one_of(
+    st.builds(
+        cut_job,
+        st.sampled_from([256, 100, 900]),
+        st.sampled_from([1500, 1000, 3000, NODE_MB]),
+        st.sampled_from([1, 0.6, 0.05]),
+    ),
+    st.builds(lambda mb: Job(mb, mb, mb, is_cut=False), st.sampled_from([500, 1500, 3000])),
+)
+
+
 class Mark:
     is_there = False
 
@@ -151,21 +166,25 @@ class OneNode(RuleBasedStateMachine):
         self.pool = Pool()
         self.booking = Booking(self.pool, self.slurm, self.mark, lambda: self.now)
         self.booking.asked_for_size_at = self.now
+        self.look(0.1)
 
     @precondition(lambda self: not self.slurm.is_gated and not self.slurm.completing)
-    @rule(sizes=st.lists(st.integers(100, NODE_MB), min_size=3, max_size=3), is_cut=st.booleans())
-    def start(self, sizes, is_cut):
-        request = max(sizes)
-        booked = min(sizes[0] // 4 + 64, request) if is_cut else sizes[0]
-        if booked <= self.slurm.unbooked:
-            self.slurm.jobs.append(Job(booked, request, sizes[1], is_cut))
+    @rule(jobs=st.lists(JOBS, min_size=1, max_size=5))
+    def start(self, jobs):
+        for job in jobs:
+            if job.booked <= self.slurm.unbooked:
+                self.slurm.jobs.append(copy.deepcopy(job))
+        self.look(0.1)
 
     @precondition(lambda self: self.cut_jobs)
-    @rule(steps=st.lists(st.integers(-500, 2000), min_size=1, max_size=8))
+    @rule(steps=st.lists(st.sampled_from([2000, 100, 0, -500]), min_size=5, max_size=5))
     def grow_or_shrink(self, steps):
-        for job, mb in zip(self.cut_jobs, steps, strict=False):
-            job.used = max(job.used + min(mb, 0), 0)
-            job.grow(mb * (not job.has_ended))
+        for _ in range(3):
+            for job, mb in zip(self.cut_jobs, steps, strict=False):
+                job.used = max(job.used + min(mb, 0), 0)
+                job.grow(mb * (not job.has_ended))
+            self.look(0.1)
+            self.what_is_backed_is_booked()
 
     @precondition(lambda self: self.slurm.jobs)
     @rule(which=st.integers(0, 20))
@@ -206,15 +225,21 @@ class OneNode(RuleBasedStateMachine):
                 self.pool.jobs.remove(one)
                 self.leave(one.limits)
 
-    @rule(failure=st.sampled_from([None, None, None, "down", SlurmError("timed out"), Crash()]))
-    def book(self, failure):
-        self.slurm.failure = failure
-        try:
-            self.booking.step()
-        except SlurmError:
-            pass
-        except Crash:
-            self.restart_agent()
+    @rule(
+        calls=st.integers(1, 8),
+        failure=st.sampled_from([None, None, "down", SlurmError("timed out"), Crash()]),
+    )
+    def book(self, calls, failure):
+        for left in reversed(range(calls)):
+            self.slurm.failure = None if left else failure
+            self.now += 0.4
+            try:
+                self.booking.step()
+            except SlurmError:
+                pass
+            except Crash:
+                self.restart_agent()
+            self.what_is_backed_is_booked()
 
     @invariant()
     def what_is_backed_is_booked(self):
@@ -232,9 +257,7 @@ class OneNode(RuleBasedStateMachine):
                 if not job.is_cut or job.used == job.peak:
                     self.finish(job)
             self.look(2)
-            for _ in range(3):
-                self.book(None)
-                self.what_is_backed_is_booked()
+            self.book(3, None)
             self.complete(has_core=True)
             if not self.slurm.jobs and self.booking.is_idle:
                 break
@@ -242,4 +265,4 @@ class OneNode(RuleBasedStateMachine):
 
 
 TestOneNode = OneNode.TestCase
-TestOneNode.settings = settings(max_examples=100, stateful_step_count=80, deadline=None)
+TestOneNode.settings = settings(max_examples=100, stateful_step_count=40, deadline=None)
