@@ -111,7 +111,7 @@ def _attempt_facts(attempt: dict[str, Any]) -> Iterator[str]:
 def _wait_line(attempt: dict[str, Any]) -> str:
     waited = f"{attempt['waited_s'] or 0:,.0f} s"
     if attempt["is_waiting"]:
-        return f"Waiting: for memory on its node, {waited} so far; that time is given back"
+        return f"Now:     it is waiting for memory on its node, {waited} so far"
     repaid = f"; its time limit was raised by {attempt['repaid_minutes']} min"
     return f"Waited:  {waited} for memory on its node{repaid * bool(attempt['repaid_minutes'])}"
 

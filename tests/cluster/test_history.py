@@ -6,8 +6,10 @@ import shutil
 import pytest
 
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, until
+from tests.cluster.reruns import where_jobs_grow
 
 MEM = f"--mem={ASKED_MB}"
+NODE_MB = 16000
 
 
 def learned(cluster, job_id, attempts=1):
@@ -65,14 +67,42 @@ def test_each_array_task_is_a_job(cluster):
         assert job["script"] == (cluster.home / name).read_text()
 
 
-def test_both_attempts_of_a_rescue_are_kept_with_the_users_own_request(cluster):
-    cluster.teach([MEM, cluster.script("grows.sh", "hog ${MB:-20} 2")])
-    killed, rerun = learned(cluster, cluster.sbatch(MEM, "grows.sh", MB=400), attempts=2)
-    assert (killed["state"], killed["out_of_memory"]) == ("REQUEUED", True)
-    assert (killed["req_mem_mb"], killed["given_mem_mb"]) == (ASKED_MB, FLOOR_MB)
-    assert (rerun["state"], rerun["out_of_memory"]) == ("COMPLETED", False)
-    assert (rerun["req_mem_mb"], rerun["given_mem_mb"]) == (ASKED_MB, None)
-    assert rerun["peak_mem_mb"] > 400
+@where_jobs_grow
+def test_a_job_that_waited_and_grew_is_told_learned_and_charged(cluster):
+    script = cluster.script("grows.sh", "hog ${MB:-20} 2")
+    cluster.teach([MEM, script])
+    on_n1 = "--nodelist=n1", "--time=10"
+    filler = cluster.sbatch(*on_n1, f"--mem={NODE_MB - FLOOR_MB}", "--wrap=sleep 999", SFIT="off")
+    until(lambda: cluster.show(filler, "State") == "RUNNING")
+    sibling = cluster.sbatch("--hold", MEM, script)
+    job_id = cluster.sbatch(*on_n1, MEM, script, MB=600)
+    until(lambda: "it is waiting for memory" in cluster.run("sfit", "explain", job_id))
+    until(lambda: cluster.status()["growth"]["waiting"] == 1)
+    until(lambda: cluster.show(job_id, "TimeLimit") == "11:00")
+    cluster.run("scancel", filler)
+
+    (job,) = learned(cluster, job_id)
+    assert (job["state"], job["out_of_memory"], job["could_grow"]) == ("COMPLETED", False, True)
+    assert (job["req_mem_mb"], job["given_mem_mb"], job["time_limit_s"]) == (
+        ASKED_MB,
+        FLOOR_MB,
+        600,
+    )
+    assert 600 <= job["peak_mem_mb"] <= job["grown_mem_mb"] <= ASKED_MB
+    assert 1 <= job["waited_s"] <= job["end"] - job["start"] + 1
+    told = cluster.run("sfit", "explain", job_id)
+    assert f"Booked:  --mem={FLOOR_MB}M; it may grow" in told
+    assert f"grew to {job['grown_mem_mb']:.0f}M" in told
+    assert "its time limit was raised by 1 min" in told
+    until(lambda: cluster.memory(sibling) > 600)
+    cluster.run("scancel", sibling)
+
+    total = json.loads(cluster.run("sfit", "report", "--json"))["total"]
+    assert (total["grew"], total["waited"], total["killed"]) == (1, 1, 0)
+    assert cluster.status()["growth"]["waited_s"] == job["waited_s"]
+    until(lambda: not cluster.root("squeue", "-ah"))
+    until(lambda: "CANCELLED" in cluster.root("sacct", "-anX", "--name=slurmfit", "-o", "State"))
+    assert "slurmfit" not in {job["name"] for job in synced(cluster, "/run/grown")}
 
 
 def test_sync_reads_scripts_from_accounting_and_is_safe_to_repeat(cluster):

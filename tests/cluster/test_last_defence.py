@@ -4,10 +4,16 @@ import json
 
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, until
+from tests.cluster.reruns import where_jobs_grow
+
+pytestmark = where_jobs_grow
 
 MEM = f"--mem={ASKED_MB}"
 # Its environment and its limits show its request. Only slurmctld gives the booking away.
 CHECKS_ITS_BOOKING = f"hog 20 0.5; [ $(squeue -h -j $SLURM_JOB_ID -o %m) = {ASKED_MB}M ]"
+GET_METRICS = (
+    r"exec 3<>/dev/tcp/127.0.0.1/9341; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3"
+)
 AT_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 
 
@@ -37,11 +43,13 @@ def test_a_script_that_fails_only_when_cut_is_stopped_until_an_admin_lifts_that(
     assert cluster.status("user2")["stopped_scripts"] == []
     assert f"stopped cutting '{script}' of user1" in (cluster.folder / "log/sfit.out").read_text()
 
+    cluster.configure(metrics_port=9341)
     with cluster.stopped("sfit", "KILL"):
         assert json.loads(cluster.root("sfit", "stopped", "--json"))["stopped_scripts"] == [stopped]
     until(lambda: STOPPED in cluster.call("sfit", "predict", MEM, script).stdout)
     at_terminal = cluster.run("python3", "-c", AT_A_TERMINAL, "sbatch", "--hold", MEM, script)
     assert STOPPED in at_terminal
+    assert "slurmfit_stopped_scripts 1.0" in cluster.run("bash", "-c", GET_METRICS)
 
     assert cluster.call("sfit", "stopped", "--lift", stopped["id"]).returncode == 2
     cluster.root("sfit", "stopped", "--lift", stopped["id"])

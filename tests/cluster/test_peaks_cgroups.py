@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.harness import CGROUPS, FLOOR_MB
+from tests.cluster.reruns import CONSENT, where_jobs_cannot_grow
 
 pytestmark = pytest.mark.skipif(not CGROUPS, reason="needs cgroups; run `make test-guest`")
 
@@ -38,7 +39,7 @@ def teach_in_turn(cluster, name, **variables):
 
 
 def test_a_job_that_streams_through_the_cache_is_learned_without_it_and_cut(cluster):
-    name = cluster.script("streams.sh", f"hog 100 1000 & {PASSES}; kill $!; true")
+    name = cluster.script("streams.sh", f"{CONSENT}hog 100 1000 & {PASSES}; kill $!; true")
     runs = teach_in_turn(cluster, name, PASSES=1)
     print("streaming:", [(run["peak_mem_mb"], run["peak_source"]) for run in runs])
     for run in runs:
@@ -50,7 +51,7 @@ def test_a_job_that_streams_through_the_cache_is_learned_without_it_and_cut(clus
 
 
 def test_a_job_that_rereads_its_files_keeps_them_in_the_cache(cluster):
-    name = cluster.script("rereads.sh", PASSES)
+    name = cluster.script("rereads.sh", CONSENT + PASSES)
     runs = teach_in_turn(cluster, name)
     assert all(run["peak_mem_mb"] < 50 and run["needed_mem_mb"] > 1024 for run in runs)
     job_id = cluster.sbatch(MEM, name)
@@ -68,8 +69,9 @@ def test_a_brief_spike_is_taken_from_the_kernel(cluster):
     assert run["peak_source"] == "kernel"
 
 
+@where_jobs_cannot_grow
 def test_a_cut_job_that_thrashes_is_rescued_and_its_family_is_not_cut_again(cluster):
-    body = f"[ -z $BLOCKS ] || {{ {PASSES}; }}"
+    body = f"{CONSENT}[ -z $BLOCKS ] || {{ {PASSES}; }}"
     options, sibling = (
         ("--mem=600", "-Jepochs", cluster.script(n, body)) for n in ("a.sh", "b.sh")
     )

@@ -5,8 +5,11 @@ import json
 import pytest
 
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
+from tests.cluster.reruns import CONSENT, where_jobs_cannot_grow
 
+KILLS = True
 MEM = f"--mem={ASKED_MB}"
+pytestmark = where_jobs_cannot_grow
 
 
 def report(cluster, *options, user="root"):
@@ -24,7 +27,7 @@ def gb_hours(size_mb, seconds):
 @pytest.fixture(scope="module")
 def jobs(cluster):
     """After three runs of user1's as asked: one cut, one cut too far, and one job of user2's."""
-    script = cluster.script("job.sh", "sleep 1; hog ${MB:-20} 2")
+    script = cluster.script("job.sh", CONSENT + "sleep 1; hog ${MB:-20} 2")
     theirs = cluster.sbatch(MEM, "--no-requeue", "--output=/dev/null", script, user="user2")
     cluster.teach([MEM, script])
     cut = cluster.sbatch(MEM, script)
@@ -48,6 +51,16 @@ def test_the_figures_are_those_of_a_cut_and_a_rescue_that_happened(cluster, jobs
     assert [(row["reason"], row["jobs"]) for row in whole["left_alone"]] == [("no_requeue", 1)]
 
 
+def test_both_attempts_of_a_rescue_are_learned_with_the_users_own_request(cluster, jobs):
+    killed, rerun = cluster.learned(jobs["rescued"])
+    assert (killed["state"], killed["out_of_memory"]) == ("REQUEUED", True)
+    assert (killed["req_mem_mb"], killed["given_mem_mb"]) == (ASKED_MB, FLOOR_MB)
+    assert (rerun["state"], rerun["out_of_memory"]) == ("COMPLETED", False)
+    assert (rerun["req_mem_mb"], rerun["given_mem_mb"]) == (ASKED_MB, None)
+    assert rerun["peak_mem_mb"] > GROWN_MB
+    assert not cluster.explain(jobs["rescued"])["rerun_failed"]
+
+
 @pytest.mark.parametrize(("user", "count"), [("user1", 5), ("user2", 1)])
 def test_a_user_sees_their_own_jobs_and_no_others(cluster, jobs, user, count):
     own = report(cluster, user=user)
@@ -59,3 +72,15 @@ def test_a_user_who_names_another_is_refused(cluster, jobs):
     done = cluster.call("sfit", "report", "--user", "user1", user="user2")
     assert (done.returncode, done.stdout) == (2, "")
     assert "your own jobs only" in done.stderr
+
+
+def test_a_rerun_that_fails_on_its_leftovers_is_reported_as_failed(cluster, jobs):
+    cluster.root("sfit", "override", "add", "--name=once.sh", f"--pin={FLOOR_MB}", "--reason=test")
+    script = cluster.script("once.sh", f"{CONSENT}set -e; mkdir run; hog {GROWN_MB} 2")
+    job_id = cluster.sbatch(MEM, script)
+    assert [job["state"] for job in cluster.learned(job_id)] == ["REQUEUED", "FAILED"]
+    total = report(cluster)["total"]
+    assert (total["rescued"], total["rerun_failed"], total["killed"]) == (1, 1, 2)
+    told = cluster.run("sfit", "explain", job_id)
+    assert "its rerun failed" in told
+    assert "Rescued" not in told

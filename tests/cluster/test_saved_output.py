@@ -7,6 +7,7 @@ import pytest
 from slurm_plugins.slurm.accounting import SavedFile
 from slurm_plugins.slurm.accounting.live import COLUMNS
 
+KILLS = True  # so that one of the jobs runs out of memory
 FORMAT = ",".join(COLUMNS)
 WIDE = ",".join(f"{column}%200" for column in COLUMNS)
 FACTS = ("submit", "start", "end", "user", "state", "cpus", "nodes", "name", "workdir")
