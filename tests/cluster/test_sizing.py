@@ -208,7 +208,7 @@ def test_predict_and_explain_say_what_was_asked_what_was_given_and_why(cluster):
     queued = cluster.root("squeue", "-h", "-o", "%i", "-t", "all")
     predicted = cluster.run("sfit", "predict", "directive.sh")
     assert cluster.root("squeue", "-h", "-o", "%i", "-t", "all").count("\n") <= queued.count("\n")
-    assert predicted.splitlines()[:2] == ["Asked:   --mem=4096M", f"Given:   --mem={FLOOR_MB}M"]
+    assert predicted.startswith(f"Asked:   --mem=4096M\nBooked:  --mem={FLOOR_MB}M; it may grow")
     assert "steady runs" in predicted
     explained = cluster.run("sfit", "explain", cluster.sbatch("--hold", "directive.sh"))
     assert explained.startswith(predicted)
