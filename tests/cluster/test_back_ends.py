@@ -10,6 +10,7 @@ import pytest
 from slurm_plugins.slurm.queue import REQUEUE_HOLD_REASON
 from slurm_plugins.slurm.release import release_in
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, until
+from tests.cluster.reruns import CONSENT
 
 KILLS = True
 MEM = f"--mem={ASKED_MB}"
@@ -214,7 +215,7 @@ def test_jobs_are_sized_and_rescued_while_pyslurm_hangs(cluster):
         service = cluster.spawn("sh", "-c", script, user="slurm")
         try:
             until(lambda: cluster.call("pgrep", "-f", "bindings.child").returncode == 0)
-            cluster.teach([MEM, cluster.script("grows.sh", "hog ${MB:-20} 2")])
+            cluster.teach([MEM, cluster.script("grows.sh", CONSENT + "hog ${MB:-20} 2")])
             job_id = cluster.sbatch("--hold", MEM, "grows.sh", MB=400)
             assert cluster.memory(job_id) == FLOOR_MB
             cluster.run("scontrol", "release", job_id)
