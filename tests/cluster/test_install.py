@@ -329,7 +329,7 @@ def test_a_forced_uninstall_lets_a_job_go_on_growing_and_a_second_one_finishes(c
     until(lambda: holders(cluster))
     (cluster.home / "stay").unlink()
     assert cluster.attempts(job_id) == ["COMPLETED"]
-    until(lambda: not cluster.root("squeue", "-h"))
+    until(lambda: not holders(cluster) and not cluster.root("squeue", "-h", "-tCG"))
     sfit(cluster, "uninstall", "--reconfigure")
     until(lambda: "slurmfit" not in cluster.root("sinfo", "--all"))
     assert "slurmfit" not in cluster.root("scontrol", "show", "reservations")

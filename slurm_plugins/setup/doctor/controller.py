@@ -113,9 +113,9 @@ def mode(patient: Patient) -> Iterator[Finding]:
         yield ok(f"It is in {status['mode']} mode.")
     for consequence, cause in status.get("troubles", {}).items():
         yield problem(f"The service says that {consequence}: {cause}.", "See its journal.")
-    if stopped := status.get("stopped_scripts"):
-        says = f"Scripts that failed when cut, and are no longer cut: {len(stopped):,}."
-        yield note(says, "See `sfit status`, and ask their owners what the scripts do.")
+    if stopped := status.get("stopped_script_count"):
+        says = f"Scripts that failed when cut, and are no longer cut: {stopped:,}."
+        yield note(says, "See `sfit stopped`, and ask their owners what the scripts do.")
     if status["paused"]:
         yield note("Cutting has paused itself, after too many rescues.", "See `sfit status`.")
 
