@@ -30,6 +30,7 @@ SCRIPTS = {
     "spelled.sh": STEP,
     "failing.sh": STEP,
     "greedy.sh": STEP,
+    "mig.sh": STEP,
     "silent.sh": STEP,
     "logged.sh": "vram ${MB:-33000} >log-$SLURM_JOB_ID 2>&1",
     "tiny.sh": "srun vram ${MB:-4000}",
@@ -167,6 +168,9 @@ def test_only_a_failure_that_may_be_ours_is_rerun(cluster):
     own_fault = cluster.sbatch(MEM, LARGE, "failing.sh", DO="exit 3")
     mentions = cluster.sbatch(MEM, LARGE, "failing.sh", DO="set -x; : CUDA out of memory")
     redirected = cluster.sbatch(MEM, LARGE, "logged.sh", MB=60000)
+    on_mig = "RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at CUDACachingAllocator.cpp"
+    asserts = cluster.sbatch(MEM, LARGE, "mig.sh", DO=f"[ $SLURMD_NODENAME = n2 ] || echo {on_mig}")
+    assert cluster.attempts(asserts) == ["REQUEUED", "COMPLETED"]
     assert cluster.attempts(own_fault) == ["FAILED"]
     assert cluster.attempts(mentions) == ["COMPLETED"]
     assert cluster.finish(redirected) == "COMPLETED"

@@ -74,7 +74,7 @@ def test_jobs_that_were_cut_before_an_upgrade_end_safely(new_cluster, tmp_path, 
         assert "steady runs of this script" in explained["why"]
 
         assert "JobFileAppend=1 is gone" in " ".join(sfit(cluster, "install")["next"])
-        cluster.root("scontrol", "reconfigure")
+        restart(cluster, "slurmctld", "n1", "n2")  # a reconfigure does not wait for slurmd
         for _ in range(2):
             cluster.finish(cluster.sbatch("--output=out", "--wrap=echo x", SFIT="off"))
         assert (cluster.home / "out").read_text() == "x\n"

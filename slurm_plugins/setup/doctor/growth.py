@@ -31,9 +31,7 @@ def partition(patient: Patient) -> Iterator[Finding]:
     if not settings:
         yield problem(f"slurmctld has no partition {PARTITION}, so {IDLE_CORES}.", fix)
         return
-    # With gang scheduling, Slurm shows PreemptMode=GANG for OFF.
-    shown = {key: settings.get(key, "").replace("GANG", "OFF") for key in NEEDED}
-    wrong = [f"{key}={settings.get(key)}" for key in NEEDED if shown[key] != NEEDED[key]]
+    wrong = [f"{key}={settings.get(key)}" for key in NEEDED if settings.get(key) != NEEDED[key]]
     if wrong:
         fix = "Give it the line in etc/slurm.conf, above any PartitionName=DEFAULT line."
         yield problem(f"The partition {PARTITION} must not have {', '.join(wrong)}.", fix)
