@@ -16,10 +16,10 @@ pytestmark = [
 
 MIB = 2**20
 DISK = Path("/guest/disk")
-EXTRA_CONF = "PrologFlags=Contain\nPropagateResourceLimitsExcept=MEMLOCK,NOFILE\n"
+EXTRA_CONF = "PropagateResourceLimitsExcept=MEMLOCK,NOFILE\n"
 ALLOCATORS = [
-    "plain 800 1", "plain 800 32", "thp 800 1", "thp 800 32", "shm 800 1", "fallocate 800 1",
-    "mlock 800 1", "read 800 1", "pipe 500 2", "populate 800 1", "populate 800 8",
+    "plain 480 1", "plain 480 32", "thp 480 1", "thp 480 32", "shm 480 1", "fallocate 480 1",
+    "mlock 480 1", "read 480 1", "pipe 400 2", "populate 480 1", "populate 480 8",
 ]  # fmt: skip
 # The limits of the step and of the job.
 LIMITS = (
@@ -69,14 +69,6 @@ def test_a_slowed_job_sees_no_system_call_fail(nodes):
     nodes.completed(*ids)
 
 
-def test_the_hard_limits_are_those_of_the_uncut_job(cluster, nodes):
-    script = f"{LIMITS}; srun sh -c '{LIMITS}'; srun --mem=777 sh -c '{LIMITS}'"
-    cut, uncut = nodes.cut(script), nodes.uncut(script, REQUEST_MB)
-    nodes.completed(cut, uncut)
-    assert cluster.output(cut) == cluster.output(uncut)
-    assert cluster.output(cut).split()[-2:] == [str(777 * MIB), str(REQUEST_MB * MIB)]
-
-
 @pytest.mark.parametrize("step", ["", "srun", "srun --mem=500"])
 def test_above_its_request_a_job_ends_as_the_uncut_one_does(cluster, nodes, step):
     script = f"{step} take plain {600 if '--mem' in step else REQUEST_MB + 100}"
@@ -86,17 +78,6 @@ def test_above_its_request_a_job_ends_as_the_uncut_one_does(cluster, nodes, step
         ends.append(cluster.show(job_id, "State", "exit_code", "derived_ec", "RestartCnt"))
     assert ends[0] == ends[1]
     assert ends[0][0] == ("FAILED" if step else "OUT_OF_MEMORY")
-
-
-def test_later_steps_do_no_harm_to_a_job_that_has_grown(cluster, nodes):
-    job_id = nodes.cut("take plain 700 1 stepped")
-    nodes.printed(job_id)
-    srun = f"srun --jobid={job_id} --overlap --mem=1000 echo step"
-    assert cluster.run("sh", "-c", f"{srun} & " * 4 + "wait").split() == ["step"] * 4
-    assert megabytes(cgroup_of(cluster, job_id) / "memory.max") == REQUEST_MB
-    assert "memory.max" not in cluster.root("cat", "/proc/self/mountinfo")
-    nodes.signal("stepped")
-    nodes.completed(job_id)
 
 
 def test_the_guard_holds_a_job_while_the_agent_hangs(cluster, nodes):
@@ -171,3 +152,34 @@ def test_a_job_swaps_only_above_its_request_where_the_site_allows_that(cluster, 
     nodes.signal("swapped")
     state = cluster.finish(job_id)
     assert state == cluster.finish(nodes.uncut(f"take plain {REQUEST_MB + 100}", REQUEST_MB))
+
+
+@pytest.fixture(scope="module")
+def extern_steps(cluster):
+    """As for pam_slurm_adopt. They slow every job in the guest, so these tests come last."""
+    with (cluster.folder / "etc/slurm.conf").open("a") as conf:
+        conf.write("PrologFlags=Contain\n")
+    with cluster.stopped("n2"), cluster.stopped("n1"), cluster.stopped("slurmctld"):
+        pass
+
+
+@pytest.mark.usefixtures("extern_steps")
+def test_the_hard_limits_are_those_of_the_uncut_job(cluster, nodes):
+    script = f"{LIMITS}; srun sh -c '{LIMITS}'; srun --mem=777 sh -c '{LIMITS}'"
+    cut, uncut = nodes.cut(script), nodes.uncut(script, REQUEST_MB)
+    nodes.completed(cut, uncut)
+    assert cluster.output(cut) == cluster.output(uncut)
+    assert cluster.output(cut).split()[-2:] == [str(777 * MIB), str(REQUEST_MB * MIB)]
+
+
+@pytest.mark.usefixtures("extern_steps")
+def test_later_steps_do_no_harm_to_a_job_that_has_grown(cluster, nodes):
+    job_id = nodes.cut("take plain 450 1 stepped")
+    nodes.printed(job_id)
+    srun = f"srun --jobid={job_id} --overlap --mem=1000 echo step"
+    assert cluster.run("sh", "-c", f"{srun} & " * 4 + "wait").split() == ["step"] * 4
+    assert megabytes(cgroup_of(cluster, job_id) / "memory.max") == REQUEST_MB
+    assert megabytes(cgroup_of(cluster, job_id) / "step_extern/user/memory.max") == REQUEST_MB
+    assert "memory.max" not in cluster.root("cat", "/proc/self/mountinfo")
+    nodes.signal("stepped")
+    nodes.completed(job_id)

@@ -121,14 +121,21 @@ class Booking:
         spare_mb = self.held_mb - self._pool.wanted_mb
         spare = [holder for holder in self.holders if holder.memory_mb <= spare_mb]
         self._spare_since = min(self._spare_since, now) if spare else math.inf
-        if not self._pool.jobs and spare:
-            self._dropped |= {holder.job_id for holder in spare}  # which the sweep may cancel too
+        if spare and not self._pool.jobs:
+            self._drop(spare)  # at once, since the sweep may now cancel them too
         elif now > self._spare_since + SPARE_S and not self.is_gated:
-            self._dropped.add(max(spare, key=lambda holder: holder.memory_mb).job_id)
+            self._drop([max(spare, key=lambda holder: holder.memory_mb)])
         else:
             return self._tidy if not (self.is_idle or self.is_gated or self.holders) else None
-        self._count()
         return self._release(now)
+
+    def _drop(self, holders: list[Holder]) -> None:
+        """Takes them out of the pool, unless a fresh look at its jobs shows that they are in use."""
+        self._dropped, self._spare_since = {holder.job_id for holder in holders}, math.inf
+        self._count()
+        if self._pool.wanted_mb > self.held_mb:
+            self._dropped = set()
+            self._count()
 
     def _count(self) -> None:
         """A share that this takes away is gone by the time it returns."""

@@ -55,7 +55,7 @@ class Demand:
         rise, self.usage = usage.used - self.used, usage
         if usage.used >= self._peak or now > self._peak_until:
             self._peak, self._peak_until = usage.used, now + PEAK_KEPT_S
-        if self.is_blocked(backed) or (rise > 0 and self.slack(backed) <= 0):
+        if backed and (self.is_blocked(backed) or (rise > 0 and self.slack(backed) <= 0)):
             is_fast = rise > usage.used // 20
             ahead = usage.used + max(usage.used // (1 if is_fast else 4), 64)
             self._ahead = max(ahead, self._ahead * self.is_growing(now))

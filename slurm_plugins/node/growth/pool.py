@@ -35,6 +35,19 @@ class Pool:
 
     def share_out(self, now: float) -> None:
         """Shares go down before any goes up, so that they never add up to more than the pool."""
+        unread = set(self.jobs)
+        while True:
+            changes = {job: mb - job.state.backed_mb for job, mb in self._shares(now).items()}
+            if not (lenders := [job for job in changes if changes[job] < 0 and job in unread]):
+                break
+            for job in lenders:  # what was idle at its last reading may be in use by now
+                job.read(now)
+                unread.remove(job)
+        for job in sorted(changes, key=changes.__getitem__):
+            job.back_with(job.state.backed_mb + changes[job], now)
+        self._choose_victims()
+
+    def _shares(self, now: float) -> dict[GrowingJob, int]:
         jobs = sorted(self.jobs, key=lambda job: job.in_line_since)
         claims = self._claims = [job.claim(now) for job in jobs]
         booked_mb = sum(claim.booked for claim in claims)
@@ -43,10 +56,7 @@ class Pool:
         if self._is_deadlocked(jobs, shares, booked_mb):
             nearest = nearest_to_request(claims)
             shares[nearest] = claims[nearest].request
-        changes = [pair for pair in zip(jobs, shares, strict=True) if not pair[0].has_ended]
-        for job, share in sorted(changes, key=lambda pair: pair[1] - pair[0].state.backed_mb):
-            job.back_with(share, now)
-        self._choose_victims()
+        return {job: share for job, share in zip(jobs, shares, strict=True) if not job.has_ended}
 
     def _is_deadlocked(self, jobs: list[GrowingJob], shares: list[int], booked_mb: int) -> bool:
         """The whole node is ours, and no job can go on. Only overshoot can bring that about."""

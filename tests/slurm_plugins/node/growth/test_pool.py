@@ -7,9 +7,8 @@ as the model does is shown in tests/cluster.
 import copy
 from dataclasses import dataclass, field
 
-from hypothesis import settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.node.growth.booking import Booking
@@ -60,21 +59,6 @@ class Job:
 
     def grow(self, mb):
         self.used = max(min(self.used + mb, self.peak, self.limit), self.used)
-
-
-def cut_job(booked, request, share_used):
-    return Job(booked, request, round(share_used * request), is_cut=True)
-
-
-JOBS = st.one_of(
-    st.builds(
-        cut_job,
-        st.sampled_from([256, 100, 900]),
-        st.sampled_from([1500, 1000, 3000, NODE_MB]),
-        st.sampled_from([1, 0.6, 0.05]),
-    ),
-    st.builds(lambda mb: Job(mb, mb, mb, is_cut=False), st.sampled_from([500, 1500, 3000])),
-)
 
 
 class Mark:
@@ -151,9 +135,9 @@ class Slurm:
         del self.held[holder.job_id]
 
 
-class OneNode(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
+class OneNode:
+    def __init__(self, random):
+        self.choose = random.choice
         self.slurm, self.mark, self.now = Slurm(), Mark(), 1000.0
         self.restart_agent()
 
@@ -161,35 +145,28 @@ class OneNode(RuleBasedStateMachine):
     def cut_jobs(self):
         return [job for job in self.slurm.jobs if job.is_cut]
 
-    @rule()
     def restart_agent(self):
         self.pool = Pool()
         self.booking = Booking(self.pool, self.slurm, self.mark, lambda: self.now)
         self.booking.asked_for_size_at = self.now
-        self.look(0.1)
+        self.look()
 
-    @precondition(lambda self: not self.slurm.is_gated and not self.slurm.completing)
-    @rule(jobs=st.lists(JOBS, min_size=1, max_size=5))
-    def start(self, jobs):
-        for job in jobs:
-            if job.booked <= self.slurm.unbooked:
-                self.slurm.jobs.append(copy.deepcopy(job))
-        self.look(0.1)
+    def start_a_job(self):
+        request, is_cut = self.choose([500, 1000, 1500, 3000, NODE_MB]), self.choose([1, 1, 1, 0])
+        booked = self.choose([100, 256, 450]) if is_cut else request
+        peak = round(request * self.choose([1, 0.6, 0.05]))
+        if not (self.slurm.is_gated or self.slurm.completing) and booked <= self.slurm.unbooked:
+            self.slurm.jobs.append(Job(booked, request, peak, is_cut))
 
-    @precondition(lambda self: self.cut_jobs)
-    @rule(steps=st.lists(st.sampled_from([2000, 100, 0, -500]), min_size=5, max_size=5))
-    def grow_or_shrink(self, steps):
-        for _ in range(3):
-            for job, mb in zip(self.cut_jobs, steps, strict=False):
-                job.used = max(job.used + min(mb, 0), 0)
-                job.grow(mb * (not job.has_ended))
-            self.look(0.1)
-            self.what_is_backed_is_booked()
+    def grow_or_shrink(self):
+        for job in self.cut_jobs:
+            mb = self.choose([2000, 100, 0, 0, 0, 0, 0, -500])
+            job.used = max(job.used + min(mb, 0), 0)
+            job.grow(mb * (not job.has_ended))
 
-    @precondition(lambda self: self.slurm.jobs)
-    @rule(which=st.integers(0, 20))
-    def end(self, which):
-        self.finish(self.slurm.jobs[which % len(self.slurm.jobs)])
+    def end_a_job(self):
+        if self.slurm.jobs:
+            self.finish(self.choose(self.slurm.jobs))
 
     def finish(self, job):
         job.has_ended, job.used = True, 0
@@ -201,15 +178,13 @@ class OneNode(RuleBasedStateMachine):
         self.slurm.completing.append(job)
         self.booking.has_news = True
 
-    @rule(has_core=st.booleans())
-    def complete(self, has_core):
+    def complete(self):
         self.slurm.completing.clear()
-        self.slurm.has_core = has_core
+        self.slurm.has_core = self.choose([True, True, False])
 
-    @rule(seconds=st.sampled_from([0.1, 2, 40]))
-    def look(self, seconds):
+    def look(self):
         """As `Growth` does."""
-        self.now += seconds
+        self.now += self.choose([0.1, 0.1, 0.5, 2, 12])
         known = {one.limits: one for one in self.pool.jobs}
         for job in self.cut_jobs:
             if job not in known:
@@ -225,23 +200,18 @@ class OneNode(RuleBasedStateMachine):
                 self.pool.jobs.remove(one)
                 self.leave(one.limits)
 
-    @rule(
-        calls=st.integers(1, 8),
-        failure=st.sampled_from([None, None, "down", SlurmError("timed out"), Crash()]),
-    )
-    def book(self, calls, failure):
-        for left in reversed(range(calls)):
-            self.slurm.failure = None if left else failure
-            self.now += 0.4
-            try:
-                self.booking.step()
-            except SlurmError:
-                pass
-            except Crash:
-                self.restart_agent()
-            self.what_is_backed_is_booked()
+    def book(self, failure=None):
+        self.slurm.failure = failure
+        try:
+            self.booking.step()
+        except SlurmError:
+            pass
+        except Crash:
+            self.restart_agent()
 
-    @invariant()
+    def fail_to_book(self):
+        self.book(self.choose(["down", SlurmError("timed out"), Crash()]))
+
     def what_is_backed_is_booked(self):
         slurm, running = self.slurm, [job for job in self.cut_jobs if not job.has_ended]
         booked = sum(job.booked for job in self.cut_jobs)
@@ -249,20 +219,39 @@ class OneNode(RuleBasedStateMachine):
         booked += slurm.unbooked * slurm.is_gated
         assert sum(max(job.limit, job.used) for job in running) <= booked
 
-    def teardown(self):
+    def run_out(self):
         """Left alone, every job reaches its peak and ends, and nothing of ours stays behind."""
-        for _ in range(300):
+        for _ in range(1000):
             for job in list(self.slurm.jobs):
                 job.grow(NODE_MB * (not job.has_ended))
                 if not job.is_cut or job.used == job.peak:
                     self.finish(job)
-            self.look(2)
-            self.book(3, None)
-            self.complete(has_core=True)
+            self.look()
+            self.book()
+            self.what_is_backed_is_booked()
+            self.complete()
             if not self.slurm.jobs and self.booking.is_idle:
                 break
         assert (self.slurm.jobs, self.slurm.held, self.slurm.is_gated) == ([], {}, False)
 
 
-TestOneNode = OneNode.TestCase
-TestOneNode.settings = settings(max_examples=100, stateful_step_count=40, deadline=None)
+EVENTS = {
+    OneNode.start_a_job: 4,
+    OneNode.grow_or_shrink: 4,
+    OneNode.end_a_job: 1,
+    OneNode.complete: 3,
+    OneNode.look: 8,
+    OneNode.book: 12,
+    OneNode.fail_to_book: 2,
+    OneNode.restart_agent: 0.3,
+}
+
+
+@settings(max_examples=200, deadline=None, phases=[Phase.generate])
+@given(st.randoms(use_true_random=True))
+def test_what_is_backed_is_always_booked_and_every_job_finishes(random):
+    node = OneNode(random)
+    for event in random.choices(list(EVENTS), list(EVENTS.values()), k=600):
+        event(node)
+        node.what_is_backed_is_booked()
+    node.run_out()
