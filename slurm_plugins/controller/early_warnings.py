@@ -37,13 +37,16 @@ class EarlyWarnings:
             self._reports.append(report)
         elif report.used_mb > report.booked_mb and len(self._reports) < BACKLOG:
             self._reports.appendleft(report)
+        else:
+            return
         self.chore.wake()
 
     def _pass_one_on(self) -> None:
         if not self._reports:
             return
         report = self._reports.pop()
-        self.chore.wake()
+        if self._reports:
+            self.chore.wake()
         found = standing.of(report.job_id)
         decision = self._ledger.decision(found.token.decision_id) if found and found.token else None
         if not (found and decision and decision.uid == report.uid):

@@ -1,6 +1,7 @@
 """A script that fails only when it is cut, for a cause that no rule foresees, stops being cut."""
 
 import json
+from contextlib import nullcontext
 
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, until
@@ -18,7 +19,6 @@ AT_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 
 
 def run(cluster, script):
-    """Returns as soon as the job has ended, which is seconds before accounting shows it."""
     job_id = cluster.sbatch(MEM, script)
     return job_id, (cluster.memory(job_id), cluster.finish(job_id))
 
@@ -28,10 +28,13 @@ def test_a_script_that_fails_only_when_cut_is_stopped_until_an_admin_lifts_that(
     cluster.teach([MEM, script])
     for strike in range(3):
         until(lambda: cluster.predict(MEM, script)["action"] == "cut")
-        failed, outcome = run(cluster, script)
-        assert outcome == (FLOOR_MB, "FAILED")
+        # The node's own word is enough, so a user need not wait for accounting.
+        with cluster.stopped("slurmdbd") if strike == 2 else nullcontext():
+            failed, outcome = run(cluster, script)
+            assert outcome == (FLOOR_MB, "FAILED")
+            until(lambda: cluster.predict(MEM, script)["why"] == UNCUT_AFTER_FAILURE, 10)
         uncut, outcome = run(cluster, script)
-        assert outcome == (ASKED_MB, "COMPLETED"), strike
+        assert outcome == (ASKED_MB, "COMPLETED")
         cluster.learned(uncut)
     assert cluster.explain(uncut)["why"] == UNCUT_AFTER_FAILURE
     assert "failed while cut" in cluster.run("sfit", "explain", failed)
