@@ -69,7 +69,6 @@ class Site:
     default_memory: Memory | None = None
     max_memory: Memory | None = None
     requeues: bool = True
-    appends_output: bool = True
     enforces_memory: bool = True
     kills_leave_a_sign: bool = True
     limits_virtual_memory: bool = False
@@ -119,7 +118,6 @@ def read_site() -> Site:
         default_memory=_memory(config, "DefMemPer"),
         max_memory=_memory(config, "MaxMemPer"),
         requeues=_is_on(config.get("JobRequeue", "")),
-        appends_output=_is_on(config.get("JobFileAppend", "")),
         enforces_memory=polls or _cgroups_limit_memory(config),
         kills_leave_a_sign=not polls or config.get("SlurmdLogFile", "(null)") != "(null)",
         limits_virtual_memory=not config.get("VSizeFactor", "0").startswith("0"),
