@@ -204,7 +204,12 @@ def test_a_holder_costs_one_core_whatever_the_site_limits_and_doctor_finds_a_str
     holder = "--no-shell", "--immediate=5", "-pslurmfit", "-Jslurmfit", "-wn2", "--mem=3000"
     cluster.root("salloc", *holder, "--time=600")
     assert cluster.root("squeue", "-h", "-pslurmfit", "-wn2", "-o%C %D") == "1 1"
-    assert "on n2" in cluster.call("sfit", "doctor", user="root").stdout.split("leftovers")[1]
+    cluster.root("sacctmgr", "-i", "modify", "user", "root", "set", "GrpTRES=mem=9000")
+    findings = sfit(cluster, "doctor", status=1)["findings"]
+    cluster.root("sacctmgr", "-i", "modify", "user", "root", "set", "GrpTRES=mem=-1")
+    notes = {one["check"]: one["says"] for one in findings if one["level"] == "note"}
+    assert "on n2" in notes["leftovers"]
+    assert "Root's jobs have limits" in notes["holders"]
     cluster.root("scancel", "-pslurmfit")
     start_unit(cluster, "slurmfit.service")
 
