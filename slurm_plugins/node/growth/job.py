@@ -28,6 +28,7 @@ class GrowingJob:
         self.ask_at = 0.0
         """When slurmctld may next be asked to give it time back."""
         self._limits_are_stale, self._has_started = True, False
+        self._told = False, 0
         self._oom_score: int | None = None
 
     @property
@@ -121,6 +122,15 @@ class GrowingJob:
     def save(self) -> None:
         self.folder.save(self.state)
 
+    def has_news(self, now: float) -> bool:
+        """Once for each wait's start and end, and each doubling beyond its booking."""
+        is_waiting = self.is_waiting and self.waited_s(now) >= NOTICED_S
+        told, self._told = (
+            self._told,
+            (is_waiting, (self.state.most_used_mb // self.note.booked_mb).bit_length()),
+        )
+        return told != self._told
+
     def report(self, now: float) -> dict[str, Any]:
         note, state = self.note, self.state
         return {
@@ -153,6 +163,6 @@ class GrowingJob:
             return ""
         repaid = f", and its time limit was raised by {state.repaid_minutes} min"
         return (
-            f"slurmfit: this job waited {state.waited_s:.0f} s for memory on its node"
+            f"slurmfit: this job waited {round(state.waited_s, 1):.0f} s for memory on its node"
             f"{repaid * bool(state.repaid_minutes)}. See sfit explain {self.note.name}"
         )

@@ -13,7 +13,7 @@ from slurm_plugins.chores import Complaints
 from slurm_plugins.node import gauges
 from slurm_plugins.node.growth import notes, probe
 from slurm_plugins.node.growth.cgroup import CgroupLimits
-from slurm_plugins.node.growth.job import NOTICED_S, GrowingJob
+from slurm_plugins.node.growth.job import GrowingJob
 from slurm_plugins.node.growth.limits import Limits
 from slurm_plugins.node.growth.node import Node
 from slurm_plugins.node.growth.notes import JobFolder, JobNote, JobState
@@ -52,7 +52,6 @@ class Growth:
         self._unadmitted: set[str] = set()
         self._leaving: set[int] = set()
         """The slurmstepd of jobs that are ending. Slurm frees a job's memory once that has gone."""
-        self._told_waiting: set[GrowingJob] = set()
         self._probe, self._probed_at = probe.once_a_boot(self._folder / "probe"), time.monotonic()
 
     def status(self, node: str) -> dict[str, Any]:
@@ -93,7 +92,7 @@ class Growth:
         return f"{os.getpid():<10}{time.monotonic():20.1f}\n".encode()
 
     def _look(self) -> None:
-        has_waiters = bool(self._told_waiting)
+        has_waiters = any(node.pool.has_waiters for node in self._nodes.values())
         due, is_round = self._readings.wait(PULSE_S, has_waiters)
         began, named = time.thread_time(), self._named()
         if is_round:
@@ -155,10 +154,8 @@ class Growth:
             job.end(now)
 
     def _tell_of(self, job: GrowingJob, node: Node, now: float) -> None:
-        is_noticed = job.is_waiting and job.waited_s(now) >= NOTICED_S
         may_go = job.has_ended and not job.state.is_dismissed and node.booking.covers_the_pool()
-        if may_go or is_noticed != (job in self._told_waiting):
-            self._told_waiting = self._told_waiting - {job} | ({job} if is_noticed else set())
+        if job.has_news(now) or may_go:
             with suppress(OSError):
                 self._spool.post(job.report(now))
         if may_go:
