@@ -20,7 +20,7 @@ SETTINGS = """JobAcctGatherFrequency=30
 PartitionName=many Nodes=n1,n2 OverSubscribe=FORCE:50
 """
 JOB = "--partition=many --mem=1000 --wrap='sleep 1000 | cat'"
-BUSY = "--partition=many --mem=1000 --wrap='while dd if=/dev/zero of=/dev/null bs=150M count=1; do :; done'"
+BUSY = "-p many --mem=1000 --wrap='while dd if=/dev/zero of=/dev/null bs=150M count=1; do :; done'"
 
 
 def cpu_seconds(cluster: Sandbox, pids: str) -> float:

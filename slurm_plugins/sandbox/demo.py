@@ -17,9 +17,11 @@ from slurm_plugins.sandbox.invented_past import TASKS, invented_jobs, script_for
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 QUEUE_JOBS = 24
 PAST_JOBS = 1200
+NODE_MB = 16000
+QUEUE = "squeue --all --Format=JobID:7,Name:10,UserName:7,State:11,MinMemory"
 SCRIPT = """#!/bin/sh
 #SBATCH --mem=4G
-echo "reading $(cat input-mb) MB"
+echo "reading $(cat input-mb) MB, with a limit of $SLURM_MEM_PER_NODE MB"
 python3 -c 'import time; table = b"x" * (int(open("input-mb").read()) << 20); time.sleep(4)'
 echo "finished"
 """
@@ -70,29 +72,40 @@ def race(stock: Sandbox, ours: Sandbox) -> None:
         return len(took_s) == len(clusters)
 
     wait_for("both queues", both_are_done)
-    print(f"  {'':15}{'request':>9}{'at once':>10}{'all done':>11}")
+    print(f"  {'':15}{'booked':>9}{'at once':>10}{'all done':>11}")
     for name, cluster in clusters.items():
         finish(cluster, ids[name])
         request = call(cluster, "squeue", "-h", "-t", "all", "-o", "%m", "-j", ids[name][0])
         print(f"  {name:15}{request:>9}{most[name]:>10}{took_s[name]:>9.0f} s")
 
 
-def rescue(ours: Sandbox) -> None:
-    heading("3. The input grows, and the job outgrows its cut. It finishes anyway.")
+def grow(ours: Sandbox) -> None:
+    heading("3. The input grows, and the job outgrows its booking. It gets more as it runs.")
     show(ours, "echo 700 >input-mb")
     (job_id,) = submit(ours, "job.sh")
-    after = f"--dependency=afterok:{job_id} --kill-on-invalid-dep=yes --job-name=dependent"
-    (dependent,) = submit(ours, f"{after} --wrap=true")
-    finish(ours, [job_id, dependent])
-    listing = f"sacct -X -j {job_id},{dependent} -o JobID,JobName,State,ReqMem"
-    wait_for("accounting", lambda: call(ours, "sh", "-c", listing).count("COMPLETED") == 2)
-    show(ours, f"grep -v slurmstepd slurm-{job_id}.out")
-    show(ours, listing)
+    wait_for("a holder", lambda: "SUSPENDED" in call(ours, "sh", "-c", QUEUE, user=ours.admin))
+    show(ours, QUEUE, ours.admin)
+    finish(ours, [job_id])
+    show(ours, f"cat slurm-{job_id}.out")
+    wait_for("accounting", lambda: "COMPLETED" in call(ours, "sfit", "explain", job_id))
     show(ours, f"sfit explain {job_id}")
 
 
+def wait(ours: Sandbox) -> None:
+    heading("4. The same on a full node. The job waits for memory, and gets that time back.")
+    show(ours, "echo 2000 >input-mb")
+    (job_id,) = submit(ours, "--hold --nodelist=n1 --time=10 job.sh")
+    booked_mb = json.loads(call(ours, "sfit", "explain", "--json", job_id))["given_mb"]
+    fill = f"SFIT=off sbatch --nodelist=n1 --mem={NODE_MB - booked_mb} --wrap='sleep 10'"
+    show(ours, fill)
+    wait_for("a full node", lambda: "RUNNING" in call(ours, "squeue", "--format=%T"))
+    call(ours, "scontrol", "release", job_id)
+    finish(ours, [job_id])
+    show(ours, f"cat slurm-{job_id}.out")
+
+
 def size_a_new_script(ours: Sandbox) -> None:
-    heading(f"4. A script that has never run, sized from {PAST_JOBS:,} invented past jobs.")
+    heading(f"5. A script that has never run, sized from {PAST_JOBS:,} invented past jobs.")
     install_encoder(ours)
     (ours.folder / "opt/bin/work").write_text(work_program())
     (ours.folder / "opt/bin/work").chmod(0o755)
@@ -140,7 +153,8 @@ def main() -> None:
             call(cluster, "sh", "-c", "cat >job.sh; echo 100 >input-mb", stdin=SCRIPT)
         learn(ours)
         race(stock, ours)
-        rescue(ours)
+        grow(ours)
+        wait(ours)
         size_a_new_script(ours)
     heading(f"Done in {time.monotonic() - began:.0f} s. Both clusters are gone.")
     print("For one of your own: .venv/bin/sfit sandbox up DIR")

@@ -52,14 +52,12 @@ uint64_t request_of_step(uint64_t amount)
     return step_booked_mb ? scaled(amount, step_asked_mb, step_booked_mb) : amount;
 }
 
-/* Slurm never sets SLURM_MEM_PER_GPU from the job's record, so that one is right already. */
-static void show_in_environment(spank_t spank, const struct cut *cut)
+static void put_back(spank_t spank, const char *name, uint64_t asked_mb, uint64_t put_mb)
 {
-    const char *name = strcmp(cut->per, "cpu") ? "SLURM_MEM_PER_NODE" : "SLURM_MEM_PER_CPU";
     char text[32];
-    if (spank_getenv(spank, name, text, sizeof text) || strtoull(text, NULL, 10) != cut->given_mb)
+    if (spank_getenv(spank, name, text, sizeof text) || strtoull(text, NULL, 10) != put_mb)
         return;
-    snprintf(text, sizeof text, "%" PRIu64, cut->asked_mb);
+    snprintf(text, sizeof text, "%" PRIu64, asked_mb);
     spank_setenv(spank, name, text, 1);
 }
 
@@ -71,9 +69,13 @@ void request_note_step(spank_t spank, const struct cut *cut)
     spank_unsetenv(spank, STEP_VARIABLE);
     if (!cut->asked_mb)
         return;
-    show_in_environment(spank, cut);
+    if (strcmp(cut->per, "gpu")) /* that one comes from sbatch, and not from the job's record */
+        put_back(spank, strcmp(cut->per, "cpu") ? "SLURM_MEM_PER_NODE" : "SLURM_MEM_PER_CPU", cut->asked_mb,
+                 cut->given_mb);
     spank_get_item(spank, S_STEP_ALLOC_MEM, &step_booked_mb);
     bool is_told = sscanf(text, "%*d:%" SCNu64 ":%" SCNu64, &asked_mb, &put_mb) == 2 && put_mb;
+    if (is_told) /* in 26.05, srun exports this option */
+        put_back(spank, "SLURM_MEM_PER_GPU", asked_mb, put_mb);
     step_asked_mb = is_told ? scaled(step_booked_mb, asked_mb, put_mb) : cut_undone(cut, step_booked_mb);
 }
 

@@ -1,4 +1,4 @@
-"""Real workflow tools, unchanged and with no retries of their own, finish through a rescue."""
+"""Real workflow tools, unchanged and with no retries of their own, finish while their jobs grow."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ rule hold:
     input: "in/{sample}.mb"
     output: "out/{sample}.txt"
     resources: mem_mb=4000, runtime=10, slurm_account="lab", slurm_partition="main"
-    shell: "echo begun >> {output}; hog $(cat {input}) 3; echo done >> {output}"
+    shell: "mkdir {output}.tmp; ulimit -m >> {output}; hog $(cat {input}) 3; echo done >> {output}"
 """
 SUBMITIT = f"""
 import json, os, subprocess, sys, submitit
@@ -45,11 +45,11 @@ def learned(cluster, user, count):
         return [job for job in history.jobs() if (job.user, job.state) == (user, "COMPLETED")]
 
 
-def test_a_submitit_array_finishes_with_one_task_rescued(cluster):
+def test_a_submitit_array_finishes_with_a_task_that_outgrows_its_cut(cluster):
     pytest.importorskip("submitit")
 
     def array(*sizes_mb):
-        """Each task's result, which is the memory that it had."""
+        """Each task's result, which is the memory that it saw."""
         return json.loads(cluster.run(sys.executable, "-c", SUBMITIT, *sizes_mb, user="user2"))
 
     assert set(array(20, 20, 20).values()) == {ASKED_MB}
@@ -57,14 +57,13 @@ def test_a_submitit_array_finishes_with_one_task_rescued(cluster):
     (cluster.home / "array.sh").write_text(script)
     until(lambda: cluster.predict("array.sh", user="user2")["safe_mb"])
     results = array(20, GROWN_MB, 20)
-    first, grown, _ = results
-    assert results[first] < GROWN_MB
-    assert results[grown] == ASKED_MB
-    assert cluster.attempts(first) == ["COMPLETED"]
-    assert cluster.attempts(grown) == ["REQUEUED", "COMPLETED"]
+    assert set(results.values()) == {ASKED_MB}
+    for task in results:
+        assert cluster.memory(task) < GROWN_MB
+        assert cluster.attempts(task) == ["COMPLETED"]
 
 
-def test_a_snakemake_workflow_finishes_with_one_job_rescued(cluster):
+def test_a_snakemake_workflow_finishes_with_a_job_that_outgrows_its_cut(cluster):
     pytest.importorskip("snakemake_executor_plugin_slurm")
     (cluster.home / "Snakefile").write_text(SNAKEFILE)
     (cluster.home / "in").mkdir()
@@ -80,19 +79,18 @@ def test_a_snakemake_workflow_finishes_with_one_job_rescued(cluster):
         )
         return [(cluster.home / f"out/{sample}.txt").read_text().split() for sample in sizes_mb]
 
-    assert workflow(s0=20) == [["begun", "done"]]
+    uncut = workflow(s0=20)
+    assert uncut == [[str(4000 * 1024), "done"]]
     # No two of its scripts are the same, so it takes a model. The one real job stands for many.
     (real,) = learned(cluster, "user1", 1)
     with History(cluster.folder / "slurmfit") as history:
         history.add(earlier(real, number) for number in range(3, 43))
     cluster.root("sfit", "train")
     until(lambda: "using model 1" in (cluster.folder / "log/sfit.out").read_text())
-    assert workflow(s1=20, s2=1500) == [["begun", "done"]] * 2  # nothing of the killed attempt's
-    small, grown = sorted(learned(cluster, "user1", 43)[-2:], key=lambda job: job.peak_mem_mb)
-    assert small.given_mem_mb < 1500
-    assert cluster.attempts(small.job_id) == ["COMPLETED"]
-    assert cluster.attempts(grown.job_id) == ["REQUEUED", "COMPLETED"]
-    assert cluster.memory(grown.job_id) == 4000
+    assert workflow(s1=20, s2=1500) == 2 * uncut
+    for job in learned(cluster, "user1", 43)[-2:]:
+        assert job.given_mem_mb < 1500
+        assert cluster.attempts(job.job_id) == ["COMPLETED"]
 
 
 def earlier(job, number):

@@ -39,7 +39,7 @@ def test_a_job_that_waits_is_first_in_line_and_gets_its_time_back(cluster, nodes
         rival = nodes.uncut("true", NODE_MB - FLOOR_MB)
         assert "took" not in cluster.output(job_id)
         assert cluster.show(job_id, "TimeLimit") == "11:00"
-        until(lambda: "Waiting:" in cluster.run("sfit", "explain", job_id))
+        until(lambda: "is waiting for memory" in cluster.run("sfit", "explain", job_id))
     nodes.printed(job_id)
     assert cluster.show(rival, "State") == "PENDING"
     nodes.signal("waits")

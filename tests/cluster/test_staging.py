@@ -23,13 +23,14 @@ def test_the_script_and_its_steps_see_the_copies_and_dependents_find_the_files(c
     body = f"""#SBATCH --stage-in=in --stage-out=out
 #SBATCH --stage-scratch=tmp --stage-skip=*.part,junk -o out/job.log
 {WHERE} in out tmp .; srun -n2 {WHERE} out
+env -i PATH=$PATH SLURM_JOB_ID=$SLURM_JOB_ID srun -n1 {WHERE} out  # as Snakemake starts it
 cp in/a tmp/a; mkdir out/new; cd out/new; srun -n1 cp ../../tmp/a result 2>/dev/null
 cd ..; printf 2 >>checkpoint; rm stale; touch x.part junk; echo last"""
     slowfs.control(work.export, "latency_us", 50_000)
     job_id = work.sbatch(body, "-N1", "-n2")
     dependent = work.sbatch("cat out/new/result", f"--dependency=afterok:{job_id}")
     until(lambda: cluster.root("sacct", "-nXPo", "State", "-j", job_id) == "COMPLETED")
-    log = "local\nlocal\nlocal\nshared\nlocal\nlocal\nlast\n"
+    log = "local\nlocal\nlocal\nshared\nlocal\nlocal\nlocal\nlast\n"
     assert texts(work.backing / "out") == {
         "job.log": log,
         "checkpoint": "12",

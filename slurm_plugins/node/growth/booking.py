@@ -130,7 +130,7 @@ class Booking:
         return self._release(now)
 
     def _drop(self, holders: list[Holder]) -> None:
-        """Takes them out of the pool, unless a fresh look at its jobs shows that they are in use."""
+        """Takes them out of the pool, unless a fresh look at its jobs shows a need for them."""
         self._dropped, self._spare_since = {holder.job_id for holder in holders}, math.inf
         self._count()
         if self._pool.wanted_mb > self.held_mb:
