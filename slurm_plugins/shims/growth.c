@@ -70,11 +70,16 @@ static void wake_agent(void)
         return; /* it also looks by itself, every few seconds */
 }
 
+static void make_file(const char *file)
+{
+    close(open_file(notes, file, O_WRONLY | O_CREAT));
+}
+
 static void note_step(void)
 {
     char file[32];
     snprintf(file, sizeof file, "step.%d", getpid());
-    close(open_file(notes, file, O_WRONLY | O_CREAT));
+    make_file(file);
 }
 
 /* For a later step. Returns whether the job grows here, and then hides its limits from Slurm. */
@@ -197,7 +202,7 @@ static bool write_note(uint32_t job_id, const struct facts *facts)
         return false;
     note_step();
     answers = open_file(notes, "answers", O_RDONLY | O_CREAT);
-    close(open_file(notes, "draft", O_WRONLY | O_CREAT));
+    make_file("draft");
     if (limits_open())
         cgroup_find_job(cgroup);
     cut_print(cut, sizeof cut, job_id, &facts->cut);
@@ -245,7 +250,10 @@ void growth_guard(const struct cut *cut, int stop)
         wake_agent();
     }
     for (time_t looked = time(NULL); !watched[0].revents;) {
-        if (limits_hold_if_over(looks_unheard < LATE_LOOKS))
+        enum hold hold = limits_hold_if_over(looks_unheard < LATE_LOOKS);
+        if (hold == FROZEN)
+            make_file("frozen");
+        if (hold != NOT_HELD)
             wake_agent();
         if (time(NULL) != looked)
             looked = time(NULL), check_agent();
@@ -262,7 +270,7 @@ void growth_end(int status, bool ends_job)
 {
     limits_show(); /* if the launch failed */
     if (answers >= 0) {
-        close(open_file(notes, status ? "failed" : "ended", O_WRONLY | O_CREAT));
+        make_file(status ? "failed" : "ended");
         wake_agent();
         const char *notice = await_answer(2, -1, END_PATIENCE_S);
         if (notice && *notice)

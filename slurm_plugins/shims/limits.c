@@ -168,17 +168,18 @@ int limits_watch(const struct cut *cut)
 
 /*
  * Does for this step what the agent should have done (node/growth/cgroup.py): slows its tasks, and
- * freezes them only if they still gain. The agent undoes both. Returns whether it did anything.
+ * freezes them only if they still gain. The agent undoes both.
  */
-bool limits_hold_if_over(bool agent_is_well)
+enum hold limits_hold_if_over(bool agent_is_well)
 {
     get(EVENTS); /* which re-arms it */
     int64_t current = get(JOB_CURRENT), high = get(JOB_HIGH), own = get(OWN_CURRENT);
     if (!high || high >= request_bytes || current < high + (agent_is_well ? OVER_WITH_AGENT : OVER_WITHOUT))
-        return false;
+        return NOT_HELD;
     if (own < SMALL_STEP || get(OWN_FREEZE)) /* it is another step's doing */
-        return false;
+        return NOT_HELD;
     bool is_slowed = get(OWN_HIGH) && get(OWN_HIGH) < own;
     put(JOB_HIGH, current + ROOM_FOR_SLURM < request_bytes ? current + ROOM_FOR_SLURM : request_bytes);
-    return is_slowed ? put(OWN_FREEZE, 1) : put(OWN_HIGH, own * 8 / 10);
+    put(is_slowed ? OWN_FREEZE : OWN_HIGH, is_slowed ? 1 : own * 8 / 10);
+    return is_slowed ? FROZEN : SLOWED;
 }

@@ -83,7 +83,8 @@ int64_t limits_swap(const struct cut *cut);
 void limits_raise_job(const struct cut *cut, bool is_backed);
 void limits_raise_step(void);
 int limits_watch(const struct cut *cut);
-bool limits_hold_if_over(bool agent_is_well);
+enum hold { NOT_HELD, SLOWED, FROZEN };
+enum hold limits_hold_if_over(bool agent_is_well);
 
 /* cgroup.c: kills by the kernel at the job's own limit. */
 int cgroup_watch(short *poll_events); /* a descriptor to poll, or -1 where no cgroup limits us */

@@ -183,3 +183,14 @@ def test_later_steps_do_no_harm_to_a_job_that_has_grown(cluster, nodes):
     assert "memory.max" not in cluster.root("cat", "/proc/self/mountinfo")
     nodes.signal("stepped")
     nodes.completed(job_id)
+
+
+def test_a_job_that_slurm_has_suspended_stays_so_when_its_share_changes(cluster, nodes):
+    with nodes.full(leaving_mb=2 * FLOOR_MB):
+        lender = nodes.cut("echo idle; sleep 1000")
+        nodes.printed(lender, "idle")
+        freezer = cgroup_of(cluster, lender) / "step_batch/user/cgroup.freeze"
+        cluster.root("scontrol", "suspend", lender)
+        until(lambda: freezer.read_text() == "1\n")
+        nodes.completed(nodes.cut("take plain 300"))
+        assert freezer.read_text() == "1\n"

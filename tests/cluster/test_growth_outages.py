@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.cluster.growing import REQUEST_MB
+from tests.cluster.growing import NODE_MB, REQUEST_MB
 from tests.cluster.harness import FLOOR_MB, until
 
 pytestmark = pytest.mark.usefixtures("cleared")
@@ -79,3 +79,12 @@ def test_a_node_that_cannot_let_a_job_grow_gives_it_back_before_it_begins(cluste
     began = f"began {REQUEST_MB} 0\n"
     assert (cluster.home / "began").read_text() == cluster.output(job_id) == began
     assert (cluster.memory(job_id), cluster.show(job_id, "Requeue")) == (REQUEST_MB, "0")
+
+
+def test_a_child_that_cannot_begin_beside_its_waiting_parent_goes_to_another_node(cluster, nodes):
+    """Each asks for a whole node, so stock Slurm would never have put them together."""
+    cluster.root("scontrol", "update", "NodeName=n2", "Weight=2")
+    parent = nodes.cut(f"sbatch --wait --mem={NODE_MB} -o child --wrap='echo ran'", mb=NODE_MB)
+    until(lambda: (child := cluster.home / "child").exists() and child.read_text() == "ran\n", 120)
+    assert "cannot grow here" in (cluster.folder / "log/agent.out").read_text()
+    assert cluster.show(parent, "RestartCnt") == "0"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from glob import glob
+from pathlib import Path
 
 from slurm_plugins.node.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_of
 from slurm_plugins.node.growth.demand import Usage
@@ -28,12 +29,12 @@ _COUNTER = re.compile(
 
 
 class CgroupLimits:
-    """See `Limits`."""
+    """See `Limits`. `frozen` is a file that tells our freeze from that of `scontrol suspend`."""
 
     margin_mb, overshoot_mb, grace_s, oom_score = 16, 64, 0.5, FIRST_VICTIM
 
-    def __init__(self, note: JobNote) -> None:
-        self._note = note
+    def __init__(self, note: JobNote, frozen: Path) -> None:
+        self._note, self._frozen = note, frozen
         # A starting step hides the job's limits under /dev/null, but not in a copy of the mount.
         self._tree = linux.copy_of_mount(note.cgroup)
         self._folder = path_to(self._tree)
@@ -51,9 +52,13 @@ class CgroupLimits:
         swap = self._note.swap_bytes if backed_mb >= self._note.request_mb else 0
         _put(self._folder, "memory.swap.max", swap if swap >= 0 else "max")
         _put(self._folder, "memory.high", backed_mb * MIB)
+        is_frozen = self._frozen.exists()
         for tasks in self._steps():
             _put(tasks, "memory.high", "max")
-            _put(tasks, "cgroup.freeze", 0)
+            if is_frozen:
+                _put(tasks, "cgroup.freeze", 0)
+        if is_frozen:
+            self._frozen.unlink()
         self._held_at = None
 
     def hold(self, usage: Usage) -> None:
@@ -67,6 +72,7 @@ class CgroupLimits:
             if not high.isdecimal() or int(high) > max(used, SMALL_STEP_MB) * MIB:
                 _put(tasks, "memory.high", slowed * MIB)
             if gained > SHARED_CREEP_MB or (gained - shared > CREEP_MB and used > SMALL_STEP_MB):
+                self._frozen.touch()
                 _put(tasks, "cgroup.freeze", 1)
         most = min(usage.used + ROOM_FOR_SLURM_MB, self._note.request_mb)
         _put(self._folder, "memory.high", most * MIB)

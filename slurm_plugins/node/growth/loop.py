@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 # The guards look once a second.
 PULSE_S = 0.5
 PROBE_AGAIN_S = 600
+# A job that cannot even begin is then given back. The jobs here may be waiting for it.
+START_PATIENCE_S = 30
 IDLE = {"jobs": 0, "waiting": 0, "held_mb": 0, "gated": False, "trouble": ""}
 
 
@@ -139,6 +141,10 @@ class Growth:
         pool.share_out(now)
         for job in pool.jobs:
             self._tell_of(job, node, now)
+            if not (job.state.backed_mb or job.has_ended) and job.waited_s(now) > START_PATIENCE_S:
+                self._refuse(job.folder, "the other cut jobs may need all of the node's memory")
+                job.end(now)
+                job.state.is_dismissed = True
         if pool.wanted_mb > node.booking.held_mb or pool.has_waiters or not pool.jobs:
             node.chore.wake()
 
@@ -192,7 +198,11 @@ class Growth:
         elif not node.pool.node_mb:
             node.booking.asked_for_size_at = time.time()
         save = partial(folder.save, state)
-        limits: Limits = CgroupLimits(note) if note.cgroup else PolledLimits(state.stopped, save)
+        limits: Limits = (
+            CgroupLimits(note, folder.path / "frozen")
+            if note.cgroup
+            else PolledLimits(state.stopped, save)
+        )
         job = self._jobs[folder.path.name] = GrowingJob(folder, note, state, limits)
         self._readings.add(job)
         with node.pool.lock:

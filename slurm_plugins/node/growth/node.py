@@ -31,14 +31,13 @@ class Allowance:
     def spend(self, messages: int) -> None:
         """Waits until they may be sent."""
         now = time.monotonic()
-        self._left = min(self._left + (now - self._at) * self._rate, SAVED_MESSAGES) - messages
-        self._at = now
-        if self._left >= 0:
-            return
-        if now > self._counted_at + COUNT_NODES_EVERY_S:
+        if self._left < messages and now > self._counted_at + COUNT_NODES_EVERY_S:
             share = CLUSTER_MESSAGES_A_SECOND / self._count_nodes()
             self._rate, self._counted_at = min(share, NODE_MESSAGES_A_SECOND), now
-        time.sleep(-self._left / self._rate)
+        self._left = min(self._left + (now - self._at) * self._rate, SAVED_MESSAGES) - messages
+        self._at = now
+        if self._left < 0:
+            time.sleep(-self._left / self._rate)
 
 
 class Node:

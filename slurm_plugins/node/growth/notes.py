@@ -10,6 +10,7 @@ growth/jobs/JOB.PID/   made by the job's batch step:
                        and once the job may end, a second line, for its stderr
     step.PID           one for each step
     ended, failed      the script has ended
+    frozen             the agent or a guard has frozen a step
     state              the agent's own, as JSON
 """
 

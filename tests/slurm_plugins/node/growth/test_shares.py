@@ -1,0 +1,77 @@
+"""What a job asks of the pool, what it gets, and how often a node may call slurmctld."""
+
+import pytest
+
+from slurm_plugins.node.growth import node
+from slurm_plugins.node.growth.demand import GROWING_FOR_S, PEAK_KEPT_S, Demand, Usage
+from slurm_plugins.node.growth.shares import Claim, is_safe, share_out
+
+
+def claim(used, wanted, *, booked=256, request=2000, backed=256, is_growing=False):
+    return Claim(booked, request, backed, used, used + 24, wanted, is_growing)
+
+
+def test_each_job_has_its_booking_while_no_other_needs_it():
+    assert share_out([claim(10, 80), claim(200, 256)], pool=512, node=16000) == [256, 256]
+
+
+def test_idle_memory_is_lent_and_the_lender_keeps_room_to_run():
+    claims = [claim(240, 400, is_growing=True), claim(10, 80), claim(10, 80)]
+    assert share_out(claims, pool=768, node=16000) == [400, 256, 112]
+
+
+def test_a_short_pool_goes_to_the_first_in_line_and_not_a_little_to_each():
+    siblings = [claim(200, 400, is_growing=True)] * 10
+    assert share_out(siblings, pool=2560, node=16000) == [544] + [224] * 9
+
+
+def test_no_job_gets_what_another_would_need_to_finish():
+    claims = [claim(1000, 2000, backed=1024, request=3000)] * 2
+    shares = share_out(claims, pool=4000, node=4000)
+    assert shares == [1024, 1024]
+    assert not is_safe(claims, [1100, 1100], node=4000)
+
+
+def test_a_job_that_got_ahead_of_its_backing_stays_held_until_there_is_more():
+    demand = Demand(booked=256, request=2000, margin=1)
+    demand.take(Usage(400), 256, now=0)
+    (share,) = share_out([claim(400, demand.wanted(256, 0))], pool=400, node=16000)
+    assert demand.is_blocked(share)
+
+
+def test_a_job_that_stays_clear_of_its_booking_asks_for_no_more():
+    demand = Demand(booked=1200, request=8000, margin=16)
+    for now, used in enumerate([10, 600, 1000, 1000]):
+        demand.take(Usage(used, cache=1200 - used), 1200, now)
+        assert demand.wanted(1200, now) <= 1200
+
+
+def test_memory_is_asked_for_ahead_of_need_and_given_up_when_the_need_has_passed():
+    demand = Demand(booked=1000, request=8000, margin=16)
+    demand.take(Usage(950), 1000, now=0)
+    assert not demand.is_blocked(1000)
+    assert demand.wanted(1000, now=0) == 1900
+    demand.take(Usage(100), 1900, now=GROWING_FOR_S + 1)
+    assert demand.wanted(1900, now=GROWING_FOR_S + 1) == 1192
+    demand.take(Usage(100), 1192, now=PEAK_KEPT_S + 1)
+    assert demand.wanted(1192, now=PEAK_KEPT_S + 1) < 1000
+
+
+def test_a_job_that_reads_its_dropped_cache_again_asks_for_twice_as_much():
+    demand = Demand(booked=256, request=2000, margin=16)
+    demand.take(Usage(20, cache=230), 256, now=0)
+    demand.take(Usage(20, cache=230, refaulted=100), 256, now=1)
+    assert demand.lacks_cache(256, now=1)
+    assert demand.wanted(256, now=1) == 512
+
+
+@pytest.mark.parametrize("nodes", [2, 1000, 10_000])
+def test_all_nodes_together_stay_within_the_bound_on_messages(monkeypatch, nodes):
+    clock = [0.0]
+    monkeypatch.setattr(node.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(node.time, "sleep", lambda seconds: clock.append(clock.pop() + seconds))
+    allowance = node.Allowance(lambda: nodes)
+    for _ in range(500):
+        allowance.spend(2)
+    a_second = (1000 - node.SAVED_MESSAGES) / clock[0]
+    assert a_second * nodes == pytest.approx(min(200, 10 * nodes))
