@@ -57,6 +57,13 @@ def detach(target: str) -> None:
     _check(_libc.umount2(os.fsencode(target), _MNT_DETACH))
 
 
+def trace_and_stop(thread: int) -> None:
+    """It stays stopped until the calling thread ends. Its parent is not told."""
+    seize, interrupt = 0x4206, 0x4207
+    for request in (seize, interrupt):
+        _check(_libc.ptrace(request, thread, None, None))
+
+
 def prctl(option: int, value: int) -> None:
     _check(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 

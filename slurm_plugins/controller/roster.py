@@ -11,6 +11,9 @@ from slurm_plugins.slurm.site import Site
 NEVER_HEARD = "no agent has reported from it; start sfit-node agent there"
 EARLIER_RELEASE = "it runs an earlier release; upgrade slurmfit there, and restart its agent"
 KILLS_AT_BOOKING = "OverMemoryKill ends a job that uses more than it has booked"
+SUSPENDS_JOBS = (
+    "with PreemptMode=GANG, a job could wait for the memory of one that it has suspended"
+)
 
 
 def unguarded(site: Site, heard: Mapping[str, Heard], trust_nodes: bool) -> dict[str, str]:
@@ -41,6 +44,8 @@ def _trouble(status: Heard) -> str:
 def _why_no_growth(site: Site, status: Heard | None) -> str:
     if site.polls_memory:
         return KILLS_AT_BOOKING
+    if site.suspends_jobs:
+        return SUSPENDS_JOBS
     if status is None:
         return NEVER_HEARD
     probe = status.growth.probe if status.growth and site.enforces_memory else ""

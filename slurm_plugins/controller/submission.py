@@ -172,7 +172,7 @@ def _without_text(form: Form, period: int) -> Submission:
         exclusive=int(fields.get("shared", NO_VAL16)) not in (NO_VAL16, SHARED_OK),
         heterogeneous=int(fields.get("het_job_offset", NO_VAL)) != NO_VAL,
         scrontab=fields.get("cron_job") in ("true", "1"),
-        opted_out=fields.get("SFIT", "").strip().lower() == "off",
+        opted_out=fields.get("SFIT", fields.get("SLURM_SFIT", "")).strip().lower() == "off",
         at_terminal=fields.get("SLURM_SFIT_TERMINAL") == "1",
         staging=fields.get("SLURM_SFIT_STAGE", ""),
     )

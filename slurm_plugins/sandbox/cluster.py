@@ -38,6 +38,10 @@ DAEMONS = {
     "sfit": ("sfit serve", "grep -q '00010000 .* /run/slurmfit/submit.sock' /proc/net/unix"),
     "agent": ("sfit-node agent", f"[ -e {ROOT}/spool/slurmfit/tiers ]"),
 }  # fmt: skip
+# As systemd would have it. 26.05 refuses a cgroup that has processes from outside the sandbox.
+SYSTEM_SLICE = "/sys/fs/cgroup/system.slice"
+IN_OWN_CGROUP = f"""sh -c 'own={SYSTEM_SLICE}/slurmd-{{node}}; mkdir -p $own;
+    echo $$ >$own/cgroup.procs; exec {{command}}'"""
 RUN_BY_SLURM_USER = ("slurmdbd", "slurmctld", "sfit")
 
 
@@ -51,6 +55,10 @@ class Sandbox:
 
     def up(self, *, stock: bool = False, enforcement: Enforcement = Enforcement.NONE) -> None:
         self._check_ready_to_start()
+        if enforcement is Enforcement.CGROUPS and Path(SYSTEM_SLICE).exists():
+            for node in ("n1", "n2"):
+                command, is_ready = DAEMONS[node]
+                self.daemons[node] = IN_OWN_CGROUP.format(node=node, command=command), is_ready
         umask = os.umask(0o022)
         try:
             lay_out(self.folder, self.accounts, stock=stock, enforcement=enforcement)

@@ -34,8 +34,6 @@
 #define LOOKS_BETWEEN_STAND_INS 10
 /* Neither the agent nor a stand-in will come, if none has in this long. */
 #define START_LOOKS 30
-/* At its end a job waits this long for the agent to book what others have borrowed from it. */
-#define END_PATIENCE_S 600
 
 static const char *program;
 static char folder[PATH_MAX / 2], name[32], node[NAME_MAX];
@@ -187,10 +185,15 @@ static const char *await_answer(int lines, int stop, int patience_s)
     }
 }
 
+/* As slurmstepd has it. We only read it. */
+static const slurm_conf_t *settings(void)
+{
+    return dlsym(RTLD_DEFAULT, "slurm_conf");
+}
+
 static bool slurm_kills_at_the_booking(void)
 {
-    const slurm_conf_t *conf = dlsym(RTLD_DEFAULT, "slurm_conf");
-    return !conf || conf->job_acct_oom_kill || cgroup_v1_limits_memory();
+    return !settings() || settings()->job_acct_oom_kill || cgroup_v1_limits_memory();
 }
 
 static bool write_note(uint32_t job_id, const struct facts *facts)
@@ -207,8 +210,9 @@ static bool write_note(uint32_t job_id, const struct facts *facts)
         cgroup_find_job(cgroup);
     cut_print(cut, sizeof cut, job_id, &facts->cut);
     return flock(answers, LOCK_EX) == 0 &&
-           write_to(notes, "draft", "1\n%s\n%s\n%s\n%u\n%ld\n%ld\n%s\n%" PRId64 "\n", cut, facts->name, node,
-                    uid, (long)time(NULL), (long)facts->deadline, cgroup, limits_swap(&facts->cut)) &&
+           write_to(notes, "draft", "1\n%s\n%s\n%s\n%u\n%ld\n%ld\n%s\n%" PRId64 "\n%ld\n", cut, facts->name,
+                    node, uid, (long)time(NULL), (long)facts->deadline, cgroup, limits_swap(&facts->cut),
+                    facts->delay_s) &&
            renameat(notes, "draft", notes, "job") == 0;
 }
 
@@ -265,6 +269,7 @@ void growth_guard(const struct cut *cut, int stop)
 /*
  * For the steps of all jobs, since the memory of one that ends may be waited for. The node starts no
  * job until a batch step has gone, so a cut job's waits until the pool can do without its booking.
+ * But not for long: a step that outlasts UnkillableStepTimeout has its node drained.
  */
 void growth_end(int status, bool ends_job)
 {
@@ -272,7 +277,7 @@ void growth_end(int status, bool ends_job)
     if (answers >= 0) {
         make_file(status ? "failed" : "ended");
         wake_agent();
-        const char *notice = await_answer(2, -1, END_PATIENCE_S);
+        const char *notice = await_answer(2, -1, settings()->unkillable_timeout / 2 ?: 1);
         if (notice && *notice)
             dprintf(STDERR_FILENO, "%s\n", notice);
     }

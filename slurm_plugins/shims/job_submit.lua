@@ -136,7 +136,7 @@ local PARTITION_FIELDS = {
     "def_mem_per_cpu", "def_mem_per_node", "max_mem_per_cpu", "max_mem_per_node", "max_share",
 }
 local VARIABLES = {
-    "SFIT", "SLURM_SFIT_DEADLINE", "SLURM_SFIT_INPUT", "SLURM_SFIT_MEM_UPDATE",
+    "SFIT", "SLURM_SFIT", "SLURM_SFIT_DEADLINE", "SLURM_SFIT_INPUT", "SLURM_SFIT_MEM_UPDATE",
     "SLURM_SFIT_PREDICT", "SLURM_SFIT_STAGE", "SLURM_SFIT_TERMINAL",
 }
 
@@ -257,7 +257,9 @@ local function size_job(job, partitions, own_requeue)
     local move = value_in(token, "moved") and move_in(token, excluded, job)
     if plan ~= "" then job.environment.SLURM_SFIT_PLAN = plan:sub(2) end
     -- A hint for the plugin, which then waits for slurmctld to say whether the job is cut.
-    if state == "open" or state == "cut" then job.environment.SLURM_SFIT_SIZED = "1" end
+    if state == "open" or state == "cut" then
+        job.environment.SLURM_SFIT_SIZED = value_in(token, "asked")
+    end
     -- The token goes first: a job may have a token and no cut, never a cut and no token.
     job.admin_comment = with_token(job.admin_comment, token)
     if field then job[field] = size end

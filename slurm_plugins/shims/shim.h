@@ -43,6 +43,7 @@ struct facts {
     int moved; /* of enum move */
     uint32_t nodes;
     time_t deadline; /* 0 with no time limit */
+    long delay_s;    /* how long slurmctld took to say so, if that was long */
     char name[32];   /* 12, or 12_3 */
 };
 

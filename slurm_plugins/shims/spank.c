@@ -31,13 +31,13 @@ SPANK_PLUGIN(slurmfit, 1);
 #define DEADLINE_VARIABLE "SLURM_SFIT_DEADLINE"
 #define RESTARTS_VARIABLE "SLURM_RESTART_COUNT"
 #define MEM_UPDATE_VARIABLE "SLURM_SFIT_MEM_UPDATE"
-/* From job_submit.lua: this job may be cut. It is only a hint, since users can set it too. */
+/* From job_submit.lua: the request of a job that may be cut. Only a hint, as users can set it too. */
 #define SIZED_VARIABLE "SLURM_SFIT_SIZED"
 /* Time for the requeue's SIGTERM to reach the batch script, before its srun returns to it. */
 #define SIGNAL_HEAD_START_S 1
 /* The longest that a question to slurmctld may delay the start of a job that is not cut. */
 #define START_PATIENCE_S 5
-#define LONGEST_PAUSE_S 30
+#define LONG_PATIENCE_S 120
 
 static uint32_t job_id, step_id;
 static struct facts facts; /* a later step knows only of the cut */
@@ -155,7 +155,7 @@ static void start_watcher(void)
 }
 
 /* In a child, so that the job starts whatever becomes of the call. Gives 0 if it did not end. */
-static int call_briefly(int (*call)(spank_t), spank_t spank)
+static int call_within(unsigned seconds, int (*call)(spank_t), spank_t spank)
 {
     pid_t child = fork();
     if (child == 0) {
@@ -163,7 +163,7 @@ static int call_briefly(int (*call)(spank_t), spank_t spank)
         sigemptyset(&none);
         signal(SIGALRM, SIG_DFL);
         sigprocmask(SIG_SETMASK, &none, NULL);
-        alarm(START_PATIENCE_S);
+        alarm(seconds);
         _exit(call(spank));
     }
     int status = 0;
@@ -182,25 +182,38 @@ static int ask(spank_t spank)
     return 0;
 }
 
+static bool may_be_cut(spank_t spank)
+{
+    char asked[32], per_node[32] = "", per_cpu[32] = "";
+    if (spank_getenv(spank, SIZED_VARIABLE, asked, sizeof asked))
+        return false;
+    spank_unsetenv(spank, SIZED_VARIABLE);
+    spank_getenv(spank, "SLURM_MEM_PER_NODE", per_node, sizeof per_node);
+    spank_getenv(spank, "SLURM_MEM_PER_CPU", per_cpu, sizeof per_cpu);
+    return strcmp(asked, per_node) && strcmp(asked, per_cpu);
+}
+
 /* A job that may be cut waits out any outage, or it would be killed at a limit that it never chose. */
 static void ask_slurmctld(spank_t spank)
 {
     char text[128];
-    bool may_be_cut = spank_getenv(spank, SIZED_VARIABLE, text, sizeof text) == ESPANK_SUCCESS;
-    spank_unsetenv(spank, SIZED_VARIABLE);
+    time_t began = time(NULL);
+    bool must_know = may_be_cut(spank);
     spank_unsetenv(spank, CUT_VARIABLE);
     answer = mmap(0, sizeof *answer, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (answer == MAP_FAILED)
         return;
-    for (unsigned pause_s = 1; call_briefly(ask, spank), !answer->are_known && may_be_cut;) {
-        sleep(pause_s);
-        pause_s += pause_s < LONGEST_PAUSE_S;
+    call_within(must_know ? LONG_PATIENCE_S : START_PATIENCE_S, ask, spank);
+    while (must_know && !answer->are_known) {
+        sleep(START_PATIENCE_S);
+        call_within(LONG_PATIENCE_S, ask, spank);
     }
     if (!answer->are_known) { /* Any job with GPUs may have been moved. A requeue reads the token. */
         facts.moved = MOVED;
         return;
     }
     facts = *answer;
+    facts.delay_s = time(NULL) - began > START_PATIENCE_S ? time(NULL) - began : 0;
     if (facts.cut.asked_mb)
         spank_get_item(spank, S_JOB_ALLOC_MEM, &facts.cut.booked_mb);
     cut_print(text, sizeof text, job_id, &facts.cut);
@@ -240,7 +253,7 @@ static int read_output(spank_t spank)
 /* Where the job's errors cannot be read, any failure may be our doing. SIGKILL and SIGTERM are not. */
 static void rescue_if_out_of_gpu_memory(spank_t spank)
 {
-    int status = last_status, sign = call_briefly(read_output, spank) - ANSWERED;
+    int status = last_status, sign = call_within(START_PATIENCE_S, read_output, spank) - ANSWERED;
     int signal = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
     bool failed = status && signal != SIGKILL && signal != SIGTERM;
     if (sign == SIGN_SURE || (failed && (sign != SIGN_NONE || facts.moved & MOVED_UNSEEN)))
@@ -258,6 +271,10 @@ static void init_sbatch(void)
         setenv(MEM_UPDATE_VARIABLE, "1", 1);
     else
         unsetenv(MEM_UPDATE_VARIABLE);
+    if (getenv("SFIT")) /* --export=NONE passes on only the variables that start with SLURM_ */
+        setenv("SLURM_SFIT", getenv("SFIT"), 1);
+    else
+        unsetenv("SLURM_SFIT");
     /* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
     if (isatty(STDOUT_FILENO) && isatty(STDERR_FILENO))
         setenv(TERMINAL_VARIABLE, "1", 1);
@@ -347,7 +364,7 @@ static void tell_of_restarts(spank_t spank, int restarts)
     char text[16];
     snprintf(text, sizeof text, "%d", restarts - 1);
     if (!facts.was_given_back)
-        call_briefly(print_notice, spank);
+        call_within(START_PATIENCE_S, print_notice, spank);
     else if (restarts > 1)
         spank_setenv(spank, RESTARTS_VARIABLE, text, 1);
     else

@@ -78,6 +78,8 @@ class Site:
     limits: Limits = field(default_factory=Limits)
     polls_memory: bool = False
     """OverMemoryKill: accounting's own figure is what a job is killed by."""
+    suspends_jobs: bool = False
+    """By gang scheduling or preemption."""
     release: tuple[int, ...] = ()
     nodes: Mapping[str, Node] = field(default_factory=dict)
     unguarded: Mapping[str, str] = field(default_factory=dict)
@@ -125,6 +127,7 @@ def read_site() -> Site:
         counted=_counted(config),
         limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
         polls_memory=polls,
+        suspends_jobs="GANG" in config.get("PreemptMode", "").upper(),
         release=release_in(config.get("SLURM_VERSION", "")),
         nodes=nodes,
     )

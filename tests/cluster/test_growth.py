@@ -115,3 +115,23 @@ def test_with_no_core_for_a_holder_the_gate_keeps_the_memory(cluster, nodes):
     assert nodes.holders() == []
     nodes.signal("cores")
     nodes.completed(job_id)
+
+
+def test_a_shell_with_job_control_does_not_take_a_wait_for_the_end(cluster, nodes):
+    with nodes.full(leaving_mb=FLOOR_MB):
+        job_id = nodes.cut(
+            "bash -c 'set -m; dd if=/dev/zero of=/dev/null bs=600M count=4; echo $?'", "-t10"
+        )
+        nodes.waiting(job_id)
+    nodes.completed(job_id)
+    assert "\n0\n" in cluster.output(job_id)
+
+
+def test_a_waiting_process_handles_a_signal_to_save_its_work(cluster, nodes):
+    saves = "$SIG{USR1} = sub { print qq(saved\\n); exit }; push @all, q(x) x 1e6 while 1"
+    with nodes.full(leaving_mb=FLOOR_MB):
+        job_id = nodes.cut(f"exec perl -e '{saves}'", "--time=10", mb=8000)
+        nodes.waiting(job_id)
+        cluster.run("scancel", "--batch", "--signal=USR1", job_id)
+        nodes.completed(job_id)
+    assert cluster.output(job_id).startswith("saved\n")

@@ -275,7 +275,7 @@ def test_the_sites_script_is_not_asked_about_holders_repaid_time_or_a_job_given_
     job_id = cluster.sbatch(*options, "--wrap=echo began; sleep 100")
     until(lambda: cluster.output(job_id))
     (environment,) = cluster.folder.glob(f"state/hash.*/job.{job_id}/environment")
-    assert b"SLURM_SFIT_SIZED=1" in environment.read_bytes()
+    assert b"SLURM_SFIT_SIZED=" in environment.read_bytes()
     path, update = cluster.folder / "etc/job_submit.site.lua", ("scontrol", "update")
     path.write_text(REFUSES_ALL)
     try:

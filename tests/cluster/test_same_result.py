@@ -152,3 +152,7 @@ def test_an_outside_step_may_ask_for_the_jobs_request(cluster, nodes):
     assert cluster.call(*srun, "--mem=2001", "true").returncode
     assert cluster.memory(job_id) == FLOOR_MB
     cluster.run("scancel", job_id)
+
+
+def test_opting_out_works_for_a_job_that_exports_no_variables(cluster, nodes):
+    assert cluster.memory(nodes.uncut(":", 2000, "--hold", "--export=NONE")) == 2000

@@ -37,7 +37,8 @@ class Booking:
         self.holder_trouble = ""
         self.has_news = False
         """A job on the node has ended since its memory was last read."""
-        self.asked_for_size_at = self.size_read_at = -math.inf
+        self.needs_size = False
+        """A job asks for more than the node is known to have."""
         self._unbooked_mb: int | None = None
         self._listed_at = -math.inf if mark.exists() else math.inf
         self._read_at = self._renewed_at = self._retry_at = self._short_at = -math.inf
@@ -79,7 +80,7 @@ class Booking:
         self._wanted_mb = pool.wanted_mb
         if now > self._listed_at + IDLE_READ_S:
             return self._list
-        if self.size_read_at < self.asked_for_size_at:
+        if self.needs_size:
             return self._read_node
         if unsettled := [holder for holder in self.holders if not holder.is_settled]:
             return lambda: self._settle(unsettled[0])
@@ -160,7 +161,7 @@ class Booking:
         except SlurmError:
             self.has_news = True
             raise
-        self._pool.node_mb, self.size_read_at, self._read_at = node.total_mb, asked_at, asked_at
+        self._pool.node_mb, self.needs_size, self._read_at = node.total_mb, False, asked_at
         self._completing_reads = min(self._completing_reads + 1, 10) * node.is_completing
         if self.is_gated and not node.is_completing:
             if node.unbooked_mb != self._unbooked_mb:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from glob import glob
@@ -23,6 +24,7 @@ SMALL_STEP_MB = 16
 # A slowed job still gains a little. It is frozen when it has gained this much of its own memory, or
 # this much in all: a freeze does not stop a write to tmpfs, and makes an fallocate there fail.
 CREEP_MB, SHARED_CREEP_MB = 32, 256
+WORKING_SHARE = 0.1
 _COUNTER = re.compile(
     rf"^(shmem|file_mapped|workingset_refault_file|{'|'.join(RECLAIMABLE)}) (\d+)", re.MULTILINE
 )
@@ -41,6 +43,7 @@ class CgroupLimits:
         self.events = os.open(f"{self._folder}/memory.events", os.O_RDONLY)
         """It polls POLLPRI when the job meets a limit."""
         self._held_at: Usage | None = None
+        self._cpu_at: tuple[float, float] | None = None
 
     def read(self, stepds: Collection[int]) -> Usage:
         with suppress(OSError):
@@ -59,19 +62,21 @@ class CgroupLimits:
                 _put(tasks, "cgroup.freeze", 0)
         if is_frozen:
             self._frozen.unlink()
-        self._held_at = None
+        self._held_at = self._cpu_at = None
 
-    def hold(self, usage: Usage) -> None:
+    def hold(self, usage: Usage, stops_work: bool) -> None:
         """Slurm thaws a job before it signals it, so a freeze must be made again and again."""
         first = self._held_at = self._held_at or usage
         gained, shared = usage.used - first.used, usage.shared - first.shared
+        is_working = stops_work and self._is_working()
         for tasks in self._steps():
             used = _usage_of(tasks).used
             slowed = max(round(SLOWED_TO * used), SMALL_STEP_MB)
             high = text_of(f"{tasks}/memory.high").strip()
             if not high.isdecimal() or int(high) > max(used, SMALL_STEP_MB) * MIB:
                 _put(tasks, "memory.high", slowed * MIB)
-            if gained > SHARED_CREEP_MB or (gained - shared > CREEP_MB and used > SMALL_STEP_MB):
+            has_crept = gained - shared > CREEP_MB and used > SMALL_STEP_MB
+            if has_crept or gained > SHARED_CREEP_MB or is_working:
                 self._frozen.touch()
                 _put(tasks, "cgroup.freeze", 1)
         most = min(usage.used + ROOM_FOR_SLURM_MB, self._note.request_mb)
@@ -84,6 +89,13 @@ class CgroupLimits:
     def close(self) -> None:
         os.close(self.events)
         os.close(self._tree)
+
+    def _is_working(self) -> bool:
+        """By its own code's time on a CPU, since the throttle burns some in the kernel."""
+        found = re.search(r"user_usec (\d+)", text_of(f"{self._folder}/cpu.stat"))
+        now, cpu_s = time.monotonic(), int(found[1]) / 1e6 if found else 0
+        since, before_s = self._cpu_at = self._cpu_at or (now, cpu_s)
+        return cpu_s - before_s > WORKING_SHARE * (now - since) + 1
 
     def _steps(self) -> list[str]:
         """The cgroup of each one's tasks, which leaves slurmstepd out."""

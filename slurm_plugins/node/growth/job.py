@@ -13,6 +13,8 @@ from slurm_plugins.node.growth.shares import Claim
 NOTICED_S = 1
 # Time is given back ahead of the wait, so that a --signal comes no earlier than it would have.
 REPAID_AHEAD_S = 20
+# For so long, the rest of a waiting job may go on working. After that its time would be a gift.
+MAY_WORK_S = 60
 
 
 class GrowingJob:
@@ -75,7 +77,7 @@ class GrowingJob:
         if not backed_mb:
             return
         if self.is_blocked and self.demand.usage and self._is_out_of_grace(now):
-            self.limits.hold(self.demand.usage)
+            self.limits.hold(self.demand.usage, now > state.waiting_since + MAY_WORK_S)
             self._limits_are_stale = True
         elif is_changed or self._limits_are_stale:
             self.limits.allow(backed_mb)
@@ -89,9 +91,11 @@ class GrowingJob:
         if score == self._oom_score and not again:
             return
         if score or self._oom_score or self.limits.oom_score:  # or else it is as Slurm left it
+            # Root's write to the newer file would forbid the job to set a lower score of its own.
+            name, value = ("oom_adj", "15") if score else ("oom_score_adj", "0")
             for pid in self.limits.processes(self.stepds):
-                with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as file:
-                    file.write(str(score))
+                with suppress(OSError), open(f"/proc/{pid}/{name}", "w") as file:
+                    file.write(value)
         self._oom_score = score
 
     def end(self, now: float) -> None:

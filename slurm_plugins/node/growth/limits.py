@@ -26,8 +26,8 @@ class Limits(Protocol):
     def allow(self, backed_mb: int) -> None:
         """Lets the job run, up to this much."""
 
-    def hold(self, usage: Usage) -> None:
-        """Keeps the job from gaining more. It is called again after each reading."""
+    def hold(self, usage: Usage, stops_work: bool) -> None:
+        """Keeps the job from gaining memory, or from computing too. It follows each reading."""
 
     def processes(self, stepds: Collection[int]) -> list[int]: ...
 

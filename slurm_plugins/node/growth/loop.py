@@ -1,6 +1,7 @@
 """Follows this host's cut jobs from start to end. The agent runs it, or else a stand-in does."""
 
 import fcntl
+import json
 import logging
 import os
 import time
@@ -34,6 +35,8 @@ IDLE = {"jobs": 0, "waiting": 0, "held_mb": 0, "gated": False, "trouble": ""}
 def stand_in(spool_dir: str) -> int:
     """`sfit-node grow`. The guard that starts it passes it the lock as its standard input."""
     spool = Spool(spool_dir)
+    with suppress(OSError, ValueError):
+        os.environ |= json.loads((spool.folder / notes.FOLDER / "environment").read_text())
     growth = Growth(spool)
     growth.run(0, until=lambda: spool.has_agent() or growth.is_idle())
     os._exit(0)  # it waits for no call to Slurm
@@ -51,7 +54,6 @@ class Growth:
         self._nodes: dict[str, Node] = {}
         self._new_nodes: list[Node] = []
         self._jobs: dict[str, GrowingJob] = {}
-        self._unadmitted: set[str] = set()
         self._leaving: set[int] = set()
         """The slurmstepd of jobs that are ending. Slurm frees a job's memory once that has gone."""
         self._probe, self._probed_at = probe.once_a_boot(self._folder / "probe"), time.monotonic()
@@ -67,10 +69,13 @@ class Growth:
 
     def is_idle(self) -> bool:
         is_booked = any(not node.booking.is_idle for node in self._nodes.values())
-        return not (self._jobs or self._unadmitted or is_booked)
+        return not (self._jobs or is_booked)
 
     def run_for_good(self) -> None:
         """Once any stand-in has left."""
+        shared = {name: os.environ[name] for name in ("PATH", "SLURM_CONF") if name in os.environ}
+        with suppress(OSError):
+            (self._folder / "environment").write_text(json.dumps(shared))
         lock = os.open(self._folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX)
         self.run(lock, until=lambda: False)
@@ -99,7 +104,7 @@ class Growth:
         began, named = time.thread_time(), self._named()
         if is_round:
             named |= set(os.listdir(self._folder / "jobs")) - self._jobs.keys()
-        if named or due or self._leaving or self._unadmitted or self._new_nodes:
+        if named or due or self._leaving or self._new_nodes:
             self._follow(named, due, is_round)
         self._readings.note_cost(time.thread_time() - began)
 
@@ -112,7 +117,7 @@ class Growth:
         return set()
 
     def _follow(self, named: set[str], due: set[GrowingJob], is_round: bool) -> None:
-        for name in sorted((named | self._unadmitted) - self._jobs.keys() - {"."}):
+        for name in sorted(named - self._jobs.keys() - {"."}):
             self._admit(name)
         while self._new_nodes:  # not sooner, or it would give back what these jobs hold
             self._new_nodes.pop().chore.start()
@@ -142,7 +147,9 @@ class Growth:
         for job in pool.jobs:
             self._tell_of(job, node, now)
             if not (job.state.backed_mb or job.has_ended) and job.waited_s(now) > START_PATIENCE_S:
-                self._refuse(job.folder, "the other cut jobs may need all of the node's memory")
+                self._refuse(
+                    job.folder, "the node is too small, or other cut jobs may need all of it"
+                )
                 job.end(now)
                 job.state.is_dismissed = True
         if pool.wanted_mb > node.booking.held_mb or pool.has_waiters or not pool.jobs:
@@ -169,7 +176,6 @@ class Growth:
 
     def _admit(self, name: str) -> None:
         folder = JobFolder(self._folder / "jobs" / name)
-        self._unadmitted.discard(name)
         try:
             note, state = folder.note(), folder.state()
             if folder.is_alive():
@@ -183,20 +189,12 @@ class Growth:
             folder.remove()
 
     def _admit_living(self, folder: JobFolder, note: JobNote, state: JobState) -> None:
+        if note.cgroup and self._probe and not state.backed_mb:
+            self._refuse(folder, self._probe)
+            return
         node = self._node(note.node)
-        if not folder.has("state"):  # it has not started, and may yet go elsewhere
-            if (
-                node.pool.node_mb or 0
-            ) < note.request_mb and node.booking.size_read_at < note.began:
-                node.booking.asked_for_size_at = note.began
-                node.chore.wake()
-                self._unadmitted.add(folder.path.name)
-                return
-            if why := self._why_not(note, node):
-                self._refuse(folder, why)
-                return
-        elif not node.pool.node_mb:
-            node.booking.asked_for_size_at = time.time()
+        if (node.pool.node_mb or 0) < note.request_mb:
+            node.booking.needs_size = True
         save = partial(folder.save, state)
         limits: Limits = (
             CgroupLimits(note, folder.path / "frozen")
@@ -208,11 +206,6 @@ class Growth:
         with node.pool.lock:
             node.pool.jobs.append(job)
             self._serve(node, {job}, set(), shares=True)
-
-    def _why_not(self, note: JobNote, node: Node) -> str:
-        if note.request_mb > (node.pool.node_mb or 0):
-            return f"it asks for {note.request_mb} MB, and {note.node} has {node.pool.node_mb}"
-        return self._probe if note.cgroup else ""
 
     def _refuse(self, folder: JobFolder, why: str) -> None:
         log.warning("job %s cannot grow here: %s", folder.path.name.partition(".")[0], why)

@@ -14,7 +14,8 @@ from slurm_plugins.slurm import holders
 # The bound on all nodes together. Each has its share of it, and may save up so many messages.
 CLUSTER_MESSAGES_A_SECOND, NODE_MESSAGES_A_SECOND, SAVED_MESSAGES = 200, 10, 60
 COUNT_NODES_EVERY_S = 86_400
-LOOK_EVERY_S, FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 0.25, 8
+LOOK_EVERY_S, FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 0.25, 2
+REPAY_AGAIN_S = 8
 # slurmctld may be restarting, so a failure is told of only once it has lasted this long.
 TROUBLE_LASTS_S = 60
 
@@ -82,7 +83,7 @@ class Node:
         if not owed:
             return False
         job = min(owed, key=lambda job: job.note.deadline + 60 * job.state.repaid_minutes)
-        minutes, job.ask_at = job.minutes_owed(now), now + LONGEST_PAUSE_S
+        minutes, job.ask_at = job.minutes_owed(now), now + REPAY_AGAIN_S
         with Complaints("a job that waited has not got its time back").caught():
             self._slurm.give_time_back(job.note.name, minutes)
             with self.pool.lock:

@@ -3,6 +3,7 @@
 growth/lock            locked by whoever lets jobs grow, who writes its pid and the time there
 growth/wake            a FIFO, for the name of a job's folder, or the pid of any job's last step
 growth/probe           the id of the last boot in which the kernel passed its probe
+growth/environment     the agent's PATH and SLURM_CONF, by which a stand-in finds Slurm
 growth/booked.NODE     there while the node may have a gate or holders
 growth/jobs/JOB.PID/   made by the job's batch step:
     job                a line each for the format and the fields of `JobNote`
@@ -44,16 +45,20 @@ class JobNote:
     """Empty unless cgroup v2 limits the job's memory."""
     swap_bytes: int
     """What the uncut job could swap, or -1 for any amount."""
+    delay_s: int = 0
+    """How long its start has waited for slurmctld."""
 
     @classmethod
     def parse(cls, text: str) -> "JobNote":
-        version, cut, name, node, uid, began, deadline, cgroup, swap, _ = text.split("\n")
+        version, cut, name, node, uid, began, deadline, cgroup, swap, delay, _ = text.split("\n")
         if version != "1":
             raise ValueError(f"format {version}")
         job_id, asked, given, booked = map(int, cut.split(":")[:4])
         times = int(began), int(deadline)
         request = booked * asked // given
-        return cls(job_id, booked, request, name, node, int(uid), *times, cgroup, int(swap))
+        return cls(
+            job_id, booked, request, name, node, int(uid), *times, cgroup, int(swap), int(delay)
+        )
 
 
 @dataclass
@@ -84,7 +89,7 @@ class JobFolder:
     def state(self) -> JobState:
         with suppress(FileNotFoundError, ValueError):
             return JobState(**json.loads((self.path / "state").read_text()))
-        return JobState()
+        return JobState(waited_s=self.note().delay_s)
 
     def save(self, state: JobState) -> None:
         """A full disk must not stop a job. It only costs the next agent what this one knew."""

@@ -1,16 +1,23 @@
 """Holds a job to its share where Slurm enforces nothing: by reading /proc, and by SIGSTOP."""
 
 import os
+import re
 import signal
+import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from slurm_plugins.node import gauges
 from slurm_plugins.node.growth.demand import Usage
 from slurm_plugins.node.growth.limits import ORDINARY
+from staging import linux
 
 # A stop can fail a system call, so a process is left running until it has gained this much.
 GAIN_KB = 2048
+# A stopped process is let go to handle one of these, until it has gained this much more.
+URGENT = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+URGENT_GAIN_KB = 32 * 1024
+_SIGNALS = re.compile(r"^(?:SigPnd|ShdPnd|SigBlk):\s+(\w+)", re.MULTILINE)
 
 
 class PolledLimits:
@@ -21,6 +28,7 @@ class PolledLimits:
 
     def __init__(self, stopped: list[int], save: Callable[[], None]) -> None:
         self._stopped, self._save = stopped, save
+        self._tracers: dict[int, _Tracer] = {}
         self._sizes_kb: dict[int, int] = {}
         self._before_kb: dict[int, int] = {}
         """As of the last reading at which the job was running freely."""
@@ -35,32 +43,83 @@ class PolledLimits:
 
     def allow(self, backed_mb: int) -> None:
         self._is_held = False
-        if self._stopped:
-            self._signal(signal.SIGCONT)
-            self._stopped.clear()
-            self._save()
+        self._let_go(list(self._stopped))
 
-    def hold(self, usage: Usage) -> None:
+    def hold(self, usage: Usage, stops_work: bool) -> None:
         """Slurm sends SIGCONT before its own signals, so each stop is sent again and again."""
-        self._is_held = True
-        gainers = {
-            pid for pid, kb in self._sizes_kb.items() if kb > self._before_kb.get(pid, 0) + GAIN_KB
-        }
-        if new := gainers.difference(self._stopped):
+        self._is_held, sizes_kb = True, self._sizes_kb
+        signalled = [pid for pid in self._stopped if pid in sizes_kb and _has_urgent_signal(pid)]
+        self._before_kb |= {pid: sizes_kb[pid] + URGENT_GAIN_KB for pid in signalled}
+        self._let_go([pid for pid in self._stopped if pid in signalled or pid not in sizes_kb])
+        new = [
+            pid
+            for pid in sizes_kb.keys() - {*self._stopped, *signalled}
+            if sizes_kb[pid] > self._before_kb.get(pid, 0) + GAIN_KB
+            or (stops_work and _is_computing(pid))
+        ]
+        if new:
             self._stopped += new
             self._save()
-        self._signal(signal.SIGSTOP)
+        self._tracers |= {pid: _Tracer(pid) for pid in new}
+        for pid in self._stopped:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
 
     def processes(self, stepds: Collection[int]) -> list[int]:
         return list(self._sizes_kb)
 
     def close(self) -> None:
-        """A process that has left its job would otherwise stay stopped for good."""
         self.allow(0)
 
-    def _signal(self, number: int) -> None:
-        """A pid that has left the job may be someone else's by now, so it is never stopped."""
-        for pid in self._stopped:
-            if pid in self._sizes_kb or number == signal.SIGCONT:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
+    def _let_go(self, pids: list[int]) -> None:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)  # which discards a SIGSTOP that has had no effect yet
+            if tracer := self._tracers.pop(pid, None):
+                tracer.end()
+            self._stopped.remove(pid)
+        if pids:
+            self._save()
+
+
+class _Tracer:
+    """Hides a stop from the process's parent: a shell with `set -m` would go on without it.
+
+    While the process is traced, SIGSTOP only waits. It takes effect if the agent dies, or if the
+    system forbids tracing.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._has_begun, self._is_over = threading.Event(), threading.Event()
+        threading.Thread(target=self._trace, args=[pid], daemon=True).start()
+        self._has_begun.wait()
+
+    def end(self) -> None:
+        self._is_over.set()
+
+    def _trace(self, pid: int) -> None:
+        tried: set[str] = set()
+        with suppress(OSError):
+            while threads := set(os.listdir(f"/proc/{pid}/task")) - tried:
+                tried |= threads
+                for thread in threads:
+                    with suppress(OSError):
+                        linux.trace_and_stop(int(thread))
+        self._has_begun.set()
+        self._is_over.wait()
+
+
+def _has_urgent_signal(pid: int) -> bool:
+    masks = [int(mask, 16) for mask in _SIGNALS.findall(gauges.text_of(f"/proc/{pid}/status"))]
+    own, shared, blocked = masks or (0, 0, 0)
+    return any((own | shared) & ~blocked & 1 << number - 1 for number in URGENT)
+
+
+def _is_computing(pid: int) -> bool:
+    with suppress(OSError):
+        stats = (
+            gauges.text_of(f"/proc/{pid}/task/{one}/stat")
+            for one in os.listdir(f"/proc/{pid}/task")
+        )
+        return any(stat.rpartition(")")[2].startswith(" R") for stat in stats)
+    return False

@@ -56,7 +56,12 @@ class Pool:
         if self._is_deadlocked(jobs, shares, booked_mb):
             nearest = nearest_to_request(claims)
             shares[nearest] = claims[nearest].request
-        return {job: share for job, share in zip(jobs, shares, strict=True) if not job.has_ended}
+        # No job starts until we know that the node could hold its request.
+        return {
+            job: share * bool(job.state.backed_mb or job.note.request_mb <= (self.node_mb or 0))
+            for job, share in zip(jobs, shares, strict=True)
+            if not job.has_ended
+        }
 
     def _is_deadlocked(self, jobs: list[GrowingJob], shares: list[int], booked_mb: int) -> bool:
         """The whole node is ours, and no job can go on. Only overshoot can bring that about."""

@@ -45,7 +45,7 @@ class Job:
     def allow(self, backed_mb):
         self.limit = backed_mb
 
-    def hold(self, usage):
+    def hold(self, usage, stops_work):
         self.limit = min(self.limit, self.used)
 
     def save(self, state):
@@ -148,7 +148,7 @@ class OneNode:
     def restart_agent(self):
         self.pool = Pool()
         self.booking = Booking(self.pool, self.slurm, self.mark, lambda: self.now)
-        self.booking.asked_for_size_at = self.now
+        self.booking.needs_size = True
         self.look()
 
     def start_a_job(self):
