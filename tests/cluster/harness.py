@@ -45,9 +45,6 @@ class Cluster(Sandbox):
     def boot(self, extra_conf="", kills=False, **options):
         """With `kills`, Slurm kills a job at its booking. The guest always has its cgroups."""
         enforcement = Enforcement.OVER_MEMORY_KILL if kills else Enforcement.NONE
-        if kills and CGROUPS:  # its kernel's probe then fails, so jobs are rerun
-            read_only = "mount -o remount,bind,ro /sys/fs/cgroup; exec sfit-node agent"
-            self.daemons["agent"] = f"unshare --mount sh -c '{read_only}'", self.daemons["agent"][1]
         patience = "MessageTimeout=60\n" if SLOWDOWN > 1 else ""
         (self.folder / "extra.conf").write_text(patience + extra_conf)
         with patch.dict(os.environ, CC=f"cc -DPATIENCE_MS={round(1000 * PATIENT_SBATCH_S)}"):

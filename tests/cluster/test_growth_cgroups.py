@@ -137,23 +137,16 @@ def test_if_the_node_runs_out_the_victim_is_the_job_that_got_past_its_throttle(c
         nodes.completed(uncut, cut)
 
 
-@pytest.fixture
-def swap():
-    Path("/sys/block/zram0/disksize").write_text("1G")
-    subprocess.run("mkswap /dev/zram0 && swapon /dev/zram0", shell=True, check=True)
-    yield
-    subprocess.run(["swapoff", "/dev/zram0"], check=True)
-    Path("/sys/block/zram0/reset").write_text("1")
-
-
-@pytest.mark.usefixtures("swap")
-def test_a_job_swaps_only_above_its_request_where_the_site_allows_that(cluster, nodes):
-    job_id = nodes.cut(f"take plain 500 1 swapped && take plain {REQUEST_MB + 100}")
-    nodes.printed(job_id)
-    assert megabytes(cgroup_of(cluster, job_id) / "memory.swap.current") == 0
-    nodes.signal("swapped")
-    state = cluster.finish(job_id)
-    assert state == cluster.finish(nodes.uncut(f"take plain {REQUEST_MB + 100}", REQUEST_MB))
+def test_a_job_may_swap_as_the_uncut_one_may_but_only_at_its_request(cluster, nodes):
+    swap_max = "cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/../../../memory.swap.max"
+    script = f"{swap_max}; take plain 380 1 swapped-$SLURM_JOB_ID && {swap_max}"
+    ids = nodes.cut(script, mb=400), nodes.uncut(script, 400)
+    for job_id in ids:
+        nodes.printed(job_id)
+        nodes.signal(f"swapped-{job_id}")
+    nodes.completed(*ids)
+    cut, uncut = (cluster.output(job_id).split("took") for job_id in ids)
+    assert (int(cut[0]), int(cut[1].split()[0])) == (0, int(uncut[1]))
 
 
 @pytest.fixture(scope="module")
@@ -196,3 +189,14 @@ def test_a_job_that_slurm_has_suspended_stays_so_when_its_share_changes(cluster,
         until(lambda: freezer.read_text() == "1\n")
         nodes.completed(nodes.cut("take plain 300"))
         assert freezer.read_text() == "1\n"
+
+
+def test_no_job_is_cut_for_a_node_whose_kernel_cannot_be_probed(cluster, nodes):
+    waiting = nodes.cut("take plain 400", "--hold")
+    read_only = "mount -o remount,bind,ro /sys/fs/cgroup; exec sfit-node agent"
+    with cluster.stopped("agent"):
+        (cluster.folder / "spool/slurmfit/growth/probe").unlink()
+        cluster.daemons["agent"] = f"unshare -m sh -c '{read_only}'", cluster.daemons["agent"][1]
+    until(lambda: cluster.memory(waiting) == REQUEST_MB)
+    assert "could not be probed" in cluster.status()["no_growth_nodes"]["n1"]
+    assert cluster.predict("--mem=1000", "--wrap=:")["reason"] == "cannot_grow"

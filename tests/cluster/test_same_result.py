@@ -156,3 +156,24 @@ def test_an_outside_step_may_ask_for_the_jobs_request(cluster, nodes):
 
 def test_opting_out_works_for_a_job_that_exports_no_variables(cluster, nodes):
     assert cluster.memory(nodes.uncut(":", 2000, "--hold", "--export=NONE")) == 2000
+
+
+def test_the_output_of_a_job_that_is_left_alone_is_still_overwritten(cluster, nodes):
+    for _ in range(2):
+        nodes.completed(nodes.uncut("echo x", 100, "--output=twice"))
+    assert (cluster.home / "twice").read_text() == "x\n"
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [("PreemptMode=GANG", "cannot_grow"), ("VSizeFactor=110", "vsize_factor")],
+)
+def test_no_job_is_cut_at_a_site_where_that_could_change_it(cluster, nodes, setting, reason):
+    """These come last, as the settings stay."""
+    with (cluster.folder / "etc/slurm.conf").open("a") as conf:
+        conf.write(f"{setting}\n")
+    with cluster.stopped("sfit"), cluster.stopped("n1"), cluster.stopped("slurmctld"):
+        pass
+    job_id = cluster.sbatch("--mem=4G", "-wn1", "--wrap=dd if=/etc/passwd of=/dev/null bs=1G")
+    nodes.completed(job_id)
+    assert (cluster.memory(job_id), cluster.explain(job_id)["reason"]) == (4096, reason)

@@ -165,6 +165,7 @@ class Growth:
             folder.has("ended") or folder.has("failed") or not folder.is_alive()
         ):
             job.end(now)
+            self._leaving.update(job.stepds)
 
     def _tell_of(self, job: GrowingJob, node: Node, now: float) -> None:
         may_go = job.has_ended and not job.state.is_dismissed and node.booking.covers_the_pool()

@@ -53,6 +53,7 @@ def test_peaks_of_the_first_format_still_count(tmp_path):
         (SITE, Heard("", 1, GrowthStatus(probe="cgroup v1")), "cgroup v1"),
         (replace(SITE, enforces_memory=False), Heard("", 1, GrowthStatus(probe="cgroup v1")), None),
         (replace(SITE, polls_memory=True), Heard("", 1, GrowthStatus()), roster.KILLS_AT_BOOKING),
+        (replace(SITE, suspends_jobs=True), Heard("", 1, GrowthStatus()), roster.SUSPENDS_JOBS),
         (SITE, Heard("no plugin", 1, GrowthStatus()), "no plugin"),
         (SITE, Heard("", 1), roster.EARLIER_RELEASE),
         (SITE, None, roster.NEVER_HEARD),
