@@ -57,6 +57,12 @@ def detach(target: str) -> None:
     _check(_libc.umount2(os.fsencode(target), _MNT_DETACH))
 
 
+def keep_in_memory() -> None:
+    """No page that this process has mapped by now is dropped once it has been used."""
+    current, on_fault = 1, 4
+    _check(_libc.mlockall(current | on_fault))
+
+
 def trace_and_stop(thread: int) -> None:
     """It stays stopped until the calling thread ends. Its parent is not told."""
     seize, interrupt = 0x4206, 0x4207

@@ -128,13 +128,12 @@ def test_if_the_node_runs_out_the_victim_is_the_job_that_got_past_its_throttle(c
         cut = nodes.cut("take plain 1200 1 spared", mb=1300)
         nodes.printed(uncut)
         nodes.printed(cut)
-        events = (cgroup_of(cluster, culprit) / "memory.events").open()
         nodes.signal("populate")
-        until(lambda: "Out of memory: Killed process" in cluster.root("dmesg"), 120)
-        assert "oom_kill 0" not in events.read()
-        cluster.root("scancel", culprit)
+        until(lambda: nodes.state(culprit).get("was_killed"))
         nodes.signal("spared")
         nodes.completed(uncut, cut)
+    assert cluster.finish(culprit) == "OUT_OF_MEMORY"
+    assert "the node ran out, and a process was killed" in cluster.output(culprit)
 
 
 def test_a_job_may_swap_as_the_uncut_one_may_but_only_at_its_request(cluster, nodes):

@@ -82,6 +82,12 @@ class CgroupLimits:
         most = min(usage.used + ROOM_FOR_SLURM_MB, self._note.request_mb)
         _put(self._folder, "memory.high", most * MIB)
 
+    def kill_down_to(self, backed_mb: int) -> None:
+        """By the kernel's own out-of-memory killer, so that Slurm reports it as that."""
+        limit = text_of(f"{self._folder}/memory.max").strip()
+        _put(self._folder, "memory.max", (backed_mb + ROOM_FOR_SLURM_MB) * MIB)
+        _put(self._folder, "memory.max", limit)
+
     def processes(self, stepds: Collection[int]) -> list[int]:
         lists = glob(f"{self._folder}/step_*/user/*/cgroup.procs")
         return [int(pid) for path in lists for pid in text_of(path).split()]

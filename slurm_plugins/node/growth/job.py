@@ -163,6 +163,11 @@ class GrowingJob:
 
     def _notice(self) -> str:
         state = self.state
+        if state.was_killed:
+            return (
+                "slurmfit: this job took memory faster than its node could book it, the node ran "
+                "out, and a process was killed. Submit it again: its next run is not cut"
+            )
         if state.waited_s < NOTICED_S:
             return ""
         repaid = f", and its time limit was raised by {state.repaid_minutes} min"

@@ -21,6 +21,7 @@ from slurm_plugins.node.growth.notes import JobFolder, JobNote, JobState
 from slurm_plugins.node.growth.polling import PolledLimits
 from slurm_plugins.node.growth.readings import Readings
 from slurm_plugins.node.spool import Spool
+from staging import linux
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,8 @@ class Growth:
     def run(self, lock: int, until: Callable[[], bool]) -> None:
         """A pass that fails gives no pulse, so if all do, a guard ends this process."""
         os.pwrite(lock, self._pulse(), 0)
+        with suppress(OSError):  # it must still run when the node has run out
+            linux.keep_in_memory()
         for mark in self._folder.glob("booked.*"):
             self._node(mark.name.partition(".")[2])
         complaints, pulse_at = Complaints("cut jobs cannot grow"), 0.0
@@ -106,7 +109,22 @@ class Growth:
             named |= set(os.listdir(self._folder / "jobs")) - self._jobs.keys()
         if named or due or self._leaving or self._new_nodes:
             self._follow(named, due, is_round)
+        if is_round and self._readings.node_has_run_out:
+            self._relieve_node()
         self._readings.note_cost(time.thread_time() - began)
+
+    def _relieve_node(self) -> None:
+        """The kernel would thrash for minutes, since it throttles the job instead of killing it."""
+        jobs = (job for job in self._jobs.values() if job.is_past_its_limit and job.note.cgroup)
+        job = max(jobs, key=lambda job: job.demand.used - job.state.backed_mb, default=None)
+        if job and isinstance(job.limits, CgroupLimits):
+            job.state.was_killed = True
+            job.save()
+            job.limits.kill_down_to(job.state.backed_mb)
+            log.error(
+                "the node ran out of memory, so job %s lost what it had not been given",
+                job.note.name,
+            )
 
     def _named(self) -> set[str]:
         """What the plugin has written since the last look: folders, and pids that are leaving."""

@@ -74,6 +74,8 @@ class JobState:
     repaid_minutes: int = 0
     stopped: list[int] = field(default_factory=list)
     """The processes that polling has sent SIGSTOP."""
+    was_killed: bool = False
+    """It got past its throttle, and the node ran out of memory."""
     is_dismissed: bool = False
 
 

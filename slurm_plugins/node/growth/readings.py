@@ -18,7 +18,9 @@ ROUND_SHARE, RISE_SHARE, RISE_SAVED_S = 0.003, 0.007, 3
 SHORTEST_ROUND_S, LONGEST_ROUND_S, LONGEST_WHILE_WAITING_S = 0.5, 30, 1
 # A job that streams files meets memory.high all the time, and is then heard less and less often.
 LONGEST_DEAF_S = 2
-_NODE_MEMORY = re.compile(rb"\n(?:AnonPages|Shmem|SUnreclaim): +(\d+)")
+# With less available than this, or than this share of it, the node has run out of memory.
+LEAST_AVAILABLE_MB, LEAST_AVAILABLE_SHARE = 200, 0.005
+_NODE_MEMORY = re.compile(rb"(?:MemTotal|MemAvailable|AnonPages|Shmem|SUnreclaim): +(\d+)")
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Readings:
         self._node_mb = self._round_cost_s = 0.0
         self._round_at = -math.inf
         self._saved_s, self._saved_at = float(RISE_SAVED_S), time.monotonic()
-        self._is_round = self._is_rise = False
+        self._is_round = self._is_rise = self.node_has_run_out = False
 
     def add(self, job: GrowingJob) -> None:
         self._watches[job] = _Watch(self._node_mb)
@@ -68,8 +70,8 @@ class Readings:
         self._listen_again(now)
         longest_s = LONGEST_WHILE_WAITING_S if has_waiters else LONGEST_ROUND_S
         rest_s = min(max(self._round_cost_s / ROUND_SHARE, SHORTEST_ROUND_S), longest_s)
-        self._is_round = now > self._round_at + rest_s
         risen = self._may_have_risen(now)
+        self._is_round = now > self._round_at + (4 * TICK_S if self.node_has_run_out else rest_s)
         self._is_rise = bool(risen)
         due = set(self._watches) if self._is_round else due | risen
         for job in due:
@@ -91,7 +93,10 @@ class Readings:
 
     def _may_have_risen(self, now: float) -> set[GrowingJob]:
         """No job can have gained more than the whole node has, unless another lost meanwhile."""
-        node_mb = sum(map(int, _NODE_MEMORY.findall(os.pread(self._meminfo, 4096, 0)))) / 1024
+        sizes_kb = _NODE_MEMORY.findall(os.pread(self._meminfo, 4096, 0))
+        total_mb, available_mb, *held_mb = (int(kb) >> 10 for kb in sizes_kb)
+        least_mb, node_mb = max(LEAST_AVAILABLE_MB, LEAST_AVAILABLE_SHARE * total_mb), sum(held_mb)
+        self.node_has_run_out = available_mb < least_mb
         self._saved_s = min(self._saved_s + RISE_SHARE * (now - self._saved_at), RISE_SAVED_S)
         self._saved_at = now
         if abs(node_mb - self._node_mb) < LEAST_RISE_MB / 2:
