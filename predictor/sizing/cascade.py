@@ -150,7 +150,8 @@ class Cascade:
 def _why_unsteady(runs: int) -> str:
     if runs >= STEADY_RUNS:
         return f"the peaks of this script's last {runs} runs differ too much"
-    return f"this script has {runs} of the {STEADY_RUNS} finished runs that are needed to size it"
+    needed = f"{runs} of the {STEADY_RUNS} finished runs that are needed to size it"
+    return f"with these arguments, this script has {needed}"
 
 
 def _basis(evidence: Evidence) -> str:

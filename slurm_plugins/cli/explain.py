@@ -61,7 +61,7 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
         note = f" ({one['author']}: {one['reason']})" if "reason" in one else ""
         yield printable(f"Override {one['id']}: {as_options(one)}{note}{''.join(lost)}")
     if decision.get("staging_mb"):
-        yield f"Staging: its size allows {decision['staging_mb']}M a node for that"
+        yield f"Staging: includes {decision['staging_mb']}M a node for copying its files"
     for role, paths in decision.get("added", {}).items():
         yield printable(f"Added:   --stage-{role}={','.join(paths)}, by the admin's rules")
 
