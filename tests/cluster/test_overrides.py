@@ -87,7 +87,8 @@ def test_only_admins_give_orders_and_each_is_logged(cluster, override):
         ("user2 as root", "add", "from afar"),
         ("user2 as root", "remove", "done"),
     ]
-    assert cluster.status("user1").keys() == {"mode", "started", "paused"}
+    own = {"mode", "started", "paused", "stopped_scripts", "stopped_script_count"}
+    assert cluster.status("user1").keys() == own
 
 
 def test_staging_is_forced_or_forbidden(cluster, override):
