@@ -62,9 +62,8 @@ def main() -> None:
             losses = [ours - theirs for theirs, ours in pairs]
             figures = uncut, cut, cut / uncut, statistics.median(losses), max(losses)
             print(f"{name:42}" + "".join(f"{figure:8.2f}" for figure in figures), flush=True)
-        accounts = call(cluster, "sacct", "-nXP", "-o", "AdminComment")
-        if accounts.count("state=cut") != options.rounds * len(JOBS):
-            raise SystemExit("some of the jobs that were to be cut were not")
+        listing, count = ("sacct", "-nXP", "-o", "AdminComment"), options.rounds * len(JOBS)
+        wait_for("each job's cut", lambda: call(cluster, *listing).count("state=cut") == count)
 
 
 if __name__ == "__main__":
