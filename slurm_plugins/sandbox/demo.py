@@ -25,6 +25,7 @@ echo "reading $(cat input-mb) MB, with a limit of $SLURM_MEM_PER_NODE MB"
 python3 -c 'import time; table = b"x" * (int(open("input-mb").read()) << 20); time.sleep(4)'
 echo "finished"
 """
+PINNED_MB = 256
 
 
 def heading(text: str) -> None:
@@ -94,9 +95,10 @@ def grow(ours: Sandbox) -> None:
 def wait(ours: Sandbox) -> None:
     heading("4. The same on a full node. The job waits for memory, and gets that time back.")
     show(ours, "echo 2000 >input-mb")
-    (job_id,) = submit(ours, "--hold --nodelist=n1 --time=10 job.sh")
-    booked_mb = json.loads(call(ours, "sfit", "explain", "--json", job_id))["given_mb"]
-    fill = f"SFIT=off sbatch --nodelist=n1 --mem={NODE_MB - booked_mb} --wrap='sleep 10'"
+    print("  slurmfit has learned from that run, so here an admin keeps the booking small.")
+    show(ours, f"sfit override add --pin={PINNED_MB}M --name=waits --reason=demo", ours.admin)
+    (job_id,) = submit(ours, "--hold --job-name=waits --nodelist=n1 --time=10 job.sh")
+    fill = f"SFIT=off sbatch --nodelist=n1 --mem={NODE_MB - PINNED_MB} --wrap='sleep 10'"
     show(ours, fill)
     wait_for("a full node", lambda: "RUNNING" in call(ours, "squeue", "--format=%T"))
     call(ours, "scontrol", "release", job_id)
