@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from contextlib import contextmanager
 
 from tests.cluster.harness import FLOOR_MB, until
@@ -18,11 +17,10 @@ class Nodes:
         self.cluster = cluster
         cluster.root("sfit", "override", "add", f"--pin={FLOOR_MB}M", "--reason=to cut at once")
 
-    def cut(self, command, *options, node="n1", mb=REQUEST_MB, **variables):
-        """A job that Slurm books FLOOR_MB for."""
+    def cut(self, command, *options, node="n1", mb=REQUEST_MB, booked_mb=FLOOR_MB, **variables):
         options = [f"--nodelist={node}", f"--mem={mb}", *options, f"--wrap={command}"]
         job_id = self.cluster.sbatch(*options, **variables)
-        assert self.cluster.memory(job_id) == FLOOR_MB
+        assert self.cluster.memory(job_id) == booked_mb
         return job_id
 
     def uncut(self, command, mb, *options, node="n1"):
@@ -40,8 +38,8 @@ class Nodes:
             self.cluster.root("scancel", job_id)
 
     def after(self, name):
-        """A command that waits for `signal(name)`."""
-        return f"until [ -e {shlex.quote(name)} ]; do sleep 0.3; done"
+        """A command that waits for `signal(name)`. A loop of `sleep` would fill the guest's CPU."""
+        return f"perl -e 'select undef, undef, undef, 0.3 until -e $ARGV[0]' {name}"
 
     def signal(self, name):
         (self.cluster.home / name).touch()

@@ -78,19 +78,26 @@ def test_the_booking_of_a_lender_that_ends_reaches_no_new_job(cluster, nodes):
 
 
 def test_twenty_siblings_outgrow_their_cuts_at_once_on_a_full_node(cluster, nodes):
-    neighbour_mb, siblings = 600, 20
+    """They are small, as the guest is slow to take memory."""
+    neighbour_mb, siblings, booked_mb = 300, 20, 80
     many = "--partition=many"
-    with nodes.full(siblings * FLOOR_MB + neighbour_mb, many):
-        neighbour = nodes.uncut(f"{nodes.after('all')}; take plain 560", neighbour_mb, many)
-        script = f"echo ready; {nodes.after('grow')}; take plain 330 && echo $SLURM_JOB_ID"
-        ids = [nodes.cut(script, many, mb=600) for _ in range(siblings)]
+    cluster.root("sfit", "override", "add", "--name=sibling", f"--pin={booked_mb}M", "--reason=t")
+    with nodes.full(siblings * booked_mb + neighbour_mb, many):
+        neighbour = nodes.uncut(f"{nodes.after('all')}; take plain 280", neighbour_mb, many)
+        script = f"echo ready; {nodes.after('grow')}; take plain 110 && echo $SLURM_JOB_ID"
+        ids = [
+            nodes.cut(script, many, "-Jsibling", mb=300, booked_mb=booked_mb)
+            for _ in range(siblings)
+        ]
         for job_id in ids:
             nodes.printed(job_id, "ready")
         queue = [nodes.uncut("sleep 1", FLOOR_MB, many) for _ in range(10)]
         nodes.signal("grow")
         nodes.completed(*[nodes.uncut("true", 1000, node="n2") for _ in range(3)])
         nodes.signal("all")
-        nodes.completed(*ids, neighbour, *queue)
+        nodes.completed(neighbour)
+    # Slowed jobs still gain a little each, so together they may need more than it has freed.
+    nodes.completed(*ids, *queue)
     assert all(cluster.output(job_id).startswith(f"ready\ntook\n{job_id}\n") for job_id in ids)
 
 

@@ -119,13 +119,13 @@ def test_a_job_that_lives_on_its_page_cache_grows_and_one_that_streams_does_not(
 
 
 def test_if_the_node_runs_out_the_victim_is_the_job_that_got_past_its_throttle(cluster, nodes):
-    """The guest has 8 GB. Each neighbour holds more than the culprit has when it is killed."""
-    with nodes.full(leaving_mb=2 * 2800 + FLOOR_MB):
-        script = f"echo ready; {nodes.after('populate')}; take populate 4000 8 spared"
-        nodes.printed(culprit := nodes.cut(script, mb=5000), "ready")
-        uncut = nodes.uncut("take plain 2700 1 spared", 2800)
+    """The guest has 4 GB. Each neighbour holds more than the culprit has when it is killed."""
+    with nodes.full(leaving_mb=2 * 1300 + FLOOR_MB):
+        script = f"echo ready; {nodes.after('populate')}; take populate 2400 8 spared"
+        nodes.printed(culprit := nodes.cut(script, mb=3000), "ready")
+        uncut = nodes.uncut("take plain 1200 1 spared", 1300)
         nodes.started(uncut)
-        cut = nodes.cut("take plain 2700 1 spared", mb=2800)
+        cut = nodes.cut("take plain 1200 1 spared", mb=1300)
         nodes.printed(uncut)
         nodes.printed(cut)
         nodes.signal("populate")

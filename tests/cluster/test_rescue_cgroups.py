@@ -92,8 +92,9 @@ def test_an_uncut_job_that_loses_a_child_does_not_wait_for_slurmctld(cluster):
 
 @where_jobs_cannot_grow
 def test_a_staged_job_is_rescued_and_its_leftovers_are_set_aside(cluster):
-    """The kernel kills its supervisor along with it."""
-    body = f"#SBATCH --stage-out=out --stage-room=10M\nsrun sh -c 'echo $MB >>out/log'; {HOG}"
+    """The kernel kills the script's parent along with it."""
+    body = "#SBATCH --stage-out=out --stage-room=10M\n"
+    body += f"mkdir -p out; srun sh -c 'echo $MB >>out/log'; {HOG}"
     options = "--mem=1500", cluster.script("staged.sh", CONSENT + body)
     cluster.teach(options)
     cluster.run("rm", "-r", "out")

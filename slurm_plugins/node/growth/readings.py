@@ -14,7 +14,7 @@ from slurm_plugins.node.growth.job import GrowingJob
 TICK_S = 0.05
 LEAST_RISE_MB = 8
 # Of a core: for the rounds over all jobs, and for readings because the node's memory has risen.
-ROUND_SHARE, RISE_SHARE, RISE_SAVED_S = 0.003, 0.007, 3
+ROUND_SHARE, RISE_SHARE, RISE_SAVED_S = 0.002, 0.005, 3
 SHORTEST_ROUND_S, LONGEST_ROUND_S, LONGEST_WHILE_WAITING_S = 0.5, 30, 1
 # A job that streams files meets memory.high all the time, and is then heard less and less often.
 LONGEST_DEAF_S = 2
