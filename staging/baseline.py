@@ -25,6 +25,10 @@ class Record(NamedTuple):
     """While the shared file has this stamp, its digest need not be taken."""
     is_new: bool = False
     """The job made it, and we saved it while the job ran."""
+    attributes: Mapping[str, str] = {}
+    """A digest of each extended attribute that the copy has."""
+    is_being_written: bool = False
+    """We have begun to write to the shared file in place."""
 
 
 class Baseline:
@@ -50,9 +54,9 @@ class Baseline:
                 with suppress(ValueError, TypeError, KeyError):  # cut short by a kill
                     name, record = json.loads(line)
                     if record:
-                        local, digest, shared, is_new = record
+                        local, digest, shared, *rest = record
                         stamp = tuple(shared) if shared else None
-                        records[name] = Record(Entry(*local), digest, stamp, is_new)
+                        records[name] = Record(Entry(*local), digest, stamp, *rest)
                     else:
                         del records[name]
         return cls(path, records)

@@ -12,7 +12,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define MOST_THREADS 64
@@ -62,16 +64,28 @@ static void run(struct batch *batch, int threads)
 static bool look(const struct batch *batch, int index)
 {
     struct statx *answer = (struct statx *)batch->records + index;
-    return statx(batch->top, batch->paths[index], batch->flags, STATX_BASIC_STATS, answer) == 0;
+    return statx(batch->top, batch->paths[index], batch->flags, STATX_BASIC_STATS | STATX_BTIME,
+                 answer) == 0;
 }
 
-/* False also if the file is no longer the size that it was listed with. */
+/* Those that attributes.py carries. */
+static bool has_attributes(int file)
+{
+    char names[1024];
+    ssize_t length = flistxattr(file, names, sizeof names);
+    for (ssize_t at = 0; at < length; at += strlen(names + at) + 1)
+        if (!strncmp(names + at, "user.", 5) || !strncmp(names + at, "system.posix_acl", 16))
+            return true;
+    return length < 0 && errno == ERANGE;
+}
+
+/* False also if the file is no longer the size that it was listed with, or has attributes. */
 static bool read_whole(int top, const char *path, char *content, int64_t size)
 {
     int source = openat(top, path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (source < 0)
         return false;
-    bool is_whole = read(source, content, size + 1) == size;
+    bool is_whole = read(source, content, size + 1) == size && !has_attributes(source);
     close(source);
     return is_whole;
 }

@@ -1,18 +1,17 @@
 """What a job has done to its copy, found by comparing the copy with the baseline."""
 
-import fcntl
 import os
-import signal
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from staging.baseline import Record
 from staging.contents import Mover
-from staging.descriptors import FILE, opened
+from staging.descriptors import reach
 from staging.journal import Header
 from staging.listing import (
     TOP,
@@ -21,6 +20,7 @@ from staging.listing import (
     interleaved,
     linked_together,
     look,
+    look_at_each,
     parent_of,
     scan,
     with_ancestors,
@@ -28,33 +28,37 @@ from staging.listing import (
 from staging.parallel import in_parallel
 
 HASHING_THREADS = 4
-LARGE_BYTES = 1 << 20
+# What changed this lately is likely to change again while we look.
+BUSY_NS = 2 * 10**9
+LOOKS = 5
 
 
-class Idle(NamedTuple):
-    """How long a closed file must have been left alone, to be taken as finished."""
-
-    small_s: float
-    large_s: float
+class File(NamedTuple):
+    entry: Entry
+    names: list[str]
+    old_names: list[str]
+    """Those that this very file has on the shared side. A new file has none."""
+    is_written: bool
 
 
 @dataclass
 class Changes:
     listing: Listing
-    written: list[list[str]] = field(default_factory=list)
-    """Files to be saved, each with all its names."""
-    touched: list[str] = field(default_factory=list)
-    """Files whose mode, group or time is all that changed."""
-    directories: list[str] = field(default_factory=list)
-    """New, or with another mode or time."""
+    files: list[File] = field(default_factory=list)
+    """New, written, renamed or linked, or with other attributes."""
+    directories: dict[str, str | None] = field(default_factory=dict)
+    """New or changed, each with the name that it has on the shared side."""
     in_the_way: list[str] = field(default_factory=list)
     """Deleted, and something of another kind has taken their place or their directory's."""
     deleted: list[str] = field(default_factory=list)
 
+    def __bool__(self) -> bool:
+        return bool(self.files or self.directories or self.in_the_way or self.deleted)
+
 
 @contextmanager
 def readable_listing(local: int, header: Header) -> Iterator[Listing]:
-    """The copy of a job that has ended. What it closed to itself is opened for the while."""
+    """The copy of a job that is not running. What it closed to itself is opened for the while."""
     closed: dict[str, int] = {}
 
     def open_up(path: str) -> bool:
@@ -64,7 +68,7 @@ def readable_listing(local: int, header: Header) -> Iterator[Listing]:
             needed = 0o500 if entry.is_directory else 0o400 if entry.is_file else 0
             if entry.mode & needed != needed:
                 closed[path] = entry.mode
-                os.chmod(path, stat.S_IMODE(entry.mode) | needed, dir_fd=local)
+                os.chmod(reach(local, path), stat.S_IMODE(entry.mode) | needed, dir_fd=local)
         return True
 
     try:
@@ -81,73 +85,78 @@ def readable_listing(local: int, header: Header) -> Iterator[Listing]:
     finally:
         for path, mode in reversed(closed.items()):
             with suppress(OSError):
-                os.chmod(path, stat.S_IMODE(mode), dir_fd=local)
+                os.chmod(reach(local, path), stat.S_IMODE(mode), dir_fd=local)
 
 
-def all_changes(
-    local: int, listing: Listing, records: Mapping[str, Record], header: Header, mover: Mover
+def at_one_moment(copies: Sequence[tuple[int, Header]]) -> list[Listing] | None:
+    """A running job's copies, as they all were at one moment. None if it was too busy for that.
+
+    A scan takes time, so it may show a marker and miss the data. So the few busy entries are
+    listed until two listings agree, and all the rest must be the same before and after.
+    """
+
+    def without(left_out: Sequence[Listing]) -> list[Listing]:
+        pairs = zip(copies, left_out, strict=True)
+        return [_scan_without(local, header, quiet) for (local, header), quiet in pairs]
+
+    quiet = [_quiet_part(listing) for listing in without([{}] * len(copies))]
+    busy = without(quiet)
+    for _ in range(LOOKS):
+        if busy == (busy := without(quiet)):
+            again = [look_at_each(c[0], part, 1) for c, part in zip(copies, quiet, strict=True)]
+            return [b | q for b, q in zip(busy, quiet, strict=True)] if again == quiet else None
+    return None
+
+
+def _scan_without(local: int, header: Header, left_out: Listing) -> Listing:
+    return scan(local, 1, lambda path: path not in left_out and path not in header.holes)
+
+
+def _quiet_part(listing: Listing) -> Listing:
+    since_ns = time.time_ns() - BUSY_NS
+    busy = with_ancestors([TOP, *(p for p, entry in listing.items() if entry.ctime_ns > since_ns)])
+    return {path: entry for path, entry in listing.items() if path not in busy}
+
+
+def find_changes(
+    local: int,
+    listing: Listing,
+    records: Mapping[str, Record],
+    saves: Callable[[str], bool],
+    mover: Mover,
+    is_suspect: Callable[[Entry], bool],
 ) -> Changes:
-    """Every old file is hashed: on tmpfs, a write through mmap changes neither of its times."""
-    saves = header.rules.saves
+    """A suspect is hashed even if its times are the same, as a write through mmap may keep them."""
     kept = with_ancestors(p for p, e in listing.items() if saves(p) and not stat.S_ISSOCK(e.mode))
     changes = Changes({path: e for path, e in listing.items() if path in kept or path == TOP})
     files = {path: entry for path, entry in changes.listing.items() if not entry.is_directory}
+    groups, by_inode = linked_together(files), defaultdict[int, list[str]](list)
+    for path, known in records.items():
+        by_inode[known.local.inode].append(path)
 
-    def is_written(path: str) -> bool:
-        entry, known = files[path], records.get(path)
-        if not known or _identity(known.local) != _identity(entry):
-            return True
-        return mover.digest(local, path, entry) != known.digest
+    def old_names(path: str, entry: Entry) -> list[str]:
+        numbered = by_inode.get(entry.inode, ())
+        return [p for p in numbered if _is_same(records[p].local, entry, p == path)]
 
-    verdicts = zip(files, in_parallel(is_written, list(files), HASHING_THREADS), strict=True)
-    groups = linked_together(files)
-    firsts = {groups.get(path, [path])[0]: None for path, differs in verdicts if differs}
-    changes.written = [groups.get(first, [first]) for first in interleaved(firsts)]
+    def if_changed(path: str) -> File | None:
+        entry, names = files[path], groups.get(path, [path])
+        if not (old := old_names(path, entry)):
+            return File(entry, names, [], True)
+        known = records[old[0]]
+        is_touched = _facts(known.local) != _facts(entry) or not set(names) <= set(old)
+        is_written = known.local.size != entry.size or (
+            (is_touched or is_suspect(entry)) and mover.digest(local, path, entry) != known.digest
+        )
+        return File(entry, names, old, is_written) if is_written or is_touched else None
+
+    firsts = interleaved(path for path in files if groups.get(path, [path])[0] == path)
+    changes.files = list(filter(None, in_parallel(if_changed, firsts, HASHING_THREADS)))
     for path, entry in changes.listing.items():
-        known = records.get(path)
-        if known and _attributes(known.local) == _attributes(entry):
-            continue
-        if entry.is_directory:
-            changes.directories.append(path)
-        elif groups.get(path, [path])[0] not in firsts:
-            changes.touched.append(path)
+        was = records.get(path)
+        if entry.is_directory and not (was and _facts(was.local) == _facts(entry)):
+            changes.directories[path] = next(iter(old_names(path, entry)), None)
     _find_deleted(changes, listing, records, saves)
     return changes
-
-
-def finished_files(
-    local: int, records: Mapping[str, Record], header: Header, idle: Idle
-) -> Changes:
-    """Of a job that is still running: plain files that it has closed and left alone for a while."""
-    listing = scan(local, 1, lambda path: path not in header.holes)
-    now_ns = time.time_ns()
-
-    def is_finished(path: str, entry: Entry) -> bool:
-        wait_s = idle.large_s if entry.size >= LARGE_BYTES else idle.small_s
-        if not entry.is_file or entry.links > 1 or now_ns - entry.ctime_ns < wait_s * 10**9:
-            return False
-        if (known := records.get(path)) and known.local.stamp == entry.stamp:
-            return False
-        for step in with_ancestors([path]):
-            if (known := records.get(step)) and known.local.is_directory == (step == path):
-                return False
-        return header.rules.saves_early(path)
-
-    finished = interleaved(path for path, entry in listing.items() if is_finished(path, entry))
-    gone = [path for path, known in records.items() if known.is_new and path not in listing]
-    return Changes(listing, written=[[path] for path in finished], deleted=gone)
-
-
-def is_left_alone(local: int, path: str, entry: Entry) -> bool:
-    """The kernel grants a read lease only if nobody has the file open, or mapped, for writing."""
-    try:
-        with opened(path, FILE, local) as descriptor:
-            # A writer that arrives before the close sends us this, in place of a fatal SIGIO.
-            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGCHLD)
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError:
-        return False
-    return look(local, path) == entry
 
 
 def _find_deleted(
@@ -165,9 +174,14 @@ def _find_deleted(
         (changes.in_the_way if is_in_the_way else changes.deleted).append(path)
 
 
-def _identity(entry: Entry) -> tuple[int, int, int]:
-    return stat.S_IFMT(entry.mode), entry.inode, entry.size
+def _is_same(was: Entry, now: Entry, has_same_name: bool) -> bool:
+    """Of two with one inode number, which a disk gives out again as soon as it is free."""
+    if stat.S_IFMT(was.mode) != stat.S_IFMT(now.mode):
+        return False
+    if was.born_ns:
+        return was.born_ns == now.born_ns
+    return has_same_name or (was.size, was.mtime_ns) == (now.size, now.mtime_ns)
 
 
-def _attributes(entry: Entry) -> tuple[int, int, int]:
-    return entry.mode, entry.gid, entry.mtime_ns
+def _facts(entry: Entry) -> tuple[int, ...]:
+    return entry.mode, entry.gid, entry.inode, *entry.stamp

@@ -2,13 +2,14 @@
 
 import errno
 import hashlib
+import math
 import os
 import stat
 import threading
 import time
 from contextlib import suppress
 
-from staging.descriptors import FILE, opened
+from staging.descriptors import FILE, opened, reach
 from staging.errors import StagingError
 from staging.listing import Entry, look_at
 from staging.parallel import in_parallel
@@ -24,8 +25,8 @@ _ZEROS = bytes(BLOCK_BYTES)
 class Mover:
     def __init__(self, *, spares_page_cache: bool = False) -> None:
         """Slurm counts page cache in a job's peak from 23.11, so ours can be given back at once."""
-        self.cancelled = threading.Event()
-        self._spares_page_cache = spares_page_cache
+        self.cancelled, self.deadline = threading.Event(), math.inf
+        self.spares_page_cache = spares_page_cache
         self._large_files = threading.Semaphore(LARGE_FILES_AT_ONCE)
 
     def copy(self, source: int, entry: Entry, target: int | None, *, hashed: bool = True) -> str:
@@ -48,9 +49,20 @@ class Mover:
             os.ftruncate(target, entry.size)
         return f"{entry.size}:{total % 2**128:x}"
 
+    def append(self, source: int, start: int, end: int, target: int) -> None:
+        """In order, so that a reader of `target` only ever sees a beginning of `source`."""
+        for offset in range(start, end, BLOCK_BYTES):
+            self.check()
+            block = memoryview(_read(source, offset, min(BLOCK_BYTES, end - offset)))
+            while block:
+                block = block[os.write(target, block) :]
+
+    def digest_of_start(self, source: int, entry: Entry, size: int) -> str:
+        return self.copy(source, entry._replace(size=size), None)
+
     def digest(self, top: int, path: str, entry: Entry) -> str:
         if stat.S_ISLNK(entry.mode):
-            return f"link:{os.readlink(path, dir_fd=top)}"
+            return f"link:{os.readlink(reach(top, path), dir_fd=top)}"
         if not entry.is_file:
             return f"type:{stat.S_IFMT(entry.mode):o}"
         with opened(path, FILE, top) as source:
@@ -59,12 +71,14 @@ class Mover:
     def check(self) -> None:
         if self.cancelled.is_set():
             raise StagingError("copying was called off")
+        if time.monotonic() > self.deadline:
+            raise StagingError("copying it took too long")
 
     def _large_span(
         self, source: int, entry: Entry, target: int | None, start: int, hashed: bool
     ) -> int:
         total = self._span(source, entry, target, start, hashed)
-        if self._spares_page_cache:
+        if self.spares_page_cache:
             os.posix_fadvise(source, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
             if target is not None:
                 os.fdatasync(target)

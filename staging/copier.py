@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import compress, islice
 
-from staging import bulk
+from staging import attributes, bulk
 from staging.contents import Mover, set_attributes
-from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, path_to
+from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, reach
 from staging.errors import StagingError
 from staging.listing import (
     MOST_COMPRESSED,
@@ -27,7 +27,6 @@ from staging.listing import (
 from staging.parallel import THREADS, in_parallel
 
 SMALL_BYTES = 1 << 16
-DEFAULT_ACL = "system.posix_acl_default"
 
 Holes = Mapping[str, bool]
 """Paths where something else will be mounted, and whether each is a directory."""
@@ -38,11 +37,11 @@ Copied = dict[str, tuple[Entry, str]]
 def copy_tree(
     shared: int, local: int, listing: Listing, holes: Holes, mover: Mover, *, writable: bool
 ) -> Copied:
-    """Only a copy that the job may change needs digests, and the ACLs that its files inherit."""
+    """Only a copy that the job may change needs digests."""
     time.sleep(seconds_to_settle((e for e in listing.values() if e.is_file), time.time()))
     directories = [path for path, entry in listing.items() if entry.is_directory]
     for path in directories[1:]:
-        os.mkdir(path, 0o700, dir_fd=local)
+        os.mkdir(reach(local, path), 0o700, dir_fd=local)
     _make_mount_points(local, holes)
     groups = linked_together(listing)
     firsts = interleaved(
@@ -58,10 +57,9 @@ def copy_tree(
     copied |= {path: result for path, result in zip(rest, results, strict=True) if result}
     for path, (first, *_) in groups.items():
         if path != first and first in copied:
-            os.link(first, path, src_dir_fd=local, dst_dir_fd=local, follow_symlinks=False)
+            link(local, first, path)
             copied[path] = copied[first]
-    if writable:
-        in_parallel(lambda path: _copy_default_acl(shared, local, path), directories)
+    in_parallel(lambda path: _copy_attributes(shared, local, path), directories)
     for path in reversed(directories):
         with opened(path, DIRECTORY, local) as directory:
             set_attributes(directory, listing[path], look_at(directory))
@@ -80,6 +78,18 @@ def _make_mount_points(local: int, holes: Holes) -> None:
             os.close(os.open(path, NEW_FILE, 0o600, dir_fd=local))
 
 
+def copy_file(source: int, target: int, mover: Mover, hashed: bool = True) -> tuple[Entry, str]:
+    entry = look_at(source)
+    digest = mover.copy(source, entry, target, hashed=hashed)
+    attributes.give_to_copy(target, attributes.read(source))
+    set_attributes(target, entry, entry._replace(mode=0, gid=os.getegid()))
+    return entry, digest
+
+
+def link(top: int, old: str, new: str) -> None:
+    os.link(reach(top, old), reach(top, new), src_dir_fd=top, dst_dir_fd=top, follow_symlinks=False)
+
+
 def _copy(
     shared: int, local: int, path: str, entry: Entry, mover: Mover, hashed: bool
 ) -> tuple[Entry, str] | None:
@@ -90,10 +100,7 @@ def _copy(
             return entry, mover.digest(local, path, entry)
         mover.check()
         with opened(path, FILE, shared) as source, opened(path, NEW_FILE, local) as target:
-            entry = look_at(source)
-            digest = mover.copy(source, entry, target, hashed=hashed)
-            set_attributes(target, entry, entry._replace(mode=0, gid=os.getegid()))
-        return entry, digest
+            return copy_file(source, target, mover, hashed)
     except FileNotFoundError:
         return None
 
@@ -118,8 +125,9 @@ def _is_small_and_dense(entry: Entry) -> bool:
 
 
 def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name: str) -> None:
+    name = reach(target_top, name)
     if stat.S_ISLNK(entry.mode):
-        os.symlink(os.readlink(path, dir_fd=source_top), name, dir_fd=target_top)
+        os.symlink(os.readlink(reach(source_top, path), dir_fd=source_top), name, dir_fd=target_top)
     elif stat.S_ISFIFO(entry.mode):
         os.mkfifo(name, dir_fd=target_top)
         os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=target_top)
@@ -129,7 +137,10 @@ def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name
         os.utime(name, ns=(entry.mtime_ns,) * 2, dir_fd=target_top, follow_symlinks=False)
 
 
-def _copy_default_acl(shared: int, local: int, path: str) -> None:
-    with suppress(OSError):
-        acl = os.getxattr(f"{path_to(shared)}/{path}", DEFAULT_ACL)
-        os.setxattr(f"{path_to(local)}/{path}", DEFAULT_ACL, acl)
+def _copy_attributes(shared: int, local: int, path: str) -> None:
+    """Of a directory, once it is filled: its files must not inherit a default ACL."""
+    with suppress(OSError), opened(path, DIRECTORY, shared) as source:
+        if found := attributes.read(source):
+            with opened(path, DIRECTORY, local) as target:
+                attributes.give_to_copy(target, found)
+                os.fchmod(target, look_at(target).mode | 0o700)

@@ -4,20 +4,49 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 # Whatever has taken a file's place since it was listed, opening it does not wait or follow it.
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+# The kernel takes 4,096 bytes of a path at a time. A character may have four, and a name 255.
+LONG_PATH_CHARS, NAMES_AT_A_TIME = 900, 12
+
+
+class _ByDescriptor(str):
+    """A path through an open directory, which stays open for as long as the path is in use."""
+
+    descriptor: int
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+
+
+def reach(top: int, path: str) -> str:
+    """The same path below `top`, spelled so that the kernel takes it however deep it lies."""
+    if len(path) < LONG_PATH_CHARS:
+        return path
+    *folders, name = path.split("/")
+    start = path_to(top)
+    for first in range(0, len(folders), NAMES_AT_A_TIME):
+        some = "/".join(folders[first : first + NAMES_AT_A_TIME])
+        descriptor = os.open(f"{start}/{some}", os.O_PATH)
+        start = _ByDescriptor(path_to(descriptor))
+        start.descriptor = descriptor
+    reached = _ByDescriptor(f"{path_to(descriptor := os.open(start, os.O_PATH))}/{name}")
+    reached.descriptor = descriptor
+    return reached
 
 
 @contextmanager
 def opened(
     path: str | Path, flags: int, below: int | None = None, mode: int = 0o600
 ) -> Iterator[int]:
-    descriptor = os.open(path, flags, mode, dir_fd=below)
+    descriptor = os.open(
+        path if below is None else reach(below, str(path)), flags, mode, dir_fd=below
+    )
     try:
         yield descriptor
     finally:
@@ -47,3 +76,13 @@ def locked(path: Path, flags: int = DIRECTORY) -> Iterator[int]:
 def path_to(descriptor: int) -> str:
     """A path that leads to the open file, whatever has been renamed or mounted since."""
     return f"/proc/self/fd/{descriptor}"
+
+
+def close_all_but(kept: list[int]) -> None:
+    """For a process that was forked to do something else. Its standard streams lead nowhere."""
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {*kept}:
+        with suppress(OSError):
+            os.close(descriptor)
+    while (null := os.open(os.devnull, os.O_RDWR)) < 3:
+        pass
+    os.close(null)

@@ -1,4 +1,4 @@
-"""Carries a job's changes to the shared directory."""
+"""Carries a job's changes to the shared directory: drafts them, and then makes them visible."""
 
 import errno
 import os
@@ -8,32 +8,34 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import TypeVar
 
+from staging import attributes, in_place
 from staging.baseline import Baseline, Record
-from staging.changes import Changes, is_left_alone
+from staging.changes import Changes, File
 from staging.contents import Mover, set_attributes
-from staging.copier import copy_special
-from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, path_to
+from staging.copier import copy_special, link
+from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, reach
+from staging.drafts import Drafts, unfinished
 from staging.listing import (
+    FINE_TICK_S,
     TOP,
     Entry,
-    below,
     by_depth,
     interleaved,
     look,
     look_at,
-    name_of,
     parent_of,
     with_ancestors,
 )
+from staging.ordering import Step, in_waves, is_marker, moment_of
 from staging.original import Original
 from staging.parallel import in_parallel
 
-# While the job runs, its CPUs and its link are for the job.
-BACKGROUND_THREADS = 8
-
-Item = TypeVar("Item", str, list[str])
+# What an early flush may hold in memory of files that it is to rewrite in place.
+MOST_HELD_BYTES = 32 << 20
+Item = TypeVar("Item", str, File)
 
 
 class Trust(IntEnum):
@@ -47,249 +49,393 @@ class Saved:
     sizes: list[int] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     """The other names under which the job's versions were kept."""
+    undeleted: list[str] = field(default_factory=list)
+    """Of the job and someone else, one deleted them and the other changed them."""
     failures: list[tuple[str, OSError]] = field(default_factory=list)
 
 
+def flush(flushers: Sequence["Flusher"]) -> None:
+    """Of all of a job's directories together, as a marker in one may speak of data in another.
+
+    After a failure, a flush while the job runs publishes nothing. A final one still publishes
+    data, but no markers. Deletions come last, and only if all was saved.
+    """
+
+    def has_failed() -> bool:
+        return any(flusher.saved.failures for flusher in flushers)
+
+    try:
+        for flusher in flushers:
+            flusher.draft()
+        if has_failed() and any(flusher.is_early for flusher in flushers):
+            return
+        for flusher in flushers if not has_failed() else ():
+            flusher.clear_the_way()
+        for wave in in_waves([step for flusher in flushers for step in flusher.steps]):
+            withheld = has_failed()
+            due = [step for step in wave if not (withheld and step.speaks_of_others)]
+            in_parallel(lambda step: step.run(), due)
+        for flusher in flushers:
+            flusher.finish(deletes=not has_failed())
+    finally:
+        for flusher in flushers:
+            flusher.close()
+
+
+@dataclass(kw_only=True)
 class Flusher:
-    """For one pass. A failure is noted, and all else that can be saved still is."""
+    """For one pass over one directory."""
 
-    def __init__(
-        self, local: int, original: Original, baseline: Baseline, changes: Changes, mover: Mover
-    ) -> None:
+    local: int
+    original: Original
+    baseline: Baseline
+    changes: Changes
+    mover: Mover
+    trust: Trust = Trust.DELETE
+    listed_ns: int = 0
+    """When the changes were listed, if the job is still running."""
+
+    def __post_init__(self) -> None:
         self.saved = Saved()
-        self._local, self._original, self._shared = local, original, original.top
-        self._baseline, self._changes, self._mover = baseline, changes, mover
-        self._trust = Trust.DELETE
-        self._places = {TOP: TOP}
-        """For each directory that is ready, its name on the shared side."""
+        self.steps: list[Step] = []
+        self._shared, self._records = self.original.top, self.baseline.records
+        self._drafts = Drafts(self.original, self.baseline, self._publish, self.saved.conflicts)
+        self._held_bytes = 0
+        has_default_acl = any(
+            attributes.DEFAULT_ACL in r.attributes for r in self._records.values()
+        )
+        # A draft may inherit ACLs that the job's own file does not have.
+        self._inherited = dict.fromkeys(
+            (attributes.ACL, attributes.DEFAULT_ACL) * has_default_acl, ""
+        )
+        if self.trust is not Trust.DELETE:
+            self.changes = Changes(
+                self.changes.listing, self.changes.files, self.changes.directories
+            )
 
-    def save_all(self, trust: Trust) -> None:
-        """Deletions come last, and only if all was saved: one may be half of a rename."""
-        changes, listing, self._trust = self._changes, self._changes.listing, trust
-        in_the_way = changes.in_the_way if trust is Trust.DELETE else []
-        deleted = changes.deleted if trust is Trust.DELETE else []
-        written = [path for group in changes.written for path in group]
-        altered = {*map(parent_of, written + in_the_way + deleted), *changes.directories}
-        self._open_up(altered | set(map(parent_of, changes.directories)))
-        directories = {path for path in altered if path in listing and listing[path].is_directory}
-        held_up = _at_or_below(set(in_the_way), [*directories, *written])
-        self._make_directories(directories - held_up)
-        self._each(self._write, [group for group in changes.written if held_up.isdisjoint(group)])
-        if in_the_way and not self.saved.failures:
-            self._remove(in_the_way)
-            self._make_directories(directories)
-            self._each(self._write, [g for g in changes.written if not held_up.isdisjoint(g)])
-        if trust is not Trust.ADD:
-            self._each(self._touch, changes.touched)
-        if not self.saved.failures:
-            self._remove(deleted)
-        for level in reversed(by_depth(self._places)):
+    @property
+    def is_early(self) -> bool:
+        return bool(self.listed_ns)
+
+    def set_aside(self, name: str) -> None:
+        """Has the flush go to a new folder of that name."""
+        self._drafts.places[TOP] = self.original.make_directory(name, 0o700)[0]
+
+    def draft(self) -> None:
+        changes, listing = self.changes, self.changes.listing
+        names = [name for file in changes.files for name in file.names]
+        altered = [*names, *changes.in_the_way, *changes.deleted, *changes.directories]
+        self._open_up({*map(parent_of, altered), *changes.directories})
+        needed = with_ancestors([*map(parent_of, altered), *changes.directories]) - {TOP}
+        for level in by_depth(p for p in needed if p in listing and listing[p].is_directory):
+            self._each(self._draft_directory, interleaved(level))
+        self._drafts.prepare_for(
+            name for file in changes.files if not file.old_names for name in file.names
+        )
+        self._each(self._draft_file, changes.files)
+
+    def clear_the_way(self) -> None:
+        self._remove(self.changes.in_the_way)
+
+    def finish(self, *, deletes: bool) -> None:
+        if deletes:
+            self._remove(self.changes.deleted)
+        self._drafts.drop_unpublished()
+        for level in reversed(by_depth(self._drafts.places)):
             self._each(self._finish_directory, level)
 
-    def set_aside(self, name: str) -> bool:
-        """Saves what the job wrote into a new folder of that name, if it wrote anything."""
-        if self._changes.written:
-            self._places[TOP] = self._original.make_directory(name, 0o700)[0]
-            self._changes.touched, self._changes.directories = [], []
-            self.save_all(Trust.ADD)
-        return bool(self._changes.written)
+    def close(self) -> None:
+        self._drafts.drop_unpublished()
+        self.baseline.write()
 
-    def save_early(self, is_stopping: Callable[[], bool]) -> None:
-        """Whatever is in doubt is left for the end."""
-
-        def write(group: list[str]) -> None:
-            (path,) = group
-            is_placed = self._places.get(parent_of(path)) == parent_of(path)
-            if is_placed and not is_stopping():
-                self._write_early(path, self._changes.listing[path])
-
-        self._make_directories(parent_of(path) for (path,) in self._changes.written)
-        self._each(write, self._changes.written, BACKGROUND_THREADS)
-        if not self.saved.failures and not is_stopping():
-            self._remove(self._changes.deleted)
-
-    def _each(self, work: Callable[[Item], None], items: Sequence[Item], *threads: int) -> None:
+    def _each(self, work: Callable[[Item], None], items: Sequence[Item]) -> None:
         def attempt(item: Item) -> None:
-            try:
-                work(item)
-            except OSError as error:
-                self.saved.failures.append((item if isinstance(item, str) else item[0], error))
+            if not (self.is_early and self.saved.failures):
+                self._attempt(item if isinstance(item, str) else item.names[0], partial(work, item))
 
+        in_parallel(attempt, items)
+
+    def _attempt(self, path: str, work: Callable[[], None]) -> None:
         try:
-            in_parallel(attempt, items, *threads)
-        finally:
-            self._baseline.write()
+            work()
+        except OSError as error:
+            self.saved.failures.append((path, error))
 
-    def _place(self, path: str) -> str:
-        if parent_of(path) not in self._places:
-            raise OSError(errno.ENOENT, "its directory could not be made")
-        return below(self._places[parent_of(path)], name_of(path))
+    def _add(self, path: str, steps: Iterable[Step]) -> None:
+        self.steps += [
+            step._replace(path=path, run=partial(self._attempt, path, step.run)) for step in steps
+        ]
 
     def _known(self, path: str) -> Record | None:
         """The shared file that this path may replace."""
-        known = self._baseline.records.get(path)
-        may_replace = self._trust is not Trust.ADD and self._place(path) == path
+        known = self._records.get(path)
+        is_in_place = self._drafts.places.get(parent_of(path)) == parent_of(path)
+        may_replace = self.trust is not Trust.ADD and is_in_place
         return known if known and may_replace and not known.local.is_directory else None
 
     def _open_up(self, directories: set[str]) -> None:
         """A job may write in a read-only directory between two chmods."""
-        for path in sorted(directories) if self._places[TOP] == TOP else []:
-            known = self._baseline.records.get(path)
+        for path in sorted(directories) if self._drafts.places[TOP] == TOP else []:
+            known = self._records.get(path)
             if not known or (known.local.mode & 0o700 == 0o700 and not known.is_new):
                 continue
             with suppress(OSError):
                 found = look(self._shared, path)
                 if found and found.is_directory and found.mode & 0o700 != 0o700:
-                    self._baseline.set(path, _unfinished(known.local))
-                    self._baseline.write()
-                    os.chmod(path, stat.S_IMODE(found.mode) | 0o700, dir_fd=self._shared)
+                    self.baseline.set(path, known._replace(local=unfinished(known.local).local))
+                    self.baseline.write()
+                    mode = stat.S_IMODE(found.mode) | 0o700
+                    os.chmod(reach(self._shared, path), mode, dir_fd=self._shared)
 
-    def _make_directories(self, paths: Iterable[str]) -> None:
-        def make(path: str) -> None:
-            entry = self._changes.listing[path]
-            mode = stat.S_IMODE(entry.mode) | 0o700
-            place, is_new = self._original.make_directory(self._place(path), mode)
-            self._places[path] = place
-            known = self._baseline.records.get(path)
-            if place != self._place(path):
-                self.saved.conflicts.append(place)
-            elif place == path and (is_new or not known or not known.local.is_directory):
-                self._baseline.set(path, _unfinished(entry) if is_new else Record(entry, ""))
-
-        for level in by_depth(with_ancestors(paths) - self._places.keys()):
-            self._each(make, interleaved(level))
+    def _draft_directory(self, path: str) -> None:
+        entry, known = self.changes.listing[path], self._records.get(path)
+        if known and known.local.is_directory and not self._drafts.is_in_a_draft(path):
+            self._drafts.make_directory(path, entry)
+            return
+        moment = moment_of(entry, is_new=True)
+        with opened(path, DIRECTORY, self.local) as source:
+            is_empty, has_acl = not os.listdir(source), attributes.ACL in attributes.read(source)
+        draft = self._drafts.begin(path, moment, is_empty)
+        mode = 0o700 if has_acl else stat.S_IMODE(entry.mode) | 0o700
+        os.mkdir(reach(self._shared, draft), mode, dir_fd=self._shared)
+        record = unfinished(entry)._replace(attributes=self._inherited)
+        if old := self.changes.directories.get(path):
+            with opened(draft, DIRECTORY, self._shared) as target:
+                self._inherit(old, DIRECTORY, target, but=attributes.DEFAULT_ACL)
+                os.fchmod(target, look_at(target).mode | 0o700)
+            before = {**self._records[old].attributes, attributes.DEFAULT_ACL: ""}
+            record = record._replace(attributes=self._inherited | before)
+        self._add(path, self._drafts.end(path, moment, is_empty, record))
 
     def _finish_directory(self, path: str) -> None:
-        entry, known = self._changes.listing[path], self._baseline.records.get(path)
-        with opened(self._places[path], DIRECTORY | os.O_NOFOLLOW, self._shared) as directory:
-            has = look_at(directory)
-            if self._places[path] == path and known and known.local != entry:
+        entry, known = self.changes.listing[path], self._records.get(path)
+        place = self._drafts.places[path]
+        with opened(place, DIRECTORY | os.O_NOFOLLOW, self._shared) as directory:
+            if place == path and known and known.local != entry:
+                with suppress(FileNotFoundError), opened(path, DIRECTORY, self.local) as source:
+                    values = attributes.read(source)
+                    attributes.save_changes(values, known.attributes, directory)
+                    known = known._replace(attributes=attributes.digests(values))
+                has = look_at(directory)
                 is_chmodded = (known.local.mode, known.local.gid) != (entry.mode, entry.gid)
                 inherited = has.mode & stat.S_ISGID if known.is_new else 0
                 wanted = entry._replace(mode=entry.mode | inherited)
                 set_attributes(directory, wanted if is_chmodded else _dated(has, entry), has)
+                self.baseline.set(path, known._replace(local=entry, is_new=False))
             try:
                 os.fsync(directory)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
                     raise
 
-    def _write(self, group: list[str]) -> None:
-        first, *others = group
-        entry = self._changes.listing[first]
-        temporaries = {path: self._original.temporary(self._place(path)) for path in group}
+    def _draft_file(self, file: File) -> None:
+        """A file that the job kept stays the same one, with its owner, links and readers."""
+        if file.old_names and self.trust is not Trust.ADD:
+            old, known = file.old_names[0], self._records[file.old_names[0]]
+            if not file.is_written and self._keep(file, old, known):
+                return
+            is_named_alike = set(file.names) == set(file.old_names) and self._known(old)
+            may_update = file.is_written and is_named_alike and file.entry.is_file
+            if may_update and self._write_in_place(file, old, known):
+                return
+        for name in file.names if self.is_early else ():
+            if name in self.saved.undeleted:
+                raise OSError(errno.ENOENT, "someone else has deleted it")
+            is_taken = not self._drafts.is_in_a_draft(name) and look(self._shared, name)
+            if is_taken and not self._is_as_we_know_it(name):
+                raise OSError(errno.EEXIST, "someone else has changed it")
         try:
-            digest = self._draft(first, entry, temporaries[first])
-            for path in others:
-                self._link(temporaries[first], path, entry, temporaries[path])
-            for path in group:
-                self._publish(temporaries[path], path, Record(entry, digest))
+            self._copy(file)
         except BaseException:
-            self._drop(temporaries.values())
+            for name in file.names:
+                self._drafts.abandon(name)
             raise
 
-    def _write_early(self, path: str, entry: Entry) -> None:
-        known, temporary = self._known(path), self._original.temporary(path)
-        if not is_left_alone(self._local, path, entry):
-            return
-        if look(self._shared, path) and not (known and self._original.is_unchanged(path, known)):
-            return
+    def _is_as_we_know_it(self, path: str) -> bool:
+        known = self._records.get(path)
+        return known is not None and (
+            known.local.is_directory or bool(self.original.if_unchanged(path, known))
+        )
+
+    def _keep(self, file: File, old: str, known: Record) -> bool:
+        """Gives an unchanged file its new names and attributes. False if it has to be copied."""
+        entry, new_names = file.entry, [name for name in file.names if name not in file.old_names]
+        if not self.original.if_unchanged(old, known):
+            # With a new time, the job may have written it anew, with the same content.
+            return not new_names and entry.mtime_ns == known.local.mtime_ns
+        moment = moment_of(entry, is_new=False)
         try:
-            digest = self._draft(path, entry, temporary)
-            if is_left_alone(self._local, path, entry):
-                record = Record(entry, digest, is_new=not known or known.is_new)
-                self._publish(temporary, path, record)
-                found = look(self._shared, path)
-                is_ours = found and found.stamp[:2] == entry.stamp[:2]
-                if found and is_ours and self._baseline.records.get(path) == record:
-                    self._baseline.set(path, record._replace(shared=found.stamp))
-        finally:
-            self._drop([temporary])
-            self._baseline.write()  # at once, as the job may change the file again
+            for name in new_names:
+                link(self._shared, old, self._drafts.begin(name, moment, is_marker(entry)))
+        except OSError:  # it is someone else's; or this is BeeGFS, with no links across directories
+            for name in new_names:
+                self._drafts.abandon(name)
+            return False
+        values = self._attributes_of(file)
+        record = self._record(entry, known.digest, values, known.is_new)
+        if new_names and (found := look(self._shared, old)):  # a link changes its stamp
+            for name in file.old_names:
+                self.baseline.set(name, self._records[name]._replace(shared=found.stamp))
+        kept_names = [name for name in file.names if name in file.old_names]
+        touch = partial(self._touch, (kept_names or [old])[0], known, record, values, kept_names)
+        if kept_names:
+            self._add(old, [Step(moment, is_marker(entry), touch)])
+        else:
+            touch()
+        for name in new_names:
+            self._add(name, self._drafts.end(name, moment, is_marker(entry), record))
+        return True
 
-    def _draft(self, path: str, entry: Entry, temporary: str) -> str:
-        """Writes the file, whole and durable, under its temporary name. Returns its digest."""
-        if not entry.is_file:
-            copy_special(self._local, path, entry, self._shared, temporary)
-            return self._mover.digest(self._local, path, entry)
-        with (
-            opened(path, FILE, self._local) as source,
-            opened(temporary, NEW_FILE, self._shared, entry.mode & 0o777) as target,
-        ):
-            has = look_at(target)
-            digest = self._mover.copy(source, entry, target)
-            replaced = self._known(path) and f"{path_to(self._shared)}/{path}"
-            inherits = _copy_extended_attributes(replaced, target) if replaced else 0
-            if inherits + _copy_extended_attributes(source, target):
-                has = look_at(target)
-            set_attributes(target, entry, has)
-            os.fsync(target)
-        self.saved.sizes.append(entry.size)
-        return digest
-
-    def _link(self, drafted: str, path: str, entry: Entry, temporary: str) -> None:
-        top = self._shared
-        try:
-            os.link(drafted, temporary, src_dir_fd=top, dst_dir_fd=top, follow_symlinks=False)
-        except OSError:  # BeeGFS has no links across directories
-            self._draft(path, entry, temporary)
-
-    def _publish(self, temporary: str, path: str, record: Record) -> None:
-        name = self._original.put(temporary, self._place(path), record.digest, self._known(path))
-        if name == path:
-            self._baseline.set(path, record)
-        elif name != self._place(path):
-            self.saved.conflicts.append(name)
-
-    def _drop(self, temporaries: Iterable[str]) -> None:
-        for temporary in temporaries:
-            with suppress(OSError):
-                os.unlink(temporary, dir_fd=self._shared)
-
-    def _touch(self, path: str) -> None:
-        entry, known = self._changes.listing[path], self._baseline.records[path]
-        if not self._original.is_unchanged(path, known):
-            if entry.is_file and entry.mtime_ns != known.local.mtime_ns:
-                self._write([path])  # the job may have written it anew, with the same content
-            return
+    def _touch(
+        self, path: str, known: Record, record: Record, values: dict[str, bytes], names: list[str]
+    ) -> None:
+        entry, at = record.local, reach(self._shared, path)
         with suppress(PermissionError):  # it is someone else's
+            if record.attributes != known.attributes:
+                with opened(path, FILE, self._shared) as target:
+                    attributes.save_changes(values, known.attributes, target)
             if entry.gid != known.local.gid:
-                os.chown(path, -1, entry.gid, dir_fd=self._shared, follow_symlinks=False)
+                os.chown(at, -1, entry.gid, dir_fd=self._shared, follow_symlinks=False)
             if entry.mode != known.local.mode:
-                os.chmod(path, stat.S_IMODE(entry.mode), dir_fd=self._shared)
-            times = time.time_ns(), entry.mtime_ns
-            os.utime(path, ns=times, dir_fd=self._shared, follow_symlinks=False)
-        self._baseline.set(path, Record(entry, known.digest))
+                os.chmod(at, stat.S_IMODE(entry.mode), dir_fd=self._shared)
+            if entry.mtime_ns != known.local.mtime_ns:
+                times = time.time_ns(), entry.mtime_ns
+                os.utime(at, ns=times, dir_fd=self._shared, follow_symlinks=False)
+        for name in names:
+            self.baseline.set(name, record._replace(shared=self._stamp_if_early(name, entry)))
+
+    def _write_in_place(self, file: File, path: str, known: Record) -> bool:
+        """False if it is better replaced whole."""
+        entry = file.entry
+        with opened(path, FILE, self.local) as source:
+            update = in_place.plan(source, entry, path, known, self.original, self.mover)
+            if not update:
+                if not look(self._shared, path):
+                    self.saved.undeleted.append(path)
+                return False
+            digest, values = self.mover.copy(source, entry, None), attributes.read(source)
+            if self.is_early:
+                if not update.start:
+                    self._held_bytes += entry.size
+                    if self._held_bytes > MOST_HELD_BYTES:
+                        raise OSError(errno.EFBIG, "it is saved at the end")
+                    update = update._replace(content=os.pread(source, entry.size, 0))
+                _check_that_it_was(source, entry, may_have_grown=bool(update.start))
+        record = self._record(entry, digest, values, known.is_new)
+
+        def write() -> None:
+            self.baseline.set(path, known._replace(is_being_written=True))
+            self.baseline.write()
+            with opened(path, FILE, self.local) as source, update.opened(self._shared) as target:
+                is_whole = update.write(source, entry, target, self.mover)
+                attributes.save_changes(values, known.attributes, target)
+                set_attributes(target, entry, look_at(target))
+                os.fsync(target)
+                stamp = look_at(target).stamp
+            if not is_whole:
+                self.saved.conflicts.append(path)
+            self.saved.sizes.append(entry.size - update.start)
+            for name in file.names:
+                self.baseline.set(name, record._replace(shared=stamp))
+
+        moment, is_append = moment_of(entry, is_new=False), bool(update.start)
+        self._add(
+            path, [Step(moment, is_marker(entry), write, is_append, until_ns=moment[0] * is_append)]
+        )
+        return True
+
+    def _copy(self, file: File) -> None:
+        entry, (first, *others) = file.entry, file.names
+        is_new = all(name not in self._records for name in file.names)
+        moment, marker = moment_of(entry, is_new=is_new), is_marker(entry)
+        draft = self._drafts.begin(first, moment, marker)
+        record = self._write(file, draft)
+        record = record._replace(is_new=is_new or self._records.get(first, record).is_new)
+        for name in others:
+            record, other = record._replace(shared=None), self._drafts.begin(name, moment, marker)
+            try:
+                link(self._shared, draft, other)
+            except OSError:
+                self._write(file, other)
+        for name in file.names:
+            self._add(name, self._drafts.end(name, moment, marker, record))
+
+    def _write(self, file: File, draft: str) -> Record:
+        """Writes the file, whole and durable, under its temporary name."""
+        entry, path = file.entry, file.names[0]
+        if not entry.is_file:
+            copy_special(self.local, path, entry, self._shared, draft)
+            return self._record(entry, self.mover.digest(self._shared, draft, entry), {}, False)
+        with opened(path, FILE, self.local) as source:
+            values, old = attributes.read(source), next(iter(file.old_names), None)
+            mode = 0o600 if values or old else entry.mode & 0o777
+            with opened(draft, NEW_FILE, self._shared, mode) as target:
+                has, before = look_at(target), self._inherited
+                digest = self.mover.copy(source, entry, target)
+                if self.is_early:
+                    _check_that_it_was(source, entry, b"\0" not in os.pread(source, 4096, 0))
+                if old:
+                    self._inherit(old, FILE, target)
+                    before = before | dict.fromkeys(self._records[old].attributes, "")
+                if old or values or before:
+                    attributes.save_changes(values, before, target)
+                    has = look_at(target)
+                set_attributes(target, entry, has)
+                os.fsync(target)
+                stamp = look_at(target).stamp if self.is_early else None
+        self.saved.sizes.append(entry.size)
+        return self._record(entry, digest, values, False)._replace(shared=stamp)
+
+    def _inherit(self, old: str, flags: int, target: int, but: str = "") -> None:
+        with suppress(OSError), opened(old, flags, self._shared) as source:
+            values = attributes.read(source, attributes.ON_THE_SHARED_SIDE)
+            attributes.write(target, {name: one for name, one in values.items() if name != but})
+
+    def _attributes_of(self, file: File) -> dict[str, bytes]:
+        if not file.entry.is_file:
+            return {}
+        with opened(file.names[0], FILE, self.local) as source:
+            return attributes.read(source)
+
+    def _record(self, entry: Entry, digest: str, values: dict[str, bytes], is_new: bool) -> Record:
+        """What is written again within one tick keeps its times, so the next flush must hash it."""
+        if self.is_early and entry.ctime_ns > self.listed_ns - FINE_TICK_S * 10**9:
+            entry = entry._replace(ctime_ns=0)
+        return Record(entry, digest, None, is_new, attributes.digests(values))
+
+    def _stamp_if_early(self, path: str, entry: Entry) -> tuple[int, int, int] | None:
+        """It spares the next flush from reading the shared file."""
+        found = look(self._shared, path) if self.is_early else None
+        return found.stamp if found and found.stamp[:2] == entry.stamp[:2] else None
+
+    def _publish(self, draft: str, path: str, record: Record) -> None:
+        place = self._drafts.place(path)
+        name = self.original.put(draft, place, record.digest, self._known(path))
+        if name == path:
+            self.baseline.set(
+                path, record._replace(shared=self._stamp_if_early(path, record.local))
+            )
+        elif name != place:
+            self.saved.conflicts.append(name)
 
     def _remove(self, paths: list[str]) -> None:
         def remove(path: str) -> None:
-            if self._original.remove(path, self._baseline.records[path]):
-                self._baseline.set(path, None)
+            if self.original.remove(path, self._records[path]):
+                self.baseline.set(path, None)
+            elif not self._records[path].local.is_directory:
+                self.saved.undeleted.append(path)
 
         for level in reversed(by_depth(paths)):
             self._each(remove, interleaved(level))
 
 
-def _at_or_below(tops: set[str], paths: list[str]) -> set[str]:
-    return {path for path in paths if tops and not tops.isdisjoint(with_ancestors([path]))}
-
-
-def _unfinished(directory: Entry) -> Record:
-    """With a mode that no job's matches, so that this flush or the next one sets it."""
-    return Record(directory._replace(mode=stat.S_IFDIR | 0o700, gid=-1), "", is_new=True)
+def _check_that_it_was(source: int, entry: Entry, may_have_grown: bool) -> None:
+    """That what we have read of a running job's file is what it held when it was listed."""
+    now = look_at(source)
+    is_same = now.stamp[:2] == entry.stamp[:2] or (may_have_grown and now.size > entry.size)
+    if now.inode != entry.inode or not is_same:
+        raise OSError(errno.EAGAIN, "the job changed it while it was being read")
 
 
 def _dated(has: Entry, entry: Entry) -> Entry:
     return has._replace(mtime_ns=entry.mtime_ns)
-
-
-def _copy_extended_attributes(source: int | str, target: int) -> int:
-    """Users' own, and ACLs. Labels and Lustre's layout are the file system's business."""
-    copied = 0
-    with suppress(OSError):
-        for name in os.listxattr(source):
-            if name.startswith(("user.", "system.")):
-                with suppress(OSError):
-                    os.setxattr(target, name, os.getxattr(source, name))
-                    copied += 1
-    return copied

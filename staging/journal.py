@@ -21,20 +21,22 @@ from functools import cached_property
 from pathlib import Path
 
 from staging import linux
-from staging.descriptors import DIRECTORY, locked, try_lock
+from staging.descriptors import DIRECTORY, locked, opened, try_lock
 from staging.errors import StagingError
 from staging.listing import remove_tree
 from staging.plan import Role, Rules
 from staging.tiers import Tier
 
-FORMAT = 1
+FORMAT = 2
 RUN_VARIABLE = "SFIT_STAGE_RUN"
 TRASH = "trash"
 
 
 class Mark(StrEnum):
     ENDED = "ended"
-    """The job's processes are gone, so a file that is missing is one that they deleted."""
+    """The job's processes are gone."""
+    ALIVE = "alive"
+    """Renewed while the job runs, so it tells how long a killed job's copy has lain there."""
     DURABLE = "durable"
     """The copy has reached the disk since then, so a power cut has not damaged it."""
     FILLED = "filled"
@@ -54,6 +56,7 @@ class Header:
     """Its kind, by which we know the bare mount point when it is not mounted."""
     holes: tuple[str, ...] = ()
     rules: Rules = field(default_factory=Rules)
+    is_separate: bool = False
     kept: bool = False
     """It is in use even when no process is using it, as between two steps of a job."""
     boot: str = field(default_factory=linux.boot_id)
@@ -132,6 +135,10 @@ class Journal:
         with suppress(OSError):
             (self.folder / mark).touch()
 
+    def unmark(self, mark: Mark) -> None:
+        self._marks.discard(mark)
+        (self.folder / mark).unlink(missing_ok=True)
+
     def has(self, mark: Mark) -> bool:
         return mark in self._marks or (self.folder / mark).exists()
 
@@ -170,9 +177,9 @@ class Journal:
     def discard(self) -> None:
         """Renamed first: half a copy must never be taken for a job's deletions."""
         doomed = self.folder.with_name(f"{TRASH}+{os.urandom(8).hex()}")
-        with suppress(OSError):
+        with suppress(OSError), opened(self.tier.runs, DIRECTORY) as runs:
             self.folder.rename(doomed)
-            remove_tree(doomed)
+            remove_tree(runs, doomed.name)
         self.unlock()
 
     def _take(self) -> bool:

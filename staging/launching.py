@@ -5,13 +5,17 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from staging import linux, view
+from staging.calls import seccomp
+from staging.calls.listener import Listener
+from staging.descriptors import close_all_but
 from staging.interrupts import on_interrupt
 from staging.outcome import Outcome
-from staging.plan import Plan
+from staging.plan import Plan, needs_held_calls
 from staging.stage import Stage
 from staging.supervisor import UNSAVED_STATUS, Supervisor
 from staging.view import Mount, Mounter
@@ -31,10 +35,10 @@ class Ran(NamedTuple):
 
 def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> Ran:
     """It forks, takes over signals and reaps children, so it needs a process of its own."""
-    supervisor, mounter = _fork_job(command)
+    supervisor, mounter, calls = _fork_job(command, holds_calls=needs_held_calls(plan.directories))
     stage = Stage(plan, f"run-{os.getpid()}-{os.urandom(2).hex()}", say)
     try:
-        stage.prepare(mounter)
+        stage.prepare(mounter, calls)
     except BaseException:
         stage.discard()
         raise
@@ -54,25 +58,37 @@ def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> Ran:
     return Ran(status if is_sound else UNSAVED_STATUS, stage.outcomes)
 
 
-def _fork_job(command: Sequence[str]) -> tuple[Supervisor, Mounter | None]:
+def _fork_job(
+    command: Sequence[str], *, holds_calls: bool
+) -> tuple[Supervisor, Mounter | None, socket.socket | None]:
     ways = (way for way in (_unshare_mounts, _unshare_as_self) if _works(way))
     unshare = next(ways, None)
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    flags = seccomp.usable_flags() if unshare and holds_calls else 0
+    to_mounter, for_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    to_listener, for_listener = socket.socketpair(type=socket.SOCK_SEQPACKET)
     waiting, gate = os.pipe()
     if not (job := os.fork()):
         try:
-            ours.close()
+            to_mounter.close()
+            to_listener.close()
             os.close(gate)
             if unshare:
                 unshare()
-                _fork_mounter(theirs)
-            theirs.close()
+                mounter_pid = _fork_helper(partial(_serve_mounts, for_mounter), [for_mounter])
+                if flags:
+                    _hold_calls(flags, for_listener, mounter_pid)
+            for_mounter.close()
+            for_listener.close()
             _become(command, waiting)
         finally:
             os._exit(1)
-    theirs.close()
+    for_mounter.close()
+    for_listener.close()
     os.close(waiting)
-    return Supervisor(job, gate), Mounter(ours) if unshare else None
+    mounter = Mounter(to_mounter) if unshare else None
+    if flags:
+        to_listener.recv(1)  # it is an orphan now
+    return Supervisor(job, gate), mounter, to_listener if flags else None
 
 
 def _works(unshare: Callable[[], None]) -> bool:
@@ -101,26 +117,54 @@ def _unshare_as_self() -> None:
     _unshare_mounts()
 
 
-def _fork_mounter(link: socket.socket) -> None:
+def _fork_helper(work: Callable[[], None], links: list[socket.socket]) -> int:
     """As a grandchild, so that the command has no child that it did not make.
 
-    It answers only once it is an orphan, or the supervisor could adopt it as a straggler.
+    It begins only once it is an orphan, or the supervisor could adopt it as a straggler.
     """
     orphaned, parent_is_gone = os.pipe()
+    told, telling = os.pipe()
     if child := os.fork():
         os.waitpid(child, 0)
-        os.close(parent_is_gone)
-        os.close(orphaned)
-        return
+        helper = int(os.read(told, 16))
+        for descriptor in (parent_is_gone, orphaned, told, telling):
+            os.close(descriptor)
+        return helper
     try:
         os.close(parent_is_gone)
-        if not os.fork():
+        if helper := os.fork():
+            os.write(telling, b"%d" % helper)
+        else:
             os.read(orphaned, 1)
             os.setsid()
-            os.closerange(0, link.fileno())
-            view.serve(link, {"mount": lambda mounts: view.mount_all([Mount(*m) for m in mounts])})
+            os.chdir("/")
+            close_all_but([link.fileno() for link in links])
+            linux.prctl(linux.PR_SET_DUMPABLE, 0)
+            work()
     finally:
         os._exit(0)
+
+
+def _serve_mounts(link: socket.socket) -> None:
+    mounts = view.Mounts()
+    mount = {"mount": lambda wanted: mounts.mount([Mount(*one) for one in wanted])}
+    view.serve(link, mount | {"unmount": mounts.unmount})
+
+
+def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int) -> None:
+    """The listener is started first, or it would hold its own calls."""
+    job, (ours, theirs) = os.getpid(), socket.socketpair()
+
+    def listen() -> None:
+        _, (calls,), *_ = socket.recv_fds(theirs, 1, 1)
+        listener = Listener(stage, os.geteuid(), [mounter_pid])
+        listener.add_task(job, calls)
+        stage.send(b".")
+        listener.run()
+
+    _fork_helper(listen, [stage, theirs])
+    socket.send_fds(ours, [b"."], [calls := seccomp.install(flags)])
+    os.close(calls)
 
 
 def _become(command: Sequence[str], waiting: int) -> NoReturn:

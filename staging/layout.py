@@ -13,7 +13,9 @@ from staging.plan import Directory, Role
 from staging.view import Mount
 
 
-def holes_in(outer: Directory, directories: Sequence[Directory], logs: Sequence[Path]) -> Holes:
+def holes_in(
+    outer: Directory, directories: Sequence[Directory], logs: Sequence[Path]
+) -> dict[str, bool]:
     """The outermost of the things in it that have mounts of their own."""
     others = [one.view for one in directories if one is not outer]
     inside = dict.fromkeys([*others, *(outer.view / name for name in outer.left_shared)], True)

@@ -3,17 +3,20 @@
 import ctypes
 import errno
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_REMOUNT, MS_BIND, MS_MOVE, MS_REC, MS_SLAVE = 0x20, 0x1000, 0x2000, 0x4000, 0x80000
-PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
+PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 36, 38
+CAP_SYS_PTRACE, CAP_SYS_ADMIN = 19, 21
 AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_STATX_FORCE_SYNC = 0x100, 0x1000, 0x2000
 
-_MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS = 2, 1, 0x7FF
-_CAPABILITY_VERSION, _CAP_SYS_ADMIN = 0x20080522, 21
+_MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
+_CAPABILITY_VERSION = 0x20080522
 _Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -27,16 +30,19 @@ def unshare(flags: int) -> None:
     _check(_libc.unshare(flags))
 
 
-class Place:
-    """The mount namespace and the root directory that this process has now."""
+class Place(NamedTuple):
+    """Descriptors of a mount namespace, and of a root directory in it."""
 
-    def __init__(self) -> None:
-        self._namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
-        self._root = os.open("/", os.O_PATH)
+    namespace: int
+    root: int
+
+    @classmethod
+    def here(cls) -> "Place":
+        return cls(os.open("/proc/self/ns/mnt", os.O_RDONLY), os.open("/", os.O_PATH))
 
     def enter(self) -> None:
-        _check(_libc.setns(self._namespace, CLONE_NEWNS))
-        os.fchdir(self._root)
+        _check(_libc.setns(self.namespace, CLONE_NEWNS))
+        os.fchdir(self.root)
         os.chroot(".")
 
 
@@ -70,23 +76,65 @@ def trace_and_stop(thread: int) -> None:
         _check(_libc.ptrace(request, thread, None, None))
 
 
+def text_in(process: int, address: int) -> str:
+    """The C string at that address in another process, if it is no longer than a path."""
+    buffer, page = ctypes.create_string_buffer(4096), 4096
+    ours = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), page - 1)
+    # In two parts, as the next page may not be mapped.
+    first = page - address % page
+    theirs = (ctypes.c_size_t * 4)(address, first, address + first, page - first)
+    one, two, none = map(ctypes.c_ulong, (1, 2, 0))
+    _check(_libc.process_vm_readv(process, ours, one, theirs, two, none))
+    return os.fsdecode(buffer.value)
+
+
+def add_seccomp_filter(call: int, flags: int, program: bytes) -> int:
+    """`call` is the number of seccomp() on this architecture."""
+    instructions = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    _check(result := _libc.syscall(*map(ctypes.c_long, (call, 1, flags)), header))
+    return int(result)
+
+
+def set_command_line(text: str) -> None:
+    """As `ps` and `pkill -f` see it."""
+    with open("/proc/self/stat", "rb") as status:
+        start, end = map(int, status.read().rpartition(b")")[2].split()[45:47])
+    ctypes.memmove(
+        start, text.encode().ljust(end - start, b"\0")[: end - start - 1], end - start - 1
+    )
+
+
 def prctl(option: int, value: int) -> None:
     _check(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
 @contextmanager
-def mounting_as(uid: int, gid: int) -> Iterator[None]:
-    """Meanwhile we may mount, and in all else have that user's rights alone."""
+def acting_as(uid: int, gid: int, capability: int) -> Iterator[None]:
+    """Meanwhile we keep that capability, and in all else have that user's rights alone."""
     header, capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
     _check(_libc.capget(header, capabilities))
     fewer = (ctypes.c_uint32 * 6)(*capabilities)
-    fewer[0], fewer[3] = fewer[0] & 1 << _CAP_SYS_ADMIN, 0  # the two halves of the effective set
+    fewer[0], fewer[3] = fewer[0] & 1 << capability, 0  # the two halves of the effective set
     try:
         _use_files_as(uid, gid)
         _check(_libc.capset(header, fewer))
         yield
     finally:
         _use_files_as(os.geteuid(), os.getegid())
+        _check(_libc.capset(header, capabilities))
+
+
+@contextmanager
+def without_capabilities() -> Iterator[None]:
+    header, capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
+    _check(_libc.capget(header, capabilities))
+    effective, capabilities[0], capabilities[3] = (capabilities[0], capabilities[3]), 0, 0
+    _check(_libc.capset(header, capabilities))
+    try:
+        yield
+    finally:
+        capabilities[0], capabilities[3] = effective
         _check(_libc.capset(header, capabilities))
 
 
@@ -99,7 +147,9 @@ def _use_files_as(uid: int, gid: int) -> None:
 
 def statx(directory: int, path: str, flags: int) -> bytes:
     answer = _Answer()
-    _check(_libc.statx(directory, os.fsencode(path), flags, _STATX_BASIC_STATS, answer), path)
+    _check(
+        _libc.statx(directory, os.fsencode(path), flags, _STATX_BASIC_STATS_AND_BIRTH, answer), path
+    )
     return answer.raw
 
 

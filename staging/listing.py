@@ -8,22 +8,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain, islice, starmap, zip_longest
-from pathlib import Path
 from typing import NamedTuple
 
 from staging import bulk, linux
-from staging.descriptors import DIRECTORY, opened
+from staging.descriptors import DIRECTORY, opened, reach
 from staging.parallel import THREADS, in_parallel
 
 TOP = "."
 PAGE_BYTES = 4096
 MOST_COMPRESSED = 16
+# Lustre reports one block for a file that is on tape, whatever its size.
+RELEASED_BYTES = 512
 # Lustre keeps whole seconds. Others use the kernel's clock, which ticks every few milliseconds.
 COARSE_TICK_S, FINE_TICK_S = 2, 0.02
 # A look is the cheapest thing that a server is asked for.
 LOOKING_THREADS = 2 * THREADS
-# nlink, uid, gid, mode, inode, size, blocks, ctime, mtime and device, from a `struct statx`.
-_STATX = struct.Struct("=16xIIIH2xQQQ40xqI4xqI4x8xQ112x")
+# nlink, uid, gid, mode, inode, size, blocks, btime, ctime, mtime and device, from a `struct statx`.
+_STATX = struct.Struct("=16xIIIH2xQQQ24xqI4xqI4xqI4x8xQ112x")
 _UID = os.geteuid()
 
 
@@ -38,6 +39,9 @@ class Entry(NamedTuple):
     device: int
     inode: int
     links: int
+    born_ns: int = 0
+    """0 where the file system does not keep it."""
+    uid: int = -1
 
     @property
     def is_directory(self) -> bool:
@@ -60,7 +64,7 @@ Listing = dict[str, Entry]
 def look(top: int, path: str, *, afresh: bool = True) -> Entry | None:
     """Afresh, it asks the server. What NFS remembers of a file may be a minute old."""
     try:
-        return _entry(*_STATX.unpack(linux.statx(top, path, _flags(afresh))))
+        return _entry(*_STATX.unpack(linux.statx(top, reach(top, path), _flags(afresh))))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -93,11 +97,12 @@ def look_at(descriptor: int) -> Entry:
 
 
 def _entry(*fields: int) -> Entry:
-    links, uid, gid, mode, inode, size, blocks, cs, cns, ms, mns, device = fields
+    links, uid, gid, mode, inode, size, blocks, bs, bns, cs, cns, ms, mns, device = fields
     if uid != _UID and not stat.S_ISDIR(mode):  # our copy would run as us
         mode &= ~(stat.S_ISUID | stat.S_ISGID)
     times = ms * 10**9 + mns, cs * 10**9 + cns
-    return Entry(mode, gid, size, blocks * 512, *times, device, inode, links)
+    stored = max(size, RELEASED_BYTES) if blocks * 512 == RELEASED_BYTES else blocks * 512
+    return Entry(mode, gid, size, stored, *times, device, inode, links, bs * 10**9 + bns, uid)
 
 
 def scan(
@@ -190,16 +195,17 @@ def space_for(listing: Listing) -> int:
     return sum(-(-size // PAGE_BYTES) * PAGE_BYTES for size in sizes)
 
 
-def remove_tree(folder: Path) -> None:
+def remove_tree(top: int, folder: str) -> None:
     """Also where it is read-only, or deeper than Python can recurse."""
-    directories = [str(folder)]
+    directories = [folder]
     with suppress(FileNotFoundError):
         for directory in directories:
-            os.chmod(directory, 0o700)
-            for child in list(os.scandir(directory)):
-                if child.is_dir(follow_symlinks=False):
-                    directories.append(child.path)
-                else:
-                    os.unlink(child.path)
+            os.chmod(reach(top, directory), 0o700, dir_fd=top)
+            with opened(directory, DIRECTORY | os.O_NOFOLLOW, top) as descriptor:
+                for child in list(os.scandir(descriptor)):
+                    if child.is_dir(follow_symlinks=False):
+                        directories.append(below(directory, child.name))
+                    else:
+                        os.unlink(child.name, dir_fd=descriptor)
         for directory in reversed(directories):
-            os.rmdir(directory)
+            os.rmdir(reach(top, directory), dir_fd=top)

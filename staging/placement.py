@@ -33,6 +33,10 @@ class Placement:
             raise StagingError("; ".join(refusals) or "there is no tier to stage to")
         return tiers
 
+    def is_jobs_memory(self, tier: Tier) -> bool:
+        """Whether what we copy there counts against the job's limit."""
+        return tier.speed is Speed.RAM and self._plan.node_ram_share is None
+
     def growth(self, tier: Tier, role: Role) -> int:
         if role is Role.IN:
             return 0
@@ -43,18 +47,26 @@ class Placement:
     def claim(self, tiers: list[Tier], role: Role, size: int, files: int) -> tuple[Tier, Claim]:
         """On the first tier that has room, if need be once our idle inputs have left it."""
         refusals = []
+        share = self._plan.node_ram_share
         for tier in tiers:
             needed, cache = size + self.growth(tier, role), Cache(tier)
-            needs = f"{tier.path}: it needs {needed / MIB:,.0f} MB"
-            if tier.speed is Speed.RAM and needed > self._ram:
+            needs, short = f"{tier.path}: it needs {needed / MIB:,.0f} MB", needed - tier.room()
+            own_ram = (needed if share is None else needed - size) * (tier.speed is Speed.RAM)
+            if own_ram > self._ram:
                 refusals.append(f"{needs} of RAM, and the job can spare {self._ram // MIB:,}")
                 continue
-            if 0 < (short := needed - tier.room()) <= sum(idle.size for idle in cache.idle()):
+            idle_bytes = sum(idle.size for idle in cache.idle())
+            if tier.speed is Speed.RAM and share is not None and size > MIB:
+                short = max(short, tier.taken + size - int(share * tier.capacity))
+                if short > idle_bytes:
+                    refusals.append(f"{needs}, and copies may fill only {share:.0%} of it")
+                    continue
+            if 0 < short <= idle_bytes:
                 cache.free(short)
             if not tier.has_inodes(files):
                 refusals.append(f"{tier.path}: it cannot take {files:,} more files")
             elif claim := tier.claim(needed):
-                self._ram -= needed if tier.speed is Speed.RAM else 0
+                self._ram -= own_ram
                 return tier, claim
             else:
                 refusals.append(f"{needs}, and {max(tier.room(), 0) // MIB:,} are free")

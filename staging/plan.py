@@ -1,6 +1,8 @@
 """What is to be staged, and where it may go."""
 
+import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -9,6 +11,11 @@ from pathlib import Path
 from staging.errors import StagingError
 
 MIB = 1 << 20
+# From this size, a file costs its bytes and hardly its round trips.
+LARGE_BYTES = 64 * MIB
+ANY_NEW = "*"
+# Each is a mount, a journal and a scan.
+MOST_DIRECTORIES = 32
 _WILDCARDS = {"**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
@@ -65,6 +72,18 @@ class Directory:
     """Folders in it that are not copied, and that the job uses directly."""
     is_sealed: bool = False
     """For an input: none of its files is ever rewritten in place."""
+    is_asked: bool = True
+    """Its owner asked for it. Otherwise it stays staged only while the job cannot tell."""
+    is_separate: bool = False
+    """For an output: the jobs that share it write separate files."""
+    saves_early: bool = True
+    copy_patience_s: float = math.inf
+    """It stays shared if copying it in takes longer."""
+
+    @property
+    def is_any_new(self) -> bool:
+        """It stands for each directory that the job makes with a name that starts so."""
+        return not self.is_asked and self.path.name.endswith(ANY_NEW)
 
     @property
     def view(self) -> Path:
@@ -80,15 +99,26 @@ class Plan:
     """What each directory that is written may grow by."""
     ram_mb: int | None = None
     """The most that may go to tiers in RAM. By default, half of the memory that is available."""
+    node_ram_share: float | None = None
+    """If given, what we copy in is not the job's memory, and may fill this share of such a tier."""
     writes_in_ram: bool = True
+    makes_outputs: bool = False
+    """Whether to make those that are missing, where the job has several nodes."""
     always: bool = False
     """Whether to stage from a file system that is as fast as the tier."""
     flush_every_s: float = 10
+    patience_s: float = 600
+    """How long to wait for another job that has a copy of an output."""
 
     def __post_init__(self) -> None:
         views = [directory.view for directory in self.directories]
         if twice := next((view for view in views if views.count(view) > 1), None):
             raise StagingError(f"{twice} is named twice; give each directory one role")
+
+
+def needs_held_calls(directories: Iterable[Directory]) -> bool:
+    """An input that its owner asked for is read-only, and that is all."""
+    return any(one.role is not Role.IN or not one.is_asked for one in directories)
 
 
 def megabytes(size: str) -> int | None:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from enum import StrEnum
 
 from staging import linux
@@ -12,7 +13,7 @@ from staging.errors import StagingError
 from staging.journal import TRASH, Journal, Mark
 from staging.outcome import Outcome
 from staging.plan import Role
-from staging.saving import Saving
+from staging.saving import Saving, save_all
 from staging.tiers import Tier
 
 
@@ -32,29 +33,32 @@ def status(journal: Journal) -> Status:
         journal.unlock()
 
 
-def recover(journal: Journal, mover: Mover | None = None, patience_s: float = 0) -> Outcome | None:
-    """Saves it and frees it. None if there was nothing to save, or if its job is still running."""
+def recover(journals: Sequence[Journal], mover: Mover, patience_s: float = 0) -> list[Outcome]:
+    """Saves one job's journals and frees them. Those of a job that is still running are left."""
+    savings = []
+    with ExitStack() as locks:
+        for journal in (one for one in journals if _lock_within(one, patience_s)):
+            locks.callback(journal.unlock)
+            if (found := _status(journal)) is Status.SPENT:
+                journal.discard()
+            elif found is Status.UNSAVED and journal.header:
+                path, tier = journal.header.shared, str(journal.tier.path)
+                outcome = Outcome(role=Role.OUT, path=path, tier=tier)
+                savings.append(Saving(journal, Baseline.load(journal.baseline), outcome, mover))
+        save_all(savings, after_crash=True)
+        for saving in (one for one in savings if one.is_saved):
+            saving.lease.release()
+            saving.journal.discard()
+    return [saving.outcome for saving in savings]
+
+
+def _lock_within(journal: Journal, patience_s: float) -> bool:
     deadline = time.monotonic() + patience_s
     while not journal.lock():
         if time.monotonic() >= deadline or not journal.folder.exists():
-            return None
+            return False
         time.sleep(0.05)
-    try:
-        found = _status(journal)
-        if found is Status.SPENT:
-            journal.discard()
-        return _save(journal, mover or Mover()) if found is Status.UNSAVED else None
-    finally:
-        journal.unlock()
-
-
-def _save(journal: Journal, mover: Mover) -> Outcome:
-    assert journal.header
-    outcome = Outcome(role=Role.OUT, path=journal.header.shared, tier=str(journal.tier.path))
-    saving = Saving(journal, Baseline.load(journal.baseline), outcome, mover, outside="")
-    if saving.save_all(after_crash=True):
-        journal.discard()
-    return outcome
+    return True
 
 
 def tidy(tier: Tier) -> None:

@@ -1,21 +1,25 @@
-"""One staged directory's flushes: while its job runs, when it ends, and after a crash."""
+"""The flushes of a job's outputs: while it runs, when it ends, and after a crash."""
 
 import os
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
-from staging import linux
-from staging.baseline import Baseline
-from staging.changes import Changes, Idle, all_changes, finished_files, readable_listing
+from staging import linux, processes
+from staging.baseline import Baseline, Record
+from staging.changes import Changes, at_one_moment, find_changes, readable_listing
 from staging.contents import Mover
 from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
-from staging.flusher import Flusher, Saved, Trust
+from staging.flusher import Flusher, Saved, Trust, flush
 from staging.journal import Journal, Mark
-from staging.listing import look_at
+from staging.lease import Lease, renewed
+from staging.listing import Entry, Listing, look_at
 from staging.original import ASIDE, Original
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
@@ -28,137 +32,234 @@ CONFLICTS_NAMED = 3
 
 
 class Saving:
+    """Of one staged directory."""
+
     def __init__(
-        self, journal: Journal, baseline: Baseline, outcome: Outcome, mover: Mover, outside: str
+        self, journal: Journal, baseline: Baseline, outcome: Outcome, mover: Mover
     ) -> None:
-        """`outside` goes before a path, to reach it as it is without our mounts."""
         assert journal.header
-        self._journal, self._header, self._baseline = journal, journal.header, baseline
-        self._outcome, self._mover = outcome, mover
-        self._shared = outside + self._header.shared
-        self._gone_since: dict[str, float] = {}
+        self.journal, self.baseline, self.outcome = journal, baseline, outcome
+        self.header, self._mover = journal.header, mover
+        self.lease = Lease(Path(self.header.shared), journal.run)
+        self._conflicts: list[str] = []
+        """Of all its flushes."""
+        self.is_saved = False
+        """After a final flush: the shared side has all of it, so the copy may go."""
 
-    def save_early(self, idle: Idle, is_stopping: Callable[[], bool]) -> None:
-        """A file is deleted only once any that took its place has had time to be saved."""
-        with opened(self._journal.data, DIRECTORY) as local:
-            changes = finished_files(local, self._baseline.records, self._header, idle)
-            now = time.monotonic()
-            gone = self._gone_since = {p: self._gone_since.get(p, now) for p in changes.deleted}
-            changes.deleted = [path for path in gone if now - gone[path] > idle.small_s]
-            is_sound = self._journal.is_whole() and not self._journal.has(Mark.FILLED)
-            if (changes.written or changes.deleted) and is_sound:
-                with self._flusher(local, changes, after_crash=False) as flusher:
-                    flusher.save_early(is_stopping)
+    def take_in(self, hole: str, record: Record) -> None:
+        """A file that was left in place is now in the copy."""
+        holes = tuple(one for one in self.header.holes if one != hole)
+        self.journal.begin(header := replace(self.header, holes=holes))
+        self.header = header
+        self.baseline.set(hole, record)
+        self.baseline.write()
 
-    def save_all(self, *, after_crash: bool = False) -> bool:
-        """Returns whether the copy may go. Whatever is wrong is put in the outcome."""
-        began = time.monotonic()
-        trust, doubt = self._trust(after_crash)
-        protection = threading.Timer(DURABLE_AFTER_S, self._make_durable)
-        protection.daemon = True
-        protection.start()
-        try:
-            saved = self._save(trust, doubt, after_crash)
-            problem = _failure(saved)
-        except (OSError, StagingError) as error:
-            problem = cause(error)
-        finally:
-            protection.cancel()
-        self._outcome.seconds_out += time.monotonic() - began
-        if problem and not self._journal.data.exists():
-            self._outcome.unsaved = f"something deleted the local copy, {self._journal.data}"
-        elif problem:
-            self._make_durable()
-            self._outcome.unsaved = f"{problem}. {_where_it_is(self._journal)}"
-        elif trust is Trust.ADD and not after_crash:
-            self._outcome.unsaved = f"{doubt}, so what the job wrote may be incomplete"
-        return not problem
+    def follow(self, path: Path) -> None:
+        self.journal.begin(header := replace(self.header, shared=str(path)))
+        self.header, self.lease = header, Lease(path, self.journal.run)
 
-    def _save(self, trust: Trust, doubt: str, after_crash: bool) -> Saved:
-        with (
-            opened(self._journal.data, DIRECTORY) as local,
-            readable_listing(local, self._header) as listing,
-        ):
-            changes = all_changes(local, listing, self._baseline.records, self._header, self._mover)
-            with self._flusher(local, changes, after_crash) as flusher:
-                if not self._journal.has(Mark.SUPERSEDED):
-                    flusher.save_all(trust)
-                    self._remark_on(changes, flusher.saved, trust, doubt)
-                elif flusher.set_aside(name := ASIDE + self._journal.run):
-                    self._remark(f"the job was run again, so this attempt's files are in {name}")
-        return flusher.saved
+    def changes(self, local: int, listing: Listing, is_suspect: Callable[[Entry], bool]) -> Changes:
+        saves = self.header.rules.saves
+        return find_changes(local, listing, self.baseline.records, saves, self._mover, is_suspect)
+
+    def early_changes(
+        self, local: int, listing: Listing, mapped: Callable[[], set[int]]
+    ) -> Changes:
+        saves, records = self.header.rules.saves_early, self.baseline.records
+        return find_changes(
+            local, listing, records, saves, self._mover, lambda e: e.inode in mapped()
+        )
 
     @contextmanager
-    def _flusher(self, local: int, changes: Changes, after_crash: bool) -> Iterator[Flusher]:
-        is_missing = not os.path.lexists(self._shared)
-        if is_missing:
+    def flusher(
+        self, local: int, changes: Changes, trust: Trust, after_crash: bool, listed_ns: int = 0
+    ) -> Iterator[Flusher]:
+        path = self.header.shared
+        if is_missing := not os.path.lexists(path):
             self._check_that_it_is_mounted()
-            os.makedirs(self._shared, exist_ok=True)
-        with opened(self._shared, DIRECTORY) as shared:
-            if is_missing or look_at(shared).inode != self._header.inode:
+            os.makedirs(path, exist_ok=True)
+        with opened(path, DIRECTORY) as shared:
+            if is_missing or look_at(shared).inode != self.header.inode:
                 self._check_that_it_is_mounted()
                 self._remark("it was moved or deleted meanwhile; changes are saved at its old path")
-            original = Original(shared, self._journal.name, self._mover, after_crash=after_crash)
+            original = Original(
+                shared,
+                self.journal.name,
+                self._mover,
+                after_crash=after_crash,
+                is_alone=not self.header.is_separate,
+            )
             if after_crash:
-                entries = {path: known.local for path, known in self._baseline.records.items()}
+                entries = {path: known.local for path, known in self.baseline.records.items()}
                 folders = [p for p, e in (entries | changes.listing).items() if e.is_directory]
                 in_parallel(original.sweep, folders)
-            flusher = Flusher(local, original, self._baseline, changes, self._mover)
+            flusher = Flusher(
+                local=local,
+                original=original,
+                baseline=self.baseline,
+                changes=changes,
+                mover=self._mover,
+                trust=trust,
+                listed_ns=listed_ns,
+            )
             try:
                 yield flusher
             finally:
-                self._outcome.bytes_out += sum(flusher.saved.sizes)
+                self.outcome.bytes_out += sum(flusher.saved.sizes)
+
+    @contextmanager
+    def last_flusher(self, after_crash: bool) -> Iterator[Flusher]:
+        trust, doubt = self._trust(after_crash)
+        with (
+            opened(self.journal.data, DIRECTORY) as local,
+            readable_listing(local, self.header) as listing,
+        ):
+            changes = self.changes(local, listing, lambda entry: True)
+            if is_aside := self.journal.has(Mark.SUPERSEDED):
+                trust = Trust.ADD
+                changes = Changes(changes.listing, [f for f in changes.files if f.is_written])
+            with self.flusher(local, changes, trust, after_crash) as flusher:
+                if is_aside and changes:
+                    flusher.set_aside(name := ASIDE + self.journal.run)
+                    self._remark(f"the job was run again, so this attempt's files are in {name}")
+                yield flusher
+        if trust is not Trust.DELETE and (missing := len(changes.deleted + changes.in_the_way)):
+            self._remark(f"kept {missing} that the copy no longer had, as {doubt}")
+        if trust is Trust.ADD and not after_crash:
+            self.outcome.unsaved = f"{doubt}, so what the job wrote may be incomplete"
+        self.report_conflicts(flusher.saved, doubt if trust is Trust.ADD else "")
+
+    def fail(self, problem: str) -> None:
+        if not self.journal.data.exists():
+            self.outcome.unsaved = f"something deleted the local copy, {self.journal.data}"
+            self.is_saved = True
+            return
+        self.make_durable()
+        tier, host = str(self.journal.tier.path), os.uname().nodename
+        command = shlex.join(["sfit", "stage", "recover", "--tier", tier])
+        where = f"It is all in {self.journal.data} on {host}; to save it, run there: {command}"
+        self.outcome.unsaved = f"{problem}. {where}"
+
+    def make_durable(self) -> None:
+        if self.header.boot == linux.boot_id():
+            self.journal.make_durable()
 
     def _check_that_it_is_mounted(self) -> None:
         """Files that were saved under a bare mount point would vanish when it is mounted again."""
-        nearest = self._shared
+        nearest = self.header.shared
         while not os.path.exists(nearest):
             nearest = os.path.dirname(nearest)
         with opened(nearest, os.O_PATH) as found:
-            if self._header.file_system not in (0, linux.file_system_magic(found)):
+            if self.header.file_system not in (0, linux.file_system_magic(found)):
                 raise StagingError("the file system that it was on is not mounted there")
 
     def _trust(self, after_crash: bool) -> tuple[Trust, str]:
-        journal = self._journal
+        journal = self.journal
         if journal.has(Mark.FILLED):
             return Trust.ADD, f"{journal.tier.path} was full"
         if not journal.is_whole():
             return Trust.ADD, f"something deleted files from {journal.folder}"
-        if self._header.boot != linux.boot_id() and not journal.has(Mark.DURABLE):
+        if self.header.boot != linux.boot_id() and not journal.has(Mark.DURABLE):
             return Trust.ADD, "the node went down before the copy had reached its disk"
-        if after_crash and not journal.has(Mark.ENDED):
-            return Trust.REPLACE, "the job was killed"
-        if after_crash and journal.seconds_since(Mark.ENDED) > CLEANED_AFTER_S:
-            return Trust.REPLACE, "the copy had lain on the node for over a day"
+        ages_s = [journal.seconds_since(m) for m in (Mark.ENDED, Mark.ALIVE) if journal.has(m)]
+        if after_crash and not (ages_s and min(ages_s) < CLEANED_AFTER_S):
+            return Trust.REPLACE, "the copy may have lain on the node for over a day"
         return Trust.DELETE, ""
 
-    def _make_durable(self) -> None:
-        if self._header.boot == linux.boot_id():
-            self._journal.make_durable()
-
-    def _remark_on(self, changes: Changes, saved: Saved, trust: Trust, doubt: str) -> None:
-        if conflicts := sorted(saved.conflicts):
-            why = doubt if trust is Trust.ADD else "someone else changed them meanwhile"
-            names = ", ".join(conflicts[:CONFLICTS_NAMED]) + ", ..." * (
-                len(conflicts) > CONFLICTS_NAMED
-            )
-            self._remark(f"kept {len(conflicts)} in both versions, as {why}; the job's: {names}")
-        if trust is not Trust.DELETE and (missing := len(changes.deleted + changes.in_the_way)):
-            self._remark(f"kept {missing} that the copy no longer had, as {doubt}")
+    def report_conflicts(self, saved: Saved, doubt: str) -> None:
+        """Where the copy is in doubt, versions are kept apart without anyone else's doing."""
+        found = []
+        if saved.conflicts:
+            why = doubt or "someone else changed them meanwhile"
+            count = len(saved.conflicts)
+            found += [
+                f"kept {count} in both versions, as {why}; the job's: {_some(saved.conflicts)}"
+            ]
+        if saved.undeleted:
+            found += [f"kept what one writer deleted and another changed: {_some(saved.undeleted)}"]
+        if doubt:
+            self.outcome.remarks += found
+        else:
+            self._conflicts += [one for one in found if one not in self._conflicts]
+        if self._conflicts and not doubt:
+            self.outcome.unsaved = "; ".join(self._conflicts)
 
     def _remark(self, text: str) -> None:
-        if text not in self._outcome.remarks:
-            self._outcome.remarks.append(text)
+        if text not in self.outcome.remarks:
+            self.outcome.remarks.append(text)
 
 
-def _where_it_is(journal: Journal) -> str:
-    command = shlex.join(["sfit", "stage", "recover", "--tier", str(journal.tier.path)])
-    return f"It is all in {journal.data} on {os.uname().nodename}; to save it, run there: {command}"
+def save_early(savings: Sequence[Saving], is_due: Callable[[Changes], bool] = bool) -> bool:
+    """Brings the shared side to a state that the running job was in. False if it has to wait."""
+    if not all(one.journal.is_whole() and not one.journal.has(Mark.FILLED) for one in savings):
+        return False
+    mapped = cache(processes.inodes_mapped_for_writing)
+    with ExitStack() as stack:
+        copies = [
+            (stack.enter_context(opened(s.journal.data, DIRECTORY)), s.header) for s in savings
+        ]
+        listed_ns = time.time_ns()
+        if (listings := at_one_moment(copies)) is None:
+            return False
+        changes = [
+            saving.early_changes(local, listing, mapped)
+            for saving, (local, _), listing in zip(savings, copies, listings, strict=True)
+        ]
+        if not any(map(is_due, changes)):
+            return True
+        flushers = [
+            stack.enter_context(saving.flusher(local, found, Trust.DELETE, False, listed_ns))
+            for saving, (local, _), found in zip(savings, copies, changes, strict=True)
+        ]
+        flush(flushers)
+    for saving, flusher in zip(savings, flushers, strict=True):
+        if flusher.saved.conflicts:
+            saving.report_conflicts(Saved(conflicts=flusher.saved.conflicts), "")
+    return not any(flusher.saved.failures for flusher in flushers)
 
 
-def _failure(saved: Saved) -> str | None:
-    if not saved.failures:
-        return None
+def save_all(savings: Sequence[Saving], *, after_crash: bool = False) -> None:
+    """Of a job that has ended or is paused. Whatever is wrong is put in the outcomes."""
+    began, flushers, problems = time.monotonic(), {}, {}
+    protection = threading.Timer(DURABLE_AFTER_S, _make_durable, [savings])
+    protection.daemon = True
+    protection.start()
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(renewed([saving.lease for saving in savings]))
+            for saving in savings:
+                saving.outcome.unsaved = None
+                try:
+                    flushers[saving] = stack.enter_context(saving.last_flusher(after_crash))
+                except (OSError, StagingError) as error:
+                    problems[saving] = cause(error)
+            flush(list(flushers.values()))
+    except (OSError, StagingError) as error:
+        problems = dict.fromkeys(savings, cause(error)) | problems
+    finally:
+        protection.cancel()
+    failures = {one: _failure(f.saved) for one, f in flushers.items() if f.saved.failures}
+    for saving in savings:
+        saving.outcome.seconds_out += (time.monotonic() - began) / len(savings)
+        waits = failures and flushers.get(saving) and flushers[saving].changes
+        problem = (failures | problems).get(
+            saving, "it waits for another directory" if waits else ""
+        )
+        saving.is_saved = not problem
+        if problem:
+            saving.fail(problem)
+
+
+def _make_durable(savings: Sequence[Saving]) -> None:
+    for saving in savings:
+        saving.make_durable()
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(sorted(names)[:CONFLICTS_NAMED]) + ", ..." * (len(names) > CONFLICTS_NAMED)
+
+
+def _failure(saved: Saved) -> str:
     path, error = saved.failures[0]
     others = f" (and {len(saved.failures) - 1:,} more)" if len(saved.failures) > 1 else ""
     return f"{path}: {error.strerror}{others}"

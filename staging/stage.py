@@ -1,37 +1,34 @@
 """All of one job's directories, from stage-in to the final flush."""
 
 import os
+import socket
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from staging import layout, recovery, upkeep
+from staging import layout, lease, linux, recovery, saving, upkeep
 from staging.cache import Cache
-from staging.changes import Idle
+from staging.calls.needs import State
 from staging.contents import Mover
-from staging.copier import Holes
 from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
 from staging.journal import RUN_VARIABLE, Mark
+from staging.lease import Lease
 from staging.outcome import Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Plan, Role
+from staging.restaging import Restaging
 from staging.saving import Saving
 from staging.stage_in import Copy, StageIn
+from staging.staged import Staged
 from staging.view import Mount, Mounter
 
-
-@dataclass
-class _Staged:
-    directory: Directory
-    outcome: Outcome
-    holes: Holes
-    copy: Copy | None = None
-    saving: Saving | None = None
+ASK_AGAIN_S = 0.5
+AUTOFS = 0x0187
 
 
 class Stage:
@@ -43,53 +40,71 @@ class Stage:
         run: str,
         say: Callable[[str], None],
         *,
-        outside: str = "",
         kept: bool = False,
         mover: Mover | None = None,
     ) -> None:
-        """`outside` goes before a path, to reach it as it is without our mounts."""
-        self._plan, self._run, self._say, self._outside, self._kept = plan, run, say, outside, kept
+        self._plan, self._run, self._say, self._kept = plan, run, say, kept
         self._mover, self._prefetching = mover or Mover(), Mover()
+        self._staging_in = Mover(spares_page_cache=self._mover.spares_page_cache)
         self._mounter: Mounter | None = None
+        self._calls: socket.socket | None = None
+        self._deadline = time.monotonic() + plan.patience_s
+        # Held by whatever saves or mounts while the job runs.
+        self._turn = threading.Lock()
         logs = layout.files_being_written()
         self._all = [
-            _Staged(
-                one,
-                Outcome(role=one.role, path=str(one.view)),
-                layout.holes_in(one, plan.directories, logs),
-            )
-            for one in plan.directories
+            Staged(one, layout.holes_in(one, plan.directories, logs)) for one in plan.directories
         ]
         self.placement = Placement(plan)
 
     @property
     def outcomes(self) -> list[Outcome]:
-        return [staged.outcome for staged in self._all]
+        return [staged.outcome for staged in self._all if not staged.directory.is_any_new]
 
-    def prepare(self, mounter: Mounter | None) -> None:
-        """Stages all but what is to be prefetched, and mounts it."""
-        self._mounter = mounter
+    def prepare(self, mounter: Mounter | None, calls: socket.socket | None = None) -> None:
+        """Stages all but what is to be prefetched, and mounts it. `calls` leads to the listener."""
+        self._mounter, self._calls = mounter, calls
         if not mounter:
             self._do_without_mounts("mount namespaces are not allowed here")
         for tier in self.placement.tiers:
             with suppress(OSError):
                 recovery.tidy(tier)
-        for staged in self._all:
-            self._make_mount_point(staged.directory)
-        for staged in self._all:
+        present = [staged for staged in self._all if self._is_there(staged)]
+        leases: list[Lease] = []
+        for staged in sorted(present, key=self._order):
             if not self._is_prefetched(staged):
-                self._stage_in(staged, self._mover)
+                self._staging_in.deadline = time.monotonic() + staged.directory.copy_patience_s
+                with lease.renewed(leases):
+                    self._stage_in(staged, self._staging_in)
+                leases += [staged.copy.lease] if staged.copy and staged.copy.lease else []
         if mounter:
             self._mount(mounter, self._all)
+        self._deadline = 0
+        self._restaging = Restaging(self._all, self._stage_now, mounter, self._mover)
+        if calls:
+            self._restaging.tell(calls, False)
+
+    def stop_staging_in(self) -> None:
+        """What is not copied by now stays shared."""
+        self._staging_in.cancelled.set()
+
+    def common_variables(self) -> dict[str, str]:
+        """git looks for its repository only up to the nearest mount point."""
+        above = {path for one in self._all if one.state for path in one.directory.path.parents}
+        is_in_git = any(
+            os.path.exists(path / ".git") for path in above if not _is_automounted(path)
+        )
+        return {RUN_VARIABLE: self._run} | (
+            {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"} if is_in_git else {}
+        )
 
     def variables(self) -> dict[str, str]:
         """The path by which the job should use each directory."""
-        variables, counts = {RUN_VARIABLE: self._run}, Counter[Role]()
+        variables, counts = self.common_variables(), Counter[Role]()
         for staged in self._all:
-            role, copy = staged.directory.role, staged.copy
+            role, without_view = staged.directory.role, staged.local or staged.directory.path
             counts[role] += 1
             name = f"SFIT_{role.name}" + (f"_{counts[role]}" if counts[role] > 1 else "")
-            without_view = copy.journal.data.resolve() if copy else staged.directory.path
             variables[name] = str(staged.directory.view if self._mounter else without_view)
         return variables
 
@@ -98,16 +113,20 @@ class Stage:
 
     @contextmanager
     def working(self, when_ready: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """While the job runs: prefetches, saves finished files, and watches for a full tier."""
+        """While the job runs: prefetches, saves early, watches the tiers, and meets its calls."""
         stopping = threading.Event()
-        written = [s.copy.journal for s in self._all if s.copy and s.directory.role is not Role.IN]
-        chores = (
+        chores = [
             partial(self._prefetch, when_ready),
-            partial(
-                upkeep.save_early, self.save_finished_files, self._plan.flush_every_s, stopping
-            ),
-            partial(upkeep.watch_tiers, written, stopping),
-        )
+            partial(upkeep.save_early, self.save_early, self._plan.flush_every_s, stopping),
+            partial(upkeep.watch_tiers, self._written_copies, stopping),
+            partial(upkeep.show_signs_of_life, self._written_copies, stopping),
+        ]
+        chores += [partial(self._restaging.serve, self._calls, self._turn)] if self._calls else []
+        look_again = partial(self._restaging.unstage_changed_inputs, self._turn)
+        # Nobody waits for this one, which may be in the middle of a long scan.
+        threading.Thread(
+            target=upkeep.now_and_then, args=(look_again, stopping), daemon=True
+        ).start()
         threads = [threading.Thread(target=chore, daemon=True) for chore in chores]
         for thread in threads:
             thread.start()
@@ -116,21 +135,26 @@ class Stage:
         finally:
             stopping.set()
             self._prefetching.cancelled.set()
+            if self._calls:
+                self._calls.shutdown(socket.SHUT_RDWR)
             for thread in threads:
                 thread.join()
 
-    def save_finished_files(self, idle: Idle, is_stopping: Callable[[], bool] = bool) -> None:
-        for staged in self._all:
-            with suppress(OSError, StagingError):  # the final flush will report it
-                if staged.saving:
-                    staged.saving.save_early(idle, is_stopping)
-                is_written = staged.directory.role is not Role.IN
-                if staged.copy and is_written and idle.large_s == idle.small_s:
-                    staged.copy.shrink_claim()
+    def save_early(self, is_due: upkeep.IsDue = bool) -> bool:
+        """Returns whether the shared side is now as the copies were a moment ago."""
+        with self._turn, suppress(OSError, StagingError):  # the final flush will report it
+            for copy in self._written_copies() if is_due is bool else ():
+                copy.shrink_claim()
+            early = [s.saving for s in self._all if s.saving and s.directory.saves_early]
+            return not early or saving.save_early(early, is_due)
+        return False
 
     def stop_saving(self) -> None:
         """For good, even in the middle of a file. It leaves the rest to `recovery`."""
         self._mover.cancelled.set()
+
+    def has_unsaved(self) -> bool:
+        return any(staged.saving for staged in self._all)
 
     def is_in_use(self, besides: list[int]) -> bool:
         return any(s.copy.journal.is_in_use(besides) for s in self._all if s.copy and s.saving)
@@ -138,36 +162,25 @@ class Stage:
     def finish(self, *, keep: bool = False) -> bool:
         """Saves the outputs and frees the tiers. Returns whether the job's results are sound."""
         self._note_end()
+        self._all = [s for s in self._all if s.outcome.tier or s.state is not State.REMOVED]
+        moved = [(staged, _moved_holes(staged)) for staged in self._all if staged.saving]
         spent = [staged for staged in self._all if not staged.saving]
         freeing = threading.Thread(target=_discard, args=[spent], daemon=True)
         freeing.start()
-        for staged in self._all:
-            if staged.copy and staged.saving and (not staged.saving.save_all() or keep):
-                staged.copy.release_claim()
-                staged.copy.journal.unlock()
-                staged.copy = None
-            for line in staged.outcome.lines():
-                self._say(line)
+        saving.save_all([staged.saving for staged, _ in moved if staged.saving])
+        for staged, complaint in moved:
+            staged.outcome.unsaved = staged.outcome.unsaved or complaint
+            if staged.saving and (keep or not staged.saving.is_saved):
+                staged.let_go()
+        for line in (line for outcome in self.outcomes for line in outcome.lines()):
+            self._say(line)
         freeing.join()
         self.discard()
-        return not any(outcome.unsaved for outcome in self.outcomes)
-
-    def _note_end(self) -> None:
-        for staged in self._all:
-            if staged.copy and staged.saving:
-                staged.copy.journal.mark(Mark.ENDED)
-                _note_moved_holes(staged, staged.copy.journal.data)
-            elif staged.copy and staged.copy.journal.has(Mark.FILLED):
-                staged.outcome.unsaved = (
-                    f"{staged.outcome.tier} was full, so what the job wrote may be incomplete"
-                )
+        return not any(outcome.unsaved or outcome.harm for outcome in self.outcomes)
 
     def leave(self) -> None:
-        """Lets go of the copies, for `recovery` to deal with."""
         for staged in self._all:
-            if staged.copy:
-                staged.copy.release_claim()
-                staged.copy.journal.unlock()
+            staged.let_go()
 
     def discard(self) -> None:
         _discard(self._all)
@@ -175,21 +188,80 @@ class Stage:
             with suppress(OSError):
                 Cache(tier).trim()
 
-    def _is_prefetched(self, staged: _Staged) -> bool:
+    def _written_copies(self) -> list[Copy]:
+        return [copy for staged in self._all if (copy := staged.copy) and staged.is_written]
+
+    def _note_end(self) -> None:
+        for staged in self._all:
+            if staged.copy and staged.saving:
+                staged.copy.journal.mark(Mark.ENDED)
+            elif staged.copy and staged.copy.journal.has(Mark.FILLED):
+                staged.outcome.unsaved = (
+                    f"{staged.outcome.tier} was full, so what the job wrote may be incomplete"
+                )
+            elif staged.state is State.MISSING:
+                staged.outcome.unstaged = "the job did not make it"
+
+    def _order(self, staged: Staged) -> tuple[bool, Path]:
+        """Leases are taken in one order, and inputs are read once their writers have saved."""
+        is_output = staged.directory.role is Role.OUT
+        return not is_output, staged.directory.path if is_output else Path()
+
+    def _is_prefetched(self, staged: Staged) -> bool:
         directory = staged.directory
         can_wait = directory.role is Role.IN and not any(staged.holes.values())
         return directory.prefetch and can_wait and self._mounter is not None
 
-    def _make_mount_point(self, directory: Directory) -> None:
-        if directory.role is not Role.IN:
+    def _is_there(self, staged: Staged) -> bool:
+        """An output that is missing stays so, as a program may insist on making it."""
+        one = staged.directory
+        if one.role is not Role.IN and not one.is_asked and not self._calls:
+            self._give_up(staged, "this kernel cannot tell us of the job's renames and links")
+            return False
+        if one.role is Role.IN or (os.path.lexists(one.path) and not one.shown_at):
+            return True
+        is_nested = any(_are_nested(one, other) for other in self._plan.directories)
+        if (
+            one.role is Role.SCRATCH
+            or not self._mounter
+            or one.shown_at
+            or is_nested
+            or self._plan.makes_outputs
+        ):
             with suppress(OSError):  # stage-in will say what is wrong
-                os.makedirs(f"{self._outside}{directory.path}", exist_ok=True)
-                os.makedirs(f"{self._outside}{directory.view}", exist_ok=True)
+                os.makedirs(one.path, exist_ok=True)
+                os.makedirs(one.view, exist_ok=True)
+            staged.state = State.MADE_BY_US
+            return True
+        try:
+            while not one.is_separate and (other := Lease(one.path, self._run).other_above()):
+                self._wait(staged, other)
+        except (OSError, StagingError) as error:
+            self._give_up(staged, cause(error))
+            return False
+        if os.path.lexists(one.path):
+            return True
+        if self._calls:
+            staged.state = State.MISSING
+        else:
+            self._give_up(staged, "it does not exist yet")
+        return False
 
-    def _stage_in(self, staged: _Staged, mover: Mover) -> None:
+    def _wait(self, staged: Staged, other: str) -> None:
+        if time.monotonic() >= self._deadline or self._staging_in.cancelled.is_set():
+            raise StagingError(f"{other} still has a private copy of it")
+        if not staged.outcome.waited_s:
+            self._say(f"{staged.outcome.path}: waiting for {other}, which has a private copy of it")
+        time.sleep(ASK_AGAIN_S)
+        staged.outcome.waited_s += ASK_AGAIN_S
+        self._staging_in.deadline += ASK_AGAIN_S
+
+    def _stage_in(self, staged: Staged, mover: Mover) -> None:
+        one, holes = staged.directory, dict(staged.holes)
+        can_fetch = self._calls is not None and not one.shown_at
         stage_in = StageIn(
-            directory=staged.directory,
-            holes=staged.holes,
+            directory=one,
+            holes=holes,
             outcome=staged.outcome,
             placement=self.placement,
             mover=mover,
@@ -197,29 +269,37 @@ class Stage:
             number=self._all.index(staged),
             kept=self._kept,
             is_mounted=self._mounter is not None,
+            leaves_large=can_fetch and (one.role is Role.OUT or not one.is_asked),
+            wait=partial(self._wait, staged),
         )
         try:
             if staged.holes and not self._mounter:
                 raise StagingError(f"{next(iter(staged.holes))} in it needs a mount of its own")
-            with opened(f"{self._outside}{staged.directory.path}", DIRECTORY) as shared:
-                copy = staged.copy = stage_in.copy_from(shared)
+            staged.shared = os.open(one.path, DIRECTORY)
+            copy = staged.copy = stage_in.copy_from(staged.shared)
         except (OSError, StagingError) as error:
-            self._give_up(staged, cause(error).removeprefix(self._outside))
+            is_late = mover is self._staging_in and mover.cancelled.is_set()
+            self._give_up(staged, "copying it took too long" if is_late else cause(error))
             return
+        staged.holes = holes
+        staged.state = State.MADE_BY_US if staged.state is State.MADE_BY_US else State.MOUNTED
         if copy.baseline:
-            staged.saving = Saving(
-                copy.journal, copy.baseline, staged.outcome, self._mover, self._outside
-            )
+            copy.journal.mark(Mark.ALIVE)
+            staged.saving = Saving(copy.journal, copy.baseline, staged.outcome, self._mover)
 
-    def _give_up(self, staged: _Staged, why: str) -> None:
-        if staged.copy:
-            staged.copy.discard()
-        staged.copy = staged.saving = staged.outcome.tier = None
+    def _stage_now(self, staged: Staged) -> None:
+        self._stage_in(staged, self._mover)
+        if staged.copy and self._mounter:
+            self._mount(self._mounter, [staged])
+
+    def _give_up(self, staged: Staged, why: str) -> None:
+        staged.discard()
+        staged.outcome.tier = None
         staged.outcome.unstaged = why.removeprefix(f"{staged.directory.path}: ")
-        if not self._prefetching.cancelled.is_set():
+        if staged.directory.is_asked and not self._prefetching.cancelled.is_set():
             self._say(f"{staged.outcome.path} is not staged: {staged.outcome.unstaged}")
 
-    def _mount(self, mounter: Mounter, some: list[_Staged]) -> None:
+    def _mount(self, mounter: Mounter, some: list[Staged]) -> None:
         try:
             mounter.mount(_mounts_of(some))
         except (OSError, StagingError) as error:
@@ -238,7 +318,7 @@ class Stage:
 
     def _prefetch(self, when_ready: Callable[[], None]) -> None:
         try:
-            for staged in filter(self._is_prefetched, self._all):
+            for staged in list(filter(self._is_prefetched, self._all)):
                 self._stage_in(staged, self._prefetching)
                 if staged.copy and self._mounter:
                     self._mount(self._mounter, [staged])
@@ -246,26 +326,30 @@ class Stage:
             when_ready()
 
 
-def _note_moved_holes(staged: _Staged, copy: Path) -> None:
-    """A mount follows the folder above it when that is renamed, but its real files do not."""
-    for hole, is_directory in staged.holes.items():
-        if copy.exists() and not os.path.lexists(copy / hole):
-            complaint = f"the job moved a folder above {hole}, which stays at its old path"
-            if is_directory:
-                staged.outcome.unsaved = complaint
-            else:
-                staged.outcome.remarks.append(complaint)
+def _is_automounted(path: Path) -> bool:
+    """To look for a name there could mount something."""
+    with suppress(OSError), opened(path, os.O_PATH) as found:
+        return linux.file_system_magic(found) == AUTOFS
+    return False
 
 
-def _discard(some: list[_Staged]) -> None:
+def _discard(some: list[Staged]) -> None:
     for staged in some:
-        if staged.copy:
-            staged.copy.discard()
-            staged.copy = staged.saving = None
+        staged.discard()
 
 
-def _mounts_of(some: list[_Staged]) -> list[Mount]:
-    return layout.mounts_for(
-        (one.directory, one.holes, one.copy.journal.data.resolve() if one.copy else None)
-        for one in some
-    )
+def _are_nested(one: Directory, other: Directory) -> bool:
+    return one.view in other.view.parents or other.view in one.view.parents
+
+
+def _moved_holes(staged: Staged) -> str | None:
+    """A mount follows the folder above it when that is renamed, but its real files do not."""
+    complaint, local = None, staged.local
+    for hole in staged.holes if local and local.exists() else ():
+        if local and not os.path.lexists(local / hole):
+            complaint = f"the job moved a folder above {hole}, which stays at its old path"
+    return complaint
+
+
+def _mounts_of(some: list[Staged]) -> list[Mount]:
+    return layout.mounts_for((one.directory, one.holes, one.local) for one in some)

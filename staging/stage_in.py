@@ -1,26 +1,32 @@
 """Makes one directory's local copy, or finds it in the cache."""
 
+import heapq
 import os
 import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from staging import linux, original
+from staging import attributes, lease, linux, original
 from staging.baseline import Baseline, Record
 from staging.cache import Cache, key_for, outline_of
 from staging.contents import Mover
-from staging.copier import Copied, Holes, copy_tree
-from staging.descriptors import DIRECTORY, opened
+from staging.copier import Copied, copy_tree
+from staging.descriptors import DIRECTORY, FILE, opened
 from staging.errors import StagingError
 from staging.journal import Header, Journal
-from staging.listing import TOP, Listing, look_at, scan, space_for
+from staging.lease import Lease
+from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, scan, space_for
 from staging.outcome import Outcome
 from staging.placement import Placement
-from staging.plan import Directory, Role
+from staging.plan import LARGE_BYTES, Directory, Role
 from staging.seal import Seal
 from staging.tiers import Claim, Speed, Tier
+
+# Each file that is left in place is a mount.
+MOST_LEFT_IN_PLACE = 200
 
 
 @dataclass
@@ -30,6 +36,7 @@ class Copy:
     claim: Claim | None = None
     most_bytes: int = 0
     """What it was expected to grow to."""
+    lease: Lease | None = None
 
     def shrink_claim(self) -> None:
         """What has been written is no longer free, and must not be counted twice."""
@@ -39,6 +46,8 @@ class Copy:
 
     def discard(self) -> None:
         self.release_claim()
+        if self.lease:
+            self.lease.release()
         self.journal.discard()
 
     def release_claim(self) -> None:
@@ -50,7 +59,8 @@ class Copy:
 @dataclass(kw_only=True)
 class StageIn:
     directory: Directory
-    holes: Holes
+    holes: dict[str, bool]
+    """Files that are left in place are added to it."""
     outcome: Outcome
     placement: Placement
     mover: Mover
@@ -58,19 +68,32 @@ class StageIn:
     number: int
     kept: bool
     is_mounted: bool
+    leaves_large: bool
+    wait: lease.Wait
 
     def copy_from(self, shared: int) -> Copy:
-        began, role = time.monotonic(), self.directory.role
+        role = self.directory.role
         if any(tier.path.is_relative_to(self.directory.path) for tier in self.placement.tiers):
             raise StagingError("a tier lies inside it")
         tiers = self.placement.faster_than(shared, role)
-        copy, listing = self._sealed(shared, tiers) or self._checked(shared, tiers)
-        with _discarded_on_error(copy):
-            copy.journal.begin(self._header(shared))
-        self.outcome.tier = str(copy.journal.tier.path)
+        is_exclusive = role is Role.OUT and not self.directory.is_separate
+        self._lease = Lease(self.directory.path, self.run) if is_exclusive else None
+        began, waited_s = time.monotonic(), self.outcome.waited_s
+        try:
+            if self._lease:
+                self._lease.take(self.wait, kept=self.kept)
+            with lease.renewed([self._lease] if self._lease else []):
+                copy, listing = self._sealed(shared, tiers) or self._checked(shared, tiers)
+            with _discarded_on_error(copy):
+                copy.journal.begin(self._header(shared))
+        except BaseException:
+            if self._lease:
+                self._lease.release()
+            raise
+        copy.lease, self.outcome.tier = self._lease, str(copy.journal.tier.path)
         self.outcome.bytes_in = sum(entry.size for entry in listing.values() if entry.is_file)
-        self.outcome.seconds_in = time.monotonic() - began
-        if copy.journal.tier.speed is Speed.RAM and not self.outcome.cached:
+        self.outcome.seconds_in = time.monotonic() - began - (self.outcome.waited_s - waited_s)
+        if self.placement.is_jobs_memory(copy.journal.tier) and not self.outcome.cached:
             self.outcome.ram_copied = space_for(listing)
         return copy
 
@@ -88,7 +111,6 @@ class StageIn:
             for key, seal in Cache(tier).seals(self.directory.path).items():
                 is_intact = seal.is_intact(shared, self._circumstances)
                 if is_intact and (lent := self._cached(key, seal.outline, [tier])):
-                    self._note_size(lent[1], tiers)
                     return lent
         return None
 
@@ -96,29 +118,50 @@ class StageIn:
         """After a look at every file."""
         role, listed_at = self.directory.role, time.time()
         listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
-        self._note_size(listing, tiers)
-        if role is not Role.IN:
-            return self._writable(shared, listing, tiers), listing
+        self._leave_large_files(listing)
+        try:
+            return self._copied(shared, listing, listed_at, tiers), listing
+        except attributes.NotHeldError:
+            if not (on_disk := [tier for tier in tiers if tier.speed is not Speed.RAM]):
+                raise
+        return self._copied(shared, listing, listed_at, on_disk), listing
+
+    def _copied(self, shared: int, listing: Listing, listed_at: float, tiers: list[Tier]) -> Copy:
+        if self.directory.role is not Role.IN:
+            return self._writable(shared, listing, tiers)
         key = key_for(self.directory.path, listing, self._circumstances)
         copy = self._input(shared, key, listing, outline := outline_of(listing), tiers)
         if self._is_sealed and (seal := Seal.of(listing, listed_at, outline, self._circumstances)):
             Cache(copy.journal.tier).seal(key, seal)
-        return copy, listing
+        return copy
 
-    def _note_size(self, listing: Listing, tiers: list[Tier]) -> None:
-        if tiers[0].speed is Speed.RAM:
-            growth = self.placement.growth(tiers[0], self.directory.role)
-            self.outcome.ram_wanted = space_for(listing) + growth
+    def _leave_large_files(self, listing: Listing) -> None:
+        """To copy one gains nothing if the job reads it once, or not at all."""
+        large = (
+            p for p, e in listing.items() if e.is_file and e.links == 1 and e.size >= LARGE_BYTES
+        )
+        most = MOST_LEFT_IN_PLACE if self.leaves_large else 0
+        for path in heapq.nlargest(most, large, lambda path: listing[path].size):
+            self.holes[path] = False
+            del listing[path]
 
     def _scan(self, shared: int, tiers: list[Tier]) -> Listing:
         """What is copied is read from the server anyway. What is in the cache is not."""
+        leased = []
 
         def is_wanted(path: str) -> bool:
             self.mover.check()
+            if name_of(path) == lease.NAME:
+                leased.append(self.directory.path / parent_of(path))
             return path not in self.holes and not original.is_ours(path)
 
         is_cached = any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
-        return scan(shared, wanted=is_wanted, afresh=is_cached)
+        listing = scan(shared, wanted=is_wanted, afresh=is_cached)
+        while self._lease and self._lease.other_among(leased):
+            for other in iter(partial(self._lease.other_among, leased), None):
+                self.wait(other)
+            listing = scan(shared, wanted=is_wanted, afresh=True)
+        return listing
 
     def _header(self, shared: int) -> Header:
         return Header(
@@ -128,6 +171,7 @@ class StageIn:
             file_system=linux.file_system_magic(shared) if self.directory.role is Role.OUT else 0,
             holes=tuple(self.holes),
             rules=self.directory.rules,
+            is_separate=self.directory.is_separate,
             kept=self.kept,
         )
 
@@ -165,7 +209,7 @@ class StageIn:
             copied = copy_tree(shared, local, listing, self.holes, self.mover, writable=True)
             if self.directory.role is Role.OUT:
                 records = {
-                    path: Record(entry, copied[path][1], copied[path][0].stamp)
+                    path: record_of(local, path, entry, *copied[path])
                     for path, entry in scan(local, 1).items()
                     if path in copied
                 }
@@ -192,6 +236,14 @@ class StageIn:
             os.mkdir(copy.journal.data, 0o700)
             with opened(copy.journal.data, DIRECTORY) as local:
                 yield copy, local
+
+
+def record_of(local: int, path: str, entry: Entry, shared: Entry, digest: str) -> Record:
+    if not (entry.is_file or entry.is_directory):
+        return Record(entry, digest, shared.stamp)
+    with opened(path, FILE, local) as file:
+        values = attributes.read(file)
+    return Record(entry, digest, shared.stamp, attributes=attributes.digests(values))
 
 
 def _make_read_only(local: int, copied: Copied) -> None:

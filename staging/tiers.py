@@ -18,7 +18,7 @@ from staging.plan import MIB
 
 AREA_PREFIX = "slurmfit-"
 # Left free for journals, and for whatever else uses the tier.
-SPARE_SHARE = 0.02
+SPARE_SHARE, SPARE_INODES = 0.02, 8
 # Any user can lock a tier. After this long, we count the claims without the lock.
 LOCK_PATIENCE_S = 3
 
@@ -93,6 +93,11 @@ class Tier:
         disk = os.statvfs(self.path)
         return disk.f_bavail * disk.f_frsize
 
+    @property
+    def taken(self) -> int:
+        """What is used, and what is claimed."""
+        return self.capacity - int(self.capacity * SPARE_SHARE) - self.room()
+
     def is_full(self) -> bool:
         return self.free < min(MIB, self.capacity * SPARE_SHARE / 2) or not self.has_inodes(1)
 
@@ -108,6 +113,13 @@ class Tier:
         with opened(self.path, DIRECTORY) as descriptor:
             try_lock(descriptor, LOCK_PATIENCE_S)
             return Claim(self.area / "claims", size) if size <= self.room() else None
+
+
+def is_nearly_full(path: str) -> bool:
+    """There is still room to save a copy there, if not for long."""
+    disk = os.statvfs(path)
+    has_few_inodes = disk.f_files and disk.f_favail < SPARE_INODES
+    return bool(has_few_inodes) or disk.f_bavail < disk.f_blocks * SPARE_SHARE / 2
 
 
 def available_ram() -> int:

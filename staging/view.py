@@ -6,6 +6,8 @@ Only a small process in that namespace, the mounter, may mount. The rest of us a
 import json
 import os
 import socket
+import stat
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -35,29 +37,52 @@ Check = Callable[[Mount, int, int], None]
 """May refuse a mount, given its source and target as they were opened."""
 
 
-def mount_all(mounts: Sequence[Mount], check: Check | None = None, anchor: str = "") -> None:
-    """All or none. Sources are opened first, since an earlier mount may cover a later one's.
+class Mounts:
+    """The mounter's record of what it has mounted, so that it unmounts nothing else."""
 
-    A copy is restricted at `anchor`, where nobody else can rename it, and only then moved.
-    """
-    with ExitStack() as descriptors, ExitStack() as undoing:
-        sources = [descriptors.enter_context(opened(m.source, os.O_PATH)) for m in mounts]
-        for mount, source in zip(mounts, sources, strict=True):
-            target = descriptors.enter_context(opened(mount.target, os.O_PATH))
-            if check:
-                check(mount, source, target)
-            if not mount.is_copy:
-                linux.mount(path_to(source), path_to(target), linux.MS_BIND | linux.MS_REC)
-                continue
-            at = anchor or mount.source
-            linux.mount(path_to(source), at, linux.MS_BIND)
-            mounted = descriptors.enter_context(opened(at, os.O_PATH))
-            undoing.callback(linux.detach, path_to(mounted))
-            flags = os.statvfs(mounted).f_flag & _KEPT_FLAGS | os.ST_NOSUID | os.ST_NODEV
-            flags |= os.ST_RDONLY if mount.read_only else 0
-            linux.mount("", path_to(mounted), linux.MS_REMOUNT | linux.MS_BIND | flags)
-            linux.mount(path_to(mounted), path_to(target), linux.MS_MOVE)
-        undoing.pop_all()
+    def __init__(self, check: Check | None = None, anchor: str = "") -> None:
+        """A copy is restricted at `anchor`, where nobody else can rename it, and then moved."""
+        self._check, self._anchor = check, anchor
+        self._mounted: dict[str, int] = {}
+
+    def mount(self, mounts: Sequence[Mount]) -> None:
+        """All or none. Sources are opened first, since an earlier mount may cover a later one's."""
+        with ExitStack() as descriptors, ExitStack() as undoing:
+            sources = [descriptors.enter_context(opened(m.source, os.O_PATH)) for m in mounts]
+            for mount, source in zip(mounts, sources, strict=True):
+                with opened(mount.target, os.O_PATH) as target:
+                    if self._check:
+                        self._check(mount, source, target)
+                    if mount.is_copy:
+                        undoing.callback(self.unmount, mount.target)
+                        self._mount_copy(mount, source, target)
+                    else:
+                        self._show(mount, source, target)
+            undoing.pop_all()
+
+    def unmount(self, target: str) -> None:
+        """With whatever is mounted below it."""
+        if (mounted := self._mounted.pop(target, None)) is not None:
+            try:
+                linux.detach(path_to(mounted))
+            finally:
+                os.close(mounted)
+
+    def _mount_copy(self, mount: Mount, source: int, target: int) -> None:
+        at = self._anchor or mount.source
+        linux.mount(path_to(source), at, linux.MS_BIND)
+        mounted = self._mounted[mount.target] = os.open(at, os.O_PATH)
+        flags = os.statvfs(mounted).f_flag & _KEPT_FLAGS | os.ST_NOSUID | os.ST_NODEV
+        flags |= os.ST_RDONLY if mount.read_only else 0
+        linux.mount("", path_to(mounted), linux.MS_REMOUNT | linux.MS_BIND | flags)
+        linux.mount(path_to(mounted), path_to(target), linux.MS_MOVE)
+
+    def _show(self, mount: Mount, source: int, target: int) -> None:
+        linux.mount(path_to(source), path_to(target), linux.MS_BIND | linux.MS_REC)
+        with opened(mount.target, os.O_PATH) as shown:
+            is_file = stat.S_ISREG((found := os.fstat(source)).st_mode)
+            if is_file and os.path.samestat(found, os.fstat(shown)):
+                self._mounted[mount.target] = os.dup(shown)
 
 
 def serve(link: socket.socket, services: Mapping[str, Callable[..., object]]) -> None:
@@ -74,14 +99,20 @@ def serve(link: socket.socket, services: Mapping[str, Callable[..., object]]) ->
 
 class Mounter:
     def __init__(self, link: socket.socket) -> None:
-        self._link = link
+        self._link, self._turn = link, threading.Lock()
 
     def mount(self, mounts: Sequence[Mount]) -> None:
         self.ask("mount", mounts)
 
+    def unmount(self, target: str) -> None:
+        self.ask("unmount", target)
+
     def ask(self, service: str, *arguments: object) -> Any:
-        self._link.send(json.dumps([service, *arguments]).encode())
-        answer = json.loads(self._link.recv(MESSAGE_BYTES) or b'{"error": "the mounter is gone"}')
+        with self._turn:
+            self._link.send(json.dumps([service, *arguments]).encode())
+            answer = json.loads(
+                self._link.recv(MESSAGE_BYTES) or b'{"error": "the mounter is gone"}'
+            )
         if "error" in answer:
             raise StagingError(answer["error"])
         return answer["result"]

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -67,8 +68,10 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     add("--prefetch", action="store_true", help="copy inputs while the command starts")
     sealed_help = "no input is ever rewritten in place, so check a cached one by its directories"
     add("--sealed", action="store_true", help=sealed_help)
+    separate_help = "other jobs that use an output write separate files, so do not wait for them"
+    add("--separate", action="store_true", help=separate_help)
     add("--always", action="store_true", help="stage even from storage as fast as the tier")
-    every_help = "how often finished files are saved (%(default)s)"
+    every_help = "how often changes are saved while it runs (%(default)s)"
     add("--flush-every", type=_seconds, default=Plan.flush_every_s, metavar="S", help=every_help)
     add("command", nargs=argparse.REMAINDER, metavar="-- CMD ...")
 
@@ -101,7 +104,14 @@ def _run(options: argparse.Namespace) -> int:
 def _plan(options: argparse.Namespace) -> Plan:
     rules = Rules.skipping(options.skip)
     directories = tuple(
-        Directory(role, _directory(role, path), rules, options.prefetch, is_sealed=options.sealed)
+        Directory(
+            role,
+            _directory(role, path),
+            rules,
+            options.prefetch,
+            is_sealed=options.sealed,
+            is_separate=options.separate,
+        )
         for role in ROLES
         for path in getattr(options, role)
     )
@@ -199,14 +209,17 @@ def _recover(options: argparse.Namespace) -> int:
     """Save what killed jobs of yours left on this node."""
     outcomes, problems, mover = [], [], Mover()
     on_interrupt(mover.cancelled.set)
+    runs = defaultdict(list)
     for journal in (one for tier in _tiers(options) for one in Journal.all_on(tier)):
         try:
-            if outcome := recovery.recover(journal, mover):
-                outcomes.append(outcome)
-            elif journal.folder.exists() and journal.header and journal.header.role is Role.OUT:
+            if recovery.status(journal) is not recovery.Status.RUNNING:
+                runs[journal.run].append(journal)
+            elif journal.header and journal.header.role is Role.OUT:
                 say(f"{journal.header.shared} is left alone, as its job is still running")
         except StagingError as error:
             problems.append(str(error))
+    for journals in runs.values():
+        outcomes += recovery.recover(journals, mover)
     for line in problems + [line for outcome in outcomes for line in outcome.lines()]:
         say(line)
     if options.json:

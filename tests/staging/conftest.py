@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import slowfs
 
+PATIENCE_S = int(os.environ.get("PATIENCE_S", 120))
 SFIT = Path(sys.executable).with_name("sfit")
 # Root passes every permission check, so the command runs as someone who merely owns root's files.
 AS_USER = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
@@ -19,6 +20,8 @@ class Site:
 
     def __init__(self, shared, tier):
         self.shared, self.tier, self.out = shared, tier, shared / "out"
+        self.backing = Path(str(shared).replace("/guest/nfs/", "/guest/disk/export/"))
+        """As its server has it."""
         self.out.mkdir()
 
     def command(self, script, *options, prefix=AS_USER):
@@ -28,7 +31,7 @@ class Site:
     def run(self, script, *options, status=0, prefix=AS_USER, **more):
         more = {"cwd": self.shared, "capture_output": "stdout" not in more, **more}
         command = self.command(script, *options, prefix=prefix)
-        done = subprocess.run(command, text=True, errors="replace", timeout=120, **more)
+        done = subprocess.run(command, text=True, errors="replace", timeout=PATIENCE_S, **more)
         assert done.returncode == status, done.stderr
         return done
 
@@ -40,7 +43,7 @@ class Site:
 
     def stage(self, *argv, status=0):
         command = [*AS_USER, SFIT, "stage", *argv]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
         assert done.returncode == status, done.stderr
         return done
 
@@ -60,7 +63,7 @@ class Job(subprocess.Popen):
         return self
 
     def finish(self, status=0):
-        self.said, self.complaints = self.communicate("\n", timeout=120)
+        self.said, self.complaints = self.communicate("\n", timeout=PATIENCE_S)
         assert self.returncode == status, self.complaints
         return self
 
@@ -82,8 +85,8 @@ def ram():
 
 @pytest.fixture
 def site(tmp_path, ram):
-    (tmp_path / "shared").mkdir()
-    return Site(tmp_path / "shared", ram)
+    """`make test-nfs` names another place for the shared directory."""
+    return Site(Path(tempfile.mkdtemp(dir=os.environ.get("SFIT_TEST_NFS", tmp_path))), ram)
 
 
 @pytest.fixture(scope="session")

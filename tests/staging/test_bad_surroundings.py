@@ -45,10 +45,11 @@ def test_a_copy_that_lost_its_header_is_not_thrown_away(site):
     assert texts(journal / "data") == {"result": "1"}
 
 
-def test_a_tier_that_runs_out_of_inodes_fails_the_job(site, small_tier):
+def test_a_job_whose_tier_runs_out_of_inodes_goes_on_with_the_shared_directory(site, small_tier):
     site.tier = small_tier
     subprocess.run(["mount", "-o", "remount,nr_inodes=40", small_tier], check=True)
-    assert "was full" in site.run("touch out/{1..50} || true", status=74).stderr
+    assert "tier is nearly full" in site.run("touch out/{1..50}").stderr
+    assert len(texts(site.out)) == 50
 
 
 def test_a_full_scratch_directory_fails_the_job(site, small_tier):
@@ -70,7 +71,9 @@ def test_nothing_is_saved_under_a_bare_mount_point(tmp_path, ram, mount_slow):
 
 def test_a_directory_gives_way_to_a_link_only_once_its_files_are_saved(slow_site):
     put(out := slow_site.backing / "out", {"latest/f": "precious"})
-    job = slow_site.start("cd out; mv latest run1; ln -s run1 latest; pause").until_paused()
+    job = slow_site.start(
+        "cd out; cp -r latest run1; rm -r latest; ln -s run1 latest; pause"
+    ).until_paused()
     slowfs.control(slow_site.shared, "write_errno", errno.EDQUOT)
     job.finish(status=74)
     assert texts(out) == {"latest/f": "precious"}

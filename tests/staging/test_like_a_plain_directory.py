@@ -4,17 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-from staging.changes import Idle
-from staging.plan import Directory, Plan, Role
-from staging.stage import Stage
 from tests.staging.conftest import AS_USER, SFIT
 from tests.staging.trees import put, snapshot, texts
 
@@ -125,66 +117,46 @@ def test_links_out_of_the_tree_work_and_are_never_followed_by_us(site):
     }
 
 
-NAMES = st.sampled_from(["a", "a b\n\udcff"])
-PATHS = st.lists(NAMES, min_size=1, max_size=3).map("/".join)
-KINDS = "write append mkdir rename link symlink remove truncate chmod flush"
-OPERATION = st.tuples(
-    st.sampled_from(KINDS.split()), PATHS, PATHS, st.binary(max_size=3), st.booleans()
+@pytest.mark.parametrize(
+    "change", ["mv f g", "mv d e", "mv f g; echo more >>g", "head -c 1M /dev/zero >f", "cp -a f g"]
 )
-OPERATIONS = st.lists(OPERATION, min_size=4, max_size=20)
+def test_acls_and_attributes_are_as_without_staging(site, tmp_path, change):
+    site.tier = tmp_path / "disk"
+    site.tier.mkdir()
+    plain = site.shared / "plain"
+    if site.backing != site.shared and change.startswith("cp"):
+        pytest.skip("a local copy cannot hold an NFS 4 ACL")
+    out, same = site.backing / "out", site.backing / "plain"
+    for top in (out, same):
+        put(top, {"f": "1", "d/f": "2"})
+        protect = "setfacl -m u:0:rwx,g::- f d d/f; setfattr -n user.k -v v f d d/f"
+        protect += "; setfacl -dm u:0:r d"
+        subprocess.run(protect, shell=True, cwd=top, check=True)
+    subprocess.run(change, shell=True, cwd=plain, check=True)
+    site.run(f"cd out; {change}")
+    assert snapshot(out) == snapshot(same)
+    assert all(len(facts[2]) >= 2 for facts in snapshot(out).values())
 
 
-def remove(path):
-    with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+def test_an_input_shows_its_attributes(site):
+    put(site.shared, {"in/f": "1"})
+    os.setxattr(site.shared / "in/f", "user.origin", b"lab")
+    assert site.run("getfattr --only-values -n user.origin in/f", "--in=in").stdout == "lab"
 
 
-def apply(top, kind, name, other, data, by_force):
-    path, second = top / name, top / other
-    if by_force and kind in ("write", "mkdir", "symlink", "rename", "link"):
-        remove(second if kind in ("rename", "link") else path)
-    with suppress(OSError):
-        if kind in ("write", "mkdir"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        if kind in ("write", "append"):
-            with path.open("wb" if kind == "write" else "ab") as file:
-                file.write(data)
-        {
-            "mkdir": path.mkdir,
-            "rename": lambda: path.rename(second),
-            "link": lambda: os.link(path, second, follow_symlinks=False),
-            "symlink": lambda: path.symlink_to(other),
-            "remove": lambda: remove(path),
-            "truncate": lambda: os.truncate(path, len(data) * 5000),
-            "chmod": lambda: path.chmod(0o700 + 8 * len(data)),
-        }.get(kind, int)()
+def test_a_renamed_file_is_still_the_same_file_and_a_link_from_outside_follows_it(site):
+    put(site.out, {"f": "1", "big": "x" * (1 << 20)})
+    for name in ("f", "big"):
+        os.link(site.out / name, site.shared / name)
+    site.run("cd out; mv f g; yes | head -c 2M >big")
+    assert (site.out / "g").samefile(site.shared / "f")
+    assert (site.shared / "big").stat().st_size == 2 << 20
 
 
-@settings(
-    max_examples=int(os.environ.get("EXAMPLES", 300)),
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(before=OPERATIONS, during=OPERATIONS)
-def test_any_operations_leave_the_same_tree(before, during):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        plain, shared, tier = (Path(folder, name) for name in ("plain", "shared", "tier"))
-        for top in (plain, shared, tier):
-            top.mkdir()
-            for operation in before if top != tier else []:
-                apply(top, *operation)
-        said = []
-        stage = Stage(
-            Plan((Directory(Role.OUT, shared),), (tier,), always=True), "test", said.append
-        )
-        stage.prepare(None)
-        local = Path(stage.variables()["SFIT_OUT"])
-        assert local.is_relative_to(tier)
-        assert snapshot(local) == snapshot(plain)
-        for operation in during:
-            if operation[0] == "flush":
-                stage.save_finished_files(Idle(0, 0))
-            apply(plain, *operation)
-            apply(local, *operation)
-        assert stage.finish()
-        assert (snapshot(shared), said) == (snapshot(plain), [])
+def test_a_path_of_over_4096_bytes_is_saved_copied_in_and_deleted(site):
+    name = "d" * 200
+    site.run(f"cd out; for _ in {{1..30}}; do mkdir {name}; cd {name}; done; echo deep >f")
+    show = "find out -name f -execdir cat {} +"
+    assert subprocess.check_output(show, shell=True, cwd=site.shared) == b"deep\n"
+    done = site.run(f"stat -fc %T out; {show}; rm -r out/d*")
+    assert (done.stdout, os.listdir(site.out), site.journals) == ("tmpfs\ndeep\n", [], [])

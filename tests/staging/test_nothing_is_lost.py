@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -52,15 +51,52 @@ def test_a_quota_error_fails_the_job_and_says_where_the_data_is(slow_site):
     assert slow_site.journals == []
 
 
-def test_finished_files_are_saved_early_and_open_ones_are_not(site):
-    script = """exec 3>out/open; echo 1 >&3; echo done >'out/a b'; pause
-echo 2 >&3; echo more >>'out/a b'; true"""
+def test_a_growing_log_is_followed_from_outside(site):
+    script = "exec 3>out/log; echo 1 >&3; pause; echo 2 >&3; pause; echo 3 >&3"
     job = site.start(script, *EARLY).until_paused()
-    until((site.out / "a b").exists)
-    time.sleep(0.5)
-    assert texts(site.out) == {"a b": "done\n"}
+    until(lambda: texts(site.out) == {"log": "1\n"})
+    with (site.out / "log").open() as follower:
+        assert follower.read() == "1\n"
+        job.resume().until_paused()
+        until(lambda: (site.out / "log").read_text() == "1\n2\n")
+        assert job.finish().complaints == ""
+        assert follower.read() == "2\n3\n"
+
+
+def test_a_log_is_followed_while_the_job_never_rests(site):
+    script = """echo paused; for ((n = 0; ; n++)); do echo $n >>out/a; echo $n >>out/b
+[ ! -e enough ] || break; sleep 0.001; done"""
+    job = site.start(script, *EARLY).until_paused()
+    until(lambda: len(texts(site.out).get("b", "")) > 200)
+    (site.shared / "enough").touch()
     assert job.finish().complaints == ""
-    assert texts(site.out) == {"a b": "done\nmore\n", "open": "1\n2\n"}
+    rows = texts(site.out)["a"].split()
+    assert rows == texts(site.out)["b"].split() == list(map(str, range(len(rows))))
+
+
+def test_no_marker_is_ever_seen_before_its_row(slow_site):
+    out = slow_site.backing / "out"
+    script = (
+        "exec 3>>out/rows; for n in {1..40}; do echo $n >&3; touch out/$n.done; sleep 0.03; done"
+    )
+    job, seen = slow_site.start(script, *EARLY), set()
+    while job.poll() is None:
+        markers = {path.stem for path in out.glob("*.done")}
+        assert markers <= set((out / "rows").read_text().split() if markers else ())
+        seen.add(len(markers))
+    job.finish()
+    assert seen - {0, 40}
+    assert len(list(out.glob("*.done"))) == 40
+
+
+def test_a_lock_that_was_saved_early_goes_when_the_job_removes_it(site):
+    put(site.out, {"todo/item": "i"})
+    script = "cd out; touch lock; pause; mv todo done; rm lock; pause"
+    job = site.start(script, *EARLY).until_paused()
+    until((site.out / "lock").exists)
+    job.resume().until_paused()
+    until(lambda: texts(site.out) == {"done/item": "i"})
+    job.finish()
 
 
 def test_a_file_that_was_saved_early_and_then_deleted_frees_its_quota(site):
@@ -138,24 +174,26 @@ def test_what_someone_else_changed_is_kept_too(slow_site):
     job = slow_site.start(script).until_paused()
     subprocess.run(["rm", "-r", out / "gone", out / "d"], check=True)
     put(out, dict.fromkeys(["both", "deleted", "theirs", "new", "d"], "B"))
-    assert "kept 3 in both versions" in job.finish().complaints
+    assert "kept 3 in both versions" in job.finish(status=74).complaints
+    assert "another changed: deleted, gone" in job.complaints
     label = next(out.glob("both.sfit-*")).name.removeprefix("both")
     ours = dict.fromkeys([f"both{label}", f"new{label}", f"d{label}/f", "gone"], "A")
     assert texts(out) == ours | dict.fromkeys(["both", "deleted", "theirs", "new", "d"], "B")
 
 
-def test_jobs_that_replace_one_file_at_the_same_moment_lose_no_version(slow_site):
-    put(slow_site.backing, {"out/log": ""})
+def test_jobs_that_wrongly_say_that_they_write_separate_files_lose_no_version(slow_site):
+    put(slow_site.backing, {"out/count": "0"})
     slowfs.control(slow_site.shared, "latency_us", 20_000)
-    jobs = [slow_site.start(f"echo {number} >>out/log; pause") for number in range(6)]
+    jobs = [
+        slow_site.start(f"printf {n} >out/count; pause", "--out=out", "--separate") for n in "1123"
+    ]
     for job in [job.until_paused() for job in jobs]:
         job.resume()
-    for job in jobs:
-        job.finish()
-    assert sorted(texts(slow_site.backing / "out").values()) == [f"{n}\n" for n in range(6)]
+    assert sorted(job.wait() for job in jobs) == [0, 74, 74, 74]
+    assert sorted(texts(slow_site.backing / "out").values()) == list("1123")
 
 
-def test_a_full_tier_fails_the_job_and_replaces_nothing(site, small_tier):
+def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, small_tier):
     site.tier = small_tier
     put(site.out, {"result": "good", "input": "i"})
     done = site.run("head -c 30M /dev/zero >out/result || true; rm out/input", status=74)
@@ -164,9 +202,29 @@ def test_a_full_tier_fails_the_job_and_replaces_nothing(site, small_tier):
     assert sizes == {"result": 0, "input": 0, "result.sfit": 19}
 
 
+@pytest.mark.parametrize("meanwhile", [":", "echo 2 >out/more"])
+def test_a_tier_that_someone_else_fills_does_not_fail_the_job(site, small_tier, meanwhile):
+    site.tier = small_tier
+    put(site.out, {"result": "old"})
+    script = f"printf new >out/result; sleep 1; pause; sleep 0.6; {meanwhile}; pause"
+    job = site.start(script).until_paused()
+    subprocess.run(f"cat /dev/zero >{small_tier}/filler", shell=True, capture_output=True)
+    job.resume().until_paused()
+    (small_tier / "filler").unlink()
+    job.finish()
+    assert texts(site.out) == {"result": "new"} | ({"more": "2\n"} if "more" in meanwhile else {})
+
+
 def test_a_clean_up_of_the_tier_deletes_nothing_that_is_shared(site):
     put(site.out, {"precious": "p"})
     job = site.start("pause").until_paused()
     subprocess.run(["find", site.tier, "-type", "f", "-delete"], check=True)
     assert "something deleted files" in job.finish(status=74).complaints
     assert texts(site.out) == {"precious": "p"}
+
+
+def test_a_line_that_says_done_is_withheld_if_the_data_cannot_be_saved(site):
+    put(site.out, {"progress": "begun\n"})
+    script = "ulimit -S -f unlimited; yes | head -c 3M >out/data; echo done >>out/progress"
+    site.run(script, status=74, prefix=["prlimit", "--fsize=1000000:unlimited"])
+    assert texts(site.out) == {"progress": "begun\n"}

@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from benchmarks import slowfs
+from staging import listing
 from staging.contents import SPAN_BYTES, Mover
-from staging.listing import look_at
+from staging.listing import look_at, space_for
 from tests.staging.conftest import AS_USER, SFIT
 from tests.staging.trees import put, texts
 
@@ -94,11 +95,22 @@ def test_directories_that_change_places_are_not_served_from_the_cache(site):
     assert site.run("cat in/a/label", "--in=in").stdout == "ctrl"
 
 
+def test_a_folder_above_another_staged_directory_can_be_renamed(site):
+    done = site.run("echo 1 >out/tmp/inner/f; mv out/tmp out/final", "--out=out/tmp/inner")
+    assert texts(site.out) == {"final/inner/f": "1\n"}, done.stderr
+
+
 def test_results_that_could_not_follow_a_renamed_folder_fail_the_job(site):
     script = "echo 1 >out/tmp/inner/f; mv out/tmp out/final"
     done = site.run(script, "--out=out", "--out=out/tmp/inner", status=74)
     assert "tmp/inner, which stays at its old path" in done.stderr
     assert texts(site.out) == {"tmp/inner/f": "1\n"}
+
+
+def test_a_file_that_lustre_has_released_to_tape_counts_in_full():
+    size = 5 << 30
+    fields = 1, os.geteuid(), 0, 0o100644, 1, size, 1, *[0] * 7
+    assert space_for({"released": listing._entry(*fields)}) == size
 
 
 def test_tasks_that_start_together_copy_an_input_once(slow_site):

@@ -9,7 +9,8 @@ import time
 import pytest
 
 from benchmarks import slowfs
-from staging import recovery
+from staging import lease, recovery
+from staging.contents import Mover
 from staging.journal import Journal
 from staging.tiers import Tier
 from tests.staging.conftest import AS_USER, SFIT, Job
@@ -51,7 +52,7 @@ def test_kill_9_during_the_flush(slow_site, seed):
             any((journal / "ended").exists() for journal in slow_site.journals) or job.poll() == 0
         )
     )
-    until_trips(slow_site, job, random.Random(seed).randrange(600))
+    until_trips(slow_site, job, random.Random(seed).randrange(400))
     kill(slow_site, job)
     for name, text in texts(out).items():
         assert ".sfit-tmp-" in name or text in (OLD.get(name), NEW.get(name))
@@ -70,7 +71,7 @@ def test_kill_9_during_stage_in(slow_site, role, seed):
     kill(slow_site, job)
     slow_site.stage("recover")
     assert (texts(out), slow_site.journals) == (OLD, [])
-    slow_site.run(f"diff -r out {out}", f"--{role}=out")
+    slow_site.run(f"diff -rx {lease.NAME} out {out}", f"--{role}=out")
 
 
 @pytest.fixture
@@ -111,19 +112,22 @@ def test_recovery_outwaits_a_brief_lock(site):
     (held,), (same,) = (Journal.all_on(Tier(site.tier)) for _ in range(2))
     until(lambda: recovery.status(held) is recovery.Status.UNSAVED)
     assert held.lock()
-    assert recovery.recover(same) is None
+    assert recovery.recover([same], Mover()) == []
     threading.Timer(0.2, held.unlock).start()
-    assert recovery.recover(same, patience_s=60)
+    assert recovery.recover([same], Mover(), patience_s=60)
     assert texts(site.out) == {"new": "1"}
 
 
-def test_a_killed_jobs_files_are_saved_but_its_deletions_are_not_believed(site):
+@pytest.mark.parametrize("days", [0, 2])
+def test_a_killed_jobs_deletions_are_believed_until_a_clean_up_may_have_come(site, days):
     put(site.out, {"changed": "0", "missing": "0"})
     kill(site, site.start("cd out; printf 1 | tee changed >new; rm missing; pause").until_paused())
     (row,) = json.loads(site.stage("status", "--json").stdout)
     assert (row["status"], row["path"]) == ("unsaved", str(site.out))
-    assert "kept 1 that the copy no longer had" in site.stage("recover").stderr
-    assert texts(site.out) == {"changed": "1", "new": "1", "missing": "0"}
+    os.utime(site.journals[0] / "alive", (time.time() - days * 86_400,) * 2)
+    assert ("kept 1 that the copy no longer had" in site.stage("recover").stderr) == bool(days)
+    assert texts(site.out) == {"changed": "1", "new": "1"} | ({"missing": "0"} if days else {})
+    assert not (site.out / lease.NAME).exists()
 
 
 def test_a_job_that_outlives_its_supervisor_is_left_alone(site):

@@ -3,7 +3,10 @@
 import os
 import stat
 import time
+from contextlib import suppress
 from pathlib import Path
+
+from staging import attributes, lease
 
 
 def put(top, files):
@@ -14,19 +17,28 @@ def put(top, files):
 
 def texts(top):
     """Less what libfuse may leave of a file that was deleted just as it was closed."""
-    files = (p for p in top.rglob("*") if p.is_file() and not p.name.startswith(".fuse_hidden"))
-    return {str(path.relative_to(top)): path.read_text(errors="replace") for path in files}
+    found = {}
+    for path in (Path(folder, name) for folder, _, names in os.walk(top) for name in names):
+        with suppress(FileNotFoundError):  # a flush may be under way
+            if path.is_file() and not path.name.startswith(".fuse_hidden"):
+                found[str(path.relative_to(top))] = path.read_text(errors="replace")
+    return found
 
 
 def snapshot(top):
-    """Each path's mode, its content or target, and the first name of the file that it is."""
+    """Each path's mode, its content or target, its attributes, and its file's first name."""
     found, first_names = {}, {}
     paths = (Path(d, name) for d, folders, files in os.walk(top) for name in folders + files)
-    for path in sorted(paths):
+    for path in sorted(path for path in paths if lease.NAME not in path.parts):
         status, name = path.lstat(), str(path.relative_to(top))
-        held = path.read_bytes() if stat.S_ISREG(status.st_mode) else None
+        is_readable = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
+        held = path.read_bytes() if is_readable else None
         held = os.readlink(path) if path.is_symlink() else held
-        found[name] = oct(status.st_mode), held, first_names.setdefault(status.st_ino, name)
+        names = [] if path.is_symlink() else os.listxattr(path)
+        values = {
+            key: os.getxattr(path, key) for key in names if key.startswith(attributes.IN_A_COPY)
+        }
+        found[name] = oct(status.st_mode), held, values, first_names.setdefault(status.st_ino, name)
     return found
 
 

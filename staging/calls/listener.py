@@ -1,0 +1,239 @@
+"""Answers a job's held calls. It is a process of its own, in the job's view, and outlives the job.
+
+It changes no file. Whatever a call needs, it asks of the job's `Stage`; and once that has gone, or
+if anything goes wrong, each call simply goes on.
+"""
+
+import json
+import os
+import re
+import select
+import signal
+import socket
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from staging import linux, processes
+from staging.calls import seccomp
+from staging.calls.needs import Action, Named, Need, Place, needs_of, owner_of
+from staging.calls.numbers import CALLS, Kind, start_of
+from staging.descriptors import path_to
+from staging.errors import StagingError
+from staging.outcome import TIER_IS_FULL
+from staging.plan import Role
+from staging.tiers import is_nearly_full
+
+MESSAGE_BYTES = 1 << 20
+# Before Linux 5.8, nothing says that a filter's last process has gone, so we look.
+LOOK_EVERY_MS = 2000
+# How long a call waits, once, for room on a full tier that its directory cannot leave.
+ROOM_PATIENCE_S = 30
+_OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
+
+
+class Listener:
+    def __init__(self, stage: socket.socket, uid: int, besides: list[int]) -> None:
+        """`besides` are our own processes in the view."""
+        self._stage: socket.socket | None = stage
+        self._uid, self._besides = uid, {os.getpid(), *besides}
+        self._view = processes.mount_namespace(os.getpid())
+        self._places: list[Place] = []
+        self._tasks: set[int] = set()
+        self._room_patience_s = ROOM_PATIENCE_S
+        self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
+        self._filters: set[int] = set()
+        self.when_ready(stage.fileno(), lambda events: self._hear())
+
+    def when_ready(self, descriptor: int, handle: Callable[[int], object]) -> None:
+        self._poll.register(descriptor, select.POLLIN)
+        self._handlers[descriptor] = handle
+
+    def forget(self, descriptor: int) -> None:
+        self._poll.unregister(descriptor)
+        del self._handlers[descriptor]
+
+    def add_task(self, pid: int, calls: int | None, *, is_ours: bool = False) -> None:
+        (self._besides if is_ours else self._tasks).add(pid)
+        if calls is not None:
+            seccomp.quicken(calls)
+            self._filters.add(calls)
+            self.when_ready(calls, lambda events: self._attend(calls, events))
+
+    def run(self) -> None:
+        """A signal to the whole job must leave us, as its handlers may save files."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while self._stage or self._filters:
+            ready = self._poll.poll(None if self._stage else LOOK_EVERY_MS)
+            if not ready and not self._job():
+                return
+            for descriptor, events in ready[:1] if self._is_stage(ready) else ready:
+                if handle := self._handlers.get(descriptor):
+                    handle(events)
+
+    def _is_stage(self, ready: list[tuple[int, int]]) -> bool:
+        """News from it comes before any call. `poll` gives descriptors in the order they came."""
+        return bool(ready and self._stage and ready[0][0] == self._stage.fileno())
+
+    def _attend(self, calls: int, events: int) -> None:
+        if not events & select.POLLIN:
+            self.forget(calls)
+            self._filters.remove(calls)
+            os.close(calls)
+        elif notice := seccomp.receive(calls):
+            is_done = False
+            with suppress(Exception):  # no fault of ours may fail the job's call
+                is_done = bool(self._places) and self._prepare_for(notice)
+            seccomp.answer(calls, notice, is_done=is_done)
+
+    def _prepare_for(self, notice: seccomp.Notice) -> bool:
+        """Returns whether the call has been carried out."""
+        call, arguments, thread = CALLS[notice.number], notice.arguments, notice.thread
+        flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
+        texts = [linux.text_in(thread, arguments[text or 0]) for _, text in call.paths]
+        starts = [start_of(thread, None if at is None else arguments[at]) for at, _ in call.paths]
+        with linux.without_capabilities():  # a path could lead through another user's /proc/PID
+            named = [_named(thread, *pair) for pair in zip(starts, texts, strict=True)]
+        for need in needs_of(call.kind, named, flags, self._places):
+            if self._may_ask(thread) and self._meet(need, thread, flags):
+                return True
+        owner = owner_of(named[-1].path, self._places)
+        adds = call.kind in (Kind.OPEN, Kind.MKDIR)
+        if adds and owner and owner.role != Role.IN and is_nearly_full(owner.path):
+            self._make_room(owner, thread)
+        return False
+
+    def _may_ask(self, thread: int) -> bool:
+        """Nothing is done for a setuid program, or in a container."""
+        is_users = os.stat(f"/proc/{thread}/cwd", follow_symlinks=False).st_uid == self._uid
+        return is_users and processes.mount_namespace(thread) == self._view
+
+    def _meet(self, need: Need, thread: int, flags: int) -> bool:
+        """Returns whether the call has been carried out."""
+        if not (place := next((one for one in self._places if one.path == need.place), None)):
+            return False
+        match need.action:
+            case Action.MAKE if place.is_mounted or not self._has_containers():
+                return self._ask(need._replace(other=_mode(thread, flags, need)))
+            case Action.MOVE:
+                found = os.lstat(need.path)
+                is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
+                return is_plain and not self._uses(need.path) and self._ask(need)
+            case Action.DROP | Action.SAVE_EARLY:
+                return self._ask(need)
+            case Action.SAVE | Action.RENAME:
+                return self._ask_while_paused(need, thread, lambda: False)
+            case Action.FETCH if place.role == Role.OUT and (holes := place.holes_at(need.path)):
+                self._ask_while_paused(need, thread, lambda: any(map(self._uses, holes)))
+            case Action.UNSTAGE_IF_SHARED if self._ask(need):
+                self._unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
+            case Action.UNSTAGE if not need.path or place.holes_at(need.path):
+                self._unstage(need, place, thread)
+        return False
+
+    def _unstage(self, need: Need, place: Place, thread: int) -> None:
+        """A process that has a written copy open would go on writing there."""
+
+        def is_in_use() -> bool:
+            if not need.why and not os.listdir(place.path):  # once removed, it takes no file either
+                return False
+            return self._uses(place.path, but=list(place.holes)) or self._has_containers()
+
+        if not need.why and os.listdir(place.path):  # the rmdir would fail anyway
+            need = need._replace(is_harmful=False)
+        if need.is_crossing and need.other and self._uses(need.other):
+            need = need._replace(is_harmful=True)  # a copy would miss what is written later
+        elif need.is_crossing and Path(f"/proc/{thread}/comm").read_bytes() == b"mv\n":
+            self._ask(need._replace(action=Action.REFUSED, is_harmful=False))  # it copes
+            return
+        if place.role == Role.IN:
+            if not any(processes.works_in(pid, place.path) for pid in self._job()):
+                self._ask(need)
+        elif place.role == Role.OUT or not need.why:
+            self._ask_while_paused(need, thread, is_in_use)
+        if any(one.path == place.path and one.is_mounted for one in self._places):
+            self._ask(need._replace(action=Action.REFUSED))
+
+    def _ask_while_paused(self, need: Need, thread: int, is_in_use: Callable[[], bool]) -> bool:
+        if not is_in_use():
+            with suppress(StagingError), processes.paused(self._pausable, thread):
+                return not is_in_use() and self._ask(need)
+        return False
+
+    def _make_room(self, place: Place, thread: int) -> None:
+        """Whoever has filled the tier, the job must not fail for it."""
+        if place.role == Role.OUT:
+            self._meet(Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL), thread, 0)
+        deadline = time.monotonic() + self._room_patience_s
+        while place in self._places and is_nearly_full(place.path):
+            if time.monotonic() >= deadline:
+                self._room_patience_s = 0
+                return
+            time.sleep(0.1)
+
+    def _ask(self, need: Need) -> bool:
+        if not self._stage:
+            return False
+        with suppress(OSError):
+            self._stage.send(json.dumps(need).encode())
+        return self._hear()
+
+    def _hear(self) -> bool:
+        """Each message holds an answer, and the job's directories as they now are."""
+        assert self._stage
+        try:
+            answer, places = json.loads(self._stage.recv(MESSAGE_BYTES))
+        except (OSError, ValueError):
+            self.forget(self._stage.fileno())
+            self._stage, self._places = None, []
+            return False
+        self._places = [Place(*place) for place in places]
+        return bool(answer)
+
+    def _job(self) -> list[int]:
+        self._tasks = {pid for pid in self._tasks if os.path.exists(f"/proc/{pid}")}
+        in_view = [p for p in processes.all_pids() if processes.mount_namespace(p) == self._view]
+        family = processes.with_descendants(self._tasks.union(in_view) - self._besides)
+        return [
+            pid for pid in family if pid not in self._besides and processes.mount_namespace(pid)
+        ]
+
+    def _pausable(self) -> list[int]:
+        job = self._job()
+        for pid in job:
+            with suppress(FileNotFoundError):
+                if os.stat(f"/proc/{pid}/cwd", follow_symlinks=False).st_uid != self._uid:
+                    raise StagingError("a setuid program is running")
+        return job
+
+    def _has_containers(self) -> bool:
+        """They have mounts of their own, which would not follow ours."""
+        return any(processes.mount_namespace(p) not in (self._view, None) for p in self._job())
+
+    def _uses(self, top: str, but: list[str] | None = None) -> bool:
+        paths = {path for pid in self._job() for path in processes.paths_in_use(pid)}
+        return any(f"{path}/".startswith(f"{top}/") for path in paths.difference(but or ()))
+
+
+def _named(thread: int, start: str, text: str) -> Named:
+    text = _OWN_PROCESS.sub(f"/proc/{thread}/", text).rstrip("/")
+    whole = text if text.startswith("/") else f"{start}/{text}"
+    folder, _, name = whole.rpartition("/")
+    try:
+        found = os.open(folder or "/", os.O_PATH)
+    except FileNotFoundError:
+        return Named(os.path.realpath(whole), 0)
+    try:
+        path = f"{os.readlink(path_to(found)).rstrip('/')}/{name}"
+        return Named(os.path.normpath(path), os.fstat(found).st_dev)
+    finally:
+        os.close(found)
+
+
+def _mode(thread: int, asked: int, need: Need) -> str:
+    """The mode that it asks for, and its umask."""
+    with open(f"/proc/{thread}/status", "rb") as status:
+        umask = int(status.read().partition(b"Umask:")[2].split()[0], 8)
+    return f"{asked & 0o7777 if need.path else 0o777} {umask}"

@@ -1,0 +1,211 @@
+"""What has to happen to a job's staged directories before one of its calls may go on."""
+
+import os
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from staging.calls.numbers import Kind
+from staging.plan import ANY_NEW, LARGE_BYTES, Role
+
+# sbatch and srun try to remove these, to say that what they start needs files from the shared side:
+# at once, later, or only the directory whose path follows.
+SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY = (
+    f"/proc/slurmfit-{one}" for one in ("now", "later", "in")
+)
+NO_REPLACE, REMOVES_DIRECTORY = 1, 0x200
+
+
+class State(StrEnum):
+    MISSING = "missing"
+    """It is staged when the job makes it."""
+    REMOVED = "removed"
+    """Likewise, but the job has had it."""
+    MADE_BY_US = "made by us"
+    """It is mounted, and the job's first mkdir of it succeeds."""
+    MOUNTED = "mounted"
+
+
+class Place(NamedTuple):
+    """One of the job's directories."""
+
+    path: str
+    role: str
+    state: str
+    is_asked: bool
+    device: int
+    """Of the shared file system."""
+    holes: Sequence[str] = ()
+    """The whole paths of shared files that show through the copy."""
+
+    @property
+    def is_mounted(self) -> bool:
+        return self.state in (State.MOUNTED, State.MADE_BY_US)
+
+    def holds(self, path: str) -> bool:
+        return path.startswith(f"{self.path}/")
+
+    def holes_at(self, path: str) -> list[str]:
+        return [hole for hole in self.holes if f"{hole}/".startswith(f"{path}/")]
+
+
+class Action(StrEnum):
+    MAKE = "make"
+    MOVE = "move"
+    """Renames a file across an edge, by copying it."""
+    RENAME = "rename"
+    """Renames a staged directory, or one above it, on the shared side. Its mount follows."""
+    FETCH = "fetch"
+    """Copies in what was left in place at or below a path."""
+    DROP = "drop"
+    """Deletes a file that was left in place. The call goes on if it puts another there."""
+    UNSTAGE = "unstage"
+    UNSTAGE_IF_SHARED = "unstage if shared"
+    """If the job could change that path of an input, or if the output had that file before."""
+    REFUSED = "refused"
+    """It should be unstaged, but the job is using the copy."""
+    SAVE = "save"
+    """With the job paused."""
+    SAVE_EARLY = "save early"
+    """Unless the shared side has that path, if one is given."""
+
+
+class Need(NamedTuple):
+    action: str
+    place: str
+    path: str = ""
+    other: str = ""
+    """Where to move it; what is being renamed; or the mode and umask to make it with."""
+    why: str = ""
+    is_crossing: bool = False
+    """Left alone, the call would fail as it does between two file systems."""
+    is_harmful: bool = False
+    """If this need is not met, the job's result may differ."""
+
+
+class Named(NamedTuple):
+    path: str
+    """Whole, with no symbolic link before its last name."""
+    device: int
+    """Of its directory. 0 if that is missing."""
+
+
+def needs_of(
+    kind: Kind, named: Sequence[Named], flags: int, places: Sequence[Place]
+) -> Iterator[Need]:
+    """In the order in which to try them. One that does the call itself ends the list."""
+    paths, last = [one.path for one in named], named[-1].path
+    if last.startswith((SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY)):
+        yield from _to_share(last, places)
+        return
+    if kind is Kind.RENAME and flags == NO_REPLACE and os.path.lexists(last):
+        return  # mv tries this first, and it fails anyway
+    if kind is Kind.REMOVE and flags & REMOVES_DIRECTORY:
+        kind = Kind.RMDIR
+    if kind not in (Kind.REMOVE, Kind.RMDIR, Kind.CHANGE):
+        yield from _to_make(kind, last, places)
+    owners = [owner_of(path, places) for path in paths]
+    owner = owners[-1]
+    if kind is Kind.CHDIR or (kind is Kind.MKDIR and (not owner or os.path.lexists(last))):
+        return
+    if owner and owner.role == Role.OUT and last in owner.holes:
+        yield from _for_large_file(kind, paths, flags, owner)
+    if kind is Kind.RENAME and flags <= NO_REPLACE and not any(owners):
+        yield from _to_follow(paths[0], last, places)
+    if kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME, Kind.LINK):
+        yield from _to_clear(kind, paths, places)
+    if len(paths) == 2 and owners[0] is not owner:
+        yield from _to_cross(kind, named, owners, flags)
+    elif owner and not owner.is_asked and last not in owner.holes:
+        is_input = owner.role == Role.IN
+        if is_input or (kind is Kind.OPEN and _updates(last, flags)):
+            why = f"the job changes {last}"
+            yield Need(Action.UNSTAGE_IF_SHARED, owner.path, last, why=why, is_harmful=is_input)
+
+
+def _for_large_file(kind: Kind, paths: list[str], flags: int, owner: Place) -> Iterator[Need]:
+    """One that was left in place. The job's log shows through too, but is written all the time."""
+    first, last = paths[0], paths[-1]
+    if os.lstat(last).st_size < LARGE_BYTES:
+        return
+    is_from_copy = owner.holds(first) and first not in owner.holes
+    if kind is Kind.REMOVE:
+        yield Need(Action.DROP, owner.path, last)
+    elif kind is Kind.RENAME and not flags and is_from_copy and os.path.isfile(first):
+        yield Need(Action.DROP, owner.path, last, first)
+    elif kind in (Kind.OPEN, Kind.CHANGE):  # or this write would overtake all before it
+        yield Need(Action.SAVE_EARLY, owner.path)
+
+
+def _to_follow(old: str, new: str, places: Sequence[Place]) -> Iterator[Need]:
+    moved = [one for one in places if one.is_mounted and f"{one.path}/".startswith(f"{old}/")]
+    if moved and all(one.role == Role.OUT for one in moved):
+        yield Need(Action.RENAME, moved[0].path, old, new)
+
+
+def _to_share(sign: str, places: Sequence[Place]) -> Iterator[Need]:
+    if sign.startswith(SHARES_DIRECTORY):
+        owner = owner_of(path := sign.removeprefix(SHARES_DIRECTORY), places)
+        if owner and owner.role == Role.OUT:
+            yield Need(Action.SAVE_EARLY, owner.path, path)
+        return
+    outputs = [one.path for one in places if one.is_mounted and one.role == Role.OUT]
+    for output in outputs if sign == SHARES_NOW else ():
+        yield Need(Action.UNSTAGE, output, why="the job started something that uses the shared one")
+    yield from (Need(Action.SAVE, output) for output in outputs)
+
+
+def owner_of(path: str, places: Sequence[Place]) -> Place | None:
+    found = [one for one in places if one.is_mounted and one.holds(path)]
+    return max(found, key=lambda one: len(one.path), default=None)
+
+
+def _to_make(kind: Kind, path: str, places: Sequence[Place]) -> Iterator[Need]:
+    for place in (one for one in places if one.state != State.MOUNTED):
+        is_used = place.holds(path) or (kind is Kind.CHDIR and path == place.path)
+        start = place.path.removesuffix(ANY_NEW)
+        is_like = path.startswith(start) and "/" not in path.removeprefix(start)
+        is_one_of = not place.is_asked and start != place.path and is_like
+        if kind is Kind.MKDIR and (path == place.path or is_one_of):
+            yield Need(Action.MAKE, place.path, path)
+        elif place.is_asked and place.state == State.MISSING and is_used:
+            yield Need(Action.MAKE, place.path)
+
+
+def _to_clear(kind: Kind, paths: list[str], places: Sequence[Place]) -> Iterator[Need]:
+    """The mounts that are in a call's way, or that it would carry off."""
+    for place in (one for one in places if one.is_mounted):
+        for path in paths:
+            carries = f"{path}/" if kind is Kind.RENAME else "\0"
+            if place.path == path or place.path.startswith(carries):
+                why = "" if kind is Kind.RMDIR else f"the job renames {path}"
+                yield Need(Action.UNSTAGE, place.path, why=why, is_harmful=not place.is_asked)
+            elif any(hole == path or hole.startswith(carries) for hole in place.holes):
+                yield Need(Action.FETCH, place.path, path)
+                yield Need(Action.UNSTAGE, place.path, path, why=f"the job moves or removes {path}")
+
+
+def _to_cross(
+    kind: Kind, named: Sequence[Named], owners: list[Place | None], flags: int
+) -> Iterator[Need]:
+    devices = {(owner or one).device for one, owner in zip(named, owners, strict=True)}
+    if len(devices) > 1:  # it would fail without us too
+        return
+    (old, new), places = (one.path for one in named), list(filter(None, owners))
+    why = f"the job {kind}s {old} to {new}"
+    if kind is Kind.RENAME and flags <= NO_REPLACE and all(one.role != Role.IN for one in places):
+        yield Need(Action.MOVE, places[0].path, old, new, why, True)
+    if any(one.is_asked and one.role != Role.OUT for one in places):  # such a copy has to stay
+        places = [one for one in places if one.role == Role.SCRATCH or not one.is_asked][:1]
+    for place in places:
+        renamed = old * (kind is Kind.RENAME)
+        yield Need(Action.UNSTAGE, place.path, "", renamed, why, True, not place.is_asked)
+
+
+def _updates(path: str, flags: int) -> bool:
+    """As a log, a database or a lock file is opened."""
+    try:
+        size = os.lstat(path).st_size
+    except OSError:
+        return False
+    return not flags & os.O_EXCL and (not flags & os.O_TRUNC or not size)

@@ -1,0 +1,103 @@
+"""The system calls that name a file, by their numbers on this machine."""
+
+import os
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Kind(StrEnum):
+    OPEN = "open"
+    MKDIR = "mkdir"
+    REMOVE = "remove"
+    RMDIR = "rmdir"
+    RENAME = "rename"
+    LINK = "link"
+    CHANGE = "change"
+    """Of a mode, a time or a size; or a new symbolic link."""
+    CHDIR = "chdir"
+    LOOK = "look"
+    LIST = "list"
+    READ = "read"
+    WRITE = "write"
+    CLOSE = "close"
+    LOCK = "lock"
+
+
+class Call(NamedTuple):
+    kind: Kind
+    paths: tuple[tuple[int | None, int | None], ...]
+    """For each, which argument is the descriptor that it starts from, and which the text."""
+    flags: int | None = None
+    """Which argument holds its flags, or a new directory's mode."""
+
+
+_PLAIN, _AT, _OPEN_FILE = ((None, 0),), ((0, 1),), ((0, None),)
+_TWO, _TWO_AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
+# Each with its number on x86_64 and on aarch64.
+_TABLE = (
+    (2, None, Call(Kind.OPEN, _PLAIN, 1)),  # open
+    (257, 56, Call(Kind.OPEN, _AT, 2)),  # openat
+    (85, None, Call(Kind.CHANGE, _PLAIN)),  # creat
+    (83, None, Call(Kind.MKDIR, _PLAIN, 1)),  # mkdir
+    (258, 34, Call(Kind.MKDIR, _AT, 2)),  # mkdirat
+    (84, None, Call(Kind.RMDIR, _PLAIN)),  # rmdir
+    (87, None, Call(Kind.REMOVE, _PLAIN)),  # unlink
+    (263, 35, Call(Kind.REMOVE, _AT, 2)),  # unlinkat
+    (82, None, Call(Kind.RENAME, _TWO)),  # rename
+    (264, 38, Call(Kind.RENAME, _TWO_AT)),  # renameat
+    (316, 276, Call(Kind.RENAME, _TWO_AT, 4)),  # renameat2
+    (86, None, Call(Kind.LINK, _TWO)),  # link
+    (265, 37, Call(Kind.LINK, _TWO_AT)),  # linkat
+    (88, None, Call(Kind.CHANGE, ((None, 1),))),  # symlink
+    (266, 36, Call(Kind.CHANGE, ((1, 2),))),  # symlinkat
+    (76, 45, Call(Kind.CHANGE, _PLAIN)),  # truncate
+    (90, None, Call(Kind.CHANGE, _PLAIN)),  # chmod
+    (268, 53, Call(Kind.CHANGE, _AT)),  # fchmodat
+    (280, 88, Call(Kind.CHANGE, _AT)),  # utimensat
+    (80, 49, Call(Kind.CHDIR, _PLAIN)),  # chdir
+    (4, None, Call(Kind.LOOK, _PLAIN)),  # stat
+    (6, None, Call(Kind.LOOK, _PLAIN)),  # lstat
+    (21, None, Call(Kind.LOOK, _PLAIN)),  # access
+    (89, None, Call(Kind.LOOK, _PLAIN)),  # readlink
+    (262, 79, Call(Kind.LOOK, _AT)),  # newfstatat
+    (267, 78, Call(Kind.LOOK, _AT)),  # readlinkat
+    (269, 48, Call(Kind.LOOK, _AT)),  # faccessat
+    (439, 439, Call(Kind.LOOK, _AT)),  # faccessat2
+    (332, 291, Call(Kind.LOOK, _AT)),  # statx
+    (5, 80, Call(Kind.LOOK, _OPEN_FILE)),  # fstat
+    (217, 61, Call(Kind.LIST, _OPEN_FILE)),  # getdents64
+    (0, 63, Call(Kind.READ, _OPEN_FILE)),  # read
+    (17, 67, Call(Kind.READ, _OPEN_FILE)),  # pread64
+    (19, 65, Call(Kind.READ, _OPEN_FILE)),  # readv
+    (326, 285, Call(Kind.READ, _OPEN_FILE)),  # copy_file_range
+    (1, 64, Call(Kind.WRITE, _OPEN_FILE)),  # write
+    (18, 68, Call(Kind.WRITE, _OPEN_FILE)),  # pwrite64
+    (20, 66, Call(Kind.WRITE, _OPEN_FILE)),  # writev
+    (74, 82, Call(Kind.WRITE, _OPEN_FILE)),  # fsync
+    (75, 83, Call(Kind.WRITE, _OPEN_FILE)),  # fdatasync
+    (77, 46, Call(Kind.WRITE, _OPEN_FILE)),  # ftruncate
+    (91, 52, Call(Kind.WRITE, _OPEN_FILE)),  # fchmod
+    (93, 55, Call(Kind.WRITE, _OPEN_FILE)),  # fchown
+    (3, 57, Call(Kind.CLOSE, ())),  # close
+    (73, 32, Call(Kind.LOCK, _OPEN_FILE)),  # flock
+    (72, 25, Call(Kind.LOCK, _OPEN_FILE)),  # fcntl, which waits for nothing else
+)
+_COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
+
+CALLS = {
+    number: call
+    for *numbers, call in _TABLE
+    if _COLUMN is not None and (number := numbers[_COLUMN]) is not None
+}
+AUDIT_ARCH, SECCOMP = ((0xC000003E, 317), (0xC00000B7, 277))[_COLUMN or 0]
+CHANGING = {Kind.MKDIR, Kind.REMOVE, Kind.RMDIR, Kind.RENAME, Kind.LINK, Kind.CHANGE}
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_AT_FDCWD = -100
+
+
+def start_of(thread: int, descriptor: int | None) -> str:
+    """Where, under /proc, a thread's relative path begins."""
+    is_cwd = descriptor is None or descriptor & 0xFFFFFFFF == _AT_FDCWD & 0xFFFFFFFF
+    return (
+        f"/proc/{thread}/cwd" if is_cwd else f"/proc/{thread}/fd/{(descriptor or 0) & 0xFFFFFFFF}"
+    )

@@ -1,0 +1,92 @@
+"""The kernel's way to hold a call until another process lets it go on. It needs Linux 5.5."""
+
+import errno
+import fcntl
+import os
+import struct
+import threading
+from contextlib import suppress
+from typing import NamedTuple
+
+from staging import linux
+from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Kind
+
+HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR}
+
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
+# The second spares the job a Spectre mitigation. With the third, from Linux 5.19, a signal cannot
+# interrupt a call once we have seen it.
+_NEW_LISTENER, _SPEC_ALLOW, _WAIT_KILLABLE = 8, 4, 32
+_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_CONTINUE, _WAKE_ON_THIS_CPU = 1, 1
+_NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
+
+
+class Notice(NamedTuple):
+    id: int
+    thread: int
+    number: int
+    arguments: list[int]
+
+
+def program() -> bytes:
+    """An `open` is held only if it could write."""
+    rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
+    rules += [(_LOAD, 0, 0, 0)]
+    for number, call in CALLS.items():
+        then = [(_RETURN, 0, 0, _NOTIFY)]
+        if call.kind is Kind.OPEN:
+            test = [(_LOAD, 0, 0, 16 + 8 * (call.flags or 0)), (_IF_ANY_BIT, 0, 1, WRITING_FLAGS)]
+            then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
+        rules += [(_IF_EQUAL, 0, len(then), number), *then] if call.kind in HELD else []
+    return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (_RETURN, 0, 0, _ALLOW)])
+
+
+def usable_flags() -> int:
+    """0 if calls cannot be held here. It is tried in a thread, which takes its filter with it."""
+    found = []
+
+    def attempt() -> None:
+        linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+        for flags in (_NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE, _NEW_LISTENER | _SPEC_ALLOW):
+            with suppress(OSError):
+                calls = linux.add_seccomp_filter(
+                    SECCOMP, flags, struct.pack("HBBI", _RETURN, 0, 0, _ALLOW)
+                )
+                try:
+                    fcntl.ioctl(calls, _SEND, _ANSWER.pack(0, 0, 0, _CONTINUE))
+                except OSError as error:  # there is no such call; but before 5.5, no such flag
+                    found.append(flags * (error.errno == errno.ENOENT))
+                os.close(calls)
+                return
+
+    (thread := threading.Thread(target=attempt)).start()
+    thread.join()
+    return found[0] if found and CALLS else 0
+
+
+def install(flags: int) -> int:
+    """For this process and all that it starts. Returns the descriptor that tells of their calls."""
+    return linux.add_seccomp_filter(SECCOMP, flags, program())
+
+
+def quicken(calls: int) -> None:
+    with suppress(OSError):  # from Linux 6.6
+        fcntl.ioctl(calls, _SET_FLAGS, _WAKE_ON_THIS_CPU)
+
+
+def receive(calls: int) -> Notice | None:
+    """None if its thread has been killed since."""
+    with suppress(OSError):
+        notice_id, thread, number, *arguments = _NOTICE.unpack(
+            fcntl.ioctl(calls, _RECEIVE, bytes(_NOTICE.size))
+        )
+        return Notice(notice_id, thread, number, arguments)
+    return None
+
+
+def answer(calls: int, notice: Notice, *, is_done: bool) -> None:
+    """The kernel carries the call out, unless we have."""
+    with suppress(OSError):
+        fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, 0, 0 if is_done else _CONTINUE))

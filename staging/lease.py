@@ -1,0 +1,162 @@
+"""Keeps two jobs, on any nodes, from holding private copies of one written directory.
+
+The lease is a folder in the shared directory, with one empty folder in it that names the holder.
+It is renamed into place, which fails while another is there. Its holder renews its time.
+"""
+
+import errno
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from staging import linux
+from staging.descriptors import DIRECTORY, opened
+from staging.errors import StagingError
+
+NAME = ".sfit-lease"
+RENEW_EVERY_S, LASTS_S = 20, 300
+
+Wait = Callable[[str], None]
+"""Called with the name of the run in the way. It returns after a moment, or raises to give up."""
+
+
+class _Holder(NamedTuple):
+    run: str
+    host: str
+    process: str
+    """With where that number means something. `-` if the lease outlives the process."""
+    inode: str
+    """Of the directory, so that a copy of it is not taken for leased."""
+
+    @property
+    def has_died(self) -> bool:
+        place, _, pid = self.process.rpartition("+")
+        return place == _place() and pid.isdecimal() and not os.path.exists(f"/proc/{pid}")
+
+
+class Lease:
+    def __init__(self, directory: Path, run: str) -> None:
+        self._directory, self._path, self._run = directory, directory / NAME, run
+
+    def take(self, wait: Wait, *, kept: bool) -> None:
+        """A holder of a directory above goes first, so we never wait for one with ours in hand."""
+        process, inode = "-" if kept else f"{_place()}+{os.getpid()}", self._directory.stat().st_ino
+        name = " ".join(_Holder(self._run, os.uname().nodename, process, str(inode)))
+        while True:
+            other = None if self._put(name) else self._other_at(self._directory)
+            if not other and not self.is_held() and not self._put(name):
+                other = "another job"
+            if not (other := other or self.other_above()):
+                return
+            self.release()
+            wait(other)
+
+    def _put(self, name: str) -> bool:
+        draft = self._directory / f"{NAME}-{os.urandom(4).hex()}"
+        try:
+            with _keeping_time(self._directory):
+                (draft / name).mkdir(parents=True)
+                draft.chmod(
+                    0o777
+                )  # so that whoever may write here can remove it once it has run out
+                draft.rename(self._path)
+        except OSError as error:
+            _remove(draft)
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST) or self._path.exists():
+                return False
+            raise StagingError(
+                f"other jobs could not be told of its copy ({error.strerror})"
+            ) from None
+        return True
+
+    def other_above(self) -> str | None:
+        """On the same file system. To look further could set off an automounter."""
+        above = [path for path in self._directory.parents if path.exists()]
+        device = above[0].stat().st_dev
+        return self.other_among(path for path in above if path.stat().st_dev == device)
+
+    def other_among(self, directories: Iterable[Path]) -> str | None:
+        return next(filter(None, map(self._other_at, directories)), None)
+
+    def is_held(self) -> bool:
+        return (holder := _read(self._path)) is not None and holder.run == self._run
+
+    def renew(self) -> None:
+        with suppress(OSError):
+            if self.is_held():
+                os.utime(self._path)
+
+    def release(self) -> None:
+        with suppress(OSError):
+            if self.is_held():
+                with _keeping_time(self._directory):
+                    _remove(self._path)
+
+    def _other_at(self, directory: Path) -> str | None:
+        """A lease that has run out is removed."""
+        path = directory / NAME
+        holder = _read(path)  # first, which also makes NFS ask for its time again
+        try:
+            found = path.lstat()
+        except OSError:
+            return None
+        if holder and holder.run == self._run:
+            return None
+        is_a_strangers = found.st_uid != os.geteuid() and directory.stat().st_mode & stat.S_ISVTX
+        if is_a_strangers and directory != self._directory:  # anyone could have put it there
+            return None
+        is_here = holder and holder.inode == str(directory.stat().st_ino)
+        if holder and is_here and not holder.has_died and time.time() < found.st_mtime + LASTS_S:
+            return f"{holder.run} on {holder.host}"
+        if holder and directory == self._directory:
+            with suppress(OSError):
+                (path / " ".join(holder)).rmdir()
+        return None
+
+
+@contextmanager
+def renewed(leases: Sequence[Lease]) -> Iterator[None]:
+    def renew() -> None:
+        while not done.wait(RENEW_EVERY_S):
+            for lease in leases:
+                lease.renew()
+
+    done = threading.Event()
+    if leases:
+        threading.Thread(target=renew, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _read(path: Path) -> _Holder | None:
+    with suppress(OSError, TypeError, IndexError):
+        return _Holder(*os.listdir(path)[0].split(" "))
+    return None
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        for holder in os.listdir(path):
+            (path / holder).rmdir()
+        path.rmdir()
+
+
+def _place() -> str:
+    return f"{linux.boot_id()}+{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+@contextmanager
+def _keeping_time(directory: Path) -> Iterator[None]:
+    """Opening it also makes NFS forget the names that it had found missing there."""
+    with opened(directory, DIRECTORY) as descriptor:
+        before = os.fstat(descriptor)
+        yield
+        with suppress(OSError):
+            os.utime(descriptor, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -1,0 +1,140 @@
+"""What the processes of this machine have open, and a way to hold a job's still."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from staging import linux
+from staging.errors import StagingError
+from staging.listing import Entry
+
+STOP_PATIENCE_S = 5
+_WRITABLE_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ (\d+) ", re.MULTILINE)
+_MAPPED_PATH = re.compile(rb"^(?:\S+ +){5}(/.*)$", re.MULTILINE)
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def with_descendants(roots: Collection[int]) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid in all_pids():
+        if fields := _status_fields(f"{pid}"):
+            children.setdefault(int(fields[1]), []).append(pid)
+    family = dict.fromkeys(roots)
+    for member in (waiting := list(family)):
+        waiting += [child for child in children.get(member, ()) if child not in family]
+        family |= dict.fromkeys(children.get(member, ()))
+    return list(family)
+
+
+def mount_namespace(pid: int) -> int | None:
+    with suppress(OSError):
+        return os.stat(f"/proc/{pid}/ns/mnt").st_ino
+    return None
+
+
+def paths_in_use(pid: int) -> set[str]:
+    """Its working directory, and what it has open or mapped."""
+    paths = set()
+    with suppress(OSError):
+        for name in ("cwd", *(f"fd/{one}" for one in os.listdir(f"/proc/{pid}/fd"))):
+            with suppress(OSError):
+                paths.add(os.readlink(f"/proc/{pid}/{name}"))
+        paths |= set(map(os.fsdecode, _MAPPED_PATH.findall(_read(f"{pid}/maps"))))
+    return paths
+
+
+def works_in(pid: int, top: str) -> bool:
+    with suppress(OSError):
+        return f"{os.readlink(f'/proc/{pid}/cwd')}/".startswith(f"{top}/")
+    return False
+
+
+def is_open_for_writing(path: str, entry: Entry) -> bool:
+    """By another of our user's processes on this machine."""
+    for descriptor in (one for pid in own_pids() for one in Path(f"/proc/{pid}/fd").glob("*")):
+        with suppress(OSError):
+            is_written = descriptor.lstat().st_mode & 0o200 and os.readlink(descriptor) == path
+            if is_written and (found := descriptor.stat()).st_ino == entry.inode:
+                return os.minor(found.st_dev) == entry.device >> 32
+    return False
+
+
+def inodes_mapped_for_writing() -> set[int]:
+    """Writes to these may leave a file's times as they were."""
+    texts = (_read(f"{pid}/maps") for pid in own_pids())
+    return {int(inode) for text in texts for inode in _WRITABLE_MAPPING.findall(text)}
+
+
+@contextmanager
+def paused(find: Callable[[], list[int]], caller: int) -> Iterator[None]:
+    """All their threads but `caller`, which waits for us anyway. They go on if we die."""
+    failures: list[OSError | StagingError] = []
+    are_still, may_go = threading.Event(), threading.Event()
+
+    def hold() -> None:
+        try:
+            _stop_all(find, caller)
+        except (OSError, StagingError) as error:
+            failures.append(error)
+        are_still.set()
+        may_go.wait()
+
+    (tracer := threading.Thread(target=hold)).start()
+    try:
+        are_still.wait()
+        if failures:
+            raise StagingError("its processes could not be paused")
+        yield
+    finally:
+        may_go.set()
+        tracer.join()
+
+
+def _stop_all(find: Callable[[], list[int]], caller: int) -> None:
+    held, deadline = {caller}, time.monotonic() + STOP_PATIENCE_S
+    while new := {thread for pid in find() for thread in _threads(pid)} - held:
+        for thread in new:
+            try:
+                linux.trace_and_stop(thread)
+            except OSError:
+                if _state(thread) not in (b"", b"Z", b"X"):
+                    raise
+        held |= new
+        while any(_state(thread) == b"R" for thread in new):
+            if time.monotonic() > deadline:
+                raise StagingError("a thread does not stop")
+            time.sleep(0.001)
+
+
+def own_pids() -> Iterator[int]:
+    for pid in all_pids():
+        with suppress(OSError):
+            if pid != os.getpid() and os.stat(f"/proc/{pid}").st_uid == os.geteuid():
+                yield pid
+
+
+def _threads(pid: int) -> list[int]:
+    with suppress(OSError):
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    return []
+
+
+def _state(thread: int) -> bytes:
+    return next(iter(_status_fields(f"{thread}/task/{thread}")), b"")
+
+
+def _status_fields(of: str) -> list[bytes]:
+    return _read(f"{of}/stat").rpartition(b")")[2].split()
+
+
+def _read(name: str) -> bytes:
+    with suppress(OSError), open(f"/proc/{name}", "rb") as file:
+        return file.read()
+    return b""

@@ -1,0 +1,223 @@
+"""Stages and unstages a running job's directories, as its calls need. See calls/needs.py."""
+
+import json
+import os
+import shutil
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from staging import processes, saving
+from staging.baseline import Record
+from staging.calls.needs import Action, Need, State
+from staging.contents import Mover
+from staging.copier import copy_file
+from staging.descriptors import DIRECTORY, FILE, opened
+from staging.errors import StagingError
+from staging.journal import Mark
+from staging.listing import look_at
+from staging.original import TEMPORARY
+from staging.plan import MOST_DIRECTORIES, Role
+from staging.stage_in import record_of
+from staging.staged import Staged
+from staging.view import MESSAGE_BYTES, Mounter
+
+
+@dataclass
+class Restaging:
+    all: list[Staged]
+    stage_now: Callable[[Staged], None]
+    mounter: Mounter | None
+    mover: Mover
+
+    def serve(self, link: socket.socket, turn: threading.Lock) -> None:
+        with suppress(OSError), link:
+            while message := link.recv(MESSAGE_BYTES):
+                need, answer = Need(*json.loads(message)), False
+                if need.action == Action.UNSTAGE_IF_SHARED:  # often asked, so it waits for no flush
+                    answer = self._is_shared(need)
+                else:
+                    with turn, suppress(OSError, StagingError):
+                        answer = self._meet(need)
+                self.tell(link, answer)
+
+    def tell(self, link: socket.socket, answer: bool) -> None:
+        places = [s.as_place() for s in self.all if s.state and not s.directory.shown_at]
+        link.send(json.dumps([answer, places]).encode())
+
+    def _at(self, path: str) -> Staged:
+        if found := [one for one in self.all if one.state and str(one.directory.path) == path]:
+            return found[-1]
+        raise StagingError(f"{path} is not staged")
+
+    def _is_shared(self, need: Need) -> bool:
+        with suppress(StagingError):
+            if (staged := self._at(need.place)).directory.role is Role.IN:
+                changed = [
+                    path for path in (need.path, Path(need.path).parent) if os.path.exists(path)
+                ]
+                return any(os.access(path, os.W_OK) for path in changed)
+            if staged.saving and not staged.outcome.crossed:
+                known = staged.saving.baseline.records.get(os.path.relpath(need.path, need.place))
+                return known is not None and not known.is_new
+        return False
+
+    def _meet(self, need: Need) -> bool:
+        """Returns whether it has carried out the job's call."""
+        staged = self._at(need.place)
+        if need.action == Action.MAKE:
+            return self._make(staged, need) and bool(need.path)
+        staged.outcome.crossed = staged.outcome.crossed or need.why or None
+        if need.action == Action.RENAME:
+            return self._rename(Path(need.path), Path(need.other))
+        if need.action == Action.DROP:
+            return self._drop(staged, need.path) and not need.other
+        if need.action == Action.REFUSED and need.is_harmful:
+            why = need.why or "the job removes it"
+            staged.outcome.harm = f"{why}, which a copy that is in use cannot follow"
+        elif need.action == Action.SAVE_EARLY and not os.path.exists(need.path):
+            saving.save_early([one.saving for one in self.all if one.saving])
+        elif need.action == Action.MOVE:
+            self._move(self._real(need.path), self._real(need.other))
+        elif need.action == Action.FETCH:
+            self._fetch(staged, need.path)
+        elif need.action == Action.UNSTAGE:
+            self._unstage(staged, need.why)
+        elif need.action == Action.SAVE:
+            self._save_all()
+        return need.action == Action.MOVE
+
+    def _save_all(self) -> None:
+        saving.save_all(savings := [one.saving for one in self.all if one.saving])
+        for one in savings:
+            one.journal.unmark(Mark.DURABLE)  # the job goes on writing
+
+    def _make(self, awaited: Staged, need: Need) -> bool:
+        if awaited.state is State.MADE_BY_US:
+            awaited.state = State.MOUNTED
+            return True
+        path, (mode, umask) = Path(need.path or need.place), map(int, need.other.split())
+        if sum(bool(one.copy) for one in self.all) >= MOST_DIRECTORIES:
+            return False
+        before = os.umask(umask)
+        try:
+            os.mkdir(path, mode) if need.path else os.makedirs(path, mode)
+        except FileExistsError:
+            awaited.state = awaited.state if awaited.directory.is_any_new else None
+            return False
+        finally:
+            os.umask(before)
+        staged = awaited
+        if awaited.directory.is_any_new:
+            self.all.append(staged := Staged(replace(awaited.directory, path=path), {}))
+        staged.state = staged.state if need.path else State.MADE_BY_US
+        self.stage_now(staged)
+        return True
+
+    def _real(self, path: str) -> Path:
+        """Where we, who are outside the view, find what the job has at that path."""
+        copies = [(s.directory.path, s.local) for s in self.all if s.local and s.is_written]
+        for top, local in sorted(copies, reverse=True):
+            if top in Path(path).parents:
+                return local / Path(path).relative_to(top)
+        return Path(path)
+
+    def _move(self, old: Path, new: Path) -> None:
+        """It first loses its old name, so that of two jobs only one gets it."""
+        taken, draft = (one.with_name(f"{TEMPORARY}{os.urandom(8).hex()}") for one in (old, new))
+        old.rename(taken)
+        try:
+            shutil.copy2(taken, draft)
+            draft.replace(new)
+        except BaseException:
+            taken.rename(old)
+            draft.unlink(missing_ok=True)
+            raise
+        taken.unlink()
+
+    def _rename(self, old: Path, new: Path) -> bool:
+        """Its files are saved first, since its new name may say that it is finished."""
+        moved = [one for one in self.all if one.saving and one.directory.path.is_relative_to(old)]
+        self._save_all()
+        if os.path.lexists(new) or not all(one.saving and one.saving.is_saved for one in moved):
+            return False
+        old.rename(new)  # which we may, as it is no mount point in our namespace
+        for staged in moved:
+            if all(
+                staged.directory.path.parent != one.directory.path.parent
+                for one in self.all
+                if one.directory.is_any_new
+            ):
+                self.all.append(Staged(staged.directory, {}, State.REMOVED))
+            staged.follow(new / staged.directory.path.relative_to(old))
+        return True
+
+    def _drop(self, staged: Staged, path: str) -> bool:
+        """The shared file goes with the next flush, if nobody has changed it by then."""
+        hole, stand_in = os.path.relpath(path, staged.directory.path), self._real(path)
+        if not (staged.saving and self.mounter and os.access(stand_in.parent, os.W_OK)):
+            return False
+        with opened(path, os.O_PATH) as shared, opened(stand_in, os.O_PATH) as local:
+            record = Record(
+                look_at(local)._replace(inode=0), "left in place", look_at(shared).stamp
+            )
+        self.mounter.unmount(str(staged.mounted_at / hole))
+        stand_in.unlink()
+        del staged.holes[hole]
+        staged.saving.take_in(hole, record)
+        return True
+
+    def unstage_changed_inputs(self, turn: threading.Lock) -> None:
+        """A job that did not ask for a copy may be waiting for someone to add a file."""
+        for staged in [one for one in self.all if one.state and not one.directory.is_asked]:
+            if staged.directory.role is Role.IN and staged.has_changed():
+                top, why = str(staged.directory.path), "someone changed it meanwhile"
+                with turn:
+                    staged.outcome.crossed = why
+                    if not any(processes.works_in(pid, top) for pid in processes.own_pids()):
+                        self._unstage(staged, why)
+
+    def _fetch(self, staged: Staged, path: str) -> None:
+        if not (staged.saving and staged.shared is not None and self.mounter):
+            return
+        journal, top = staged.saving.journal, staged.directory.path
+        for hole in (os.path.relpath(one, top) for one in staged.as_place().holes_at(path)):
+            if staged.holes[hole] or journal.tier.room() < (top / hole).stat().st_size:
+                return
+            with (
+                opened(journal.data, DIRECTORY) as local,
+                opened(hole, FILE, staged.shared) as source,
+                opened(hole, os.O_WRONLY | os.O_TRUNC, local) as target,
+            ):
+                entry, digest = copy_file(source, target, self.mover)
+                record = record_of(local, hole, look_at(target), entry, digest)
+            self.mounter.unmount(str(staged.mounted_at / hole))
+            del staged.holes[hole]
+            staged.outcome.bytes_in += entry.size
+            staged.saving.take_in(hole, record)
+
+    def _unstage(self, staged: Staged, why: str) -> None:
+        """With no `why`, the job removes it, and may make it again."""
+        top, role = staged.directory.path, staged.directory.role
+        others = [one.directory.path for one in self.all if one.copy and one is not staged]
+        if not self.mounter or any(top in one.parents or one in top.parents for one in others):
+            return
+        if role is Role.SCRATCH and staged.local and any(staged.local.iterdir()):
+            return
+        if staged.saving:
+            self._save_all()
+            if not staged.saving.is_saved or staged.saving.journal.has(Mark.FILLED):
+                return
+        self.mounter.unmount(str(staged.mounted_at))
+        if role is Role.IN:  # the job may have files of the copy open, so it must stay in the cache
+            staged.state = None
+        else:
+            staged.discard()
+            staged.holes, staged.mounted_at = {}, top
+        if why:
+            staged.outcome.remarks.append(f"the job went on with the shared directory, as {why}")
+        elif role is not Role.IN:
+            staged.state = State.REMOVED

@@ -1,0 +1,88 @@
+"""One of a job's directories, as it stands."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from staging.cache import outline_of
+from staging.calls.needs import Place, State
+from staging.descriptors import DIRECTORY, opened
+from staging.listing import scan
+from staging.original import is_ours
+from staging.outcome import Outcome
+from staging.plan import Directory, Role
+from staging.saving import Saving
+from staging.stage_in import Copy
+
+# Few, as the job is running.
+LOOKING_THREADS = 4
+
+
+@dataclass
+class Staged:
+    directory: Directory
+    holes: dict[str, bool]
+    state: State | None = None
+    """None while the job uses the shared directory."""
+    copy: Copy | None = None
+    saving: Saving | None = None
+    shared: int | None = None
+    """Held open, or an automounter could remove the mount point from under the job."""
+
+    def __post_init__(self) -> None:
+        role, view, is_asked = self.directory.role, self.directory.view, self.directory.is_asked
+        self.outcome = Outcome(role=role, path=str(view), is_asked=is_asked)
+        self.mounted_at = view
+        """As the mounter knows it, even if it has been renamed since."""
+
+    @property
+    def is_written(self) -> bool:
+        return self.copy is not None and self.directory.role is not Role.IN
+
+    @property
+    def local(self) -> Path | None:
+        return self.copy.journal.data.resolve() if self.copy else None
+
+    def as_place(self) -> Place:
+        one, state = self.directory, self.state or State.MOUNTED
+        device = 0
+        with suppress(OSError):
+            device = os.stat(one.path).st_dev
+        holes = [str(one.path / hole) for hole in self.holes]
+        return Place(str(one.path), one.role, state, one.is_asked, device, holes)
+
+    def follow(self, path: Path) -> None:
+        """An output has been renamed."""
+        assert self.copy
+        assert self.saving
+        self.directory = replace(self.directory, path=path)
+        self.saving.follow(path)
+        self.copy.lease = self.copy.lease and self.saving.lease
+
+    def has_changed(self) -> bool:
+        """Whether a shared input now differs from its copy."""
+        if not self.local or self.shared is None:
+            return False
+
+        def is_wanted(path: str) -> bool:
+            return path not in self.holes and not is_ours(path)
+
+        with opened(self.local, DIRECTORY) as local:
+            copied = outline_of(scan(local, 1, is_wanted))
+        return copied != outline_of(scan(self.shared, LOOKING_THREADS, is_wanted, afresh=True))
+
+    def discard(self) -> None:
+        if self.copy:
+            self.copy.discard()
+        self.copy = None
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Any copy stays, for `recovery` to deal with."""
+        if self.copy:
+            self.copy.release_claim()
+            self.copy.journal.unlock()
+        if self.shared is not None:
+            os.close(self.shared)
+        self.state = self.copy = self.saving = self.shared = None

@@ -1,0 +1,219 @@
+"""Random jobs, alone, in pairs and stopped at random, beside the same operations unstaged."""
+
+import os
+import shutil
+import struct
+import tempfile
+from contextlib import contextmanager, suppress
+from itertools import combinations, count
+from pathlib import Path
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from staging import attributes, recovery
+from staging.contents import Mover
+from staging.journal import Journal
+from staging.original import Original
+from staging.plan import Directory, Plan, Role
+from staging.stage import Stage
+from staging.tiers import Tier
+from tests.staging.trees import snapshot
+
+NAMES = st.sampled_from(["a", "a b\n\udcff"])
+PATHS = st.lists(NAMES, min_size=1, max_size=3).map("/".join)
+KINDS = "write append mkdir rename link symlink remove truncate chmod tag untag acl default flush"
+OPERATION = st.tuples(
+    st.sampled_from(KINDS.split()), PATHS, PATHS, st.binary(max_size=3), st.booleans()
+)
+OPERATIONS = st.lists(OPERATION, min_size=4, max_size=20)
+many = settings(
+    max_examples=int(os.environ.get("EXAMPLES", 120)),
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def acl(uid):
+    """The owner and that user may do all, and the group nothing."""
+    entries = (1, 7, -1), (2, 7, uid), (4, 0, -1), (16, 7, -1), (32, 0, -1)
+    return struct.pack("I", 2) + b"".join(struct.pack("HHi", *entry) for entry in entries)
+
+
+def remove(path):
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
+def apply(top, kind, name, other, data, by_force):
+    path, second = top / name, top / other
+    if by_force and kind in ("write", "mkdir", "symlink", "rename", "link"):
+        remove(second if kind in ("rename", "link") else path)
+    with suppress(OSError):
+        if kind in ("write", "mkdir"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if kind in ("write", "append"):
+            with path.open("wb" if kind == "write" else "ab") as file:
+                file.write(data * (300 if by_force else 1))
+        {
+            "mkdir": path.mkdir,
+            "rename": lambda: path.rename(second),
+            "link": lambda: os.link(path, second, follow_symlinks=False),
+            "symlink": lambda: path.symlink_to(other),
+            "remove": lambda: remove(path),
+            "truncate": lambda: os.truncate(path, len(data) * 30_000),
+            "chmod": lambda: path.chmod(0o700 + 8 * len(data)),
+            "tag": lambda: os.setxattr(path, "user.tag", data),
+            "untag": lambda: os.removexattr(path, attributes.ACL if by_force else "user.tag"),
+            "acl": lambda: os.setxattr(path, attributes.ACL, acl(100 + len(data))),
+            "default": lambda: os.setxattr(path, attributes.DEFAULT_ACL, acl(200 + len(data))),
+        }.get(kind, int)()
+
+
+class Site:
+    def __init__(self, folder, before):
+        self.plain, self.shared, self.tier = (Path(folder, n) for n in ("plain", "shared", "tier"))
+        for top in (self.plain, self.shared, self.tier):
+            top.mkdir()
+            for operation in before if top != self.tier else []:
+                apply(top, *operation)
+        self.said, self._numbers = [], count()
+
+    def stage(self, mover=None, **options):
+        directories = (Directory(Role.OUT, self.shared, **options),)
+        plan = Plan(directories, (self.tier,), always=True, patience_s=0, room_mb=1)
+        stage = Stage(plan, f"job{next(self._numbers)}", self.said.append, mover=mover)
+        stage.prepare(None)
+        return stage, Path(stage.variables()["SFIT_OUT"])
+
+    def run(self, stage, local, operations):
+        """Each early flush must leave the shared side as the job has it just then."""
+        for operation in operations:
+            if operation[0] == "flush":
+                assert stage.save_early()
+                assert snapshot(self.shared) == snapshot(self.plain)
+            apply(self.plain, *operation)
+            apply(local, *operation)
+
+
+@contextmanager
+def site_with(before):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Site(folder, before)
+
+
+@many
+@given(before=OPERATIONS, during=OPERATIONS)
+def test_one_job_leaves_the_same_tree(before, during):
+    with site_with(before) as site:
+        stage, local = site.stage()
+        assert local.is_relative_to(site.tier)
+        assert snapshot(local) == snapshot(site.plain)
+        site.run(stage, local, during)
+        assert stage.finish()
+        assert (snapshot(site.shared), site.said) == (snapshot(site.plain), [])
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_after(changes):
+    """From then on no name changes on the shared side, so not even our own clean-up runs."""
+    left, originals = iter(range(changes)), {}
+
+    def until_killed(method):
+        def call(*arguments):
+            if next(left, None) is None:
+                raise Killed
+            return method(*arguments)
+
+        return call
+
+    for name in ("rename", "_rename_if_free", "_unlink", "remove_directory", "drop"):
+        originals[name] = getattr(Original, name)
+        setattr(Original, name, until_killed(originals[name]))
+    try:
+        with suppress(Killed):
+            yield
+    finally:
+        for name, method in originals.items():
+            setattr(Original, name, method)
+
+
+@many
+@given(before=OPERATIONS, during=OPERATIONS, changes=st.integers(0, 12))
+def test_a_job_that_is_stopped_at_any_moment_is_recovered_whole(before, during, changes):
+    with site_with(before) as site:
+        stage, local = site.stage()
+        site.run(stage, local, during)
+        with killed_after(changes):
+            stage.finish()
+        stage.leave()
+        outcomes = recovery.recover(list(Journal.all_on(Tier(site.tier))), Mover())
+        assert [outcome.unsaved for outcome in outcomes] in ([], [None])
+        assert snapshot(site.shared) == snapshot(site.plain)
+
+
+def contents(top):
+    return {facts[1] for facts in snapshot(top).values() if isinstance(facts[1], bytes)}
+
+
+WRITES = st.lists(
+    st.tuples(
+        st.sampled_from(["write", "append", "remove", "flush"]),
+        st.sampled_from("abc"),
+        st.booleans(),
+    ),
+    max_size=8,
+)
+
+
+@many
+@given(turns=WRITES, are_separate=st.booleans(), first_ends_first=st.booleans())
+def test_of_two_jobs_at_once_either_the_result_is_right_or_one_fails_and_nothing_is_lost(
+    turns, are_separate, first_ends_first
+):
+    """Unless they say that they write separate files, the second gets the shared directory."""
+    with site_with([("write", name, "", b"old", False) for name in "ab"]) as site:
+        jobs = [site.stage(is_separate=are_separate) for _ in range(2)]
+        assert (jobs[1][1] == site.shared) != are_separate
+        touched = [set(), set()]
+        for number, (kind, name, is_second) in enumerate(turns):
+            stage, local = jobs[is_second]
+            if kind == "flush":
+                stage.save_early()
+            else:
+                touched[is_second].add(name)
+                for top in (site.plain, local):
+                    apply(top, kind, name, "", b"<%d>" % number, False)
+        own = [
+            {(local / name).read_bytes() for name in names if (local / name).exists()}
+            for (_, local), names in zip(jobs, touched, strict=True)
+        ]
+        are_sound = [stage.finish() for stage, _ in jobs[:: 1 if first_ends_first else -1]]
+        if touched[0].isdisjoint(touched[1]):
+            assert all(are_sound)
+            assert snapshot(site.shared) == snapshot(site.plain)
+        elif not all(are_sound):
+            in_conflict = {
+                name.partition(".")[0] for name in os.listdir(site.shared) if "." in name
+            }
+            assert in_conflict or "another changed" in site.said[-1]
+            assert contents(site.plain) & (own[0] | own[1]) <= contents(site.shared)
+        else:  # in some order: a job's changes take effect when they are saved
+            assert snapshot(site.shared) in list(unstaged_results(turns))
+
+
+def unstaged_results(turns):
+    """Of each way to interleave the two jobs' operations."""
+    numbered = [
+        [(n, *turn[:2]) for n, turn in enumerate(turns) if turn[2] == job] for job in (0, 1)
+    ]
+    for places in combinations(range(len(turns)), len(numbered[0])):
+        queues = [iter(one) for one in numbered]
+        with site_with([("write", name, "", b"old", False) for name in "ab"]) as site:
+            for number, kind, name in (next(queues[n not in places]) for n in range(len(turns))):
+                apply(site.plain, kind, name, "", b"<%d>" % number, False)
+            yield snapshot(site.plain)

@@ -1,0 +1,133 @@
+"""A staged directory is a mount point, and a job must not be able to tell."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from staging.plan import LARGE_BYTES
+from tests.staging.conftest import AS_USER
+from tests.staging.trees import put, snapshot, texts
+
+WHERE = "stat -fc %T"
+REPLACE = f"{sys.executable} -c 'import os, sys; os.replace(*sys.argv[1:])'"
+SCRIPTS = {
+    "remade": "echo 1 >out/f; rm -rf out; mkdir out; echo 2 >out/g",
+    "removed": "echo 1 >out/f; rm -r out",
+    "renamed": "echo 1 >out/f; mv out old; mkdir out; echo 2 >out/g",
+    "renamed in use": "exec 3>out/log; cd out; mv ../out ../old; echo 1 >&3; >f; mkdir ../out",
+    "removed in use": "top=$PWD; cd out; echo 1 >f; rm -rf $top/out",
+    "replaced": f"mkdir new; echo 1 >new/f; rm -r out/*; {REPLACE} new out; echo 2 >out/g",
+    "moved in": f"echo 1 >t; {REPLACE} t out/old; cat out/old",
+    "moved in from within": f"cd out; echo 1 >../t; {REPLACE} ../t f; {REPLACE} old ../gone",
+    "folder moved out": f"echo 1 >out/d/f; {REPLACE} out/d d",
+    "linked in": "echo 1 >f; ln f out/f; echo 2 >>f; cat out/f",
+    "linked out": "echo 1 >>out/old; ln out/old f; echo 2 >>out/old; cat f",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_job_may_move_remove_and_link_across_the_edge(site, tmp_path, name):
+    plain = tmp_path / "plain"
+    for top in (site.shared, plain):
+        put(top, {"out/old": "old\n", "out/d/e": "e"})
+    direct = subprocess.check_output([*AS_USER, "bash", "-ec", SCRIPTS[name]], cwd=plain, text=True)
+    assert site.run(f"{WHERE} out; {SCRIPTS[name]}").stdout == f"tmpfs\n{direct}"
+    assert (snapshot(site.shared), site.journals) == (snapshot(plain), [])
+
+
+def test_a_directory_that_is_made_again_is_staged_again(site):
+    assert site.run(f"rm -r out; mkdir out; {WHERE} out").stdout == "tmpfs\n"
+
+
+@pytest.mark.parametrize(
+    "make", ["[ ! -e a/asm ]; mkdir a; mkdir a/asm", "mkdir -p a/asm/sub", ":"]
+)
+def test_an_output_is_staged_when_the_job_makes_it_or_first_writes_there(site, make):
+    done = site.run(f"umask 027; {make}; cd a/asm; echo 1 >f; {WHERE} .", "--out=a/asm")
+    assert (done.stdout, done.stderr, texts(site.shared)) == ("tmpfs\n", "", {"a/asm/f": "1\n"})
+    assert (site.shared / "a/asm").stat().st_mode & 0o777 == 0o750
+
+
+def test_an_output_that_the_job_never_makes_is_not_made(site):
+    site.run("true", "--out=never")
+    assert os.listdir(site.shared) == ["out"]
+
+
+def test_a_scratch_directory_is_there_and_may_still_be_made_and_removed(site):
+    script = f"[ -d tmp ]; mkdir tmp; {WHERE} tmp; touch tmp/f; rm -r tmp"
+    assert site.run(script, "--scratch=tmp").stdout == "tmpfs\n"
+    assert os.listdir(site.shared) == ["out"]
+
+
+def test_a_directory_stays_staged_while_a_process_has_a_file_open_in_it(site):
+    script = "exec 3>out/log; echo 1 >&3; touch f; ln f out/f || echo refused; echo 2 >&3"
+    assert site.run(script).stdout == "refused\n"
+    assert texts(site.out) == {"log": "1\n2\n"}
+
+
+def test_a_job_that_is_busy_loses_nothing_when_its_directory_is_unstaged(site):
+    script = f"""for n in {{1..300}}; do echo $n >>out/log; done & touch f
+until ln f out/f 2>/dev/null; do :; done; wait; {WHERE} out"""
+    assert site.run(script).stdout != "tmpfs\n"
+    assert texts(site.out)["log"].split() == list(map(str, range(1, 301)))
+
+
+@pytest.mark.parametrize(
+    ("script", "left"),
+    [
+        ("true", {"d/big": 0}),
+        ("printf x >>d/big", {"d/big": 1}),
+        ("rm d/big", {}),
+        ("mv d e; printf x >>e/big", {"e/big": 1}),
+        ("mv d/big kept; cp kept d/big", {"kept": 0, "d/big": 0}),
+    ],
+)
+def test_a_large_old_result_is_left_in_place_until_the_job_moves_it(site, script, left):
+    put(site.out, {"d/big": b"x" * LARGE_BYTES})
+    done = site.run(f"cd out; {WHERE} d d/big; {script}; {WHERE} .")
+    assert [kind == "tmpfs" for kind in done.stdout.split()] == [True, False, True]
+    assert texts(site.out) == {name: "x" * (LARGE_BYTES + more) for name, more in left.items()}
+
+
+def test_an_open_file_that_is_moved_in_gets_its_later_lines(site):
+    site.run("exec 3>log; echo 1 >&3; mv log out/log; echo 2 >&3")
+    assert texts(site.shared) == {"out/log": "1\n2\n"}
+
+
+def test_an_open_file_that_cannot_follow_a_move_out_fails_the_job(site):
+    done = site.run("exec 3>out/log; echo 1 >&3; mv out/log log; echo 2 >&3", status=74)
+    assert "its result may be wrong" in done.stderr
+
+
+@pytest.mark.parametrize("before", ["rm -f asm/done", "cd asm || :; cd $OLDPWD"])
+def test_a_look_into_a_missing_output_does_not_keep_the_job_from_making_it(site, before):
+    assert site.run(f"{before}; mkdir asm; {WHERE} asm", "--out=asm").stdout == "tmpfs\n"
+
+
+def test_git_finds_the_repository_above_a_staged_directory(site):
+    subprocess.run(["git", "init", "-q", site.shared], check=True)
+    assert site.run("git -C out rev-parse --show-prefix").stdout == "out/\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "left"), [("rm big", {}), ("printf 2 >new; mv -T new big", {"big": "2"})]
+)
+def test_a_large_old_result_is_deleted_or_replaced_without_being_copied(site, script, left):
+    put(site.out, {"big": b"x" * LARGE_BYTES})
+    (outcome,) = json.loads(site.run(f"cd out; {script}", "--out=out", "--json").stderr)
+    assert (outcome["bytes_in"], texts(site.out)) == (0, left)
+
+
+def test_a_write_to_a_large_old_result_does_not_overtake_the_removal_of_its_marker(site):
+    put(site.out, {"big": b"x" * LARGE_BYTES, "big.done": ""})
+    job = site.start("rm out/big.done; printf half >out/big; pause").until_paused()
+    assert texts(site.out) == {"big": "half"}
+    job.finish()
+
+
+def test_many_files_reach_one_folder(site):
+    site.run("for n in {1..100}; do echo $n >out/$n; done")
+    assert sorted(os.listdir(site.out), key=int) == [str(n) for n in range(1, 101)]

@@ -1,0 +1,95 @@
+"""Jobs that use one written directory at the same time."""
+
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import time
+
+import pytest
+
+from staging import lease
+from tests.staging.trees import put, texts
+
+INSERT = """import sqlite3; db = sqlite3.connect("out/db", timeout=100)
+db.execute("CREATE TABLE IF NOT EXISTS t (x)")
+db.execute("INSERT INTO t VALUES (1)"); db.commit()"""
+
+
+def test_six_jobs_share_a_log_a_database_and_a_claim(site):
+    script = f"""flock out/lock sh -c 'echo row >>out/log'; {sys.executable} -c '{INSERT}'
+if mkdir out/claim 2>/dev/null; then echo won; fi"""
+    jobs = [job.finish() for job in [site.start(script) for _ in range(6)]]
+    rows = sqlite3.connect(site.out / "db").execute("SELECT count(*) FROM t").fetchone()
+    assert (texts(site.out)["log"], rows, "".join(job.said for job in jobs)) == (
+        "row\n" * 6,
+        (6,),
+        "won\n",
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("out", "out"), ("out", "out/d"), ("out/d", "out"), ("out", "out/d/new")]
+)
+def test_a_second_job_waits_and_is_told_why(site, first, second):
+    put(site.out, {"d/f": "0"})
+    holder = site.start("printf 1 >>out/d/f; pause", f"--out={first}").until_paused()
+    waiter = site.start("printf 2 >>out/d/f", f"--out={second}")
+    assert f"waiting for run-{holder.pid}-" in waiter.stderr.readline()
+    holder.finish()
+    waiter.finish()
+    assert texts(site.out) == {"d/f": "012"}
+    assert not list(site.out.rglob(lease.NAME))
+
+
+def test_jobs_that_write_separate_files_run_at_once(site):
+    script = "mkdir -p out/new/d; echo {0} | tee out/new/d/{0} >out/{0}; pause"
+    jobs = [site.start(script.format(n), "--out=out", "--separate").until_paused() for n in "ab"]
+    assert [job.finish().complaints for job in jobs] == ["", ""]
+    assert texts(site.out) == {f"{d}{n}": f"{n}\n" for d in ("", "new/d/") for n in "ab"}
+
+
+def test_the_lease_of_a_node_that_died_runs_out(site):
+    path = site.out / lease.NAME
+    (path / f"job7.0.n9 n9 - {site.out.stat().st_ino}").mkdir(parents=True)
+    os.utime(path, (time.time() - 2 * lease.LASTS_S,) * 2, follow_symlinks=False)
+    done = site.run("stat -fc %T out")
+    assert (done.stdout, done.stderr, os.listdir(site.out)) == ("tmpfs\n", "", [])
+
+
+@pytest.mark.parametrize("ours", ["echo two >>out/log", "(echo one; yes | head -c 1M) >out/log"])
+def test_a_file_that_another_job_has_open_is_not_replaced(site, ours):
+    with (site.out / "log").open("a") as theirs:
+        print("one", file=theirs, flush=True)
+        site.run(ours, prefix=[])
+        print("three", file=theirs, flush=True)
+    lines = texts(site.out)["log"].split()
+    assert (lines[0], lines[-1], len(lines) > 2) == ("one", "three", True)
+
+
+def test_a_colleagues_file_in_a_sticky_folder_can_be_appended_to(slow_site):
+    put(out := slow_site.backing / "out", {"shared.log": "theirs\n"})
+    for path, mode in ((out, 0o1777), (out / "shared.log", 0o666)):
+        os.chown(path, 4242, 4242)
+        path.chmod(mode)
+    slow_site.run("echo ours >>out/shared.log")
+    assert (texts(out), (out / "shared.log").stat().st_uid) == (
+        {"shared.log": "theirs\nours\n"},
+        4242,
+    )
+    assert slow_site.journals == []
+
+
+@pytest.mark.parametrize("claim", ["mkdir out/claim", "echo 1 >>out/count"])
+def test_a_name_that_someone_else_made_too_is_a_conflict(site, claim):
+    job = site.start(f"pause; {claim}").until_paused()
+    subprocess.run(claim, shell=True, cwd=site.shared, check=True)
+    assert "someone else" in job.finish(status=74).complaints
+
+
+def test_a_copy_of_a_leased_directory_is_not_leased(site):
+    job = site.start("pause").until_paused()
+    shutil.copytree(site.out, site.shared / "copy")
+    assert site.run("stat -fc %T copy", "--out=copy").stdout == "tmpfs\n"
+    job.finish()
