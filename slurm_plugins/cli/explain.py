@@ -1,6 +1,7 @@
 """`sfit explain`."""
 
 import json
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any
@@ -61,9 +62,34 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
         note = f" ({one['author']}: {one['reason']})" if "reason" in one else ""
         yield printable(f"Override {one['id']}: {as_options(one)}{note}{''.join(lost)}")
     if decision.get("staging_mb"):
-        yield f"Staging: includes {decision['staging_mb']}M a node for copying its files"
+        yield f"Staging: the booking includes {decision['staging_mb']}M a node for that"
     for role, paths in decision.get("added", {}).items():
-        yield printable(f"Added:   --stage-{role}={','.join(paths)}, by the admin's rules")
+        yield printable(f"Rule:    --stage-{role}={','.join(paths)}, if watched runs show it safe")
+    if watched := decision.get("auto_staging"):
+        yield from map(printable, _watching_lines(watched, decision["mode"]))
+
+
+def _watching_lines(watched: dict[str, Any], mode: str) -> Iterator[str]:
+    if watched["state"] != "chosen":
+        verdict = "is no longer staged" if watched["state"] == "stopped" else "is not staged"
+        yield f"Script:  it {verdict} unasked: {watched['why']}"
+    elif watched["staged_s"]:
+        times = f"{watched['staged_s']:,.1f} s staged, and {watched['unstaged_s']:,.1f} s before"
+        yield f"Script:  it takes {times}"
+    else:
+        verb = "should" if mode == "enforce" else f"is off in {mode} mode, but would"
+        saving = f"{watched['gain_s']:,.0f} s of its {watched['unstaged_s']:,.0f} s"
+        yield f"Script:  staging {verb} save {saving}"
+    for one in watched["directories"]:
+        held = f"{one['files']:,} files, {one['bytes'] / 2**20:,.0f} MB"
+        waited = f"{one['waited_s']:,.1f} s of waiting"
+        verdict = f"; left shared: {one['obstacle']}" if one["obstacle"] else ""
+        yield f"         {one['role']}put {_in_words(one['template'])}: {held}, {waited}{verdict}"
+
+
+def _in_words(template: str) -> str:
+    path = re.sub(r"%([1-9])s", r"$\1", template)
+    return f"{path} (each that the job makes)" if path.endswith("*") else path
 
 
 def _gpu_line(gpu: dict[str, Any]) -> str:
@@ -146,6 +172,8 @@ def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
         f"to {row['tier']}",
         f"{'found in the cache,' if row['cached'] else 'copied'} {moved('in')}",
     ]
+    if row.get("waited_s"):
+        facts.insert(0, f"waited {row['waited_s']:,.0f} s for another job's copy")
     if row["seconds_out"]:
         facts.append(f"saved {moved('out')}{' by the agent' * (row['saved_by'] == 'agent')}")
     yield f"{what}: {'; '.join(facts)}"

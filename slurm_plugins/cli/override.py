@@ -45,9 +45,9 @@ def add(
     ceiling: Annotated[Text, _option("SIZE", "Cut at least down to this.")] = None,
     oom_budget: Annotated[float | None, _option("0.01", "The share that cuts may kill.")] = None,
     mode: Annotated[Text, _option("MODE", "observe, advise or enforce.")] = None,
-    stage_in: Annotated[Paths, _option("DIR", "Stage this for reading.")] = None,
-    stage_out: Annotated[Paths, _option("DIR", "Stage this, and save it back.")] = None,
-    stage_scratch: Annotated[Paths, _option("DIR", "Make this node-local scratch.")] = None,
+    stage_in: Annotated[Paths, _option("DIR", "Propose staging this for reading.")] = None,
+    stage_out: Annotated[Paths, _option("DIR", "Propose staging this, and saving it.")] = None,
+    stage_scratch: Annotated[Paths, _option("DIR", "Propose staging this scratch space.")] = None,
     no_staging: Annotated[
         bool, typer.Option("--no-staging", help="Stage nothing, even if the job asks.")
     ] = False,

@@ -5,6 +5,7 @@ from typing import Any
 
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from slurm_plugins.config import Mode
+from slurm_plugins.controller import staging_answers
 from slurm_plugins.controller.attempts import decision_behind
 from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.learning import Learner
@@ -45,6 +46,13 @@ def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[s
             role: paths for role, paths in Wishes.parse(decision.plan).by_role.items() if paths
         },
     }
+
+
+def watching(decision: Decision, learner: Learner) -> dict[str, Any]:
+    """What is known now of staging its script unasked."""
+    plan = Wishes.parse(decision.plan)
+    verdict = learner.staged.watched.verdict(decision.job.user or "", plan.key or plan.about)
+    return {"auto_staging": staging_answers.describe(verdict)}
 
 
 def advice(decision: Decision) -> str:
@@ -95,6 +103,7 @@ def explain(
     answer: dict[str, Any] = (
         describe(decision, store, is_admin) if decision else {"action": "left", "why": UNSEEN}
     )
+    answer |= watching(decision, learner) if decision else {}
     if tokens and tokens[0].asked_mb:  # the token is the last word, and outlives the ledger
         token = tokens[0]
         action = "left" if token.given_mb == token.asked_mb else _action(token.state)

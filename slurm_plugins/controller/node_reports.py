@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from slurm_plugins.controller.database import Database
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.site import user_name
+from slurm_plugins.store.unsaved_jobs import Unsaved
 
 SCHEMA = """
 CREATE TABLE reports (
@@ -105,6 +106,7 @@ class Delivery(BaseModel):
     has_more: bool = False
     strained: list[Report] = []
     growth: dict[NodeName, GrowthStatus] = {}
+    unsaved: dict[NodeName, list[Unsaved]] = {}
 
     @cached_property
     def peak_reports(self) -> list[Report]:

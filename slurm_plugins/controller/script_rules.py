@@ -7,7 +7,6 @@ from slurm_plugins.controller.reasons import Reason
 
 OPT_OUT = re.compile(r"^[ \t]*#[ \t]*SFIT[ \t=]+off\b", re.IGNORECASE | re.MULTILINE)
 COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
-SBATCH = re.compile(r"(?<![\w.-])sbatch(?![\w.-])")
 SRUN = re.compile(r"(?<![\w.-])srun(?![\w.-])")
 # Slurm shows neither option to job_submit.lua. Our plugin in sbatch reads the command line.
 DEADLINE = re.compile(r"^#SBATCH\b.*--dea", re.MULTILINE)

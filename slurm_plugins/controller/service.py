@@ -15,7 +15,7 @@ from typing import Any
 from predictor import History, Job, Models, Predictor
 from slurm_plugins.api import Message
 from slurm_plugins.chores import Chore, Complaints
-from slurm_plugins.config import Config
+from slurm_plugins.config import Config, Mode
 from slurm_plugins.controller import api_server, explanation, hand, peaks, roster, submit_socket
 from slurm_plugins.controller.brake import Brake
 from slurm_plugins.controller.deciding import Setting
@@ -32,6 +32,7 @@ from slurm_plugins.controller.rescuer import Rescuer
 from slurm_plugins.controller.resizing import Resizer
 from slurm_plugins.controller.retries import Retries
 from slurm_plugins.controller.scribe import Scribe
+from slurm_plugins.controller.staging_answers import StartingJob, directories_for
 from slurm_plugins.controller.staging_plans import Planner
 from slurm_plugins.controller.staging_reports import StagingReports
 from slurm_plugins.controller.stopping import on_stop
@@ -89,7 +90,7 @@ class Service:
             setting=Setting(
                 site=Site(),
                 rulebook=Rulebook(config.mode),
-                planner=Planner(config.staging, learner.staged.ram_wanted_mb),
+                planner=Planner(config.staging, learner.staged.watched.states),
                 gpus=config.gpus,
             ),
             retries=Retries(),
@@ -148,7 +149,10 @@ class Service:
                 )
             case {"predict": ticket}:
                 made = self._desk.collect_prediction(uid, str(ticket))
-                return {"decision": made and explanation.describe(made, self._overrides, is_admin)}
+                if not made:
+                    return {"decision": None}
+                facts = explanation.describe(made, self._overrides, is_admin)
+                return {"decision": facts | explanation.watching(made, self._learner)}
             case {"report": fields}:
                 return self._reporter.answer(uid, is_admin, fields, self._config.oom_budget)
             case {"status": _}:
@@ -157,15 +161,26 @@ class Service:
                 counted = self._desk.setting.site.counted
                 self._learner.staged.add(uid, report, counted, int(time.time()))
                 return {}
-            case {"node": _} | {"order": _} if not is_admin:
+            case {"node": _} | {"order": _} | {"directories": _} | {"unsaved": _} if not is_admin:
                 raise SfitError(f"only root and {self._config.slurm_user} may do that")
             case {"node": delivery}:
                 return self._hear(delivery)
+            case {"directories": fields}:
+                return {"directories": self._directories(StartingJob.model_validate(fields))}
+            case {"unsaved": {"ids": ids, "uid": owner, "job_name": name}}:
+                heard, since = self._learner.measured.nodes, time.time() - SILENT_AFTER_S
+                live_nodes = {node for node, status in heard.items() if status.time > since}
+                return {"runs": self._learner.staged.unsaved.among(ids, owner, name, live_nodes)}
             case {"order": order}:
                 answer = hand.carry_out(order, uid, self._overrides, self._config.mode)
                 self._follow_rules()
                 return answer
         raise SfitError("this release of sfit serve does not know that question")
+
+    def _directories(self, job: StartingJob) -> list[dict[str, Any]]:
+        verdict = self._learner.staged.watched.verdict(user_name(job.uid), job.key)
+        is_off = self._desk.setting.rulebook.mode is Mode.OFF
+        return [] if is_off else directories_for(job, verdict, self._config.staging)
 
     def _status(self, user: str | None = None) -> Message:
         """For an admin, or else the part that is for this user."""
@@ -219,7 +234,8 @@ class Service:
         if any(roster.has_changed(before.get(n), measured.nodes[n]) for n in delivery.plugins):
             self._guard(None)
             self._surveyor.wake()  # it may be back in use
-        return {}
+        self._learner.staged.unsaved.take(delivery.unsaved)
+        return {"ready": self._learner.staged.watched.take(delivery.reports, int(time.time()))}
 
     def _swap(self, **parts: Any) -> None:
         """Hold `_swapping`. Pending jobs may now be due another size, or their own."""
@@ -266,7 +282,7 @@ class Service:
             old.close()
         self._config, self._resizer.calls_per_minute = config, config.resize_calls_per_minute
         with self._swapping:
-            planner = Planner(config.staging, self._learner.staged.ram_wanted_mb)
+            planner = Planner(config.staging, self._learner.staged.watched.states)
             self._swap(planner=planner, gpus=config.gpus)
         self._guard(None)
         self._follow_rules()

@@ -1,8 +1,7 @@
-"""At submit: the directories that the admin's rules add, and the memory that staging will take."""
+"""At submit: whether a job is watched for staging, and the memory that staging will take of it."""
 
 import hashlib
 import math
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,66 +9,83 @@ from fnmatch import fnmatchcase
 
 from slurm_plugins.config import Mode
 from slurm_plugins.controller.overrides import Override, Terms
-from slurm_plugins.controller.script_rules import OPT_OUT, SBATCH, commands_in
+from slurm_plugins.controller.script_rules import OPT_OUT, commands_in
 from slurm_plugins.controller.submission import Submission
 from slurm_plugins.node.settings import Rule, Staging
 from slurm_plugins.node.wishes import NOTHING, Wishes
+from slurm_plugins.policy.auto_staging import State
 
-# The supervisor, its buffers and its list of files. Each task of a step also starts two helpers.
-SUPERVISOR_MB, HELPERS_MB = 128, 40
-# Inputs may have grown since they were last staged.
-GROWTH = 1.2
-# With no estimate of its peak, a job that asks for staging may lend it this much of its memory.
+# The script's parent. On a job's other nodes, the first task copies, and each starts two helpers.
+PARENT_MB, COPIER_MB, HELPERS_MB = 16, 128, 40
+# With no estimate of its peak, a job that gives --stage-room may give files this much of its RAM.
 SHARE_LENT = 0.5
+MOST_ARGUMENTS, LONGEST_ARGUMENT = 9, 200
+# These may be setuid, and would gain no rights in a job that stages another user's directory.
+SETUID = re.compile(r"\b(singularity|apptainer|fusermount3?|sshfs|sudo|newgrp)\b")
 
 
 @dataclass(frozen=True)
 class Planner:
     settings: Staging = field(default_factory=Staging)
-    ram_wanted_mb: Mapping[tuple[int, str], float] = field(default_factory=dict)
-    """By user and key, from the nodes' reports."""
+    states: Mapping[tuple[str, str], State] = field(default_factory=dict)
+    """By user and key."""
 
     def added_to(self, job: Submission, terms: Terms) -> Wishes:
+        """Its directories are the admin's proposals. Only watched runs get any of them staged."""
         if (override := terms.staging) and override.staging == "forbid":
             return Wishes(forbidden=True) if job.staging else NOTHING
-        if terms.mode is not Mode.ENFORCE or terms.exempt:
+        if not self.settings.is_on or terms.mode is Mode.OFF or terms.exempt or job.script is None:
             return NOTHING
-        if job.script is None or job.opted_out or job.heterogeneous or job.oversized:
+        if job.opted_out or job.heterogeneous or job.oversized or OPT_OUT.search(job.script):
             return NOTHING
-        rules: list[Rule | Override] = [rule for rule in self.settings.rules if _matches(rule, job)]
-        rules += [override] if override else []
-        if not (rules or self.settings.data_sets) or OPT_OUT.search(job.script):
+        inputs, outputs, scratch = proposals = self._proposals(job, override)
+        if not (self.settings.auto or any(proposals)):
             return NOTHING
-        commands = commands_in(job.script, job.arguments)
-        named = [path for path in self.settings.data_sets if _is_named(path, commands)]
-        # The jobs that it submits would start before its files were saved.
-        writers = [] if job.least_nodes > 1 or SBATCH.search(commands) else rules
-        added = Wishes(
-            inputs=(*named, *(path for rule in rules for path in rule.stage_in)),
-            outputs=tuple(path for rule in writers for path in rule.stage_out),
-            scratch=tuple(path for rule in writers for path in rule.stage_scratch),
-            prefetch=True,
+        key = hashlib.blake2b(
+            ascii((job.uid, job.script, proposals)).encode(), digest_size=8
+        ).hexdigest()
+        if (state := self.states.get((job.user, key))) in (State.NO_GAIN, State.STOPPED):
+            return Wishes(about=key)
+        arguments = (
+            job.arguments.split(" ", MOST_ARGUMENTS)[:MOST_ARGUMENTS] if job.arguments else []
         )
-        return NOTHING if added.is_empty else added
+        may_stage = terms.mode is Mode.ENFORCE
+        return Wishes(
+            inputs=inputs,
+            outputs=outputs,
+            scratch=scratch,
+            key=key,
+            may_stage=may_stage,
+            ready=may_stage and state in (State.PROMISING, State.CHOSEN),
+            may_need_setuid=SETUID.search(job.script) is not None,
+            workdir=job.workdir or "/",
+            arguments=tuple(one[:LONGEST_ARGUMENT] or "-" for one in arguments),
+        )
 
     def with_ram(
         self, job: Submission, added: Wishes, asked_mb: float, safe_mb: int | None
     ) -> tuple[Wishes, int]:
         """The plan with its share of RAM, and the MB a node that staging adds to the job's size."""
-        if (not job.staging and added is NOTHING) or added.forbidden or not self.settings.roots:
+        if not (job.staging or added.ready) or added.forbidden or not self.settings.roots:
             return added, 0
-        own = Wishes.parse(job.staging)
-        overhead_mb = max(SUPERVISOR_MB, HELPERS_MB * math.ceil(job.cpus / job.least_nodes))
-        lent_mb = 0 if own.is_empty else SHARE_LENT * asked_mb
-        spare_mb = max(asked_mb - safe_mb - overhead_mb if safe_mb else lent_mb, 0)
-        key = _key(own, added, job.workdir or "/")
-        if not (own.inputs or added.inputs or own.room is not None):
-            ram_mb = 0.0
-        elif (wanted_mb := self.ram_wanted_mb.get((job.uid, key))) is None:
-            ram_mb = spare_mb
-        else:
-            ram_mb = min(GROWTH * wanted_mb, spare_mb) if wanted_mb <= spare_mb else 0
-        return replace(added, ram=math.ceil(ram_mb), key=key), overhead_mb + math.ceil(ram_mb)
+        own, overhead_mb = Wishes.parse(job.staging), PARENT_MB
+        if job.least_nodes > 1:
+            overhead_mb = max(COPIER_MB, HELPERS_MB * math.ceil(job.cpus / job.least_nodes))
+        spare_mb = asked_mb - safe_mb - overhead_mb if safe_mb else SHARE_LENT * asked_mb
+        wanted_mb = (own.room or 0) * len(own.outputs + own.scratch)
+        ram_mb = wanted_mb if wanted_mb <= spare_mb else 0
+        return replace(added, ram=ram_mb), overhead_mb + ram_mb
+
+    def _proposals(self, job: Submission, override: Override | None) -> tuple[tuple[str, ...], ...]:
+        rules: list[Rule | Override] = [rule for rule in self.settings.rules if _matches(rule, job)]
+        rules += [override] if override else []
+        commands = commands_in(job.script or "", job.arguments) if self.settings.data_sets else ""
+        named = [path for path in self.settings.data_sets if _is_named(path, commands)]
+        return (
+            (*named, *(path for rule in rules for path in rule.stage_in)),
+            tuple(path for rule in rules for path in rule.stage_out),
+            tuple(path for rule in rules for path in rule.stage_scratch),
+        )
 
 
 def _matches(rule: Rule, job: Submission) -> bool:
@@ -81,9 +97,3 @@ def _is_named(path: str, commands: str) -> bool:
     path = path.rstrip("/")
     whole = rf"(?<![\w./-]){re.escape(path)}(?![\w.-])"
     return path in commands and re.search(whole, commands) is not None
-
-
-def _key(own: Wishes, added: Wishes, workdir: str) -> str:
-    inputs = sorted(os.path.join(workdir, path) for path in own.inputs + added.inputs)
-    written = own.room and own.room * len(own.outputs + own.scratch)
-    return hashlib.blake2b(ascii((inputs, written)).encode(), digest_size=8).hexdigest()

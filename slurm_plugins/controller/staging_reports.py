@@ -1,8 +1,7 @@
 """staging.db: what nodes say that they staged. A report counts only for its sender's own jobs."""
 
 import json
-import math
-import sqlite3
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +12,8 @@ from predictor import Job
 from slurm_plugins.controller.database import Database
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.site import Counted, user_name
-from staging.outcome import Outcome
+from slurm_plugins.store import unsaved_jobs, watched_runs
+from staging.outcome import TIER_IS_FULL, Outcome
 from staging.plan import MIB
 
 SCHEMA = """
@@ -29,6 +29,7 @@ MIGRATIONS = (
     SCHEMA,
     """ALTER TABLE reports ADD COLUMN held_mb REAL;
     ALTER TABLE reports ADD COLUMN anonymous_mb REAL;""",
+    f"DROP TABLE ram; {watched_runs.SCHEMA} {unsaved_jobs.SCHEMA}",
 )
 # What our staging adds to a peak, by its source. To Slurm's own it adds `overhead_mb`.
 OURS = {
@@ -38,7 +39,7 @@ OURS = {
     "jobstats": "anonymous_mb",
 }
 # Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
-REPORTS_A_USER, KEYS_A_USER = 5000, 1000
+REPORTS_A_USER = 5000
 MOST_STORED_CHARS = 16_384
 
 
@@ -48,6 +49,7 @@ class Report(BaseModel):
     node: str = Field(pattern=r"^[\w.-]{1,64}$")
     by: Literal["job", "step", "agent"]
     key: str = Field(default="", pattern=r"^[0-9a-f]{0,16}$")
+    raw_id: int = Field(default=0, ge=0, lt=2**32)
     resident_mb: float = Field(default=0, ge=0, le=4096)
     anonymous_mb: float = Field(default=0, ge=0, le=4096)
     cgroup_v2: bool = False
@@ -59,6 +61,14 @@ class Report(BaseModel):
             return self.resident_mb
         return self.held_mb() if counted is Counted.CACHE and self.cgroup_v2 else self.anonymous_mb
 
+    def trouble(self) -> str:
+        """What shows that the staging which we added is not harmless. It names no path."""
+        added = [one for one in self.directories if not one.is_asked]
+        if any(one.waited_s for one in added):
+            return "two jobs used one of its directories at the same time"
+        is_crossed = any(one.harm or one.crossed not in (None, TIER_IS_FULL) for one in added)
+        return "it used a staged directory in a way that needs the shared one" * is_crossed
+
     def held_mb(self) -> float:
         """The same for the agent's reading of its cgroup, which has our copies on tmpfs."""
         copied = sum(max(one.ram_copied, 0) for one in self.directories)
@@ -68,9 +78,8 @@ class Report(BaseModel):
 class StagingReports:
     def __init__(self, state_dir: Path, *, writable: bool = False) -> None:
         self._database = Database(state_dir / "staging.db", MIGRATIONS, writable=writable)
-        with self._database.transaction() as database:
-            rows = database.execute("SELECT uid, key, wanted_mb FROM ram").fetchall()
-        self.ram_wanted_mb: dict[tuple[int, str], float] = {(u, key): mb for u, key, mb in rows}
+        self.watched = watched_runs.WatchedRuns(self._database, int(time.time()))
+        self.unsaved = unsaved_jobs.UnsavedJobs(self._database)
 
     def add(self, uid: int, message: object, counted: Counted, now: int) -> None:
         try:
@@ -97,9 +106,8 @@ class StagingReports:
                    ORDER BY time DESC LIMIT -1 OFFSET ?)""",
                 (user, REPORTS_A_USER),
             )
-            if report.key and all(one.tier or one.unstaged for one in report.directories):
-                wanted = sum(max(one.ram_wanted, 0) for one in report.directories)
-                self._note_ram(database, uid, report.key, math.ceil(min(wanted, 2**50) / MIB))
+        if report.key and any(one.tier and not one.is_asked for one in report.directories):
+            self.watched.note_staged(user, report.key, report.raw_id, report.trouble(), now)
 
     def of(self, user: str, job_id: str, since: int, most: int) -> list[dict[str, Any]]:
         """One row a directory, node and attempt. `since` keeps out an older job of the same id."""
@@ -136,11 +144,4 @@ class StagingReports:
 
     def checkpoint(self) -> None:
         self._database.checkpoint()
-
-    def _note_ram(self, database: sqlite3.Connection, uid: int, key: str, wanted_mb: float) -> None:
-        database.execute("REPLACE INTO ram VALUES (?, ?, ?)", (uid, key, wanted_mb))
-        self.ram_wanted_mb[uid, key] = wanted_mb
-        oldest = "SELECT key FROM ram WHERE uid = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?"
-        for (old,) in database.execute(oldest, (uid, KEYS_A_USER)).fetchall():
-            database.execute("DELETE FROM ram WHERE uid = ? AND key = ?", (uid, old))
-            self.ram_wanted_mb.pop((uid, old), None)
+        self.watched.reload(int(time.time()))

@@ -11,6 +11,7 @@ from slurm_plugins.node.growth.loop import Growth
 from slurm_plugins.node.leftovers import Leftovers
 from slurm_plugins.node.meter import Meter
 from slurm_plugins.node.spool import Spool
+from slurm_plugins.node.watching.watcher import Watcher
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ class Agent:
         spool.take()
         growth = Growth(spool)
         courier = Courier(spool, lambda: api.Endpoint(**self._config.api), growth.status)
-        meter, gpus = Meter(spool.steps, spool.post, courier.tell_of_strain), GpuMeter()
+        (watcher := Watcher(spool.post)).start()
+        meter, gpus = Meter(spool.steps, spool.post, courier.tell_of_strain, watcher), GpuMeter()
         courier.start()
         Chore("memory is not measured", meter.look, RAM_EVERY_S).start()
         Chore(
@@ -51,4 +53,4 @@ class Agent:
         try:
             self._config = settings.load(None)
         finally:
-            self._spool.publish(self._config.staging.tiers)
+            self._spool.publish(self._config.staging)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from slurm_plugins.node.spool import Spool
 PULSE_S = 60
 LOOK_EVERY_S, TIMEOUT_S = 2, 20
 # So many fit in a question, and so many are kept through an outage: some 80 MB of disk blocks.
-REPORTS_A_CALL, MOST_KEPT = 50, 20_000
+REPORTS_A_CALL, BYTES_A_CALL, MOST_UNSAVED, MOST_KEPT = 50, 20_000, 150, 20_000
 # A slurmd that is restarting has no plugin for a moment.
 TROUBLE_LASTS_S = 5
 
@@ -50,8 +51,17 @@ class Courier:
         for name in names[:-MOST_KEPT]:
             (self._spool.outbox / name).unlink()
         paths = [self._spool.outbox / name for name in names[-MOST_KEPT:][:REPORTS_A_CALL]]
+        sizes = accumulate(path.stat().st_size for path in paths)
+        paths = paths[: max(sum(size < BYTES_A_CALL for size in sizes), 1)]
         plugins, strained = self._plugins(), dict(self._strained)
-        state = {"plugins": plugins, "growth": {node: self._growth(node) for node in plugins}}
+        state: dict[str, Any] = {
+            "plugins": plugins,
+            "growth": {node: self._growth(node) for node in plugins},
+        }
+        unsaved = self._spool.unsaved()[:MOST_UNSAVED]
+        state["unsaved"] = {
+            n: [u for u in unsaved if u["run"].split(".", 2)[2] == n] for n in plugins
+        }
         is_due = time.monotonic() > self._told_at + PULSE_S or state != self._told
         if not (paths or strained or is_due):
             return
@@ -60,7 +70,11 @@ class Courier:
             "has_more": len(names) > len(paths),
             "strained": list(strained.values())[:REPORTS_A_CALL],
         }
-        api.ask(self._service(), lambda: {"node": message | {"sent": time.time()}}, TIMEOUT_S)
+        answer = api.ask(
+            self._service(), lambda: {"node": message | {"sent": time.time()}}, TIMEOUT_S
+        )
+        for key in filter(str.isalnum, answer.get("ready", ())):
+            (self._spool.ready / key).touch()
         self._told, self._told_at = state, time.monotonic()
         for job_id in strained:
             del self._strained[job_id]

@@ -117,11 +117,26 @@ def statuses_below(parents: Iterable[int]) -> Iterator[dict[str, int]]:
         waiting += _children(pid, status.get("Threads", 1))
 
 
+def threads_below(parents: Iterable[int]) -> Iterator[tuple[str, list[str]]]:
+    """Each process, with its threads."""
+    waiting = [child for parent in parents for child in _children(str(parent), threads=1)]
+    while waiting:
+        pid = waiting.pop()
+        yield pid, (threads := _threads(pid))
+        waiting += _children_of(pid, threads)
+
+
+def _threads(pid: str) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(f"/proc/{pid}/task")
+    return []
+
+
 def _children(pid: str, threads: int) -> list[str]:
-    tasks = [pid]
-    if threads > 1:
-        with suppress(OSError):
-            tasks = os.listdir(f"/proc/{pid}/task")
+    return _children_of(pid, _threads(pid) if threads > 1 else [pid])
+
+
+def _children_of(pid: str, tasks: list[str]) -> list[str]:
     return [one for task in tasks for one in text_of(f"/proc/{pid}/task/{task}/children").split()]
 
 

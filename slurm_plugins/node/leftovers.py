@@ -45,6 +45,7 @@ class Leftovers:
     def __init__(self, spool: Spool, tiers: Callable[[], tuple[str, ...]]) -> None:
         self._spool = spool
         self._tiers = tiers
+        self._unsaved: list[str] = []
         self._salvages: dict[str, _Salvage] = {}
         self._complaints = defaultdict[str, Complaints](lambda: Complaints("a job's files wait"))
         self._trimmer = Chore("the cache was not trimmed", self._trim, TRIM_EVERY_S, rest_s=5)
@@ -64,6 +65,9 @@ class Leftovers:
 
     def _salvage(self) -> None:
         """Each in a process of its own, so that one hung file system holds up no other job."""
+        if (unsaved := os.listdir(self._spool.written)) != self._unsaved:
+            self._unsaved = unsaved
+            self._spool.on_post()  # their dependents must hear of it soon
         for path in sorted(self._spool.ended.iterdir()):
             with self._complaints[path.name].caught():
                 self._attend_to(path)

@@ -17,8 +17,9 @@ usage: sfit-node [--config FILE] COMMAND
 COMMANDS = {
     "agent": ("agent", "run"),
     "grow": ("growth.loop", "stand_in"),
-    "mounter": ("mounter", "run"),
-    "batch": ("batch_step", "run"),
+    "mounter": ("staged.start", "run"),
+    "batch": ("staged.script_parent", "run"),
+    "survey": ("watching.survey", "run"),
     "step": ("other_steps", "enter"),
     "finish": ("salvage", "finish"),
     "salvage": ("salvage", "run"),
@@ -44,6 +45,7 @@ def _run() -> int:
         raise SfitError(f"there is no command {name!r}; see sfit-node --help")
     module, function = COMMANDS[name]
     command = getattr(import_module(f"slurm_plugins.node.{module}"), function)
-    if len(rest) != command.__code__.co_argcount:
+    needed, takes_more = command.__code__.co_argcount, name == "mounter"
+    if len(rest) < needed or (len(rest) > needed and not takes_more):
         raise SfitError(f"wrong arguments for {name}; see sfit-node --help")
     return int(command(*rest))

@@ -9,9 +9,10 @@ from typing import Any
 from slurm_plugins.node import gauges
 from slurm_plugins.node.stay import Stay
 from slurm_plugins.node.step_notes import ENDED, StepNote
+from slurm_plugins.node.watching.watcher import Watcher
 
-# A round of readings is followed by a rest of 250 times the CPU that it took, up to the longest.
-CPU_SHARE, LONGEST_REST_S = 0.004, 30
+# A round of readings is followed by a rest of 400 times the CPU that it took, up to the longest.
+CPU_SHARE, LONGEST_REST_S = 0.0025, 30
 # A step that we first see later than this has had time for a peak that we missed.
 LATEST_START_S = 10
 # A job is reported while it runs once it has read this many times its limit again, and then at
@@ -22,7 +23,10 @@ Report = Callable[[dict[str, Any]], None]
 
 
 class Meter:
-    def __init__(self, notes: Path, on_end: Report, on_strain: Report) -> None:
+    def __init__(
+        self, notes: Path, on_end: Report, on_strain: Report, watcher: Watcher | None = None
+    ) -> None:
+        self._watcher = watcher
         self._notes = notes
         self._on_end, self._on_strain = on_end, on_strain
         self._known: dict[str, StepNote] = {}
@@ -63,6 +67,8 @@ class Meter:
         stay.steps += 1
         stay.is_whole &= time.time() < note.began + LATEST_START_S
         self._known[name] = note
+        if self._watcher and stay.is_whole:
+            self._watcher.begin(note, stay.stepds)
 
     def _end(self, name: str, note: StepNote) -> None:
         key, last = (note.job_id, note.node), note.last_readings
@@ -73,6 +79,8 @@ class Meter:
         elif not stay.by_cgroup:
             stay.take_largest_process(int(last.get("maxrss", 0)) / 1024)
         stay.stepds.discard(note.stepd)
+        if self._watcher:
+            self._watcher.end(note)
         del self._known[name.removesuffix(ENDED)]
         try:
             if not stay.stepds:

@@ -7,119 +7,132 @@ It opens files with the user's rights alone, which also gets it through on an ex
 root. It trusts nothing that it is told: a mount is judged by the descriptors that it is made with.
 """
 
+import json
+import math
 import os
-import socket
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node import settings
+from slurm_plugins.node.settings import Staging
 from slurm_plugins.node.spool import Attempt, Note, Spool
-from slurm_plugins.node.wishes import Wishes, merged
+from slurm_plugins.node.staged.job_start import JobStart
+from slurm_plugins.slurm import standing
 from staging import linux, view
 from staging.descriptors import path_to
-from staging.errors import StagingError, cause
+from staging.errors import StagingError
+from staging.plan import Directory
 from staging.tiers import AREA_PREFIX
 from staging.view import Mount
 
-LINK = 3
-# To the SPANK plugin, which must act on the second before any code runs as the user.
-READY, READY_WITHOUT_SETUID, REFUSED = b"R", b"N", b"E"
-# Refused, and the job has staged nothing on this node, so a task misses nothing by going on.
-NOT_HERE = b"U"
-MOST_MOUNTS = 1000
-FORBIDDEN = "an override of the admin's forbids it"
-
-
-def run(job_id: str, uid: str, gid: str, groups: str, workdir: str, asked: str, added: str) -> int:
-    link = socket.socket(fileno=LINK)
-    link.set_inheritable(False)
-    try:
-        guard = Guard(int(job_id), int(uid), int(gid), [int(one) for one in groups.split()])
-        if why := FORBIDDEN if Wishes.parse(added).forbidden else guard.reason_not_to_stage():
-            link.send(NOT_HERE + why.encode())
-            return 0
-        guard.decide_on_setuid(Wishes.parse(asked), Wishes.parse(added), workdir)
-    except (SfitError, OSError) as error:
-        link.send(REFUSED + os.fsencode(cause(error)))
-        return 0
-    link.send(READY if guard.allows_setuid else READY_WITHOUT_SETUID)
-    view.serve(link, {"begin": guard.begin, "mount": guard.mount, "extend": guard.extend})
-    return 0
+MOST_MOUNTS = 10_000
 
 
 class Guard:
-    def __init__(self, job_id: int, uid: int, gid: int, groups: list[int]) -> None:
-        self._job_id, self._uid, self._gid, self._groups = job_id, uid, gid, groups
-        self._settings = settings.load(None).staging
-        self._roots = [Path(os.path.realpath(root)) for root in self._settings.roots]
-        self._spool = Spool(self._settings.spool_dir)
-        self._noted = self._spool.tiers_noted(job_id, uid)
+    def __init__(self, job: JobStart, settings: Staging, home: linux.Place) -> None:
+        """It starts in the task's namespace, and moves to `home`."""
+        self._job, self._uid, self._gid, self._settings = job, job.uid, job.gid, settings
+        if os.geteuid() == 0:
+            os.setgroups(job.groups)
+        self.view, self._home = linux.Place.here(), home
+        self._go_home()
+        self._roots = [Path(os.path.realpath(root)) for root in settings.roots]
+        self._spool = Spool(settings.spool_dir)
+        self._noted = self._spool.tiers_noted(job.job_id, job.uid)
         self._in_reach = self._spool.tiers_in_reach()
         self._tiers = self._noted or [os.path.realpath(tier) for tier in self._in_reach or []]
-        self._mounts = 0
+        self._mounts, self._mount_count = view.Mounts(self._check, str(self._spool.anchor)), 0
         self._attempt: Attempt | None = None
-        self._has_extended = False
+        self._has_extended, self._began, self._repaid_minutes = False, time.monotonic(), 0
         self.allows_setuid = False
-        if os.geteuid() == 0:
-            os.setgroups(groups)
-        self._view = linux.Place()
-        linux.unshare(linux.CLONE_NEWNS)
-        self._home = linux.Place()
 
     def reason_not_to_stage(self) -> str | None:
         """A job that is staged already goes on, as through a restart of the agent."""
         if self._noted:
             return None
-        if not self._settings.roots or not self._settings.tiers:
+        if not self._settings.is_on:
             return "this node has no roots or no tiers under [staging] in slurmfit.toml"
         return "sfit-node agent is not running on this node" if self._in_reach is None else None
 
-    def decide_on_setuid(self, asked: Wishes, added: Wishes, workdir: str) -> None:
+    def decide_on_setuid(self, directories: list[Directory]) -> None:
         """The user chooses what a copy holds. Over someone else's directory, that could fool a
         setuid program that reads there. In their own they could have put anything anyway.
         """
-        with linux.mounting_as(self._uid, self._gid):
-            paths = [one.path for one in merged(asked, added, workdir) if self._allows(one.path)]
+        with self.as_user():
+            paths = [one.path for one in directories if self._allows(one.path)]
             owners = {os.stat(path).st_uid for path in paths if os.path.exists(path)}
         self.allows_setuid = owners <= {self._uid}
+
+    def as_user(self) -> AbstractContextManager[None]:
+        return linux.acting_as(self._uid, self._gid, linux.CAP_SYS_ADMIN)
 
     def begin(self, run: str) -> dict[str, object]:
         try:
             attempt = Attempt.of(run)
         except SfitError as error:
             raise StagingError(str(error)) from None
-        if attempt.job_id != self._job_id:
+        if attempt.job_id != self._job.job_id:
             raise StagingError(f"{run} is not this job")
         if self._attempt:  # each note takes room in root's spool
             raise StagingError("this task has begun already")
         self._attempt = attempt
-        self._spool.note(attempt, Note(self._uid, self._gid, self._groups, self._tiers))
-        return {"tiers": self._tiers, "pid": os.getpid()}
+        self._spool.note(attempt, Note(self._uid, self._gid, self._job.groups, self._tiers))
+        return {"tiers": self._tiers}
 
     def mount(self, mounts: list[list[object]]) -> None:
-        self._mounts += len(mounts)
-        if self._mounts > MOST_MOUNTS:
+        self._mount_count += len(mounts)
+        if self._mount_count > MOST_MOUNTS:
             raise StagingError("too many mounts")
         wanted = [Mount(str(a), str(b), bool(c), bool(d)) for a, b, c, d in mounts]
         if self._attempt and any(mount.is_written for mount in wanted):
-            self._spool.witness(self._attempt).touch()
-        try:
-            self._view.enter()
-            with linux.mounting_as(self._uid, self._gid):
-                view.mount_all(wanted, self._check, str(self._spool.anchor))
-        finally:
-            self._go_home()
+            whose = {"uid": self._uid, "job_id": self._job.name, "job_name": self._job.job_name}
+            (draft := self._spool.folder / f"draft-{os.getpid()}").touch(0o600)
+            draft.write_text(json.dumps(whose))
+            draft.replace(self._spool.witness(self._attempt))
+        with self._in_view():
+            self._mounts.mount(wanted)
+
+    def unmount(self, target: str) -> None:
+        with self._in_view():
+            self._mounts.unmount(str(target))
+
+    def note_saved(self) -> None:
+        if self._attempt:
+            self._spool.witness(self._attempt).unlink(missing_ok=True)
 
     def extend(self) -> None:
         """Once: it is for the final flush, but we cannot tell what the time is used for."""
-        from slurm_plugins.slurm import standing
-
         if self._settings.flush_minutes and not self._has_extended:
             self._has_extended = True
-            try:
-                standing.extend_time_limit(self._job_id, self._settings.flush_minutes)
-            except SfitError as error:
-                raise StagingError(str(error)) from None
+            self._add_minutes(self._settings.flush_minutes)
+
+    def repay(self, most_s: float) -> int:
+        """Gives the job back the time until now. Returns the minutes that it has got in all.
+
+        Only our own worker may ask, since its user cannot speak for it.
+        """
+        minutes = math.ceil(min(time.monotonic() - self._began, most_s) / 60)
+        if minutes > self._repaid_minutes:
+            self._add_minutes(minutes - self._repaid_minutes)
+            self._repaid_minutes = minutes
+        return self._repaid_minutes
+
+    def _add_minutes(self, minutes: int) -> None:
+        try:
+            standing.extend_time_limit(self._job.job_id, minutes)
+        except SfitError as error:
+            raise StagingError(str(error)) from None
+
+    @contextmanager
+    def _in_view(self) -> Iterator[None]:
+        try:
+            self.view.enter()
+            with self.as_user():
+                yield
+        finally:
+            self._go_home()
 
     def _go_home(self) -> None:
         try:

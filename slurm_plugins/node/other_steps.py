@@ -1,6 +1,7 @@
-"""Gives a task of an srun step the same view as its job's batch script."""
+"""Gives a task on another node the same directories as its job's batch script."""
 
 import os
+import socket
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node import wishes
@@ -9,27 +10,33 @@ from slurm_plugins.node.reporting import Reporter
 from slurm_plugins.node.spool import Attempt, Spool
 from slurm_plugins.node.task import Task
 from slurm_plugins.node.wishes import Wishes
+from staging import linux
 from staging.errors import StagingError
+
+# To the mounter, from the SPANK plugin.
+LINK = 3
 
 
 def enter() -> int:
     """It fails only if it could not show this task files that the job has staged on this node."""
     staged = Wishes.parse(os.environ[wishes.STAGED])
     run, _, job_name = staged.key.partition("/")
-    batch, task = Attempt.of(run), Task()
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)  # so the job cannot borrow the link to the mounter
+    batch, job_id = Attempt.of(run), int(os.environ["SLURM_JOB_ID"])
+    task = Task(socket.socket(fileno=LINK), job_id, os.environ["SLURMD_NODENAME"])
     if task.job_id != batch.job_id:  # srun made a job of its own, which no supervisor would save
         return 0
     try:
+        if task.node == batch.node:
+            raise SfitError("the job's view has gone")
         task.begin(batch.number)
         with task.view_note() as note:
             if (mounts := note.read()) is not None:
                 task.mounter.mount(mounts)
                 return 0
-            if task.node == batch.node:
-                raise SfitError("the batch step has left no note of its mounts")
             if Spool(task.config.staging.spool_dir).witness(task.attempt).exists():
                 raise SfitError(f"something deleted the job's local copies on {task.node}")
-            stage = task.stage(staged.directories("/"), staged)
+            stage = task.stage(staged.directories("/"), staged, makes_outputs=True)
             stage.prepare(task.mounter)
             note.write(stage.mounts())
             stage.leave()

@@ -26,11 +26,12 @@ class Reporter:
             "node": attempt.node,
             "by": by,
             "key": key,
+            "raw_id": attempt.job_id,
         }
 
-    def measure_ourselves(self) -> None:
-        """Slurm counts the supervisor in the job's peak."""
-        sizes_kb = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+    def count_in(self, status: str) -> None:
+        """Slurm counts the script's parent in the job's peak. This is its /proc/PID/status."""
+        sizes_kb = dict(re.findall(r"(\w+):\s+(\d+) kB", status))
         self._report["resident_mb"] = int(sizes_kb["VmRSS"]) / 1024
         self._report["anonymous_mb"] = int(sizes_kb["RssAnon"]) / 1024
         self._report["cgroup_v2"] = Path("/sys/fs/cgroup/cgroup.controllers").exists()

@@ -18,6 +18,7 @@ from staging.contents import Mover
 from staging.errors import StagingError
 from staging.interrupts import on_interrupt
 from staging.journal import Journal, Mark
+from staging.lease import Lease
 from staging.outcome import Outcome
 from staging.plan import Role
 from staging.supervisor import UNSAVED_STATUS
@@ -39,12 +40,15 @@ def run(name: str, tiers: str) -> int:
         journal.mark(Mark.RELEASED)
     if not any(map(_is_output, journals)):
         return _save(journals, Mover())[0]
-    job_name, is_superseded = _fate(attempt)
+    is_leased = all(_has_lease(one) for one in journals if _is_output(one))
+    job_name, is_superseded = _fate(attempt, is_leased)
     mover = Mover()
     if is_superseded:
         _set_aside(journals)
     else:
-        threading.Thread(target=_watch, args=(attempt, journals, mover), daemon=True).start()
+        threading.Thread(
+            target=_watch, args=(attempt, is_leased, journals, mover), daemon=True
+        ).start()
     status, outcomes = _save(journals, mover)
     if mover.cancelled.is_set() and any(one.has(Mark.SUPERSEDED) for one in journals):
         status, outcomes = _save(journals, Mover())
@@ -100,6 +104,16 @@ def _journals(attempt: Attempt, paths: list[str]) -> list[Journal]:
     return [one for tier in tiers for one in Journal.all_on(tier) if one.run == attempt.run]
 
 
+def _is_readable(journal: Journal) -> bool:
+    """One that is damaged must not hold up the rest."""
+    try:
+        recovery.status(journal)
+    except StagingError as error:
+        say(str(error))
+        return False
+    return True
+
+
 def _is_output(journal: Journal) -> bool:
     with suppress(StagingError):  # `_save` will report it
         return journal.header is not None and journal.header.role is Role.OUT
@@ -109,18 +123,26 @@ def _is_output(journal: Journal) -> bool:
 def _save(journals: list[Journal], mover: Mover) -> tuple[int, list[Outcome]]:
     outcomes: list[Outcome] = []
     on_interrupt(mover.cancelled.set)
-    for journal in journals:
-        try:
-            outcomes += filter(None, [recovery.recover(journal, mover, LOCK_PATIENCE_S)])
-        except StagingError as error:
-            say(str(error))
+    try:
+        outcomes = recovery.recover(list(filter(_is_readable, journals)), mover, LOCK_PATIENCE_S)
+    except StagingError as error:
+        say(str(error))
     for line in (line for outcome in outcomes for line in outcome.lines()):
         say(line)
     is_left = any(journal.folder.exists() for journal in journals)
     return UNSAVED_STATUS if is_left else 0, outcomes
 
 
-def _fate(attempt: Attempt) -> tuple[str, bool]:
+def _has_lease(journal: Journal) -> bool:
+    """Then a later attempt is waiting for our files."""
+    return bool(journal.header and Lease(Path(journal.header.shared), journal.run).is_held())
+
+
+def _supersedes(job: standing.Standing, attempt: Attempt, is_leased: bool) -> bool | None:
+    return job.was_rescued(attempt.number) if is_leased else job.supersedes(attempt.number)
+
+
+def _fate(attempt: Attempt, is_leased: bool) -> tuple[str, bool]:
     """The job's name, and whether its files must be kept from a later attempt's."""
     for _ in range(PATIENCE_S):
         if not (job := standing.of(attempt.job_id)):
@@ -128,19 +150,19 @@ def _fate(attempt: Attempt) -> tuple[str, bool]:
                 attempts = standing.attempts_in_accounting(attempt.job_id)
                 return str(attempt.job_id), attempts > attempt.number + 1
             return str(attempt.job_id), False
-        if (is_superseded := job.supersedes(attempt.number)) is not None:
+        if (is_superseded := _supersedes(job, attempt, is_leased)) is not None:
             return job.name, is_superseded
         time.sleep(1)
     raise SfitError(f"job {attempt.job_id} is still completing")
 
 
-def _watch(attempt: Attempt, journals: list[Journal], mover: Mover) -> None:
+def _watch(attempt: Attempt, is_leased: bool, journals: list[Journal], mover: Mover) -> None:
     while not mover.cancelled.wait(ASK_EVERY_S):
         with suppress(SlurmError):
             job = standing.of(attempt.job_id)
             if not job or (job.state in standing.ENDED and job.restarts == attempt.number):
                 return
-            if job.supersedes(attempt.number):
+            if _supersedes(job, attempt, is_leased):
                 _set_aside(journals)
                 mover.cancelled.set()
 

@@ -34,10 +34,16 @@ class Staging:
     tiers: tuple[str, ...] = ()
     data_sets: tuple[str, ...] = ()
     sealed: tuple[str, ...] = ()
+    auto: bool = True
+    ram_percent: int = 10
     flush_minutes: int = 10
     always: bool = False
     spool_dir: str = "/var/spool/slurmfit"
     rules: tuple[Rule, ...] = ()
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.roots and self.tiers)
 
     def allows(self, path: Path) -> bool:
         return any(Path(os.path.realpath(root)) in path.parents for root in self.roots)

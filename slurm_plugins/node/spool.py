@@ -5,7 +5,10 @@ growth/                    see growth/notes.py
 pulse                      touched by the agent; the plugin notes steps only while it is fresh
 running/JOB.ATTEMPT.NODE   made when it is staged
 ended/JOB.ATTEMPT.NODE     moved here by the epilog, and removed once all is saved
-written/JOB.ATTEMPT.NODE   empty; says that it has had a copy to write to, even if its tier is wiped
+written/JOB.ATTEMPT.NODE   says whose unsaved copy is here, even if its tier is wiped
+views/JOB.NODE             see staged/joining.py
+ready/KEY                  empty; the service may have directories to stage for that script
+stages                     empty; staging is on
 """
 
 import json
@@ -19,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_plugins.errors import SfitError
+from slurm_plugins.node.settings import Staging
 from staging import linux
 from staging.descriptors import opened, try_lock
 
@@ -64,22 +68,28 @@ class Spool:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self.running, self.ended = self.folder / "running", self.folder / "ended"
-        self.anchor, self._written = self.folder / "anchor", self.folder / "written"
+        self.anchor, self.written = self.folder / "anchor", self.folder / "written"
         self.steps, self.outbox = self.folder / "steps", self.folder / "outbox"
+        self.views, self.ready = self.folder / "views", self.folder / "ready"
         self._agent = self.folder / "agent"
         self.on_post: Callable[[], None] = lambda: None
 
     def take(self) -> None:
         """For the agent, for as long as it lives."""
-        modes = {self.folder: 0o755, self.anchor: 0o755, self._written: 0o711}
-        private = dict.fromkeys((self.running, self.ended, self.steps, self.outbox), 0o700)
+        modes = {self.folder: 0o755, self.anchor: 0o755, self.written: 0o711}
+        private = dict.fromkeys(
+            (self.running, self.ended, self.steps, self.outbox, self.views, self.ready), 0o700
+        )
         for folder, mode in (modes | private).items():
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(mode)
         if not try_lock(os.open(self._agent, os.O_CREAT | os.O_RDONLY, 0o600), patience_s=1):
             raise SfitError(f"another agent is using {self.folder}")
 
-    def publish(self, tiers: tuple[str, ...]) -> None:
+    def publish(self, staging: Staging) -> None:
+        if (flag := self.folder / "stages").exists() != staging.is_on:
+            flag.touch() if staging.is_on else flag.unlink()
+        tiers = staging.tiers
         text = json.dumps({tier: _identity(tier) for tier in tiers})
         if (path := self.folder / "tiers").exists() and path.read_text() == text:
             return
@@ -127,7 +137,15 @@ class Spool:
             draft.replace(path)
 
     def witness(self, attempt: Attempt) -> Path:
-        return self._written / attempt.run.removeprefix("job")
+        return self.written / attempt.run.removeprefix("job")
+
+    def unsaved(self) -> list[dict[str, Any]]:
+        """The attempts whose dependents have to wait."""
+        found = []
+        for path in sorted(self.written.iterdir()):
+            with suppress(OSError, ValueError):
+                found.append(json.loads(path.read_bytes()) | {"run": f"job{path.name}"})
+        return found
 
 
 def _identity(tier: str) -> list[int] | None:

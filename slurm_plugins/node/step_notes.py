@@ -1,8 +1,8 @@
 """The notes that the SPANK plugin leaves for each step, in a folder that only root can write to.
 
 `JOB.PID` is made as the step starts, with a line each for the format, the uid, the node, the time,
-and the job's cgroup. As the step ends, the cgroup's files are appended, each after a form feed and
-its name, and the note is renamed to `JOB.PID.ended`.
+and the job's cgroup. Further parts each follow a form feed and their name: a batch step's `plan`,
+and at its `end` the cgroup's files. The note is then renamed to `JOB.PID.ended`.
 """
 
 from dataclasses import dataclass

@@ -8,40 +8,33 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node import settings
 from slurm_plugins.node.messages import say
 from slurm_plugins.node.spool import Attempt
 from slurm_plugins.node.wishes import Wishes
-from staging import linux
 from staging.contents import Mover
-from staging.descriptors import locked, path_to
+from staging.descriptors import locked
 from staging.placement import Placement
 from staging.plan import Directory, Plan
 from staging.stage import Stage
 from staging.tiers import Tier
 from staging.view import Mount, Mounter
 
-# From the SPANK plugin: the link to the mounter, and the root directory without our mounts.
-LINK, OUTSIDE = 3, 4
-
 
 class Task:
-    def __init__(self) -> None:
-        linux.prctl(linux.PR_SET_DUMPABLE, 0)  # so the job cannot borrow the link to the mounter
-        for descriptor in (LINK, OUTSIDE):
-            os.set_inheritable(descriptor, False)
-        self.mounter = Mounter(socket.socket(fileno=LINK))
-        self.job_id, self.node = int(os.environ["SLURM_JOB_ID"]), os.environ["SLURMD_NODENAME"]
+    def __init__(self, link: socket.socket, job_id: int, node: str) -> None:
+        self.mounter, self.job_id, self.node = Mounter(link), job_id, node
+        self.config = settings.load(None)
 
     def begin(self, number: int) -> None:
-        self.config = settings.load(None)
         self.attempt = Attempt(self.job_id, number, self.node)
-        terms = self.mounter.ask("begin", self.attempt.run)
-        self.tiers, self.mounter_pid = tuple(map(Path, terms["tiers"])), int(terms["pid"])
+        self.tiers = tuple(map(Path, self.mounter.ask("begin", self.attempt.run)["tiers"]))
 
-    def stage(self, directories: list[Directory], wishes: Wishes) -> Stage:
+    def stage(self, directories: list[Directory], wishes: Wishes, **more: Any) -> Stage:
+        """`more` is for the plan."""
         plan = Plan(
             tuple(replace(d, is_sealed=self.config.staging.is_sealed(d.path)) for d in directories),
             self.tiers,
@@ -49,9 +42,10 @@ class Task:
             ram_mb=wishes.ram,
             writes_in_ram=wishes.room is not None,
             always=self.config.staging.always,
+            **more,
         )
         mover = Mover(spares_page_cache="/step_" in Path("/proc/self/cgroup").read_text())
-        return Stage(plan, self.attempt.run, say, outside=path_to(OUTSIDE), kept=True, mover=mover)
+        return Stage(plan, self.attempt.run, say, kept=True, mover=mover)
 
     def view_note(self) -> AbstractContextManager["ViewNote"]:
         if not (tiers := Placement(Plan((), self.tiers)).tiers):
@@ -83,7 +77,7 @@ class ViewNote:
 
 @contextmanager
 def view_note(tiers: list[Tier], attempt: Attempt) -> Iterator[ViewNote]:
-    """The first task on a node stages for all. The rest wait here, and mount what it made."""
+    """On a job's other nodes, the first task stages for all. The rest wait, and mount that."""
     with ExitStack() as locks:
         descriptors = []
         for path in dict.fromkeys(view_note_path(tier, attempt) for tier in tiers):

@@ -4,6 +4,8 @@ import os
 import subprocess
 from typing import Any
 
+from staging import linux
+
 _PASSED_ON = ("PATH", "SFIT_CONFIG", "SLURM_CONF")
 
 
@@ -16,3 +18,11 @@ def as_user(uid: int, gid: int, groups: list[int]) -> dict[str, Any]:
     options = {"env": own_variables(), "cwd": "/", "stdin": subprocess.DEVNULL}
     identity = {"user": uid, "group": gid, "extra_groups": groups} if uid != os.geteuid() else {}
     return {**options, **identity, "start_new_session": True}
+
+
+def become(uid: int, gid: int) -> None:
+    """For good, with the groups that we have. The user may then end us, but not trace us."""
+    if uid != os.geteuid():
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)

@@ -4,18 +4,24 @@ in=%2Fdata%2Fa&out=results&room=20G
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from staging.plan import Directory, Role, Rules, megabytes
+from staging.plan import MOST_DIRECTORIES, Directory, Role, Rules, megabytes
 
 # From sbatch's options; from the service; and from a job's batch step to its other steps.
 ASKED, ADDED, STAGED = "SLURM_SFIT_STAGE", "SLURM_SFIT_PLAN", "SLURM_SFIT_STAGED"
-# Each is a mount, a journal and a scan.
-MOST_DIRECTORIES = 32
-_LISTS = {"inputs": "in", "outputs": "out", "scratch": "scratch", "skip": "skip"}
+_FLAGS = ("prefetch", "per_node", "separate", "forbidden", "may_stage", "may_need_setuid", "ready")
+_LISTS = {
+    "inputs": "in",
+    "outputs": "out",
+    "scratch": "scratch",
+    "skip": "skip",
+    "arguments": "argument",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,32 +35,35 @@ class Wishes:
     prefetch: bool = False
     per_node: bool = False
     """Nodes write separate files, so each may have outputs of its own."""
+    separate: bool = False
+    """Jobs that share an output write separate files, so each may have a copy."""
     forbidden: bool = False
     """By the admin, for all that the job asks."""
     ram: int | None = None
     """MB of the job's memory that may go to tiers in RAM."""
     key: str = ""
-    """From the service, which gets it back in the report. To steps, the attempt's name."""
+    """From the service, the script that it wants watched. To steps, the attempt's name."""
+    about: str = ""
+    """In place of `key`, for a script that is no longer watched."""
+    may_stage: bool = False
+    may_need_setuid: bool = False
+    ready: bool = False
+    """The service may have directories for that script. Its own are only the admin's proposals."""
+    workdir: str = ""
+    arguments: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> "Wishes":
         pairs = parse_qsl(text, errors="surrogateescape")
         last = dict(pairs)
-        lists = {
-            name: tuple(
-                dict.fromkeys(value for k, value in pairs if k == key and "\0" not in value)
-            )
+        values: dict[str, Any] = {
+            name: tuple(value for k, value in pairs if k == key and "\0" not in value)
             for name, key in _LISTS.items()
         }
-        return cls(
-            **lists,
-            room=megabytes(last.get("room", "")),
-            prefetch="prefetch" in last,
-            per_node="per_node" in last,
-            forbidden="forbidden" in last,
-            ram=megabytes(last.get("ram", "")),
-            key=last.get("key", ""),
-        )
+        values |= {name: megabytes(last.get(name, "")) for name in ("room", "ram")}
+        values |= {name: last.get(name, "") for name in ("key", "about", "workdir")}
+        values |= {name: name in last for name in _FLAGS}
+        return cls(**values)
 
     def __str__(self) -> str:
         values = {_LISTS.get(key.name, key.name): getattr(self, key.name) for key in fields(self)}
@@ -69,31 +78,16 @@ class Wishes:
     def is_empty(self) -> bool:
         return not any(self.by_role.values())
 
-    def directories(self, workdir: str) -> list[Directory]:
-        rules = Rules.skipping(list(self.skip))
-        return [
-            Directory(
-                role, Path(os.path.realpath(os.path.join(workdir, path))), rules, self.prefetch
-            )
-            for role, paths in self.by_role.items()
-            for path in paths[:MOST_DIRECTORIES]
-        ]
+    def directories(self, workdir: str, expand: Callable[[str], str] = str) -> list[Directory]:
+        """Each has one role, and saving comes before any other."""
+        rules, is_separate = Rules.skipping(list(self.skip)), self.separate or self.per_node
+        found: dict[Path, Directory] = {}
+        for role, names in self.by_role.items():
+            for name in names[:MOST_DIRECTORIES]:
+                path = Path(os.path.realpath(os.path.join(workdir, expand(name))))
+                one = Directory(role, path, rules, self.prefetch, is_separate=is_separate)
+                found.setdefault(path, one)
+        return list(found.values())[:MOST_DIRECTORIES]
 
 
 NOTHING = Wishes()
-
-
-def merged(asked: Wishes, added: Wishes, workdir: str) -> list[Directory]:
-    """A directory has one role: the user's before the admin's, and saving before any other.
-
-    What an admin added must exist already, or the script's own mkdir would fail.
-    """
-    existing = [one for one in added.directories(workdir) if os.path.isdir(one.path)]
-    return _distinct([*asked.directories(workdir), *existing])[:MOST_DIRECTORIES]
-
-
-def _distinct(directories: Iterable[Directory]) -> list[Directory]:
-    by_path: dict[Path, Directory] = {}
-    for directory in directories:
-        by_path.setdefault(directory.path, directory)
-    return list(by_path.values())

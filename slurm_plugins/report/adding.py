@@ -74,6 +74,8 @@ def report_on(
             peaks = {kind: peaks[kind] + scored.peaks[kind] for kind in peaks}
         for batch in source.copies():
             add(batch, score_copies(batch))
+        for batch in source.gains():
+            add(batch, {name: one for name, one in batch.numbers.items() if name != "end"})
         span = (min(ends), max(ends)) if ends else source.all_ends()
 
     span_s = max(ends, default=0) - min(ends, default=0)

@@ -64,6 +64,10 @@ class Tally:
     would_grow: int = 0
     rerun_failed: int = 0
 
+    staging_saved_hours: float = 0.0
+    would_stage: int = 0
+    would_stage_saving_hours: float = 0.0
+
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 

@@ -127,6 +127,18 @@ FROM (
     GROUP BY jobs.id, attempt, node, json_extract(value, '$.path')
 ) CROSS JOIN jobs ON jobs.id = run GROUP BY run
 """
+GAINS = {
+    "end": "jobs.end",
+    "staging_saved_hours": "ifnull(saved_s, 0) / 3600",
+    "would_stage": "would_save_s NOT NULL",
+    "would_stage_saving_hours": "ifnull(would_save_s, 0) / 3600",
+}
+GAINS_FROM = f"""
+FROM staging.gains CROSS JOIN jobs ON jobs.id = (
+    SELECT id FROM jobs WHERE job_id = gains.job_id AND user = gains.user
+    AND start <= gains.time ORDER BY submit DESC LIMIT 1
+) WHERE {WANTED}
+"""
 
 Column = NDArray[np.float64]
 
@@ -155,6 +167,11 @@ class Source:
         senders = "SELECT DISTINCT user FROM staging.reports WHERE :user IS NULL OR user = :user"
         for (sender,) in self._query(senders):
             yield from self._batch(LABELS, COPIES, COPIES_FROM, sender=sender)
+
+    def gains(self) -> Iterator[Batch]:
+        """A row for each run that was staged unasked, or would have been."""
+        if self._query("SELECT 1 FROM staging.sqlite_master WHERE name = 'gains'"):
+            yield from self._batch(LABELS, GAINS, GAINS_FROM)
 
     def all_ends(self) -> tuple[int, int] | None:
         """When the first and the last job ended, whatever the period."""

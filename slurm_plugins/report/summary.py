@@ -124,10 +124,20 @@ def gpus(total: Tally) -> Iterator[Line]:
 
 
 def staging(total: Tally) -> Iterator[Line]:
+    if total.would_stage:
+        yield Line("Runs it would stage", f"{total.would_stage:,}", "in enforce mode")
+        hours = amount(total.would_stage_saving_hours)
+        yield Line("Hours that would save", hours, "sfit explain JOBID names the directories")
     if not total.staged and not total.unstaged_directories:
         return
     hits = share(total.cached_gb, total.cached_gb + total.staged_in_gb)
     yield Line("Runs staged", f"{total.staged:,}")
+    if total.staging_saved_hours:
+        yield Line(
+            "Hours saved",
+            amount(total.staging_saved_hours),
+            "by unasked staging, net of its copying",
+        )
     yield Line("GB copied in", amount(total.staged_in_gb))
     yield Line("GB found in the cache", amount(total.cached_gb), f"{hits:.0%} of what was needed")
     yield Line("GB saved back", amount(total.staged_out_gb))

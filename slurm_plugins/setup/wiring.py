@@ -103,9 +103,9 @@ def plugstack_changes(host: Host) -> list[Change]:
     text = read_text(path) if path.exists() else ""
     if host.conf.is_cached or (our_spank_lines(host.conf) and not marks.our_lines(text)):
         return []
-    if marks.our_lines(text) == [line := templates.plugstack_line(host)]:
-        return []
-    return [Change.edit(path, as_bytes(marks.appended(marks.undone(text), line)))]
+    # First, since pyxis enters its container in the same hook in which we start sfit-node.
+    wanted = f"{templates.plugstack_line(host)}{marks.OURS}\n{marks.undone(text)}"
+    return [] if wanted == text else [Change.edit(path, as_bytes(wanted))]
 
 
 def plugstack_undoing(host: Host) -> list[Change]:

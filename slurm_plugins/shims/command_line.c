@@ -30,3 +30,15 @@ bool has_option(const char *option, const char *least, const char *start)
     }
     return false;
 }
+
+const char *option_value(const char *option, const char *least, const char *letter)
+{
+    for (char **argument = command_line; *argument; argument++) {
+        size_t length = strcspn(*argument, "=");
+        if (!strncmp(*argument, letter, 2))
+            return (*argument)[2] ? *argument + 2 : argument[1];
+        if (length >= strlen(least) && !strncmp(*argument, option, length))
+            return (*argument)[length] ? *argument + length + 1 : argument[1];
+    }
+    return NULL;
+}

@@ -3,6 +3,7 @@
  * and node/plugin_check.py the mark of slurmd.
  */
 #define _GNU_SOURCE
+#include <ctype.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -82,6 +83,30 @@ static bool has_agent(void)
     return stat(path, &pulse) == 0 && time(NULL) < pulse.st_mtime + PULSE_FRESH_S;
 }
 
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+/* For a batch step that the service wants watched. Its owner can write that plan too. */
+static void note_plan(spank_t spank, FILE *to)
+{
+    static char plan[32768];
+    char array[16] = "", task[16] = "";
+    uint32_t step_id = 0;
+    spank_get_item(spank, S_JOB_STEPID, &step_id);
+    if (step_id != SLURM_BATCH_SCRIPT || spank_getenv(spank, ADDED_VARIABLE, plan, sizeof plan))
+        return;
+    for (const char *at = plan; *at; at++)
+        if (!isgraph(*at & 0x7F) || *at & 0x80)
+            return;
+    spank_getenv(spank, "SLURM_ARRAY_JOB_ID", array, sizeof array);
+    bool is_task = spank_getenv(spank, "SLURM_ARRAY_TASK_ID", task, sizeof task) == ESPANK_SUCCESS;
+    fprintf(to, "\fplan\n%.3f %d %d %s", now(), atoi(array), is_task ? atoi(task) : -1, plan);
+}
+
 /* slurmstepd's own pid is passed in, since a hook may run in a process of its own. */
 void notes_begin_step(spank_t spank, uint32_t job_id, pid_t stepd)
 {
@@ -93,12 +118,16 @@ void notes_begin_step(spank_t spank, uint32_t job_id, pid_t stepd)
     cgroup_find_job(cgroup);
     snprintf(note, sizeof note, "%s/steps/%u.%d", spool, job_id, stepd);
     int fd = open(note, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
-    if (fd < 0) {
+    static char whole[65536]; /* so that the agent never reads half of it */
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
+    if (!file) {
         *note = '\0';
         return;
     }
-    dprintf(fd, "1\n%u\n%s\n%ld\n%s\n", uid, node, (long)time(NULL), cgroup);
-    close(fd);
+    setvbuf(file, whole, _IOFBF, sizeof whole);
+    fprintf(file, "1\n%u\n%s\n%ld\n%s\n", uid, node, (long)time(NULL), cgroup);
+    note_plan(spank, file);
+    fclose(file);
 }
 
 static void copy_file(const char *cgroup, const char *name, int to)
@@ -115,7 +144,7 @@ static void copy_file(const char *cgroup, const char *name, int to)
 }
 
 /* The job's cgroup is about to go, so its last readings are taken here. */
-void notes_end_step(void)
+void notes_end_step(int status)
 {
     static const char *const files[] = {
         "memory.stat",     "memory.peak",    "memory.max",
@@ -129,6 +158,7 @@ void notes_end_step(void)
         return;
     if (getrusage(RUSAGE_CHILDREN, &tasks) == 0)
         dprintf(fd, "\fmaxrss\n%ld\n", tasks.ru_maxrss);
+    dprintf(fd, "\fend\n%.3f %d", now(), status);
     bool has_cgroup = cgroup_find_job(cgroup);
     for (size_t i = 0; has_cgroup && i < sizeof files / sizeof *files; i++)
         copy_file(cgroup, files[i], fd);

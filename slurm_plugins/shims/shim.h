@@ -120,6 +120,8 @@ void gpu_forget_request(spank_t spank);
  * that starts so. */
 extern char **command_line;
 bool has_option(const char *option, const char *least, const char *start);
+/* The first, which may also be one of the command that follows the options. */
+const char *option_value(const char *option, const char *least, const char *letter);
 
 /* inputs.c: in sbatch. */
 void inputs_begin(int argc, char **argv);
@@ -130,13 +132,18 @@ extern const char *spool;
 void notes_configure(int argc, char **argv);
 void notes_mark_slurmd(void);
 void notes_begin_step(spank_t spank, uint32_t job_id, pid_t stepd);
-void notes_end_step(void);
+void notes_end_step(int status);
 
 /* stage_options.c: the user's options. */
 void stage_offer_options(spank_t spank);
 void stage_forget_parent(void);
-void stage_note_directory(void);
-void stage_make_directories(const char *wishes);
+void stage_announce_step(void);
+void stage_for_each(const char *wishes, const char *key, void (*action)(char *path));
+void stage_make_scratch(const char *wishes);
+void stage_announce_submission(void);
+
+/* view.c: as root, in a task. False if the job has no view on this node. */
+bool view_join(spank_t spank, bool enters);
 
 /* stage.c: in slurmstepd, in this order. */
 void stage_configure(spank_t spank, bool batch, int argc, char **argv);

@@ -297,6 +297,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
         init_sbatch();
         stage_forget_parent();
         if (!strcmp(program_invocation_short_name, "sbatch")) { /* salloc has no script */
+            stage_announce_submission();
             stage_offer_options(spank);
             inputs_begin(argc, argv);
         }
@@ -304,7 +305,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
         notes_mark_slurmd();
     } else if (spank_context() == S_CTX_LOCAL) {
         srun_find_variables();
-        stage_note_directory();
+        stage_announce_step();
     }
     return ESPANK_SUCCESS;
 }
@@ -399,7 +400,7 @@ int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
     stage_wait_for_mounters();
     spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
     if (++tasks_ended >= tasks)
-        notes_end_step();
+        notes_end_step(last_status);
     return ESPANK_SUCCESS;
 }
 

@@ -1,7 +1,10 @@
 /*
- * Gives each task of a staged job a mount namespace, and hands it over to sfit-node. As root, that
- * is `mounter`. As the user it is `batch`, which takes the task's place and supervises the script,
- * or `step`, which only sets up the view. If any of it fails to start, the job runs unstaged.
+ * Gives the tasks of a staged job their view, and hands over to sfit-node.
+ *
+ * The batch task gets a mount namespace and a `mounter`, which runs as root outside the job and
+ * starts whatever else is needed. `batch` then takes the task's place, as the script's parent. Other
+ * tasks on that node join the same namespace (view.c). One on another node gets its own, which
+ * `step` sets up. If any of it fails to start, the job runs unstaged.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -24,15 +27,21 @@
 #define MOUNTER_PATIENCE_MS 30000
 #define WISHES_BYTES 32768
 #define MOST_VARIABLES 512
-/* sfit-node finds its descriptors at 3, 4 and 5. */
-enum { LINK, OUTSIDE, GATE, DESCRIPTORS };
+/* The mounter finds the first three from descriptor 3 on. The others find theirs there too. */
+enum { LINK, HOME_NAMESPACE, HOME_ROOT, DESCRIPTORS };
+/* What the mounter is told of the job. See node/staged/job_start.py. */
+static const char *const told[] = {
+    "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_HET_SIZE",      "SLURM_JOB_DEPENDENCY",
+    "SLURM_JOB_NAME",     "SLURM_JOB_NUM_NODES", "SLURM_RESTART_COUNT",
+};
+#define TOLD (sizeof told / sizeof *told)
 
-static char *program, *config, workdir[PATH_MAX] = "/";
+static char *program, *config, workdir[PATH_MAX] = "/", directory[PATH_MAX];
 static char asked[WISHES_BYTES], added[WISHES_BYTES], refusal[512];
 static int descriptors[DESCRIPTORS] = {-1, -1, -1};
-/* A pipe, by which each mounter gives slurmstepd its pid. */
+/* A pipe, by which each mounter that stays in the job gives slurmstepd its pid. */
 static int roll[2] = {-1, -1};
-static bool is_batch, nothing_is_here;
+static bool is_batch, nothing_is_here, has_joined;
 
 void stage_configure(spank_t spank, bool batch, int argc, char **argv)
 {
@@ -49,13 +58,13 @@ void stage_configure(spank_t spank, bool batch, int argc, char **argv)
         *added = '\0';
     if (batch)
         spank_unsetenv(spank, STAGED_VARIABLE);
-    if ((*asked || *added) && pipe2(roll, O_CLOEXEC | O_NONBLOCK))
+    if (!batch && *asked && pipe2(roll, O_CLOEXEC | O_NONBLOCK))
         roll[0] = roll[1] = -1;
 }
 
 void stage_note_workdir(void)
 {
-    if ((*asked || *added) && !getcwd(workdir, sizeof workdir))
+    if (!getcwd(workdir, sizeof workdir))
         strcpy(workdir, "/");
 }
 
@@ -84,6 +93,16 @@ static int wait_for_child(pid_t child)
     return status;
 }
 
+/* Our copying must not count against the job's memory, but it keeps to the job's cores. */
+static void leave_job(void)
+{
+    cpu_set_t cores;
+    bool has_cores = sched_getaffinity(0, sizeof cores, &cores) == 0;
+    cgroup_leave_job();
+    if (has_cores)
+        sched_setaffinity(0, sizeof cores, &cores);
+}
+
 static void become_mounter(spank_t spank, int link)
 {
     uint32_t job_id;
@@ -105,12 +124,20 @@ static void become_mounter(spank_t spank, int link)
     int null = open("/dev/null", O_RDWR);
     if (!list || fclose(list) || chdir("/") || setsid() < 0)
         return;
-    link = fcntl(link, F_DUPFD, 3);
+    descriptors[LINK] = fcntl(link, F_DUPFD, 3);
     for (int fd = 0; fd < 3; fd++)
         dup2(null, fd);
-    char *argv[] = {program, "mounter", job, user, group, others, workdir, asked, added, NULL};
-    if (write(roll[1], &(pid_t){getpid()}, sizeof(pid_t)) > 0)
-        execute(argv, environment(NULL), &link, 3, 1);
+    char *step = is_batch ? "batch" : "step", *node = getenv("SLURMD_NODENAME") ?: "";
+    char *argv[12 + TOLD] = {program, "mounter", step, node, job, user, group, others, workdir, asked, added};
+    char value[4096], **next = argv + 11;
+    for (size_t i = 0; i < TOLD; i++)
+        if (!spank_getenv(spank, told[i], value, sizeof value) && asprintf(next, "%s=%s", told[i], value) > 0)
+            next++;
+    *next = NULL;
+    if (is_batch)
+        leave_job();
+    if (is_batch || write(roll[1], &(pid_t){getpid()}, sizeof(pid_t)) > 0)
+        execute(argv, environment(NULL), descriptors, 3, DESCRIPTORS);
 }
 
 /* Returns why not, or NULL. */
@@ -120,7 +147,8 @@ static const char *start_mounter(spank_t spank)
     int pair[2];
     if (!program || access(program, X_OK))
         return "sfit-node is not installed on this node";
-    descriptors[OUTSIDE] = open("/", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    descriptors[HOME_NAMESPACE] = open("/proc/self/ns/mnt", O_RDONLY | O_CLOEXEC);
+    descriptors[HOME_ROOT] = open_dir(AT_FDCWD, "/");
     if (unshare(CLONE_NEWNS) || mount("", "/", NULL, MS_REC | MS_SLAVE, NULL))
         return "slurmd may not make a mount namespace";
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair))
@@ -146,8 +174,8 @@ static const char *start_mounter(spank_t spank)
 static void close_descriptors(void)
 {
     for (int i = 0; i < DESCRIPTORS; i++)
-        if (descriptors[i] >= 0)
-            close(descriptors[i]);
+        if (descriptors[i] >= 0 && close(descriptors[i]) <= 0)
+            descriptors[i] = -1;
 }
 
 static bool names_directories(const char *wishes)
@@ -155,13 +183,46 @@ static bool names_directories(const char *wishes)
     return strstr(wishes, "in=") || strstr(wishes, "out=") || strstr(wishes, "scratch=");
 }
 
+static bool is_in_spool(const char *folder, const char *name, int length)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s%.*s", spool, folder, length, name);
+    return access(path, F_OK) == 0;
+}
+
+/* The service says so at submit. For a job that has waited since, the agent does. */
+static bool may_be_staged_unasked(void)
+{
+    const char *key = strstr(added, "key=");
+    int length = key ? strspn(key += 4, "0123456789abcdef") : 0;
+    return length && strstr(added, "may_stage=") && (strstr(added, "ready=") || is_in_spool("ready/", key, length));
+}
+
+/* A job that COMPLETED has saved its files. One that was stopped may not have. */
+static bool may_follow_a_stopped_job(spank_t spank)
+{
+    char text[4096] = "";
+    bool follows = spank_getenv(spank, "SLURM_RESTART_COUNT", text, sizeof text) == ESPANK_SUCCESS;
+    if (spank_getenv(spank, "SLURM_JOB_DEPENDENCY", text, sizeof text) == ESPANK_SUCCESS)
+        for (char *rest = text, *one; (one = strsep(&rest, ",?"));) /* a bare id means afterany */
+            follows |= *one && strncasecmp(one, "afterok:", 8) && strncasecmp(one, "aftercorr:", 10);
+    return follows && is_in_spool("stages", "", 0);
+}
+
 void stage_prepare_task(spank_t spank)
 {
-    if (!names_directories(asked) && !names_directories(added))
+    if (!getcwd(directory, sizeof directory))
+        *directory = '\0';
+    if (!is_batch && (has_joined = view_join(spank, true)))
+        return;
+    bool is_asked = names_directories(asked);
+    if (!is_asked && !(is_batch && (may_be_staged_unasked() || may_follow_a_stopped_job(spank))))
         return;
     const char *why_not = start_mounter(spank);
+    if (!why_not && is_batch && !view_join(spank, false))
+        why_not = "sfit-node did not start";
     if (why_not) {
-        snprintf(refusal, sizeof refusal, "%s", why_not);
+        snprintf(refusal, sizeof refusal, "%s", is_asked ? why_not : "");
         close_descriptors();
     }
 }
@@ -169,12 +230,9 @@ void stage_prepare_task(spank_t spank)
 /* It was entered before the mounts, so it is still the shared one. */
 static void enter_directory_again(spank_t spank)
 {
-    char path[PATH_MAX];
-    if (!getcwd(path, sizeof path))
-        return;
-    if (!is_batch && !strcmp(path, "/tmp")) /* where Slurm goes if it finds no such directory */
-        spank_getenv(spank, DIRECTORY_VARIABLE, path, sizeof path);
-    if (chdir(path))
+    if (!is_batch && !strcmp(directory, "/tmp")) /* where Slurm goes if it finds no such directory */
+        spank_getenv(spank, DIRECTORY_VARIABLE, directory, sizeof directory);
+    if (*directory && chdir(directory))
         dprintf(STDERR_FILENO, "sfit: the working directory is not in the staged view\n");
 }
 
@@ -206,40 +264,46 @@ static void supervise(spank_t spank, char **variables)
     } else if (script > 0) {
         char pid[16];
         snprintf(pid, sizeof pid, "%d", script);
-        descriptors[GATE] = gate[1];
-        execute((char *[]){program, "batch", pid, NULL}, variables, descriptors, 3, DESCRIPTORS);
+        execute((char *[]){program, "batch", pid, NULL}, variables, (int[]){descriptors[LINK], gate[1]}, 3, 2);
         dprintf(STDERR_FILENO, "sfit: nothing is staged: %s: %s\n", program, strerror(errno));
         kill(script, SIGKILL);
         wait_for_child(script);
     }
 }
 
-static bool join_view(char **variables)
+static bool set_up_view(char **variables)
 {
     pid_t child = fork();
     if (child == 0) {
-        execute((char *[]){program, "step", NULL}, variables, descriptors, 3, GATE);
+        execute((char *[]){program, "step", NULL}, variables, descriptors, 3, 1);
         _exit(1);
     }
     return wait_for_child(child) == 0;
 }
 
+/* The task inherits it. An automounter could otherwise remove the mount point from under it. */
+static void keep_in_use(char *path)
+{
+    openat(descriptors[HOME_ROOT], path + 1, O_PATH);
+}
+
 void stage_start_task(spank_t spank)
 {
     char **job = NULL;
-    bool has_view = descriptors[LINK] >= 0 && !*refusal;
-    if (is_batch)
-        stage_make_directories(asked);
+    bool has_view = has_joined || descriptors[LINK] >= 0;
     if (*refusal)
         dprintf(STDERR_FILENO, "sfit: nothing is staged: %s\n", refusal);
-    if (has_view && spank_get_item(spank, S_JOB_ENV, &job) == ESPANK_SUCCESS) {
+    if (*refusal && is_batch)
+        stage_make_scratch(asked);
+    if (has_view && !has_joined && spank_get_item(spank, S_JOB_ENV, &job) == ESPANK_SUCCESS) {
         if (is_batch)
             supervise(spank, environment(job));
-        else
-            has_view = join_view(environment(job));
+        else if ((has_view = set_up_view(environment(job))))
+            stage_for_each(asked, "out=", keep_in_use);
         close_descriptors();
-        enter_directory_again(spank);
     }
+    if (has_view)
+        enter_directory_again(spank);
     /* It would miss the files that the script has written, and could give a wrong result. */
     bool writes = strstr(asked, "out=") || strstr(asked, "scratch=");
     if (!is_batch && !has_view && writes && !nothing_is_here) {

@@ -15,8 +15,11 @@
 /* How Slurm passes a plugin's option on to the jobs that a job submits. */
 #define INHERITED "SLURM_SPANK__SLURM_SPANK_OPTION_slurmfit_stage_"
 
-enum { IN, OUT, SCRATCH, SKIP, ROOM, PREFETCH, PER_NODE, OPTIONS };
-static const char *const keys[] = {"in", "out", "scratch", "skip", "room", "prefetch", "per_node"};
+/* See SHARES_NOW in staging/calls/needs.py. */
+#define SHARES "/proc/slurmfit-"
+
+enum { IN, OUT, SCRATCH, SKIP, ROOM, PREFETCH, PER_NODE, SEPARATE, OPTIONS };
+static const char *const keys[] = {"in", "out", "scratch", "skip", "room", "prefetch", "per_node", "separate"};
 
 static bool is_size(const char *text)
 {
@@ -62,6 +65,7 @@ static struct spank_option options[] = {
     {"stage-room", "SIZE", "what each written directory may grow by", 1, ROOM, note_option},
     {"stage-prefetch", NULL, "copy inputs while the job starts", 0, PREFETCH, note_option},
     {"stage-per-node", NULL, "nodes write separate files", 0, PER_NODE, note_option},
+    {"stage-separate", NULL, "jobs that share an output write separate files", 0, SEPARATE, note_option},
 };
 
 void stage_offer_options(spank_t spank)
@@ -83,40 +87,65 @@ void stage_forget_parent(void)
     unsetenv(STAGED_VARIABLE);
 }
 
-/* A script may count on its written directories being there, staged or not. */
-void stage_make_directories(const char *wishes)
+void stage_for_each(const char *wishes, const char *key, void (*action)(char *path))
 {
-    for (const char *at = wishes; (at = strchr(at, '&'));) {
-        if (strncmp(++at, "out=", 4) && strncmp(at, "scratch=", 8))
+    for (const char *at = wishes; at; at = strchr(at, '&')) {
+        if (strncmp(at += *at == '&', key, strlen(key)))
             continue;
         char path[PATH_MAX] = "";
         size_t length = 0;
-        for (at = strchr(at, '=') + 1; *at && *at != '&' && length < sizeof path - 1; at++) {
-            unsigned char byte = *at;
+        for (at += strlen(key); *at && *at != '&' && length < sizeof path - 1; at++) {
+            unsigned char byte = *at == '+' ? ' ' : *at;
             if (byte == '%' && isxdigit(at[1] & 0xFF) && isxdigit(at[2] & 0xFF))
                 at += 2 * sscanf(at + 1, "%2hhx", &byte);
-            if (byte == '/')
-                mkdir(path, 0777);
             path[length++] = byte;
         }
-        mkdir(path, 0777);
+        action(path);
     }
 }
 
-static bool names_a_directory(void)
+static void make_with_parents(char *path)
 {
-    bool named = getenv("SLURM_WORKING_DIR") || getenv("SLURM_REMOTE_CWD");
-    for (char **argument = command_line; *argument && !named; argument++)
-        named = !strncmp(*argument, "--chdir", 7) || !strncmp(*argument, "-D", 2);
-    return named;
+    for (char *slash = path; *slash && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0777);
+    }
+    mkdir(path, 0777);
 }
 
-/* srun may stand in a directory that exists only in a local copy, where slurmstepd cannot follow. */
-void stage_note_directory(void)
+/* A script may count on its scratch directories being there, staged or not. */
+void stage_make_scratch(const char *wishes)
 {
+    stage_for_each(wishes, "scratch=", make_with_parents);
+}
+
+/* The new job may read what this one has written. */
+void stage_announce_submission(void)
+{
+    if (getenv("SLURM_JOB_ID"))
+        rmdir(option_value("--dependency", "--dep", "-d") ? SHARES "later" : SHARES "now");
+}
+
+static bool differs_by_task(const char *path)
+{
+    for (const char *at = path; at && (at = strchr(at, '%')); at++)
+        if (strspn(at + 1 + strspn(at + 1, "0123456789"), "tnN"))
+            return true;
+    return false;
+}
+
+/* slurmstepd is outside the view when it enters the step's directory, and opens a task's own output. */
+void stage_announce_step(void)
+{
+    char sign[sizeof SHARES + 2 + PATH_MAX] = SHARES "in", *directory = sign + strlen(sign);
     unsetenv(DIRECTORY_VARIABLE);
-    char *here = getenv(STAGED_VARIABLE) && !names_a_directory() ? getcwd(NULL, 0) : NULL;
-    if (here)
-        setenv(DIRECTORY_VARIABLE, here, 1);
-    free(here);
+    if (!getenv(STAGED_VARIABLE))
+        return;
+    const char *named = option_value("--chdir", "--chdir", "-D") ?: getenv("SLURM_REMOTE_CWD");
+    if (realpath(named ?: ".", directory)) {
+        setenv(DIRECTORY_VARIABLE, directory, 1);
+        rmdir(sign);
+    }
+    if (differs_by_task(option_value("--output", "--ou", "-o")) || differs_by_task(option_value("--error", "--er", "-e")))
+        rmdir(SHARES "now");
 }

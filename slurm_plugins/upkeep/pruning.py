@@ -1,7 +1,5 @@
 """Deletes what has expired, and what is known of forgotten users, while the service runs."""
 
-import pwd
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +46,7 @@ def _remove(state_dir: Path, jobs_before: int, scripts_before: int) -> Removed:
     for name, before in (("staging.db", jobs_before), ("peaks.db", 0)):
         if (state_dir / name).exists():
             with erasing(state_dir / name) as eraser:
-                removed.reports += _remove_reports(eraser, forgotten, before)
+                removed.reports += _remove_reports(eraser, forgotten, before, scripts_before)
     if (state_dir / "decisions.db").exists():
         with erasing(state_dir / "decisions.db") as eraser:
             _remove_decisions(eraser, forgotten, jobs_before, scripts_before, removed)
@@ -56,28 +54,21 @@ def _remove(state_dir: Path, jobs_before: int, scripts_before: int) -> Removed:
     return removed
 
 
-def _remove_reports(eraser: Eraser, forgotten: Forgotten, before: int) -> int:
+def _remove_reports(eraser: Eraser, forgotten: Forgotten, before: int, scripts_before: int) -> int:
+    """Watched paths go with scripts. A script whose staging is stopped names none, and stays so."""
     eraser.define("forgotten_until", forgotten.until)
-    # A rowid may be taken again between finding and deleting, so this is asked both times.
-    due = "(time < :before OR time <= forgotten_until(user))"
-    tables = eraser.find("SELECT name FROM sqlite_master")
-    if "ram" in tables:
-        users = eraser.find("SELECT DISTINCT user FROM reports WHERE time <= forgotten_until(user)")
-        eraser.change(_uids(users), f"DELETE FROM ram WHERE uid IN {KEYS}")
-    removed = 0
-    for table in {"reports", "growth"}.intersection(tables):
-        rows = eraser.find(f"SELECT rowid FROM {table} WHERE {due}", before=before)
-        delete = f"DELETE FROM {table} WHERE rowid IN {KEYS} AND {due}"
-        removed += eraser.change(rows, delete, before=before)
+    old, paths_before = "time < :before", "time < max(:before, :scripts_before)"
+    expired = {"reports": old, "growth": old, "gains": old, "watched": paths_before}
+    expired["verdicts"] = f"({paths_before} AND state != 'stopped')"
+    removed, times = 0, {"before": before, "scripts_before": scripts_before}
+    for table in expired.keys() & eraser.find("SELECT name FROM sqlite_master"):
+        # A rowid may be taken again between finding and deleting, so this is asked both times.
+        due = f"({expired[table]} OR time <= forgotten_until(user))"
+        rows = eraser.find(f"SELECT rowid FROM {table} WHERE {due}", **times)
+        removed += eraser.change(
+            rows, f"DELETE FROM {table} WHERE rowid IN {KEYS} AND {due}", **times
+        )
     return removed
-
-
-def _uids(users: list[str]) -> list[int]:
-    uids = []
-    for user in users:
-        with suppress(KeyError):
-            uids.append(int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid)
-    return uids
 
 
 def _remove_decisions(

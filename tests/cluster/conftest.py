@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster.growing import Nodes
 from tests.cluster.harness import Cluster
-from tests.cluster.shared_export import Work, mount_export
+from tests.cluster.shared_export import NFS, Work, mount_export
 
 
 def pytest_collection_modifyitems(items):
@@ -55,7 +55,7 @@ def cleared(nodes):
 
 @pytest.fixture(scope="module")
 def export(cluster):
-    if not os.path.exists("/dev/fuse"):
+    if not (NFS or os.path.exists("/dev/fuse")):
         pytest.skip("needs /dev/fuse")
     return mount_export(cluster)
 

@@ -18,7 +18,7 @@ BODY = "while [ -e gate ]; do sleep 0.2; done; hog ${MB:-20} 2"
 
 def files(cluster):
     paths = (path for top in ("etc", "system") for path in (cluster.folder / top).rglob("*"))
-    paths = (path for path in paths if not path.is_fifo())
+    paths = (path for path in paths if not (path.is_fifo() or path.is_socket()))
     contents = {str(path.relative_to(cluster.folder)): content_at(path) for path in paths}
     return {name: (content, getattr(content, "owner", 0)) for name, content in contents.items()}
 

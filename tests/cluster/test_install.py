@@ -298,7 +298,9 @@ def test_uninstall_restores_pending_jobs_and_waits_for_running_ones(cluster):
     job = [JOB[0], "second.sh"]
     (cluster.home / "gate").touch()
     running, pending = submit(cluster, *job, MB=GROWN_MB), submit(cluster, "--hold", *job)
-    cluster.script("staged.sh", "echo result >out/file; while [ -e gate ]; do sleep 0.2; done")
+    cluster.script(
+        "staged.sh", "mkdir -p out; echo result >out/file; while [ -e gate ]; do sleep 0.2; done"
+    )
     staged = submit(cluster, "--stage-out=out", "--stage-room=1M", "staged.sh")
     until(lambda: cluster.explain(staged)["staged"] and cluster.show(running, "State") == "RUNNING")
     assert cluster.memory(running) == cluster.memory(pending) == FLOOR_MB

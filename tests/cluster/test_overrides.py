@@ -91,15 +91,16 @@ def test_only_admins_give_orders_and_each_is_logged(cluster, override):
     assert cluster.status("user1").keys() == own
 
 
-def test_staging_is_forced_or_forbidden(cluster, override):
+def test_staging_is_proposed_or_forbidden(cluster, override):
     cluster.run("mkdir", "-p", "data")
     where = "--wrap=findmnt -n -o TARGET -T data"
     override("--name=forced", "--stage-out=data")
     override("--name=forbidden", "--no-staging")
     forced = cluster.sbatch("-Jforced", where)
-    forbidden = cluster.sbatch("-Jforbidden", "--stage-in=data", "--stage-out=new", where)
+    forbidden = cluster.sbatch("-Jforbidden", "--stage-in=data", "--stage-scratch=new", where)
     assert cluster.finish(forced) == cluster.finish(forbidden) == "COMPLETED"
-    assert cluster.output(forced).endswith("/data\n")
+    (proposed,) = until(lambda: cluster.explain(forced)["auto_staging"])["directories"]
+    assert (proposed["template"], proposed["role"], proposed["obstacle"]) == ("data", "out", "")
     assert "an override of the admin's forbids it" in cluster.output(forbidden)
     assert not cluster.output(forbidden).endswith("/data\n")
     assert (cluster.home / "new").is_dir()

@@ -8,7 +8,6 @@ import shutil
 
 import pytest
 
-from benchmarks import slowfs
 from tests.cluster.harness import ASKED_MB, GROWN_MB, PATIENT_SBATCH_S, until
 from tests.cluster.reruns import where_jobs_cannot_grow
 from tests.cluster.shared_export import WHERE
@@ -26,7 +25,7 @@ def test_the_script_and_its_steps_see_the_copies_and_dependents_find_the_files(c
 env -i PATH=$PATH SLURM_JOB_ID=$SLURM_JOB_ID srun -n1 {WHERE} out  # as Snakemake starts it
 cp in/a tmp/a; mkdir out/new; cd out/new; srun -n1 cp ../../tmp/a result 2>/dev/null
 cd ..; printf 2 >>checkpoint; rm stale; touch x.part junk; echo last"""
-    slowfs.control(work.export, "latency_us", 50_000)
+    work.control(latency_us=50_000)
     job_id = work.sbatch(body, "-N1", "-n2")
     dependent = work.sbatch("cat out/new/result", f"--dependency=afterok:{job_id}")
     until(lambda: cluster.root("sacct", "-nXPo", "State", "-j", job_id) == "COMPLETED")
@@ -39,7 +38,7 @@ cd ..; printf 2 >>checkpoint; rm stale; touch x.part junk; echo last"""
     assert (cluster.finish(dependent), work.output(dependent)) == ("COMPLETED", "input")
     assert texts(work.backing / "tmp") == {}
     (row,) = (row for row in cluster.explain(job_id)["staged"] if row["role"] == "out")
-    assert (row["bytes_in"], row["bytes_out"], row["seconds_out"] > 0) == (1, 7, True)
+    assert (row["bytes_in"], row["bytes_out"], row["seconds_out"] > 0) == (1, 6, True)
     assert re.search(r"Staged: +out .* saved 0.0 MB in", cluster.run("sfit", "explain", job_id))
     until(lambda: not work.journals())
 
@@ -49,25 +48,25 @@ def test_a_failed_flush_fails_the_job_and_the_agent_saves_it_later(cluster, work
     job_id = work.sbatch("echo result >out/f; pause", "--stage-out=out", log)
     dependent = work.sbatch("true", f"--dependency=afterok:{job_id}", "--kill-on-invalid-dep=yes")
     with work.paused():
-        slowfs.control(work.export, "write_errno", errno.EDQUOT)
+        work.control(write_errno=errno.EDQUOT)
     assert (cluster.finish(job_id), cluster.finish(dependent)) == ("FAILED", "CANCELLED")
     where = re.search(r"quota exceeded. It is all in (\S+)", cluster.output(job_id))[1]
     assert cluster.run("cat", f"{where}/f") == "result"
-    slowfs.control(work.export, "write_errno", 0)
+    work.control(write_errno=0)
     until(lambda: texts(work.backing / "out") == {"f": "result\n"} and not work.journals())
 
 
 @pytest.mark.parametrize("ending", ["scancel", "scontrol requeuehold"])
 def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, work, ending):
     body = "trap 'echo saved >out/checkpoint' TERM; yes | head -c 60M >out/big; pause"
-    slowfs.control(work.export, "bw_mb", 1)
+    work.control(bw_mb=1)
     job_id = work.sbatch(body, "--stage-out=out", "-wn1")
     with work.paused():
         until(lambda: any(work.backing.glob("out/.sfit-tmp-*")))
         cluster.run(*ending.split(), job_id)
         assert cluster.finish(cluster.sbatch("-wn1", "--wrap=true")) == "COMPLETED"
     assert not (work.backing / "out/big").exists()
-    slowfs.control(work.export, "bw_mb", 0)
+    work.control(bw_mb=0)
     until(lambda: "agent" in [row["saved_by"] for row in cluster.explain(job_id)["staged"]])
     assert (work.backing / "out/big").stat().st_size == 60 << 20
     assert sorted(os.listdir(work.backing / "out")) == ["big", "checkpoint"]
@@ -83,7 +82,7 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     with cluster.stopped("agent", "KILL"):
         work.gate.unlink()
         assert cluster.finish(job_id) != "COMPLETED"
-        unstaged = work.sbatch(f"{WHERE} other", "--stage-out=other")
+        unstaged = work.sbatch(f"{WHERE} other", "--stage-scratch=other")
         cluster.finish(unstaged)
         assert "agent is not running" in work.output(unstaged)
         assert texts(work.backing / "out") == {}
@@ -113,7 +112,8 @@ def test_a_rescued_attempts_files_are_set_aside(cluster, work):
     options = f"--mem={ASKED_MB}", "--requeue", "--stage-out=out"
     cluster.teach([f"--chdir={work.path}", *options, work.script(body)])
     shutil.rmtree(work.backing / "out")
-    slowfs.control(work.export, "latency_us", 20_000)
+    work.mkdir("out")
+    work.control(latency_us=20_000)
     job_id = work.sbatch(body, *options, MB=GROWN_MB + 200)
     assert (cluster.finish(job_id), cluster.attempts(job_id)) == (
         "COMPLETED",
@@ -145,28 +145,11 @@ def test_a_failed_flush_on_another_node_fails_the_job(cluster, work):
     options = "-N2", "--stage-out=out", "--stage-per-node", f"--output={cluster.home}/slurm-%j.out"
     job_id = work.sbatch("srun -N1 -n1 -wn2 bash -c 'echo 1 >out/f'; pause", *options)
     with work.paused():
-        slowfs.control(work.export, "write_errno", errno.EDQUOT)
+        work.control(write_errno=errno.EDQUOT)
     assert cluster.finish(job_id) == "FAILED"
     assert "quota exceeded. It is all in" in cluster.output(job_id)
-    slowfs.control(work.export, "write_errno", 0)
+    work.control(write_errno=0)
     until(lambda: texts(work.backing / "out") == {"f": "1\n"})
-
-
-def test_rules_and_data_sets_stage_a_script_that_does_not_ask(cluster, work):
-    put(work.backing, {"set/a": "", "set2/a": "", "out/old": ""})
-    work.give_to_user()
-    rule = '[[staging.rules]]\nname = "fmri-*"\nuser = "user1"\nstage_out = ["out", "absent"]\n'
-    cluster.configure(rule, data_sets=[f"{work.path}/set"])
-    body = f'echo $(srun {WHERE} out "$1"); mkdir absent; rmdir absent'
-    cases = {
-        ("fmri-1", "set", ""): "local local\n",
-        ("fmri-1", "set2", ""): "local shared\n",
-        ("other", "set/", ""): "shared local\n",
-        ("fmri-1", "set", "off"): "shared shared\n",
-    }
-    for (name, argument, opt_out), seen in cases.items():
-        job_id = work.sbatch(body, f"-J{name}", arguments=[f"{work.path}/{argument}"], SFIT=opt_out)
-        assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", seen)
 
 
 def test_only_what_the_admin_calls_sealed_is_sealed(cluster, work):
@@ -182,13 +165,13 @@ def test_only_what_the_admin_calls_sealed_is_sealed(cluster, work):
 
 def test_a_prefetched_input_takes_the_shared_ones_place(cluster, work):
     put(work.backing, {"in/big": b"x" * (60 << 20)})
-    slowfs.control(work.export, "bw_mb", 1)
+    work.control(bw_mb=1)
     body = (
         f"{WHERE} in; pause; until [ $({WHERE} in) = local ]; do sleep 0.1; done; srun {WHERE} in"
     )
     job_id = work.sbatch(body, "--stage-in=in", "--stage-prefetch")
     with work.paused():
-        slowfs.control(work.export, "bw_mb", 0)
+        work.control(bw_mb=0)
     assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "shared\nlocal\n")
 
 
@@ -196,44 +179,45 @@ def test_sbatch_gives_up_on_sizing_an_input_whose_server_does_not_answer(cluster
     put(work.backing, {"a.fq": "x", "b.fq": "x"})
     name = cluster.script("reads.sh", 'cat "$1"')
     assert cluster.predict(name, f"{work.path}/a.fq")["input_bytes"] == 1
-    slowfs.control(work.export, "latency_us", round(1.5e6 * PATIENT_SBATCH_S))
+    work.control(latency_us=round(1.5e6 * PATIENT_SBATCH_S))
     assert cluster.predict(name, f"{work.path}/b.fq")["input_bytes"] is None
 
 
-def test_a_job_that_a_staged_job_submits_is_not_staged(cluster, work):
-    job_id = work.sbatch(f"sbatch -Q -o child.log --wrap='srun {WHERE} out'", "--stage-out=out")
-    assert cluster.finish(job_id) == "COMPLETED"
-    until(lambda: texts(work.backing).get("child.log") == "shared\n")
+@pytest.mark.parametrize(
+    ("option", "then"), [("--wait", "shared"), ("-d after:$SLURM_JOB_ID", "local")]
+)
+def test_a_job_that_a_staged_job_submits_finds_its_files(cluster, work, option, then):
+    child = f"sbatch -Q {option} -o child.log --wrap='cat out/f; srun {WHERE} out'"
+    job_id = work.sbatch(f"echo 1 >out/f; {child}; {WHERE} out; pause", "--stage-out=out")
+    with work.paused():
+        until(lambda: texts(work.backing).get("child.log") == "1\nshared\n")
+    assert (cluster.finish(job_id), work.output(job_id).split()[0]) == ("COMPLETED", then)
 
 
-def test_tmpfs_counts_in_the_size_and_our_copying_does_not_count_in_the_peak(cluster, work):
-    put(work.backing, {f"in/{number}": os.urandom(1 << 20) * 20 for number in range(10)})
-    slowfs.control(work.export, "bw_mb", 0)
-    options = f"--chdir={work.path}", "--mem=2000", "--requeue"
-    plain, staged = work.script("hog 100 3 # plain"), work.script("hog 100 3 # staged")
-    cluster.teach([*options, "--stage-in=in", staged], [*options, plain])
-    peaks = {job["name"]: job["peak_mem_mb"] for job in cluster.history()}
-    assert peaks[staged.name] == pytest.approx(peaks[plain.name], abs=6)
-    sizes = [
-        cluster.predict(*options, *more)["given_mb"]
-        for more in ([plain], ["--stage-in=in", staged])
-    ]
-    assert sizes[0] + 200 < sizes[1] < sizes[0] + 400
-    tiers = []
-    for memory in (2000, 400):
-        cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*")
-        cluster.finish(
-            job_id := cluster.sbatch(*options, f"--mem={memory}", "--stage-in=in", staged)
-        )
-        tiers += [row["tier"] for row in cluster.explain(job_id)["staged"]]
-    assert tiers == ["/run/ram", "/run/sandbox/local"]
+def test_our_copying_counts_neither_in_the_jobs_peak_nor_against_its_limit(cluster, work):
+    """Its list of files alone takes more than the job has left."""
+    put(
+        work.backing,
+        {"in/big": os.urandom(1 << 20) * 100} | {f"out/{n % 50}/{n}": "" for n in range(8000)},
+    )
+    work.give_to_user()
+    work.control(bw_mb=0, latency_us=0)
+    staged = work.sbatch(
+        f"{WHERE} in out; hog 480 3", "--mem=500", "--stage-in=in", "--stage-out=out"
+    )
+    plain = work.sbatch("hog 480 3", "--mem=500")
+    assert [cluster.finish(job_id) for job_id in (staged, plain)] == ["COMPLETED"] * 2
+    assert work.output(staged).startswith("local\nlocal\n")
+    ours, theirs = (cluster.learned(job_id)[0]["peak_mem_mb"] for job_id in (staged, plain))
+    assert ours == pytest.approx(theirs, abs=6)
+    assert cluster.explain(staged)["staged"][0]["tier"] == "/run/ram"
 
 
 def test_the_agent_evicts_the_least_recently_used_input_of_any_user(cluster, work):
     """The sandbox's tier in RAM may keep 205 MB of idle inputs."""
     cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*")
     put(work.backing, {"in/f": os.urandom(1 << 20) * 120})
-    slowfs.control(work.export, "bw_mb", 0)
+    work.control(bw_mb=0)
     stage = "sfit", "stage", "run", "--json", f"--in={work.path}/in", "true"
     for user in ("user2", "user1"):
         assert not json.loads(cluster.call(*stage, user=user).stderr)[0]["cached"]

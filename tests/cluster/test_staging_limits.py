@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from benchmarks import slowfs
 from tests.cluster.harness import until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import put, texts
@@ -15,26 +14,33 @@ from tests.staging.trees import put, texts
 SETUID_READER = "/run/sandbox/opt/bin/id-as-root -u"
 ASK_ROOT = """
 import json, sys
+from slurm_plugins.node import settings
 from slurm_plugins.node.mounter import Guard
-from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.node.staged.job_start import JobStart
 from staging import linux
+home = linux.Place.here()
 linux.unshare(linux.CLONE_NEWNS)
 linux.mount("", "/", linux.MS_REC | linux.MS_SLAVE)
-guard = Guard(1, 64101, 64101, [])
-guard.decide_on_setuid(Wishes(), Wishes(), "/")
+job = JobStart("n1", 1, 64101, 64101, [], "/", None, None, {})
+guard = Guard(job, settings.load(None).staging, home)
+guard.decide_on_setuid([])
 guard.mount([json.loads(sys.argv[1])])
 """
 
 
-def test_a_flush_may_outlast_the_time_limit_and_a_timed_out_job_is_saved(cluster, work):
-    options = "--time=1", "--stage-out=out"
-    slowfs.control(work.export, "bw_mb", 1)
+def test_copying_may_outlast_the_time_limit_and_a_timed_out_job_is_saved(cluster, work):
+    options = "--time=1", "--stage-out=out", "--stage-separate"
+    work.control(bw_mb=1)
     finished = work.sbatch("head -c 200M /dev/zero >out/big", *options)
     endless = work.sbatch("exec 3>out/open; echo partial >&3; sleep 1000", *options)
+    put(work.backing, {"in/f": b"x" * (12 << 20)})
+    late = work.sbatch("sleep 30", "--time=1", "--stage-in=in")
     until(lambda: cluster.show(endless, "State") in ("COMPLETING", "TIMEOUT"), 120)
     assert cluster.show(finished, "State", "TimeLimit") == ["RUNNING", "11:00"]
-    slowfs.control(work.export, "bw_mb", 0)
+    work.control(bw_mb=0)
     assert (cluster.finish(finished), cluster.finish(endless)) == ("COMPLETED", "TIMEOUT")
+    assert cluster.finish(late) == "COMPLETED"
+    assert cluster.show(late, "TimeLimit") in ("2:00", "3:00")
     assert (work.backing / "out/big").stat().st_size == 200 << 20
     until(lambda: (work.backing / "out/open").exists())
     assert (work.backing / "out/open").read_text() == "partial\n"

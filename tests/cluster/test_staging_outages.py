@@ -2,7 +2,6 @@
 
 import pytest
 
-from benchmarks import slowfs
 from tests.cluster.harness import until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import texts
@@ -19,8 +18,10 @@ def test_root_never_runs_a_program_from_a_users_copy(cluster, work):
     witness = cluster.home / "squeue-ran-as"
     body = f"""printf '#!/bin/sh\\nid -u >>{witness}\\nexec /usr/bin/squeue "$@"' >{PROGRAMS}/squeue
 chmod +x {PROGRAMS}/squeue; head -c 5M /dev/zero >out/big"""
-    slowfs.control(work.export, "bw_mb", 1)
-    job_id = work.sbatch(body, "--time=1", f"--stage-out=out,{PROGRAMS}", "--stage-skip=squeue")
+    work.control(bw_mb=1)
+    job_id = work.sbatch(
+        body, "--time=1", f"--stage-out=out,{PROGRAMS}", "--stage-skip=squeue", "--stage-separate"
+    )
     assert cluster.finish(job_id) == "COMPLETED"
     assert cluster.show(job_id, "State", "TimeLimit") == ["COMPLETED", "11:00"]
     assert not witness.exists()
@@ -74,7 +75,9 @@ def test_a_job_that_srun_makes_from_a_staged_job_is_not_staged(cluster, work):
 
 
 def test_a_script_that_ends_its_python_processes_is_not_ended_with_them(cluster, work):
-    job_id = work.sbatch("kill $PPID; sleep 1; echo 1 >out/f", "--stage-out=out")
+    job_id = work.sbatch(
+        "kill $PPID; pkill -9 -u $UID -f 'pytho[n]' || :; sleep 1; echo 1 >out/f", "--stage-out=out"
+    )
     assert cluster.finish(job_id) == "COMPLETED"
 
 

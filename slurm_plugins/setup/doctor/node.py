@@ -14,6 +14,7 @@ from slurm_plugins.setup import rights, systemd, wiring
 from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
 from slurm_plugins.setup.doctor.patient import INSTALL, Patient
 from slurm_plugins.setup.host import Host, our_spank_lines
+from staging.calls import seccomp
 from staging.tiers import Speed, Tier
 
 NEVER_ROOTS = ("/", "/bin", "/etc", "/lib", "/opt", "/sbin", "/usr", "/var")
@@ -95,6 +96,9 @@ def tiers(patient: Patient) -> Iterator[Finding]:
         elif not os.path.isdir(root):
             yield note(f"The root {root} is missing here.", "Mount it, or take it out of roots.")
     yield from map(_tier, map(Path, staging.tiers))
+    if not seccomp.usable_flags():
+        says = "This kernel cannot hold a job's calls, so only inputs are staged unasked."
+        yield note(says, "Use Linux 5.5 or later, on x86-64 or 64-bit Arm.")
 
 
 def _tier(path: Path) -> Finding:

@@ -20,5 +20,9 @@ JOB = Submission(user="user1", account="neuro", name="prep", workdir="/scratch/a
     ],
 )
 def test_a_rule_needs_all_of_its_patterns(patterns, matches):
-    planner = Planner(Staging(rules=(Rule(stage_out=("out",), **patterns),)))
+    planner = Planner(
+        Staging(
+            roots=("/scratch",), tiers=("/local",), rules=(Rule(stage_out=("out",), **patterns),)
+        )
+    )
     assert planner.added_to(JOB, Terms(mode=Mode.ENFORCE)).outputs == ("out",) * matches

@@ -136,6 +136,8 @@ def test_a_node_leaves_a_shared_plugstack_line_that_another_host_wrote(host_with
     (tmp_path / "elsewhere.conf").write_text("required pyxis.so")
     controller = host_with("PlugStackConfig=elsewhere.conf")
     wiring.plugstack_changes(controller)[0].make()
+    ours, pyxis = (tmp_path / "elsewhere.conf").read_text().splitlines()
+    assert ("slurmfit.so" in ours, pyxis) == (True, "required pyxis.so")
     node = replace(controller, roles={Role.NODE})
     assert wiring.plugstack_changes(node) == wiring.plugstack_undoing(node) == []
     wiring.plugstack_undoing(controller)[0].make()

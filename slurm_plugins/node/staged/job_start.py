@@ -1,0 +1,41 @@
+"""What the SPANK plugin says of a job that is starting. Only its ids and its node are trusted."""
+
+from dataclasses import dataclass
+
+from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.slurm.patterns import Ids
+
+
+@dataclass(frozen=True)
+class JobStart:
+    node: str
+    job_id: int
+    uid: int
+    gid: int
+    groups: list[int]
+    workdir: str
+    asked: Wishes
+    added: Wishes
+    variables: dict[str, str]
+
+    @property
+    def ids(self) -> Ids:
+        task = self.number("SLURM_ARRAY_TASK_ID", -1)
+        return Ids(self.job_id, self.number("SLURM_ARRAY_JOB_ID", self.job_id), task)
+
+    @property
+    def name(self) -> str:
+        """`12`, or `12_3`."""
+        return f"{self.ids.array}_{self.ids.task}" if self.ids.is_task else str(self.job_id)
+
+    @property
+    def job_name(self) -> str:
+        return ascii(self.variables.get("SLURM_JOB_NAME", ""))[:60]
+
+    @property
+    def nodes(self) -> int:
+        return self.number("SLURM_JOB_NUM_NODES", 1)
+
+    def number(self, variable: str, default: int) -> int:
+        text = self.variables.get(variable, "")
+        return int(text) if text.isdecimal() and len(text) <= 10 else default

@@ -1,0 +1,61 @@
+"""Lets each task on this node into the job's view. The other end is shims/view.c."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from slurm_plugins.node.spool import Spool
+from slurm_plugins.node.staged.job_start import JobStart
+from staging import linux
+from staging.calls import seccomp
+from staging.calls.listener import Listener
+
+JOIN_PATIENCE_S = 30
+
+
+@contextmanager
+def door(spool: Spool, job: JobStart) -> Iterator[socket.socket]:
+    """In a folder that only root can enter."""
+    spool.views.mkdir(0o700, exist_ok=True)
+    (path := spool.views / f"{job.job_id}.{job.node}").unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listening:
+        listening.bind(str(path))
+        listening.listen(socket.SOMAXCONN)
+        made = path.stat()
+        try:
+            yield listening
+        finally:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(made, path.stat()):  # or the job has been run again
+                    path.unlink()
+
+
+def listen(
+    listening: socket.socket,
+    stage: socket.socket,
+    job: JobStart,
+    view: linux.Place,
+    flags: int,
+    allows_setuid: bool,
+) -> None:
+    """In the view a path may lead to the user's copy, so from here on nothing may be imported."""
+    terms = struct.pack("II", not allows_setuid, flags) + (seccomp.program() if flags else b"")
+    is_first = True
+
+    def let_in(events: int) -> None:
+        nonlocal is_first
+        with suppress(OSError), listening.accept()[0] as task:
+            task.settimeout(JOIN_PATIENCE_S)
+            (pid,) = struct.unpack("i", task.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
+            socket.send_fds(task, [terms], view)
+            _, calls, *_ = socket.recv_fds(task, 1, 1)
+            listener.add_task(pid, next(iter(calls), None), is_ours=is_first)
+            is_first = False
+
+    view.enter()
+    with linux.acting_as(job.uid, job.gid, linux.CAP_SYS_PTRACE):
+        listener = Listener(stage, job.uid, [os.getppid()])
+        listener.when_ready(listening.fileno(), let_in)
+        listener.run()

@@ -1,0 +1,141 @@
+"""`sfit-node mounter`: decides whether a task is staged, and starts the processes that do it.
+
+    mounter    root, outside the job    mounts, and extends the time limit (../mounter.py)
+    worker     the user, outside it     all copying (worker.py)
+    listener   root, outside it         holds calls such as mkdir, and lets steps in (joining.py)
+    parent     the user, in the job     the script's parent, which is small (script_parent.py)
+
+The worker is forked and never runs another program, so its user cannot take it over.
+"""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_plugins import api
+from slurm_plugins.errors import SfitError
+from slurm_plugins.node import settings
+from slurm_plugins.node.mounter import Guard
+from slurm_plugins.node.settings import NodeConfig
+from slurm_plugins.node.spool import Spool
+from slurm_plugins.node.staged import joining, worker
+from slurm_plugins.node.staged.dependencies import Dependencies
+from slurm_plugins.node.staged.job_start import JobStart
+from slurm_plugins.node.wishes import Wishes
+from staging import linux, view
+from staging.calls import seccomp
+from staging.descriptors import close_all_but
+from staging.errors import cause
+from staging.plan import Directory, Role, needs_held_calls
+
+LINK, HOME = 3, linux.Place(4, 5)
+# To the SPANK plugin, which must act on the second before any code runs as the user.
+READY, READY_WITHOUT_SETUID, REFUSED = b"R", b"N", b"E"
+# Refused, and the job has staged nothing on this node, so a task misses nothing by going on.
+NOT_HERE = b"U"
+FORBIDDEN = "an override of the admin's forbids it"
+ASK_TIMEOUT_S = 2
+
+
+def run(
+    step: str, node: str, job_id: str, uid: str, gid: str, groups: str, workdir: str,
+    asked: str, added: str, *variables: str,
+) -> int:  # fmt: skip
+    link = socket.socket(fileno=LINK)
+    for descriptor in (LINK, *HOME):
+        os.set_inheritable(descriptor, False)
+    ids, wishes = map(int, (job_id, uid, gid)), map(Wishes.parse, (asked, added))
+    told = dict(one.split("=", 1) for one in variables)
+    job = JobStart(node, *ids, [*map(int, groups.split())], workdir, *wishes, told)  # type: ignore[call-arg, arg-type]
+    try:
+        config = settings.load(None)
+        guard = Guard(job, config.staging, HOME)
+        if step == "batch":
+            return _serve_batch(link, job, config, guard)
+        if why := guard.reason_not_to_stage():
+            link.send(NOT_HERE + why.encode())
+            return 0
+        with guard.as_user():
+            directories = job.asked.directories(workdir)
+        guard.decide_on_setuid(directories)
+    except (SfitError, OSError) as error:
+        link.send(REFUSED + os.fsencode(cause(error)))
+        return 0
+    link.send(READY if guard.allows_setuid else READY_WITHOUT_SETUID)
+    view.serve(link, {"begin": guard.begin, "mount": guard.mount})
+    return 0
+
+
+def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: Guard) -> int:
+    service, spool = api.Endpoint(**config.api), Spool(config.staging.spool_dir)
+    why = FORBIDDEN if job.added.forbidden else guard.reason_not_to_stage()
+    directories = [] if why else _directories(job, guard, service, spool)
+    dependencies = Dependencies(job, service)
+    if not directories and not dependencies.are_unsaved_after_a_moment():
+        link.send(NOT_HERE + (why or "").encode())
+        return 0
+    guard.decide_on_setuid(directories)
+    flags = seccomp.usable_flags() if needs_held_calls(directories) else 0
+    to_worker, to_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    to_stage, to_listener = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with joining.door(spool, job) as door:
+        _fork(
+            lambda: joining.listen(door, to_stage, job, guard.view, flags, guard.allows_setuid),
+            [door.fileno(), to_stage.fileno(), *guard.view],
+        )
+        _fork(
+            lambda: worker.run(link, to_mounter, to_listener, job, directories, bool(flags), why),
+            [link.fileno(), to_mounter.fileno(), to_listener.fileno()],
+        )
+        link.send(READY)
+        for theirs in (link, door, to_stage, to_mounter, to_listener):
+            theirs.close()
+        services: dict[str, Callable[..., object]] = {
+            "begin": guard.begin,
+            "mount": guard.mount,
+            "unmount": guard.unmount,
+            "extend": guard.extend,
+            "repay": guard.repay,
+            "saved": guard.note_saved,
+            "must wait": dependencies.are_unsaved,
+        }
+        view.serve(to_worker, services)
+    return 0
+
+
+def _directories(
+    job: JobStart, guard: Guard, service: api.Endpoint, spool: Spool
+) -> list[Directory]:
+    """The user's own, and then those that the service has found and that stay clear of them."""
+    with guard.as_user():
+        own = job.asked.directories(job.workdir, job.ids.expand)
+    key, found = job.added.key, []
+    if not (key.isalnum() and job.added.may_stage) or not (
+        job.added.ready or (spool.ready / key).exists()
+    ):
+        return own
+    facts = {"ids": job.ids, "workdir": job.workdir, "arguments": job.added.arguments}
+    with suppress(SfitError):
+        question = {"uid": job.uid, "key": key, "nodes": job.nodes, **facts}
+        found = api.ask(service, {"directories": question}, ASK_TIMEOUT_S)["directories"]
+        if not found:
+            (spool.ready / key).unlink(missing_ok=True)
+    with guard.as_user():
+        for one in found:
+            role, path = Role(one["role"]), Path(os.path.realpath(one["path"]))
+            is_clear = not any(path.is_relative_to(d.path) or path in d.path.parents for d in own)
+            if is_clear and (role is not Role.IN or path.is_dir()):
+                more = {name: one[name] for name in ("saves_early", "copy_patience_s")}
+                own.append(Directory(role, path, is_asked=False, **more))
+    return own
+
+
+def _fork(work: Callable[[], None], kept: list[int]) -> None:
+    if not os.fork():
+        try:
+            close_all_but(kept)
+            work()
+        finally:
+            os._exit(0)

@@ -1,0 +1,233 @@
+"""Copies a staged job's files, as its user but outside its limits, as its parent asks."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from slurm_plugins.errors import SfitError
+from slurm_plugins.node import wishes
+from slurm_plugins.node.messages import say
+from slurm_plugins.node.reporting import Reporter
+from slurm_plugins.node.staged.job_start import JobStart
+from slurm_plugins.node.staged.time_limit import TimeLimit
+from slurm_plugins.node.task import Task
+from slurm_plugins.node.users import become, own_variables
+from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.slurm import patterns, standing
+from staging import linux, view
+from staging.errors import StagingError, cause
+from staging.outcome import Outcome
+from staging.plan import Directory, Role
+from staging.stage import Stage
+from staging.supervisor import UNSAVED_STATUS
+
+# How long the tasks of a step whose srun we ended may take to go.
+STEP_PATIENCE_S = 40
+
+
+def run(
+    parent: socket.socket,
+    mounter: socket.socket,
+    listener: socket.socket,
+    job: JobStart,
+    directories: list[Directory],
+    holds_calls: bool,
+    refusal: str | None,
+) -> None:
+    become(job.uid, job.gid)
+    linux.set_command_line("sfit-node worker")
+    _, streams, *_ = socket.recv_fds(parent, 1, 2)
+    for stream, number in zip(streams, (1, 2), strict=True):
+        os.dup2(stream, number)
+        os.close(stream)
+    if refusal and not job.asked.is_empty:
+        say(f"nothing is staged: {refusal}")
+    worker = Worker(Task(mounter, job.job_id, job.node), job, directories, listener, holds_calls)
+    threading.Thread(target=worker.stop_when_closed, args=[parent], daemon=True).start()
+    view.serve(parent, {"start": worker.start, "stop": worker.stop, "finish": worker.finish})
+
+
+class Worker:
+    def __init__(
+        self,
+        task: Task,
+        job: JobStart,
+        directories: list[Directory],
+        listener: socket.socket,
+        holds_calls: bool,
+    ) -> None:
+        self._task, self._job, self._directories = task, job, directories
+        self._calls = listener if holds_calls else None
+        self._refused: list[Outcome] = []
+        self._stage: Stage | None = None
+        self._working, self._is_closed = ExitStack(), threading.Event()
+
+    def start(self, parent: int, umask: int, parent_status: str) -> dict[str, str] | None:
+        """The script's variables. None if it must not begin."""
+        os.umask(umask)
+        self._parent = parent
+        try:
+            if not (found := standing.of(self._job.job_id)):
+                raise SfitError("slurmctld does not know this job")
+            flush_minutes = self._task.config.staging.flush_minutes
+            self._standing, self._limit = (
+                found,
+                TimeLimit(self._task.mounter, found.deadline, flush_minutes),
+            )
+            with self._limit.repaying():
+                if not self._wait_for_dependencies():
+                    return None
+                if not self._directories:
+                    return {}
+                stage = self._stage_in()
+        except Exception as error:  # whatever it is, the job runs as written
+            if not self._job.asked.is_empty:
+                say(f"nothing is staged: {cause(error)}")
+            return {}
+        self._reporter.count_in(parent_status)
+        self._working.enter_context(stage.working(lambda: self._report(stage)))
+        return stage.common_variables() | {wishes.STAGED: str(self._for_steps(stage))}
+
+    def stop(self, status: int) -> int | None:
+        """None if SIGTERM was only a warning that the user asked for, and the job goes on."""
+        with suppress(SfitError):
+            job = standing.of(self._job.job_id) if self._stage else None
+            if self._stage and not (job and job.is_running(self._task.attempt.number)):
+                self._stage.stop_saving()  # the node takes no job until we have answered
+                if self._stage.has_unsaved():
+                    say(f"the job is being stopped; the agent on {self._job.node} saves its files")
+                return status or UNSAVED_STATUS * self._stage.has_unsaved()
+        return None
+
+    def finish(self, status: int) -> int:
+        if not (stage := self._stage):
+            return status
+        if any(one.role is Role.OUT for one in self._directories):
+            self._limit.extend_when_near()
+        self._working.close()
+        is_sound = self._finish_other_nodes(stage)
+        is_sound &= stage.finish(keep=not self._steps_have_gone(stage))
+        if is_sound:
+            self._task.mounter.ask("saved")
+        self._report(stage)
+        return status if is_sound else UNSAVED_STATUS
+
+    def stop_when_closed(self, parent: socket.socket) -> None:
+        """Slurm has ended the job, so the rest is for the agent."""
+        (poll := select.poll()).register(parent, select.POLLRDHUP)
+        poll.poll()
+        self._is_closed.set()
+        if self._stage:
+            self._stage.stop_staging_in()
+            self._stage.stop_saving()
+
+    def _wait_for_dependencies(self) -> bool:
+        if self._task.mounter.ask("must wait"):
+            say("waiting for the files of an earlier job, which its node is still saving")
+        while self._task.mounter.ask("must wait"):
+            if self._is_closed.wait(1) or self._limit.patience_s <= 0:
+                say("those files are still not saved, so this job does not begin")
+                return False
+        return True
+
+    def _stage_in(self) -> Stage:
+        task, job, staging = self._task, self._job, self._task.config.staging
+        task.begin(self._standing.restarts)
+        is_rerun = self._standing.was_rescued(self._standing.restarts - 1)
+        self._wishes = replace(job.asked, ram=0 if is_rerun else job.added.ram)
+        self._reporter = Reporter(task.config, self._standing.name, task.attempt, key=job.added.key)
+        stage = self._stage = task.stage(
+            list(filter(self._admits, self._directories)),
+            self._wishes,
+            node_ram_share=staging.ram_percent / 100,
+            makes_outputs=job.nodes > 1,
+            patience_s=self._limit.patience_s / 2,
+        )
+        timer = threading.Timer(self._limit.patience_s, stage.stop_staging_in)
+        timer.daemon = True
+        timer.start()
+        try:
+            stage.prepare(task.mounter, self._calls)
+            if self._is_closed.is_set():
+                raise StagingError("the job was stopped")
+        except BaseException:
+            stage.discard()
+            self._stage = None
+            raise
+        finally:
+            timer.cancel()
+        return stage
+
+    def _admits(self, directory: Directory) -> bool:
+        job, is_written = self._job, directory.role is not Role.IN
+        if not self._task.config.staging.allows(directory.path):
+            why = "it is not below a root that the admin lists"
+        elif "SLURM_HET_SIZE" in job.variables and is_written:
+            why = "the components of a heterogeneous job would not see each other's files"
+        elif job.nodes > 1 and is_written and not self._wishes.per_node:
+            why = "nodes would not see each other's files; if they need not, add --stage-per-node"
+        elif directory.is_asked and directory.role is Role.OUT and self._is_common(directory):
+            why = (
+                "the array's tasks would not see each other's files; name each one's own "
+                "directory with %a, or add --stage-separate if they write separate files"
+            )
+        else:
+            return True
+        if directory.is_asked:
+            say(f"{directory.path} is not staged: {why}")
+        role, path = directory.role, str(directory.path)
+        self._refused.append(
+            Outcome(role=role, path=path, unstaged=why, is_asked=directory.is_asked)
+        )
+        return False
+
+    def _is_common(self, directory: Directory) -> bool:
+        """To all the tasks of an array."""
+        job = self._job
+        own = Wishes(outputs=tuple(filter(patterns.differs_by_task, job.asked.outputs)))
+        own_paths = {one.path for one in own.directories(job.workdir, job.ids.expand)}
+        return job.ids.is_task and not directory.is_separate and directory.path not in own_paths
+
+    def _for_steps(self, stage: Stage) -> Wishes:
+        """For tasks on other nodes. One here that cannot see a written directory stops."""
+
+        def paths(role: Role) -> tuple[str, ...]:
+            outcomes = [one for one in stage.outcomes if one.role is role]
+            return tuple(one.path for one in outcomes if self._job.nodes > 1 or not one.unstaged)
+
+        return replace(
+            self._wishes,
+            inputs=paths(Role.IN),
+            outputs=paths(Role.OUT),
+            scratch=paths(Role.SCRATCH),
+            prefetch=False,
+            ram=self._wishes.ram if self._wishes.room is not None else 0,
+            key=f"{self._task.attempt.run}/{self._standing.name}",
+        )
+
+    def _report(self, stage: Stage) -> None:
+        self._reporter.send(self._refused + stage.outcomes)
+
+    def _steps_have_gone(self, stage: Stage) -> bool:
+        deadline = time.monotonic() + STEP_PATIENCE_S
+        while stage.is_in_use(besides=[self._parent]):
+            if self._is_closed.wait(0.2) or time.monotonic() > deadline:
+                return False
+        return True
+
+    def _finish_other_nodes(self, stage: Stage) -> bool:
+        if self._job.nodes == 1 or not (steps := self._for_steps(stage)).outputs:
+            return True
+        finish = sys.argv[0], "finish", steps.key
+        command = standing.run_on_each_node(self._job.job_id, self._job.nodes, *finish)
+        with suppress(OSError):
+            if not subprocess.call(command, env=own_variables(), stdin=subprocess.DEVNULL, cwd="/"):
+                return True
+        say("not all of the other nodes saved their files; their agents will keep trying")
+        return False

@@ -1,0 +1,197 @@
+"""`sfit-node survey`: finds the directories in which a job waited, and looks at what they hold.
+
+It runs as the job's user, once the job has ended.
+"""
+
+import json
+import os
+import re
+import stat
+import sys
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slurm_plugins.node import settings
+from slurm_plugins.node.watching.findings import MOST_DIRECTORIES, Usage, are_related
+from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.slurm.patterns import Ids
+from staging.descriptors import DIRECTORY, opened
+from staging.errors import StagingError, cause
+from staging.listing import TOP, Listing, look, name_of, parent_of, scan
+from staging.original import is_ours
+from staging.plan import LARGE_BYTES, Role
+
+MOST_FILES = 500_000
+# A subdirectory counts if it has this share of a directory's waits. Those that count stand for the
+# directory if they have most of its waits, and copying them would be so much cheaper.
+LEAST_SHARE, MOST_OF_IT, CHEAPER = 0.05, 0.8, 0.6
+# A file's times come from a clock that lags ours by up to a tick.
+TICK_S = 0.01
+TRIPS_TO_PUBLISH = 2
+_LOCK_NAME = re.compile(r"(^|[._-])(lock|lck|lockfile)$|-(journal|wal)$", re.IGNORECASE)
+
+_real = cache(lambda path: Path(os.path.realpath(path)))
+
+
+class Wait(NamedTuple):
+    folder: Path
+    writes: bool
+    seconds: float
+
+
+def run() -> int:
+    order = json.load(sys.stdin)
+    survey = Survey(order, settings.load(None).staging)
+    print(json.dumps({"workdir": str(survey.workdir), "directories": [*map(asdict, survey.all())]}))
+    return 0
+
+
+class Survey:
+    def __init__(self, order: dict[str, Any], staging: settings.Staging) -> None:
+        self._staging, self._plan, self._ids = (
+            staging,
+            Wishes.parse(order["plan"]),
+            Ids(*order["ids"]),
+        )
+        self.workdir, self._began, self._ended = (
+            _real(self._plan.workdir),
+            order["began"],
+            order["ended"],
+        )
+        self._waits = [
+            Wait(_real(folder), writes, seconds)
+            for folder, name, writes, seconds in order["seconds"]
+            if not (name and _is_large(os.path.join(folder, name)))
+        ]
+        self._locked, self._logs = ({*map(_real, order[key])} for key in ("locked", "logs"))
+        self._moves = [(_real(old), _real(new)) for old, new in order["moves"]]
+
+    def all(self) -> list[Usage]:
+        proposed = [
+            replace(self._usage(one.path, one.role), is_proposed=True)
+            for one in self._plan.directories(str(self.workdir), self._ids.expand)
+            if self._staging.allows(one.path)
+        ]
+        roots = {_real(root) for root in self._staging.roots if self._staging.auto}
+        found = [
+            one for root in roots if roots.isdisjoint(root.parents) for one in self._below(root)
+        ]
+        clear = [one for one in found if not any(are_related(one.path, p.path) for p in proposed)]
+        return (proposed + sorted(clear, key=lambda one: -one.waited_s))[:MOST_DIRECTORIES]
+
+    def _below(self, top: Path) -> list[Usage]:
+        """The smallest directories that hold the waits at and below `top`."""
+        waits = self._waits_in(top)
+        total_s, by_child = sum(one.seconds for one in waits), defaultdict[Path, float](float)
+        for one in (one for one in waits if one.folder != top):
+            by_child[top / one.folder.relative_to(top).parts[0]] += one.seconds
+        children = [path for path, seconds in by_child.items() if seconds >= LEAST_SHARE * total_s]
+        have_most = sum(map(by_child.__getitem__, children)) >= MOST_OF_IT * total_s
+        can_split = have_most and len(children) <= MOST_DIRECTORIES
+        is_mixed = len({self._is_written(child) for child in children}) > 1
+        is_too_wide = not self._staging.allows(top) or top in self.workdir.parents
+        if is_too_wide or (can_split and (len(children) == 1 or is_mixed or top == self.workdir)):
+            return [one for child in children for one in self._below(child)]
+        whole = self._usage(top, None)
+        if can_split and not whole.is_written:
+            parts = [one for child in children for one in self._below(child)]
+            if whole.obstacle or sum(one.cost_s for one in parts) < CHEAPER * whole.cost_s:
+                return parts
+        return [whole]
+
+    def _waits_in(self, top: Path) -> list[Wait]:
+        return [one for one in self._waits if one.folder.is_relative_to(top)]
+
+    def _is_written(self, top: Path) -> bool:
+        return any(one.writes for one in self._waits_in(top))
+
+    def _usage(self, top: Path, role: Role | None) -> Usage:
+        is_written = self._is_written(top) if role is None else role is not Role.IN
+        waited_s = round(sum(one.seconds for one in self._waits_in(top)), 2)
+        usage, began = (
+            Usage(path=str(top), waited_s=waited_s, is_written=is_written),
+            time.monotonic(),
+        )
+        try:
+            listing = self._scan(top)
+        except FileNotFoundError:
+            return usage if is_written else replace(usage, obstacle="it is not there")
+        except (OSError, StagingError) as error:
+            return replace(usage, obstacle=cause(error))
+        small = [e for e in listing.values() if not e.is_directory and e.size < LARGE_BYTES]
+        written = [e for e in small if e.ctime_ns / 1e9 > self._began - TICK_S]
+        look_s, since = time.monotonic() - began, self._began - TICK_S
+        crowds = Counter(parent_of(p) for p, e in listing.items() if e.ctime_ns / 1e9 > since)
+        return replace(
+            usage,
+            files=len(small),
+            bytes=sum(entry.size for entry in small),
+            look_s=round(look_s, 3),
+            written_files=len(written),
+            written_bytes=sum(entry.size for entry in written),
+            crowd_s=round(TRIPS_TO_PUBLISH * max(crowds.values(), default=0) * _trip_s(top), 3),
+            changed_at=self._changed_at(top, listing),
+            is_own=listing[TOP].uid == os.geteuid(),
+            obstacle=self._against_output(top, listing)
+            if is_written
+            else self._against_input(top, listing),
+        )
+
+    def _scan(self, top: Path) -> Listing:
+        count = iter(range(MOST_FILES))
+        logs = {str(log.relative_to(top)) for log in self._logs if top in log.parents}
+
+        def is_wanted(path: str) -> bool:
+            if next(count, None) is None:
+                raise StagingError(f"it holds over {MOST_FILES:,} files")
+            return path not in logs and not is_ours(path)
+
+        with opened(top, DIRECTORY) as shared:
+            return scan(shared, wanted=is_wanted, afresh=True)
+
+    def _changed_at(self, top: Path, listing: Listing) -> float:
+        """To make the job's log is no change to its directory."""
+        with_logs = {os.path.relpath(log.parent, top) for log in self._logs}
+        return max((e.ctime_ns for p, e in listing.items() if p not in with_logs), default=0) / 1e9
+
+    def _against_input(self, top: Path, listing: Listing) -> str:
+        if self._changed_at(top, listing) > self._began - TICK_S:
+            return "something in it was changed or linked to while the job ran"
+        return "the job locks a file in it" * any(top in path.parents for path in self._locked)
+
+    def _against_output(self, top: Path, listing: Listing) -> str:
+        files = {path: entry for path, entry in listing.items() if not entry.is_directory}
+        names = Counter(entry.inode for entry in files.values())
+        during = [e for e in files.values() if self._began < e.ctime_ns / 1e9 < self._ended]
+        has_lock_file = any(_LOCK_NAME.search(name_of(path)) for path in files)
+        if has_lock_file or any(top in path.parents for path in self._locked):
+            return "it holds a lock, so other jobs may use it"
+        if any(entry.uid != os.geteuid() for entry in during):
+            return "another user wrote in it while the job ran"
+        if any(entry.links > names[entry.inode] for entry in during):
+            return "the job links files across its edge"
+        if any(old.is_relative_to(top) != new.is_relative_to(top) for old, new in self._moves):
+            return "the job renames or links files across its edge"
+        return "it holds a socket" * any(stat.S_ISSOCK(entry.mode) for entry in files.values())
+
+
+def _trip_s(top: Path) -> float:
+    """The time of one call to its server."""
+    times = []
+    for _ in range(3):
+        began = time.monotonic()
+        with suppress(OSError), opened(top, os.O_PATH) as found:
+            look(found, TOP)
+        times.append(time.monotonic() - began)
+    return min(times)
+
+
+def _is_large(path: str) -> bool:
+    with suppress(OSError):
+        return os.stat(path).st_size >= LARGE_BYTES
+    return False

@@ -1,0 +1,121 @@
+"""Samples the jobs that the service wants watched, and reports each at its end."""
+
+import json
+import os
+import pwd
+import queue
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from slurm_plugins.chores import Chore, Complaints
+from slurm_plugins.node.step_notes import StepNote
+from slurm_plugins.node.users import as_user
+from slurm_plugins.node.watching.findings import WatchedRun
+from slurm_plugins.node.watching.sampler import Waits
+from slurm_plugins.node.wishes import Wishes
+
+# Of one core, for all of the node's jobs together. The second is for idle ones.
+CPU_SHARE, IDLE_CPU_SHARE, SHORTEST_REST_S, LONGEST_REST_S = 0.005, 0.001, 0.02, 1.0
+IDLE_AFTER_S = 5
+# A job that waited less than this, or than this share of its time, has nothing to gain.
+LEAST_WAIT_S, LEAST_SHARE = 1, 0.1
+SURVEY_PATIENCE_S, MOST_WAITING, MOST_ANSWER_BYTES = 120, 1000, 16_384
+
+
+@dataclass
+class _Job:
+    run: WatchedRun
+    plan: Wishes
+    stepds: Collection[int]
+    waits: Waits = field(default_factory=Waits)
+    sampled_at: float = field(default_factory=time.monotonic)
+    due_at: float = 0
+    active_at: float = field(default_factory=time.monotonic)
+    """When it began, or was last seen waiting."""
+
+
+class Watcher:
+    def __init__(self, post: Callable[[dict[str, object]], None]) -> None:
+        self._post = post
+        self._jobs: dict[int, _Job] = {}
+        self._ended = queue.Queue[_Job](MOST_WAITING)
+        self._sampler = Chore("jobs' use of files is not watched", self._sample, 3600)
+
+    def start(self) -> None:
+        self._sampler.start()
+        Chore("a watched job was not reported", self._report_next, 0).start()
+
+    def begin(self, note: StepNote, stepds: Collection[int]) -> None:
+        """`stepds` follows the job's steps as they come and go."""
+        with suppress(KeyError, ValueError):
+            began, array_id, task, text = note.last_readings["plan"].split(" ")
+            if (plan := Wishes.parse(text)).key.isalnum():
+                run = WatchedRun(
+                    kind="watched", key=plan.key[:16], uid=note.uid, job_id=note.job_id,
+                    array_id=int(array_id) or note.job_id, task=int(task), began=float(began),
+                    ended=0, status=0, may_stage=plan.may_stage,
+                    arguments=tuple(one[:200] for one in plan.arguments[:9]),
+                )  # fmt: skip
+                self._jobs[note.stepd] = _Job(run, plan, stepds)
+                self._sampler.wake()
+
+    def end(self, note: StepNote) -> None:
+        if (job := self._jobs.pop(note.stepd, None)) and "end" in note.last_readings:
+            ended, status = note.last_readings["end"].split()
+            job.run = replace(job.run, ended=float(ended), status=int(status))
+            with suppress(queue.Full):
+                self._ended.put_nowait(job)
+
+    def _sample(self) -> None:
+        """At uneven times, or a job's own rhythm could hide its waits."""
+        while jobs := list(self._jobs.values()):
+            for job in (one for one in jobs if one.due_at <= time.monotonic()):
+                began, now = time.thread_time(), time.monotonic()
+                is_waiting = job.waits.sample(list(job.stepds), job.run.uid, now - job.sampled_at)
+                job.sampled_at, job.active_at = now, now if is_waiting else job.active_at
+                idle_s = now - job.active_at
+                share = CPU_SHARE if idle_s < IDLE_AFTER_S else IDLE_CPU_SHARE
+                rest_s = (time.thread_time() - began) * len(jobs) / share
+                least_s = min(max(SHORTEST_REST_S, idle_s / 20), LONGEST_REST_S)
+                job.due_at = now + max(rest_s, least_s) * random.uniform(0.5, 1.5)
+            rest_s = min(one.due_at for one in jobs) - time.monotonic()
+            time.sleep(min(max(rest_s, SHORTEST_REST_S * len(jobs) / 2), LONGEST_REST_S))
+
+    def _report_next(self) -> None:
+        job = self._ended.get()
+        run = replace(job.run, has_setuid=job.waits.has_setuid or job.plan.may_need_setuid)
+        report, waited_s = asdict(run), sum(job.waits.seconds.values())
+        if not job.plan.is_empty or waited_s >= max(LEAST_WAIT_S, LEAST_SHARE * run.seconds):
+            with Complaints("a watched job's directories were not counted").caught():
+                report |= self._survey(job)
+        self._post(report)
+
+    def _survey(self, job: _Job) -> dict[str, object]:
+        """As the user, who could answer in its place, but only of their own job."""
+        waits, account = job.waits, pwd.getpwuid(job.run.uid)
+        order = {
+            "plan": str(job.plan), "ids": job.run.ids,
+            "began": job.run.began, "ended": job.run.ended,
+            "seconds": [[*key, seconds] for key, seconds in waits.seconds.items()],
+            "locked": [*waits.locked], "moves": [*waits.moves], "logs": [*waits.logs],
+        }  # fmt: skip
+        groups = os.getgrouplist(account.pw_name, account.pw_gid)
+        options: dict[str, Any] = as_user(account.pw_uid, account.pw_gid, groups) | {
+            "stdin": subprocess.PIPE
+        }
+        reading, writing = os.pipe()  # the writer of more than it holds waits until it is ended
+        with open(reading, "rb", 0) as answer, open(writing, "wb") as output:
+            surveyor = subprocess.Popen([sys.argv[0], "survey"], stdout=output, **options)
+            try:
+                surveyor.communicate(json.dumps(order).encode(), SURVEY_PATIENCE_S)
+            finally:
+                surveyor.kill()
+            os.set_blocking(reading, False)
+            found = json.loads(answer.read(MOST_ANSWER_BYTES) or b"")
+        return {key: found[key] for key in ("workdir", "directories")}

@@ -1,0 +1,1 @@
+"""Decisions, as pure functions: no SQLite, sockets or Slurm commands."""

@@ -1,0 +1,199 @@
+"""From a script's watched runs to the directories to stage for it, and when to stop."""
+
+import os
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from statistics import median
+from typing import NamedTuple
+
+from slurm_plugins.node.watching.findings import Usage, WatchedRun, are_related
+from slurm_plugins.policy.path_templates import simplest, templates_of
+from slurm_plugins.slurm.patterns import differs_by_task
+from staging.plan import ANY_NEW, Role
+
+# A choice takes the first number of runs, and heeds the second.
+LEAST_RUNS, MOST_RUNS = 2, 3
+# A clear gain, in seconds and as a share of the run; and the least that makes a mount worth while.
+LEAST_GAIN_S, LEAST_GAIN_SHARE, LEAST_GAIN_A_DIRECTORY_S = 1, 0.1, 0.2
+# What a staged job spends on starting our processes.
+START_S = 0.3
+# The admin's proposals need no gain to be tried, but they may not be expected to lose this much.
+MOST_LOSS_S = 1
+MOST_LEVELS_UP = 3
+HUNG_FACTOR = 1.5
+UNFOLLOWED = "earlier runs used no path like it"
+
+
+class State(StrEnum):
+    WATCHED = "watched"
+    PROMISING = "promising"
+    """Its next run may complete the evidence, so nodes ask as its jobs start."""
+    CHOSEN = "chosen"
+    NO_GAIN = "no gain"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    template: str
+    role: Role
+    files: int
+    bytes: int
+    waited_s: float
+    gain_s: float
+    is_proposed: bool
+    saves_early: bool
+    """Not if the job leaves it empty."""
+    obstacle: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    state: State
+    why: str
+    choices: tuple[Choice, ...] = ()
+    """Also those that are ruled out."""
+    unstaged_s: float | None = None
+    staged_s: float | None = None
+
+    @property
+    def staged(self) -> list[Choice]:
+        return [one for one in self.choices if not one.obstacle and self.state is State.CHOSEN]
+
+    @property
+    def gain_s(self) -> float:
+        """Threads may wait at once, so their waits can add up to more than the run."""
+        return max(min(sum(one.gain_s for one in self.staged) - START_S, self.unstaged_s or 0), 0)
+
+
+class StagedRun(NamedTuple):
+    run: WatchedRun | None
+    """None until it has ended."""
+    trouble: str
+
+
+def judge(
+    unstaged: Sequence[WatchedRun], staged: Sequence[StagedRun], others: Sequence[WatchedRun]
+) -> Verdict:
+    """Runs are oldest first. `others` are the user's latest of any script."""
+    runs = [run for run in unstaged if not run.status][-MOST_RUNS:]
+    if not runs:
+        return Verdict(State.WATCHED, "no watched run of it has succeeded yet")
+    ended = [one.run for one in staged if one.run]
+    times = [run.seconds for run in ended if not run.status]
+    unstaged_s, staged_s = median(run.seconds for run in runs), median(times) if times else None
+    why = next((one.trouble for one in staged if one.trouble), "")
+    why = why or "a staged run failed, and unstaged ones had not" * any(
+        _has_failed(run, unstaged_s) for run in ended
+    )
+    if not why and staged_s and len(times) >= LEAST_RUNS and staged_s >= unstaged_s:
+        why = "staged runs were no faster"
+    verdict = Verdict(State.STOPPED, why) if why else _choose(runs, unstaged_s, others)
+    return replace(verdict, unstaged_s=unstaged_s, staged_s=staged_s)
+
+
+def _has_failed(run: WatchedRun, unstaged_s: float) -> bool:
+    """One that Slurm or its owner ended counts only if it may have hung."""
+    if run.status in (signal.SIGTERM, signal.SIGKILL):
+        return run.seconds > HUNG_FACTOR * unstaged_s
+    return bool(run.status)
+
+
+def _choose(runs: Sequence[WatchedRun], run_s: float, others: Sequence[WatchedRun]) -> Verdict:
+    found = (_choice(usage, runs, others) for usage in runs[-1].directories)
+    choices = list({one.template: one for one in found}.values())
+    gain_s = sum(one.gain_s for one in choices if not one.obstacle) - START_S
+    if gain_s < max(LEAST_GAIN_S, LEAST_GAIN_SHARE * run_s):
+        unclear = "it would gain too little"
+        choices = [
+            c if c.is_proposed else replace(c, obstacle=c.obstacle or unclear) for c in choices
+        ]
+    has_any = any(not one.obstacle for one in choices)
+    if len(runs) < LEAST_RUNS:
+        why = f"it has {len(runs)} of the {LEAST_RUNS} watched runs that are needed"
+        return Verdict(State.PROMISING if has_any else State.WATCHED, why, tuple(choices))
+    if has_any:
+        return Verdict(State.CHOSEN, f"by its last {len(runs)} unstaged runs", tuple(choices))
+    if len(runs) == MOST_RUNS and not any(run.directories for run in runs):
+        return Verdict(State.NO_GAIN, "it hardly waits for small files on a shared file system")
+    return Verdict(State.WATCHED, "no directory would both gain and be safe", tuple(choices))
+
+
+def _choice(last: Usage, runs: Sequence[WatchedRun], others: Sequence[WatchedRun]) -> Choice:
+    matched = _same_in_each(last, runs)
+    template, usages = matched or (last.path, [replace(last, obstacle=UNFOLLOWED)])
+    gain_s = median(one.waited_s - one.cost_s for one in usages)
+    is_written = any(one.is_written for one in usages)
+    obstacle = next((one.obstacle for one in usages if one.obstacle), "")
+    if is_written:
+        obstacle = obstacle or _against_output(template, usages, runs, others)
+    elif len({(one.path, one.changed_at) for one in usages}) > len({one.path for one in usages}):
+        obstacle = obstacle or "it changed between runs"
+    if any(run.has_setuid for run in runs) and not all(one.is_own for one in usages):
+        obstacle = obstacle or "it is another user's, and the job runs a setuid program"
+    if gain_s < (-MOST_LOSS_S if last.is_proposed else LEAST_GAIN_A_DIRECTORY_S):
+        obstacle = obstacle or "copying it would take as long as the job waits for it"
+    return Choice(
+        template=template,
+        role=Role.OUT if is_written else Role.IN,
+        files=last.files,
+        bytes=last.bytes,
+        waited_s=median(one.waited_s for one in usages),
+        gain_s=round(gain_s, 2),
+        is_proposed=last.is_proposed,
+        saves_early=any(one.files for one in usages),
+        obstacle=obstacle,
+    )
+
+
+def _same_in_each(last: Usage, runs: Sequence[WatchedRun]) -> tuple[str, list[Usage]] | None:
+    """A template that gives one of each run's directories. mktemp's names have only a parent."""
+    for levels in range(1 + MOST_LEVELS_UP * last.is_written):
+        by_run = [
+            {
+                template: one
+                for one in (run.directories if run is not runs[-1] else [last])
+                for template in templates_of(_above(one.path, levels), run)
+            }
+            for run in runs
+        ]
+        if template := simplest(set.intersection(*map(set, by_run))):
+            usages = [found[template] for found in by_run]
+            if not levels:
+                return template, usages
+            new_ones = {_above(one.path, levels - 1) for one in usages if one.is_written}
+            return (
+                (f"{template}/{_start_of(new_ones)}{ANY_NEW}", usages)
+                if len(new_ones) == len(usages)
+                else None
+            )
+    return None
+
+
+def _start_of(paths: set[str]) -> str:
+    """What their names share, less what may be chance or a date: `tmp.` or `run_`."""
+    common = os.path.commonprefix([os.path.basename(path) for path in paths])  # noqa: RUF071
+    found = re.match(r"[^\d%]*[._-]|tmp", common)
+    return found[0] if found else ""
+
+
+def _above(path: str, levels: int) -> str:
+    return os.path.normpath(path + "/.." * levels)
+
+
+def _against_output(
+    template: str, usages: list[Usage], runs: Sequence[WatchedRun], others: Sequence[WatchedRun]
+) -> str:
+    for usage, run in zip(usages, runs, strict=True):
+        at_once = (o for o in others if o.began < run.ended and run.began < o.ended and o != run)
+        if any(are_related(usage.path, one.path) for o in at_once for one in o.directories):
+            return "another job used it at the same time"
+    is_for_all = runs[-1].ids.is_task and not is_one_tasks(template)
+    return "an array's tasks share it" * is_for_all
+
+
+def is_one_tasks(template: str) -> bool:
+    return differs_by_task(template) or template.endswith(ANY_NEW)

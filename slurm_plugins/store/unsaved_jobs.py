@@ -1,0 +1,49 @@
+"""In staging.db: the attempts whose files each node has yet to save, for their dependents."""
+
+from collections.abc import Collection, Mapping
+
+from pydantic import BaseModel, Field
+
+from slurm_plugins.controller.database import Database
+
+SCHEMA = """
+CREATE TABLE unsaved (
+    node TEXT NOT NULL, run TEXT NOT NULL, uid INTEGER NOT NULL, job_id TEXT NOT NULL,
+    job_name TEXT NOT NULL
+);
+CREATE INDEX unsaved_by_node ON unsaved (node);
+"""
+
+
+class Unsaved(BaseModel):
+    run: str
+    uid: int = Field(ge=0, lt=2**32)
+    job_id: str
+    job_name: str
+
+
+class UnsavedJobs:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def take(self, by_node: Mapping[str, list[Unsaved]]) -> None:
+        """A node sends its whole list, so a message that was lost does no lasting harm."""
+        with self._database.transaction() as database:
+            for node, jobs in by_node.items():
+                database.execute("DELETE FROM unsaved WHERE node = ?", (node,))
+                rows = [(node, one.run, one.uid, one.job_id, one.job_name) for one in jobs]
+                database.executemany("INSERT INTO unsaved VALUES (?, ?, ?, ?, ?)", rows)
+
+    def among(
+        self, ids: Collection[str], uid: int, job_name: str | None, live_nodes: Collection[str]
+    ) -> dict[str, bool]:
+        """Each run, and whether it is among `ids`. The others are that user's of that name."""
+        with self._database.transaction() as database:
+            rows = database.execute("SELECT * FROM unsaved").fetchall()
+        found = {}
+        for node, run, owner, job_id, name in rows:
+            raw_id = run.removeprefix("job").partition(".")[0]
+            is_named = not {raw_id, job_id, job_id.partition("_")[0]}.isdisjoint(ids)
+            if node in live_nodes and (is_named or (owner, name) == (uid, job_name)):
+                found[run] = is_named
+        return found

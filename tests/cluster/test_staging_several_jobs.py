@@ -1,0 +1,132 @@
+"""Jobs that share a staged directory or follow each other, and steps that share a view."""
+
+import sqlite3
+import sys
+
+import pytest
+
+from tests.cluster.harness import until
+from tests.cluster.shared_export import NFS, WHERE, Work
+from tests.staging.test_several_jobs import INSERT
+from tests.staging.trees import put, texts
+
+
+def tasks_end(cluster, job_id, count):
+    return [cluster.finish(f"{job_id}_{task}") for task in range(count)]
+
+
+@pytest.mark.skipif(not NFS, reason="needs the guest; run `make test-nfs`")
+def test_an_automount_does_not_expire_under_a_staged_job(cluster, work, export):
+    """Its log and its working directory are elsewhere, so only we keep the mount in use."""
+    out, idle = f"{work.path}/out", Work(cluster, export, "idle")
+    script = work.script(f"echo 1 >{out}/f; pause; {WHERE} {out} >>{out}/f")
+    job_id = cluster.sbatch(f"--stage-out={out}", "--time=20", script)
+    with work.paused():
+        cluster.run("ls", idle.path)
+        until(lambda: idle.path not in cluster.run("cat", "/proc/mounts"))
+        assert work.path in cluster.run("cat", "/proc/mounts")
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"f": "1\nlocal\n"}
+
+
+def test_an_arrays_tasks_share_a_log_a_database_and_a_claim(cluster, work):
+    body = f"""flock out/lock sh -c 'echo row >>out/log'; {sys.executable} -c '{INSERT}'
+if mkdir out/claim 2>/dev/null; then echo won >>winners; fi"""
+    job_id = work.sbatch(body, "--array=0-5", "--stage-out=out")
+    assert tasks_end(cluster, job_id, 6) == ["COMPLETED"] * 6
+    rows = sqlite3.connect(work.backing / "out/db").execute("SELECT count(*) FROM t").fetchone()
+    found = texts(work.backing)
+    assert (found["out/log"], rows, found["winners"]) == ("row\n" * 6, (6,), "won\n")
+    assert "the array's tasks would not see each other's files" in work.output(f"{job_id}_3")
+
+
+@pytest.mark.parametrize(
+    "options", [["--stage-out=out/%2a"], ["--stage-out=out", "--stage-separate"]]
+)
+def test_an_arrays_tasks_may_each_have_a_copy(cluster, work, options):
+    body = f"own=out/0$SLURM_ARRAY_TASK_ID; mkdir $own; cd $own; {WHERE} . >f"
+    job_id = work.sbatch(body, "--array=0-2", *options)
+    assert tasks_end(cluster, job_id, 3) == ["COMPLETED"] * 3
+    assert texts(work.backing / "out") == {f"0{task}/f": "local\n" for task in range(3)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-dafterany:{}", "--stage-out=out"],
+        ["-dafternotok:{}"],
+        ["-d{}"],
+        ["-dsingleton"],
+        ["--stage-out=out"],
+    ],
+)
+def test_a_job_that_follows_a_stopped_one_resumes_from_its_last_checkpoint(cluster, work, options):
+    put(work.backing, {"out/checkpoint": "1\n"})
+    work.give_to_user()
+    save = "yes 2 | head -c 20M >out/new; mv out/new out/checkpoint"
+    first = work.sbatch(f"trap '{save}; exit 1' TERM; pause", "--stage-out=out", "-Jchain", "-wn1")
+    until(work.gate.exists)
+    work.control(bw_mb=1)
+    options = [option.format(first) for option in options]
+    second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", *options)
+    cluster.run("scancel", first)
+    until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{second}.out", ""))
+    until(lambda: cluster.show(first, "State") == "CANCELLED")
+    work.control(bw_mb=0)
+    assert cluster.finish(second) == "COMPLETED"
+    assert sorted(found := texts(work.backing / "out")) == ["checkpoint", "result"]
+    assert found["result"] == "2\n"
+
+
+def test_a_cancelled_job_leaves_what_it_would_have_left_unstaged(cluster, work):
+    put(work.backing, {"out/todo/item": "i", "out/done/other": "o"})
+    work.give_to_user()
+    body = "cd out; touch lock; trap 'rm lock' EXIT; mv todo/item done; sbatch -V; pause"
+    job_id = work.sbatch(body, "--stage-out=out")
+    until(work.gate.exists)
+    assert (work.backing / "out/lock").exists()
+    cluster.run("scancel", job_id)
+    until(lambda: texts(work.backing / "out") == {"done/item": "i", "done/other": "o"})
+
+
+def test_a_killed_job_that_is_rerun_finds_a_row_for_each_marker(cluster, work):
+    body = """exec 3>>out/rows.csv; for n in 1 2 3; do [ ! -e out/$n.done ] || continue
+echo $n >&3; touch out/$n.done; [ $n != 2 ] || pause; done"""
+    job_id = work.sbatch(body, "--stage-out=out")
+    until(work.gate.exists)
+    cluster.run("scontrol", "requeue", job_id)
+    until(lambda: cluster.show(job_id, "State") == "PENDING")
+    cluster.root("scontrol", "update", f"JobId={job_id}", "StartTime=now+2")  # or slurmd refuses it
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out")["rows.csv"] == "1\n2\n3\n"
+
+
+def test_a_step_may_make_and_move_a_directory_and_the_script_sees_that(cluster, work):
+    body = f"""srun sh -c '[ ! -e asm ] && mkdir asm && echo 1 >asm/f'; {WHERE} asm
+srun mv asm old; {WHERE} old; cat old/f"""
+    job_id = work.sbatch(body, "--stage-out=asm")
+    assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert work.output(job_id).startswith("local\nlocal\n1\n")
+
+
+def test_its_owner_sees_the_copy_from_outside_with_srun(cluster, work):
+    job_id = work.sbatch("exec 3>out/f; echo 1 >&3; pause", "--stage-out=out")
+    with work.paused():
+        look = "srun", "--overlap", f"--jobid={job_id}", WHERE, f"{work.path}/out"
+        assert cluster.run(*look) == "local"
+    assert cluster.finish(job_id) == "COMPLETED"
+
+
+def test_a_job_whose_worker_is_killed_fails_and_its_files_are_saved(cluster, work):
+    body = "echo 1 >out/f; pkill -9 -u $UID -xf 'sfit-node worker'; mkdir out/d; echo 2 >out/d/f"
+    job_id = work.sbatch(body, "--stage-out=out")
+    assert cluster.finish(job_id) == "FAILED"
+    until(lambda: texts(work.backing / "out") == {"f": "1\n", "d/f": "2\n"})
+
+
+def test_srun_may_work_and_write_its_output_in_a_folder_that_the_job_made(cluster, work):
+    body = f"mkdir out/a out/b; srun -D out/a sh -c '{WHERE} . >f'; srun -o out/b/%t echo 1"
+    job_id = work.sbatch(body, "--stage-out=out")
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"a/f": "local\n", "b/0": "1\n"}
+    assert "chdir" not in work.output(job_id)

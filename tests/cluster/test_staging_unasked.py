@@ -1,0 +1,163 @@
+"""Staging that finds its own work, and the admin's rules, which pass the same test."""
+
+import json
+import sys
+
+import pytest
+
+from tests.cluster.shared_export import WHERE
+from tests.staging.trees import put, texts
+
+# With this delay, a few dozen files make a job wait for seconds.
+LATENCY_US = 20_000
+FILES = {f"{number % 4}/{number}": "x" for number in range(48)}
+WRITE = "mkdir {0}/{{0..4}}; for n in $(seq 40); do echo $n >{0}/$((n % 5))/$n; done"
+RULE = '[[staging.rules]]\nname = "ruled"\nstage_out = ["out"]\n'
+REPLACE = f"{sys.executable} -c 'import os, sys; os.replace(*sys.argv[1:])'"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def rule(cluster):
+    cluster.configure(RULE)
+
+
+@pytest.fixture
+def slow(work):
+    work.control(latency_us=LATENCY_US)
+    return work
+
+
+def verdict(cluster, job_id):
+    return cluster.explain(job_id)["auto_staging"]
+
+
+def test_an_array_gets_each_tasks_own_input_and_output_staged_until_a_staged_run_fails(
+    cluster, slow
+):
+    put(
+        slow.backing,
+        {f"in/{task}/{name}": text for task in range(7, 11) for name, text in FILES.items()},
+    )
+    slow.give_to_user()
+    body = f"""own=out/task$SLURM_ARRAY_TASK_ID; mkdir $own; cat in/$SLURM_ARRAY_TASK_ID/*/* | wc -c
+{WRITE.format("$own")}; {WHERE} $own; [ ! -e fail ]"""
+    array = slow.sbatch(body, "--array=7-8", "--output=/dev/null")
+    for task in (7, 8):
+        assert cluster.finish(f"{array}_{task}") == "COMPLETED"
+        slow.watched(f"{array}_{task}")
+    third = slow.run(body, "--array=9", "-oslurm-%A.out")
+    assert slow.output(third) == "48\nlocal\n"
+    assert slow.staged(third) == {"in/9": "in", "out/task9": "out"}
+    assert texts(slow.backing / "out/task9") == texts(slow.backing / "out/task7")
+    assert "output out/task%a: 40 files" in cluster.run("sfit", "explain", third)
+    assert "you have no job" in cluster.call("sfit", "explain", third, user="user2").stderr
+    cluster.learned(f"{third}_9")
+    assert json.loads(cluster.run("sfit", "report", "--json"))["total"]["staging_saved_hours"] > 0
+
+    (slow.backing / "fail").touch()
+    failed = slow.sbatch(body, "--array=10")
+    assert cluster.finish(failed) == "FAILED"
+    slow.watched(failed)
+    assert verdict(cluster, failed)["why"] == "a staged run failed, and unstaged ones had not"
+
+
+def test_observe_mode_only_says_what_it_would_stage(cluster, slow):
+    put(slow.backing / "in", FILES)
+    cluster.root("sfit", "override", "add", "--name=observed", "--mode=observe", "--reason=t")
+    runs = [slow.run(f"sleep 0.3; cat in/*/*; {WHERE} in", "-Jobserved") for _ in range(3)]
+    assert slow.output(runs[-1]).endswith("shared\n")
+    said = cluster.run("sfit", "explain", runs[-1])
+    assert "staging is off in observe mode, but would save" in said
+    assert "input in: 48 files" in said
+    cluster.learned(runs[-1])
+    assert "Runs it would stage" in cluster.run("sfit", "report")
+
+
+def test_a_data_set_is_staged_after_watched_runs_and_gives_way_to_a_job_that_changes_it(
+    cluster, work
+):
+    put(work.backing, {"set/a": "1"})
+    work.give_to_user()
+    cluster.configure(data_sets=[f"{work.path}/set"])
+    body = f'{WHERE} "$1"; [ ! -e link ] || {{ ln "$1/a" linked; echo 2 >"$1/b"; {WHERE} "$1"; }}'
+    outputs = []
+    for number in range(3):
+        if number == 2:
+            (work.backing / "link").touch()
+        outputs.append(work.output(job_id := work.run(body, arguments=[f"{work.path}/set"])))
+    assert [output.split()[:2] for output in outputs] == [
+        ["shared"],
+        ["shared"],
+        ["local", "shared"],
+    ]
+    assert (work.backing / "linked").samefile(work.backing / "set/a")
+    assert verdict(cluster, job_id)["state"] == "stopped"
+
+
+HARMS = {
+    "it holds a lock": "flock out/lock true",
+    "links files across its edge": "touch $$; ln $$ out/$$",
+    "would take as long": "true",
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_rule_is_not_applied_where_watched_runs_speak_against_it(cluster, work, harm):
+    for number in range(8 * (harm == "would take as long")):
+        with (work.backing / f"out/old{number}").open("w") as old:
+            old.truncate(60 << 20)
+    runs = [work.run(f"{HARMS[harm]}; {WHERE} out", "-Jruled") for _ in range(2)]
+    (choice,) = verdict(cluster, runs[-1])["directories"]
+    assert harm in choice["obstacle"]
+
+
+def test_a_rule_is_not_applied_to_a_directory_that_an_arrays_tasks_share(cluster, work):
+    array = work.sbatch(f"{WHERE} out >>out/log", "-Jruled", "--array=0-3%1")
+    for task in range(4):
+        assert cluster.finish(f"{array}_{task}") == "COMPLETED"
+        work.watched(f"{array}_{task}")
+    assert texts(work.backing / "out") == {"log": "shared\n" * 4}
+    assert verdict(cluster, array)["directories"][0]["obstacle"] == "an array's tasks share it"
+
+
+@pytest.mark.parametrize(
+    "surprise",
+    [f"echo 2 >t; {REPLACE} t out/f", "echo 2 >t; rm out/f; ln t out/f", "echo 2 >>out/f"],
+)
+def test_a_job_that_does_what_its_watched_runs_did_not_still_completes(cluster, work, surprise):
+    body = f"{WHERE} out; if [ -e surprise ]; then {surprise}; else : >out/f; fi"
+    for _ in range(2):
+        work.run(body, "-Jruled")
+    (work.backing / "surprise").touch()
+    job_id = work.run(body, "-Jruled")
+    assert (work.output(job_id).split()[0], texts(work.backing / "out")) == ("local", {"f": "2\n"})
+    assert "needs the shared one" in verdict(cluster, job_id)["why"]
+
+
+def test_a_job_that_waits_for_someone_to_add_to_its_input_sees_that(cluster, work):
+    work.mkdir("set")
+    cluster.configure(data_sets=[f"{work.path}/set"])
+    body = (
+        f'{WHERE} "$1"; [ ! -e waits ] || {{ pause; until [ -e "$1/new" ]; do sleep 0.2; done; }}'
+    )
+    for _ in range(2):
+        work.run(body, arguments=[f"{work.path}/set"])
+    (work.backing / "waits").touch()
+    job_id = work.sbatch(body, arguments=[f"{work.path}/set"])
+    with work.paused():
+        (work.backing / "set/new").touch()
+    assert (cluster.finish(job_id), work.output(job_id).split()[0]) == ("COMPLETED", "local")
+
+
+def test_a_temporary_folder_is_staged_when_the_job_makes_it(cluster, slow):
+    body = f"""t=$(mktemp -d -p $PWD); trap 'rm -r $t' EXIT; cd $t; {WRITE.format(".")}
+mkdir ../kept$$; {WHERE} . ../kept$$"""
+    runs = [slow.run(body, "--output=slurm-%j.out") for _ in range(3)]
+    assert [slow.output(job_id) for job_id in runs[1:]] == ["shared\nshared\n", "local\nshared\n"]
+    assert not list(slow.backing.glob("tmp.*"))
+
+
+def test_with_auto_off_only_rules_are_watched(cluster, work):
+    cluster.configure(auto=False)
+    plain, ruled = work.sbatch("true"), work.run("true", "-Jruled")
+    assert (verdict(cluster, plain), verdict(cluster, ruled)["state"]) == (None, "promising")

@@ -1,0 +1,125 @@
+import json
+from dataclasses import asdict, replace
+
+import pytest
+
+from predictor import History
+from slurm_plugins.config import Config
+from slurm_plugins.controller.staging_reports import StagingReports
+from slurm_plugins.node.watching.findings import Usage, WatchedRun
+from slurm_plugins.policy.auto_staging import StagedRun, State, judge
+from slurm_plugins.policy.path_templates import expanded
+from slurm_plugins.slurm.patterns import Ids
+from slurm_plugins.upkeep import pruning
+
+SMALL_FILES = {"waited_s": 30, "files": 5000, "bytes": 20e6, "look_s": 0.3}
+
+
+def run(number, path="/w/in", seconds=40, usage=(), **facts):
+    facts = {"job_id": 100 + number, "array_id": 100 + number, "task": -1, "status": 0} | facts
+    return WatchedRun(
+        kind="watched",
+        key="k",
+        uid=0,
+        began=1000 * number,
+        ended=1000 * number + seconds,
+        directories=(Usage(path=path, **SMALL_FILES | dict(usage)),),
+        **{"workdir": "/w"} | facts,
+    )
+
+
+def output(number, path="/w/out", **facts):
+    return run(number, path, usage={"is_written": True}, **facts)
+
+
+@pytest.mark.parametrize(
+    ("runs", "next_path"),
+    [
+        ([run(1, "/data/v1"), run(2, "/data/v1")], "/data/v1"),
+        ([run(1, "/a/in", workdir="/a"), run(2, "/b/in", workdir="/b")], "/new/in"),
+        ([run(1, "/w/1/s001", task=1), run(2, "/w/1/s002", task=2)], "/new/1/s007"),
+        ([run(1, "/w/9", task=9), run(2, "/w/10", task=10)], "/new/7"),
+        ([output(1, "/w/run-101"), output(2, "/w/run-102")], "/new/run-555"),
+        (
+            [run(n, f"/d/{s}/raw", arguments=("-v", s)) for n, s in enumerate(["ab-1", "cd"])],
+            "/d/z%j/raw",
+        ),
+        ([run(1, "/d/5%a"), run(2, "/d/5%a")], "/d/5%a"),
+        ([output(1, "/w/tmp.x8Ab"), output(2, "/w/tmp.QQ3z")], "/new/tmp.*"),
+        ([output(1, "/w/tmp.x8Ab/liver"), output(2, "/w/tmp.QQ3z/lung")], "/new/tmp.*"),
+        (
+            [
+                output(n, f"/w/ab/90_{n}", task=n, array_id=90, arguments=("-v", "ab"))
+                for n in (1, 2)
+            ],
+            "/new/z%j/550_7",
+        ),
+    ],
+)
+def test_a_path_follows_the_next_job(runs, next_path):
+    (choice,) = judge(runs, [], runs).staged
+    assert expanded(choice.template, Ids(555, 550, 7), "/new", ["-v", "z%j"]) == next_path
+
+
+@pytest.mark.parametrize(
+    ("runs", "why"),
+    [
+        ([run(1, usage={"changed_at": 5}), run(2, usage={"changed_at": 1500})], "between runs"),
+        ([run(1, usage={"obstacle": "a lock"}), run(2), run(3)], "a lock"),
+        ([output(1), output(1.01, job_id=7)], "at the same time"),
+        ([output(1, task=1), output(2, task=2)], "tasks share it"),
+        ([run(n, usage={"is_own": False}, has_setuid=n == 1) for n in (1, 2)], "setuid"),
+        ([run(n, usage={"bytes": 12e9}) for n in (1, 2)], "as long as the job waits"),
+        ([run(n, seconds=3600) for n in (1, 2)], "too little"),
+    ],
+)
+def test_what_is_not_safe_or_gains_little_is_left_shared(runs, why):
+    verdict = judge(runs, [], runs)
+    assert (verdict.staged, verdict.gain_s) == ([], 0)
+    assert why in verdict.choices[0].obstacle
+
+
+def test_inputs_that_follow_nothing_are_not_guessed():
+    assert judge([run(1, "/w/apple"), run(2, "/w/pear")], [], []).staged == []
+
+
+def test_one_run_is_not_enough_and_a_failed_one_does_not_count():
+    assert judge([run(1), run(2, status=256)], [], []).state is State.PROMISING
+
+
+@pytest.mark.parametrize(
+    ("staged", "state"),
+    [
+        ([run(3, seconds=5), run(4, seconds=5)], State.CHOSEN),
+        ([run(3, seconds=45)], State.CHOSEN),
+        ([run(3, seconds=45), run(4, seconds=41)], State.STOPPED),
+        ([run(3, seconds=5, status=256)], State.STOPPED),
+        ([run(3, seconds=5, status=15)], State.CHOSEN),
+        ([run(3, seconds=600, status=15)], State.STOPPED),
+    ],
+)
+def test_staging_stops_where_it_gains_nothing_or_a_run_fails(staged, state):
+    assert judge([run(1), run(2)], [StagedRun(one, "") for one in staged], []).state is state
+
+
+@pytest.fixture
+def store(tmp_path):
+    History(tmp_path).close()
+    watched = StagingReports(tmp_path, writable=True).watched
+    runs = [replace(run(n, "/w/secret"), key=key) for key in ("kept", "ended") for n in (1, 2)]
+    reports = json.loads(json.dumps([*map(asdict, runs), {"kind": "watched"}, "junk"]))
+    assert watched.take(reports, 2000) == ["kept", "ended"]
+    watched.note_staged("root", "ended", 103, "it crossed an edge", 3000)
+    return watched
+
+
+def test_paths_are_pruned_with_scripts_but_a_stop_lasts(store, tmp_path):
+    pruning.prune(tmp_path, Config(keep_scripts_days=1), 2 * 86_400)
+    store.reload(2 * 86_400)
+    assert store.states == {("root", "ended"): State.STOPPED}
+    assert b"secret" not in b"".join(path.read_bytes() for path in tmp_path.glob("staging.db*"))
+
+
+def test_a_user_is_forgotten_whole(store, tmp_path):
+    pruning.forget(tmp_path, "root", 4000)
+    assert [store.verdict("root", key) for key in ("kept", "ended")] == [None, None]
