@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := slurmctld slurmd slurmdbd slurm-client munge mariadb-server libslurm-dev lua-socket \
 	gcc libc6-dev libgomp1 iproute2 procps python3-venv
-TEST_PACKAGES := default-jdk-headless git libfuse3-dev pkg-config rsync util-linux-extra
+TEST_PACKAGES := acl attr default-jdk-headless git libfuse3-dev pkg-config rsync util-linux-extra
 # A plain `pip install torch` brings several GB of CUDA.
 TORCH := torch==2.13.0
 # The cluster tests act as several users, which takes root. They change nothing outside their folders.
@@ -40,6 +40,8 @@ benchmark: setup
 	$(AS_ROOT) $(BIN)/python -m benchmarks.submit_path
 	$(AS_ROOT) $(BIN)/python -m benchmarks.memory_bound_queue
 	$(AS_ROOT) $(BIN)/python -m benchmarks.staging_speed
+	$(BIN)/pip install -q pandas pillow
+	$(AS_ROOT) $(BIN)/python -m benchmarks.staging_unasked
 	$(AS_ROOT) $(BIN)/python -m benchmarks.growth_speed
 	$(AS_ROOT) $(BIN)/python -m benchmarks.agent_cost
 

@@ -9,7 +9,10 @@ GUEST_TESTS ?= $(addprefix tests/cluster/, $(if $(filter v2,$(CGROUP)),$(GROWTH_
 	test_rescue.py test_no_rescue.py test_rescue_outages.py test_rescue_cgroups.py \
 	test_peaks_cgroups.py)
 
-.PHONY: guest test-guest test-systemd
+NFS_STAGE_TESTS ?= $(addprefix tests/staging/test_,edges.py like_a_plain_directory.py nothing_is_lost.py several_jobs.py)
+NFS_CLUSTER_TESTS ?= $(addprefix tests/cluster/test_staging,_several_jobs.py .py _limits.py)
+
+.PHONY: guest test-guest test-nfs test-systemd
 
 guest: setup
 	@scripts/install-packages qemu-system-x86 busybox-static cpio kmod e2fsprogs
@@ -23,6 +26,12 @@ ifneq ($(SLURM),)
 endif
 	@tests/guest/boot $(CGROUP) $(GUEST_CPUS) $(GUEST_MINUTES) \
 		$(if $(SLURM),tests/matrix/enter $(MATRIX_DIR)/$(SLURM)) tests/guest/run-tests $(GUEST_TESTS)
+
+test-nfs: guest
+	@scripts/install-packages $(TEST_PACKAGES) nfs-kernel-server autofs
+	@tests/guest/boot v2 $(GUEST_CPUS) $(GUEST_MINUTES) tests/guest/staging-on-nfs $(NFS_STAGE_TESTS)
+	@tests/guest/boot v2 $(GUEST_CPUS) $(GUEST_MINUTES) \
+		env SFIT_TEST_NFS=1 tests/guest/run-tests --basetemp=/guest/disk/tmp $(NFS_CLUSTER_TESTS)
 
 test-systemd: guest
 	@scripts/install-packages systemd dbus cron
