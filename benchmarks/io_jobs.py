@@ -63,6 +63,13 @@ def epochs() -> None:
             read(path)
 
 
+def busy() -> None:
+    """Another user's job, which never ends."""
+    while True:
+        write(name := f"busy{os.getpid()}", 64 * MIB)
+        os.unlink(name)
+
+
 # Each job, its input as folders, files and size, and the files and bytes that it keeps.
 JOBS = {
     "small": (small, (0, 0, 0), (5000, 5000 * 4 * KIB)),
@@ -72,4 +79,4 @@ JOBS = {
 }
 
 if __name__ == "__main__":
-    JOBS[sys.argv[1]][0]()
+    (busy if sys.argv[1] == "busy" else JOBS[sys.argv[1]][0])()

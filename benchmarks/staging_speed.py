@@ -1,6 +1,6 @@
 """`sfit stage run` beside direct I/O, `cp -r` and rclone, on a slow file system. It needs root.
 
-    python -m benchmarks.staging_speed [jobs] [copies] [scale] [--rounds N]
+    python -m benchmarks.staging_speed [jobs] [busy] [copies] [scale] [--rounds N]
 
 Times are of the whole command, stage-in and flush included, each on a fresh mount. The slow file
 system's own store and the tier are both in /dev/shm.
@@ -30,7 +30,7 @@ class Bench:
     def __init__(self, folder: Path, program: Path, rounds: int) -> None:
         self.backing, self.tier, self.shared = (folder / name for name in ("backing", "tier", "fs"))
         self.stage = [SFIT, "stage", "run", "--tier", str(self.tier)]
-        self._program, self._rounds = program, rounds
+        self._program, self._rounds, self.writers = program, rounds, 0
 
     def reset(self, *, keep_input: bool = False) -> None:
         folders = [self.backing / name for name in ("out", "work", *["in"] * (not keep_input))]
@@ -42,7 +42,14 @@ class Bench:
     def mount(self, latency_ms: float = 1) -> Iterator[None]:
         options = [f"latency_us={round(latency_ms * 1000)}"]
         with slowfs.mounted(self._program, self.backing, self.shared, options):
-            yield
+            command = [sys.executable, "-IS", io_jobs.__file__, "busy"]
+            writers = [subprocess.Popen(command, cwd=self.shared) for _ in range(self.writers)]
+            try:
+                yield
+            finally:
+                for writer in writers:
+                    writer.kill()
+                    writer.wait()
 
     def run(self, command: list[str], latency_ms: float = 1) -> tuple[float, float]:
         """Its seconds, and the peak MB of its largest process."""
@@ -84,6 +91,20 @@ def jobs(bench: Bench, with_peers: bool) -> None:
             assert bench.kept() == kept
         cells = (f"{one:.2f} s ({seconds[0] / one:.2f}x)" for one in seconds)
         print(f"| {name} | {latency_ms} ms | {' | '.join(cells)} |", flush=True)
+
+
+def busy(bench: Bench, with_peers: bool) -> None:
+    """As in Sea's best case, but with the flush. Each writer writes 64 MiB over and over."""
+    bench.reset()
+    fill(str(bench.backing / "in"), *JOBS["fmri"][1])
+    job = [sys.executable, "-IS", io_jobs.__file__, "fmri"]
+    bench.writers = 6
+    direct, staged = bench.median(job, rounds=1), bench.median([*bench.stage, *ROLES, "--", *job])
+    bench.writers = 0
+    assert bench.kept() == JOBS["fmri"][2]
+    print(
+        f"beside 6 writers: direct {direct:.2f} s, staged {staged:.2f} s ({direct / staged:.1f}x)"
+    )
 
 
 def copies(bench: Bench, with_peers: bool) -> None:
@@ -135,7 +156,7 @@ def scale(bench: Bench, with_peers: bool) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (jobs, copies, scale)}
+    parts = {part.__name__: part for part in (jobs, busy, copies, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
