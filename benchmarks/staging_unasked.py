@@ -31,7 +31,8 @@ CACHES = "/run/ram/*/cache/* /run/sandbox/local/*/cache/*"
 BY_HAND = "--stage-in=in --stage-out=out --stage-scratch=work"
 IO_JOB = f"{sys.executable} -IS ../io_jobs.py"
 PACKAGES = (
-    "dateutil joblib narwhals numpy numpy.libs pandas scipy scipy.libs sklearn scikit_learn.libs"
+    "cloudpickle dateutil joblib narwhals numpy numpy.libs pandas"
+    " scipy scipy.libs sklearn scikit_learn.libs"
 )
 LOADER = """
 import glob, numpy, torch
