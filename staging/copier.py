@@ -52,7 +52,7 @@ def copy_tree(
     copied = {} if writable else _copy_small(shared, local, firsts, listing, mover)
     rest = [path for path in firsts if path not in copied]
     results = in_parallel(
-        lambda path: _copy(shared, local, path, listing[path], mover, writable), rest
+        lambda path: copy_entry(shared, local, path, listing[path], mover, writable), rest
     )
     copied |= {path: result for path, result in zip(rest, results, strict=True) if result}
     for path, (first, *_) in groups.items():
@@ -90,7 +90,7 @@ def link(top: int, old: str, new: str) -> None:
     os.link(reach(top, old), reach(top, new), src_dir_fd=top, dst_dir_fd=top, follow_symlinks=False)
 
 
-def _copy(
+def copy_entry(
     shared: int, local: int, path: str, entry: Entry, mover: Mover, hashed: bool
 ) -> tuple[Entry, str] | None:
     """None if it has been deleted since it was listed."""

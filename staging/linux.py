@@ -153,6 +153,13 @@ def statx(directory: int, path: str, flags: int) -> bytes:
     return answer.raw
 
 
+def read_directory(descriptor: int) -> int:
+    """Skips its next entries, and returns their bytes. `os.listdir` would go back to the start."""
+    entries = ctypes.create_string_buffer(1 << 15)
+    _check(length := _libc.getdents64(descriptor, entries, len(entries)))
+    return int(length)
+
+
 def file_system_magic(descriptor: int) -> int:
     answer = _Answer()
     _check(_libc.fstatfs(descriptor, answer))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import threading
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from staging import processes, saving
+from staging import crossing, others_changes, processes, saving
 from staging.baseline import Record
 from staging.calls.needs import Action, Need, State
 from staging.contents import Mover
@@ -19,10 +18,9 @@ from staging.descriptors import DIRECTORY, FILE, opened
 from staging.errors import StagingError
 from staging.journal import Mark
 from staging.listing import look_at
-from staging.original import TEMPORARY
 from staging.plan import MOST_DIRECTORIES, Role
 from staging.stage_in import record_of
-from staging.staged import Staged
+from staging.staged import CHANGED_MEANWHILE, Staged
 from staging.view import MESSAGE_BYTES, Mounter
 
 
@@ -81,14 +79,17 @@ class Restaging:
         elif need.action == Action.SAVE_EARLY and not os.path.exists(need.path):
             saving.save_early([one.saving for one in self.all if one.saving])
         elif need.action == Action.MOVE:
-            self._move(self._real(need.path), self._real(need.other))
+            crossing.move(Path(need.path), Path(need.other), self.all, self.mover)
+        elif need.action == Action.LINK and self.mounter:
+            self._save_all()
+            crossing.link(Path(need.path), Path(need.other), self.all, self.mounter)
         elif need.action == Action.FETCH:
             self._fetch(staged, need.path)
         elif need.action == Action.UNSTAGE:
             self._unstage(staged, need.why)
         elif need.action == Action.SAVE:
             self._save_all()
-        return need.action == Action.MOVE
+        return need.action in (Action.MOVE, Action.LINK)
 
     def _save_all(self) -> None:
         saving.save_all(savings := [one.saving for one in self.all if one.saving])
@@ -117,27 +118,6 @@ class Restaging:
         self.stage_now(staged)
         return True
 
-    def _real(self, path: str) -> Path:
-        """Where we, who are outside the view, find what the job has at that path."""
-        copies = [(s.directory.path, s.local) for s in self.all if s.local and s.is_written]
-        for top, local in sorted(copies, reverse=True):
-            if top in Path(path).parents:
-                return local / Path(path).relative_to(top)
-        return Path(path)
-
-    def _move(self, old: Path, new: Path) -> None:
-        """It first loses its old name, so that of two jobs only one gets it."""
-        taken, draft = (one.with_name(f"{TEMPORARY}{os.urandom(8).hex()}") for one in (old, new))
-        old.rename(taken)
-        try:
-            shutil.copy2(taken, draft)
-            draft.replace(new)
-        except BaseException:
-            taken.rename(old)
-            draft.unlink(missing_ok=True)
-            raise
-        taken.unlink()
-
     def _rename(self, old: Path, new: Path) -> bool:
         """Its files are saved first, since its new name may say that it is finished."""
         moved = [one for one in self.all if one.saving and one.directory.path.is_relative_to(old)]
@@ -157,7 +137,8 @@ class Restaging:
 
     def _drop(self, staged: Staged, path: str) -> bool:
         """The shared file goes with the next flush, if nobody has changed it by then."""
-        hole, stand_in = os.path.relpath(path, staged.directory.path), self._real(path)
+        hole = os.path.relpath(path, staged.directory.path)
+        stand_in = crossing.real(Path(path), self.all)
         if not (staged.saving and self.mounter and os.access(stand_in.parent, os.W_OK)):
             return False
         with opened(path, os.O_PATH) as shared, opened(stand_in, os.O_PATH) as local:
@@ -170,15 +151,17 @@ class Restaging:
         staged.saving.take_in(hole, record)
         return True
 
-    def unstage_changed_inputs(self, turn: threading.Lock) -> None:
+    def follow_others_changes(self, turn: threading.Lock) -> None:
         """A job that did not ask for a copy may be waiting for someone to add a file."""
         for staged in [one for one in self.all if one.state and not one.directory.is_asked]:
-            if staged.directory.role is Role.IN and staged.has_changed():
-                top, why = str(staged.directory.path), "someone changed it meanwhile"
+            if staged.directory.role is not Role.IN:
+                others_changes.bring_in(staged, turn, self.mover)
+            elif staged.has_changed():
+                top = str(staged.directory.path)
                 with turn:
-                    staged.outcome.crossed = why
+                    staged.outcome.crossed = CHANGED_MEANWHILE
                     if not any(processes.works_in(pid, top) for pid in processes.own_pids()):
-                        self._unstage(staged, why)
+                        self._unstage(staged, CHANGED_MEANWHILE)
 
     def _fetch(self, staged: Staged, path: str) -> None:
         if not (staged.saving and staged.shared is not None and self.mounter):

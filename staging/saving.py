@@ -46,13 +46,22 @@ class Saving:
         self.is_saved = False
         """After a final flush: the shared side has all of it, so the copy may go."""
 
-    def take_in(self, hole: str, record: Record) -> None:
+    def take_in(self, hole: str, record: Record | None) -> None:
         """A file that was left in place is now in the copy."""
         holes = tuple(one for one in self.header.holes if one != hole)
         self.journal.begin(header := replace(self.header, holes=holes))
         self.header = header
         self.baseline.set(hole, record)
         self.baseline.write()
+
+    def leave_out(self, hole: str) -> Record | None:
+        """The reverse. Its record goes first, or after a crash it would count as deleted."""
+        known = self.baseline.records.get(hole)
+        self.baseline.set(hole, None)
+        self.baseline.write()
+        self.journal.begin(header := replace(self.header, holes=(*self.header.holes, hole)))
+        self.header = header
+        return known
 
     def follow(self, path: Path) -> None:
         self.journal.begin(header := replace(self.header, shared=str(path)))

@@ -122,7 +122,7 @@ class Stage:
             partial(upkeep.show_signs_of_life, self._written_copies, stopping),
         ]
         chores += [partial(self._restaging.serve, self._calls, self._turn)] if self._calls else []
-        look_again = partial(self._restaging.unstage_changed_inputs, self._turn)
+        look_again = partial(self._restaging.follow_others_changes, self._turn)
         # Nobody waits for this one, which may be in the middle of a long scan.
         threading.Thread(
             target=upkeep.now_and_then, args=(look_again, stopping), daemon=True

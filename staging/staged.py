@@ -17,6 +17,7 @@ from staging.stage_in import Copy
 
 # Few, as the job is running.
 LOOKING_THREADS = 4
+CHANGED_MEANWHILE = "someone changed it meanwhile"
 
 
 @dataclass

@@ -9,7 +9,7 @@ import socket
 import stat
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
 from staging import linux
@@ -44,11 +44,13 @@ class Mounts:
         """A copy is restricted at `anchor`, where nobody else can rename it, and then moved."""
         self._check, self._anchor = check, anchor
         self._mounted: dict[str, int] = {}
+        self._covered: dict[str, int] = {}
+        """The shared directory under each copy."""
 
     def mount(self, mounts: Sequence[Mount]) -> None:
         """All or none. Sources are opened first, since an earlier mount may cover a later one's."""
         with ExitStack() as descriptors, ExitStack() as undoing:
-            sources = [descriptors.enter_context(opened(m.source, os.O_PATH)) for m in mounts]
+            sources = [descriptors.enter_context(self._source(m)) for m in mounts]
             for mount, source in zip(mounts, sources, strict=True):
                 with opened(mount.target, os.O_PATH) as target:
                     if self._check:
@@ -67,6 +69,14 @@ class Mounts:
                 linux.detach(path_to(mounted))
             finally:
                 os.close(mounted)
+                if target in self._covered:
+                    os.close(self._covered.pop(target))
+
+    def _source(self, mount: Mount) -> AbstractContextManager[int]:
+        tops = [top for top in self._covered if mount.source.startswith(f"{top}/")]
+        if mount.is_copy or not tops:
+            return opened(mount.source, os.O_PATH)
+        return opened(os.path.relpath(mount.source, max(tops)), os.O_PATH, self._covered[max(tops)])
 
     def _mount_copy(self, mount: Mount, source: int, target: int) -> None:
         at = self._anchor or mount.source
@@ -76,6 +86,7 @@ class Mounts:
         flags |= os.ST_RDONLY if mount.read_only else 0
         linux.mount("", path_to(mounted), linux.MS_REMOUNT | linux.MS_BIND | flags)
         linux.mount(path_to(mounted), path_to(target), linux.MS_MOVE)
+        self._covered[mount.target] = os.dup(target)
 
     def _show(self, mount: Mount, source: int, target: int) -> None:
         linux.mount(path_to(source), path_to(target), linux.MS_BIND | linux.MS_REC)

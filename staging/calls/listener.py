@@ -10,14 +10,14 @@ import re
 import select
 import signal
 import socket
-import stat
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from staging import linux, processes
 from staging.calls import seccomp
+from staging.calls.left_inputs import LeftInputs
 from staging.calls.needs import Action, Named, Need, Place, needs_of, owner_of
 from staging.calls.numbers import CALLS, Kind, start_of
 from staging.descriptors import path_to
@@ -31,6 +31,7 @@ MESSAGE_BYTES = 1 << 20
 LOOK_EVERY_MS = 2000
 # How long a call waits, once, for room on a full tier that its directory cannot leave.
 ROOM_PATIENCE_S = 30
+_NO_LINK = os.O_NOFOLLOW | os.O_EXCL
 _OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
 
 
@@ -41,6 +42,7 @@ class Listener:
         self._uid, self._besides = uid, {os.getpid(), *besides}
         self._view = processes.mount_namespace(os.getpid())
         self._places: list[Place] = []
+        self._left_inputs = LeftInputs()
         self._tasks: set[int] = set()
         self._room_patience_s = ROOM_PATIENCE_S
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
@@ -85,7 +87,11 @@ class Listener:
         elif notice := seccomp.receive(calls):
             is_done = False
             with suppress(Exception):  # no fault of ours may fail the job's call
-                is_done = bool(self._places) and self._prepare_for(notice)
+                self._leave_copies(calls, notice)
+                places = self._places
+                is_done = bool(places) and self._prepare_for(notice)
+                if self._places != places:
+                    self._leave_copies(calls, notice)
             seccomp.answer(calls, notice, is_done=is_done)
 
     def _prepare_for(self, notice: seccomp.Notice) -> bool:
@@ -94,8 +100,10 @@ class Listener:
         flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
         texts = [linux.text_in(thread, arguments[text or 0]) for _, text in call.paths]
         starts = [start_of(thread, None if at is None else arguments[at]) for at, _ in call.paths]
-        with linux.without_capabilities():  # a path could lead through another user's /proc/PID
+        with self._as_the_user():
             named = [_named(thread, *pair) for pair in zip(starts, texts, strict=True)]
+            if self._follows_link(call.kind, flags, named[-1].path):
+                named = [_named(thread, "", os.path.realpath(named[-1].path))]
         for need in needs_of(call.kind, named, flags, self._places):
             if self._may_ask(thread) and self._meet(need, thread, flags):
                 return True
@@ -104,6 +112,28 @@ class Listener:
         if adds and owner and owner.role != Role.IN and is_nearly_full(owner.path):
             self._make_room(owner, thread)
         return False
+
+    def _as_the_user(self) -> AbstractContextManager[None]:
+        """A path could lead through another user's /proc/PID. To see root's takes root's rights."""
+        return linux.without_capabilities() if self._uid else nullcontext()
+
+    def _follows_link(self, kind: Kind, flags: int, path: str) -> bool:
+        """It costs a look, so only where the job may not know that it has a copy."""
+        follows = kind in (Kind.CHDIR, Kind.CHANGE) or (kind is Kind.OPEN and not flags & _NO_LINK)
+        return follows and not all(one.is_asked for one in self._places) and os.path.islink(path)
+
+    def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
+        starts = (at for at, _ in CALLS[notice.number].paths if at is not None)
+        for number in (notice.arguments[at] & 0xFFFFFFFF for at in starts if self._left_inputs):
+            shared = None
+            with suppress(OSError), self._as_the_user():
+                shared = self._left_inputs.reopen(notice.thread, number)
+            if shared:
+                try:
+                    if self._may_ask(notice.thread):
+                        seccomp.replace_descriptor(calls, notice, number, *shared)
+                finally:
+                    os.close(shared.descriptor)
 
     def _may_ask(self, thread: int) -> bool:
         """Nothing is done for a setuid program, or in a container."""
@@ -118,9 +148,17 @@ class Listener:
             case Action.MAKE if place.is_mounted or not self._has_containers():
                 return self._ask(need._replace(other=_mode(thread, flags, need)))
             case Action.MOVE:
-                found = os.lstat(need.path)
-                is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
-                return is_plain and not self._uses(need.path) and self._ask(need)
+                return not self._uses(need.path) and self._ask(need)
+            case Action.LINK:
+                is_in_a_copy = owner_of(need.path, self._places) is not None
+                return self._ask_while_paused(
+                    need, thread, lambda: is_in_a_copy and self._uses(need.path)
+                )
+            case Action.REFUSED if place.is_mounted:
+                # mv copes with the refusal by copying, which misses what is written later.
+                is_open = bool(need.other) and self._uses(need.other)
+                is_mv = Path(f"/proc/{thread}/comm").read_bytes() == b"mv\n"
+                self._ask(need._replace(is_harmful=is_open or (need.is_harmful and not is_mv)))
             case Action.DROP | Action.SAVE_EARLY:
                 return self._ask(need)
             case Action.SAVE | Action.RENAME:
@@ -143,17 +181,13 @@ class Listener:
 
         if not need.why and os.listdir(place.path):  # the rmdir would fail anyway
             need = need._replace(is_harmful=False)
-        if need.is_crossing and need.other and self._uses(need.other):
-            need = need._replace(is_harmful=True)  # a copy would miss what is written later
-        elif need.is_crossing and Path(f"/proc/{thread}/comm").read_bytes() == b"mv\n":
-            self._ask(need._replace(action=Action.REFUSED, is_harmful=False))  # it copes
-            return
         if place.role == Role.IN:
             if not any(processes.works_in(pid, place.path) for pid in self._job()):
                 self._ask(need)
         elif place.role == Role.OUT or not need.why:
             self._ask_while_paused(need, thread, is_in_use)
-        if any(one.path == place.path and one.is_mounted for one in self._places):
+        is_staged = any(one.path == place.path and one.is_mounted for one in self._places)
+        if is_staged and not need.is_crossing:  # which has other ways to try
             self._ask(need._replace(action=Action.REFUSED))
 
     def _ask_while_paused(self, need: Need, thread: int, is_in_use: Callable[[], bool]) -> bool:
@@ -190,6 +224,7 @@ class Listener:
             self._stage, self._places = None, []
             return False
         self._places = [Place(*place) for place in places]
+        self._left_inputs.follow(self._places)
         return bool(answer)
 
     def _job(self) -> list[int]:

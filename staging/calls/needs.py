@@ -52,7 +52,9 @@ class Place(NamedTuple):
 class Action(StrEnum):
     MAKE = "make"
     MOVE = "move"
-    """Renames a file across an edge, by copying it."""
+    """Renames across an edge, by copying."""
+    LINK = "link"
+    """Links across the edge of a copy that has to stay."""
     RENAME = "rename"
     """Renames a staged directory, or one above it, on the shared side. Its mount follows."""
     FETCH = "fetch"
@@ -106,6 +108,8 @@ def needs_of(
         yield from _to_make(kind, last, places)
     owners = [owner_of(path, places) for path in paths]
     owner = owners[-1]
+    if kind is Kind.CHDIR:
+        yield from _to_enter(last, places)
     if kind is Kind.CHDIR or (kind is Kind.MKDIR and (not owner or os.path.lexists(last))):
         return
     if owner and owner.role == Role.OUT and last in owner.holes:
@@ -121,6 +125,15 @@ def needs_of(
         if is_input or (kind is Kind.OPEN and _updates(last, flags)):
             why = f"the job changes {last}"
             yield Need(Action.UNSTAGE_IF_SHARED, owner.path, last, why=why, is_harmful=is_input)
+
+
+def _to_enter(path: str, places: Sequence[Place]) -> Iterator[Need]:
+    """A job that works in a read-only copy could not be led out of it, should it write there."""
+    owner = owner_of(f"{path}/", places)
+    if owner and owner.role == Role.IN and not owner.is_asked:
+        yield Need(
+            Action.UNSTAGE_IF_SHARED, owner.path, f"{path}/any", why=f"the job enters {path}"
+        )
 
 
 def _for_large_file(kind: Kind, paths: list[str], flags: int, owner: Place) -> Iterator[Need]:
@@ -195,11 +208,17 @@ def _to_cross(
     why = f"the job {kind}s {old} to {new}"
     if kind is Kind.RENAME and flags <= NO_REPLACE and all(one.role != Role.IN for one in places):
         yield Need(Action.MOVE, places[0].path, old, new, why, True)
-    if any(one.is_asked and one.role != Role.OUT for one in places):  # such a copy has to stay
+    is_fixed = any(one.is_asked and one.role != Role.OUT for one in places)  # such a copy stays
+    if is_fixed:
         places = [one for one in places if one.role == Role.SCRATCH or not one.is_asked][:1]
-    for place in places:
-        renamed = old * (kind is Kind.RENAME)
-        yield Need(Action.UNSTAGE, place.path, "", renamed, why, True, not place.is_asked)
+    renamed = old * (kind is Kind.RENAME)
+    leaving = [
+        Need(Action.UNSTAGE, one.path, "", renamed, why, True, not one.is_asked) for one in places
+    ]
+    yield from leaving
+    if kind is Kind.LINK and not is_fixed and all(one.role == Role.OUT for one in places):
+        yield from (Need(Action.LINK, one.path, old, new, why, True) for one in places)
+    yield from (one._replace(action=Action.REFUSED) for one in leaving)
 
 
 def _updates(path: str, flags: int) -> bool:

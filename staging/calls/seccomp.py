@@ -18,8 +18,8 @@ _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
 # The second spares the job a Spectre mitigation. With the third, from Linux 5.19, a signal cannot
 # interrupt a call once we have seen it.
 _NEW_LISTENER, _SPEC_ALLOW, _WAIT_KILLABLE = 8, 4, 32
-_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
-_CONTINUE, _WAKE_ON_THIS_CPU = 1, 1
+_RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
+_CONTINUE = _WAKE_ON_THIS_CPU = _AT_THIS_NUMBER = 1
 _NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
 
 
@@ -84,6 +84,12 @@ def receive(calls: int) -> Notice | None:
         )
         return Notice(notice_id, thread, number, arguments)
     return None
+
+
+def replace_descriptor(calls: int, notice: Notice, theirs: int, ours: int, flags: int) -> None:
+    """In the calling process, as `dup2` would. It needs Linux 5.9."""
+    request = struct.pack("=Q4I", notice.id, _AT_THIS_NUMBER, ours, theirs, flags)
+    fcntl.ioctl(calls, _ADD_DESCRIPTOR, request)
 
 
 def answer(calls: int, notice: Notice, *, is_done: bool) -> None:

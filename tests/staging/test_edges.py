@@ -25,6 +25,13 @@ SCRIPTS = {
     "folder moved out": f"echo 1 >out/d/f; {REPLACE} out/d d",
     "linked in": "echo 1 >f; ln f out/f; echo 2 >>f; cat out/f",
     "linked out": "echo 1 >>out/old; ln out/old f; echo 2 >>out/old; cat f",
+    "folders moved from within": (
+        f"cd out; mkdir ../n; ln -s x ../n/l; echo 1 >../n/f; ln ../n/f ../n/g; {REPLACE} ../n n; "
+        f"echo 2 >>d/e; {REPLACE} d ../d"
+    ),
+    "linked in from within": "cd out; mkdir n; echo 1 >../f; ln ../f n; echo 2 >>../f; cat n/f",
+    "linked out from within": "cd out; echo 1 >f; ln f ../f; echo 2 >>f; echo 3 >>../f; cat f ../f",
+    "linked and removed from within": "cd out; ln old ../f; rm old; ln ../f new; mv new d; cat d/*",
 }
 
 
@@ -36,6 +43,12 @@ def test_a_job_may_move_remove_and_link_across_the_edge(site, tmp_path, name):
     direct = subprocess.check_output([*AS_USER, "bash", "-ec", SCRIPTS[name]], cwd=plain, text=True)
     assert site.run(f"{WHERE} out; {SCRIPTS[name]}").stdout == f"tmpfs\n{direct}"
     assert (snapshot(site.shared), site.journals) == (snapshot(plain), [])
+
+
+@pytest.mark.skipif(os.geteuid(), reason="needs root")
+def test_so_may_a_job_of_roots(site):
+    site.run("touch f; ln f out/f; rm f", prefix=[])
+    assert texts(site.shared) == {"out/f": ""}
 
 
 def test_a_directory_that_is_made_again_is_staged_again(site):
@@ -63,15 +76,15 @@ def test_a_scratch_directory_is_there_and_may_still_be_made_and_removed(site):
 
 
 def test_a_directory_stays_staged_while_a_process_has_a_file_open_in_it(site):
-    script = "exec 3>out/log; echo 1 >&3; touch f; ln f out/f || echo refused; echo 2 >&3"
-    assert site.run(script).stdout == "refused\n"
-    assert texts(site.out) == {"log": "1\n2\n"}
+    script = "exec 3>out/log; echo 1 >&3; touch f; ln f out/f; echo 2 >&3"
+    assert site.run(f"{script}; {WHERE} out").stdout == "tmpfs\n"
+    assert texts(site.out) == {"log": "1\n2\n", "f": ""}
 
 
 def test_a_job_that_is_busy_loses_nothing_when_its_directory_is_unstaged(site):
     script = f"""for n in {{1..300}}; do echo $n >>out/log; done & touch f
-until ln f out/f 2>/dev/null; do :; done; wait; {WHERE} out"""
-    assert site.run(script).stdout != "tmpfs\n"
+while [ $({WHERE} out) = tmpfs ]; do ln f out/f$((++n)); done; wait"""
+    site.run(script)
     assert texts(site.out)["log"].split() == list(map(str, range(1, 301)))
 
 
