@@ -12,11 +12,13 @@ import json
 import random
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -144,22 +146,23 @@ class Bench:
         assert states(cluster, [job_id]) == ["COMPLETED"], (
             cluster.home / f"{job_id}.out"
         ).read_text()
-        wait_for(
-            "the agent",
-            lambda: (
-                self._as_admin(f"pgrep -f 'sfit-node [sw]' || umount {AT} || :; findmnt {AT} || :")
-                == ""
-            ),
-        )
-        wait_for(
-            "its report", lambda: not any((cluster.folder / "spool/slurmfit/outbox").iterdir())
-        )
+        if sfit == "on":
+            wait_for("its report", lambda: self._is_reported(job_id))
+        wait_for("the unmount", lambda: not self._as_admin(f"umount {AT} 2>&1 || :"))
         self.explanation = json.loads(call(cluster, "sfit", "explain", "--json", job_id))
         rows = (row for row in self.explanation["staged"] if row["tier"])
         staged = [
             f"{row['role']} {row['path'].removeprefix(f'{AT}/{self._name}/')}" for row in rows
         ]
         return self._seconds(job_id), ", ".join(staged)
+
+    def _is_reported(self, job_id: str) -> bool:
+        """A script that has nothing to gain is no longer watched."""
+        query = """SELECT 1 FROM watched WHERE job_id = ? AND record NOT NULL UNION
+            SELECT 1 FROM verdicts WHERE rowid = (SELECT MAX(rowid) FROM verdicts)
+            AND state IN ('no gain', 'stopped') AND ? > 3"""
+        with closing(sqlite3.connect(self._cluster.folder / "slurmfit/staging.db")) as database:
+            return bool(database.execute(query, (job_id, self._runs)).fetchone())
 
     def _seconds(self, job_id: str) -> float:
         log = (self._cluster.folder / "log/slurmd-n1.log").read_text()

@@ -10,7 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 from slurm_plugins.node.watching.findings import Usage, WatchedRun, are_related
-from slurm_plugins.policy.path_templates import simplest, templates_of
+from slurm_plugins.policy.path_templates import expanded, simplest, templates_of
 from slurm_plugins.slurm.patterns import differs_by_task
 from staging.plan import ANY_NEW, Role
 
@@ -24,7 +24,7 @@ START_S = 0.3
 MOST_LOSS_S = 1
 MOST_LEVELS_UP = 3
 HUNG_FACTOR = 1.5
-UNFOLLOWED = "earlier runs used no path like it"
+UNFOLLOWED, CHANGED = "earlier runs used no path like it", "it changed between runs"
 
 
 class State(StrEnum):
@@ -123,7 +123,7 @@ def _choose(runs: Sequence[WatchedRun], run_s: float, others: Sequence[WatchedRu
 
 
 def _choice(last: Usage, runs: Sequence[WatchedRun], others: Sequence[WatchedRun]) -> Choice:
-    matched = _same_in_each(last, runs)
+    matched = _same_in_each(last, runs) or _overlapping_in_each(last, runs)
     template, usages = matched or (last.path, [replace(last, obstacle=UNFOLLOWED)])
     gain_s = median(one.waited_s - one.cost_s for one in usages)
     is_written = any(one.is_written for one in usages)
@@ -131,7 +131,7 @@ def _choice(last: Usage, runs: Sequence[WatchedRun], others: Sequence[WatchedRun
     if is_written:
         obstacle = obstacle or _against_output(template, usages, runs, others)
     elif len({(one.path, one.changed_at) for one in usages}) > len({one.path for one in usages}):
-        obstacle = obstacle or "it changed between runs"
+        obstacle = obstacle or CHANGED
     if any(run.has_setuid for run in runs) and not all(one.is_own for one in usages):
         obstacle = obstacle or "it is another user's, and the job runs a setuid program"
     if gain_s < (-MOST_LOSS_S if last.is_proposed else LEAST_GAIN_A_DIRECTORY_S):
@@ -171,6 +171,25 @@ def _same_in_each(last: Usage, runs: Sequence[WatchedRun]) -> tuple[str, list[Us
                 else None
             )
     return None
+
+
+def _overlapping_in_each(last: Usage, runs: Sequence[WatchedRun]) -> tuple[str, list[Usage]] | None:
+    """For an input. By the chance of sampling, one run names a tree and the next its parts."""
+
+    def overlaps(template: str, run: WatchedRun) -> list[Usage]:
+        path = expanded(template, run.ids, run.workdir, run.arguments)
+        return [one for one in run.directories if path and are_related(path, one.path)]
+
+    fitting = {t for t in templates_of(last.path, runs[-1]) if all(overlaps(t, r) for r in runs)}
+    if last.is_written or not (template := simplest(fitting)):
+        return None
+    earlier = [one for run in runs[:-1] for one in overlaps(template, run)]
+    is_same_tree = any(are_related(last.path, one.path) for one in earlier)
+    has_changed = is_same_tree and last.changed_at > runs[0].began
+    obstacle = next((one.obstacle for one in (last, *earlier) if one.obstacle), "")
+    if has_changed or any(one.is_written for one in earlier):
+        obstacle = obstacle or CHANGED
+    return template, [replace(last, obstacle=obstacle)]
 
 
 def _start_of(paths: set[str]) -> str:

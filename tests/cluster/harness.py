@@ -4,10 +4,12 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,17 +43,34 @@ def until(check, seconds=60):
     return result
 
 
+@cache
+def programs(build_plugin=shims.build_spank_plugin):
+    """Compiled once for all clusters."""
+    patience = f"cc -DPATIENCE_MS={round(1000 * PATIENT_SBATCH_S)}"
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, CC=patience):
+        build_plugin(Path(folder, "slurmfit.so"))
+        for name in ("hog", "take"):
+            source = Path(__file__).with_name(f"{name}.c")
+            subprocess.run(["cc", "-O1", "-o", Path(folder, name), source], check=True)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def install(program, path):
+    path.unlink(missing_ok=True)
+    path.write_bytes(programs()[program])
+    path.chmod(0o755)
+
+
 class Cluster(Sandbox):
     def boot(self, extra_conf="", kills=False, **options):
         """With `kills`, Slurm kills a job at its booking. The guest always has its cgroups."""
         enforcement = Enforcement.OVER_MEMORY_KILL if kills else Enforcement.NONE
         patience = "MessageTimeout=60\n" if SLOWDOWN > 1 else ""
         (self.folder / "extra.conf").write_text(patience + extra_conf)
-        with patch.dict(os.environ, CC=f"cc -DPATIENCE_MS={round(1000 * PATIENT_SBATCH_S)}"):
+        with patch.object(shims, "build_spank_plugin", partial(install, "slurmfit.so")):
             self.up(enforcement=Enforcement.CGROUPS if CGROUPS else enforcement, **options)
         for name in ("hog", "take"):
-            source = Path(__file__).with_name(f"{name}.c")
-            subprocess.run(["cc", "-O1", "-o", self.folder / "opt/bin" / name, source], check=True)
+            install(name, self.folder / "opt/bin" / name)
         if not options.get("stock"):
             self._set_hook_deadline(PATIENT_HOOK_S)
 

@@ -46,7 +46,7 @@ def test_an_array_gets_each_tasks_own_input_and_output_staged_until_a_staged_run
         assert cluster.finish(f"{array}_{task}") == "COMPLETED"
         slow.watched(f"{array}_{task}")
     third = slow.run(body, "--array=9", "-oslurm-%A.out")
-    assert slow.output(third) == "48\nlocal\n"
+    assert slow.output(third) == "48\nlocal\n", verdict(cluster, third)
     assert slow.staged(third) == {"in/9": "in", "out/task9": "out"}
     assert texts(slow.backing / "out/task9") == texts(slow.backing / "out/task7")
     assert "output out/task%a: 40 files" in cluster.run("sfit", "explain", third)
@@ -147,6 +147,38 @@ def test_a_job_that_waits_for_someone_to_add_to_its_input_sees_that(cluster, wor
     with work.paused():
         (work.backing / "set/new").touch()
     assert (cluster.finish(job_id), work.output(job_id).split()[0]) == ("COMPLETED", "local")
+
+
+def test_a_job_that_changes_its_input_through_an_open_directory_or_a_link_completes(cluster, work):
+    surprises = "cp $0 $1", "rm -r $1/d", "echo 2 >link", "cd $1; echo 2 >d/e/f"
+    names = [f"set{number}" for number in range(len(surprises))]
+    cluster.configure(data_sets=[f"{work.path}/{name}" for name in names])
+    for name, surprise in zip(names, surprises, strict=True):
+        put(work.backing / name, {"d/e/f": "1\n", "d/g": ""})
+        work.give_to_user()
+        body = f"{WHERE} $1; ln -sf $1/d/e/f link; [ ! -e $1.go ] || {{ {surprise}; }}"
+        for _ in range(2):
+            work.run(body, arguments=[f"{work.path}/{name}"])
+        (work.backing / f"{name}.go").touch()
+        assert work.output(work.run(body, arguments=[f"{work.path}/{name}"])).startswith("local")
+    left = [texts(work.backing / name) for name in names]
+    assert "slurm_script" in left[0]
+    assert left[1:] == [{}, *[{"d/e/f": "2\n", "d/g": ""}] * 2]
+
+
+def test_a_job_that_works_in_its_output_sees_what_others_do_there(cluster, work):
+    waits = "pause; until [ -e new/stop -a ! -e old ]; do sleep 0.2; done; cat deck; rm new/stop"
+    body = f"cd out; {WHERE} .; [ ! -e ../waits ] || {{ {waits}; echo 3 >>deck; }}"
+    for _ in range(2):
+        work.run(body, "-Jruled")
+    put(work.backing, {"waits": "", "out/deck": "1\n", "out/old": ""})
+    work.give_to_user()
+    job_id = work.sbatch(body, "-Jruled")
+    with work.paused():
+        change = "cd out; echo 2 >deck; mkdir new; touch new/stop; rm old"
+        cluster.run("sh", "-ec", f"cd {work.path}; {change}")
+    assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "local\n2\n")
+    assert texts(work.backing / "out") == {"deck": "2\n3\n"}
 
 
 def test_a_temporary_folder_is_staged_when_the_job_makes_it(cluster, slow):

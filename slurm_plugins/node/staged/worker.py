@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node import wishes
@@ -177,6 +178,8 @@ class Worker:
                 "the array's tasks would not see each other's files; name each one's own "
                 "directory with %a, or add --stage-separate if they write separate files"
             )
+        elif not (directory.is_asked or is_written) and self._could_write_unseen(directory):
+            why = "the job could write there without our seeing it in time"
         else:
             return True
         if directory.is_asked:
@@ -186,6 +189,12 @@ class Worker:
             Outcome(role=role, path=path, unstaged=why, is_asked=directory.is_asked)
         )
         return False
+
+    def _could_write_unseen(self, directory: Directory) -> bool:
+        """Such a write would fail in an input's copy, which is read-only."""
+        works_in_it = Path(self._job.workdir).resolve().is_relative_to(directory.path)
+        is_unseen = works_in_it or self._job.nodes > 1 or not self._calls
+        return is_unseen and os.access(directory.path, os.W_OK)
 
     def _is_common(self, directory: Directory) -> bool:
         """To all the tasks of an array."""

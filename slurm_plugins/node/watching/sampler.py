@@ -29,6 +29,7 @@ class Waits:
     moves: set[tuple[str, str]] = field(default_factory=set)
     """Renames and links."""
     logs: set[str] = field(default_factory=set)
+    workdirs: set[str] = field(default_factory=set)
     has_setuid: bool = False
     _last_written: tuple[str, str, bool] | None = None
 
@@ -40,6 +41,8 @@ class Waits:
                 if os.lstat(f"/proc/{pid}/cwd").st_uid != uid:
                     self.has_setuid |= _is_setuid(pid, uid)
                     continue
+                if len(self.workdirs) < MOST_NOTED:
+                    self.workdirs.add(os.readlink(f"/proc/{pid}/cwd"))
                 if not self.logs:
                     self.logs = {os.readlink(f"/proc/{pid}/fd/{stream}") for stream in (1, 2)}
             stride = 1 + len(threads) // MOST_THREADS

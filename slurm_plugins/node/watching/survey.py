@@ -28,8 +28,8 @@ from staging.plan import LARGE_BYTES, Role
 
 MOST_FILES = 500_000
 # A subdirectory counts if it has this share of a directory's waits. Those that count stand for the
-# directory if they have most of its waits, and copying them would be so much cheaper.
-LEAST_SHARE, MOST_OF_IT, CHEAPER = 0.05, 0.8, 0.6
+# directory if they have most of its waits, and would gain more by this share of its waits.
+LEAST_SHARE, MOST_OF_IT, CLEARLY_MORE = 0.05, 0.8, 0.25
 # A file's times come from a clock that lags ours by up to a tick.
 TICK_S = 0.01
 TRIPS_TO_PUBLISH = 2
@@ -68,7 +68,9 @@ class Survey:
             for folder, name, writes, seconds in order["seconds"]
             if not (name and _is_large(os.path.join(folder, name)))
         ]
-        self._locked, self._logs = ({*map(_real, order[key])} for key in ("locked", "logs"))
+        self._locked, self._logs, self._workdirs = (
+            {*map(_real, order[key])} for key in ("locked", "logs", "workdirs")
+        )
         self._moves = [(_real(old), _real(new)) for old, new in order["moves"]]
 
     def all(self) -> list[Usage]:
@@ -95,14 +97,21 @@ class Survey:
         can_split = have_most and len(children) <= MOST_DIRECTORIES
         is_mixed = len({self._is_written(child) for child in children}) > 1
         is_too_wide = not self._staging.allows(top) or top in self.workdir.parents
+        is_too_wide |= not self._is_written(top) and self._works_in(top)
         if is_too_wide or (can_split and (len(children) == 1 or is_mixed or top == self.workdir)):
             return [one for child in children for one in self._below(child)]
         whole = self._usage(top, None)
         if can_split and not whole.is_written:
             parts = [one for child in children for one in self._below(child)]
-            if whole.obstacle or sum(one.cost_s for one in parts) < CHEAPER * whole.cost_s:
+            more_s = _gain_s(parts) - _gain_s([whole])
+            if whole.obstacle or more_s > CLEARLY_MORE * whole.waited_s:
                 return parts
         return [whole]
+
+    def _works_in(self, top: Path) -> bool:
+        """It could not be led out of a read-only copy, should it write there some day."""
+        is_inside = any(one.is_relative_to(top) for one in (self.workdir, *self._workdirs))
+        return is_inside and os.access(top, os.W_OK)
 
     def _waits_in(self, top: Path) -> list[Wait]:
         return [one for one in self._waits if one.folder.is_relative_to(top)]
@@ -162,6 +171,8 @@ class Survey:
     def _against_input(self, top: Path, listing: Listing) -> str:
         if self._changed_at(top, listing) > self._began - TICK_S:
             return "something in it was changed or linked to while the job ran"
+        if self._works_in(top):
+            return "the job works in it, and could write there"
         return "the job locks a file in it" * any(top in path.parents for path in self._locked)
 
     def _against_output(self, top: Path, listing: Listing) -> str:
@@ -178,6 +189,11 @@ class Survey:
         if any(old.is_relative_to(top) != new.is_relative_to(top) for old, new in self._moves):
             return "the job renames or links files across its edge"
         return "it holds a socket" * any(stat.S_ISSOCK(entry.mode) for entry in files.values())
+
+
+def _gain_s(usages: list[Usage]) -> float:
+    gains = sorted(max(one.waited_s - one.cost_s, 0) for one in usages if not one.obstacle)
+    return sum(gains[-MOST_DIRECTORIES:])
 
 
 def _trip_s(top: Path) -> float:

@@ -23,6 +23,8 @@ from slurm_plugins.node.wishes import Wishes
 # Of one core, for all of the node's jobs together. The second is for idle ones.
 CPU_SHARE, IDLE_CPU_SHARE, SHORTEST_REST_S, LONGEST_REST_S = 0.005, 0.001, 0.02, 1.0
 IDLE_AFTER_S = 5
+# A short job has few samples to show where it waits, so a job's first ones get a larger share.
+FIRST_CPU_SHARE, FIRST_WAITS = 0.015, 300
 # A job that waited less than this, or than this share of its time, has nothing to gain.
 LEAST_WAIT_S, LEAST_SHARE = 1, 0.1
 SURVEY_PATIENCE_S, MOST_WAITING, MOST_ANSWER_BYTES = 120, 1000, 16_384
@@ -38,6 +40,7 @@ class _Job:
     due_at: float = 0
     active_at: float = field(default_factory=time.monotonic)
     """When it began, or was last seen waiting."""
+    waits_seen: int = 0
 
 
 class Watcher:
@@ -80,7 +83,9 @@ class Watcher:
                 is_waiting = job.waits.sample(list(job.stepds), job.run.uid, now - job.sampled_at)
                 job.sampled_at, job.active_at = now, now if is_waiting else job.active_at
                 idle_s = now - job.active_at
-                share = CPU_SHARE if idle_s < IDLE_AFTER_S else IDLE_CPU_SHARE
+                job.waits_seen += is_waiting
+                share = FIRST_CPU_SHARE if 0 < job.waits_seen < FIRST_WAITS else CPU_SHARE
+                share = share if idle_s < IDLE_AFTER_S else IDLE_CPU_SHARE
                 rest_s = (time.thread_time() - began) * len(jobs) / share
                 least_s = min(max(SHORTEST_REST_S, idle_s / 20), LONGEST_REST_S)
                 job.due_at = now + max(rest_s, least_s) * random.uniform(0.5, 1.5)
@@ -104,6 +109,7 @@ class Watcher:
             "began": job.run.began, "ended": job.run.ended,
             "seconds": [[*key, seconds] for key, seconds in waits.seconds.items()],
             "locked": [*waits.locked], "moves": [*waits.moves], "logs": [*waits.logs],
+            "workdirs": [*waits.workdirs],
         }  # fmt: skip
         groups = os.getgrouplist(account.pw_name, account.pw_gid)
         options: dict[str, Any] = as_user(account.pw_uid, account.pw_gid, groups) | {

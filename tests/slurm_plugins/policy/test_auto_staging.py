@@ -44,6 +44,8 @@ def output(number, path="/w/out", **facts):
             [run(n, f"/d/{s}/raw", arguments=("-v", s)) for n, s in enumerate(["ab-1", "cd"])],
             "/d/z%j/raw",
         ),
+        ([run(1, "/w/env/lib/scipy"), run(2, "/w/env/lib")], "/new/env/lib"),
+        ([run(1, "/w/in/1", task=1), run(2, "/w/in/2/raw", task=2)], "/new/in/7/raw"),
         ([run(1, "/d/5%a"), run(2, "/d/5%a")], "/d/5%a"),
         ([output(1, "/w/tmp.x8Ab"), output(2, "/w/tmp.QQ3z")], "/new/tmp.*"),
         ([output(1, "/w/tmp.x8Ab/liver"), output(2, "/w/tmp.QQ3z/lung")], "/new/tmp.*"),
@@ -65,6 +67,8 @@ def test_a_path_follows_the_next_job(runs, next_path):
     ("runs", "why"),
     [
         ([run(1, usage={"changed_at": 5}), run(2, usage={"changed_at": 1500})], "between runs"),
+        ([run(1, "/w/in/a"), run(2, usage={"changed_at": 1500})], "between runs"),
+        ([output(1, "/w/in/a"), run(2)], "between runs"),
         ([run(1, usage={"obstacle": "a lock"}), run(2), run(3)], "a lock"),
         ([output(1), output(1.01, job_id=7)], "at the same time"),
         ([output(1, task=1), output(2, task=2)], "tasks share it"),
