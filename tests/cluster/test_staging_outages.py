@@ -112,7 +112,7 @@ exec 3>out/checkpoint; echo half >&3; pause"""
         assert cluster.finish(urgent) == "COMPLETED"
         until(lambda: texts(work.backing / "out") == {"checkpoint": "half\n"})
     until(lambda: cluster.show(job_id, "State") == "PENDING")
-    cluster.root("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+    cluster.root("scontrol", "update", f"JobId={job_id}", "StartTime=now+2")  # or slurmd refuses it
     assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
     assert cluster.attempts(job_id) == ["PREEMPTED", "COMPLETED"]
     assert texts(work.backing / "out") == {"checkpoint": "half\n", "result": "half\n"}
