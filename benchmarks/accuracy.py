@@ -1,9 +1,10 @@
-"""Waste removed, kills caused and the error of point estimates on each public trace.
+"""Waste removed, jobs delayed or killed, and the error of point estimates on each public trace.
 
     python -m benchmarks.fit_prior --held-out
     python -m benchmarks.accuracy [--at submit] [--stage history|prior|site] [TRACE...]
 
-Each trace is replayed with a prior that was fitted without it, and scored by the referee.
+Each trace is replayed with a prior that was fitted without it, and scored twice: as if jobs that
+outgrow their cut grow in place, and as if they are killed and rerun.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from predictor.timeline import At, Future, decided_at
 
 # Each adds to the one before: the prior, then the site's trees and tuning, then the encoder.
 STAGES = ("history", "prior", "site", "all")
+SAVINGS = ("Waste removed", "Delayed", "Waste removed with reruns", "Killed", "Cut", "Bypassed")
 # Its inputs are test-sized, so its savings are far above any real site's.
 UNTYPICAL = "nf-cws-small"
 # The baseline is fitted again when the history has grown by this share; the predictor, by half.
@@ -47,16 +49,18 @@ def replayed(
 
 
 def scored(decisions: list[Replayed]) -> list[Replayed]:
-    referee = traces.referee()
+    referee = traces.scorer("referee")
     return [one for one in decisions if referee.is_scored(to_record(one.job))]
 
 
 def savings(decisions: list[Replayed]) -> list[float]:
-    """Waste removed, jobs killed, jobs cut, and jobs that bypassed the model, as shares."""
+    """The shares in `SAVINGS`."""
     sizes = {one.job.job_id: one.estimate.size_mb for one in decisions}
-    score = traces.referee().score([to_record(one.job) for one in decisions], sizes)
-    bypassed = np.mean([one.estimate.source == "history" for one in decisions])
-    return [score["waste_removed"], score["oom_rate"], score["cut_share"], float(bypassed)]
+    records = [to_record(one.job) for one in decisions]
+    grown, rerun = (traces.scorer(name).score(records, sizes) for name in ("growth", "referee"))
+    bypassed = float(np.mean([one.estimate.source == "history" for one in decisions]))
+    both = grown["waste_removed"], grown["delayed"], rerun["waste_removed"], rerun["oom_rate"]
+    return [*both, rerun["cut_share"], bypassed]
 
 
 def guesses(decisions: list[Replayed], at: At) -> Floats:
@@ -80,7 +84,7 @@ def guesses(decisions: list[Replayed], at: At) -> Floats:
 
 
 def savings_row(name: str, shares: Any) -> str:
-    return "| {} | {:.1%} | {:.2%} | {:.0%} | {:.0%} |".format(name, *shares)
+    return "| {} | {:.1%} | {:.2%} | {:.1%} | {:.2%} | {:.0%} | {:.0%} |".format(name, *shares)
 
 
 def main() -> None:
@@ -89,7 +93,7 @@ def main() -> None:
     parser.add_argument("--stage", choices=STAGES, default="all")
     parser.add_argument("traces", nargs="*", default=list(traces.paths()))
     options = parser.parse_args()
-    print("| Trace | Waste removed | Killed | Cut | Bypassed |\n|---|--:|--:|--:|--:|")
+    print(f"| Trace | {' | '.join(SAVINGS)} |\n|---{'|--:' * len(SAVINGS)}|")
     shares, errors = {}, []
     for name in options.traces:
         embeddings = Embeddings(load_encoder("hashed")) if options.stage == "all" else None

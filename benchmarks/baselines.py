@@ -5,13 +5,13 @@ from collections.abc import Hashable, Sequence
 import lightgbm
 import numpy as np
 
-from benchmarks.traces import referee
+from benchmarks.traces import scorer
 from predictor import Job
 from predictor.model.scale import Floats
 
 
 def family(job: Job) -> Hashable:
-    key: Hashable = referee().family({"user": job.user, "name": job.name})
+    key: Hashable = scorer("referee").family({"user": job.user, "name": job.name})
     return key
 
 

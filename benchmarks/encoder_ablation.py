@@ -46,7 +46,7 @@ def adapted(trace: str, jobs: list[Job], halfway: int) -> str:
 
 
 def figures(decisions: list[Replayed]) -> str:
-    waste_removed, killed, *_ = accuracy.savings(decisions)
+    _, _, waste_removed, killed, *_ = accuracy.savings(decisions)
     pairs = to_log(np.array([(one.estimate.expected_mb, one.job.peak_mem_mb) for one in decisions]))
     return f"{waste_removed:.1%} | {killed:.2%} | {np.abs(pairs[:, 0] - pairs[:, 1]).mean():.3f}"
 

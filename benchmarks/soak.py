@@ -2,7 +2,7 @@
 
     python -m benchmarks.soak [--jobs 5000]
 
-A tenth of the jobs outgrow their cut, and some are staged. It exits 1 if any job is rejected, lost,
+Over a tenth of the jobs outgrow their cut, and some are staged. It exits 1 if any job is rejected, lost,
 restarted or left waiting, if a gate or a holder is left, or if a store is damaged or lacks an
 attempt. It needs root.
 """
@@ -34,7 +34,8 @@ echo $SLURM_JOB_ID >>"${{OUT:-results}}/$SLURM_JOB_ID"
 WORDS = [first + second for first in "abcdefgh" for second in "abcdefgh"]
 SUBMIT = "sbatch --parsable --mem=900 --time=5 --output=/dev/null"
 A_ROUND, MOST_QUEUED = 50, 200
-GROWING_SHARE, STAGED_SHARE = 0.1, 0.02
+# Jobs go in uncut while the service is down, so more than a tenth must try to outgrow their cut.
+GROWING_SHARE, STAGED_SHARE = 0.18, 0.02
 # Two uncut jobs leave each node room for eight bookings, so that jobs have to wait.
 BOOKED_MB, FILLER_MB = 256, 16000 - 8 * 256
 SETTINGS = "MinJobAge=60\n"

@@ -1,7 +1,7 @@
 """The public job traces, which are kept beside the repository in ../shared."""
 
-import importlib.util
-from functools import cache
+import importlib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,8 @@ def prior_without(trace: str) -> Path:
     return CACHE / f"prior-without-{trace}.npz"
 
 
-@cache
-def referee() -> Any:
-    """The scorer that comes with the traces. It shares no code with the predictor."""
-    spec = importlib.util.spec_from_file_location("referee", SHARED / "tools" / "referee.py")
-    assert spec
-    assert spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def scorer(name: str) -> Any:
+    """`referee` or `growth`. They come with the traces, and share no code with the predictor."""
+    if (folder := str(SHARED / "tools")) not in sys.path:
+        sys.path.append(folder)
+    return importlib.import_module(name)
