@@ -2,7 +2,7 @@
 
     python -m benchmarks.soak [--jobs 5000]
 
-Over a tenth of the jobs outgrow their cut, and some are staged. It exits 1 if any job is rejected, lost,
+Over a tenth outgrow their cut, and some are staged. It exits 1 if any job is rejected, lost,
 restarted or left waiting, if a gate or a holder is left, or if a store is damaged or lacks an
 attempt. It needs root.
 """

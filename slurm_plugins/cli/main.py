@@ -1,5 +1,6 @@
 """The entry point of `sfit`."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -15,6 +16,7 @@ WITHOUT_TYPER = ("stage", "install", "doctor", "uninstall")
 
 
 def main() -> int:
+    gc.set_threshold(50_000)  # or a tenth of a short command goes on collecting during imports
     return status_of(_run)
 
 
