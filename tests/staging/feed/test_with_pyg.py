@@ -8,16 +8,20 @@ import torch
 
 from staging.feed import FeedError, FeedLoader, pack
 
-pyg = pytest.importorskip("torch_geometric")
+
+@pytest.fixture
+def pyg():
+    """It takes seconds to import, which every worker would spend on collecting."""
+    return pytest.importorskip("torch_geometric")
 
 
 @pytest.fixture
-def data(arrays):
+def data(arrays, pyg):
     return pyg.data.Data(**{name: torch.tensor(array) for name, array in arrays.items()})
 
 
 def test_inference_on_whole_neighbourhoods_equals_that_on_the_whole_graph(
-    data, address, token_file
+    pyg, data, address, token_file
 ):
     model = pyg.nn.GraphSAGE(data.num_features, 8, num_layers=2).eval()
     outputs, trimmed = [], []
@@ -42,7 +46,7 @@ def test_to_moves_every_tensor_or_those_named(folder):
 
 
 @pytest.mark.parametrize("form", ["object", "file", "processed file"])
-def test_a_data_packs_as_its_arrays_do(data, folder, tmp_path, form):
+def test_a_data_packs_as_its_arrays_do(pyg, data, folder, tmp_path, form):
     saved = tmp_path / "data.pt"
     if form == "processed file":
         pyg.data.InMemoryDataset.save([data], str(saved))
@@ -69,7 +73,7 @@ def test_a_list_of_tensors_that_numpy_cannot_read_is_left_out(data, tmp_path):
     assert list(pack(data, tmp_path)["left_out"]) == ["weights"]
 
 
-def test_graphs_that_the_feed_cannot_hold_are_refused(data, tmp_path):
+def test_graphs_that_the_feed_cannot_hold_are_refused(pyg, data, tmp_path):
     with pytest.raises(FeedError, match="several types of node"):
         pack(pyg.data.HeteroData(paper={"x": data.x}), tmp_path)
     with pytest.raises(FeedError, match="x is a tensor that NumPy cannot hold"):
