@@ -1,121 +1,119 @@
 """Carries out a rename or a link across a copy's edge, which the kernel would refuse."""
 
 import os
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from staging.contents import Mover
-from staging.copier import copy_entry, copy_tree
 from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
-from staging.listing import TOP, Listing, look, remove_tree, scan, space_for
-from staging.original import TEMPORARY, is_ours
-from staging.plan import Role
+from staging.listing import TOP, remove_tree, scan
+from staging.original import TEMPORARY
+from staging.others_changes import copy_folder_in
+from staging.saving import Saving
 from staging.staged import Staged
 from staging.view import Mount, Mounter
 
+# Each is a mount.
 MOST_HOLES = 400
-
-
-def written_copy_with(path: Path, directories: Sequence[Staged]) -> Staged | None:
-    found = (one for one in directories if one.is_written and one.directory.path in path.parents)
-    return max(found, key=lambda one: one.directory.path, default=None)
 
 
 def real(path: Path, directories: Sequence[Staged]) -> Path:
     """Where we, who are outside the view, find what the job has at that path."""
-    staged = written_copy_with(path, directories)
-    return (
-        staged.local / path.relative_to(staged.directory.path) if staged and staged.local else path
-    )
+    staged = _written_copy_with(path, directories)
+    if staged and staged.local:
+        return staged.local / path.relative_to(staged.directory.path)
+    return path
 
 
-def move(old: Path, new: Path, directories: Sequence[Staged], mover: Mover) -> None:
+def move_file(old: Path, new: Path) -> None:
     """By copying. It first loses its old name, so that of two jobs only one gets it."""
-    mounts = [
-        one.directory.path / at for one in directories if one.copy for at in (TOP, *one.holes)
-    ]
+    taken, draft = (one.with_name(f"{TEMPORARY}{os.urandom(8).hex()}") for one in (old, new))
+    old.rename(taken)
+    try:
+        shutil.copy2(taken, draft)
+        draft.replace(new)
+    except BaseException:
+        taken.rename(old)
+        draft.unlink(missing_ok=True)
+        raise
+    taken.unlink()
+
+
+def rename_folder(old: Path, new: Path, directories: Sequence[Staged], mover: Mover) -> None:
+    """On the shared side, where it keeps its owners and ACLs. The saved copies then follow."""
+    mounts = [s.directory.path / at for s in directories if s.copy for at in (TOP, *s.holes)]
     if any(path.is_relative_to(end) for path in mounts for end in (old, new)):
         raise StagingError("a mount is in the way")
-    receiver, name = written_copy_with(new, directories), f"{TEMPORARY}{os.urandom(8).hex()}"
-    old, new = real(old, directories), real(new, directories)
-    with opened(old.parent, DIRECTORY) as source, opened(new.parent, DIRECTORY) as target:
-        listing = _movable(source, old.name)
-        if receiver and receiver.copy and receiver.copy.journal.tier.room() < space_for(listing):
-            raise StagingError("it does not fit")
-        old.rename(taken := old.with_name(name))
-        try:
-            _copy(source, target, name, mover)
-            new.with_name(name).replace(new)
-        except BaseException:
-            taken.rename(old)
-            _remove(target, name)
-            raise
-        _remove(source, name)
+    giver, receiver = (_saved_end(path, directories) for path in (old, new))
+    if os.path.lexists(new) or (giver and _has_names_outside(real(old, directories))):
+        raise StagingError("the copy could not follow")
+    old.rename(new)
+    try:
+        if receiver:
+            copy_folder_in(*receiver, mover)
+    except BaseException:
+        new.rename(old)
+        raise
+    if giver:
+        saving, folder = giver
+        for path in [one for one in saving.baseline.records if Path(one).is_relative_to(folder)]:
+            saving.baseline.set(path, None)
+        saving.baseline.write()
+        with opened(saving.journal.data, DIRECTORY) as local:
+            remove_tree(local, folder)
 
 
 def link(old: Path, new: Path, directories: Sequence[Staged], mounter: Mounter) -> None:
-    """On the shared side, which must be saved. A name in a copy then shows the shared file."""
-    ends = [(path, one) for path in (old, new) if (one := written_copy_with(path, directories))]
-    if real(old, directories).lstat().st_nlink > 1 and real(old, directories) != old:
-        raise StagingError("the copy has other names for it")
-    for _, staged in ends:
-        is_saved = staged.directory.role is Role.OUT and staged.saving and staged.saving.is_saved
-        if not is_saved or len(staged.holes) >= MOST_HOLES or old.is_symlink():
-            raise StagingError("it cannot be shown in the copy")
-    os.link(old, new, follow_symlinks=False)
+    """On the shared side. A name in a saved copy then shows the shared file."""
+    ends = [(s, path) for path in (old, new) if (s := _written_copy_with(path, directories))]
+    has_other_names = real(old, directories) != old and real(old, directories).lstat().st_nlink > 1
+    cannot_mount = (len(s.holes) >= MOST_HOLES or s.mounted_at != s.directory.path for s, _ in ends)
+    if has_other_names or old.is_symlink() or any(cannot_mount):
+        raise StagingError("the copy could not show it")
+    saved = [(staged, *end) for staged, path in ends if (end := _saved_end(path, directories))]
+    os.link(old, new)
     try:
-        for path, staged in ends:
-            _show_shared(staged, str(path.relative_to(staged.directory.path)), mounter)
+        for staged, saving, hole in saved:
+            _show_shared(staged, saving, hole, mounter)
     except BaseException:
         new.unlink()
         raise
 
 
-def _show_shared(staged: Staged, hole: str, mounter: Mounter) -> None:
-    assert staged.saving
-    stand_in, at = staged.saving.journal.data / hole, str(staged.mounted_at / hole)
-    known = staged.saving.leave_out(hole)
+def _written_copy_with(path: Path, directories: Sequence[Staged]) -> Staged | None:
+    found = (one for one in directories if one.is_written and one.directory.path in path.parents)
+    return max(found, key=lambda one: one.directory.path, default=None)
+
+
+def _saved_end(path: Path, directories: Sequence[Staged]) -> tuple[Saving, str] | None:
+    """The copy that holds it, and its path there. The shared side must have all of that copy."""
+    if not (staged := _written_copy_with(path, directories)):
+        return None
+    if not (staged.saving and staged.saving.is_saved) or staged.directory.rules.skip:
+        raise StagingError("it is not all saved")
+    return staged.saving, str(path.relative_to(staged.directory.path))
+
+
+def _has_names_outside(folder: Path) -> bool:
+    with opened(folder, DIRECTORY) as top:
+        files = [entry for entry in scan(top, 1).values() if not entry.is_directory]
+    names = Counter(entry.inode for entry in files)
+    return any(entry.links > names[entry.inode] for entry in files)
+
+
+def _show_shared(staged: Staged, saving: Saving, hole: str, mounter: Mounter) -> None:
+    stand_in, at = saving.journal.data / hole, str(staged.directory.path / hole)
+    is_new, known = not stand_in.exists(), saving.leave_out(hole)
     try:
-        if not known:
-            stand_in.touch(exist_ok=False)
+        if is_new:
+            stand_in.touch()
         mounter.mount([Mount(at, at)])
     except BaseException:
-        if not known:
+        if is_new:
             stand_in.unlink(missing_ok=True)
-        staged.saving.take_in(hole, known)
+        saving.take_in(hole, known)
         raise
     staged.holes[hole] = False
-
-
-def _movable(folder: int, name: str) -> Listing:
-    """Not if a copy would part a file from its other names, or take another job's lease along."""
-    if not (entry := look(folder, name)):
-        raise StagingError("it is not there")
-    listing = {TOP: entry}
-    if entry.is_directory:
-        with opened(name, DIRECTORY, folder) as top:
-            listing = scan(top)
-    files = [one for one in listing.values() if not one.is_directory]
-    names = Counter(one.inode for one in files)
-    if any(one.links > names[one.inode] for one in files) or any(map(is_ours, listing)):
-        raise StagingError("it cannot be moved by copying")
-    return listing
-
-
-def _copy(source: int, target: int, name: str, mover: Mover) -> None:
-    listing = _movable(source, name)
-    if not listing[TOP].is_directory:
-        copy_entry(source, target, name, listing[TOP], mover, False)
-        return
-    os.mkdir(name, 0o700, dir_fd=target)
-    with opened(name, DIRECTORY, source) as old, opened(name, DIRECTORY, target) as new:
-        copy_tree(old, new, listing, {}, mover, writable=True)
-
-
-def _remove(folder: int, name: str) -> None:
-    if (found := look(folder, name)) and found.is_directory:
-        remove_tree(folder, name)
-    elif found:
-        os.unlink(name, dir_fd=folder)

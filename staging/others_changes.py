@@ -4,61 +4,119 @@ A job that did not ask for a copy may be waiting for that, as for a file that te
 """
 
 import os
+import stat
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from staging import processes
+from staging import linux, processes
 from staging.baseline import Record
 from staging.contents import Mover
-from staging.copier import copy_entry
-from staging.descriptors import DIRECTORY, opened
+from staging.copier import copy_entry, copy_tree
+from staging.descriptors import DIRECTORY, FILE, opened
 from staging.errors import StagingError
-from staging.listing import Entry, Listing, look, look_at, name_of, parent_of, scan
+from staging.listing import (
+    TOP,
+    Entry,
+    Listing,
+    look,
+    look_at,
+    name_of,
+    parent_of,
+    remove_tree,
+    scan,
+    space_for,
+)
+from staging.ordering import is_marker
 from staging.original import is_ours
 from staging.saving import Saving
 from staging.stage_in import record_of
 from staging.staged import CHANGED_MEANWHILE, LOOKING_THREADS, Staged
 
+DRAFTS = "incoming"
+
 
 def bring_in(staged: Staged, turn: threading.Lock, mover: Mover) -> None:
-    """In the order of their writing, and deletions last. What the job has changed too, stays."""
+    """Data first, then markers, then deletions. What the job has changed too, stays."""
     saving, top = staged.saving, staged.directory.path
     if not saving:
         return
+
+    def is_wanted(path: str) -> bool:
+        return path not in staged.holes and not is_ours(path)
+
     with opened(top, DIRECTORY) as shared:
-        first, records = _scan(staged, shared), dict(saving.baseline.records)
-        if first.keys() == records.keys() and all(
-            _is_known(e, records[p]) for p, e in first.items()
-        ):
+        first = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
+        records = dict(saving.baseline.records)
+        gone = records.keys() - first.keys()
+        if not gone and all(_is_known(entry, records.get(path)) for path, entry in first.items()):
             return
         # A scan takes time, so it may have a marker and miss its data. The next one has that.
-        until_ns, listing = max(entry.ctime_ns for entry in first.values()), _scan(staged, shared)
+        second = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
+        until_ns = max(entry.ctime_ns for entry in first.values())
+        due = {p: e for p, e in second.items() if e.ctime_ns <= until_ns or not _is_marker(e)}
+        due |= {path: entry for path, entry in first.items() if path in second}
         with turn, opened(saving.journal.data, DIRECTORY) as local:
+            mover.check()
             if staged.saving is not saving or staged.directory.path != top:
                 return
             intake = _Intake(staged, saving, shared, local, mover)
-            files = sorted((e.ctime_ns, p) for p, e in listing.items() if not e.is_directory)
             try:
-                for path in (path for path, entry in listing.items() if entry.is_directory):
-                    intake.directory(path)
-                for path in (path for ctime_ns, path in files if ctime_ns <= until_ns):
-                    intake.file(path, listing[path])
-                for path in sorted(records.keys() - first.keys() - listing.keys(), reverse=True):
-                    intake.deletion(path)
+                for path in sorted(due, key=lambda p: (_is_marker(due[p]), due[p].ctime_ns)):
+                    with suppress(PermissionError, FileExistsError):
+                        intake.take(path, second[path])
+                for path in sorted(gone, reverse=True):
+                    intake.delete(path)
             finally:
                 saving.baseline.write()
 
 
-def _scan(staged: Staged, shared: int) -> Listing:
-    def is_wanted(path: str) -> bool:
-        return path not in staged.holes and not is_ours(path)
+def copy_folder_in(saving: Saving, folder: str, mover: Mover) -> None:
+    """It appears whole. It must be at rest, or the copy could have a marker and miss its data."""
 
-    return scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
+    def listed() -> Listing:
+        found = scan(shared, wanted=lambda path: not is_ours(path), afresh=True)
+        return {path: entry for path, entry in found.items() if not stat.S_ISSOCK(entry.mode)}
+
+    with opened(Path(saving.header.shared, folder), DIRECTORY) as shared, _drafts(saving) as drafts:
+        if (listing := listed()).keys() != listed().keys():
+            raise StagingError(f"{folder} is still being filled")
+        _check_room(saving, space_for(listing))
+        os.mkdir("folder", 0o700, dir_fd=drafts)
+        with opened("folder", DIRECTORY, drafts) as local:
+            copied = copy_tree(shared, local, listing, {}, mover, writable=True)
+            made = scan(local, 1).items()
+            records = {path: record_of(local, path, one, *copied[path]) for path, one in made}
+    with opened(saving.journal.folder, DIRECTORY) as journal:
+        if not linux.rename_if_free(journal, f"{DRAFTS}/folder", f"data/{folder}"):
+            raise FileExistsError(folder)
+    for path, record in records.items():
+        saving.baseline.set(folder if path == TOP else f"{folder}/{path}", record)
+    saving.baseline.write()
 
 
 def _is_known(entry: Entry, known: Record | None) -> bool:
     return known is not None and (entry.is_directory or entry.stamp == known.shared)
+
+
+def _is_marker(entry: Entry) -> bool:
+    return not entry.is_directory and is_marker(entry)
+
+
+def _check_room(saving: Saving, size: int) -> None:
+    if saving.journal.tier.room() < size:
+        raise StagingError("it does not fit")
+
+
+@contextmanager
+def _drafts(saving: Saving) -> Iterator[int]:
+    """An empty folder beside the copy."""
+    with opened(saving.journal.folder, DIRECTORY) as journal:
+        remove_tree(journal, DRAFTS)
+        os.mkdir(DRAFTS, 0o700, dir_fd=journal)
+        with opened(DRAFTS, DIRECTORY, journal) as drafts:
+            yield drafts
 
 
 class _Intake:
@@ -67,27 +125,30 @@ class _Intake:
     def __init__(
         self, staged: Staged, saving: Saving, shared: int, local: int, mover: Mover
     ) -> None:
-        self._staged, self._journal, self._baseline = staged, saving.journal, saving.baseline
+        self._staged, self._saving, self._baseline = staged, saving, saving.baseline
         self._shared, self._local, self._mover = shared, local, mover
+        self._mapped = processes.inodes_mapped_for_writing()
 
-    def directory(self, path: str) -> None:
-        if self._is_free(path) and (found := look(self._shared, path)) and found.is_directory:
-            with suppress(FileExistsError):
-                os.mkdir(path, found.mode | 0o700, dir_fd=self._local)
-                self._note(path, found, "")
-
-    def file(self, path: str, listed: Entry) -> None:
+    def take(self, path: str, listed: Entry) -> None:
         known = self._baseline.records.get(path)
-        if _is_known(listed, known) or path in self._staged.holes:
+        if _is_known(listed, known) or path in self._staged.holes or stat.S_ISSOCK(listed.mode):
             return
-        if not (found := look(self._shared, path)) or found.is_directory:
+        if not (found := look(self._shared, path)):
             return
-        if known and self._mover.digest(self._shared, path, found) == known.digest:
+        if found.is_directory:
+            if not known and self._is_free(path):
+                self._staged.outcome.crossed = CHANGED_MEANWHILE
+                copy_folder_in(self._saving, path, self._mover)
+        elif known and self._mover.digest(self._shared, path, found) == known.digest:
             self._baseline.set(path, known._replace(shared=found.stamp))
         elif self._is_untouched(path) if known else self._is_free(path):
-            self._copy(path, found, known)
+            _check_room(self._saving, found.size)
+            self._staged.outcome.crossed = CHANGED_MEANWHILE
+            self._saving.others_files.add(path)
+            if not (known and self._append(path, known)):
+                self._copy(path, found, known)
 
-    def deletion(self, path: str) -> None:
+    def delete(self, path: str) -> None:
         known = self._baseline.records.get(path)
         if not known or look(self._shared, path):
             return
@@ -97,45 +158,47 @@ class _Intake:
                 self._baseline.set(path, None)
                 self._staged.outcome.crossed = CHANGED_MEANWHILE
 
+    def _append(self, path: str, known: Record) -> bool:
+        """If the file has only grown, so that `tail -f` sees it."""
+        mover, had = self._mover, known.local.size
+        with suppress(OSError), opened(path, FILE, self._shared) as source:
+            found = look_at(source)
+            if not (found.is_file and known.local.is_file and found.size > had):
+                return False
+            if mover.digest_of_start(source, found, had) != known.digest:
+                return False
+            with opened(path, os.O_WRONLY | os.O_APPEND, self._local) as target:
+                mover.append(source, had, found.size, target)
+                made = look_at(target)._replace(size=found.size)
+            digest = mover.digest_of_start(source, found, found.size)
+            self._baseline.set(path, record_of(self._local, path, made, found, digest))
+            return True
+        return False
+
     def _copy(self, path: str, found: Entry, known: Record | None) -> None:
-        if self._journal.tier.room() < found.size:
-            raise StagingError("it does not fit")
-        (drafts := self._journal.folder / "incoming").mkdir(exist_ok=True)
-        draft, place = drafts / name_of(path), self._journal.data / path
-        try:
-            with (
-                opened(parent_of(path), DIRECTORY, self._shared) as source,
-                opened(drafts, DIRECTORY) as target,
-            ):
-                if not (copied := copy_entry(source, target, draft.name, found, self._mover, True)):
-                    return
-            made = os.lstat(draft)
-            if known and not self._is_untouched(path):
+        name, top = name_of(path), self._local
+        with (
+            opened(parent_of(path), DIRECTORY, self._shared) as source,
+            _drafts(self._saving) as drafts,
+        ):
+            copied = copy_entry(source, drafts, name, found, self._mover, True)
+            if not (copied and (made := look(drafts, name))):
                 return
-            if known:
-                self._replace(draft, path)
+            record = record_of(drafts, name, made, *copied)
+            if not known:
+                os.link(name, path, src_dir_fd=drafts, dst_dir_fd=top, follow_symlinks=False)
+                os.unlink(name, dir_fd=drafts)
+            elif self._is_untouched(path):
+                with opened(path, os.O_PATH | os.O_NOFOLLOW, top) as old:
+                    os.rename(name, path, src_dir_fd=drafts, dst_dir_fd=top)
+                    was_written = look_at(old).stamp[:2] != known.local.stamp[:2]
+                    if was_written or self._is_open(f"{path} (deleted)", known.local):
+                        self._staged.outcome.harm = f"the job and someone else both changed {path}"
             else:
-                os.link(draft, place, follow_symlinks=False)
-        finally:
-            draft.unlink(missing_ok=True)
-        self._note(path, *copied, made)
-
-    def _replace(self, draft: Path, path: str) -> None:
-        with opened(path, os.O_PATH | os.O_NOFOLLOW, self._local) as old:
-            before = look_at(old)
-            draft.replace(self._journal.data / path)
-            is_open = self._is_open(f"{path} (deleted)", before)
-            if is_open or look_at(old).stamp[:2] != before.stamp[:2]:
-                self._staged.outcome.harm = f"the job and someone else both changed {path}"
-
-    def _note(
-        self, path: str, shared: Entry, digest: str, made: os.stat_result | None = None
-    ) -> None:
-        """The job may have written to it already, and the next flush must see that."""
-        self._staged.outcome.crossed = CHANGED_MEANWHILE
-        if local := look(self._local, path):
-            local = local._replace(size=made.st_size, mtime_ns=made.st_mtime_ns) if made else local
-            self._baseline.set(path, record_of(self._local, path, local, shared, digest))
+                return
+        if (now := look(top, path)) and now._replace(ctime_ns=made.ctime_ns) == made:
+            record = record._replace(local=now)
+        self._baseline.set(path, record)
 
     def _is_free(self, path: str) -> bool:
         if path in self._baseline.records or look(self._local, path):
@@ -144,9 +207,10 @@ class _Intake:
 
     def _is_untouched(self, path: str) -> bool:
         known, local = self._baseline.records[path].local, look(self._local, path)
-        if not local or local.links > 1 or self._is_open(path, local):
+        if not local or local.links > 1 or local.inode in self._mapped:
             return False
-        return (local.inode, *local.stamp[:2]) == (known.inode, *known.stamp[:2])
+        is_same = (local.inode, local.stamp) == (known.inode, known.stamp)
+        return is_same and not self._is_open(path, local)
 
     def _is_open(self, path: str, local: Entry) -> bool:
         return processes.is_open_for_writing(f"{self._staged.directory.path}/{path}", local)

@@ -58,7 +58,7 @@ class Restaging:
                     path for path in (need.path, Path(need.path).parent) if os.path.exists(path)
                 ]
                 return any(os.access(path, os.W_OK) for path in changed)
-            if staged.saving and not staged.outcome.crossed:
+            if staged.saving and not staged.has_to_stay:
                 known = staged.saving.baseline.records.get(os.path.relpath(need.path, need.place))
                 return known is not None and not known.is_new
         return False
@@ -69,6 +69,7 @@ class Restaging:
         if need.action == Action.MAKE:
             return self._make(staged, need) and bool(need.path)
         staged.outcome.crossed = staged.outcome.crossed or need.why or None
+        staged.has_to_stay |= need.action == Action.REFUSED and not need.is_crossing
         if need.action == Action.RENAME:
             return self._rename(Path(need.path), Path(need.other))
         if need.action == Action.DROP:
@@ -79,17 +80,20 @@ class Restaging:
         elif need.action == Action.SAVE_EARLY and not os.path.exists(need.path):
             saving.save_early([one.saving for one in self.all if one.saving])
         elif need.action == Action.MOVE:
-            crossing.move(Path(need.path), Path(need.other), self.all, self.mover)
+            crossing.move_file(*(crossing.real(Path(p), self.all) for p in (need.path, need.other)))
+        elif need.action == Action.MOVE_FOLDER:
+            self._save_all()
+            crossing.rename_folder(Path(need.path), Path(need.other), self.all, self.mover)
         elif need.action == Action.LINK and self.mounter:
             self._save_all()
             crossing.link(Path(need.path), Path(need.other), self.all, self.mounter)
         elif need.action == Action.FETCH:
-            self._fetch(staged, need.path)
+            self._fetch(staged, need.path, need.is_harmful)
         elif need.action == Action.UNSTAGE:
             self._unstage(staged, need.why)
         elif need.action == Action.SAVE:
             self._save_all()
-        return need.action in (Action.MOVE, Action.LINK)
+        return need.action in (Action.MOVE, Action.MOVE_FOLDER, Action.LINK)
 
     def _save_all(self) -> None:
         saving.save_all(savings := [one.saving for one in self.all if one.saving])
@@ -151,11 +155,11 @@ class Restaging:
         staged.saving.take_in(hole, record)
         return True
 
-    def follow_others_changes(self, turn: threading.Lock) -> None:
+    def follow_others_changes(self, turn: threading.Lock, mover: Mover) -> None:
         """A job that did not ask for a copy may be waiting for someone to add a file."""
         for staged in [one for one in self.all if one.state and not one.directory.is_asked]:
             if staged.directory.role is not Role.IN:
-                others_changes.bring_in(staged, turn, self.mover)
+                others_changes.bring_in(staged, turn, mover)
             elif staged.has_changed():
                 top = str(staged.directory.path)
                 with turn:
@@ -163,7 +167,7 @@ class Restaging:
                     if not any(processes.works_in(pid, top) for pid in processes.own_pids()):
                         self._unstage(staged, CHANGED_MEANWHILE)
 
-    def _fetch(self, staged: Staged, path: str) -> None:
+    def _fetch(self, staged: Staged, path: str, gets_new_name: bool) -> None:
         if not (staged.saving and staged.shared is not None and self.mounter):
             return
         journal, top = staged.saving.journal, staged.directory.path
@@ -179,6 +183,8 @@ class Restaging:
                 record = record_of(local, hole, look_at(target), entry, digest)
             self.mounter.unmount(str(staged.mounted_at / hole))
             del staged.holes[hole]
+            if gets_new_name and entry.links > 1:
+                staged.outcome.harm = f"the job moved {hole}, and its other name no longer followed"
             staged.outcome.bytes_in += entry.size
             staged.saving.take_in(hole, record)
 

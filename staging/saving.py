@@ -43,6 +43,8 @@ class Saving:
         self.lease = Lease(Path(self.header.shared), journal.run)
         self._conflicts: list[str] = []
         """Of all its flushes."""
+        self.others_files: set[str] = set()
+        """Brought into the copy while the job ran. It may have read an older version."""
         self.is_saved = False
         """After a final flush: the shared side has all of it, so the copy may go."""
 
@@ -83,6 +85,9 @@ class Saving:
     def flusher(
         self, local: int, changes: Changes, trust: Trust, after_crash: bool, listed_ns: int = 0
     ) -> Iterator[Flusher]:
+        written = (name for file in changes.files if file.is_written for name in file.names)
+        if both := self.others_files.intersection(written):
+            self.outcome.harm = f"the job and someone else both changed {_some([*both])}"
         path = self.header.shared
         if is_missing := not os.path.lexists(path):
             self._check_that_it_is_mounted()

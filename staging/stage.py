@@ -44,7 +44,7 @@ class Stage:
         mover: Mover | None = None,
     ) -> None:
         self._plan, self._run, self._say, self._kept = plan, run, say, kept
-        self._mover, self._prefetching = mover or Mover(), Mover()
+        self._mover, self._while_running = mover or Mover(), Mover()
         self._staging_in = Mover(spares_page_cache=self._mover.spares_page_cache)
         self._mounter: Mounter | None = None
         self._calls: socket.socket | None = None
@@ -122,7 +122,7 @@ class Stage:
             partial(upkeep.show_signs_of_life, self._written_copies, stopping),
         ]
         chores += [partial(self._restaging.serve, self._calls, self._turn)] if self._calls else []
-        look_again = partial(self._restaging.follow_others_changes, self._turn)
+        look_again = partial(self._restaging.follow_others_changes, self._turn, self._while_running)
         # Nobody waits for this one, which may be in the middle of a long scan.
         threading.Thread(
             target=upkeep.now_and_then, args=(look_again, stopping), daemon=True
@@ -134,7 +134,7 @@ class Stage:
             yield
         finally:
             stopping.set()
-            self._prefetching.cancelled.set()
+            self._while_running.cancelled.set()
             if self._calls:
                 self._calls.shutdown(socket.SHUT_RDWR)
             for thread in threads:
@@ -161,6 +161,10 @@ class Stage:
 
     def finish(self, *, keep: bool = False) -> bool:
         """Saves the outputs and frees the tiers. Returns whether the job's results are sound."""
+        with self._turn:
+            return self._finish(keep)
+
+    def _finish(self, keep: bool) -> bool:
         self._note_end()
         self._all = [s for s in self._all if s.outcome.tier or s.state is not State.REMOVED]
         moved = [(staged, _moved_holes(staged)) for staged in self._all if staged.saving]
@@ -296,7 +300,7 @@ class Stage:
         staged.discard()
         staged.outcome.tier = None
         staged.outcome.unstaged = why.removeprefix(f"{staged.directory.path}: ")
-        if staged.directory.is_asked and not self._prefetching.cancelled.is_set():
+        if staged.directory.is_asked and not self._while_running.cancelled.is_set():
             self._say(f"{staged.outcome.path} is not staged: {staged.outcome.unstaged}")
 
     def _mount(self, mounter: Mounter, some: list[Staged]) -> None:
@@ -319,7 +323,7 @@ class Stage:
     def _prefetch(self, when_ready: Callable[[], None]) -> None:
         try:
             for staged in list(filter(self._is_prefetched, self._all)):
-                self._stage_in(staged, self._prefetching)
+                self._stage_in(staged, self._while_running)
                 if staged.copy and self._mounter:
                     self._mount(self._mounter, [staged])
         finally:

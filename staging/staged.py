@@ -34,6 +34,8 @@ class Staged:
     def __post_init__(self) -> None:
         role, view, is_asked = self.directory.role, self.directory.view, self.directory.is_asked
         self.outcome = Outcome(role=role, path=str(view), is_asked=is_asked)
+        self.has_to_stay = False
+        """The job should have gone on with the shared directory, but is using the copy."""
         self.mounted_at = view
         """As the mounter knows it, even if it has been renamed since."""
 

@@ -76,7 +76,7 @@ class Mounts:
         tops = [top for top in self._covered if mount.source.startswith(f"{top}/")]
         if mount.is_copy or not tops:
             return opened(mount.source, os.O_PATH)
-        return opened(os.path.relpath(mount.source, max(tops)), os.O_PATH, self._covered[max(tops)])
+        return opened(os.path.relpath(mount.source, min(tops)), os.O_PATH, self._covered[min(tops)])
 
     def _mount_copy(self, mount: Mount, source: int, target: int) -> None:
         at = self._anchor or mount.source

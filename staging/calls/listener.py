@@ -10,6 +10,7 @@ import re
 import select
 import signal
 import socket
+import stat
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -148,17 +149,20 @@ class Listener:
             case Action.MAKE if place.is_mounted or not self._has_containers():
                 return self._ask(need._replace(other=_mode(thread, flags, need)))
             case Action.MOVE:
-                return not self._uses(need.path) and self._ask(need)
-            case Action.LINK:
+                found = os.lstat(need.path)
+                is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
+                return is_plain and not self._uses(need.path) and self._ask(need)
+            case Action.UNSTAGE | Action.MOVE_FOLDER if self._mv_copes(need, thread):
+                pass
+            case Action.LINK | Action.MOVE_FOLDER:
                 is_in_a_copy = owner_of(need.path, self._places) is not None
                 return self._ask_while_paused(
                     need, thread, lambda: is_in_a_copy and self._uses(need.path)
                 )
             case Action.REFUSED if place.is_mounted:
-                # mv copes with the refusal by copying, which misses what is written later.
-                is_open = bool(need.other) and self._uses(need.other)
-                is_mv = Path(f"/proc/{thread}/comm").read_bytes() == b"mv\n"
-                self._ask(need._replace(is_harmful=is_open or (need.is_harmful and not is_mv)))
+                is_open = bool(need.other) and self._uses(need.other)  # a copy misses later writes
+                is_harmful = is_open or (need.is_harmful and not self._mv_copes(need, thread))
+                self._ask(need._replace(is_harmful=is_harmful))
             case Action.DROP | Action.SAVE_EARLY:
                 return self._ask(need)
             case Action.SAVE | Action.RENAME:
@@ -170,6 +174,12 @@ class Listener:
             case Action.UNSTAGE if not need.path or place.holes_at(need.path):
                 self._unstage(need, place, thread)
         return False
+
+    def _mv_copes(self, need: Need, thread: int) -> bool:
+        """When its rename is refused, mv copies."""
+        if not need.is_crossing or Path(f"/proc/{thread}/comm").read_bytes() != b"mv\n":
+            return False
+        return not any(self._uses(path) for path in (need.path, need.other) if path)
 
     def _unstage(self, need: Need, place: Place, thread: int) -> None:
         """A process that has a written copy open would go on writing there."""

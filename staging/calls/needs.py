@@ -52,9 +52,10 @@ class Place(NamedTuple):
 class Action(StrEnum):
     MAKE = "make"
     MOVE = "move"
-    """Renames across an edge, by copying."""
+    """Renames a file across an edge, by copying it."""
+    MOVE_FOLDER = "move folder"
     LINK = "link"
-    """Links across the edge of a copy that has to stay."""
+    """These two are across the edge of a copy that has to stay."""
     RENAME = "rename"
     """Renames a staged directory, or one above it, on the shared side. Its mount follows."""
     FETCH = "fetch"
@@ -100,8 +101,9 @@ def needs_of(
     if last.startswith((SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY)):
         yield from _to_share(last, places)
         return
-    if kind is Kind.RENAME and flags == NO_REPLACE and os.path.lexists(last):
-        return  # mv tries this first, and it fails anyway
+    keeps_others = kind is Kind.LINK or (kind is Kind.RENAME and flags == NO_REPLACE)
+    if keeps_others and os.path.lexists(last):
+        return  # it fails anyway. mv tries this first
     if kind is Kind.REMOVE and flags & REMOVES_DIRECTORY:
         kind = Kind.RMDIR
     if kind not in (Kind.REMOVE, Kind.RMDIR, Kind.CHANGE):
@@ -194,7 +196,8 @@ def _to_clear(kind: Kind, paths: list[str], places: Sequence[Place]) -> Iterator
                 why = "" if kind is Kind.RMDIR else f"the job renames {path}"
                 yield Need(Action.UNSTAGE, place.path, why=why, is_harmful=not place.is_asked)
             elif any(hole == path or hole.startswith(carries) for hole in place.holes):
-                yield Need(Action.FETCH, place.path, path)
+                is_renamed = len(paths) == 2 and path == paths[0]
+                yield Need(Action.FETCH, place.path, path, is_harmful=is_renamed)
                 yield Need(Action.UNSTAGE, place.path, path, why=f"the job moves or removes {path}")
 
 
@@ -216,8 +219,10 @@ def _to_cross(
         Need(Action.UNSTAGE, one.path, "", renamed, why, True, not one.is_asked) for one in places
     ]
     yield from leaving
-    if kind is Kind.LINK and not is_fixed and all(one.role == Role.OUT for one in places):
-        yield from (Need(Action.LINK, one.path, old, new, why, True) for one in places)
+    action = Action.LINK if kind is Kind.LINK else Action.MOVE_FOLDER
+    can_follow = kind is Kind.LINK or (flags <= NO_REPLACE and os.path.isdir(old))
+    if can_follow and not is_fixed and all(one.role == Role.OUT for one in places):
+        yield from (Need(action, one.path, old, new, why, True) for one in places)
     yield from (one._replace(action=Action.REFUSED) for one in leaving)
 
 

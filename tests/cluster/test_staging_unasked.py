@@ -122,7 +122,12 @@ def test_a_rule_is_not_applied_to_a_directory_that_an_arrays_tasks_share(cluster
 
 @pytest.mark.parametrize(
     "surprise",
-    [f"echo 2 >t; {REPLACE} t out/f", "echo 2 >t; rm out/f; ln t out/f", "echo 2 >>out/f"],
+    [
+        f"echo 2 >t; {REPLACE} t out/f",
+        "echo 2 >t; rm out/f; ln t out/f",
+        "echo 2 >>out/f",
+        "echo 1 >t; cd out; rm f; ln ../t f; echo 2 >../t; grep -q 2 f",
+    ],
 )
 def test_a_job_that_does_what_its_watched_runs_did_not_still_completes(cluster, work, surprise):
     body = f"{WHERE} out; if [ -e surprise ]; then {surprise}; else : >out/f; fi"
@@ -164,21 +169,6 @@ def test_a_job_that_changes_its_input_through_an_open_directory_or_a_link_comple
     left = [texts(work.backing / name) for name in names]
     assert "slurm_script" in left[0]
     assert left[1:] == [{}, *[{"d/e/f": "2\n", "d/g": ""}] * 2]
-
-
-def test_a_job_that_works_in_its_output_sees_what_others_do_there(cluster, work):
-    waits = "pause; until [ -e new/stop -a ! -e old ]; do sleep 0.2; done; cat deck; rm new/stop"
-    body = f"cd out; {WHERE} .; [ ! -e ../waits ] || {{ {waits}; echo 3 >>deck; }}"
-    for _ in range(2):
-        work.run(body, "-Jruled")
-    put(work.backing, {"waits": "", "out/deck": "1\n", "out/old": ""})
-    work.give_to_user()
-    job_id = work.sbatch(body, "-Jruled")
-    with work.paused():
-        change = "cd out; echo 2 >deck; mkdir new; touch new/stop; rm old"
-        cluster.run("sh", "-ec", f"cd {work.path}; {change}")
-    assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "local\n2\n")
-    assert texts(work.backing / "out") == {"deck": "2\n3\n"}
 
 
 def test_a_temporary_folder_is_staged_when_the_job_makes_it(cluster, slow):

@@ -31,7 +31,8 @@ SCRIPTS = {
     ),
     "linked in from within": "cd out; mkdir n; echo 1 >../f; ln ../f n; echo 2 >>../f; cat n/f",
     "linked out from within": "cd out; echo 1 >f; ln f ../f; echo 2 >>f; echo 3 >>../f; cat f ../f",
-    "linked and removed from within": "cd out; ln old ../f; rm old; ln ../f new; mv new d; cat d/*",
+    "linked and removed from within": "cd out; ln old ../f; rm old; ln ../f d/new; cat d/new",
+    "linked onto a name in use": "cd out; touch ../f; ln ../f old || echo taken",
 }
 
 
@@ -103,6 +104,17 @@ def test_a_large_old_result_is_left_in_place_until_the_job_moves_it(site, script
     done = site.run(f"cd out; {WHERE} d d/big; {script}; {WHERE} .")
     assert [kind == "tmpfs" for kind in done.stdout.split()] == [True, False, True]
     assert texts(site.out) == {name: "x" * (LARGE_BYTES + more) for name, more in left.items()}
+
+
+def test_a_link_that_a_rename_would_part_from_its_file_fails_the_job(site):
+    done = site.run("echo 1 >f; cd out; ln ../f a; mv a b; echo 2 >>b; cat ../f", status=74)
+    assert "its other name no longer followed" in done.stderr
+
+
+def test_a_file_that_is_never_saved_is_not_linked_by_its_old_version(site):
+    put(site.out, {"a.part": "old"})
+    script = "cd out; echo new >a.part; ln a.part ../f || cp a.part ../f; cat ../f"
+    assert site.run(script, "--out=out", "--skip=*.part").stdout == "new\n"
 
 
 def test_an_open_file_that_is_moved_in_gets_its_later_lines(site):
