@@ -152,7 +152,7 @@ class Listener:
                 found = os.lstat(need.path)
                 is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
                 return is_plain and not self._uses(need.path) and self._ask(need)
-            case Action.UNSTAGE | Action.MOVE_FOLDER if self._mv_copes(need, thread):
+            case Action.UNSTAGE if self._mv_copes(need, thread):
                 pass
             case Action.LINK | Action.MOVE_FOLDER:
                 is_in_a_copy = owner_of(need.path, self._places) is not None

@@ -106,6 +106,14 @@ def test_a_large_old_result_is_left_in_place_until_the_job_moves_it(site, script
     assert texts(site.out) == {name: "x" * (LARGE_BYTES + more) for name, more in left.items()}
 
 
+def test_a_folder_that_is_moved_in_keeps_what_another_process_writes_there_later(site):
+    (site.shared / "theirs").mkdir()
+    with (site.shared / "theirs/log").open("w", buffering=1) as log:
+        job = site.start(f"mv theirs out; pause; {WHERE} out/theirs").until_paused()
+        log.write("later\n")
+    assert (job.finish().said, texts(site.shared)) == ("tmpfs\n", {"out/theirs/log": "later\n"})
+
+
 def test_a_link_that_a_rename_would_part_from_its_file_fails_the_job(site):
     done = site.run("echo 1 >f; cd out; ln ../f a; mv a b; echo 2 >>b; cat ../f", status=74)
     assert "its other name no longer followed" in done.stderr
