@@ -167,7 +167,7 @@ def main() -> int:
             "--reason=so that jobs go on outgrowing it",
         ]
         call(cluster, "sfit", *pin, user=cluster.admin)
-        call(cluster, "mkdir", "results")
+        call(cluster, "mkdir", "results", *(f"out-{word}" for word in WORDS))
         for word in WORDS:
             (cluster.home / f"{word}.sh").write_text(SCRIPT.format(word=word))
         soak, began = Soak(cluster), time.monotonic()

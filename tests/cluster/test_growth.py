@@ -78,7 +78,7 @@ def test_the_booking_of_a_lender_that_ends_reaches_no_new_job(cluster, nodes):
 
 
 def test_twenty_siblings_outgrow_their_cuts_at_once_on_a_full_node(cluster, nodes):
-    """They are small, as the guest is slow to take memory."""
+    """No uncut job ends for them. They are small, as the guest is slow to take memory."""
     neighbour_mb, siblings, booked_mb = 300, 20, 80
     many = "--partition=many"
     cluster.root("sfit", "override", "add", "--name=sibling", f"--pin={booked_mb}M", "--reason=t")
@@ -94,10 +94,10 @@ def test_twenty_siblings_outgrow_their_cuts_at_once_on_a_full_node(cluster, node
         queue = [nodes.uncut("sleep 1", FLOOR_MB, many) for _ in range(10)]
         nodes.signal("grow")
         nodes.completed(*[nodes.uncut("true", 1000, node="n2") for _ in range(3)])
+        nodes.completed(*ids)
         nodes.signal("all")
         nodes.completed(neighbour)
-    # Slowed jobs still gain a little each, so together they may need more than it has freed.
-    nodes.completed(*ids, *queue)
+    nodes.completed(*queue)
     assert all(cluster.output(job_id).startswith(f"ready\ntook\n{job_id}\n") for job_id in ids)
 
 

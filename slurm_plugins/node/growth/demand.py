@@ -9,6 +9,8 @@ START_MB = 48
 NEAR_SHARE, NEAR_MB = 0.1, 24
 # A job that has stopped rising for this long no longer counts as growing.
 GROWING_FOR_S = 5
+# A job is rising fast for this long after it has gained this share of its booking in that time.
+RISING_FOR_S, RISING_SHARE = 3, 0.05
 # What a job has once held stays booked for this long, since many rise and fall in turns.
 PEAK_KEPT_S = 60
 # A job lives on its page cache if it reads this share of its backing again within so many seconds.
@@ -40,6 +42,9 @@ class Demand:
     usage: Usage | None = None
     _ahead: int = 0
     _ahead_until: float = 0
+    _rising_from: int = 0
+    _rising_since: float = 0
+    _rising_until: float = 0
     _peak: int = 0
     _peak_until: float = 0
     _refaulted: int = 0
@@ -60,6 +65,7 @@ class Demand:
             ahead = usage.used + max(usage.used // (1 if is_fast else 4), 64)
             self._ahead = max(ahead, self._ahead * self.is_growing(now))
             self._ahead_until = now + GROWING_FOR_S
+        self._take_rise(usage.used - rise, now)
         self._take_refaults(usage, backed, now)
 
     def slack(self, backed: int) -> int:
@@ -76,6 +82,9 @@ class Demand:
     def is_growing(self, now: float) -> bool:
         return now < self._ahead_until
 
+    def is_rising(self, now: float) -> bool:
+        return now < self._rising_until
+
     def least(self, backed: int) -> int:
         if not (backed and self.usage):
             return min(START_MB, self.request)
@@ -90,6 +99,13 @@ class Demand:
         ahead = self._ahead * self.is_growing(now)
         for_cache = self._for_cache * (now < self._lacks_cache_until)
         return min(max(at_ease, ahead, for_cache), self.request)
+
+    def _take_rise(self, before: int, now: float) -> None:
+        if now > self._rising_since + RISING_FOR_S:
+            self._rising_from, self._rising_since = before, now
+        if self.used - self._rising_from > RISING_SHARE * self.booked:
+            self._rising_from, self._rising_since = self.used, now
+            self._rising_until = now + RISING_FOR_S
 
     def _take_refaults(self, usage: Usage, backed: int, now: float) -> None:
         is_full = usage.used + usage.cache > (1 - NEAR_SHARE) * backed

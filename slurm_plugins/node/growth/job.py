@@ -65,7 +65,8 @@ class GrowingJob:
             beyond = max(min(demand.used, note.request_mb) - note.booked_mb, 0)
             return Claim(0, beyond, beyond, beyond, beyond, beyond)
         needs = demand.used * bool(backed), demand.least(backed), demand.wanted(backed, now)
-        return Claim(note.booked_mb, note.request_mb, backed, *needs, demand.is_growing(now))
+        trend = demand.is_growing(now), demand.is_rising(now)
+        return Claim(note.booked_mb, note.request_mb, backed, *needs, *trend)
 
     def back_with(self, backed_mb: int, now: float) -> None:
         state, before = self.state, self.state.backed_mb

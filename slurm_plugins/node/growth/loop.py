@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # The guards look once a second.
 PULSE_S = 0.5
 PROBE_AGAIN_S = 600
+NICENESS = -15
 # A job that cannot even begin is then given back. The jobs here may be waiting for it.
 START_PATIENCE_S = 30
 IDLE = {"jobs": 0, "waiting": 0, "held_mb": 0, "gated": False, "trouble": ""}
@@ -86,6 +87,8 @@ class Growth:
         os.pwrite(lock, self._pulse(), 0)
         with suppress(OSError):  # it must still run when the node has run out
             linux.keep_in_memory()
+        with suppress(OSError):  # for this thread, as jobs gain memory while it waits for a core
+            os.nice(NICENESS)
         for mark in self._folder.glob("booked.*"):
             self._node(mark.name.partition(".")[2])
         complaints, pulse_at = Complaints("cut jobs cannot grow"), 0.0
@@ -156,7 +159,7 @@ class Growth:
                 self._read_folder(job, now)
             job.read(now)
             shares |= job in told or job.in_line_since <= now or job.is_blocked
-            shares |= job.demand.lacks_cache(job.state.backed_mb, now)
+            shares |= job.demand.is_rising(now) or job.demand.lacks_cache(job.state.backed_mb, now)
             if job.has_ended and not job.stepds and job.state.is_dismissed:
                 self._forget(job, node)
         if not shares:
@@ -195,6 +198,7 @@ class Growth:
 
     def _admit(self, name: str) -> None:
         folder = JobFolder(self._folder / "jobs" / name)
+        has_note = folder.has("job")  # asked first, as the plugin may be about to write it
         try:
             note, state = folder.note(), folder.state()
             if folder.is_alive():
@@ -202,7 +206,7 @@ class Growth:
                 return
             PolledLimits(state.stopped, lambda: None).close()
         except (OSError, ValueError) as error:
-            if folder.is_alive() and folder.has("job") and not folder.has("state"):
+            if folder.is_alive() and has_note and not folder.has("state"):
                 self._refuse(folder, str(error))
         if not gauges.is_stepd(name.partition(".")[2]):
             folder.remove()

@@ -11,7 +11,7 @@ from slurm_plugins.node.growth.cgroup import CgroupLimits
 from slurm_plugins.node.growth.job import GrowingJob
 
 # The whole node's memory is read this often. That is one small file, however many jobs there are.
-TICK_S = 0.05
+TICK_S, TICK_WHILE_SEVERAL_RISE_S = 0.05, 0.01
 LEAST_RISE_MB = 8
 # Of a core: for the rounds over all jobs, and for readings because the node's memory has risen.
 ROUND_SHARE, RISE_SHARE, RISE_SAVED_S = 0.002, 0.005, 3
@@ -43,7 +43,7 @@ class Readings:
         self._node_mb = self._round_cost_s = 0.0
         self._round_at = -math.inf
         self._saved_s, self._saved_at = float(RISE_SAVED_S), time.monotonic()
-        self._is_round = self._is_rise = self.node_has_run_out = False
+        self._is_round = self._is_rise = self._several_rise = self.node_has_run_out = False
 
     def add(self, job: GrowingJob) -> None:
         self._watches[job] = _Watch(self._node_mb)
@@ -59,7 +59,8 @@ class Readings:
 
     def wait(self, idle_s: float, has_waiters: bool) -> tuple[set[GrowingJob], bool]:
         """The jobs to read now, and whether this is a round over all of them."""
-        events = self._poller.poll(TICK_S if self._watches or self._round_at < 0 else idle_s)
+        tick_s = TICK_WHILE_SEVERAL_RISE_S if self._several_rise else TICK_S
+        events = self._poller.poll(tick_s if self._watches or self._round_at < 0 else idle_s)
         now = time.monotonic()
         due = {self._by_events[file] for file, _ in events if file in self._by_events}
         for job in due:
@@ -80,6 +81,9 @@ class Readings:
 
     def note_cost(self, cpu_s: float) -> None:
         """Of all that followed from the last `wait`."""
+        if self._is_round or self._is_rise:
+            now = time.time()
+            self._several_rise = sum(job.demand.is_rising(now) for job in self._watches) > 1
         if self._is_round:
             self._round_at, self._round_cost_s = time.monotonic(), cpu_s
         elif self._is_rise:

@@ -1,7 +1,10 @@
 """The arithmetic of the pool: how much memory each of a node's cut jobs may hold. All is in MB."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+# A fast job may gain this much before it is held.
+GETS_AHEAD_MB = 48
 
 
 class Claim(NamedTuple):
@@ -17,6 +20,9 @@ class Claim(NamedTuple):
     """What it needs to run at all. The rest of `backed` is idle, and may be lent."""
     wanted: int
     is_growing: bool = False
+    """It is near its backing, and has been rising or held up."""
+    is_rising: bool = False
+    """It is gaining memory fast, however far from its backing."""
 
     @property
     def taken(self) -> int:
@@ -31,9 +37,11 @@ def share_out(claims: Sequence[Claim], pool: int, node: int) -> list[int]:
     """
     wanted = [max(claim.wanted, claim.taken) for claim in claims]
     ample = [max(claim.booked, size) for claim, size in zip(claims, wanted, strict=True)]
-    if sum(ample) <= pool and is_safe(claims, ample, node):
-        return ample
     shares = [claim.taken for claim in claims]
+    first, kept = _first_to_finish(claims, pool)
+    is_crowded = kept and sum(ample) - ample[first] + kept > pool
+    if sum(ample) <= pool and not is_crowded and is_safe(claims, ample, node):
+        return ample
     if sum(shares) > pool:
         return [min(claim.backed, claim.taken) for claim in claims]
     if sum(wanted) > pool:
@@ -42,9 +50,30 @@ def share_out(claims: Sequence[Claim], pool: int, node: int) -> list[int]:
             claim.request if claim.is_growing and size > claim.booked else size
             for claim, size in zip(claims, wanted, strict=True)
         ]
+    if kept:
+        shares[first] = claims[first].request
+        pool -= kept - shares[first]
+    turns = sorted(range(len(claims)), key=lambda index: index != first)
     for targets in (wanted, ample):
-        _raise_in_turn(claims, shares, targets, pool, node)
+        _raise_in_turn(claims, shares, {index: targets[index] for index in turns}, pool, node)
+    if kept:
+        shares[first] = max(wanted[first], ample[first])
     return shares
+
+
+def _first_to_finish(claims: Sequence[Claim], pool: int) -> tuple[int, int]:
+    """Of jobs that rise together, the nearest to its request, and what the pool can keep for it.
+
+    Siblings that each filled their booking and then needed more would all have to wait for an uncut
+    job to end, perhaps for days.
+    """
+    rising = [index for index, c in enumerate(claims) if c.backed and (c.is_rising or c.is_growing)]
+    if len(rising) < 2:
+        return 0, 0
+    first = min(rising, key=lambda index: claims[index].request - claims[index].taken)
+    if sum(claim.taken for claim in claims) - claims[first].taken + claims[first].request > pool:
+        return first, 0
+    return first, claims[first].request + GETS_AHEAD_MB * (len(rising) - 1)
 
 
 def nearest_to_request(claims: Sequence[Claim]) -> int:
@@ -64,9 +93,10 @@ def is_safe(claims: Sequence[Claim], shares: Sequence[int], node: int) -> bool:
 
 
 def _raise_in_turn(
-    claims: Sequence[Claim], shares: list[int], targets: Sequence[int], pool: int, node: int
+    claims: Sequence[Claim], shares: list[int], targets: Mapping[int, int], pool: int, node: int
 ) -> None:
-    for index, (claim, target) in enumerate(zip(claims, targets, strict=True)):
+    for index, target in targets.items():
+        claim = claims[index]
         if (more := min(target - shares[index], pool - sum(shares))) <= 0:
             continue
         more = min(more, _safe_raise(claims, shares, index, node))
