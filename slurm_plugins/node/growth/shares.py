@@ -38,13 +38,18 @@ def share_out(claims: Sequence[Claim], pool: int, node: int) -> list[int]:
     wanted = [max(claim.wanted, claim.taken) for claim in claims]
     ample = [max(claim.booked, size) for claim, size in zip(claims, wanted, strict=True)]
     shares = [claim.taken for claim in claims]
-    first, kept = _first_to_finish(claims, pool)
+    # Once the first of several has come to rest inside its booking, the others may well do so too.
+    may_outgrow = any(claim.is_rising or claim.used > claim.booked for claim in claims)
+    first, kept = _first_to_finish(claims, pool) if may_outgrow else (0, 0)
     is_crowded = kept and sum(ample) - ample[first] + kept > pool
     if sum(ample) <= pool and not is_crowded and is_safe(claims, ample, node):
         return ample
     if sum(shares) > pool:
         return [min(claim.backed, claim.taken) for claim in claims]
-    if sum(wanted) > pool:
+    if not may_outgrow:
+        inside = {index: min(wanted[index], claim.booked) for index, claim in enumerate(claims)}
+        _raise_in_turn(claims, shares, inside, pool, node)
+    elif sum(wanted) > pool:
         # One job that finishes frees memory for the next. Twenty that get a little each do not.
         wanted = [
             claim.request if claim.is_growing and size > claim.booked else size

@@ -21,7 +21,7 @@ def test_idle_memory_is_lent_and_the_lender_keeps_room_to_run():
 
 
 def test_a_short_pool_goes_to_the_first_in_line_and_not_a_little_to_each():
-    siblings = [claim(200, 400, is_growing=True)] * 10
+    siblings = [claim(200, 400, is_growing=True)._replace(is_rising=True)] * 10
     assert share_out(siblings, pool=2560, node=16000) == [544] + [224] * 9
 
 
@@ -29,8 +29,8 @@ def test_siblings_that_rise_together_leave_one_of_them_room_to_finish():
     siblings = [claim(100, 256, request=900)._replace(is_rising=True)] * 8
     shares = share_out(siblings, pool=2048, node=16000)
     assert (shares[0], sum(shares[1:])) == (256, 7 * 124)
-    at_rest = [one._replace(is_rising=False) for one in siblings]
-    assert share_out(at_rest, pool=2048, node=16000) == [256] * 8
+    held_up = [claim(150, 300, request=900, is_growing=True)] * 7
+    assert share_out([claim(200, 256, request=900), *held_up], pool=2048, node=16000) == [256] * 8
 
 
 def test_no_job_gets_what_another_would_need_to_finish():
