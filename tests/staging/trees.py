@@ -34,7 +34,7 @@ def snapshot(top):
         is_readable = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
         held = path.read_bytes() if is_readable else None
         held = os.readlink(path) if path.is_symlink() else held
-        names = [] if path.is_symlink() else os.listxattr(path)
+        names = [] if path.is_symlink() or not os.access(path, os.R_OK) else os.listxattr(path)
         values = {
             key: os.getxattr(path, key) for key in names if key.startswith(attributes.IN_A_COPY)
         }
