@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 # The cluster tests act as several users, which takes root. They change nothing outside their folders.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: setup demo test benchmark
+.PHONY: setup demo test lint pytest benchmark
 
 setup:
 	@scripts/install-packages $(PACKAGES)
@@ -18,9 +18,11 @@ setup:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("slurmfit needs Python 3.11 or later; name one with PYTHON=")'
 	@echo "slurmfit: installing into .venv, with a CPU build of torch (about 1.5 GB)"
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
-		$(BIN)/pip install -q --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
-	$(BIN)/pip install -q -e '.[embed,feed,test]'
+	$(BIN)/pip install -q --no-compile '$(TORCH)+cpu' 2>/dev/null || \
+		$(BIN)/pip install -q --no-compile --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
+	$(BIN)/pip install -q --no-compile -e '.[embed,feed,test]'
+	@# pip would compile on one core, and the packages' own tests too. A few of their files never compile.
+	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
 	$(BIN)/python -m compileall -q predictor slurm_plugins staging
 	touch $@
 
@@ -30,9 +32,14 @@ demo: setup
 
 test: setup
 	@scripts/install-packages $(TEST_PACKAGES)
+	@$(MAKE) --no-print-directory -j2 lint pytest
+
+lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest:
 	$(AS_ROOT) $(BIN)/pytest -p no:cacheprovider -n 4 --dist loadfile --no-loadscope-reorder
 
 benchmark: setup
