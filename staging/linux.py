@@ -76,6 +76,13 @@ def trace_and_stop(thread: int) -> None:
         _check(_libc.ptrace(request, thread, None, None))
 
 
+def repeat_call(thread: int) -> None:
+    """A traced thread that stopped as it left a system call makes it again. Only on x86-64."""
+    poke_register, result_register, restart = 6, 80, -512
+    if os.uname().machine == "x86_64":
+        _check(_libc.ptrace(poke_register, thread, *map(ctypes.c_long, (result_register, restart))))
+
+
 def text_in(process: int, address: int) -> str:
     """The C string at that address in another process, if it is no longer than a path."""
     buffer, page = ctypes.create_string_buffer(4096), 4096

@@ -137,6 +137,14 @@ def test_a_shell_with_job_control_does_not_take_a_wait_for_the_end(cluster, node
     assert "\n0\n" in cluster.output(job_id)
 
 
+def test_a_wait_does_not_cut_short_a_read_of_zeros(cluster, nodes):
+    with nodes.full(leaving_mb=FLOOR_MB):
+        job_id = nodes.cut("dd if=/dev/zero bs=1000M count=1 status=none | wc -c", "--time=10")
+        nodes.waiting(job_id)
+    nodes.completed(job_id)
+    assert cluster.output(job_id).startswith(f"{1000 << 20}\n")
+
+
 def test_a_waiting_process_handles_a_signal_to_save_its_work(cluster, nodes):
     saves = "$SIG{USR1} = sub { print qq(saved\\n); exit }; push @all, q(x) x 1e6 while 1"
     with nodes.full(leaving_mb=FLOOR_MB):

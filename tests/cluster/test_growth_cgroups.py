@@ -69,6 +69,20 @@ def test_a_slowed_job_sees_no_system_call_fail(nodes):
     nodes.completed(*ids)
 
 
+def test_a_freeze_does_not_cut_short_a_read_of_zeros(cluster, nodes):
+    """The test freezes it as the agent would, since a slowed job takes minutes to get there."""
+    with nodes.full(leaving_mb=FLOOR_MB):
+        job_id = nodes.cut("dd if=/dev/zero bs=400M count=1 status=none | wc -c", "--time=10")
+        nodes.waiting(job_id)
+        (folder,) = cluster.folder.glob(f"spool/slurmfit/growth/jobs/{job_id}.*")
+        (folder / "frozen").touch()
+        tasks = cgroup_of(cluster, job_id) / "step_batch/user"
+        (tasks / "cgroup.freeze").write_text("1")
+        until(lambda: "frozen 1" in (tasks / "cgroup.events").read_text())
+    nodes.completed(job_id)
+    assert cluster.output(job_id).startswith(f"{400 << 20}\n")
+
+
 @pytest.mark.parametrize("step", ["", "srun", "srun --mem=500"])
 def test_above_its_request_a_job_ends_as_the_uncut_one_does(cluster, nodes, step):
     script = f"{step} take plain {600 if '--mem' in step else REQUEST_MB + 100}"

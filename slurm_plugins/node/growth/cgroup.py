@@ -12,6 +12,7 @@ from slurm_plugins.node.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_of
 from slurm_plugins.node.growth.demand import Usage
 from slurm_plugins.node.growth.limits import FIRST_VICTIM
 from slurm_plugins.node.growth.notes import JobNote
+from slurm_plugins.node.growth.tracer import Tracer, endless_devices_of
 from staging import linux
 from staging.descriptors import opened, path_to
 
@@ -56,10 +57,14 @@ class CgroupLimits:
         _put(self._folder, "memory.swap.max", swap if swap >= 0 else "max")
         _put(self._folder, "memory.high", backed_mb * MIB)
         is_frozen = self._frozen.exists()
+        frozen = self.processes(()) if is_frozen else []
+        tracers = [Tracer(pid) for pid in frozen if endless_devices_of(pid)]
         for tasks in self._steps():
             _put(tasks, "memory.high", "max")
             if is_frozen:
                 _put(tasks, "cgroup.freeze", 0)
+        for tracer in tracers:
+            tracer.end()
         if is_frozen:
             self._frozen.unlink()
         self._held_at = self._cpu_at = None

@@ -10,7 +10,8 @@ NEAR_SHARE, NEAR_MB = 0.1, 24
 # A job that has stopped rising for this long no longer counts as growing.
 GROWING_FOR_S = 5
 # A job is rising fast for this long after it has gained this share of its booking in that time.
-RISING_FOR_S, RISING_SHARE = 3, 0.05
+RISING_FOR_S = 5
+RISING_SHARE = 0.05
 # What a job has once held stays booked for this long, since many rise and fall in turns.
 PEAK_KEPT_S = 60
 # A job lives on its page cache if it reads this share of its backing again within so many seconds.

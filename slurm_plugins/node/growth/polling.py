@@ -3,14 +3,13 @@
 import os
 import re
 import signal
-import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from slurm_plugins.node import gauges
 from slurm_plugins.node.growth.demand import Usage
 from slurm_plugins.node.growth.limits import ORDINARY
-from staging import linux
+from slurm_plugins.node.growth.tracer import Tracer, endless_devices_of
 
 # A stop can fail a system call, so a process is left running until it has gained this much.
 GAIN_KB = 2048
@@ -28,7 +27,7 @@ class PolledLimits:
 
     def __init__(self, stopped: list[int], save: Callable[[], None]) -> None:
         self._stopped, self._save = stopped, save
-        self._tracers: dict[int, _Tracer] = {}
+        self._tracers: dict[int, Tracer] = {}
         self._sizes_kb: dict[int, int] = {}
         self._before_kb: dict[int, int] = {}
         """As of the last reading at which the job was running freely."""
@@ -60,7 +59,7 @@ class PolledLimits:
         if new:
             self._stopped += new
             self._save()
-        self._tracers |= {pid: _Tracer(pid) for pid in new}
+        self._tracers |= {pid: Tracer(pid) for pid in new}
         for pid in self._stopped:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGSTOP)
@@ -73,6 +72,8 @@ class PolledLimits:
 
     def _let_go(self, pids: list[int]) -> None:
         for pid in pids:
+            if pid not in self._tracers and endless_devices_of(pid):  # another agent stopped it
+                self._tracers[pid] = Tracer(pid)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)  # which discards a SIGSTOP that has had no effect yet
             if tracer := self._tracers.pop(pid, None):
@@ -80,33 +81,6 @@ class PolledLimits:
             self._stopped.remove(pid)
         if pids:
             self._save()
-
-
-class _Tracer:
-    """Hides a stop from the process's parent: a shell with `set -m` would go on without it.
-
-    While the process is traced, SIGSTOP only waits. It takes effect if the agent dies, or if the
-    system forbids tracing.
-    """
-
-    def __init__(self, pid: int) -> None:
-        self._has_begun, self._is_over = threading.Event(), threading.Event()
-        threading.Thread(target=self._trace, args=[pid], daemon=True).start()
-        self._has_begun.wait()
-
-    def end(self) -> None:
-        self._is_over.set()
-
-    def _trace(self, pid: int) -> None:
-        tried: set[str] = set()
-        with suppress(OSError):
-            while threads := set(os.listdir(f"/proc/{pid}/task")) - tried:
-                tried |= threads
-                for thread in threads:
-                    with suppress(OSError):
-                        linux.trace_and_stop(int(thread))
-        self._has_begun.set()
-        self._is_over.wait()
 
 
 def _has_urgent_signal(pid: int) -> bool:

@@ -39,7 +39,7 @@ def share_out(claims: Sequence[Claim], pool: int, node: int) -> list[int]:
     ample = [max(claim.booked, size) for claim, size in zip(claims, wanted, strict=True)]
     shares = [claim.taken for claim in claims]
     # Once the first of several has come to rest inside its booking, the others may well do so too.
-    may_outgrow = any(claim.is_rising or claim.used > claim.booked for claim in claims)
+    may_outgrow = any(claim.is_rising or claim.least > claim.booked for claim in claims)
     first, kept = _first_to_finish(claims, pool) if may_outgrow else (0, 0)
     is_crowded = kept and sum(ample) - ample[first] + kept > pool
     if sum(ample) <= pool and not is_crowded and is_safe(claims, ample, node):
