@@ -66,21 +66,47 @@ def rename_folder(old: Path, new: Path, directories: Sequence[Staged], mover: Mo
             remove_tree(local, folder)
 
 
-def link(old: Path, new: Path, directories: Sequence[Staged], mounter: Mounter) -> None:
-    """On the shared side. A name in a saved copy then shows the shared file."""
-    ends = [(s, path) for path in (old, new) if (s := _written_copy_with(path, directories))]
-    has_other_names = real(old, directories) != old and real(old, directories).lstat().st_nlink > 1
-    cannot_mount = (len(s.holes) >= MOST_HOLES or s.mounted_at != s.directory.path for s, _ in ends)
+def link(
+    old: Path, new: Path, directories: Sequence[Staged], mounter: Mounter, *, renames: bool
+) -> None:
+    """Links a file, or renames one that has other names, on the shared side.
+
+    A name in a saved copy then shows the shared file, so that a write reaches all of its names.
+    """
+    ends = {path: s for path in (old, new) if (s := _written_copy_with(path, directories))}
+    has_other_names = old in ends and real(old, directories).lstat().st_nlink > 1
+    cannot_mount = (
+        len(s.holes) >= MOST_HOLES or s.mounted_at != s.directory.path for s in ends.values()
+    )
     if has_other_names or old.is_symlink() or any(cannot_mount):
         raise StagingError("the copy could not show it")
-    saved = [(staged, *end) for staged, path in ends if (end := _saved_end(path, directories))]
-    os.link(old, new)
+    saved = {path: (ends[path], *end) for path in ends if (end := _saved_end(path, directories))}
+    if renames and os.path.lexists(new) and os.path.samestat(old.lstat(), new.lstat()):
+        return  # as the kernel does
+    old.rename(new) if renames else os.link(old, new)
     try:
-        for staged, saving, hole in saved:
-            _show_shared(staged, saving, hole, mounter)
+        for path, place in saved.items():
+            if path == new or not renames:
+                _show_shared(*place, mounter)
     except BaseException:
-        new.unlink()
+        new.rename(old) if renames else new.unlink()
         raise
+    if renames and old in saved:
+        _forget_hole(*saved[old], mounter)
+
+
+def unlink(path: Path, directories: Sequence[Staged], mounter: Mounter) -> None:
+    """Removes a name that `link` made. To a flush, later writes would be a conflict."""
+    if (staged := _written_copy_with(path, directories)) and (end := _saved_end(path, directories)):
+        path.unlink()
+        _forget_hole(staged, *end, mounter)
+
+
+def _forget_hole(staged: Staged, saving: Saving, hole: str, mounter: Mounter) -> None:
+    mounter.unmount(str(staged.mounted_at / hole))
+    (saving.journal.data / hole).unlink()
+    del staged.holes[hole]
+    saving.take_in(hole, None)
 
 
 def _written_copy_with(path: Path, directories: Sequence[Staged]) -> Staged | None:
@@ -106,6 +132,12 @@ def _has_names_outside(folder: Path) -> bool:
 
 def _show_shared(staged: Staged, saving: Saving, hole: str, mounter: Mounter) -> None:
     stand_in, at = saving.journal.data / hole, str(staged.directory.path / hole)
+    if hole in staged.holes:  # it may be showing a file that has just lost this name
+        mounter.unmount(at)
+        mounter.mount([Mount(at, at)])
+        return
+    if stand_in.is_symlink():
+        raise StagingError("nothing can be mounted on a symbolic link")
     is_new, known = not stand_in.exists(), saving.leave_out(hole)
     try:
         if is_new:

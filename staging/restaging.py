@@ -11,7 +11,7 @@ from pathlib import Path
 
 from staging import crossing, others_changes, processes, saving
 from staging.baseline import Record
-from staging.calls.needs import Action, Need, State
+from staging.calls.needs import ON_THE_SHARED_SIDE, Action, Need, State
 from staging.contents import Mover
 from staging.copier import copy_file
 from staging.descriptors import DIRECTORY, FILE, opened
@@ -84,16 +84,20 @@ class Restaging:
         elif need.action == Action.MOVE_FOLDER:
             self._save_all()
             crossing.rename_folder(Path(need.path), Path(need.other), self.all, self.mover)
-        elif need.action == Action.LINK and self.mounter:
+        elif need.action in (Action.LINK, Action.MOVE_LINK) and self.mounter:
             self._save_all()
-            crossing.link(Path(need.path), Path(need.other), self.all, self.mounter)
+            old, new, renames = Path(need.path), Path(need.other), need.action == Action.MOVE_LINK
+            crossing.link(old, new, self.all, self.mounter, renames=renames)
+        elif need.action == Action.UNLINK and self.mounter:
+            self._save_all()
+            crossing.unlink(Path(need.path), self.all, self.mounter)
         elif need.action == Action.FETCH:
             self._fetch(staged, need.path, need.is_harmful)
         elif need.action == Action.UNSTAGE:
             self._unstage(staged, need.why)
         elif need.action == Action.SAVE:
             self._save_all()
-        return need.action in (Action.MOVE, Action.MOVE_FOLDER, Action.LINK)
+        return need.action in (Action.MOVE, *ON_THE_SHARED_SIDE)
 
     def _save_all(self) -> None:
         saving.save_all(savings := [one.saving for one in self.all if one.saving])

@@ -19,7 +19,7 @@ from pathlib import Path
 from staging import linux, processes
 from staging.calls import seccomp
 from staging.calls.left_inputs import LeftInputs
-from staging.calls.needs import Action, Named, Need, Place, needs_of, owner_of
+from staging.calls.needs import ON_THE_SHARED_SIDE, Action, Named, Need, Place, needs_of, owner_of
 from staging.calls.numbers import CALLS, Kind, start_of
 from staging.descriptors import path_to
 from staging.errors import StagingError
@@ -154,14 +154,16 @@ class Listener:
                 return is_plain and not self._uses(need.path) and self._ask(need)
             case Action.UNSTAGE if self._mv_copes(need, thread):
                 pass
-            case Action.LINK | Action.MOVE_FOLDER:
-                is_in_a_copy = owner_of(need.path, self._places) is not None
+            case action if action in ON_THE_SHARED_SIDE:
+                owner = owner_of(need.path, self._places)
+                is_in_a_copy = owner is not None and need.path not in owner.holes
                 return self._ask_while_paused(
                     need, thread, lambda: is_in_a_copy and self._uses(need.path)
                 )
             case Action.REFUSED if place.is_mounted:
-                is_open = bool(need.other) and self._uses(need.other)  # a copy misses later writes
-                is_harmful = is_open or (need.is_harmful and not self._mv_copes(need, thread))
+                is_harmful = self._copy_would_differ(need) or (
+                    need.is_harmful and not self._mv_copes(need, thread)
+                )
                 self._ask(need._replace(is_harmful=is_harmful))
             case Action.DROP | Action.SAVE_EARLY:
                 return self._ask(need)
@@ -177,9 +179,15 @@ class Listener:
 
     def _mv_copes(self, need: Need, thread: int) -> bool:
         """When its rename is refused, mv copies."""
-        if not need.is_crossing or Path(f"/proc/{thread}/comm").read_bytes() != b"mv\n":
+        is_mv = need.is_crossing and Path(f"/proc/{thread}/comm").read_bytes() == b"mv\n"
+        return is_mv and not self._copy_would_differ(need)
+
+    def _copy_would_differ(self, need: Need) -> bool:
+        """From what is being renamed: it would miss later writes, by descriptor or other name."""
+        if not need.other:
             return False
-        return not any(self._uses(path) for path in (need.path, need.other) if path)
+        found = os.lstat(need.other)
+        return self._uses(need.other) or (stat.S_ISREG(found.st_mode) and found.st_nlink > 1)
 
     def _unstage(self, need: Need, place: Place, thread: int) -> None:
         """A process that has a written copy open would go on writing there."""

@@ -1,6 +1,7 @@
 """What has to happen to a job's staged directories before one of its calls may go on."""
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
@@ -56,6 +57,10 @@ class Action(StrEnum):
     MOVE_FOLDER = "move folder"
     LINK = "link"
     """These two are across the edge of a copy that has to stay."""
+    MOVE_LINK = "move link"
+    """Renames a shared file that has other names, in a copy or across its edge."""
+    UNLINK = "unlink"
+    """Removes such a name."""
     RENAME = "rename"
     """Renames a staged directory, or one above it, on the shared side. Its mount follows."""
     FETCH = "fetch"
@@ -71,6 +76,10 @@ class Action(StrEnum):
     """With the job paused."""
     SAVE_EARLY = "save early"
     """Unless the shared side has that path, if one is given."""
+
+
+# These carry out the call there, with the job paused and its files saved.
+ON_THE_SHARED_SIDE = (Action.MOVE_FOLDER, Action.LINK, Action.MOVE_LINK, Action.UNLINK)
 
 
 class Need(NamedTuple):
@@ -115,7 +124,11 @@ def needs_of(
     if kind is Kind.CHDIR or (kind is Kind.MKDIR and (not owner or os.path.lexists(last))):
         return
     if owner and owner.role == Role.OUT and last in owner.holes:
+        if kind is Kind.REMOVE and os.lstat(last).st_nlink > 1:
+            yield Need(Action.UNLINK, owner.path, last)
         yield from _for_large_file(kind, paths, flags, owner)
+    if len(paths) == 2 and flags <= NO_REPLACE:
+        yield from _for_linked_file(kind, paths, owners)
     if kind is Kind.RENAME and flags <= NO_REPLACE and not any(owners):
         yield from _to_follow(paths[0], last, places)
     if kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME, Kind.LINK):
@@ -150,6 +163,17 @@ def _for_large_file(kind: Kind, paths: list[str], flags: int, owner: Place) -> I
         yield Need(Action.DROP, owner.path, last, first)
     elif kind in (Kind.OPEN, Kind.CHANGE):  # or this write would overtake all before it
         yield Need(Action.SAVE_EARLY, owner.path)
+
+
+def _for_linked_file(kind: Kind, paths: list[str], owners: list[Place | None]) -> Iterator[Need]:
+    """A shared one, which a copy would part from its other names."""
+    (old, new), places = paths, list(filter(None, owners))
+    is_shared = old in owners[0].holes if owners[0] else kind is Kind.RENAME
+    if is_shared and places and all(one.role == Role.OUT for one in places):
+        found = os.lstat(old)
+        if stat.S_ISREG(found.st_mode) and found.st_nlink > 1:
+            action = Action.LINK if kind is Kind.LINK else Action.MOVE_LINK
+            yield Need(action, places[0].path, old, new, f"the job {kind}s {old} to {new}", True)
 
 
 def _to_follow(old: str, new: str, places: Sequence[Place]) -> Iterator[Need]:

@@ -1,6 +1,7 @@
 """A job that outgrows its cut gets idle memory, then unbooked memory, and then waits."""
 
 import re
+import sys
 
 import pytest
 
@@ -137,12 +138,20 @@ def test_a_shell_with_job_control_does_not_take_a_wait_for_the_end(cluster, node
     assert "\n0\n" in cluster.output(job_id)
 
 
-def test_a_wait_does_not_cut_short_a_read_of_zeros(cluster, nodes):
+@pytest.mark.parametrize(
+    "command",
+    [
+        "dd if=/dev/zero bs=600M count=1 status=none | wc -c",
+        f'{sys.executable} -c "import os; print(len(os.getrandom(600 << 20)))"',
+    ],
+    ids=["zeros", "getrandom"],
+)
+def test_a_wait_does_not_cut_a_large_read_short(cluster, nodes, command):
     with nodes.full(leaving_mb=FLOOR_MB):
-        job_id = nodes.cut("dd if=/dev/zero bs=1000M count=1 status=none | wc -c", "--time=10")
+        job_id = nodes.cut(command, "--time=10")
         nodes.waiting(job_id)
     nodes.completed(job_id)
-    assert cluster.output(job_id).startswith(f"{1000 << 20}\n")
+    assert cluster.output(job_id).startswith(f"{600 << 20}\n")
 
 
 def test_a_waiting_process_handles_a_signal_to_save_its_work(cluster, nodes):

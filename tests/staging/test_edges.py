@@ -32,6 +32,10 @@ SCRIPTS = {
     "linked in from within": "cd out; mkdir n; echo 1 >../f; ln ../f n; echo 2 >>../f; cat n/f",
     "linked out from within": "cd out; echo 1 >f; ln f ../f; echo 2 >>f; echo 3 >>../f; cat f ../f",
     "linked and removed from within": "cd out; ln old ../f; rm old; ln ../f d/new; cat d/new",
+    "link renamed": "echo 1 >f; cd out; ln ../f a; mv a b; ln b c; echo 2 >>c; mv b ../g; cat ../g",
+    "link forced": "echo 1 >f; cd out; ln -f ../f old; ln -f ../f old; echo 2 >>old; cat ../f",
+    "link moved in": "echo 1 >f; ln f g; mv g out; echo 2 >>out/g; cat f",
+    "link moved out": "ln out/old out/g; mv out/g g; echo 2 >>out/old; cat g",
     "linked onto a name in use": "cd out; touch ../f; ln ../f old || echo taken",
 }
 
@@ -114,9 +118,10 @@ def test_a_folder_that_is_moved_in_keeps_what_another_process_writes_there_later
     assert (job.finish().said, texts(site.shared)) == ("tmpfs\n", {"out/theirs/log": "later\n"})
 
 
-def test_a_link_that_a_rename_would_part_from_its_file_fails_the_job(site):
-    done = site.run("echo 1 >f; cd out; ln ../f a; mv a b; echo 2 >>b; cat ../f", status=74)
-    assert "its other name no longer followed" in done.stderr
+@pytest.mark.parametrize("script", ["mkdir d; ln ../f d; mv d e", ">a; ln a b; mv b .."])
+def test_a_link_that_a_rename_would_part_from_its_file_fails_the_job(site, script):
+    done = site.run(f"echo 1 >f; cd out; {script}", status=74)
+    assert "its result may be wrong" in done.stderr
 
 
 def test_a_file_that_is_never_saved_is_not_linked_by_its_old_version(site):

@@ -12,7 +12,7 @@ from slurm_plugins.node.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_of
 from slurm_plugins.node.growth.demand import Usage
 from slurm_plugins.node.growth.limits import FIRST_VICTIM
 from slurm_plugins.node.growth.notes import JobNote
-from slurm_plugins.node.growth.tracer import Tracer, endless_devices_of
+from slurm_plugins.node.growth.tracer import Tracer, has_endless_read
 from staging import linux
 from staging.descriptors import opened, path_to
 
@@ -58,7 +58,7 @@ class CgroupLimits:
         _put(self._folder, "memory.high", backed_mb * MIB)
         is_frozen = self._frozen.exists()
         frozen = self.processes(()) if is_frozen else []
-        tracers = [Tracer(pid) for pid in frozen if endless_devices_of(pid)]
+        tracers = [Tracer(pid) for pid in frozen if has_endless_read(pid)]
         for tasks in self._steps():
             _put(tasks, "memory.high", "max")
             if is_frozen:

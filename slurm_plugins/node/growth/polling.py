@@ -9,7 +9,7 @@ from contextlib import suppress
 from slurm_plugins.node import gauges
 from slurm_plugins.node.growth.demand import Usage
 from slurm_plugins.node.growth.limits import ORDINARY
-from slurm_plugins.node.growth.tracer import Tracer, endless_devices_of
+from slurm_plugins.node.growth.tracer import Tracer, has_endless_read
 
 # A stop can fail a system call, so a process is left running until it has gained this much.
 GAIN_KB = 2048
@@ -72,7 +72,7 @@ class PolledLimits:
 
     def _let_go(self, pids: list[int]) -> None:
         for pid in pids:
-            if pid not in self._tracers and endless_devices_of(pid):  # another agent stopped it
+            if pid not in self._tracers and has_endless_read(pid):  # another agent stopped it
                 self._tracers[pid] = Tracer(pid)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)  # which discards a SIGSTOP that has had no effect yet

@@ -12,6 +12,8 @@ from staging.calls.numbers import CALLS, Kind
 
 # A stop or a freeze cuts a read of these short, and `dd bs=1G count=1` then writes less.
 ENDLESS_DEVICES = ("/dev/zero", "/dev/urandom", "/dev/random")
+# So it does this call, by its number on x86-64.
+GETRANDOM = 318
 # The kernel may be throttling a thread, for 2 s at a time.
 STOP_PATIENCE_S = 5
 
@@ -42,25 +44,28 @@ class Tracer:
         self._has_begun.set()
         self._is_over.wait()
         deadline = time.monotonic() + STOP_PATIENCE_S
-        for thread in tried if (devices := endless_devices_of(pid)) else ():
+        for thread in tried:
             while _is_yet_to_stop(thread) and time.monotonic() < deadline:
                 time.sleep(0.001)
-            with suppress(OSError, ValueError):
-                number, descriptor, *_ = text_of(f"/proc/{thread}/syscall").split()
-                call = CALLS.get(int(number))
-                if call and call.kind is Kind.READ and int(descriptor, 16) in devices:
+            if _is_in_endless_read(thread):
+                with suppress(OSError):
                     linux.repeat_call(int(thread))
 
 
-def endless_devices_of(pid: int) -> set[int]:
-    """Their descriptors."""
-    found = set()
-    for path in glob(f"/proc/{pid}/fd/*"):
-        with suppress(OSError):
-            if os.readlink(path) in ENDLESS_DEVICES:
-                found.add(int(os.path.basename(path)))
-    return found
+def has_endless_read(pid: int) -> bool:
+    """Of a process that is stopped or frozen."""
+    return any(_is_in_endless_read(os.path.basename(one)) for one in glob(f"/proc/{pid}/task/*"))
+
+
+def _is_in_endless_read(thread: str) -> bool:
+    with suppress(OSError, ValueError):
+        number, descriptor, *_ = text_of(f"/proc/{thread}/syscall").split()
+        if (call := CALLS.get(int(number))) and call.kind is Kind.READ:
+            return os.readlink(f"/proc/{thread}/fd/{int(descriptor, 16)}") in ENDLESS_DEVICES
+        return int(number) == GETRANDOM
+    return False
 
 
 def _is_yet_to_stop(thread: str) -> bool:
-    return text_of(f"/proc/{thread}/stat").rpartition(") ")[2].startswith(("R", "S", "D", "T"))
+    state = text_of(f"/proc/{thread}/stat").rpartition(") ")[2][:1]
+    return state == "R" or (state != "t" and _is_in_endless_read(thread))
