@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 # The guards look once a second.
 PULSE_S = 0.5
 PROBE_AGAIN_S = 600
-NICENESS = -15
 # A job that cannot even begin is then given back. The jobs here may be waiting for it.
 START_PATIENCE_S = 30
 IDLE = {"jobs": 0, "waiting": 0, "held_mb": 0, "gated": False, "trouble": ""}
@@ -87,8 +86,6 @@ class Growth:
         os.pwrite(lock, self._pulse(), 0)
         with suppress(OSError):  # it must still run when the node has run out
             linux.keep_in_memory()
-        with suppress(OSError):  # for this thread, as jobs gain memory while it waits for a core
-            os.nice(NICENESS)
         for mark in self._folder.glob("booked.*"):
             self._node(mark.name.partition(".")[2])
         complaints, pulse_at = Complaints("cut jobs cannot grow"), 0.0

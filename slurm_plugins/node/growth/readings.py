@@ -11,7 +11,9 @@ from slurm_plugins.node.growth.cgroup import CgroupLimits
 from slurm_plugins.node.growth.job import GrowingJob
 
 # The whole node's memory is read this often. That is one small file, however many jobs there are.
-TICK_S, TICK_WHILE_SEVERAL_RISE_S = 0.05, 0.01
+TICK_S = 0.05
+# With no cgroups, nothing holds jobs between two readings.
+TICK_WHILE_SEVERAL_RISE_S = 0.01
 LEAST_RISE_MB = 8
 # Of a core: for the rounds over all jobs, and for readings because the node's memory has risen.
 ROUND_SHARE, RISE_SHARE, RISE_SAVED_S = 0.002, 0.005, 3
@@ -82,8 +84,8 @@ class Readings:
     def note_cost(self, cpu_s: float) -> None:
         """Of all that followed from the last `wait`."""
         if self._is_round or self._is_rise:
-            now = time.time()
-            self._several_rise = sum(job.demand.is_rising(now) for job in self._watches) > 1
+            now, polled = time.time(), (job for job in self._watches if not job.note.cgroup)
+            self._several_rise = sum(job.demand.is_rising(now) for job in polled) > 1
         if self._is_round:
             self._round_at, self._round_cost_s = time.monotonic(), cpu_s
         elif self._is_rise:
