@@ -21,8 +21,8 @@ setup:
 	$(BIN)/pip install -q --no-compile '$(TORCH)+cpu' 2>/dev/null || \
 		$(BIN)/pip install -q --no-compile --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
 	$(BIN)/pip install -q --no-compile -e '.[embed,feed,test]'
-	@# pip would compile on one core, and the packages' own tests too. A few of their files never compile.
-	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
+	@# pip would compile on one core, and much that is never used. A few files never compile.
+	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '/(tests?|testing|transformers/models)/' .venv/lib || true
 	$(BIN)/python -m compileall -q predictor slurm_plugins staging
 	touch $@
 

@@ -36,10 +36,12 @@ ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMP
 
 def until(check, seconds=60):
     """Polls until `check` gives something true, and returns that."""
-    deadline = time.monotonic() + seconds * SLOWDOWN
+    deadline, began = time.monotonic() + seconds * SLOWDOWN, time.monotonic()
     while not (result := check()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {check}"
-        time.sleep(0.3 * SLOWDOWN**0.5)
+        assert (now := time.monotonic()) < deadline, f"still false after {seconds} s: {check}"
+        # A check that runs sfit would otherwise take a whole core from what it is waiting for.
+        time.sleep(max(0.3 * SLOWDOWN**0.5, min(2 * (now - began), 2)))
+        began = time.monotonic()
     return result
 
 

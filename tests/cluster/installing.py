@@ -59,7 +59,7 @@ def assert_doctor_is_soon_content(cluster):
     """Agents report each minute."""
     deadline = time.monotonic() + 90
     while (found := problems(cluster)) and time.monotonic() < deadline:
-        time.sleep(1)
+        time.sleep(3)
     assert not found, found
 
 
