@@ -38,7 +38,8 @@ def until(check, seconds=60):
     """Polls until `check` gives something true, and returns that."""
     deadline, began = time.monotonic() + seconds * SLOWDOWN, time.monotonic()
     while not (result := check()):
-        assert (now := time.monotonic()) < deadline, f"still false after {seconds} s: {check}"
+        now = time.monotonic()
+        assert now < deadline, f"still false after {seconds} s: {check}"
         # A check that runs sfit would otherwise take a whole core from what it is waiting for.
         time.sleep(max(0.3 * SLOWDOWN**0.5, min(2 * (now - began), 2)))
         began = time.monotonic()
