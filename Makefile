@@ -47,7 +47,7 @@ benchmark: setup
 	$(AS_ROOT) $(BIN)/python -m benchmarks.submit_path
 	$(AS_ROOT) $(BIN)/python -m benchmarks.memory_bound_queue
 	$(AS_ROOT) $(BIN)/python -m benchmarks.staging_speed
-	$(BIN)/pip install -q pandas pillow
+	$(BIN)/pip install -q pillow
 	$(AS_ROOT) $(BIN)/python -m benchmarks.staging_unasked
 	$(AS_ROOT) $(BIN)/python -m benchmarks.growth_speed
 	$(AS_ROOT) $(BIN)/python -m benchmarks.agent_cost

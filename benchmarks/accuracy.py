@@ -18,11 +18,10 @@ from predictor import Job, Replayed, Settings
 from predictor.embeddings import Embeddings
 from predictor.encoders import load_encoder
 from predictor.model.fitting import Example, Model, fit
-from predictor.model.fusion import Fusion
+from predictor.model.mixture import Mixture
 from predictor.model.scale import Floats
 from predictor.records import to_record
-from predictor.replaying import Simulation
-from predictor.timeline import At, Future, decided_at
+from predictor.workload_replay import At, Future, Simulation, decided_at
 
 # Each adds to the one before: the prior, then the site's trees and tuning, then the encoder.
 STAGES = ("history", "prior", "site", "all")
@@ -38,7 +37,7 @@ def replayed(
 ) -> list[Replayed]:
     if not traces.prior_without(trace).exists():
         raise SystemExit("run python -m benchmarks.fit_prior --held-out first")
-    prior = Fusion.load(traces.prior_without(trace))
+    prior = Mixture.load(traces.prior_without(trace))
 
     def trainer(examples: Sequence[Example]) -> Model | None:
         if stage == "history":

@@ -17,8 +17,8 @@ from predictor import Job, Replayed
 from predictor.embeddings import Embeddings
 from predictor.encoders import adapt, load_encoder
 from predictor.model.scale import to_log
-from predictor.past.kinship import profile, text_to_embed
-from predictor.timeline import decided_at
+from predictor.past.similarity import profile, text_to_embed
+from predictor.workload_replay import decided_at
 
 TRACES = ("lsf-dtu-materials", "nf-labs", "nf-seqera-aws")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -15,21 +15,21 @@ from predictor import Job
 from predictor.embeddings import Embeddings
 from predictor.encoders import load_encoder
 from predictor.model import fitting
-from predictor.model.ballot import Ballot
-from predictor.model.fusion import PRIOR, Fusion
+from predictor.model.candidates import Candidates
+from predictor.model.mixture import PRIOR, Mixture
 from predictor.model.network import untrained
-from predictor.model.tuning import Lessons, Schedule, tune
-from predictor.past.kinship import profile
+from predictor.model.train_network import Lessons, TrainingSchedule, tune
+from predictor.past.similarity import profile
 from predictor.training import examples
 
 NETWORKS = 3
-SCHEDULE = Schedule(steps=2500, learning_rate=1e-2, weight_decay=0.1)
+SCHEDULE = TrainingSchedule(steps=2500, learning_rate=1e-2, weight_decay=0.1)
 # Each trace gives as many lessons, however long it is: half from the whole, and half from
 # stretches of it that start with no history, since cold starts are where a prior matters.
 LESSONS = 4000
 STRETCHES, STRETCH_JOBS = 10, (300, 1000, 1500)
 
-Lesson = tuple[Ballot, float, int]
+Lesson = tuple[Candidates, float, int]
 
 
 def lessons_of(jobs: list[Job]) -> Iterator[Lesson]:
@@ -53,11 +53,11 @@ def _draw(found: list[fitting.Example], count: int, random: np.random.Generator)
     return fitting.lessons(found, trees, seen, count, random)
 
 
-def fit_prior(lessons: list[Lesson]) -> Fusion:
+def fit_prior(lessons: list[Lesson]) -> Mixture:
     random = np.random.default_rng(0)
     table = Lessons.of(lessons)
     starts = [untrained(table.ballots.features.shape[2], random) for _ in range(NETWORKS)]
-    return Fusion.of([tune(layers, table, SCHEDULE, random) for layers in starts])
+    return Mixture.of([tune(layers, table, SCHEDULE, random) for layers in starts])
 
 
 def main() -> None:

@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import traces
-from predictor import History, Models, Settings, train, training, trial
+from predictor import History, Models, Settings, model_check, train, training
 from predictor.model import network
 from predictor.model.fitting import MOST_EXAMPLES, Model
-from predictor.model.fusion import Fusion
+from predictor.model.mixture import Mixture
 from predictor.store import model_files
-from predictor.store.feed import Feed
+from predictor.store.recent_jobs import RecentJobs
 
 NIGHTS = 5
 # Of a longer trace, only the first jobs are used.
@@ -39,7 +39,7 @@ def spoiled(model: Model, way: int) -> Model:
         -1,
     )
     layers["votes_bias"] = layers["votes_bias"] + 9 * push
-    return replace(model, fusion=Fusion(layers))
+    return replace(model, fusion=Mixture(layers))
 
 
 def night(state_dir: Path) -> dict[str, bool]:
@@ -48,20 +48,20 @@ def night(state_dir: Path) -> dict[str, bool]:
     verdict = (made := train(state_dir, settings)).trial
     if not verdict:
         return {}
-    with closing(Feed(state_dir)) as feed:
+    with closing(RecentJobs(state_dir)) as feed:
         ended = list(feed.news(scripts=MOST_EXAMPLES))
-    jobs = trial.split(
+    jobs = model_check.split(
         training.teachers_among(ended), model_files.read_training(models.folder(verdict.rival))
     )
     sound, rival = (
-        trial.Entrant(version, stored.model, training.embeddings_of(stored, settings))
+        model_check.Entrant(version, stored.model, training.embeddings_of(stored, settings))
         for version in (made.version, verdict.rival)
         for stored in [model_files.read(models.folder(version))]
     )
     refused = {"sound": bool(verdict.objection)}
     for name, way in (("too low", LOW), ("too high", HIGH)):
         entrant = sound._replace(model=spoiled(sound.model, way))
-        refused[name] = bool(trial.hold(ended, jobs, entrant, rival, settings).objection)
+        refused[name] = bool(model_check.hold(ended, jobs, entrant, rival, settings).objection)
     return refused
 
 

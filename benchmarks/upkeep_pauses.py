@@ -21,10 +21,10 @@ import numpy as np
 from benchmarks import busy_site
 from predictor import History, Job, Predictor, Settings
 from slurm_plugins.config import Config, Mode
-from slurm_plugins.controller.decision import Decision
-from slurm_plugins.controller.ledger import Ledger
 from slurm_plugins.controller.service import SWITCH_INTERVAL_S
-from slurm_plugins.upkeep import backups, pruning
+from slurm_plugins.policy.decision import Decision
+from slurm_plugins.store.decisions import DecisionStore
+from slurm_plugins.upkeep import backups, prune
 
 GAP_S = 0.01
 
@@ -39,9 +39,9 @@ def work(name: str, state: Path, user: str, halfway: int) -> None:
         if name == "backup":
             backups.back_up(state, state.with_name("backups"), None, None)
         elif name == "forget":
-            pruning.forget(state, user, int(time.time()))
+            prune.forget(state, user, int(time.time()))
         elif name == "prune":
-            pruning.prune(state, Config(keep_jobs_days=1), halfway + pruning.DAY_S)
+            prune.prune(state, Config(keep_jobs_days=1), halfway + prune.DAY_S)
         else:
             time.sleep(3)
 
@@ -52,7 +52,9 @@ def timed(call: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def measure(name: str, state: Path, ledger: Ledger, predictor: Predictor, middle: Job) -> str:
+def measure(
+    name: str, state: Path, decisions: DecisionStore, predictor: Predictor, middle: Job
+) -> str:
     arguments = (name, state, middle.user, middle.end)
     other = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
 
@@ -65,7 +67,7 @@ def measure(name: str, state: Path, ledger: Ledger, predictor: Predictor, middle
     (follower := threading.Thread(target=follow)).start()
     while follower.is_alive():
         job = replace(middle, user="newcomer", submit=int(time.time()))
-        writes.append(timed(lambda: ledger.record(decision(job, len(writes)))))  # noqa: B023
+        writes.append(timed(lambda: decisions.record(decision(job, len(writes)))))  # noqa: B023
         due = time.perf_counter() + GAP_S
         time.sleep(GAP_S)
         predictor.size(job, time.time())
@@ -80,11 +82,11 @@ def main(count: int) -> None:
         state, jobs = Path(folder, "state"), list(busy_site.jobs(count, int(time.time())))
         with History(state) as history:
             history.add(jobs)
-        ledger, middle = Ledger(state, writable=True), jobs[count // 2]
+        decisions, middle = DecisionStore(state, create=True), jobs[count // 2]
         for number, job in enumerate(jobs):
-            ledger.record(decision(job, number))
+            decisions.record(decision(job, number))
             if number % 1000 == 999:
-                ledger.checkpoint()
+                decisions.checkpoint()
         del jobs
         predictor = Predictor(state, Settings())
         sys.setswitchinterval(SWITCH_INTERVAL_S)
@@ -92,7 +94,7 @@ def main(count: int) -> None:
         print("| Beside | Took | Storing a decision, p99 and most | Sizing a job |")
         print("|---|--:|--:|--:|")
         for name in ("nothing", "backup", "forget", "prune"):
-            print(measure(name, state, ledger, predictor, middle), flush=True)
+            print(measure(name, state, decisions, predictor, middle), flush=True)
             time.sleep(1)
 
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from benchmarks import baselines, traces
 from predictor import Job, Settings
-from predictor.gpu.cards import Cards, fit_regression
-from predictor.past.kinship import profile
+from predictor.gpu.sizer import GpuSizer, fit_regression
+from predictor.job import Resource
+from predictor.past.similarity import profile
 
 FOLDS = 5
 CARDS_MB = tuple(gb * 1024 for gb in (10, 20, 40, 80))
@@ -39,15 +40,15 @@ def card_for(size_mb: float | None) -> int:
 
 
 def tested(past: list[Job], jobs: list[Job]) -> list[Tested]:
-    cards, last_run = Cards(Settings()), baselines.LastRun()
-    cards.regression = fit_regression(past)
+    cards, last_run = GpuSizer(Settings()), baselines.LastRun()
+    cards.model = fit_regression(past)
     for hour, job in enumerate(past, 1):
         start = hour * HOUR_S
         cards.learn(profile(replace(job, submit=start, start=start, end=start + HOUR_S // 2)))
-    completed = [job.as_vram(ASKED_MB) for job in past if job.state == "COMPLETED"]
+    completed = [job.as_ram(Resource.VRAM, ASKED_MB) for job in past if job.state == "COMPLETED"]
     for job in completed:
         last_run.learn(job)
-    plain = [job.as_vram(ASKED_MB) for job in jobs]
+    plain = [job.as_ram(Resource.VRAM, ASKED_MB) for job in jobs]
     rows = []
     for job, one, boosted in zip(jobs, plain, baselines.boosting(completed, plain), strict=True):
         unrun = replace(job, peak_vram_mb=None, state=None)

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from predictor.errors import PredictorError
 from predictor.estimate import Estimate, Replayed
-from predictor.job import Job
+from predictor.job import Job, Resource
 from predictor.settings import Settings
 from predictor.store.history import History
 
 if TYPE_CHECKING:
-    from predictor.live import Predictor
-    from predictor.replaying import replay
+    from predictor.service import Predictor
     from predictor.store.models import Models
     from predictor.training import train
+    from predictor.workload_replay import replay
 
 __all__ = [
     "Estimate",
@@ -23,13 +23,19 @@ __all__ = [
     "Predictor",
     "PredictorError",
     "Replayed",
+    "Resource",
     "Settings",
     "replay",
     "train",
 ]
 
 # These need NumPy, whose import would slow every command that has no use for them.
-_LAZY = {"Models": "store.models", "Predictor": "live", "replay": "replaying", "train": "training"}
+_LAZY = {
+    "Models": "store.models",
+    "Predictor": "service",
+    "replay": "workload_replay",
+    "train": "training",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from predictor.encoders import EmbeddingWorker, Encoder
 from predictor.encoders.interface import Vectors
-from predictor.past.kinship import Profile, text_to_embed
+from predictor.past.similarity import Profile, text_to_embed
 from predictor.recent import Recent
 
 # As many as a training learns from. At 384 dimensions, 35 MB.

@@ -1,10 +1,30 @@
 """The record that everything here reads: one attempt at running one job."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from enum import Enum
+from typing import NamedTuple, Self
 
 # A job that was cancelled, preempted or lost with its node has not failed.
 FAILED_STATES = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT")
+
+
+class Use(NamedTuple):
+    """One resource of one attempt."""
+
+    asked: float | None
+    given: float | None
+    """Where that was not what it asked for."""
+    peak: float | None
+    exceeded: bool
+    source: str | None
+    """Who measured the peak."""
+
+
+class Resource(Enum):
+    """What can be sized. Each names the fields of `Job` that make up its `Use`."""
+
+    RAM = ("req_mem_mb", "given_mem_mb", "peak_mem_mb", "out_of_memory", "peak_source")
+    VRAM = ("req_vram_mb", "given_vram_mb", "peak_vram_mb", "out_of_vram", "vram_source")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -85,22 +105,29 @@ class Job:
     def has_failed(self) -> bool:
         return self.state in FAILED_STATES
 
-    def as_vram(self, card_mb: float) -> Self:
-        """The job with its GPU's memory in the place of its RAM, for the same code to size.
+    def use(self, resource: Resource) -> Use:
+        return Use(*(getattr(self, name) for name in resource.value))
 
-        `card_mb` stands in for a request that is not known.
-        """
+    def with_use(self, resource: Resource, **changes: object) -> Self:
+        """`changes` are named as in `Use`."""
+        names = dict(zip(Use._fields, resource.value, strict=True))
+        return replace(self, **{names[key]: value for key, value in changes.items()})  # type: ignore[arg-type]
+
+    def as_ram(self, resource: Resource, assumed_request: float) -> Self:
+        """The job with another resource in the place of its RAM, for the same code to size."""
+        use = self.use(resource)
         was_stopped = self.out_of_memory or self.state == "OUT_OF_MEMORY"
+        is_reserved = resource is Resource.VRAM and self.reserves_vram
         return replace(
             self,
-            req_mem_mb=self.req_vram_mb or card_mb,
-            given_mem_mb=self.given_vram_mb,
+            req_mem_mb=use.asked or assumed_request,
+            given_mem_mb=use.given,
+            peak_mem_mb=None if is_reserved else use.peak,
+            out_of_memory=use.exceeded,
+            peak_source=use.source,
+            state="FAILED" if was_stopped else self.state,
             could_grow=False,
             grown_mem_mb=None,
-            state="FAILED" if was_stopped else self.state,
-            out_of_memory=self.out_of_vram,
-            peak_mem_mb=None if self.reserves_vram else self.peak_vram_mb,
             needed_mem_mb=None,
-            peak_source=self.vram_source,
             slowed=False,
         )

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from predictor import encoders, trial
+from predictor import encoders, model_check
 from predictor.embeddings import Embeddings
 from predictor.encoders.hashed import HASHED
 from predictor.errors import PredictorError
-from predictor.gpu.cards import fit_regression
+from predictor.gpu.sizer import fit_regression
 from predictor.model.fitting import (
     HELD_OUT,
     LEAST_EXAMPLES,
@@ -26,16 +26,16 @@ from predictor.model.fitting import (
     Fitted,
     fit,
 )
-from predictor.model.fusion import prior
-from predictor.past.kinship import Profile, text_to_embed
+from predictor.model.mixture import prior
 from predictor.past.run import is_complete, needed_mb, seconds_run
+from predictor.past.similarity import Profile, text_to_embed
 from predictor.settings import Settings
 from predictor.sizing.cascade import Cascade
 from predictor.store import model_files
-from predictor.store.feed import Feed
-from predictor.store.model_files import ADAPTER, NO_ENCODER, Stored, Training, Trial
-from predictor.store.models import Draft, Models
-from predictor.timeline import Future, Progress, decided_at
+from predictor.store.model_files import ADAPTER, NO_ENCODER, ModelCheck, Stored, Training
+from predictor.store.models import ModelDraft, Models
+from predictor.store.recent_jobs import RecentJobs
+from predictor.workload_replay import Future, Progress, decided_at
 
 log = logging.getLogger(__name__)
 
@@ -73,13 +73,17 @@ def train(
     as long as it does best. `progress` gets the work done and its total, for each stage.
     """
     models = Models(state_dir)
-    with closing(Feed(state_dir)) as feed, models.drafting() as draft:
+    with closing(RecentJobs(state_dir)) as feed, models.drafting() as draft:
         forgettings = feed.forgettings()
         ended = list(feed.news(scripts=MOST_EXAMPLES))
         teachers = teachers_among(ended, needs_text=settings.encoder != NO_ENCODER)
         _check_enough(len(teachers), adapt)
         rival = _rival(models, draft.rival.version)
-        jobs = trial.split(teachers, rival.training) if rival else trial.Split(teachers, [], False)
+        jobs = (
+            model_check.split(teachers, rival.training)
+            if rival
+            else model_check.Split(teachers, [], False)
+        )
         if adapt:
             _adapt(settings.encoder, jobs.taught, draft.folder / ADAPTER, progress)
         # Nothing is handed down from a model that knew a user who has been forgotten since.
@@ -104,7 +108,7 @@ def train_elsewhere(
 ) -> Training:
     """As `train`, where `run` has that done to a copy of the state, and yields the trained copy."""
     models = Models(state_dir)
-    with closing(Feed(state_dir)) as feed, models.drafting() as draft:
+    with closing(RecentJobs(state_dir)) as feed, models.drafting() as draft:
         latest = list(feed.news(scripts=MOST_EXAMPLES, most=MOST_EXAMPLES))
         _check_enough(len(teachers_among(latest, needs_text=settings.encoder != NO_ENCODER)), adapt)
         del latest  # the wait may be long
@@ -124,7 +128,7 @@ def _fit(
     ended: Sequence[Profile],
     teachers: Sequence[Profile],
     encoder: str,
-    draft: Draft,
+    draft: ModelDraft,
     forebear: _Rival | None,
     progress: Progress | None,
 ) -> Training:
@@ -167,19 +171,19 @@ def _rival(models: Models, version: int) -> _Rival | None:
 
 def _try(
     ended: Sequence[Profile],
-    jobs: trial.Split,
-    draft: Draft,
+    jobs: model_check.Split,
+    draft: ModelDraft,
     rival: _Rival,
     settings: Settings,
     progress: Progress | None,
-) -> Trial:
+) -> ModelCheck:
     """Both are read from their files, as the service would read them."""
     new, old = model_files.read(draft.folder), rival.stored
     embeddings = embeddings_of(new, settings)
     old_embeddings = embeddings if old.encoder == new.encoder else embeddings_of(old, settings)
-    newcomer = trial.Entrant(draft.version, new.model, embeddings, new.gpu)
-    holder = trial.Entrant(draft.rival.version, old.model, old_embeddings, old.gpu)
-    return trial.hold(ended, jobs, newcomer, holder, settings, progress)
+    newcomer = model_check.Entrant(draft.version, new.model, embeddings, new.gpu)
+    holder = model_check.Entrant(draft.rival.version, old.model, old_embeddings, old.gpu)
+    return model_check.hold(ended, jobs, newcomer, holder, settings, progress)
 
 
 def embeddings_of(stored: Stored, settings: Settings) -> Embeddings | None:
@@ -190,7 +194,9 @@ def embeddings_of(stored: Stored, settings: Settings) -> Embeddings | None:
     return None
 
 
-def _keep(models: Models, draft: Draft, training: Training, feed: Feed, force: bool) -> None:
+def _keep(
+    models: Models, draft: ModelDraft, training: Training, feed: RecentJobs, force: bool
+) -> None:
     if feed.forgettings() != training.forgettings:
         raise PredictorError("a user was forgotten during this training; run sfit train again")
     model_files.write_training(draft.folder, training)

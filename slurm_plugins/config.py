@@ -17,9 +17,8 @@ from pydantic import (
 
 from predictor import Settings
 from slurm_plugins.api import Endpoint
-from slurm_plugins.config_file import DEFAULT_PATH, read_table, unknown_key
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.settings import Staging, staging_from
+from slurm_plugins.node_config import DEFAULT_PATH, Staging, read_table, staging_from, unknown_key
 
 
 class Mode(StrEnum):

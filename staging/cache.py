@@ -1,6 +1,8 @@
 """Inputs that stay on the node for the same user's next job. No other user can reach them."""
 
 import hashlib
+import heapq
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +12,58 @@ from typing import NamedTuple
 
 from staging.contents import Mover
 from staging.copier import Holes
-from staging.descriptors import DIRECTORY, locked, opened, try_lock
 from staging.journal import TRASH, Journal
-from staging.listing import Listing, digest_of, scan
-from staging.seal import Seal
+from staging.linux import DIRECTORY, locked, opened, try_lock
+from staging.listing import Listing, digest_of, look_at_each, scan, seconds_to_settle
 from staging.tiers import Speed, Tier
 
+# These are watched too, as they may still have been arriving when they were copied.
+NEWEST_FILES = 256
 # The share of a tier that idle inputs may fill. RAM that no job holds is RAM that Slurm hands out.
 IDLE_SHARE, IDLE_SHARE_OF_RAM = 0.5, 0.1
+
+
+class Seal(NamedTuple):
+    """A short way to tell that an input has not changed, if its files are never rewritten in place.
+
+    Making, deleting or renaming a file changes its directory's stamp, so only those are checked.
+    """
+
+    watched: list[str]
+    stamps: str
+    outline: str
+    """What the copy must hold."""
+
+    @classmethod
+    def of(
+        cls, listing: Listing, listed_at: float, outline: str, circumstances: object
+    ) -> "Seal | None":
+        """None if a directory could have changed again, and kept its stamp."""
+        directories = {path: entry for path, entry in listing.items() if entry.is_directory}
+        if seconds_to_settle(directories.values(), listed_at):
+            return None
+        files = (path for path in listing if path not in directories)
+        newest = heapq.nlargest(NEWEST_FILES, files, lambda path: listing[path].ctime_ns)
+        watched = directories | {path: listing[path] for path in newest}
+        return cls(list(watched), _stamps(watched, circumstances), outline)
+
+    @classmethod
+    def read(cls, path: Path) -> "Seal | None":
+        with suppress(OSError, ValueError, TypeError):
+            return cls(*json.loads(path.read_bytes()))
+        return None
+
+    def write(self, path: Path) -> None:
+        """Half a seal, or none, only means that every file is checked."""
+        with suppress(OSError):
+            path.write_text(json.dumps(self))
+
+    def is_intact(self, shared: int, circumstances: object) -> bool:
+        return _stamps(look_at_each(shared, self.watched), circumstances) == self.stamps
+
+
+def _stamps(watched: Listing, circumstances: object) -> str:
+    return digest_of([circumstances, *((p, e.mode, e.inode, e.stamp) for p, e in watched.items())])
 
 
 class Idle(NamedTuple):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from staging.baseline import Record
 from staging.contents import Mover
-from staging.descriptors import reach
 from staging.journal import Header
+from staging.linux import reach
 from staging.listing import (
     TOP,
     Entry,
@@ -33,7 +33,7 @@ BUSY_NS = 2 * 10**9
 LOOKS = 5
 
 
-class File(NamedTuple):
+class ChangedFile(NamedTuple):
     entry: Entry
     names: list[str]
     old_names: list[str]
@@ -44,7 +44,7 @@ class File(NamedTuple):
 @dataclass
 class Changes:
     listing: Listing
-    files: list[File] = field(default_factory=list)
+    files: list[ChangedFile] = field(default_factory=list)
     """New, written, renamed or linked, or with other attributes."""
     directories: dict[str, str | None] = field(default_factory=dict)
     """New or changed, each with the name that it has on the shared side."""
@@ -138,16 +138,16 @@ def find_changes(
         numbered = by_inode.get(entry.inode, ())
         return [p for p in numbered if _is_same(records[p].local, entry, p == path)]
 
-    def if_changed(path: str) -> File | None:
+    def if_changed(path: str) -> ChangedFile | None:
         entry, names = files[path], groups.get(path, [path])
         if not (old := old_names(path, entry)):
-            return File(entry, names, [], True)
+            return ChangedFile(entry, names, [], True)
         known = records[old[0]]
         is_touched = _facts(known.local) != _facts(entry) or not set(names) <= set(old)
         is_written = known.local.size != entry.size or (
             (is_touched or is_suspect(entry)) and mover.digest(local, path, entry) != known.digest
         )
-        return File(entry, names, old, is_written) if is_written or is_touched else None
+        return ChangedFile(entry, names, old, is_written) if is_written or is_touched else None
 
     firsts = interleaved(path for path in files if groups.get(path, [path])[0] == path)
     changes.files = list(filter(None, in_parallel(if_changed, firsts, HASHING_THREADS)))

@@ -9,8 +9,8 @@ import threading
 import time
 from contextlib import suppress
 
-from staging.descriptors import FILE, opened, reach
 from staging.errors import StagingError
+from staging.linux import FILE, opened, reach
 from staging.listing import Entry, look_at
 from staging.parallel import in_parallel
 

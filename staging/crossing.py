@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from staging.contents import Mover
-from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
+from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, remove_tree, scan
-from staging.original import TEMPORARY
 from staging.others_changes import copy_folder_in
 from staging.saving import Saving
+from staging.shared_dir import TEMPORARY
 from staging.staged import Staged
 from staging.view import Mount, Mounter
 

@@ -14,8 +14,8 @@ from functools import partial
 
 from staging.baseline import Baseline, Record
 from staging.listing import TOP, Entry, below, children, name_of, parent_of
-from staging.ordering import Moment, Step, grew_until_ns
-from staging.original import Original, is_ours
+from staging.ordering import Moment, SaveStep, grew_until_ns
+from staging.shared_dir import SharedDir, is_ours
 
 # The kernel makes one name at a time in a directory. So if most new files go to one, and are this
 # many, they are drafted in several folders of ours.
@@ -35,7 +35,7 @@ class _Tree:
 
 class Drafts:
     def __init__(
-        self, original: Original, baseline: Baseline, publish: Publish, conflicts: list[str]
+        self, original: SharedDir, baseline: Baseline, publish: Publish, conflicts: list[str]
     ) -> None:
         self._original, self._baseline = original, baseline
         self._publish, self._conflicts = publish, conflicts
@@ -76,14 +76,14 @@ class Drafts:
             self._names[path] = f"{random.choice(self._folders)}/{self._names[path]}"
         return self._at(path)
 
-    def end(self, path: str, moment: Moment, is_marker: bool, record: Record) -> list[Step]:
+    def end(self, path: str, moment: Moment, is_marker: bool, record: Record) -> list[SaveStep]:
         """The step that publishes it, unless its directory's does."""
         is_directory = record.local.is_directory
         if is_ours(self._names[path]):
             if is_directory:
                 self._trees[path] = _Tree(moment, {path: record})
             put, is_tree = partial(self._put, path, record), is_directory and not is_marker
-            return [Step(moment, is_marker, put, False, is_tree, grew_until_ns(record.local))]
+            return [SaveStep(moment, is_marker, put, False, is_tree, grew_until_ns(record.local))]
         tree = self._trees[parent_of(path)]
         tree.records[path] = record
         if is_directory:

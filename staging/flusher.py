@@ -13,11 +13,11 @@ from typing import TypeVar
 
 from staging import attributes, in_place
 from staging.baseline import Baseline, Record
-from staging.changes import Changes, File
+from staging.changes import ChangedFile, Changes
 from staging.contents import Mover, set_attributes
 from staging.copier import copy_special, link
-from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, reach
 from staging.drafts import Drafts, unfinished
+from staging.linux import DIRECTORY, FILE, NEW_FILE, opened, reach
 from staging.listing import (
     FINE_TICK_S,
     TOP,
@@ -29,13 +29,13 @@ from staging.listing import (
     parent_of,
     with_ancestors,
 )
-from staging.ordering import Step, in_waves, is_marker, moment_of
-from staging.original import Original
+from staging.ordering import SaveStep, in_waves, is_marker, moment_of
 from staging.parallel import in_parallel
+from staging.shared_dir import SharedDir
 
 # What an early flush may hold in memory of files that it is to rewrite in place.
 MOST_HELD_BYTES = 32 << 20
-Item = TypeVar("Item", str, File)
+Item = TypeVar("Item", str, ChangedFile)
 
 
 class Trust(IntEnum):
@@ -87,7 +87,7 @@ class Flusher:
     """For one pass over one directory."""
 
     local: int
-    original: Original
+    original: SharedDir
     baseline: Baseline
     changes: Changes
     mover: Mover
@@ -97,7 +97,7 @@ class Flusher:
 
     def __post_init__(self) -> None:
         self.saved = Saved()
-        self.steps: list[Step] = []
+        self.steps: list[SaveStep] = []
         self._shared, self._records = self.original.top, self.baseline.records
         self._drafts = Drafts(self.original, self.baseline, self._publish, self.saved.conflicts)
         self._held_bytes = 0
@@ -161,7 +161,7 @@ class Flusher:
         except OSError as error:
             self.saved.failures.append((path, error))
 
-    def _add(self, path: str, steps: Iterable[Step]) -> None:
+    def _add(self, path: str, steps: Iterable[SaveStep]) -> None:
         self.steps += [
             step._replace(path=path, run=partial(self._attempt, path, step.run)) for step in steps
         ]
@@ -228,7 +228,7 @@ class Flusher:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
                     raise
 
-    def _draft_file(self, file: File) -> None:
+    def _draft_file(self, file: ChangedFile) -> None:
         """A file that the job kept stays the same one, with its owner, links and readers."""
         if file.old_names and self.trust is not Trust.ADD:
             old, known = file.old_names[0], self._records[file.old_names[0]]
@@ -257,7 +257,7 @@ class Flusher:
             known.local.is_directory or bool(self.original.if_unchanged(path, known))
         )
 
-    def _keep(self, file: File, old: str, known: Record) -> bool:
+    def _keep(self, file: ChangedFile, old: str, known: Record) -> bool:
         """Gives an unchanged file its new names and attributes. False if it has to be copied."""
         entry, new_names = file.entry, [name for name in file.names if name not in file.old_names]
         if not self.original.if_unchanged(old, known):
@@ -279,7 +279,7 @@ class Flusher:
         kept_names = [name for name in file.names if name in file.old_names]
         touch = partial(self._touch, (kept_names or [old])[0], known, record, values, kept_names)
         if kept_names:
-            self._add(old, [Step(moment, is_marker(entry), touch)])
+            self._add(old, [SaveStep(moment, is_marker(entry), touch)])
         else:
             touch()
         for name in new_names:
@@ -304,7 +304,7 @@ class Flusher:
         for name in names:
             self.baseline.set(name, record._replace(shared=self._stamp_if_early(name, entry)))
 
-    def _write_in_place(self, file: File, path: str, known: Record) -> bool:
+    def _write_in_place(self, file: ChangedFile, path: str, known: Record) -> bool:
         """False if it is better replaced whole."""
         entry = file.entry
         with opened(path, FILE, self.local) as source:
@@ -340,11 +340,12 @@ class Flusher:
 
         moment, is_append = moment_of(entry, is_new=False), bool(update.start)
         self._add(
-            path, [Step(moment, is_marker(entry), write, is_append, until_ns=moment[0] * is_append)]
+            path,
+            [SaveStep(moment, is_marker(entry), write, is_append, until_ns=moment[0] * is_append)],
         )
         return True
 
-    def _copy(self, file: File) -> None:
+    def _copy(self, file: ChangedFile) -> None:
         entry, (first, *others) = file.entry, file.names
         is_new = all(name not in self._records for name in file.names)
         moment, marker = moment_of(entry, is_new=is_new), is_marker(entry)
@@ -360,7 +361,7 @@ class Flusher:
         for name in file.names:
             self._add(name, self._drafts.end(name, moment, marker, record))
 
-    def _write(self, file: File, draft: str) -> Record:
+    def _write(self, file: ChangedFile, draft: str) -> Record:
         """Writes the file, whole and durable, under its temporary name."""
         entry, path = file.entry, file.names[0]
         if not entry.is_file:
@@ -391,7 +392,7 @@ class Flusher:
             values = attributes.read(source, attributes.ON_THE_SHARED_SIDE)
             attributes.write(target, {name: one for name, one in values.items() if name != but})
 
-    def _attributes_of(self, file: File) -> dict[str, bytes]:
+    def _attributes_of(self, file: ChangedFile) -> dict[str, bytes]:
         if not file.entry.is_file:
             return {}
         with opened(file.names[0], FILE, self.local) as source:

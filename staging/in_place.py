@@ -13,9 +13,9 @@ from typing import NamedTuple
 from staging import processes
 from staging.baseline import Record
 from staging.contents import Mover
-from staging.descriptors import opened, path_to
+from staging.linux import opened, path_to
 from staging.listing import Entry, look, look_at
-from staging.original import Original
+from staging.shared_dir import SharedDir
 
 SMALL_BYTES = 1 << 16
 
@@ -57,7 +57,7 @@ def plan(
     entry: Entry,
     path: str,
     known: Record,
-    original: Original,
+    original: SharedDir,
     mover: Mover,
 ) -> Update | None:
     def starts_with(size: int, digest: str) -> bool:

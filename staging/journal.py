@@ -21,8 +21,8 @@ from functools import cached_property
 from pathlib import Path
 
 from staging import linux
-from staging.descriptors import DIRECTORY, locked, opened, try_lock
 from staging.errors import StagingError
+from staging.linux import DIRECTORY, locked, opened, try_lock
 from staging.listing import remove_tree
 from staging.plan import Role, Rules
 from staging.tiers import Tier

@@ -12,8 +12,7 @@ from typing import NamedTuple, NoReturn
 from staging import linux, view
 from staging.calls import seccomp
 from staging.calls.listener import Listener
-from staging.descriptors import close_all_but
-from staging.interrupts import on_interrupt
+from staging.linux import close_all_but, on_interrupt
 from staging.outcome import Outcome
 from staging.plan import Plan, needs_held_calls
 from staging.stage import Stage

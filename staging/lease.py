@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from staging import linux
-from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
+from staging.linux import DIRECTORY, opened
 
 NAME = ".sfit-lease"
 RENEW_EVERY_S, LASTS_S = 20, 300
@@ -25,7 +25,7 @@ Wait = Callable[[str], None]
 """Called with the name of the run in the way. It returns after a moment, or raises to give up."""
 
 
-class _Holder(NamedTuple):
+class _LeaseOwner(NamedTuple):
     run: str
     host: str
     process: str
@@ -46,7 +46,7 @@ class Lease:
     def take(self, wait: Wait, *, kept: bool) -> None:
         """A holder of a directory above goes first, so we never wait for one with ours in hand."""
         process, inode = "-" if kept else f"{_place()}+{os.getpid()}", self._directory.stat().st_ino
-        name = " ".join(_Holder(self._run, os.uname().nodename, process, str(inode)))
+        name = " ".join(_LeaseOwner(self._run, os.uname().nodename, process, str(inode)))
         while True:
             other = None if self._put(name) else self._other_at(self._directory)
             if not other and not self.is_held() and not self._put(name):
@@ -135,9 +135,9 @@ def renewed(leases: Sequence[Lease]) -> Iterator[None]:
         done.set()
 
 
-def _read(path: Path) -> _Holder | None:
+def _read(path: Path) -> _LeaseOwner | None:
     with suppress(OSError, TypeError, IndexError):
-        return _Holder(*os.listdir(path)[0].split(" "))
+        return _LeaseOwner(*os.listdir(path)[0].split(" "))
     return None
 
 

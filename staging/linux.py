@@ -1,12 +1,16 @@
-"""System calls that Python 3.11 does not offer."""
+"""Linux calls that Python 3.11 lacks, file descriptors that close themselves, and file locks."""
 
 import ctypes
 import errno
+import fcntl
 import os
+import signal
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
@@ -19,6 +23,12 @@ _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
 _CAPABILITY_VERSION = 0x20080522
 _Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
 _libc = ctypes.CDLL(None, use_errno=True)
+DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+# Whatever has taken a file's place since it was listed, opening it does not wait or follow it.
+FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+# The kernel takes 4,096 bytes of a path at a time. A character may have four, and a name 255.
+LONG_PATH_CHARS, NAMES_AT_A_TIME = 900, 12
 
 
 def _check(result: int, path: str | None = None) -> None:
@@ -208,3 +218,91 @@ def _link_and_unlink(directory: int, old: str, new: str) -> None:
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
+
+
+class _ByDescriptor(str):
+    """A path through an open directory, which stays open for as long as the path is in use."""
+
+    descriptor: int
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+
+
+def reach(top: int, path: str) -> str:
+    """The same path below `top`, spelled so that the kernel takes it however deep it lies."""
+    if len(path) < LONG_PATH_CHARS:
+        return path
+    *folders, name = path.split("/")
+    start = path_to(top)
+    for first in range(0, len(folders), NAMES_AT_A_TIME):
+        some = "/".join(folders[first : first + NAMES_AT_A_TIME])
+        descriptor = os.open(f"{start}/{some}", os.O_PATH)
+        start = _ByDescriptor(path_to(descriptor))
+        start.descriptor = descriptor
+    reached = _ByDescriptor(f"{path_to(descriptor := os.open(start, os.O_PATH))}/{name}")
+    reached.descriptor = descriptor
+    return reached
+
+
+@contextmanager
+def opened(
+    path: str | Path, flags: int, below: int | None = None, mode: int = 0o600
+) -> Iterator[int]:
+    descriptor = os.open(
+        path if below is None else reach(below, str(path)), flags, mode, dir_fd=below
+    )
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int, patience_s: float = 0, *, shared: bool = False) -> bool:
+    """The lock lasts until the descriptor is closed, or its process dies."""
+    deadline = time.monotonic() + patience_s
+    while True:
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.01)
+
+
+@contextmanager
+def locked(path: Path, flags: int = DIRECTORY) -> Iterator[int]:
+    with opened(path, flags) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+
+
+def path_to(descriptor: int) -> str:
+    """A path that leads to the open file, whatever has been renamed or mounted since."""
+    return f"/proc/self/fd/{descriptor}"
+
+
+def close_all_but(kept: list[int]) -> None:
+    """For a process that was forked to do something else. Its standard streams lead nowhere."""
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {*kept}:
+        with suppress(OSError):
+            os.close(descriptor)
+    while (null := os.open(os.devnull, os.O_RDWR)) < 3:
+        pass
+    os.close(null)
+
+
+def on_interrupt(stop: Callable[[], None]) -> None:
+    """Ctrl-C calls `stop`, and a second one kills the process, which the journal allows for.
+
+    KeyboardInterrupt would close a file under the threads that still write it. The next file to be
+    opened gets the same number, and with it their bytes.
+    """
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        stop()
+
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, handle)

@@ -11,7 +11,7 @@ from itertools import chain, islice, starmap, zip_longest
 from typing import NamedTuple
 
 from staging import bulk, linux
-from staging.descriptors import DIRECTORY, opened, reach
+from staging.linux import DIRECTORY, opened, reach
 from staging.parallel import THREADS, in_parallel
 
 TOP = "."

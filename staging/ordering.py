@@ -14,7 +14,7 @@ _NUMBERS = re.compile("[0-9]+")
 Moment = tuple[int, int]
 
 
-class Step(NamedTuple):
+class SaveStep(NamedTuple):
     """Makes one change visible."""
 
     moment: Moment
@@ -51,7 +51,7 @@ def grew_until_ns(entry: Entry) -> int:
     return entry.ctime_ns if is_as_born and entry.ctime_ns > entry.born_ns + ONE_GO_NS else 0
 
 
-def in_waves(steps: list[Step]) -> Iterator[list[Step]]:
+def in_waves(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
     """The steps of a wave may run at once. Otherwise they go in the job's order.
 
     A log may hold the rows that earlier markers speak of, and may itself speak of later data. So
@@ -59,7 +59,7 @@ def in_waves(steps: list[Step]) -> Iterator[list[Step]]:
     """
     steps = sorted(steps, key=lambda step: step.moment)
     until_ns = max((step.until_ns for step in steps if step.speaks_of_others), default=0)
-    parts: tuple[list[Step], ...] = [], [], []
+    parts: tuple[list[SaveStep], ...] = [], [], []
     for step in steps:
         is_early_data = not step.is_marker and step.moment[0] <= until_ns
         parts[1 if step.is_append else 0 if is_early_data else 2].append(step)
@@ -67,9 +67,9 @@ def in_waves(steps: list[Step]) -> Iterator[list[Step]]:
         yield from _split(part)
 
 
-def _split(steps: list[Step]) -> Iterator[list[Step]]:
+def _split(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
     """Files whose names differ only in their numbers are taken not to speak of each other."""
-    wave: list[Step] = []
+    wave: list[SaveStep] = []
     for step in steps:
         if wave and step.speaks_of_others and not _are_alike(step, wave[0], wave[-1]):
             yield wave
@@ -78,5 +78,5 @@ def _split(steps: list[Step]) -> Iterator[list[Step]]:
     yield wave
 
 
-def _are_alike(*steps: Step) -> bool:
+def _are_alike(*steps: SaveStep) -> bool:
     return len({(step.is_marker, _NUMBERS.sub("0", step.path)) for step in steps}) == 1

@@ -14,8 +14,8 @@ from staging import linux, processes
 from staging.baseline import Record
 from staging.contents import Mover
 from staging.copier import copy_entry, copy_tree
-from staging.descriptors import DIRECTORY, FILE, opened
 from staging.errors import StagingError
+from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import (
     TOP,
     Entry,
@@ -29,8 +29,8 @@ from staging.listing import (
     space_for,
 )
 from staging.ordering import is_marker
-from staging.original import is_ours
 from staging.saving import Saving
+from staging.shared_dir import is_ours
 from staging.stage_in import record_of
 from staging.staged import CHANGED_MEANWHILE, LOOKING_THREADS, Staged
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from staging.cache import Cache
 from staging.errors import StagingError, cause
 from staging.plan import MIB, Plan, Role
-from staging.tiers import Claim, Speed, Tier, available_ram
+from staging.tiers import RoomClaim, Speed, Tier, available_ram
 
 # What a directory that is written may grow by, unless the user says: this, or a share of the tier.
 USUAL_ROOM, USUAL_ROOM_SHARE = 1024 * MIB, 0.1
@@ -44,7 +44,7 @@ class Placement:
             return self._plan.room_mb * MIB
         return min(USUAL_ROOM, int(USUAL_ROOM_SHARE * tier.capacity))
 
-    def claim(self, tiers: list[Tier], role: Role, size: int, files: int) -> tuple[Tier, Claim]:
+    def claim(self, tiers: list[Tier], role: Role, size: int, files: int) -> tuple[Tier, RoomClaim]:
         """On the first tier that has room, if need be once our idle inputs have left it."""
         refusals = []
         share = self._plan.node_ram_share

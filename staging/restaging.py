@@ -11,12 +11,12 @@ from pathlib import Path
 
 from staging import crossing, others_changes, processes, saving
 from staging.baseline import Record
-from staging.calls.needs import ON_THE_SHARED_SIDE, Action, Need, State
+from staging.calls.needs import ON_THE_SHARED_SIDE, Action, CopyState, Need
 from staging.contents import Mover
 from staging.copier import copy_file
-from staging.descriptors import DIRECTORY, FILE, opened
 from staging.errors import StagingError
 from staging.journal import Mark
+from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import look_at
 from staging.plan import MOST_DIRECTORIES, Role
 from staging.stage_in import record_of
@@ -105,8 +105,8 @@ class Restaging:
             one.journal.unmark(Mark.DURABLE)  # the job goes on writing
 
     def _make(self, awaited: Staged, need: Need) -> bool:
-        if awaited.state is State.MADE_BY_US:
-            awaited.state = State.MOUNTED
+        if awaited.state is CopyState.MADE_BY_US:
+            awaited.state = CopyState.MOUNTED
             return True
         path, (mode, umask) = Path(need.path or need.place), map(int, need.other.split())
         if sum(bool(one.copy) for one in self.all) >= MOST_DIRECTORIES:
@@ -122,7 +122,7 @@ class Restaging:
         staged = awaited
         if awaited.directory.is_any_new:
             self.all.append(staged := Staged(replace(awaited.directory, path=path), {}))
-        staged.state = staged.state if need.path else State.MADE_BY_US
+        staged.state = staged.state if need.path else CopyState.MADE_BY_US
         self.stage_now(staged)
         return True
 
@@ -139,7 +139,7 @@ class Restaging:
                 for one in self.all
                 if one.directory.is_any_new
             ):
-                self.all.append(Staged(staged.directory, {}, State.REMOVED))
+                self.all.append(Staged(staged.directory, {}, CopyState.REMOVED))
             staged.follow(new / staged.directory.path.relative_to(old))
         return True
 
@@ -213,4 +213,4 @@ class Restaging:
         if why:
             staged.outcome.remarks.append(f"the job went on with the shared directory, as {why}")
         elif role is not Role.IN:
-            staged.state = State.REMOVED
+            staged.state = CopyState.REMOVED

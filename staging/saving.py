@@ -14,15 +14,15 @@ from staging import linux, processes
 from staging.baseline import Baseline, Record
 from staging.changes import Changes, at_one_moment, find_changes, readable_listing
 from staging.contents import Mover
-from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
 from staging.flusher import Flusher, Saved, Trust, flush
 from staging.journal import Journal, Mark
 from staging.lease import Lease, renewed
+from staging.linux import DIRECTORY, opened
 from staging.listing import Entry, Listing, look_at
-from staging.original import ASIDE, Original
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
+from staging.shared_dir import ASIDE, SharedDir
 
 # A flush that takes this long is worth protecting from a power cut.
 DURABLE_AFTER_S = 5
@@ -96,7 +96,7 @@ class Saving:
             if is_missing or look_at(shared).inode != self.header.inode:
                 self._check_that_it_is_mounted()
                 self._remark("it was moved or deleted meanwhile; changes are saved at its old path")
-            original = Original(
+            original = SharedDir(
                 shared,
                 self.journal.name,
                 self._mover,

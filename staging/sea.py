@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
+from staging.linux import DIRECTORY, opened
 from staging.listing import scan
 from staging.plan import MIB, Directory, Plan, Role, Rules
 
@@ -26,7 +26,7 @@ _MISTAKES = {
 
 
 def read_plan(home: Path) -> Plan:
-    settings = _Settings(home / "sea.ini")
+    settings = _SeaSettings(home / "sea.ini")
     *fast, shared = (
         settings.text(f"cache_{level}") for level in range(settings.number("n_levels", least=1))
     )
@@ -49,7 +49,7 @@ def read_plan(home: Path) -> Plan:
     return Plan((directory,), tiers, room_mb=-(-room // MIB))
 
 
-class _Settings:
+class _SeaSettings:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._values: dict[str, str] = {}

@@ -10,14 +10,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from staging import layout, lease, linux, recovery, saving, upkeep
+from staging import background, lease, linux, recovery, saving, view
 from staging.cache import Cache
-from staging.calls.needs import State
+from staging.calls.needs import CopyState
 from staging.contents import Mover
-from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
 from staging.journal import RUN_VARIABLE, Mark
 from staging.lease import Lease
+from staging.linux import DIRECTORY, opened
 from staging.outcome import Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Plan, Role
@@ -51,9 +51,9 @@ class Stage:
         self._deadline = time.monotonic() + plan.patience_s
         # Held by whatever saves or mounts while the job runs.
         self._turn = threading.Lock()
-        logs = layout.files_being_written()
+        logs = view.files_being_written()
         self._all = [
-            Staged(one, layout.holes_in(one, plan.directories, logs)) for one in plan.directories
+            Staged(one, view.holes_in(one, plan.directories, logs)) for one in plan.directories
         ]
         self.placement = Placement(plan)
 
@@ -117,15 +117,15 @@ class Stage:
         stopping = threading.Event()
         chores = [
             partial(self._prefetch, when_ready),
-            partial(upkeep.save_early, self.save_early, self._plan.flush_every_s, stopping),
-            partial(upkeep.watch_tiers, self._written_copies, stopping),
-            partial(upkeep.show_signs_of_life, self._written_copies, stopping),
+            partial(background.save_early, self.save_early, self._plan.flush_every_s, stopping),
+            partial(background.watch_tiers, self._written_copies, stopping),
+            partial(background.show_signs_of_life, self._written_copies, stopping),
         ]
         chores += [partial(self._restaging.serve, self._calls, self._turn)] if self._calls else []
         look_again = partial(self._restaging.follow_others_changes, self._turn, self._while_running)
         # Nobody waits for this one, which may be in the middle of a long scan.
         threading.Thread(
-            target=upkeep.now_and_then, args=(look_again, stopping), daemon=True
+            target=background.now_and_then, args=(look_again, stopping), daemon=True
         ).start()
         threads = [threading.Thread(target=chore, daemon=True) for chore in chores]
         for thread in threads:
@@ -140,7 +140,7 @@ class Stage:
             for thread in threads:
                 thread.join()
 
-    def save_early(self, is_due: upkeep.IsDue = bool) -> bool:
+    def save_early(self, is_due: background.IsDue = bool) -> bool:
         """Returns whether the shared side is now as the copies were a moment ago."""
         with self._turn, suppress(OSError, StagingError):  # the final flush will report it
             for copy in self._written_copies() if is_due is bool else ():
@@ -166,7 +166,7 @@ class Stage:
 
     def _finish(self, keep: bool) -> bool:
         self._note_end()
-        self._all = [s for s in self._all if s.outcome.tier or s.state is not State.REMOVED]
+        self._all = [s for s in self._all if s.outcome.tier or s.state is not CopyState.REMOVED]
         moved = [(staged, _moved_holes(staged)) for staged in self._all if staged.saving]
         spent = [staged for staged in self._all if not staged.saving]
         freeing = threading.Thread(target=_discard, args=[spent], daemon=True)
@@ -203,7 +203,7 @@ class Stage:
                 staged.outcome.unsaved = (
                     f"{staged.outcome.tier} was full, so what the job wrote may be incomplete"
                 )
-            elif staged.state is State.MISSING:
+            elif staged.state is CopyState.MISSING:
                 staged.outcome.unstaged = "the job did not make it"
 
     def _order(self, staged: Staged) -> tuple[bool, Path]:
@@ -235,7 +235,7 @@ class Stage:
             with suppress(OSError):  # stage-in will say what is wrong
                 os.makedirs(one.path, exist_ok=True)
                 os.makedirs(one.view, exist_ok=True)
-            staged.state = State.MADE_BY_US
+            staged.state = CopyState.MADE_BY_US
             return True
         try:
             while not one.is_separate and (other := Lease(one.path, self._run).other_above()):
@@ -246,7 +246,7 @@ class Stage:
         if os.path.lexists(one.path):
             return True
         if self._calls:
-            staged.state = State.MISSING
+            staged.state = CopyState.MISSING
         else:
             self._give_up(staged, "it does not exist yet")
         return False
@@ -286,7 +286,9 @@ class Stage:
             self._give_up(staged, "copying it took too long" if is_late else cause(error))
             return
         staged.holes = holes
-        staged.state = State.MADE_BY_US if staged.state is State.MADE_BY_US else State.MOUNTED
+        staged.state = (
+            CopyState.MADE_BY_US if staged.state is CopyState.MADE_BY_US else CopyState.MOUNTED
+        )
         if copy.baseline:
             copy.journal.mark(Mark.ALIVE)
             staged.saving = Saving(copy.journal, copy.baseline, staged.outcome, self._mover)
@@ -356,4 +358,4 @@ def _moved_holes(staged: Staged) -> str | None:
 
 
 def _mounts_of(some: list[Staged]) -> list[Mount]:
-    return layout.mounts_for((one.directory, one.holes, one.local) for one in some)
+    return view.mounts_for((one.directory, one.holes, one.local) for one in some)

@@ -9,21 +9,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from staging import attributes, lease, linux, original
+from staging import attributes, lease, linux, shared_dir
 from staging.baseline import Baseline, Record
-from staging.cache import Cache, key_for, outline_of
+from staging.cache import Cache, Seal, key_for, outline_of
 from staging.contents import Mover
 from staging.copier import Copied, copy_tree
-from staging.descriptors import DIRECTORY, FILE, opened
 from staging.errors import StagingError
 from staging.journal import Header, Journal
 from staging.lease import Lease
+from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, scan, space_for
 from staging.outcome import Outcome
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
-from staging.seal import Seal
-from staging.tiers import Claim, Speed, Tier
+from staging.tiers import RoomClaim, Speed, Tier
 
 # Each file that is left in place is a mount.
 MOST_LEFT_IN_PLACE = 200
@@ -33,7 +32,7 @@ MOST_LEFT_IN_PLACE = 200
 class Copy:
     journal: Journal
     baseline: Baseline | None = None
-    claim: Claim | None = None
+    claim: RoomClaim | None = None
     most_bytes: int = 0
     """What it was expected to grow to."""
     lease: Lease | None = None
@@ -153,7 +152,7 @@ class StageIn:
             self.mover.check()
             if name_of(path) == lease.NAME:
                 leased.append(self.directory.path / parent_of(path))
-            return path not in self.holes and not original.is_ours(path)
+            return path not in self.holes and not shared_dir.is_ours(path)
 
         is_cached = any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
         listing = scan(shared, wanted=is_wanted, afresh=is_cached)

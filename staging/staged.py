@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from staging.cache import outline_of
-from staging.calls.needs import Place, State
-from staging.descriptors import DIRECTORY, opened
+from staging.calls.needs import CopyState, NamedPath
+from staging.linux import DIRECTORY, opened
 from staging.listing import scan
-from staging.original import is_ours
 from staging.outcome import Outcome
 from staging.plan import Directory, Role
 from staging.saving import Saving
+from staging.shared_dir import is_ours
 from staging.stage_in import Copy
 
 # Few, as the job is running.
@@ -24,7 +24,7 @@ CHANGED_MEANWHILE = "someone changed it meanwhile"
 class Staged:
     directory: Directory
     holes: dict[str, bool]
-    state: State | None = None
+    state: CopyState | None = None
     """None while the job uses the shared directory."""
     copy: Copy | None = None
     saving: Saving | None = None
@@ -47,13 +47,13 @@ class Staged:
     def local(self) -> Path | None:
         return self.copy.journal.data.resolve() if self.copy else None
 
-    def as_place(self) -> Place:
-        one, state = self.directory, self.state or State.MOUNTED
+    def as_place(self) -> NamedPath:
+        one, state = self.directory, self.state or CopyState.MOUNTED
         device = 0
         with suppress(OSError):
             device = os.stat(one.path).st_dev
         holes = [str(one.path / hole) for hole in self.holes]
-        return Place(str(one.path), one.role, state, one.is_asked, device, holes)
+        return NamedPath(str(one.path), one.role, state, one.is_asked, device, holes)
 
     def follow(self, path: Path) -> None:
         """An output has been renamed."""

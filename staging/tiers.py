@@ -12,8 +12,8 @@ from enum import IntEnum
 from pathlib import Path
 
 from staging import linux
-from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, try_lock
 from staging.errors import StagingError
+from staging.linux import DIRECTORY, FILE, NEW_FILE, opened, try_lock
 from staging.plan import MIB
 
 AREA_PREFIX = "slurmfit-"
@@ -36,7 +36,7 @@ class Speed(IntEnum):
         return cls.RAM if magic in _RAM else cls.DISK if magic in _DISK else cls.NETWORK
 
 
-class Claim:
+class RoomClaim:
     """Room that is spoken for and not used yet. It ends with its process."""
 
     def __init__(self, folder: Path, size: int) -> None:
@@ -109,10 +109,10 @@ class Tier:
         claims = self.path.glob(f"{AREA_PREFIX}*/claims/*")
         return self.free - int(self.capacity * SPARE_SHARE) - sum(map(_claimed, claims))
 
-    def claim(self, size: int) -> Claim | None:
+    def claim(self, size: int) -> RoomClaim | None:
         with opened(self.path, DIRECTORY) as descriptor:
             try_lock(descriptor, LOCK_PATIENCE_S)
-            return Claim(self.area / "claims", size) if size <= self.room() else None
+            return RoomClaim(self.area / "claims", size) if size <= self.room() else None
 
 
 def is_nearly_full(path: str) -> bool:

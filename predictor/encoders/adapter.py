@@ -14,7 +14,7 @@ WEIGHTS = "adapter.safetensors"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manifest:
+class AdapterManifest:
     base: str
     """The model that was adapted: its name, or the absolute path of its folder."""
     base_digest: str
@@ -44,7 +44,7 @@ def upper_layers(model: Any) -> list[str]:
     return names[len(names) // 2 :]
 
 
-def attach(model: Any, manifest: Manifest) -> None:
+def attach(model: Any, manifest: AdapterManifest) -> None:
     """Adds LoRA layers that change nothing yet, and freezes all else."""
     from peft import LoraConfig, inject_adapter_in_model
 
@@ -53,7 +53,7 @@ def attach(model: Any, manifest: Manifest) -> None:
     inject_adapter_in_model(config, model[0].auto_model)
 
 
-def save(model: Any, manifest: Manifest, folder: Path) -> None:
+def save(model: Any, manifest: AdapterManifest, folder: Path) -> None:
     """Writes the manifest last, so that a folder left by a crash does not load."""
     import safetensors.torch
 
@@ -63,7 +63,7 @@ def save(model: Any, manifest: Manifest, folder: Path) -> None:
     (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(manifest)}, indent=2))
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> AdapterManifest:
     path = folder / MANIFEST
     try:
         fields = json.loads(path.read_text())
@@ -71,12 +71,12 @@ def read_manifest(folder: Path) -> Manifest:
             raise PredictorError(
                 f"{path} has format {found!r}, and this release reads {FORMAT}; adapt again"
             )
-        return Manifest(**fields)
+        return AdapterManifest(**fields)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise PredictorError(f"{path} is damaged; copy it again, or adapt again") from error
 
 
-def restore(model: Any, manifest: Manifest, folder: Path) -> None:
+def restore(model: Any, manifest: AdapterManifest, folder: Path) -> None:
     import safetensors.torch
 
     attach(model, manifest)

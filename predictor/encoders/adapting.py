@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from predictor.encoders import adapter
 from predictor.encoders.hashed import HASHED
-from predictor.encoders.model_files import model_folder, quietly, require_extra, weights_digest
+from predictor.encoders.safe_weights import model_folder, quietly, require_extra, weights_digest
 from predictor.encoders.transformer import TransformerEncoder
 from predictor.errors import PredictorError
 
@@ -56,7 +56,7 @@ def adapt(
         base = model_folder(base_name)
         encoder = TransformerEncoder(base_name, base)
         examples = _examples(encoder, scripts, peaks.tolist())
-        manifest = adapter.Manifest(
+        manifest = adapter.AdapterManifest(
             base=str(base.resolve()) if Path(base_name).is_dir() else base_name,
             base_digest=weights_digest(base),
             rank=RANK,
@@ -97,7 +97,7 @@ def _examples(
 
 
 def _tune(
-    model: Any, manifest: adapter.Manifest, examples: list[Example], steps: int, seed: int
+    model: Any, manifest: adapter.AdapterManifest, examples: list[Example], steps: int, seed: int
 ) -> Iterator[int]:
     """Trains a new adapter on the model, and yields the count of steps after each."""
     import torch

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from predictor.encoders.loading import load_encoder
+from predictor.encoders.load import load_encoder
 from predictor.errors import PredictorError
 
 # The end of the input is not seen during a download, so the parent is also looked for this often.

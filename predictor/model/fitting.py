@@ -6,11 +6,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from predictor.model.ballot import Ballot, ballot
-from predictor.model.fusion import Forecast, Fusion
+from predictor.model.candidates import Candidates, ballot
+from predictor.model.mixture import Forecast, Mixture
 from predictor.model.scale import Floats, to_log
+from predictor.model.train_network import Lessons, TrainingSchedule, tune
 from predictor.model.trees import Summary, Trees, summarise
-from predictor.model.tuning import Lessons, Schedule, tune
 from predictor.past.evidence import Evidence
 
 # With fewer finished jobs than this, nothing is known of the site, and only steady history cuts.
@@ -47,7 +47,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    fusion: Fusion
+    fusion: Mixture
     plain: Trees | None = None
     """For a job whose script has no vector, or none yet."""
     embedded: Trees | None = None
@@ -68,7 +68,7 @@ class Fitted(NamedTuple):
     """The same with it."""
 
 
-def fit(examples: Sequence[Example], prior: Fusion) -> Fitted:
+def fit(examples: Sequence[Example], prior: Mixture) -> Fitted:
     """Fit to examples in the order that they ended. The encoder is kept only if it helps."""
     has_encoder = all(example.case.summary.vector is not None for example in examples)
     if len(examples) < LEAST_TO_FIT:
@@ -103,7 +103,7 @@ def tried_trees(examples: Sequence[Example], seen: int, embedded: bool) -> Trees
 
 def lessons(
     examples: Sequence[Example], trees: Trees, seen: int, count: int, random: np.random.Generator
-) -> list[tuple[Ballot, float, int]]:
+) -> list[tuple[Candidates, float, int]]:
     """Draw examples for the networks, favouring large jobs. Trees do not vote on what they saw."""
     requests = [example.case.evidence.asked.job.req_mem_mb or 0 for example in examples]
     stakes = np.sqrt(np.multiply(requests, [example.seconds for example in examples]))
@@ -116,19 +116,19 @@ def lessons(
     return [(ballots[index], examples[index].peak_mb, examples[index].seconds) for index in drawn]
 
 
-def _tuned(trial: Model, examples: Sequence[Example], seen: int) -> Fusion:
+def _tuned(trial: Model, examples: Sequence[Example], seen: int) -> Mixture:
     """The first network stays as it was, to keep the tail that this site has not met yet."""
     trees = trial.embedded or trial.plain
     assert trees
     random = np.random.default_rng(0)
     count = min(MOST_LESSONS, 4 * len(examples))
     drawn = Lessons.of(lessons(examples, trees, seen, count, random))
-    schedule = Schedule(min(MOST_STEPS, len(examples) // EXAMPLES_PER_STEP), LEARNING_RATE)
+    schedule = TrainingSchedule(min(MOST_STEPS, len(examples) // EXAMPLES_PER_STEP), LEARNING_RATE)
     first, *others = trial.fusion.networks()
-    return Fusion.of([first, *(tune(layers, drawn, schedule, random) for layers in others)])
+    return Mixture.of([first, *(tune(layers, drawn, schedule, random) for layers in others)])
 
 
-def _ballot(case: Case, trees: Trees | None, uses_encoder: bool) -> Ballot:
+def _ballot(case: Case, trees: Trees | None, uses_encoder: bool) -> Candidates:
     evidence = case.evidence if uses_encoder else case.evidence.without_encoder()
     return ballot(evidence, trees.opinion(case.summary) if trees else None)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from predictor.model.ballot import Ballot
+from predictor.model.candidates import Candidates
 from predictor.model.scale import Floats
 
 Layers = Mapping[str, Floats]
@@ -61,7 +61,7 @@ def untrained(features: int, random: np.random.Generator) -> Layers:
 class Weighing:
     """One pass: each voter is read alone, and then again beside the consensus of them all."""
 
-    def __init__(self, layers: Layers, ballot: Ballot) -> None:
+    def __init__(self, layers: Layers, ballot: Candidates) -> None:
         self._layers, self._ballot = layers, ballot
         padding = np.where(ballot.log_peaks > 0, np.float32(0), np.float32(-1e4))[..., None]
         self._alone = np.maximum(self._apply("alone", ballot.features), 0)

@@ -11,7 +11,7 @@ import numpy as np
 from predictor.model.forest import LEAVES, Forest
 from predictor.model.scale import Floats, to_log
 from predictor.past.evidence import Evidence
-from predictor.past.kinship import Keys
+from predictor.past.similarity import Keys
 
 # Trees may move history's estimate by this many doublings, up or down, and no further.
 RADIUS = 4.0

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.encoders.interface import Vectors
-from predictor.past.kinship import Keys, Profile
 from predictor.past.neighbours import Neighbours
 from predictor.past.run import ROW, Run, pack
+from predictor.past.similarity import Keys, Profile
 from predictor.past.tracks import Tracks
 
 Table = NDArray[Any]

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from predictor.job import Job
-from predictor.past.kinship import Keys, Profile
-from predictor.past.reading import KNOBS
+from predictor.past.script_features import KNOBS
+from predictor.past.similarity import Keys, Profile
 
 # The same facts as one record of numbers, so that many runs become a table at the cost of a join.
 ROW = np.dtype(

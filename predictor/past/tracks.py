@@ -2,8 +2,8 @@
 
 from operator import attrgetter
 
-from predictor.past.kinship import Keys
 from predictor.past.run import Run
+from predictor.past.similarity import Keys
 from predictor.recent import Recent
 
 # Enough to see a spread, few enough that a script that has changed is soon judged afresh.

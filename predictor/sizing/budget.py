@@ -1,20 +1,15 @@
-"""Prices a kill so that the site keeps to its OOM budget, and picks the size that costs least.
-
-Cutting a job to `size` costs, for each second that it runs,
-
-    size + risk(size) * (rerun_cost * request + price / seconds)
-
-where the price is in MiB-seconds. It rises while kills outrun the budget, and falls back as jobs
-end safely. So the budget is spent on the jobs where a cut saves most.
-"""
+"""Prices a kill so that the site keeps to its OOM budget, and picks the size that costs least."""
 
 import math
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from predictor.job import Job
-from predictor.model.fusion import Forecast
+from predictor.model.mixture import Forecast
 from predictor.model.scale import Floats, to_log
 from predictor.past.run import Run, was_killed
 
@@ -52,9 +47,12 @@ LONG_WAIT_S = 60
 
 # Sizes to try, from the least cut (0) down to the floor (1). They are closest near the request.
 _DEPTHS = np.linspace(0, 1, 40) ** 1.5
+# A job that is cancelled in the queue never comes back, so it is written off after this long.
+PATIENCE_S = 2 * 86_400
+MOST_CUTS = 200_000
 
 
-class Choice(NamedTuple):
+class PricedSize(NamedTuple):
     size_mb: int
     risk: float
 
@@ -83,7 +81,7 @@ class Budget:
 
     def choose(
         self, job: Job, forecast: Forecast, floor_mb: int, siblings: int, boldness: float = 1
-    ) -> Choice | None:
+    ) -> PricedSize | None:
         """The cheapest size from `floor_mb` up, unless the request itself is cheaper.
 
         `boldness` is this job's budget as a multiple of the site's.
@@ -100,7 +98,9 @@ class Budget:
         costs = sizes + risks * (rerun + price / seconds / (job.nodes or 1))
         costs[risks > MOST_RISK_IN_BUDGETS * self._budget * boldness] = math.inf
         best = costs.argmin()
-        return Choice(int(sizes[best]), float(risks[best])) if costs[best] < request_mb else None
+        return (
+            PricedSize(int(sizes[best]), float(risks[best])) if costs[best] < request_mb else None
+        )
 
     def _price(self, siblings: int) -> float:
         pressure = math.exp(self._overdraft / self._step())
@@ -119,3 +119,48 @@ def _risks(forecast: Forecast, sizes_mb: Floats, request_mb: float) -> Floats:
     if_surprised = ((top - to_log(sizes_mb)) / max(top - to_log(forecast.median_mb), 1)).clip(0, 1)
     risks: Floats = (1 - SURPRISE) * forecast.risk(sizes_mb) + SURPRISE * if_surprised
     return risks
+
+
+@dataclass(slots=True)
+class _Cut:
+    family: int
+    tasks: int
+    at: float
+
+
+class Exposure:
+    """The cut jobs that have not ended yet. If one sibling is sized wrong, they all are."""
+
+    def __init__(self) -> None:
+        self._cuts: OrderedDict[Hashable, _Cut] = OrderedDict()
+        self._tasks: Counter[int] = Counter()
+
+    def siblings(self, family: int, besides: Hashable) -> int:
+        own = self._cuts.get(besides)
+        return self._tasks[family] - (own.tasks if own and own.family == family else 0)
+
+    def open(self, decision: Hashable, family: int, tasks: int, now: float) -> None:
+        """A second cut under one decision replaces the first."""
+        self.close(decision, None)
+        self._cuts[decision] = _Cut(family, tasks, now)
+        self._tasks[family] += tasks
+        self.expire(now)
+
+    def close(self, decision: Hashable, tasks: int | None) -> None:
+        """That many of the decision's tasks have ended, or all of them."""
+        if not (cut := self._cuts.get(decision)):
+            return
+        ended = cut.tasks if tasks is None else min(tasks, cut.tasks)
+        cut.tasks -= ended
+        self._tasks[cut.family] -= ended
+        if not cut.tasks:
+            del self._cuts[decision]
+        if not self._tasks[cut.family]:
+            del self._tasks[cut.family]
+
+    def expire(self, now: float) -> None:
+        while self._cuts:
+            decision, oldest = next(iter(self._cuts.items()))
+            if now - oldest.at < PATIENCE_S and len(self._cuts) <= MOST_CUTS:
+                return
+            self.close(decision, None)

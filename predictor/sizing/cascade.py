@@ -8,16 +8,15 @@ from predictor.encoders.interface import Vectors
 from predictor.estimate import Estimate
 from predictor.model.fitting import Case, Model
 from predictor.past.evidence import Evidence, gather
-from predictor.past.kinship import Profile, profile
 from predictor.past.neighbours import Neighbours
 from predictor.past.run import Run
+from predictor.past.similarity import Profile, profile
 from predictor.past.tracks import Tracks
 from predictor.recent import Recent
 from predictor.settings import Settings
-from predictor.sizing.budget import LONG_S, MOST_SIBLINGS, Budget
-from predictor.sizing.exposure import Exposure
+from predictor.sizing.budget import LONG_S, MOST_SIBLINGS, Budget, Exposure
 from predictor.sizing.gate import DOUBTFUL_MARGIN, STEADY_RUNS, Margin, Steady, steady
-from predictor.sizing.guards import Guards, Limit
+from predictor.sizing.guards import Guards, LeastSize
 
 # Scripts whose node count is remembered.
 MOST_SCRIPTS = 100_000
@@ -133,7 +132,7 @@ class Cascade:
         return self.guarded(asked, Estimate(size_mb, runs.typical_mb, "history", why))
 
     def guarded(self, asked: Profile, estimate: Estimate) -> Estimate:
-        size_mb, why = max(Limit(estimate.size_mb or 0, estimate.why), self.guards.limit(asked))
+        size_mb, why = max(LeastSize(estimate.size_mb or 0, estimate.why), self.guards.limit(asked))
         cuts = size_mb + 1 <= (asked.job.req_mem_mb or 0)
         cut_mb = math.ceil(size_mb) if cuts else None
         return Estimate(cut_mb, estimate.expected_mb, estimate.source, why)

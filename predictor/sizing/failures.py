@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from predictor.job import Job
-from predictor.past.kinship import Profile
 from predictor.past.run import is_complete
+from predictor.past.similarity import Profile
 from predictor.recent import Recent
 
 # One more is needed each time the count of a script's ordinary failures doubles. Otherwise a script
@@ -33,7 +33,7 @@ class ScriptKey(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Record:
+class _ScriptRecord:
     """Of a script that has failed at least once."""
 
     failed: Job | None = None
@@ -95,7 +95,7 @@ class _Suspicion(NamedTuple):
 class Failures:
     def __init__(self) -> None:
         self.stopped: set[ScriptKey] = set()
-        self._records = Recent[ScriptKey, _Record](MOST_SCRIPTS)
+        self._records = Recent[ScriptKey, _ScriptRecord](MOST_SCRIPTS)
         self._suspects = Recent[ScriptKey, _Suspicion](MOST_SCRIPTS)
 
     def learn(self, ended: Profile) -> ScriptKey | None:
@@ -112,7 +112,7 @@ class Failures:
             return None
         if job.has_failed:
             for key in keys:
-                self._records.put(key, self._records.get(key) or _Record())
+                self._records.put(key, self._records.get(key) or _ScriptRecord())
         records = {key: self._records[key] for key in keys if key in self._records}
         for record in records.values():
             _take_in(record, job)
@@ -145,11 +145,11 @@ class Failures:
                 return UNCUT_AFTER_FAILURE
         return None
 
-    def _records_of(self, keys: Iterable[ScriptKey]) -> Iterable[_Record]:
+    def _records_of(self, keys: Iterable[ScriptKey]) -> Iterable[_ScriptRecord]:
         return filter(None, map(self._records.get, keys))
 
 
-def _take_in(record: _Record, job: Job) -> None:
+def _take_in(record: _ScriptRecord, job: Job) -> None:
     if job.was_cut:
         (record.note_cut_failure if job.has_failed else record.note_cut_success)(job)
         return

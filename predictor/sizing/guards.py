@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from predictor.past.kinship import Profile
 from predictor.past.run import ROW, Run, was_killed
+from predictor.past.similarity import Profile
 from predictor.past.tracks import RECENT_RUNS, Tracks
 from predictor.recent import Recent
 from predictor.sizing.gate import MARGIN, STEADY_RUNS
@@ -35,13 +35,13 @@ LEAST_INPUT_BYTES = 1 << 20
 MOST_MARKED = 50_000
 
 
-class Limit(NamedTuple):
+class LeastSize(NamedTuple):
     least_mb: float
     why: str
 
 
 @dataclass(slots=True)
-class _Mark:
+class _Miss:
     """A script was killed at this size, or grew to it."""
 
     limit_mb: float
@@ -55,12 +55,12 @@ class _Mark:
 class Guards:
     def __init__(self, tracks: Tracks) -> None:
         self._tracks = tracks
-        self._kills = Recent[int, _Mark](MOST_MARKED)
-        self._grown = Recent[int, _Mark](MOST_MARKED)
+        self._kills = Recent[int, _Miss](MOST_MARKED)
+        self._grown = Recent[int, _Miss](MOST_MARKED)
         self._followers = Recent[int, None](MOST_MARKED)
         self._slowed_at = Recent[int, int](MOST_MARKED)
 
-    def note_killed(self, killed: Profile, limit_mb: float, at: float) -> _Mark:
+    def note_killed(self, killed: Profile, limit_mb: float, at: float) -> _Miss:
         return _mark(self._kills, killed, limit_mb, at)
 
     def note_grown(self, grown: Profile, used_mb: float, at: float) -> None:
@@ -84,40 +84,42 @@ class Guards:
             if run.limit_mb < (job.req_mem_mb or 0) and not run.includes_cache:
                 self._look_for_following(ended, run)
 
-    def limit(self, asked: Profile) -> Limit:
+    def limit(self, asked: Profile) -> LeastSize:
         """The highest of the limits that apply."""
-        return max(self._limits(asked), default=Limit(0, ""))
+        return max(self._limits(asked), default=LeastSize(0, ""))
 
-    def raised(self, asked: Profile) -> Limit | None:
+    def raised(self, asked: Profile) -> LeastSize | None:
         """More than the request, for a script that keeps dying at it."""
         kill, request_mb = self._kills.get(asked.work), asked.job.req_mem_mb or 0
         if not kill or kill.deaths < DEATHS_TO_RAISE or kill.limit_mb < request_mb:
             return None
         why = f"this script ran out of memory {kill.deaths} times at its own request or more"
-        return Limit(min(AFTER_KILL * kill.limit_mb, MOST_RAISED * request_mb), why)
+        return LeastSize(min(AFTER_KILL * kill.limit_mb, MOST_RAISED * request_mb), why)
 
-    def _limits(self, asked: Profile) -> Iterator[Limit]:
+    def _limits(self, asked: Profile) -> Iterator[LeastSize]:
         keys = asked.keys
         if keys.exact in self._followers or keys.outline in self._followers:
-            yield Limit(math.inf, "this script's use of memory follows whatever limit it is given")
+            yield LeastSize(
+                math.inf, "this script's use of memory follows whatever limit it is given"
+            )
         slowed_at = self._slowed_at.get(keys.family)
         if slowed_at and (asked.job.submit or 0) < slowed_at + SLOWED_FOR_S:
-            yield Limit(math.inf, "a cut slowed a job like it, which lived on its page cache")
+            yield LeastSize(math.inf, "a cut slowed a job like it, which lived on its page cache")
         if kill := self._kills.get(asked.work):
             why = f"this script recently ran out of memory at {kill.limit_mb:.0f} MB"
-            yield Limit(AFTER_KILL * kill.limit_mb, why)
+            yield LeastSize(AFTER_KILL * kill.limit_mb, why)
         if grown := self._grown.get(asked.work):
             why = f"this script recently outgrew its cut, and used {grown.limit_mb:.0f} MB"
-            yield Limit(MARGIN * grown.limit_mb, why)
+            yield LeastSize(MARGIN * grown.limit_mb, why)
         own = self._tracks[keys.exact].recent
         if own:
             highest_mb = max([run.peak_mb for run in own])
-            yield Limit(1.05 * highest_mb, f"a recent run of this job used {highest_mb:.0f} MB")
+            yield LeastSize(1.05 * highest_mb, f"a recent run of this job used {highest_mb:.0f} MB")
         alike = self._tracks[keys.outline].recent
         akin = own + alike + self._tracks[keys.family].recent
         if asked.heap_mb and len({r for r in akin if r.heap_mb >= asked.heap_mb}) < STEADY_RUNS:
             why = f"it allows Java a heap of {asked.heap_mb:.0f} MB, and has too few runs with it"
-            yield Limit(HEAP_OVERHEAD * asked.heap_mb, why)
+            yield LeastSize(HEAP_OVERHEAD * asked.heap_mb, why)
         if asked.job.input_bytes:
             yield from _larger_input(asked.job.input_bytes, own or alike or akin)
         if alike and not own and any(asked.knobs):
@@ -129,14 +131,14 @@ class Guards:
                 self._followers.put(key, None)
 
 
-def _mark(marks: Recent[int, _Mark], job: Profile, size_mb: float, at: float) -> _Mark:
-    mark = marks.get(job.work) or _Mark(size_mb, at)
+def _mark(marks: Recent[int, _Miss], job: Profile, size_mb: float, at: float) -> _Miss:
+    mark = marks.get(job.work) or _Miss(size_mb, at)
     mark.limit_mb, mark.at, mark.good_runs = max(mark.limit_mb, size_mb), max(mark.at, at), 0
     marks.put(job.work, mark)
     return mark
 
 
-def _forgive(marks: Recent[int, _Mark], ended: Profile, run: Run, room: float = 1) -> None:
+def _forgive(marks: Recent[int, _Miss], ended: Profile, run: Run, room: float = 1) -> None:
     mark = marks.get(ended.work)
     if mark and (ended.job.submit or run.end) > mark.at and run.peak_mb < room * mark.limit_mb:
         mark.good_runs += 1
@@ -153,19 +155,19 @@ def _follows_limit(cut: Run, earlier: tuple[Run, ...]) -> bool:
     return all(abs(other / share - 1) < FOLLOWING_TOLERANCE for other in shares)
 
 
-def _larger_input(input_bytes: int, runs: tuple[Run, ...]) -> Iterator[Limit]:
+def _larger_input(input_bytes: int, runs: tuple[Run, ...]) -> Iterator[LeastSize]:
     """Until it has been seen, memory is taken to grow in step with the input."""
     known = [run for run in runs if run.input_bytes is not None]
     sized = [(max(run.input_bytes or 0, LEAST_INPUT_BYTES), run.peak_mb) for run in known]
     if sized and (growth := input_bytes / max(sized)[0]) > LIKE_INPUT:
         why = f"its input is {growth:.1f} times the largest of its recent runs"
-        yield Limit(MARGIN * growth * max(sized)[1], why)
+        yield LeastSize(MARGIN * growth * max(sized)[1], why)
 
 
-def _larger_number(knobs: tuple[float, ...], runs: tuple[Run, ...]) -> Iterator[Limit]:
+def _larger_number(knobs: tuple[float, ...], runs: tuple[Run, ...]) -> Iterator[LeastSize]:
     """The same for a number in the script, as when a batch size goes from 8 to 512."""
     table = np.frombuffer(b"".join([run.row for run in runs]), ROW)
     doublings = float((knobs - table["knobs"].max(0)).max())
     if doublings > LIKE_DOUBLINGS:
         why = "a number in its script or arguments is far larger than in any recent run like it"
-        yield Limit(2 ** min(doublings, MOST_DOUBLINGS) * float(table["peak_mb"].max()), why)
+        yield LeastSize(2 ** min(doublings, MOST_DOUBLINGS) * float(table["peak_mb"].max()), why)

@@ -6,19 +6,56 @@ import math
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, make_dataclass
+from functools import lru_cache
 from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self, cast
 
 from predictor.job import Job
-from predictor.past.reading import read, valid_unicode, without_secrets
-from predictor.store.database import Database
-from predictor.store.forgotten import Forgotten
+from predictor.past.script_features import read, valid_unicode, without_secrets
+from predictor.store.sqlite import Database, Schema
 
+HISTORY = Schema(
+    file="history.db",
+    first_format=4,
+    # A script's `reading` comes before its `text`, so that it can be fetched without paging the
+    # text in. An expired text is empty. Where `arguments_reading` is null, they are read again.
+    tables="""
+        CREATE TABLE scripts (
+            id INTEGER PRIMARY KEY, sha256 BLOB NOT NULL UNIQUE,
+            reading TEXT NOT NULL, text TEXT NOT NULL
+        );
+        CREATE TABLE jobs (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, script_id INTEGER REFERENCES scripts,
+            job_id TEXT NOT NULL, submit INTEGER, start INTEGER, "end" INTEGER,
+            user TEXT, account TEXT, "partition" TEXT, name TEXT, workdir TEXT, arguments TEXT,
+            cpus INTEGER, nodes INTEGER, gpus INTEGER, req_mem_mb REAL, time_limit_s INTEGER,
+            input_bytes INTEGER, decision_id TEXT, given_mem_mb REAL, state TEXT,
+            out_of_memory INTEGER, peak_mem_mb REAL, needed_mem_mb REAL, peak_vram_mb REAL,
+            arguments_reading TEXT, peak_source TEXT, vram_source TEXT, req_vram_mb REAL,
+            given_vram_mb REAL, slowed INTEGER, rescued_late INTEGER, out_of_vram INTEGER,
+            reserves_vram INTEGER
+        );
+        CREATE UNIQUE INDEX attempts ON jobs (job_id, coalesce(submit, -start, -1));
+        CREATE INDEX endings ON jobs ("end");
+        CREATE TABLE forgettings (
+            id INTEGER PRIMARY KEY, user_sha256 BLOB NOT NULL, until INTEGER NOT NULL,
+            done INTEGER NOT NULL DEFAULT 0
+        );""",
+    migrations=(
+        """
+        ALTER TABLE jobs ADD COLUMN could_grow INTEGER;
+        ALTER TABLE jobs ADD COLUMN grown_mem_mb REAL;
+        ALTER TABLE jobs ADD COLUMN waited_s REAL;
+        CREATE TABLE stopped_scripts (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, user TEXT NOT NULL, script_key TEXT NOT NULL,
+            name TEXT NOT NULL, job_id TEXT NOT NULL, since INTEGER NOT NULL, lifted INTEGER
+        );""",
+    ),
+)
 # Rows a transaction: enough to make commits cheap, few enough that other writers barely wait.
 BATCH = 1000
-
 _FIELDS = [field.name for field in fields(Job) if field.name != "script"]
 COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
 JOINED = "jobs LEFT JOIN scripts ON scripts.id = script_id"
@@ -33,6 +70,34 @@ _ARGUMENTS = _FIELDS.index("arguments")
 _Draft = make_dataclass("_Draft", ["script", *_FIELDS], slots=True)
 
 
+class Forgotten:
+    """Users who were forgotten. Only a digest of each name is kept, to turn their old jobs away."""
+
+    QUERY = "SELECT user_sha256, max(until) FROM forgettings GROUP BY 1"
+
+    def __init__(self, rows: Iterable[tuple[bytes, int]]) -> None:
+        self._until = dict(rows)
+
+    def __iter__(self) -> Iterator[tuple[bytes, int]]:
+        return iter(self._until.items())
+
+    def __len__(self) -> int:
+        return len(self._until)
+
+    def until(self, user: str | None) -> int | None:
+        """When this user was last forgotten. Later jobs may well be another person's."""
+        return self._until.get(digest(user)) if self._until and user else None
+
+    def has(self, job: Job) -> bool:
+        until = self.until(job.user)
+        return until is not None and (job.submit or job.start or job.end or 0) <= until
+
+
+@lru_cache(4096)
+def digest(user: str) -> bytes:
+    return hashlib.sha256(valid_unicode(user).encode()).digest()
+
+
 class History:
     """Attempts at jobs, in `state_dir/history.db`. Any number of processes may have it open.
 
@@ -41,7 +106,7 @@ class History:
     """
 
     def __init__(self, state_dir: Path) -> None:
-        self._database = Database(state_dir)
+        self._database = Database(state_dir, HISTORY)
 
     def __enter__(self) -> Self:
         return self

@@ -12,10 +12,10 @@ import numpy as np
 
 from predictor.encoders.interface import Vectors
 from predictor.errors import PredictorError
-from predictor.gpu.regression import Regression
+from predictor.gpu.gaussian_process import GaussianProcess
 from predictor.model.fitting import Model
 from predictor.model.forest import Forest
-from predictor.model.fusion import Fusion
+from predictor.model.mixture import Mixture
 from predictor.model.trees import Trees
 
 # It also stands for the trees' features: a release that changes them must not read older trees.
@@ -29,7 +29,7 @@ NO_ENCODER = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score:
+class ModelScore:
     """How a model's sizes would have served the jobs of a trial."""
 
     kills: int
@@ -38,7 +38,7 @@ class Score:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class ModelCheck:
     """A new model against the one that was in use, on the same jobs."""
 
     rival: int
@@ -46,8 +46,8 @@ class Trial:
     unseen: bool
     """Neither was fitted on these jobs. Otherwise both were."""
     asked_gb_hours: float
-    score: Score
-    rival_score: Score
+    score: ModelScore
+    rival_score: ModelScore
     objection: str | None
     """How the new model did worse, if it did."""
 
@@ -70,7 +70,7 @@ class Training:
     """When the last of its jobs ended."""
     forgettings: int = 0
     """How many users had been forgotten by then."""
-    trial: Trial | None = None
+    trial: ModelCheck | None = None
     """None if it had no rival."""
 
     @property
@@ -89,7 +89,7 @@ class Stored(NamedTuple):
     """What `load_encoder` takes."""
     vectors: dict[str, Vectors]
     """Of the scripts that it learned from, if they are slow to make."""
-    gpu: Regression | None
+    gpu: GaussianProcess | None
 
 
 def write(folder: Path, training: Training, model: Model, vectors: Mapping[str, Vectors]) -> None:
@@ -115,8 +115,8 @@ def read_training(folder: Path) -> Training:
     try:
         training = dict(_manifest(folder)["training"])
         if trial := training.get("trial"):
-            scores = {name: Score(**trial[name]) for name in ("score", "rival_score")}
-            training["trial"] = Trial(**trial | scores)
+            scores = {name: ModelScore(**trial[name]) for name in ("score", "rival_score")}
+            training["trial"] = ModelCheck(**trial | scores)
         return Training(**training)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise _damaged(folder) from error
@@ -128,10 +128,10 @@ def read(folder: Path) -> Stored:
         trees = {
             name: _trees(folder, name, *facts) for name, facts in _manifest(folder)["trees"].items()
         }
-        fusion = Fusion.load(folder / FUSION)
+        fusion = Mixture.load(folder / FUSION)
         with np.load(folder / VECTORS) as saved:
             vectors = dict(zip(saved["keys"].tolist(), saved["vectors"], strict=True))
-        gpu = Regression.load(folder / GPU) if (folder / GPU).exists() else None
+        gpu = GaussianProcess.load(folder / GPU) if (folder / GPU).exists() else None
     except (OSError, EOFError, ValueError, LookupError, TypeError, BadZipFile) as error:
         raise _damaged(folder) from error
     encoder = str(folder / ADAPTER) if training.adapted else training.encoder

@@ -29,7 +29,7 @@ class TrainingRuns(PredictorError):
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModelChoice:
     """The file `current`. It is replaced whole, which is what swaps a model in."""
 
     version: int = NO_MODEL
@@ -40,10 +40,10 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Draft:
+class ModelDraft:
     version: int
     folder: Path
-    rival: Choice
+    rival: ModelChoice
     """As it was when training began."""
 
 
@@ -55,27 +55,27 @@ class Models:
         """The version in use, or 0 if jobs are sized by steady history alone."""
         return self.choice().version
 
-    def choice(self) -> Choice:
+    def choice(self) -> ModelChoice:
         pointer = self._root / "current"
         try:
             found = json.loads(pointer.read_text())
             if isinstance(found, int):  # before the file had a format
-                return Choice(found, earlier=tuple(v for v in self._versions() if v < found))
+                return ModelChoice(found, earlier=tuple(v for v in self._versions() if v < found))
             if found["format"] != CHOICE_FORMAT:
                 raise ValueError(found["format"])
             earlier = tuple(map(int, found["earlier"]))
-            return Choice(int(found["version"]), bool(found["held"]), earlier)
+            return ModelChoice(int(found["version"]), bool(found["held"]), earlier)
         except FileNotFoundError:
-            return Choice()
+            return ModelChoice()
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise PredictorError(f"{pointer}: cannot be read; run sfit train") from error
 
-    def choice_or_none(self) -> Choice:
+    def choice_or_none(self) -> ModelChoice:
         """For those who can mend a choice that cannot be read."""
         try:
             return self.choice()
         except PredictorError:
-            return Choice()
+            return ModelChoice()
 
     def trainings(self) -> list[Training]:
         """Of the models that can be read, oldest first."""
@@ -96,7 +96,7 @@ class Models:
                     raise PredictorError(f"there is no model {version}; see sfit model list")
                 model_files.read(self.folder(version))
             kept = earlier[: earlier.index(version)] if version in earlier else earlier
-            self._choose(Choice(version, held=True, earlier=kept))
+            self._choose(ModelChoice(version, held=True, earlier=kept))
         return version
 
     def resume(self) -> bool:
@@ -111,7 +111,7 @@ class Models:
         return self._root / str(version)
 
     @contextmanager
-    def drafting(self) -> Iterator[Draft]:
+    def drafting(self) -> Iterator[ModelDraft]:
         """The next version and a folder to fill, which is deleted unless the block keeps it."""
         with self.no_training():
             folder = self._root / "draft"
@@ -119,11 +119,13 @@ class Models:
             make_directory(folder)
             hand_over(folder)
             try:
-                yield Draft(max(self._versions(), default=0) + 1, folder, self.choice_or_none())
+                yield ModelDraft(
+                    max(self._versions(), default=0) + 1, folder, self.choice_or_none()
+                )
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def keep(self, draft: Draft, *, use: bool) -> None:
+    def keep(self, draft: ModelDraft, *, use: bool) -> None:
         """A rollback that came during the training stands, whatever `use` says."""
         for path in (*sorted(draft.folder.rglob("*")), draft.folder):
             settle(path)
@@ -133,7 +135,7 @@ class Models:
             choice = self.choice_or_none()
             if use and (choice == draft.rival or not choice.held):
                 earlier = tuple(filter(None, (*choice.earlier, choice.version)))
-                choice = Choice(draft.version, earlier=earlier[-KEPT:])
+                choice = ModelChoice(draft.version, earlier=earlier[-KEPT:])
                 self._choose(choice)
             for old in set(self._versions()[:-KEPT]) - {*choice.earlier[-KEPT_EARLIER:]}:
                 if old != choice.version:
@@ -195,7 +197,7 @@ class Models:
     def _versions(self) -> list[int]:
         return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
 
-    def _choose(self, choice: Choice) -> None:
+    def _choose(self, choice: ModelChoice) -> None:
         pointer = self._root / "current.new"
         pointer.unlink(missing_ok=True)
         with pointer.open("x") as file:

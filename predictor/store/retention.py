@@ -5,9 +5,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from predictor.store.database import Database
-from predictor.store.erasing import KEYS, Eraser, erasing
-from predictor.store.forgotten import Forgotten
+from predictor.store.history import HISTORY, Forgotten
+from predictor.store.sqlite import KEYS, Database, Eraser, erasing
 
 # A job whose record has no time at all never expires.
 _ENDED = 'coalesce("end", start, submit)'
@@ -20,13 +19,13 @@ class Pruned(NamedTuple):
 
 
 def forgotten(state_dir: Path) -> Forgotten:
-    with closing(Database(state_dir)) as database:
+    with closing(Database(state_dir, HISTORY)) as database:
         return Forgotten(database.query(Forgotten.QUERY))
 
 
 def note_forgotten(state_dir: Path, users: Iterable[tuple[bytes, int]]) -> None:
     """From now on their earlier jobs are turned away, and the next `prune` deletes those stored."""
-    with closing(Database(state_dir)) as database, database.writing() as connection:
+    with closing(Database(state_dir, HISTORY)) as database, database.writing() as connection:
         connection.executemany("INSERT INTO forgettings (user_sha256, until) VALUES (?, ?)", users)
 
 
@@ -36,7 +35,7 @@ def prune(state_dir: Path, jobs_before: int = 0, scripts_before: int = 0) -> Pru
     What was read from a script stays, so its history still sizes it. If this is cut short, the
     next call finishes the work.
     """
-    with closing(Database(state_dir)) as database, erasing(database.path) as eraser:
+    with closing(Database(state_dir, HISTORY)) as database, erasing(database.path) as eraser:
         unfinished = eraser.find("SELECT id FROM forgettings WHERE NOT done")
         eraser.define("forgotten_until", Forgotten(database.query(Forgotten.QUERY)).until)
         doomed = f"{_ENDED} < :before"

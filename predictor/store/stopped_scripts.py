@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from predictor.errors import PredictorError
 from predictor.job import Job
-from predictor.past.kinship import NAME_CHARS
-from predictor.past.reading import valid_unicode
-from predictor.store.database import Database
+from predictor.past.script_features import valid_unicode
+from predictor.past.similarity import NAME_CHARS
+from predictor.store.history import HISTORY
+from predictor.store.sqlite import Database
 
 # At each start the history is read again, and shows the same failures. They count only once.
 _ADD = """INSERT INTO stopped_scripts (user, script_key, name, job_id, since)
@@ -34,7 +35,7 @@ class StoppedScripts:
     """They are in history.db, and no retention applies to them."""
 
     def __init__(self, state_dir: Path) -> None:
-        self._database = Database(state_dir)
+        self._database = Database(state_dir, HISTORY)
 
     def add(self, script_key: str, last_run: Job) -> bool:
         """False if it is stopped already, or an admin has lifted its stop since that run."""

@@ -8,7 +8,7 @@ import typer
 
 from slurm_plugins.cli.options import Json
 from slurm_plugins.errors import SfitError
-from slurm_plugins.upkeep.places import config_file
+from slurm_plugins.upkeep.state_folder import config_file
 
 
 def command(

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from slurm_plugins.cli import hosts
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.stage_command import Parser
+from slurm_plugins.node.staged.stage_command import Parser
 from slurm_plugins.printable import printable
-from slurm_plugins.setup.host import Host, Options, Role
+from slurm_plugins.setup.host import Host, HostRole, Options
 
 ABOUT = "Check all that slurmfit assumes of this host and the cluster, and say how to fix each."
 
@@ -27,7 +27,11 @@ def run(argv: list[str], config: Path | None) -> int:
 
     options = parser().parse_intermixed_args(argv)
     host = Host.survey(Options(tuple(options.roles), config, options.root))
-    if os.geteuid() and host.roles != {Role.LOGIN} and os.geteuid() != host.slurm_account.pw_uid:
+    if (
+        os.geteuid()
+        and host.roles != {HostRole.LOGIN}
+        and os.geteuid() != host.slurm_account.pw_uid
+    ):
         raise SfitError("on a controller or a compute node, run this as root")
     counts, rows = Counter[Level](), []
     for check, finding in examine(host):
@@ -40,7 +44,7 @@ def run(argv: list[str], config: Path | None) -> int:
             print(printable(f"{level:8} {check:15}{finding.says}"), flush=True)
             if finding.fix:
                 print(printable(f"{'Fix:':>22}  {finding.fix}"))
-    roles = [role for role in Role if role in host.roles]
+    roles = [role for role in HostRole if role in host.roles]
     if options.json:
         print(json.dumps({"roles": roles, "findings": rows}))
     elif not options.quiet:

@@ -10,8 +10,8 @@ import typer
 from slurm_plugins.cli.options import Json
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
-from slurm_plugins.upkeep import wording
-from slurm_plugins.upkeep.places import with_history
+from slurm_plugins.upkeep import outcomes
+from slurm_plugins.upkeep.state_folder import with_history
 
 
 def command(
@@ -20,7 +20,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Delete a user's jobs, scripts and decisions. No sync or import brings them back."""
-    from slurm_plugins.upkeep.pruning import forget
+    from slurm_plugins.upkeep.prune import forget
 
     if not user.strip():
         raise SfitError("the user's name is empty")
@@ -28,7 +28,7 @@ def command(
     if as_json:
         print(json.dumps(asdict(removed)))
     elif any(asdict(removed).values()):
-        print(f"Forgot {printable(user)}: {wording.of_pruning(removed)}.")
+        print(f"Forgot {printable(user)}: {outcomes.of_pruning(removed)}.")
         print("The next model is trained without them. Backups keep them until they are replaced.")
     else:
         print(f"Nothing was stored of {printable(user)}, and no earlier job of theirs will be.")

@@ -6,9 +6,9 @@ They run on compute nodes, which have no Typer, so like `sfit stage` they parse 
 import argparse
 from pathlib import Path
 
-from slurm_plugins.node.stage_command import Parser
-from slurm_plugins.setup.host import Role
-from slurm_plugins.setup.plan import Plan
+from slurm_plugins.node.staged.stage_command import Parser
+from slurm_plugins.setup.host import HostRole
+from slurm_plugins.setup.install_plan import InstallPlan
 
 ROLES = "controller, backup, node or login"
 
@@ -32,12 +32,12 @@ def add_dry_run(parser: Parser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="show each change, and make none")
 
 
-def report(plan: Plan, options: argparse.Namespace) -> int:
+def report(plan: InstallPlan, options: argparse.Namespace) -> int:
     print((plan.as_json if options.json else plan.as_text)(dry_run=options.dry_run))
     return int(bool(plan.obstacles) or not plan.is_finished)
 
 
-def _role(name: str) -> Role:
-    if name not in list(Role):
+def _role(name: str) -> HostRole:
+    if name not in list(HostRole):
         raise argparse.ArgumentTypeError(f"{name!r} is not {ROLES}")
-    return Role(name)
+    return HostRole(name)

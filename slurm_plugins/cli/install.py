@@ -6,10 +6,10 @@ from pathlib import Path
 
 from slurm_plugins.cli import hosts
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.stage_command import Parser
-from slurm_plugins.setup.host import Host, Options, Role
-from slurm_plugins.setup.installing import Install, Wishes
-from slurm_plugins.setup.plan import alone_as_root
+from slurm_plugins.node.staged.stage_command import Parser
+from slurm_plugins.setup.host import Host, HostRole, Options
+from slurm_plugins.setup.install_plan import alone_as_root
+from slurm_plugins.setup.installing import Install, InstallOptions
 
 ABOUT = "Put slurmfit on this host, or bring it up to date. It restarts none of Slurm's daemons."
 SWITCHES = {
@@ -36,9 +36,9 @@ def parser() -> Parser:
 def run(argv: list[str], config: Path | None) -> int:
     options = parser().parse_intermixed_args(argv)
     host = Host.survey(Options(tuple(options.roles), config, options.root, options.prefix))
-    if (options.append_output or options.epilog) and Role.CONTROLLER not in host.roles:
+    if (options.append_output or options.epilog) and HostRole.CONTROLLER not in host.roles:
         raise SfitError("--append-output and --epilog edit slurm.conf; use them on the controller")
-    wishes = Wishes(
+    wishes = InstallOptions(
         append_output=options.append_output,
         epilog=options.epilog,
         backup_ready=options.backup_ready,
@@ -57,7 +57,7 @@ def run(argv: list[str], config: Path | None) -> int:
 def _help_files(host: Host) -> dict[str, str]:
     if host.runs_slurmctld and not find_spec("typer"):
         raise SfitError("a controller needs slurmfit's dependencies; pip install without --no-deps")
-    if host.roles == {Role.NODE} or not find_spec("typer"):
+    if host.roles == {HostRole.NODE} or not find_spec("typer"):
         return {}
     from slurm_plugins.cli import completion, manual, outline
 

@@ -54,10 +54,10 @@ def command(
 
 def _restore() -> tuple[int, list[str]]:
     """Here too, as the service may be down. A failure counts only if the job still waits."""
-    from slurm_plugins.controller import restoring
+    from slurm_plugins.controller import restore_request
     from slurm_plugins.slurm import queue
 
     time.sleep(SERVICE_LAG_S)
-    restoring.restore_pending(queue.jobs())
-    jobs = [job for job in queue.jobs() if restoring.is_changed(job)]
-    return sum(not job.is_pending for job in jobs), restoring.restore_pending(jobs)[1]
+    restore_request.restore_pending(queue.jobs())
+    jobs = [job for job in queue.jobs() if restore_request.is_changed(job)]
+    return sum(not job.is_pending for job in jobs), restore_request.restore_pending(jobs)[1]

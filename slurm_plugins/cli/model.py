@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from slurm_plugins.cli.options import Json
-from slurm_plugins.upkeep import wording
+from slurm_plugins.upkeep import outcomes
 
 if TYPE_CHECKING:
     from predictor.store.model_files import Training
@@ -37,7 +37,7 @@ def list_models(ctx: typer.Context, as_json: Json = False) -> None:
         error = f"{2 ** one.errors[one.label] - 1:.0%}" if one.errors else "-"
         facts = f"{when}  {one.jobs:6,}  {error:>5}  {one.label:{width}}  {_verdict(one)}"
         print(f"{star} {one.version:5}  {facts}")
-    if hold := wording.of_hold(choice):
+    if hold := outcomes.of_hold(choice):
         print(hold)
     elif not choice.version:
         print("No model is in use, so only steady scripts are cut. sfit train makes one.")
@@ -65,7 +65,7 @@ def rollback(
 
     models = Models(ctx.obj.state_dir)
     version = models.roll_back(version)
-    print(json.dumps({"version": version}) if as_json else wording.of_hold(models.choice()))
+    print(json.dumps({"version": version}) if as_json else outcomes.of_hold(models.choice()))
 
 
 @app.command()

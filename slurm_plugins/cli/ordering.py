@@ -20,8 +20,8 @@ def give(options: Globals, **order: object) -> api.Message:
     if not is_on_the_controller(options):
         return api.ask(options.config.endpoint, {"order": order})
 
-    from slurm_plugins.controller.hand import carry_out
-    from slurm_plugins.controller.override_store import OverrideStore
+    from slurm_plugins.controller.api_server import carry_out
+    from slurm_plugins.store.overrides import OverrideStore
 
     answer = carry_out(order, os.geteuid(), OverrideStore(options.state_dir), options.config.mode)
     if order["action"] in ("add", "remove") or order.get("mode"):

@@ -10,7 +10,7 @@ from typing import Any, get_args, get_type_hints
 import typer
 
 from slurm_plugins.cli.main import WITHOUT_TYPER
-from slurm_plugins.setup.host import Role
+from slurm_plugins.setup.host import HostRole
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _from_argparse(words: tuple[str, ...], parser: argparse.ArgumentParser) -> C
                     flags=tuple(action.option_strings),
                     value="" if action.nargs == 0 else str(action.metavar or action.dest.upper()),
                     about=about and f"{about[0].upper()}{about[1:]}.",
-                    choices=tuple(Role if action.dest == "roles" else action.choices or ()),
+                    choices=tuple(HostRole if action.dest == "roles" else action.choices or ()),
                     is_optional=bool(action.option_strings) or action.nargs in ("?", "*"),
                 )
             )

@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Say what would happen to a script's request if you submitted it now."""
     from slurm_plugins import api
-    from slurm_plugins.slurm.dry_run import dry_run
+    from slurm_plugins.slurm.submit import dry_run
 
     config = ctx.obj.config
     ticket = secrets.token_hex(8)

@@ -16,7 +16,7 @@ from slurm_plugins.cli.reading import Columns, File, print_remarks
 from slurm_plugins.errors import SfitError
 
 if TYPE_CHECKING:
-    from slurm_plugins.replay import Workload
+    from slurm_plugins.report.replay import Workload
 
 # A replay holds all its jobs in memory.
 MOST_JOBS = 1_000_000
@@ -44,7 +44,7 @@ def command(
 ) -> None:
     """Show what slurmfit would have saved on past jobs. Needs no Slurm, and stores nothing."""
     from predictor import replay
-    from slurm_plugins import replay as reporting
+    from slurm_plugins.report import replay as reporting
     from slurm_plugins.slurm.accounting import SavedFile
 
     settings = ctx.obj.config.sizing
@@ -83,7 +83,7 @@ def _check_outputs(source: Path, outputs: list[Path]) -> None:
 
 def _write_decisions(path: Path, replayed: Iterable[Replayed], workload: "Workload") -> None:
     """What the default rules would book."""
-    from slurm_plugins.replay.workload import key_of
+    from slurm_plugins.report.replay.workload import key_of
 
     with path.open("w", encoding="utf-8") as lines:
         for decision in replayed:

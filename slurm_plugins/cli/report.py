@@ -15,7 +15,7 @@ from slurm_plugins.cli.progress import progress_bar
 from slurm_plugins.errors import SfitError
 
 if TYPE_CHECKING:
-    from slurm_plugins.report.figures import Report
+    from slurm_plugins.report.figures import SavingsReport
     from slurm_plugins.report.question import Question
 
 
@@ -75,7 +75,7 @@ def command(
         print(summary.as_text(report, by).encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _report(options: Globals, question: "Question") -> "Report":
+def _report(options: Globals, question: "Question") -> "SavingsReport":
     """From the store, for whoever may read it. The service need not be up then."""
     history = options.state_dir / "history.db"
     if not os.access(history, os.R_OK):
@@ -86,11 +86,11 @@ def _report(options: Globals, question: "Question") -> "Report":
         return remote.ask(options.config.endpoint, question)
 
     from predictor import History
-    from slurm_plugins.controller.ledger import Ledger
-    from slurm_plugins.controller.staging_reports import StagingReports
     from slurm_plugins.report.adding import report_on
+    from slurm_plugins.store.decisions import DecisionStore
+    from slurm_plugins.store.staging_reports import StagingReports
 
-    for store in (History, Ledger, StagingReports):
+    for store in (History, DecisionStore, StagingReports):
         store(options.state_dir)  # each refuses a format that is newer than this release
     with progress_bar("Reading") as progress:
         return report_on(options.state_dir, question, options.config.oom_budget, progress)

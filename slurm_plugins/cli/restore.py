@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from slurm_plugins.cli.options import Json
-from slurm_plugins.upkeep.places import config_file
+from slurm_plugins.upkeep.state_folder import config_file
 
 
 def command(
@@ -20,7 +20,7 @@ def command(
 ) -> None:
     """Replace the state with a backup. Stop the service first. What is replaced is kept."""
     from slurm_plugins.upkeep import backups
-    from slurm_plugins.upkeep.restoring import restore
+    from slurm_plugins.upkeep.backups import restore
 
     if check:
         files = backups.check(backup)

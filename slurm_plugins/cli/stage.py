@@ -1,5 +1,5 @@
 """`sfit stage`. Compute nodes have the same command as `sfit-node stage`."""
 
-from slurm_plugins.node.stage_command import parser, run
+from slurm_plugins.node.staged.stage_command import parser, run
 
 __all__ = ["parser", "run"]

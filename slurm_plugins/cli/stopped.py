@@ -11,7 +11,7 @@ from predictor.store.stopped_scripts import StoppedScripts
 from slurm_plugins.cli.options import Json
 from slurm_plugins.cli.override_text import moment
 from slurm_plugins.printable import printable
-from slurm_plugins.upkeep.places import with_history
+from slurm_plugins.upkeep.state_folder import with_history
 
 
 def command(

@@ -17,14 +17,14 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Restore jobs that slurmfit requeued, and free leftover holders. Needs no service."""
-    from slurm_plugins.controller import rescue
+    from slurm_plugins.controller import rerun
     from slurm_plugins.slurm import holders, queue
 
     if ending:
         for job in queue.jobs(ending):
-            rescue.requeue_if_killed(job, rescue.ACCOUNTING_LAG_S)
+            rerun.requeue_if_killed(job, rerun.ACCOUNTING_LAG_S)
         return
-    done, failed = rescue.sweep(queue.jobs())
+    done, failed = rerun.sweep(queue.jobs())
     try:
         done += holders.remove_leftovers()
     except SlurmError as error:

@@ -23,9 +23,9 @@ def command(
 ) -> None:
     """Learn finished jobs from the cluster's accounting. Safe to repeat."""
     from predictor import History
-    from slurm_plugins.upkeep.syncing import sync
+    from slurm_plugins.controller.learner import sync_once
 
     with History(ctx.obj.state_dir) as history:
-        added = sync(ctx.obj.state_dir, history, int(since.timestamp()) if since else None)
+        added = sync_once(ctx.obj.state_dir, history, int(since.timestamp()) if since else None)
         counts = {"added": added, "stored": len(history)}
     print(json.dumps(counts) if as_json else "{added:,} new, {stored:,} in all".format(**counts))

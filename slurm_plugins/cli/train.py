@@ -11,7 +11,7 @@ import typer
 from slurm_plugins.cli.options import Json
 from slurm_plugins.cli.progress import progress_bar
 from slurm_plugins.errors import SfitError
-from slurm_plugins.upkeep import wording
+from slurm_plugins.upkeep import outcomes
 
 if TYPE_CHECKING:
     from predictor.store.model_files import Training
@@ -53,7 +53,7 @@ def command(
     if as_json:
         print(json.dumps(asdict(training) | {"in_use": choice.version == training.version}))
     else:
-        print(wording.of_training(training, choice))
+        print(outcomes.of_training(training, choice))
         _print_details(training)
 
 

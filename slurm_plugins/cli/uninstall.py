@@ -6,11 +6,11 @@ from pathlib import Path
 
 from slurm_plugins.cli import hosts
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.stage_command import Parser
+from slurm_plugins.node.staged.stage_command import Parser
 from slurm_plugins.setup.host import Host, Options, config_path
+from slurm_plugins.setup.install_plan import alone_as_root
 from slurm_plugins.setup.manifest import Manifest
-from slurm_plugins.setup.plan import alone_as_root
-from slurm_plugins.setup.uninstalling import Uninstall, Wishes
+from slurm_plugins.setup.uninstalling import Uninstall, UninstallOptions
 
 ABOUT = (
     "Take slurmfit off this host, the controller first. It restores pending jobs, and waits for "
@@ -39,7 +39,7 @@ def run(argv: list[str], config: Path | None) -> int:
     if not Manifest.read(folder := config_path(where).parent).files:
         raise SfitError(f"{folder} has no record of an install; if it is elsewhere, add --config")
     wait_s = math.inf if options.wait is None else options.wait
-    wishes = Wishes(options.reconfigure, options.purge, options.force, wait_s)
+    wishes = UninstallOptions(options.reconfigure, options.purge, options.force, wait_s)
     host = Host.survey(where)
     with nullcontext() if options.dry_run else alone_as_root(host):
         uninstall = Uninstall(host, wishes)

@@ -8,13 +8,13 @@ import typer
 
 from slurm_plugins.cli.options import Json
 from slurm_plugins.exits import say
-from slurm_plugins.upkeep.places import config_file
+from slurm_plugins.upkeep.state_folder import config_file
 
 
 def command(ctx: typer.Context, as_json: Json = False) -> None:
     """Sync, prune, retrain and back up. Cron or a timer runs it each night."""
     from slurm_plugins.upkeep import nightly
-    from slurm_plugins.upkeep.turns import Busy
+    from slurm_plugins.upkeep.state_folder import Busy
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it clears up
     steps = []

@@ -1,27 +1,43 @@
-"""An attempt from accounting as its user asked for it, whatever we made of its request."""
+"""An attempt from accounting as its user asked for it, with the best peaks that were measured."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from predictor import Job
-from slurm_plugins.controller import peaks
-from slurm_plugins.controller.decision import Decision, shares_a_node
-from slurm_plugins.controller.ledger import Ledger
-from slurm_plugins.controller.node_reports import GrowthReport, Report
+from predictor import Job, Resource
+from slurm_plugins.policy.decision import Decision, shares_a_node
+from slurm_plugins.slurm import jobstats
 from slurm_plugins.slurm.accounting import Attempt
-from slurm_plugins.slurm.site import Site
+from slurm_plugins.slurm.hostlist import hosts_in
+from slurm_plugins.slurm.site import Counted, Site
 from slurm_plugins.slurm.token import Cause, Per, State, Token
+from slurm_plugins.store.decisions import DecisionStore
+from slurm_plugins.store.peak_reports import GrowthReport, PeakReport
+
+# The least exact of an attempt's nodes names its source.
+SOURCES = ("kernel", "sampled", "proc")
+WITH_CACHE = "sacct+cache"
+MEANINGS = {
+    Counted.RESIDENT: "MaxRSS is the resident memory of processes, sampled; it misses spikes",
+    Counted.ANONYMOUS: "MaxRSS is anonymous memory, sampled; it misses spikes and tmpfs",
+    Counted.CACHE: "MaxRSS includes page cache, so with no agent, jobs that read much look full",
+}
+# Programs and their libraries are cache too. The margin on a size has room for this much.
+SMALL_WORKING_SET_MB = 64
+# A job that has read its whole request again was slowed, and twice that is thrashing. Half as much
+# is enough for either if it has spent this share of its time waiting for memory.
+SLOWED_REQUESTS, THRASHING_REQUESTS, STALLED_SHARE = 1, 2, 0.1
 
 
 def as_asked(
     attempt: Attempt,
     decision: Decision | None = None,
-    reports: Sequence[Report] = (),
+    reports: Sequence[PeakReport] = (),
     site: Site | None = None,
     growth: GrowthReport | None = None,
 ) -> Job:
     """With what we saw of it at submit, and the best peaks that there are."""
-    attempt = peaks.with_best_peaks(attempt, reports, site)
+    attempt = with_best_peaks(attempt, reports, site)
     job, token = attempt.job, Token.find(attempt.admin_comment)
     per_cpu = attempt.mem_per_cpu
     if decision:
@@ -59,11 +75,11 @@ def as_asked(
     return _with_fate(job, token, decision, reports)
 
 
-def decision_behind(attempt: Attempt, ledger: Ledger) -> Decision | None:
+def decision_behind(attempt: Attempt, decisions: DecisionStore) -> Decision | None:
     if token := Token.find(attempt.admin_comment):
-        return ledger.decision(token.decision_id)
+        return decisions.decision(token.decision_id)
     # An empty comment was never ours: the job came while the service was away.
-    return ledger.decision_of(attempt.job) if attempt.admin_comment else None
+    return decisions.decision_of(attempt.job) if attempt.admin_comment else None
 
 
 def _shares(attempt: Attempt, job: Job, token: Token) -> float:
@@ -89,13 +105,13 @@ def _could_grow(job: Job, token: Token, growth: GrowthReport | None) -> bool:
 
 def _with_growth(job: Job, growth: GrowthReport | None, oom_is_inferred: bool) -> Job:
     job = replace(job, could_grow=True, out_of_memory=job.out_of_memory and not oom_is_inferred)
-    if growth and job.peak_source not in peaks.SOURCES and growth.used_mb > (job.peak_mem_mb or 0):
+    if growth and job.peak_source not in SOURCES and growth.used_mb > (job.peak_mem_mb or 0):
         needed_mb = job.needed_mem_mb if (job.needed_mem_mb or 0) > growth.used_mb else None
         job = replace(
             job, peak_mem_mb=growth.used_mb, needed_mem_mb=needed_mb, peak_source="sampled"
         )
     # With no report, as in a saved file, it was given at least what it used.
-    used_mb = job.peak_mem_mb if job.peak_source != peaks.WITH_CACHE else None
+    used_mb = job.peak_mem_mb if job.peak_source != WITH_CACHE else None
     most_mb = min(growth.backed_mb if growth else used_mb or 0, job.req_mem_mb or 0)
     return replace(
         job,
@@ -115,15 +131,17 @@ def _own_time_limit_s(
     return max(job.time_limit_s - 60 * (growth.repaid_minutes if growth else 0), 60)
 
 
-def _with_fate(job: Job, token: Token, decision: Decision | None, reports: Sequence[Report]) -> Job:
+def _with_fate(
+    job: Job, token: Token, decision: Decision | None, reports: Sequence[PeakReport]
+) -> Job:
     was_rescued = _was_requeued_by_us(job, token)
     if was_rescued and job.was_cut and token.cause is Cause.NODE:  # its script never began
         job = replace(
             job, out_of_memory=False, peak_mem_mb=None, needed_mem_mb=None, peak_source=None
         )
     was_held_to_cut, asked_mb = job.was_cut and not job.could_grow, job.req_mem_mb or 0
-    was_slowed = any(peaks.was_slowed(report, asked_mb, job.end or 0) for report in reports)
-    if was_slowed and not was_held_to_cut:  # it needs all that it had, and a cut would slow it
+    reread_files = any(was_slowed(report, asked_mb, job.end or 0) for report in reports)
+    if reread_files and not was_held_to_cut:  # it needs all that it had, and a cut would slow it
         needed_mb = max(job.grown_mem_mb or asked_mb, job.needed_mem_mb or 0)
         job = replace(job, needed_mem_mb=needed_mb or None)
     was_moved = token.is_moved or bool(token.move and was_rescued)
@@ -132,7 +150,7 @@ def _with_fate(job: Job, token: Token, decision: Decision | None, reports: Seque
     return replace(
         job,
         decision_id=token.decision_id,
-        slowed=was_held_to_cut and (was_slowed or (was_rescued and token.cause is Cause.SLOW)),
+        slowed=was_held_to_cut and (reread_files or (was_rescued and token.cause is Cause.SLOW)),
         # Accounting may have lost the row of the step that was killed.
         out_of_memory=job.out_of_memory
         or (was_held_to_cut and was_rescued and token.cause is Cause.MEMORY),
@@ -140,3 +158,76 @@ def _with_fate(job: Job, token: Token, decision: Decision | None, reports: Seque
         given_vram_mb=decision.gpu.fits_mb if was_moved and decision and decision.gpu else None,
         out_of_vram=was_rescued and token.cause is Cause.GPU,
     )
+
+
+def steps_by_node(attempt: Attempt) -> Counter[str]:
+    return Counter(node for nodes in attempt.step_nodes for node in hosts_in(nodes))
+
+
+def are_complete(reports: Sequence[PeakReport], attempt: Attempt) -> bool:
+    """Whether they cover every step on every node."""
+    reported = Counter[str]()
+    for report in reports:
+        reported[report.node] += report.steps
+    return bool(reports) and reported >= steps_by_node(attempt)
+
+
+def with_best_peaks(attempt: Attempt, reports: Sequence[PeakReport], site: Site | None) -> Attempt:
+    """`site` is None for a saved file, of which we cannot know what MaxRSS meant."""
+    job, summary = attempt.job, jobstats.summary_in(attempt.admin_comment)
+    slurms_mb = job.peak_mem_mb or 0
+    is_cache_free = site is not None and site.counted is not Counted.CACHE
+    if slurms_mb and site and not is_cache_free:
+        job = replace(job, peak_source=WITH_CACHE)
+    if summary and summary.peak_mem_mb and not (is_cache_free and slurms_mb > summary.peak_mem_mb):
+        job = job.with_use(Resource.RAM, peak=summary.peak_mem_mb, source="jobstats")
+    if summary and summary.peak_vram_mb:
+        job = job.with_use(Resource.VRAM, peak=summary.peak_vram_mb, source="jobstats")
+    if are_complete(reports, attempt):
+        job = _as_measured(job, reports, slurms_mb if site and site.polls_memory else 0)
+    if job.peak_source in (None, "sacct", WITH_CACHE):
+        return attempt if job is attempt.job else replace(attempt, job=job)
+    return replace(attempt, job=job, peak_per_cpu_mb=_per_cpu_mb(attempt, job))
+
+
+def was_slowed(report: PeakReport, asked_mb: float, end: float) -> bool:
+    return _has_refaulted(report, SLOWED_REQUESTS * asked_mb, end)
+
+
+def thrashes(report: PeakReport, asked_mb: float, now: float) -> bool:
+    return _has_refaulted(report, THRASHING_REQUESTS * asked_mb, now)
+
+
+def _has_refaulted(report: PeakReport, least_mb: float, now: float) -> bool:
+    """Against the request, since one pass over files that another job dropped also refaults."""
+    is_stalled = report.stalled_s > STALLED_SHARE * max(now - report.began, 1)
+    return report.refaulted_mb > (least_mb / 2 if is_stalled else least_mb)
+
+
+def _as_measured(job: Job, reports: Sequence[PeakReport], killed_by_mb: float) -> Job:
+    """`killed_by_mb` is Slurm's figure, where that is what it holds the job to."""
+    is_whole = all(report.is_whole for report in reports)
+    if is_whole and (vram_mb := max((mb for one in reports for mb in one.vram_mb), default=0)):
+        reserves = any(report.reserves_vram for report in reports)
+        job = replace(job, peak_vram_mb=vram_mb, vram_source="nvml", reserves_vram=reserves)
+    peak_mb = max(report.peak_mb for report in reports)
+    source = max((report.source for report in reports), key=SOURCES.index)
+    if not peak_mb or not (is_whole or source == "kernel"):
+        return job
+    needed_mb = max(report.needed_mb for report in reports)
+    needed_mb = max(needed_mb if needed_mb > peak_mb + SMALL_WORKING_SET_MB else 0, killed_by_mb)
+    return replace(
+        job,
+        peak_mem_mb=peak_mb,
+        needed_mem_mb=needed_mb if needed_mb > peak_mb + 1 else None,
+        peak_source=source,
+    )
+
+
+def _per_cpu_mb(attempt: Attempt, job: Job) -> float | None:
+    """A node's peak may all be in its narrowest step, unless Slurm's figures say otherwise."""
+    needed_mb = job.needed_mem_mb or job.peak_mem_mb or 0
+    bounds = [needed_mb / attempt.fewest_cpus_a_node] if attempt.fewest_cpus_a_node else []
+    if attempt.peak_per_cpu_mb and attempt.job.peak_mem_mb:
+        bounds.append(attempt.peak_per_cpu_mb * max(needed_mb / attempt.job.peak_mem_mb, 1))
+    return min(bounds, default=None)

@@ -10,23 +10,26 @@ from dataclasses import replace
 
 from predictor import Predictor
 from slurm_plugins.chores import Chore
-from slurm_plugins.controller.ledger import Ledger
-from slurm_plugins.controller.node_reports import GrowthReport
-from slurm_plugins.slurm import standing
+from slurm_plugins.slurm import job_state
+from slurm_plugins.store.decisions import DecisionStore
+from slurm_plugins.store.peak_reports import GrowthReport
 
 # A report does not name its job's decision, so each costs one call to slurmctld. This allows ten
 # calls a second. What does not fit in the backlog is left to accounting.
 REST_S, BACKLOG = 0.1, 20
 IDLE_S = 3600
 # In these, a script that was ended by a signal did not fail.
-STOPPED_BY_OTHERS = standing.WAITING | {"CANCELLED", "NODE_FAIL", "PREEMPTED"}
+STOPPED_BY_OTHERS = job_state.WAITING | {"CANCELLED", "NODE_FAIL", "PREEMPTED"}
 
 
 class EarlyWarnings:
     def __init__(
-        self, ledger: Ledger, predictor: Callable[[], Predictor], on_growth: Callable[[], None]
+        self,
+        decisions: DecisionStore,
+        predictor: Callable[[], Predictor],
+        on_growth: Callable[[], None],
     ) -> None:
-        self._ledger = ledger
+        self._decisions = decisions
         self._predictor = predictor
         self._on_growth = on_growth
         self._reports: deque[GrowthReport] = deque(maxlen=BACKLOG)
@@ -47,8 +50,10 @@ class EarlyWarnings:
         report = self._reports.pop()
         if self._reports:
             self.chore.wake()
-        found = standing.of(report.job_id)
-        decision = self._ledger.decision(found.token.decision_id) if found and found.token else None
+        found = job_state.of(report.job_id)
+        decision = (
+            self._decisions.decision(found.token.decision_id) if found and found.token else None
+        )
         if not (found and decision and decision.uid == report.uid):
             return
         job = replace(decision.job, job_id=found.name)

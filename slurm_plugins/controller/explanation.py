@@ -3,27 +3,35 @@
 from dataclasses import asdict
 from typing import Any
 
+from pydantic import BaseModel
+
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from slurm_plugins.config import Mode
-from slurm_plugins.controller import staging_answers
 from slurm_plugins.controller.attempts import decision_behind
-from slurm_plugins.controller.decision import Decision
-from slurm_plugins.controller.learning import Learner
-from slurm_plugins.controller.ledger import Change
-from slurm_plugins.controller.override_store import OverrideStore
-from slurm_plugins.controller.overrides import winners
+from slurm_plugins.controller.learner import Learner
 from slurm_plugins.errors import SfitError, SlurmError
-from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.node_config import Staging
+from slurm_plugins.policy.auto_staging import StagingVerdict, is_one_tasks
+from slurm_plugins.policy.decision import Decision
+from slurm_plugins.policy.overrides import winners
+from slurm_plugins.policy.path_templates import expanded
+from slurm_plugins.policy.staging_request import StagingRequest
 from slurm_plugins.slurm import queue
 from slurm_plugins.slurm.accounting import Attempt, attempts_of
+from slurm_plugins.slurm.patterns import Ids
 from slurm_plugins.slurm.site import user_name
 from slurm_plugins.slurm.token import Cause, Per, State, Token
+from slurm_plugins.store.decisions import RequestChange
+from slurm_plugins.store.overrides import OverrideStore
+from staging.plan import Role
 
 OPTION = {Per.NODE: "--mem", Per.CPU: "--mem-per-cpu", Per.GPU: "--mem-per-gpu"}
 LAST_DEFENCE = {UNCUT_AFTER_FAILURE: "uncut_after_failure", STOPPED: "stopped"}
 # An array may have a hundred thousand. Those that ran out of memory are shown first.
 MOST_ROWS = 50
 UNSEEN = "it was submitted while slurmfit was off or did not answer in time"
+# A copy is given up once it has taken as long as the job would have waited, or this long.
+LEAST_COPY_PATIENCE_S = 5
 
 
 def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[str, Any]:
@@ -43,16 +51,18 @@ def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[s
         "overrides": _overrides(decision, store, is_admin),
         "staging_mb": decision.staging_mb,
         "added": {
-            role: paths for role, paths in Wishes.parse(decision.plan).by_role.items() if paths
+            role: paths
+            for role, paths in StagingRequest.parse(decision.plan).by_role.items()
+            if paths
         },
     }
 
 
 def watching(decision: Decision, learner: Learner) -> dict[str, Any]:
     """What is known now of staging its script unasked."""
-    plan = Wishes.parse(decision.plan)
+    plan = StagingRequest.parse(decision.plan)
     verdict = learner.staged.watched.verdict(decision.job.user or "", plan.key or plan.about)
-    return {"auto_staging": staging_answers.describe(verdict)}
+    return {"auto_staging": _auto_staging(verdict)}
 
 
 def advice(decision: Decision) -> str:
@@ -87,7 +97,7 @@ def _memory_advice(decision: Decision) -> str:
 def explain(
     job_id: str, uid: int, is_admin: bool, learner: Learner, store: OverrideStore
 ) -> dict[str, Any]:
-    ledger, staged = learner.ledger, learner.staged
+    decisions, staged = learner.decisions, learner.staged
     attempts, queued = _look_up(job_id)
     if not is_admin:  # someone else's job and no job at all get the same answer
         attempts = [attempt for attempt in attempts if attempt.job.user == user_name(uid)]
@@ -97,9 +107,11 @@ def explain(
     tokens = [job.token for job in queued]
     tokens += filter(None, (Token.find(attempt.admin_comment) for attempt in reversed(attempts)))
     decision = (
-        ledger.decision(tokens[0].decision_id) if tokens else decision_behind(attempts[-1], ledger)
+        decisions.decision(tokens[0].decision_id)
+        if tokens
+        else decision_behind(attempts[-1], decisions)
     )
-    changes = ledger.changes(decision.id) if decision else []
+    changes = decisions.changes(decision.id) if decision else []
     answer: dict[str, Any] = (
         describe(decision, store, is_admin) if decision else {"action": "left", "why": UNSEEN}
     )
@@ -162,12 +174,12 @@ def _action(state: State) -> str:
     return "raised" if state is State.RAISED else "cut"
 
 
-def _concerns(change: Change, job_id: str) -> bool:
+def _concerns(change: RequestChange, job_id: str) -> bool:
     is_one_task = "_" in change.job_id and "[" not in change.job_id
     return "_" not in job_id or not is_one_task or change.job_id == job_id
 
 
-def _change(change: Change) -> dict[str, Any]:
+def _change(change: RequestChange) -> dict[str, Any]:
     return {key: getattr(change, key) for key in ("time", "job_id", "kind", "size_mb", "why")}
 
 
@@ -202,3 +214,41 @@ def _attempt(attempt: Attempt, decision: Decision | None, learner: Learner) -> d
         "peak_vram_mb": job.peak_vram_mb,
         "out_of_memory": job.out_of_memory,
     }
+
+
+class StartingJob(BaseModel):
+    uid: int
+    key: str
+    ids: Ids
+    nodes: int
+    workdir: str
+    arguments: list[str]
+
+
+def directories_for(
+    job: StartingJob, verdict: StagingVerdict | None, settings: Staging
+) -> list[dict[str, Any]]:
+    found = []
+    for one in verdict.staged if verdict else ():
+        is_shared = job.nodes > 1 or (job.ids.is_task and not is_one_tasks(one.template))
+        path = expanded(one.template, job.ids, job.workdir, job.arguments)
+        if path and (settings.auto or one.is_proposed) and not (one.role is Role.OUT and is_shared):
+            patience_s = max(one.waited_s, LEAST_COPY_PATIENCE_S)
+            found.append(
+                {
+                    "path": path,
+                    "role": one.role,
+                    "saves_early": one.saves_early,
+                    "copy_patience_s": patience_s,
+                }
+            )
+    return found
+
+
+def _auto_staging(verdict: StagingVerdict | None) -> dict[str, Any] | None:
+    if not verdict:
+        return None
+    facts = {
+        key: getattr(verdict, key) for key in ("state", "why", "gain_s", "unstaged_s", "staged_s")
+    }
+    return facts | {"directories": [asdict(one) for one in verdict.choices]}

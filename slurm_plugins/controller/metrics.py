@@ -11,13 +11,13 @@ from prometheus_client.registry import Collector
 
 from slurm_plugins.api import Message
 from slurm_plugins.config import Mode
-from slurm_plugins.controller.tally import DECISION_BOUNDS_S, Tally
+from slurm_plugins.controller.counters import DECISION_BOUNDS_S, Counters
 from slurm_plugins.errors import SfitError
 
 
-def serve(host: str, port: int, tally: Tally, status: Callable[[], Message]) -> None:
+def serve(host: str, port: int, counters: Counters, status: Callable[[], Message]) -> None:
     registry = CollectorRegistry()
-    registry.register(_Metrics(tally, status))
+    registry.register(_Metrics(counters, status))
     try:
         start_http_server(port, host, registry)
     except OSError as error:
@@ -25,23 +25,23 @@ def serve(host: str, port: int, tally: Tally, status: Callable[[], Message]) -> 
 
 
 class _Metrics(Collector):
-    def __init__(self, tally: Tally, status: Callable[[], Message]) -> None:
-        self._tally = tally
+    def __init__(self, counters: Counters, status: Callable[[], Message]) -> None:
+        self._counters = counters
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        tally, status = self._tally, self._status()
+        counters, status = self._counters, self._status()
         modes = {mode.value: mode == status["mode"] for mode in Mode}
         yield _by(GaugeFamily, "mode", "1 for the site's mode.", "mode", modes)
-        yield _by(CounterFamily, "decisions", "Submissions.", "action", tally.decisions)
-        yield _by(CounterFamily, "rescues", "Attempts that we stopped.", "cause", tally.rescues)
+        yield _by(CounterFamily, "decisions", "Submissions.", "action", counters.decisions)
+        yield _by(CounterFamily, "rescues", "Attempts that we stopped.", "cause", counters.rescues)
         jobs = status["changed_jobs"]
         yield _by(GaugeFamily, "changed_jobs", "Jobs that we have cut or moved.", "stage", jobs)
-        yield CounterFamily("slurmfit_learned_jobs", "Attempts learned.", tally.learned)
-        freed = tally.freed_mb_seconds * 2**20
+        yield CounterFamily("slurmfit_learned_jobs", "Attempts learned.", counters.learned)
+        freed = counters.freed_mb_seconds * 2**20
         yield CounterFamily("slurmfit_freed_byte_seconds", "Memory taken from requests.", freed)
-        yield CounterFamily("slurmfit_grown_jobs", "Attempts that grew in place.", tally.grew)
-        yield CounterFamily("slurmfit_waited_seconds", "Their waits for memory.", tally.waited_s)
+        yield CounterFamily("slurmfit_grown_jobs", "Attempts that grew in place.", counters.grew)
+        yield CounterFamily("slurmfit_waited_seconds", "Their waits for memory.", counters.waited_s)
         growth = status["growth"]
         gauges = {
             "growing_jobs": ("Running cut jobs that can grow.", growth["jobs"]),
@@ -64,8 +64,8 @@ class _Metrics(Collector):
         yield HistogramMetricFamily(
             "slurmfit_decision_seconds",
             "How long slurmctld waited for a decision.",
-            list(zip(bounds, accumulate(tally.decision_times), strict=True)),
-            tally.decision_seconds,
+            list(zip(bounds, accumulate(counters.decision_times), strict=True)),
+            counters.decision_seconds,
         )
 
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -16,30 +17,26 @@ from predictor import History, Job, Models, Predictor
 from slurm_plugins.api import Message
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.config import Config, Mode
-from slurm_plugins.controller import api_server, explanation, hand, peaks, roster, submit_socket
-from slurm_plugins.controller.brake import Brake
-from slurm_plugins.controller.deciding import Setting
-from slurm_plugins.controller.decision import Decision
-from slurm_plugins.controller.desk import Desk
+from slurm_plugins.controller import api_server, attempts, explanation, node_status, submit_handler
+from slurm_plugins.controller.auto_pause import AutoPause
+from slurm_plugins.controller.counters import Counters
 from slurm_plugins.controller.early_warnings import EarlyWarnings
-from slurm_plugins.controller.learning import Learner
-from slurm_plugins.controller.ledger import Ledger
-from slurm_plugins.controller.look_back import FURTHEST_S, LookBack
-from slurm_plugins.controller.node_reports import GrowthStatus, NodeReports
-from slurm_plugins.controller.override_store import OverrideStore
-from slurm_plugins.controller.overrides import Rulebook
-from slurm_plugins.controller.rescuer import Rescuer
-from slurm_plugins.controller.resizing import Resizer
-from slurm_plugins.controller.retries import Retries
-from slurm_plugins.controller.scribe import Scribe
-from slurm_plugins.controller.staging_answers import StartingJob, directories_for
-from slurm_plugins.controller.staging_plans import Planner
-from slurm_plugins.controller.staging_reports import StagingReports
-from slurm_plugins.controller.stopping import on_stop
-from slurm_plugins.controller.tally import Tally
+from slurm_plugins.controller.explanation import StartingJob, directories_for
+from slurm_plugins.controller.learner import FURTHEST_S, Learner, LookBack
+from slurm_plugins.controller.rerun import Rerunner
+from slurm_plugins.controller.resize import Resizer
+from slurm_plugins.controller.submit_handler import SubmitHandler
 from slurm_plugins.errors import SfitError
-from slurm_plugins.report.remote import Reporter
+from slurm_plugins.policy.decide import DecisionContext, Retries
+from slurm_plugins.policy.decision import Decision
+from slurm_plugins.policy.overrides import OverridesInForce
+from slurm_plugins.policy.staging_plans import StagingPlanner
+from slurm_plugins.report.remote import ReportRunner
 from slurm_plugins.slurm.site import Site, read_site, user_name
+from slurm_plugins.store.decisions import DecisionStore, DecisionWriter
+from slurm_plugins.store.overrides import OverrideStore
+from slurm_plugins.store.peak_reports import GrowthStatus, PeakReports
+from slurm_plugins.store.staging_reports import StagingReports
 from slurm_plugins.upkeep import last_run
 
 log = logging.getLogger(__name__)
@@ -69,9 +66,9 @@ class Service:
         self._learner = learner = Learner(
             state_dir=state_dir,
             history=History(state_dir),
-            ledger=Ledger(state_dir, writable=True),
-            staged=StagingReports(state_dir, writable=True),
-            measured=NodeReports(state_dir, writable=True),
+            decisions=DecisionStore(state_dir, create=True),
+            staged=StagingReports(state_dir, create=True),
+            measured=PeakReports(state_dir, create=True),
             site=self._surveyed_site,
             listening_since=self._started,
             on_learned=self._count,
@@ -79,29 +76,29 @@ class Service:
         self._look_back = LookBack()
         self._overrides = OverrideStore(state_dir)
         self._rules_stamp: object = None
-        self._brake, self._reporter = Brake(), Reporter(state_dir)
-        self._rescuer = Rescuer(learner.ledger)
+        self._auto_pause, self._reporter = AutoPause(), ReportRunner(state_dir)
+        self._rerunner = Rerunner(learner.decisions)
         self._surveyor = Chore("the cluster's settings are unread", self._survey, SITE_EVERY_S, 2)
         self._syncer = Chore("accounting was not read", self._sync, SYNC_EVERY_S, SYNC_REST_S)
-        self._desk = Desk(
-            ledger=learner.ledger,
-            scribe=Scribe(learner.ledger),
+        self._handler = SubmitHandler(
+            decisions=learner.decisions,
+            writer=DecisionWriter(learner.decisions),
             predictor=Predictor(state_dir, config.sizing),
-            setting=Setting(
+            context=DecisionContext(
                 site=Site(),
-                rulebook=Rulebook(config.mode),
-                planner=Planner(config.staging, learner.staged.watched.states),
+                overrides=OverridesInForce(config.mode),
+                planner=StagingPlanner(config.staging, learner.staged.watched.states),
                 gpus=config.gpus,
             ),
             retries=Retries(),
-            tally=Tally(),
+            counters=Counters(),
             on_kill=self._note_kill,
             on_change_by_hand=lambda: self._resizer.chore.wake(),
             on_unknown_partition=self._surveyor.wake,
         )
-        self._resizer: Resizer = Resizer(self._desk, config.resize_calls_per_minute)
+        self._resizer: Resizer = Resizer(self._handler, config.resize_calls_per_minute)
         self._warnings = EarlyWarnings(
-            learner.ledger, lambda: self._desk.predictor, self._resizer.chore.wake
+            learner.decisions, lambda: self._handler.predictor, self._resizer.chore.wake
         )
 
     def run(self) -> None:
@@ -115,13 +112,13 @@ class Service:
             from slurm_plugins.controller import metrics
 
             with Complaints("there are no metrics").caught():
-                tally = self._desk.tally
-                metrics.serve(config.metrics_host, config.metrics_port, tally, self._status)
-        submissions = submit_socket.listen(config.submit_socket, max(config.endpoint.admin_uids))
+                counters = self._handler.counters
+                metrics.serve(config.metrics_host, config.metrics_port, counters, self._status)
+        submissions = submit_handler.listen(config.submit_socket, max(config.endpoint.admin_uids))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()  # or a full collection would walk the whole history during some submission
         api_server.start(questions, config.endpoint, self._answer)
-        self._rescuer.start()
+        self._rerunner.start()
         for chore in (self._resizer.chore, self._surveyor, self._syncer, self._warnings.chore):
             chore.start()
         Chore("no jobs were learned", self._learn, LEARN_EVERY_S).start()
@@ -129,13 +126,13 @@ class Service:
         Chore("the last overrides stand", self._follow_rules, RULES_EVERY_S).start()
         Chore("the last good configuration stands", self._reconfigure, 1).start()
         Chore("the stores are not on disk yet", self._checkpoint, 30).start()
-        log.info("serving in %s mode", self._desk.setting.rulebook.mode)
-        on_stop(lambda: submit_socket.turn_away(submissions))
+        log.info("serving in %s mode", self._handler.context.overrides.mode)
+        on_stop(lambda: submit_handler.turn_away(submissions))
         try:
-            submit_socket.serve(submissions, self._desk.answer, self._admin_uids)
+            submit_handler.serve(submissions, self._handler.answer, self._admin_uids)
         finally:  # also at Ctrl-C
             with Complaints("the last decisions are not stored").caught():
-                self._desk.scribe.flush()
+                self._handler.writer.flush()
         os._exit(0)  # it waits for no thread, and frees no history
 
     def _answer(self, uid: int, question: Message) -> Message:
@@ -143,12 +140,12 @@ class Service:
         match question:
             case {"explain": job_id}:
                 with suppress(SfitError):  # it may have been submitted a moment ago
-                    self._desk.scribe.flush()
+                    self._handler.writer.flush()
                 return explanation.explain(
                     str(job_id), uid, is_admin, self._learner, self._overrides
                 )
             case {"predict": ticket}:
-                made = self._desk.collect_prediction(uid, str(ticket))
+                made = self._handler.collect_prediction(uid, str(ticket))
                 if not made:
                     return {"decision": None}
                 facts = explanation.describe(made, self._overrides, is_admin)
@@ -158,7 +155,7 @@ class Service:
             case {"status": _}:
                 return self._status(None if is_admin else user_name(uid))
             case {"staged": report}:
-                counted = self._desk.setting.site.counted
+                counted = self._handler.context.site.counted
                 self._learner.staged.add(uid, report, counted, int(time.time()))
                 return {}
             case {"node": _} | {"order": _} | {"directories": _} | {"unsaved": _} if not is_admin:
@@ -172,24 +169,26 @@ class Service:
                 live_nodes = {node for node, status in heard.items() if status.time > since}
                 return {"runs": self._learner.staged.unsaved.among(ids, owner, name, live_nodes)}
             case {"order": order}:
-                answer = hand.carry_out(order, uid, self._overrides, self._config.mode)
+                answer = api_server.carry_out(order, uid, self._overrides, self._config.mode)
                 self._follow_rules()
                 return answer
         raise SfitError("this release of sfit serve does not know that question")
 
     def _directories(self, job: StartingJob) -> list[dict[str, Any]]:
         verdict = self._learner.staged.watched.verdict(user_name(job.uid), job.key)
-        is_off = self._desk.setting.rulebook.mode is Mode.OFF
+        is_off = self._handler.context.overrides.mode is Mode.OFF
         return [] if is_off else directories_for(job, verdict, self._config.staging)
 
     def _status(self, user: str | None = None) -> Message:
         """For an admin, or else the part that is for this user."""
-        setting, now = self._desk.setting, time.time()
-        pauses = (override for override in setting.rulebook.overrides if override.paused)
+        context, now = self._handler.context, time.time()
+        pauses = (override for override in context.overrides.ranked if override.paused)
         paused = [one.user for one in pauses if user is None or one.user in (None, user)]
-        stopped = [one for one in self._desk.predictor.stopped_scripts if user in (None, one.user)]
+        stopped = [
+            one for one in self._handler.predictor.stopped_scripts if user in (None, one.user)
+        ]
         common = {
-            "mode": setting.rulebook.mode,
+            "mode": context.overrides.mode,
             "started": self._started,
             "paused": paused,
             "stopped_scripts": [one.as_json() for one in stopped[-MOST_STOPPED_SHOWN:]],
@@ -197,28 +196,29 @@ class Service:
         }
         if user:
             return common
-        site, heard, tally = setting.site, self._learner.measured.nodes, self._desk.tally
+        site, heard, counters = context.site, self._learner.measured.nodes, self._handler.counters
         agents = [name for name, node in site.nodes.items() if node.is_in_use and name in heard]
         silent = [name for name in agents if heard[name].time < now - SILENT_AFTER_S]
         pools = {n: pool for n in sorted({*agents} - {*silent}) if (pool := heard[n].growth)}
         steps = night.steps if (night := last_run(self._state_dir)) else ()
         return common | {
             "configured_mode": self._config.mode,
-            "overrides": len(setting.rulebook.overrides),
-            "moves_gpus": setting.gpus.rewrite,
+            "overrides": len(context.overrides.ranked),
+            "moves_gpus": context.gpus.rewrite,
             "model": Models(self._state_dir).current(),
-            "decisions": dict(tally.decisions),
-            "rescues": dict(tally.rescues),
-            "learned": tally.learned,
-            "changed_jobs": self._rescuer.changed_jobs,
+            "decisions": dict(counters.decisions),
+            "rescues": dict(counters.rescues),
+            "learned": counters.learned,
+            "changed_jobs": self._rerunner.changed_jobs,
             "nodes": len(site.nodes),
             "agents": len(agents),
             "silent_nodes": silent,
             "unguarded_nodes": dict(site.unguarded),
             "no_growth_nodes": dict(site.no_growth),
-            "growth": _summed(pools) | {"grew": tally.grew, "waited_s": round(tally.waited_s, 1)},
+            "growth": _summed(pools)
+            | {"grew": counters.grew, "waited_s": round(counters.waited_s, 1)},
             "growth_troubles": {name: pool.trouble for name, pool in pools.items() if pool.trouble},
-            "peaks": peaks.MEANINGS[site.counted] if site.release else None,
+            "peaks": attempts.MEANINGS[site.counted] if site.release else None,
             "troubles": Complaints.current
             | {f"last night's {step.name} failed": step.outcome for step in steps if step.failed},
         }
@@ -228,10 +228,10 @@ class Service:
         before = measured.nodes
         delivery = measured.take(message, time.time())
         for report in delivery.strained:
-            self._rescuer.note_strain(report)
+            self._rerunner.note_strain(report)
         for growth in delivery.growth_reports:
             self._warnings.take(growth)
-        if any(roster.has_changed(before.get(n), measured.nodes[n]) for n in delivery.plugins):
+        if any(node_status.has_changed(before.get(n), measured.nodes[n]) for n in delivery.plugins):
             self._guard(None)
             self._surveyor.wake()  # it may be back in use
         self._learner.staged.unsaved.take(delivery.unsaved)
@@ -239,11 +239,11 @@ class Service:
 
     def _swap(self, **parts: Any) -> None:
         """Hold `_swapping`. Pending jobs may now be due another size, or their own."""
-        self._desk.setting = replace(self._desk.setting, **parts)
+        self._handler.context = replace(self._handler.context, **parts)
         self._resizer.chore.wake()
 
     def _surveyed_site(self) -> Site:
-        if not (site := self._desk.setting.site).release:
+        if not (site := self._handler.context.site).release:
             raise SfitError("what MaxRSS means here is not known until slurmctld has answered")
         return site
 
@@ -252,10 +252,10 @@ class Service:
 
     def _guard(self, surveyed: Site | None) -> None:
         with self._swapping:
-            old = self._desk.setting.site
+            old = self._handler.context.site
             site, heard = surveyed or old, self._learner.measured.nodes
-            site = site.with_unguarded(roster.unguarded(site, heard, self._config.trust_nodes))
-            site = site.with_no_growth(roster.no_growth(site, heard))
+            site = site.with_unguarded(node_status.unguarded(site, heard, self._config.trust_nodes))
+            site = site.with_no_growth(node_status.no_growth(site, heard))
             if site != old:
                 self._swap(site=site)
         _warn_of("no cuts", site.unguarded, known=old.unguarded)
@@ -267,71 +267,71 @@ class Service:
             now, configured = int(time.time()), self._config.mode
             if (stamp := (self._overrides.stamp(now), configured)) == self._rules_stamp:
                 return
-            mode = hand.mode_in_force(self._overrides.mode(), configured)
-            if self._rules_stamp and mode is not self._desk.setting.rulebook.mode:
+            mode = api_server.mode_in_force(self._overrides.mode(), configured)
+            if self._rules_stamp and mode is not self._handler.context.overrides.mode:
                 log.info("the mode is now %s", mode)
-            self._swap(rulebook=Rulebook(mode, self._overrides.in_force(now)))
+            self._swap(overrides=OverridesInForce(mode, self._overrides.in_force(now)))
             self._rules_stamp = stamp
 
     def _reconfigure(self) -> None:
         if (config := self._read_config()) == self._config:
             return
         if config.sizing != self._config.sizing:
-            old = self._desk.predictor
-            self._desk.predictor = Predictor(self._state_dir, config.sizing)
+            old = self._handler.predictor
+            self._handler.predictor = Predictor(self._state_dir, config.sizing)
             old.close()
         self._config, self._resizer.calls_per_minute = config, config.resize_calls_per_minute
         with self._swapping:
-            planner = Planner(config.staging, self._learner.staged.watched.states)
+            planner = StagingPlanner(config.staging, self._learner.staged.watched.states)
             self._swap(planner=planner, gpus=config.gpus)
         self._guard(None)
         self._follow_rules()
-        mode = self._desk.setting.rulebook.mode
+        mode = self._handler.context.overrides.mode
         by_hand = "" if mode is config.mode else ", as set by sfit mode"
         log.info("took up a new configuration; serving in %s mode%s", mode, by_hand)
 
     def _learn(self) -> None:
         now = int(time.time())
-        lesson = self._learner.learn(self._look_back.start(now), now)
-        self._look_back.note(now, lesson.put_off)
-        if lesson.put_off and lesson.put_off < now - FURTHEST_S + SYNC_REST_S:
+        result = self._learner.learn(self._look_back.start(now), now)
+        self._look_back.note(now, result.put_off)
+        if result.put_off and result.put_off < now - FURTHEST_S + SYNC_REST_S:
             self._syncer.wake()
-        if lesson.added:
+        if result.added:
             self._pause_if_due(now)
 
     def _sync(self) -> None:
         now = int(time.time())
-        lesson = self._learner.sync(now)
-        if lesson.put_off and lesson.put_off < now - FURTHEST_S:
+        result = self._learner.sync(now)
+        if result.put_off and result.put_off < now - FURTHEST_S:
             self._syncer.wake()
 
     def _count(self, job: Job, decision: Decision | None) -> None:
         budget = (decision and decision.oom_budget) or self._config.oom_budget
         with self._learning:
-            self._desk.retries.note_ended(job)
-            self._desk.tally.count_ended(job)
-            self._brake.count(job, budget, int(time.time()))
+            self._handler.retries.note_ended(job)
+            self._handler.counters.count_ended(job)
+            self._auto_pause.count(job, budget, int(time.time()))
 
     def _pause_if_due(self, now: int) -> None:
         until = now + round(3600 * self._config.pause_hours)
         with self._learning:
-            due = self._brake.pauses(self._config.pause_after_rescues, until)
-        paused = {one.user for one in self._desk.setting.rulebook.overrides if one.paused}
+            due = self._auto_pause.pauses(self._config.pause_after_rescues, until)
+        paused = {one.user for one in self._handler.context.overrides.ranked if one.paused}
         for pause in (pause for pause in due if paused.isdisjoint({None, pause.user})):
             self._overrides.add(pause, "slurmfit", now)
             log.warning("paused cutting for %s: %s", pause.user or "everyone", pause.reason)
 
     def _refresh(self) -> None:
-        if self._desk.predictor.refresh():
+        if self._handler.predictor.refresh():
             self._resizer.chore.wake()
 
     def _checkpoint(self) -> None:
-        self._learner.ledger.checkpoint()
+        self._learner.decisions.checkpoint()
         self._learner.staged.checkpoint()
         self._learner.measured.tidy(int(time.time()))
 
     def _note_kill(self, job_id: str) -> None:
-        self._rescuer.note_kill(job_id)
+        self._rerunner.note_kill(job_id)
         self._resizer.chore.wake()  # its pending siblings are about to fail the same way
 
 
@@ -348,3 +348,23 @@ def _warn_of(consequence: str, nodes: Mapping[str, str], known: Mapping[str, str
     if new := nodes.keys() - known.keys():
         first, more = min(new), f" and {len(new) - 1} more" if len(new) > 1 else ""
         log.warning("%s in the partitions of %s%s: %s", consequence, first, more, nodes[first])
+
+
+def on_stop(action: Callable[[], None]) -> None:
+    """Runs `action` once, in a thread of its own, at SIGTERM or Ctrl-C.
+
+    Python runs a signal handler only between the main thread's bytecodes. If the signal came just
+    before a blocking call, or went to another thread, a handler would wait for that call.
+    Ctrl-C still raises KeyboardInterrupt.
+    """
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told, warn_on_full_buffer=False)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+
+    def wait() -> None:
+        while ord(os.read(heard, 1)) not in (signal.SIGTERM, signal.SIGINT):
+            pass
+        action()
+
+    threading.Thread(target=wait, daemon=True).start()

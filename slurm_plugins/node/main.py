@@ -15,15 +15,15 @@ usage: sfit-node [--config FILE] COMMAND
   stage   The same as `sfit stage`."""
 # Only the SPANK plugin, the agent and a job's supervisor call the rest.
 COMMANDS = {
-    "agent": ("agent", "run"),
+    "agent": ("agent.daemon", "run"),
     "grow": ("growth.loop", "stand_in"),
     "mounter": ("staged.start", "run"),
     "batch": ("staged.script_parent", "run"),
     "survey": ("watching.survey", "run"),
-    "step": ("other_steps", "enter"),
-    "finish": ("salvage", "finish"),
-    "salvage": ("salvage", "run"),
-    "cache": ("eviction", "run_as_user"),
+    "step": ("staged.other_steps", "enter"),
+    "finish": ("staged.salvage", "finish"),
+    "salvage": ("staged.salvage", "run"),
+    "cache": ("agent.eviction", "run_as_user"),
 }
 
 
@@ -37,7 +37,7 @@ def _run() -> int:
         os.environ["SFIT_CONFIG"], arguments = str(Path(arguments[1]).absolute()), arguments[2:]
     name, *rest = arguments or ["--help"]
     if name == "stage":
-        return int(import_module("slurm_plugins.node.stage_command").run(rest, None))
+        return int(import_module("slurm_plugins.node.staged.stage_command").run(rest, None))
     if {"-h", "--help"} & set(arguments):
         print(USAGE)
         return 0

@@ -1,6 +1,6 @@
 """Root's notes on a node: how the plugin and the epilog hand jobs over to the agent.
 
-steps/, slurmd/, outbox/   see step_notes.py, plugin_check.py and courier.py
+steps/, slurmd/, outbox/   see spool.py, plugin_check.py and agent/outbox.py
 growth/                    see growth/notes.py
 pulse                      touched by the agent; the plugin notes steps only while it is fresh
 running/JOB.ATTEMPT.NODE   made when it is staged
@@ -22,22 +22,23 @@ from pathlib import Path
 from typing import Any
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.settings import Staging
+from slurm_plugins.node_config import Staging
 from staging import linux
-from staging.descriptors import opened, try_lock
+from staging.linux import opened, try_lock
 
 FORMAT = 1
 RUN = re.compile(r"job([0-9]{1,10})\.([0-9]{1,5})\.([\w.-]{1,64})")
+ENDED = ".ended"
 
 
 @dataclass(frozen=True)
-class Attempt:
+class StagedAttempt:
     job_id: int
     number: int
     node: str
 
     @classmethod
-    def of(cls, run: str) -> "Attempt":
+    def of(cls, run: str) -> "StagedAttempt":
         if not (found := RUN.fullmatch(run)):
             raise SfitError(f"{run!r} does not name an attempt")
         return cls(int(found[1]), int(found[2]), found[3])
@@ -127,7 +128,7 @@ class Spool:
                 return note.tiers
         return []
 
-    def note(self, attempt: Attempt, note: Note) -> None:
+    def note(self, attempt: StagedAttempt, note: Note) -> None:
         path = self.running / attempt.run.removeprefix("job")
         if not path.exists():
             with (draft := self.folder / f"draft-{os.getpid()}").open("w") as file:
@@ -136,7 +137,7 @@ class Spool:
                 os.fsync(file.fileno())
             draft.replace(path)
 
-    def witness(self, attempt: Attempt) -> Path:
+    def witness(self, attempt: StagedAttempt) -> Path:
         return self.written / attempt.run.removeprefix("job")
 
     def unsaved(self) -> list[dict[str, Any]]:
@@ -152,3 +153,32 @@ def _identity(tier: str) -> list[int] | None:
     with suppress(OSError):
         return [(found := os.stat(tier)).st_dev, found.st_ino]
     return None
+
+
+@dataclass(frozen=True, slots=True)
+class StepNote:
+    """The note that the SPANK plugin leaves for each step, in a folder that only root can write to.
+
+    `JOB.PID` is made as the step starts, with a line each for the format, the uid, the node, the
+    time, and the job's cgroup. Further parts each follow a form feed and their name: a batch step's
+    `plan`, and at its `end` the cgroup's files. The note is then renamed to `JOB.PID.ended`.
+    """
+
+    job_id: int
+    stepd: int
+    uid: int
+    node: str
+    began: int
+    cgroup: str
+    last_readings: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> "StepNote":
+        """Raises ValueError for one that is still being written."""
+        job_id, stepd = path.name.split(".")[:2]
+        head, *files = path.read_text().split("\f")
+        version, uid, node, began, cgroup, _ = head.split("\n")
+        if version != "1":
+            raise ValueError(f"format {version}")
+        readings = dict(file.partition("\n")[::2] for file in files)
+        return cls(int(job_id), int(stepd), int(uid), node, int(began), cgroup, readings)

@@ -9,8 +9,8 @@ from enum import StrEnum
 from statistics import median
 from typing import NamedTuple
 
-from slurm_plugins.node.watching.findings import Usage, WatchedRun, are_related
 from slurm_plugins.policy.path_templates import expanded, simplest, templates_of
+from slurm_plugins.policy.watched_run import DirectoryUsage, WatchedRun, are_related
 from slurm_plugins.slurm.patterns import differs_by_task
 from staging.plan import ANY_NEW, Role
 
@@ -27,7 +27,7 @@ HUNG_FACTOR = 1.5
 UNFOLLOWED, CHANGED = "earlier runs used no path like it", "it changed between runs"
 
 
-class State(StrEnum):
+class AutoStagingState(StrEnum):
     WATCHED = "watched"
     PROMISING = "promising"
     """Its next run may complete the evidence, so nodes ask as its jobs start."""
@@ -37,7 +37,7 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class ChosenDirectory:
     template: str
     role: Role
     files: int
@@ -51,17 +51,21 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    state: State
+class StagingVerdict:
+    state: AutoStagingState
     why: str
-    choices: tuple[Choice, ...] = ()
+    choices: tuple[ChosenDirectory, ...] = ()
     """Also those that are ruled out."""
     unstaged_s: float | None = None
     staged_s: float | None = None
 
     @property
-    def staged(self) -> list[Choice]:
-        return [one for one in self.choices if not one.obstacle and self.state is State.CHOSEN]
+    def staged(self) -> list[ChosenDirectory]:
+        return [
+            one
+            for one in self.choices
+            if not one.obstacle and self.state is AutoStagingState.CHOSEN
+        ]
 
     @property
     def gain_s(self) -> float:
@@ -77,11 +81,11 @@ class StagedRun(NamedTuple):
 
 def judge(
     unstaged: Sequence[WatchedRun], staged: Sequence[StagedRun], others: Sequence[WatchedRun]
-) -> Verdict:
+) -> StagingVerdict:
     """Runs are oldest first. `others` are the user's latest of any script."""
     runs = [run for run in unstaged if not run.status][-MOST_RUNS:]
     if not runs:
-        return Verdict(State.WATCHED, "no watched run of it has succeeded yet")
+        return StagingVerdict(AutoStagingState.WATCHED, "no watched run of it has succeeded yet")
     ended = [one.run for one in staged if one.run]
     times = [run.seconds for run in ended if not run.status]
     unstaged_s, staged_s = median(run.seconds for run in runs), median(times) if times else None
@@ -91,7 +95,9 @@ def judge(
     )
     if not why and staged_s and len(times) >= LEAST_RUNS and staged_s >= unstaged_s:
         why = "staged runs were no faster"
-    verdict = Verdict(State.STOPPED, why) if why else _choose(runs, unstaged_s, others)
+    verdict = (
+        StagingVerdict(AutoStagingState.STOPPED, why) if why else _choose(runs, unstaged_s, others)
+    )
     return replace(verdict, unstaged_s=unstaged_s, staged_s=staged_s)
 
 
@@ -102,7 +108,9 @@ def _has_failed(run: WatchedRun, unstaged_s: float) -> bool:
     return bool(run.status)
 
 
-def _choose(runs: Sequence[WatchedRun], run_s: float, others: Sequence[WatchedRun]) -> Verdict:
+def _choose(
+    runs: Sequence[WatchedRun], run_s: float, others: Sequence[WatchedRun]
+) -> StagingVerdict:
     found = (_choice(usage, runs, others) for usage in runs[-1].directories)
     choices = list({one.template: one for one in found}.values())
     gain_s = sum(one.gain_s for one in choices if not one.obstacle) - START_S
@@ -114,15 +122,25 @@ def _choose(runs: Sequence[WatchedRun], run_s: float, others: Sequence[WatchedRu
     has_any = any(not one.obstacle for one in choices)
     if len(runs) < LEAST_RUNS:
         why = f"it has {len(runs)} of the {LEAST_RUNS} watched runs that are needed"
-        return Verdict(State.PROMISING if has_any else State.WATCHED, why, tuple(choices))
+        return StagingVerdict(
+            AutoStagingState.PROMISING if has_any else AutoStagingState.WATCHED, why, tuple(choices)
+        )
     if has_any:
-        return Verdict(State.CHOSEN, f"by its last {len(runs)} unstaged runs", tuple(choices))
+        return StagingVerdict(
+            AutoStagingState.CHOSEN, f"by its last {len(runs)} unstaged runs", tuple(choices)
+        )
     if len(runs) == MOST_RUNS and not any(run.directories for run in runs):
-        return Verdict(State.NO_GAIN, "it hardly waits for small files on a shared file system")
-    return Verdict(State.WATCHED, "no directory would both gain and be safe", tuple(choices))
+        return StagingVerdict(
+            AutoStagingState.NO_GAIN, "it hardly waits for small files on a shared file system"
+        )
+    return StagingVerdict(
+        AutoStagingState.WATCHED, "no directory would both gain and be safe", tuple(choices)
+    )
 
 
-def _choice(last: Usage, runs: Sequence[WatchedRun], others: Sequence[WatchedRun]) -> Choice:
+def _choice(
+    last: DirectoryUsage, runs: Sequence[WatchedRun], others: Sequence[WatchedRun]
+) -> ChosenDirectory:
     matched = _same_in_each(last, runs) or _overlapping_in_each(last, runs)
     template, usages = matched or (last.path, [replace(last, obstacle=UNFOLLOWED)])
     gain_s = median(one.waited_s - one.cost_s for one in usages)
@@ -136,7 +154,7 @@ def _choice(last: Usage, runs: Sequence[WatchedRun], others: Sequence[WatchedRun
         obstacle = obstacle or "it is another user's, and the job runs a setuid program"
     if gain_s < (-MOST_LOSS_S if last.is_proposed else LEAST_GAIN_A_DIRECTORY_S):
         obstacle = obstacle or "copying it would take as long as the job waits for it"
-    return Choice(
+    return ChosenDirectory(
         template=template,
         role=Role.OUT if is_written else Role.IN,
         files=last.files,
@@ -149,7 +167,9 @@ def _choice(last: Usage, runs: Sequence[WatchedRun], others: Sequence[WatchedRun
     )
 
 
-def _same_in_each(last: Usage, runs: Sequence[WatchedRun]) -> tuple[str, list[Usage]] | None:
+def _same_in_each(
+    last: DirectoryUsage, runs: Sequence[WatchedRun]
+) -> tuple[str, list[DirectoryUsage]] | None:
     """A template that gives one of each run's directories. mktemp's names have only a parent."""
     for levels in range(1 + MOST_LEVELS_UP * last.is_written):
         by_run = [
@@ -173,10 +193,12 @@ def _same_in_each(last: Usage, runs: Sequence[WatchedRun]) -> tuple[str, list[Us
     return None
 
 
-def _overlapping_in_each(last: Usage, runs: Sequence[WatchedRun]) -> tuple[str, list[Usage]] | None:
+def _overlapping_in_each(
+    last: DirectoryUsage, runs: Sequence[WatchedRun]
+) -> tuple[str, list[DirectoryUsage]] | None:
     """For an input. By the chance of sampling, one run names a tree and the next its parts."""
 
-    def overlaps(template: str, run: WatchedRun) -> list[Usage]:
+    def overlaps(template: str, run: WatchedRun) -> list[DirectoryUsage]:
         path = expanded(template, run.ids, run.workdir, run.arguments)
         return [one for one in run.directories if path and are_related(path, one.path)]
 
@@ -204,7 +226,10 @@ def _above(path: str, levels: int) -> str:
 
 
 def _against_output(
-    template: str, usages: list[Usage], runs: Sequence[WatchedRun], others: Sequence[WatchedRun]
+    template: str,
+    usages: list[DirectoryUsage],
+    runs: Sequence[WatchedRun],
+    others: Sequence[WatchedRun],
 ) -> str:
     for usage, run in zip(usages, runs, strict=True):
         at_once = (o for o in others if o.began < run.ended and run.began < o.ended and o != run)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice, product
 
-from slurm_plugins.node.watching.findings import WatchedRun
+from slurm_plugins.policy.watched_run import WatchedRun
 from slurm_plugins.slurm.patterns import Ids
 
 MOST_SPELLINGS = 64

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from slurm_plugins.report import reading
-from slurm_plugins.report.figures import DECIMALS, GROUPINGS, UNKNOWN, Report, Step, Tally
+from slurm_plugins.report.figures import DECIMALS, GROUPINGS, UNKNOWN, SavingsReport, Step, Tally
 from slurm_plugins.report.question import Question
 from slurm_plugins.report.scoring import TENTHS, Figures, score_copies, score_runs
 
@@ -55,7 +55,7 @@ def report_on(
     question: Question,
     oom_budget: float,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Report:
+) -> SavingsReport:
     by_label = {label: Sums() for label in (*GROUPINGS, "reason")}
     by_tick, ends = Sums(), list[int]()
     peaks = {kind: np.zeros(TENTHS + 1, np.intp) for kind in ("cut", "would_cut")}
@@ -83,7 +83,7 @@ def report_on(
     course = by_tick.tallies(lambda tick: _start_of(step, tick))
     left_alone = by_label["reason"].tallies(lambda reason: reason)
     left_alone.pop(None, None)
-    return Report(
+    return SavingsReport(
         question=question,
         oom_budget=oom_budget,
         total=by_tick.tallies(lambda _: None).get(None, Tally()),

@@ -101,7 +101,7 @@ class Tally:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class SavingsReport:
     question: Question
     oom_budget: float
     total: Tally

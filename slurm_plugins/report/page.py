@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import accumulate
 
-from slurm_plugins.controller.reasons import Reason
+from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.report import charts, summary
-from slurm_plugins.report.figures import OTHERS, Report, Tally, share
+from slurm_plugins.report.figures import OTHERS, SavingsReport, Tally, share
 from slurm_plugins.report.markup import document, table, text
 from slurm_plugins.report.wording import amount, counted, percent
 
@@ -29,7 +29,7 @@ KILLS = {
 PEAKS = {"cut": ("rescued", "cut"), "would_cut": ("possible", "would be cut")}
 
 
-def page(report: Report) -> str:
+def page(report: SavingsReport) -> str:
     sections = _sections(report) if report.course else [f"<p>{summary.where_to_look(report)}</p>"]
     scope = text(summary.scope(report))
     return document(
@@ -42,7 +42,7 @@ def page(report: Report) -> str:
     )
 
 
-def _sections(report: Report) -> Iterator[str]:
+def _sections(report: SavingsReport) -> Iterator[str]:
     total = report.total
     yield f'<dl class="tiles">{"".join(_tiles(total, report.oom_budget))}</dl>'
     yield from _memory(report)
@@ -81,7 +81,7 @@ def _tiles(total: Tally, oom_budget: float) -> Iterator[str]:
         yield kills("Killed by a cut", total.killed, total.oom_rate)
 
 
-def _memory(report: Report) -> Iterator[str]:
+def _memory(report: SavingsReport) -> Iterator[str]:
     total, steps = report.total, report.course.values()
     amounts = {"asked": [one.asked_gb_hours for one in steps]}
     bands = []
@@ -100,7 +100,7 @@ def _memory(report: Report) -> Iterator[str]:
     yield _lines([*summary.memory(total), *summary.observing(total, report.oom_budget)])
 
 
-def _calibration(report: Report) -> Iterator[str]:
+def _calibration(report: SavingsReport) -> Iterator[str]:
     total, steps = report.total, report.course.values()
     if not (total.cut or total.gpu_moved or total.would_cut):
         return
@@ -153,7 +153,7 @@ def _names(by: str, tallies: dict[str, Tally], total: Tally) -> Iterator[str]:
         yield f'<div class="scrolls">{table("names", headings, rest)}</div></details>'
 
 
-def _left_alone(report: Report) -> Iterator[str]:
+def _left_alone(report: SavingsReport) -> Iterator[str]:
     sentences = {reason.name.lower(): reason.value for reason in Reason}
     rows = (
         (

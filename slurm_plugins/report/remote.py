@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 
 from slurm_plugins import api
 from slurm_plugins.errors import SfitError
-from slurm_plugins.report.figures import Report
+from slurm_plugins.report.figures import SavingsReport
 from slurm_plugins.report.question import Question
 from slurm_plugins.slurm.site import user_name
 
@@ -29,7 +29,7 @@ WAIT_FOR_TURN_S, ASK_EVERY_S = 60, 0.5
 MOST_PACKED_BYTES = api.MAX_ANSWER_BYTES * 2 // 3
 
 
-def ask(service: api.Endpoint, question: Question) -> Report:
+def ask(service: api.Endpoint, question: Question) -> SavingsReport:
     deadline = time.monotonic() + WAIT_FOR_TURN_S
     while time.monotonic() < deadline:
         answer = api.ask(service, {"report": question.model_dump()}, WORK_TIMEOUT_S + 10)
@@ -39,7 +39,7 @@ def ask(service: api.Endpoint, question: Question) -> Report:
     raise SfitError("sfit serve is busy with other reports; try again in a minute")
 
 
-class Reporter:
+class ReportRunner:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._lock = threading.Lock()
@@ -82,9 +82,9 @@ class Reporter:
         return done.stdout.decode()
 
 
-def pack(report: Report) -> str:
+def pack(report: SavingsReport) -> str:
     """Where all the names do not fit in an answer, those that saved least are summed as one."""
-    adapter, shown = TypeAdapter(Report), report
+    adapter, shown = TypeAdapter(SavingsReport), report
     most = max(map(len, report.groups.values()))
     while True:
         packed = base64.b64encode(zlib.compress(adapter.dump_json(shown, exclude_defaults=True)))
@@ -94,5 +94,5 @@ def pack(report: Report) -> str:
         shown = report.shortened(most)
 
 
-def unpack(packed: str) -> Report:
-    return TypeAdapter(Report).validate_json(zlib.decompress(base64.b64decode(packed)))
+def unpack(packed: str) -> SavingsReport:
+    return TypeAdapter(SavingsReport).validate_json(zlib.decompress(base64.b64decode(packed)))

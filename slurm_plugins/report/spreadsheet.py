@@ -5,13 +5,13 @@ import io
 import re
 
 from slurm_plugins.printable import printable
-from slurm_plugins.report.figures import DECIMALS, Report
+from slurm_plugins.report.figures import DECIMALS, SavingsReport
 
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after each.
 FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[ "]*[=+\-@＝＋－＠])')  # noqa: RUF001
 
 
-def as_csv(report: Report, by: str | None = None) -> str:
+def as_csv(report: SavingsReport, by: str | None = None) -> str:
     """With `by`, a row for each of its names. Without, the total and then every grouping."""
     groups = {by: report.groups[by]} if by else {"total": {"": report.total}, **report.groups}
     text = io.StringIO()

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from slurm_plugins.printable import printable
-from slurm_plugins.report.figures import GROUPINGS, Report, Tally, share
+from slurm_plugins.report.figures import GROUPINGS, SavingsReport, Tally, share
 from slurm_plugins.report.wording import amount, counted, dates, less_memory, percent
 
 NAMES_SHOWN = 10
@@ -19,7 +19,7 @@ class Line(NamedTuple):
     remark: str = ""
 
 
-def scope(report: Report) -> str:
+def scope(report: SavingsReport) -> str:
     """Whose jobs, and when. It holds users' text."""
     question = report.question
     named = [f"{by} {name}" for by in GROUPINGS if (name := getattr(question, by))]
@@ -35,7 +35,7 @@ def is_observing(total: Tally) -> bool:
     return bool(total.observed) and not (total.cut or total.raised or total.gpu_moved)
 
 
-def headline(report: Report) -> str:
+def headline(report: SavingsReport) -> str:
     total = report.total
     if not report.course:
         return "No jobs ended in this period"
@@ -48,7 +48,7 @@ def headline(report: Report) -> str:
     return f"These jobs reserved {change} {'as' if 'as much' in change else 'than'} they asked for"
 
 
-def where_to_look(report: Report) -> str:
+def where_to_look(report: SavingsReport) -> str:
     if report.ends:
         return f"Those that are stored ended {dates(*report.ends)}; set --since and --until."
     return "None are stored at all. A job is stored a few seconds after it ends."
@@ -166,7 +166,7 @@ def columns(total: Tally) -> dict[str, Callable[[Tally], str]]:
     return {heading: cell for is_shown, heading, cell in every if is_shown}
 
 
-def as_text(report: Report, by: str | None = None) -> str:
+def as_text(report: SavingsReport, by: str | None = None) -> str:
     """With `by`, every name of that grouping. Without, the first few of each that has several."""
     total, budget = report.total, report.oom_budget
     lines = [f"{counted(total.jobs, 'job')}: {printable(scope(report))}", f"{headline(report)}."]

@@ -13,15 +13,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from slurm_plugins import node_config as node_settings
 from slurm_plugins.api import Endpoint
-from slurm_plugins.config_file import DEFAULT_PATH, read_table
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node import settings as node_settings
-from slurm_plugins.node.settings import Staging, staging_from
+from slurm_plugins.node_config import DEFAULT_PATH, Staging, read_table, staging_from
 from slurm_plugins.sandbox import files as sandbox
 from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.slurm import local
-from slurm_plugins.slurm.conf_files import Line, SlurmConf, spank_lines
+from slurm_plugins.slurm.conf_files import ConfLine, SlurmConf, spank_lines
 from slurm_plugins.slurm.release import release_in
 
 # The paths that the files in etc/ name.
@@ -30,7 +29,7 @@ PREFIX, STATE, SOCKET = "/opt/slurmfit", "/var/lib/slurmfit", "/run/slurmfit/sub
 PLAIN_PATH = re.compile(r"[A-Za-z0-9_./+@-]+")
 
 
-class Role(StrEnum):
+class HostRole(StrEnum):
     CONTROLLER = "controller"
     BACKUP = "backup"
     NODE = "node"
@@ -41,7 +40,7 @@ class Role(StrEnum):
 class Options:
     """What the admin said. What they did not say is as at the last install, or is found out."""
 
-    roles: tuple[Role, ...] = ()
+    roles: tuple[HostRole, ...] = ()
     config: Path | None = None
     root: Path | None = None
     prefix: Path | None = None
@@ -49,7 +48,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Host:
-    roles: frozenset[Role]
+    roles: frozenset[HostRole]
     root: Path
     prefix: Path
     config: Path
@@ -66,8 +65,8 @@ class Host:
         prefix = _plain(options.prefix or manifest.prefix or _prefix_in(conf) or root / PREFIX[1:])
         if manifest.roles and (str(root), str(prefix)) != (manifest.root, manifest.prefix):
             raise SfitError(f"slurmfit is installed in {manifest.prefix}; uninstall it to move it")
-        roles = frozenset([*options.roles, *map(Role, manifest.roles)] or _roles_by(conf))
-        if {Role.CONTROLLER, Role.BACKUP} <= roles:
+        roles = frozenset([*options.roles, *map(HostRole, manifest.roles)] or _roles_by(conf))
+        if {HostRole.CONTROLLER, HostRole.BACKUP} <= roles:
             raise SfitError(
                 "a host is the controller or a backup, not both; uninstall to change it"
             )
@@ -80,7 +79,7 @@ class Host:
 
     @property
     def runs_slurmctld(self) -> bool:
-        return not self.roles.isdisjoint({Role.CONTROLLER, Role.BACKUP})
+        return not self.roles.isdisjoint({HostRole.CONTROLLER, HostRole.BACKUP})
 
     @property
     def libexec(self) -> Path:
@@ -189,7 +188,7 @@ def own_program(name: str) -> Path:
     raise SfitError(f"there is no {name} beside {sys.executable}; install slurmfit with pip")
 
 
-def our_spank_lines(conf: SlurmConf) -> list[Line]:
+def our_spank_lines(conf: SlurmConf) -> list[ConfLine]:
     return [line for line in spank_lines(conf.plugstack) if "slurmfit.so" in line.text]
 
 
@@ -211,10 +210,10 @@ def _plain(path: Path | str) -> Path:
     return Path(absolute)
 
 
-def _roles_by(conf: SlurmConf) -> set[Role]:
+def _roles_by(conf: SlurmConf) -> set[HostRole]:
     here = socket.gethostname().partition(".")[0]
     names = [{name.partition(".")[0] for name in one.name.split(",")} for one in conf.controllers]
-    roles = {Role.NODE} if local.node_names() or local.daemons("slurmd") else set()
+    roles = {HostRole.NODE} if local.node_names() or local.daemons("slurmd") else set()
     if rank := next((rank for rank, known in enumerate(names, 1) if here in known), None):
-        roles.add(Role.CONTROLLER if rank == 1 else Role.BACKUP)
-    return roles or {Role.LOGIN}
+        roles.add(HostRole.CONTROLLER if rank == 1 else HostRole.BACKUP)
+    return roles or {HostRole.LOGIN}

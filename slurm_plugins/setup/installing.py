@@ -12,18 +12,26 @@ from pathlib import Path
 
 from slurm_plugins import __version__, api, shims
 from slurm_plugins.errors import SfitError, SlurmError
-from slurm_plugins.setup import lua, marks, rights, systemd, templates, unsettled, wiring
-from slurm_plugins.setup.changes import Change, File, Folder, Link, digest, put, with_folders
-from slurm_plugins.setup.host import Host, Role, our_spank_lines, own_program
+from slurm_plugins.setup import lua, marks, removal_blockers, rights, systemd, templates, wiring
+from slurm_plugins.setup.host import Host, HostRole, our_spank_lines, own_program
+from slurm_plugins.setup.install_plan import InstallPlan, some_of
 from slurm_plugins.setup.manifest import FORMAT, Manifest
-from slurm_plugins.setup.plan import Plan, some_of
+from slurm_plugins.setup.path_changes import (
+    PathChange,
+    PlannedFile,
+    PlannedFolder,
+    PlannedLink,
+    digest,
+    put,
+    with_folders,
+)
 from slurm_plugins.slurm import local
 
 CRON = "/etc/cron.d/slurmfit"
 
 
 @dataclass(frozen=True)
-class Wishes:
+class InstallOptions:
     append_output: bool = False
     epilog: bool = False
     backup_ready: bool = False
@@ -35,17 +43,17 @@ class Wishes:
 
 
 class Install:
-    def __init__(self, host: Host, wishes: Wishes) -> None:
+    def __init__(self, host: Host, wishes: InstallOptions) -> None:
         self._host, self._wishes = host, wishes
         still_appends = host.manifest.append_output and wiring.sets_append(host.conf)
         self._append_output = wishes.append_output or still_appends
         self._epilog = wishes.epilog or wiring.names_ours(host.conf, "Epilog", host)
         self._wired = host.conf
-        self._ours: list[Change] = []
-        self._slurms: list[Change] = []
-        self.plan = Plan(host)
+        self._ours: list[PathChange] = []
+        self._slurms: list[PathChange] = []
+        self.plan = InstallPlan(host)
 
-    def prepare(self) -> Plan:
+    def prepare(self) -> InstallPlan:
         host, plan = self._host, self.plan
         host.check_config()
         with plan.noting_obstacles():
@@ -76,25 +84,27 @@ class Install:
         stamp = plugin_stamp(self._host)
         replace(manifest, release=__version__, plugin=stamp, outgoing={}).write(folder)
 
-    def files(self) -> list[Change]:
+    def files(self) -> list[PathChange]:
         """Our own, but for the plugin and the configuration."""
         host = self._host
         changes = list(self._links())
         for key in wiring.epilogs_run_on(host):
             name, sites_own = wiring.EPILOGS[key], wiring.sites_own(host, key)
-            script = File(templates.epilog(name, host, sites_own).encode(), 0o755)
+            script = PlannedFile(templates.epilog(name, host, sites_own).encode(), 0o755)
             why = f"it also calls your {sites_own}" if sites_own else ""
-            changes.append(Change.to(host.libexec / name, script, why))
+            changes.append(PathChange.to(host.libexec / name, script, why))
         for path, text in self._wishes.help_files.items():
-            changes.append(Change.to(host.system(path), File(text.encode()), "generated"))
+            changes.append(
+                PathChange.to(host.system(path), PlannedFile(text.encode()), "generated")
+            )
         return [*changes, *self._folders(), *self._schedules()]
 
-    def wiring(self) -> list[Change]:
+    def wiring(self) -> list[PathChange]:
         """slurm.conf comes last, once all that it names is there."""
         host = self._host
         changes = wiring.script_changes(host) if host.runs_slurmctld else []
         changes += wiring.plugstack_changes(host)
-        if Role.CONTROLLER in host.roles:
+        if HostRole.CONTROLLER in host.roles:
             if host.conf.is_cached:
                 raise SfitError("a controller has a slurm.conf of its own; name it in SLURM_CONF")
             appends = self._append_output or bool(self.why_append_stays)
@@ -106,29 +116,31 @@ class Install:
     def why_append_stays(self) -> str:
         """What keeps a JobFileAppend=1 of ours that the admin has not chosen, if anything does."""
         host = self._host
-        if self._append_output or Role.CONTROLLER not in host.roles:
+        if self._append_output or HostRole.CONTROLLER not in host.roles:
             return ""
         if not wiring.sets_append(host.conf):
             return ""
         try:
-            jobs = unsettled.cut_before_the_upgrade(host.manifest)
+            jobs = removal_blockers.cut_before_the_upgrade(host.manifest)
         except SlurmError:
             return "slurmctld does not say whether jobs that were cut before the upgrade are left"
         return f"jobs that were cut before the upgrade may be rerun ({some_of(jobs)})" * bool(jobs)
 
     @property
     def _is_node(self) -> bool:
-        return Role.NODE in self._host.roles
+        return HostRole.NODE in self._host.roles
 
-    def _config(self) -> list[Change]:
+    def _config(self) -> list[PathChange]:
         host = self._host
         if host.config.exists():
             return []
-        return [Change.to(host.config, File(host.first_config.encode()), "in observe mode")]
+        return [
+            PathChange.to(host.config, PlannedFile(host.first_config.encode()), "in observe mode")
+        ]
 
-    def _plugin(self) -> list[Change]:
+    def _plugin(self) -> list[PathChange]:
         host, prebuilt = self._host, self._wishes.plugin
-        standing = Change.to(host.plugin, None)
+        standing = PathChange.to(host.plugin, None)
         is_current = host.manifest.plugin == plugin_stamp(host)
         if is_current and host.manifest.is_as_we_wrote(standing) and not prebuilt:
             return []
@@ -136,31 +148,35 @@ class Install:
             if not prebuilt:
                 headers = local.installation() / "include"
                 shims.build_spank_plugin(Path(folder, "slurmfit.so"), headers)
-            plugin = File((prebuilt or Path(folder, "slurmfit.so")).read_bytes())
+            plugin = PlannedFile((prebuilt or Path(folder, "slurmfit.so")).read_bytes())
         if why := local.why_not_loaded(plugin.data, host.conf):
             way_out = "build it against the headers of this release"
             raise SfitError(f"Slurm {host.slurm_version} refuses the plugin ({why}); {way_out}")
         return [replace(standing, after=plugin, why=f"for Slurm {host.slurm_version}")]
 
-    def _links(self) -> Iterator[Change]:
+    def _links(self) -> Iterator[PathChange]:
         host = self._host
         for name in ("sfit", "sfit-node"):
             path, program = host.prefix / "bin" / name, own_program(name)
             if path.resolve() != program.resolve():
-                yield Change.to(path, Link(program))
-        yield Change.to(host.system("/usr/local/bin/sfit"), Link(host.prefix / "bin/sfit"))
+                yield PathChange.to(path, PlannedLink(program))
+        yield PathChange.to(
+            host.system("/usr/local/bin/sfit"), PlannedLink(host.prefix / "bin/sfit")
+        )
 
-    def _folders(self) -> Iterator[Change]:
+    def _folders(self) -> Iterator[PathChange]:
         host = self._host
-        folders = [Change(host.spool, None, Folder(), "the agent's notes")] * self._is_node
+        folders = [
+            PathChange(host.spool, None, PlannedFolder(), "the agent's notes")
+        ] * self._is_node
         if host.runs_slurmctld:
-            private = Folder(0o700, (host.slurm_account.pw_uid, host.slurm_account.pw_gid))
-            folders.append(Change(host.submit_socket.parent, None, private, "for the socket"))
-            if Role.CONTROLLER in host.roles:
-                folders.append(Change(host.state_dir, None, private, "history and models"))
+            private = PlannedFolder(0o700, (host.slurm_account.pw_uid, host.slurm_account.pw_gid))
+            folders.append(PathChange(host.submit_socket.parent, None, private, "for the socket"))
+            if HostRole.CONTROLLER in host.roles:
+                folders.append(PathChange(host.state_dir, None, private, "history and models"))
         return (change for change in folders if not change.path.exists())
 
-    def _schedules(self) -> Iterator[Change]:
+    def _schedules(self) -> Iterator[PathChange]:
         """Units and the crontab are the admin's to tune, so one that was edited stays."""
         host, manifest, units = self._host, self._host.manifest, self._host.system(systemd.FOLDER)
         texts = {units / name: templates.unit(name, host) for name in systemd.units(host)}
@@ -168,14 +184,16 @@ class Install:
             texts[host.system(CRON)] = templates.cron(host)
             texts[host.system("/etc/tmpfiles.d/slurmfit.conf")] = templates.tmpfiles(host)
         for path, text in texts.items():
-            change = Change.to(path, File(text.encode()))
+            change = PathChange.to(path, PlannedFile(text.encode()))
             is_edited = str(path) in manifest.files and not manifest.is_as_we_wrote(change)
             if change.before and change.is_needed and is_edited:
                 self.plan.next_steps.append(f"{path} has your edits; delete it to get ours again.")
             else:
                 yield change
         for name in systemd.enabled_units(host):
-            yield Change.to(units / f"{systemd.WANTED_BY[name]}.wants" / name, Link(units / name))
+            yield PathChange.to(
+                units / f"{systemd.WANTED_BY[name]}.wants" / name, PlannedLink(units / name)
+            )
 
     def _obstacles(self) -> Iterator[str]:
         host = self._host
@@ -275,22 +293,22 @@ class Install:
 
     def _changed_before(self) -> set[Path]:
         host = self._host
-        texts = host.conf.texts if Role.CONTROLLER in host.roles else {}
+        texts = host.conf.texts if HostRole.CONTROLLER in host.roles else {}
         edited = {file.resolve() for file, text in texts.items() if marks.our_lines(text)}
         return edited | set(map(Path, host.manifest.files))
 
     def _manifest(self) -> Manifest:
         host, old = self._host, self._host.manifest
-        written = wiring.lines_in(self._wired) if Role.CONTROLLER in host.roles else []
+        written = wiring.lines_in(self._wired) if HostRole.CONTROLLER in host.roles else []
         for change in self._slurms:
-            if isinstance(change.after, File):
+            if isinstance(change.after, PlannedFile):
                 written += marks.our_lines(change.after.data.decode(errors="surrogateescape"))
         is_first = self._adds("EpilogSlurmctld") and not host.conf.value("EpilogSlurmctld")
         return replace(
             old,
             format=FORMAT,
             release="",
-            roles=[role.value for role in Role if role in host.roles],
+            roles=[role.value for role in HostRole if role in host.roles],
             root=str(host.root),
             prefix=str(host.prefix),
             slurm_conf="" if host.conf.is_cached else str(host.conf.path),
@@ -304,7 +322,7 @@ class Install:
             upgraded_at=time.time() if old.format == 1 else old.upgraded_at,
         )
 
-    def _note(self, change: Change, manifest: Manifest) -> None:
+    def _note(self, change: PathChange, manifest: Manifest) -> None:
         path, is_ours = str(change.path), change in self._ours
         copy = manifest.back_up(change, self._host.config.parent)
         if copy and is_ours and path not in manifest.files:
@@ -322,7 +340,7 @@ class Install:
             local.check_parses(self._host.conf.path)
         except SlurmError as error:
             for edit in edits:
-                put(edit.path, edit.before or File(b""))
+                put(edit.path, edit.before or PlannedFile(b""))
             raise SfitError(f"Slurm cannot read slurm.conf, so it is put back: {error}") from None
 
 

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.setup.changes import Change, File, Link, digest, put
+from slurm_plugins.setup.path_changes import PathChange, PlannedFile, PlannedLink, digest, put
 
 FORMAT = 2
 NAME, BACKUPS = "installed.json", "before-install"
@@ -59,15 +59,15 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
-        put(folder / NAME, File(json.dumps(asdict(self), indent=2).encode() + b"\n"))
+        put(folder / NAME, PlannedFile(json.dumps(asdict(self), indent=2).encode() + b"\n"))
 
-    def is_as_we_wrote(self, change: Change) -> bool:
+    def is_as_we_wrote(self, change: PathChange) -> bool:
         path = str(change.path)
         return digest(change.before) in (self.files.get(path), self.outgoing.get(path))
 
-    def back_up(self, change: Change, folder: Path) -> Path | None:
+    def back_up(self, change: PathChange, folder: Path) -> Path | None:
         """Copies what the change would lose, unless we could write it again."""
-        if not isinstance(change.before, File | Link) or self.is_as_we_wrote(change):
+        if not isinstance(change.before, PlannedFile | PlannedLink) or self.is_as_we_wrote(change):
             return None
         (folder / BACKUPS).mkdir(0o700, exist_ok=True)
         stem = f"{folder / BACKUPS / change.path.name}.{time.strftime('%Y-%m-%d')}"

@@ -4,11 +4,11 @@ import subprocess
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.setup.host import Host, Role
+from slurm_plugins.setup.host import Host, HostRole
 
 FOLDER = "/etc/systemd/system"
 SERVICE, AGENT, TIMER = "slurmfit.service", "slurmfit-node.service", "slurmfit-upkeep.timer"
-UNITS = {Role.CONTROLLER: (SERVICE, "slurmfit-upkeep.service", TIMER), Role.NODE: (AGENT,)}
+UNITS = {HostRole.CONTROLLER: (SERVICE, "slurmfit-upkeep.service", TIMER), HostRole.NODE: (AGENT,)}
 WANTED_BY = {SERVICE: "multi-user.target", AGENT: "multi-user.target", TIMER: "timers.target"}
 
 
@@ -35,7 +35,7 @@ def run(*arguments: str) -> None:
 def daemons_by_hand(host: Host) -> list[str]:
     """What an admin has to start and stop where systemd does not."""
     daemons = {
-        Role.CONTROLLER: f"`{host.prefix}/bin/sfit serve` as {host.conf.slurm_user}",
-        Role.NODE: f"`{host.prefix}/bin/sfit-node agent` as root",
+        HostRole.CONTROLLER: f"`{host.prefix}/bin/sfit serve` as {host.conf.slurm_user}",
+        HostRole.NODE: f"`{host.prefix}/bin/sfit-node agent` as root",
     }
     return [daemon for role, daemon in daemons.items() if role in host.roles]

@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 
 from slurm_plugins import shims
-from slurm_plugins.config_file import DEFAULT_PATH
-from slurm_plugins.node.settings import Staging
+from slurm_plugins.node_config import DEFAULT_PATH, Staging
 from slurm_plugins.sandbox.files import SITE_FILES
-from slurm_plugins.setup.host import PREFIX, SOCKET, STATE, Host, Role
+from slurm_plugins.setup.host import PREFIX, SOCKET, STATE, Host, HostRole
 from slurm_plugins.slurm import local
 
 USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -58,7 +57,7 @@ def epilog(name: str, host: Host, sites_own: str | None) -> str:
 def cron(host: Host) -> str:
     """A backup controller has no store, so it only sweeps."""
     text = _read("slurmfit.cron", host)
-    if Role.BACKUP in host.roles:
+    if HostRole.BACKUP in host.roles:
         text = re.sub(r"(?m)(?:^#.*\n)*^[\d*@](?!.*sfit sweep).*\n", "", text)
     text = re.sub(r"(?m)^((?:[\d*,/-]+ +){5})slurm ", rf"\g<1>{host.conf.slurm_user} ", text)
     return text.replace("\nPATH=", "\n".join(["", *_variables(host), "PATH="]))

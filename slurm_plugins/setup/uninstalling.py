@@ -13,11 +13,11 @@ from typing import TypeVar
 from slurm_plugins import __version__
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.exits import say
-from slurm_plugins.setup import marks, systemd, unsettled, wiring
-from slurm_plugins.setup.changes import Change, content_at
-from slurm_plugins.setup.host import Host, Role
+from slurm_plugins.setup import marks, removal_blockers, systemd, wiring
+from slurm_plugins.setup.host import Host, HostRole
+from slurm_plugins.setup.install_plan import InstallPlan, some_of
 from slurm_plugins.setup.manifest import BACKUPS, NAME, Manifest
-from slurm_plugins.setup.plan import Plan, some_of
+from slurm_plugins.setup.path_changes import PathChange, content_at
 from slurm_plugins.slurm import holders, local
 from staging.tiers import Speed, Tier
 
@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Wishes:
+class UninstallOptions:
     reconfigure: bool = False
     purge: bool = False
     force: bool = False
@@ -39,13 +39,13 @@ class Wishes:
 
 
 class Uninstall:
-    def __init__(self, host: Host, wishes: Wishes) -> None:
+    def __init__(self, host: Host, wishes: UninstallOptions) -> None:
         self._host, self._wishes = host, wishes
         self._is_installed = bool(host.manifest.roles)
         """If not, only what an earlier uninstall kept is left."""
         self._growing: list[str] = []
         """Cut jobs that --force did not wait for. What they need in order to grow is kept."""
-        self.plan = Plan(host)
+        self.plan = InstallPlan(host)
 
     def preview(self) -> None:
         plan = self.plan
@@ -89,10 +89,10 @@ class Uninstall:
         return bool(wiring.partition_lines(self._host.manifest.lines))
 
     def _find_growing_jobs(self) -> None:
-        self._growing = unsettled.growing_here(self._host)
+        self._growing = removal_blockers.growing_here(self._host)
         if self._wrote_partition:
             with suppress(SlurmError):  # slurmctld ends the jobs of a partition that is gone
-                self._growing = unsettled.growing_on_the_cluster() or self._growing
+                self._growing = removal_blockers.growing_on_the_cluster() or self._growing
         if self._growing:
             self._wishes = replace(self._wishes, purge=False)
             self.plan.next_steps.append(
@@ -102,9 +102,9 @@ class Uninstall:
 
     @property
     def _is_controller(self) -> bool:
-        return self._is_installed and Role.CONTROLLER in self._host.roles
+        return self._is_installed and HostRole.CONTROLLER in self._host.roles
 
-    def _checked_changes(self) -> list[Change]:
+    def _checked_changes(self) -> list[PathChange]:
         with self.plan.noting_obstacles():
             self._check_order()
             return [*self._unwiring(), *self._removals()]
@@ -140,11 +140,13 @@ class Uninstall:
 
     def _settle(self) -> bool:
         if self._is_controller and self._host.state_dir.exists():
-            self._unless_forced(unsettled.stop_cutting, self._host)
+            self._unless_forced(removal_blockers.stop_cutting, self._host)
             self.plan.actions.append("sfit mode off")
         deadline, pause_s, said = time.monotonic() + self._wishes.wait_s, FIRST_PAUSE_S, ""
         while True:
-            restored = self._unless_forced(unsettled.restore_jobs) if self._is_controller else None
+            restored = (
+                self._unless_forced(removal_blockers.restore_jobs) if self._is_controller else None
+            )
             done, failed = restored or ([], [])
             self.plan.actions += done
             if self._wishes.force or not (reasons := self._reasons_to_wait()):
@@ -161,7 +163,7 @@ class Uninstall:
 
     def _reasons_to_wait(self) -> list[str]:
         try:
-            return unsettled.reasons_to_wait(self._host)
+            return removal_blockers.reasons_to_wait(self._host)
         except SlurmError as error:
             raise SfitError(f"cannot see whether jobs are cut ({error}); --force goes on") from None
 
@@ -205,7 +207,7 @@ class Uninstall:
     def _slurmds_that_may_remember(self) -> list[local.Daemon]:
         host = self._host
         had_epilog = any(line.startswith("Epilog=") for line in host.manifest.lines)
-        if Role.NODE not in host.roles or (self._is_controller and not had_epilog):
+        if HostRole.NODE not in host.roles or (self._is_controller and not had_epilog):
             return []
         if host.conf.is_cached or not host.conf.path.exists():  # slurmd writes it as it reads it
             return []
@@ -219,7 +221,11 @@ class Uninstall:
             self.plan.next_steps += [f"Without systemd, stop {daemon}." for daemon in daemons]
             return
         systemd.run("stop", *units)
-        if systemd.AGENT in units and not self._wishes.force and unsettled.unsaved_here(self._host):
+        if (
+            systemd.AGENT in units
+            and not self._wishes.force
+            and removal_blockers.unsaved_here(self._host)
+        ):
             systemd.run("start", systemd.AGENT)
             raise SfitError("a job was staged here just now; drain the node, and run this again")
         self.plan.actions += [f"systemctl stop {unit}" for unit in units]
@@ -258,7 +264,7 @@ class Uninstall:
         names = ", ".join(str(path) for path in kept if path.exists())
         self.plan.next_steps.append(f"These are kept, unless you add --purge: {names}")
 
-    def _unwiring(self) -> list[Change]:
+    def _unwiring(self) -> list[PathChange]:
         host = self._host
         if not (self._is_controller or self._wrote_partition):
             return []
@@ -268,10 +274,10 @@ class Uninstall:
         plugstack = wiring.plugstack_undoing(host) if self._is_installed else []
         return _needed([*wiring.conf_changes(host, wanted), *plugstack])
 
-    def _removals(self) -> list[Change]:
+    def _removals(self) -> list[PathChange]:
         """The manifest goes last, but for the folders that hold it."""
         host, folder = self._host, self._host.config.parent
-        changes: list[Change] = []
+        changes: list[PathChange] = []
         if self._is_installed:
             changes += wiring.plugstack_undoing(host) if not self._is_controller else []
         if self._is_installed and host.runs_slurmctld:
@@ -281,26 +287,26 @@ class Uninstall:
         changes += [one for one in ours if one not in last]
         if self._wishes.purge:
             changes += [
-                Change.to(folder / BACKUPS, None, whole=True),
-                Change.to(folder / NAME, None),
+                PathChange.to(folder / BACKUPS, None, whole=True),
+                PathChange.to(folder / NAME, None),
             ]
         return _needed([*changes, *last])
 
-    def _our_files(self) -> Iterator[Change]:
+    def _our_files(self) -> Iterator[PathChange]:
         host = self._host
         spared = {host.conf.plugstack.resolve()}
-        if self._wishes.force and unsettled.unsaved_here(host):
+        if self._wishes.force and removal_blockers.unsaved_here(host):
             spared.add(host.spool)
         for path in map(Path, reversed(host.manifest.files)):
             if path in spared or (self._stays(path) and not self._wishes.purge):
                 continue
             copy = host.manifest.displaced.get(str(path))
             if copy and (theirs := content_at(Path(copy))):
-                yield Change.to(path, theirs, "as it was before")
+                yield PathChange.to(path, theirs, "as it was before")
             elif path in (host.state_dir, host.spool, host.submit_socket.parent):
-                yield Change.to(path, None, "with all that it holds", whole=True)
+                yield PathChange.to(path, None, "with all that it holds", whole=True)
             else:
-                yield Change.to(path, None)
+                yield PathChange.to(path, None)
 
     def _stays(self, path: Path) -> bool:
         host = self._host
@@ -309,7 +315,7 @@ class Uninstall:
             kept += [host.spool, host.prefix / "bin/sfit-node"]
         return any(path == one or path in one.parents for one in kept)
 
-    def _make(self, changes: list[Change]) -> None:
+    def _make(self, changes: list[PathChange]) -> None:
         for change in changes:
             if not self._wishes.purge:
                 self._host.manifest.back_up(change, self._host.config.parent)
@@ -331,5 +337,5 @@ class Uninstall:
         return False
 
 
-def _needed(changes: list[Change]) -> list[Change]:
+def _needed(changes: list[PathChange]) -> list[PathChange]:
     return [change for change in changes if change.is_needed]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.setup import marks, templates
-from slurm_plugins.setup.changes import Change, File, content_at
-from slurm_plugins.setup.host import Host, Role, our_spank_lines
+from slurm_plugins.setup.host import Host, HostRole, our_spank_lines
+from slurm_plugins.setup.path_changes import PathChange, PlannedFile, content_at
 from slurm_plugins.slurm.conf_files import SlurmConf, as_bytes, read_text, setting
 from slurm_plugins.slurm.holders import PARTITION
 
@@ -61,7 +61,7 @@ def sets_append(conf: SlurmConf) -> bool:
 
 
 def epilogs_run_on(host: Host) -> list[str]:
-    return ["EpilogSlurmctld"] * host.runs_slurmctld + ["Epilog"] * (Role.NODE in host.roles)
+    return ["EpilogSlurmctld"] * host.runs_slurmctld + ["Epilog"] * (HostRole.NODE in host.roles)
 
 
 def names_ours(conf: SlurmConf, key: str, host: Host) -> bool:
@@ -78,7 +78,7 @@ def sites_own(host: Host, key: str) -> str | None:
     return script if script.startswith("/") and is_displaced else None
 
 
-def conf_changes(host: Host, wanted: SlurmConf) -> list[Change]:
+def conf_changes(host: Host, wanted: SlurmConf) -> list[PathChange]:
     """A marked line that we did not write holds someone's edit, which must not be lost."""
     known = {*host.manifest.lines, *lines_in(wanted)}
     for file, text in host.conf.texts.items():
@@ -87,7 +87,7 @@ def conf_changes(host: Host, wanted: SlurmConf) -> list[Change]:
                 way_out = f"delete `{marks.OURS.strip()}` to keep the edit, or the line to drop it"
                 raise SfitError(f"{file}: our line `{line}` was edited; {way_out}")
     edited = {file: text for file, text in wanted.texts.items() if text != host.conf.texts[file]}
-    return [Change.edit(file, as_bytes(text)) for file, text in edited.items()]
+    return [PathChange.edit(file, as_bytes(text)) for file, text in edited.items()]
 
 
 def lines_in(conf: SlurmConf) -> list[str]:
@@ -97,7 +97,7 @@ def lines_in(conf: SlurmConf) -> list[str]:
 # plugstack.conf ----------------------------------------------------------------------------------
 
 
-def plugstack_changes(host: Host) -> list[Change]:
+def plugstack_changes(host: Host) -> list[PathChange]:
     """None where the controller sends the file, or where the site has written our line itself."""
     path = host.conf.plugstack
     text = read_text(path) if path.exists() else ""
@@ -105,18 +105,20 @@ def plugstack_changes(host: Host) -> list[Change]:
         return []
     # First, since pyxis enters its container in the same hook in which we start sfit-node.
     wanted = f"{templates.plugstack_line(host)}{marks.OURS}\n{marks.undone(text)}"
-    return [] if wanted == text else [Change.edit(path, as_bytes(wanted))]
+    return [] if wanted == text else [PathChange.edit(path, as_bytes(wanted))]
 
 
-def plugstack_undoing(host: Host) -> list[Change]:
+def plugstack_undoing(host: Host) -> list[PathChange]:
     """Hosts may share the file, so only the controller removes a line that another wrote."""
     path = host.conf.plugstack
     if host.conf.is_cached or not path.exists():
         return []
     text = read_text(path)
-    if Role.CONTROLLER not in host.roles and not {*marks.our_lines(text)} & {*host.manifest.lines}:
+    if HostRole.CONTROLLER not in host.roles and not {*marks.our_lines(text)} & {
+        *host.manifest.lines
+    }:
         return []
-    change = Change.edit(path, as_bytes(marks.undone(text)))
+    change = PathChange.edit(path, as_bytes(marks.undone(text)))
     is_spent = not marks.undone(text) and str(change.path) in host.manifest.files
     return [replace(change, after=None) if is_spent else change]
 
@@ -128,42 +130,47 @@ def is_our_script(path: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(OUR_SCRIPT)
 
 
-def script_changes(host: Host) -> list[Change]:
+def script_changes(host: Host) -> list[PathChange]:
     """The site's script gets its new name first, so that no submission misses its rules."""
     path = host.conf.job_submit
-    ours = Change.to(path, File(templates.job_submit(host).encode()), reloads=True)
+    ours = PathChange.to(path, PlannedFile(templates.job_submit(host).encode()), reloads=True)
     if not ours.before or is_our_script(path):
         return [ours]
     if "lua" in marks.without_ours(host.conf).submit_plugins or "lua" in host.conf.submit_plugins:
         name, why = CHAINED, "your job_submit.lua, which still runs first"
     else:
         name, why = UNUSED, "your job_submit.lua, which Slurm was not running"
-    moved = Change.to(path.with_name(name), ours.before, why)
+    moved = PathChange.to(path.with_name(name), ours.before, why)
     if moved.before and moved.is_needed:
         raise SfitError(f"{path} and {name} are both the site's, and differ; keep one of them")
     return [moved, ours]
 
 
-def edited_script_kept(host: Host) -> list[Change]:
+def edited_script_kept(host: Host) -> list[PathChange]:
     """An admin may have put rules in our script, and --purge deletes our other copies."""
     path = host.conf.job_submit
     if not is_our_script(path) or path.read_bytes() == templates.job_submit(host).encode():
         return []
     why = "a copy of our job_submit.lua, which may hold your edits"
     places = (path.with_name(EDITED + f".{number}" * (number > 0)) for number in count())
-    copies = (Change.to(place, content_at(path.resolve()), why) for place in places)
+    copies = (PathChange.to(place, content_at(path.resolve()), why) for place in places)
     return [next(copy for copy in copies if not copy.before or not copy.is_needed)]
 
 
-def script_undoing(host: Host) -> list[Change]:
+def script_undoing(host: Host) -> list[PathChange]:
     path = host.conf.job_submit
     asides = (path.with_name(CHAINED), path.with_name(UNUSED))
     if not is_our_script(path):  # the site has put its own back already
-        return [Change.to(aside, None) for aside in asides if content_at(aside) == content_at(path)]
+        return [
+            PathChange.to(aside, None) for aside in asides if content_at(aside) == content_at(path)
+        ]
     for aside in asides:
         if theirs := content_at(aside):
-            return [Change.to(path, theirs, "your own again", reloads=True), Change.to(aside, None)]
+            return [
+                PathChange.to(path, theirs, "your own again", reloads=True),
+                PathChange.to(aside, None),
+            ]
     if "lua" in marks.without_ours(host.conf).submit_plugins:
         way_out = f"take lua out of JobSubmitPlugins in {host.conf.path}"
         raise SfitError(f"slurmctld could not start without {path.name}; {way_out}")
-    return [Change.to(path, None)]
+    return [PathChange.to(path, None)]

@@ -1,6 +1,6 @@
 /*
- * What the plugin leaves in the spool for `sfit-node agent`. node/step_notes.py reads the steps,
- * and node/plugin_check.py the mark of slurmd.
+ * What the plugin leaves in the spool for `sfit-node agent`. node/spool.py reads the steps,
+ * and node/agent/plugin_check.py the mark of slurmd.
  */
 #define _GNU_SOURCE
 #include <ctype.h>

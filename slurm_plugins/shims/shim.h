@@ -10,7 +10,7 @@
 
 #include <slurm/spank.h>
 
-/* See node/wishes.py. */
+/* See policy/staging_request.py. */
 #define ASKED_VARIABLE "SLURM_SFIT_STAGE"
 #define ADDED_VARIABLE "SLURM_SFIT_PLAN"
 #define STAGED_VARIABLE "SLURM_SFIT_STAGED"

@@ -1,4 +1,4 @@
-/* sbatch's --stage options. They travel in the job's environment, as node/wishes.py reads them. */
+/* sbatch's --stage options. They travel in the job's environment, as policy/staging_request.py reads them. */
 #define _GNU_SOURCE
 #include <ctype.h>
 #include <errno.h>

@@ -16,7 +16,7 @@ DEEPEST_INCLUDE = 16
 
 
 @dataclass(frozen=True)
-class Line:
+class ConfLine:
     """A line without its comment, joined with those that a backslash continues it on."""
 
     file: Path
@@ -46,7 +46,7 @@ class SlurmConf:
     def with_text(self, file: Path, text: str) -> "SlurmConf":
         return replace(self, texts={**self.texts, file: text})
 
-    def lines_with(self, key: str) -> list[Line]:
+    def lines_with(self, key: str) -> list[ConfLine]:
         return [line for line in self._lines(self.path) if setting(key).search(line.text)]
 
     def values(self, key: str) -> list[str]:
@@ -57,7 +57,7 @@ class SlurmConf:
         """The last one counts."""
         return [default, *self.values(key)][-1]
 
-    def first_line_with(self, key: str) -> Line | None:
+    def first_line_with(self, key: str) -> ConfLine | None:
         """In slurm.conf itself. Any Include counts, since the file that it names may change."""
         lines = _joined(self.path, self.texts[self.path])
         return next(
@@ -98,7 +98,7 @@ class SlurmConf:
         """Whether it is a configless host's copy, which Slurm overwrites."""
         return self.path.parent == CONFIGLESS_FOLDER or "conf-cache" in self.path.resolve().parts
 
-    def _lines(self, file: Path, depth: int = 0) -> Iterator[Line]:
+    def _lines(self, file: Path, depth: int = 0) -> Iterator[ConfLine]:
         if depth > DEEPEST_INCLUDE:
             raise SfitError(f"{file} includes itself")
         for line in _joined(file, self.texts.get(file, "")):
@@ -111,7 +111,7 @@ class SlurmConf:
         lines = (line for file, text in self.texts.items() for line in _joined(file, text))
         return filter(None, map(self._included_by, lines))
 
-    def _included_by(self, line: Line) -> Path | None:
+    def _included_by(self, line: ConfLine) -> Path | None:
         if not (found := INCLUDE.match(line.text)) or "*" in found[1]:  # Slurm skips a glob
             return None
         name = found[1]
@@ -131,11 +131,11 @@ def plugin_names(value: str) -> list[str]:
     return [name.removeprefix("job_submit/") for name in value.split(",") if name]
 
 
-def spank_lines(plugstack: Path, depth: int = 0) -> list[Line]:
+def spank_lines(plugstack: Path, depth: int = 0) -> list[ConfLine]:
     """Each plugin's line, through any includes. A missing file is an empty one."""
     if not plugstack.is_file() or depth > DEEPEST_INCLUDE:
         return []
-    lines: list[Line] = []
+    lines: list[ConfLine] = []
     for line in _joined(plugstack, read_text(plugstack)):
         if found := INCLUDE.match(line.text):
             for name in sorted(glob.glob(str(plugstack.parent / found[1]))):
@@ -157,7 +157,7 @@ def as_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _joined(file: Path, text: str) -> Iterator[Line]:
+def _joined(file: Path, text: str) -> Iterator[ConfLine]:
     first, joined = 0, ""
     for number, physical in enumerate(text.split("\n")):
         joined += COMMENT.sub("", physical).rstrip()
@@ -165,5 +165,5 @@ def _joined(file: Path, text: str) -> Iterator[Line]:
             joined = joined[:-1]
             continue
         if joined.strip():
-            yield Line(file, range(first, number + 1), joined)
+            yield ConfLine(file, range(first, number + 1), joined)
         first, joined = number + 1, ""

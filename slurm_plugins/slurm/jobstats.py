@@ -14,25 +14,25 @@ MOST_BYTES = 16 << 20
 MIB = 1 << 20
 
 
-class Summary(NamedTuple):
+class JobstatsSummary(NamedTuple):
     """Sampled, as a rule every 30 s, and without page cache."""
 
     peak_mem_mb: float | None
     peak_vram_mb: float | None
 
 
-def summary_in(admin_comment: str) -> Summary | None:
+def summary_in(admin_comment: str) -> JobstatsSummary | None:
     if not (record := RECORD.search(admin_comment)):
         return None
     try:
         text = zlib.decompressobj(wbits=31).decompress(base64.b64decode(record[1]), MOST_BYTES)
         nodes = json.loads(text)["nodes"].values()
-        return Summary(
+        return JobstatsSummary(
             _most_mb(node.get("used_memory", 0) for node in nodes),
             _most_mb(used for node in nodes for used in node.get("gpu_used_memory", {}).values()),
         )
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, zlib.error):
-        return Summary(None, None)
+        return JobstatsSummary(None, None)
 
 
 def _most_mb(sizes: Iterable[float]) -> float | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from slurm_plugins.errors import SlurmError
-from slurm_plugins.slurm import bindings, commands, gres
+from slurm_plugins.slurm import commands, gres, via_pyslurm
 from slurm_plugins.slurm.token import Per, Token
 
 COLUMNS = (
@@ -58,7 +58,7 @@ class QueuedJob:
         return count_tasks(self.job_id.partition("_")[2].strip("[]"))
 
 
-class Request(NamedTuple):
+class CurrentRequest(NamedTuple):
     """The parts of a job that a move to another GPU changes."""
 
     gres: dict[str, str]
@@ -80,7 +80,7 @@ def count_tasks(ranges: str) -> int:
 
 def jobs(job_id: str | None = None, states: str = "all") -> list[QueuedJob]:
     """In Slurm's order, most urgent first. Asking for one id is far cheaper for slurmctld."""
-    rows: Iterable[dict[str, str]] | None = bindings.ask("queue", job_id, states)
+    rows: Iterable[dict[str, str]] | None = via_pyslurm.ask("queue", job_id, states)
     if rows is None:
         rows = _squeue_rows(job_id, states)
     return [job for row in rows if (job := _queued_job(row))]
@@ -133,7 +133,7 @@ def _wait_status(text: str) -> int:
     return int(status) << 8 | int(signal) if is_pair else int(text or 0)
 
 
-def request_now(job: QueuedJob) -> Request:
+def request_now(job: QueuedJob) -> CurrentRequest:
     columns = ("tres-per-job", "tres-per-node", "tres-per-task", "TimeLimit")
     first_task = re.sub(r"\[(\d+).*", r"\1", job.job_id)
     squeue = "squeue", "--all", "--noheader", "--states=all", f"--jobs={first_task}"
@@ -143,7 +143,7 @@ def request_now(job: QueuedJob) -> Request:
         raise SlurmError(f"job {job.job_id} has left the queue")
     excluded = commands.run(*squeue, "--format=%x").partition("\n")[0]  # 22.05 has no long name
     fields = dict(zip(("job", "node", "task"), cells, strict=False))
-    return Request(fields, commands.minutes(cells[3]), excluded)
+    return CurrentRequest(fields, commands.minutes(cells[3]), excluded)
 
 
 def set_token(job: QueuedJob, token: Token) -> None:

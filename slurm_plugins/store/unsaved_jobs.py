@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 
 from pydantic import BaseModel, Field
 
-from slurm_plugins.controller.database import Database
+from predictor.store.sqlite import Database
 
-SCHEMA = """
+TABLES = """
 CREATE TABLE unsaved (
     node TEXT NOT NULL, run TEXT NOT NULL, uid INTEGER NOT NULL, job_id TEXT NOT NULL,
     job_name TEXT NOT NULL
@@ -28,7 +28,7 @@ class UnsavedJobs:
 
     def take(self, by_node: Mapping[str, list[Unsaved]]) -> None:
         """A node sends its whole list, so a message that was lost does no lasting harm."""
-        with self._database.transaction() as database:
+        with self._database.writing() as database:
             for node, jobs in by_node.items():
                 database.execute("DELETE FROM unsaved WHERE node = ?", (node,))
                 rows = [(node, one.run, one.uid, one.job_id, one.job_name) for one in jobs]
@@ -38,10 +38,8 @@ class UnsavedJobs:
         self, ids: Collection[str], uid: int, job_name: str | None, live_nodes: Collection[str]
     ) -> dict[str, bool]:
         """Each run, and whether it is among `ids`. The others are that user's of that name."""
-        with self._database.transaction() as database:
-            rows = database.execute("SELECT * FROM unsaved").fetchall()
         found = {}
-        for node, run, owner, job_id, name in rows:
+        for node, run, owner, job_id, name in self._database.query("SELECT * FROM unsaved"):
             raw_id = run.removeprefix("job").partition(".")[0]
             is_named = not {raw_id, job_id, job_id.partition("_")[0]}.isdisjoint(ids)
             if node in live_nodes and (is_named or (owner, name) == (uid, job_name)):

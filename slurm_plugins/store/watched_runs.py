@@ -7,12 +7,18 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter, ValidationError
 
-from slurm_plugins.controller.database import Database
-from slurm_plugins.node.watching.findings import WatchedRun
-from slurm_plugins.policy.auto_staging import MOST_RUNS, StagedRun, State, Verdict, judge
+from predictor.store.sqlite import Database
+from slurm_plugins.policy.auto_staging import (
+    MOST_RUNS,
+    AutoStagingState,
+    StagedRun,
+    StagingVerdict,
+    judge,
+)
+from slurm_plugins.policy.watched_run import WatchedRun
 from slurm_plugins.slurm.site import user_name
 
-SCHEMA = """
+TABLES = """
 CREATE TABLE watched (
     user TEXT NOT NULL, key TEXT NOT NULL, job_id INTEGER NOT NULL, time INTEGER NOT NULL,
     is_staged INTEGER NOT NULL DEFAULT 0, trouble TEXT NOT NULL DEFAULT '', record TEXT,
@@ -35,13 +41,13 @@ OTHERS = 50
 # A script that had nothing to gain is watched again after this long, as its data may have grown.
 NO_GAIN_LASTS_S = 7 * 86_400
 
-_RUN, _VERDICT = TypeAdapter(WatchedRun), TypeAdapter(Verdict)
+_RUN, _VERDICT = TypeAdapter(WatchedRun), TypeAdapter(StagingVerdict)
 
 
 class WatchedRuns:
     def __init__(self, database: Database, now: int) -> None:
         self._database = database
-        self.states: dict[tuple[str, str], State] = {}
+        self.states: dict[tuple[str, str], AutoStagingState] = {}
         """By user and key, for the submit path. A script that is not in it is watched."""
         self.reload(now)
 
@@ -50,15 +56,17 @@ class WatchedRuns:
         query = (
             "SELECT user, key, state FROM verdicts WHERE state != ? AND (state != ? OR time > ?)"
         )
-        with self._database.transaction() as database:
-            rows = database.execute(query, (State.WATCHED, State.NO_GAIN, now - NO_GAIN_LASTS_S))
-            found = {(user, key): State(state) for user, key, state in rows}
+        with self._database.reading() as database:
+            rows = database.execute(
+                query, (AutoStagingState.WATCHED, AutoStagingState.NO_GAIN, now - NO_GAIN_LASTS_S)
+            )
+            found = {(user, key): AutoStagingState(state) for user, key, state in rows}
             self.states.update(found)
             for gone in self.states.keys() - found.keys():
                 del self.states[gone]
 
-    def verdict(self, user: str, key: str) -> Verdict | None:
-        with self._database.transaction() as database:
+    def verdict(self, user: str, key: str) -> StagingVerdict | None:
+        with self._database.reading() as database:
             return _verdict(database, user, key)
 
     def take(self, reports: Iterable[object], now: int) -> list[str]:
@@ -69,25 +77,25 @@ class WatchedRuns:
                 run = _RUN.validate_python(report)
                 if not run.is_within_bounds:
                     run = replace(run, workdir="/", arguments=(), directories=())
-                chosen += [run.key] * (self._add(run, now).state is State.CHOSEN)
+                chosen += [run.key] * (self._add(run, now).state is AutoStagingState.CHOSEN)
         return chosen
 
     def note_staged(self, user: str, key: str, job_id: int, trouble: str, now: int) -> None:
         upsert = """INSERT INTO watched (user, key, job_id, time, is_staged, trouble)
             VALUES (?, ?, ?, ?, 1, ?) ON CONFLICT (user, key, job_id)
             DO UPDATE SET is_staged = 1, trouble = excluded.trouble"""
-        with self._database.transaction() as database:
+        with self._database.writing() as database:
             if _verdict(database, user, key):
                 database.execute(upsert, (user, key, job_id, now, trouble))
                 self._judge(database, user, key, now)
 
-    def _add(self, run: WatchedRun, now: int) -> Verdict:
+    def _add(self, run: WatchedRun, now: int) -> StagingVerdict:
         user, record = user_name(run.uid), _RUN.dump_json(run).decode()
         upsert = """INSERT INTO watched (user, key, job_id, time, record, has_failed)
             VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (user, key, job_id) DO UPDATE
             SET record = excluded.record, has_failed = excluded.has_failed
             WHERE record IS NOT excluded.record"""
-        with self._database.transaction() as database:
+        with self._database.writing() as database:
             row = (user, run.key, run.job_id)
             is_new = database.execute(upsert, (*row, now, record, bool(run.status))).rowcount
             (is_staged,) = database.execute(
@@ -103,9 +111,9 @@ class WatchedRuns:
                 )
         return verdict
 
-    def _judge(self, database: sqlite3.Connection, user: str, key: str, now: int) -> Verdict:
+    def _judge(self, database: sqlite3.Connection, user: str, key: str, now: int) -> StagingVerdict:
         verdict = _verdict(database, user, key)
-        if not verdict or verdict.state is not State.STOPPED:
+        if not verdict or verdict.state is not AutoStagingState.STOPPED:
             query = """SELECT is_staged, trouble, record FROM watched
                 WHERE user = ? AND key = ? ORDER BY rowid"""
             rows = [
@@ -122,7 +130,7 @@ class WatchedRuns:
         return verdict
 
 
-def _verdict(database: sqlite3.Connection, user: str, key: str) -> Verdict | None:
+def _verdict(database: sqlite3.Connection, user: str, key: str) -> StagingVerdict | None:
     query = "SELECT record FROM verdicts WHERE user = ? AND key = ?"
     row = database.execute(query, (user, key)).fetchone()
     return _VERDICT.validate_json(row[0]) if row else None
@@ -144,7 +152,7 @@ def _trim(database: sqlite3.Connection, user: str, key: str) -> None:
     values = [(user, key, is_staged, has_failed) for is_staged in (0, 1) for has_failed in (0, 1)]
     database.executemany(f"DELETE FROM watched WHERE rowid IN ({oldest})", values)
     for table, most in ROWS_A_USER.items():
-        lasting = f"AND state != '{State.STOPPED}'" * (table == "verdicts")
+        lasting = f"AND state != '{AutoStagingState.STOPPED}'" * (table == "verdicts")
         oldest = f"""SELECT rowid FROM {table} WHERE user = ? {lasting}
             ORDER BY time DESC LIMIT -1 OFFSET ?"""
         database.execute(f"DELETE FROM {table} WHERE rowid IN ({oldest})", (user, most))

@@ -1,5 +1,5 @@
 """Keeps the state directory in order: retraining, retention, forgetting and backups."""
 
-from slurm_plugins.upkeep.record import Run, Step, last_run
+from slurm_plugins.upkeep.last_upkeep import UpkeepRun, UpkeepStep, last_run
 
-__all__ = ["Run", "Step", "last_run"]
+__all__ = ["UpkeepRun", "UpkeepStep", "last_run"]

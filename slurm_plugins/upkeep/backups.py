@@ -1,22 +1,27 @@
-"""A backup is a folder of plain files, each of them consistent, with a list of their checksums."""
+"""Writes, checks and restores backups.
+
+A backup is a folder of plain files, each of them consistent, with a list of their checksums.
+"""
 
 import hashlib
 import json
+import os
+import pwd
 import shutil
 import socket
-import sqlite3
 import tempfile
 import time
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 
-from predictor import Models
-from predictor.store.database import HISTORY, plain_errors
+from predictor import Models, PredictorError
+from predictor.store import retention
+from predictor.store.history import HISTORY
 from predictor.store.models import MODELS
 from predictor.store.ownership import hand_over, make_directory, settle
+from predictor.store.sqlite import copy_is_sound, is_in_use
 from slurm_plugins.errors import SfitError
-from slurm_plugins.upkeep.places import check_private, with_history
-from slurm_plugins.upkeep.turns import turn
+from slurm_plugins.upkeep.state_folder import check_private, turn, with_history
 
 FORMAT = 1
 MANIFEST = "backup.json"
@@ -25,6 +30,7 @@ CONFIG = "slurmfit.toml"
 SPARE_BYTES = 512 << 20
 _LINKS = ".models-for-backup-"
 _TIME, _ANY_TIME = "%Y%m%dT%H%M%SZ", f"{'[0-9]' * 8}T{'[0-9]' * 6}Z"
+STATE = ("*.db", "*.db-wal", "*.db-shm", "*.db-journal", "*.json", MODELS)
 
 
 def back_up(state_dir: Path, into: Path, config_file: Path | None, keep: int | None) -> Path:
@@ -64,7 +70,7 @@ def check(backup: Path) -> list[str]:
     except (ValueError, LookupError, TypeError):
         raise SfitError(f"{manifest}: is damaged; use another backup") from None
     found = _checksums(backup)
-    for name in (HISTORY, *listed):
+    for name in (HISTORY.file, *listed):
         if name not in found or found[name] != listed.get(name):
             problem = "damaged" if name in found else "missing"
             raise SfitError(f"{backup / name}: is {problem}; use another backup")
@@ -84,7 +90,8 @@ def _fill(draft: Path, state_dir: Path, config_file: Path | None) -> None:
     for note in state_dir.glob("*.json"):
         shutil.copyfile(note, draft / note.name, follow_symlinks=False)
     for database in sorted(state_dir.glob("*.db")):
-        _copy_database(database, draft / database.name)
+        if not copy_is_sound(database, draft / database.name):  # or it would oust a good backup
+            raise SfitError(f"{database}: is damaged, and was not backed up; see sfit restore")
     # A rollback waits for the first copy, so that one must not depend on the backup's disk.
     with tempfile.TemporaryDirectory(prefix=_LINKS, dir=state_dir) as local:
         hand_over(Path(local))
@@ -96,19 +103,6 @@ def _fill(draft: Path, state_dir: Path, config_file: Path | None) -> None:
     (draft / MANIFEST).write_text(json.dumps(record, indent=2))
     for path in (draft, *sorted(draft.rglob("*"))):
         settle(path)
-
-
-def _copy_database(source: Path, target: Path) -> None:
-    """One read transaction, which no writer waits for. A damaged file must not oust a good copy."""
-    # The target may be on a file system that has no locks.
-    place = target.absolute().as_uri()
-    with plain_errors(source), closing(sqlite3.connect(source)) as reader:
-        with closing(sqlite3.connect(f"{place}?nolock=1", uri=True)) as writer:
-            reader.backup(writer)
-        with closing(sqlite3.connect(f"{place}?immutable=1", uri=True)) as copy:
-            (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()
-    if verdict != "ok":
-        raise SfitError(f"{source}: is damaged, and was not backed up; see sfit restore")
 
 
 def _checksums(folder: Path) -> dict[str, str]:
@@ -125,3 +119,70 @@ def _free_name(into: Path, stem: str) -> Path:
     while (path := into / (stem + time.strftime(_TIME, time.gmtime()))).exists():
         time.sleep(0.2)
     return path
+
+
+def restore(state_dir: Path, backup: Path, owner: str) -> Path | None:
+    """Returns the folder that holds the replaced files, if any. If cut short, it can be repeated.
+
+    `owner` gets a state directory that root has to make.
+    """
+    names = [name for name in check(backup) if name != CONFIG]
+    if not state_dir.exists():
+        _make_for(owner, state_dir)
+    had_models = (state_dir / MODELS).exists()
+    with turn(state_dir, "upkeep"), turn(state_dir, "backup"), Models(state_dir).no_training():
+        _check_unused(state_dir)
+        incoming = state_dir / "incoming"
+        shutil.rmtree(incoming, ignore_errors=True)  # of a run that was killed
+        check_room(state_dir, [backup / name for name in names])
+        for name in names:
+            make_directory((incoming / name).parent)
+            shutil.copyfile(backup / name, incoming / name)
+        _forget_again(state_dir, incoming)
+        for path in (incoming, *sorted(incoming.rglob("*"))):
+            settle(path)
+        _check_unused(state_dir)
+        if not had_models:
+            shutil.rmtree(state_dir / MODELS)
+        replaced = _move_aside(state_dir)
+        for path in list(incoming.iterdir()):
+            path.rename(state_dir / path.name)
+        incoming.rmdir()
+    return replaced
+
+
+def _make_for(owner: str, state_dir: Path) -> None:
+    make_directory(state_dir)
+    if os.geteuid() == 0:
+        with suppress(KeyError):
+            account = pwd.getpwnam(owner)
+            os.chown(state_dir, account.pw_uid, account.pw_gid)
+
+
+def _check_unused(state_dir: Path) -> None:
+    for path in state_dir.glob("*.db"):
+        if is_in_use(path):
+            raise SfitError(f"{path}: is in use; stop the service first")
+
+
+def _forget_again(state_dir: Path, incoming: Path) -> None:
+    """Those who were forgotten after the backup was made, if the history can still say who."""
+    known = set(retention.forgotten(incoming))  # which also refuses a format that is too new
+    since = set()
+    if (state_dir / HISTORY.file).exists():
+        with suppress(PredictorError):
+            since = set(retention.forgotten(state_dir)) - known
+    if since:
+        retention.note_forgotten(incoming, since)
+        retention.prune(incoming)
+
+
+def _move_aside(state_dir: Path) -> Path | None:
+    present = [path for pattern in STATE for path in state_dir.glob(pattern)]
+    if not present:
+        return None
+    aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-"), dir=state_dir))
+    settle(aside)
+    for path in present:
+        path.rename(aside / path.name)
+    return aside

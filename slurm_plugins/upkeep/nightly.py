@@ -9,21 +9,22 @@ from predictor import History, Models, PredictorError, train
 from predictor.store.models import TrainingRuns
 from predictor.training import TooFewJobs
 from slurm_plugins.config import Config
+from slurm_plugins.controller.learner import sync_once
 from slurm_plugins.errors import SfitError
-from slurm_plugins.upkeep import backups, pruning, syncing, wording
-from slurm_plugins.upkeep.record import Run, Step, note_run
+from slurm_plugins.upkeep import backups, outcomes, prune
+from slurm_plugins.upkeep.last_upkeep import UpkeepRun, UpkeepStep, note_run
+from slurm_plugins.upkeep.state_folder import turn
 from slurm_plugins.upkeep.training_job import train_by_sbatch
-from slurm_plugins.upkeep.turns import turn
 from staging.errors import cause
 
 log = logging.getLogger(__name__)
 
 
-def run(state_dir: Path, config: Config, config_file: Path | None) -> Iterator[Step]:
+def run(state_dir: Path, config: Config, config_file: Path | None) -> Iterator[UpkeepStep]:
     """Yields each step as it ends. Raises `Busy` if another run has not ended."""
     work: dict[str, Callable[[], str]] = {
         "sync": lambda: _sync(state_dir),
-        "prune": lambda: wording.of_pruning(pruning.prune(state_dir, config, int(time.time()))),
+        "prune": lambda: outcomes.of_pruning(prune.prune(state_dir, config, int(time.time()))),
         "train": lambda: _train(state_dir, config),
         "backup": lambda: _back_up(state_dir, config, config_file),
     }
@@ -31,24 +32,24 @@ def run(state_dir: Path, config: Config, config_file: Path | None) -> Iterator[S
         steps = []
         for name, do in work.items():
             try:
-                steps.append(Step(name, False, do()))
+                steps.append(UpkeepStep(name, False, do()))
             except (SfitError, PredictorError, OSError) as error:
-                steps.append(Step(name, True, cause(error)))
+                steps.append(UpkeepStep(name, True, cause(error)))
             except Exception as error:  # our own bug must not cost the night's backup
                 log.exception("%s failed", name)
-                steps.append(Step(name, True, repr(error)))
+                steps.append(UpkeepStep(name, True, repr(error)))
             yield steps[-1]
-        note_run(state_dir, Run(int(time.time()), tuple(steps)))
+        note_run(state_dir, UpkeepRun(int(time.time()), tuple(steps)))
 
 
 def _sync(state_dir: Path) -> str:
     with History(state_dir) as history:
-        return f"{syncing.sync(state_dir, history):,} new, {len(history):,} in all"
+        return f"{sync_once(state_dir, history):,} new, {len(history):,} in all"
 
 
 def _train(state_dir: Path, config: Config) -> str:
     models = Models(state_dir)
-    if hold := wording.of_hold(models.choice_or_none()):
+    if hold := outcomes.of_hold(models.choice_or_none()):
         return f"skipped. {hold}"
     try:
         if config.train_by_sbatch:
@@ -57,7 +58,7 @@ def _train(state_dir: Path, config: Config) -> str:
             training = train(state_dir, config.sizing)
     except (TooFewJobs, TrainingRuns) as error:
         return f"skipped: {error}"
-    return wording.of_training(training, models.choice_or_none())
+    return outcomes.of_training(training, models.choice_or_none())
 
 
 def _back_up(state_dir: Path, config: Config, config_file: Path | None) -> str:

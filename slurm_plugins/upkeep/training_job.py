@@ -16,8 +16,8 @@ from predictor.store.model_files import Training
 from predictor.training import train_elsewhere
 from slurm_plugins.config import Config
 from slurm_plugins.errors import SfitError
-from slurm_plugins.slurm import batch
-from slurm_plugins.upkeep.places import check_private
+from slurm_plugins.slurm import submit
+from slurm_plugins.upkeep.state_folder import check_private
 
 # The site's own options come later, and win. A job that has not run by tomorrow is of no use.
 OPTIONS = ("--nodes=1", "--cpus-per-task=1", "--mem=4G", "--time=2:00:00", "--deadline=now+14hours")
@@ -62,9 +62,9 @@ def train_by_sbatch(
             script = _lay_out(folder, copy, config, adapt)
             log = str(folder / "log").replace("%", "%%")
             ours = (f"--job-name={name}", f"--output={log}", "--chdir=/", "--no-requeue")
-            job_id = batch.submit(script, [*OPTIONS, *config.train_options, *options, *ours])
+            job_id = submit.submit(script, [*OPTIONS, *config.train_options, *options, *ours])
             on_submit(job_id)
-            state = batch.wait(job_id)
+            state = submit.wait(job_id)
             if state not in ("COMPLETED", "UNKNOWN") or not _appears(folder / "done"):
                 raise SfitError(f"training job {job_id} ended {state}: {_last_words(folder)}")
             yield folder / "trained"
@@ -103,6 +103,6 @@ def _last_words(folder: Path) -> str:
 
 
 def _clear_up(shared: Path, name: str) -> None:
-    batch.cancel_own(name)
+    submit.cancel_own(name)
     for folder in shared.glob(f"{name}-*"):
         shutil.rmtree(folder, ignore_errors=True)

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from staging import linux
-from staging.calls.needs import Place
+from staging.calls.needs import NamedPath
 from staging.calls.numbers import start_of
-from staging.descriptors import DIRECTORY, opened
+from staging.linux import DIRECTORY, opened
 from staging.plan import Role
 
 _POSITION_AND_FLAGS = re.compile(rb"pos:\s+(\d+)\s+flags:\s+(\d+)")
@@ -32,7 +32,7 @@ class LeftInputs:
     def __bool__(self) -> bool:
         return bool(self._tops)
 
-    def follow(self, places: Iterable[Place]) -> None:
+    def follow(self, places: Iterable[NamedPath]) -> None:
         inputs = {one.path for one in places if one.role == Role.IN and not one.is_asked}
         for path in inputs - self._mounted:
             with suppress(OSError):

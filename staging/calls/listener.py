@@ -19,10 +19,18 @@ from pathlib import Path
 from staging import linux, processes
 from staging.calls import seccomp
 from staging.calls.left_inputs import LeftInputs
-from staging.calls.needs import ON_THE_SHARED_SIDE, Action, Named, Need, Place, needs_of, owner_of
+from staging.calls.needs import (
+    ON_THE_SHARED_SIDE,
+    Action,
+    Named,
+    NamedPath,
+    Need,
+    needs_of,
+    owner_of,
+)
 from staging.calls.numbers import CALLS, Kind, start_of
-from staging.descriptors import path_to
 from staging.errors import StagingError
+from staging.linux import path_to
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
 from staging.tiers import is_nearly_full
@@ -42,7 +50,7 @@ class Listener:
         self._stage: socket.socket | None = stage
         self._uid, self._besides = uid, {os.getpid(), *besides}
         self._view = processes.mount_namespace(os.getpid())
-        self._places: list[Place] = []
+        self._places: list[NamedPath] = []
         self._left_inputs = LeftInputs()
         self._tasks: set[int] = set()
         self._room_patience_s = ROOM_PATIENCE_S
@@ -189,7 +197,7 @@ class Listener:
         found = os.lstat(need.other)
         return self._uses(need.other) or (stat.S_ISREG(found.st_mode) and found.st_nlink > 1)
 
-    def _unstage(self, need: Need, place: Place, thread: int) -> None:
+    def _unstage(self, need: Need, place: NamedPath, thread: int) -> None:
         """A process that has a written copy open would go on writing there."""
 
         def is_in_use() -> bool:
@@ -214,7 +222,7 @@ class Listener:
                 return not is_in_use() and self._ask(need)
         return False
 
-    def _make_room(self, place: Place, thread: int) -> None:
+    def _make_room(self, place: NamedPath, thread: int) -> None:
         """Whoever has filled the tier, the job must not fail for it."""
         if place.role == Role.OUT:
             self._meet(Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL), thread, 0)
@@ -241,7 +249,7 @@ class Listener:
             self.forget(self._stage.fileno())
             self._stage, self._places = None, []
             return False
-        self._places = [Place(*place) for place in places]
+        self._places = [NamedPath(*place) for place in places]
         self._left_inputs.follow(self._places)
         return bool(answer)
 

@@ -17,7 +17,7 @@ SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY = (
 NO_REPLACE, REMOVES_DIRECTORY = 1, 0x200
 
 
-class State(StrEnum):
+class CopyState(StrEnum):
     MISSING = "missing"
     """It is staged when the job makes it."""
     REMOVED = "removed"
@@ -27,7 +27,7 @@ class State(StrEnum):
     MOUNTED = "mounted"
 
 
-class Place(NamedTuple):
+class NamedPath(NamedTuple):
     """One of the job's directories."""
 
     path: str
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
     @property
     def is_mounted(self) -> bool:
-        return self.state in (State.MOUNTED, State.MADE_BY_US)
+        return self.state in (CopyState.MOUNTED, CopyState.MADE_BY_US)
 
     def holds(self, path: str) -> bool:
         return path.startswith(f"{self.path}/")
@@ -103,7 +103,7 @@ class Named(NamedTuple):
 
 
 def needs_of(
-    kind: Kind, named: Sequence[Named], flags: int, places: Sequence[Place]
+    kind: Kind, named: Sequence[Named], flags: int, places: Sequence[NamedPath]
 ) -> Iterator[Need]:
     """In the order in which to try them. One that does the call itself ends the list."""
     paths, last = [one.path for one in named], named[-1].path
@@ -142,7 +142,7 @@ def needs_of(
             yield Need(Action.UNSTAGE_IF_SHARED, owner.path, last, why=why, is_harmful=is_input)
 
 
-def _to_enter(path: str, places: Sequence[Place]) -> Iterator[Need]:
+def _to_enter(path: str, places: Sequence[NamedPath]) -> Iterator[Need]:
     """A job that works in a read-only copy could not be led out of it, should it write there."""
     owner = owner_of(f"{path}/", places)
     if owner and owner.role == Role.IN and not owner.is_asked:
@@ -151,7 +151,7 @@ def _to_enter(path: str, places: Sequence[Place]) -> Iterator[Need]:
         )
 
 
-def _for_large_file(kind: Kind, paths: list[str], flags: int, owner: Place) -> Iterator[Need]:
+def _for_large_file(kind: Kind, paths: list[str], flags: int, owner: NamedPath) -> Iterator[Need]:
     """One that was left in place. The job's log shows through too, but is written all the time."""
     first, last = paths[0], paths[-1]
     if os.lstat(last).st_size < LARGE_BYTES:
@@ -165,7 +165,9 @@ def _for_large_file(kind: Kind, paths: list[str], flags: int, owner: Place) -> I
         yield Need(Action.SAVE_EARLY, owner.path)
 
 
-def _for_linked_file(kind: Kind, paths: list[str], owners: list[Place | None]) -> Iterator[Need]:
+def _for_linked_file(
+    kind: Kind, paths: list[str], owners: list[NamedPath | None]
+) -> Iterator[Need]:
     """A shared one, which a copy would part from its other names."""
     (old, new), places = paths, list(filter(None, owners))
     is_shared = old in owners[0].holes if owners[0] else kind is Kind.RENAME
@@ -176,13 +178,13 @@ def _for_linked_file(kind: Kind, paths: list[str], owners: list[Place | None]) -
             yield Need(action, places[0].path, old, new, f"the job {kind}s {old} to {new}", True)
 
 
-def _to_follow(old: str, new: str, places: Sequence[Place]) -> Iterator[Need]:
+def _to_follow(old: str, new: str, places: Sequence[NamedPath]) -> Iterator[Need]:
     moved = [one for one in places if one.is_mounted and f"{one.path}/".startswith(f"{old}/")]
     if moved and all(one.role == Role.OUT for one in moved):
         yield Need(Action.RENAME, moved[0].path, old, new)
 
 
-def _to_share(sign: str, places: Sequence[Place]) -> Iterator[Need]:
+def _to_share(sign: str, places: Sequence[NamedPath]) -> Iterator[Need]:
     if sign.startswith(SHARES_DIRECTORY):
         owner = owner_of(path := sign.removeprefix(SHARES_DIRECTORY), places)
         if owner and owner.role == Role.OUT:
@@ -194,24 +196,24 @@ def _to_share(sign: str, places: Sequence[Place]) -> Iterator[Need]:
     yield from (Need(Action.SAVE, output) for output in outputs)
 
 
-def owner_of(path: str, places: Sequence[Place]) -> Place | None:
+def owner_of(path: str, places: Sequence[NamedPath]) -> NamedPath | None:
     found = [one for one in places if one.is_mounted and one.holds(path)]
     return max(found, key=lambda one: len(one.path), default=None)
 
 
-def _to_make(kind: Kind, path: str, places: Sequence[Place]) -> Iterator[Need]:
-    for place in (one for one in places if one.state != State.MOUNTED):
+def _to_make(kind: Kind, path: str, places: Sequence[NamedPath]) -> Iterator[Need]:
+    for place in (one for one in places if one.state != CopyState.MOUNTED):
         is_used = place.holds(path) or (kind is Kind.CHDIR and path == place.path)
         start = place.path.removesuffix(ANY_NEW)
         is_like = path.startswith(start) and "/" not in path.removeprefix(start)
         is_one_of = not place.is_asked and start != place.path and is_like
         if kind is Kind.MKDIR and (path == place.path or is_one_of):
             yield Need(Action.MAKE, place.path, path)
-        elif place.is_asked and place.state == State.MISSING and is_used:
+        elif place.is_asked and place.state == CopyState.MISSING and is_used:
             yield Need(Action.MAKE, place.path)
 
 
-def _to_clear(kind: Kind, paths: list[str], places: Sequence[Place]) -> Iterator[Need]:
+def _to_clear(kind: Kind, paths: list[str], places: Sequence[NamedPath]) -> Iterator[Need]:
     """The mounts that are in a call's way, or that it would carry off."""
     for place in (one for one in places if one.is_mounted):
         for path in paths:
@@ -226,7 +228,7 @@ def _to_clear(kind: Kind, paths: list[str], places: Sequence[Place]) -> Iterator
 
 
 def _to_cross(
-    kind: Kind, named: Sequence[Named], owners: list[Place | None], flags: int
+    kind: Kind, named: Sequence[Named], owners: list[NamedPath | None], flags: int
 ) -> Iterator[Need]:
     devices = {(owner or one).device for one, owner in zip(named, owners, strict=True)}
     if len(devices) > 1:  # it would fail without us too

@@ -14,7 +14,7 @@ from dataclasses import asdict
 import numpy as np
 
 from staging.errors import cause
-from staging.feed.doorman import Doorman
+from staging.feed.acceptor import Doorman
 from staging.feed.errors import FeedError
 from staging.feed.link import BUSY, FRAME_BYTES, WELCOME, Link, Secrets, Wire, format_address
 from staging.feed.messages import EVERY_NEIGHBOR, MAX_FANOUT, MAX_HOPS, MAX_SEEDS, Request

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from slurm_plugins.setup.changes import content_at
+from slurm_plugins.setup.path_changes import content_at
 from tests.cluster.harness import ASKED_MB
 
 INSIDE = Path("/run/sandbox")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from slurm_plugins.setup.changes import File, digest
 from slurm_plugins.setup.manifest import Manifest
+from slurm_plugins.setup.path_changes import PlannedFile, digest
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
 from tests.cluster.installing import (
     INSIDE,
@@ -161,7 +161,7 @@ def test_an_upgrade_that_stops_half_way_takes_no_file_of_ours_for_the_admins(clu
     current, older = crontab.read_bytes(), b"# from an older release\n"
     crontab.write_bytes(older)
     manifest = Manifest.read(cluster.folder / "etc")
-    manifest.files[str(cron / name)] = digest(File(older))
+    manifest.files[str(cron / name)] = digest(PlannedFile(older))
     manifest.write(cluster.folder / "etc")
     with covered(cluster, cron, "--bind", "-o", "ro", cron):
         assert "Read-only file system" in sfit(cluster, "install", status=2)

@@ -32,17 +32,17 @@ SCRIPTS = {
 
 OVERTAKEN_SWEEP = """
 import subprocess, sys, time
-from slurm_plugins.controller import rescue
+from slurm_plugins.controller import rerun
 from slurm_plugins.slurm import queue
-ask_accounting = rescue.attempts_of
+ask_accounting = rerun.attempts_of
 def slowly(job_id):
     answer = ask_accounting(job_id)
     while queue.jobs(job_id)[0].token.state != "rescued" or queue.jobs(job_id)[0].is_pending:
         subprocess.run(["sfit", "sweep"], capture_output=True)
         time.sleep(0.5)
     return answer
-rescue.attempts_of = slowly
-print(rescue.sweep(queue.jobs(sys.argv[1])))
+rerun.attempts_of = slowly
+print(rerun.sweep(queue.jobs(sys.argv[1])))
 """
 
 

@@ -14,15 +14,15 @@ from tests.staging.trees import put, texts
 SETUID_READER = "/run/sandbox/opt/bin/id-as-root -u"
 ASK_ROOT = """
 import json, sys
-from slurm_plugins.node import settings
-from slurm_plugins.node.mounter import Guard
+from slurm_plugins import node_config
+from slurm_plugins.node.staged.mounter import Guard
 from slurm_plugins.node.staged.job_start import JobStart
 from staging import linux
 home = linux.Place.here()
 linux.unshare(linux.CLONE_NEWNS)
 linux.mount("", "/", linux.MS_REC | linux.MS_SLAVE)
 job = JobStart("n1", 1, 64101, 64101, [], "/", None, None, {})
-guard = Guard(job, settings.load(None).staging, home)
+guard = Guard(job, node_config.load(None).staging, home)
 guard.decide_on_setuid([])
 guard.mount([json.loads(sys.argv[1])])
 """

@@ -119,7 +119,7 @@ def test_decisions_go_only_once_their_jobs_have_left_the_queue(cluster, state):
     (never_queued,) = until(lambda: decided(state) - before)
     days = Config().keep_jobs_days + 1
     prune = f"""import time, pathlib; from slurm_plugins.config import Config
-from slurm_plugins.upkeep.pruning import prune
+from slurm_plugins.upkeep.prune import prune
 prune(pathlib.Path("{ROOT}/slurmfit"), Config(), int(time.time()) + {days} * 86400)"""
     assert b"echo private" in b"".join(map(Path.read_bytes, state.glob("decisions.db*")))
     assert (

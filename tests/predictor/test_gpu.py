@@ -6,7 +6,7 @@ from itertools import count, product
 
 import pytest
 
-from predictor import History, Job, Predictor, Settings, train
+from predictor import History, Job, Predictor, Resource, Settings, train
 
 NOW = 10**6
 WITH_MARGIN = pytest.approx(6000, abs=5)
@@ -29,7 +29,7 @@ def size(state_dir, jobs, asked):
     with History(state_dir) as history:
         history.add(jobs)
     with closing(Predictor(state_dir, Settings())) as predictor:
-        return predictor.size_gpu(asked, NOW)
+        return predictor.size_other(Resource.VRAM, asked, NOW)
 
 
 @pytest.fixture(scope="module")

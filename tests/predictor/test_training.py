@@ -6,7 +6,8 @@ import pytest
 from predictor import PredictorError
 from predictor.embeddings import Embeddings
 from predictor.encoders.hashed import HashedEncoder
-from predictor.past.kinship import profile
+from predictor.job import Resource
+from predictor.past.similarity import profile
 from tests.predictor.workloads import (
     START,
     TOOLS_MB,
@@ -70,11 +71,11 @@ def test_numbers_in_the_arguments_are_learned(site):
 
 def test_gpu_memory_takes_the_same_path(site):
     site.add(
-        replace(one, peak_mem_mb=1, peak_vram_mb=one.peak_mem_mb).as_vram(40_000)
+        replace(one, peak_mem_mb=1, peak_vram_mb=one.peak_mem_mb).as_ram(Resource.VRAM, 40_000)
         for one in pipeline(50)
     )
     site.train()
-    estimate = site.estimate(sample_job("align", 9999).as_vram(40_000))
+    estimate = site.estimate(sample_job("align", 9999).as_ram(Resource.VRAM, 40_000))
     assert estimate.expected_mb == pytest.approx(TOOLS_MB["align"], rel=0.15)
 
 

@@ -10,17 +10,19 @@ from pathlib import Path
 import pytest
 
 from predictor import History, Job, Predictor
+from predictor.store.history import HISTORY
+from predictor.store.sqlite import Database
 from slurm_plugins.config import load_config
 from slurm_plugins.controller.explanation import describe
-from slurm_plugins.controller.learning import _synced_until
-from slurm_plugins.controller.ledger import Ledger
-from slurm_plugins.controller.node_reports import NodeReports
-from slurm_plugins.controller.override_store import OverrideStore
-from slurm_plugins.controller.staging_reports import StagingReports
+from slurm_plugins.controller.learner import _synced_until
 from slurm_plugins.sandbox.invented_past import script_for
 from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.slurm.token import Token
-from slurm_plugins.upkeep.record import last_run
+from slurm_plugins.store.decisions import DECISIONS, DecisionStore
+from slurm_plugins.store.overrides import OVERRIDES, OverrideStore
+from slurm_plugins.store.peak_reports import PEAKS, PeakReports
+from slurm_plugins.store.staging_reports import STAGING, StagingReports
+from slurm_plugins.upkeep.last_upkeep import last_run
 from staging import linux
 from tests.released.archive import unpack
 from tests.staging.trees import texts
@@ -40,8 +42,8 @@ def state(released, request):
     folder = released / "state"
     if request.param != "as it was left":
         History(folder).close()
-        for store in (Ledger, NodeReports, StagingReports):
-            store(folder, writable=True)
+        for store in (DecisionStore, PeakReports, StagingReports):
+            store(folder, create=True)
     return folder
 
 
@@ -89,14 +91,18 @@ def test_the_report_has_the_same_figures(state):
 
 
 def test_each_decision_keeps_its_sizes_reason_and_explanation(state):
-    then, ledger, overrides = said(state, "decisions.json"), Ledger(state), OverrideStore(state)
-    now = {key: describe(ledger.decision(key), overrides, True) for key in then}
+    then, decisions, overrides = (
+        said(state, "decisions.json"),
+        DecisionStore(state),
+        OverrideStore(state),
+    )
+    now = {key: describe(decisions.decision(key), overrides, True) for key in then}
     assert len({decision["reason"] for decision in now.values()} - {None}) == 21
     assert now["1a2c261511e27c015"]["reason"] == "step_memory"
     assert "srun refuses a step larger than its job" in now["1a2c261511e27c015"]["why"]
     assert_nothing_is_lost(json.loads(json.dumps(now)), then)
-    assert "srun --mem=900 hog" in ledger.decision("1a2c261511e27c015").job.script
-    changes = ledger.changes("1a2c26165c2007511")
+    assert "srun --mem=900 hog" in decisions.decision("1a2c261511e27c015").job.script
+    changes = decisions.changes("1a2c26165c2007511")
     assert [(one.job_id, one.kind, one.size_mb) for one in changes] == [
         ("31", "resized", 600),
         ("31", "resized", 1000),
@@ -112,7 +118,7 @@ def test_overrides_and_their_log_are_kept(state):
 
 
 def test_what_nodes_reported_is_kept(state):
-    (peak,) = NodeReports(state).of(35, "user1", 1798557508, 1798557512)
+    (peak,) = PeakReports(state).of(35, "user1", 1798557508, 1798557512)
     assert (peak.node, peak.source, peak.peak_mb) == ("n1", "proc", 400.2)
     (staged,) = StagingReports(state).of("user1", "10", 0, 10)
     assert [staged[key] for key in ("path", "bytes_out", "saved_by")] == [
@@ -185,3 +191,15 @@ def test_the_unsaved_files_of_a_killed_staged_run_are_recovered(released):
         "gone.txt": "old\n",  # a killed job's deletions are not trusted
     }
     assert not any((area / "runs").iterdir())
+
+
+@pytest.mark.parametrize("schema", [HISTORY, DECISIONS, OVERRIDES, PEAKS, STAGING])
+def test_a_migrated_database_has_the_tables_of_a_new_one(released, tmp_path, schema):
+    def layout(folder):
+        database = Database(folder, schema)
+        return {
+            name: database.query(f"PRAGMA {kind}_info({name})")
+            for kind, name in database.query("SELECT type, name FROM sqlite_master")
+        }
+
+    assert layout(released / "state") == layout(tmp_path / "new")

@@ -5,7 +5,7 @@ import pytest
 
 from slurm_plugins.config import Config, Gpus, GpuType, load_config
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.settings import Rule, Staging
+from slurm_plugins.node_config import Rule, Staging
 
 SHIPPED = Path(__file__).parents[2] / "etc/slurmfit.toml"
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from staging import attributes, recovery
 from staging.contents import Mover
 from staging.journal import Journal
-from staging.original import Original
 from staging.plan import Directory, Plan, Role
+from staging.shared_dir import SharedDir
 from staging.stage import Stage
 from staging.tiers import Tier
 from tests.staging.trees import snapshot
@@ -132,14 +132,14 @@ def killed_after(changes):
         return call
 
     for name in ("rename", "_rename_if_free", "_unlink", "remove_directory", "drop"):
-        originals[name] = getattr(Original, name)
-        setattr(Original, name, until_killed(originals[name]))
+        originals[name] = getattr(SharedDir, name)
+        setattr(SharedDir, name, until_killed(originals[name]))
     try:
         with suppress(Killed):
             yield
     finally:
         for name, method in originals.items():
-            setattr(Original, name, method)
+            setattr(SharedDir, name, method)
 
 
 @many

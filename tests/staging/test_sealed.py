@@ -6,8 +6,8 @@ import time
 import pytest
 
 from benchmarks import slowfs
+from staging.cache import NEWEST_FILES, Seal
 from staging.listing import FINE_TICK_S, TOP, Entry
-from staging.seal import NEWEST_FILES, Seal
 from tests.staging.test_placement import outcomes
 from tests.staging.trees import put
 

@@ -12,9 +12,10 @@ from tests.staging.trees import put, texts
 UNASKED = """
 import sys
 from pathlib import Path
-from staging import launching, upkeep
+from staging import launching
+from staging import background
 from staging.plan import Directory, Plan, Role
-upkeep.SHORTEST_LOOK_AGAIN_S, upkeep.LOOK_AGAIN_FACTOR = 0.1, 1
+background.SHORTEST_LOOK_AGAIN_S, background.LOOK_AGAIN_FACTOR = 0.1, 1
 out = Directory(Role.OUT, Path.cwd() / "out", is_asked=False)
 plan = Plan((out,), (Path(sys.argv[1]),), always=True)
 sys.exit(launching.run(plan, sys.argv[2:], lambda line: print(line, file=sys.stderr)).status)

@@ -8,13 +8,13 @@ from contextlib import suppress
 from glob import glob
 from pathlib import Path
 
-from slurm_plugins.node.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_of
-from slurm_plugins.node.growth.demand import Usage
-from slurm_plugins.node.growth.limits import FIRST_VICTIM
+from slurm_plugins.node.agent.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_of
+from slurm_plugins.node.growth.demand import MemoryUsage
+from slurm_plugins.node.growth.memory_control import FIRST_VICTIM
 from slurm_plugins.node.growth.notes import JobNote
 from slurm_plugins.node.growth.tracer import Tracer, has_endless_read
 from staging import linux
-from staging.descriptors import opened, path_to
+from staging.linux import opened, path_to
 
 # memory.high on the job throttles slurmstepd too, so a job that is held gets this much on top.
 ROOM_FOR_SLURM_MB = 32
@@ -43,10 +43,10 @@ class CgroupLimits:
         self._folder = path_to(self._tree)
         self.events = os.open(f"{self._folder}/memory.events", os.O_RDONLY)
         """It polls POLLPRI when the job meets a limit."""
-        self._held_at: Usage | None = None
+        self._held_at: MemoryUsage | None = None
         self._cpu_at: tuple[float, float] | None = None
 
-    def read(self, stepds: Collection[int]) -> Usage:
+    def read(self, stepds: Collection[int]) -> MemoryUsage:
         with suppress(OSError):
             os.pread(self.events, 256, 0)  # which re-arms it
         return _usage_of(self._folder)
@@ -69,7 +69,7 @@ class CgroupLimits:
             self._frozen.unlink()
         self._held_at = self._cpu_at = None
 
-    def hold(self, usage: Usage, stops_work: bool) -> None:
+    def hold(self, usage: MemoryUsage, stops_work: bool) -> None:
         """Slurm thaws a job before it signals it, so a freeze must be made again and again."""
         first = self._held_at = self._held_at or usage
         gained, shared = usage.used - first.used, usage.shared - first.shared
@@ -113,7 +113,7 @@ class CgroupLimits:
         return glob(f"{self._folder}/step_*/user")
 
 
-def _usage_of(cgroup: str) -> Usage:
+def _usage_of(cgroup: str) -> MemoryUsage:
     stat = dict(_COUNTER.findall(text_of(f"{cgroup}/memory.stat")))
 
     def mb(*names: str) -> int:
@@ -122,7 +122,7 @@ def _usage_of(cgroup: str) -> Usage:
     current, swapped = (
         int(text_of(f"{cgroup}/memory.{name}") or 0) // MIB for name in ("current", "swap.current")
     )
-    return Usage(
+    return MemoryUsage(
         used=max(current + swapped - mb(*RECLAIMABLE), 0),
         shared=mb("shmem"),
         cache=mb(*RECLAIMABLE),

@@ -19,7 +19,7 @@ REFAULTED_SHARE, REFAULTED_WITHIN_S = 0.25, 30
 STEP_MB = 8
 
 
-class Usage(NamedTuple):
+class MemoryUsage(NamedTuple):
     """One reading, in MB."""
 
     used: int
@@ -40,7 +40,7 @@ class Demand:
     booked: int
     request: int
     margin: int
-    usage: Usage | None = None
+    usage: MemoryUsage | None = None
     _ahead: int = 0
     _ahead_until: float = 0
     _rising_from: int = 0
@@ -57,7 +57,7 @@ class Demand:
     def used(self) -> int:
         return self.usage.used if self.usage else 0
 
-    def take(self, usage: Usage, backed: int, now: float) -> None:
+    def take(self, usage: MemoryUsage, backed: int, now: float) -> None:
         rise, self.usage = usage.used - self.used, usage
         if usage.used >= self._peak or now > self._peak_until:
             self._peak, self._peak_until = usage.used, now + PEAK_KEPT_S
@@ -108,7 +108,7 @@ class Demand:
             self._rising_from, self._rising_since = self.used, now
             self._rising_until = now + RISING_FOR_S
 
-    def _take_refaults(self, usage: Usage, backed: int, now: float) -> None:
+    def _take_refaults(self, usage: MemoryUsage, backed: int, now: float) -> None:
         is_full = usage.used + usage.cache > (1 - NEAR_SHARE) * backed
         if is_full and now < self._refaulted_until:
             if usage.refaulted - self._refaulted < REFAULTED_SHARE * backed:

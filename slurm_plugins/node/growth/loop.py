@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 from slurm_plugins.chores import Complaints
-from slurm_plugins.node import gauges
+from slurm_plugins.node.agent import gauges
 from slurm_plugins.node.growth import notes, probe
 from slurm_plugins.node.growth.cgroup import CgroupLimits
-from slurm_plugins.node.growth.job import GrowingJob
-from slurm_plugins.node.growth.limits import Limits
-from slurm_plugins.node.growth.node import Node
-from slurm_plugins.node.growth.notes import JobFolder, JobNote, JobState
+from slurm_plugins.node.growth.growing_job import GrowingJob
+from slurm_plugins.node.growth.memory_control import MemoryControl
+from slurm_plugins.node.growth.node import GrowthNode
+from slurm_plugins.node.growth.notes import GrowthState, JobFolder, JobNote
 from slurm_plugins.node.growth.polling import PolledLimits
 from slurm_plugins.node.growth.readings import Readings
 from slurm_plugins.node.spool import Spool
@@ -52,8 +52,8 @@ class Growth:
             os.mkfifo(self._folder / "wake", 0o600)
         self._wake = os.open(self._folder / "wake", os.O_RDWR | os.O_NONBLOCK)
         self._readings = Readings(self._wake)
-        self._nodes: dict[str, Node] = {}
-        self._new_nodes: list[Node] = []
+        self._nodes: dict[str, GrowthNode] = {}
+        self._new_nodes: list[GrowthNode] = []
         self._jobs: dict[str, GrowingJob] = {}
         self._leaving: set[int] = set()
         """The slurmstepd of jobs that are ending. Slurm frees a job's memory once that has gone."""
@@ -149,7 +149,9 @@ class Growth:
             with node.pool.lock:
                 self._serve(node, told, due, is_round or bool(named))
 
-    def _serve(self, node: Node, told: set[GrowingJob], due: set[GrowingJob], shares: bool) -> None:
+    def _serve(
+        self, node: GrowthNode, told: set[GrowingJob], due: set[GrowingJob], shares: bool
+    ) -> None:
         now, pool = time.time(), node.pool
         for job in [job for job in pool.jobs if job in told or job in due]:
             if job in told or not job.folder.is_alive():
@@ -185,7 +187,7 @@ class Growth:
             job.end(now)
             self._leaving.update(job.stepds)
 
-    def _tell_of(self, job: GrowingJob, node: Node, now: float) -> None:
+    def _tell_of(self, job: GrowingJob, node: GrowthNode, now: float) -> None:
         may_go = job.has_ended and not job.state.is_dismissed and node.booking.covers_the_pool()
         if job.has_news(now) or may_go:
             with suppress(OSError):
@@ -208,7 +210,7 @@ class Growth:
         if not gauges.is_stepd(name.partition(".")[2]):
             folder.remove()
 
-    def _admit_living(self, folder: JobFolder, note: JobNote, state: JobState) -> None:
+    def _admit_living(self, folder: JobFolder, note: JobNote, state: GrowthState) -> None:
         if note.cgroup and self._probe and not state.backed_mb:
             self._refuse(folder, self._probe)
             return
@@ -216,7 +218,7 @@ class Growth:
         if (node.pool.node_mb or 0) < note.request_mb:
             node.booking.needs_size = True
         save = partial(folder.save, state)
-        limits: Limits = (
+        limits: MemoryControl = (
             CgroupLimits(note, folder.path / "frozen")
             if note.cgroup
             else PolledLimits(state.stopped, save)
@@ -232,7 +234,7 @@ class Growth:
         with suppress(OSError):
             folder.answer("refused", "")
 
-    def _forget(self, job: GrowingJob, node: Node) -> None:
+    def _forget(self, job: GrowingJob, node: GrowthNode) -> None:
         node.pool.jobs.remove(job)
         node.booking.has_news = True
         node.chore.wake()
@@ -241,9 +243,9 @@ class Growth:
         job.limits.close()
         job.folder.remove()
 
-    def _node(self, name: str) -> Node:
+    def _node(self, name: str) -> GrowthNode:
         if name not in self._nodes:
-            self._nodes[name] = Node(name, self._folder, self._wake_up)
+            self._nodes[name] = GrowthNode(name, self._folder, self._wake_up)
             self._new_nodes.append(self._nodes[name])
         return self._nodes[name]
 

@@ -20,7 +20,7 @@ REPAY_AGAIN_S = 8
 TROUBLE_LASTS_S = 60
 
 
-class Allowance:
+class CallBudget:
     """Holds a node to its share of the messages."""
 
     def __init__(self, count_nodes: Callable[[], int]) -> None:
@@ -41,14 +41,14 @@ class Allowance:
             time.sleep(-self._left / self._rate)
 
 
-class Node:
+class GrowthNode:
     """The caller starts `chore` once `pool` has the jobs that run already.
 
     `on_change` is called, from the node's thread, after each change to what is booked."""
 
     def __init__(self, name: str, folder: Path, on_change: Callable[[], None]) -> None:
         self.pool = Pool()
-        self._slurm = holders.NodeCalls(name, Allowance(holders.count_nodes).spend)
+        self._slurm = holders.NodeCalls(name, CallBudget(holders.count_nodes).spend)
         self.booking = Booking(self.pool, self._slurm, folder / f"booked.{name}", time.time)
         self._on_change = on_change
         self._failure, self._failing_since = "", 0.0

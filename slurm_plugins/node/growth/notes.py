@@ -22,7 +22,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from staging.descriptors import opened, try_lock
+from staging.linux import opened, try_lock
 
 FOLDER = "growth"
 
@@ -62,7 +62,7 @@ class JobNote:
 
 
 @dataclass
-class JobState:
+class GrowthState:
     """What must outlive the agent."""
 
     backed_mb: int = 0
@@ -88,12 +88,12 @@ class JobFolder:
     def note(self) -> JobNote:
         return JobNote.parse((self.path / "job").read_text())
 
-    def state(self) -> JobState:
+    def state(self) -> GrowthState:
         with suppress(FileNotFoundError, ValueError):
-            return JobState(**json.loads((self.path / "state").read_text()))
-        return JobState(waited_s=self.note().delay_s)
+            return GrowthState(**json.loads((self.path / "state").read_text()))
+        return GrowthState(waited_s=self.note().delay_s)
 
-    def save(self, state: JobState) -> None:
+    def save(self, state: GrowthState) -> None:
         """A full disk must not stop a job. It only costs the next agent what this one knew."""
         with suppress(OSError):
             (draft := self.path / "state.new").write_text(json.dumps(asdict(state)))

@@ -6,9 +6,9 @@ import signal
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from slurm_plugins.node import gauges
-from slurm_plugins.node.growth.demand import Usage
-from slurm_plugins.node.growth.limits import ORDINARY
+from slurm_plugins.node.agent import gauges
+from slurm_plugins.node.growth.demand import MemoryUsage
+from slurm_plugins.node.growth.memory_control import ORDINARY
 from slurm_plugins.node.growth.tracer import Tracer, has_endless_read
 
 # A stop can fail a system call, so a process is left running until it has gained this much.
@@ -33,18 +33,18 @@ class PolledLimits:
         """As of the last reading at which the job was running freely."""
         self._is_held = False
 
-    def read(self, stepds: Collection[int]) -> Usage:
+    def read(self, stepds: Collection[int]) -> MemoryUsage:
         if not self._is_held:
             self._before_kb = self._sizes_kb
         statuses = gauges.statuses_below(stepds)
         self._sizes_kb = {one["Pid"]: one["RssAnon"] + one["RssShmem"] for one in statuses}
-        return Usage(sum(self._sizes_kb.values()) // 1024)
+        return MemoryUsage(sum(self._sizes_kb.values()) // 1024)
 
     def allow(self, backed_mb: int) -> None:
         self._is_held = False
         self._let_go(list(self._stopped))
 
-    def hold(self, usage: Usage, stops_work: bool) -> None:
+    def hold(self, usage: MemoryUsage, stops_work: bool) -> None:
         """Slurm sends SIGCONT before its own signals, so each stop is sent again and again."""
         self._is_held, sizes_kb = True, self._sizes_kb
         signalled = [pid for pid in self._stopped if pid in sizes_kb and _has_urgent_signal(pid)]

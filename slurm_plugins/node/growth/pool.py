@@ -2,9 +2,9 @@
 
 import threading
 
-from slurm_plugins.node.growth.job import GrowingJob
-from slurm_plugins.node.growth.limits import FIRST_VICTIM, ORDINARY
-from slurm_plugins.node.growth.shares import Claim, nearest_to_request, share_out
+from slurm_plugins.node.growth.growing_job import GrowingJob
+from slurm_plugins.node.growth.memory_control import FIRST_VICTIM, ORDINARY
+from slurm_plugins.node.growth.shares import MemoryClaim, nearest_to_request, share_out
 
 
 class Pool:
@@ -17,7 +17,7 @@ class Pool:
         """In holders, and behind the gate."""
         self.node_mb: int | None = None
         """All that Slurm can book on the node, once that is known."""
-        self._claims: list[Claim] = []
+        self._claims: list[MemoryClaim] = []
 
     @property
     def wanted_mb(self) -> int:

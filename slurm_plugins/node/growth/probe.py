@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from slurm_plugins.node.gauges import MIB, text_of
+from slurm_plugins.node.agent.gauges import MIB, text_of
 from staging import linux
 
 ROOT = Path("/sys/fs/cgroup")

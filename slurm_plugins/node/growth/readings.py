@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 
 from slurm_plugins.node.growth.cgroup import CgroupLimits
-from slurm_plugins.node.growth.job import GrowingJob
+from slurm_plugins.node.growth.growing_job import GrowingJob
 
 # The whole node's memory is read this often. That is one small file, however many jobs there are.
 TICK_S = 0.05

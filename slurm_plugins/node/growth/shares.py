@@ -7,7 +7,7 @@ from typing import NamedTuple
 GETS_AHEAD_MB = 48
 
 
-class Claim(NamedTuple):
+class MemoryClaim(NamedTuple):
     """One job's claim on the pool."""
 
     booked: int
@@ -30,7 +30,7 @@ class Claim(NamedTuple):
         return min(max(self.used, min(self.backed, self.least)), self.request)
 
 
-def share_out(claims: Sequence[Claim], pool: int, node: int) -> list[int]:
+def share_out(claims: Sequence[MemoryClaim], pool: int, node: int) -> list[int]:
     """What each job is backed with. `claims` has the first in line first.
 
     `node` is all that the pool could ever come to, once the node's other jobs have ended.
@@ -66,7 +66,7 @@ def share_out(claims: Sequence[Claim], pool: int, node: int) -> list[int]:
     return shares
 
 
-def _first_to_finish(claims: Sequence[Claim], pool: int) -> tuple[int, int]:
+def _first_to_finish(claims: Sequence[MemoryClaim], pool: int) -> tuple[int, int]:
     """Of jobs that rise together, the nearest to its request, and what the pool can keep for it.
 
     Siblings that each filled their booking and then needed more would all have to wait for an uncut
@@ -81,13 +81,13 @@ def _first_to_finish(claims: Sequence[Claim], pool: int) -> tuple[int, int]:
     return first, claims[first].request + GETS_AHEAD_MB * (len(rising) - 1)
 
 
-def nearest_to_request(claims: Sequence[Claim]) -> int:
+def nearest_to_request(claims: Sequence[MemoryClaim]) -> int:
     """The index of the job to let go first, where none could be given anything safely."""
     started = (index for index, claim in enumerate(claims) if claim.backed)
     return min(started, key=lambda index: claims[index].request - claims[index].taken, default=0)
 
 
-def is_safe(claims: Sequence[Claim], shares: Sequence[int], node: int) -> bool:
+def is_safe(claims: Sequence[MemoryClaim], shares: Sequence[int], node: int) -> bool:
     """Whether every job could reach its request, in some order: the banker's algorithm."""
     free = node - sum(shares)
     for missing, share in _by_missing(claims, shares):
@@ -98,7 +98,11 @@ def is_safe(claims: Sequence[Claim], shares: Sequence[int], node: int) -> bool:
 
 
 def _raise_in_turn(
-    claims: Sequence[Claim], shares: list[int], targets: Mapping[int, int], pool: int, node: int
+    claims: Sequence[MemoryClaim],
+    shares: list[int],
+    targets: Mapping[int, int],
+    pool: int,
+    node: int,
 ) -> None:
     for index, target in targets.items():
         claim = claims[index]
@@ -109,7 +113,7 @@ def _raise_in_turn(
             shares[index] += more
 
 
-def _safe_raise(claims: Sequence[Claim], shares: Sequence[int], index: int, node: int) -> int:
+def _safe_raise(claims: Sequence[MemoryClaim], shares: Sequence[int], index: int, node: int) -> int:
     """A raise leaves the job's own turn where it was. It only takes from the turns before that."""
     own_missing = claims[index].request - shares[index]
     most = free = node - sum(shares)
@@ -120,5 +124,5 @@ def _safe_raise(claims: Sequence[Claim], shares: Sequence[int], index: int, node
     return max(most, 0)
 
 
-def _by_missing(claims: Sequence[Claim], shares: Sequence[int]) -> list[tuple[int, int]]:
+def _by_missing(claims: Sequence[MemoryClaim], shares: Sequence[int]) -> list[tuple[int, int]]:
     return sorted((c.request - share, share) for c, share in zip(claims, shares, strict=True))

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from glob import glob
 
-from slurm_plugins.node.gauges import text_of
+from slurm_plugins.node.agent.gauges import text_of
 from staging import linux
 from staging.calls.numbers import CALLS, Kind
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from slurm_plugins import api
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.spool import Attempt
+from slurm_plugins.node.spool import StagedAttempt
 from slurm_plugins.node.staged.job_start import JobStart
-from slurm_plugins.slurm import standing
+from slurm_plugins.slurm import job_state
 
 # After a job that ended by itself, the service hears within this time that all is saved.
 MOMENT_S, ASK_TIMEOUT_S = 1.5, 2
@@ -49,6 +49,6 @@ class Dependencies:
 
 def _has_ended(run: str, is_named: bool) -> bool:
     """A namesake that Slurm has forgotten no longer holds up a singleton."""
-    attempt = Attempt.of(run)
-    job = standing.of(attempt.job_id)
+    attempt = StagedAttempt.of(run)
+    job = job_state.of(attempt.job_id)
     return not job.is_running(attempt.number) if job else is_named

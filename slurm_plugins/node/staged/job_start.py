@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.policy.staging_request import StagingRequest
 from slurm_plugins.slurm.patterns import Ids
 
 
@@ -14,8 +14,8 @@ class JobStart:
     gid: int
     groups: list[int]
     workdir: str
-    asked: Wishes
-    added: Wishes
+    asked: StagingRequest
+    added: StagingRequest
     variables: dict[str, str]
 
     @property

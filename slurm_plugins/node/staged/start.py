@@ -14,20 +14,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from slurm_plugins import api
+from slurm_plugins import api, node_config
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node import settings
-from slurm_plugins.node.mounter import Guard
-from slurm_plugins.node.settings import NodeConfig
 from slurm_plugins.node.spool import Spool
 from slurm_plugins.node.staged import joining, worker
 from slurm_plugins.node.staged.dependencies import Dependencies
 from slurm_plugins.node.staged.job_start import JobStart
-from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.node.staged.mounter import Guard
+from slurm_plugins.node_config import NodeConfig
+from slurm_plugins.policy.staging_request import StagingRequest
 from staging import linux, view
 from staging.calls import seccomp
-from staging.descriptors import close_all_but
 from staging.errors import cause
+from staging.linux import close_all_but
 from staging.plan import Directory, Role, needs_held_calls
 
 LINK, HOME = 3, linux.Place(4, 5)
@@ -46,11 +45,11 @@ def run(
     link = socket.socket(fileno=LINK)
     for descriptor in (LINK, *HOME):
         os.set_inheritable(descriptor, False)
-    ids, wishes = map(int, (job_id, uid, gid)), map(Wishes.parse, (asked, added))
+    ids, wishes = map(int, (job_id, uid, gid)), map(StagingRequest.parse, (asked, added))
     told = dict(one.split("=", 1) for one in variables)
     job = JobStart(node, *ids, [*map(int, groups.split())], workdir, *wishes, told)  # type: ignore[call-arg, arg-type]
     try:
-        config = settings.load(None)
+        config = node_config.load(None)
         guard = Guard(job, config.staging, HOME)
         if step == "batch":
             return _serve_batch(link, job, config, guard)

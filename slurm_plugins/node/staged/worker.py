@@ -12,15 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node import wishes
-from slurm_plugins.node.messages import say
-from slurm_plugins.node.reporting import Reporter
 from slurm_plugins.node.staged.job_start import JobStart
+from slurm_plugins.node.staged.task import StagingReporter, Task, say
 from slurm_plugins.node.staged.time_limit import TimeLimit
-from slurm_plugins.node.task import Task
 from slurm_plugins.node.users import become, own_variables
-from slurm_plugins.node.wishes import Wishes
-from slurm_plugins.slurm import patterns, standing
+from slurm_plugins.policy import staging_request
+from slurm_plugins.policy.staging_request import StagingRequest
+from slurm_plugins.slurm import job_state, patterns
 from staging import linux, view
 from staging.errors import StagingError, cause
 from staging.outcome import Outcome
@@ -74,7 +72,7 @@ class Worker:
         os.umask(umask)
         self._parent = parent
         try:
-            if not (found := standing.of(self._job.job_id)):
+            if not (found := job_state.of(self._job.job_id)):
                 raise SfitError("slurmctld does not know this job")
             flush_minutes = self._task.config.staging.flush_minutes
             self._standing, self._limit = (
@@ -93,12 +91,12 @@ class Worker:
             return {}
         self._reporter.count_in(parent_status)
         self._working.enter_context(stage.working(lambda: self._report(stage)))
-        return stage.common_variables() | {wishes.STAGED: str(self._for_steps(stage))}
+        return stage.common_variables() | {staging_request.STAGED: str(self._for_steps(stage))}
 
     def stop(self, status: int) -> int | None:
         """None if SIGTERM was only a warning that the user asked for, and the job goes on."""
         with suppress(SfitError):
-            job = standing.of(self._job.job_id) if self._stage else None
+            job = job_state.of(self._job.job_id) if self._stage else None
             if self._stage and not (job and job.is_running(self._task.attempt.number)):
                 self._stage.stop_saving()  # the node takes no job until we have answered
                 if self._stage.has_unsaved():
@@ -142,7 +140,9 @@ class Worker:
         task.begin(self._standing.restarts)
         is_rerun = self._standing.was_rescued(self._standing.restarts - 1)
         self._wishes = replace(job.asked, ram=0 if is_rerun else job.added.ram)
-        self._reporter = Reporter(task.config, self._standing.name, task.attempt, key=job.added.key)
+        self._reporter = StagingReporter(
+            task.config, self._standing.name, task.attempt, key=job.added.key
+        )
         stage = self._stage = task.stage(
             list(filter(self._admits, self._directories)),
             self._wishes,
@@ -199,11 +199,11 @@ class Worker:
     def _is_common(self, directory: Directory) -> bool:
         """To all the tasks of an array."""
         job = self._job
-        own = Wishes(outputs=tuple(filter(patterns.differs_by_task, job.asked.outputs)))
+        own = StagingRequest(outputs=tuple(filter(patterns.differs_by_task, job.asked.outputs)))
         own_paths = {one.path for one in own.directories(job.workdir, job.ids.expand)}
         return job.ids.is_task and not directory.is_separate and directory.path not in own_paths
 
-    def _for_steps(self, stage: Stage) -> Wishes:
+    def _for_steps(self, stage: Stage) -> StagingRequest:
         """For tasks on other nodes. One here that cannot see a written directory stops."""
 
         def paths(role: Role) -> tuple[str, ...]:
@@ -234,7 +234,7 @@ class Worker:
         if self._job.nodes == 1 or not (steps := self._for_steps(stage)).outputs:
             return True
         finish = sys.argv[0], "finish", steps.key
-        command = standing.run_on_each_node(self._job.job_id, self._job.nodes, *finish)
+        command = job_state.run_on_each_node(self._job.job_id, self._job.nodes, *finish)
         with suppress(OSError):
             if not subprocess.call(command, env=own_variables(), stdin=subprocess.DEVNULL, cwd="/"):
                 return True

@@ -16,15 +16,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slurm_plugins.node import settings
-from slurm_plugins.node.watching.findings import MOST_DIRECTORIES, Usage, are_related
-from slurm_plugins.node.wishes import Wishes
+from slurm_plugins import node_config
+from slurm_plugins.policy.staging_request import StagingRequest
+from slurm_plugins.policy.watched_run import MOST_DIRECTORIES, DirectoryUsage, are_related
 from slurm_plugins.slurm.patterns import Ids
-from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
+from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, Listing, look, name_of, parent_of, scan
-from staging.original import is_ours
 from staging.plan import LARGE_BYTES, Role
+from staging.shared_dir import is_ours
 
 MOST_FILES = 500_000
 # A subdirectory counts if it has this share of a directory's waits. Those that count stand for the
@@ -46,16 +46,16 @@ class Wait(NamedTuple):
 
 def run() -> int:
     order = json.load(sys.stdin)
-    survey = Survey(order, settings.load(None).staging)
+    survey = Survey(order, node_config.load(None).staging)
     print(json.dumps({"workdir": str(survey.workdir), "directories": [*map(asdict, survey.all())]}))
     return 0
 
 
 class Survey:
-    def __init__(self, order: dict[str, Any], staging: settings.Staging) -> None:
+    def __init__(self, order: dict[str, Any], staging: node_config.Staging) -> None:
         self._staging, self._plan, self._ids = (
             staging,
-            Wishes.parse(order["plan"]),
+            StagingRequest.parse(order["plan"]),
             Ids(*order["ids"]),
         )
         self.workdir, self._began, self._ended = (
@@ -73,7 +73,7 @@ class Survey:
         )
         self._moves = [(_real(old), _real(new)) for old, new in order["moves"]]
 
-    def all(self) -> list[Usage]:
+    def all(self) -> list[DirectoryUsage]:
         proposed = [
             replace(self._usage(one.path, one.role), is_proposed=True)
             for one in self._plan.directories(str(self.workdir), self._ids.expand)
@@ -86,7 +86,7 @@ class Survey:
         clear = [one for one in found if not any(are_related(one.path, p.path) for p in proposed)]
         return (proposed + sorted(clear, key=lambda one: -one.waited_s))[:MOST_DIRECTORIES]
 
-    def _below(self, top: Path) -> list[Usage]:
+    def _below(self, top: Path) -> list[DirectoryUsage]:
         """The smallest directories that hold the waits at and below `top`."""
         waits = self._waits_in(top)
         total_s, by_child = sum(one.seconds for one in waits), defaultdict[Path, float](float)
@@ -119,11 +119,11 @@ class Survey:
     def _is_written(self, top: Path) -> bool:
         return any(one.writes for one in self._waits_in(top))
 
-    def _usage(self, top: Path, role: Role | None) -> Usage:
+    def _usage(self, top: Path, role: Role | None) -> DirectoryUsage:
         is_written = self._is_written(top) if role is None else role is not Role.IN
         waited_s = round(sum(one.seconds for one in self._waits_in(top)), 2)
         usage, began = (
-            Usage(path=str(top), waited_s=waited_s, is_written=is_written),
+            DirectoryUsage(path=str(top), waited_s=waited_s, is_written=is_written),
             time.monotonic(),
         )
         try:
@@ -191,7 +191,7 @@ class Survey:
         return "it holds a socket" * any(stat.S_ISSOCK(entry.mode) for entry in files.values())
 
 
-def _gain_s(usages: list[Usage]) -> float:
+def _gain_s(usages: list[DirectoryUsage]) -> float:
     gains = sorted(max(one.waited_s - one.cost_s, 0) for one in usages if not one.obstacle)
     return sum(gains[-MOST_DIRECTORIES:])
 

@@ -14,11 +14,11 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from slurm_plugins.chores import Chore, Complaints
-from slurm_plugins.node.step_notes import StepNote
+from slurm_plugins.node.spool import StepNote
 from slurm_plugins.node.users import as_user
-from slurm_plugins.node.watching.findings import WatchedRun
-from slurm_plugins.node.watching.sampler import Waits
-from slurm_plugins.node.wishes import Wishes
+from slurm_plugins.node.watching.call_sampler import Waits
+from slurm_plugins.policy.staging_request import StagingRequest
+from slurm_plugins.policy.watched_run import WatchedRun
 
 # Of one core, for all of the node's jobs together. The second is for idle ones.
 CPU_SHARE, IDLE_CPU_SHARE, SHORTEST_REST_S, LONGEST_REST_S = 0.005, 0.001, 0.02, 1.0
@@ -31,9 +31,9 @@ SURVEY_PATIENCE_S, MOST_WAITING, MOST_ANSWER_BYTES = 120, 1000, 16_384
 
 
 @dataclass
-class _Job:
+class _WatchedJob:
     run: WatchedRun
-    plan: Wishes
+    plan: StagingRequest
     stepds: Collection[int]
     waits: Waits = field(default_factory=Waits)
     sampled_at: float = field(default_factory=time.monotonic)
@@ -46,8 +46,8 @@ class _Job:
 class Watcher:
     def __init__(self, post: Callable[[dict[str, object]], None]) -> None:
         self._post = post
-        self._jobs: dict[int, _Job] = {}
-        self._ended = queue.Queue[_Job](MOST_WAITING)
+        self._jobs: dict[int, _WatchedJob] = {}
+        self._ended = queue.Queue[_WatchedJob](MOST_WAITING)
         self._sampler = Chore("jobs' use of files is not watched", self._sample, 3600)
 
     def start(self) -> None:
@@ -58,14 +58,14 @@ class Watcher:
         """`stepds` follows the job's steps as they come and go."""
         with suppress(KeyError, ValueError):
             began, array_id, task, text = note.last_readings["plan"].split(" ")
-            if (plan := Wishes.parse(text)).key.isalnum():
+            if (plan := StagingRequest.parse(text)).key.isalnum():
                 run = WatchedRun(
                     kind="watched", key=plan.key[:16], uid=note.uid, job_id=note.job_id,
                     array_id=int(array_id) or note.job_id, task=int(task), began=float(began),
                     ended=0, status=0, may_stage=plan.may_stage,
                     arguments=tuple(one[:200] for one in plan.arguments[:9]),
                 )  # fmt: skip
-                self._jobs[note.stepd] = _Job(run, plan, stepds)
+                self._jobs[note.stepd] = _WatchedJob(run, plan, stepds)
                 self._sampler.wake()
 
     def end(self, note: StepNote) -> None:
@@ -101,7 +101,7 @@ class Watcher:
                 report |= self._survey(job)
         self._post(report)
 
-    def _survey(self, job: _Job) -> dict[str, object]:
+    def _survey(self, job: _WatchedJob) -> dict[str, object]:
         """As the user, who could answer in its place, but only of their own job."""
         waits, account = job.waits, pwd.getpwuid(job.run.uid)
         order = {

@@ -3,37 +3,70 @@
 from collections.abc import Iterator
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.setup.doctor import cluster, controller, every_host, growth, node
+from slurm_plugins.setup.doctor import (
+    cluster_checks,
+    controller_checks,
+    growth_checks,
+    host_checks,
+    node_checks,
+)
 from slurm_plugins.setup.doctor.finding import Finding, Level, problem
-from slurm_plugins.setup.doctor.patient import Check, Patient, Unknown
-from slurm_plugins.setup.host import Host, Role
+from slurm_plugins.setup.doctor.probes import Check, HostProbes, Unknown
+from slurm_plugins.setup.host import Host, HostRole
 from staging.errors import StagingError, cause
 
 __all__ = ["Finding", "Level", "examine"]
 
-EVERY_ROLE, CONTROLLERS = set(Role), {Role.CONTROLLER, Role.BACKUP}
-CHECKS: tuple[tuple[set[Role], tuple[Check, ...]], ...] = (
-    (EVERY_ROLE, (every_host.config, every_host.slurm, every_host.credentials)),
-    (EVERY_ROLE, (every_host.files, every_host.plugin, every_host.service)),
-    ({Role.CONTROLLER}, (cluster.accounting, cluster.peaks, cluster.enforcement)),
-    ({Role.CONTROLLER}, (cluster.requeue, cluster.output, cluster.billing)),
-    (CONTROLLERS, (controller.hook, controller.fallback, controller.sweep)),
-    ({Role.CONTROLLER}, (controller.submission, controller.mode, controller.nodes)),
-    ({Role.CONTROLLER}, (growth.partition, growth.holders, growth.leftovers, growth.growth)),
-    ({Role.CONTROLLER}, (controller.store, controller.upkeep)),
-    ({Role.CONTROLLER}, (controller.staging_epilog, controller.backups)),
-    ({Role.NODE}, (node.slurmd, node.agent, node.program, node.epilog, node.gpus, node.tiers)),
-    ({Role.NODE}, (growth.kernel,)),
+EVERY_ROLE, CONTROLLERS = set(HostRole), {HostRole.CONTROLLER, HostRole.BACKUP}
+CHECKS: tuple[tuple[set[HostRole], tuple[Check, ...]], ...] = (
+    (EVERY_ROLE, (host_checks.config, host_checks.slurm, host_checks.credentials)),
+    (EVERY_ROLE, (host_checks.files, host_checks.plugin, host_checks.service)),
+    (
+        {HostRole.CONTROLLER},
+        (cluster_checks.accounting, cluster_checks.peaks, cluster_checks.enforcement),
+    ),
+    (
+        {HostRole.CONTROLLER},
+        (cluster_checks.requeue, cluster_checks.output, cluster_checks.billing),
+    ),
+    (CONTROLLERS, (controller_checks.hook, controller_checks.fallback, controller_checks.sweep)),
+    (
+        {HostRole.CONTROLLER},
+        (controller_checks.submission, controller_checks.mode, controller_checks.nodes),
+    ),
+    (
+        {HostRole.CONTROLLER},
+        (
+            growth_checks.partition,
+            growth_checks.holders,
+            growth_checks.leftovers,
+            growth_checks.growth,
+        ),
+    ),
+    ({HostRole.CONTROLLER}, (controller_checks.store, controller_checks.upkeep)),
+    ({HostRole.CONTROLLER}, (controller_checks.staging_epilog, controller_checks.backups)),
+    (
+        {HostRole.NODE},
+        (
+            node_checks.slurmd,
+            node_checks.agent,
+            node_checks.program,
+            node_checks.epilog,
+            node_checks.gpus,
+            node_checks.tiers,
+        ),
+    ),
+    ({HostRole.NODE}, (growth_checks.kernel,)),
 )
 
 
 def examine(host: Host) -> Iterator[tuple[str, Finding]]:
     """Each finding, with its check's name. One check that fails does not stop the others."""
-    patient = Patient(host)
+    probes = HostProbes(host)
     for check in (check for roles, checks in CHECKS if roles & host.roles for check in checks):
         name = check.__name__.replace("_", "-")
         try:
-            for finding in check(patient):
+            for finding in check(probes):
                 yield name, finding
         except Unknown:
             continue
@@ -41,5 +74,5 @@ def examine(host: Host) -> Iterator[tuple[str, Finding]]:
             is_denied = isinstance(error, PermissionError)
             fix = "Run this as root." if is_denied else "Mend that, and run this again."
             yield name, problem(f"{cause(error)}.", fix)
-            if check is every_host.config:  # the others read it too
+            if check is host_checks.config:  # the others read it too
                 return

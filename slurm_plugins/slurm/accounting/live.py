@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from predictor import Job
 from slurm_plugins.errors import SfitError
-from slurm_plugins.slurm import bindings
+from slurm_plugins.slurm import via_pyslurm
 from slurm_plugins.slurm.accounting.attempt import ENDED_STATES, Attempt, attempt_from
 from slurm_plugins.slurm.accounting.cells import Row, unix_time
 from slurm_plugins.slurm.accounting.steps import step_from
@@ -43,7 +43,7 @@ def attempts_of(job_id: str) -> list[Attempt]:
     """Every attempt of the latest job with this id, oldest first. An array's id means all tasks."""
     if not _JOB_ID.fullmatch(job_id):
         raise SfitError(f"{job_id!r} is not a job id; write it as 1234, or 1234_5 for a task")
-    rows: Iterable[Row] | None = bindings.ask("attempts", job_id)
+    rows: Iterable[Row] | None = via_pyslurm.ask("attempts", job_id)
     if rows is None:
         rows = sacct_rows(COLUMNS, "--duplicates", f"--jobs={job_id}")
     return of_latest_job(attempts_in(rows))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from predictor import Job
-from slurm_plugins.slurm import bindings
+from slurm_plugins.slurm import via_pyslurm
 from slurm_plugins.slurm.accounting.attempt import Attempt
 from slurm_plugins.slurm.accounting.cells import unix_time
 from slurm_plugins.slurm.accounting.live import ended_between, moment, sacct_rows
@@ -51,7 +51,7 @@ def split_scripts(output: str, records: Sequence[Key]) -> dict[Key, str] | None:
 
 def _scripts_of(jobs: Sequence[Job]) -> dict[Key, str]:
     """sacct is asked for those that pyslurm did not give."""
-    rows = bindings.ask("scripts", [job.job_id for job in jobs]) or []
+    rows = via_pyslurm.ask("scripts", [job.job_id for job in jobs]) or []
     given = {(row["JobID"], int(row["Submit"])): row["Script"] for row in rows}
     if others := [job for job in jobs if _key(job) not in given]:
         is_exact = installed_release() >= FIRST_EXACT_RELEASE

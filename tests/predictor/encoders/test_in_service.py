@@ -11,7 +11,9 @@ from tests.predictor.workloads import job, told_apart_by_words
 @pytest.fixture
 def tiny_model(tiny_models, monkeypatch):
     monkeypatch.setattr(adapting, "CPU_STEPS", 15)
-    monkeypatch.setattr("predictor.encoders.worker.NICENESS", 0)  # or other tests starve it
+    monkeypatch.setattr(
+        "predictor.encoders.embedding_worker.NICENESS", 0
+    )  # or other tests starve it
     return str(tiny_models["bert"])
 
 

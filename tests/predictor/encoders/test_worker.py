@@ -67,7 +67,9 @@ def test_vectors_are_those_of_the_encoder(worker):
 
 
 def test_a_transformer_gives_the_same_vector_in_the_worker(tiny_models, monkeypatch):
-    monkeypatch.setattr("predictor.encoders.worker.NICENESS", 0)  # or other tests starve it
+    monkeypatch.setattr(
+        "predictor.encoders.embedding_worker.NICENESS", 0
+    )  # or other tests starve it
     name = str(tiny_models["qwen2"])
     with closing(EmbeddingWorker(name)) as worker:
         worker.ask("key", "bwa mem")
@@ -116,7 +118,7 @@ def test_a_hung_process_is_replaced_and_its_script_dropped(worker, started, monk
     warm_up(worker)
     started[0].send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr("predictor.encoders.worker.PATIENCE_S", 0.1)
+        patch.setattr("predictor.encoders.embedding_worker.PATIENCE_S", 0.1)
         worker.ask("hangs", "true")
         wait_for(lambda: started[0].returncode)
     worker.ask("next", "true")
@@ -124,7 +126,7 @@ def test_a_hung_process_is_replaced_and_its_script_dropped(worker, started, monk
 
 
 def test_a_model_that_will_not_load_is_retried_and_logged_once(started, caplog, monkeypatch):
-    monkeypatch.setattr("predictor.encoders.worker.FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr("predictor.encoders.embedding_worker.FIRST_PAUSE_S", 0.01)
     with closing(EmbeddingWorker("/no/such/model")) as worker:
         worker.ask("key", "true")
         wait_for(lambda: len(started) >= 3)

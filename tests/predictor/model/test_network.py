@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from predictor.model.ballot import Ballot
-from predictor.model.fusion import Fusion
+from predictor.model.candidates import Candidates
+from predictor.model.mixture import Mixture
 from predictor.model.network import RADII, Weighing, untrained
 from predictor.model.scale import to_log
-from predictor.model.tuning import Lessons, Schedule, loss, tune
+from predictor.model.train_network import Lessons, TrainingSchedule, loss, tune
 
 FEATURES = 5
 REQUEST_MB = 16_000
@@ -16,7 +16,7 @@ def ballot_of(peaks_mb, random):
     peaks = to_log(np.array([REQUEST_MB, *peaks_mb], "f4"))
     features = random.normal(0, 1, (len(peaks), FEATURES)).astype("f4")
     features[:, 0] = 3 * (np.arange(len(peaks)) == 1)
-    return Ballot(features, peaks, np.zeros_like(peaks), np.full_like(peaks, 5))
+    return Candidates(features, peaks, np.zeros_like(peaks), np.full_like(peaks, 5))
 
 
 def lessons(count, random):
@@ -47,8 +47,10 @@ def test_the_gradient_agrees_with_finite_differences():
 
 def test_tuning_learns_which_voter_to_believe():
     random = np.random.default_rng(0)
-    layers = tune(untrained(FEATURES, random), lessons(500, random), Schedule(300, 0.01), random)
-    forecast = Fusion.of([layers]).forecast(ballot_of([1000, 9000, 5000], random))
+    layers = tune(
+        untrained(FEATURES, random), lessons(500, random), TrainingSchedule(300, 0.01), random
+    )
+    forecast = Mixture.of([layers]).forecast(ballot_of([1000, 9000, 5000], random))
     assert forecast.median_mb == pytest.approx(1000, rel=0.05)
     assert forecast.seconds == pytest.approx(100, rel=0.2)
     assert forecast.risk(np.array([700, 1500])) == pytest.approx([1, 0], abs=0.02)

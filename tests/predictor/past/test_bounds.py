@@ -3,9 +3,9 @@
 import numpy as np
 
 from predictor.past import neighbours, tracks
-from predictor.past.kinship import profile
 from predictor.past.run import Run
-from predictor.store import feed
+from predictor.past.similarity import profile
+from predictor.store import recent_jobs
 from tests.predictor.workloads import START, job, pipeline, ran
 
 
@@ -21,7 +21,7 @@ def test_idle_scripts_are_forgotten_and_busy_ones_are_not(open_site, monkeypatch
 
 
 def test_only_the_jobs_that_ended_last_are_read(site, open_site, monkeypatch):
-    monkeypatch.setattr(feed, "WINDOW", 5)
+    monkeypatch.setattr(recent_jobs, "WINDOW", 5)
     site.run(job("./new"), 500, 500, 500)
     site.add(ran(job("./old"), 500, START + at) for at in range(20))
     restarted = open_site()

@@ -2,12 +2,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from predictor.model.fusion import Forecast
+from predictor.model.mixture import Forecast
 from predictor.model.scale import to_log
-from predictor.past.kinship import profile
 from predictor.past.run import Run
-from predictor.sizing.budget import LONG_S, Budget
-from predictor.sizing.exposure import PATIENCE_S, Exposure
+from predictor.past.similarity import profile
+from predictor.sizing.budget import LONG_S, PATIENCE_S, Budget, Exposure
 from tests.predictor.workloads import REQUEST_MB, START, job, ran
 
 HOUR_S = 3600

@@ -8,10 +8,10 @@ import pytest
 
 from predictor import PredictorError
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
-from predictor.past.kinship import profile
+from predictor.past.similarity import profile
 from predictor.sizing.failures import SUSPECTED_FOR_S, Failures
 from predictor.store import retention
-from predictor.store.forgotten import digest
+from predictor.store.history import digest
 from predictor.store.stopped_scripts import StoppedScripts
 from tests.predictor.workloads import REQUEST_MB, START, job, ran
 

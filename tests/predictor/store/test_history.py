@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 
 from predictor import History, Job, PredictorError
-from predictor.past.kinship import profile
-from predictor.store import database
-from predictor.store.feed import Feed
+from predictor.past.similarity import profile
+from predictor.store.history import HISTORY
+from predictor.store.recent_jobs import RecentJobs
+from predictor.store.sqlite import Database
 from tests.predictor.workloads import START, job, pipeline, ran
 
 SERVICE_UID = 4242
@@ -52,8 +53,8 @@ def test_attempts_without_a_submit_time_are_told_apart_by_their_start(site):
 def test_stored_readings_give_the_profile_that_the_job_itself_does(site):
     jobs = [ran(job(arguments=f"--size {n} --password swordfish"), 100, START - n) for n in (1, 9)]
     site.history.add(jobs)
-    sql(site.state_dir, "UPDATE jobs SET arguments_reading = NULL WHERE id = 1")  # as in format 1
-    with closing(Feed(site.state_dir)) as feed:
+    sql(site.state_dir, "UPDATE jobs SET arguments_reading = NULL WHERE id = 1")
+    with closing(RecentJobs(site.state_dir)) as feed:
         found = [replace(ended, job=None) for ended in feed.news(scripts=0)]
     assert found == [replace(profile(ended), job=None) for ended in reversed(jobs)]
 
@@ -99,12 +100,12 @@ def test_writers_that_start_together_lose_nothing(tmp_path):
     assert sql(tmp_path, "SELECT count(*) FROM jobs") == [(300,)]
 
 
-def test_an_older_format_is_migrated(site, monkeypatch):
+def test_an_older_format_is_migrated(site):
     site.run(job(), 100)
-    later = (*database.MIGRATIONS, ("ALTER TABLE jobs ADD COLUMN note TEXT DEFAULT 'new'",))
-    monkeypatch.setattr(database, "MIGRATIONS", later)
+    added = "ALTER TABLE jobs ADD COLUMN note TEXT DEFAULT 'new'"
+    later = replace(HISTORY, migrations=(*HISTORY.migrations, added))
     for _ in range(2):
-        History(site.state_dir).close()
+        Database(site.state_dir, later).close()
     assert sql(site.state_dir, "SELECT note FROM jobs") == [("new",)]
 
 
@@ -133,43 +134,18 @@ def test_a_number_too_large_to_store_is_refused(site):
         site.history.add([Job(job_id="1", cpus=2**70)])
 
 
-def test_format_1_opens_with_its_peaks_of_unknown_source(tmp_path):
-    for statement in (*database.MIGRATIONS[0], "PRAGMA user_version = 1"):
-        sql(tmp_path, statement)
-    sql(tmp_path, "INSERT INTO jobs (job_id, arguments, peak_mem_mb) VALUES ('7', '', 12)")
-    with History(tmp_path) as history:
-        (stored,) = history.jobs()
-    assert (stored.job_id, stored.peak_mem_mb, stored.peak_source) == ("7", 12, "unknown")
-    assert (stored.vram_source, stored.slowed) == (None, False)
-
-
-def back_to_format_4(state_dir):
-    for column in ("could_grow", "grown_mem_mb", "waited_s"):
-        sql(state_dir, f"ALTER TABLE jobs DROP COLUMN {column}")
-    sql(state_dir, "DROP TABLE stopped_scripts")
-    sql(state_dir, "PRAGMA user_version = 4")
+def test_a_format_that_no_release_wrote_is_refused_and_left_as_it_is(tmp_path):
+    sql(tmp_path, "PRAGMA user_version = 3")
+    with pytest.raises(PredictorError, match="no release wrote format 3"):
+        History(tmp_path)
+    assert sql(tmp_path, "PRAGMA user_version") == [(3,)]
 
 
 def test_format_4_opens_with_cuts_that_were_limits_and_takes_jobs_that_grew(tmp_path):
-    old = ran(job(), 100, START, given_mem_mb=300)
-    new = ran(
-        job(), 900, START + 9, given_mem_mb=300, could_grow=True, grown_mem_mb=950, waited_s=2
-    )
-    with History(tmp_path) as history:
-        history.add([old])
-    back_to_format_4(tmp_path)
+    Database(tmp_path, replace(HISTORY, migrations=())).close()
+    columns = "job_id, arguments, req_mem_mb, given_mem_mb"
+    sql(tmp_path, f"INSERT INTO jobs ({columns}) VALUES ('7', '', 4000, 300)")
+    new = ran(job(), 900, START, given_mem_mb=300, could_grow=True, grown_mem_mb=950, waited_s=2)
     with History(tmp_path) as history:
         history.add([new])
-        assert list(history.jobs()) == [old, new]
-
-
-def test_format_3_has_its_scripts_and_arguments_read_again(tmp_path):
-    stored = ran(job(arguments="--fast --all"), 100, START)
-    with History(tmp_path) as history:
-        history.add([stored])
-    sql(tmp_path, "UPDATE scripts SET reading = json_replace(reading, '$[1]', 'old')")
-    sql(tmp_path, "UPDATE jobs SET arguments_reading = json_replace(arguments_reading, '$[1]', '')")
-    back_to_format_4(tmp_path)
-    sql(tmp_path, "PRAGMA user_version = 3")
-    with closing(Feed(tmp_path)) as feed:
-        assert [past.keys for past in feed.news(scripts=0)] == [profile(stored).keys]
+        assert list(history.jobs()) == [Job(job_id="7", req_mem_mb=4000, given_mem_mb=300), new]

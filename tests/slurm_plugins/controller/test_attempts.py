@@ -3,10 +3,10 @@
 import pytest
 
 from slurm_plugins.controller.attempts import as_asked
-from slurm_plugins.controller.brake import was_our_doing
-from slurm_plugins.controller.node_reports import GrowthReport, Report
-from slurm_plugins.controller.tally import Tally
+from slurm_plugins.controller.auto_pause import was_our_doing
+from slurm_plugins.controller.counters import Counters
 from slurm_plugins.slurm.accounting import SavedFile
+from slurm_plugins.store.peak_reports import GrowthReport, PeakReport
 
 RERUNS = "sfit1:id=1,state=cut,per=node,asked=4000,given=500"
 GROWS = f"{RERUNS},grow=1"
@@ -46,9 +46,13 @@ def test_a_job_that_grew_keeps_its_own_request_and_time_limit(read):
         20,
         600,
     )
-    tally = Tally()
-    tally.count_ended(job)
-    assert (tally.grew, tally.waited_s, tally.freed_mb_seconds) == (1, 20, 4000 * 80 - 2000 * 100)
+    counters = Counters()
+    counters.count_ended(job)
+    assert (counters.grew, counters.waited_s, counters.freed_mb_seconds) == (
+        1,
+        20,
+        4000 * 80 - 2000 * 100,
+    )
 
 
 def test_without_its_nodes_report_it_was_given_what_it_used(read):
@@ -73,7 +77,7 @@ def test_out_of_memory_is_at_its_own_request(read):
 
 
 def test_a_job_that_read_its_files_again_needs_what_it_grew_to(read):
-    strained = Report(
+    strained = PeakReport(
         job_id=7,
         uid=0,
         node="n1",

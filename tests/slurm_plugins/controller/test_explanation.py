@@ -2,8 +2,8 @@ import pytest
 
 from predictor import Job
 from slurm_plugins.config import Mode
-from slurm_plugins.controller.decision import Decision
 from slurm_plugins.controller.explanation import advice
+from slurm_plugins.policy.decision import Decision
 from slurm_plugins.slurm.token import State
 
 

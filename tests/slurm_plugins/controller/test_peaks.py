@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from predictor import Job
-from slurm_plugins.controller import staging_reports
 from slurm_plugins.controller.attempts import as_asked
-from slurm_plugins.controller.node_reports import NodeReports, Report
 from slurm_plugins.slurm.accounting import Attempt
 from slurm_plugins.slurm.hostlist import hosts_in
 from slurm_plugins.slurm.site import Counted, Site
+from slurm_plugins.store import staging_reports
+from slurm_plugins.store.peak_reports import PeakReport, PeakReports
 
 RAN = Attempt(
     job=Job(
@@ -21,7 +21,7 @@ RAN = Attempt(
     step_nodes=("n1", "n[1-2]"),
 )
 MODERN, OLD = Site(counted=Counted.CACHE), Site(counted=Counted.ANONYMOUS)
-FIRST = Report(job_id=7, uid=0, node="n1", began=50, steps=2, source="kernel", peak_mb=100)
+FIRST = PeakReport(job_id=7, uid=0, node="n1", began=50, steps=2, source="kernel", peak_mb=100)
 SECOND = FIRST.model_copy(update={"node": "n2", "steps": 1, "source": "sampled", "peak_mb": 90})
 
 
@@ -61,19 +61,19 @@ def test_a_cut_job_that_read_its_request_again_was_slowed(refaulted_mb, stalled_
 
 
 def test_a_report_counts_once_for_its_own_attempt_whatever_the_nodes_clock_says(tmp_path):
-    store = NodeReports(tmp_path, writable=True)
+    store = PeakReports(tmp_path, create=True)
     for sent in (60, 61):
         reports = [FIRST.model_dump(), {"job_id": "damaged"}]
         store.take({"sent": sent, "plugins": {"n1": ""}, "reports": reports}, now=sent + 200)
     assert store.of(7, "root", 250, 255) == [FIRST]
     assert store.of(7, "root", 253, 260) == store.of(7, "another", 250, 255) == []
-    assert NodeReports(tmp_path).nodes == {"n1": ("", 261, None)}
+    assert PeakReports(tmp_path).nodes == {"n1": ("", 261, None)}
 
 
-def test_staging_reports_of_the_first_format_still_count(tmp_path):
+def test_staging_reports_of_format_2_still_count(tmp_path):
     database = sqlite3.connect(tmp_path / "staging.db")
-    row = "INSERT INTO reports VALUES ('root', '7', '7', 0, 'n1', 'job', 60, 25, '[]');"
-    database.executescript(f"{staging_reports.SCHEMA} {row} PRAGMA user_version = 1")
+    row = "INSERT INTO reports VALUES ('root', '7', '7', 0, 'n1', 'job', 60, 25, '[]', NULL, NULL);"
+    database.executescript(f"{staging_reports.TABLES} {row} PRAGMA user_version = 2")
     job = staging_reports.StagingReports(tmp_path).without_overhead(replace(RAN.job, start=50))
     assert job.peak_mem_mb == 1875
 

@@ -7,16 +7,16 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from slurm_plugins.node import gauges, gpu_meter
-from slurm_plugins.node.gauges import Reading
-from slurm_plugins.node.gpu_meter import GpuMeter, Use
-from slurm_plugins.node.stay import Stay
+from slurm_plugins.node.agent import gauges, gpu_meter
+from slurm_plugins.node.agent.gauges import MemoryReading
+from slurm_plugins.node.agent.gpu_meter import GpuMeter, Use
+from slurm_plugins.node.agent.meter import JobUsage
 
 MIB = 1 << 20
 
 
 def stay_after(*readings, **fields):
-    stay = Stay(job_id=1, uid=0, node="n1", began=0, by_cgroup=True, **fields)
+    stay = JobUsage(job_id=1, uid=0, node="n1", began=0, by_cgroup=True, **fields)
     for reading in readings:
         stay.take(reading)
     return stay
@@ -36,7 +36,9 @@ V1 = {
 
 @pytest.mark.parametrize("files", [V2, V1])
 def test_both_hierarchies_read_alike(files):
-    assert gauges.from_cgroup(lambda name: files.get(name, "")) == Reading(100, 1000, 300, 1200)
+    assert gauges.from_cgroup(lambda name: files.get(name, "")) == MemoryReading(
+        100, 1000, 300, 1200
+    )
 
 
 @pytest.mark.parametrize(("limit_hits", "refaulted"), [(0, False), (3, True)])
@@ -48,11 +50,17 @@ def test_refaults_count_only_once_the_job_has_met_its_limit(limit_hits, refaulte
 @pytest.mark.parametrize(
     ("readings", "expected"),
     [
-        ([Reading(50, 2, 0, 52), Reading(50, 2, 0, 400)], (400, 400, "kernel")),
-        ([Reading(100, 0, 0, 100), Reading(100, 1000, 0, 1100)], (100, 100, "sampled")),
-        ([Reading(100, 1000, 0, 1100), Reading(100, 1000, 0, 1500)], (500, 500, "sampled")),
-        ([Reading(10, 1000, 1000, 1010)], (10, 1010, "sampled")),
-        ([Reading(70), Reading(30)], (70, 70, "sampled")),  # Linux before 5.19 has no peak
+        ([MemoryReading(50, 2, 0, 52), MemoryReading(50, 2, 0, 400)], (400, 400, "kernel")),
+        ([MemoryReading(100, 0, 0, 100), MemoryReading(100, 1000, 0, 1100)], (100, 100, "sampled")),
+        (
+            [MemoryReading(100, 1000, 0, 1100), MemoryReading(100, 1000, 0, 1500)],
+            (500, 500, "sampled"),
+        ),
+        ([MemoryReading(10, 1000, 1000, 1010)], (10, 1010, "sampled")),
+        (
+            [MemoryReading(70), MemoryReading(30)],
+            (70, 70, "sampled"),
+        ),  # Linux before 5.19 has no peak
     ],
 )
 def test_what_a_stay_reports(readings, expected):

@@ -5,12 +5,12 @@ import pytest
 
 from predictor import History
 from slurm_plugins.config import Config
-from slurm_plugins.controller.staging_reports import StagingReports
-from slurm_plugins.node.watching.findings import Usage, WatchedRun
-from slurm_plugins.policy.auto_staging import StagedRun, State, judge
+from slurm_plugins.policy.auto_staging import AutoStagingState, StagedRun, judge
 from slurm_plugins.policy.path_templates import expanded
+from slurm_plugins.policy.watched_run import DirectoryUsage, WatchedRun
 from slurm_plugins.slurm.patterns import Ids
-from slurm_plugins.upkeep import pruning
+from slurm_plugins.store.staging_reports import StagingReports
+from slurm_plugins.upkeep import prune
 
 SMALL_FILES = {"waited_s": 30, "files": 5000, "bytes": 20e6, "look_s": 0.3}
 
@@ -23,7 +23,7 @@ def run(number, path="/w/in", seconds=40, usage=(), **facts):
         uid=0,
         began=1000 * number,
         ended=1000 * number + seconds,
-        directories=(Usage(path=path, **SMALL_FILES | dict(usage)),),
+        directories=(DirectoryUsage(path=path, **SMALL_FILES | dict(usage)),),
         **{"workdir": "/w"} | facts,
     )
 
@@ -88,18 +88,18 @@ def test_inputs_that_follow_nothing_are_not_guessed():
 
 
 def test_one_run_is_not_enough_and_a_failed_one_does_not_count():
-    assert judge([run(1), run(2, status=256)], [], []).state is State.PROMISING
+    assert judge([run(1), run(2, status=256)], [], []).state is AutoStagingState.PROMISING
 
 
 @pytest.mark.parametrize(
     ("staged", "state"),
     [
-        ([run(3, seconds=5), run(4, seconds=5)], State.CHOSEN),
-        ([run(3, seconds=45)], State.CHOSEN),
-        ([run(3, seconds=45), run(4, seconds=41)], State.STOPPED),
-        ([run(3, seconds=5, status=256)], State.STOPPED),
-        ([run(3, seconds=5, status=15)], State.CHOSEN),
-        ([run(3, seconds=600, status=15)], State.STOPPED),
+        ([run(3, seconds=5), run(4, seconds=5)], AutoStagingState.CHOSEN),
+        ([run(3, seconds=45)], AutoStagingState.CHOSEN),
+        ([run(3, seconds=45), run(4, seconds=41)], AutoStagingState.STOPPED),
+        ([run(3, seconds=5, status=256)], AutoStagingState.STOPPED),
+        ([run(3, seconds=5, status=15)], AutoStagingState.CHOSEN),
+        ([run(3, seconds=600, status=15)], AutoStagingState.STOPPED),
     ],
 )
 def test_staging_stops_where_it_gains_nothing_or_a_run_fails(staged, state):
@@ -109,7 +109,7 @@ def test_staging_stops_where_it_gains_nothing_or_a_run_fails(staged, state):
 @pytest.fixture
 def store(tmp_path):
     History(tmp_path).close()
-    watched = StagingReports(tmp_path, writable=True).watched
+    watched = StagingReports(tmp_path, create=True).watched
     runs = [replace(run(n, "/w/secret"), key=key) for key in ("kept", "ended") for n in (1, 2)]
     reports = json.loads(json.dumps([*map(asdict, runs), {"kind": "watched"}, "junk"]))
     assert watched.take(reports, 2000) == ["kept", "ended"]
@@ -118,12 +118,12 @@ def store(tmp_path):
 
 
 def test_paths_are_pruned_with_scripts_but_a_stop_lasts(store, tmp_path):
-    pruning.prune(tmp_path, Config(keep_scripts_days=1), 2 * 86_400)
+    prune.prune(tmp_path, Config(keep_scripts_days=1), 2 * 86_400)
     store.reload(2 * 86_400)
-    assert store.states == {("root", "ended"): State.STOPPED}
+    assert store.states == {("root", "ended"): AutoStagingState.STOPPED}
     assert b"secret" not in b"".join(path.read_bytes() for path in tmp_path.glob("staging.db*"))
 
 
 def test_a_user_is_forgotten_whole(store, tmp_path):
-    pruning.forget(tmp_path, "root", 4000)
+    prune.forget(tmp_path, "root", 4000)
     assert [store.verdict("root", key) for key in ("kept", "ended")] == [None, None]

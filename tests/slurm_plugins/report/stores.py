@@ -6,12 +6,12 @@ from itertools import count
 
 from predictor import History, Job
 from slurm_plugins.config import Mode
-from slurm_plugins.controller.decision import Decision
-from slurm_plugins.controller.ledger import Ledger
-from slurm_plugins.controller.staging_reports import StagingReports
+from slurm_plugins.policy.decision import Decision
 from slurm_plugins.report.adding import report_on
 from slurm_plugins.report.question import LAST_SECOND, Question
 from slurm_plugins.slurm.site import Counted
+from slurm_plugins.store.decisions import DecisionStore
+from slurm_plugins.store.staging_reports import StagingReports
 
 GB, HOUR = 1024, 3600
 NOON = int(datetime(2026, 3, 10, 12).timestamp())
@@ -22,8 +22,8 @@ class Site:
     def __init__(self, folder):
         self.folder = folder
         self.history = History(folder)
-        self.ledger = Ledger(folder, writable=True)
-        self.staged = StagingReports(folder, writable=True)
+        self.ledger = DecisionStore(folder, create=True)
+        self.staged = StagingReports(folder, create=True)
         self._ids = count(1)
 
     def run(

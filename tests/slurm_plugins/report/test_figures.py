@@ -6,12 +6,12 @@ from datetime import datetime
 import pytest
 
 from slurm_plugins.config import Mode
-from slurm_plugins.controller.ledger import Change
-from slurm_plugins.controller.reasons import Reason
 from slurm_plugins.errors import SfitError
+from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.report import reading
 from slurm_plugins.report.figures import Tally
 from slurm_plugins.report.question import period
+from slurm_plugins.store.decisions import RequestChange
 from tests.slurm_plugins.report.stores import GB, HOUR, NOON
 
 KILLED = {"given_mem_mb": 2 * GB, "peak_mem_mb": 2 * GB, "out_of_memory": True}
@@ -104,7 +104,7 @@ def test_a_job_that_its_user_requeued_is_no_rescue(site):
 @pytest.mark.parametrize(("changed", "saved"), [("7_1", 0), ("7", 0), ("7_2", 6)])
 def test_a_size_set_by_hand_is_not_our_saving(site, changed, saved):
     job = site.run(job_id="7_1", given_mem_mb=2 * GB)
-    site.ledger.note(job.decision_id, Change(job.start - 1, changed, "sized"))
+    site.ledger.note(job.decision_id, RequestChange(job.start - 1, changed, "sized"))
     assert site.report().total.saved_gb_hours == saved
 
 

@@ -18,7 +18,7 @@ NAMELESS_UID = 1_999_999
 
 
 def answered(site, uid, is_admin, **question):
-    answer = remote.Reporter(site.folder).answer(uid, is_admin, EVER | question, 0.005)
+    answer = remote.ReportRunner(site.folder).answer(uid, is_admin, EVER | question, 0.005)
     return remote.unpack(answer["report"])
 
 
@@ -36,19 +36,19 @@ def test_an_admin_gets_what_the_store_would_give_and_a_user_their_own(site):
 @pytest.mark.parametrize("question", [None, [], {}, EVER | {"until": 10**30}, EVER | {"user": 1}])
 def test_a_malformed_question_is_refused(site, question):
     with pytest.raises(SfitError):
-        remote.Reporter(site.folder).answer(0, True, question, 0.005)
+        remote.ReportRunner(site.folder).answer(0, True, question, 0.005)
 
 
 def test_a_child_that_fails_or_overruns_is_one_line(site, tmp_path, monkeypatch):
     with pytest.raises(SfitError, match=r"the report failed: .*unable to open"):
-        remote.Reporter(tmp_path).answer(0, True, EVER, 0.005)
+        remote.ReportRunner(tmp_path).answer(0, True, EVER, 0.005)
     monkeypatch.setattr(remote, "WORK_TIMEOUT_S", 0.001)
     with pytest.raises(SfitError, match="shorten the period"):
         answered(site, 0, True)
 
 
 def test_reports_cannot_take_all_the_workers(site, monkeypatch):
-    reporter, started, go_on = remote.Reporter(site.folder), [], Event()
+    reporter, started, go_on = remote.ReportRunner(site.folder), [], Event()
     monkeypatch.setattr(reporter, "_make", lambda *_: started.append(1) or go_on.wait(30))
 
     def ask(uid):

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from slurm_plugins.setup.host import Host, Role
+from slurm_plugins.setup.host import Host, HostRole
 from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.slurm.conf_files import SlurmConf
 
@@ -12,7 +12,9 @@ def host_with(tmp_path):
     if not shutil.which("scontrol"):
         pytest.skip("needs Slurm's commands")
 
-    def make(*lines, version="22.05.8", roles=(Role.CONTROLLER, Role.NODE), folder=tmp_path):
+    def make(
+        *lines, version="22.05.8", roles=(HostRole.CONTROLLER, HostRole.NODE), folder=tmp_path
+    ):
         folder.mkdir(exist_ok=True)
         text = "\n".join(["SlurmctldHost=head", "SlurmUser=daemon", *lines, ""])
         (folder / "slurm.conf").write_text(text)

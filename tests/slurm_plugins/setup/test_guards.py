@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from slurm_plugins.setup import installing, uninstalling, wiring
-from slurm_plugins.setup.host import Role
+from slurm_plugins.setup.host import HostRole
 from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.slurm.conf_files import SlurmConf
 from staging.tiers import Speed
@@ -21,13 +21,15 @@ def no_cluster(tmp_path, monkeypatch):
 
 
 def obstacles(host, **wishes):
-    install = installing.Install(host, installing.Wishes(plugin=Path("/bin/true"), **wishes))
+    install = installing.Install(
+        host, installing.InstallOptions(plugin=Path("/bin/true"), **wishes)
+    )
     return " ".join(install.prepare().obstacles)
 
 
 def installed(host):
     """Slurm's files as an install leaves them."""
-    changes = installing.Install(host, installing.Wishes()).wiring()
+    changes = installing.Install(host, installing.InstallOptions()).wiring()
     for change in changes:
         change.make()
     manifest = Manifest(roles=[role.value for role in host.roles])
@@ -35,7 +37,7 @@ def installed(host):
 
 
 def uninstall(host, **wishes):
-    done = uninstalling.Uninstall(host, uninstalling.Wishes(**wishes))
+    done = uninstalling.Uninstall(host, uninstalling.UninstallOptions(**wishes))
     done.carry_out()
     return " ".join(done.plan.next_steps)
 
@@ -48,7 +50,7 @@ def test_a_backup_comes_first_also_where_lua_is_in_use_already(host_with):
 
 @pytest.mark.skipif(os.geteuid(), reason="only root's files can pass")
 def test_code_that_others_can_change_is_refused(host_with, tmp_path):
-    host = replace(host_with(roles=[Role.LOGIN]), root=Path("/"))
+    host = replace(host_with(roles=[HostRole.LOGIN]), root=Path("/"))
     host.prefix.mkdir()
     assert f"others can change {host.prefix}" not in obstacles(host)
     os.chown(host.prefix, 1234, -1)
@@ -81,10 +83,10 @@ def test_a_purge_keeps_edits_to_our_script_and_a_store_that_it_did_not_make(host
 
 @pytest.mark.parametrize("speed", [Speed.NETWORK, Speed.DISK])
 def test_a_node_leaves_a_plugin_that_other_hosts_may_load(host_with, monkeypatch, speed):
-    host = replace(installed(host_with()), roles=frozenset([Role.NODE]))
+    host = replace(installed(host_with()), roles=frozenset([HostRole.NODE]))
     host.libexec.mkdir(parents=True)
     host.plugin.touch()
     monkeypatch.setattr(Speed, "of", lambda descriptor: speed)
-    node = uninstalling.Uninstall(host, uninstalling.Wishes())
+    node = uninstalling.Uninstall(host, uninstalling.UninstallOptions())
     node.preview()
     assert ("other hosts may share" in " ".join(node.plan.obstacles)) == (speed is Speed.NETWORK)

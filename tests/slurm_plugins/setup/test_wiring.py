@@ -11,7 +11,7 @@ import pytest
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.setup import systemd, templates, wiring
-from slurm_plugins.setup.host import Role, own_program
+from slurm_plugins.setup.host import HostRole, own_program
 
 
 def wire(host):
@@ -126,9 +126,9 @@ def test_an_edit_to_one_of_our_lines_is_never_lost(host_with):
 
 
 def test_a_configless_nodes_cache_is_left_alone(host_with, tmp_path):
-    assert wiring.plugstack_changes(host_with(roles=[Role.NODE]))
+    assert wiring.plugstack_changes(host_with(roles=[HostRole.NODE]))
     assert not wiring.plugstack_changes(
-        host_with(roles=[Role.NODE], folder=tmp_path / "conf-cache")
+        host_with(roles=[HostRole.NODE], folder=tmp_path / "conf-cache")
     )
 
 
@@ -138,13 +138,13 @@ def test_a_node_leaves_a_shared_plugstack_line_that_another_host_wrote(host_with
     wiring.plugstack_changes(controller)[0].make()
     ours, pyxis = (tmp_path / "elsewhere.conf").read_text().splitlines()
     assert ("slurmfit.so" in ours, pyxis) == (True, "required pyxis.so")
-    node = replace(controller, roles={Role.NODE})
+    node = replace(controller, roles={HostRole.NODE})
     assert wiring.plugstack_changes(node) == wiring.plugstack_undoing(node) == []
     wiring.plugstack_undoing(controller)[0].make()
     assert (tmp_path / "elsewhere.conf").read_text() == "required pyxis.so"
 
 
-@pytest.mark.parametrize(("role", "jobs"), [(Role.CONTROLLER, 2), (Role.BACKUP, 1)])
+@pytest.mark.parametrize(("role", "jobs"), [(HostRole.CONTROLLER, 2), (HostRole.BACKUP, 1)])
 def test_cron_runs_as_slurm_user_and_a_backup_only_sweeps(host_with, role, jobs):
     lines = templates.cron(host_with(roles=[role])).splitlines()
     entries = [line.split()[5:] for line in lines if line[:1] in set("*0123456789")]

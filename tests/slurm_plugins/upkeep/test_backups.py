@@ -12,8 +12,8 @@ import pytest
 
 from predictor import History, Models, Settings, train
 from slurm_plugins.errors import SfitError
-from slurm_plugins.upkeep import backups, pruning
-from slurm_plugins.upkeep.restoring import restore
+from slurm_plugins.upkeep import backups, prune
+from slurm_plugins.upkeep.backups import restore
 from tests.predictor.workloads import START, job, pipeline, ran
 
 SERVICE_UID = 4242
@@ -125,7 +125,7 @@ def test_a_restore_is_refused_while_a_database_is_open(state, backup):
 
 
 def test_a_restore_does_not_bring_a_forgotten_user_back(state, backup):
-    pruning.forget(state, "bob", START)
+    prune.forget(state, "bob", START)
     restore(state, backup, "nobody")
     assert {one.user for one in jobs(state)} == {"ada"}
 

@@ -10,7 +10,7 @@ import pytest
 from predictor import History, Models, Settings, train
 from predictor.store import model_files
 from slurm_plugins.upkeep import backups, last_run
-from slurm_plugins.upkeep.turns import turn
+from slurm_plugins.upkeep.state_folder import turn
 from tests.predictor.workloads import pipeline
 
 SFIT = Path(sys.executable).with_name("sfit")

@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from staging.feed import FeedError, FeedLoader, doorman, pack, server
+from staging.feed import FeedError, FeedLoader, acceptor, pack, server
 from staging.feed.client import Client
 from staging.feed.link import DATA, GREETING, HEADER, JSON, WELCOME, parse_address
 from staging.feed.tokens import make_token, read_token
@@ -199,8 +199,8 @@ def test_rows_and_batches_larger_than_a_frame_arrive(token_file, tmp_path):
 def test_silent_strangers_keep_nobody_out_and_are_sent_away(
     folder, token_file, load, monkeypatch, caplog
 ):
-    monkeypatch.setattr(doorman, "MAX_STRANGERS", 8)
-    monkeypatch.setattr(doorman, "PATIENCE_S", 1.5)
+    monkeypatch.setattr(acceptor, "MAX_STRANGERS", 8)
+    monkeypatch.setattr(acceptor, "PATIENCE_S", 1.5)
     address = serve(folder, token_file, max_connections=3)
     crowd = [knock(address) for _ in range(30)]
     assert len(list(load(address))) == 14

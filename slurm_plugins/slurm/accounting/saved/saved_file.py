@@ -5,10 +5,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from itertools import chain
 
-from predictor import Job
+from predictor import Job, Resource
 from predictor.records import KEYS, decode_record, from_record
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting.attempt import UNENDED_STATES, Attempt
@@ -145,10 +144,9 @@ class SavedFile:
 
 def _with_sources(job: Job) -> Job:
     """Every stored peak says where it came from, and a record need not."""
-    if job.peak_mem_mb and not job.peak_source:
-        job = replace(job, peak_source=UNNAMED_SOURCE)
-    if job.peak_vram_mb and not job.vram_source:
-        job = replace(job, vram_source=UNNAMED_SOURCE)
+    for resource in Resource:
+        if (use := job.use(resource)).peak and not use.source:
+            job = job.with_use(resource, source=UNNAMED_SOURCE)
     return job
 
 

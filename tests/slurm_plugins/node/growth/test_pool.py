@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.node.growth.booking import Booking
-from slurm_plugins.node.growth.demand import Usage
-from slurm_plugins.node.growth.job import GrowingJob
-from slurm_plugins.node.growth.notes import JobNote, JobState
+from slurm_plugins.node.growth.demand import MemoryUsage
+from slurm_plugins.node.growth.growing_job import GrowingJob
+from slurm_plugins.node.growth.notes import GrowthState, JobNote
 from slurm_plugins.node.growth.pool import Pool
 from slurm_plugins.slurm.holders import Holder, NodeMemory
 
@@ -36,11 +36,11 @@ class Job:
     used: int = 0
     limit: int = 0
     has_ended: bool = False
-    saved: JobState = field(default_factory=JobState)
+    saved: GrowthState = field(default_factory=GrowthState)
     margin_mb, overshoot_mb, grace_s, oom_score = 16, 64, 0, 0
 
     def read(self, stepds):
-        return Usage(self.used)
+        return MemoryUsage(self.used)
 
     def allow(self, backed_mb):
         self.limit = backed_mb

@@ -3,12 +3,12 @@
 import pytest
 
 from slurm_plugins.node.growth import node
-from slurm_plugins.node.growth.demand import GROWING_FOR_S, PEAK_KEPT_S, Demand, Usage
-from slurm_plugins.node.growth.shares import Claim, is_safe, share_out
+from slurm_plugins.node.growth.demand import GROWING_FOR_S, PEAK_KEPT_S, Demand, MemoryUsage
+from slurm_plugins.node.growth.shares import MemoryClaim, is_safe, share_out
 
 
 def claim(used, wanted, *, booked=256, request=2000, backed=256, is_growing=False):
-    return Claim(booked, request, backed, used, used + 24, wanted, is_growing)
+    return MemoryClaim(booked, request, backed, used, used + 24, wanted, is_growing)
 
 
 def test_each_job_has_its_booking_while_no_other_needs_it():
@@ -42,7 +42,7 @@ def test_no_job_gets_what_another_would_need_to_finish():
 
 def test_a_job_that_got_ahead_of_its_backing_stays_held_until_there_is_more():
     demand = Demand(booked=256, request=2000, margin=1)
-    demand.take(Usage(400), 256, now=0)
+    demand.take(MemoryUsage(400), 256, now=0)
     (share,) = share_out([claim(400, demand.wanted(256, 0))], pool=400, node=16000)
     assert demand.is_blocked(share)
 
@@ -50,25 +50,25 @@ def test_a_job_that_got_ahead_of_its_backing_stays_held_until_there_is_more():
 def test_a_job_that_stays_clear_of_its_booking_asks_for_no_more():
     demand = Demand(booked=1200, request=8000, margin=16)
     for now, used in enumerate([10, 600, 1000, 1000]):
-        demand.take(Usage(used, cache=1200 - used), 1200, now)
+        demand.take(MemoryUsage(used, cache=1200 - used), 1200, now)
         assert demand.wanted(1200, now) <= 1200
 
 
 def test_memory_is_asked_for_ahead_of_need_and_given_up_when_the_need_has_passed():
     demand = Demand(booked=1000, request=8000, margin=16)
-    demand.take(Usage(950), 1000, now=0)
+    demand.take(MemoryUsage(950), 1000, now=0)
     assert not demand.is_blocked(1000)
     assert demand.wanted(1000, now=0) == 1900
-    demand.take(Usage(100), 1900, now=GROWING_FOR_S + 1)
+    demand.take(MemoryUsage(100), 1900, now=GROWING_FOR_S + 1)
     assert demand.wanted(1900, now=GROWING_FOR_S + 1) == 1192
-    demand.take(Usage(100), 1192, now=PEAK_KEPT_S + 1)
+    demand.take(MemoryUsage(100), 1192, now=PEAK_KEPT_S + 1)
     assert demand.wanted(1192, now=PEAK_KEPT_S + 1) < 1000
 
 
 def test_a_job_that_reads_its_dropped_cache_again_asks_for_twice_as_much():
     demand = Demand(booked=256, request=2000, margin=16)
-    demand.take(Usage(20, cache=230), 256, now=0)
-    demand.take(Usage(20, cache=230, refaulted=100), 256, now=1)
+    demand.take(MemoryUsage(20, cache=230), 256, now=0)
+    demand.take(MemoryUsage(20, cache=230, refaulted=100), 256, now=1)
     assert demand.lacks_cache(256, now=1)
     assert demand.wanted(256, now=1) == 512
 
@@ -78,7 +78,7 @@ def test_all_nodes_together_stay_within_the_bound_on_messages(monkeypatch, nodes
     clock = [0.0]
     monkeypatch.setattr(node.time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(node.time, "sleep", lambda seconds: clock.append(clock.pop() + seconds))
-    allowance = node.Allowance(lambda: nodes)
+    allowance = node.CallBudget(lambda: nodes)
     for _ in range(500):
         allowance.spend(2)
     a_second = (1000 - node.SAVED_MESSAGES) / clock[0]

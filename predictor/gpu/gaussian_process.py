@@ -1,0 +1,184 @@
+"""A Gaussian process over jobs' terms: a smooth function of them, plus a linear one, plus noise.
+
+It needs few examples, and it knows when a job is unlike all of them.
+"""
+
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.errors import PredictorError
+from predictor.job import Job
+from predictor.past.script_features import valid_unicode
+from predictor.past.similarity import text_to_embed
+
+FORMAT = 1
+LEAST_EXAMPLES = 50
+# Fitting is cubic in the examples. At these bounds it takes seconds, and a forecast under 1 ms.
+MOST_EXAMPLES, MOST_TERMS = 1000, 600
+# The logs of a term's weight, and of the three variances, before fitting.
+FIRST_WEIGHT, FIRST_VARIANCES = -1.5, (0.0, -2.0, -4.0)
+# Runs that agree exactly would take the noise to zero. This is 3% of a peak.
+LEAST_NOISE = math.log(0.04**2)
+STEPS, LEARNING_RATE = 30, 0.15
+# How strongly each weight is drawn to the mean of them all.
+SHRINKAGE = 2
+
+Array = NDArray[np.float64]
+# The commands come last, so a longer script loses its start.
+MOST_WORDS = 400
+Terms = dict[int, float]
+"""By checksum, so that a stored model holds no user's text. A word is 1, a number its log2."""
+_COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
+_WORD = re.compile(r"[^\s=\"'\\]+")
+_PART = re.compile(r"[a-z0-9]+")
+_NUMBER = re.compile(r"[0-9]{1,9}(\.[0-9]+)?(e-?[0-9]{1,2})?")
+
+
+class Guess(NamedTuple):
+    """Of the log2 of a peak."""
+
+    mean: float
+    deviation: float
+    likeness: float
+    """To the nearest example, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class GaussianProcess:
+    vocabulary: NDArray[np.int64]
+    examples: Array
+    log_peaks: Array
+    log_scales: Array
+    """A weight for each term, and then the three variances."""
+
+    @classmethod
+    def fit(cls, examples: Sequence[Terms], log_peaks: Sequence[float]) -> Self:
+        counts = Counter(term for terms in examples for term in terms)
+        vocabulary = [term for term, count in counts.most_common(MOST_TERMS) if count > 1]
+        table = np.array([[terms.get(term, 0.0) for term in vocabulary] for terms in examples])
+        peaks = np.array(log_peaks)
+        scales = _most_likely(table - table.mean(0), peaks - peaks.mean())
+        return cls(np.array(vocabulary, np.int64), table, peaks, scales)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as saved:
+            if (found := saved["format"]) != FORMAT:
+                raise PredictorError(f"{path}: format {found}, not {FORMAT}; run sfit train")
+            loaded = cls(*(saved[field.name] for field in fields(cls)))
+        loaded.guess({})  # solves it now, and not during a submission
+        return loaded
+
+    def save(self, path: Path) -> None:
+        arrays = {field.name: getattr(self, field.name) for field in fields(self)}
+        np.savez_compressed(path, format=FORMAT, **arrays)
+
+    def guess(self, terms: Terms) -> Guess:
+        solved = self._solved
+        smooth, linear, noise = np.exp(self.log_scales[-3:])
+        row, unseen = np.zeros(len(self.vocabulary)), 0
+        for term, value in terms.items():
+            if term in solved.columns:
+                row[solved.columns[term]] = value
+            else:
+                unseen += 1
+        point = (row - solved.centre) * solved.weights
+        products = solved.points @ point
+        # A term that is new counts as much as the usual known one.
+        length = point @ point + unseen * solved.usual_weight**2
+        likeness = np.exp(products - (solved.lengths + length) / 2)
+        covariances = smooth * likeness + linear * products
+        variance = smooth + linear * length + noise - covariances @ solved.inverse @ covariances
+        mean = self.log_peaks.mean() + covariances @ solved.coefficients
+        return Guess(float(mean), math.sqrt(max(variance, noise)), float(likeness.max()))
+
+    def deviations_that_hold(self, share: float) -> float:
+        """How far above its guess this share of the examples lie, each guessed from the others."""
+        return float(np.quantile(self._solved.surprises, share))
+
+    @cached_property
+    def _solved(self) -> "_Solved":
+        centre, weights = self.examples.mean(0), np.exp(self.log_scales[:-3])
+        points = (self.examples - centre) * weights
+        inverse = np.linalg.inv(sum(_covariances(points, self.log_scales[-3:])))
+        coefficients = inverse @ (self.log_peaks - self.log_peaks.mean())
+        return _Solved(
+            columns={term: column for column, term in enumerate(self.vocabulary.tolist())},
+            centre=centre,
+            weights=weights,
+            usual_weight=float(np.median(weights)),
+            points=points,
+            lengths=(points**2).sum(1),
+            inverse=inverse,
+            coefficients=coefficients,
+            surprises=coefficients / np.sqrt(inverse.diagonal()),
+        )
+
+
+class _Solved(NamedTuple):
+    columns: dict[int, int]
+    centre: Array
+    weights: Array
+    usual_weight: float
+    points: Array
+    lengths: Array
+    inverse: Array
+    coefficients: Array
+    surprises: Array
+
+
+def _covariances(points: Array, log_variances: Array) -> tuple[Array, Array, Array]:
+    smooth, linear, noise = np.exp(log_variances)
+    products = points @ points.T
+    halves = products.diagonal() / 2
+    likeness = np.exp(products - halves - halves[:, None])
+    return smooth * likeness, linear * products, noise * np.eye(len(points))
+
+
+def _most_likely(table: Array, peaks: Array) -> Array:
+    """Climbs the marginal likelihood, by Adam. Terms that do not matter lose their weight."""
+    scales = np.array([FIRST_WEIGHT] * table.shape[1] + list(FIRST_VARIANCES))
+    drift, energy = np.zeros_like(scales), np.zeros_like(scales)
+    for step in range(1, STEPS + 1):
+        slope = _slope(table, peaks, scales)
+        drift, energy = 0.8 * drift + 0.2 * slope, 0.95 * energy + 0.05 * slope**2
+        spread = np.sqrt(energy / (1 - 0.95**step)) + 1e-6
+        scales += LEARNING_RATE * drift / (1 - 0.8**step) / spread
+        scales[-1] = max(scales[-1], LEAST_NOISE)
+    return scales
+
+
+def _slope(table: Array, peaks: Array, scales: Array) -> Array:
+    log_weights = scales[:-3]
+    points = table * np.exp(log_weights)
+    smooth, _, _ = parts = _covariances(points, scales[-3:])
+    inverse = np.linalg.inv(sum(parts))
+    coefficients = inverse @ peaks
+    pull = (np.outer(coefficients, coefficients) - inverse) / 2
+    on_smooth = pull * smooth
+    on_products = (on_smooth + np.exp(scales[-2]) * pull) @ points
+    by_weight = 2 * ((on_products * points).sum(0) - on_smooth.sum(1) @ points**2)
+    by_weight -= SHRINKAGE * (log_weights - log_weights.mean())
+    return np.concatenate([by_weight, [(pull * part).sum() for part in parts]])
+
+
+def terms_of(job: Job) -> Terms:
+    """`--batch 8` is a number named by its flag. `nets/res-50.py` is a word, and four parts."""
+    named = {"#gpus": math.log2(job.gpus or 1), f"@{job.user}": 1.0}
+    words = _WORD.findall(_COMMENT.sub("", text_to_embed(job)).lower())[-MOST_WORDS:]
+    for before, word in zip(["", *words], words, strict=False):
+        if _NUMBER.fullmatch(word):
+            named[f"#{before}"] = math.log2(1 + float(word))
+        else:
+            named |= dict.fromkeys([word, *_PART.findall(word)], 1.0)
+    return {zlib.crc32(valid_unicode(name).encode()): value for name, value in named.items()}

@@ -1,0 +1,115 @@
+"""The levels at which one job can be like another, from the same work down to the same site."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import add
+from typing import NamedTuple
+
+from predictor.job import Job
+from predictor.past.script_features import ScriptFeatures, read, valid_unicode, without_secrets
+
+# Longer names are told apart by their start.
+NAME_CHARS = 256
+
+_SAMPLE_TAG = re.compile(r"[ _]?\(.*", re.DOTALL)
+_SERIAL = re.compile(r"[0-9a-f]{8}[0-9a-f-]*+|\d++")
+# Keys are compared as float64, which holds 53 bits.
+_KEY_MASK = 2**53 - 1
+
+
+class Keys(NamedTuple):
+    """Two jobs are akin at a level if their keys for it are equal. Valid in one process only."""
+
+    exact: int
+    """User, script, arguments and shape. Without a script, the name stands in for it."""
+    named: int
+    """User and the whole name."""
+    outline: int
+    """User and the script's outline. Without a script: user, family, shape and request."""
+    family: int
+    """User and the name less its numbers and sample tag."""
+    tool: int
+    """The last part of a family such as `PIPELINE:STAGE:TOOL`, for any user."""
+    request: int
+    """User, shape and request, which people and workflows keep for a class of jobs."""
+    user: int
+
+
+@dataclass(slots=True)  # never changed, but start-up makes many, and frozen ones are slow to make
+class Profile:
+    """A job as it was asked for, and what its text says."""
+
+    job: Job
+    keys: Keys
+    work: int
+    """User, script and arguments, in any shape."""
+    text_key: str
+    """Equal for jobs that have the same embedding."""
+    has_script: bool
+    heap_mb: float
+    knobs: tuple[float, ...]
+    script_keys: tuple[str, ...]
+    """Three ways to be "the same script" of one user, which stay valid across processes.
+
+    The same text, with any arguments. The same outline and family, as with a workflow's tasks of
+    one kind. The same outline, name and arguments, as with a workflow's retry of one task.
+    """
+
+
+def profile(
+    job: Job, script: ScriptFeatures | None = None, arguments: ScriptFeatures | None = None
+) -> Profile:
+    """The readings save making them, and `script` stands in for one that the job lacks."""
+    if script is None and job.script:
+        script = read(job.script)
+    name = (job.name or "")[:NAME_CHARS]
+    shape = (job.cpus or 1, job.nodes or 1, job.gpus or 0)
+    arguments = arguments or read(job.arguments)
+    return Profile(job, *_traits(job.user, name, shape, job.req_mem_mb, script, arguments))
+
+
+@lru_cache(4096)  # an array's tasks, and reruns, have the same
+def _traits(
+    user: str | None,
+    name: str,
+    shape: tuple[int, int, int],
+    request_mb: float | None,
+    script: ScriptFeatures | None,
+    arguments: ScriptFeatures,
+) -> tuple[Keys, int, str, bool, float, tuple[float, ...], tuple[str, ...]]:
+    """The fields of a `Profile` after its job."""
+    name = valid_unicode(name)
+    family = _family(name)
+    text_key = f"{script.digest if script else name}/{arguments.digest}"
+    outline = script.outline if script else (family, shape, request_mb)
+    keys = Keys(
+        exact=_key("exact", user, text_key, shape),
+        named=_key("named", user, name),
+        outline=_key("outline", user, outline, arguments.outline),
+        family=_key("family", user, family),
+        tool=_key("tool", family.rpartition(":")[2].lower()),
+        request=_key("request", user, shape, request_mb),
+        user=_key("user", user),
+    )
+    work = _key("work", user, text_key)
+    if script is None:
+        return keys, work, text_key, False, arguments.heap_mb, arguments.knobs, ()
+    knobs = tuple(map(add, script.knobs, arguments.knobs)) if any(arguments.knobs) else script.knobs
+    same = (script.digest, f"{outline} {family}", f"{outline}/{arguments.digest} {name}")
+    return keys, work, text_key, True, max(script.heap_mb, arguments.heap_mb), knobs, same
+
+
+def text_to_embed(job: Job) -> str:
+    """All that the job says of itself, less its secrets."""
+    text = job.script or (job.name or "")[:NAME_CHARS]
+    return without_secrets(text) + (f"\n{without_secrets(job.arguments)}" if job.arguments else "")
+
+
+@lru_cache(4096)
+def _family(name: str) -> str:
+    return _SERIAL.sub("#", _SAMPLE_TAG.sub("", name))
+
+
+def _key(*parts: object) -> int:
+    return hash(parts) & _KEY_MASK

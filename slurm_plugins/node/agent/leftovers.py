@@ -1,0 +1,116 @@
+"""Saves what staged jobs leave behind, long after Slurm has moved on, and trims the node's cache.
+
+This runs as root, but opens nothing of a user's: for that it starts a process as the user.
+"""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_plugins.chores import Chore, Complaints
+from slurm_plugins.errors import SfitError
+from slurm_plugins.node.agent import eviction
+from slurm_plugins.node.spool import Note, Spool, StagedAttempt
+from slurm_plugins.node.users import as_user
+from slurm_plugins.slurm import job_state
+from staging import linux
+from staging.plan import MIB
+from staging.tiers import Tier
+
+log = logging.getLogger(__name__)
+
+LOOK_EVERY_S, TRIM_EVERY_S = 0.5, 60
+# For a job whose epilog never reached us.
+AUDIT_EVERY_S = 600
+SALVAGES_A_USER = 2
+FIRST_RETRY_S, LONGEST_RETRY_S = 5, 1800
+
+
+@dataclass
+class _Salvage:
+    note: Note
+    process: subprocess.Popen[bytes] | None = None
+    due: float = 0
+    pause_s: float = FIRST_RETRY_S
+
+
+class Leftovers:
+    def __init__(self, spool: Spool, tiers: Callable[[], tuple[str, ...]]) -> None:
+        self._spool = spool
+        self._tiers = tiers
+        self._unsaved: list[str] = []
+        self._salvages: dict[str, _Salvage] = {}
+        self._complaints = defaultdict[str, Complaints](lambda: Complaints("a job's files wait"))
+        self._trimmer = Chore("the cache was not trimmed", self._trim, TRIM_EVERY_S, rest_s=5)
+
+    def start(self) -> None:
+        Chore("running jobs were not checked", self._audit, AUDIT_EVERY_S).start()
+        Chore("a job's files wait", self._salvage, LOOK_EVERY_S).start()
+        self._trimmer.start()
+
+    def _audit(self) -> None:
+        notes = sorted(self._spool.running.iterdir())
+        for has_ended in (_is_from_before_a_reboot, _is_no_longer_running):
+            for path in notes:
+                with suppress(FileNotFoundError):
+                    if path.exists() and has_ended(path):
+                        path.rename(self._spool.ended / path.name)
+
+    def _salvage(self) -> None:
+        """Each in a process of its own, so that one hung file system holds up no other job."""
+        if (unsaved := os.listdir(self._spool.written)) != self._unsaved:
+            self._unsaved = unsaved
+            self._spool.on_post()  # their dependents must hear of it soon
+        for path in sorted(self._spool.ended.iterdir()):
+            with self._complaints[path.name].caught():
+                self._attend_to(path)
+
+    def _attend_to(self, path: Path) -> None:
+        if path.name not in self._salvages:
+            self._salvages[path.name] = _Salvage(Note.read(path))
+        salvage = self._salvages[path.name]
+        if salvage.process:
+            self._collect(path, salvage, salvage.process.poll())
+        elif time.monotonic() >= salvage.due and self._may_start(salvage.note.uid):
+            note = salvage.note
+            command = [sys.argv[0], "salvage", f"job{path.name}", "\n".join(note.tiers)]
+            salvage.process = subprocess.Popen(command, **as_user(note.uid, note.gid, note.groups))
+
+    def _may_start(self, uid: int) -> bool:
+        busy = [one for one in self._salvages.values() if one.process and one.note.uid == uid]
+        return len(busy) < SALVAGES_A_USER
+
+    def _collect(self, path: Path, salvage: _Salvage, status: int | None) -> None:
+        if status == 0:
+            self._spool.witness(StagedAttempt.of(f"job{path.name}")).unlink(missing_ok=True)
+            path.unlink()
+            del self._salvages[path.name], self._complaints[path.name]
+            self._trimmer.wake()
+        elif status is not None:
+            log.warning("job %s is not saved yet; next try in %.0f s", path.name, salvage.pause_s)
+            salvage.process, salvage.due = None, time.monotonic() + salvage.pause_s
+            salvage.pause_s = min(2 * salvage.pause_s, LONGEST_RETRY_S)
+
+    def _trim(self) -> None:
+        for path in filter(os.path.isdir, self._tiers()):
+            if freed := eviction.trim(Tier(Path(path))):
+                log.info("evicted %.0f MB of idle inputs from %s", freed / MIB, path)
+
+
+def _is_from_before_a_reboot(path: Path) -> bool:
+    with suppress(SfitError):  # it is reported once its job has ended
+        return Note.read(path).boot != linux.boot_id()
+    return False
+
+
+def _is_no_longer_running(path: Path) -> bool:
+    attempt = StagedAttempt.of(f"job{path.name}")
+    job = job_state.of(attempt.job_id)
+    return not job or job.restarts > attempt.number or job.state in job_state.ENDED

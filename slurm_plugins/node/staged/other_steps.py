@@ -1,0 +1,47 @@
+"""Gives a task on another node the same directories as its job's batch script."""
+
+import os
+import socket
+
+from slurm_plugins.errors import SfitError
+from slurm_plugins.node.spool import Spool, StagedAttempt
+from slurm_plugins.node.staged.task import StagingReporter, Task, say
+from slurm_plugins.policy import staging_request
+from slurm_plugins.policy.staging_request import StagingRequest
+from staging import linux
+from staging.errors import StagingError
+
+# To the mounter, from the SPANK plugin.
+LINK = 3
+
+
+def enter() -> int:
+    """It fails only if it could not show this task files that the job has staged on this node."""
+    staged = StagingRequest.parse(os.environ[staging_request.STAGED])
+    run, _, job_name = staged.key.partition("/")
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)  # so the job cannot borrow the link to the mounter
+    batch, job_id = StagedAttempt.of(run), int(os.environ["SLURM_JOB_ID"])
+    task = Task(socket.socket(fileno=LINK), job_id, os.environ["SLURMD_NODENAME"])
+    if task.job_id != batch.job_id:  # srun made a job of its own, which no supervisor would save
+        return 0
+    try:
+        if task.node == batch.node:
+            raise SfitError("the job's view has gone")
+        task.begin(batch.number)
+        with task.view_note() as note:
+            if (mounts := note.read()) is not None:
+                task.mounter.mount(mounts)
+                return 0
+            if Spool(task.config.staging.spool_dir).witness(task.attempt).exists():
+                raise SfitError(f"something deleted the job's local copies on {task.node}")
+            stage = task.stage(staged.directories("/"), staged, makes_outputs=True)
+            stage.prepare(task.mounter)
+            note.write(stage.mounts())
+            stage.leave()
+    except (SfitError, StagingError, OSError):
+        if staged.outputs or staged.scratch:
+            raise
+        say("this step reads its inputs from the shared file system")
+        return 0
+    StagingReporter(task.config, job_name, task.attempt).send(stage.outcomes)
+    return 0

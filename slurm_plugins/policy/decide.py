@@ -1,0 +1,275 @@
+"""From a submission to a decision: by the policy, the admin's terms and the predictor."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from predictor import Job, Predictor, Resource
+from predictor.recent import Recent
+from slurm_plugins.config import Gpus, Mode
+from slurm_plugins.policy import leave_alone
+from slurm_plugins.policy.decision import Decision, GpuChoice, in_own_form, shares_a_node
+from slurm_plugins.policy.gpu_moves import Offer, Rewrite, offer_for
+from slurm_plugins.policy.leave_alone import Reason
+from slurm_plugins.policy.node_fit import least_cut_mb
+from slurm_plugins.policy.overrides import OverrideFacts, OverridesInForce, Terms
+from slurm_plugins.policy.staging_plans import StagingPlanner
+from slurm_plugins.policy.staging_request import NOTHING
+from slurm_plugins.policy.submission import FORMS_KEPT, Submission
+from slurm_plugins.slurm.site import Memory, Site
+from slurm_plugins.slurm.token import Per, State
+
+# These would be cut but for that reason, so their owners are told what they could ask for.
+ADVISED = frozenset({
+    Reason.SEVERAL_NODES, Reason.CANNOT_GROW, Reason.NO_REQUEUE, Reason.KILLS_UNSEEN,
+    Reason.UNGUARDED, Reason.PAUSED,
+})  # fmt: skip
+# These pass, and the job may then be cut while it waits.
+PASSING = frozenset({Reason.UNGUARDED, Reason.PAUSED})
+KEPT_OFF_SMALL_NODES = "with less it could start on a node too small for its request"
+MOST_NAMES = 100_000
+# Longer than a job waits and runs.
+KEPT_S = 14 * 86_400
+
+
+class RulesOutcome(NamedTuple):
+    """The policy's, which goes by a job's form and by little of its text."""
+
+    reason: Reason | None
+    request: Memory | None
+    reason_not_to_grow: Reason | None = None
+    least_mb: int = 0
+    has_shared_limit: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecisionContext:
+    """All that a decision rests on besides the job and its history."""
+
+    site: Site
+    overrides: OverridesInForce
+    planner: StagingPlanner
+    gpus: Gpus
+    verdicts: Recent[Hashable, RulesOutcome] = field(
+        default_factory=lambda: Recent(FORMS_KEPT), init=False, compare=False
+    )
+
+
+class Assessment(NamedTuple):
+    """All that follows from the job and the setting alone."""
+
+    submission: Submission
+    terms: Terms
+    reason: Reason | None
+    request: Memory | None
+    grows: bool
+    least_mb: int
+    may_resize: bool
+    is_retried_by_others: bool
+    offer: Offer | None
+    reason_not_to_move: Reason | None
+
+
+class Retries:
+    """Spots the retry of a --no-requeue job that we cut. To cut that too would use up its attempts.
+
+    A workflow manager retries within seconds, before accounting shows the kill, and with a new
+    script. So a name is not cut again until the job that was cut under it is known to have fitted.
+    """
+
+    def __init__(self) -> None:
+        self._cut = Recent[tuple[str | None, str | None], tuple[str | None, int]](MOST_NAMES)
+
+    def note_cut(self, job: Job) -> None:
+        self._cut.put((job.user, job.name), (job.decision_id, job.submit or 0))
+
+    def note_ended(self, job: Job) -> None:
+        decision_id, _ = self._cut.get((job.user, job.name), ("", 0))
+        if decision_id == job.decision_id and job.state == "COMPLETED" and not job.out_of_memory:
+            self._cut.pop((job.user, job.name), None)
+
+    def may_be_one(self, user: str, name: str | None, now: int) -> bool:
+        return now < self._cut.get((user, name), (None, -KEPT_S))[1] + KEPT_S
+
+
+def assess(job: Submission, context: DecisionContext, usual_nodes: int = 1) -> Assessment:
+    site, partition = context.site, ",".join(job.partitions)
+    facts = OverrideFacts(job.user, job.account, partition, job.qos or "", job.name or "", job.path)
+    terms = context.overrides.terms(facts)
+    verdict = _verdict(job, context)
+    held_back = leave_alone.reason_to_hold_back(terms, job.partitions, site)
+    own, is_retried = verdict.reason, False
+    no_growth = Reason.SEVERAL_NODES if usual_nodes > 1 else verdict.reason_not_to_grow
+    if no_growth and not own:
+        is_retried = terms.allow_no_requeue and not leave_alone.may_requeue(job, site)
+        own = leave_alone.reason_not_to_risk_a_kill(job, site, terms, no_growth, is_retried)
+    if own and no_growth is Reason.CANNOT_GROW and held_back is Reason.UNGUARDED:
+        own, no_growth, is_retried = None, None, False  # its nodes may yet show that it can grow
+    is_ignored = held_back in (Reason.OFF, Reason.EXEMPT)
+    offer, reason_not_to_move = None, None
+    if job.gpus and job.script and not (is_ignored or job.opted_out):
+        offer = offer_for(job, site, context.gpus)
+        reason_not_to_move = (
+            leave_alone.reason_not_to_change(job, site)
+            or leave_alone.reason_not_to_rerun(job, site, terms.allow_rerun)
+            or held_back
+        )
+    return Assessment(
+        submission=job,
+        terms=terms,
+        reason=held_back if is_ignored else own or held_back,
+        request=verdict.request,
+        grows=not (own or no_growth),
+        least_mb=verdict.least_mb,
+        # Slurm exempts a job from memory limits once an admin sets its memory, as re-sizing does.
+        may_resize=not (own or is_retried or verdict.has_shared_limit),
+        is_retried_by_others=is_retried,
+        offer=offer,
+        reason_not_to_move=reason_not_to_move,
+    )
+
+
+def _verdict(job: Submission, context: DecisionContext) -> RulesOutcome:
+    in_text = job.script is None, leave_alone.reason_in_script(job.script or "")
+    key, site = (job.form, job.user, in_text), context.site
+    if job.form and (known := context.verdicts.get(key)):
+        return known
+    verdict = RulesOutcome(
+        leave_alone.reason_to_leave_alone(job, site), leave_alone.request_of(job, site)
+    )
+    if verdict.request and not verdict.reason:
+        no_growth = leave_alone.reason_not_to_grow(job, site)
+        verdict = verdict._replace(
+            reason_not_to_grow=no_growth,
+            # Even a job that may be rerun grows if its node lets it.
+            least_mb=0 if site.polls_memory else least_cut_mb(job, verdict.request, site),
+            has_shared_limit=leave_alone.limit_on(job, site).shared_mb < math.inf,
+        )
+    context.verdicts.put(key, verdict)
+    return verdict
+
+
+def decide(
+    decision_id: str,
+    assessment: Assessment,
+    context: DecisionContext,
+    predictor: Predictor,
+    retries: Retries,
+    now: int,
+) -> tuple[Decision, Rewrite | None]:
+    submission, terms, reason, request = assessment[:4]
+    is_sized = bool(request and request.mb and (not reason or reason in ADVISED))
+    job = _job_of(decision_id, assessment, request if is_sized else None, predictor, now)
+    if assessment.grows and job.nodes and job.nodes > 1:  # Slurm has spread its earlier runs
+        assessment = assess(submission, context, job.nodes)
+        reason = assessment.reason
+    if assessment.is_retried_by_others and retries.may_be_one(job.user or "", job.name, now):
+        reason = reason or Reason.RETRY
+    added = context.planner.added_to(submission, terms)
+    safe_mb, staging_mb, why, state = None, 0, "", State.LEFT
+    if request and job.req_mem_mb and reason is not Reason.RETRY:
+        size_mb, why = size_under(terms, predictor, job, now, submission.array_tasks)
+        added, staging_mb = context.planner.with_ram(submission, added, job.req_mem_mb, size_mb)
+        shares = shares_a_node(request.per, job.cpus, job.nodes, job.gpus)
+        safe_mb = in_own_form(size_mb, staging_mb, request.mb, shares, assessment.least_mb)
+        if safe_mb == assessment.least_mb:
+            why = f"{why}; {KEPT_OFF_SMALL_NODES}"
+        if terms.mode is Mode.ENFORCE and not reason:
+            state = _state(safe_mb, request, submission, context.site)
+        elif terms.mode is Mode.ENFORCE and reason in PASSING:
+            state = State.OPEN
+    gpu, rewrite = _gpu(assessment, job, context.gpus, predictor, now)
+    decision = Decision(
+        id=decision_id,
+        uid=submission.uid,
+        mode=terms.mode,
+        job=job,
+        state=state,
+        per=request.per if request else Per.NODE,
+        asked_mb=request.mb if request else None,
+        safe_mb=safe_mb,
+        reason=reason,
+        why=reason.value if reason else why,
+        may_resize=assessment.may_resize,
+        grows=assessment.grows,
+        has_requeue_option=bool(submission.requeue),
+        least_mb=assessment.least_mb,
+        plan="" if added is NOTHING else str(added),
+        staging_mb=staging_mb,
+        qos=submission.qos or "",
+        path=submission.path,
+        overrides=terms.matched,
+        oom_budget=terms.oom_budget,
+        gpu=gpu,
+    )
+    return decision, rewrite
+
+
+def size_under(
+    terms: Terms, predictor: Predictor, job: Job, now: int, tasks: int
+) -> tuple[int | None, str]:
+    """The job's size a node, if it is to have one of ours, and why."""
+    estimate = predictor.size(job, now, tasks, terms.oom_budget)
+    size_mb, bound = terms.bounded(estimate.size_mb, job.req_mem_mb or 0)
+    return size_mb, bound or estimate.why
+
+
+def _state(safe_mb: int | None, request: Memory, submission: Submission, site: Site) -> State:
+    if safe_mb is None:
+        return State.OPEN
+    if safe_mb < request.mb:
+        return State.CUT
+    obstacle = leave_alone.obstacle_to(Memory(request.per, safe_mb), submission, site)
+    return State.LEFT if obstacle else State.RAISED
+
+
+def _gpu(
+    assessment: Assessment, job: Job, gpus: Gpus, predictor: Predictor, now: int
+) -> tuple[GpuChoice | None, Rewrite | None]:
+    if not (offer := assessment.offer):
+        return None, None
+    estimate = predictor.size_other(Resource.VRAM, job, now)
+    choice = GpuChoice(asked=offer.asked, need_mb=estimate.size_mb, why=estimate.why)
+    if not estimate.size_mb or not (target := offer.smallest_for(estimate.size_mb)):
+        return choice, None
+    choice = replace(choice, fits=target.name, fits_mb=target.memory_mb)
+    reason = assessment.reason_not_to_move
+    if obstacle := reason.value if reason else target.obstacle:
+        return replace(choice, why=f"{choice.why}; but {obstacle}"), None
+    if not (gpus.rewrite and assessment.terms.mode is Mode.ENFORCE and target.rewrite):
+        return choice, None
+    return replace(choice, is_moved=True, minutes=target.rewrite.move.stretched), target.rewrite
+
+
+def _job_of(
+    decision_id: str, assessment: Assessment, request: Memory | None, predictor: Predictor, now: int
+) -> Job:
+    submission = assessment.submission
+
+    def request_mb(nodes: int) -> float | None:
+        if not request:
+            return None
+        return request.mb * shares_a_node(request.per, submission.cpus, nodes, submission.gpus)
+
+    job = Job(
+        decision_id=decision_id,
+        submit=now,
+        user=submission.user,
+        account=submission.account or None,
+        partition=",".join(submission.partitions) or None,
+        name=submission.name,
+        workdir=submission.workdir,
+        script=submission.script or None,
+        arguments=submission.arguments,
+        cpus=submission.cpus,
+        nodes=submission.least_nodes,
+        gpus=submission.gpus,
+        req_mem_mb=request_mb(submission.least_nodes),
+        req_vram_mb=assessment.offer.asked_mb if assessment.offer else None,
+        time_limit_s=submission.time_limit_s,
+        input_bytes=submission.input_bytes,
+    )
+    if submission.nodes_are_fixed or not (nodes := predictor.usual_nodes(job)):
+        return job
+    return replace(job, nodes=nodes, req_mem_mb=request_mb(nodes))

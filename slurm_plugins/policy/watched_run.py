@@ -1,0 +1,89 @@
+"""What a node reports of one watched run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from slurm_plugins.slurm.patterns import Ids
+
+# For a copy: each file takes about this many times as long as to look at it, and its bytes on top.
+LOOKS_TO_COPY, LOOKS_TO_SAVE, BYTES_A_SECOND = 2, 6, 150e6
+MOST_DIRECTORIES, LONGEST_PATH = 8, 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectoryUsage:
+    """Of one directory. Files large enough to be left in place are in none of its figures."""
+
+    path: str
+    waited_s: float = 0
+    files: int = 0
+    bytes: int = 0
+    """These two are of what it held after the run."""
+    look_s: float = 0
+    """How long it took to look at them all."""
+    is_written: bool = False
+    written_files: int = 0
+    written_bytes: int = 0
+    crowd_s: float = 0
+    """To publish the written files of its fullest folder, which the kernel does one by one."""
+    changed_at: float = 0
+    is_own: bool = True
+    is_proposed: bool = False
+    """By a rule, a data set or an override."""
+    obstacle: str = ""
+
+    @property
+    def cost_s(self) -> float:
+        """To copy it in, and to save what was written."""
+        looks = LOOKS_TO_COPY + LOOKS_TO_SAVE * self.written_files / max(self.files, 1)
+        return (
+            looks * self.look_s + self.crowd_s + (self.bytes + self.written_bytes) / BYTES_A_SECOND
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchedRun:
+    kind: Literal["watched"]
+    key: str
+    uid: int
+    job_id: int
+    array_id: int
+    task: int
+    began: float
+    ended: float
+    status: int
+    """As from wait()."""
+    may_stage: bool = False
+    workdir: str = "/"
+    arguments: tuple[str, ...] = ()
+    has_setuid: bool = False
+    directories: tuple[DirectoryUsage, ...] = ()
+
+    @property
+    def is_within_bounds(self) -> bool:
+        """Its user can choose all but its ids, its times and its status."""
+        numbers = [
+            v for one in self.directories for v in vars(one).values() if not isinstance(v, str)
+        ]
+        texts = [
+            self.workdir,
+            *self.arguments,
+            *(t for d in self.directories for t in (d.path, d.obstacle)),
+        ]
+        are_few = len(self.directories) <= MOST_DIRECTORIES and len(self.arguments) < 10
+        return (
+            are_few and all(0 <= n < 1e15 for n in numbers) and max(map(len, texts)) <= LONGEST_PATH
+        )
+
+    @property
+    def ids(self) -> Ids:
+        return Ids(self.job_id, self.array_id, self.task)
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
+
+def are_related(one: str, other: str) -> bool:
+    """Whether two paths are the same, or one lies in the other."""
+    return f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/")

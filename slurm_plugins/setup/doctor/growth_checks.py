@@ -1,0 +1,125 @@
+"""Checks of what cut jobs need in order to grow: the partition, holders, and the nodes' kernels."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from slurm_plugins.errors import SlurmError
+from slurm_plugins.node.growth import probe
+from slurm_plugins.setup.doctor.cluster_checks import ONLY_BY_CONSENT
+from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
+from slurm_plugins.setup.doctor.probes import RECONFIGURE, HostProbes, Unknown
+from slurm_plugins.setup.install_plan import some_of
+from slurm_plugins.slurm import commands, local, queue
+from slurm_plugins.slurm.holders import PARTITION, all_gates, all_holders
+from slurm_plugins.slurm.submit import dry_run
+from slurm_plugins.slurm.token import State
+
+NEEDED = {
+    "State": "UP", "RootOnly": "YES", "Default": "NO", "PriorityTier": "0", "PreemptMode": "OFF",
+    "OverSubscribe": "NO", "MaxTime": "UNLIMITED", "QoS": "N/A",
+}  # fmt: skip
+IDLE_CORES = "a node starts no new job while one grows there"
+
+
+def partition(probes: HostProbes) -> Iterator[Finding]:
+    if probes.site.polls_memory:
+        return
+    settings = probes.holders_partition
+    fix = f"Run `sfit install` here, and {RECONFIGURE}."
+    if not settings:
+        yield problem(f"slurmctld has no partition {PARTITION}, so {IDLE_CORES}.", fix)
+        return
+    wrong = [f"{key}={settings.get(key)}" for key in NEEDED if settings.get(key) != NEEDED[key]]
+    if wrong:
+        fix = "Give it the line in etc/slurm.conf, above any PartitionName=DEFAULT line."
+        yield problem(f"The partition {PARTITION} must not have {', '.join(wrong)}.", fix)
+    elif int(settings["TotalNodes"]) < len(probes.site.nodes) and settings["Nodes"] != "ALL":
+        says = f"The partition {PARTITION} lacks some nodes. There, {IDLE_CORES}."
+        yield problem(says, f"Give it Nodes=ALL, and {RECONFIGURE}.")
+    else:
+        yield ok(f"The partition {PARTITION} is in place, for holders.")
+
+
+def holders(probes: HostProbes) -> Iterator[Finding]:
+    """A trial shows what Slurm refuses outright. It does not show limits that make a job wait."""
+    if probes.site.polls_memory or not probes.holders_partition or os.geteuid():
+        return
+    trial = [f"--partition={PARTITION}", "--ntasks=1", "--mem=1M", "--time=UNLIMITED"]
+    fix = "Give root an association and a default QOS that have no limits."
+    if refusal := dry_run([*trial, "--output=/dev/null", "--wrap=true"], ""):
+        cause = refusal.removeprefix("sbatch: error: ")
+        yield problem(f"Slurm refuses root a holder ({cause}), so {IDLE_CORES}.", fix)
+    elif _has_limits_on_root(probes):
+        yield note(f"Root's jobs have limits on memory or time. At a limit, {IDLE_CORES}.", fix)
+    else:
+        yield ok("Root may run a holder.")
+
+
+def leftovers(probes: HostProbes) -> Iterator[Finding]:
+    if isinstance(probes.slurmctld, Exception):
+        raise Unknown
+    ours = [(f"holder {one.job_id} on {one.node}", one.node) for one in all_holders()]
+    ours += [(f"the gate of {node}", node) for node in all_gates()]
+    in_use = _nodes_with_cut_jobs() if ours else set()
+    names = [name for name, node in ours if node not in in_use]
+    if names:
+        says = f"These keep memory or nodes from other jobs, for no cut job: {some_of(names)}."
+        yield note(says, "An agent removes its own within seconds. If they stay, run `sfit sweep`.")
+    else:
+        yield ok("No holder or gate is left over.")
+
+
+def growth(probes: HostProbes) -> Iterator[Finding]:
+    """The checks `enforcement` and `nodes` have told of OverMemoryKill and of unguarded nodes."""
+    status = probes.status
+    if probes.site.polls_memory:
+        return
+    stuck: Mapping[str, str] = status.get("no_growth_nodes", {})
+    untold = {node: why for node, why in stuck.items() if node not in status["unguarded_nodes"]}
+    for why, nodes in _by_reason(untold).items():
+        says = f"Jobs cannot grow on {some_of(nodes)} ({why}), {ONLY_BY_CONSENT} in its partitions."
+        yield note(says, "Run `sfit doctor` there.")
+    for why, nodes in _by_reason(troubles := status.get("growth_troubles", {})).items():
+        yield problem(f"On {some_of(nodes)}: {why}.", "See the journal of slurmfit-node there.")
+    if not stuck and not troubles:
+        yield ok("Cut jobs can grow on every node that is in use.")
+
+
+def kernel(probes: HostProbes) -> Iterator[Finding]:
+    running = probes.running
+    limits_ram = running.value("ConstrainRAMSpace").lower() == "yes"
+    if os.geteuid() or not (limits_ram and "cgroup" in running.value("TaskPlugin")):
+        return
+    if why := probe.why_not_held():
+        says = f"Jobs cannot grow on this node: {why}. A cut job may start here only to be rerun."
+        yield note(says, "Boot it with cgroup v2 and a newer kernel. Linux 6.1 passes.")
+    else:
+        yield ok("This kernel held a process at memory.high, so cut jobs can grow here.")
+
+
+def _nodes_with_cut_jobs() -> set[str]:
+    cut = {job.job_id for job in queue.jobs() if job.token.state in (State.CUT, State.OOM)}
+    return {nodes for job_id, nodes in local.nodes_of_running_jobs().items() if job_id in cut}
+
+
+def _has_limits_on_root(probes: HostProbes) -> bool:
+    limits = probes.site.limits
+    if not limits.by_association:
+        return False
+    try:
+        columns = "format=Account,DefaultQOS"
+        rows = commands.run("sacctmgr", "-nP", "show", "associations", "users=root", columns)
+    except SlurmError:  # the check `accounting` tells of that
+        return False
+    pairs = (row.split("|") for row in rows.splitlines())
+    found = (limits.tightest("root", account, [qos or "normal"]) for account, qos in pairs)
+    return any(min(one.node_mb, one.job_mb, one.shared_mb, one.minutes) < math.inf for one in found)
+
+
+def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    nodes = defaultdict(list)
+    for node, why in reasons.items():
+        nodes[why].append(node)
+    return nodes

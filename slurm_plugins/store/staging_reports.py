@@ -1,0 +1,145 @@
+"""staging.db: what nodes say that they staged. A report counts only for its sender's own jobs."""
+
+import json
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from predictor import Job
+from predictor.store.sqlite import Database
+from slurm_plugins.errors import SfitError
+from slurm_plugins.slurm.site import Counted, user_name
+from slurm_plugins.store import service_schema, unsaved_jobs, watched_runs
+from staging.outcome import TIER_IS_FULL, Outcome
+from staging.plan import MIB
+
+TABLES = """
+CREATE TABLE reports (
+    user TEXT NOT NULL, array_id TEXT NOT NULL, job_id TEXT NOT NULL, attempt INTEGER NOT NULL,
+    node TEXT NOT NULL, sender TEXT NOT NULL, time INTEGER NOT NULL, overhead_mb REAL NOT NULL,
+    directories TEXT NOT NULL, held_mb REAL, anonymous_mb REAL,
+    UNIQUE (user, array_id, job_id, attempt, node, sender)
+);
+CREATE INDEX reports_by_user ON reports (user, time);
+CREATE TABLE ram (uid INTEGER, key TEXT, wanted_mb REAL NOT NULL, PRIMARY KEY (uid, key));
+"""
+STAGING = service_schema(
+    file="staging.db",
+    first_format=2,
+    tables=TABLES,
+    migrations=(f"DROP TABLE ram; {watched_runs.TABLES} {unsaved_jobs.TABLES}",),
+)
+# What our staging adds to a peak, by its source. To Slurm's own it adds `overhead_mb`.
+OURS = {
+    "kernel": "held_mb",
+    "sampled": "held_mb",
+    "proc": "anonymous_mb",
+    "jobstats": "anonymous_mb",
+}
+# Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
+REPORTS_A_USER = 5000
+MOST_STORED_CHARS = 16_384
+
+
+class StagingReport(BaseModel):
+    job_id: str = Field(pattern=r"^[0-9]{1,10}(_[0-9]{1,10})?$")
+    attempt: int = Field(ge=0, le=65535)
+    node: str = Field(pattern=r"^[\w.-]{1,64}$")
+    by: Literal["job", "step", "agent"]
+    key: str = Field(default="", pattern=r"^[0-9a-f]{0,16}$")
+    raw_id: int = Field(default=0, ge=0, lt=2**32)
+    resident_mb: float = Field(default=0, ge=0, le=4096)
+    anonymous_mb: float = Field(default=0, ge=0, le=4096)
+    cgroup_v2: bool = False
+    directories: list[Outcome]
+
+    def overhead_mb(self, counted: Counted) -> float:
+        """What Slurm's figure for the job's peak owes to us."""
+        if counted is Counted.RESIDENT:
+            return self.resident_mb
+        return self.held_mb() if counted is Counted.CACHE and self.cgroup_v2 else self.anonymous_mb
+
+    def trouble(self) -> str:
+        """What shows that the staging which we added is not harmless. It names no path."""
+        added = [one for one in self.directories if not one.is_asked]
+        if any(one.waited_s for one in added):
+            return "two jobs used one of its directories at the same time"
+        is_crossed = any(one.harm or one.crossed not in (None, TIER_IS_FULL) for one in added)
+        return "it used a staged directory in a way that needs the shared one" * is_crossed
+
+    def held_mb(self) -> float:
+        """The same for the agent's reading of its cgroup, which has our copies on tmpfs."""
+        copied = sum(max(one.ram_copied, 0) for one in self.directories)
+        return self.anonymous_mb + min(copied, 2**50) / MIB
+
+
+class StagingReports:
+    def __init__(self, state_dir: Path, *, create: bool = False) -> None:
+        self._database = Database(state_dir, STAGING, create=create)
+        self.watched = watched_runs.WatchedRuns(self._database, int(time.time()))
+        self.unsaved = unsaved_jobs.UnsavedJobs(self._database)
+
+    def add(self, uid: int, message: object, counted: Counted, now: int) -> None:
+        try:
+            report = StagingReport.model_validate(message)
+        except ValidationError as error:
+            raise SfitError(f"not a report of staging: {error.errors()[0]['msg']}") from None
+        text = json.dumps([asdict(one) for one in report.directories])
+        if len(text) > MOST_STORED_CHARS:
+            raise SfitError("the report is too long")
+        user, array_id = user_name(uid), report.job_id.partition("_")[0]
+        key = (user, array_id, report.job_id, report.attempt, report.node, report.by)
+        with self._database.writing() as database:
+            row = (
+                *key,
+                now,
+                report.overhead_mb(counted),
+                text,
+                report.held_mb(),
+                report.anonymous_mb,
+            )
+            database.execute(f"REPLACE INTO reports VALUES (?{', ?' * 10})", row)
+            database.execute(
+                """DELETE FROM reports WHERE rowid IN (SELECT rowid FROM reports WHERE user = ?
+                   ORDER BY time DESC LIMIT -1 OFFSET ?)""",
+                (user, REPORTS_A_USER),
+            )
+        if report.key and any(one.tier and not one.is_asked for one in report.directories):
+            self.watched.note_staged(user, report.key, report.raw_id, report.trouble(), now)
+
+    def of(self, user: str, job_id: str, since: int, most: int) -> list[dict[str, Any]]:
+        """One row a directory, node and attempt. `since` keeps out an older job of the same id."""
+        query = """SELECT job_id, attempt, node, sender, directories FROM reports
+                   WHERE user = ? AND array_id = ? AND ? IN (job_id, array_id) AND time >= ?
+                   ORDER BY job_id, attempt, node, time LIMIT ?"""
+        reports = self._database.query(query, user, job_id.partition("_")[0], job_id, since, most)
+        rows: dict[tuple[str, int, str, str], dict[str, Any]] = {}
+        for task, attempt, node, sender, text in sorted(reports, key=lambda row: row[3] != "job"):
+            for one in json.loads(text):
+                where = {"job_id": task, "attempt": attempt, "node": node, "saved_by": sender}
+                row = rows.setdefault((task, attempt, node, one["path"]), one | where)
+                if sender != "job":
+                    saving = {
+                        key: one[key] for key in ("bytes_out", "seconds_out", "remarks", "unsaved")
+                    }
+                    row |= saving | where
+        return [row for _, row in sorted(rows.items())][:most]
+
+    def without_overhead(self, job: Job) -> Job:
+        """The job's peak as it would have been with no staging."""
+        column = OURS.get(job.peak_source or "", "overhead_mb")
+        query = f"""SELECT MAX({column}) FROM reports WHERE user = ? AND array_id = ?
+                   AND job_id = ? AND time BETWEEN ? AND ?"""
+        values = (job.user, job.job_id.partition("_")[0], job.job_id, job.start, job.end)
+        ((ours_mb,),) = self._database.query(query, *values)
+        if not ours_mb or not job.peak_mem_mb or job.peak_mem_mb <= ours_mb:
+            return job
+        needed_mb = job.needed_mem_mb and job.needed_mem_mb - ours_mb
+        return replace(job, peak_mem_mb=job.peak_mem_mb - ours_mb, needed_mem_mb=needed_mb)
+
+    def checkpoint(self) -> None:
+        self._database.checkpoint()
+        self.watched.reload(int(time.time()))

@@ -1,0 +1,47 @@
+"""upkeep.json: how the last run of `sfit upkeep` went."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from predictor.store.ownership import settle
+
+FORMAT = 1
+NAME = "upkeep.json"
+
+
+@dataclass(frozen=True)
+class UpkeepStep:
+    name: str
+    """`sync`, `prune`, `train` or `backup`."""
+    failed: bool
+    outcome: str
+    """One line for the admin."""
+
+
+@dataclass(frozen=True)
+class UpkeepRun:
+    ended_at: int
+    steps: tuple[UpkeepStep, ...]
+
+
+def last_run(state_dir: Path) -> UpkeepRun | None:
+    """None if there has been none, or if its record cannot be read."""
+    try:
+        record = json.loads((state_dir / NAME).read_text())
+        if record["format"] == FORMAT:
+            return UpkeepRun(
+                int(record["ended_at"]), tuple(UpkeepStep(**step) for step in record["steps"])
+            )
+    except (OSError, ValueError, LookupError, TypeError):
+        pass
+    return None
+
+
+def note_run(state_dir: Path, run: UpkeepRun) -> None:
+    draft = state_dir / f"{NAME}.new"
+    draft.unlink(missing_ok=True)
+    with draft.open("x") as file:
+        json.dump({"format": FORMAT, **asdict(run)}, file)
+    settle(draft)
+    draft.replace(state_dir / NAME)

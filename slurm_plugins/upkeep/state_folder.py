@@ -1,0 +1,56 @@
+"""Finds the state directory, and lets one process at a time do a kind of work in it.
+
+The kernel frees the lock of a process that is killed.
+"""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from predictor.store.history import HISTORY
+from predictor.store.ownership import make_directory, make_file
+from slurm_plugins.errors import SfitError
+from slurm_plugins.node_config import DEFAULT_PATH
+
+
+def with_history(state_dir: Path) -> Path:
+    """So that a mistyped folder is not reported as done."""
+    if not (state_dir / HISTORY.file).exists():
+        raise SfitError(f"{state_dir}: holds no history; name the state directory with --state")
+    return state_dir
+
+
+def check_private(folder: Path, state_dir: Path) -> None:
+    """Nobody else may be able to swap what we put there for something of their own."""
+    trusted = {0, os.geteuid(), state_dir.stat().st_uid}
+    for one in (real := folder.resolve(), *real.parents):
+        found = one.stat()
+        is_open = found.st_mode & 0o022 and not found.st_mode & stat.S_ISVTX
+        if is_open or found.st_uid not in trusted:
+            raise SfitError(f"{one}: other users can change it; name a safer folder")
+
+
+def config_file(named: Path | None) -> Path | None:
+    """The file in force, if the defaults are not."""
+    path = named or DEFAULT_PATH
+    return path if path.is_file() else None
+
+
+class Busy(SfitError):
+    """It is another process's turn."""
+
+
+@contextmanager
+def turn(state_dir: Path, work: str) -> Iterator[None]:
+    path = state_dir / f"{work}.lock"
+    make_directory(state_dir)
+    make_file(path)
+    with path.open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Busy(f"{state_dir}: another {work} is running") from None
+        yield

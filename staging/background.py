@@ -1,0 +1,91 @@
+"""The loops that run beside a job, each in a thread of its own, until `stopping` is set."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from staging import lease
+from staging.changes import Changes
+from staging.errors import StagingError
+from staging.journal import Journal, Mark
+from staging.linux import DIRECTORY, opened
+from staging.listing import FINE_TICK_S, scan
+from staging.plan import MIB
+from staging.stage_in import Copy
+
+# The flusher rests this many times as long as its last pass took, on a copy of very many files.
+REST_FACTOR, YOUNG_REST_FACTOR, LONGEST_REST_S = 20, 3, 120
+# A young job may be a short one, so its large files wait only this share of its age.
+YOUNG_SHARE, FIRST_REST_S, FEW_FILES = 0.1, 0.03, 100
+RETRY_S, WATCH_EVERY_S = 1, 0.25
+SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR = 10.0, 50
+
+IsDue = Callable[[Changes], bool]
+
+
+def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threading.Event) -> None:
+    """`save` says whether it succeeded. The job may have been too busy."""
+    started, rest_s, retry_s = time.monotonic(), min(every_s, FIRST_REST_S), RETRY_S
+    while not stopping.wait(rest_s):
+        began, age_s = time.thread_time(), time.monotonic() - started
+        if age_s < every_s:
+            wait_s = max(FIRST_REST_S, YOUNG_SHARE * age_s)
+            save(partial(_has_large_finished_files, wait_s))
+            wait_s, factor = min(wait_s, every_s - age_s), YOUNG_REST_FACTOR
+        elif save(bool):
+            wait_s, factor, retry_s = every_s, REST_FACTOR, RETRY_S
+        else:
+            wait_s, factor, retry_s = min(retry_s, every_s), REST_FACTOR, 2 * retry_s
+        rest_s = max(wait_s, min(factor * (time.thread_time() - began), LONGEST_REST_S))
+
+
+def _has_large_finished_files(wait_s: float, changes: Changes) -> bool:
+    large = [file.entry for file in changes.files if file.is_written and file.entry.size >= MIB]
+    are_finished = all(time.time_ns() - entry.ctime_ns > wait_s * 10**9 for entry in large)
+    return bool(large) and are_finished and len(changes.files) <= FEW_FILES
+
+
+def watch_tiers(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:
+    """A script may ignore a failed write, and exit 0 with half a result.
+
+    A write that fails still changes its file's time, so a job that wrote nothing while its tier
+    was full has lost nothing.
+    """
+    had_room_ns, were_full, is_last = dict[str, int](), set[str](), False
+    looked_ns = time.time_ns()
+    while not is_last:
+        is_last = stopping.wait(WATCH_EVERY_S)
+        before_ns, looked_ns = looked_ns, time.time_ns()
+        for journal in (copy.journal for copy in copies()):
+            with suppress(OSError):
+                is_full, since_ns = journal.tier.is_full(), had_room_ns.get(journal.name, before_ns)
+                if (is_full or journal.name in were_full) and _has_changed(journal, since_ns):
+                    journal.mark(Mark.FILLED)
+                had_room_ns[journal.name] = since_ns if is_full else looked_ns
+                were_full = were_full | {journal.name} if is_full else were_full - {journal.name}
+
+
+def _has_changed(journal: Journal, since_ns: int) -> bool:
+    with opened(journal.data, DIRECTORY) as local:
+        holes = journal.header.holes if journal.header else ()
+        entries = scan(local, 1, lambda path: path not in holes).values()
+    return any(entry.ctime_ns > since_ns - FINE_TICK_S * 10**9 for entry in entries)
+
+
+def now_and_then(work: Callable[[], None], stopping: threading.Event) -> None:
+    rest_s = SHORTEST_LOOK_AGAIN_S
+    while not stopping.wait(rest_s):
+        began = time.monotonic()
+        with suppress(OSError, StagingError):
+            work()
+        rest_s = max(SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR * (time.monotonic() - began))
+
+
+def show_signs_of_life(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:
+    while not stopping.wait(lease.RENEW_EVERY_S):
+        for copy in copies():
+            copy.journal.mark(Mark.ALIVE)
+            if copy.lease:
+                copy.lease.renew()

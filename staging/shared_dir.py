@@ -1,0 +1,191 @@
+"""Changes to the shared directory. None destroys what someone else wrote."""
+
+import errno
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+
+from staging import lease, linux
+from staging.baseline import Record
+from staging.contents import Mover
+from staging.linux import reach
+from staging.listing import Entry, below, children, look, name_of, parent_of, remove_tree
+
+TEMPORARY, ASIDE = ".sfit-tmp-", ".sfit-aside-"
+# A turn lasts a few round trips. One this old was left by a node that died.
+STALE_TURN_S = 3600
+NAME_BYTES = 255
+
+
+def is_ours(path: str) -> bool:
+    return name_of(path).startswith((TEMPORARY, ASIDE, lease.NAME))
+
+
+class SharedDir:
+    def __init__(
+        self, top: int, journal: str, mover: Mover, *, after_crash: bool, is_alone: bool
+    ) -> None:
+        """`is_alone`: no other staged job may write here."""
+        self.top = top
+        self._mover = mover
+        self._after_crash, self.is_alone = after_crash, is_alone
+        self._label = re.sub(r"\+.*", "", journal)
+        self._prefix = f"{TEMPORARY}{_short(journal)}-"
+        self._pass, self._serial = os.urandom(4).hex(), count()
+
+    @property
+    def expects_nobody(self) -> bool:
+        """Then a name that has appeared is someone else's claim."""
+        return self.is_alone and not self._after_crash
+
+    def temporary_name(self) -> str:
+        return f"{self._prefix}{self._pass}{next(self._serial)}"
+
+    def sweep(self, directory: str) -> None:
+        """Removes the temporary files that a killed flush of this same journal left."""
+        for path in children(self.top, directory):
+            if name_of(path).startswith(self._prefix):
+                self.drop(path)
+
+    def drop(self, temporary: str) -> None:
+        with suppress(OSError):
+            if (found := look(self.top, temporary)) and found.is_directory:
+                remove_tree(self.top, temporary)
+            elif found:
+                self._unlink(temporary)
+
+    def make_directory(self, path: str, mode: int) -> tuple[str, bool]:
+        """Its name, which differs if something else has taken `path`, and whether it is new."""
+        for name in self._names(path):
+            with suppress(FileExistsError):
+                os.mkdir(reach(self.top, name), mode, dir_fd=self.top)
+                return name, True
+            if (found := look(self.top, name)) and found.is_directory:
+                return name, False
+        raise AssertionError
+
+    def put_directory(self, temporary: str, path: str) -> bool:
+        """False if something has that name."""
+        try:
+            if is_free := not look(self.top, path):
+                self.rename(temporary, path)
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+                raise
+            return False
+        return is_free
+
+    def if_unchanged(self, path: str, known: Record) -> Entry | None:
+        found = look(self.top, path)
+        is_same = found and (found.stamp == known.shared or self.holds(path, known.digest))
+        return found if is_same else None
+
+    def put(self, temporary: str, path: str, digest: str, known: Record | None) -> str:
+        """Gives a whole file its name; or another, if `path` is no longer as we knew it.
+
+        If two jobs both turn a 0 into a 1, that is a conflict, although they agree.
+        """
+        if known and self._replace(temporary, path, digest, known):
+            return path
+        for name in self._names(path):
+            if self._rename_if_free(temporary, name):
+                return name
+            may_agree = name != path or self._after_crash or not (known or self.is_alone)
+            if may_agree and self.holds(name, digest):
+                self._unlink(temporary)
+                return name
+        raise AssertionError
+
+    def remove(self, path: str, known: Record) -> bool:
+        """False if it stays, because someone else has changed it or put something in it."""
+        if not (found := look(self.top, path)):
+            return True
+        if known.local.is_directory:
+            return found.is_directory and self.remove_directory(path)
+        if found.stamp != known.shared and not self.holds(path, known.digest):
+            return False
+        temporary = below(parent_of(path), self.temporary_name())
+        with suppress(FileNotFoundError):
+            try:
+                self.rename(path, temporary)
+            except PermissionError:
+                return False
+            taken = look(self.top, temporary)
+            if taken and taken.stamp[:2] != found.stamp[:2]:  # it was replaced just then
+                self.put(temporary, path, "", None)
+                return False
+            self._unlink(temporary)
+        return True
+
+    def holds(self, path: str, digest: str) -> bool:
+        found = look(self.top, path)
+        if not found or (found.is_file and not digest.startswith(f"{found.size}:")):
+            return False
+        try:
+            return self._mover.digest(self.top, path, found) == digest
+        except (FileNotFoundError, PermissionError, BlockingIOError):
+            return False
+
+    def remove_directory(self, path: str) -> bool:
+        try:
+            os.rmdir(reach(self.top, path), dir_fd=self.top)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY, errno.ENOENT):
+                raise
+            return error.errno == errno.ENOENT
+        return True
+
+    def rename(self, old: str, new: str) -> None:
+        top = self.top
+        os.rename(reach(top, old), reach(top, new), src_dir_fd=top, dst_dir_fd=top)
+
+    def _replace(self, temporary: str, path: str, digest: str, known: Record) -> bool:
+        """Two jobs that started from one version must not both replace it.
+
+        So the new file first takes a name that stands for that version, which only one can do.
+        """
+        turn = below(parent_of(path), f"{TEMPORARY}turn-{_short(name_of(path) + known.digest)}")
+        if not self._rename_if_free(temporary, turn):
+            if not self._is_abandoned(turn, digest):
+                return False
+            self.drop(turn)
+            self.rename(temporary, turn)
+        try:
+            if self.if_unchanged(path, known):
+                self.rename(turn, path)
+                if self._after_crash or known.digest == digest:
+                    self.drop(turn)  # a rename does nothing if both are names of one file
+                return True
+        except PermissionError:  # someone else's, in a sticky directory
+            pass
+        except BaseException:
+            self.rename(turn, temporary)
+            raise
+        self.rename(turn, temporary)
+        return False
+
+    def _is_abandoned(self, turn: str, digest: str) -> bool:
+        found = look(self.top, turn)
+        is_stale = found is not None and time.time() - found.ctime_ns / 10**9 > STALE_TURN_S
+        return is_stale or (self._after_crash and self.holds(turn, digest))
+
+    def _names(self, path: str) -> Iterator[str]:
+        yield path
+        for number in count(1):
+            suffix = os.fsencode(f".sfit-{self._label}" + (f"-{number}" if number > 1 else ""))
+            name = os.fsencode(name_of(path))[: NAME_BYTES - len(suffix)] + suffix
+            yield below(parent_of(path), os.fsdecode(name))
+
+    def _rename_if_free(self, old: str, new: str) -> bool:
+        return linux.rename_if_free(self.top, reach(self.top, old), reach(self.top, new))
+
+    def _unlink(self, path: str) -> None:
+        os.unlink(reach(self.top, path), dir_fd=self.top)
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

@@ -1,0 +1,91 @@
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from predictor import Job, Settings, replay
+from predictor.model import fitting, trees
+from predictor.workload_replay import decided_at
+from tests.predictor.workloads import REQUEST_MB, START, job, pipeline, ran
+
+PEAKS = st.none() | st.sampled_from([5, 900, 1000, 1100, 4000, 20_000])
+STATES = st.sampled_from(["COMPLETED"] * 6 + ["FAILED", "OUT_OF_MEMORY"])
+MOMENTS = st.sampled_from(["start", "submit"])
+WORKLOAD = [
+    replace(one, start=one.start + 40 * (number % 3))
+    for number, one in enumerate(pipeline(45, spread=0.4))
+] + [ran(job(), 1000, START + 150 * number + 1, 100) for number in range(15)]
+
+
+def decisions(jobs, at, before):
+    """With thresholds so low that these few jobs also fit trees and tune the networks."""
+    with (
+        mock.patch.multiple(fitting, LEAST_TO_FIT=20, EXAMPLES_PER_STEP=10),
+        mock.patch.object(trees, "ROUNDS", 5),
+    ):
+        replayed = replay(jobs, Settings(), at)
+    return {one.job.job_id: one.estimate for one in replayed if decided_at(one.job, at) < before}
+
+
+@settings(max_examples=20, deadline=None)
+@given(st.integers(0, 3000), MOMENTS, st.data())
+def test_the_future_changes_no_decision(elapsed_s, at, data):
+    """Of a running job, its outcome is the future. Of one not yet sized, everything is."""
+    now = START + elapsed_s
+
+    def changed(one):
+        if one.end < now:
+            return one
+        one = replace(one, peak_mem_mb=data.draw(PEAKS), state=data.draw(STATES))
+        if decided_at(one, at) >= now:
+            moved = now + data.draw(st.integers(0, 500))
+            asked = {"req_mem_mb": data.draw(PEAKS), "script": data.draw(st.text(max_size=9))}
+            one = replace(one, submit=moved, start=moved, name="align_1", **asked)
+        return replace(one, end=max(now, one.start) + data.draw(st.integers(0, 500)))
+
+    assert decisions(map(changed, WORKLOAD), at, now) == decisions(WORKLOAD, at, now)
+
+
+def test_a_killed_job_shows_its_peak_only_after_its_rerun():
+    def later_decisions(peak_mb):
+        steady = [ran(job(), 1000, START + at) for at in (0, 10, 20)]
+        killed = ran(job(), peak_mb, START + 100, seconds=100)
+        probes = [ran(job(), None, START + at) for at in (150, 250, 350)]
+        return [one.estimate for one in replay([*steady, killed, *probes], Settings())[4:]]
+
+    running, rerunning, ended = later_decisions(5000)
+    assert later_decisions(9000)[:2] == [running, rerunning]
+    assert running.size_mb < 1300 < 2400 <= rerunning.size_mb
+    assert ended.size_mb is None
+
+
+def test_sizing_at_start_learns_from_siblings_that_ended_meanwhile():
+    queued = [replace(ran(job(), 1000, START + 60 * turn), submit=START) for turn in range(6)]
+    for at, cut in (("submit", 0), ("start", 3)):
+        assert sum(bool(one.estimate.size_mb) for one in replay(queued, Settings(), at)) == cut
+
+
+def test_every_job_gets_an_answer_in_the_order_of_deciding():
+    jobs = [*pipeline(30), Job(job_id="bare"), job(job_id="pending", submit=START + 1)]
+    reports = []
+    replayed = replay(reversed(jobs), Settings(), progress=lambda *done: reports.append(done))
+    assert [one.job for one in replayed] == [jobs[30], jobs[0], jobs[31], *jobs[1:30]]
+    assert replayed[0].estimate.size_mb is replayed[2].estimate.size_mb is None
+    assert reports[-1] == (32, 32)
+    assert replay([], Settings()) == []
+
+
+@pytest.mark.parametrize("oom_budget", [0.005, 0.02])
+def test_the_budget_holds_through_drift(oom_budget):
+    """Every 300 jobs, all peaks change by half or more."""
+    jobs = [
+        one
+        for era, scale in enumerate([0.3, 0.5, 1, 0.4, 0.8, 1.2])
+        for one in pipeline(300, spread=0.25, seed=era, first=300 * era, scale=scale)
+    ]
+    replayed = replay(jobs, Settings(oom_budget=oom_budget, encoder="none"))
+    sizes = [(one.estimate.size_mb or REQUEST_MB, one.job.peak_mem_mb) for one in replayed]
+    assert sum(size < peak for size, peak in sizes) <= 2 * oom_budget * len(jobs)
+    assert sum(size for size, _ in sizes) < 0.6 * REQUEST_MB * len(jobs)

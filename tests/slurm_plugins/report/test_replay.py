@@ -1,0 +1,141 @@
+import runpy
+import zlib
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+from predictor import Estimate, Job, Replayed, Settings, replay
+from predictor.records import read_records
+from slurm_plugins.policy.leave_alone import Reason
+from slurm_plugins.policy.past_submission import reason_in_record
+from slurm_plugins.report.replay import Workload, as_json, budget_curve, page, report_on
+from slurm_plugins.report.replay import report as report_module
+from slurm_plugins.report.replay.report import (
+    BudgetCurve,
+    gains,
+    key_of,
+    name_family,
+    running_total,
+)
+from slurm_plugins.report.replay.scoring import outcome_of, score
+from slurm_plugins.slurm.accounting import Attempt, Remarks
+
+SHARED = Path(__file__).parents[4] / "shared"
+T0, HOUR_S, GB = 1_700_000_000, 3600, 1024
+
+
+def job(number=0, **changes):
+    """It asks for 8 GB and uses 2, for the hour with this number."""
+    start = T0 + number * HOUR_S
+    usual = Job(
+        job_id=str(number), submit=start, start=start, end=start + HOUR_S, user="ann", name="run",
+        script="run", req_mem_mb=8 * GB, peak_mem_mb=2 * GB, state="COMPLETED",
+    )  # fmt: skip
+    return replace(usual, **changes)
+
+
+def report_of(sizes, left_alone=None):
+    workload = Workload("jobs.txt", list(sizes), left_alone or {}, Remarks())
+    replayed = [Replayed(job, Estimate(size, None, "history", "")) for job, size in sizes.items()]
+    return report_on(workload, replayed, Settings(), "start")
+
+
+@pytest.mark.parametrize(
+    ("size_mb", "given", "waste_removed"),
+    [(None, 16, 0), (2 * GB, 4, 1), (5 * GB, 10, 0.5), (99 * GB, 16, 0), (GB, 18, -1 / 6)],
+)
+def test_a_killed_job_pays_for_both_runs(size_mb, given, waste_removed):
+    total = score([outcome_of(job(nodes=2), size_mb)])
+    assert (total.asked, total.given, total.used) == (16, given, 4)
+    assert (total.waste_removed, total.killed) == (pytest.approx(waste_removed), size_mb == GB)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"state": "FAILED"}, {"peak_mem_mb": None}, {"req_mem_mb": None}, {"end": T0}]
+)
+def test_only_jobs_whose_need_is_known_are_scored(changes):
+    assert outcome_of(job(**changes), GB) is None
+
+
+@pytest.mark.skipif(not (SHARED / "traces").exists(), reason="needs ../shared")
+@pytest.mark.parametrize("trace", ["iu-mason", "nf-labs", "lsf-dtu-materials"])
+def test_scores_agree_with_the_referee(trace):
+    referee = runpy.run_path(str(SHARED / "tools" / "referee.py"))
+    path = SHARED / "traces" / f"{trace}.jsonl.gz"
+    sizes = {each: zlib.crc32(each.job_id.encode()) % 9 * GB or None for each in read_records(path)}
+    scored = list(filter(referee["is_scored"], referee["read_lines"](str(path))))
+    theirs = referee["score"](scored, {each.job_id: size for each, size in sizes.items()})
+    ours = as_json(report_of(sizes))["every_job"]
+    assert {key: ours[key] for key in theirs} == pytest.approx(theirs)
+
+
+def test_under_the_default_rules_a_job_left_alone_keeps_its_request():
+    report = report_of({job(0): 2 * GB, job(1): GB}, {key_of(job(1)): Reason.EXCLUSIVE})
+    assert (report.every_job.given, report.every_job.killed) == (11, 1)
+    assert (report.default_rules.given, report.default_rules.killed) == (10, 0)
+    assert as_json(report)["left_alone"] == {"exclusive": 1}
+
+
+def test_under_the_default_rules_a_job_on_one_node_grows_and_costs_what_it_used():
+    alone, spread = (report_of({job(nodes=nodes): GB}).default_rules for nodes in (1, 2))
+    assert (alone.given, alone.cut, alone.killed) == (2, 1, 0)
+    assert (spread.given, spread.killed) == (18, 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "line", "reason"),
+    [
+        ({}, "sbatch --mem=10G a.sh --mem=0", None),
+        ({}, "sbatch --exclusive=user a.sh", Reason.EXCLUSIVE),
+        ({"job_id": "7+1"}, "", Reason.HETEROGENEOUS),
+        ({}, "srun a", Reason.INTERACTIVE),
+        ({"name": "nf-SORT_(1)"}, "sbatch --no-requeue .command.run", None),
+        ({"nodes": 2}, "sbatch a.sh", Reason.SEVERAL_NODES),
+        ({"nodes": 2, "script": "#!/bin/sh\n#SBATCH -N 2  --requeue # why\n"}, "", None),
+        ({}, "sbatch --exclusive a.sh", Reason.EXCLUSIVE),
+        ({}, "sbatch --mem 0G a.sh", Reason.ALL_MEMORY),
+        ({"script": "#SBATCH --mem=0\n"}, "sbatch --mem=1G a.sh", None),
+        ({"script": "srun --mem=1G a; sbatch b"}, "sbatch --mem-per-gpu=4G a.sh", None),
+        ({}, "sbatch --deadline=noon a.sh", Reason.DEADLINE),
+        ({}, "sbatch --reservation course a.sh", Reason.RESERVATION),
+    ],
+)
+def test_the_record_shows_why_a_job_is_left_alone(changes, line, reason):
+    attempt = Attempt(job=job(**changes), submit_line=line, is_batch=not line.startswith("srun"))
+    assert reason_in_record(attempt) is reason
+
+
+def test_memory_hours_accrue_as_jobs_run():
+    report = report_of({job(0): None, job(2): None})
+    assert running_total(report, attrgetter("asked"), 6) == pytest.approx([0, 4, 8, 8, 8, 12, 16])
+    assert running_total(report, attrgetter("used"), 2) == pytest.approx([0, 2, 4])
+
+
+def test_numbered_jobs_gain_as_one_family():
+    names = {"sort (a)": 7 * GB, "sort (b)": 7 * GB, "run_1": 2 * GB, "run_22": None}
+    report = report_of({job(n, name=name): names[name] for n, name in enumerate(names)})
+    saved = [(name, total.saved) for name, total in gains(report.outcomes, name_family).items()]
+    assert saved == [("run_#", 6), ("sort", 2)]
+
+
+def test_each_budget_is_a_replay_and_a_large_file_says_of_how_much(monkeypatch):
+    monkeypatch.setattr(report_module, "MOST_JOBS_A_BUDGET", 20)
+    jobs = [job(number) for number in range(30)]
+    report = report_of(dict.fromkeys(jobs))
+    curve = budget_curve(report, lambda done, total: None)
+    again = replay(jobs[:20], Settings(oom_budget=0.05))
+    assert curve.scores[0.05] == score(outcome_of(r.job, r.estimate.size_mb) for r in again)
+    assert Settings().oom_budget in curve.scores
+    assert "only the first 20 jobs" in page(report, curve)
+
+
+@pytest.mark.parametrize("size_mb", [None, GB, 3 * GB])
+def test_the_page_stands_alone_and_shows_users_text_as_text(size_mb):
+    hostile = '"><script>$style\x1b\ud800'
+    report = report_of({job(0, name=hostile, user=hostile): size_mb, job(1): size_mb})
+    html = page(report, BudgetCurve({0.005: report.every_job}, 2)).encode().decode()
+    assert "&quot;&gt;&lt;script&gt;$style\\x1b\\ud800" in html
+    assert not any(outside in html for outside in ("<script", "src=", "url(", "http:", "https:"))
+    assert f"{report.every_job.waste_removed:.1%}" in html
