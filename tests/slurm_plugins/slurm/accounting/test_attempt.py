@@ -124,6 +124,12 @@ def test_an_attempt_settles_once_its_steps_have_arrived_and_ended():
     assert attempt(JobID="7+1", **sbatch).settled
 
 
+@pytest.mark.parametrize("user", ["root", "user1"])
+def test_a_row_whose_end_came_before_its_start_has_not_settled(user):
+    assert not attempt(step("batch", "1M"), JobName="allocation", User=user).settled
+    assert attempt(step("batch", "1M"), JobName="allocation", User=user, WorkDir="/w").settled
+
+
 @pytest.mark.parametrize(
     ("line", "arguments"),
     [
