@@ -8,7 +8,9 @@ TORCH := torch==2.13.0
 # The cluster tests act as several users, which takes root. They change nothing outside their folders.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: setup demo test lint pytest benchmark
+PYTEST := $(AS_ROOT) $(BIN)/pytest -q -p no:cacheprovider --dist loadfile --no-loadscope-reorder
+
+.PHONY: setup setup-tests demo test test-quick test-cluster test-no-cluster lint benchmark
 
 setup:
 	@scripts/install-packages $(PACKAGES)
@@ -30,20 +32,29 @@ demo: setup
 	@if unshare --user --map-current-user --net true 2>/dev/null; then as=; else as="$(AS_ROOT)"; fi; \
 		$$as $(BIN)/python -m slurm_plugins.sandbox.demo
 
-test: setup
+setup-tests: setup
 	@scripts/install-packages $(TEST_PACKAGES)
-	@$(MAKE) --no-print-directory -j2 lint pytest
+
+test: setup-tests
+	@$(MAKE) --no-print-directory --keep-going --output-sync -j3 lint test-cluster test-no-cluster
+
+# Each file has a Slurm of its own, and mostly waits for it.
+test-cluster:
+	$(PYTEST) -n 6 tests/cluster
+
+test-no-cluster:
+	$(PYTEST) -n 2 --ignore tests/cluster
+
+test-quick: setup-tests
+	$(PYTEST) -n 2 --ignore tests/cluster -m 'not slow'
 
 lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-pytest:
-	$(AS_ROOT) $(BIN)/pytest -p no:cacheprovider -n 4 --dist loadfile --no-loadscope-reorder
-
-benchmark: setup
-	@scripts/install-packages $(TEST_PACKAGES) rclone
+benchmark: setup-tests
+	@scripts/install-packages rclone
 	$(AS_ROOT) $(BIN)/python -m benchmarks.submit_path
 	$(AS_ROOT) $(BIN)/python -m benchmarks.memory_bound_queue
 	$(AS_ROOT) $(BIN)/python -m benchmarks.staging_speed

@@ -7,10 +7,10 @@ from predictor.errors import PredictorError
 from predictor.estimate import Estimate, Replayed
 from predictor.job import Job, Resource
 from predictor.settings import Settings
-from predictor.store.history import History
 
 if TYPE_CHECKING:
     from predictor.service import Predictor
+    from predictor.store.history import History
     from predictor.store.models import Models
     from predictor.training import train
     from predictor.workload_replay import replay
@@ -29,8 +29,9 @@ __all__ = [
     "train",
 ]
 
-# These need NumPy, whose import would slow every command that has no use for them.
+# These need NumPy or SQLite, whose import would slow every command that has no use for them.
 _LAZY = {
+    "History": "store.history",
     "Models": "store.models",
     "Predictor": "service",
     "replay": "workload_replay",

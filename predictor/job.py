@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 FAILED_STATES = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT")
 
 
-class Use(NamedTuple):
+class ResourceUse(NamedTuple):
     """One resource of one attempt."""
 
     asked: float | None
@@ -21,7 +21,7 @@ class Use(NamedTuple):
 
 
 class Resource(Enum):
-    """What can be sized. Each names the fields of `Job` that make up its `Use`."""
+    """What can be sized. Each names the fields of `Job` that make up its `ResourceUse`."""
 
     RAM = ("req_mem_mb", "given_mem_mb", "peak_mem_mb", "out_of_memory", "peak_source")
     VRAM = ("req_vram_mb", "given_vram_mb", "peak_vram_mb", "out_of_vram", "vram_source")
@@ -105,12 +105,12 @@ class Job:
     def has_failed(self) -> bool:
         return self.state in FAILED_STATES
 
-    def use(self, resource: Resource) -> Use:
-        return Use(*(getattr(self, name) for name in resource.value))
+    def use(self, resource: Resource) -> ResourceUse:
+        return ResourceUse(*(getattr(self, name) for name in resource.value))
 
     def with_use(self, resource: Resource, **changes: object) -> Self:
-        """`changes` are named as in `Use`."""
-        names = dict(zip(Use._fields, resource.value, strict=True))
+        """`changes` are named as in `ResourceUse`."""
+        names = dict(zip(ResourceUse._fields, resource.value, strict=True))
         return replace(self, **{names[key]: value for key, value in changes.items()})  # type: ignore[arg-type]
 
     def as_ram(self, resource: Resource, assumed_request: float) -> Self:

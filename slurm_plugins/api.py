@@ -26,6 +26,8 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where the service listens, and whose account it runs under."""
+
     api_host: str = "127.0.0.1"
     api_port: int = 6840
     slurm_user: str = "slurm"

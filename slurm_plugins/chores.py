@@ -13,6 +13,8 @@ REPEAT_COMPLAINT_S = 300
 
 
 class Complaints:
+    """Catches and logs the errors of one kind of work. It seldom repeats an error."""
+
     current: ClassVar[dict[str, str]] = {}
     """What went wrong at its latest try, by consequence, in the whole process."""
 

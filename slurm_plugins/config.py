@@ -22,6 +22,8 @@ from slurm_plugins.node_config import DEFAULT_PATH, Staging, read_table, staging
 
 
 class Mode(StrEnum):
+    """How far slurmfit acts: not at all, by learning only, by advising users, or by cutting."""
+
     OFF = "off"
     OBSERVE = "observe"
     ADVISE = "advise"
@@ -38,6 +40,8 @@ Absolute = Annotated[Path, AfterValidator(_absolute)]
 
 
 class GpuType(BaseModel):
+    """One kind of GPU, as the admin declares it."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     name: str = Field(pattern=r"^[\w.+-]+$")
@@ -50,6 +54,8 @@ class GpuType(BaseModel):
 
 
 class Gpus(BaseModel):
+    """The table [gpus]."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     rewrite: bool = Field(default=False, strict=True)

@@ -8,6 +8,8 @@ PRIORITIES = {"CRITICAL": 2, "ERROR": 3, "WARNING": 4, "INFO": 6, "DEBUG": 7}
 
 
 class _ForJournal(logging.Formatter):
+    """Starts each line with its priority, as systemd's journal reads it."""
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"<{PRIORITIES[record.levelname]}>"
         return "\n".join(prefix + line for line in super().format(record).splitlines())

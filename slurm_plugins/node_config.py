@@ -60,6 +60,8 @@ class Staging:
 
 @dataclass(frozen=True)
 class NodeConfig:
+    """All that a compute node reads from slurmfit.toml."""
+
     staging: Staging
     api: dict[str, Any] = field(default_factory=dict)
 

@@ -1,1 +1,1 @@
-"""What runs beside slurmctld: the submit service, policy, re-sizing and rescue."""
+"""What acts beside slurmctld: `sfit serve`, re-sizing, reruns and learning."""

@@ -88,7 +88,7 @@ class AdminRequest(BaseModel):
     reason: str = Field(default="", max_length=1024)
     most: int = Field(default=100, ge=1, le=10**9)
     sudo_user: str = Field(default="", max_length=64)
-    """On the caller's word, and the caller is an admin."""
+    """Not checked: only an admin can send it."""
 
 
 def carry_out(message: object, uid: int, store: OverrideStore, default: Mode) -> Message:

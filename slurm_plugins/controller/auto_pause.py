@@ -14,13 +14,18 @@ DEVIATIONS = 3
 
 @dataclass
 class _Hour:
+    """One hour's reruns by user, and how many the budget allowed."""
+
     number: int
     allowed: dict[str, float] = field(default_factory=dict)
     rescues: Counter[str] = field(default_factory=Counter)
 
 
 class AutoPause:
-    """It counts in memory, so a restart begins a new day. The pauses themselves are stored."""
+    """Counts the last day's reruns, and says whose cuts to pause.
+
+    The counts are in memory, so a restart begins a new day. The pauses themselves are stored.
+    """
 
     def __init__(self) -> None:
         self._hours: deque[_Hour] = deque()

@@ -16,7 +16,7 @@ CAUSES = ("memory", "gpu", "slow")
 
 @dataclass
 class Counters:
-    """Each count has one thread that writes it, and no key is ever added."""
+    """The counts. Each has one thread that writes it, and no key is ever added."""
 
     decisions: Counter[str] = field(
         default_factory=lambda: Counter(dict.fromkeys(("cut", "raised", "left", "moved"), 0))

@@ -23,6 +23,8 @@ STOPPED_BY_OTHERS = job_state.WAITING | {"CANCELLED", "NODE_FAIL", "PREEMPTED"}
 
 
 class EarlyWarnings:
+    """A short queue of nodes' reports that the predictor should hear of now."""
+
     def __init__(
         self,
         decisions: DecisionStore,

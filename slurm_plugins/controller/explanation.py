@@ -116,7 +116,7 @@ def explain(
         describe(decision, store, is_admin) if decision else {"action": "left", "why": UNSEEN}
     )
     answer |= watching(decision, learner) if decision else {}
-    if tokens and tokens[0].asked_mb:  # the token is the last word, and outlives the ledger
+    if tokens and tokens[0].asked_mb:  # the token is newer than the decision, and outlives it
         token = tokens[0]
         action = "left" if token.given_mb == token.asked_mb else _action(token.state)
         answer |= {"action": action, "option": OPTION[token.per]}
@@ -217,6 +217,8 @@ def _attempt(attempt: Attempt, decision: Decision | None, learner: Learner) -> d
 
 
 class StartingJob(BaseModel):
+    """A node's question: which directories should it stage for this job?"""
+
     uid: int
     key: str
     ids: Ids

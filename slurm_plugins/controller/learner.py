@@ -37,6 +37,8 @@ NEAR_S, FURTHEST_S, FURTHEST_EVERY_S = 15, 90, 20
 
 
 class SyncResult(NamedTuple):
+    """What one look at accounting found."""
+
     added: int
     put_off: int | None
     """The end of the earliest attempt that waits for more to be known of it."""
@@ -44,6 +46,8 @@ class SyncResult(NamedTuple):
 
 @dataclass(kw_only=True)
 class Learner:
+    """Joins each ended attempt with its decision and its nodes' reports, and stores it."""
+
     state_dir: Path
     history: History
     decisions: DecisionStore

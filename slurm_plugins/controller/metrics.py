@@ -25,6 +25,8 @@ def serve(host: str, port: int, counters: Counters, status: Callable[[], Message
 
 
 class _Metrics(Collector):
+    """Turns the service's status into metrics at each scrape."""
+
     def __init__(self, counters: Counters, status: Callable[[], Message]) -> None:
         self._counters = counters
         self._status = status

@@ -1,28 +1,22 @@
-"""Gives a stopped job its own request and its priority back, and lets it run again.
+"""Gives a job that we stopped its own request and its priority back, and lets it run again.
 
-It outgrew a cut where it could not grow, or its GPU; or its node gave it back before it began.
-All state is in the job's token, and each step can be repeated. So the service, cron and the epilog
-may all do this, at once or in turn, and may die at any point.
+The job outgrew a cut where it could not grow, or its GPU was too small, or its node gave it back
+before its script began. All state is in the job's token, and each step can be repeated. So the
+service, cron and the epilog may all do this, at once or in turn, and may die at any point.
 """
 
-import logging
 import signal
 import time
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from slurm_plugins.chores import Chore
 from slurm_plugins.controller import restore_request
-from slurm_plugins.controller.attempts import thrashes
 from slurm_plugins.errors import SlurmError
-from slurm_plugins.slurm import holders, job_state, priority, queue
+from slurm_plugins.slurm import priority, queue
 from slurm_plugins.slurm.accounting import Attempt, attempts_of
 from slurm_plugins.slurm.queue import QueuedJob
 from slurm_plugins.slurm.token import Cause, State
-from slurm_plugins.store.decisions import DecisionStore
-from slurm_plugins.store.peak_reports import PeakReport
 
 # Slurm would wait 121 s. But a node refuses a launch in the second in which it ended the last one.
 RESTART_DELAY_S = 2
@@ -32,13 +26,6 @@ KILLED_STATUSES = frozenset({253, 125, signal.SIGKILL})
 ENDED_BY_ITSELF = frozenset({"OUT_OF_MEMORY", "FAILED", "COMPLETED"})
 # A job's end takes up to 5 s to reach an idle accounting. The epilog is given 20 s in all.
 ACCOUNTING_LAG_S = 12
-log = logging.getLogger(__name__)
-# Listing the whole queue is the dearest thing that we ask of slurmctld.
-SWEEP_EVERY_S = 30
-# A killed job is watched by its id until it is restored. Past these, the sweep takes over.
-WATCH_FOR_S, MOST_WATCHED = 60, 10
-LEFTOVERS_EVERY_S = 60
-STAGES = ("pending", "running", "being_rescued")
 
 
 def awaits_restoring(job: QueuedJob) -> bool:
@@ -164,78 +151,3 @@ def _give_request_back(job: QueuedJob) -> QueuedJob:
     else:
         queue.update(job, token, *settings)
     return replace(job, token=token)
-
-
-class Rerunner:
-    """The service's part: it does at once what cron's sweep would do a minute later."""
-
-    def __init__(self, decisions: DecisionStore) -> None:
-        self._decisions = decisions
-        self._killed: dict[str, float] = {}
-        self._strained: dict[int, PeakReport] = {}
-        self._watcher = Chore("a rescue waits", self._watch_killed, SWEEP_EVERY_S, 0.5)
-        self._sweeper = Chore("the sweep failed", self._sweep, SWEEP_EVERY_S, 2)
-        self._reliever = Chore("a job may be thrashing", self._relieve, SWEEP_EVERY_S, 1)
-        self._cleaner = Chore("holders or gates may be left", _remove_leftovers, LEFTOVERS_EVERY_S)
-        self.changed_jobs = dict.fromkeys(STAGES, 0)
-        """As of the last sweep."""
-
-    def start(self) -> None:
-        for chore in (self._watcher, self._sweeper, self._reliever, self._cleaner):
-            chore.start()
-
-    def note_kill(self, job_id: str) -> None:
-        self._killed[job_id] = time.monotonic() + WATCH_FOR_S
-        self._watcher.wake()
-
-    def note_strain(self, report: PeakReport) -> None:
-        self._strained[report.job_id] = report
-        self._reliever.wake()
-
-    def _watch_killed(self) -> None:
-        if len(self._killed) > MOST_WATCHED:
-            self._sweeper.wake()
-        for job_id, deadline in list(self._killed.items())[:MOST_WATCHED]:
-            self._watcher.wake()
-            if time.monotonic() > deadline or not _rescue(queue.jobs(job_id)):
-                del self._killed[job_id]
-
-    def _sweep(self) -> None:
-        jobs = queue.jobs()
-        _rescue(jobs)
-        self._decisions.link({(job.array_id, job.token.decision_id) for job in jobs})
-        counts = Counter[str]()
-        for job in filter(restore_request.is_changed, jobs):
-            stage = "pending" if job.is_pending else "running"
-            counts["being_rescued" if awaits_restoring(job) else stage] += job.tasks
-        self.changed_jobs = {stage: counts[stage] for stage in STAGES}
-
-    def _relieve(self) -> None:
-        """Marks each cut job that thrashes. The requeue follows from the mark."""
-        while self._strained:
-            _, report = self._strained.popitem()
-            found = job_state.of(report.job_id)
-            for job in queue.jobs(found.name) if found and found.state == "RUNNING" else ():
-                token, decision = job.token, self._decisions.decision(job.token.decision_id)
-                is_cut = token.state is State.CUT and job.memory_mb < token.asked_mb
-                may_rerun = job.may_requeue and not token.grows
-                if not (decision and is_cut and may_rerun and job.uid == report.uid):
-                    continue
-                if thrashes(report, token.asked_mb * decision.shares_a_node, time.time()):
-                    queue.set_token(job, replace(token, state=State.OOM, cause=Cause.SLOW))
-                    self.note_kill(job.job_id)
-
-
-def _remove_leftovers() -> None:
-    for line in holders.remove_leftovers():
-        log.info("%s", line)
-
-
-def _rescue(jobs: list[queue.QueuedJob]) -> bool:
-    """Returns whether any of the jobs was still on its way to being restored."""
-    done, failed = sweep(jobs)
-    for line in done:
-        log.info("%s", line)
-    for line in failed:
-        log.error("%s", line)
-    return any(map(awaits_restoring, jobs))

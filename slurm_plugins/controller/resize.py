@@ -45,6 +45,8 @@ UNEXPLAINED = "the reason for its size was not stored"
 
 @dataclass(frozen=True, slots=True)
 class Resize:
+    """One change to one waiting job."""
+
     job: QueuedJob
     decision: Decision | None
     size_mb: int | None
@@ -57,7 +59,7 @@ class Resize:
 
 
 class CallLimit:
-    """A token bucket of calls to slurmctld."""
+    """Limits our updates to so many a minute. It is a token bucket."""
 
     def __init__(self) -> None:
         self._calls = 0.0
@@ -74,6 +76,8 @@ class CallLimit:
 
 
 class Resizer:
+    """The service's thread that goes over the queue, plans changes and makes them."""
+
     def __init__(self, handler: SubmitHandler, calls_per_minute: int) -> None:
         self.calls_per_minute = calls_per_minute
         self.chore = Chore("re-sizing failed", self._go_over_queue, EVERY_S, REST_S)
@@ -93,7 +97,7 @@ class Resizer:
         self._found_changed = context.overrides.may_enforce or any(
             map(restore_request.is_changed, jobs)
         )
-        if context.overrides.mode is Mode.OFF:  # also those that the ledger does not know
+        if context.overrides.mode is Mode.OFF:  # also those whose decision is not stored
             for line in restore_request.restore_pending(jobs)[0]:
                 log.info("%s", line)
             return

@@ -23,7 +23,7 @@ from slurm_plugins.controller.counters import Counters
 from slurm_plugins.controller.early_warnings import EarlyWarnings
 from slurm_plugins.controller.explanation import StartingJob, directories_for
 from slurm_plugins.controller.learner import FURTHEST_S, Learner, LookBack
-from slurm_plugins.controller.rerun import Rerunner
+from slurm_plugins.controller.rerun_chores import Rerunner
 from slurm_plugins.controller.resize import Resizer
 from slurm_plugins.controller.submit_handler import SubmitHandler
 from slurm_plugins.errors import SfitError
@@ -46,8 +46,8 @@ LEARN_EVERY_S = 2
 SYNC_EVERY_S, SYNC_REST_S = 600, 20
 SITE_EVERY_S = 60
 # An override is to take effect within a second.
-RULES_EVERY_S = 0.25
-# Five of an agent's pulses.
+OVERRIDES_EVERY_S = 0.25
+# An idle agent reports once a minute.
 SILENT_AFTER_S = 300
 # The latest so many fit in one answer. `sfit stopped` lists them all.
 MOST_STOPPED_SHOWN = 100
@@ -56,29 +56,33 @@ SWITCH_INTERVAL_S = 0.0005
 
 
 class Service:
+    """Holds all the parts of `sfit serve`, starts their threads, and answers the API."""
+
     def __init__(self, state_dir: Path, read_config: Callable[[], Config]) -> None:
         self._state_dir = state_dir
         self._read_config = read_config
         self._config = config = read_config()
         self._admin_uids = config.endpoint.admin_uids | {os.geteuid()}
         self._started = int(time.time())
-        self._swapping, self._learning = threading.Lock(), threading.Lock()
+        self._context_lock, self._counts_lock = threading.Lock(), threading.Lock()
         self._learner = learner = Learner(
             state_dir=state_dir,
             history=History(state_dir),
             decisions=DecisionStore(state_dir, create=True),
             staged=StagingReports(state_dir, create=True),
             measured=PeakReports(state_dir, create=True),
-            site=self._surveyed_site,
+            site=self._known_site,
             listening_since=self._started,
             on_learned=self._count,
         )
         self._look_back = LookBack()
         self._overrides = OverrideStore(state_dir)
-        self._rules_stamp: object = None
+        self._overrides_stamp: object = None
         self._auto_pause, self._reporter = AutoPause(), ReportRunner(state_dir)
         self._rerunner = Rerunner(learner.decisions)
-        self._surveyor = Chore("the cluster's settings are unread", self._survey, SITE_EVERY_S, 2)
+        self._site_reader = Chore(
+            "the cluster's settings are unread", self._read_site, SITE_EVERY_S, 2
+        )
         self._syncer = Chore("accounting was not read", self._sync, SYNC_EVERY_S, SYNC_REST_S)
         self._handler = SubmitHandler(
             decisions=learner.decisions,
@@ -94,7 +98,7 @@ class Service:
             counters=Counters(),
             on_kill=self._note_kill,
             on_change_by_hand=lambda: self._resizer.chore.wake(),
-            on_unknown_partition=self._surveyor.wake,
+            on_unknown_partition=self._site_reader.wake,
         )
         self._resizer: Resizer = Resizer(self._handler, config.resize_calls_per_minute)
         self._warnings = EarlyWarnings(
@@ -105,9 +109,9 @@ class Service:
         """Until the process is ended, which is safe at any moment."""
         config = self._config
         questions = api_server.listen(config.endpoint)
-        self._follow_rules()
+        self._reload_overrides()
         with Complaints("the cluster's settings are unread").caught():
-            self._survey()
+            self._read_site()
         if config.metrics_port:
             from slurm_plugins.controller import metrics
 
@@ -119,11 +123,11 @@ class Service:
         gc.freeze()  # or a full collection would walk the whole history during some submission
         api_server.start(questions, config.endpoint, self._answer)
         self._rerunner.start()
-        for chore in (self._resizer.chore, self._surveyor, self._syncer, self._warnings.chore):
+        for chore in (self._resizer.chore, self._site_reader, self._syncer, self._warnings.chore):
             chore.start()
         Chore("no jobs were learned", self._learn, LEARN_EVERY_S).start()
         Chore("the predictor is behind", self._refresh, 0.5).start()
-        Chore("the last overrides stand", self._follow_rules, RULES_EVERY_S).start()
+        Chore("the last overrides stand", self._reload_overrides, OVERRIDES_EVERY_S).start()
         Chore("the last good configuration stands", self._reconfigure, 1).start()
         Chore("the stores are not on disk yet", self._checkpoint, 30).start()
         log.info("serving in %s mode", self._handler.context.overrides.mode)
@@ -160,8 +164,8 @@ class Service:
                 return {}
             case {"node": _} | {"order": _} | {"directories": _} | {"unsaved": _} if not is_admin:
                 raise SfitError(f"only root and {self._config.slurm_user} may do that")
-            case {"node": delivery}:
-                return self._hear(delivery)
+            case {"node": sent}:
+                return self._take_from_agent(sent)
             case {"directories": fields}:
                 return {"directories": self._directories(StartingJob.model_validate(fields))}
             case {"unsaved": {"ids": ids, "uid": owner, "job_name": name}}:
@@ -170,7 +174,7 @@ class Service:
                 return {"runs": self._learner.staged.unsaved.among(ids, owner, name, live_nodes)}
             case {"order": order}:
                 answer = api_server.carry_out(order, uid, self._overrides, self._config.mode)
-                self._follow_rules()
+                self._reload_overrides()
                 return answer
         raise SfitError("this release of sfit serve does not know that question")
 
@@ -223,55 +227,55 @@ class Service:
             | {f"last night's {step.name} failed": step.outcome for step in steps if step.failed},
         }
 
-    def _hear(self, message: object) -> Message:
+    def _take_from_agent(self, message: object) -> Message:
         measured = self._learner.measured
         before = measured.nodes
-        delivery = measured.take(message, time.time())
-        for report in delivery.strained:
+        sent = measured.take(message, time.time())
+        for report in sent.strained:
             self._rerunner.note_strain(report)
-        for growth in delivery.growth_reports:
+        for growth in sent.growth_reports:
             self._warnings.take(growth)
-        if any(node_status.has_changed(before.get(n), measured.nodes[n]) for n in delivery.plugins):
-            self._guard(None)
-            self._surveyor.wake()  # it may be back in use
-        self._learner.staged.unsaved.take(delivery.unsaved)
-        return {"ready": self._learner.staged.watched.take(delivery.reports, int(time.time()))}
+        if any(node_status.has_changed(before.get(n), measured.nodes[n]) for n in sent.plugins):
+            self._update_site(None)
+            self._site_reader.wake()  # it may be back in use
+        self._learner.staged.unsaved.take(sent.unsaved)
+        return {"ready": self._learner.staged.watched.take(sent.reports, int(time.time()))}
 
-    def _swap(self, **parts: Any) -> None:
-        """Hold `_swapping`. Pending jobs may now be due another size, or their own."""
+    def _change_context(self, **parts: Any) -> None:
+        """Hold `_context_lock`. Pending jobs may now be due another size, or their own."""
         self._handler.context = replace(self._handler.context, **parts)
         self._resizer.chore.wake()
 
-    def _surveyed_site(self) -> Site:
+    def _known_site(self) -> Site:
         if not (site := self._handler.context.site).release:
             raise SfitError("what MaxRSS means here is not known until slurmctld has answered")
         return site
 
-    def _survey(self) -> None:
-        self._guard(read_site())
+    def _read_site(self) -> None:
+        self._update_site(read_site())
 
-    def _guard(self, surveyed: Site | None) -> None:
-        with self._swapping:
+    def _update_site(self, just_read: Site | None) -> None:
+        with self._context_lock:
             old = self._handler.context.site
-            site, heard = surveyed or old, self._learner.measured.nodes
+            site, heard = just_read or old, self._learner.measured.nodes
             site = site.with_unguarded(node_status.unguarded(site, heard, self._config.trust_nodes))
             site = site.with_no_growth(node_status.no_growth(site, heard))
             if site != old:
-                self._swap(site=site)
+                self._change_context(site=site)
         _warn_of("no cuts", site.unguarded, known=old.unguarded)
         if not site.polls_memory:  # which is the site's own choice
             _warn_of("no growth", site.no_growth, known={**old.no_growth, **site.unguarded})
 
-    def _follow_rules(self) -> None:
-        with self._swapping:
+    def _reload_overrides(self) -> None:
+        with self._context_lock:
             now, configured = int(time.time()), self._config.mode
-            if (stamp := (self._overrides.stamp(now), configured)) == self._rules_stamp:
+            if (stamp := (self._overrides.stamp(now), configured)) == self._overrides_stamp:
                 return
             mode = api_server.mode_in_force(self._overrides.mode(), configured)
-            if self._rules_stamp and mode is not self._handler.context.overrides.mode:
+            if self._overrides_stamp and mode is not self._handler.context.overrides.mode:
                 log.info("the mode is now %s", mode)
-            self._swap(overrides=OverridesInForce(mode, self._overrides.in_force(now)))
-            self._rules_stamp = stamp
+            self._change_context(overrides=OverridesInForce(mode, self._overrides.in_force(now)))
+            self._overrides_stamp = stamp
 
     def _reconfigure(self) -> None:
         if (config := self._read_config()) == self._config:
@@ -281,11 +285,11 @@ class Service:
             self._handler.predictor = Predictor(self._state_dir, config.sizing)
             old.close()
         self._config, self._resizer.calls_per_minute = config, config.resize_calls_per_minute
-        with self._swapping:
+        with self._context_lock:
             planner = StagingPlanner(config.staging, self._learner.staged.watched.states)
-            self._swap(planner=planner, gpus=config.gpus)
-        self._guard(None)
-        self._follow_rules()
+            self._change_context(planner=planner, gpus=config.gpus)
+        self._update_site(None)
+        self._reload_overrides()
         mode = self._handler.context.overrides.mode
         by_hand = "" if mode is config.mode else ", as set by sfit mode"
         log.info("took up a new configuration; serving in %s mode%s", mode, by_hand)
@@ -307,14 +311,14 @@ class Service:
 
     def _count(self, job: Job, decision: Decision | None) -> None:
         budget = (decision and decision.oom_budget) or self._config.oom_budget
-        with self._learning:
+        with self._counts_lock:
             self._handler.retries.note_ended(job)
             self._handler.counters.count_ended(job)
             self._auto_pause.count(job, budget, int(time.time()))
 
     def _pause_if_due(self, now: int) -> None:
         until = now + round(3600 * self._config.pause_hours)
-        with self._learning:
+        with self._counts_lock:
             due = self._auto_pause.pauses(self._config.pause_after_rescues, until)
         paused = {one.user for one in self._handler.context.overrides.ranked if one.paused}
         for pause in (pause for pause in due if paused.isdisjoint({None, pause.user})):

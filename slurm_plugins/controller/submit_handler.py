@@ -40,6 +40,8 @@ PREDICTIONS_KEPT = 256
 
 
 class Reply(NamedTuple):
+    """The line that goes back to job_submit.lua."""
+
     line: str
     afterwards: Callable[[], None] | None = None
     """Work that slurmctld need not wait for."""
@@ -126,7 +128,7 @@ UNCHANGED = Reply("-")
 
 @dataclass(kw_only=True)
 class SubmitHandler:
-    """The service swaps `setting` and `predictor` as they change."""
+    """Answers each call. The service replaces `context` and `predictor` as they change."""
 
     decisions: DecisionStore
     writer: DecisionWriter
@@ -153,7 +155,7 @@ class SubmitHandler:
         now, context = time.time(), self.context
         assessment = assess(submission_from(fields), context)
         submission = assessment.submission
-        # In time order, so that the ledger only ever appends.
+        # In time order, so that new rows go at the end of their table.
         decision_id = f"{int(now * 1000):011x}{random.getrandbits(24):06x}"
         decision, rewrite = decide(
             decision_id, assessment, context, self.predictor, self.retries, int(now)

@@ -14,7 +14,7 @@ from slurm_plugins.policy.watched_run import DirectoryUsage, WatchedRun, are_rel
 from slurm_plugins.slurm.patterns import differs_by_task
 from staging.plan import ANY_NEW, Role
 
-# A choice takes the first number of runs, and heeds the second.
+# A choice needs at least so many watched runs, and looks at no more than so many.
 LEAST_RUNS, MOST_RUNS = 2, 3
 # A clear gain, in seconds and as a share of the run; and the least that makes a mount worth while.
 LEAST_GAIN_S, LEAST_GAIN_SHARE, LEAST_GAIN_A_DIRECTORY_S = 1, 0.1, 0.2
@@ -28,6 +28,8 @@ UNFOLLOWED, CHANGED = "earlier runs used no path like it", "it changed between r
 
 
 class AutoStagingState(StrEnum):
+    """Where one script stands: still watched, staged, or given up."""
+
     WATCHED = "watched"
     PROMISING = "promising"
     """Its next run may complete the evidence, so nodes ask as its jobs start."""
@@ -38,6 +40,8 @@ class AutoStagingState(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class ChosenDirectory:
+    """A directory that a script waits for, with the gain from staging it and any obstacle."""
+
     template: str
     role: Role
     files: int
@@ -52,6 +56,8 @@ class ChosenDirectory:
 
 @dataclass(frozen=True)
 class StagingVerdict:
+    """What to stage for one script, and why."""
+
     state: AutoStagingState
     why: str
     choices: tuple[ChosenDirectory, ...] = ()
@@ -74,6 +80,8 @@ class StagingVerdict:
 
 
 class StagedRun(NamedTuple):
+    """A run that was staged without being asked, and what went wrong in it."""
+
     run: WatchedRun | None
     """None until it has ended."""
     trouble: str

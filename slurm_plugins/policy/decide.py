@@ -1,4 +1,8 @@
-"""From a submission to a decision: by the policy, the admin's terms and the predictor."""
+"""Decides what is booked for a job. Start reading at `decide`.
+
+`assess` applies the rules of leave_alone.py and the admin's overrides. `decide` then asks the
+predictor for a size, and for a smaller GPU.
+"""
 
 import math
 from collections.abc import Hashable
@@ -25,8 +29,8 @@ ADVISED = frozenset({
     Reason.SEVERAL_NODES, Reason.CANNOT_GROW, Reason.NO_REQUEUE, Reason.KILLS_UNSEEN,
     Reason.UNGUARDED, Reason.PAUSED,
 })  # fmt: skip
-# These pass, and the job may then be cut while it waits.
-PASSING = frozenset({Reason.UNGUARDED, Reason.PAUSED})
+# These reasons can end while the job waits, and it may then be cut.
+TEMPORARY = frozenset({Reason.UNGUARDED, Reason.PAUSED})
 KEPT_OFF_SMALL_NODES = "with less it could start on a node too small for its request"
 MOST_NAMES = 100_000
 # Longer than a job waits and runs.
@@ -34,7 +38,7 @@ KEPT_S = 14 * 86_400
 
 
 class RulesOutcome(NamedTuple):
-    """The policy's, which goes by a job's form and by little of its text."""
+    """What the rules say of a job. Jobs with the same options share one, from a cache."""
 
     reason: Reason | None
     request: Memory | None
@@ -57,7 +61,7 @@ class DecisionContext:
 
 
 class Assessment(NamedTuple):
-    """All that follows from the job and the setting alone."""
+    """Whether a job may be changed, and how far. It does not depend on the history."""
 
     submission: Submission
     terms: Terms
@@ -177,7 +181,7 @@ def decide(
             why = f"{why}; {KEPT_OFF_SMALL_NODES}"
         if terms.mode is Mode.ENFORCE and not reason:
             state = _state(safe_mb, request, submission, context.site)
-        elif terms.mode is Mode.ENFORCE and reason in PASSING:
+        elif terms.mode is Mode.ENFORCE and reason in TEMPORARY:
             state = State.OPEN
     gpu, rewrite = _gpu(assessment, job, context.gpus, predictor, now)
     decision = Decision(

@@ -12,6 +12,8 @@ from slurm_plugins.slurm.token import Per, State, Token
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GpuChoice:
+    """The GPU that a job asked for, and the smallest one that would hold it."""
+
     asked: str
     """A type, or `any`."""
     need_mb: int | None = None
@@ -31,7 +33,10 @@ class GpuChoice:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Decision:
-    """Sizes are in the request's own form: MB a node, a CPU or a GPU."""
+    """What we decided for one submission. Sizes are in the request's own form.
+
+    That is MB a node, a CPU or a GPU.
+    """
 
     id: str
     uid: int

@@ -34,11 +34,15 @@ ANY = "any"
 
 
 class Rewrite(NamedTuple):
+    """The changes to a job's request that move it, and the nodes to exclude."""
+
     move: Move
     excluded: str = ""
 
 
 class Target(NamedTuple):
+    """A smaller GPU, with the rewrite that gets it or the obstacle to that."""
+
     name: str
     memory_mb: int
     rewrite: Rewrite | None
@@ -46,18 +50,19 @@ class Target(NamedTuple):
 
 
 class _Obstacle(Exception):
-    pass
+    """Why a job cannot be moved to one kind of GPU."""
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
+    """The kinds of GPU that one job could be moved between."""
+
     job: Submission
     site: Site
     request: GpuRequest
     sources: tuple[GpuType, ...]
     """The types that the job could get as it is written."""
-    kin: tuple[GpuType, ...]
-    """Those of the same group."""
+    same_group: tuple[GpuType, ...]
 
     @property
     def asked(self) -> str:
@@ -73,11 +78,11 @@ class Offer:
 
     def smallest_for(self, need_mb: int) -> Target | None:
         """The smallest that the job can be moved to. Failing that, the smallest, as advice."""
-        sizes = [(kind.memory_mb, 0, kind) for kind in self.kin]
+        sizes = [(kind.memory_mb, 0, kind) for kind in self.same_group]
         if self.job.gpus > 1:
             sizes = [size for size in sizes if not size[2].mig]
         else:
-            for kind in (kind for kind in self.kin if kind.shards):
+            for kind in (kind for kind in self.same_group if kind.shards):
                 shards = math.ceil(need_mb * kind.shards / kind.memory_mb)
                 if shards <= MOST_OF_A_CARD * kind.shards:
                     sizes.append((shards * kind.memory_mb // kind.shards, shards, kind))
@@ -211,8 +216,8 @@ def offer_for(job: Submission, site: Site, gpus: Gpus) -> Offer | None:
         return None
     sources = tuple(declared[name] for name in sorted(names))
     groups = {kind.group for kind in sources}
-    kin = tuple(kind for kind in gpus.types if kind.group and groups == {kind.group})
-    return Offer(job, site, request, sources, kin)
+    same_group = tuple(kind for kind in gpus.types if kind.group and groups == {kind.group})
+    return Offer(job, site, request, sources, same_group)
 
 
 def _nodes_of(job: Submission, site: Site) -> Mapping[NodeKind, int]:

@@ -1,7 +1,7 @@
-"""Whether a partition's nodes could ever hold a request. In doubt, they could not.
+"""Whether a partition's nodes could ever hold a request. If we cannot tell, we assume not.
 
-Slurm checks only the cut request. A job that it would have refused would be accepted, and would
-then wait for ever: for room to grow in, or for its rerun.
+Slurm checks only the cut request. So it would accept a job that it would have refused, and that
+job would wait for ever: for room to grow in, or for its rerun.
 """
 
 import math

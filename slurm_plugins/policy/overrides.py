@@ -37,7 +37,10 @@ class OverrideFacts(NamedTuple):
 
 
 class Override(BaseModel):
-    """Selectors are shell patterns. A setting of None is left to the other overrides."""
+    """One admin's rule: which jobs it selects, by shell patterns, and what it sets for them.
+
+    A setting of None is left to the other overrides.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -104,6 +107,8 @@ class Override(BaseModel):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Terms:
+    """The settings that apply to one job, once all the overrides that select it are merged."""
+
     mode: Mode
     exempt: bool = False
     paused: bool = False
@@ -118,7 +123,7 @@ class Terms:
     """The ids of the overrides that select the job, the winner first."""
 
     def bounded(self, size_mb: int | None, asked_mb: float) -> tuple[int | None, str]:
-        """The size a node once a pin, ceiling or floor has had its say, and which did."""
+        """The size a node after any pin, ceiling or floor, and which of them changed it."""
         if self.pin_mb:
             return self.pin_mb, f"the admin has pinned it at {self.pin_mb} MB"
         why = ""
@@ -170,7 +175,7 @@ def winners(matched: Iterable[Override]) -> dict[str, int]:
 
 
 def _selects(override: Override, facts: OverrideFacts) -> bool:
-    if override.share and _lot(facts) >= override.share:
+    if override.share and _place_in_share(facts) >= override.share:
         return False
     for key, fact in zip(facts._fields, facts, strict=True):
         if (pattern := getattr(override, key)) is None:
@@ -186,7 +191,7 @@ def _selects(override: Override, facts: OverrideFacts) -> bool:
     return True
 
 
-def _lot(facts: OverrideFacts) -> float:
+def _place_in_share(facts: OverrideFacts) -> float:
     """From 0 to 1, and the same for a user's jobs of one name, so a larger share only adds jobs."""
     digest = hashlib.blake2b(ascii((facts.user, facts.name)).encode(), digest_size=4).digest()
     return int.from_bytes(digest) / 2**32

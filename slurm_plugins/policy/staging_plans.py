@@ -26,6 +26,8 @@ SETUID = re.compile(r"\b(singularity|apptainer|fusermount3?|sshfs|sudo|newgrp)\b
 
 @dataclass(frozen=True)
 class StagingPlanner:
+    """Decides what the service adds to a job's own --stage options."""
+
     settings: Staging = field(default_factory=Staging)
     states: Mapping[tuple[str, str], AutoStagingState] = field(default_factory=dict)
     """By user and key."""

@@ -26,6 +26,8 @@ _LISTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class StagingRequest:
+    """The directories to stage for a job, and the options for them."""
+
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     scratch: tuple[str, ...] = ()

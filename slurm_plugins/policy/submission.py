@@ -37,7 +37,7 @@ Form = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True, slots=True)
 class PartitionSettings:
-    """Read by the hook at the moment of submission, so never stale."""
+    """A partition's limits and defaults. job_submit.lua reads them at each submission."""
 
     default_memory: Memory | None = None
     max_memory: Memory | None = None
@@ -49,6 +49,8 @@ class PartitionSettings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Submission:
+    """One job, as it is being submitted."""
+
     uid: int = 0
     user: str = ""
     account: str = ""

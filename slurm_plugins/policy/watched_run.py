@@ -12,7 +12,7 @@ MOST_DIRECTORIES, LONGEST_PATH = 8, 512
 
 @dataclass(frozen=True, kw_only=True)
 class DirectoryUsage:
-    """Of one directory. Files large enough to be left in place are in none of its figures."""
+    """How a run used one directory. Large files, which stay in place, are not counted."""
 
     path: str
     waited_s: float = 0
@@ -43,6 +43,8 @@ class DirectoryUsage:
 
 @dataclass(frozen=True, kw_only=True)
 class WatchedRun:
+    """One run of a script, and the directories in which it waited."""
+
     kind: Literal["watched"]
     key: str
     uid: int
@@ -61,7 +63,7 @@ class WatchedRun:
 
     @property
     def is_within_bounds(self) -> bool:
-        """Its user can choose all but its ids, its times and its status."""
+        """A job's owner can forge everything here except the ids, the times and the status."""
         numbers = [
             v for one in self.directories for v in vars(one).values() if not isinstance(v, str)
         ]

@@ -46,6 +46,8 @@ RUN_BY_SLURM_USER = ("slurmdbd", "slurmctld", "sfit")
 
 
 class Sandbox:
+    """One throw-away cluster, which lives in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.home = self.folder / "home"

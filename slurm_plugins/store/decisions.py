@@ -64,6 +64,8 @@ class RequestChange:
 
 
 class DecisionStore:
+    """Reads and writes decisions, and the later changes to their jobs."""
+
     def __init__(self, state_dir: Path, *, create: bool = False) -> None:
         self._database = Database(state_dir, DECISIONS, create=create)
 

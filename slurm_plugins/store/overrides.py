@@ -32,6 +32,8 @@ IN_FORCE = "removed IS NULL AND (expires IS NULL OR expires > ?)"
 
 
 class OverrideStore:
+    """Reads and changes the overrides and the mode, and logs each change."""
+
     def __init__(self, state_dir: Path) -> None:
         self._database = Database(state_dir, OVERRIDES)
 

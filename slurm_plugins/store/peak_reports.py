@@ -120,6 +120,8 @@ class AgentMessage(BaseModel):
 
 
 class NodeStatus(NamedTuple):
+    """What a node's agent last said of its plugin and its cut jobs."""
+
     trouble: str
     """With its plugin."""
     time: int
@@ -129,6 +131,8 @@ class NodeStatus(NamedTuple):
 
 
 class PeakReports:
+    """Stores agents' reports, and finds those of one attempt."""
+
     def __init__(self, state_dir: Path, *, create: bool = False) -> None:
         self._database = Database(state_dir, PEAKS, create=create)
         rows = self._database.query("SELECT name, trouble, heard, growth FROM nodes")

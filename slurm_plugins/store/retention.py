@@ -14,6 +14,8 @@ TIME_DIGITS = 11
 
 @dataclass
 class Removed:
+    """How many rows of each kind were deleted."""
+
     jobs: int = 0
     scripts: int = 0
     decisions: int = 0

@@ -45,6 +45,8 @@ MOST_STORED_CHARS = 16_384
 
 
 class StagingReport(BaseModel):
+    """What one node staged for one attempt."""
+
     job_id: str = Field(pattern=r"^[0-9]{1,10}(_[0-9]{1,10})?$")
     attempt: int = Field(ge=0, le=65535)
     node: str = Field(pattern=r"^[\w.-]{1,64}$")
@@ -77,6 +79,8 @@ class StagingReport(BaseModel):
 
 
 class StagingReports:
+    """Stores those reports, and opens the other tables of staging.db."""
+
     def __init__(self, state_dir: Path, *, create: bool = False) -> None:
         self._database = Database(state_dir, STAGING, create=create)
         self.watched = watched_runs.WatchedRuns(self._database, int(time.time()))

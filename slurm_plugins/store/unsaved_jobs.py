@@ -16,6 +16,8 @@ CREATE INDEX unsaved_by_node ON unsaved (node);
 
 
 class Unsaved(BaseModel):
+    """An attempt that has ended, and whose files are not saved yet."""
+
     run: str
     uid: int = Field(ge=0, lt=2**32)
     job_id: str
@@ -23,6 +25,8 @@ class Unsaved(BaseModel):
 
 
 class UnsavedJobs:
+    """Each node's list of them."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

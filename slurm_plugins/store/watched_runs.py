@@ -45,6 +45,8 @@ _RUN, _VERDICT = TypeAdapter(WatchedRun), TypeAdapter(StagingVerdict)
 
 
 class WatchedRuns:
+    """Stores each watched run, and judges its script again."""
+
     def __init__(self, database: Database, now: int) -> None:
         self._database = database
         self.states: dict[tuple[str, str], AutoStagingState] = {}

@@ -2,12 +2,11 @@
 
 import json
 import re
-import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from slurm_plugins.setup.path_changes import content_at
-from tests.cluster.harness import ASKED_MB
+from tests.cluster.harness import ASKED_MB, until
 
 INSIDE = Path("/run/sandbox")
 OPT = "system/opt/slurmfit"
@@ -57,10 +56,10 @@ def problems(cluster, *argv):
 
 def assert_doctor_is_soon_content(cluster):
     """Agents report each minute."""
-    deadline = time.monotonic() + 90
-    while (found := problems(cluster)) and time.monotonic() < deadline:
-        time.sleep(3)
-    assert not found, found
+    with suppress(AssertionError):  # the next line says what is wrong
+        until(lambda: not problems(cluster), 90)
+        return
+    assert not problems(cluster)
 
 
 def start_unit(cluster, name):

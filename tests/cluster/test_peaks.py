@@ -9,7 +9,8 @@ import time
 
 import pytest
 
-from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, SLOWDOWN, until
+from slurm_plugins.controller.learner import REPORT_LAG_S
+from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, until
 
 MEM = f"--mem={ASKED_MB}"
 AGENTS = ("kernel", "sampled") if CGROUPS else ("proc",)
@@ -43,7 +44,8 @@ def test_a_report_outlives_an_outage_of_the_service_and_of_the_agent(cluster):
         cluster.attempts(job_id)
         cluster.stop("agent", "KILL")
         cluster.root("sfit", "sync")
-    time.sleep(3 * SLOWDOWN)
+        (synced := cluster.state_dir / "sync.json").unlink()
+    until(synced.exists)  # the service has read accounting
     assert job_id not in {job["job_id"] for job in cluster.history()}
     cluster.start("agent")
     peak_mb, source = peak_of(cluster, job_id)
@@ -57,7 +59,7 @@ def test_a_stall_of_the_service_is_not_taken_for_a_nodes_slow_clock(cluster):
     try:
         cluster.run("scontrol", "release", job_id)
         until(lambda: any((cluster.folder / "spool/slurmfit/outbox").iterdir()))
-        time.sleep(6)
+        time.sleep(6)  # the stall itself
     finally:
         cluster.root("sh", "-c", "kill -CONT $(cat /run/pids/sfit.pid)")
     assert peak_of(cluster, job_id)[1] in AGENTS
@@ -151,7 +153,7 @@ def test_without_the_agent_jobstats_is_read_and_left_as_it_is(cluster):
         cluster.root("scontrol", "update", f"JobId={noted}", f"AdminComment={record}")
         cluster.run("scontrol", "release", f"{plain},{noted}")
         cluster.attempts(plain), cluster.attempts(noted)
-        time.sleep(5)
+        time.sleep(REPORT_LAG_S)  # or the service would wait a minute for the next status
     assert peak_of(cluster, noted) == (700, "jobstats")
     assert cluster.learned(noted)[0]["peak_vram_mb"] == 9216
     assert record in cluster.root("sacct", "-nXP", "-o", "AdminComment", "-j", noted)

@@ -1,10 +1,8 @@
 """A job that outgrows its cut is rerun, and nobody who depends on it can tell."""
 
-import time
-
 import pytest
 
-from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, SLOWDOWN, until
+from tests.cluster.harness import ASKED_MB, CGROUPS, FLOOR_MB, GROWN_MB, until
 from tests.cluster.reruns import CONSENT, where_jobs_cannot_grow
 
 pytestmark = where_jobs_cannot_grow
@@ -81,6 +79,9 @@ def test_kill_in_the_batch_script_is_rerun_soon_with_its_output_kept(cluster):
     assert [attempt["limit_mb"] for attempt in explained["attempts"]] == [FLOOR_MB, ASKED_MB]
 
 
+FILES_OF_STEPS = "for pid in $(pgrep slurmstepd); do readlink /proc/$pid/fd/*; done; true"
+
+
 def test_a_kill_is_seen_after_slurmds_log_was_rotated(cluster):
     (cluster.home / "rotated.gate").touch()
     job_id = cluster.sbatch(*command("rotated.sh"), MB=GROWN_MB)
@@ -91,7 +92,7 @@ def test_a_kill_is_seen_after_slurmds_log_was_rotated(cluster):
         log.rename(f"{log}.{age}")
         cluster.root("sh", "-c", f"kill -USR2 $(cat /run/pids/{node}.pid)")
         until(log.exists)
-        time.sleep(SLOWDOWN)  # for slurmd to tell the step
+        until(lambda: f"{log.name}\n" in cluster.root("sh", "-c", FILES_OF_STEPS) + "\n")
     (cluster.home / "rotated.gate").unlink()
     assert_rescued(cluster, job_id)
 

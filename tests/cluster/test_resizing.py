@@ -1,9 +1,8 @@
 """Jobs that wait are sized again as their siblings end."""
 
-import re
 import time
 
-from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, SLOWDOWN, until
+from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
 
 MEM = f"--mem={ASKED_MB}"
 HOG = "hog ${MB:-20} 2"
@@ -123,21 +122,26 @@ def test_a_changed_job_gets_its_request_back_at_once_and_with_no_service(cluster
 
 
 def test_calls_to_slurmctld_are_limited(cluster):
-    def updates():
-        return len(
-            re.findall("setting min_memory", (cluster.folder / "log/slurmctld.log").read_text())
-        )
+    def cuts():
+        return sum(cluster.memory(job_id) == FLOOR_MB for job_id in ids)
+
+    def pass_over_the_queue(number):
+        """Jobs get their own requests back without limit, before anything else in a pass."""
+        job_id = cluster.sbatch("--hold", f"--job-name=exempt{number}", MEM, name)
+        assert cluster.memory(job_id) == FLOOR_MB
+        cluster.root("sfit", "override", "add", f"--name=exempt{number}", "--exempt", "--reason=x")
+        until(lambda: "restored" in [one["kind"] for one in cluster.explain(job_id)["changes"]])
 
     cluster.run("scancel", "--user=user1")
     name = cluster.script("many.sh", HOG)
     ids = [cluster.sbatch("--hold", MEM, name) for _ in range(12)]
     cluster.configure(resize_calls_per_minute=1)
-    before = updates()
     began = time.monotonic()
     cluster.teach([MEM, name])
-    until(lambda: updates() > before)
-    time.sleep(7 * SLOWDOWN)  # two more passes over the queue
-    assert updates() - before <= 1 + (time.monotonic() - began) // 60
+    until(cuts)
+    for number in range(2):
+        pass_over_the_queue(number)
+    assert cuts() <= 1 + (time.monotonic() - began) // 60
     cluster.configure(resize_calls_per_minute=300)
     for job_id in ids:
         wait_for_size(cluster, job_id, FLOOR_MB)

@@ -196,8 +196,8 @@ def _time_limit_s(row: Row) -> int | None:
 def _is_settled(job: Job, line: SubmitLine, allocation: Allocation) -> bool:
     if job.state not in ENDED_STATES or any(step.is_running for step in allocation.steps):
         return False
-    # When a short job's end overtakes its start, slurmdbd first writes a row that lacks its name and
-    # script. That row may be in its owner's name or in root's.
+    # When a short job's end overtakes its start, slurmdbd first writes a row with no name and
+    # no script. That row may be in its owner's name or in root's.
     if job.name == "allocation" and not job.workdir:
         return False
     # Of a heterogeneous job's components, only the first runs the script.
