@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
@@ -11,7 +12,13 @@ from staging.errors import StagingError, cause
 
 
 def say(message: str) -> None:
-    print(f"sfit: {printable(' '.join(message.splitlines()))}", file=sys.stderr, flush=True)
+    """Writes one line to stderr. A log that is over quota or closed must not stop a save.
+
+    It is unbuffered, because output that Python cannot flush at exit changes the exit status.
+    """
+    line = f"sfit: {printable(' '.join(message.splitlines()))}\n"
+    with suppress(OSError):
+        os.write(2, line.encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 
 def status_of(command: Callable[[], int]) -> int:

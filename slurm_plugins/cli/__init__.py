@@ -1,1 +1,1 @@
-"""The `sfit` command: one file a subcommand."""
+"""The `sfit` command. Start at main.py; each command has a file of its own."""

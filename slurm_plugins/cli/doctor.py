@@ -1,32 +1,30 @@
-"""`sfit doctor`."""
+"""Check this host and the cluster, and say how to fix each problem."""
 
 import json
 import os
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 
-from slurm_plugins.cli import hosts
+from slurm_plugins.cli.options import (
+    CommandLine,
+    add_host_options,
+)
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.staged.stage_command import Parser
 from slurm_plugins.printable import printable
-from slurm_plugins.setup.host import Host, HostRole, Options
-
-ABOUT = "Check all that slurmfit assumes of this host and the cluster, and say how to fix each."
 
 
-def parser() -> Parser:
-    parser = hosts.new_parser("doctor", ABOUT)
-    hosts.add_roles(parser)
-    parser.add_argument("--quiet", action="store_true", help="show only problems")
-    return parser
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    add_host_options(parser, dry_run=False)
+    parser.switch("--quiet", "Show only problems.")
 
 
-def run(argv: list[str], config: Path | None) -> int:
+def run(args: CommandLine) -> int:
     from slurm_plugins.setup.doctor import Level, examine
+    from slurm_plugins.setup.host import Host, HostRole, Options
 
-    options = parser().parse_intermixed_args(argv)
-    host = Host.survey(Options(tuple(options.roles), config, options.root))
+    host = Host.survey(Options(tuple(args.roles), args.config_path, args.root))
     if (
         os.geteuid()
         and host.roles != {HostRole.LOGIN}
@@ -36,18 +34,18 @@ def run(argv: list[str], config: Path | None) -> int:
     counts, rows = Counter[Level](), []
     for check, finding in examine(host):
         counts[finding.level] += 1
-        if options.quiet and finding.level is not Level.PROBLEM:
+        if args.quiet and finding.level is not Level.PROBLEM:
             continue
         rows.append({"check": check, **asdict(finding)})
-        if not options.json:
+        if not args.json:
             level = finding.level.upper() if finding.level is Level.PROBLEM else finding.level
             print(printable(f"{level:8} {check:15}{finding.says}"), flush=True)
             if finding.fix:
                 print(printable(f"{'Fix:':>22}  {finding.fix}"))
     roles = [role for role in HostRole if role in host.roles]
-    if options.json:
+    if args.json:
         print(json.dumps({"roles": roles, "findings": rows}))
-    elif not options.quiet:
-        tally = ", ".join(f"{level}: {counts[level]}" for level in reversed(Level))
-        print(f"\nThis host, as {' and '.join(roles)}. {tally.capitalize()}.")
+    elif not args.quiet:
+        totals = ", ".join(f"{level}: {counts[level]}" for level in reversed(Level))
+        print(f"\nChecked this host as {' and '.join(roles)}. {totals.capitalize()}.")
     return int(counts[Level.PROBLEM] > 0)

@@ -1,37 +1,36 @@
-"""`sfit explain`."""
+"""Say what one of your jobs asked for, what it was given, and why."""
 
 import json
 import re
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
 from slurm_plugins.cli.override_text import as_options, option_for
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.printable import printable
 
 NOTICED_WAIT_S = 1
 BY_HAND = {"sized": "its memory was set by hand", "reshaped": "it was changed by hand"}
 RESCUED_FOR = {
-    "memory": "our cut was too small",
-    "gpu": "it failed on the GPU that we moved it to",
-    "slow": "our cut left it too little page cache",
+    "memory": "it needed more memory than slurmfit gave it",
+    "gpu": "it failed on the GPU that slurmfit moved it to",
+    "slow": "the cut left it too little memory to cache its files",
 }
 
 
-def command(
-    ctx: typer.Context,
-    job_id: Annotated[str, typer.Argument(metavar="JOBID", help="1234, or 1234_5 for a task.")],
-    as_json: Json = False,
-) -> None:
-    """Say what one of your jobs asked for, what it was given, and why."""
-    from slurm_plugins import api
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    parser.option("job_id", "JOBID", "Such as 1234, or 1234_5 for a task of a job array.")
 
-    answer = api.ask(ctx.obj.config.endpoint, {"explain": job_id[:64]})
+
+def run(args: CommandLine) -> None:
+    answer = args.ask({"explain": args.job_id[:64]})
     lines = [*decision_lines(answer), *_outcome_lines(answer)]
-    print(json.dumps(answer) if as_json else "\n".join(lines))
+    print(json.dumps(answer) if args.json else "\n".join(lines))
 
 
 def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
@@ -42,17 +41,17 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
     if decision.get("asked_mb") is not None:
         yield f"Asked:   {size('asked_mb')}"
     if decision["action"] == "cut" and decision.get("grows"):
-        yield f"Booked:  {size('given_mb')}; it may grow in place, up to what it asked"
+        yield f"Booked:  {size('given_mb')}; it may grow in place, up to what it asked for"
     else:
-        yield f"Given:   {'what it asked' if is_left else size('given_mb')}"
+        yield f"Given:   {'what it asked for' if is_left else size('given_mb')}"
     if is_left and decision.get("safe_mb") and not decision.get("changes"):
         mode = "" if decision["mode"] == "enforce" else f" (slurmfit is in {decision['mode']} mode)"
         yield f"Advice:  {size('safe_mb')}{mode}"
     yield f"Why:     {decision['why']}"
     if decision.get("last_defence") == "stopped":
-        yield "         If that was not the cut's fault, ask an admin to run sfit stopped --lift."
+        yield "         If the failures had another cause, an admin can run sfit stopped --lift."
     if (decision.get("input_bytes") or 0) >= 2**20:
-        yield f"Inputs:  {decision['input_bytes'] / 2**20:,.1f} MB in the files that it names"
+        yield f"Inputs:  {decision['input_bytes'] / 2**20:,.1f} MB in the files that the job names"
     if gpu := decision.get("gpu"):
         yield _gpu_line(gpu)
     for one in decision.get("overrides", ()):
@@ -62,9 +61,10 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
         note = f" ({one['author']}: {one['reason']})" if "reason" in one else ""
         yield printable(f"Override {one['id']}: {as_options(one)}{note}{''.join(lost)}")
     if decision.get("staging_mb"):
-        yield f"Staging: the booking includes {decision['staging_mb']}M a node for that"
+        yield f"Staging: {decision['staging_mb']}M per node of the booking is for staging files"
     for role, paths in decision.get("added", {}).items():
-        yield printable(f"Rule:    --stage-{role}={','.join(paths)}, if watched runs show it safe")
+        added = f"--stage-{role}={','.join(paths)}"
+        yield printable(f"Rule:    an admin's rule adds {added}, if earlier runs show it is safe")
     if watched := decision.get("auto_staging"):
         yield from map(printable, _watching_lines(watched, decision["mode"]))
 
@@ -72,9 +72,11 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
 def _watching_lines(watched: dict[str, Any], mode: str) -> Iterator[str]:
     if watched["state"] != "chosen":
         verdict = "is no longer staged" if watched["state"] == "stopped" else "is not staged"
-        yield f"Script:  it {verdict} unasked: {watched['why']}"
+        yield f"Script:  it {verdict} automatically: {watched['why']}"
     elif watched["staged_s"]:
-        times = f"{watched['staged_s']:,.1f} s staged, and {watched['unstaged_s']:,.1f} s before"
+        times = (
+            f"{watched['staged_s']:,.1f} s with staging and {watched['unstaged_s']:,.1f} s without"
+        )
         yield f"Script:  it takes {times}"
     else:
         verb = "should" if mode == "enforce" else f"is off in {mode} mode, but would"
@@ -82,21 +84,22 @@ def _watching_lines(watched: dict[str, Any], mode: str) -> Iterator[str]:
         yield f"Script:  staging {verb} save {saving}"
     for one in watched["directories"]:
         held = f"{one['files']:,} files, {one['bytes'] / 2**20:,.0f} MB"
-        waited = f"{one['waited_s']:,.1f} s of waiting"
-        verdict = f"; left shared: {one['obstacle']}" if one["obstacle"] else ""
-        yield f"         {one['role']}put {_in_words(one['template'])}: {held}, {waited}{verdict}"
+        waited = f"{one['waited_s']:,.1f} s spent waiting"
+        verdict = f"; not staged: {one['obstacle']}" if one["obstacle"] else ""
+        path = _readable_path(one["template"])
+        yield f"         {one['role']}put {path}: {held}, {waited}{verdict}"
 
 
-def _in_words(template: str) -> str:
+def _readable_path(template: str) -> str:
     path = re.sub(r"%([1-9])s", r"$\1", template)
-    return f"{path} (each that the job makes)" if path.endswith("*") else path
+    return f"{path} (each such folder that the job makes)" if path.endswith("*") else path
 
 
 def _gpu_line(gpu: dict[str, Any]) -> str:
     what = "left as it is"
     if gpu["is_moved"]:
-        stretched = f", with {gpu['minutes']} minutes" if gpu["minutes"] else ""
-        what = f"moved to {gpu['fits']}{stretched}"
+        time_limit = f", with {gpu['minutes']} minutes" if gpu["minutes"] else ""
+        what = f"moved to {gpu['fits']}{time_limit}"
     elif gpu["fits"]:
         what = f"{gpu['fits']} would hold it"
     return f"GPU:     asked for {gpu['asked']}; {what}: {gpu['why']}"
@@ -121,11 +124,15 @@ def _outcome_lines(answer: dict[str, Any]) -> Iterator[str]:
 def _attempt_facts(attempt: dict[str, Any]) -> Iterator[str]:
     yield attempt["state"]
     if attempt["out_of_memory"]:
-        yield "out of memory at its own request" if attempt["could_grow"] else "out of memory"
+        yield (
+            "out of memory at the full size that it asked for"
+            if attempt["could_grow"]
+            else "out of memory"
+        )
     if attempt["peak_mem_mb"]:
-        yield f"peak {attempt['peak_mem_mb']:.0f}M a node ({attempt['peak_source']})"
+        yield f"peak {attempt['peak_mem_mb']:.0f}M per node ({attempt['peak_source']})"
     if attempt["peak_vram_mb"]:
-        yield f"{attempt['peak_vram_mb']:.0f}M a GPU"
+        yield f"{attempt['peak_vram_mb']:.0f}M per GPU"
     if attempt["could_grow"]:
         yield f"booked {attempt['booked_mb']:.0f}M"
     if attempt["grown_mb"]:
@@ -144,19 +151,19 @@ def _wait_line(attempt: dict[str, Any]) -> str:
 
 def _rescue_lines(answer: dict[str, Any]) -> Iterator[str]:
     if answer["given_back"]:
-        yield "Note:    its node could not let it grow, so it went back to the queue, uncut,"
-        yield "         before its script began."
+        yield "Note:    its node could not let it grow. So before its script began, it went back"
+        yield "         to the queue with the memory that it asked for."
     elif answer["rerun_failed"]:
         yield f"Failed:  {RESCUED_FOR[answer['rescued_for'] or 'memory']}, and its rerun failed."
         yield "         Files that its first attempt left may be the cause."
     elif answer["rescued"]:
         late = " It had ended by then, so it may have shown as failed." * answer["rescued_late"]
         why = RESCUED_FOR[answer["rescued_for"]]
-        yield f"Rescued: {why}, so it was requeued at its own request.{late}"
+        yield f"Rescued: {why}, so it was requeued with what it asked for.{late}"
     elif answer["action"] == "cut" and any(
         attempt["out_of_memory"] and not attempt["could_grow"] for attempt in answer["attempts"]
     ):
-        yield "Note:    it ran out of memory at our cut and has not been rerun. Submit it again."
+        yield "Note:    it ran out of memory after the cut, and was not rerun. Submit it again."
 
 
 def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
@@ -175,7 +182,7 @@ def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
     if row.get("waited_s"):
         facts.insert(0, f"waited {row['waited_s']:,.0f} s for another job's copy")
     if row["seconds_out"]:
-        facts.append(f"saved {moved('out')}{' by the agent' * (row['saved_by'] == 'agent')}")
+        facts.append(f"saved {moved('out')}{' after the job ended' * (row['saved_by'] == 'agent')}")
     yield f"{what}: {'; '.join(facts)}"
     for remark in filter(
         None, [*row["remarks"], row["unsaved"] and f"not saved: {row['unsaved']}"]

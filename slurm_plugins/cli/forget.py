@@ -1,34 +1,37 @@
-"""sfit forget: delete what is known of one user."""
+"""Delete all that is stored about one user.
+
+That is their jobs, scripts and decisions. No sync or import brings them back.
+"""
 
 import json
 import time
 from dataclasses import asdict
-from typing import Annotated
 
-import typer
-
-from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
-from slurm_plugins.upkeep import outcomes
-from slurm_plugins.upkeep.state_folder import with_history
 
 
-def command(
-    ctx: typer.Context,
-    user: Annotated[str, typer.Argument(metavar="USER", help="The name, as sacct prints it.")],
-    as_json: Json = False,
-) -> None:
-    """Delete a user's jobs, scripts and decisions. No sync or import brings them back."""
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    parser.option("user", "USER", "The user's name, as sacct prints it.")
+
+
+def run(args: CommandLine) -> None:
+    from slurm_plugins.upkeep import outcomes
     from slurm_plugins.upkeep.prune import forget
+    from slurm_plugins.upkeep.state_folder import with_history
 
-    if not user.strip():
+    if not (user := args.user).strip():
         raise SfitError("the user's name is empty")
-    removed = forget(with_history(ctx.obj.state_dir), user, int(time.time()))
-    if as_json:
+    removed = forget(with_history(args.state_dir), user, int(time.time()))
+    if args.json:
         print(json.dumps(asdict(removed)))
     elif any(asdict(removed).values()):
         print(f"Forgot {printable(user)}: {outcomes.of_pruning(removed)}.")
         print("The next model is trained without them. Backups keep them until they are replaced.")
     else:
-        print(f"Nothing was stored of {printable(user)}, and no earlier job of theirs will be.")
+        print(f"Nothing is stored about {printable(user)}. Their past jobs will never be added.")

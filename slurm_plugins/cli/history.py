@@ -1,19 +1,24 @@
-"""sfit history: the stored jobs."""
+"""Show the latest stored jobs.
+
+With --json it prints all of them, as records that sfit import reads.
+"""
 
 import json
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from predictor import History, Job
-from predictor.records import to_record
-from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.options import (
+    CommandLine,
+    print_names,
+)
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.printable import printable
+
+if TYPE_CHECKING:
+    from predictor import Job
 
 JOBS_SHOWN = 20
 LONGEST_NAME = 40
@@ -24,34 +29,37 @@ HEADINGS = {
 }  # fmt: skip
 
 
-def command(
-    ctx: typer.Context,
-    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's jobs.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Show the jobs stored last. With --json, all of them, as records that import reads."""
-    jobs = (job for job in _stored(ctx.obj.state_dir) if user in (None, job.user))
-    if as_json:
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    parser.option("--user", "NAME", "Only this user's jobs.")
+
+
+def run(args: CommandLine) -> None:
+    from predictor.records import to_record
+
+    jobs = (job for job in _stored(args.state_dir) if args.user in (None, job.user))
+    if args.json:
         for job in jobs:
             print(json.dumps(to_record(job)))
         return
     last = deque(enumerate(jobs, 1), maxlen=JOBS_SHOWN)
     if not last:
-        whose = f" for {printable(user)}" if user else ""
+        whose = f" for {printable(args.user)}" if args.user else ""
         print(f"No jobs are stored{whose}. Add some with sfit sync, or sfit import FILE.")
         return
-    table, encoding = _table(job for _, job in last), sys.stdout.encoding
-    print(table.encode(encoding, "backslashreplace").decode(encoding))  # names outgrow locales
-    print(f"\nThe last {len(last)} of {last[-1][0]:,} stored; --json prints all.")
+    print_names(_table(job for _, job in last))
+    print(f"\nThe last {len(last)} of {last[-1][0]:,} stored jobs. --json prints them all.")
 
 
-def _stored(state_dir: Path) -> Iterator[Job]:
+def _stored(state_dir: Path) -> Iterator["Job"]:
+    from predictor import History
+
     if state_dir.exists():  # looking must not create it
         with History(state_dir) as history:
             yield from history.jobs()
 
 
-def _table(jobs: Iterable[Job]) -> str:
+def _table(jobs: Iterable["Job"]) -> str:
     rows = [list(HEADINGS), *map(_cells, jobs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     forms = (f"{{:{side}{width}}}" for side, width in zip(HEADINGS.values(), widths, strict=True))
@@ -59,7 +67,7 @@ def _table(jobs: Iterable[Job]) -> str:
     return "\n".join(line.format(*row).rstrip() for row in rows)
 
 
-def _cells(job: Job) -> list[str]:
+def _cells(job: "Job") -> list[str]:
     was_killed_quietly = job.out_of_memory and job.state != "OUT_OF_MEMORY"
     cells = [
         job.job_id,

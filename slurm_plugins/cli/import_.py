@@ -1,25 +1,32 @@
-"""sfit import: learn from a file of past jobs."""
+"""Add past jobs from a file to the history.
+
+Only jobs that have ended are added. Importing a file again changes nothing.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-import typer
-
-from predictor import History, Job
-from slurm_plugins.cli.options import Json
-from slurm_plugins.cli.progress import progress_bar
-from slurm_plugins.cli.reading import Columns, File, print_remarks
+from slurm_plugins.cli.options import (
+    CommandLine,
+    add_jobs_file,
+    print_remarks,
+    progress_bar,
+)
+from slurm_plugins.cli.parser import Parser
 
 if TYPE_CHECKING:
+    from predictor import Job
     from slurm_plugins.slurm.accounting import Attempt, Remarks
 
 NEEDED_COLUMNS = ("MaxRSS",)
 
 
 @dataclass
-class Counts:
+class ImportCounts:
+    """How many jobs the file held, and what became of them."""
+
     found: int = 0
     added: int = 0
     already_stored: int = 0
@@ -28,23 +35,28 @@ class Counts:
     without_peak: int = 0
 
 
-def command(ctx: typer.Context, path: File, columns: Columns = None, as_json: Json = False) -> None:
-    """Add the finished jobs in a file to the history. Repeating it changes nothing."""
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    add_jobs_file(parser)
+
+
+def run(args: CommandLine) -> None:
+    from predictor import History
     from slurm_plugins.slurm.accounting import SavedFile
 
-    file, counts = SavedFile(path, columns), Counts()
-    with History(ctx.obj.state_dir) as history, progress_bar("Importing") as progress:
+    file, counts = SavedFile(args.path, args.columns), ImportCounts()
+    with History(args.state_dir) as history, progress_bar("Importing") as progress:
         counts.added = history.add(_finished(file.attempts(NEEDED_COLUMNS, progress), counts))
     counts.already_stored = counts.found - counts.not_ended - counts.steps_missing - counts.added
     print_remarks(file)
-    if as_json:
+    if args.json:
         print(json.dumps(asdict(counts) | {"reading": asdict(file.remarks)}))
     else:
         print(_summary(counts, file.remarks))
 
 
-def _finished(attempts: "Iterable[Attempt]", counts: Counts) -> Iterator[Job]:
-    """A stored attempt never changes, so one that a later file may complete is left for that."""
+def _finished(attempts: "Iterable[Attempt]", counts: ImportCounts) -> Iterator["Job"]:
+    """A stored job is never updated, so skip one whose missing rows a later file may have."""
     from slurm_plugins.controller.attempts import as_asked
 
     for attempt in attempts:
@@ -61,7 +73,7 @@ def _finished(attempts: "Iterable[Attempt]", counts: Counts) -> Iterator[Job]:
             counts.not_ended += 1
 
 
-def _summary(counts: Counts, remarks: "Remarks") -> str:
+def _summary(counts: ImportCounts, remarks: "Remarks") -> str:
     details = {
         "Already stored": counts.already_stored,
         "Stored with no peak (never ran, too short, or JobAcctGatherType off)": counts.without_peak,
@@ -71,5 +83,5 @@ def _summary(counts: Counts, remarks: "Remarks") -> str:
     }
     lines = [f"{what}: {number:,}" for what, number in details.items() if number]
     if remarks.assumed_zone:
-        lines.append(f"Times with no zone were read in this machine's: {remarks.assumed_zone}")
+        lines.append(f"Times without a time zone were read as local time: {remarks.assumed_zone}")
     return "\n".join([f"Added {counts.added:,} of {counts.found:,} jobs.", *lines])

@@ -1,70 +1,72 @@
-"""`sfit install`."""
+"""Install slurmfit on this host, or bring it up to date.
+
+It restarts none of Slurm's daemons.
+"""
 
 from contextlib import nullcontext
-from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from slurm_plugins.cli import hosts
+from slurm_plugins.cli import help_files
+from slurm_plugins.cli.main import has_dependencies
+from slurm_plugins.cli.options import CommandLine, add_host_options, print_plan
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.staged.stage_command import Parser
-from slurm_plugins.setup.host import Host, HostRole, Options
-from slurm_plugins.setup.install_plan import alone_as_root
-from slurm_plugins.setup.installing import Install, InstallOptions
 
-ABOUT = "Put slurmfit on this host, or bring it up to date. It restarts none of Slurm's daemons."
+if TYPE_CHECKING:
+    from slurm_plugins.setup.host import Host
+
 SWITCHES = {
-    "--append-output": "set JobFileAppend=1 for all jobs, so that a rerun keeps earlier output",
-    "--epilog": "add our Epilog to slurm.conf, for staging, once every node has it",
-    "--force": "go on though nodes have not reported, or others than root can change the code",
-    "--backup-ready": "each backup controller has had sfit install",
+    "--append-output": "Set JobFileAppend=1 for all jobs, so that a rerun keeps earlier output.",
+    "--epilog": "Add slurmfit's Epilog to slurm.conf, for staging. Install on every node first.",
+    "--force": "Go on even if nodes have not reported, or users other than root can edit the code.",
+    "--backup-ready": "Confirm that you have run sfit install on each backup controller.",
 }
 
 
-def parser() -> Parser:
-    parser = hosts.new_parser("install", ABOUT)
-    hosts.add_roles(parser)
-    hosts.add_dry_run(parser)
-    prefix_help = "where the plugin and the epilogs go, the same on each host (/opt/slurmfit)"
-    parser.add_argument("--prefix", type=Path, metavar="DIR", help=prefix_help)
-    plugin_help = "a slurmfit.so from another host, where there is no compiler"
-    parser.add_argument("--plugin", type=Path, metavar="FILE", help=plugin_help)
-    for name, what in SWITCHES.items():
-        parser.add_argument(name, action="store_true", help=what)
-    return parser
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    add_host_options(parser)
+    about = "Where the plugin and epilogs go, the same on each host. Usually /opt/slurmfit."
+    parser.option("--prefix", "DIR", about, type=Path)
+    about = "A slurmfit.so that was built on another host, if this one has no compiler."
+    parser.option("--plugin", "FILE", about, type=Path)
+    for flag, about in SWITCHES.items():
+        parser.switch(flag, about)
 
 
-def run(argv: list[str], config: Path | None) -> int:
-    options = parser().parse_intermixed_args(argv)
-    host = Host.survey(Options(tuple(options.roles), config, options.root, options.prefix))
-    if (options.append_output or options.epilog) and HostRole.CONTROLLER not in host.roles:
+def run(args: CommandLine) -> int:
+    from slurm_plugins.setup.host import Host, HostRole, Options
+    from slurm_plugins.setup.install_plan import alone_as_root
+    from slurm_plugins.setup.installing import Install, InstallOptions
+
+    host = Host.survey(Options(tuple(args.roles), args.config_path, args.root, args.prefix))
+    if (args.append_output or args.epilog) and HostRole.CONTROLLER not in host.roles:
         raise SfitError("--append-output and --epilog edit slurm.conf; use them on the controller")
-    wishes = InstallOptions(
-        append_output=options.append_output,
-        epilog=options.epilog,
-        backup_ready=options.backup_ready,
-        force=options.force,
-        plugin=options.plugin,
+    options = InstallOptions(
+        append_output=args.append_output,
+        epilog=args.epilog,
+        backup_ready=args.backup_ready,
+        force=args.force,
+        plugin=args.plugin,
         help_files=_help_files(host),
     )
-    with nullcontext() if options.dry_run else alone_as_root(host):
-        install = Install(host, wishes)
+    with nullcontext() if args.dry_run else alone_as_root(host):
+        install = Install(host, options)
         install.prepare()
-        if not options.dry_run:
+        if not args.dry_run:
             install.carry_out()
-    return hosts.report(install.plan, options)
+    return print_plan(install.plan, args)
 
 
-def _help_files(host: Host) -> dict[str, str]:
-    if host.runs_slurmctld and not find_spec("typer"):
+def _help_files(host: "Host") -> dict[str, str]:
+    if host.runs_slurmctld and not has_dependencies():
         raise SfitError("a controller needs slurmfit's dependencies; pip install without --no-deps")
-    if host.roles == {HostRole.NODE} or not find_spec("typer"):
+    if host.roles == {"node"} or not has_dependencies():
         return {}
-    from slurm_plugins.cli import completion, manual, outline
-
-    sfit = outline.of_sfit()
     return {
-        "/usr/local/share/man/man1/sfit.1": manual.as_roff(sfit),
-        "/usr/local/share/bash-completion/completions/sfit": completion.for_bash(sfit),
-        "/usr/local/share/zsh/site-functions/_sfit": completion.for_zsh(sfit),
-        "/usr/local/share/fish/vendor_completions.d/sfit.fish": completion.for_fish(sfit),
+        "/usr/local/share/man/man1/sfit.1": help_files.man_page(),
+        "/usr/local/share/bash-completion/completions/sfit": help_files.for_bash(),
+        "/usr/local/share/zsh/site-functions/_sfit": help_files.for_zsh(),
+        "/usr/local/share/fish/vendor_completions.d/sfit.fish": help_files.for_fish(),
     }

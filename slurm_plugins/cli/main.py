@@ -1,4 +1,9 @@
-"""The entry point of `sfit`."""
+"""The entry point of `sfit`: finds the command, reads its options and runs it.
+
+Each command is a module of this folder. Its docstring is its help, and the first line of that is
+its summary. Its `define(parser)` declares its options and the function to run. It imports what is
+slow to load inside that function, so that `--help` is quick and works on a compute node.
+"""
 
 import gc
 import os
@@ -7,30 +12,80 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from slurm_plugins import __version__
+from slurm_plugins.cli.options import CommandLine
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import status_of
 
-# These need the standard library alone, as compute nodes have no more, and `stage` wraps every job.
-# Each module has `parser()` and `run(argv, config)`.
-WITHOUT_TYPER = ("stage", "install", "doctor", "uninstall")
+ABOUT = """Book less memory for Slurm jobs, let them grow in place, and stage their files.
+
+Every command takes --help."""
+GROUPS = {
+    "For people who run jobs": ("predict", "explain", "status", "report", "stage", "feed"),
+    "To try slurmfit": ("replay", "sandbox"),
+    "For admins: setting up": ("install", "doctor", "uninstall", "completion", "manual"),
+    "For admins: choosing which jobs are changed": ("mode", "override", "stopped"),
+    "For admins: history and models": (
+        "history", "sync", "import", "train", "model", "prune", "forget", "backup", "restore",
+    ),
+    "Run by systemd, cron or Slurm": ("serve", "sweep", "upkeep"),
+}  # fmt: skip
+COMMANDS = [name for names in GROUPS.values() for name in names]
+# These need the standard library alone, because compute nodes have no more.
+NODE_COMMANDS = ("stage", "install", "doctor", "uninstall")
 
 
 def main() -> int:
-    gc.set_threshold(50_000)  # or a tenth of a short command goes on collecting during imports
-    return status_of(_run)
+    gc.set_threshold(50_000)  # or a short command spends a tenth of its time collecting garbage
+    return status_of(lambda: run(sys.argv[1:]))
 
 
-def _run() -> int:
-    arguments, config = sys.argv[1:], os.environ.get("SFIT_CONFIG")
-    if arguments[:1] == ["--config"] and len(arguments) > 2:
-        config, arguments = arguments[1], arguments[2:]
-    if arguments and arguments[0] in WITHOUT_TYPER:
-        module = import_module(f"slurm_plugins.cli.{arguments[0]}")
-        return int(module.run(arguments[1:], Path(config) if config else None))
-    if not find_spec("typer"):
-        raise SfitError(
-            f"installed without its dependencies, it has only {', '.join(WITHOUT_TYPER)}"
-        )
-    from slurm_plugins.cli import app
+def run(words: list[str]) -> int:
+    args = CommandLine()
+    try:
+        parser().parse([*words, "--help"] if words in ([], ["stage"]) else words, args)
+    except SystemExit:  # after --help or --version
+        return 0
+    if args.names[0] not in NODE_COMMANDS:
+        if not has_dependencies():
+            raise SfitError(
+                f"installed without its dependencies, it has only {', '.join(NODE_COMMANDS)}"
+            )
+        # Or OpenMP's threads would spin while they wait for one another, on cores that others need.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    try:
+        return args.run(args) or 0
+    except Exception as error:
+        errors = sys.modules.get("predictor.errors")  # most commands never load the predictor
+        if errors and isinstance(error, errors.PredictorError):
+            raise SfitError(str(error)) from None
+        raise
 
-    return app.run(sys.argv[1:])
+
+def has_dependencies() -> bool:
+    return find_spec("pydantic") is not None
+
+
+def parser() -> Parser:
+    sfit = Parser("sfit", ABOUT)
+    for flag, dest, metavar, about in (
+        ("--state", "state_override", "DIR", "The folder that holds the history and the models."),
+        ("--config", "config_path", "FILE", "Read this in place of /etc/slurmfit/slurmfit.toml."),
+    ):
+        variable = f"SFIT_{flag[2:].upper()}"
+        about += f" Or set {variable}."
+        sfit.option(flag, metavar, about, dest=dest, type=Path)
+        sfit.set_defaults(**{dest: os.environ.get(variable) or None})
+    version = f"slurmfit {__version__}"
+    sfit.add_argument("--version", action="version", version=version, help="Print the version.")
+    sfit.groups = GROUPS
+    sfit.commands = dict.fromkeys(COMMANDS, _load)
+    return sfit
+
+
+def _load(name: str) -> Parser:
+    module = import_module(f"slurm_plugins.cli.{'import_' if name == 'import' else name}")
+    command = Parser(f"sfit {name}", module.__doc__)
+    module.define(command)
+    return command

@@ -1,59 +1,55 @@
-"""`sfit mode`."""
+"""Show or set whether slurmfit changes jobs.
+
+off       Change no job, and give pending jobs their own requests back.
+observe   Record what slurmfit would do, and change no job.
+advise    Also tell users what they could ask for.
+enforce   Cut requests.
+default   Go back to the mode in slurmfit.toml.
+"""
 
 import json
 import time
-from enum import StrEnum
-from typing import Annotated
 
-import typer
-
-from slurm_plugins.cli import ordering
-from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
-# By then the service has stopped cutting, and its last cut is in the queue.
+MODES = ("off", "observe", "advise", "enforce", "default")
+# After this long the service has stopped cutting, and the last job that it cut is in the queue.
 SERVICE_LAG_S = 0.6
 
 
-class Choice(StrEnum):
-    OFF = "off"
-    OBSERVE = "observe"
-    ADVISE = "advise"
-    ENFORCE = "enforce"
-    DEFAULT = "default"
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    parser.option("mode", "MODE", "Without it, the mode is only shown.", nargs="?", choices=MODES)
+    parser.option("--reason", "TEXT", "Why, for the audit log.", default="")
 
 
-def command(
-    ctx: typer.Context,
-    mode: Annotated[
-        Choice | None,
-        typer.Argument(
-            help="`default` hands the choice back to slurmfit.toml.", show_default=False
-        ),
-    ] = None,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the audit log.")] = "",
-    as_json: Json = False,
-) -> None:
-    """Show or set the site's mode. `off` stops all cutting at once, and restores pending jobs."""
-    answer = ordering.give(ctx.obj, action="mode", mode=mode and mode.value, reason=reason)
+def run(args: CommandLine) -> None:
+    answer = args.as_admin(action="mode", mode=args.mode, reason=args.reason)
     lines, failed = [f"The mode is {answer['mode']}."], list[str]()
     if answer["mode"] != answer["configured"]:
         lines.append(f"slurmfit.toml says {answer['configured']}; sfit mode default returns to it.")
-    elif mode not in (None, Choice.DEFAULT, answer["mode"]):
-        lines.append("slurmfit.toml says off, which wins.")
-    if mode is Choice.OFF:
+    elif args.mode not in (None, "default", answer["mode"]):
+        lines.append("slurmfit.toml says off, and only an edit of that file can change that.")
+    if args.mode == "off":
         answer["running"], failed = _restore()
         lines.append(
-            f"Pending jobs have their own requests. Running jobs that we changed, which can still "
-            f"be rescued: {answer['running']}."
+            "Pending jobs have their own requests back. Running jobs that slurmfit changed, "
+            f"which can still grow or be rescued: {answer['running']}."
         )
     if failed:
         raise SfitError(f"the mode is off, but {'; '.join(failed[:3])}")
-    print(json.dumps(answer) if as_json else "\n".join(lines))
+    print(json.dumps(answer) if args.json else "\n".join(lines))
 
 
 def _restore() -> tuple[int, list[str]]:
-    """Here too, as the service may be down. A failure counts only if the job still waits."""
+    """Restores pending jobs, in case the service is down.
+
+    Returns how many changed jobs are running, and the failures for jobs that are still pending.
+    """
     from slurm_plugins.controller import restore_request
     from slurm_plugins.slurm import queue
 

@@ -1,36 +1,43 @@
-"""sfit model: the trained models, and which one is in use."""
+"""List the trained models, or go back to an earlier one."""
 
 import json
 import time
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from slurm_plugins.cli.options import Json
-from slurm_plugins.upkeep import outcomes
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
+from slurm_plugins.cli.parser import Parser
 
 if TYPE_CHECKING:
     from predictor.store.model_files import Training
 
-app = typer.Typer(help="List the trained models, or go back to an earlier one.")
+
+def define(parser: Parser) -> None:
+    parser.command("list", list_models)
+    about = "The model to use, or 0 for none. By default, the one that was in use before."
+    parser.command("rollback", rollback).option("version", "VERSION", about, nargs="?", type=int)
+    parser.command("resume", resume)
 
 
-@app.command("list")
-def list_models(ctx: typer.Context, as_json: Json = False) -> None:
+def list_models(args: CommandLine) -> None:
     """List the models that are kept. A star marks the one in use."""
     from predictor import Models
+    from slurm_plugins.upkeep import outcomes
 
-    models = Models(ctx.obj.state_dir)
+    models = Models(args.state_dir)
     choice, trainings = models.choice(), models.trainings()
-    if as_json:
+    if args.json:
         uses = ((one, one.version == choice.version) for one in trainings)
         rows = [asdict(one) | {"in_use": used, "held": used and choice.held} for one, used in uses]
         print(json.dumps(rows))
         return
     width = max([len("Encoder"), *(len(one.label) for one in trainings)])
     if trainings:
-        print(f"  Model  Trained             Jobs  Error  {'Encoder':{width}}  Trial")
+        print(
+            f"  Model  Trained             Jobs  Error  {'Encoder':{width}}  Check on recent jobs"
+        )
     for one in trainings:
         star = "*" if one.version == choice.version else " "
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(one.trained_at))
@@ -40,41 +47,37 @@ def list_models(ctx: typer.Context, as_json: Json = False) -> None:
     if hold := outcomes.of_hold(choice):
         print(hold)
     elif not choice.version:
-        print("No model is in use, so only steady scripts are cut. sfit train makes one.")
+        print("No model is in use; sfit train makes one.")
+        print("Until then, only scripts whose past runs used about the same memory are cut.")
 
 
 def _verdict(training: "Training") -> str:
     if not (trial := training.trial):
         return "-"
     if trial.objection:
-        return f"worse than {trial.rival}: {trial.objection}"
-    return f"no worse than {trial.rival}"
+        return f"worse than model {trial.rival}: {trial.objection}"
+    return f"no worse than model {trial.rival}"
 
 
-@app.command()
-def rollback(
-    ctx: typer.Context,
-    version: Annotated[
-        int | None,
-        typer.Argument(help="The model to use, or 0 for none. By default, the one in use before."),
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Go back to an earlier model, and pause nightly training. A running service follows."""
+def rollback(args: CommandLine) -> None:
+    """Go back to an earlier model, and pause nightly training.
+
+    The service switches to that model without a restart.
+    """
     from predictor import Models
+    from slurm_plugins.upkeep import outcomes
 
-    models = Models(ctx.obj.state_dir)
-    version = models.roll_back(version)
-    print(json.dumps({"version": version}) if as_json else outcomes.of_hold(models.choice()))
+    models = Models(args.state_dir)
+    version = models.roll_back(args.version)
+    print(json.dumps({"version": version}) if args.json else outcomes.of_hold(models.choice()))
 
 
-@app.command()
-def resume(ctx: typer.Context, as_json: Json = False) -> None:
+def resume(args: CommandLine) -> None:
     """Let nightly training replace the model again, after a rollback."""
     from predictor import Models
 
-    was_held = Models(ctx.obj.state_dir).resume()
-    if as_json:
+    was_held = Models(args.state_dir).resume()
+    if args.json:
         print(json.dumps({"was_held": was_held}))
     else:
         print("Nightly training is on again." if was_held else "Nightly training was not paused.")

@@ -1,94 +1,105 @@
-"""`sfit override`."""
+"""Override slurmfit's decisions for chosen jobs."""
 
 import json
 import re
 import time
+from argparse import BooleanOptionalAction
 from datetime import datetime
-from typing import Annotated, Any
 
-import typer
-
-from slurm_plugins.cli import ordering
-from slurm_plugins.cli.options import Json
-from slurm_plugins.cli.override_text import as_options, moment
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
+from slurm_plugins.cli.override_text import as_options, moment, option_for
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
-from staging.plan import megabytes
-
-app = typer.Typer(help="Overrule slurmfit for some jobs.", rich_markup_mode=None)
 
 SPAN_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+SELECTORS = {
+    "user": "Only jobs of this user.",
+    "account": "Only jobs of this account.",
+    "partition": "Only jobs that name this partition.",
+    "qos": "Only jobs of this QOS.",
+    "name": "Only jobs of this name.",
+    "script": "Only jobs of this script, by its file name or full path.",
+}
+SIZES = {
+    "pin": "Give exactly this much memory per node, such as 8G.",
+    "floor": "Never cut below this.",
+    "ceiling": "Cut any larger request down to this, even with no history.",
+}
+DIRECTORIES = {
+    "stage_in": "Stage this input folder, if watched runs show that it is safe. May be repeated.",
+    "stage_out": "The same for an output folder, whose changes are saved back.",
+    "stage_scratch": "The same for a scratch folder, which is never saved.",
+}
+# Each also has a --no- form, which takes some jobs out of a wider override.
+SWITCHES = {
+    "exempt": "Leave the jobs exactly as they were submitted.",
+    "allow_rerun": "Treat the jobs as safe to run twice, as if they had --requeue.",
+    "allow_no_requeue": (
+        "Cut --no-requeue jobs even where they cannot grow. One that is killed then fails, "
+        "so use it only if a workflow manager retries them."
+    ),
+}
+REASON = "Why, for the audit log."
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
+def define(parser: Parser) -> None:
+    _define_add(parser.command("add", add))
+    parser.command("list", list_overrides)
+    option = parser.command("remove", remove).option
+    option("id", "ID", "Its number in sfit override list.", type=int)
+    option("--reason", "TEXT", REASON, default="")
+    parser.command("log", log).option("--last", "N", "How many entries.", type=int, default=100)
 
 
-Text = str | None
-Paths = list[str] | None
+def _define_add(parser: Parser) -> None:
+    option = parser.option
+    option("--reason", "TEXT", REASON, required=True)
+    for key, about in SELECTORS.items():
+        option(option_for(key), "GLOB", about)
+    option("--share", "FRACTION", "Only this share of the jobs, such as 0.1.", type=float)
+    for key, about in SIZES.items():
+        option(option_for(key), "SIZE", about)
+    about = "The share of jobs that may run out of memory because of a cut, such as 0.01."
+    option("--oom-budget", "FRACTION", about, type=float)
+    option("--mode", "MODE", "observe, advise or enforce, in place of the site's mode.")
+    for key, about in DIRECTORIES.items():
+        option(option_for(key), "DIR", about, action="append")
+    parser.switch("--no-staging", "Stage nothing, even if the job asks for it.")
+    for key, about in SWITCHES.items():
+        parser.add_argument(option_for(key), action=BooleanOptionalAction, help=about)
+    option("--expires", "WHEN", "End it after 12h, 7d or 4w, or on a date such as 2027-03-31.")
 
 
-@app.command()
-def add(
-    ctx: typer.Context,
-    reason: Annotated[str, _option("TEXT", "Why, for the audit log.")],
-    user: Annotated[Text, _option("GLOB", "Only this user's jobs.")] = None,
-    account: Annotated[Text, _option("GLOB", "Only this account's.")] = None,
-    partition: Annotated[Text, _option("GLOB", "Only those that name this partition.")] = None,
-    qos: Annotated[Text, _option("GLOB", "Only those of this QOS.")] = None,
-    name: Annotated[Text, _option("GLOB", "Only those of this job name.")] = None,
-    script: Annotated[Text, _option("GLOB", "Only this script, by file name or full path.")] = None,
-    share: Annotated[float | None, _option("0.1", "Only this share of the jobs.")] = None,
-    exempt: Annotated[bool | None, typer.Option(help="Change nothing about them.")] = None,
-    pin: Annotated[Text, _option("SIZE", "Give exactly this, a node, such as 8G.")] = None,
-    floor: Annotated[Text, _option("SIZE", "Cut no lower than this.")] = None,
-    ceiling: Annotated[Text, _option("SIZE", "Cut at least down to this.")] = None,
-    oom_budget: Annotated[float | None, _option("0.01", "The share that cuts may kill.")] = None,
-    mode: Annotated[Text, _option("MODE", "observe, advise or enforce.")] = None,
-    stage_in: Annotated[Paths, _option("DIR", "Propose staging this for reading.")] = None,
-    stage_out: Annotated[Paths, _option("DIR", "Propose staging this, and saving it.")] = None,
-    stage_scratch: Annotated[Paths, _option("DIR", "Propose staging this scratch space.")] = None,
-    no_staging: Annotated[
-        bool, typer.Option("--no-staging", help="Stage nothing, even if the job asks.")
-    ] = False,
-    allow_rerun: Annotated[
-        bool | None, typer.Option(help="They are safe to rerun, as if they had --requeue.")
-    ] = None,
-    allow_no_requeue: Annotated[
-        bool | None,
-        typer.Option(help="Cut --no-requeue jobs that cannot grow: their manager retries them."),
-    ] = None,
-    expires: Annotated[Text, _option("WHEN", "After 12h, 7d or 4w, or on 2027-03-31.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Add an override. With no selector, it is for all jobs."""
-    directories = {"stage_in": stage_in, "stage_out": stage_out, "stage_scratch": stage_scratch}
-    if no_staging and any(directories.values()):
+def add(args: CommandLine) -> None:
+    """Add an override.
+
+    It applies to the jobs that match all the "Only" options, or to all jobs if
+    none is given. A GLOB is a name or a shell pattern, such as 'align-*'.
+    """
+    options = vars(args)
+    has_directories = any(options[key] for key in DIRECTORIES)
+    if args.no_staging and has_directories:
         raise SfitError("--no-staging contradicts --stage-in, --stage-out and --stage-scratch")
+    unchanged = (*SELECTORS, "share", "mode", "oom_budget", *DIRECTORIES, *SWITCHES)
     fields = {
-        "reason": reason.strip(),
-        "expires": _time(expires),
-        **{"user": user, "account": account, "partition": partition, "qos": qos},
-        **{"name": name, "script": script, "share": share},
-        **{"exempt": exempt, "mode": mode, "oom_budget": oom_budget},
-        "pin_mb": _size("--pin", pin),
-        "floor_mb": _size("--floor", floor),
-        "ceiling_mb": _size("--ceiling", ceiling),
-        "staging": "forbid" if no_staging else "force" if any(directories.values()) else None,
-        **directories,
-        "allow_rerun": allow_rerun,
-        "allow_no_requeue": allow_no_requeue,
+        "reason": args.reason.strip(),
+        "expires": _time(args.expires),
+        "staging": "forbid" if args.no_staging else "force" if has_directories else None,
+        **{key: options[key] for key in unchanged},
+        **{f"{key}_mb": _size(option_for(key), options[key]) for key in SIZES},
     }
     given = {key: value for key, value in fields.items() if value is not None}
-    added = ordering.give(ctx.obj, action="add", override=given)
-    print(json.dumps(added) if as_json else f"Override {added['id']}: {as_options(added)}")
+    added = args.as_admin(action="add", override=given)
+    print(json.dumps(added) if args.json else f"Override {added['id']}: {as_options(added)}")
 
 
-@app.command("list")
-def list_overrides(ctx: typer.Context, as_json: Json = False) -> None:
+def list_overrides(args: CommandLine) -> None:
     """List the overrides that are in force."""
-    overrides = ordering.give(ctx.obj, action="list")["overrides"]
-    if as_json:
+    overrides = args.as_admin(action="list")["overrides"]
+    if args.json:
         print(json.dumps(overrides))
         return
     for one in overrides:
@@ -98,27 +109,16 @@ def list_overrides(ctx: typer.Context, as_json: Json = False) -> None:
         print("No override is in force.")
 
 
-@app.command()
-def remove(
-    ctx: typer.Context,
-    override_id: Annotated[int, typer.Argument(metavar="ID", help="From sfit override list.")],
-    reason: Annotated[str, _option("TEXT", "Why, for the audit log.")] = "",
-    as_json: Json = False,
-) -> None:
-    """Remove an override, or lift a pause."""
-    answer = ordering.give(ctx.obj, action="remove", id=override_id, reason=reason)
-    print(json.dumps(answer) if as_json else f"Override {override_id} is removed.")
+def remove(args: CommandLine) -> None:
+    """Remove an override, or end an automatic pause of cutting."""
+    answer = args.as_admin(action="remove", id=args.id, reason=args.reason)
+    print(json.dumps(answer) if args.json else f"Override {args.id} is removed.")
 
 
-@app.command()
-def log(
-    ctx: typer.Context,
-    last: Annotated[int, _option("N", "How many entries to show.")] = 100,
-    as_json: Json = False,
-) -> None:
+def log(args: CommandLine) -> None:
     """Show who changed the overrides or the mode, when and why."""
-    entries = ordering.give(ctx.obj, action="log", most=last)["log"]
-    if as_json:
+    entries = args.as_admin(action="log", most=args.last)["log"]
+    if args.json:
         print(json.dumps(entries))
         return
     for entry in entries:
@@ -130,6 +130,8 @@ def log(
 
 
 def _size(option: str, text: str | None) -> int | None:
+    from staging.plan import megabytes
+
     if text is not None and not megabytes(text):
         raise SfitError(f"{option} {text}: not a size such as 500M or 8G")
     return megabytes(text) if text else None

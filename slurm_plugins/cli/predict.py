@@ -1,41 +1,38 @@
-"""`sfit predict`."""
+"""Say what slurmfit would do to a job if you submitted it now.
+
+No job is submitted.
+"""
 
 import json
-import secrets
-from typing import Annotated
-
-import typer
+import os
 
 from slurm_plugins.cli.explain import decision_lines
-from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
-CONTEXT = {"ignore_unknown_options": True}
+
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    parser.pass_on("[SBATCH OPTIONS] SCRIPT [ARGUMENTS]", "As you would give them to sbatch.")
+    parser.passes_unknown_options = True
 
 
-def command(
-    ctx: typer.Context,
-    sbatch_arguments: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="[SBATCH OPTIONS] SCRIPT [ARGUMENTS]", help="As you would give them to sbatch."
-        ),
-    ],
-    as_json: Json = False,
-) -> None:
-    """Say what would happen to a script's request if you submitted it now."""
-    from slurm_plugins import api
+def run(args: CommandLine) -> None:
     from slurm_plugins.slurm.submit import dry_run
 
-    config = ctx.obj.config
-    ticket = secrets.token_hex(8)
-    refusal = dry_run(sbatch_arguments, ticket)
-    decision = api.ask(config.endpoint, {"predict": ticket})["decision"]
+    if not args.passed_on:
+        raise SfitError("name a script, as in: sfit predict --mem=8G job.sh")
+    ticket = os.urandom(8).hex()
+    refusal = dry_run(args.passed_on, ticket)
+    decision = args.ask({"predict": ticket})["decision"]
     if decision is None:
         raise SfitError(
-            refusal or "slurmctld did not ask slurmfit, so the job would go in as written"
+            refusal or "slurmctld did not ask slurmfit, so the job would be submitted unchanged"
         )
-    if as_json:
+    if args.json:
         print(json.dumps(decision | {"refused": refusal or None}))
         return
     print("\n".join(decision_lines(decision)))

@@ -1,21 +1,30 @@
-"""sfit prune: apply the retention settings now."""
+"""Delete old jobs and scripts from the history.
+
+keep_jobs_days and keep_scripts_days in slurmfit.toml say how old.
+"""
 
 import json
 import time
 from dataclasses import asdict
 
-import typer
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
+from slurm_plugins.cli.parser import Parser
 
-from slurm_plugins.cli.options import Json
-from slurm_plugins.upkeep import outcomes
-from slurm_plugins.upkeep.state_folder import with_history
+
+def define(parser: Parser) -> None:
+    parser.runs(run)
 
 
-def command(ctx: typer.Context, as_json: Json = False) -> None:
-    """Delete the jobs and scripts that are older than keep_jobs_days and keep_scripts_days."""
+def run(args: CommandLine) -> None:
+    from slurm_plugins.upkeep import outcomes
     from slurm_plugins.upkeep.prune import prune
+    from slurm_plugins.upkeep.state_folder import with_history
 
-    removed = prune(with_history(ctx.obj.state_dir), ctx.obj.config, int(time.time()))
+    removed = prune(with_history(args.state_dir), args.config, int(time.time()))
     print(
-        json.dumps(asdict(removed)) if as_json else f"{outcomes.of_pruning(removed).capitalize()}."
+        json.dumps(asdict(removed))
+        if args.json
+        else f"{outcomes.of_pruning(removed).capitalize()}."
     )

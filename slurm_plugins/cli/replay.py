@@ -1,65 +1,60 @@
-"""sfit replay: what slurmfit would have saved on a past workload."""
+"""Show what slurmfit would have saved on your past jobs.
+
+It needs no Slurm, and stores nothing.
+"""
 
 import json
 import os
 from collections.abc import Iterable
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING
 
-import typer
-
-from predictor import Replayed
-from slurm_plugins.cli.options import Json
-from slurm_plugins.cli.progress import progress_bar
-from slurm_plugins.cli.reading import Columns, File, print_remarks
+from slurm_plugins.cli.options import (
+    CommandLine,
+    add_jobs_file,
+    print_remarks,
+    progress_bar,
+)
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
 if TYPE_CHECKING:
+    from predictor import Replayed
     from slurm_plugins.report.replay import Workload
 
 # A replay holds all its jobs in memory.
 MOST_JOBS = 1_000_000
 
 
-class At(StrEnum):
-    SUBMIT = "submit"
-    START = "start"
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    add_jobs_file(parser)
+    about = "Size each job only when it is submitted, or again just before it starts."
+    parser.option("--at", None, about, choices=("submit", "start"), default="start")
+    parser.option(
+        "--decisions", "OUT", "Also write each job's size to this file, as JSON Lines.", type=Path
+    )
+    parser.option("--html", "OUT", "Also write a web page with charts to this file.", type=Path)
 
 
-def command(
-    ctx: typer.Context,
-    path: File,
-    columns: Columns = None,
-    at: Annotated[
-        At, typer.Option(help="Size each job once at submit, or again just before its start.")
-    ] = At.START,
-    decisions: Annotated[
-        Path | None, typer.Option(metavar="OUT", help="Write each job's size, as JSON Lines.")
-    ] = None,
-    html: Annotated[
-        Path | None, typer.Option(metavar="OUT", help="Write a report with plots, as one page.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Show what slurmfit would have saved on past jobs. Needs no Slurm, and stores nothing."""
+def run(args: CommandLine) -> None:
     from predictor import replay
     from slurm_plugins.report import replay as reporting
     from slurm_plugins.slurm.accounting import SavedFile
 
-    settings = ctx.obj.config.sizing
-    moment: Literal["start", "submit"] = "start" if at is At.START else "submit"
-    _check_outputs(Path(path), [out for out in (decisions, html) if out])
-    file = SavedFile(path, columns, MOST_JOBS)
+    settings = args.config.sizing
+    decisions, html = args.decisions, args.html
+    _check_outputs(Path(args.path), [out for out in (decisions, html) if out])
+    file = SavedFile(args.path, args.columns, MOST_JOBS)
     with progress_bar("Reading") as progress:
         workload = reporting.Workload.read(file, progress)
     print_remarks(file)
     with progress_bar("Replaying") as progress:
-        replayed = replay(workload.jobs, settings, moment, progress)
-    report = reporting.report_on(workload, replayed, settings, moment)
+        replayed = replay(workload.jobs, settings, args.at, progress)
+    report = reporting.report_on(workload, replayed, settings, args.at)
     if decisions:
         _write_decisions(decisions, replayed, workload)
-    print(json.dumps(reporting.as_json(report)) if as_json else reporting.as_text(report))
+    print(json.dumps(reporting.as_json(report)) if args.json else reporting.as_text(report))
     if html:
         with progress_bar("Trying other budgets") as progress:
             curve = reporting.budget_curve(report, progress)
@@ -67,7 +62,7 @@ def command(
 
 
 def _check_outputs(source: Path, outputs: list[Path]) -> None:
-    """A mistake here should not come to light only after minutes of work."""
+    """Finds a mistake in these paths now, and not after minutes of work."""
     taken = {source.resolve()}
     for output in outputs:
         if output.resolve() in taken:
@@ -81,7 +76,7 @@ def _check_outputs(source: Path, outputs: list[Path]) -> None:
             raise SfitError(f"{output}: you may not write there; choose another place")
 
 
-def _write_decisions(path: Path, replayed: Iterable[Replayed], workload: "Workload") -> None:
+def _write_decisions(path: Path, replayed: Iterable["Replayed"], workload: "Workload") -> None:
     """What the default rules would book."""
     from slurm_plugins.report.replay.workload import key_of
 

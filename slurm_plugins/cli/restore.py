@@ -1,39 +1,39 @@
-"""sfit restore: go back to a backup."""
+"""Replace the databases and the models with a backup.
+
+Stop the service first. The files that are replaced are kept.
+"""
 
 import json
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
+from slurm_plugins.cli.parser import Parser
 
-from slurm_plugins.cli.options import Json
-from slurm_plugins.upkeep.state_folder import config_file
+
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    parser.option("backup", "BACKUP", "A folder that sfit backup wrote.", type=Path)
+    parser.switch("--check", "Only check that the backup is complete and undamaged.")
 
 
-def command(
-    ctx: typer.Context,
-    backup: Annotated[Path, typer.Argument(metavar="BACKUP", help="What sfit backup wrote.")],
-    check: Annotated[
-        bool, typer.Option("--check", help="Only check that the backup is whole.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
-    """Replace the state with a backup. Stop the service first. What is replaced is kept."""
+def run(args: CommandLine) -> None:
     from slurm_plugins.upkeep import backups
-    from slurm_plugins.upkeep.backups import restore
+    from slurm_plugins.upkeep.state_folder import config_file
 
-    if check:
-        files = backups.check(backup)
-        print(json.dumps({"files": files}) if as_json else f"All {len(files)} files are whole.")
+    if args.check:
+        files = backups.check(args.backup)
+        print(json.dumps({"files": files}) if args.json else f"All {len(files)} files are intact.")
         return
-    replaced = restore(ctx.obj.state_dir, backup, ctx.obj.config.slurm_user)
-    saved, present = backup / backups.CONFIG, config_file(ctx.obj.config_path)
+    replaced = backups.restore(args.state_dir, args.backup, args.config.slurm_user)
+    saved, present = args.backup / backups.CONFIG, config_file(args.config_path)
     differs = saved.exists() and (not present or present.read_bytes() != saved.read_bytes())
-    if as_json:
+    if args.json:
         print(json.dumps({"replaced": replaced and str(replaced), "config_differs": differs}))
         return
-    print("Restored. Start the service, and it catches up with accounting.")
-    print("Overrides and any sfit mode are now the backup's; see sfit override list.")
+    print("Restored. Start the service; it will read newer jobs from Slurm's accounting.")
+    print("The overrides and the mode are now as in the backup; see sfit override list.")
     if replaced:
         print(f"The files that were replaced are in {replaced}.")
     if differs:

@@ -1,53 +1,53 @@
-"""`sfit sandbox`."""
+"""Run a small, real Slurm cluster in a folder, to try slurmfit on."""
 
 import os
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from slurm_plugins.sandbox.cluster import Sandbox
-from slurm_plugins.sandbox.files import Enforcement
-
-app = typer.Typer(
-    help="A throw-away real Slurm cluster, to try slurmfit on.", rich_markup_mode=None
-)
-
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that holds the cluster.")]
+from slurm_plugins.cli.options import CommandLine
+from slurm_plugins.cli.parser import Parser
+from slurm_plugins.errors import SfitError
 
 
-@app.command()
-def up(
-    folder: Folder,
-    stock: Annotated[bool, typer.Option("--stock", help="Leave slurmfit out.")] = False,
-    over_memory_kill: Annotated[
-        bool,
-        typer.Option(
-            "--over-memory-kill", help="Have Slurm kill a job at its booking, so none can grow."
-        ),
-    ] = False,
-) -> None:
-    """Start munge, MariaDB, slurmdbd, slurmctld, two nodes and slurmfit, all under DIR."""
-    enforcement = Enforcement.OVER_MEMORY_KILL if over_memory_kill else Enforcement.NONE
-    Sandbox(folder).up(stock=stock, enforcement=enforcement)
-    print(f"Up. Try: sfit sandbox run {folder} -- sinfo")
+def define(parser: Parser) -> None:
+    start = parser.command("up", up, json=False)
+    stop = parser.command("down", down, json=False)
+    enter = parser.command("run", run, json=False)
+    for command in (start, stop, enter):
+        command.option("folder", "DIR", "The folder that holds the cluster.", type=Path)
+    start.switch("--stock", "Start plain Slurm, without slurmfit.")
+    start.switch(
+        "--over-memory-kill", "Have Slurm kill jobs that exceed their booking, so none can grow."
+    )
+    enter.switch("--admin", "Run it as the admin, and not as the test user.")
+    enter.pass_on("-- CMD", "The command and its arguments.")
 
 
-@app.command()
-def down(folder: Folder) -> None:
-    """Stop all that runs in the cluster. Its files stay, and `up` resumes from them."""
-    print("Down." if Sandbox(folder).down() else f"Nothing is up in {folder}.")
+def up(args: CommandLine) -> None:
+    """Start a cluster of two nodes, with all its files under DIR.
+
+    That is munge, MariaDB, slurmdbd, slurmctld, two slurmd and slurmfit.
+    """
+    from slurm_plugins.sandbox.cluster import Sandbox
+    from slurm_plugins.sandbox.files import Enforcement
+
+    enforcement = Enforcement.OVER_MEMORY_KILL if args.over_memory_kill else Enforcement.NONE
+    Sandbox(args.folder).up(stock=args.stock, enforcement=enforcement)
+    print(f"Up. Try: sfit sandbox run {args.folder} -- sinfo")
 
 
-@app.command()
-def run(
-    folder: Folder,
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD")],
-    admin: Annotated[
-        bool, typer.Option("--admin", help="As the admin, not the test user.")
-    ] = False,
-) -> None:
+def down(args: CommandLine) -> None:
+    """Stop the cluster. Its files stay, so that up can start it again."""
+    from slurm_plugins.sandbox.cluster import Sandbox
+
+    print("Down." if Sandbox(args.folder).down() else f"Nothing is up in {args.folder}.")
+
+
+def run(args: CommandLine) -> None:
     """Run CMD in the cluster, in DIR/home, with sfit on the PATH."""
-    sandbox = Sandbox(folder)
-    argv = sandbox.command(*command, user=sandbox.admin if admin else sandbox.user)
+    from slurm_plugins.sandbox.cluster import Sandbox
+
+    if not args.passed_on:
+        raise SfitError(f"name a command after --, as in: sfit sandbox run {args.folder} -- sinfo")
+    sandbox = Sandbox(args.folder)
+    argv = sandbox.command(*args.passed_on, user=sandbox.admin if args.admin else sandbox.user)
     os.execvp(argv[0], argv)

@@ -1,14 +1,20 @@
-"""`sfit serve`."""
+"""Run the service that sizes jobs as they are submitted.
 
-import typer
+Run it on the controller, as SlurmUser. It stays in the foreground.
+"""
 
-from slurm_plugins.config import load_config
+from slurm_plugins.cli.options import CommandLine
+from slurm_plugins.cli.parser import Parser
 
 
-def command(ctx: typer.Context) -> None:
-    """Run the controller's service, in the foreground, as SlurmUser."""
+def define(parser: Parser) -> None:
+    parser.runs(run, json=False)
+
+
+def run(args: CommandLine) -> None:
     from slurm_plugins import logs
+    from slurm_plugins.config import load_config
     from slurm_plugins.controller.service import Service
 
     logs.to_stderr()
-    Service(ctx.obj.state_dir, lambda: load_config(ctx.obj.config_path)).run()
+    Service(args.state_dir, lambda: load_config(args.config_path)).run()

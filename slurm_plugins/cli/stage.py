@@ -1,5 +1,219 @@
-"""`sfit stage`. Compute nodes have the same command as `sfit-node stage`."""
+"""Run a command on fast local copies of its folders.
 
-from slurm_plugins.node.staged.stage_command import parser, run
+It needs neither Slurm nor root. Compute nodes have it as sfit-node stage.
+"""
 
-__all__ = ["parser", "run"]
+import argparse
+import json
+import os
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from slurm_plugins.cli.options import CommandLine
+from slurm_plugins.cli.parser import Parser
+from slurm_plugins.errors import SfitError
+from slurm_plugins.exits import say
+from slurm_plugins.printable import printable
+from staging import launching, recovery, sea
+from staging.cache import Cache
+from staging.contents import Mover
+from staging.errors import StagingError
+from staging.journal import Journal
+from staging.linux import on_interrupt
+from staging.plan import MIB, Directory, Plan, Role, Rules, megabytes
+from staging.supervisor import UNSAVED_STATUS
+from staging.tiers import Tier
+
+ROLES = {
+    Role.IN: "An input folder. It is copied to the node, and is read-only. May be repeated.",
+    Role.OUT: "An output folder. It is copied to the node, and changes are saved back.",
+    Role.SCRATCH: "A scratch folder. It starts empty, and is never saved.",
+}
+SWITCHES = {
+    "--prefetch": "Start the command at once, and copy the inputs while it runs.",
+    "--sealed": "Promise that no input file is edited in place. Cached copies are checked faster.",
+    "--separate": "Promise that jobs which share an output folder write different files, "
+    "so that they need not wait for each other.",
+    "--always": "Stage even if the shared storage is as fast as the local storage.",
+    "--json": "At the end, print what was staged as JSON, on stderr.",
+}
+
+
+def define(parser: Parser) -> None:
+    run = parser.command("run", _run, json=False)
+    for role, about in ROLES.items():
+        run.option(f"--{role}", "DIR", about, action="append", default=[])
+    run.option("--skip", "GLOB", "Do not save files that match this.", action="append", default=[])
+    run.option("--room", "SIZE", "How much each output or scratch folder may grow.", type=_size)
+    about = "How often changes are saved while the command runs."
+    run.option("--flush-every", "SECONDS", about, type=_seconds, default=Plan.flush_every_s)
+    for flag, about in SWITCHES.items():
+        run.switch(flag, about)
+    run.option("command", "-- CMD", "The command and its arguments.", nargs=argparse.REMAINDER)
+    for command in (run, parser.command("status", _status), parser.command("recover", _recover)):
+        about = "A folder on local storage, for the copies. If you give several, fastest first."
+        command.option("--tier", "DIR", about, action="append", default=[])
+
+
+def _size(text: str) -> int:
+    if (size_mb := megabytes(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 20G")
+    return size_mb
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 10**7:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _run(args: CommandLine) -> int:
+    """Run a command on local copies of folders, under their usual paths.
+
+    It exits with the command's status, or with 74 if the output could not be saved.
+    """
+    if not (command := args.command[args.command[:1] == ["--"] :]):
+        raise SfitError("name a command after --, as in: sfit stage run --out results -- ./job.sh")
+    plan = _plan(args)
+    _remember(plan.tiers)
+    status, outcomes = launching.run(plan, command, say)
+    if args.json:
+        print(json.dumps([asdict(outcome) for outcome in outcomes]), file=sys.stderr)
+    return status
+
+
+def _plan(args: CommandLine) -> Plan:
+    rules = Rules.skipping(args.skip)
+    directories = tuple(
+        Directory(
+            role,
+            _directory(role, path),
+            rules,
+            args.prefetch,
+            is_sealed=args.sealed,
+            is_separate=args.separate,
+        )
+        for role in ROLES
+        for path in getattr(args, role)
+    )
+    if directories:
+        plan = Plan(
+            directories, () if args.tier else tuple(_usual_tiers(args)), writes_in_ram=False
+        )
+    elif home := os.environ.get("SEA_HOME"):
+        plan = sea.read_plan(Path(home))
+    else:
+        raise SfitError("name a directory with --in, --out or --scratch, or set SEA_HOME")
+    if args.tier:
+        plan = replace(plan, tiers=tuple(Path(t).absolute() for t in args.tier), writes_in_ram=True)
+    if args.room is not None:
+        plan = replace(plan, room_mb=args.room, writes_in_ram=True)
+    return replace(plan, always=args.always, flush_every_s=args.flush_every)
+
+
+def _directory(role: Role, path: str) -> Path:
+    if not path or (not os.path.isdir(path) and (role is Role.IN or os.path.lexists(path))):
+        raise SfitError(f"--{role} {path}: not a directory")
+    return Path(os.path.realpath(path))
+
+
+def _usual_tiers(args: CommandLine) -> list[Path]:
+    from slurm_plugins import node_config  # with --tier, the job starts sooner without it
+
+    tiers = node_config.load(args.config_path).staging.tiers
+    return [Path(tier) for tier in tiers or ("/dev/shm", os.environ.get("TMPDIR") or "/tmp")]
+
+
+def _used_tiers_file() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "slurmfit", "tiers")
+
+
+def _remembered() -> list[Path]:
+    with suppress(OSError):
+        return [Path(os.fsdecode(one)) for one in _used_tiers_file().read_bytes().split(b"\0")[:-1]]
+    return []
+
+
+def _remember(tiers: tuple[Path, ...]) -> None:
+    """So that `status` and `recover` need not be told where to look."""
+    known = _remembered()
+    if new := [tier for tier in tiers if tier not in known]:
+        with suppress(OSError):
+            _used_tiers_file().parent.mkdir(parents=True, exist_ok=True)
+            with _used_tiers_file().open("ab") as file:
+                file.write(b"".join(bytes(tier) + b"\0" for tier in new))
+
+
+def _tiers(args: CommandLine) -> list[Tier]:
+    found = [path for path in (*_usual_tiers(args), *_remembered()) if os.path.isdir(path)]
+    tiers = map(Tier, map(Path, args.tier) if args.tier else found)
+    return list({tier.path: tier for tier in tiers if tier.is_ours()}.values())
+
+
+def _status(args: CommandLine) -> int:
+    """List your staged folders on this node, and cached inputs not in use."""
+    rows: list[dict[str, Any]] = []
+    for tier in _tiers(args):
+        rows += filter(None, map(_row, Journal.all_on(tier)))
+        if idle := Cache(tier).idle():
+            what = f"{len(idle)} idle, {sum(one.size for one in idle) / MIB:,.0f} MB"
+            rows.append({"status": "cached", "role": "in", "path": what, "local": str(tier.cache)})
+    if args.json:
+        print(json.dumps(rows))
+        return 0
+    for row in rows:
+        print(printable("{status:8} {role:8} {path}  ({local})".format(**row)))
+    if not rows:
+        print("Nothing of yours is staged on this node.")
+    return 0
+
+
+def _row(journal: Journal) -> dict[str, Any] | None:
+    try:
+        status, header = recovery.status(journal), journal.header
+    except StagingError as error:
+        return {"status": "damaged", "role": "", "path": str(error), "local": str(journal.data)}
+    if not header or status is recovery.Status.SPENT:
+        return None
+    return {
+        "status": status,
+        "role": header.role,
+        "path": header.shared,
+        "local": str(journal.data),
+    }
+
+
+def _recover(args: CommandLine) -> int:
+    """Save the output that your killed jobs left on this node."""
+    outcomes, problems, mover = [], [], Mover()
+    on_interrupt(mover.cancelled.set)
+    runs = defaultdict(list)
+    for journal in (one for tier in _tiers(args) for one in Journal.all_on(tier)):
+        try:
+            if recovery.status(journal) is not recovery.Status.RUNNING:
+                runs[journal.run].append(journal)
+            elif journal.header and journal.header.role is Role.OUT:
+                say(f"{journal.header.shared} is left alone, as its job is still running")
+        except StagingError as error:
+            problems.append(str(error))
+    for journals in runs.values():
+        outcomes += recovery.recover(journals, mover)
+    for line in problems + [line for outcome in outcomes for line in outcome.lines()]:
+        say(line)
+    if args.json:
+        print(json.dumps([asdict(outcome) for outcome in outcomes]))
+    else:
+        saved = [
+            f"Saved {one.path}: {one.bytes_out / MIB:,.1f} MB"
+            for one in outcomes
+            if not one.unsaved
+        ]
+        for line in saved if outcomes or problems else ["Nothing to recover."]:
+            print(printable(line))
+    return UNSAVED_STATUS if problems or any(outcome.unsaved for outcome in outcomes) else 0

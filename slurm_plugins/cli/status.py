@@ -1,26 +1,28 @@
-"""`sfit status`."""
+"""Say whether the service is working, and what it has done."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import typer
-
-from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
 from slurm_plugins.cli.override_text import moment
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.cli.stopped import described
 from slurm_plugins.printable import printable
 
 NODES_NAMED, SCRIPTS_NAMED = 5, 10
 
 
-def command(ctx: typer.Context, as_json: Json = False) -> None:
-    """Say whether the service is well, and what it has been doing."""
-    from slurm_plugins import api
+def define(parser: Parser) -> None:
+    parser.runs(run)
 
-    status = api.ask(ctx.obj.config.endpoint, {"status": True})
-    print(json.dumps(status) if as_json else "\n".join(map(printable, _lines(status))))
+
+def run(args: CommandLine) -> None:
+    status = args.ask({"status": True})
+    print(json.dumps(status) if args.json else "\n".join(map(printable, _lines(status))))
 
 
 def _lines(status: dict[str, Any]) -> Iterator[str]:
@@ -31,27 +33,25 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
     yield from _stopped_lines(status)
     if "nodes" not in status:  # the rest is for admins
         return
-    decisions, changed = status["decisions"], status["changed_jobs"]
-    yield "Since:     {cut:,} cut, {raised:,} raised, {left:,} left; {moved:,} moved".format(
-        **decisions
-    )
-    yield f"           {status['learned']:,} learned, {sum(status['rescues'].values()):,} rescued"
-    yield "Changed:   {pending:,} pending, {running:,} running, {being_rescued:,} in rescue".format(
-        **changed
-    )
+    decided = "{cut:,} cut, {raised:,} raised, {left:,} left alone; {moved:,} moved to another GPU"
+    learned, rescued = status["learned"], sum(status["rescues"].values())
+    yield f"Jobs:      since then, {decided.format(**status['decisions'])}"
+    yield f"           {learned:,} added to the history, {rescued:,} rescued (requeued uncut)"
+    changed = "{pending:,} pending, {running:,} running, {being_rescued:,} being rescued"
+    yield f"Changed:   in the queue now, {changed.format(**status['changed_jobs'])}"
     yield from _growth_lines(status["growth"])
-    yield f"Model:     {status['model'] or 'none, so only steady scripts are cut'}"
+    yield f"Model:     {status['model'] or 'none, so only scripts with steady peaks are cut'}"
     yield f"Overrides: {status['overrides']}"
-    yield f"Nodes:     {status['nodes']}, of which {status['agents']} are measured by an agent"
+    yield f"Nodes:     {status['nodes']}, of which {status['agents']} run slurmfit's agent"
     if status["peaks"] and status["agents"] < status["nodes"]:
         yield f"Peaks:     {status['peaks']}"
     unguarded = status["unguarded_nodes"]
     no_growth = {n: why for n, why in status["no_growth_nodes"].items() if n not in unguarded}
-    yield from _by_cause("No growth: in the partitions of", no_growth)
-    yield from _by_cause("Trouble:   no cuts in the partitions of", unguarded)
-    yield from _by_cause("Trouble:   with growth on", status["growth_troubles"])
+    yield from _by_cause("No growth: jobs cannot grow in the partitions of", no_growth)
+    yield from _by_cause("Trouble:   no job is cut in the partitions of", unguarded)
+    yield from _by_cause("Trouble:   jobs may fail to grow on", status["growth_troubles"])
     if status["silent_nodes"]:
-        yield f"Trouble:   the agent has gone quiet on {_some(status['silent_nodes'])}"
+        yield f"Trouble:   the agent has stopped reporting on {_some(status['silent_nodes'])}"
     for consequence, cause in status["troubles"].items():
         yield f"Trouble:   {consequence}: {cause}"
 
@@ -64,17 +64,18 @@ def _stopped_lines(status: dict[str, Any]) -> Iterator[str]:
         f"           {described(one)}" for one in status["stopped_scripts"][-SCRIPTS_NAMED:]
     )
     if count > SCRIPTS_NAMED:
-        yield f"           and {count - SCRIPTS_NAMED} more, which an admin's sfit stopped lists"
+        yield f"           and {count - SCRIPTS_NAMED} more, which sfit stopped lists for admins"
 
 
 def _growth_lines(growth: dict[str, Any]) -> Iterator[str]:
-    now = "{jobs:,} running jobs can grow, {waiting:,} wait for memory; {held_mb:,} MB in holders"
-    yield f"Growth:    {now.format(**growth)}"
-    yield "           {grew:,} ended jobs grew, and waited {waited_s:,.0f} s in all".format(
-        **growth
-    )
+    for line in (
+        "Growth:    {jobs:,} running jobs can grow, {waiting:,} wait for memory",
+        "           {held_mb:,} MB is booked for their growth, by holder jobs",
+        "           {grew:,} ended jobs grew, and waited {waited_s:,.0f} s in all",
+    ):
+        yield line.format(**growth)
     if growth["gated_nodes"]:
-        yield f"Gated:     no job starts on {_some(growth['gated_nodes'])} until cut jobs have room"
+        yield f"Reserved:  no job starts on {_some(growth['gated_nodes'])} until cut jobs have room"
 
 
 def _by_cause(lead: str, causes: dict[str, str]) -> Iterator[str]:

@@ -1,36 +1,39 @@
-"""`sfit stopped`: the scripts that are no longer cut."""
+"""List scripts that are no longer cut, after repeated failures."""
 
 import json
 import time
 from contextlib import closing
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from predictor.store.stopped_scripts import StoppedScripts
-from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
 from slurm_plugins.cli.override_text import moment
+from slurm_plugins.cli.parser import Parser, positive
 from slurm_plugins.printable import printable
-from slurm_plugins.upkeep.state_folder import with_history
 
 
-def command(
-    ctx: typer.Context,
-    lift: Annotated[
-        int | None, typer.Option(metavar="ID", min=1, help="First let this script be cut again.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """List the scripts that are no longer cut, because they kept failing when they were."""
-    with closing(StoppedScripts(with_history(ctx.obj.state_dir))) as store:
-        if lift:
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    about = "Let the script with this number in the list be cut again."
+    parser.option("--lift", "ID", about, type=positive)
+
+
+def run(args: CommandLine) -> None:
+    from predictor.store.stopped_scripts import StoppedScripts
+    from slurm_plugins.upkeep.state_folder import with_history
+
+    with closing(StoppedScripts(with_history(args.state_dir))) as store:
+        if lift := args.lift:
             store.lift(lift, int(time.time()))
         scripts = [one.as_json() for one in store.in_force()]
-    if as_json:
+    if args.json:
         print(json.dumps({"stopped_scripts": scripts}))
         return
     lines = [f"Script {lift} may be cut again."] if lift else []
-    lines += [f"{one['id']}: {described(one)}" for one in scripts] or ["No script is stopped."]
+    lines += [f"{one['id']}: {described(one)}" for one in scripts] or [
+        "Cutting is not stopped for any script."
+    ]
     print("\n".join(map(printable, lines)))
 
 

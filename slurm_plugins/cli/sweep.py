@@ -1,35 +1,37 @@
-"""`sfit sweep`."""
+"""Clean up after slurmfit, even while the service is down.
+
+It gives jobs that slurmfit requeued their own requests back, and releases them.
+It also removes holder jobs and node reservations that are no longer needed.
+"""
 
 import json
-from typing import Annotated
 
-import typer
-
-from slurm_plugins.cli.options import Json
+from slurm_plugins.cli.options import (
+    CommandLine,
+)
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError, SlurmError
 
 
-def command(
-    ending: Annotated[
-        str | None,
-        typer.Option(metavar="JOBID", help="For EpilogSlurmctld: only this job, which is ending."),
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Restore jobs that slurmfit requeued, and free leftover holders. Needs no service."""
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    parser.option("--ending", "JOBID", "For EpilogSlurmctld: only this job, which is ending.")
+
+
+def run(args: CommandLine) -> None:
     from slurm_plugins.controller import rerun
     from slurm_plugins.slurm import holders, queue
 
-    if ending:
-        for job in queue.jobs(ending):
+    if args.ending:
+        for job in queue.jobs(args.ending):
             rerun.requeue_if_killed(job, rerun.ACCOUNTING_LAG_S)
         return
     done, failed = rerun.sweep(queue.jobs())
     try:
         done += holders.remove_leftovers()
     except SlurmError as error:
-        failed.append(f"holders or gates may be left: {error}")
-    if as_json:
+        failed.append(f"some holder jobs or node reservations may be left: {error}")
+    if args.json:
         print(json.dumps({"done": done, "failed": failed}))
     elif done:
         print("\n".join(done))

@@ -1,56 +1,52 @@
-"""sfit train: fit a model to the stored history."""
+"""Train a new model on the history.
+
+It replaces the model in use if it does no worse on the latest jobs.
+"""
 
 import json
 import signal
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from slurm_plugins.cli.options import Json
-from slurm_plugins.cli.progress import progress_bar
+from slurm_plugins.cli.options import (
+    CommandLine,
+    progress_bar,
+)
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
-from slurm_plugins.upkeep import outcomes
 
 if TYPE_CHECKING:
     from predictor.store.model_files import Training
 
 
-def command(
-    ctx: typer.Context,
-    options: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[-- OPTION...]", help="With --sbatch: more options for sbatch."),
-    ] = None,
-    adapt: Annotated[
-        bool, typer.Option("--adapt", help="Also tune the encoder on this site's scripts (LoRA).")
-    ] = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Use the new model even if it does worse.")
-    ] = False,
-    sbatch: Annotated[
-        bool, typer.Option("--sbatch", help="Do the work in a Slurm job, and wait for it.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
-    """Train a model, and swap it in if it does no worse on the latest jobs than the one in use."""
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    parser.switch("--adapt", "Also fine-tune the script encoder on this site's scripts (LoRA).")
+    parser.switch("--force", "Use the new model even if it does worse.")
+    parser.switch("--sbatch", "Train in a Slurm job, and wait for it.")
+    parser.pass_on("[-- OPTION...]", "With --sbatch: more options for sbatch.")
+
+
+def run(args: CommandLine) -> None:
     from predictor import Models, train
+    from slurm_plugins.upkeep import outcomes
     from slurm_plugins.upkeep.training_job import train_by_sbatch
 
-    if options and not sbatch:
+    options, adapt, force = args.passed_on, args.adapt, args.force
+    if options and not args.sbatch:
         raise SfitError(f"{options[0]!r} is not expected; options for sbatch need --sbatch")
-    state_dir, config = ctx.obj.state_dir, ctx.obj.config
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it clears up
-    if sbatch:
+    state_dir, config = args.state_dir, args.config
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    if args.sbatch:
         training = train_by_sbatch(
-            state_dir, config, options or (), adapt=adapt, force=force, on_submit=_announce
+            state_dir, config, options, adapt=adapt, force=force, on_submit=_announce
         )
     else:
         with progress_bar("Training") as progress:
             training = train(state_dir, config.sizing, adapt, progress, force=force)
     choice = Models(state_dir).choice()
-    if as_json:
+    if args.json:
         print(json.dumps(asdict(training) | {"in_use": choice.version == training.version}))
     else:
         print(outcomes.of_training(training, choice))
@@ -72,4 +68,5 @@ def _print_details(training: "Training") -> None:
     print(f"Replayed on {trial.jobs:,} recent jobs that {who} had seen:")
     for version, score in ((training.version, trial.score), (trial.rival, trial.rival_score)):
         share = score.held_gb_hours / trial.asked_gb_hours
-        print(f"  model {version} held {share:.1%} of the memory asked, and killed {score.kills:,}")
+        booked = f"booked {share:.1%} of the memory asked for"
+        print(f"  model {version} {booked}, and too little for {score.kills:,} jobs")

@@ -1,47 +1,44 @@
-"""`sfit uninstall`."""
+"""Remove slurmfit from this host.
+
+Run it on the controller first. It gives pending jobs their own requests back.
+It waits for running jobs that were cut, and for staged output to be saved.
+"""
 
 import math
 from contextlib import nullcontext
-from pathlib import Path
 
-from slurm_plugins.cli import hosts
+from slurm_plugins.cli.options import CommandLine, add_host_options, print_plan
+from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.staged.stage_command import Parser
-from slurm_plugins.setup.host import Host, Options, config_path
-from slurm_plugins.setup.install_plan import alone_as_root
-from slurm_plugins.setup.manifest import Manifest
-from slurm_plugins.setup.uninstalling import Uninstall, UninstallOptions
 
-ABOUT = (
-    "Take slurmfit off this host, the controller first. It restores pending jobs, and waits for "
-    "running ones that are cut and for staged data that is not saved."
-)
 SWITCHES = {
-    "--reconfigure": "have Slurm read slurm.conf again if need be, and so finish in one run",
-    "--purge": "also delete the configuration, the backups, the history and the models",
-    "--force": "wait for nothing, even if slurmctld is down; what growing jobs need is kept",
+    "--reconfigure": "Have Slurm reread slurm.conf if that is needed, so that one run is enough.",
+    "--purge": "Also delete the configuration, the backups, the history and the models.",
+    "--force": "Do not wait, even if slurmctld is down. What growing jobs still need is kept.",
 }
 
 
-def parser() -> Parser:
-    parser = hosts.new_parser("uninstall", ABOUT)
-    hosts.add_dry_run(parser)
-    wait_help = "wait no longer than this; run it again to go on"
-    parser.add_argument("--wait", type=int, metavar="SECONDS", help=wait_help)
-    for name, what in SWITCHES.items():
-        parser.add_argument(name, action="store_true", help=what)
-    return parser
+def define(parser: Parser) -> None:
+    parser.runs(run)
+    add_host_options(parser, roles=False)
+    parser.option("--wait", "SECONDS", "Wait at most this long. Run it again to go on.", type=int)
+    for flag, about in SWITCHES.items():
+        parser.switch(flag, about)
 
 
-def run(argv: list[str], config: Path | None) -> int:
-    options = parser().parse_args(argv)
-    where = Options(config=config, root=options.root)
+def run(args: CommandLine) -> int:
+    from slurm_plugins.setup.host import Host, Options, config_path
+    from slurm_plugins.setup.install_plan import alone_as_root
+    from slurm_plugins.setup.manifest import Manifest
+    from slurm_plugins.setup.uninstalling import Uninstall, UninstallOptions
+
+    where = Options(config=args.config_path, root=args.root)
     if not Manifest.read(folder := config_path(where).parent).files:
         raise SfitError(f"{folder} has no record of an install; if it is elsewhere, add --config")
-    wait_s = math.inf if options.wait is None else options.wait
-    wishes = UninstallOptions(options.reconfigure, options.purge, options.force, wait_s)
+    wait_s = math.inf if args.wait is None else args.wait
+    options = UninstallOptions(args.reconfigure, args.purge, args.force, wait_s)
     host = Host.survey(where)
-    with nullcontext() if options.dry_run else alone_as_root(host):
-        uninstall = Uninstall(host, wishes)
-        uninstall.preview() if options.dry_run else uninstall.carry_out()
-    return hosts.report(uninstall.plan, options)
+    with nullcontext() if args.dry_run else alone_as_root(host):
+        uninstall = Uninstall(host, options)
+        uninstall.preview() if args.dry_run else uninstall.carry_out()
+    return print_plan(uninstall.plan, args)

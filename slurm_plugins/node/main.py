@@ -11,8 +11,8 @@ from slurm_plugins.exits import status_of
 USAGE = """\
 usage: sfit-node [--config FILE] COMMAND
 
-  agent   Let cut jobs grow, measure peaks, and save what staged jobs leave. Run it as root.
-  stage   The same as `sfit stage`."""
+  agent   Let cut jobs grow, measure their memory, and save staged output. Run it as root.
+  stage   Run a command on local copies of its folders. The same as sfit stage."""
 # Only the SPANK plugin, the agent and a job's supervisor call the rest.
 COMMANDS = {
     "agent": ("agent.daemon", "run"),
@@ -37,7 +37,7 @@ def _run() -> int:
         os.environ["SFIT_CONFIG"], arguments = str(Path(arguments[1]).absolute()), arguments[2:]
     name, *rest = arguments or ["--help"]
     if name == "stage":
-        return int(import_module("slurm_plugins.node.staged.stage_command").run(rest, None))
+        return int(import_module("slurm_plugins.cli.main").run(arguments))
     if {"-h", "--help"} & set(arguments):
         print(USAGE)
         return 0

@@ -6,11 +6,8 @@ import subprocess
 
 import pytest
 
-from slurm_plugins.cli import completion, manual, outline
-from slurm_plugins.cli.app import COMMANDS, run
-from slurm_plugins.cli.main import WITHOUT_TYPER
+from slurm_plugins.cli.main import COMMANDS
 
-SFIT = outline.of_sfit()
 TYPED = {
     "inst": {"install"},
     "--config a.toml expl": {"explain"},
@@ -35,29 +32,27 @@ def need(program):
         pytest.skip(f"needs {program}")
 
 
-def test_the_man_page_has_every_option_that_help_shows(capsys):
+def test_the_man_page_has_every_option_that_help_shows(sfit):
     need("groff")
     options = ["-man", "-ww", "-Tascii", "-P-cbou", "-rLL=300n"]
     page = subprocess.run(
-        ["groff", *options], input=manual.as_roff(SFIT), capture_output=True, text=True
+        ["groff", *options], input=sfit("manual").stdout, capture_output=True, text=True
     )
     assert page.stderr == ""
     sections = dict(re.findall(r"(?ms)^   (sfit [\w -]+?)\n(.*?)(?=^ {0,3}\S)", page.stdout))
-    assert {name.split()[1] for name in sections} == {*COMMANDS, *WITHOUT_TYPER}
+    assert {name.split()[1] for name in sections} == {*COMMANDS}
     for name, section in sections.items():
-        try:
-            run([*name.split()[1:], "--help"])
-        except SystemExit as argparses:
-            assert argparses.code == 0  # noqa: PT017
-        shown = re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", capsys.readouterr().out)
+        helped = sfit(*name.split()[1:], "--help")
+        assert helped.returncode == 0
+        shown = re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", helped.stdout)
         assert "--help" in shown
         assert {*shown} - {*re.findall(r"--[\w-]+", section)} <= {"--help"}, name
 
 
 @pytest.mark.parametrize("shell", ASKING)
-def test_a_shell_completes_commands_options_and_choices(shell, tmp_path):
+def test_a_shell_completes_commands_options_and_choices(sfit, shell, tmp_path):
     need(shell)
-    (tmp_path / "script").write_text(getattr(completion, f"for_{shell}")(SFIT))
+    (tmp_path / "script").write_text(sfit("completion", shell).stdout)
     for typed, wanted in TYPED.items():
         argv = [shell, "-c", ASKING[shell], tmp_path / "script", typed]
         done = subprocess.run(argv, capture_output=True, text=True, cwd=tmp_path)

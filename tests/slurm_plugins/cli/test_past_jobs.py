@@ -1,15 +1,11 @@
-"""sfit import, history and replay, run as a user runs them."""
+"""sfit import, history and replay."""
 
 import base64
 import gzip
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-SFIT = Path(sys.executable).with_name("sfit")
 HEADER = "JobID|User|JobName|State|Submit|Start|End|AllocTRES|NTasks|MaxRSS|SubmitLine\n"
 
 
@@ -21,17 +17,6 @@ def rows(number, name="run", state="COMPLETED", line="sbatch run.sh"):
 
 def without_steps(dump):
     return "".join(line for line in dump.splitlines(keepends=True) if ".batch" not in line)
-
-
-@pytest.fixture
-def sfit(tmp_path):
-    (tmp_path / "empty.toml").touch()
-
-    def sfit(*args, piped="", state="state"):
-        argv = [SFIT, "--config", "empty.toml", "--state", state, *args]
-        return subprocess.run(argv, input=piped, capture_output=True, text=True, cwd=tmp_path)
-
-    return sfit
 
 
 def test_importing_twice_changes_nothing(sfit):
@@ -85,6 +70,7 @@ def test_a_name_cannot_steer_the_terminal(sfit):
     assert "8,192    1,024  [red]{0}\\x1b[2J\\nx\n" in sfit("history").stdout
 
 
+@pytest.mark.slow
 def test_replay_reports_its_decisions_and_stores_nothing(sfit, tmp_path):
     dump = HEADER + "".join(map(rows, range(1, 30))) + rows(30, line="sbatch --exclusive run.sh")
     done = sfit("replay", "-", "--json", "--decisions", "out", "--html", "page", piped=dump)
