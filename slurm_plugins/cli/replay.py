@@ -20,7 +20,7 @@ from slurm_plugins.errors import SfitError
 
 if TYPE_CHECKING:
     from predictor import Replayed
-    from slurm_plugins.report.replay import Workload
+    from slurm_plugins.report.workload import Workload
 
 # A replay holds all its jobs in memory.
 MOST_JOBS = 1_000_000
@@ -40,6 +40,8 @@ def define(parser: Parser) -> None:
 def run(args: CommandLine) -> None:
     from predictor import replay
     from slurm_plugins.report import replay as reporting
+    from slurm_plugins.report.html import replay_page
+    from slurm_plugins.report.workload import Workload
     from slurm_plugins.slurm.accounting import SavedFile
 
     settings = args.config.sizing
@@ -47,7 +49,7 @@ def run(args: CommandLine) -> None:
     _check_outputs(Path(args.path), [out for out in (decisions, html) if out])
     file = SavedFile(args.path, args.columns, MOST_JOBS)
     with progress_bar("Reading") as progress:
-        workload = reporting.Workload.read(file, progress)
+        workload = Workload.read(file, progress)
     print_remarks(file)
     with progress_bar("Replaying") as progress:
         replayed = replay(workload.jobs, settings, args.at, progress)
@@ -58,7 +60,7 @@ def run(args: CommandLine) -> None:
     if html:
         with progress_bar("Trying other budgets") as progress:
             curve = reporting.budget_curve(report, progress)
-        html.write_text(reporting.page(report, curve), encoding="utf-8")
+        html.write_text(replay_page(report, curve), encoding="utf-8")
 
 
 def _check_outputs(source: Path, outputs: list[Path]) -> None:
@@ -78,7 +80,7 @@ def _check_outputs(source: Path, outputs: list[Path]) -> None:
 
 def _write_decisions(path: Path, replayed: Iterable["Replayed"], workload: "Workload") -> None:
     """What the default rules would book."""
-    from slurm_plugins.report.replay.workload import key_of
+    from slurm_plugins.report.workload import key_of
 
     with path.open("w", encoding="utf-8") as lines:
         for decision in replayed:

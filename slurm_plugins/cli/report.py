@@ -21,7 +21,7 @@ from slurm_plugins.errors import SfitError
 
 if TYPE_CHECKING:
     from slurm_plugins.report.figures import SavingsReport
-    from slurm_plugins.report.question import Question
+    from slurm_plugins.report.query import Question
 
 
 SELECTORS = ("user", "account", "partition")
@@ -44,8 +44,9 @@ def define(parser: Parser) -> None:
 
 
 def run(args: CommandLine) -> None:
-    from slurm_plugins.report import page, spreadsheet, summary
-    from slurm_plugins.report.question import Question, period
+    from slurm_plugins.report import plain_text
+    from slurm_plugins.report.html import savings_page
+    from slurm_plugins.report.query import Question, period
 
     if args.csv and args.json:
         raise SfitError("--csv and --json both print the report; choose one")
@@ -53,13 +54,13 @@ def run(args: CommandLine) -> None:
     names = {key: getattr(args, key) for key in SELECTORS}
     report = _report(args, Question.checked({"since": first, "until": last, **names}))
     if args.html:
-        args.html.write_text(page.page(report), encoding="utf-8")
+        args.html.write_text(savings_page(report), encoding="utf-8")
     if args.json:
         print(json.dumps(report.as_json()))
     elif args.csv:
-        sys.stdout.buffer.write(spreadsheet.as_csv(report, args.by).encode())
+        sys.stdout.buffer.write(plain_text.as_csv(report, args.by).encode())
     else:
-        print_names(summary.as_text(report, args.by))
+        print_names(plain_text.as_text(report, args.by))
 
 
 def _report(args: CommandLine, question: "Question") -> "SavingsReport":
@@ -73,7 +74,7 @@ def _report(args: CommandLine, question: "Question") -> "SavingsReport":
         return remote.ask(args.config.endpoint, question)
 
     from predictor import History
-    from slurm_plugins.report.adding import report_on
+    from slurm_plugins.report.totals import report_on
     from slurm_plugins.store.decisions import DecisionStore
     from slurm_plugins.store.staging_reports import StagingReports
 

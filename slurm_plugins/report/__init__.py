@@ -1,4 +1,4 @@
-"""What slurmfit saved and cost on this cluster, as figures, a table, CSV and a page.
+"""What slurmfit saved (`sfit report`), and what it would have saved (`sfit replay`).
 
-`sfit replay` borrows its charts and its wording.
+The service imports `remote`, and so `query` and `figures`. These three load no pandas or Jinja2.
 """

@@ -1,4 +1,4 @@
-"""The service's child: a question on standard input, and the packed report on standard output."""
+"""The service's child process. It reads a question on stdin, and prints the packed report."""
 
 import os
 import sys
@@ -10,9 +10,9 @@ NICENESS = 15
 def main(state_dir: str, oom_budget: str) -> None:
     os.nice(NICENESS)  # before the imports, which are most of a small report's work
     from slurm_plugins.errors import SfitError
-    from slurm_plugins.report.adding import report_on
-    from slurm_plugins.report.question import Question
+    from slurm_plugins.report.query import Question
     from slurm_plugins.report.remote import pack
+    from slurm_plugins.report.totals import report_on
 
     question = Question.model_validate_json(sys.stdin.buffer.read())
     try:

@@ -1,9 +1,14 @@
-"""Inline SVG. Positions are percentages, so a chart fits any width and its text keeps its size."""
+"""Where each shape of a chart goes. templates/parts.html draws the shapes as inline SVG.
+
+Positions are percentages from the top left, so a chart fits any width and its text keeps its size.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
+from typing import NamedTuple
 
 TICKS_WANTED = 4
 # A label needs about this much of the chart's height.
@@ -15,38 +20,66 @@ MOST_LABELS = 12
 LABEL_PLACES = {0: "start", 25: "middle wide", 50: "middle roomy", 75: "middle wide", 100: "end"}
 
 
-def timeline(totals: Mapping[str, Sequence[float]], first: int, last: int) -> str:
+class ChartLabel(NamedTuple):
+    """Text at a place in a chart, moved from there by `dy` and `dx` pixels."""
+
+    text: str
+    x: float
+    y: float
+    css: str
+    dy: int = 4
+    dx: int = 0
+
+
+class ChartBar(NamedTuple):
+    """A rectangle in a chart."""
+
+    css: str
+    x: float
+    y: float
+    width: float
+    height: float
+    tooltip: str = ""
+
+
+@dataclass
+class Chart:
+    """The shapes of one chart. The keys of `areas`, `lines` and `legend` are CSS classes."""
+
+    grid: dict[float, str]
+    """The height of each grid line, and its label."""
+    bars: list[ChartBar] = field(default_factory=list)
+    areas: dict[str, list[str]] = field(default_factory=dict)
+    lines: dict[str, list[str]] = field(default_factory=dict)
+    labels: list[ChartLabel] = field(default_factory=list)
+    legend: dict[str, str] = field(default_factory=dict)
+
+
+def timeline(totals: Mapping[str, Sequence[float]], first: int, last: int) -> Chart:
     """Running totals, from `asked` down to `used`. Their names are labels and CSS classes."""
     ticks = _ticks(0, max(values[-1] for values in totals.values()))
-    points = {name: _points(values, ticks) for name, values in totals.items()}
-    shapes = [
-        *(
-            f'<polygon class="{lower}" points="{" ".join(points[upper] + points[lower][::-1])}"/>'
-            for upper, lower in pairwise(list(points)[:-1])
-        ),
-        f'<polygon class="used" points="{" ".join(points["used"])} 100,100"/>',
-        *(f'<polyline class="{name}" points="{" ".join(line)}"/>' for name, line in points.items()),
-    ]
-    parts = [
-        *(_grid_line(_height(tick, ticks), _short(tick)) for tick in ticks),
-        _stretched("".join(shapes)),
-        *_end_labels({name: _height(values[-1], ticks) for name, values in totals.items()}),
-        *_dates(first, last),
-    ]
-    return _chart("timeline", "Running totals of GB-hours asked, given and used", parts)
+    lines = {name: _points(values, ticks) for name, values in totals.items()}
+    bands = {lower: lines[upper] + lines[lower][::-1] for upper, lower in pairwise([*lines][:-1])}
+    ends = {name: _height(values[-1], ticks) for name, values in totals.items()}
+    return Chart(
+        grid={_height(tick, ticks): _short(tick) for tick in ticks},
+        areas=bands | {"used": [*lines["used"], "100,100"]},
+        lines=lines,
+        labels=[*_end_labels(ends), *_dates(first, last)],
+    )
 
 
 def stacks(
-    description: str,
     layers: Mapping[tuple[str, str], Sequence[int]],
     labels: Sequence[str],
     limits: Sequence[float] = (),
-) -> str:
-    """A stack of counts for each label, under a line of limits. A layer has a class and a name."""
+) -> Chart:
+    """A stack of counts for each label, and a line of limits. A layer is a CSS class and a name."""
     layers = {layer: counts for layer, counts in layers.items() if any(counts)}
     heights = [sum(stack) for stack in zip(*layers.values(), strict=True)]
     ticks = _ticks(0, max([TICKS_WANTED, *heights, *limits]))
-    parts = [_grid_line(_height(tick, ticks), _short(tick)) for tick in ticks if tick % 1 == 0]
+    grid = {_height(tick, ticks): _short(tick) for tick in ticks if tick % 1 == 0}
+    chart = Chart(grid, labels=_stack_labels(labels), legend=dict(layers.keys()))
     slot = 100 / len(labels)
     width = min(0.7 * slot, 100 / MOST_LABELS)
     for number, label in enumerate(labels):
@@ -54,65 +87,38 @@ def stacks(
         for (css, name), counts in layers.items():
             if count := counts[number]:
                 below += count
-                parts.append(
-                    f'<rect class="{css}" x="{left:.2f}%" y="{_height(below, ticks):.2f}%" '
-                    f'width="{width:.2f}%" height="{100 * count / ticks[-1]:.2f}%">'
-                    f"<title>{label}: {count:,} {name}</title></rect>"
-                )
+                place = (left, _height(below, ticks), width, 100 * count / ticks[-1])
+                chart.bars.append(ChartBar(css, *place, f"{label}: {count:,} {name}"))
     if limits:
-        line = " ".join(
+        chart.legend["limit"] = "the budget"
+        chart.lines["limit"] = [
             f"{slot * edge:.2f},{_height(limit, ticks):.2f}"
             for number, limit in enumerate(limits)
             for edge in (number, number + 1)
-        )
-        parts.append(_stretched(f'<polyline class="limit" points="{line}"/>'))
-    names = dict(layers.keys()) | ({"limit": "the budget"} if limits else {})
-    return legend(names) + _chart("stacks", description, [*parts, *_stack_labels(labels)])
+        ]
+    return chart
 
 
-def budget_bars(outcomes: Mapping[float, tuple[float, float]], chosen: float) -> str:
+def budget_bars(outcomes: Mapping[float, tuple[float, float]], chosen: float) -> Chart:
     """A bar for each budget: the share of waste removed, and below it the share of jobs killed."""
     removed = [waste_removed for waste_removed, _ in outcomes.values()]
     ticks = _ticks(min(0, *removed), max(0.01, *removed))
-    parts = [_grid_line(_height(tick, ticks), f"{tick * 100:g}%") for tick in ticks]
+    chart = Chart({_height(tick, ticks): f"{tick * 100:g}%" for tick in ticks})
     slot = 100 / len(outcomes)
     for number, (budget, (waste_removed, oom_rate)) in enumerate(outcomes.items()):
-        middle = slot * (number + 0.5)
+        middle, css = slot * (number + 0.5), "chosen" if budget == chosen else "other"
         top, bottom = sorted(_height(value, ticks) for value in (waste_removed, 0))
-        parts += [
-            f'<rect class="{"chosen" if budget == chosen else "other"}" x="{middle - slot / 4}%" '
-            f'y="{top:.2f}%" width="{slot / 2}%" height="{bottom - top:.2f}%"/>',
-            _text(f"{waste_removed:.1%}", middle, top, "middle value", dy=-6),
-            _text(f"{budget * 100:g}%", middle, 100, "middle value", dy=20),
-            _text(f"{oom_rate:.2%}", middle, 100, "middle", dy=40),
+        chart.bars.append(ChartBar(css, middle - slot / 4, top, slot / 2, bottom - top))
+        chart.labels += [
+            ChartLabel(f"{waste_removed:.1%}", middle, top, "middle value", dy=-6),
+            ChartLabel(f"{budget * 100:g}%", middle, 100, "middle value", dy=20),
+            ChartLabel(f"{oom_rate:.2%}", middle, 100, "middle", dy=40),
         ]
-    parts += [_text("budget", 0, 100, "end", dy=20), _text("killed", 0, 100, "end", dy=40)]
-    return _chart("budgets", "Waste removed at each OOM budget", parts)
-
-
-def usage_bar(layers: Mapping[str, float], longest: float) -> str:
-    """Amounts by their CSS classes, laid over each other from the left."""
-    bars = "".join(
-        f'<rect class="{name}" width="{100 * value / longest:.2f}%" height="100%"/>'
-        for name, value in sorted(layers.items(), key=lambda layer: -layer[1])
-    )
-    return f'<svg class="bar" aria-hidden="true">{bars}</svg>'
-
-
-def legend(names: Mapping[str, str], unit: str = "") -> str:
-    """The name of each CSS class."""
-    swatches = "".join(f'<span class="{css}">{name}</span> ' for css, name in names.items())
-    return f'<p class="legend">{swatches}{unit}</p>'
-
-
-def _stretched(shapes: str) -> str:
-    """Points cannot be percentages, so they go on a canvas of 100 by 100."""
-    return f'<svg viewBox="0 0 100 100" preserveAspectRatio="none">{shapes}</svg>'
-
-
-def _chart(kind: str, description: str, parts: Sequence[str]) -> str:
-    drawing = f'<svg role="img" aria-label="{description}">{"".join(parts)}</svg>'
-    return f'<div class="chart {kind}">{drawing}</div>'
+    chart.labels += [
+        ChartLabel("budget", 0, 100, "end", 20),
+        ChartLabel("killed", 0, 100, "end", 40),
+    ]
+    return chart
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -133,31 +139,24 @@ def _points(values: Sequence[float], ticks: Sequence[float]) -> list[str]:
     return [f"{n * step:.2f},{_height(value, ticks):.2f}" for n, value in enumerate(values)]
 
 
-def _grid_line(y: float, label: str) -> str:
-    line = f'<line x2="100%" y1="{y:.2f}%" y2="{y:.2f}%"/>'
-    return line + _text(label, 0, y, "end", dx=-8)
-
-
-def _end_labels(heights: Mapping[str, float]) -> list[str]:
+def _end_labels(heights: Mapping[str, float]) -> list[ChartLabel]:
     """Each line's name at its end, moved up where it would cover the one below."""
     labels, limit = [], 100.0
     for name, height in sorted(heights.items(), key=lambda item: item[1])[::-1]:
         y = min(height, limit)
-        labels.append(_text(name, 100, y, f"value {name}", dx=8))
+        labels.append(ChartLabel(name, 100, y, f"value {name}", dx=8))
         limit = y - LABEL_HEIGHT_PERCENT
     return labels
 
 
-def _dates(first: int, last: int) -> list[str]:
+def _dates(first: int, last: int) -> list[ChartLabel]:
     form = "%Y-%m-%d" if last - first > 4 * DAY_S else "%b %d %H:%M"
-    return [
-        _text(f"{datetime.fromtimestamp(first + (last - first) * x / 100):{form}}", x, 100, css, 20)
-        for x, css in LABEL_PLACES.items()
-    ]
+    moments = {x: datetime.fromtimestamp(first + (last - first) * x / 100) for x in LABEL_PLACES}
+    return [ChartLabel(f"{moments[x]:{form}}", x, 100, css, 20) for x, css in LABEL_PLACES.items()]
 
 
-def _stack_labels(labels: Sequence[str]) -> list[str]:
-    """Long ones, and many, are thinned out."""
+def _stack_labels(labels: Sequence[str]) -> list[ChartLabel]:
+    """If the labels are long or many, only some are shown."""
     last = len(labels) - 1
     places = {round(last * x / 100): css for x, css in LABEL_PLACES.items()}
     if len(labels) <= MOST_LABELS and len(labels[-1]) <= len("over"):
@@ -165,12 +164,9 @@ def _stack_labels(labels: Sequence[str]) -> list[str]:
     elif len(labels) <= MOST_LABELS:
         places = {n: css if "middle" in css else "middle" for n, css in places.items()}
     return [
-        _text(labels[n], 100 * (n + 0.5) / len(labels), 100, css, 20) for n, css in places.items()
+        ChartLabel(labels[n], 100 * (n + 0.5) / len(labels), 100, css, 20)
+        for n, css in places.items()
     ]
-
-
-def _text(label: str, x: float, y: float, css: str, dy: int = 4, dx: int = 0) -> str:
-    return f'<text class="{css}" x="{x:.2f}%" y="{y:.2f}%" dx="{dx}" dy="{dy}">{label}</text>'
 
 
 def _short(number: float) -> str:

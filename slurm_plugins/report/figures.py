@@ -1,9 +1,9 @@
-"""What a report holds. docs/reports.md defines each figure."""
+"""What a report holds. docs/design/formats.md defines each figure."""
 
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any, Literal, Self
 
-from slurm_plugins.report.question import Question
+from slurm_plugins.report.query import Question
 
 MB_SECONDS_A_GB_HOUR = 1024 * 3600
 GROUPINGS = ("user", "account", "partition")
@@ -19,14 +19,14 @@ def share(part: float, whole: float) -> float:
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
-    """Sums over some jobs. Amounts of memory are over all of a job's nodes."""
+class Totals:
+    """The sums over a set of jobs. Amounts of memory cover all of a job's nodes."""
 
     jobs: int = 0
     unmeasured: int = 0
     asked_gb_hours: float = 0.0
     given_gb_hours: float = 0.0
-    """With what jobs grew into, and the attempts that a cut killed."""
+    """Includes the memory that jobs grew into, and the runs that a cut killed."""
     used_gb_hours: float = 0.0
 
     enforced: int = 0
@@ -68,12 +68,17 @@ class Tally:
     would_stage: int = 0
     would_stage_saving_hours: float = 0.0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def saved_gb_hours(self) -> float:
         return self.asked_gb_hours - self.given_gb_hours
+
+    @property
+    def possible_gb_hours(self) -> float:
+        """What would have been given if the observed jobs had been in enforce mode too."""
+        return self.given_gb_hours - self.would_save_gb_hours
 
     @property
     def waste_gb_hours(self) -> float:
@@ -96,47 +101,54 @@ class Tally:
     def would_oom_rate(self) -> float:
         return share(self.would_kill, self.observed)
 
+    @property
+    def is_only_observed(self) -> bool:
+        """No job was changed, so the report can only say what enforce mode would have done."""
+        return bool(self.observed) and not (self.cut or self.raised or self.gpu_moved)
+
     def as_json(self) -> dict[str, float]:
         return asdict(self) | {name: round(getattr(self, name), DECIMALS) for name in DERIVED}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SavingsReport:
+    """All the figures of `sfit report`, from which its text, CSV, JSON and page are made."""
+
     question: Question
     oom_budget: float
-    total: Tally
-    groups: dict[str, dict[str, Tally]]
-    """For each of GROUPINGS, each name's tally, the largest saving first."""
-    left_alone: dict[str, Tally]
+    total: Totals
+    groups: dict[str, dict[str, Totals]]
+    """For each of GROUPINGS, the totals of each name, with the largest saving first."""
+    left_alone: dict[str, Totals]
     """By the reason's name, as `sfit explain --json` gives it."""
     step: Step
-    course: dict[int, Tally]
-    """By the start of each `step`, from the first with a job to the last."""
+    course: dict[int, Totals]
+    """The totals of each `step`, by its start in Unix seconds. Steps with no job are included."""
     peaks: dict[str, list[int]]
-    """Jobs `cut` and that we `would_cut`, by the tenth of that size that they used, or over it."""
+    """For `cut` and `would_cut`: the jobs whose peak was in each tenth of the cut, or above it."""
     ends: tuple[int, int] | None
-    """Of the first job and the last. If the period has none, of those outside it."""
+    """When the first and the last job ended. If the period has no jobs, any stored ones count."""
 
     def shortened(self, most: int) -> Self:
-        """With at most so many names in each grouping, and the rest summed as one."""
+        """Keeps the first `most` names of each grouping, and sums the rest as OTHERS."""
 
-        def fold(tallies: dict[str, Tally]) -> dict[str, Tally]:
-            rows = list(tallies.items())
+        def shorten(by_name: dict[str, Totals]) -> dict[str, Totals]:
+            rows = list(by_name.items())
             if len(rows) <= most + 1:
-                return tallies
-            return dict(rows[:most]) | {OTHERS: sum((row[1] for row in rows[most:]), Tally())}
+                return by_name
+            return dict(rows[:most]) | {OTHERS: sum((row[1] for row in rows[most:]), Totals())}
 
-        return replace(self, groups={by: fold(tallies) for by, tallies in self.groups.items()})
+        return replace(self, groups={by: shorten(by_name) for by, by_name in self.groups.items()})
 
     def as_json(self) -> dict[str, Any]:
-        def rows(key: str, tallies: dict[Any, Tally]) -> list[dict[str, Any]]:
-            return [{key: name, **tally.as_json()} for name, tally in tallies.items()]
+        def rows(key: str, by_name: dict[Any, Totals]) -> list[dict[str, Any]]:
+            return [{key: name, **totals.as_json()} for name, totals in by_name.items()]
 
         return {
             **self.question.model_dump(),
             "oom_budget": self.oom_budget,
             "total": self.total.as_json(),
-            **{f"by_{by}": rows(by, tallies) for by, tallies in self.groups.items()},
+            **{f"by_{by}": rows(by, by_name) for by, by_name in self.groups.items()},
             "left_alone": rows("reason", self.left_alone),
             "step": self.step,
             "by_step": rows("start", self.course),

@@ -1,7 +1,7 @@
-"""A report for someone who may not read the store: how it is asked for, and how it is answered.
+"""Reports for users who may not read the store: both the client's side and the service's.
 
-The service has a child make it and pack it. So the work shares neither the interpreter nor the
-memory of the process that slurmctld waits for, and yields the CPU to it.
+The service makes each report in a child process at low priority. slurmctld waits for the service,
+so a report must not take its interpreter, its memory or its CPU.
 """
 
 import base64
@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 from slurm_plugins import api
 from slurm_plugins.errors import SfitError
 from slurm_plugins.report.figures import SavingsReport
-from slurm_plugins.report.question import Question
+from slurm_plugins.report.query import Question
 from slurm_plugins.slurm.site import user_name
 
 # Half of the API's workers, so that nodes and `sfit explain` are always answered.
@@ -40,10 +40,12 @@ def ask(service: api.Endpoint, question: Question) -> SavingsReport:
 
 
 class ReportRunner:
+    """Answers requests for reports in the service: two at a time, and one for each user."""
+
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._lock = threading.Lock()
-        self._askers: set[int] = set()
+        self._uids_in_progress: set[int] = set()
 
     def answer(self, uid: int, is_admin: bool, fields: object, oom_budget: float) -> api.Message:
         question = Question.checked(fields)
@@ -52,13 +54,13 @@ class ReportRunner:
                 raise SfitError("you may see your own jobs only; leave --user out")
             question = question.model_copy(update={"user": user})
         with self._lock:
-            if uid in self._askers or len(self._askers) >= MOST_AT_ONCE:
+            if uid in self._uids_in_progress or len(self._uids_in_progress) >= MOST_AT_ONCE:
                 return {"busy": True}
-            self._askers.add(uid)
+            self._uids_in_progress.add(uid)
         try:
             return {"report": self._make(question, oom_budget)}
         finally:
-            self._askers.remove(uid)
+            self._uids_in_progress.remove(uid)
 
     def _make(self, question: Question, oom_budget: float) -> str:
         argv = [sys.executable, "-P", "-m", __package__, str(self._state_dir), str(oom_budget)]
@@ -77,13 +79,13 @@ class ReportRunner:
         except OSError as error:
             raise SfitError(f"sfit serve could not start the report: {error.strerror}") from None
         if done.returncode:
-            complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise SfitError(f"the report failed: {complaint or f'status {done.returncode}'}")
+            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise SfitError(f"the report failed: {last_line or f'status {done.returncode}'}")
         return done.stdout.decode()
 
 
 def pack(report: SavingsReport) -> str:
-    """Where all the names do not fit in an answer, those that saved least are summed as one."""
+    """If the report is too large for an answer, the names that saved least are summed as one."""
     adapter, shown = TypeAdapter(SavingsReport), report
     most = max(map(len, report.groups.values()))
     while True:

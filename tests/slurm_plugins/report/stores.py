@@ -7,8 +7,8 @@ from itertools import count
 from predictor import History, Job
 from slurm_plugins.config import Mode
 from slurm_plugins.policy.decision import Decision
-from slurm_plugins.report.adding import report_on
-from slurm_plugins.report.question import LAST_SECOND, Question
+from slurm_plugins.report.query import LAST_SECOND, Question
+from slurm_plugins.report.totals import report_on
 from slurm_plugins.slurm.site import Counted
 from slurm_plugins.store.decisions import DecisionStore
 from slurm_plugins.store.staging_reports import StagingReports
@@ -22,7 +22,7 @@ class Site:
     def __init__(self, folder):
         self.folder = folder
         self.history = History(folder)
-        self.ledger = DecisionStore(folder, create=True)
+        self.decisions = DecisionStore(folder, create=True)
         self.staged = StagingReports(folder, create=True)
         self._ids = count(1)
 
@@ -42,7 +42,7 @@ class Site:
                 "grows": grows,
             }
             decision = Decision(id=job.decision_id, uid=0, mode=mode, job=job, why="", **sizes)
-            self.ledger.record(decision)
+            self.decisions.record(decision)
         self.history.add([job])
         return job
 

@@ -1,16 +1,16 @@
 """The service's end of a report."""
 
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+from threading import Event, Semaphore
 
 import pytest
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.report import remote
-from slurm_plugins.report.figures import Tally
-from slurm_plugins.report.question import LAST_SECOND
+from slurm_plugins.report.figures import Totals
+from slurm_plugins.report.query import LAST_SECOND
+from slurm_plugins.report.totals import report_on
 from tests.slurm_plugins.report.stores import GB
 
 EVER = {"since": 0, "until": LAST_SECOND}
@@ -22,13 +22,18 @@ def answered(site, uid, is_admin, **question):
     return remote.unpack(answer["report"])
 
 
-def test_an_admin_gets_what_the_store_would_give_and_a_user_their_own(site):
+@pytest.mark.slow
+def test_an_admin_gets_what_the_store_would_give_and_a_user_their_own(site, monkeypatch):
+    def make_here(_runner, question, oom_budget):
+        return remote.pack(report_on(site.folder, question, oom_budget))
+
     site.run(user="ada", account="secret", given_mem_mb=2 * GB)
     site.run(user=str(NAMELESS_UID))
     assert answered(site, 0, True) == site.report()
+    monkeypatch.setattr(remote.ReportRunner, "_make", make_here)  # one real child is enough
     assert answered(site, NAMELESS_UID, False) == site.report(user=str(NAMELESS_UID))
     nothing = answered(site, NAMELESS_UID, False, account="secret")
-    assert (nothing.total, nothing.ends) == (Tally(), None)
+    assert (nothing.total, nothing.ends) == (Totals(), None)
     with pytest.raises(SfitError, match="your own jobs only"):
         answered(site, NAMELESS_UID, False, user="ada")
 
@@ -39,6 +44,7 @@ def test_a_malformed_question_is_refused(site, question):
         remote.ReportRunner(site.folder).answer(0, True, question, 0.005)
 
 
+@pytest.mark.slow
 def test_a_child_that_fails_or_overruns_is_one_line(site, tmp_path, monkeypatch):
     with pytest.raises(SfitError, match=r"the report failed: .*unable to open"):
         remote.ReportRunner(tmp_path).answer(0, True, EVER, 0.005)
@@ -48,8 +54,8 @@ def test_a_child_that_fails_or_overruns_is_one_line(site, tmp_path, monkeypatch)
 
 
 def test_reports_cannot_take_all_the_workers(site, monkeypatch):
-    reporter, started, go_on = remote.ReportRunner(site.folder), [], Event()
-    monkeypatch.setattr(reporter, "_make", lambda *_: started.append(1) or go_on.wait(30))
+    reporter, started, go_on = remote.ReportRunner(site.folder), Semaphore(0), Event()
+    monkeypatch.setattr(reporter, "_make", lambda *_: started.release() or go_on.wait(30))
 
     def ask(uid):
         return reporter.answer(uid, True, EVER, 0.005)
@@ -57,8 +63,7 @@ def test_reports_cannot_take_all_the_workers(site, monkeypatch):
     with ThreadPoolExecutor() as threads:
         for uid in range(remote.MOST_AT_ONCE):
             threads.submit(ask, uid)
-            while len(started) <= uid:
-                time.sleep(0.01)
+            assert started.acquire(timeout=30)
             assert ask(uid) == {"busy": True}
         assert ask(99) == {"busy": True}
         go_on.set()

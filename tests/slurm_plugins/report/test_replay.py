@@ -1,7 +1,6 @@
 import runpy
 import zlib
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -10,16 +9,9 @@ from predictor import Estimate, Job, Replayed, Settings, replay
 from predictor.records import read_records
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.past_submission import reason_in_record
-from slurm_plugins.report.replay import Workload, as_json, budget_curve, page, report_on
-from slurm_plugins.report.replay import report as report_module
-from slurm_plugins.report.replay.report import (
-    BudgetCurve,
-    gains,
-    key_of,
-    name_family,
-    running_total,
-)
-from slurm_plugins.report.replay.scoring import outcome_of, score
+from slurm_plugins.report.html import replay_page
+from slurm_plugins.report.replay import BudgetCurve, as_json, budget_curve, name_family, report_on
+from slurm_plugins.report.workload import Workload, key_of
 from slurm_plugins.slurm.accounting import Attempt, Remarks
 
 SHARED = Path(__file__).parents[4] / "shared"
@@ -47,7 +39,7 @@ def report_of(sizes, left_alone=None):
     [(None, 16, 0), (2 * GB, 4, 1), (5 * GB, 10, 0.5), (99 * GB, 16, 0), (GB, 18, -1 / 6)],
 )
 def test_a_killed_job_pays_for_both_runs(size_mb, given, waste_removed):
-    total = score([outcome_of(job(nodes=2), size_mb)])
+    total = report_of({job(nodes=2): size_mb}).every_job
     assert (total.asked, total.given, total.used) == (16, given, 4)
     assert (total.waste_removed, total.killed) == (pytest.approx(waste_removed), size_mb == GB)
 
@@ -56,11 +48,12 @@ def test_a_killed_job_pays_for_both_runs(size_mb, given, waste_removed):
     "changes", [{"state": "FAILED"}, {"peak_mem_mb": None}, {"req_mem_mb": None}, {"end": T0}]
 )
 def test_only_jobs_whose_need_is_known_are_scored(changes):
-    assert outcome_of(job(**changes), GB) is None
+    assert report_of({job(**changes): GB, job(1): None}).every_job.jobs == 1
 
 
 @pytest.mark.skipif(not (SHARED / "traces").exists(), reason="needs ../shared")
 @pytest.mark.parametrize("trace", ["iu-mason", "nf-labs", "lsf-dtu-materials"])
+@pytest.mark.slow
 def test_scores_agree_with_the_referee(trace):
     referee = runpy.run_path(str(SHARED / "tools" / "referee.py"))
     path = SHARED / "traces" / f"{trace}.jsonl.gz"
@@ -109,33 +102,57 @@ def test_the_record_shows_why_a_job_is_left_alone(changes, line, reason):
 
 def test_memory_hours_accrue_as_jobs_run():
     report = report_of({job(0): None, job(2): None})
-    assert running_total(report, attrgetter("asked"), 6) == pytest.approx([0, 4, 8, 8, 8, 12, 16])
-    assert running_total(report, attrgetter("used"), 2) == pytest.approx([0, 2, 4])
+    assert report.running_total("asked", 6) == pytest.approx([0, 4, 8, 8, 8, 12, 16])
+    assert report.running_total("used", 2) == pytest.approx([0, 2, 4])
 
 
 def test_numbered_jobs_gain_as_one_family():
     names = {"sort (a)": 7 * GB, "sort (b)": 7 * GB, "run_1": 2 * GB, "run_22": None}
     report = report_of({job(n, name=name): names[name] for n, name in enumerate(names)})
-    saved = [(name, total.saved) for name, total in gains(report.outcomes, name_family).items()]
-    assert saved == [("run_#", 6), ("sort", 2)]
+    shown, in_all = report.best_savers(name_family, 8)
+    assert [(name, one.saved) for name, one in shown.items()] == [("run_#", 6), ("sort", 2)]
+    assert report.best_savers(name_family, 1) == ({"run_#": shown["run_#"]}, in_all)
 
 
+@pytest.mark.slow
 def test_each_budget_is_a_replay_and_a_large_file_says_of_how_much(monkeypatch):
-    monkeypatch.setattr(report_module, "MOST_JOBS_A_BUDGET", 20)
+    monkeypatch.setattr("slurm_plugins.report.replay.MOST_JOBS_A_BUDGET", 20)
     jobs = [job(number) for number in range(30)]
     report = report_of(dict.fromkeys(jobs))
     curve = budget_curve(report, lambda done, total: None)
     again = replay(jobs[:20], Settings(oom_budget=0.05))
-    assert curve.scores[0.05] == score(outcome_of(r.job, r.estimate.size_mb) for r in again)
+    assert curve.scores[0.05] == report_of({r.job: r.estimate.size_mb for r in again}).every_job
     assert Settings().oom_budget in curve.scores
-    assert "only the first 20 jobs" in page(report, curve)
+    assert "only the first 20 jobs" in replay_page(report, curve)
+
+
+def test_a_budget_whose_first_jobs_all_failed_scores_nothing(monkeypatch):
+    monkeypatch.setattr("slurm_plugins.report.replay.MOST_JOBS_A_BUDGET", 1)
+    report = report_of(
+        {job(0, state="FAILED"): None, job(1): None}, {key_of(job(1)): Reason.DEADLINE}
+    )
+    curve = budget_curve(report, lambda done, total: None)
+    assert {(one.jobs, one.saved, one.oom_rate) for one in curve.scores.values()} == {(0, 0, 0)}
+    assert "<td>--deadline</td><td>1</td>" in replay_page(report, curve)
+
+
+def test_the_page_says_what_was_wrong_with_the_file():
+    report = report_of({job(): None})
+    report.workload.remarks.note("no <Submit> column")
+    report.workload.remarks.skip(7, "a <short> row")
+    html = " ".join(replay_page(report, BudgetCurve({0.005: report.every_job}, 1)).split())
+    assert "Reading the file: no &lt;Submit&gt; column" in html
+    assert "Skipped 1 row of the file, as at line 7: a &lt;short&gt; row </li>" in html
 
 
 @pytest.mark.parametrize("size_mb", [None, GB, 3 * GB])
 def test_the_page_stands_alone_and_shows_users_text_as_text(size_mb):
     hostile = '"><script>$style\x1b\ud800'
-    report = report_of({job(0, name=hostile, user=hostile): size_mb, job(1): size_mb})
-    html = page(report, BudgetCurve({0.005: report.every_job}, 2)).encode().decode()
-    assert "&quot;&gt;&lt;script&gt;$style\\x1b\\ud800" in html
+    report = report_of(
+        {job(0, name=hostile, user=hostile): size_mb, job(1, name="align:<b>"): size_mb}
+    )
+    html = replay_page(report, BudgetCurve({0.005: report.every_job}, 2)).encode().decode()
+    assert "&#34;&gt;&lt;script&gt;$style\\x1b\\ud800" in html
+    assert "align:<wbr>&lt;b&gt;" in html
     assert not any(outside in html for outside in ("<script", "src=", "url(", "http:", "https:"))
     assert f"{report.every_job.waste_removed:.1%}" in html

@@ -20,7 +20,7 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class Question(BaseModel):
-    """Attempts that ended from `since` up to, but not at, `until`. A name of None means any."""
+    """Selects the runs that ended at or after `since`, and before `until`. None matches any."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -36,7 +36,7 @@ class Question(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             mistake = error.errors()[0]
-            what = f"--{mistake['loc'][0]}" if mistake["loc"] else "the question"
+            what = f"--{mistake['loc'][0]}" if mistake["loc"] else "the request for a report"
             raise SfitError(f"{what}: {mistake['msg'].lower()}") from None
 
 
@@ -44,7 +44,7 @@ def period(since: str, until: str, now: datetime) -> tuple[int, int]:
     """From the start of what `since` names to the end of what `until` names, as Unix seconds."""
     first, last = _span("--since", since, now)[0], _span("--until", until, now)[1]
     if first >= last:
-        raise SfitError(f"--since {since} is not before --until {until}")
+        raise SfitError(f"--since {since} is not before --until {until}; give an earlier --since")
     return first, last
 
 

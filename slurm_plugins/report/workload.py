@@ -1,4 +1,4 @@
-"""The jobs of one file, ready to be replayed."""
+"""Reads a saved file of past jobs for `sfit replay`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,8 +9,7 @@ from slurm_plugins.controller.attempts import as_asked
 from slurm_plugins.errors import SfitError
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.past_submission import reason_in_record
-from slurm_plugins.report.replay.scoring import outcome_of
-from slurm_plugins.report.wording import counted
+from slurm_plugins.report.plain_text import counted
 from slurm_plugins.slurm.accounting import Remarks, SavedFile
 
 NEEDED_COLUMNS = ("State", "Start", "End", "ReqMem", "MaxRSS")
@@ -21,8 +20,16 @@ def key_of(job: Job) -> Key:
     return job.job_id, job.start
 
 
+def can_be_scored(job: Job) -> bool:
+    """We know what a job needed only if it completed and was measured."""
+    is_known = job.submit and job.req_mem_mb and job.peak_mem_mb and job.state == "COMPLETED"
+    return bool(is_known and job.start and job.end and job.end > job.start)
+
+
 @dataclass(frozen=True)
 class Workload:
+    """The jobs of one saved file, and which of them the default rules leave alone."""
+
     name: str
     jobs: list[Job]
     left_alone: dict[Key, Reason]
@@ -40,7 +47,7 @@ class Workload:
         if not any(job.submit for job in jobs):
             file.remarks.note("without submit times, each job is sized as it starts")
             jobs = [replace(job, submit=job.start) for job in jobs]
-        if not any(outcome_of(job, None) for job in jobs):
+        if not any(map(can_be_scored, jobs)):
             why = "; ".join(filter(None, [_what_is_lacking(jobs), _what_was_skipped(file.remarks)]))
             raise SfitError(f"{file.name}: nothing to replay: {why}")
         return cls(file.name, jobs, left_alone, file.remarks)

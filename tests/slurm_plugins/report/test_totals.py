@@ -8,9 +8,9 @@ import pytest
 from slurm_plugins.config import Mode
 from slurm_plugins.errors import SfitError
 from slurm_plugins.policy.leave_alone import Reason
-from slurm_plugins.report import reading
-from slurm_plugins.report.figures import Tally
-from slurm_plugins.report.question import period
+from slurm_plugins.report.figures import Totals
+from slurm_plugins.report.query import period
+from slurm_plugins.store import report_rows
 from slurm_plugins.store.decisions import RequestChange
 from tests.slurm_plugins.report.stores import GB, HOUR, NOON
 
@@ -18,12 +18,12 @@ KILLED = {"given_mem_mb": 2 * GB, "peak_mem_mb": 2 * GB, "out_of_memory": True}
 BYTES_A_GB = 2**30
 
 
-def memory(tally):
-    return tally.asked_gb_hours, tally.given_gb_hours, tally.used_gb_hours
+def memory(totals):
+    return totals.asked_gb_hours, totals.given_gb_hours, totals.used_gb_hours
 
 
-def kills(tally):
-    return tally.rescued, tally.rescued_late, tally.not_rerun
+def kills(totals):
+    return totals.rescued, totals.rescued_late, totals.not_rerun
 
 
 def test_a_cut_saves_on_every_node_for_as_long_as_it_ran(site):
@@ -104,7 +104,7 @@ def test_a_job_that_its_user_requeued_is_no_rescue(site):
 @pytest.mark.parametrize(("changed", "saved"), [("7_1", 0), ("7", 0), ("7_2", 6)])
 def test_a_size_set_by_hand_is_not_our_saving(site, changed, saved):
     job = site.run(job_id="7_1", given_mem_mb=2 * GB)
-    site.ledger.note(job.decision_id, RequestChange(job.start - 1, changed, "sized"))
+    site.decisions.note(job.decision_id, RequestChange(job.start - 1, changed, "sized"))
     assert site.report().total.saved_gb_hours == saved
 
 
@@ -183,7 +183,7 @@ def test_every_grouping_adds_up_to_the_total_across_batches(site):
     site.run(user="ada", account=None, given_mem_mb=7 * GB)
     site.run(user="bo", partition="gpu", given_mem_mb=2 * GB, end=NOON + 2 * HOUR)
     with site.history._database.writing() as database:  # as after old jobs were pruned
-        database.execute("UPDATE sqlite_sequence SET seq = ?", [reading.IDS_A_BATCH - 1])
+        database.execute("UPDATE sqlite_sequence SET seq = ?", [report_rows.IDS_A_BATCH - 1])
     for user in ("ada", "cy"):
         site.run(user=user)
     report = site.report()
@@ -192,12 +192,31 @@ def test_every_grouping_adds_up_to_the_total_across_batches(site):
     ]  # fmt: skip
     assert "(unknown)" in report.groups["account"]
     assert list(report.shortened(1).groups["user"]) == ["bo", "(others)"]
-    for tallies in (*report.groups.values(), report.shortened(1).groups["user"], report.course):
-        assert sum(tallies.values(), Tally()) == report.total
+    for by_name in (*report.groups.values(), report.shortened(1).groups["user"], report.course):
+        assert sum(by_name.values(), Totals()) == report.total
     assert [one.jobs for one in report.course.values()] == [3, 0, 1]
     assert site.report(user="ada", account="lab").total.jobs == 1
     assert site.report(partition="gpu").total.saved_gb_hours == 6
     assert site.report(user="' OR 1 --").total.jobs == 0
+
+
+def test_what_automatic_staging_gained_is_counted_for_the_jobs_own_user(site):
+    ada, bo = site.run(user="ada"), site.run(user="bo")
+    gains = [("ada", ada.job_id, None, HOUR), ("bo", bo.job_id, 2 * HOUR, None)]
+    with site.staged._database.writing() as database:
+        insert = f"INSERT INTO gains VALUES (?, ?, {NOON}, ?, ?)"
+        database.executemany(insert, [*gains, ("bo", ada.job_id, HOUR, HOUR)])
+    assert {
+        user: (one.staging_saved_hours, one.would_stage, one.would_stage_saving_hours)
+        for user, one in site.report().groups["user"].items()
+    } == {"ada": (1, 0, 0), "bo": (0, 1, 2)}
+
+
+def test_a_job_that_ends_while_the_report_is_read_is_left_for_the_next(site):
+    site.run()
+    with report_rows.open_report_rows(site.folder, site.report().question.model_dump()) as rows:
+        site.run(end=NOON + 2 * HOUR)
+        assert [list(batch["end"]) for batch in rows.runs(lambda done, total: None)] == [[NOON]]
 
 
 def test_periods_that_meet_share_no_job(site):

@@ -4,35 +4,43 @@ import csv
 import io
 import json
 import sqlite3
-import subprocess
 import sys
-from contextlib import closing
-from pathlib import Path
+from contextlib import closing, redirect_stdout
+from types import SimpleNamespace
 
 import pytest
 
 from predictor import History
+from slurm_plugins.cli.main import main
 from slurm_plugins.config import Mode
-from slurm_plugins.report.page import page
-from slurm_plugins.report.spreadsheet import as_csv
-from slurm_plugins.report.summary import as_text
+from slurm_plugins.report.html import savings_page
+from slurm_plugins.report.plain_text import as_csv, as_text
 from tests.slurm_plugins.report.stores import GB, NOON
 
 HOSTILE = '"><script>$style\x1b[2J\u202e\n'
 
 
-def sfit_report(state_dir, *args, **options):
-    argv = [Path(sys.executable).with_name("sfit"), "--config", "/dev/null", "--state", state_dir]
-    return subprocess.run([*argv, "report", *args], capture_output=True, text=True, **options)
+@pytest.fixture
+def sfit_report(monkeypatch, capfd):
+    """Runs the command in this process, with an ASCII terminal."""
+
+    def run(state_dir, *args):
+        argv = ["sfit", "--config", "/dev/null", "--state", state_dir, "report", *args]
+        monkeypatch.setattr(sys, "argv", list(map(str, argv)))
+        with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+            status = main()
+        stdout = terminal.detach().getvalue().decode()
+        return SimpleNamespace(returncode=status, stdout=stdout, stderr=capfd.readouterr().err)
+
+    return run
 
 
-def test_all_four_forms_agree(site, tmp_path):
+def test_all_four_forms_agree(sfit_report, site, tmp_path):
     site.run(user="ada", given_mem_mb=2 * GB, hours=1000)
     site.run(user="ζωή")
     site.run(user="later", end=NOON + 40 * 86_400)
     march = ["--since=2026-03", "--until=2026-03"]
-    ascii_only = {"PYTHONIOENCODING": "ascii"}
-    text = sfit_report(site.folder, *march, "--html", tmp_path / "page.html", env=ascii_only).stdout
+    text = sfit_report(site.folder, *march, "--html", tmp_path / "page.html").stdout
     assert text.startswith("2 jobs: all users, 2026-03-01 to 2026-03-31\n")
     for shown in (text, (tmp_path / "page.html").read_text()):
         assert "These jobs reserved 75% less memory than they asked for" in shown
@@ -51,18 +59,18 @@ def test_all_four_forms_agree(site, tmp_path):
     [
         (["--since", "last spring"], "--since last spring: not a time"),
         (["--user", ""], "--user: "),
-        (["--account", b"\xff"], "--account: "),
+        (["--account", "\udcff"], "--account: "),
         (["--csv", "--json"], "choose one"),
         (["--html", "/nonexistent/page.html"], "/nonexistent/page.html"),
     ],
 )
-def test_a_mistake_gets_one_line(site, args, cause):
+def test_a_mistake_gets_one_line(sfit_report, site, args, cause):
     done = sfit_report(site.folder, *args)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert cause in done.stderr
 
 
-def test_a_store_that_is_missing_newer_or_damaged_is_named(site, tmp_path):
+def test_a_store_that_is_missing_newer_or_damaged_is_named(sfit_report, site, tmp_path):
     assert "no history" in sfit_report(tmp_path / "typo").stderr
     assert not (tmp_path / "typo").exists()
     with closing(sqlite3.connect(site.folder / "staging.db")) as database:
@@ -73,11 +81,13 @@ def test_a_store_that_is_missing_newer_or_damaged_is_named(site, tmp_path):
     assert "decisions.db" in sfit_report(tmp_path).stderr
 
 
-def test_imported_jobs_alone_will_do_and_an_empty_period_says_where_they_are(site, tmp_path):
+def test_imported_jobs_alone_will_do_and_an_empty_period_says_where_they_are(
+    sfit_report, site, tmp_path
+):
     with History(tmp_path) as history:
         history.add([site.run(mode=None)])
     empty = sfit_report(tmp_path, "--since=2020-01", "--until=2020-01", "--html", tmp_path / "p")
-    assert "Those that are stored ended 2026-03-10" in empty.stdout
+    assert "The stored jobs ended 2026-03-10" in empty.stdout
     assert "No jobs ended" in (tmp_path / "p").read_text()
     assert "changed no job" in sfit_report(tmp_path, "--since=2026-03", "--until=2026-03").stdout
     assert not (tmp_path / "decisions.db").exists()
@@ -85,11 +95,13 @@ def test_imported_jobs_alone_will_do_and_an_empty_period_says_where_they_are(sit
 
 def test_observing_is_never_passed_off_as_a_saving(site):
     site.run(mode=Mode.OBSERVE, safe_mb=2 * GB)
-    for shown in (as_text(site.report()), page(site.report())):
+    report = site.report()
+    for shown in (as_text(report), savings_page(report)):
         assert "In enforce mode, these jobs would have reserved 75% less memory" in shown
         assert "GB-hours saved" not in shown
     site.run(given_mem_mb=4 * GB)
-    for shown in (as_text(site.report()), page(site.report())):
+    report = site.report()
+    for shown in (as_text(report), savings_page(report)):
         assert "These jobs reserved 25% less memory" in shown
         assert "GB-hours it would save" in shown
 
@@ -99,7 +111,7 @@ def test_more_kills_than_the_budget_allows_are_said_plainly(site):
     assert "within the budget of 0.5%" in as_text(site.report())
     site.run(given_mem_mb=2 * GB, state="OUT_OF_MEMORY")
     assert "50.00% of jobs, over the budget of 0.5%" in as_text(site.report())
-    assert 'class="figure alarm">50.00%' in page(site.report())
+    assert 'class="figure alarm">50.00%' in savings_page(site.report())
 
 
 @pytest.mark.parametrize("facts", [{"hours": 0}, {"req_mem_mb": None}, {"given_mem_mb": 2 * GB}])
@@ -107,8 +119,8 @@ def test_the_page_stands_alone_and_names_stay_text(site, facts):
     site.run(user=HOSTILE, account=HOSTILE, **facts)
     site.run(account=HOSTILE, **facts)
     report = site.report(account=HOSTILE)
-    html, text = page(report), as_text(report)
-    assert html.count("&quot;&gt;&lt;script&gt;$style\\x1b[2J\\u202e\\n") == 3
+    html, text = savings_page(report), as_text(report)
+    assert html.count("&#34;&gt;&lt;script&gt;$style\\x1b[2J\\u202e\\n") == 3
     assert not any(outside in html for outside in ("<script", "src=", "url(", "http:", "https:"))
     assert text.replace("\n", "").isprintable()
 

@@ -1,0 +1,133 @@
+"""The pages of `sfit report` and `sfit replay`. They need no network and run no script."""
+
+from collections.abc import Callable
+from datetime import datetime
+from itertools import accumulate
+from operator import attrgetter
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from predictor import Job
+from slurm_plugins.policy.leave_alone import Reason
+from slurm_plugins.printable import printable
+from slurm_plugins.report import charts, plain_text
+from slurm_plugins.report.figures import OTHERS, SavingsReport, Totals, share
+
+if TYPE_CHECKING:
+    from slurm_plugins.report.replay import BudgetCurve, ReplayReport
+
+MOST_NAMES = 500
+REPLAY_NAMES_SHOWN, LONGEST_NAME = 8, 50
+TIME_SLICES = 240
+STEP_FORMS = {
+    "hour": "%b %d %H:%M",
+    "day": "%b %d",
+    "week": "%b %d",
+    "month": "%b %Y",
+    "year": "%Y",
+}
+# A stack's layers, from the bottom: each figure's CSS class and its name in the legend.
+KILLS = {
+    "rescued": ("rescued", "rescued while running"),
+    "rescued_late": ("late", "rescued after ending"),
+    "rerun_failed": ("failed", "rerun failed"),
+    "not_rerun": ("lost", "not rerun"),
+    "would_kill": ("possible", "would be rerun"),
+}
+PEAKS = {"cut": ("rescued", "cut"), "would_cut": ("possible", "would be cut")}
+
+# Every value is escaped. Users' text must go through the filter `printable` as well.
+TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+TEMPLATES.globals |= {"text": plain_text, "share": share}
+TEMPLATES.filters |= {
+    "printable": printable,
+    "amount": plain_text.amount,
+    "counted": plain_text.counted,
+    "commas": "{:,}".format,
+    "percent": lambda fraction, decimals=0: f"{fraction:.{decimals}%}",
+}
+
+
+def savings_page(report: SavingsReport) -> str:
+    total = report.total
+    is_shown = {"asked": True, "given": not total.is_only_observed, "possible": total.observed}
+    layers = [*filter(is_shown.get, is_shown), "used"]
+
+    def bar(one: Totals) -> dict[str, float]:
+        hidden = "possible" if "given" in layers and not one.would_cut else None
+        return {name: getattr(one, f"{name}_gb_hours") for name in layers if name != hidden}
+
+    return TEMPLATES.get_template("savings.html").render(
+        report=report,
+        total=total,
+        groups=report.shortened(MOST_NAMES).groups,
+        others=OTHERS,
+        layers=layers,
+        bar=bar,
+        longest_bar=_longest_bar,
+        charts=_savings_charts(report, layers),
+        reasons={reason.name.lower(): reason.value for reason in Reason},
+    )
+
+
+def _longest_bar(by_name: dict[str, Totals]) -> float:
+    named = (one for name, one in by_name.items() if name != OTHERS)
+    return max(max(one.asked_gb_hours, one.given_gb_hours) for one in named) or 1
+
+
+def _savings_charts(report: SavingsReport, layers: list[str]) -> dict[str, charts.Chart]:
+    """Only those that have something to show."""
+    total, steps, shown = report.total, report.course.values(), {}
+    if total.asked_gb_hours and report.ends:
+        running_totals = {
+            name: [0.0, *accumulate(getattr(one, f"{name}_gb_hours") for one in steps)]
+            for name in layers
+        }
+        shown["timeline"] = charts.timeline(running_totals, min(report.course), report.ends[1])
+    if total.cut or total.gpu_moved or total.would_cut:
+        kills = {layer: [getattr(one, name) for one in steps] for name, layer in KILLS.items()}
+        labels = [f"{datetime.fromtimestamp(t):{STEP_FORMS[report.step]}}" for t in report.course]
+        allowed = [report.oom_budget * (one.enforced + one.observed) for one in steps]
+        shown["kills"] = charts.stacks(kills, labels, allowed)
+    if any(map(any, report.peaks.values())):
+        peaks = {PEAKS[kind]: counts for kind, counts in report.peaks.items()}
+        shown["peaks"] = charts.stacks(peaks, [*(f"<{n}0" for n in range(1, 11)), "over"])
+    return shown
+
+
+def replay_page(report: "ReplayReport", curve: "BudgetCurve") -> str:
+    from slurm_plugins.report import replay  # it loads the model's libraries
+
+    totals = {name: report.running_total(name, TIME_SLICES) for name in ("asked", "given", "used")}
+    outcomes = {budget: (one.waste_removed, one.oom_rate) for budget, one in curve.scores.items()}
+    groupings: dict[str, Callable[[Job], str | None]] = {
+        "User": attrgetter("user"),
+        "Account": attrgetter("account"),
+        "Job name": replay.name_family,
+    }
+    return TEMPLATES.get_template("replay.html").render(
+        report=report,
+        total=report.every_job,
+        curve=curve,
+        replay=replay,
+        file=printable(PurePath(report.workload.name).name),
+        timeline=charts.timeline(totals, *report.period),
+        budget_bars=charts.budget_bars(outcomes, report.settings.oom_budget),
+        savers={by: report.best_savers(name, REPLAY_NAMES_SHOWN) for by, name in groupings.items()},
+        shortened=_shortened,
+    )
+
+
+def _shortened(name: str) -> str:
+    """Workflows' names differ at the end, so a long one loses its start."""
+    tail = name[-LONGEST_NAME:]
+    return name if tail == name else f"…{tail[max(tail.find(':'), 0) :]}"

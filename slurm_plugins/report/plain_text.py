@@ -1,0 +1,286 @@
+"""A report as text and as CSV. The pages use the same sentences, lines and number formats."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from datetime import date, datetime
+from typing import NamedTuple
+
+from slurm_plugins.printable import printable
+from slurm_plugins.report.figures import DECIMALS, GROUPINGS, SavingsReport, Totals, share
+
+NAMES_SHOWN = 10
+LONGEST_NAME = 32
+# A change of less than this is called none.
+NEGLIGIBLE_CHANGE = 0.001
+# Where the list separator is a semicolon, a spreadsheet starts a new cell after each.
+FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[ "]*[=+\-@＝＋－＠])')  # noqa: RUF001
+
+
+def amount(number: float) -> str:
+    if abs(number) >= 10 or float(number).is_integer():
+        return f"{number:,.0f}"
+    return f"{number:.2f}" if abs(number) >= 0.01 else f"{number:.4f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def dates(first: int, last: int) -> str:
+    return " to ".join(dict.fromkeys(str(date.fromtimestamp(t)) for t in (first, last)))
+
+
+def percent(setting: float) -> str:
+    """As it was written: 0.005 is 0.5%."""
+    return f"{setting * 100:g}%"
+
+
+def less_memory(change: float) -> str:
+    """The share saved, in words: 0.25 is `25% less memory`."""
+    if abs(change) < NEGLIGIBLE_CHANGE:
+        return "about as much memory"
+    size = f"{abs(change):.0%}" if abs(change) >= 0.1 else f"{abs(change):.1%}"
+    return f"{size} {'less' if change > 0 else 'more'} memory"
+
+
+class FigureLine(NamedTuple):
+    """One figure, as a line of the text or a row of the page."""
+
+    label: str
+    value: str
+    remark: str = ""
+
+
+def scope(report: SavingsReport) -> str:
+    """Whose jobs the report covers, and when. The names in it are not yet printable."""
+    question = report.question
+    named = [f"{by} {name}" for by in GROUPINGS if (name := getattr(question, by))]
+    edges = (question.since, question.until)
+    when = dates(question.since, question.until - 1)
+    if question.until - question.since < 86_400 - 3600:
+        when = " to ".join(f"{datetime.fromtimestamp(edge):%Y-%m-%d %H:%M}" for edge in edges)
+    return f"{', '.join(named) or 'all users'}, {when}"
+
+
+def headline(report: SavingsReport) -> str:
+    total = report.total
+    if not report.course:
+        return "No jobs ended in this period"
+    if total.is_only_observed:
+        change = less_memory(share(total.would_save_gb_hours, total.asked_gb_hours))
+        return f"In enforce mode, these jobs would have reserved {change}"
+    if not total.cut and not total.raised:
+        return "slurmfit changed no job's memory"
+    change = less_memory(share(total.saved_gb_hours, total.asked_gb_hours))
+    return f"These jobs reserved {change} {'as' if 'as much' in change else 'than'} they asked for"
+
+
+def where_to_look(report: SavingsReport) -> str:
+    if report.ends:
+        return f"The stored jobs ended {dates(*report.ends)}; set --since and --until."
+    return "No jobs are stored yet. A job is stored a few seconds after it ends."
+
+
+def memory(total: Totals) -> Iterator[FigureLine]:
+    asked = total.asked_gb_hours
+    yield FigureLine("GB-hours asked", amount(asked))
+    yield FigureLine("GB-hours given", amount(total.given_gb_hours))
+    no_peak = (
+        f"; {counted(total.unmeasured, 'job')} had no recorded peak" if total.unmeasured else ""
+    )
+    used = f"{share(total.used_gb_hours, asked):.0%} of asked{no_peak}"
+    yield FigureLine("GB-hours used", amount(total.used_gb_hours), used)
+    if not total.is_only_observed:
+        removed = f"{total.waste_removed:.1%} of the waste, net of growth and rescues"
+        yield FigureLine("GB-hours saved", amount(total.saved_gb_hours), removed)
+        yield FigureLine("Jobs cut", f"{total.cut:,}", f"of {total.enforced:,} in enforce mode")
+    if total.raised:
+        yield FigureLine(
+            "Jobs raised", f"{total.raised:,}", "because they kept running out of memory"
+        )
+
+
+def observing(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
+    if not total.observed:
+        return
+    removed = share(total.would_save_gb_hours, total.waste_gb_hours)
+    remark = f"{removed:.1%} of the waste, net of growth and reruns"
+    yield FigureLine("GB-hours it would save", amount(total.would_save_gb_hours), remark)
+    yield FigureLine("Jobs it would cut", f"{total.would_cut:,}", f"of {total.observed:,} observed")
+    yield FigureLine("Jobs that would grow", f"{total.would_grow:,}")
+    verdict = against_budget(total.would_oom_rate, oom_budget)
+    yield FigureLine("Jobs it would rerun", f"{total.would_kill:,}", verdict)
+
+
+def growth(total: Totals) -> Iterator[FigureLine]:
+    if not total.grew and not total.waited:
+        return
+    yield FigureLine("Jobs that grew", f"{total.grew:,}", f"of {total.cut:,} cut")
+    yield FigureLine("GB-hours added", amount(total.grown_gb_hours), "counted as given")
+    yield FigureLine("Jobs that waited", f"{total.waited:,}", "for memory on their node")
+    if total.waited:
+        each = f"{amount(60 * total.waited_hours / total.waited)} minutes a job"
+        yield FigureLine("Hours waited", amount(total.waited_hours), each)
+
+
+def rescues(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
+    if not total.cut and not total.gpu_moved:
+        return
+    yield FigureLine(
+        "Killed by a cut", f"{total.killed:,}", against_budget(total.oom_rate, oom_budget)
+    )
+    if not total.killed:
+        return
+    unseen = "these never showed as failed" * bool(total.rescued)
+    yield FigureLine("Rescued while running", f"{total.rescued:,}", unseen)
+    seen = "these showed as failed for a moment" * bool(total.rescued_late)
+    yield FigureLine("Rescued after ending", f"{total.rescued_late:,}", seen)
+    why = "sfit explain JOBID says more" * bool(total.rerun_failed)
+    yield FigureLine("Rerun, and then failed", f"{total.rerun_failed:,}", why)
+    unfinished = "or the rerun has not ended yet" * bool(total.not_rerun)
+    yield FigureLine("Not rerun", f"{total.not_rerun:,}", unfinished)
+    yield FigureLine("GB-hours lost", amount(total.lost_gb_hours))
+    yield FigureLine("CPU-hours lost", amount(total.lost_cpu_hours))
+    each = f"{amount(60 * total.lost_hours / total.killed)} minutes a job"
+    yield FigureLine("Hours of run time lost", amount(total.lost_hours), each)
+
+
+def against_budget(rate: float, oom_budget: float) -> str:
+    verdict = "within" if rate <= oom_budget else "over"
+    return f"{rate:.2%} of jobs, {verdict} the budget of {percent(oom_budget)}"
+
+
+def gpus(total: Totals) -> Iterator[FigureLine]:
+    if total.gpu_moved:
+        yield FigureLine("Jobs moved", f"{total.gpu_moved:,}", "to a smaller GPU")
+        yield FigureLine(
+            "Of those, too small", f"{total.gpu_killed:,}", "counted as killed by a cut"
+        )
+        yield FigureLine(
+            "GPU-hours moved", amount(total.gpu_moved_hours), "freed on the larger GPUs"
+        )
+        yield FigureLine("VRAM GB-hours saved", amount(total.vram_saved_gb_hours), "net of rescues")
+
+
+def staging(total: Totals) -> Iterator[FigureLine]:
+    if total.would_stage:
+        yield FigureLine("Runs it would stage", f"{total.would_stage:,}", "in enforce mode")
+        hours = amount(total.would_stage_saving_hours)
+        yield FigureLine("Hours it would save", hours, "sfit explain JOBID names the directories")
+    if not total.staged and not total.unstaged_directories:
+        return
+    hits = share(total.cached_gb, total.cached_gb + total.staged_in_gb)
+    yield FigureLine("Runs staged", f"{total.staged:,}")
+    if total.staging_saved_hours:
+        yield FigureLine(
+            "Hours saved",
+            amount(total.staging_saved_hours),
+            "by automatic staging, net of its copying",
+        )
+    yield FigureLine("GB copied in", amount(total.staged_in_gb))
+    yield FigureLine(
+        "GB found in the cache", amount(total.cached_gb), f"{hits:.0%} of what was needed"
+    )
+    yield FigureLine("GB saved back", amount(total.staged_out_gb))
+    yield FigureLine("Hours of copying", amount(total.staging_hours))
+    for label, number in (
+        ("Directories not staged", total.unstaged_directories),
+        ("Directories not saved", total.unsaved_directories),
+    ):
+        yield FigureLine(label, f"{number:,}", "sfit explain JOBID says why" * bool(number))
+
+
+def columns(total: Totals) -> dict[str, Callable[[Totals], str]]:
+    """The columns for a table of users, accounts or partitions. Empty ones are left out."""
+    is_cutting = not total.is_only_observed
+    every: list[tuple[object, str, Callable[[Totals], str]]] = [
+        (True, "Jobs", lambda one: f"{one.jobs:,}"),
+        (True, "Asked", lambda one: amount(one.asked_gb_hours)),
+        (True, "Used", lambda one: f"{share(one.used_gb_hours, one.asked_gb_hours):.0%}"),
+        (is_cutting, "Saved", lambda one: amount(one.saved_gb_hours)),
+        (total.grew, "Grew", lambda one: f"{one.grew:,}"),
+        (is_cutting, "Killed", lambda one: f"{one.killed:,}"),
+        (total.observed, "Would save", lambda one: amount(one.would_save_gb_hours)),
+        (not is_cutting, "Would rerun", lambda one: f"{one.would_kill:,}"),
+        (total.staged, "Staged", lambda one: f"{one.staged:,}"),
+    ]
+    return {heading: cell for is_shown, heading, cell in every if is_shown}
+
+
+def as_text(report: SavingsReport, by: str | None = None) -> str:
+    """With `by`, lists every name of that grouping. Otherwise the first few of each grouping."""
+    total, budget = report.total, report.oom_budget
+    lines = [f"{counted(total.jobs, 'job')}: {printable(scope(report))}", f"{headline(report)}."]
+    if not report.course:
+        return "\n".join([*lines, where_to_look(report)])
+    sections = {
+        "Memory": list(memory(total)),
+        "In enforce mode": list(observing(total, budget)),
+        "Growth": list(growth(total)),
+        "Rescues": list(rescues(total, budget)),
+        "GPUs": list(gpus(total)),
+        "Staging": list(staging(total)),
+        "Left alone": [
+            FigureLine(
+                reason, f"{one.jobs:,}", f"with {amount(one.waste_gb_hours)} GB-hours unused"
+            )
+            for reason, one in report.left_alone.items()
+        ],
+    }
+    width = max(len(line.value) for section in sections.values() for line in section)
+    for title, section in sections.items():
+        rows = [
+            f"  {label:25}{value:>{width}}  {remark}".rstrip() for label, value, remark in section
+        ]
+        lines += ["", title, *rows] if rows else []
+    cells, tables = columns(total), list[str]()
+    for grouping, by_name in (report if by else report.shortened(NAMES_SHOWN)).groups.items():
+        if grouping == by or (not by and len(by_name) > 1):
+            table = [
+                [_short(name), *(c(one) for c in cells.values())] for name, one in by_name.items()
+            ]
+            tables += ["", *_aligned([[grouping.title(), *cells], *table])]
+    units = ["", "Amounts in these tables are GB-hours."] if tables else []
+    return "\n".join([*lines, *tables, *units])
+
+
+def _short(name: str) -> str:
+    shown = printable(name)
+    return shown if len(shown) <= LONGEST_NAME else f"{shown[: LONGEST_NAME - 3]}..."
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for name, *numbers in rows:
+        cells = (cell.rjust(width) for cell, width in zip(numbers, widths[1:], strict=True))
+        yield "  ".join([name + " " * (widths[0] - _width(name)), *cells])
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def as_csv(report: SavingsReport, by: str | None = None) -> str:
+    """With `by`, a row for each of its names. Without, the total and then every grouping."""
+    groups = {by: report.groups[by]} if by else {"total": {"": report.total}, **report.groups}
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["by", "name", *report.total.as_json()])
+    for grouping, by_name in groups.items():
+        for name, totals in by_name.items():
+            writer.writerow(
+                [grouping, _not_a_formula(name), *map(_without_exponent, totals.as_json().values())]
+            )
+    return text.getvalue()
+
+
+def _not_a_formula(name: str) -> str:
+    return FORMULA_START.sub("'", printable(name))
+
+
+def _without_exponent(number: float) -> str:
+    """`sort -n` would misread an exponent."""
+    return f"{number:.{DECIMALS}f}".rstrip("0").removesuffix(".")
