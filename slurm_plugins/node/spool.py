@@ -1,9 +1,9 @@
-"""Root's notes on a node: how the plugin and the epilog hand jobs over to the agent.
+"""The spool: root's folder on a node, where the plugin and the epilog hand jobs to the agent.
 
-steps/, slurmd/, outbox/   see spool.py, plugin_check.py and agent/outbox.py
+steps/, slurmd/, outbox/   see `StepNote`, agent/plugin_check.py and agent/outbox.py
 growth/                    see growth/notes.py
 pulse                      touched by the agent; the plugin notes steps only while it is fresh
-running/JOB.ATTEMPT.NODE   made when it is staged
+running/JOB.ATTEMPT.NODE   a `StagedJobNote`, made when the job is staged
 ended/JOB.ATTEMPT.NODE     moved here by the epilog, and removed once all is saved
 written/JOB.ATTEMPT.NODE   says whose unsaved copy is here, even if its tier is wiped
 views/JOB.NODE             see staged/joining.py
@@ -33,6 +33,8 @@ ENDED = ".ended"
 
 @dataclass(frozen=True)
 class StagedAttempt:
+    """One run of a staged job on one node. `number` is the job's restart count."""
+
     job_id: int
     number: int
     node: str
@@ -49,7 +51,9 @@ class StagedAttempt:
 
 
 @dataclass(frozen=True)
-class Note:
+class StagedJobNote:
+    """Who runs a staged job and on which tiers: all that the agent needs to save its files."""
+
     uid: int
     gid: int
     groups: list[int]
@@ -58,7 +62,7 @@ class Note:
     format: int = FORMAT
 
     @classmethod
-    def read(cls, path: Path) -> "Note":
+    def read(cls, path: Path) -> "StagedJobNote":
         try:
             return cls(**json.loads(path.read_bytes()))
         except (ValueError, TypeError):
@@ -66,6 +70,8 @@ class Note:
 
 
 class Spool:
+    """The paths in a node's spool folder, and the reading and writing of its files."""
+
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self.running, self.ended = self.folder / "running", self.folder / "ended"
@@ -76,7 +82,7 @@ class Spool:
         self.on_post: Callable[[], None] = lambda: None
 
     def take(self) -> None:
-        """For the agent, for as long as it lives."""
+        """Makes the folders, and locks out any other agent until this process ends."""
         modes = {self.folder: 0o755, self.anchor: 0o755, self.written: 0o711}
         private = dict.fromkeys(
             (self.running, self.ended, self.steps, self.outbox, self.views, self.ready), 0o700
@@ -88,6 +94,7 @@ class Spool:
             raise SfitError(f"another agent is using {self.folder}")
 
     def publish(self, staging: Staging) -> None:
+        """Records whether staging is on, and which folder each tier is, for the plugin and jobs."""
         if (flag := self.folder / "stages").exists() != staging.is_on:
             flag.touch() if staging.is_on else flag.unlink()
         tiers = staging.tiers
@@ -98,9 +105,9 @@ class Spool:
         draft.replace(path)
 
     def post(self, report: dict[str, Any]) -> None:
-        """For the service, by way of the outbox."""
+        """Queues a report in the outbox, from which it is sent to the service."""
         name = f"{time.time_ns()}.{report['job_id']}"
-        draft = self.folder / f"outbox.{report.get('kind', 'peak')}"  # each kind has its thread
+        draft = self.folder / f"outbox.{report.get('kind', 'peak')}"  # one thread writes each kind
         draft.write_text(json.dumps({"format": FORMAT, "report": report}))
         draft.replace(self.outbox / name)
         self.on_post()
@@ -110,10 +117,10 @@ class Spool:
             return not try_lock(lock, shared=True)
         return False
 
-    def tiers_in_reach(self) -> list[str] | None:
-        """Those that the agent sees as we do; None if it is down.
+    def tiers_shared_with_agent(self) -> list[str] | None:
+        """The tiers that are the same folder for us as for the agent. None if the agent is down.
 
-        job_container/tmpfs gives a job its own /tmp.
+        They can differ: job_container/tmpfs gives a job its own /tmp.
         """
         with suppress(FileNotFoundError):
             if self.has_agent():
@@ -122,13 +129,13 @@ class Spool:
         return None
 
     def tiers_noted(self, job_id: int, uid: int) -> list[str]:
-        """Those that a job was given, if it is staged here."""
+        """The tiers that a job was given, if it is already staged here."""
         for path in self.running.glob(f"{job_id}.*"):
-            if (note := Note.read(path)).uid == uid and note.boot == linux.boot_id():
+            if (note := StagedJobNote.read(path)).uid == uid and note.boot == linux.boot_id():
                 return note.tiers
         return []
 
-    def note(self, attempt: StagedAttempt, note: Note) -> None:
+    def note(self, attempt: StagedAttempt, note: StagedJobNote) -> None:
         path = self.running / attempt.run.removeprefix("job")
         if not path.exists():
             with (draft := self.folder / f"draft-{os.getpid()}").open("w") as file:
@@ -137,11 +144,12 @@ class Spool:
                 os.fsync(file.fileno())
             draft.replace(path)
 
-    def witness(self, attempt: StagedAttempt) -> Path:
+    def unsaved_marker(self, attempt: StagedAttempt) -> Path:
+        """The file that exists while this attempt has output that is not saved."""
         return self.written / attempt.run.removeprefix("job")
 
     def unsaved(self) -> list[dict[str, Any]]:
-        """The attempts whose dependents have to wait."""
+        """The attempts with unsaved output. Jobs that depend on them have to wait."""
         found = []
         for path in sorted(self.written.iterdir()):
             with suppress(OSError, ValueError):
@@ -174,7 +182,7 @@ class StepNote:
 
     @classmethod
     def read(cls, path: Path) -> "StepNote":
-        """Raises ValueError for one that is still being written."""
+        """Raises ValueError for a note that is still being written."""
         job_id, stepd = path.name.split(".")[:2]
         head, *files = path.read_text().split("\f")
         version, uid, node, began, cgroup, _ = head.split("\n")

@@ -14,14 +14,14 @@ def own_variables() -> dict[str, str]:
 
 
 def as_user(uid: int, gid: int, groups: list[int]) -> dict[str, Any]:
-    """Options for `subprocess`."""
+    """Options that make `subprocess` run a command as this user."""
     options = {"env": own_variables(), "cwd": "/", "stdin": subprocess.DEVNULL}
     identity = {"user": uid, "group": gid, "extra_groups": groups} if uid != os.geteuid() else {}
     return {**options, **identity, "start_new_session": True}
 
 
 def become(uid: int, gid: int) -> None:
-    """For good, with the groups that we have. The user may then end us, but not trace us."""
+    """Drops root for good, keeping the current groups. The user can kill us, but not trace us."""
     if uid != os.geteuid():
         os.setresgid(gid, gid, gid)
         os.setresuid(uid, uid, uid)

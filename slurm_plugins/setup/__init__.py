@@ -1,4 +1,4 @@
-"""Puts slurmfit on a host of a cluster, checks it there, and takes it off again.
+"""Installs slurmfit on a host of a cluster, checks it there, and uninstalls it.
 
-A compute node has none of our dependencies, so what it needs of this imports none.
+A compute node has none of our dependencies, so the parts that run there import none.
 """

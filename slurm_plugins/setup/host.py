@@ -1,4 +1,4 @@
-"""This host: what it is to the cluster, and where slurmfit's files go on it."""
+"""This host: its roles in the cluster, and where slurmfit's files go on it."""
 
 import os
 import pwd
@@ -25,11 +25,13 @@ from slurm_plugins.slurm.release import release_in
 
 # The paths that the files in etc/ name.
 PREFIX, STATE, SOCKET = "/opt/slurmfit", "/var/lib/slurmfit", "/run/slurmfit/submit.sock"
-# What slurm.conf, crontabs, units and sh all take as it stands.
+# A path that needs no quoting in slurm.conf, a crontab, a systemd unit or sh.
 PLAIN_PATH = re.compile(r"[A-Za-z0-9_./+@-]+")
 
 
 class HostRole(StrEnum):
+    """What a host does in the cluster. It decides which files the host gets."""
+
     CONTROLLER = "controller"
     BACKUP = "backup"
     NODE = "node"
@@ -38,7 +40,7 @@ class HostRole(StrEnum):
 
 @dataclass(frozen=True)
 class Options:
-    """What the admin said. What they did not say is as at the last install, or is found out."""
+    """The admin's options. Those left out are as at the last install, or are detected."""
 
     roles: tuple[HostRole, ...] = ()
     config: Path | None = None
@@ -48,6 +50,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Host:
+    """This host's roles, its paths, its slurm.conf, and the record of its last install."""
+
     roles: frozenset[HostRole]
     root: Path
     prefix: Path
@@ -160,7 +164,7 @@ class Host:
         return Endpoint(**{key: value for key, value in self.settings.items() if key in keys})
 
     def check_config(self) -> None:
-        """A host that has only what a node needs can check only what a node reads."""
+        """On a node without pydantic, only the settings that a node reads are checked."""
         if self.config.exists() and find_spec("pydantic"):
             from slurm_plugins.config import load_config
 
@@ -193,7 +197,7 @@ def our_spank_lines(conf: SlurmConf) -> list[ConfLine]:
 
 
 def _prefix_in(conf: SlurmConf) -> str | None:
-    """The one that another host, or an admin by hand, has given Slurm."""
+    """The prefix that plugstack.conf already names, as set by another host or by hand."""
     lines = " ".join(line.text for line in our_spank_lines(conf))
     found = re.search(r"(/\S+)/libexec/slurmfit\.so", lines)
     return found[1] if found else None
@@ -206,7 +210,9 @@ def _default_root() -> Path:
 
 def _plain(path: Path | str) -> Path:
     if not PLAIN_PATH.fullmatch(absolute := os.path.abspath(path)):
-        raise SfitError(f"{absolute!r} cannot stand in slurm.conf or a crontab; use a plainer path")
+        raise SfitError(
+            f"{absolute!r} cannot stand in slurm.conf or a crontab; avoid spaces and quotes"
+        )
     return Path(absolute)
 
 

@@ -1,4 +1,4 @@
-"""What an install or an uninstall is about to do, and how that is told."""
+"""What an install or an uninstall is about to do, and how that is shown to the admin."""
 
 import fcntl
 import json
@@ -20,18 +20,20 @@ LONGEST_SHOWN = 32
 
 @dataclass
 class InstallPlan:
+    """The changes and actions of one install or uninstall, and whatever prevents them."""
+
     host: Host
     changes: list[PathChange] = field(default_factory=list)
-    """In an order in which Slurm can start, and no node drains, after each one."""
+    """Ordered so that after each one Slurm can still start, and no node drains."""
     actions: list[str] = field(default_factory=list)
-    """All that it does but change files."""
+    """Everything else that is done, such as calls to systemctl."""
     obstacles: list[str] = field(default_factory=list)
     next_steps: list[str] = field(default_factory=list)
     is_finished: bool = True
 
     @contextmanager
     def noting_obstacles(self) -> Iterator[None]:
-        """So that one dry run shows them all."""
+        """Records an error as an obstacle and goes on, so that one dry run shows them all."""
         try:
             yield
         except SfitError as error:
@@ -97,7 +99,7 @@ def some_of(names: Collection[str], most: int = 5) -> str:
 
 
 def _is_worth_a_line(change: PathChange) -> bool:
-    """The folders above a file go without saying."""
+    """Folders that are made only to hold a file are not listed."""
     return (
         bool(change.why)
         or change.whole

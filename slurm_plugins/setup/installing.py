@@ -32,43 +32,47 @@ CRON = "/etc/cron.d/slurmfit"
 
 @dataclass(frozen=True)
 class InstallOptions:
+    """The flags of `sfit install`."""
+
     append_output: bool = False
     epilog: bool = False
     backup_ready: bool = False
     force: bool = False
     plugin: Path | None = None
-    """Built elsewhere, for a host with no compiler."""
+    """A plugin that was built elsewhere, for a host with no compiler."""
     help_files: Mapping[str, str] = field(default_factory=dict)
     """The man page and the completions, by their paths."""
 
 
 class Install:
-    def __init__(self, host: Host, wishes: InstallOptions) -> None:
-        self._host, self._wishes = host, wishes
+    """One install on this host: `prepare` makes the plan, and `carry_out` applies it."""
+
+    def __init__(self, host: Host, options: InstallOptions) -> None:
+        self._host, self._options = host, options
         still_appends = host.manifest.append_output and wiring.sets_append(host.conf)
-        self._append_output = wishes.append_output or still_appends
-        self._epilog = wishes.epilog or wiring.names_ours(host.conf, "Epilog", host)
-        self._wired = host.conf
-        self._ours: list[PathChange] = []
-        self._slurms: list[PathChange] = []
+        self._append_output = options.append_output or still_appends
+        self._epilog = options.epilog or wiring.names_ours(host.conf, "Epilog", host)
+        self._new_conf = host.conf
+        self._own_changes: list[PathChange] = []
+        self._slurm_changes: list[PathChange] = []
         self.plan = InstallPlan(host)
 
     def prepare(self) -> InstallPlan:
         host, plan = self._host, self.plan
         host.check_config()
         with plan.noting_obstacles():
-            self._ours += self._plugin()
-        self._ours = with_folders([*self._config(), *self._ours, *self.files()])
+            self._own_changes += self._plugin()
+        self._own_changes = with_folders([*self._config(), *self._own_changes, *self.files()])
         with plan.noting_obstacles():
-            self._slurms += self.wiring()
-        plan.changes = [one for one in (*self._ours, *self._slurms) if one.is_needed]
+            self._slurm_changes += self.wiring()
+        plan.changes = [one for one in (*self._own_changes, *self._slurm_changes) if one.is_needed]
         plan.obstacles += self._obstacles()
         plan.actions += [f"systemctl {' '.join(call)}" for call in self._systemctl_calls()]
         plan.next_steps += self._next_steps()
         return plan
 
     def carry_out(self) -> None:
-        """The manifest is ahead of each change, so that a run that is killed can be undone."""
+        """Writes the manifest before each change, so that a run that is killed can be undone."""
         self.plan.check()
         manifest, folder = self._manifest(), self._host.config.parent
         for change in self.plan.changes:
@@ -85,7 +89,7 @@ class Install:
         replace(manifest, release=__version__, plugin=stamp, outgoing={}).write(folder)
 
     def files(self) -> list[PathChange]:
-        """Our own, but for the plugin and the configuration."""
+        """The changes to slurmfit's own files, except the plugin and the configuration."""
         host = self._host
         changes = list(self._links())
         for key in wiring.epilogs_run_on(host):
@@ -93,14 +97,14 @@ class Install:
             script = PlannedFile(templates.epilog(name, host, sites_own).encode(), 0o755)
             why = f"it also calls your {sites_own}" if sites_own else ""
             changes.append(PathChange.to(host.libexec / name, script, why))
-        for path, text in self._wishes.help_files.items():
+        for path, text in self._options.help_files.items():
             changes.append(
                 PathChange.to(host.system(path), PlannedFile(text.encode()), "generated")
             )
         return [*changes, *self._folders(), *self._schedules()]
 
     def wiring(self) -> list[PathChange]:
-        """slurm.conf comes last, once all that it names is there."""
+        """The changes to Slurm's files. slurm.conf comes last, when all that it names exists."""
         host = self._host
         changes = wiring.script_changes(host) if host.runs_slurmctld else []
         changes += wiring.plugstack_changes(host)
@@ -108,13 +112,13 @@ class Install:
             if host.conf.is_cached:
                 raise SfitError("a controller has a slurm.conf of its own; name it in SLURM_CONF")
             appends = self._append_output or bool(self.why_append_stays)
-            self._wired = wiring.wired(host, append_output=appends, epilog=self._epilog)
-            changes += wiring.conf_changes(host, self._wired)
+            self._new_conf = wiring.wired(host, append_output=appends, epilog=self._epilog)
+            changes += wiring.conf_changes(host, self._new_conf)
         return changes
 
     @cached_property
     def why_append_stays(self) -> str:
-        """What keeps a JobFileAppend=1 of ours that the admin has not chosen, if anything does."""
+        """Why the JobFileAppend=1 that slurmfit 0.1.0 wrote cannot be removed yet, or ""."""
         host = self._host
         if self._append_output or HostRole.CONTROLLER not in host.roles:
             return ""
@@ -139,10 +143,10 @@ class Install:
         ]
 
     def _plugin(self) -> list[PathChange]:
-        host, prebuilt = self._host, self._wishes.plugin
-        standing = PathChange.to(host.plugin, None)
+        host, prebuilt = self._host, self._options.plugin
+        existing = PathChange.to(host.plugin, None)
         is_current = host.manifest.plugin == plugin_stamp(host)
-        if is_current and host.manifest.is_as_we_wrote(standing) and not prebuilt:
+        if is_current and host.manifest.is_as_we_wrote(existing) and not prebuilt:
             return []
         with tempfile.TemporaryDirectory() as folder:
             if not prebuilt:
@@ -152,7 +156,7 @@ class Install:
         if why := local.why_not_loaded(plugin.data, host.conf):
             way_out = "build it against the headers of this release"
             raise SfitError(f"Slurm {host.slurm_version} refuses the plugin ({why}); {way_out}")
-        return [replace(standing, after=plugin, why=f"for Slurm {host.slurm_version}")]
+        return [replace(existing, after=plugin, why=f"for Slurm {host.slurm_version}")]
 
     def _links(self) -> Iterator[PathChange]:
         host = self._host
@@ -177,7 +181,7 @@ class Install:
         return (change for change in folders if not change.path.exists())
 
     def _schedules(self) -> Iterator[PathChange]:
-        """Units and the crontab are the admin's to tune, so one that was edited stays."""
+        """The systemd units and the crontab. The admin may tune them, so an edited one is kept."""
         host, manifest, units = self._host, self._host.manifest, self._host.system(systemd.FOLDER)
         texts = {units / name: templates.unit(name, host) for name in systemd.units(host)}
         if host.runs_slurmctld:
@@ -199,13 +203,13 @@ class Install:
         host = self._host
         if self._is_node and (why := rights.why_not_run(own_program("sfit-node"), "--help")):
             yield f"users cannot run {own_program('sfit-node')} ({why}); {rights.OPEN_IT}"
-        if host.root == Path("/") and not self._wishes.force:
+        if host.root == Path("/") and not self._options.force:
             code = (own_program("sfit"), Path(sys.executable), Path(__file__), host.prefix)
             if weak := next(filter(None, map(rights.open_to_others, code)), None):
                 yield f"root runs our code, and others can change {weak}; chown it, or --force"
         if not host.runs_slurmctld:
             return
-        yield from filter(None, (self._doubt_of_conf_folder(), self._doubt_of_socket_folder()))
+        yield from filter(None, (self._conf_folder_problem(), self._socket_folder_problem()))
         if why := rights.why_not_run(own_program("sfit"), "--help", account=host.slurm_account):
             yield f"SlurmUser cannot run {own_program('sfit')} ({why}); {rights.OPEN_IT}"
         if not (interpreter := lua.Lua.of(host.conf)):
@@ -213,14 +217,14 @@ class Install:
         elif why := interpreter.why_no_sockets():
             yield f"Slurm's Lua has no sockets ({why}); {lua.GET_SOCKET}"
         adds_a_hook = self._adds("JobSubmitPlugins") or self._adds("EpilogSlurmctld")
-        if adds_a_hook and not self._wishes.backup_ready:
+        if adds_a_hook and not self._options.backup_ready:
             for backup in host.conf.controllers[1:]:
                 way_out = "run sfit install there first, then add --backup-ready"
                 yield f"slurmctld on {backup.name} would lack the hooks in slurm.conf; {way_out}"
-        if self._adds("Epilog") and not self._wishes.force and (doubt := self._doubt_of_nodes()):
-            yield f"Slurm drains a node that lacks our Epilog, and {doubt}; if all have it, --force"
+        if self._adds("Epilog") and not self._options.force and (why := self._nodes_problem()):
+            yield f"Slurm drains a node that lacks our Epilog, and {why}; if all have it, --force"
 
-    def _doubt_of_conf_folder(self) -> str | None:
+    def _conf_folder_problem(self) -> str | None:
         """slurmctld looks for job_submit.lua beside the name that it was given, link or not."""
         path, theirs = self._host.conf.path, None
         if self._adds("JobSubmitPlugins"):
@@ -232,8 +236,8 @@ class Install:
             return None
         return f"slurmctld may read {theirs}, not {path}; set SLURM_CONF to the one that it reads"
 
-    def _doubt_of_socket_folder(self) -> str | None:
-        """At each boot, it is closed to all but SlurmUser."""
+    def _socket_folder_problem(self) -> str | None:
+        """The socket needs its own folder, since each boot closes it to all but SlurmUser."""
         host, folder = self._host, self._host.submit_socket.parent
         if not folder.exists() or str(folder) in host.manifest.files:
             return None
@@ -241,17 +245,17 @@ class Install:
             return None
         return f"{folder} is not for slurmfit alone; give submit_socket a folder of its own"
 
-    def _doubt_of_nodes(self) -> str | None:
-        """Only `sfit install` gives a node an agent, and it gives it the script too."""
+    def _nodes_problem(self) -> str | None:
+        """Why a node may lack our Epilog. One that runs an agent has it, as install gives both."""
         try:
             status = api.ask(self._host.endpoint, {"status": True})
         except SfitError:
-            return "the service is not up to say which have it"
+            return "the service is down, so we cannot check which have it"
         agents, nodes = status.get("agents", 0), status.get("nodes")
         return None if nodes and agents == nodes else f"only {agents} of {nodes} have an agent up"
 
     def _adds(self, key: str) -> bool:
-        return self._wired.values(key) != self._host.conf.values(key)
+        return self._new_conf.values(key) != self._host.conf.values(key)
 
     def _systemctl_calls(self) -> list[list[str]]:
         host = self._host
@@ -280,14 +284,14 @@ class Install:
         if edited:
             yield f"Copy {' and '.join(edited)} to each host that keeps a copy of its own."
             if is_first_epilog and not host.reconfigure_restarts:
-                yield "Restart slurmctld: this release takes up a first EpilogSlurmctld only then."
+                yield "Restart slurmctld: this Slurm loads a new EpilogSlurmctld only then."
         if host.conf.is_cached and not our_spank_lines(host.conf):
             yield "This host is configless, so the controller's install sends it the plugin's line."
         if self._is_node and changed & {host.plugin, host.conf.plugstack.resolve()}:
             yield "Restart slurmd, which loads the plugin as it starts. Running jobs carry on."
         if edited:
             yield "Run `scontrol reconfigure`."
-        if wiring.sets_append(host.conf) and not wiring.sets_append(self._wired):
+        if wiring.sets_append(host.conf) and not wiring.sets_append(self._new_conf):
             yield "Tell users that JobFileAppend=1 is gone: a job now replaces an old output file."
         yield "Run `sfit doctor`."
 
@@ -299,8 +303,8 @@ class Install:
 
     def _manifest(self) -> Manifest:
         host, old = self._host, self._host.manifest
-        written = wiring.lines_in(self._wired) if HostRole.CONTROLLER in host.roles else []
-        for change in self._slurms:
+        written = wiring.lines_in(self._new_conf) if HostRole.CONTROLLER in host.roles else []
+        for change in self._slurm_changes:
             if isinstance(change.after, PlannedFile):
                 written += marks.our_lines(change.after.data.decode(errors="surrogateescape"))
         is_first = self._adds("EpilogSlurmctld") and not host.conf.value("EpilogSlurmctld")
@@ -323,7 +327,7 @@ class Install:
         )
 
     def _note(self, change: PathChange, manifest: Manifest) -> None:
-        path, is_ours = str(change.path), change in self._ours
+        path, is_ours = str(change.path), change in self._own_changes
         copy = manifest.back_up(change, self._host.config.parent)
         if copy and is_ours and path not in manifest.files:
             manifest.displaced[path] = str(copy)

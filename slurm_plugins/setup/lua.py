@@ -1,4 +1,4 @@
-"""Tries things in the very Lua that slurmctld would use."""
+"""Tests code in the same Lua library that slurmctld uses."""
 
 import ctypes
 import re
@@ -15,6 +15,8 @@ GET_SOCKET = "install lua-socket, for the Lua that Slurm is linked to"
 
 
 class Lua:
+    """The Lua library that Slurm's job_submit plugin is linked to."""
+
     def __init__(self, plugin: Path) -> None:
         """If the plugin names no library, nothing can be tried, and nothing is found wrong."""
         self._library: ctypes.CDLL | None = None
@@ -32,7 +34,7 @@ class Lua:
         return self._error_in('require("socket"); require("socket.unix")')
 
     def why_not_compiled(self, script: Path) -> str | None:
-        """It is not run."""
+        """Compiles the script without running it."""
         return self._error_in(
             f"local _, why = loadfile([==[{script}]==]); if why then error(why, 0) end"
         )

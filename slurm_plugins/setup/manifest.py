@@ -16,6 +16,8 @@ NAME, BACKUPS = "installed.json", "before-install"
 
 @dataclass
 class Manifest:
+    """installed.json: the files and lines that install wrote here, so that they can be removed."""
+
     format: int = FORMAT
     release: str = ""
     """Empty until an install has run to its end."""
@@ -30,9 +32,9 @@ class Manifest:
     outgoing: dict[str, str] = field(default_factory=dict)
     """Until an install ends, the digest of our older content at each path that it rewrites."""
     displaced: dict[str, str] = field(default_factory=dict)
-    """Paths that were taken before we came, and where their content waits."""
+    """Paths that existed before the install, and where their old content is kept."""
     lines: list[str] = field(default_factory=list)
-    """Those that this host has written in Slurm's files."""
+    """The lines that this host has written in Slurm's files."""
     chained: dict[str, str] = field(default_factory=dict)
     """The site's script that each of our epilogs calls."""
     fallback_added_at: float = 0.0
@@ -66,7 +68,7 @@ class Manifest:
         return digest(change.before) in (self.files.get(path), self.outgoing.get(path))
 
     def back_up(self, change: PathChange, folder: Path) -> Path | None:
-        """Copies what the change would lose, unless we could write it again."""
+        """Copies the content that the change would destroy, unless we wrote it ourselves."""
         if not isinstance(change.before, PlannedFile | PlannedLink) or self.is_as_we_wrote(change):
             return None
         (folder / BACKUPS).mkdir(0o700, exist_ok=True)

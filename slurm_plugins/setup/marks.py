@@ -1,9 +1,9 @@
-"""Edits to Slurm's files that carry their own undoing.
+"""Edits Slurm's files, with marks from which each edit can be undone.
 
     #before slurmfit: JobSubmitPlugins=throttle
     JobSubmitPlugins=throttle,lua  # by slurmfit
 
-So any copy of slurm.conf tells what the site had, and the site's later edits outlive our removal.
+So any copy of slurm.conf shows what the site had, and uninstall keeps the site's later edits.
 """
 
 from slurm_plugins.slurm.conf_files import SlurmConf, setting
@@ -32,7 +32,7 @@ def with_added(conf: SlurmConf, key: str, value: str) -> SlurmConf:
 
 
 def with_first(conf: SlurmConf, key: str, line: str) -> SlurmConf:
-    """Slurm reads it before any other line with this key."""
+    """Adds `line` where Slurm reads it before any other line with this key."""
     text = conf.texts[conf.path]
     if not (first := conf.first_line_with(key)):
         return conf.with_text(conf.path, appended(text, line))
@@ -42,7 +42,7 @@ def with_first(conf: SlurmConf, key: str, line: str) -> SlurmConf:
 
 
 def with_set(conf: SlurmConf, key: str, value: str) -> SlurmConf:
-    """In place of the line that counts now, in whichever file that is."""
+    """Replaces the line that now sets `key`, in whichever file it is."""
     if not (found := conf.lines_with(key)):
         return with_added(conf, key, value)
     line = found[-1]

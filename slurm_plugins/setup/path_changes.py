@@ -18,6 +18,8 @@ Owner = tuple[int, int]
 
 @dataclass(frozen=True)
 class PlannedFile:
+    """A regular file, as it is or as it should be."""
+
     data: bytes
     mode: int = 0o644
     owner: Owner | None = field(default=None, compare=False)
@@ -25,11 +27,15 @@ class PlannedFile:
 
 @dataclass(frozen=True)
 class PlannedLink:
+    """A symbolic link, as it is or as it should be."""
+
     target: Path
 
 
 @dataclass(frozen=True)
 class PlannedFolder:
+    """A folder, as it is or as it should be."""
+
     mode: int = 0o755
     owner: Owner | None = None
 
@@ -63,6 +69,8 @@ def digest(content: Content) -> str:
 
 @dataclass(frozen=True)
 class PathChange:
+    """What is at one path before and after. None means that nothing is there."""
+
     path: Path
     before: Content
     after: Content
@@ -70,7 +78,7 @@ class PathChange:
     whole: bool = False
     """A folder is removed with all that it holds. Otherwise it stays unless it is empty."""
     reloads: bool = False
-    """slurmctld loads it again only if it is newer, in whole seconds, than the one it has."""
+    """Its mtime must rise by a whole second, or slurmctld does not load it again."""
 
     @classmethod
     def to(cls, path: Path, after: Content, why: str = "", **how: bool) -> "PathChange":
@@ -78,7 +86,7 @@ class PathChange:
 
     @classmethod
     def edit(cls, path: Path, data: bytes, why: str = "") -> "PathChange":
-        """Through any link, and keeping the mode and the owner."""
+        """A change to a file's content. It follows links, and keeps the mode and the owner."""
         before = content_at(path := path.resolve())
         after = replace(before, data=data) if isinstance(before, PlannedFile) else PlannedFile(data)
         return cls(path, before, after, why)
@@ -121,10 +129,10 @@ class PathChange:
 
 
 def put(path: Path, content: PlannedFile | PlannedLink | PlannedFolder) -> None:
-    """A reader sees the old or the new, and a process that has the old one loaded keeps it."""
+    """Replaces the path atomically. A process that has loaded the old file keeps that one."""
     if isinstance(content, PlannedFolder):
         path.mkdir(0o700, exist_ok=True)
-        _give(path, content)
+        _set_owner_and_mode(path, content)
         return
     draft = path.with_name(f".{path.name}.slurmfit")  # hidden from Slurm's globs and from cron
     try:
@@ -159,10 +167,10 @@ def _write(draft: Path, content: PlannedFile, like: Path) -> None:
     with suppress(OSError):  # ACLs and SELinux labels, where there are any
         for name in os.listxattr(like):
             os.setxattr(draft, name, os.getxattr(like, name))
-    _give(draft, content)
+    _set_owner_and_mode(draft, content)
 
 
-def _give(path: Path, content: PlannedFile | PlannedFolder) -> None:
+def _set_owner_and_mode(path: Path, content: PlannedFile | PlannedFolder) -> None:
     if content.owner and os.geteuid() == 0:
         os.chown(path, *content.owner)
     path.chmod(content.mode)

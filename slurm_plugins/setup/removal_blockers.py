@@ -1,4 +1,4 @@
-"""The jobs and the data that still need slurmfit, and so hold its removal up."""
+"""Finds the jobs and the unsaved files that still need slurmfit, and so delay an uninstall."""
 
 import subprocess
 from collections.abc import Iterator
@@ -23,7 +23,10 @@ def stop_cutting(host: Host) -> None:
 
 
 def restore_jobs() -> tuple[list[str], list[str]]:
-    """Rescues too, since the service may be down. Returns what was done, and what failed."""
+    """Gives pending jobs their request back, and sweeps, since the service may be down.
+
+    Returns what was done, and what failed.
+    """
     from slurm_plugins.controller import rerun
 
     rescued, restored = rerun.sweep(queue.jobs()), restore_request.restore_pending(queue.jobs())
@@ -37,7 +40,7 @@ def reasons_to_wait(host: Host) -> list[str]:
     if HostRole.NODE in host.roles:
         waits |= {"cut jobs on this node": _cut_here() or growing_here(host)} if not waits else {}
         if unsaved := unsaved_here(host):
-            is_down = Spool(str(host.spool)).tiers_in_reach() is None
+            is_down = Spool(str(host.spool)).tiers_shared_with_agent() is None
             remark = ", for which you must start the agent" * is_down
             waits[f"staged jobs whose files are not saved yet{remark}"] = unsaved
     return [f"{what} ({some_of(jobs)})" for what, jobs in waits.items() if jobs]
@@ -55,7 +58,7 @@ def growing_on_the_cluster() -> list[str]:
 
 
 def cut_before_the_upgrade(manifest: Manifest) -> list[str]:
-    """Those that have not ended. A decision's id begins with its time, in milliseconds."""
+    """The queued jobs that slurmfit 0.1.0 cut. A decision's id starts with its time in ms."""
     first_id = f"{int(manifest.upgraded_at * 1000):011x}"
     older = (
         job for job in queue.jobs() if manifest.format == 1 or job.token.decision_id < first_id
@@ -79,7 +82,7 @@ def _on_the_cluster(host: Host) -> dict[str, list[str]]:
 
 
 def _staged(host: Host) -> Iterator[str]:
-    """Their next steps need the plugin, whose line the nodes may get from this host."""
+    """Running staged jobs. Their next steps need the plugin, whose line may come from this host."""
     from slurm_plugins.store.staging_reports import StagingReports
 
     if host.stages and (host.state_dir / "staging.db").exists():

@@ -15,7 +15,10 @@ OPEN_IT = "make its environment and its Python readable by all (chmod -R a+rX), 
 
 
 def why_not_run(*argv: str | Path, account: pwd.struct_passwd | None = None) -> str | None:
-    """Runs it as the account, or else as a user with no rights. Without root, as ourselves."""
+    """Why the command fails for `account`, or by default for `nobody`. None if it works.
+
+    Without root, it is run as the current user.
+    """
     uid, gid = (account.pw_uid, account.pw_gid) if account else (NOBODY, NOBODY)
     groups = os.getgrouplist(account.pw_name, gid) if account else []
     options = as_user(uid if os.geteuid() == 0 else os.geteuid(), gid, groups)
@@ -38,7 +41,7 @@ def why_not_run(*argv: str | Path, account: pwd.struct_passwd | None = None) -> 
 
 
 def _way_into_slurms_mounts() -> list[str]:
-    """Jobs see the files that slurmd sees, which in a sandbox are not the admin's."""
+    """An nsenter command for slurmd's mount namespace, if that is not ours, as in a sandbox."""
     for slurmd in local.daemons("slurmd") if os.geteuid() == 0 else []:
         with suppress(OSError):
             if os.readlink(f"/proc/{slurmd.pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):

@@ -15,7 +15,8 @@ from slurm_plugins.slurm import local
 USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
 USUAL_CONF = Path("/etc/slurm/slurm.conf")
 
-# As Slurm runs an Epilog: it may be a glob, the last match goes first, and a failure ends it all.
+# Runs the site's Epilog as Slurm would: it may be a glob, the last match goes first, and the first
+# failure stops the rest.
 THEN_THE_SITES = """
 # The site's own, which slurm.conf named before. Its exit status is ours.
 set --

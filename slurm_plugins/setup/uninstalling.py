@@ -1,4 +1,4 @@
-"""`sfit uninstall`: lets jobs settle, takes our lines out of Slurm's files, and then our files."""
+"""`sfit uninstall`: waits for cut and staged jobs, undoes our edits, and removes our files."""
 
 import math
 import os
@@ -21,7 +21,7 @@ from slurm_plugins.setup.path_changes import PathChange, content_at
 from slurm_plugins.slurm import holders, local
 from staging.tiers import Speed, Tier
 
-# Each look lists the whole queue, so they grow further apart.
+# Each check lists the whole queue, so the pauses between checks get longer.
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
 # Neither `scontrol reconfigure` nor a signal waits for slurmd to have read its files.
 REREAD_S = 2
@@ -32,6 +32,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class UninstallOptions:
+    """The flags of `sfit uninstall`."""
+
     reconfigure: bool = False
     purge: bool = False
     force: bool = False
@@ -39,49 +41,51 @@ class UninstallOptions:
 
 
 class Uninstall:
-    def __init__(self, host: Host, wishes: UninstallOptions) -> None:
-        self._host, self._wishes = host, wishes
+    """One uninstall on this host: `preview` only makes the plan, and `carry_out` does it."""
+
+    def __init__(self, host: Host, options: UninstallOptions) -> None:
+        self._host, self._options = host, options
         self._is_installed = bool(host.manifest.roles)
-        """If not, only what an earlier uninstall kept is left."""
+        """If False, only the files that an earlier uninstall kept are left."""
         self._growing: list[str] = []
         """Cut jobs that --force did not wait for. What they need in order to grow is kept."""
         self.plan = InstallPlan(host)
 
     def preview(self) -> None:
         plan = self.plan
-        if self._wishes.force or not self._is_installed:
+        if self._options.force or not self._is_installed:
             self._find_growing_jobs()
         plan.changes = self._checked_changes()
         if self._is_controller:
             plan.actions.append("sfit mode off")
-        if self._is_installed and not self._wishes.force:
+        if self._is_installed and not self._options.force:
             with plan.noting_obstacles():
                 plan.actions += [f"wait for {why}" for why in self._reasons_to_wait()]
         if self._is_controller:
             plan.actions.append("remove holders and gates from nodes that run no cut job")
-        if self._unwiring():
+        if self._conf_edits():
             asks = "stop, for you to run `scontrol reconfigure` and then this again"
-            plan.actions.append("scontrol reconfigure" if self._wishes.reconfigure else asks)
+            plan.actions.append("scontrol reconfigure" if self._options.reconfigure else asks)
         plan.actions += [f"systemctl stop {unit}" for unit in self._units()]
 
     def carry_out(self) -> None:
-        """Each stage can be repeated, and what is left after any of them is safe to leave."""
+        """Each stage can be repeated, and it is safe to stop after any of them."""
         self._checked_changes()
         self.plan.check()
-        if self._is_installed and not self._settle():
+        if self._is_installed and not self._wait_for_jobs():
             return
         self._host = self._host.reread()  # the wait may have taken days
         if self._is_controller or self._wrote_partition:
             self.plan.actions += self._unless_forced(holders.remove_leftovers) or []
         self._find_growing_jobs()
         self.plan.next_steps += self._warnings()
-        self._make(unwiring := self._unwiring())
+        self._make(conf_edits := self._conf_edits())
         if self._is_installed:
-            if not self._let_slurm_forget():
+            if not self._reload_daemons():
                 return
             self._stop_units()
-        elif unwiring:
-            self._let_slurm_forget_the_partition()
+        elif conf_edits:
+            self._reload_without_partition()
         self._remove()
 
     @property
@@ -94,7 +98,7 @@ class Uninstall:
             with suppress(SlurmError):  # slurmctld ends the jobs of a partition that is gone
                 self._growing = removal_blockers.growing_on_the_cluster() or self._growing
         if self._growing:
-            self._wishes = replace(self._wishes, purge=False)
+            self._options = replace(self._options, purge=False)
             self.plan.next_steps.append(
                 f"Cut jobs still run ({some_of(self._growing)}), so what lets them grow is kept, "
                 "and nothing is purged. Run `sfit uninstall` again when they have ended."
@@ -107,7 +111,7 @@ class Uninstall:
     def _checked_changes(self) -> list[PathChange]:
         with self.plan.noting_obstacles():
             self._check_order()
-            return [*self._unwiring(), *self._removals()]
+            return [*self._conf_edits(), *self._removals()]
         return []
 
     def _check_order(self) -> None:
@@ -123,7 +127,7 @@ class Uninstall:
         for key in wiring.epilogs_run_on(host) + ["Epilog"] * self._is_controller:
             if wiring.names_ours(left, key, host):
                 raise SfitError(f"{left.lines_with(key)[-1].file} names our {key}; {way_out}")
-        is_in_use = wiring.names_ours(left, "EpilogSlurmctld", host) and not self._wishes.force
+        is_in_use = wiring.names_ours(left, "EpilogSlurmctld", host) and not self._options.force
         touched = [host.plugin, *(change.path for change in wiring.plugstack_undoing(host))]
         for path in filter(Path.exists, touched if is_in_use else []):
             if Tier(path.parent).speed is Speed.NETWORK:
@@ -131,28 +135,29 @@ class Uninstall:
 
     def _warnings(self) -> Iterator[str]:
         host = self._host
-        if self._wishes.force and self._is_installed:
+        if self._options.force and self._is_installed:
             why = "A running cut job that cannot grow is held if it outgrows its cut."
             yield f"{why} Run `sfit sweep` each minute until all such jobs have ended."
         rules = host.conf.job_submit.with_name(wiring.CHAINED)
-        if self._is_controller and rules.exists() and "lua" not in self._unwired_plugins:
+        if self._is_controller and rules.exists() and "lua" not in self._site_plugins:
             yield f"To keep the rules of your {rules.name}, add lua to JobSubmitPlugins."
 
-    def _settle(self) -> bool:
+    def _wait_for_jobs(self) -> bool:
+        """Stops cutting, and waits until no job needs slurmfit. False if the wait timed out."""
         if self._is_controller and self._host.state_dir.exists():
             self._unless_forced(removal_blockers.stop_cutting, self._host)
             self.plan.actions.append("sfit mode off")
-        deadline, pause_s, said = time.monotonic() + self._wishes.wait_s, FIRST_PAUSE_S, ""
+        deadline, pause_s, said = time.monotonic() + self._options.wait_s, FIRST_PAUSE_S, ""
         while True:
             restored = (
                 self._unless_forced(removal_blockers.restore_jobs) if self._is_controller else None
             )
             done, failed = restored or ([], [])
             self.plan.actions += done
-            if self._wishes.force or not (reasons := self._reasons_to_wait()):
+            if self._options.force or not (reasons := self._reasons_to_wait()):
                 return True
             if (left_s := deadline - time.monotonic()) <= 0:
-                return self._pause(*(f"Wait for {why}." for why in reasons))
+                return self._stop_unfinished(*(f"Wait for {why}." for why in reasons))
             line = "; ".join(
                 [f"waiting for {' and '.join(reasons)}", *failed[:1], "Ctrl-C is safe"]
             )
@@ -167,18 +172,21 @@ class Uninstall:
         except SlurmError as error:
             raise SfitError(f"cannot see whether jobs are cut ({error}); --force goes on") from None
 
-    def _let_slurm_forget(self) -> bool:
-        """A daemon goes on calling the scripts that slurm.conf named when it last read it."""
-        if self._is_controller and self._unless_forced(self._slurmctld_remembers):
-            if not self._wishes.reconfigure:
-                return self._pause(COPY_CONF, "Run `scontrol reconfigure`.")
+    def _reload_daemons(self) -> bool:
+        """Has the daemons read slurm.conf again, or they would go on calling our scripts.
+
+        False if the admin has to do that first.
+        """
+        if self._is_controller and self._unless_forced(self._slurmctld_has_our_hooks):
+            if not self._options.reconfigure:
+                return self._stop_unfinished(COPY_CONF, "Run `scontrol reconfigure`.")
             local.reconfigure()
             self.plan.actions.append("scontrol reconfigure")
-        elif remembering := self._slurmds_that_may_remember():
-            if not self._wishes.reconfigure:
+        elif stale := self._stale_slurmds():
+            if not self._options.reconfigure:
                 why = "slurmd is older than slurm.conf, so it may still call our Epilog"
-                return self._pause(f"Restart slurmd, or add --reconfigure: {why}.")
-            for slurmd in remembering:
+                return self._stop_unfinished(f"Restart slurmd, or add --reconfigure: {why}.")
+            for slurmd in stale:
                 os.kill(slurmd.pid, signal.SIGHUP)
             self.plan.actions.append("have slurmd read slurm.conf again")
         else:
@@ -186,25 +194,25 @@ class Uninstall:
         time.sleep(REREAD_S)
         return True
 
-    def _let_slurm_forget_the_partition(self) -> None:
+    def _reload_without_partition(self) -> None:
         self.plan.next_steps.append(COPY_CONF)
-        if self._wishes.reconfigure:
+        if self._options.reconfigure:
             local.reconfigure()
             self.plan.actions.append("scontrol reconfigure")
         else:
             self.plan.next_steps.append("Run `scontrol reconfigure`.")
 
-    def _slurmctld_remembers(self) -> bool:
+    def _slurmctld_has_our_hooks(self) -> bool:
         host, running = self._host, local.running_conf()
-        if "lua" in running.submit_plugins and "lua" not in self._unwired_plugins:
+        if "lua" in running.submit_plugins and "lua" not in self._site_plugins:
             return True
         return any(wiring.names_ours(running, key, host) for key in wiring.EPILOGS)
 
     @property
-    def _unwired_plugins(self) -> list[str]:
+    def _site_plugins(self) -> list[str]:
         return marks.without_ours(self._host.conf).submit_plugins
 
-    def _slurmds_that_may_remember(self) -> list[local.Daemon]:
+    def _stale_slurmds(self) -> list[local.Daemon]:
         host = self._host
         had_epilog = any(line.startswith("Epilog=") for line in host.manifest.lines)
         if HostRole.NODE not in host.roles or (self._is_controller and not had_epilog):
@@ -215,7 +223,7 @@ class Uninstall:
         return [slurmd for slurmd in local.daemons("slurmd") if slurmd.started < changed]
 
     def _stop_units(self) -> None:
-        """Once the agent is down no job is staged, but one may have been since we last looked."""
+        """No job is staged once the agent is down, but one may have been since the last check."""
         if not (units := self._units()):
             daemons = systemd.daemons_by_hand(self._host) if not systemd.rules(self._host) else []
             self.plan.next_steps += [f"Without systemd, stop {daemon}." for daemon in daemons]
@@ -223,7 +231,7 @@ class Uninstall:
         systemd.run("stop", *units)
         if (
             systemd.AGENT in units
-            and not self._wishes.force
+            and not self._options.force
             and removal_blockers.unsaved_here(self._host)
         ):
             systemd.run("start", systemd.AGENT)
@@ -240,13 +248,13 @@ class Uninstall:
         self._make(self._removals())
         if had_units:
             systemd.run("daemon-reload")
-        if not self._wishes.purge:
+        if not self._options.purge:
             self._note_what_stays()
         elif host.state_dir.exists():
             why = "sfit install did not make it"
             self.plan.next_steps.append(f"{host.state_dir} holds users' scripts, and stays: {why}.")
         if self._is_controller and host.manifest.fallback_added_at:
-            why = "Until then this release logs, for each job, that EpilogSlurmctld is missing."
+            why = "Until then this Slurm logs, for each job, that EpilogSlurmctld is missing."
             steps = [] if host.reconfigure_restarts else [f"Restart slurmctld some time. {why}"]
             self.plan.next_steps += steps
         if self._is_installed:
@@ -264,7 +272,7 @@ class Uninstall:
         names = ", ".join(str(path) for path in kept if path.exists())
         self.plan.next_steps.append(f"These are kept, unless you add --purge: {names}")
 
-    def _unwiring(self) -> list[PathChange]:
+    def _conf_edits(self) -> list[PathChange]:
         host = self._host
         if not (self._is_controller or self._wrote_partition):
             return []
@@ -275,7 +283,7 @@ class Uninstall:
         return _needed([*wiring.conf_changes(host, wanted), *plugstack])
 
     def _removals(self) -> list[PathChange]:
-        """The manifest goes last, but for the folders that hold it."""
+        """The manifest is removed last, except for the folders that hold it."""
         host, folder = self._host, self._host.config.parent
         changes: list[PathChange] = []
         if self._is_installed:
@@ -285,7 +293,7 @@ class Uninstall:
         ours = list(self._our_files())
         last = [one for one in ours if one.path in (folder, *folder.parents)]
         changes += [one for one in ours if one not in last]
-        if self._wishes.purge:
+        if self._options.purge:
             changes += [
                 PathChange.to(folder / BACKUPS, None, whole=True),
                 PathChange.to(folder / NAME, None),
@@ -295,10 +303,10 @@ class Uninstall:
     def _our_files(self) -> Iterator[PathChange]:
         host = self._host
         spared = {host.conf.plugstack.resolve()}
-        if self._wishes.force and removal_blockers.unsaved_here(host):
+        if self._options.force and removal_blockers.unsaved_here(host):
             spared.add(host.spool)
         for path in map(Path, reversed(host.manifest.files)):
-            if path in spared or (self._stays(path) and not self._wishes.purge):
+            if path in spared or (self._stays(path) and not self._options.purge):
                 continue
             copy = host.manifest.displaced.get(str(path))
             if copy and (theirs := content_at(Path(copy))):
@@ -317,7 +325,7 @@ class Uninstall:
 
     def _make(self, changes: list[PathChange]) -> None:
         for change in changes:
-            if not self._wishes.purge:
+            if not self._options.purge:
                 self._host.manifest.back_up(change, self._host.config.parent)
             change.make()
             if not (change.after is None and change.path.exists()):
@@ -327,11 +335,11 @@ class Uninstall:
         try:
             return action(*arguments)
         except SfitError as error:
-            if not self._wishes.force:
+            if not self._options.force:
                 raise SfitError(f"{error}; --force goes on without it") from None
             return None
 
-    def _pause(self, *steps: str) -> bool:
+    def _stop_unfinished(self, *steps: str) -> bool:
         self.plan.next_steps += [*steps, "Run `sfit uninstall` again: it is not finished."]
         self.plan.is_finished = False
         return False

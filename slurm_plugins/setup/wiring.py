@@ -1,4 +1,4 @@
-"""The changes to Slurm's own files, and their undoing. Each tells from the files what is ours."""
+"""Hooks slurmfit into slurm.conf, plugstack.conf and job_submit.lua, and undoes that."""
 
 from dataclasses import replace
 from itertools import count
@@ -14,7 +14,8 @@ from slurm_plugins.slurm.holders import PARTITION
 EPILOGS = {"Epilog": "epilog", "EpilogSlurmctld": "epilog-slurmctld"}
 SEVERAL_EPILOGS_FROM = (24, 5)
 OUR_SCRIPT = b"-- slurmfit's hook"
-# Our script calls the first. The second is for a script that Slurm was not running.
+# New names for the site's job_submit.lua: the first if Slurm was running it, and ours then calls
+# it; the second if not.
 CHAINED, UNUSED = "job_submit.site.lua", "job_submit.lua.before-slurmfit"
 EDITED = "job_submit.lua.slurmfit-edited"
 
@@ -23,6 +24,7 @@ EDITED = "job_submit.lua.slurmfit-edited"
 
 
 def wired(host: Host, *, append_output: bool, epilog: bool) -> SlurmConf:
+    """slurm.conf as it should be with slurmfit installed."""
     conf = with_partition(marks.without_ours(host.conf))
     if "lua" not in conf.submit_plugins:
         conf = marks.with_set(conf, "JobSubmitPlugins", ",".join([*conf.submit_plugins, "lua"]))
@@ -39,7 +41,7 @@ def wired(host: Host, *, append_output: bool, epilog: bool) -> SlurmConf:
 
 
 def with_partition(conf: SlurmConf) -> SlurmConf:
-    """It goes first, since no line can unset all that a PartitionName=DEFAULT line has set."""
+    """Adds our partition before all others, or it would inherit from PartitionName=DEFAULT."""
     for line in conf.lines_with("PartitionName"):
         own = SlurmConf(line.file, {line.file: line.text})
         if own.value("PartitionName") != PARTITION:
@@ -69,7 +71,7 @@ def names_ours(conf: SlurmConf, key: str, host: Host) -> bool:
 
 
 def sites_own(host: Host, key: str) -> str | None:
-    """The script that ours must call, since it has taken or will take that script's line."""
+    """The site's epilog that ours must call, because ours replaces its line in slurm.conf."""
     theirs = marks.without_ours(host.conf)
     if names_ours(theirs, key, host):  # the line was written for us, without our marks
         return host.manifest.chained.get(key)
@@ -79,7 +81,7 @@ def sites_own(host: Host, key: str) -> str | None:
 
 
 def conf_changes(host: Host, wanted: SlurmConf) -> list[PathChange]:
-    """A marked line that we did not write holds someone's edit, which must not be lost."""
+    """The edits that give `wanted`. Refuses if a line of ours was edited, as that would be lost."""
     known = {*host.manifest.lines, *lines_in(wanted)}
     for file, text in host.conf.texts.items():
         for line in marks.our_lines(text):
@@ -98,7 +100,7 @@ def lines_in(conf: SlurmConf) -> list[str]:
 
 
 def plugstack_changes(host: Host) -> list[PathChange]:
-    """None where the controller sends the file, or where the site has written our line itself."""
+    """No change on a configless host, or where the site has written our line itself."""
     path = host.conf.plugstack
     text = read_text(path) if path.exists() else ""
     if host.conf.is_cached or (our_spank_lines(host.conf) and not marks.our_lines(text)):

@@ -26,7 +26,10 @@ static long counter(const char *text, const char *name)
     return line ? atol(line + strlen(name)) : 0;
 }
 
-/* Reading also re-arms poll(). A kill with no `oom` beside it was the node's doing, not the limit's. */
+/*
+ * Reading also re-arms poll(). If `oom_kill` rose and `oom` did not, the node ran out, and not the
+ * job.
+ */
 static void read_events(long *limit_hits, long *kills)
 {
     char text[512];
@@ -36,7 +39,10 @@ static void read_events(long *limit_hits, long *kills)
     *kills = counter(text, "\noom_kill ");
 }
 
-/* Our cgroup in one hierarchy. It cannot be built from the job's id, which 26.05 leaves out. */
+/*
+ * Our cgroup in one hierarchy. Its path cannot be built from the job's id, as 26.05 leaves that
+ * out.
+ */
 static bool find_own(const char *hierarchy, char path[PATH_MAX])
 {
     char line[PATH_MAX / 2], label[32];
@@ -136,7 +142,7 @@ bool cgroup_saw_kill(void)
     eventfd_t signals;
     if (events < 0)
         return false;
-    if (is_v1) /* which also signals the cgroup's removal */
+    if (is_v1) /* v1 also signals when the cgroup is removed */
         return eventfd_read(events, &signals) == 0 && !faccessat(step_dir, "tasks", F_OK, 0);
     read_events(&limit_hits, &kills);
     return limit_hits > limit_hits_at_start && kills > kills_at_start;
@@ -183,11 +189,11 @@ void cgroup_freeze(bool frozen)
         write_to(tasks_dir, "cgroup.freeze", frozen ? "1" : "0");
 }
 
-/* For frozen tasks. Under v1 they die as they thaw. */
+/* Kills the step's frozen tasks. Under v1 they die when they are thawed. */
 void cgroup_kill(void)
 {
     if (!is_v1) {
-        write_to(tasks_dir, "cgroup.kill", "1"); /* before Linux 5.14, Slurm's signals must do */
+        write_to(tasks_dir, "cgroup.kill", "1"); /* before Linux 5.14, Slurm's signals kill them */
         return;
     }
     int fd = openat(tasks_dir, "cgroup.procs", O_RDONLY | O_CLOEXEC);
@@ -211,7 +217,10 @@ void cgroup_wait_until_empty(void)
     }
 }
 
-/* A task passes through this cgroup, and a mounter may stay. Slurm 22.05 then never removes it. */
+/*
+ * Removes task_special, which each task starts in. If a mounter stays there, Slurm 22.05 never
+ * removes it.
+ */
 void cgroup_remove_antechamber(void)
 {
     if (step_dir < 0)

@@ -21,7 +21,7 @@
 
 #define COUNT(array) (sizeof array / sizeof *array)
 
-/* The first are a GPU's beyond doubt. The second count only for a job that has failed. */
+/* Sure signs can only come from a GPU. Vague ones count only if the job has failed. */
 static const char *const sure_signs[] = {
     "CUDA out of memory",   "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY",
     "cuda.OutOfMemoryError", "cuda.memory.OutOfMemoryError", "cudaErrorMemoryAllocation",
@@ -59,7 +59,7 @@ void gpu_note_output(void)
     }
 }
 
-/* A line that `set -x` has echoed is the script's own text. */
+/* Whether the text has one of the signs. Lines that `set -x` has echoed do not count. */
 static bool holds(const char *text, size_t length, const char *const *signs, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
@@ -104,7 +104,7 @@ static bool become_user(spank_t spank)
     return getuid() == uid || (!setgroups(count, groups) && !setgid(gid) && !setuid(uid));
 }
 
-/* For a child that then exits: it gives up root, and frees nothing. */
+/* Call this in a child that then exits: it gives up root, and frees nothing. */
 enum sign gpu_read_output(spank_t spank)
 {
     if (!outputs || !become_user(spank))

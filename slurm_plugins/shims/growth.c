@@ -1,9 +1,9 @@
 /*
- * A step of a job that grows in place: it tells the node's agent of itself, and then guards the job.
+ * Registers a step of a growing job with the node's agent, and then guards the job.
  *
- * The agent decides how much memory each job may hold. The guard is for when it does not: it holds a
- * job that gets far ahead, starts a stand-in for an agent that is down, and ends one that hangs.
- * node/growth/notes.py describes the files.
+ * The agent decides how much memory each job may hold. The guard is a thread that covers for the
+ * agent. It throttles a job that is far over its share, starts a stand-in (`sfit-node grow`) if the
+ * agent is down, and kills an agent that hangs. node/growth/notes.py describes the files.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -26,13 +26,13 @@
 #include "shim.h"
 
 #define LOOK_EVERY_MS 1000
-/* A job that streams files meets memory.high all the time. */
+/* The pause after an event, since a job that streams files meets memory.high all the time. */
 #define REST_MS 50
-/* These are counted in our own looks, so a machine that was suspended alarms nobody. */
+/* These count the guard's checks and not seconds, so a suspended machine raises no alarm. */
 #define LATE_LOOKS 3
 #define HUNG_LOOKS 60
 #define LOOKS_BETWEEN_STAND_INS 10
-/* Neither the agent nor a stand-in will come, if none has in this long. */
+/* If no agent or stand-in has appeared after this many checks, none will. */
 #define START_LOOKS 30
 
 static const char *program;
@@ -65,7 +65,7 @@ static void wake_agent(void)
     if (wake < 0)
         wake = open_file(AT_FDCWD, text, O_RDWR | O_NONBLOCK);
     if (write(wake, text, *name ? sprintf(text, "%s\n", name) : sprintf(text, "%d\n", getpid())) < 0)
-        return; /* it also looks by itself, every few seconds */
+        return; /* the agent also checks by itself, every few seconds */
 }
 
 static void make_file(const char *file)
@@ -108,7 +108,7 @@ bool growth_join(uint32_t job_id, struct cut *cut)
     return true;
 }
 
-/* It is nobody's child and in no job, and gets the agent's lock as its standard input. */
+/* The stand-in is detached and in no job. It gets the agent's lock as its standard input. */
 static void start_stand_in(void)
 {
     char *variables[8] = {0};
@@ -142,7 +142,10 @@ static void open_agent_lock(void)
     agent_lock = open_file(AT_FDCWD, path, O_RDWR | O_CREAT);
 }
 
-/* Once a look. Whoever lets jobs grow holds the lock, and each second writes its pid and the time there. */
+/*
+ * Checks the heartbeat: the agent or stand-in holds the lock file, and keeps writing its pid and
+ * the time there.
+ */
 static void check_agent(void)
 {
     static int looks_until_stand_in;
@@ -163,7 +166,7 @@ static void check_agent(void)
     }
 }
 
-/* Waits for the agent's answers to have so many lines. Gives the last, or NULL. */
+/* Waits until the `answers` file has this many lines. Returns the last, or NULL. */
 static const char *await_answer(int lines, int stop, int patience_s)
 {
     static char text[512];
@@ -185,7 +188,7 @@ static const char *await_answer(int lines, int stop, int patience_s)
     }
 }
 
-/* As slurmstepd has it. We only read it. */
+/* slurmstepd's own copy of slurm.conf. We only read it. */
 static const slurm_conf_t *settings(void)
 {
     return dlsym(RTLD_DEFAULT, "slurm_conf");
@@ -216,7 +219,7 @@ static bool write_note(uint32_t job_id, const struct facts *facts)
            renameat(notes, "draft", notes, "job") == 0;
 }
 
-/* Without its lock, the note is dead to later steps and to the agent. */
+/* Later steps and the agent ignore a note whose lock is free. */
 static void withdraw_note(void)
 {
     if (answers >= 0)
@@ -245,7 +248,7 @@ enum verdict growth_begin(uint32_t job_id, const struct facts *facts, int stop)
     return CANNOT_GROW;
 }
 
-/* Until the step ends. */
+/* Runs the guard until the step ends. */
 void growth_guard(const struct cut *cut, int stop)
 {
     struct pollfd watched[] = {{stop, POLLIN, 0}, {limits_watch(cut), POLLPRI, 0}};
@@ -267,9 +270,11 @@ void growth_guard(const struct cut *cut, int stop)
 }
 
 /*
- * For the steps of all jobs, since the memory of one that ends may be waited for. The node starts no
- * job until a batch step has gone, so a cut job's waits until the pool can do without its booking.
- * But not for long: a step that outlasts UnkillableStepTimeout has its node drained.
+ * Called for the steps of all jobs, since a cut job may be waiting for the memory that one frees.
+ *
+ * The node starts no job until a batch step has exited. So a cut job's batch step waits here until
+ * the pool no longer needs its booking. The wait is short, because Slurm drains the node of a step
+ * that outlasts UnkillableStepTimeout.
  */
 void growth_end(int status, bool ends_job)
 {

@@ -28,7 +28,7 @@
 #endif
 #define TEXT_BYTES 65536
 #define MOST_LOOKS 1024
-/* Of one pattern. Past this, they stand for the rest. */
+/* The most matches of one pattern that are measured. The rest are estimated from these. */
 #define MOST_MATCHES 128
 #define MOST_VARIABLES 2048
 #define DEFINITIONS_BYTES (256 << 10)
@@ -36,7 +36,10 @@
 #define STACK_BYTES (512 << 10)
 #define SEPARATORS " \t\r\n;|&()<>`,"
 
-/* The script's own come last, and win. The environment is copied, as sbatch goes on to change it. */
+/*
+ * The script's own variables come last, and win. The environment is copied, as sbatch goes on to
+ * change it.
+ */
 static char *variables[MOST_VARIABLES];
 static int variable_count, looks, file_count;
 static struct { dev_t device; ino_t inode; } files[MOST_LOOKS];

@@ -2,11 +2,11 @@
 -- It holds no policy, and whatever goes wrong in it, the job goes in as written.
 --
 -- A site's own script belongs beside this one, as job_submit.site.lua. It runs first, and its
--- verdict stands on all but slurmfit's own holders, rescues and repaid time.
+-- decision holds, except for slurmfit's own holder jobs, reruns and raised time limits.
 -- Works with Lua 5.1 to 5.4. docs/formats.md has the messages.
 
 local SOCKET = "/run/slurmfit/submit.sock"
--- slurmctld holds its locks while we wait, so all of this is about waiting little.
+-- slurmctld holds its locks while we wait for the service, so these limits are short.
 local DEADLINE_S = 0.1
 local SLOW_S, SLOW_IN_A_ROW = DEADLINE_S / 4, 5
 local FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
@@ -90,7 +90,7 @@ local function exchange(describe, deadline)
     return answer
 end
 
--- The circuit breaker: a service that is hung, or merely slow, is left out for a growing while.
+-- The circuit breaker: a service that hangs or is slow is skipped, for longer each time.
 local function ask_service(describe)
     local clock = require("socket").gettime
     local began = clock()
@@ -326,7 +326,7 @@ local function is_stale(update, job)
     return (state == "open" or state == "cut") and not is_as_we_left_it(job, old)
 end
 
--- It takes memory per GPU only along with the GPUs, and ignores it unless it names their type.
+-- Slurm 22.05 takes memory per GPU only along with the GPUs, and only if it names their type.
 local function repeat_gpus_on_22_05(update, job)
     if not update.mem_per_tres:match("^gres:") then return end
     for _, key in ipairs(GRES_FIELDS) do
@@ -337,8 +337,8 @@ local function repeat_gpus_on_22_05(update, job)
     end
 end
 
--- As part of the user's own update, so that Slurm judges it with the request that the user made.
--- The token stays, since Slurm would store a new one even if it refused the rest.
+-- Restores the request in the user's own update, so that Slurm checks the update against it. The
+-- token stays, since Slurm would store a new one even if it refused the rest.
 local function undo_cut(update, job, token)
     if value_in(token, "state") == "cut" and is_as_we_left_it(job, token) then
         local field = MEMORY_FIELD[value_in(token, "per")]
@@ -356,7 +356,7 @@ local function as_it_was_sent(update, job)
     if is_next_task and is_same_update then update.admin_comment = amended.sent end
 end
 
--- Another tool replaces the comment whole.
+-- Adds our token back when another tool replaces the whole AdminComment.
 local function keep_token(update, job, token)
     local sent = update.admin_comment
     update.admin_comment = with_token(sent, token)
@@ -397,7 +397,8 @@ local function follow_update(update, job)
     end)
 end
 
--- Slurm lets only an admin's comment get this far. A release has none, but follows the restoring.
+-- Only an admin's AdminComment gets this far. A release has none, so it counts as ours only if it
+-- comes from the user who last restored a job.
 local restorer
 local function is_rescue(update, job, uid)
     local old, new = last_token(job.admin_comment), last_token(update.admin_comment)
@@ -413,7 +414,7 @@ local function is_rescue(update, job, uid)
     return tells_of_rescue(new)
 end
 
--- A node gives a cut job the time that it waited for memory, or lets it be given back.
+-- A node adds a cut job's wait for memory to its time limit, or allows the job to be requeued.
 local function is_for_growth(update, job, uid)
     local token = uid == ROOT and job.job_state % 256 == RUNNING and last_token(job.admin_comment)
     local state = token and value_in(token, "state")

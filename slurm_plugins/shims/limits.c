@@ -32,7 +32,7 @@ static const char *const limits[] = {"memory.max", "memory.high", "memory.swap.m
 enum { MAX, HIGH, SWAP, LIMITS };
 
 static char job_path[PATH_MAX];
-/* Below a mount of our own, where nothing is ever hidden. */
+/* Opened in our own copy of the mount, where `limits_hide` covers no file. */
 static int job_dir = -1, tasks_dir = -1;
 static int turn = -1, hiders = -1;
 
@@ -49,7 +49,7 @@ bool limits_open(void)
 {
     char tasks[NAME_MAX + 8];
     if (job_dir < 0 && cgroup_find_job(job_path)) {
-        const char *step = job_path + strlen(job_path) + 1; /* the rest of our own path is still there */
+        const char *step = job_path + strlen(job_path) + 1; /* the step's part follows the NUL */
         snprintf(tasks, sizeof tasks, "%.*s/user", (int)strcspn(step, "/"), step);
         int tree = syscall(SYS_open_tree, AT_FDCWD, job_path, A_COPY | O_CLOEXEC);
         job_dir = tree >= 0 ? tree : open_dir(AT_FDCWD, job_path);
@@ -66,8 +66,9 @@ static const char *as_slurm_names(int limit)
 }
 
 /*
- * Each step writes the booking to the job's limits again, which would kill a job that has grown. So
- * /dev/null is mounted over those files meanwhile. Steps that start together share one such mount.
+ * At each step's start, Slurm writes the booking to the job's limits again, which would kill a job
+ * that has grown. So /dev/null is mounted over those files meanwhile. Steps that start together
+ * share one such mount.
  */
 void limits_hide(int job_notes)
 {
@@ -176,7 +177,7 @@ enum hold limits_hold_if_over(bool agent_is_well)
     int64_t current = get(JOB_CURRENT), high = get(JOB_HIGH), own = get(OWN_CURRENT);
     if (!high || high >= request_bytes || current < high + (agent_is_well ? OVER_WITH_AGENT : OVER_WITHOUT))
         return NOT_HELD;
-    if (own < SMALL_STEP || get(OWN_FREEZE)) /* it is another step's doing */
+    if (own < SMALL_STEP || get(OWN_FREEZE)) /* another step is the cause */
         return NOT_HELD;
     bool is_slowed = get(OWN_HIGH) && get(OWN_HIGH) < own;
     put(JOB_HIGH, current + ROOM_FOR_SLURM < request_bytes ? current + ROOM_FOR_SLURM : request_bytes);

@@ -21,7 +21,7 @@
 
 #define QUOTED(text) #text
 #define TEXT_OF(macro) QUOTED(macro)
-/* With no agent to take them away, notes would fill the disk. */
+/* No notes are written if the agent has been silent this long, or they would fill the disk. */
 #define PULSE_FRESH_S 3600
 
 /* The agent finds this in the file, and so can tell a stale plugin without loading it. */
@@ -38,7 +38,7 @@ void notes_configure(int argc, char **argv)
             spool = argv[i] + 6;
 }
 
-/* `slurmd -N`, or else a name that tells the agent to look the host up. */
+/* The name from `slurmd -N`, or else "@host", which tells the agent to look the host up. */
 static void name_slurmd(char *name, size_t room)
 {
     char *argument = NULL;
@@ -57,7 +57,10 @@ static void name_slurmd(char *name, size_t room)
     free(argument);
 }
 
-/* The lock lasts as long as slurmd does, so a slurmd that starts without us leaves it open. */
+/*
+ * The lock lasts as long as slurmd does. So the mark is unlocked if slurmd started without the
+ * plugin.
+ */
 void notes_mark_slurmd(void)
 {
     char name[NAME_MAX], path[PATH_MAX], program[PATH_MAX] = "";
@@ -90,7 +93,7 @@ static double now(void)
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-/* For a batch step that the service wants watched. Its owner can write that plan too. */
+/* Notes the plan of a batch step that is to be watched. The job's owner can forge that plan. */
 static void note_plan(spank_t spank, FILE *to)
 {
     static char plan[32768];

@@ -69,7 +69,7 @@ void request_note_step(spank_t spank, const struct cut *cut)
     spank_unsetenv(spank, STEP_VARIABLE);
     if (!cut->asked_mb)
         return;
-    if (strcmp(cut->per, "gpu")) /* that one comes from sbatch, and not from the job's record */
+    if (strcmp(cut->per, "gpu")) /* SLURM_MEM_PER_GPU comes from sbatch, so it is not cut */
         put_back(spank, strcmp(cut->per, "cpu") ? "SLURM_MEM_PER_NODE" : "SLURM_MEM_PER_CPU", cut->asked_mb,
                  cut->given_mb);
     spank_get_item(spank, S_STEP_ALLOC_MEM, &step_booked_mb);
@@ -83,7 +83,7 @@ void request_note_step(spank_t spank, const struct cut *cut)
 #define LOW(field) (offsetof(struct seccomp_data, field) + 4 * (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__))
 #define LOAD(offset) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset)
 #define TEST(how, value, then_skip, else_skip) BPF_JUMP(BPF_JMP | how | BPF_K, value, then_skip, else_skip)
-/* More than the length of the C library's setrlimit() or prlimit(). */
+/* An upper bound on the size of the C library's setrlimit() or prlimit(). */
 #define FUNCTION_BYTES 256
 
 /*

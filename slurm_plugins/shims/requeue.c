@@ -1,4 +1,7 @@
-/* Asks slurmctld what we did to a job, and has one requeued and held for restoring. */
+/*
+ * Asks slurmctld what we did to a job, and requeues a job, held, so that its request can be
+ * restored.
+ */
 #define _GNU_SOURCE
 #define SLURM_BACKWARD_COMPAT /* from 26.05, slurm_load_job takes a job id only with this */
 #include <errno.h>
@@ -19,7 +22,7 @@
 #define TOKEN "sfit1:"
 /* How long an outage of slurmctld may last. After that, the controller's fallback takes over. */
 #define PATIENCE_S 600
-/* If slurmctld answers but will not store our mark, as a site's own hook may decide. */
+/* The tries if slurmctld answers but refuses our update, as a site's own hook may make it do. */
 #define REFUSALS 5
 
 struct job {
@@ -79,7 +82,9 @@ static uint64_t number(const struct job *job, const char *key)
     return strtoull(value_of(job, key), NULL, 10);
 }
 
-/* In the form that the token names. 0 if the job now has another. */
+/*
+ * The job's memory per node, CPU or GPU, as the token names it. 0 if the job now has another form.
+ */
 static uint64_t memory_of(const struct job *job)
 {
     uint64_t memory = job->info->pn_min_memory;
@@ -89,7 +94,7 @@ static uint64_t memory_of(const struct job *job)
     return has(job, ",per=", memory & MEM_PER_CPU ? "cpu" : "node") ? memory & ~MEM_PER_CPU : 0;
 }
 
-/* A size that someone has set by hand is theirs. */
+/* False if someone has set the job's memory by hand since our cut. */
 static bool runs_below_its_request(const struct job *job)
 {
     if (!has(job, ",state=", "cut") && !has(job, ",state=", "oom"))
@@ -114,8 +119,9 @@ static bool all_succeeded(int status, job_array_resp_msg_t *tasks)
 }
 
 /*
- * `state=oom` tells our hold from a user's. `held=1` says that the job had a hold before ours, and
- * `once=1` that it had --no-requeue, which we lift only to give it back before it has begun.
+ * Marks the token before a requeue. `state=oom` tells our hold from a user's. `held=1` says that
+ * the job had a hold before ours. `once=1` says that it had --no-requeue, which we lift only to
+ * requeue it before its script has begun.
  */
 static bool mark(struct job *job, bool was_held, enum kill kill)
 {
@@ -155,7 +161,10 @@ static bool is_ours_to_requeue(const struct job *job, enum kill kill)
 
 enum progress { NOT_OURS, REQUEUED, STEPPED, REFUSED };
 
-/* One step on from whatever state the job is in, so a lost answer or another node's try is no harm. */
+/*
+ * Takes the next step from the job's current state, so a lost answer or another node's try does no
+ * harm.
+ */
 static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
 {
     if (!job->info || !is_ours_to_requeue(job, kill))
@@ -166,7 +175,9 @@ static enum progress advance(struct job *job, enum kill kill, bool *we_requeued)
         /* With JOB_RUNNING, a job that was cancelled meanwhile stays cancelled. */
         return mark(job, !job->info->priority, kill) && requeue(job, JOB_RUNNING) ? STEPPED : REFUSED;
     case JOB_CANCELLED:
-        /* slurmd cancels a job whose steps only together pass the limit. An ended job takes no mark. */
+        /*
+         * slurmd cancels a job whose steps together pass the limit. An ended job cannot be marked.
+         */
         if (kill != KILL_JOB)
             return NOT_OURS;
         *we_requeued = true;

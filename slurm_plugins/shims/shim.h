@@ -1,4 +1,4 @@
-/* What the parts of the SPANK plugin offer each other. */
+/* The functions that the SPANK plugin's files call in each other. */
 #ifndef SLURMFIT_SHIM_H
 #define SLURMFIT_SHIM_H
 
@@ -15,9 +15,11 @@
 #define ADDED_VARIABLE "SLURM_SFIT_PLAN"
 #define STAGED_VARIABLE "SLURM_SFIT_STAGED"
 #define DIRECTORY_VARIABLE "SLURM_SFIT_CWD"
-/* A `struct cut`, from the batch step to the others. A false one harms only its own job. */
+/* Passes a `struct cut` from the batch step to the others. Forging it harms only that job. */
 #define CUT_VARIABLE "SLURM_SFIT_CUT"
-/* "PID:ASKED:PUT": the memory that an srun was told to ask for, and what it asked for instead. */
+/*
+ * "PID:ASKED:PUT": the memory that the user gave an srun, and the share that we put in its place.
+ */
 #define STEP_VARIABLE "SLURM_SFIT_STEP"
 
 /*
@@ -26,10 +28,10 @@
  */
 #define PARTING_PATIENCE_MS 5000
 
-/* A job's memory. All is 0 for one that is not cut. */
+/* How a job's memory was cut. Every field is 0 for a job that is not cut. */
 struct cut {
     char per[8];                 /* node, cpu or gpu */
-    uint64_t asked_mb, given_mb; /* in that form */
+    uint64_t asked_mb, given_mb; /* per node, CPU or GPU */
     uint64_t booked_mb;          /* on the node that runs the script */
     int may_rerun;
 };
@@ -53,7 +55,10 @@ struct facts {
 bool write_to(int dir, const char *name, const char *format, ...) __attribute__((format(printf, 3, 4)));
 void read_from(int dir, const char *name, char *text, size_t size);
 int open_dir(int parent, const char *path);
-/* The program finds `passed` from descriptor `first` on, and no higher ones. Returns if it fails. */
+/*
+ * Runs a program with `passed` as its descriptors from `first` on, and no higher ones. Returns only
+ * if that fails.
+ */
 void execute(char **argv, char **variables, const int *passed, int first, int count);
 
 /* request.c: a cut job sees what it asked for. */
@@ -116,11 +121,13 @@ void gpu_note_output(void);
 enum sign gpu_read_output(spank_t spank);
 void gpu_forget_request(spank_t spank);
 
-/* command_line.c. `has_option` is true if it has one, which may be abridged to `least`, with a value
- * that starts so. */
+/*
+ * command_line.c. `has_option` is true if the command line has `option`, with a value that begins
+ * with `start`. The option may be abbreviated, down to `least`.
+ */
 extern char **command_line;
 bool has_option(const char *option, const char *least, const char *start);
-/* The first, which may also be one of the command that follows the options. */
+/* The option's first value. It may come from the command that follows the options. */
 const char *option_value(const char *option, const char *least, const char *letter);
 
 /* inputs.c: in sbatch. */

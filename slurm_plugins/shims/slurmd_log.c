@@ -68,7 +68,10 @@ static void skip_to_tail(FILE *log_file)
     fseeko(log_file, position, SEEK_SET);
 }
 
-/* slurmd's own lines have nothing between the time and the message; a step's may quote its user. */
+/*
+ * slurmd's own lines have nothing between the time and the message. A step's line could hold a
+ * user's text.
+ */
 static bool is_from_slurmd(const char *line, const char *message)
 {
     const char *at = strstr(line, message);

@@ -40,7 +40,7 @@ SPANK_PLUGIN(slurmfit, 1);
 #define LONG_PATIENCE_S 120
 
 static uint32_t job_id, step_id;
-static struct facts facts; /* a later step knows only of the cut */
+static struct facts facts; /* a later step fills in only `cut` */
 static pid_t stepd;
 static bool is_noted, grows;
 static int last_status;
@@ -48,14 +48,17 @@ static int last_status;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool kill_handled, watching;
 static pthread_t watcher;
-/* Events, each of which happens once. */
+/* Three eventfds. Each is signalled once. */
 static int tasks_forked, tasks_may_start, step_ended;
 
-/* A script that has lost a child may write half a result, so it stops before we ask. */
+/*
+ * Requeues after a kill. The step is frozen first: a script that has lost a child could write half
+ * a result.
+ */
 static void rescue(enum kill kill)
 {
     cgroup_freeze(true);
-    if (facts.cut.may_rerun) /* now, since a requeue begins with SIGCONT, which thaws */
+    if (facts.cut.may_rerun) /* kill now: a requeue's SIGCONT would thaw the step */
         cgroup_kill();
     bool requeued = requeue_if_cut(job_id, kill);
     if (requeued)
@@ -90,7 +93,10 @@ static bool wait_for(int event, short kind)
     return !either[1].revents && !(either[0].revents & POLLNVAL);
 }
 
-/* The victim may be a grandchild, whose death ends no task. */
+/*
+ * Watches the cgroup's events, since the killed process may be a grandchild, whose death ends no
+ * task.
+ */
 static void watch_for_kills(void)
 {
     short kind;
@@ -102,7 +108,9 @@ static void watch_for_kills(void)
         continue;
 }
 
-/* Returns whether the script may begin. One that is given back never does: the requeue ends it. */
+/*
+ * Returns whether the script may begin. A job that must grow and cannot is requeued before it does.
+ */
 static bool settle_cut(void)
 {
     enum verdict verdict = growth_begin(job_id, &facts, step_ended);
@@ -111,7 +119,7 @@ static bool settle_cut(void)
         return verdict != STEP_ENDED;
     if (requeue_if_cut(job_id, KILL_BEFORE_START))
         return false;
-    if (limits_open()) { /* slurmctld will not have it back, so at least our cut must not kill it */
+    if (limits_open()) { /* the requeue was refused, so raise the limits to the request */
         limits_raise_job(&facts.cut, false);
         limits_raise_step();
     }
@@ -137,8 +145,9 @@ static void *watch(void *unused)
 }
 
 /*
- * Long before it is needed. With SlurmdParameters=contain_spank, later hooks run in short-lived
- * processes that share slurmstepd's memory, but take their threads and descriptors with them.
+ * The thread is started in the first hook. With SlurmdParameters=contain_spank, later hooks run in
+ * short-lived processes. Those share slurmstepd's memory, but their threads and descriptors end
+ * with them.
  */
 static void start_watcher(void)
 {
@@ -154,7 +163,7 @@ static void start_watcher(void)
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* In a child, so that the job starts whatever becomes of the call. Gives 0 if it did not end. */
+/* Runs `call` in a child, so that the job starts even if it hangs. Returns 0 on a timeout. */
 static int call_within(unsigned seconds, int (*call)(spank_t), spank_t spank)
 {
     pid_t child = fork();
@@ -168,7 +177,7 @@ static int call_within(unsigned seconds, int (*call)(spank_t), spank_t spank)
     }
     int status = 0;
     while (child > 0 && (waitpid(child, &status, WUNTRACED) < 0 ? errno == EINTR : WIFSTOPPED(status)))
-        if (WIFSTOPPED(status)) /* by the user whose rights it took, so its alarm would never come */
+        if (WIFSTOPPED(status)) /* the job's user stopped it, so its alarm would never come */
             kill(child, SIGKILL);
     return WIFEXITED(status) ? WEXITSTATUS(status) : 0;
 }
@@ -193,7 +202,10 @@ static bool may_be_cut(spank_t spank)
     return strcmp(asked, per_node) && strcmp(asked, per_cpu);
 }
 
-/* A job that may be cut waits out any outage, or it would be killed at a limit that it never chose. */
+/*
+ * A job that may be cut waits until slurmctld answers. Otherwise it could be killed at a limit that
+ * its owner never chose.
+ */
 static void ask_slurmctld(spank_t spank)
 {
     char text[128];
@@ -250,7 +262,10 @@ static int read_output(spank_t spank)
     return ANSWERED + gpu_read_output(spank);
 }
 
-/* Where the job's errors cannot be read, any failure may be our doing. SIGKILL and SIGTERM are not. */
+/*
+ * If the job's output cannot be read, any failure may come from our move, except SIGKILL and
+ * SIGTERM.
+ */
 static void rescue_if_out_of_gpu_memory(spank_t spank)
 {
     int status = last_status, sign = call_within(START_PATIENCE_S, read_output, spank) - ANSWERED;
@@ -261,8 +276,8 @@ static void rescue_if_out_of_gpu_memory(spank_t spank)
 }
 
 /*
- * What job_submit.lua cannot see: --deadline, --mem-update, and who reads its advice.
- * A false alarm only costs a saving.
+ * Tells job_submit.lua what it cannot see: --deadline, --mem-update, and whether a person reads its
+ * advice. If an option is found by mistake, the job is only left uncut.
  */
 static void init_sbatch(void)
 {
@@ -310,7 +325,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
     return ESPANK_SUCCESS;
 }
 
-/* sbatch and srun have read their options meanwhile, and have yet to take the environment. */
+/* By now sbatch and srun have read their options, but have not yet copied the environment. */
 int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 {
     (void)spank, (void)argc, (void)argv;
@@ -359,7 +374,10 @@ static int print_notice(spank_t spank)
     return 0;
 }
 
-/* A job that was given back had not begun, and its script must not look for what it left. */
+/*
+ * A job that was requeued before its script began must not count that as a restart, or the script
+ * would look for files from an earlier run.
+ */
 static void tell_of_restarts(spank_t spank, int restarts)
 {
     char text[16];
@@ -372,7 +390,10 @@ static void tell_of_restarts(spank_t spank, int restarts)
         spank_unsetenv(spank, RESTARTS_VARIABLE);
 }
 
-/* As the user, with the job's own stderr. S_SLURM_RESTART_COUNT is always 0, so the variable tells. */
+/*
+ * As the user, with the job's own stderr. S_SLURM_RESTART_COUNT is always 0, so we read the
+ * variable.
+ */
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
     (void)argc, (void)argv;

@@ -96,7 +96,10 @@ static uint64_t megabytes(const char *text)
     return letter == 'K' ? (number + 1023) >> 10 : number << (letter == 'G' ? 10 : letter == 'T' ? 20 : 0);
 }
 
-/* Rounded so that just as many steps of this size fit at once, and a step that is too large never. */
+/*
+ * A step's share of the booking. It is rounded so that as many steps of this size fit at once as in
+ * the uncut job, and a step that is too large still does not fit.
+ */
 static uint64_t share_of_booking(uint64_t step_mb, const struct cut *cut)
 {
     uint64_t request_mb = cut_undone(cut, cut->booked_mb), at_once = request_mb / step_mb;
@@ -123,7 +126,7 @@ static bool find_cut(int options, struct cut *cut)
     return setenv(CUT_VARIABLE, text, 1) == 0;
 }
 
-/* srun has parsed its options by now, so we start it again with one more, which has the last word. */
+/* srun has parsed its options by now, so we start it again with one more, which overrides them. */
 static void run_again_with(const char *option, int at)
 {
     int count = 0;
@@ -144,7 +147,7 @@ static void run_again_with(const char *option, int at)
 
 void srun_fit_step(void)
 {
-    /* getopt has stopped at the step's own command, whose arguments are none of our business. */
+    /* getopt has stopped at the step's own command, whose arguments we leave alone. */
     int options = optind - 1, at = 0;
     struct cut cut;
     if (atoi(getenv(STEP_VARIABLE) ?: "") == getpid()) /* we have started it again already */

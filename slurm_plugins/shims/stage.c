@@ -27,7 +27,10 @@
 #define MOUNTER_PATIENCE_MS 30000
 #define WISHES_BYTES 32768
 #define MOST_VARIABLES 512
-/* The mounter finds the first three from descriptor 3 on. The others find theirs there too. */
+/*
+ * The descriptors that sfit-node gets, from 3 on. The mounter gets all three; `batch` and `step`
+ * get LINK.
+ */
 enum { LINK, HOME_NAMESPACE, HOME_ROOT, DESCRIPTORS };
 /* What the mounter is told of the job. See node/staged/job_start.py. */
 static const char *const told[] = {
@@ -68,7 +71,10 @@ void stage_note_workdir(void)
         strcpy(workdir, "/");
 }
 
-/* Root's own few variables. With `job`, also Slurm's, but none that could load code. */
+/*
+ * The environment for sfit-node: a few of root's variables. With `job`, also its SLURM ones, but
+ * none that could load code.
+ */
 static char **environment(char **job)
 {
     static char *variables[MOST_VARIABLES + 1];
@@ -155,7 +161,7 @@ static const char *start_mounter(spank_t spank)
         return strerror(errno);
     descriptors[LINK] = pair[0];
     pid_t child = fork();
-    if (child == 0) { /* twice, so that the job has no child that it did not make */
+    if (child == 0) { /* fork twice, so that the job has no child that it did not make */
         if (fork() == 0)
             become_mounter(spank, pair[1]);
         _exit(0);
@@ -190,7 +196,7 @@ static bool is_in_spool(const char *folder, const char *name, int length)
     return access(path, F_OK) == 0;
 }
 
-/* The service says so at submit. For a job that has waited since, the agent does. */
+/* The service marks the job ready at submit. If it became ready later, the agent leaves a file. */
 static bool may_be_staged_unasked(void)
 {
     const char *key = strstr(added, "key=");
@@ -227,7 +233,7 @@ void stage_prepare_task(spank_t spank)
     }
 }
 
-/* It was entered before the mounts, so it is still the shared one. */
+/* The task entered its directory before the mounts, so it is still in the shared one. */
 static void enter_directory_again(spank_t spank)
 {
     if (!is_batch && !strcmp(directory, "/tmp")) /* where Slurm goes if it finds no such directory */
@@ -281,7 +287,7 @@ static bool set_up_view(char **variables)
     return wait_for_child(child) == 0;
 }
 
-/* The task inherits it. An automounter could otherwise remove the mount point from under it. */
+/* The task inherits this descriptor. Without it, an automounter could unmount the directory. */
 static void keep_in_use(char *path)
 {
     openat(descriptors[HOME_ROOT], path + 1, O_PATH);
@@ -304,7 +310,10 @@ void stage_start_task(spank_t spank)
     }
     if (has_view)
         enter_directory_again(spank);
-    /* It would miss the files that the script has written, and could give a wrong result. */
+    /*
+     * A task with no view would miss the files that the script has written, and could give a wrong
+     * result.
+     */
     bool writes = strstr(asked, "out=") || strstr(asked, "scratch=");
     if (!is_batch && !has_view && writes && !nothing_is_here) {
         dprintf(STDERR_FILENO, "sfit: this task cannot see the job's staged files, so it stops\n");
@@ -325,7 +334,7 @@ static bool has_left(pid_t pid)
     return !is_read || state == 'Z';
 }
 
-/* A mounter is nobody's child, so Slurm does not wait for it. */
+/* A mounter is detached, so Slurm does not wait for it. */
 void stage_wait_for_mounters(void)
 {
     int waited_ms = 0;

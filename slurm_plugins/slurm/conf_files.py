@@ -26,12 +26,16 @@ class ConfLine:
 
 @dataclass(frozen=True)
 class Controller:
+    """A host that runs slurmctld, as SlurmctldHost names it."""
+
     name: str
     address: str
 
 
 @dataclass(frozen=True)
 class SlurmConf:
+    """The text of slurm.conf and of the files that it includes, and the settings in them."""
+
     path: Path
     texts: Mapping[Path, str]
     """slurm.conf and each file that it includes."""
@@ -54,11 +58,11 @@ class SlurmConf:
         return [value.strip('"') for value in found]
 
     def value(self, key: str, default: str = "") -> str:
-        """The last one counts."""
+        """If the key is set more than once, the last value counts."""
         return [default, *self.values(key)][-1]
 
     def first_line_with(self, key: str) -> ConfLine | None:
-        """In slurm.conf itself. Any Include counts, since the file that it names may change."""
+        """The first line of slurm.conf itself that sets `key`, or is an Include that might."""
         lines = _joined(self.path, self.texts[self.path])
         return next(
             (n for n in lines if setting(key).search(n.text) or INCLUDE.match(n.text)), None
@@ -146,7 +150,7 @@ def spank_lines(plugstack: Path, depth: int = 0) -> list[ConfLine]:
 
 
 def read_text(path: Path) -> str:
-    """Such that `as_bytes` gives every byte back, whatever the encoding and line ends."""
+    """Decodes so that `as_bytes` gives every byte back, whatever the encoding and line ends."""
     try:
         return path.read_bytes().decode(errors="surrogateescape")
     except OSError as error:

@@ -33,7 +33,7 @@ class GpuRequest:
 
     @classmethod
     def find(cls, fields: Mapping[str, str]) -> "GpuRequest | None":
-        """`fields` are by `PERS`."""
+        """None unless there is just one such request. The keys of `fields` are from `PERS`."""
         found = [(per, entry) for per, text in fields.items() for entry in ENTRY.finditer(text)]
         gpus = [(per, entry) for per, entry in found if entry["name"] in ("gpu", "mps", "shard")]
         if len(gpus) != 1 or gpus[0][0] == "socket" or gpus[0][1]["name"] != "gpu":
@@ -55,7 +55,7 @@ class GpuRequest:
         return ((self.per, self.entry.string, self._with(f"{self.entry['prefix']}{name}{count}")),)
 
     def as_shards(self, count: int) -> tuple[tuple[str, str, str], ...]:
-        """The same. Shards can be asked for only by the node."""
+        """Like `retyped`, for a move to shards. These can be asked for only by the node."""
         shards = f"{self.entry['prefix']}shard:{count}"
         if self.per == "node":
             return (("node", self.entry.string, self._with(shards)),)

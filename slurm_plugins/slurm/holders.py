@@ -1,6 +1,6 @@
 """How a node books more memory for its cut jobs: by a gate, and by holders.
 
-A gate is a reservation of the whole node. While it stands no job starts there, so the node's
+A gate is a reservation of the whole node. While it exists no job starts there, so the node's
 unbooked memory is safe to use. A holder is a suspended job of root's, which keeps memory booked and
 costs no core, so that the gate can open again. docs/growth.md has the reasons.
 """
@@ -19,14 +19,16 @@ from slurm_plugins.slurm.token import State, Token
 
 # Also the holders' job name, and the start of each gate's name.
 PARTITION = "slurmfit"
-# Long, since no node can renew its gate while slurmctld is down.
+# A gate's duration. It is long, since no node can renew its gate while slurmctld is down.
 GATE_MINUTES = 1440
 # With SchedulerParameters=defer, no job starts at once.
-HOLDER_PATIENCE_S = 5
+HOLDER_TIMEOUT_S = 5
 BUSY = re.compile(r"nodes are busy|Unable to allocate resources: (Connection )?[Tt]imed out")
 
 
 class Holder(NamedTuple):
+    """A job of root's that books memory on one node, for the cut jobs that have grown there."""
+
     job_id: int
     node: str
     memory_mb: int
@@ -39,6 +41,8 @@ class Holder(NamedTuple):
 
 
 class NodeMemory(NamedTuple):
+    """What slurmctld says of one node's memory and cores."""
+
     total_mb: int
     unbooked_mb: int
     is_completing: bool
@@ -86,11 +90,14 @@ class NodeCalls:
         return [holder for holder in all_holders() if holder.node == self._node]
 
     def take_holder(self, memory_mb: int, minutes: float) -> Holder | None:
-        """Behind the gate. None if the node is too busy. Backfill plans with `minutes`."""
+        """Starts a holder while the gate is closed. None if the node is too busy.
+
+        `minutes` is its time limit, which the backfill scheduler plans with.
+        """
         self._before_call(4)
         try:
             said = commands.run(
-                *("salloc", "--no-shell", f"--immediate={HOLDER_PATIENCE_S}", "--chdir=/"),
+                *("salloc", "--no-shell", f"--immediate={HOLDER_TIMEOUT_S}", "--chdir=/"),
                 *(f"--partition={PARTITION}", f"--job-name={PARTITION}", "--ntasks=1"),
                 *(f"--reservation={self._gate}", f"--nodelist={self._node}", f"--mem={memory_mb}M"),
                 f"--time={math.ceil(minutes) if minutes < math.inf else 'UNLIMITED'}",
@@ -105,7 +112,7 @@ class NodeCalls:
         return Holder(int(granted[1]), self._node, memory_mb, is_in_gate=True, is_suspended=False)
 
     def settle(self, holder: Holder) -> Holder:
-        """One step towards a holder that outlives the gate and needs no core."""
+        """Takes a new holder out of the gate. A second call suspends it, which frees its core."""
         if holder.is_in_gate:
             self._run(1, "scontrol", "update", f"JobId={holder.job_id}", "Reservation=")
             return holder._replace(is_in_gate=False)
@@ -138,13 +145,13 @@ def all_holders() -> list[Holder]:
 
 
 def all_gates() -> list[str]:
-    """The nodes that have one."""
+    """The nodes that have a gate."""
     output = commands.run("scontrol", "--oneliner", "show", "reservations")
     return re.findall(rf"(?m)^ReservationName={PARTITION}-(\S+) .* Nodes=\1 ", output)
 
 
 def count_nodes() -> int:
-    """Those of the largest partition, which is ours if it is there. It is a far smaller answer."""
+    """The nodes in the largest partition, normally ours. That is far cheaper than listing nodes."""
     output = commands.run("scontrol", "--all", "--oneliner", "show", "partitions")
     return max([1, *map(int, re.findall(r" TotalNodes=(\d+)", output))])
 
@@ -179,5 +186,5 @@ def _is_cut(token: Token | None) -> bool:
 
 
 def _owner() -> int:
-    """Root, but in a sandbox that was started without it."""
+    """The holders' user: root, except in a sandbox that was started without root."""
     return os.geteuid() if os.stat("/").st_uid else 0

@@ -1,4 +1,4 @@
-"""Where one job stands now, as a compute node needs to know it."""
+"""The current state of one job, as a compute node needs to know it."""
 
 import secrets
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ TIMEOUT_S = 20
 
 @dataclass(frozen=True)
 class JobState:
+    """What squeue says of one job. An attempt is known by its restart count."""
+
     name: str
     """`12`, or `12_3`."""
     state: str
@@ -39,7 +41,7 @@ class JobState:
             return True
         if self.restarts <= attempt or self.state in WAITING:
             return False
-        return None if self.state == "COMPLETING" else True  # it may be either that is ending
+        return None if self.state == "COMPLETING" else True  # either attempt may be ending
 
 
 def of(job_id: int) -> JobState | None:

@@ -16,19 +16,23 @@ COLUMNS = "MaxWall,MaxTRESMins,GrpTRESMins,GrpTRESRunMins,MaxTRESPerNode,MaxTRES
 
 @dataclass(frozen=True, slots=True)
 class Limit:
+    """The limits of one QOS or association. Infinity means no limit."""
+
     node_mb: float = math.inf
     job_mb: float = math.inf
     shared_mb: float = math.inf
     """Over all the running jobs of a user, an account or a QOS."""
     minutes: float = math.inf
     counts_minutes: bool = False
-    """Of some resource, which a longer time limit could then pass."""
+    """Some limit counts a resource's minutes, so a longer time limit could exceed it."""
     gres: frozenset[str] = frozenset()
-    """Those that have any limit, such as `gpu` and `gpu:a100`."""
+    """The generic resources that have any limit, such as `gpu` and `gpu:a100`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The limits of all the cluster's QOSs and associations."""
+
     by_qos: Mapping[str, Limit] = field(default_factory=dict)
     by_association: Mapping[tuple[str, str], Limit] = field(default_factory=dict)
     """By account and user, with the limits of the accounts above folded in."""

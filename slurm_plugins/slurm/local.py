@@ -16,13 +16,15 @@ from slurm_plugins.slurm.conf_files import CONFIGLESS_FOLDER, SlurmConf
 
 USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", CONFIGLESS_FOLDER)
 # A command retries for a minute if slurmctld is down, or if a file is missing.
-PATIENCE_S = 20
+TIMEOUT_S = 20
 # An option that only our plugin gives sbatch.
 OUR_OPTION = "--stage-in"
 
 
 @dataclass(frozen=True)
 class Daemon:
+    """A running daemon's pid and start time."""
+
     pid: int
     started: float
 
@@ -39,12 +41,12 @@ def installation() -> Path:
 
 
 def version() -> str:
-    return commands.run("scontrol", "--version", timeout_s=PATIENCE_S).split()[-1]
+    return commands.run("scontrol", "--version", timeout_s=TIMEOUT_S).split()[-1]
 
 
 def running_conf() -> SlurmConf:
     """What slurmctld has loaded, defaults included, which may differ from what is in the files."""
-    output = commands.run("scontrol", "show", "config", timeout_s=PATIENCE_S)
+    output = commands.run("scontrol", "show", "config", timeout_s=TIMEOUT_S)
     settings = dict(re.findall(r"^([\w\[\]]+) *= (.*)$", output, re.MULTILINE))
     settings["SlurmUser"] = settings.get("SlurmUser", "").partition("(")[0]
     path = CONFIGLESS_FOLDER / "slurm.conf"
@@ -71,7 +73,7 @@ def find_conf() -> SlurmConf:
 
 
 def check_parses(conf: Path) -> None:
-    """Any command reads the whole of slurm.conf first, and this one does nothing else."""
+    """Raises if Slurm cannot parse the file. This command reads slurm.conf and does little else."""
     commands.run("env", f"SLURM_CONF={conf}", "scontrol", "show", "hostnames", "a")
 
 
@@ -80,14 +82,17 @@ def reconfigure() -> None:
 
 
 def node_names() -> list[str]:
-    """The nodes that this host is. It is several only where one host runs several slurmd."""
+    """This host's node names. There are several only if it runs several slurmd."""
     with suppress(SlurmError):
-        return commands.run("scontrol", "show", "aliases", timeout_s=PATIENCE_S).split()
+        return commands.run("scontrol", "show", "aliases", timeout_s=TIMEOUT_S).split()
     return []
 
 
 def daemons(*names: str, uid: int = 0) -> list[Daemon]:
-    """Only that user's or ours, as anyone can name a process, and none in a sandbox below us."""
+    """The processes with these names, except any in a sandbox's own pid namespace.
+
+    Only those of `uid` or of the current user count, since anyone can give a process such a name.
+    """
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     found = []
     for process in Path("/proc").glob("[0-9]*"):
@@ -111,7 +116,7 @@ def plugin_file(conf: SlurmConf, name: str) -> Path | None:
 
 
 def sbatch_loads_our_plugin() -> bool:
-    return OUR_OPTION in commands.run("sbatch", "--help", timeout_s=PATIENCE_S)
+    return OUR_OPTION in commands.run("sbatch", "--help", timeout_s=TIMEOUT_S)
 
 
 def why_not_loaded(plugin: bytes, conf: SlurmConf) -> str | None:

@@ -7,6 +7,8 @@ PATTERN = re.compile(r"%(\d?)([jAa%])")
 
 
 class Ids(NamedTuple):
+    """The numbers that %j, %A and %a stand for."""
+
     job: int
     array: int
     """The job's own, if it is no array."""

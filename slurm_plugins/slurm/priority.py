@@ -34,7 +34,7 @@ def while_held(job: QueuedJob) -> tuple[list[str], int]:
 
 
 def is_owed(job: QueuedJob) -> bool:
-    """Whether it is released, and `after_release` is still to be done."""
+    """Whether the job has been released, and `after_release` is still to be done."""
     token = job.token
     is_same_attempt = token.state is State.RESCUED and job.restarts == token.restarts
     return is_same_attempt and job.is_pending and bool(token.priority and job.priority)

@@ -22,6 +22,8 @@ GRES_OPTION = {"job": "TresPerJob", "node": "TresPerNode", "task": "TresPerTask"
 
 @dataclass(frozen=True, slots=True)
 class QueuedJob:
+    """A job in slurmctld's queue that carries our token."""
+
     job_id: str
     """`12`, `12_3`, or for an array's tasks that wait together, `12_[4-9]`."""
     uid: int
@@ -31,7 +33,7 @@ class QueuedJob:
     restarts: int
     may_requeue: bool
     memory_mb: int
-    """A node, a CPU or a GPU, as it was asked for."""
+    """Per node, per CPU or per GPU, as it was asked for."""
     has_deadline: bool
     priority: int
     nice: int
@@ -178,5 +180,5 @@ def release(job: QueuedJob) -> None:
 
 
 def requeue_and_hold(job: QueuedJob, *, only_if_running: bool = False) -> None:
-    """Otherwise a job that has just been cancelled would come back to life."""
+    """Without `only_if_running`, a job that has just been cancelled would be queued again."""
     commands.run("scontrol", "requeuehold", *["Incomplete"] * only_if_running, job.job_id)

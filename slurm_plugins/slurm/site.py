@@ -26,12 +26,16 @@ class Counted(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Memory:
+    """An amount of memory per node or per CPU, such as DefMemPerCPU."""
+
     per: Per
     mb: int
 
 
 @dataclass(frozen=True, slots=True)
 class NodeKind:
+    """The hardware and features that identical nodes have in common."""
+
     memory_mb: int
     cpus: int
     threads_per_core: int = 1
@@ -44,20 +48,24 @@ class NodeKind:
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """One node of the cluster."""
+
     kind: NodeKind
     partitions: tuple[str, ...]
     is_in_use: bool = True
     release: tuple[int, ...] = ()
-    """Of its slurmd."""
+    """The Slurm release of its slurmd."""
 
 
 @dataclass(frozen=True, slots=True)
 class Partition:
+    """One partition: how many nodes of each kind it has, and its settings."""
+
     nodes: Mapping[NodeKind, int]
     schedules_memory: bool = True
     memory_per_gpu: int = 0
     cpus_per_gpu: int = 0
-    """These two are defaults."""
+    """These two are DefMemPerGPU and DefCpuPerGPU."""
     gpus_in_use: frozenset[str] = frozenset()
     """The types on its nodes that are neither down nor drained."""
     qos: str | None = None
@@ -65,6 +73,8 @@ class Partition:
 
 @dataclass(frozen=True, slots=True)
 class Site:
+    """The cluster's partitions, nodes, limits and memory settings."""
+
     partitions: Mapping[str, Partition] = field(default_factory=dict)
     default_memory: Memory | None = None
     max_memory: Memory | None = None

@@ -12,7 +12,7 @@ from slurm_plugins.slurm import commands
 from slurm_plugins.slurm.accounting.attempt import ENDED_STATES
 from slurm_plugins.slurm.commands import TIMEOUT_S, as_text
 
-# Looks at the job grow rarer, up to this gap. slurmctld forgets an ended job after five minutes.
+# The longest pause between checks of a job. slurmctld forgets an ended job after five minutes.
 LONGEST_GAP_S = 30
 # slurmctld may be restarted while we wait.
 SILENT_FOR_S = 1800
@@ -42,7 +42,7 @@ def wait(job_id: str) -> str:
 
 
 def cancel_own(name: str) -> None:
-    """The caller's jobs of this name, if there are any and Slurm answers."""
+    """Cancels the caller's jobs of this name. It is no error if Slurm does not answer."""
     with suppress(SlurmError):
         commands.run("scancel", f"--name={name}", f"--user={os.geteuid()}")
 

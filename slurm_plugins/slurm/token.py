@@ -15,15 +15,19 @@ _PERS = ("job", "node", "task")
 
 
 class State(StrEnum):
+    """What slurmfit has done to a job so far."""
+
     LEFT = "left"  # left alone, for good
     OPEN = "open"  # not cut, but may be while it waits
     CUT = "cut"
     RAISED = "raised"
-    OOM = "oom"  # stopped for want of what we took, and waiting to be restored
+    OOM = "oom"  # requeued because of our change, and waiting to get its request back
     RESCUED = "rescued"
 
 
 class Per(StrEnum):
+    """The form in which a job asked for memory."""
+
     NODE = "node"  # --mem
     CPU = "cpu"  # --mem-per-cpu
     GPU = "gpu"  # --mem-per-gpu
@@ -48,6 +52,8 @@ class Way(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Move:
+    """How a job's GPU request was changed, with all that is needed to undo that."""
+
     way: Way
     fields: tuple[tuple[str, str, str], ...]
     """For each of `job`, `node` and `task` that it touches: the name, as asked, and as put."""
@@ -86,6 +92,8 @@ class Move:
 
 @dataclass(frozen=True)
 class Token:
+    """Our record in a job's AdminComment: its original request, its cut, and any rerun."""
+
     decision_id: str
     state: State
     per: Per = Per.NODE
@@ -99,11 +107,11 @@ class Token:
     """It was rescued after it had ended, so some will have seen it fail."""
     cause: Cause = Cause.MEMORY
     move: Move | None = None
-    """It stays after a rescue, which has undone it."""
+    """The move to another GPU. It is still recorded after a rescue has undone it."""
     grows: bool = False
     """If it is cut, it grows in place, and is never rerun for want of memory."""
     once: bool = False
-    """It had Requeue=0, which its node lifted in order to give it back."""
+    """It had Requeue=0, which its node lifted in order to requeue it before its script began."""
     priority: int = 0
     began: int = 0
     """Its priority and start time before our requeue, until it has its place in the queue back."""

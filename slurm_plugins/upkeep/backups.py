@@ -21,7 +21,7 @@ from predictor.store.models import MODELS
 from predictor.store.ownership import hand_over, make_directory, settle
 from predictor.store.sqlite import copy_is_sound, is_in_use
 from slurm_plugins.errors import SfitError
-from slurm_plugins.upkeep.state_folder import check_private, turn, with_history
+from slurm_plugins.upkeep.state_folder import check_private, with_history, work_lock
 
 FORMAT = 1
 MANIFEST = "backup.json"
@@ -37,9 +37,9 @@ def back_up(state_dir: Path, into: Path, config_file: Path | None, keep: int | N
     """Write a new backup in `into`, while the service runs, and delete all but the last `keep`."""
     if (into := into.resolve()).is_relative_to(with_history(state_dir).resolve()):
         raise SfitError(f"{into}: is inside the state directory; name a folder on another disk")
-    # A backup controller may share the folder, and must not oust this one's backups.
+    # A backup controller may share the folder, and must not delete this host's backups.
     stem = f"slurmfit-{socket.gethostname().partition('.')[0]}-"
-    with turn(state_dir, "backup"):
+    with work_lock(state_dir, "backup"):
         make_directory(into)
         check_private(into, state_dir)
         for left in (*into.glob(f".{stem}unfinished-*"), *state_dir.glob(f"{_LINKS}*")):
@@ -90,7 +90,7 @@ def _fill(draft: Path, state_dir: Path, config_file: Path | None) -> None:
     for note in state_dir.glob("*.json"):
         shutil.copyfile(note, draft / note.name, follow_symlinks=False)
     for database in sorted(state_dir.glob("*.db")):
-        if not copy_is_sound(database, draft / database.name):  # or it would oust a good backup
+        if not copy_is_sound(database, draft / database.name):  # it must not replace a good one
             raise SfitError(f"{database}: is damaged, and was not backed up; see sfit restore")
     # A rollback waits for the first copy, so that one must not depend on the backup's disk.
     with tempfile.TemporaryDirectory(prefix=_LINKS, dir=state_dir) as local:
@@ -122,15 +122,20 @@ def _free_name(into: Path, stem: str) -> Path:
 
 
 def restore(state_dir: Path, backup: Path, owner: str) -> Path | None:
-    """Returns the folder that holds the replaced files, if any. If cut short, it can be repeated.
+    """Restores a backup, and returns the folder that holds the replaced files, if any.
 
-    `owner` gets a state directory that root has to make.
+    If it is interrupted, it can be run again. If root has to make the state directory, `owner` gets
+    it.
     """
     names = [name for name in check(backup) if name != CONFIG]
     if not state_dir.exists():
         _make_for(owner, state_dir)
     had_models = (state_dir / MODELS).exists()
-    with turn(state_dir, "upkeep"), turn(state_dir, "backup"), Models(state_dir).no_training():
+    with (
+        work_lock(state_dir, "upkeep"),
+        work_lock(state_dir, "backup"),
+        Models(state_dir).no_training(),
+    ):
         _check_unused(state_dir)
         incoming = state_dir / "incoming"
         shutil.rmtree(incoming, ignore_errors=True)  # of a run that was killed
@@ -166,7 +171,7 @@ def _check_unused(state_dir: Path) -> None:
 
 
 def _forget_again(state_dir: Path, incoming: Path) -> None:
-    """Those who were forgotten after the backup was made, if the history can still say who."""
+    """Repeats each `sfit forget` made since the backup, if the old history can still be read."""
     known = set(retention.forgotten(incoming))  # which also refuses a format that is too new
     since = set()
     if (state_dir / HISTORY.file).exists():

@@ -12,6 +12,8 @@ NAME = "upkeep.json"
 
 @dataclass(frozen=True)
 class UpkeepStep:
+    """How one step of the nightly upkeep went."""
+
     name: str
     """`sync`, `prune`, `train` or `backup`."""
     failed: bool
@@ -21,6 +23,8 @@ class UpkeepStep:
 
 @dataclass(frozen=True)
 class UpkeepRun:
+    """One run of the nightly upkeep."""
+
     ended_at: int
     steps: tuple[UpkeepStep, ...]
 

@@ -13,7 +13,7 @@ from slurm_plugins.controller.learner import sync_once
 from slurm_plugins.errors import SfitError
 from slurm_plugins.upkeep import backups, outcomes, prune
 from slurm_plugins.upkeep.last_upkeep import UpkeepRun, UpkeepStep, note_run
-from slurm_plugins.upkeep.state_folder import turn
+from slurm_plugins.upkeep.state_folder import work_lock
 from slurm_plugins.upkeep.training_job import train_by_sbatch
 from staging.errors import cause
 
@@ -28,7 +28,7 @@ def run(state_dir: Path, config: Config, config_file: Path | None) -> Iterator[U
         "train": lambda: _train(state_dir, config),
         "backup": lambda: _back_up(state_dir, config, config_file),
     }
-    with turn(state_dir, "upkeep"):
+    with work_lock(state_dir, "upkeep"):
         steps = []
         for name, do in work.items():
             try:

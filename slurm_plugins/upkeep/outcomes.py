@@ -1,4 +1,4 @@
-"""What upkeep tells the admin, alike at a terminal and in the nightly log."""
+"""The lines that report upkeep to the admin, both at a terminal and in the nightly log."""
 
 from typing import TYPE_CHECKING
 

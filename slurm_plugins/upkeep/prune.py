@@ -21,14 +21,15 @@ def prune(state_dir: Path, config: Config, now: int) -> Removed:
 
 
 def forget(state_dir: Path, user: str, now: int) -> Removed:
-    """All that the user has submitted up to now. If this is cut short, `prune` finishes it."""
+    """Deletes all that the user has submitted. If this is interrupted, `prune` finishes it."""
     retention.note_forgotten(state_dir, [(digest(user), now)])
     return remove(state_dir, 0, 0, _queued_decisions)
 
 
 def _queued_decisions() -> set[str]:
-    """A stored decision's job is in this listing if it ever will be: slurmctld answers in turn.
+    """The decision ids of the jobs that slurmctld has.
 
+    slurmctld handles requests in order, so a stored decision's job is listed if it was accepted.
     Jobs that ended minutes ago are listed too, and can still be requeued.
     """
     try:

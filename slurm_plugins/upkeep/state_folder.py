@@ -17,14 +17,14 @@ from slurm_plugins.node_config import DEFAULT_PATH
 
 
 def with_history(state_dir: Path) -> Path:
-    """So that a mistyped folder is not reported as done."""
+    """Returns the folder if it has a history, so that a mistyped path is an error."""
     if not (state_dir / HISTORY.file).exists():
         raise SfitError(f"{state_dir}: holds no history; name the state directory with --state")
     return state_dir
 
 
 def check_private(folder: Path, state_dir: Path) -> None:
-    """Nobody else may be able to swap what we put there for something of their own."""
+    """Raises if another user could replace the files that we put in this folder."""
     trusted = {0, os.geteuid(), state_dir.stat().st_uid}
     for one in (real := folder.resolve(), *real.parents):
         found = one.stat()
@@ -34,17 +34,18 @@ def check_private(folder: Path, state_dir: Path) -> None:
 
 
 def config_file(named: Path | None) -> Path | None:
-    """The file in force, if the defaults are not."""
+    """The configuration file in use, or None if the defaults apply."""
     path = named or DEFAULT_PATH
     return path if path.is_file() else None
 
 
 class Busy(SfitError):
-    """It is another process's turn."""
+    """Another process is doing the same kind of work."""
 
 
 @contextmanager
-def turn(state_dir: Path, work: str) -> Iterator[None]:
+def work_lock(state_dir: Path, work: str) -> Iterator[None]:
+    """Holds the lock for one kind of work, such as `backup`. Raises `Busy` if it is taken."""
     path = state_dir / f"{work}.lock"
     make_directory(state_dir)
     make_file(path)

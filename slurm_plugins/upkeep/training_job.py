@@ -21,7 +21,7 @@ from slurm_plugins.upkeep.state_folder import check_private
 
 # The site's own options come later, and win. A job that has not run by tomorrow is of no use.
 OPTIONS = ("--nodes=1", "--cpus-per-task=1", "--mem=4G", "--time=2:00:00", "--deadline=now+14hours")
-# SQLite needs a local disk. The verdict of the trial comes back with the model, and is obeyed here.
+# SQLite needs a local disk. The job also checks the new model, and we follow that result.
 SCRIPT = """\
 #!/bin/sh
 #SFIT off
@@ -59,14 +59,14 @@ def train_by_sbatch(
         _clear_up(shared, name)  # after a run that was killed
         folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=shared))
         try:
-            script = _lay_out(folder, copy, config, adapt)
+            script = _write_job_files(folder, copy, config, adapt)
             log = str(folder / "log").replace("%", "%%")
             ours = (f"--job-name={name}", f"--output={log}", "--chdir=/", "--no-requeue")
             job_id = submit.submit(script, [*OPTIONS, *config.train_options, *options, *ours])
             on_submit(job_id)
             state = submit.wait(job_id)
-            if state not in ("COMPLETED", "UNKNOWN") or not _appears(folder / "done"):
-                raise SfitError(f"training job {job_id} ended {state}: {_last_words(folder)}")
+            if state not in ("COMPLETED", "UNKNOWN") or not _is_listed(folder / "done"):
+                raise SfitError(f"training job {job_id} ended {state}: {_last_log_line(folder)}")
             yield folder / "trained"
         finally:
             _clear_up(shared, name)
@@ -74,7 +74,7 @@ def train_by_sbatch(
     return train_elsewhere(state_dir, config.sizing, run, adapt, force=force)
 
 
-def _lay_out(folder: Path, copy: Path, config: Config, adapt: bool) -> Path:
+def _write_job_files(folder: Path, copy: Path, config: Config, adapt: bool) -> Path:
     """Returns the job's script."""
     shutil.copytree(copy, folder / "given")
     (folder / "trained").mkdir()
@@ -90,13 +90,13 @@ def _lay_out(folder: Path, copy: Path, config: Config, adapt: bool) -> Path:
     return script
 
 
-def _appears(path: Path) -> bool:
+def _is_listed(path: Path) -> bool:
     """Listing its folder makes NFS drop what it has cached of it."""
     return path in path.parent.iterdir()
 
 
-def _last_words(folder: Path) -> str:
-    if not _appears(folder / "log"):
+def _last_log_line(folder: Path) -> str:
+    if not _is_listed(folder / "log"):
         return f"it wrote no log; if the nodes cannot see {folder.parent}, set train_dir"
     lines = (folder / "log").read_text(errors="replace").strip().splitlines()
     return lines[-1].removeprefix("sfit: ") if lines else "its log is empty"

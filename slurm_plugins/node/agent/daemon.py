@@ -1,4 +1,4 @@
-"""`sfit-node agent`: lets this node's cut jobs grow, measures all, and saves staged ones' files."""
+"""`sfit-node agent`: lets cut jobs grow, measures all jobs, and saves what staged jobs leave."""
 
 import logging
 
@@ -24,29 +24,29 @@ def run() -> int:
 
 
 class Agent:
-    """Each part has a thread of its own, as a file system or a GPU's driver may hang."""
+    """Starts the agent's parts. Each has its own thread, as a file system or GPU may hang."""
 
     def __init__(self) -> None:
         self._config = node_config.load(None)
         self._spool = Spool(self._config.staging.spool_dir)
 
     def run(self) -> None:
-        """Until the process is ended, which is safe at any moment."""
+        """Runs until the process is killed, which is safe at any moment."""
         spool = self._spool
         spool.take()
         growth = Growth(spool)
         outbox = Outbox(spool, lambda: api.Endpoint(**self._config.api), growth.status)
         (watcher := Watcher(spool.post)).start()
-        meter, gpus = Meter(spool.steps, spool.post, outbox.tell_of_strain, watcher), GpuMeter()
+        meter, gpus = Meter(spool.steps, spool.post, outbox.report_thrashing, watcher), GpuMeter()
         outbox.start()
         Chore("memory is not measured", meter.look, RAM_EVERY_S).start()
         Chore(
             "GPU memory is not measured", lambda: gpus.look(meter.usages.values()), VRAM_EVERY_S
         ).start()
         Leftovers(spool, lambda: self._config.staging.tiers).start()
-        Chore("the last good configuration stands", self._reconfigure, CONFIG_EVERY_S).start()
+        Chore("the last good configuration stays in use", self._reconfigure, CONFIG_EVERY_S).start()
         log.info("watching %s", spool.folder)
-        growth.run_for_good()
+        growth.run_forever()
 
     def _reconfigure(self) -> None:
         try:

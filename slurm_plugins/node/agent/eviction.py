@@ -1,4 +1,7 @@
-"""Keeps all users' idle inputs within a tier's bounds. Each user's are touched as that user."""
+"""Evicts cached inputs that no job uses, to keep a tier within its limits.
+
+Root never opens a user's files: a process with that user's rights lists and deletes them.
+"""
 
 import json
 import os
@@ -15,27 +18,27 @@ from staging import recovery
 from staging.cache import Cache, idle_allowance
 from staging.tiers import AREA_PREFIX, Tier
 
-# Idle inputs also give way until this much of the tier is free, for jobs that have yet to start.
+# Idle inputs are also evicted until this share of the tier is free, for jobs that start later.
 FREE_SHARE = 0.3
-PATIENCE_S = 60
-# Of each user's idle inputs, the oldest. The next pass sees the next.
+TIMEOUT_S = 60
+# One pass lists at most this many of a user's idle inputs, oldest first.
 MOST_LISTED = 500
 
 
 def trim(tier: Tier) -> int:
-    """Least recently used first. Returns the bytes freed."""
+    """Evicts the least recently used inputs first. Returns the bytes freed."""
     idle = sorted((*entry, uid) for uid in _users_with_inputs(tier) for entry in _idle(tier, uid))
     over = sum(size for _, size, _, _ in idle) - idle_allowance(tier)
     wanted, freed = max(over, int(FREE_SHARE * tier.capacity) - tier.free), 0
     for _, size, key, uid in idle:
         if freed < wanted:
-            _ask(tier, uid, key)
+            _run_cache_command(tier, uid, key)
             freed += size
     return freed
 
 
 def run_as_user(path: str, key: str) -> int:
-    """Evicts that entry; or with none named, lists them."""
+    """`sfit-node cache`: evicts the entry `key`, or lists the idle entries if `key` is empty."""
     tier = Tier(Path(path))
     if key:
         Cache(tier).evict(os.path.basename(key))
@@ -50,26 +53,29 @@ def _users_with_inputs(tier: Tier) -> Iterator[int]:
         with suppress(OSError):
             found = area.lstat()
             is_own = stat.S_ISDIR(found.st_mode) and area.name == f"{AREA_PREFIX}{found.st_uid}"
-            # Two links means no folders in it. Btrfs always says one.
+            # A folder with a link count of 2 has no subfolders. Btrfs always reports 1.
             if is_own and any((area / name).lstat().st_nlink != 2 for name in ("cache", "runs")):
                 yield found.st_uid
 
 
 def _idle(tier: Tier, uid: int) -> list[tuple[float, int, str]]:
     with suppress(ValueError, TypeError, OverflowError):
-        rows = json.loads(_ask(tier, uid, ""))
+        rows = json.loads(_run_cache_command(tier, uid, ""))
         return [(float(used), max(int(size), 0), str(key)) for used, size, key in rows]
     return []
 
 
-def _ask(tier: Tier, uid: int, key: str) -> bytes:
-    """The user can stop that process or speak for it, so its time and its answer are bounded."""
+def _run_cache_command(tier: Tier, uid: int, key: str) -> bytes:
+    """Runs `sfit-node cache` as the user, and returns its output.
+
+    The user can stop that process or forge its output, so its time and its output are limited.
+    """
     command = [sys.argv[0], "cache", str(tier.path), key]
-    reading, writing = os.pipe()  # it holds 64 KiB, and the writer of more waits until it is ended
+    reading, writing = os.pipe()  # holds 64 KiB; a child that writes more blocks until the timeout
     try:
         with suppress(KeyError, OSError, ValueError, subprocess.SubprocessError):
             user = as_user(uid, pwd.getpwuid(uid).pw_gid, [])
-            subprocess.run(command, stdout=writing, timeout=PATIENCE_S, check=True, **user)
+            subprocess.run(command, stdout=writing, timeout=TIMEOUT_S, check=True, **user)
             os.set_blocking(reading, False)
             return os.read(reading, 1 << 16)
         return b""

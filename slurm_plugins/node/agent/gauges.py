@@ -19,13 +19,15 @@ _STATUS = re.compile(r"^(Pid|VmHWM|RssAnon|RssFile|RssShmem|Threads):\s+(\d+)", 
 
 
 class MemoryReading(NamedTuple):
+    """A job's memory on this node at one moment."""
+
     held_mb: float
-    """What the kernel cannot take back."""
+    """Memory that the kernel cannot reclaim."""
     cache_mb: float = 0
     working_mb: float = 0
     """The part of the cache that is mapped, or has been used more than once."""
     kernel_peak_mb: float = 0
-    """The most of `held_mb` and `cache_mb` together, so far."""
+    """The highest sum of `held_mb` and `cache_mb` so far."""
     limit_mb: float = 0
     refaulted_mb: float = 0
     """Cache that was read again after it had been dropped. 0 until the job has met its limit."""
@@ -33,7 +35,7 @@ class MemoryReading(NamedTuple):
 
 
 def text_of(path: str) -> str:
-    """Empty for a file that is not there, or whose process or cgroup has just gone."""
+    """The file's text. Empty if it is missing, or if its process or cgroup has just gone."""
     try:
         file = os.open(path, os.O_RDONLY)
     except OSError:
@@ -47,7 +49,7 @@ def text_of(path: str) -> str:
 
 
 def from_cgroup(read: Callable[[str], str]) -> MemoryReading | None:
-    """`read` gives a file of the job's cgroup by its name."""
+    """None if there is no such cgroup. `read` returns the text of a cgroup file, given its name."""
     stat = dict(_COUNTER.findall(read("memory.stat")))
     if not stat:
         return None
@@ -96,18 +98,18 @@ def from_processes(stepds: Iterable[int]) -> MemoryReading:
 
 
 def is_stepd(pid: int | str) -> bool:
-    """By its name too, since a note may be from before a reboot."""
+    """Checks the process's name, since a pid that was noted before a reboot may be reused."""
     return text_of(f"/proc/{pid}/comm").startswith("slurmstepd")
 
 
 def parent_of(pid: int) -> int:
-    """0 once it has gone."""
+    """The parent's pid, or 0 if the process has gone."""
     fields = text_of(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return int(fields[1]) if fields else 0
 
 
 def statuses_below(parents: Iterable[int]) -> Iterator[dict[str, int]]:
-    """Sizes are in kB."""
+    """Fields of /proc/PID/status for each descendant of `parents`. Sizes are in kB."""
     waiting = [child for parent in parents for child in _children(str(parent), threads=1)]
     while waiting:
         pid = waiting.pop()
@@ -118,7 +120,7 @@ def statuses_below(parents: Iterable[int]) -> Iterator[dict[str, int]]:
 
 
 def threads_below(parents: Iterable[int]) -> Iterator[tuple[str, list[str]]]:
-    """Each process, with its threads."""
+    """Each descendant of `parents`, with the ids of its threads."""
     waiting = [child for parent in parents for child in _children(str(parent), threads=1)]
     while waiting:
         pid = waiting.pop()

@@ -17,7 +17,8 @@ from slurm_plugins.node.agent.meter import JobUsage
 
 log = logging.getLogger(__name__)
 
-# After NVML fails to start: on a node where it never has, and where it has, as during a GPU reset.
+# When to retry after NVML fails to start. The short wait applies if it has worked before, as during
+# a GPU reset.
 RETRY_S, RETRY_SOON_S = 600, 5
 PROCESS_LISTS = (
     "nvmlDeviceGetComputeRunningProcesses_v3",
@@ -28,16 +29,19 @@ PROCESS_LISTS = (
 RECORD_START, RECORD_BYTES, LONG_RECORD_BYTES = struct.Struct("IQ"), 24, 32
 UNWRITTEN = b"\xa5"
 WITHHELD = 2**64 - 1
-# A process is looked at again, for a framework that reserves memory, when it has grown this much.
+# Each time a process grows by this factor, we check whether its framework reserves GPU memory.
 GROWTH = 1.5
-# Other programs load TensorFlow for its logs. Left to itself, it takes nearly all of the card.
+# By default TensorFlow takes nearly all of the card. A process that holds less than this share may
+# have loaded it only to write logs.
 TENSORFLOW_SHARE = 0.7
 ALWAYS_RESERVES = re.compile(rb"/(vllm|sgl_kernel)/")
 JAX = b"/jaxlib/"
 JAX_GROWS = re.compile(rb"XLA_PYTHON_CLIENT_(PREALLOCATE=(false|0)|ALLOCATOR=platform)")
 
 
-class Use(NamedTuple):
+class GpuProcess(NamedTuple):
+    """The memory that one process holds on one GPU or MIG instance."""
+
     device: str
     pid: int
     used_mb: float
@@ -45,6 +49,8 @@ class Use(NamedTuple):
 
 
 class GpuMeter:
+    """Records each job's peak GPU memory. NVML is open only while the node runs jobs."""
+
     def __init__(self) -> None:
         self._nvml: Any = None
         self._has_worked = False
@@ -66,15 +72,14 @@ class GpuMeter:
                 continue
             totals_mb[key := (id(usage), use.device)] += round(use.used_mb)
             peak_mb = max(usage.vram_mb.get(use.device, 0), totals_mb[key])
-            usage.vram_mb = usage.vram_mb | {
-                use.device: peak_mb
-            }  # another thread may be reading it
+            # A new dict, since another thread may be reading the old one.
+            usage.vram_mb = usage.vram_mb | {use.device: peak_mb}
             if use.used_mb > GROWTH * self._looked_at_mb[use.pid]:
                 self._looked_at_mb[use.pid] = use.used_mb
                 usage.reserves_vram |= _reserves(use)
 
-    def uses(self) -> list[Use]:
-        """A process whose figure NVML withholds is left out: that is unknown, not zero."""
+    def uses(self) -> list[GpuProcess]:
+        """All processes on all GPUs, except those whose memory NVML does not report."""
         if not self._is_ready():
             return []
         nvml, uses = self._nvml, []
@@ -85,12 +90,13 @@ class GpuMeter:
                     uuid = nvml.nvmlDeviceGetUUID(device)
                     card_mb = nvml.nvmlDeviceGetMemoryInfo(device).total / gauges.MIB
                     uses += [
-                        Use(uuid, pid, size / gauges.MIB, card_mb) for pid, size in used.items()
+                        GpuProcess(uuid, pid, size / gauges.MIB, card_mb)
+                        for pid, size in used.items()
                     ]
         return uses
 
     def _processes(self, function: str, device: object) -> list[tuple[int, int]]:
-        """Each one's pid and bytes. How far the driver writes shows how long its records are."""
+        """The pid and bytes of each process. How much the driver writes shows its record length."""
         nvml, count = self._nvml, ctypes.c_uint(0)
         fill = getattr(nvml.nvmlLib, function, None)
         if not fill or fill(device, ctypes.byref(count), None) != nvml.NVML_ERROR_INSUFFICIENT_SIZE:
@@ -125,7 +131,7 @@ class GpuMeter:
                 nvml = import_module("pynvml")
                 nvml.nvmlInit()
                 self._nvml, self._has_worked = nvml, True
-            except Exception as error:  # its own errors cannot be named unless it imports
+            except Exception as error:  # NVML's error classes exist only if the import worked
                 if self._retry_at < 0:
                     log.info("GPU memory is not measured: %s", error)
                 self._retry_at = time.monotonic() + (RETRY_SOON_S if self._has_worked else RETRY_S)
@@ -152,7 +158,7 @@ def _owner(pid: int, by_stepd: Mapping[int, JobUsage], usages: list[JobUsage]) -
     return next(own, None)
 
 
-def _reserves(use: Use) -> bool:
+def _reserves(use: GpuProcess) -> bool:
     try:
         libraries = Path(f"/proc/{use.pid}/maps").read_bytes()
         variables = Path(f"/proc/{use.pid}/environ").read_bytes()

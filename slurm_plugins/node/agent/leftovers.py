@@ -1,6 +1,6 @@
-"""Saves what staged jobs leave behind, long after Slurm has moved on, and trims the node's cache.
+"""Saves the files that staged jobs leave unsaved, and trims the node's cache of inputs.
 
-This runs as root, but opens nothing of a user's: for that it starts a process as the user.
+This runs as root, but opens no file of a user's: for that it starts a process as the user.
 """
 
 import logging
@@ -17,7 +17,7 @@ from pathlib import Path
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node.agent import eviction
-from slurm_plugins.node.spool import Note, Spool, StagedAttempt
+from slurm_plugins.node.spool import Spool, StagedAttempt, StagedJobNote
 from slurm_plugins.node.users import as_user
 from slurm_plugins.slurm import job_state
 from staging import linux
@@ -27,35 +27,41 @@ from staging.tiers import Tier
 log = logging.getLogger(__name__)
 
 LOOK_EVERY_S, TRIM_EVERY_S = 0.5, 60
-# For a job whose epilog never reached us.
-AUDIT_EVERY_S = 600
+# How often to look for jobs that have ended without our epilog being run.
+FIND_ENDED_EVERY_S = 600
 SALVAGES_A_USER = 2
 FIRST_RETRY_S, LONGEST_RETRY_S = 5, 1800
 
 
 @dataclass
 class _Salvage:
-    note: Note
+    """The saving of one ended job's files: its running process, or when to try again."""
+
+    note: StagedJobNote
     process: subprocess.Popen[bytes] | None = None
     due: float = 0
     pause_s: float = FIRST_RETRY_S
 
 
 class Leftovers:
+    """Runs `sfit-node salvage` for each staged job that has ended, until its files are saved."""
+
     def __init__(self, spool: Spool, tiers: Callable[[], tuple[str, ...]]) -> None:
         self._spool = spool
         self._tiers = tiers
         self._unsaved: list[str] = []
         self._salvages: dict[str, _Salvage] = {}
-        self._complaints = defaultdict[str, Complaints](lambda: Complaints("a job's files wait"))
+        self._complaints = defaultdict[str, Complaints](
+            lambda: Complaints("a job's files are not saved yet")
+        )
         self._trimmer = Chore("the cache was not trimmed", self._trim, TRIM_EVERY_S, rest_s=5)
 
     def start(self) -> None:
-        Chore("running jobs were not checked", self._audit, AUDIT_EVERY_S).start()
-        Chore("a job's files wait", self._salvage, LOOK_EVERY_S).start()
+        Chore("running jobs were not checked", self._find_ended_jobs, FIND_ENDED_EVERY_S).start()
+        Chore("a job's files are not saved yet", self._salvage, LOOK_EVERY_S).start()
         self._trimmer.start()
 
-    def _audit(self) -> None:
+    def _find_ended_jobs(self) -> None:
         notes = sorted(self._spool.running.iterdir())
         for has_ended in (_is_from_before_a_reboot, _is_no_longer_running):
             for path in notes:
@@ -64,17 +70,17 @@ class Leftovers:
                         path.rename(self._spool.ended / path.name)
 
     def _salvage(self) -> None:
-        """Each in a process of its own, so that one hung file system holds up no other job."""
+        """Each job gets its own process, so that one hung file system delays no other job."""
         if (unsaved := os.listdir(self._spool.written)) != self._unsaved:
             self._unsaved = unsaved
-            self._spool.on_post()  # their dependents must hear of it soon
+            self._spool.on_post()  # the service must know soon, as dependent jobs wait for them
         for path in sorted(self._spool.ended.iterdir()):
             with self._complaints[path.name].caught():
-                self._attend_to(path)
+                self._start_or_collect(path)
 
-    def _attend_to(self, path: Path) -> None:
+    def _start_or_collect(self, path: Path) -> None:
         if path.name not in self._salvages:
-            self._salvages[path.name] = _Salvage(Note.read(path))
+            self._salvages[path.name] = _Salvage(StagedJobNote.read(path))
         salvage = self._salvages[path.name]
         if salvage.process:
             self._collect(path, salvage, salvage.process.poll())
@@ -89,7 +95,7 @@ class Leftovers:
 
     def _collect(self, path: Path, salvage: _Salvage, status: int | None) -> None:
         if status == 0:
-            self._spool.witness(StagedAttempt.of(f"job{path.name}")).unlink(missing_ok=True)
+            self._spool.unsaved_marker(StagedAttempt.of(f"job{path.name}")).unlink(missing_ok=True)
             path.unlink()
             del self._salvages[path.name], self._complaints[path.name]
             self._trimmer.wake()
@@ -105,8 +111,8 @@ class Leftovers:
 
 
 def _is_from_before_a_reboot(path: Path) -> bool:
-    with suppress(SfitError):  # it is reported once its job has ended
-        return Note.read(path).boot != linux.boot_id()
+    with suppress(SfitError):  # a damaged note is reported once its job has ended
+        return StagedJobNote.read(path).boot != linux.boot_id()
     return False
 
 

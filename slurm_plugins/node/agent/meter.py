@@ -1,4 +1,4 @@
-"""Follows this node's steps, and reads each job's memory as often as a share of CPU allows."""
+"""Measures the memory of each job on this node, as often as a small share of a CPU allows."""
 
 import os
 import time
@@ -12,14 +12,14 @@ from slurm_plugins.node.agent.gauges import MemoryReading
 from slurm_plugins.node.spool import ENDED, StepNote
 from slurm_plugins.node.watching.watcher import Watcher
 
-# With no more cache than this, or than this share, the kernel's peak is taken whole.
+# If a job's cache stays below this size or this share, the kernel's own peak is reported.
 LITTLE_CACHE_MB, LITTLE_CACHE_SHARE = 16, 0.05
-# A round of readings is followed by a rest of 400 times the CPU that it took, up to the longest.
+# After reading all jobs, the meter sleeps 400 times as long as that took, up to a limit.
 CPU_SHARE, LONGEST_REST_S = 0.0025, 30
-# A step that we first see later than this has had time for a peak that we missed.
+# If we first see a step later than this after its start, we may have missed its peak.
 LATEST_START_S = 10
-# A job is reported while it runs once it has read this many times its limit again, and then at
-# each doubling. The service knows whether that is our doing.
+# A running job is reported as thrashing once it has re-read this many times its memory limit from
+# disk, and again at each doubling. The service decides whether our cut is the cause.
 REFAULTED_LIMITS = 2
 Report = Callable[[dict[str, Any]], None]
 
@@ -36,7 +36,7 @@ class JobUsage:
     stepds: set[int] = field(default_factory=set)
     steps: int = 0
     is_whole: bool = True
-    """It was watched from its start."""
+    """It was measured from its start."""
     by_cgroup: bool = False
     last: MemoryReading = field(default_factory=lambda: MemoryReading(0))
     held_mb: float = 0
@@ -49,7 +49,7 @@ class JobUsage:
     def take(self, reading: MemoryReading) -> None:
         held_mb, last = reading.held_mb, self.last
         if reading.kernel_peak_mb > last.kernel_peak_mb:
-            # The new peak came since the last reading. What the cache cannot explain was a spike.
+            # The peak rose since the last reading. The part that cache cannot explain was a spike.
             held_mb = max(held_mb, reading.kernel_peak_mb - max(last.cache_mb, reading.cache_mb))
         self.held_mb = max(self.held_mb, held_mb)
         self.needed_mb = max(self.needed_mb, self.held_mb, reading.held_mb + reading.working_mb)
@@ -57,7 +57,7 @@ class JobUsage:
         self.last = reading
 
     def take_largest_process(self, resident_mb: float) -> None:
-        """The kernel's figure at a step's end, which also knows those that were never seen."""
+        """Takes the kernel's maxrss at a step's end, which covers processes that we never saw."""
         self.held_mb = max(self.held_mb, resident_mb - self.cache_mb)
 
     def report(self) -> dict[str, Any]:
@@ -83,14 +83,16 @@ class JobUsage:
 
 
 class Meter:
+    """Follows the plugin's notes of steps, and reports each job's usage when its last step ends."""
+
     def __init__(
-        self, notes: Path, on_end: Report, on_strain: Report, watcher: Watcher | None = None
+        self, notes: Path, on_end: Report, on_thrashing: Report, watcher: Watcher | None = None
     ) -> None:
         self._watcher = watcher
         self._notes = notes
-        self._on_end, self._on_strain = on_end, on_strain
+        self._on_end, self._on_thrashing = on_end, on_thrashing
         self._known: dict[str, StepNote] = {}
-        self._strains_mb: dict[tuple[int, str], float] = {}
+        self._reported_refaults_mb: dict[tuple[int, str], float] = {}
         self._due = 0.0
         self.usages: dict[tuple[int, str], JobUsage] = {}
 
@@ -145,7 +147,7 @@ class Meter:
         try:
             if not usage.stepds:
                 del self.usages[key]
-                self._strains_mb.pop(key, None)
+                self._reported_refaults_mb.pop(key, None)
                 self._on_end(usage.report())
         finally:
             (self._notes / name).unlink(missing_ok=True)
@@ -157,10 +159,10 @@ class Meter:
                 self._end(name, note)
         for key, usage in self.usages.items():
             self._read(usage)
-            least_mb = REFAULTED_LIMITS * self._strains_mb.get(key, usage.last.limit_mb)
+            least_mb = REFAULTED_LIMITS * self._reported_refaults_mb.get(key, usage.last.limit_mb)
             if usage.last.refaulted_mb > least_mb > 0:
-                self._strains_mb[key] = usage.last.refaulted_mb
-                self._on_strain(usage.report())
+                self._reported_refaults_mb[key] = usage.last.refaulted_mb
+                self._on_thrashing(usage.report())
 
     def _read(self, usage: JobUsage) -> None:
         def read(file: str) -> str:

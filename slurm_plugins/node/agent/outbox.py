@@ -1,4 +1,4 @@
-"""Takes this node's reports to the service. Each is a file in the outbox until it has arrived."""
+"""Sends this node's reports to the service. Each stays on disk until it has arrived."""
 
 import json
 import os
@@ -14,16 +14,19 @@ from slurm_plugins.chores import Chore
 from slurm_plugins.node.agent import plugin_check
 from slurm_plugins.node.spool import Spool
 
-# With nothing to report, the service still hears this often that the node is well.
-PULSE_S = 60
+# With nothing to report, the node still sends its status this often.
+HEARTBEAT_S = 60
 LOOK_EVERY_S, TIMEOUT_S = 2, 20
-# So many fit in a question, and so many are kept through an outage: some 80 MB of disk blocks.
+# The first three limit one message. The last limits the reports that are kept while the service is
+# down, to about 80 MB on disk.
 REPORTS_A_CALL, BYTES_A_CALL, MOST_UNSAVED, MOST_KEPT = 50, 20_000, 150, 20_000
-# A slurmd that is restarting has no plugin for a moment.
+# A restarting slurmd has no plugin for a moment, so a fault is reported only after this long.
 TROUBLE_LASTS_S = 5
 
 
 class Outbox:
+    """The thread that sends the node's status and its queued reports to the service."""
+
     def __init__(
         self,
         spool: Spool,
@@ -32,17 +35,19 @@ class Outbox:
     ) -> None:
         """`growth` gives the state of a node's pool."""
         self._spool, self._service, self._growth = spool, service, growth
-        self._chore = Chore("reports wait for the service", self._deliver, LOOK_EVERY_S, 0.2)
+        self._chore = Chore(
+            "reports are kept until the service answers", self._deliver, LOOK_EVERY_S, 0.2
+        )
         spool.on_post = self._chore.wake
-        self._strained: dict[int, dict[str, Any]] = {}
-        self._told: dict[str, Any] = {}
-        self._told_at = self._well_at = -float("inf")
+        self._thrashing: dict[int, dict[str, Any]] = {}
+        self._sent_state: dict[str, Any] = {}
+        self._sent_at = self._healthy_at = -float("inf")
 
     def start(self) -> None:
         self._chore.start()
 
-    def tell_of_strain(self, report: dict[str, Any]) -> None:
-        self._strained[report["job_id"]] = report
+    def report_thrashing(self, report: dict[str, Any]) -> None:
+        self._thrashing[report["job_id"]] = report
         self._chore.wake()
 
     def _deliver(self) -> None:
@@ -53,7 +58,7 @@ class Outbox:
         paths = [self._spool.outbox / name for name in names[-MOST_KEPT:][:REPORTS_A_CALL]]
         sizes = accumulate(path.stat().st_size for path in paths)
         paths = paths[: max(sum(size < BYTES_A_CALL for size in sizes), 1)]
-        plugins, strained = self._plugins(), dict(self._strained)
+        plugins, thrashing = self._plugins(), dict(self._thrashing)
         state: dict[str, Any] = {
             "plugins": plugins,
             "growth": {node: self._growth(node) for node in plugins},
@@ -62,22 +67,22 @@ class Outbox:
         state["unsaved"] = {
             n: [u for u in unsaved if u["run"].split(".", 2)[2] == n] for n in plugins
         }
-        is_due = time.monotonic() > self._told_at + PULSE_S or state != self._told
-        if not (paths or strained or is_due):
+        is_due = time.monotonic() > self._sent_at + HEARTBEAT_S or state != self._sent_state
+        if not (paths or thrashing or is_due):
             return
         message: dict[str, Any] = state | {
             "reports": [report for path in paths if (report := _read(path))],
             "has_more": len(names) > len(paths),
-            "strained": list(strained.values())[:REPORTS_A_CALL],
+            "strained": list(thrashing.values())[:REPORTS_A_CALL],
         }
         answer = api.ask(
             self._service(), lambda: {"node": message | {"sent": time.time()}}, TIMEOUT_S
         )
         for key in filter(str.isalnum, answer.get("ready", ())):
             (self._spool.ready / key).touch()
-        self._told, self._told_at = state, time.monotonic()
-        for job_id in strained:
-            del self._strained[job_id]
+        self._sent_state, self._sent_at = state, time.monotonic()
+        for job_id in thrashing:
+            del self._thrashing[job_id]
         for path in paths:
             path.unlink()
         if message["has_more"]:
@@ -86,8 +91,8 @@ class Outbox:
     def _plugins(self) -> dict[str, str]:
         troubles = plugin_check.troubles(self._spool.folder)
         if not any(troubles.values()):
-            self._well_at = time.monotonic()
-        is_fresh = time.monotonic() < self._well_at + TROUBLE_LASTS_S
+            self._healthy_at = time.monotonic()
+        is_fresh = time.monotonic() < self._healthy_at + TROUBLE_LASTS_S
         return dict.fromkeys(troubles, "") if is_fresh else troubles
 
 

@@ -1,7 +1,7 @@
-"""Whether the slurmd that runs here has a plugin that works.
+"""Checks that this host's slurmd has loaded a working SPANK plugin.
 
-As slurmd loads the plugin, that writes its own path and slurmd's to `slurmd/NODE` in the spool, and
-locks the file for as long as slurmd lives.
+When slurmd loads the plugin, the plugin writes its own path and slurmd's to `slurmd/NODE` in the
+spool. It keeps that file, the mark, locked for as long as slurmd lives.
 """
 
 import fcntl
@@ -17,10 +17,10 @@ from slurm_plugins.errors import SlurmError
 from slurm_plugins.slurm import commands
 from slurm_plugins.slurm.release import release_in
 
-# The mark of a slurmd that was not started with -N.
+# The name of the mark if slurmd was started without -N.
 THIS_HOST = "@host"
 BUILT_FOR = re.compile(rb"slurmfit built for \(?(0x[0-9a-fA-F]+)")
-SPEAKS_OF_GROWTH = b", with growth 1\0"
+SUPPORTS_GROWTH = b", with growth 1\0"
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -44,7 +44,7 @@ def _trouble(mark: Path) -> str:
     plugin, _, slurmd = mark.read_text().strip().partition("\n")
     if not (built_for := release_of(Path(plugin))):
         return f"{plugin} is missing or damaged"
-    if SPEAKS_OF_GROWTH not in Path(plugin).read_bytes():
+    if SUPPORTS_GROWTH not in Path(plugin).read_bytes():
         return f"{plugin} is from another release of slurmfit; run sfit install"
     with suppress(OSError, SlurmError):  # in the midst of an upgrade
         if _installed_release(slurmd, os.stat(slurmd).st_ctime_ns) == built_for:
@@ -53,7 +53,7 @@ def _trouble(mark: Path) -> str:
 
 
 def _is_locked(mark: Path) -> bool:
-    """Asks without taking the lock, which a slurmd that is just starting would then not get."""
+    """Tests the lock without taking it, or a slurmd that is starting might fail to get it."""
     with suppress(FileNotFoundError), mark.open() as file:
         holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
         return bool(_FLOCK.unpack(holder)[0] != fcntl.F_UNLCK)

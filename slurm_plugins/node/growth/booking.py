@@ -1,4 +1,7 @@
-"""Books from Slurm what a node's pool lacks, and gives back what it no longer needs."""
+"""Books from Slurm the memory that a node's pool lacks, and releases what it no longer needs.
+
+slurm/holders.py explains the two ways to book: a gate, and holders.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,23 +12,24 @@ from slurm_plugins.errors import SlurmError
 from slurm_plugins.node.growth.pool import Pool
 from slurm_plugins.slurm.holders import GATE_MINUTES, Holder, NodeCalls
 
-# A holder cannot shrink, so it comes in steps of this much.
+# A holder cannot shrink, so its size is rounded up to a multiple of this.
 HOLDER_STEP_MB = 128
-# A job that grows fast comes back for more, so the gate stays shut this long after the last time.
-LINGER_S = 1
+# A job that grows fast soon needs more, so the gate stays closed this long after a request.
+KEEP_GATE_S = 1
 # A holder that is no longer needed is kept this long, unless the node has no cut job left.
 SPARE_S = 10
 # The node's memory is read again at each end of a job, and besides this often.
 WAITING_READ_S, IDLE_READ_S = 15, 60
-# A node that had nothing to give ahead of need, or refused a holder, is asked again after this.
+# If the node had no memory to book ahead of need, or refused a holder, try again after this.
 RETRY_S = 30
 RENEW_S = 60 * GATE_MINUTES / 24
 
 
 class Booking:
-    """Each `step` makes the one change that is due. A crash between any two calls is safe.
+    """Keeps a node's gate and holders in line with what its pool needs.
 
-    `mark` is a file that is there while the node may have a gate or a holder.
+    Each `step` makes one change. A crash between any two calls is safe. `mark` is a file that
+    exists while the node may have a gate or a holder.
     """
 
     def __init__(
@@ -53,7 +57,7 @@ class Booking:
 
     @property
     def is_idle(self) -> bool:
-        """Nothing of ours is left in Slurm."""
+        """Whether the node has no gate and no holder left in Slurm."""
         return self._listed_at == math.inf
 
     def covers_the_pool(self) -> bool:
@@ -74,27 +78,29 @@ class Booking:
         return action is not None
 
     def _next_action(self, now: float) -> Callable[[], None] | None:
+        """The most urgent call to Slurm, if any is due."""
         pool = self._pool
         if pool.wanted_mb > self._wanted_mb:
             self._short_at = now
         self._wanted_mb = pool.wanted_mb
         if now > self._listed_at + IDLE_READ_S:
-            return self._list
+            return self._read_gate_and_holders
         if self.needs_size:
             return self._read_node
-        if unsettled := [holder for holder in self.holders if not holder.is_settled]:
-            return lambda: self._settle(unsettled[0])
+        if unfinished := [holder for holder in self.holders if not holder.is_settled]:
+            return lambda: self._settle(unfinished[0])
         if self.is_gated:
-            return self._behind_gate(now) or self._release(now)
+            return self._action_while_gated(now) or self._release(now)
         is_short = pool.wanted_mb > self.held_mb
         is_losing_a_job = is_short and any(job.has_ended for job in pool.jobs)
         if pool.has_waiters or pool.borrowed_mb > self.held_mb or is_losing_a_job:
             return self._close_gate
         if is_short and now > self._retry_at:
-            return self._look_ahead
+            return self._book_ahead
         return self._release(now)
 
-    def _behind_gate(self, now: float) -> Callable[[], None] | None:
+    def _action_while_gated(self, now: float) -> Callable[[], None] | None:
+        """What is due while the gate is closed: read the node, take a holder, or open the gate."""
         pool = self._pool
         pause_s = WAITING_READ_S if pool.has_waiters else IDLE_READ_S
         if self._completing_reads:
@@ -105,7 +111,7 @@ class Booking:
             return self._renew_gate
         if pool.has_waiters or any(job.has_ended for job in pool.jobs):
             return None
-        if pool.jobs and now < self._short_at + LINGER_S:
+        if pool.jobs and now < self._short_at + KEEP_GATE_S:
             return None
         lacking_mb = pool.wanted_mb - self.held_mb
         if lacking_mb > 0 and self._completing_reads:
@@ -117,6 +123,7 @@ class Booking:
         return self._open_gate if pool.borrowed_mb <= self.held_mb else None
 
     def _release(self, now: float) -> Callable[[], None] | None:
+        """What is due to cancel holders that are no longer needed."""
         if dropped := [holder for holder in self.holders if holder.job_id in self._dropped]:
             return lambda: self._cancel(dropped[0])
         spare_mb = self.held_mb - self._pool.wanted_mb
@@ -127,31 +134,33 @@ class Booking:
         elif now > self._spare_since + SPARE_S and not self.is_gated:
             self._drop([max(spare, key=lambda holder: holder.memory_mb)])
         else:
-            return self._tidy if not (self.is_idle or self.is_gated or self.holders) else None
+            return (
+                self._remove_mark if not (self.is_idle or self.is_gated or self.holders) else None
+            )
         return self._release(now)
 
     def _drop(self, holders: list[Holder]) -> None:
-        """Takes them out of the pool, unless a fresh look at its jobs shows a need for them."""
+        """Takes these holders out of the pool, unless a new reading shows that jobs need them."""
         self._dropped, self._spare_since = {holder.job_id for holder in holders}, math.inf
-        self._count()
+        self._resize_pool()
         if self._pool.wanted_mb > self.held_mb:
             self._dropped = set()
-            self._count()
+            self._resize_pool()
 
-    def _count(self) -> None:
-        """A share that this takes away is gone by the time it returns."""
+    def _resize_pool(self) -> None:
+        """Updates the pool's size. Any share that must shrink has shrunk when this returns."""
         with self._pool.lock:
             self._pool.added_mb = self.held_mb + (self._unbooked_mb or 0)
             self._pool.share_out(self._clock())
 
-    def _list(self) -> None:
+    def _read_gate_and_holders(self) -> None:
         holders, self.is_gated = self._slurm.holders(), self._slurm.has_gate()
         has_grown = any(holder not in self.holders for holder in holders)
         self.holders, self._listed_at = holders, self._clock()
         self._dropped &= {holder.job_id for holder in holders}
         if has_grown or not self.is_gated:
             self._unbooked_mb, self.has_news = None, True
-        self._count()
+        self._resize_pool()
 
     def _read_node(self) -> None:
         """A job that is COMPLETING has lost its booking, and may still hold its memory."""
@@ -167,16 +176,16 @@ class Booking:
             if node.unbooked_mb != self._unbooked_mb:
                 self._retry_at = -math.inf
             self._unbooked_mb, self._has_free_core = node.unbooked_mb, node.has_free_core
-        self._count()
+        self._resize_pool()
 
-    def _look_ahead(self) -> None:
+    def _book_ahead(self) -> None:
         if self._slurm.memory().unbooked_mb > 0:
             self._close_gate()
         else:
             self._retry_at = self._clock() + RETRY_S
 
     def _close_gate(self) -> None:
-        with suppress(OSError):  # the sweep would still find them
+        with suppress(OSError):  # without the mark, `sfit sweep` still finds what is left
             self._mark.touch()
         self._listed_at = min(self._listed_at, self._clock())
         self._slurm.close_gate()
@@ -191,23 +200,25 @@ class Booking:
     def _open_gate(self) -> None:
         with self._pool.lock:
             unbooked_mb, self._unbooked_mb = self._unbooked_mb, None
-            self._count()
+            self._resize_pool()
             if self._pool.has_waiters or self._pool.borrowed_mb > self.held_mb:
                 self._unbooked_mb, self._short_at = unbooked_mb, self._clock()
-                self._count()
+                self._resize_pool()
                 return
             self.is_gated = False
         self._retry_at = self._clock() + RETRY_S * (self._pool.wanted_mb > self.held_mb)
         self._slurm.open_gate()
 
     def _take_holder(self, size_mb: int) -> None:
-        """If that fails the gate stays, and its memory is as good."""
+        """If this fails the gate stays closed, which keeps the memory for the pool just as well."""
         deadlines = [job.note.deadline or math.inf for job in list(self._pool.jobs)]
         minutes = max(max(deadlines, default=0) - self._clock(), 60) / 60
         try:
             holder = self._slurm.take_holder(size_mb, minutes)
         except SlurmError as error:
-            self.holder_trouble = f"Slurm refuses holders, so its cores idle behind a gate: {error}"
+            self.holder_trouble = (
+                f"Slurm refuses holders, so the node starts no new job while one grows: {error}"
+            )
             self._retry_at, self._listed_at = self._clock() + RETRY_S, -math.inf
             return
         self.holder_trouble = ""
@@ -227,6 +238,6 @@ class Booking:
         self._dropped.discard(holder.job_id)
         self.has_news = True
 
-    def _tidy(self) -> None:
+    def _remove_mark(self) -> None:
         self._mark.unlink(missing_ok=True)
         self._listed_at, self.holder_trouble = math.inf, ""

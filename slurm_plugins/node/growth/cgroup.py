@@ -1,4 +1,4 @@
-"""Holds a job to its share by memory.high, and by the freezer where that is too weak."""
+"""Limits a job to its share with memory.high, and freezes it where that is not enough."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from slurm_plugins.node.agent.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_of
 from slurm_plugins.node.growth.demand import MemoryUsage
-from slurm_plugins.node.growth.memory_control import FIRST_VICTIM
+from slurm_plugins.node.growth.growing_job import FIRST_VICTIM
 from slurm_plugins.node.growth.notes import JobNote
 from slurm_plugins.node.growth.tracer import Tracer, has_endless_read
 from staging import linux
@@ -18,12 +18,13 @@ from staging.linux import opened, path_to
 
 # memory.high on the job throttles slurmstepd too, so a job that is held gets this much on top.
 ROOM_FOR_SLURM_MB = 32
-# The kernel's delays are at their longest a fifth above memory.high.
+# The kernel throttles hardest when memory.high is a fifth below what is used.
 SLOWED_TO = 0.8
 # A step may hold this much while its job waits, so that the owner's `srun --overlap ps` works.
 SMALL_STEP_MB = 16
-# A slowed job still gains a little. It is frozen when it has gained this much of its own memory, or
-# this much in all: a freeze does not stop a write to tmpfs, and makes an fallocate there fail.
+# A throttled job still gains a little. It is frozen once it has gained the first amount in private
+# memory, or the second in all. Shared memory gets more room, because a freeze does not stop a write
+# to tmpfs, and makes an fallocate there fail.
 CREEP_MB, SHARED_CREEP_MB = 32, 256
 WORKING_SHARE = 0.1
 _COUNTER = re.compile(
@@ -32,7 +33,10 @@ _COUNTER = re.compile(
 
 
 class CgroupLimits:
-    """See `Limits`. `frozen` is a file that tells our freeze from that of `scontrol suspend`."""
+    """The `MemoryControl` for cgroup v2.
+
+    The file `frozen` exists while we have frozen the job. It tells that from `scontrol suspend`.
+    """
 
     margin_mb, overshoot_mb, grace_s, oom_score = 16, 64, 0.5, FIRST_VICTIM
 
@@ -42,7 +46,7 @@ class CgroupLimits:
         self._tree = linux.copy_of_mount(note.cgroup)
         self._folder = path_to(self._tree)
         self.events = os.open(f"{self._folder}/memory.events", os.O_RDONLY)
-        """It polls POLLPRI when the job meets a limit."""
+        """A descriptor that polls POLLPRI when the job meets a limit."""
         self._held_at: MemoryUsage | None = None
         self._cpu_at: tuple[float, float] | None = None
 
@@ -52,7 +56,7 @@ class CgroupLimits:
         return _usage_of(self._folder)
 
     def allow(self, backed_mb: int) -> None:
-        """Below its request a job may not swap: it would do that instead of asking for more."""
+        """A job that is backed below its request may not swap, or it would never ask for more."""
         swap = self._note.swap_bytes if backed_mb >= self._note.request_mb else 0
         _put(self._folder, "memory.swap.max", swap if swap >= 0 else "max")
         _put(self._folder, "memory.high", backed_mb * MIB)
@@ -70,7 +74,7 @@ class CgroupLimits:
         self._held_at = self._cpu_at = None
 
     def hold(self, usage: MemoryUsage, stops_work: bool) -> None:
-        """Slurm thaws a job before it signals it, so a freeze must be made again and again."""
+        """Slurm thaws a job before it signals it, so the freeze is repeated at each call."""
         first = self._held_at = self._held_at or usage
         gained, shared = usage.used - first.used, usage.shared - first.shared
         is_working = stops_work and self._is_working()
@@ -88,7 +92,7 @@ class CgroupLimits:
         _put(self._folder, "memory.high", most * MIB)
 
     def kill_down_to(self, backed_mb: int) -> None:
-        """By the kernel's own out-of-memory killer, so that Slurm reports it as that."""
+        """Has the kernel's OOM killer do it, so that Slurm reports the job as out of memory."""
         limit = text_of(f"{self._folder}/memory.max").strip()
         _put(self._folder, "memory.max", (backed_mb + ROOM_FOR_SLURM_MB) * MIB)
         _put(self._folder, "memory.max", limit)
@@ -102,14 +106,14 @@ class CgroupLimits:
         os.close(self._tree)
 
     def _is_working(self) -> bool:
-        """By its own code's time on a CPU, since the throttle burns some in the kernel."""
+        """Whether the job still computes. Only user time counts: throttling uses system time."""
         found = re.search(r"user_usec (\d+)", text_of(f"{self._folder}/cpu.stat"))
         now, cpu_s = time.monotonic(), int(found[1]) / 1e6 if found else 0
         since, before_s = self._cpu_at = self._cpu_at or (now, cpu_s)
         return cpu_s - before_s > WORKING_SHARE * (now - since) + 1
 
     def _steps(self) -> list[str]:
-        """The cgroup of each one's tasks, which leaves slurmstepd out."""
+        """The cgroup of each step's tasks. It does not hold slurmstepd."""
         return glob(f"{self._folder}/step_*/user")
 
 
@@ -132,6 +136,6 @@ def _usage_of(cgroup: str) -> MemoryUsage:
 
 
 def _put(cgroup: str, name: str, value: int | str) -> None:
-    """A step's cgroup may go at any moment."""
+    """Writes a cgroup file. Errors are ignored, as a step's cgroup may go at any moment."""
     with suppress(OSError), opened(f"{cgroup}/{name}", os.O_WRONLY) as file:
         os.write(file, str(value).encode())

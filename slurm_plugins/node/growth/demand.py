@@ -1,20 +1,24 @@
-"""From the readings of one job's memory: what it needs, and what to give it ahead of need."""
+"""Works out from a job's readings how much memory it needs, and how much to give it early.
+
+`backed` is the memory that the pool lets the job hold now. All sizes are in MB.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 # Enough to start a script and see what it does.
 START_MB = 48
-# A job is given more once it has risen into the last tenth of its backing, or the last 24 MB.
+# A job is given more once it is within this share, or this many MB, of what is backed.
 NEAR_SHARE, NEAR_MB = 0.1, 24
 # A job that has stopped rising for this long no longer counts as growing.
 GROWING_FOR_S = 5
-# A job is rising fast for this long after it has gained this share of its booking in that time.
+# A job is rising if it gains RISING_SHARE of its booking within this time. It then counts as rising
+# for as long again.
 RISING_FOR_S = 5
 RISING_SHARE = 0.05
-# What a job has once held stays booked for this long, since many rise and fall in turns.
+# A job's last peak stays booked this long, since many jobs rise and fall repeatedly.
 PEAK_KEPT_S = 60
-# A job lives on its page cache if it reads this share of its backing again within so many seconds.
+# A job needs more page cache if it re-reads this share of its backing within this time.
 REFAULTED_SHARE, REFAULTED_WITHIN_S = 0.25, 30
 STEP_MB = 8
 
@@ -23,9 +27,9 @@ class MemoryUsage(NamedTuple):
     """One reading, in MB."""
 
     used: int
-    """What the kernel could not take back."""
+    """Memory that the kernel cannot reclaim."""
     shared: int = 0
-    """The part of that which is in tmpfs or shared memory."""
+    """The part of `used` that is in tmpfs or shared memory."""
     cache: int = 0
     working: int = 0
     """The part of the cache that has been used more than once."""
@@ -35,7 +39,7 @@ class MemoryUsage(NamedTuple):
 
 @dataclass
 class Demand:
-    """What one job asks of the pool. `margin` is how near its backing a job is already held up."""
+    """What one job asks of the pool. A job within `margin` of its backing is already throttled."""
 
     booked: int
     request: int
@@ -74,7 +78,7 @@ class Demand:
         return backed - max(round(NEAR_SHARE * backed), NEAR_MB) - self.used
 
     def is_blocked(self, backed: int) -> bool:
-        """Whether it cannot go on with this much."""
+        """Whether the job must wait if it is backed with only this much."""
         return backed < self.request and (not backed or self.used > backed - self.margin)
 
     def lacks_cache(self, backed: int, now: float) -> bool:
@@ -87,6 +91,7 @@ class Demand:
         return now < self._rising_until
 
     def least(self, backed: int) -> int:
+        """The backing that the job needs in order to keep running."""
         if not (backed and self.usage):
             return min(START_MB, self.request)
         used, _, cache, working, _ = self.usage
@@ -94,12 +99,15 @@ class Demand:
         return self._rounded(used + kept_cache + self.margin + STEP_MB)
 
     def wanted(self, backed: int, now: float) -> int:
+        """The backing that leaves the job room to grow without waiting."""
         least = self.least(backed)
-        at_ease = max(least, self._peak)
-        at_ease = min(self._rounded(at_ease + max(at_ease // 4, 64)), max(self.booked, backed))
+        with_headroom = max(least, self._peak)
+        with_headroom = min(
+            self._rounded(with_headroom + max(with_headroom // 4, 64)), max(self.booked, backed)
+        )
         ahead = self._ahead * self.is_growing(now)
         for_cache = self._for_cache * (now < self._lacks_cache_until)
-        return min(max(at_ease, ahead, for_cache), self.request)
+        return min(max(with_headroom, ahead, for_cache), self.request)
 
     def _take_rise(self, before: int, now: float) -> None:
         if now > self._rising_since + RISING_FOR_S:
@@ -118,5 +126,5 @@ class Demand:
         self._refaulted, self._refaulted_until = usage.refaulted, now + REFAULTED_WITHIN_S
 
     def _rounded(self, size: int) -> int:
-        """Up, so that a reading that only flickers changes nothing."""
+        """Rounds up, so that small changes between readings change no share."""
         return min(size + -size % STEP_MB, self.request)

@@ -1,4 +1,8 @@
-"""Follows this host's cut jobs from start to end. The agent runs it, or else a stand-in does."""
+"""The loop that follows this host's cut jobs from start to end.
+
+The agent runs it. While the agent is down, the plugin starts `sfit-node grow` as a stand-in. The
+plugin also has a thread in each step, its guard, which kills a loop that hangs (shims/growth.c).
+"""
 
 import fcntl
 import json
@@ -14,8 +18,7 @@ from slurm_plugins.chores import Complaints
 from slurm_plugins.node.agent import gauges
 from slurm_plugins.node.growth import notes, probe
 from slurm_plugins.node.growth.cgroup import CgroupLimits
-from slurm_plugins.node.growth.growing_job import GrowingJob
-from slurm_plugins.node.growth.memory_control import MemoryControl
+from slurm_plugins.node.growth.growing_job import GrowingJob, MemoryControl
 from slurm_plugins.node.growth.node import GrowthNode
 from slurm_plugins.node.growth.notes import GrowthState, JobFolder, JobNote
 from slurm_plugins.node.growth.polling import PolledLimits
@@ -25,11 +28,12 @@ from staging import linux
 
 log = logging.getLogger(__name__)
 
-# The guards look once a second.
-PULSE_S = 0.5
+# The guards check the heartbeat once a second.
+HEARTBEAT_S = 0.5
 PROBE_AGAIN_S = 600
-# A job that cannot even begin is then given back. The jobs here may be waiting for it.
-START_PATIENCE_S = 30
+# A job that cannot start within this time is requeued uncut, as others here may wait for its
+# booking.
+START_TIMEOUT_S = 30
 IDLE = {"jobs": 0, "waiting": 0, "held_mb": 0, "gated": False, "trouble": ""}
 
 
@@ -44,6 +48,8 @@ def stand_in(spool_dir: str) -> int:
 
 
 class Growth:
+    """Admits cut jobs to their node's pool, reads their memory, and shares the pool among them."""
+
     def __init__(self, spool: Spool) -> None:
         self._spool, self._folder = spool, spool.folder / notes.FOLDER
         (self._folder / "jobs").mkdir(parents=True, exist_ok=True)
@@ -55,12 +61,12 @@ class Growth:
         self._nodes: dict[str, GrowthNode] = {}
         self._new_nodes: list[GrowthNode] = []
         self._jobs: dict[str, GrowingJob] = {}
-        self._leaving: set[int] = set()
-        """The slurmstepd of jobs that are ending. Slurm frees a job's memory once that has gone."""
+        self._ending_stepds: set[int] = set()
+        """The slurmstepd pids of ending jobs. Slurm frees a job's memory once they have gone."""
         self._probe, self._probed_at = probe.once_a_boot(self._folder / "probe"), time.monotonic()
 
     def status(self, node: str) -> dict[str, Any]:
-        """From any thread."""
+        """The node's state, for the service. Any thread may call this."""
         if self._probe and time.monotonic() > self._probed_at + PROBE_AGAIN_S:
             self._probed_at = time.monotonic()
             self._probe = probe.once_a_boot(self._folder / "probe")
@@ -72,8 +78,8 @@ class Growth:
         is_booked = any(not node.booking.is_idle for node in self._nodes.values())
         return not (self._jobs or is_booked)
 
-    def run_for_good(self) -> None:
-        """Once any stand-in has left."""
+    def run_forever(self) -> None:
+        """Waits until any stand-in has exited, and then runs the loop for ever."""
         shared = {name: os.environ[name] for name in ("PATH", "SLURM_CONF") if name in os.environ}
         with suppress(OSError):
             (self._folder / "environment").write_text(json.dumps(shared))
@@ -82,39 +88,45 @@ class Growth:
         self.run(lock, until=lambda: False)
 
     def run(self, lock: int, until: Callable[[], bool]) -> None:
-        """A pass that fails gives no pulse, so if all do, a guard ends this process."""
-        os.pwrite(lock, self._pulse(), 0)
-        with suppress(OSError):  # it must still run when the node has run out
+        """A pass that fails writes no heartbeat.
+
+        If every pass fails, a guard kills this process.
+        """
+        os.pwrite(lock, self._heartbeat(), 0)
+        with suppress(OSError):  # this loop must still run when the node is out of memory
             linux.keep_in_memory()
         for mark in self._folder.glob("booked.*"):
             self._node(mark.name.partition(".")[2])
-        complaints, pulse_at = Complaints("cut jobs cannot grow"), 0.0
+        complaints, heartbeat_at = Complaints("cut jobs cannot grow"), 0.0
         while True:
             with complaints.caught():
                 self._look()
-                if time.monotonic() > pulse_at:
-                    pulse_at = time.monotonic() + PULSE_S
-                    os.pwrite(lock, self._pulse(), 0)
+                if time.monotonic() > heartbeat_at:
+                    heartbeat_at = time.monotonic() + HEARTBEAT_S
+                    os.pwrite(lock, self._heartbeat(), 0)
                     if until():
                         return
 
-    def _pulse(self) -> bytes:
+    def _heartbeat(self) -> bytes:
         return f"{os.getpid():<10}{time.monotonic():20.1f}\n".encode()
 
     def _look(self) -> None:
         has_waiters = any(node.pool.has_waiters for node in self._nodes.values())
-        due, is_round = self._readings.wait(PULSE_S, has_waiters)
-        began, named = time.thread_time(), self._named()
+        due, is_round = self._readings.wait(HEARTBEAT_S, has_waiters)
+        began, named = time.thread_time(), self._read_fifo()
         if is_round:
             named |= set(os.listdir(self._folder / "jobs")) - self._jobs.keys()
-        if named or due or self._leaving or self._new_nodes:
+        if named or due or self._ending_stepds or self._new_nodes:
             self._follow(named, due, is_round)
         if is_round and self._readings.node_has_run_out:
-            self._relieve_node()
+            self._kill_worst_job()
         self._readings.note_cost(time.thread_time() - began)
 
-    def _relieve_node(self) -> None:
-        """The kernel would thrash for minutes, since it throttles the job instead of killing it."""
+    def _kill_worst_job(self) -> None:
+        """Kills in the job that is furthest over its share, when the node is out of memory.
+
+        Otherwise the node would thrash for minutes, as the kernel only throttles that job.
+        """
         jobs = (job for job in self._jobs.values() if job.is_past_its_limit and job.note.cgroup)
         job = max(jobs, key=lambda job: job.demand.used - job.state.backed_mb, default=None)
         if job and isinstance(job.limits, CgroupLimits):
@@ -122,51 +134,57 @@ class Growth:
             job.save()
             job.limits.kill_down_to(job.state.backed_mb)
             log.error(
-                "the node ran out of memory, so job %s lost what it had not been given",
+                "the node ran out of memory, so job %s, which was over its share, lost a process",
                 job.note.name,
             )
 
-    def _named(self) -> set[str]:
-        """What the plugin has written since the last look: folders, and pids that are leaving."""
+    def _read_fifo(self) -> set[str]:
+        """Reads the FIFO.
+
+        Returns the job folders named there, and notes the pids of ending steps.
+        """
         with suppress(BlockingIOError):
             lines = set(os.read(self._wake, 1 << 16).decode().split())
-            self._leaving |= {int(line) for line in lines if line.isdecimal()}
+            self._ending_stepds |= {int(line) for line in lines if line.isdecimal()}
             return {line for line in lines if not line.isdecimal()}
         return set()
 
     def _follow(self, named: set[str], due: set[GrowingJob], is_round: bool) -> None:
         for name in sorted(named - self._jobs.keys() - {"."}):
             self._admit(name)
-        while self._new_nodes:  # not sooner, or it would give back what these jobs hold
+        while self._new_nodes:  # only now, or booking would release memory that these jobs hold
             self._new_nodes.pop().chore.start()
-        if gone := {pid for pid in self._leaving if not gauges.is_stepd(pid)}:
-            self._leaving -= gone
+        if gone := {pid for pid in self._ending_stepds if not gauges.is_stepd(pid)}:
+            self._ending_stepds -= gone
             for node in self._nodes.values():
                 node.booking.has_news = True
                 node.chore.wake()
-        told = {job for name, job in self._jobs.items() if name in named or job.has_ended}
+        changed = {job for name, job in self._jobs.items() if name in named or job.has_ended}
         for node in self._nodes.values():
             with node.pool.lock:
-                self._serve(node, told, due, is_round or bool(named))
+                self._update_pool(node, changed, due, is_round or bool(named))
 
-    def _serve(
-        self, node: GrowthNode, told: set[GrowingJob], due: set[GrowingJob], shares: bool
+    def _update_pool(
+        self, node: GrowthNode, changed: set[GrowingJob], due: set[GrowingJob], must_share: bool
     ) -> None:
+        """Reads the jobs that are due, and shares the pool out again if that may be needed."""
         now, pool = time.time(), node.pool
-        for job in [job for job in pool.jobs if job in told or job in due]:
-            if job in told or not job.folder.is_alive():
+        for job in [job for job in pool.jobs if job in changed or job in due]:
+            if job in changed or not job.folder.is_alive():
                 self._read_folder(job, now)
             job.read(now)
-            shares |= job in told or job.in_line_since <= now or job.is_blocked
-            shares |= job.demand.is_rising(now) or job.demand.lacks_cache(job.state.backed_mb, now)
+            must_share |= job in changed or job.in_line_since <= now or job.is_blocked
+            must_share |= job.demand.is_rising(now) or job.demand.lacks_cache(
+                job.state.backed_mb, now
+            )
             if job.has_ended and not job.stepds and job.state.is_dismissed:
                 self._forget(job, node)
-        if not shares:
+        if not must_share:
             return
         pool.share_out(now)
         for job in pool.jobs:
-            self._tell_of(job, node, now)
-            if not (job.state.backed_mb or job.has_ended) and job.waited_s(now) > START_PATIENCE_S:
+            self._report_and_dismiss(job, node, now)
+            if not (job.state.backed_mb or job.has_ended) and job.waited_s(now) > START_TIMEOUT_S:
                 self._refuse(
                     job.folder, "the node is too small, or other cut jobs may need all of it"
                 )
@@ -185,9 +203,9 @@ class Growth:
             folder.has("ended") or folder.has("failed") or not folder.is_alive()
         ):
             job.end(now)
-            self._leaving.update(job.stepds)
+            self._ending_stepds.update(job.stepds)
 
-    def _tell_of(self, job: GrowingJob, node: GrowthNode, now: float) -> None:
+    def _report_and_dismiss(self, job: GrowingJob, node: GrowthNode, now: float) -> None:
         may_go = job.has_ended and not job.state.is_dismissed and node.booking.covers_the_pool()
         if job.has_news(now) or may_go:
             with suppress(OSError):
@@ -227,7 +245,7 @@ class Growth:
         self._readings.add(job)
         with node.pool.lock:
             node.pool.jobs.append(job)
-            self._serve(node, {job}, set(), shares=True)
+            self._update_pool(node, {job}, set(), must_share=True)
 
     def _refuse(self, folder: JobFolder, why: str) -> None:
         log.warning("job %s cannot grow here: %s", folder.path.name.partition(".")[0], why)

@@ -11,17 +11,18 @@ from slurm_plugins.node.growth.booking import Booking
 from slurm_plugins.node.growth.pool import Pool
 from slurm_plugins.slurm import holders
 
-# The bound on all nodes together. Each has its share of it, and may save up so many messages.
+# Limits on messages to slurmctld: a second from all nodes together, a second from one node, and in
+# one burst.
 CLUSTER_MESSAGES_A_SECOND, NODE_MESSAGES_A_SECOND, SAVED_MESSAGES = 200, 10, 60
 COUNT_NODES_EVERY_S = 86_400
 LOOK_EVERY_S, FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 0.25, 2
 REPAY_AGAIN_S = 8
-# slurmctld may be restarting, so a failure is told of only once it has lasted this long.
+# slurmctld may be restarting, so a failure is reported only once it has lasted this long.
 TROUBLE_LASTS_S = 60
 
 
 class CallBudget:
-    """Holds a node to its share of the messages."""
+    """Limits one node to its share of the cluster's messages to slurmctld."""
 
     def __init__(self, count_nodes: Callable[[], int]) -> None:
         self._count_nodes = count_nodes
@@ -42,9 +43,11 @@ class CallBudget:
 
 
 class GrowthNode:
-    """The caller starts `chore` once `pool` has the jobs that run already.
+    """One Slurm node's pool and booking, with the thread that calls slurmctld for them.
 
-    `on_change` is called, from the node's thread, after each change to what is booked."""
+    The caller starts `chore` once `pool` has the jobs that are already running. That thread calls
+    `on_change` after each change to what is booked.
+    """
 
     def __init__(self, name: str, folder: Path, on_change: Callable[[], None]) -> None:
         self.pool = Pool()
@@ -77,14 +80,17 @@ class GrowthNode:
         self._failure = ""
 
     def _give_time_back(self) -> bool:
-        """To the job whose limit is nearest. After a crash, a job may be repaid twice."""
+        """Raises the time limit of the job that is nearest to it, by the time that it waited.
+
+        After a crash of the agent, a job may get that time twice.
+        """
         now = time.time()
         owed = [job for job in list(self.pool.jobs) if job.minutes_owed(now) and now > job.ask_at]
         if not owed:
             return False
         job = min(owed, key=lambda job: job.note.deadline + 60 * job.state.repaid_minutes)
         minutes, job.ask_at = job.minutes_owed(now), now + REPAY_AGAIN_S
-        with Complaints("a job that waited has not got its time back").caught():
+        with Complaints("the time limit of a job that waited was not raised").caught():
             self._slurm.give_time_back(job.note.name, minutes)
             with self.pool.lock:
                 job.state.repaid_minutes += minutes

@@ -1,6 +1,6 @@
-"""The files by which the SPANK plugin and the agent speak of growing jobs. Only root sees them.
+"""The files that the SPANK plugin and the agent share for growing jobs. Only root sees them.
 
-growth/lock            locked by whoever lets jobs grow, who writes its pid and the time there
+growth/lock            locked by the agent or its stand-in, which writes its pid and the time there
 growth/wake            a FIFO, for the name of a job's folder, or the pid of any job's last step
 growth/probe           the id of the last boot in which the kernel passed its probe
 growth/environment     the agent's PATH and SLURM_CONF, by which a stand-in finds Slurm
@@ -12,7 +12,7 @@ growth/jobs/JOB.PID/   made by the job's batch step:
     step.PID           one for each step
     ended, failed      the script has ended
     frozen             the agent or a guard has frozen a step
-    state              the agent's own, as JSON
+    state              the agent's `GrowthState`, as JSON
 """
 
 import json
@@ -46,7 +46,7 @@ class JobNote:
     swap_bytes: int
     """What the uncut job could swap, or -1 for any amount."""
     delay_s: int = 0
-    """How long its start has waited for slurmctld."""
+    """How long the job's start was delayed by waiting for slurmctld."""
 
     @classmethod
     def parse(cls, text: str) -> "JobNote":
@@ -63,13 +63,13 @@ class JobNote:
 
 @dataclass
 class GrowthState:
-    """What must outlive the agent."""
+    """What the agent knows of a job. It is kept on disk, for the next agent after a restart."""
 
     backed_mb: int = 0
     most_backed_mb: int = 0
     most_used_mb: int = 0
     waited_s: float = 0
-    """Less the wait that it is in."""
+    """Not counting the current wait."""
     waiting_since: float = 0
     repaid_minutes: int = 0
     stopped: list[int] = field(default_factory=list)
@@ -80,7 +80,7 @@ class GrowthState:
 
 
 class JobFolder:
-    """One job's files."""
+    """One growing job's folder, growth/jobs/JOB.PID."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -94,7 +94,10 @@ class JobFolder:
         return GrowthState(waited_s=self.note().delay_s)
 
     def save(self, state: GrowthState) -> None:
-        """A full disk must not stop a job. It only costs the next agent what this one knew."""
+        """Errors are ignored: a full disk must not stop a job.
+
+        Only a later agent misses the state.
+        """
         with suppress(OSError):
             (draft := self.path / "state.new").write_text(json.dumps(asdict(state)))
             draft.replace(self.path / "state")
@@ -104,7 +107,7 @@ class JobFolder:
             os.write(file, "".join(f"{line}\n" for line in lines).encode())
 
     def is_alive(self) -> bool:
-        """Whether its batch step is."""
+        """Whether the job's batch step is still running."""
         with suppress(FileNotFoundError), opened(self.path / "answers", os.O_RDONLY) as file:
             return not try_lock(file, shared=True)
         return False
@@ -113,7 +116,7 @@ class JobFolder:
         return (self.path / name).exists()
 
     def steps(self) -> list[int]:
-        """The pid of each one's slurmstepd."""
+        """The pid of each step's slurmstepd."""
         return [int(name[5:]) for name in os.listdir(self.path) if name.startswith("step.")]
 
     def forget_step(self, stepd: int) -> None:

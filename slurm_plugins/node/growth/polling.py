@@ -1,4 +1,4 @@
-"""Holds a job to its share where Slurm enforces nothing: by reading /proc, and by SIGSTOP."""
+"""Limits a job to its share where Slurm enforces nothing: by reading /proc, and by SIGSTOP."""
 
 import os
 import re
@@ -8,19 +8,22 @@ from contextlib import suppress
 
 from slurm_plugins.node.agent import gauges
 from slurm_plugins.node.growth.demand import MemoryUsage
-from slurm_plugins.node.growth.memory_control import ORDINARY
+from slurm_plugins.node.growth.growing_job import ORDINARY
 from slurm_plugins.node.growth.tracer import Tracer, has_endless_read
 
 # A stop can fail a system call, so a process is left running until it has gained this much.
 GAIN_KB = 2048
-# A stopped process is let go to handle one of these, until it has gained this much more.
+# A stopped process is resumed to handle one of these signals, and may then gain this much more.
 URGENT = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 URGENT_GAIN_KB = 32 * 1024
 _SIGNALS = re.compile(r"^(?:SigPnd|ShdPnd|SigBlk):\s+(\w+)", re.MULTILINE)
 
 
 class PolledLimits:
-    """See `Limits`. `stopped` is kept by the caller, and `save` must put it on disk."""
+    """The `MemoryControl` for nodes where no cgroup limits memory.
+
+    `stopped` is the caller's list of stopped pids. `save` must write it to disk.
+    """
 
     # Here an uncut job can outgrow its request too, and should then be the victim.
     margin_mb, overshoot_mb, grace_s, oom_score = 1, 0, 0.0, ORDINARY
@@ -30,7 +33,7 @@ class PolledLimits:
         self._tracers: dict[int, Tracer] = {}
         self._sizes_kb: dict[int, int] = {}
         self._before_kb: dict[int, int] = {}
-        """As of the last reading at which the job was running freely."""
+        """The sizes at the last reading before the job was held."""
         self._is_held = False
 
     def read(self, stepds: Collection[int]) -> MemoryUsage:
@@ -42,14 +45,14 @@ class PolledLimits:
 
     def allow(self, backed_mb: int) -> None:
         self._is_held = False
-        self._let_go(list(self._stopped))
+        self._resume(list(self._stopped))
 
     def hold(self, usage: MemoryUsage, stops_work: bool) -> None:
-        """Slurm sends SIGCONT before its own signals, so each stop is sent again and again."""
+        """Slurm sends SIGCONT before its own signals, so SIGSTOP is repeated at each call."""
         self._is_held, sizes_kb = True, self._sizes_kb
         signalled = [pid for pid in self._stopped if pid in sizes_kb and _has_urgent_signal(pid)]
         self._before_kb |= {pid: sizes_kb[pid] + URGENT_GAIN_KB for pid in signalled}
-        self._let_go([pid for pid in self._stopped if pid in signalled or pid not in sizes_kb])
+        self._resume([pid for pid in self._stopped if pid in signalled or pid not in sizes_kb])
         new = [
             pid
             for pid in sizes_kb.keys() - {*self._stopped, *signalled}
@@ -70,9 +73,9 @@ class PolledLimits:
     def close(self) -> None:
         self.allow(0)
 
-    def _let_go(self, pids: list[int]) -> None:
+    def _resume(self, pids: list[int]) -> None:
         for pid in pids:
-            if pid not in self._tracers and has_endless_read(pid):  # another agent stopped it
+            if pid not in self._tracers and has_endless_read(pid):  # stopped before a restart
                 self._tracers[pid] = Tracer(pid)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)  # which discards a SIGSTOP that has had no effect yet

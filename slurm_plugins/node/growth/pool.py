@@ -2,31 +2,33 @@
 
 import threading
 
-from slurm_plugins.node.growth.growing_job import GrowingJob
-from slurm_plugins.node.growth.memory_control import FIRST_VICTIM, ORDINARY
+from slurm_plugins.node.growth.growing_job import FIRST_VICTIM, ORDINARY, GrowingJob
 from slurm_plugins.node.growth.shares import MemoryClaim, nearest_to_request, share_out
 
 
 class Pool:
-    """One thread reads the jobs and another books from Slurm. Both hold `lock` to use this."""
+    """A node's cut jobs and their shares of its memory.
+
+    One thread reads the jobs and another books from Slurm. Each holds `lock` while it uses this.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.jobs: list[GrowingJob] = []
         self.added_mb = 0
-        """In holders, and behind the gate."""
+        """Memory beyond the jobs' bookings: in holders, or unbooked while the gate is closed."""
         self.node_mb: int | None = None
         """All that Slurm can book on the node, once that is known."""
         self._claims: list[MemoryClaim] = []
 
     @property
     def wanted_mb(self) -> int:
-        """What `added_mb` should be."""
+        """The `added_mb` that would give every job room to grow."""
         return max(sum(max(c.wanted, c.taken) - c.booked for c in self._claims), 0)
 
     @property
     def borrowed_mb(self) -> int:
-        """What `added_mb` must be."""
+        """The least `added_mb` that covers what the jobs already hold."""
         return max(sum(claim.taken - claim.booked for claim in self._claims), 0)
 
     @property
@@ -64,16 +66,20 @@ class Pool:
         }
 
     def _is_deadlocked(self, jobs: list[GrowingJob], shares: list[int], booked_mb: int) -> bool:
-        """The whole node is ours, and no job can go on. Only overshoot can bring that about."""
+        """Whether the pool has the whole node and every job is blocked.
+
+        That can happen only after a job has got past its limit.
+        """
         if not (jobs and self.node_mb and booked_mb + self.added_mb >= self.node_mb):
             return False
         pairs = zip(jobs, shares, strict=True)
         return all(not job.has_ended and job.demand.is_blocked(share) for job, share in pairs)
 
     def _choose_victims(self) -> None:
-        """Should the node run out, the kernel is to kill the job that got past its limit.
+        """Sets OOM scores, so that a full node kills the job that got past its limit.
 
-        That can happen before we see it, so under cgroups any job that could is marked beforehand.
+        A job can get past it before we notice, so under cgroups each job that could is marked
+        early.
         """
         has_culprit = any(job.is_past_its_limit for job in self.jobs)
         for job in self.jobs:

@@ -1,6 +1,7 @@
-"""Finds out, by trying, whether this kernel's memory.high holds a process within one system call.
+"""Tests whether this kernel's memory.high throttles a process in the middle of a system call.
 
-Some kernels throttle only as a call returns, when one write to tmpfs has taken all that it asked.
+Some kernels throttle only when the call returns. By then, one write to tmpfs has taken all the
+memory that it asked for.
 """
 
 import os
@@ -15,7 +16,7 @@ from staging import linux
 
 ROOT = Path("/sys/fs/cgroup")
 HIGH_MB, WRITE_MB, HELD_BELOW_MB = 16, 192, 64
-WATCHED_S, PATIENCE_S = 1, 120
+WATCHED_S, TIMEOUT_S = 1, 120
 WRITER = f"""
 import mmap, os, sys
 os.write(os.open(sys.argv[1], os.O_WRONLY), b"0")
@@ -24,7 +25,7 @@ os.write(os.memfd_create("probe"), mmap.mmap(-1, {WRITE_MB * MIB}, mmap.MAP_PRIV
 
 
 def why_not_held() -> str:
-    """Empty if it does hold."""
+    """Why memory.high cannot be relied on here, or "" if it can."""
     if "memory" not in text_of(f"{ROOT}/cgroup.subtree_control").split():
         return "it has no memory controller under cgroup v2"
     cgroup = ROOT / f"slurmfit-probe.{os.getpid()}"
@@ -46,7 +47,7 @@ def why_not_held() -> str:
 
 
 def once_a_boot(record: Path) -> str:
-    """A failure is not kept, since it may pass."""
+    """Like `why_not_held`, but a pass is remembered until the next boot. A failure is retried."""
     if text_of(str(record)) == linux.boot_id():
         return ""
     if not (why := why_not_held()):
@@ -57,7 +58,7 @@ def once_a_boot(record: Path) -> str:
 
 def _holds(cgroup: Path) -> bool:
     writer = subprocess.Popen([sys.executable, "-ISc", WRITER, cgroup / "cgroup.procs"])
-    deadline, has_met_limit = time.monotonic() + PATIENCE_S, False
+    deadline, has_met_limit = time.monotonic() + TIMEOUT_S, False
     try:
         while writer.poll() is None and time.monotonic() < deadline:
             current_mb = int((cgroup / "memory.current").read_text()) / MIB

@@ -1,4 +1,4 @@
-"""When each job's memory is read: at once if it may be near its backing, and otherwise seldom."""
+"""Decides when to read each job's memory: at once if it may be near its backing, else seldom."""
 
 import math
 import os
@@ -15,11 +15,13 @@ TICK_S = 0.05
 # With no cgroups, nothing holds jobs between two readings.
 TICK_WHILE_SEVERAL_RISE_S = 0.01
 LEAST_RISE_MB = 8
-# Of a core: for the rounds over all jobs, and for readings because the node's memory has risen.
+# The share of a core for rounds over all jobs, and for readings after the node's memory has risen.
+# The latter may save up this many CPU seconds.
 ROUND_SHARE, RISE_SHARE, RISE_SAVED_S = 0.002, 0.005, 3
 SHORTEST_ROUND_S, LONGEST_ROUND_S, LONGEST_WHILE_WAITING_S = 0.5, 30, 1
-# A job that streams files meets memory.high all the time, and is then heard less and less often.
-LONGEST_DEAF_S = 2
+# A job that streams files meets memory.high all the time. Its events are then ignored for longer
+# and longer, up to this.
+LONGEST_MUTED_S = 2
 # With less available than this, or than this share of it, the node has run out of memory.
 LEAST_AVAILABLE_MB, LEAST_AVAILABLE_SHARE = 200, 0.005
 _NODE_MEMORY = re.compile(rb"(?:MemTotal|MemAvailable|AnonPages|Shmem|SUnreclaim): +(\d+)")
@@ -27,14 +29,16 @@ _NODE_MEMORY = re.compile(rb"(?:MemTotal|MemAvailable|AnonPages|Shmem|SUnreclaim
 
 @dataclass
 class _Watch:
+    """What decides when one job is read next."""
+
     lowest_node_mb: float = 0
-    """Since the job was last read."""
-    deaf_s: float = 0
-    deaf_until: float = math.inf
+    """The node's lowest use of memory since the job was last read."""
+    muted_s: float = 0
+    muted_until: float = math.inf
 
 
 class Readings:
-    """`wake` is a descriptor that ends any wait."""
+    """Waits until some job should be read. Input on the descriptor `wake` ends any wait."""
 
     def __init__(self, wake: int) -> None:
         self._poller = select.epoll()
@@ -68,9 +72,9 @@ class Readings:
         for job in due:
             watch = self._watches[job]
             is_real = job.demand.is_growing(time.time()) and not job.is_waiting
-            watch.deaf_s = 0 if is_real else min(2 * watch.deaf_s + 0.01, LONGEST_DEAF_S)
-            watch.deaf_until = now + watch.deaf_s
-        self._listen_again(now)
+            watch.muted_s = 0 if is_real else min(2 * watch.muted_s + 0.01, LONGEST_MUTED_S)
+            watch.muted_until = now + watch.muted_s
+        self._unmute(now)
         longest_s = LONGEST_WHILE_WAITING_S if has_waiters else LONGEST_ROUND_S
         rest_s = min(max(self._round_cost_s / ROUND_SHARE, SHORTEST_ROUND_S), longest_s)
         risen = self._may_have_risen(now)
@@ -82,7 +86,7 @@ class Readings:
         return due, self._is_round
 
     def note_cost(self, cpu_s: float) -> None:
-        """Of all that followed from the last `wait`."""
+        """Records the CPU time of the work that followed the last `wait`."""
         if self._is_round or self._is_rise:
             now, polled = time.time(), (job for job in self._watches if not job.note.cgroup)
             self._several_rise = sum(job.demand.is_rising(now) for job in polled) > 1
@@ -91,14 +95,17 @@ class Readings:
         elif self._is_rise:
             self._saved_s -= cpu_s
 
-    def _listen_again(self, now: float) -> None:
+    def _unmute(self, now: float) -> None:
         for events, job in self._by_events.items():
-            if (watch := self._watches[job]).deaf_until < now:
-                watch.deaf_until = math.inf
+            if (watch := self._watches[job]).muted_until < now:
+                watch.muted_until = math.inf
                 self._poller.modify(events, select.EPOLLPRI | select.EPOLLONESHOT)
 
     def _may_have_risen(self, now: float) -> set[GrowingJob]:
-        """No job can have gained more than the whole node has, unless another lost meanwhile."""
+        """The jobs that may be near their backing, judging by the node's memory alone.
+
+        No job can have gained more than the whole node has, unless another shrank meanwhile.
+        """
         sizes_kb = _NODE_MEMORY.findall(os.pread(self._meminfo, 4096, 0))
         total_mb, available_mb, *held_mb = (int(kb) >> 10 for kb in sizes_kb)
         least_mb, node_mb = max(LEAST_AVAILABLE_MB, LEAST_AVAILABLE_SHARE * total_mb), sum(held_mb)

@@ -15,12 +15,12 @@ class MemoryClaim(NamedTuple):
     backed: int
     """What it may hold now. It is 0 until the job has started."""
     used: int
-    """What it holds, and the kernel could not take back. A fast job gets ahead of `backed`."""
+    """What it holds that the kernel cannot reclaim. For a fast job this may exceed `backed`."""
     least: int
     """What it needs to run at all. The rest of `backed` is idle, and may be lent."""
     wanted: int
     is_growing: bool = False
-    """It is near its backing, and has been rising or held up."""
+    """It is near its backing, and has been rising or waiting."""
     is_rising: bool = False
     """It is gaining memory fast, however far from its backing."""
 
@@ -31,14 +31,15 @@ class MemoryClaim(NamedTuple):
 
 
 def share_out(claims: Sequence[MemoryClaim], pool: int, node: int) -> list[int]:
-    """What each job is backed with. `claims` has the first in line first.
+    """Returns the memory to back each job with. `claims` is in order of who has waited longest.
 
-    `node` is all that the pool could ever come to, once the node's other jobs have ended.
+    `pool` is the memory to share now. `node` is the most that the pool could grow to, once the
+    node's other jobs have ended.
     """
     wanted = [max(claim.wanted, claim.taken) for claim in claims]
     ample = [max(claim.booked, size) for claim, size in zip(claims, wanted, strict=True)]
     shares = [claim.taken for claim in claims]
-    # Once the first of several has come to rest inside its booking, the others may well do so too.
+    # If no job is rising or over its booking, all of them may well stay inside their bookings.
     may_outgrow = any(claim.is_rising or claim.least > claim.booked for claim in claims)
     first, kept = _first_to_finish(claims, pool) if may_outgrow else (0, 0)
     is_crowded = kept and sum(ample) - ample[first] + kept > pool
@@ -48,7 +49,7 @@ def share_out(claims: Sequence[MemoryClaim], pool: int, node: int) -> list[int]:
         return [min(claim.backed, claim.taken) for claim in claims]
     if not may_outgrow:
         inside = {index: min(wanted[index], claim.booked) for index, claim in enumerate(claims)}
-        _raise_in_turn(claims, shares, inside, pool, node)
+        _raise_in_order(claims, shares, inside, pool, node)
     elif sum(wanted) > pool:
         # One job that finishes frees memory for the next. Twenty that get a little each do not.
         wanted = [
@@ -58,19 +59,20 @@ def share_out(claims: Sequence[MemoryClaim], pool: int, node: int) -> list[int]:
     if kept:
         shares[first] = claims[first].request
         pool -= kept - shares[first]
-    turns = sorted(range(len(claims)), key=lambda index: index != first)
+    order = sorted(range(len(claims)), key=lambda index: index != first)
     for targets in (wanted, ample):
-        _raise_in_turn(claims, shares, {index: targets[index] for index in turns}, pool, node)
+        _raise_in_order(claims, shares, {index: targets[index] for index in order}, pool, node)
     if kept:
         shares[first] = max(wanted[first], ample[first])
     return shares
 
 
 def _first_to_finish(claims: Sequence[MemoryClaim], pool: int) -> tuple[int, int]:
-    """Of jobs that rise together, the nearest to its request, and what the pool can keep for it.
+    """Of the jobs that rise together: the one nearest to its request, and the memory to keep for
+    it.
 
-    Siblings that each filled their booking and then needed more would all have to wait for an uncut
-    job to end, perhaps for days.
+    Without that, siblings could each fill their booking and then all need more. They would have to
+    wait for an uncut job to end, perhaps for days.
     """
     rising = [index for index, c in enumerate(claims) if c.backed and (c.is_rising or c.is_growing)]
     if len(rising) < 2:
@@ -82,7 +84,7 @@ def _first_to_finish(claims: Sequence[MemoryClaim], pool: int) -> tuple[int, int
 
 
 def nearest_to_request(claims: Sequence[MemoryClaim]) -> int:
-    """The index of the job to let go first, where none could be given anything safely."""
+    """The index of the job that gets its request first, when no share can be raised safely."""
     started = (index for index, claim in enumerate(claims) if claim.backed)
     return min(started, key=lambda index: claims[index].request - claims[index].taken, default=0)
 
@@ -97,7 +99,7 @@ def is_safe(claims: Sequence[MemoryClaim], shares: Sequence[int], node: int) -> 
     return True
 
 
-def _raise_in_turn(
+def _raise_in_order(
     claims: Sequence[MemoryClaim],
     shares: list[int],
     targets: Mapping[int, int],
@@ -114,7 +116,11 @@ def _raise_in_turn(
 
 
 def _safe_raise(claims: Sequence[MemoryClaim], shares: Sequence[int], index: int, node: int) -> int:
-    """A raise leaves the job's own turn where it was. It only takes from the turns before that."""
+    """The most that can be added to one job's share while `is_safe` still holds.
+
+    A raise does not change when that job could finish. It only takes free memory from the jobs that
+    must finish before it.
+    """
     own_missing = claims[index].request - shares[index]
     most = free = node - sum(shares)
     for missing, share in _by_missing(claims, shares):

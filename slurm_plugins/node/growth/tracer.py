@@ -1,4 +1,4 @@
-"""Holds a process still by ptrace, so that neither its parent nor its own results show it."""
+"""Pauses a process by ptrace, which its parent does not notice and which changes no result."""
 
 import os
 import threading
@@ -12,17 +12,18 @@ from staging.calls.numbers import CALLS, Kind
 
 # A stop or a freeze cuts a read of these short, and `dd bs=1G count=1` then writes less.
 ENDLESS_DEVICES = ("/dev/zero", "/dev/urandom", "/dev/random")
-# So it does this call, by its number on x86-64.
+# They also cut getrandom() short. This is its number on x86-64.
 GETRANDOM = 318
 # The kernel may be throttling a thread, for 2 s at a time.
-STOP_PATIENCE_S = 5
+STOP_TIMEOUT_S = 5
 
 
 class Tracer:
-    """A shell with `set -m` would go on without a child that it saw stop.
+    """Keeps one process paused until `end`, and then repeats a read that the pause cut short.
 
-    While the process is traced, SIGSTOP only waits. It takes effect if the agent dies, or if the
-    system forbids tracing.
+    SIGSTOP alone will not do: a shell with `set -m` goes on without a child that it sees stop.
+    While the process is traced, our SIGSTOP stays pending. It takes effect if the agent dies, or if
+    the system forbids tracing.
     """
 
     def __init__(self, pid: int) -> None:
@@ -43,7 +44,7 @@ class Tracer:
                         linux.trace_and_stop(int(thread))
         self._has_begun.set()
         self._is_over.wait()
-        deadline = time.monotonic() + STOP_PATIENCE_S
+        deadline = time.monotonic() + STOP_TIMEOUT_S
         for thread in tried:
             while _is_yet_to_stop(thread) and time.monotonic() < deadline:
                 time.sleep(0.001)
@@ -53,7 +54,7 @@ class Tracer:
 
 
 def has_endless_read(pid: int) -> bool:
-    """Of a process that is stopped or frozen."""
+    """Whether a stopped or frozen process is in a read that the stop would cut short."""
     return any(_is_in_endless_read(os.path.basename(one)) for one in glob(f"/proc/{pid}/task/*"))
 
 

@@ -1,4 +1,4 @@
-"""Whether a job that this one follows was stopped, and its node is still saving its files."""
+"""Makes a job wait while a job that it depends on still has unsaved files on some node."""
 
 import re
 import time
@@ -12,12 +12,14 @@ from slurm_plugins.slurm import job_state
 
 # After a job that ended by itself, the service hears within this time that all is saved.
 MOMENT_S, ASK_TIMEOUT_S = 1.5, 2
-# For the other kinds, the job must have COMPLETED, and so has saved its files. A bare id
-# means afterany.
+# Matches afterany and afternotok; a bare id means afterany. For the other kinds the job must have
+# COMPLETED, and so has saved its files.
 _AFTER_ANY_END = re.compile(r"(?:^|[,?])(?:after(?:any|notok):)?([0-9][0-9_*:]*)")
 
 
 class Dependencies:
+    """The earlier jobs, and earlier attempts of this one, whose files this job may need."""
+
     def __init__(self, job: JobStart, service: api.Endpoint) -> None:
         self._job, self._service = job, service
         text = job.variables.get("SLURM_JOB_DEPENDENCY", "").lower()
@@ -34,7 +36,7 @@ class Dependencies:
         return are_unsaved
 
     def are_unsaved(self) -> bool:
-        """If the service is down from the start, the job goes on as written."""
+        """False if the service is down at the first call: the job then starts without waiting."""
         if self._awaited == set() or not (self._ids or self._name is not None):
             return False
         question = {"ids": self._ids, "uid": self._job.uid, "job_name": self._name}
@@ -48,7 +50,7 @@ class Dependencies:
 
 
 def _has_ended(run: str, is_named: bool) -> bool:
-    """A namesake that Slurm has forgotten no longer holds up a singleton."""
+    """A singleton does not wait for a job of the same name that Slurm has forgotten."""
     attempt = StagedAttempt.of(run)
     job = job_state.of(attempt.job_id)
     return not job.is_running(attempt.number) if job else is_named

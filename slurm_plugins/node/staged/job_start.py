@@ -8,6 +8,8 @@ from slurm_plugins.slurm.patterns import Ids
 
 @dataclass(frozen=True)
 class JobStart:
+    """A job that is starting. `asked` is its user's staging, and `added` the service's."""
+
     node: str
     job_id: int
     uid: int

@@ -1,4 +1,7 @@
-"""Lets each task on this node into the job's view. The other end is shims/view.c."""
+"""Lets each task on this node join the job's view: the mount namespace that shows its copies.
+
+The other end is shims/view.c.
+"""
 
 import os
 import socket
@@ -12,12 +15,12 @@ from staging import linux
 from staging.calls import seccomp
 from staging.calls.listener import Listener
 
-JOIN_PATIENCE_S = 30
+JOIN_TIMEOUT_S = 30
 
 
 @contextmanager
-def door(spool: Spool, job: JobStart) -> Iterator[socket.socket]:
-    """In a folder that only root can enter."""
+def join_socket(spool: Spool, job: JobStart) -> Iterator[socket.socket]:
+    """The socket that tasks connect to, in a folder that only root can enter."""
     spool.views.mkdir(0o700, exist_ok=True)
     (path := spool.views / f"{job.job_id}.{job.node}").unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listening:
@@ -28,7 +31,7 @@ def door(spool: Spool, job: JobStart) -> Iterator[socket.socket]:
             yield listening
         finally:
             with suppress(FileNotFoundError):
-                if os.path.samestat(made, path.stat()):  # or the job has been run again
+                if os.path.samestat(made, path.stat()):  # otherwise it is a later attempt's
                     path.unlink()
 
 
@@ -40,16 +43,19 @@ def listen(
     flags: int,
     allows_setuid: bool,
 ) -> None:
-    """In the view a path may lead to the user's copy, so from here on nothing may be imported."""
-    terms = struct.pack("II", not allows_setuid, flags) + (seccomp.program() if flags else b"")
+    """Serves joining tasks and their held calls, until the job ends.
+
+    In the view a path may lead to the user's copy, so nothing may be imported from here on.
+    """
+    settings = struct.pack("II", not allows_setuid, flags) + (seccomp.program() if flags else b"")
     is_first = True
 
     def let_in(events: int) -> None:
         nonlocal is_first
         with suppress(OSError), listening.accept()[0] as task:
-            task.settimeout(JOIN_PATIENCE_S)
+            task.settimeout(JOIN_TIMEOUT_S)
             (pid,) = struct.unpack("i", task.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
-            socket.send_fds(task, [terms], view)
+            socket.send_fds(task, [settings], view)
             _, calls, *_ = socket.recv_fds(task, 1, 1)
             listener.add_task(pid, next(iter(calls), None), is_ours=is_first)
             is_first = False

@@ -3,8 +3,8 @@
 It enters the task's mount namespace only to mount. There, a path may lead to the user's copy, so
 root must not import, run or write anything by it.
 
-It opens files with the user's rights alone, which also gets it through on an export that squashes
-root. It trusts nothing that it is told: a mount is judged by the descriptors that it is made with.
+It opens files with only the user's rights, so it also works on an export that squashes root.
+It trusts no path that it is told: it checks the open descriptors that each mount is made with.
 """
 
 import json
@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.node.spool import Note, Spool, StagedAttempt
+from slurm_plugins.node.spool import Spool, StagedAttempt, StagedJobNote
 from slurm_plugins.node.staged.job_start import JobStart
 from slurm_plugins.node_config import Staging
 from slurm_plugins.slurm import job_state
@@ -31,8 +31,10 @@ MOST_MOUNTS = 10_000
 
 
 class Guard:
+    """Checks each request of a staged job, such as a mount, and then carries it out as root."""
+
     def __init__(self, job: JobStart, settings: Staging, home: linux.Place) -> None:
-        """It starts in the task's namespace, and moves to `home`."""
+        """Called in the task's mount namespace. Moves to `home`, which is slurmstepd's."""
         self._job, self._uid, self._gid, self._settings = job, job.uid, job.gid, settings
         if os.geteuid() == 0:
             os.setgroups(job.groups)
@@ -41,7 +43,7 @@ class Guard:
         self._roots = [Path(os.path.realpath(root)) for root in settings.roots]
         self._spool = Spool(settings.spool_dir)
         self._noted = self._spool.tiers_noted(job.job_id, job.uid)
-        self._in_reach = self._spool.tiers_in_reach()
+        self._in_reach = self._spool.tiers_shared_with_agent()
         self._tiers = self._noted or [os.path.realpath(tier) for tier in self._in_reach or []]
         self._mounts, self._mount_count = view.Mounts(self._check, str(self._spool.anchor)), 0
         self._attempt: StagedAttempt | None = None
@@ -49,7 +51,7 @@ class Guard:
         self.allows_setuid = False
 
     def reason_not_to_stage(self) -> str | None:
-        """A job that is staged already goes on, as through a restart of the agent."""
+        """A job that is already staged here stays so, even while the agent restarts."""
         if self._noted:
             return None
         if not self._settings.is_on:
@@ -57,8 +59,10 @@ class Guard:
         return "sfit-node agent is not running on this node" if self._in_reach is None else None
 
     def decide_on_setuid(self, directories: list[Directory]) -> None:
-        """The user chooses what a copy holds. Over someone else's directory, that could fool a
-        setuid program that reads there. In their own they could have put anything anyway.
+        """Allows setuid programs only if the user owns every staged directory.
+
+        The user controls what a copy holds. Mounted over someone else's directory, that could fool
+        a setuid program that reads there. In their own, they could have put anything anyway.
         """
         with self.as_user():
             paths = [one.path for one in directories if self._allows(one.path)]
@@ -78,7 +82,9 @@ class Guard:
         if self._attempt:  # each note takes room in root's spool
             raise StagingError("this task has begun already")
         self._attempt = attempt
-        self._spool.note(attempt, Note(self._uid, self._gid, self._job.groups, self._tiers))
+        self._spool.note(
+            attempt, StagedJobNote(self._uid, self._gid, self._job.groups, self._tiers)
+        )
         return {"tiers": self._tiers}
 
     def mount(self, mounts: list[list[object]]) -> None:
@@ -90,7 +96,7 @@ class Guard:
             whose = {"uid": self._uid, "job_id": self._job.name, "job_name": self._job.job_name}
             (draft := self._spool.folder / f"draft-{os.getpid()}").touch(0o600)
             draft.write_text(json.dumps(whose))
-            draft.replace(self._spool.witness(self._attempt))
+            draft.replace(self._spool.unsaved_marker(self._attempt))
         with self._in_view():
             self._mounts.mount(wanted)
 
@@ -100,18 +106,18 @@ class Guard:
 
     def note_saved(self) -> None:
         if self._attempt:
-            self._spool.witness(self._attempt).unlink(missing_ok=True)
+            self._spool.unsaved_marker(self._attempt).unlink(missing_ok=True)
 
     def extend(self) -> None:
-        """Once: it is for the final flush, but we cannot tell what the time is used for."""
+        """Raises the time limit for the final save. Only once, as we cannot tell how it is used."""
         if self._settings.flush_minutes and not self._has_extended:
             self._has_extended = True
             self._add_minutes(self._settings.flush_minutes)
 
     def repay(self, most_s: float) -> int:
-        """Gives the job back the time until now. Returns the minutes that it has got in all.
+        """Adds the time since the job's start to its limit. Returns all the minutes added so far.
 
-        Only our own worker may ask, since its user cannot speak for it.
+        Only our own worker may ask for this, since the job's user cannot control that process.
         """
         minutes = math.ceil(min(time.monotonic() - self._began, most_s) / 60)
         if minutes > self._repaid_minutes:

@@ -16,7 +16,7 @@ LINK = 3
 
 
 def enter() -> int:
-    """It fails only if it could not show this task files that the job has staged on this node."""
+    """`sfit-node step`. It fails only if the task would miss files that the job writes here."""
     staged = StagingRequest.parse(os.environ[staging_request.STAGED])
     run, _, job_name = staged.key.partition("/")
     linux.prctl(linux.PR_SET_DUMPABLE, 0)  # so the job cannot borrow the link to the mounter
@@ -26,13 +26,13 @@ def enter() -> int:
         return 0
     try:
         if task.node == batch.node:
-            raise SfitError("the job's view has gone")
+            raise SfitError("the job's staged directories are no longer mounted on this node")
         task.begin(batch.number)
         with task.view_note() as note:
             if (mounts := note.read()) is not None:
                 task.mounter.mount(mounts)
                 return 0
-            if Spool(task.config.staging.spool_dir).witness(task.attempt).exists():
+            if Spool(task.config.staging.spool_dir).unsaved_marker(task.attempt).exists():
                 raise SfitError(f"something deleted the job's local copies on {task.node}")
             stage = task.stage(staged.directories("/"), staged, makes_outputs=True)
             stage.prepare(task.mounter)

@@ -1,4 +1,7 @@
-"""Saves an attempt's files on a node where no supervisor will. It runs as the job's user."""
+"""Saves an attempt's files where its batch step cannot: after its end, or on its other nodes.
+
+It runs as the job's user.
+"""
 
 import os
 import threading
@@ -24,14 +27,14 @@ from staging.tiers import Tier
 
 # A job that was preempted waits two minutes before it can run again.
 ASK_EVERY_S = 5
-# How long the last processes of a job may take to go.
-PATIENCE_S = 40
+# How long a job's last processes may take to exit.
+EXIT_TIMEOUT_S = 40
 # A job of the same user that is starting locks each journal for a moment.
-LOCK_PATIENCE_S = 5
+LOCK_TIMEOUT_S = 5
 
 
 def run(name: str, tiers: str) -> int:
-    """For the agent, once the job has ended."""
+    """`sfit-node salvage`, which the agent starts once the job has ended."""
     attempt = StagedAttempt.of(name)
     journals = _journals(attempt, tiers.split("\n"))
     for journal in journals:
@@ -39,7 +42,7 @@ def run(name: str, tiers: str) -> int:
     if not any(map(_is_output, journals)):
         return _save(journals, Mover())[0]
     is_leased = all(_has_lease(one) for one in journals if _is_output(one))
-    job_name, is_superseded = _fate(attempt, is_leased)
+    job_name, is_superseded = _name_and_is_superseded(attempt, is_leased)
     mover = Mover()
     if is_superseded:
         _set_aside(journals)
@@ -55,14 +58,14 @@ def run(name: str, tiers: str) -> int:
 
 
 def finish(key: str) -> int:
-    """As a last step of a job whose nodes each have outputs, while it is still running."""
+    """`sfit-node finish`: a last step that saves each other node's outputs while the job runs."""
     run, _, job_name = key.partition("/")
     batch, config = StagedAttempt.of(run), node_config.load(None)
     attempt = StagedAttempt(batch.job_id, batch.number, os.environ["SLURMD_NODENAME"])
     if attempt == batch:
         return 0
     if is_wiped := _is_wiped(attempt, config.staging):
-        say(f"something deleted the job's local copies on {attempt.node}, or took their tier away")
+        say(f"something deleted the job's local copies on {attempt.node}, or their tier has gone")
     journals = _journals(attempt, list(config.staging.tiers))
     full = [journal for journal in journals if journal.tier.is_full()]
     for journal in full:
@@ -71,7 +74,7 @@ def finish(key: str) -> int:
     cleaned = [journal for journal in journals if _is_output(journal) and not journal.is_whole()]
     for journal in cleaned:
         say(f"something deleted files from {journal.folder} on {attempt.node}")
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + EXIT_TIMEOUT_S
     while any(journal.is_in_use() for journal in journals) and time.monotonic() < deadline:
         time.sleep(0.2)
     for journal in journals:
@@ -83,8 +86,8 @@ def finish(key: str) -> int:
 
 
 def _is_wiped(attempt: StagedAttempt, staging: node_config.Staging) -> bool:
-    """A tier that was emptied whole, or is no longer listed, has no journal to tell of it."""
-    if not Spool(staging.spool_dir).witness(attempt).exists():
+    """Whether the job's copies have gone. An emptied or unlisted tier has no journal to show it."""
+    if not Spool(staging.spool_dir).unsaved_marker(attempt).exists():
         return False
     tiers = [Tier(Path(path)) for path in staging.tiers if os.path.isdir(path)]
     with view_note(tiers, attempt) as note:
@@ -103,7 +106,7 @@ def _journals(attempt: StagedAttempt, paths: list[str]) -> list[Journal]:
 
 
 def _is_readable(journal: Journal) -> bool:
-    """One that is damaged must not hold up the rest."""
+    """A damaged journal is reported and skipped, so that the others are still saved."""
     try:
         recovery.status(journal)
     except StagingError as error:
@@ -122,7 +125,7 @@ def _save(journals: list[Journal], mover: Mover) -> tuple[int, list[Outcome]]:
     outcomes: list[Outcome] = []
     on_interrupt(mover.cancelled.set)
     try:
-        outcomes = recovery.recover(list(filter(_is_readable, journals)), mover, LOCK_PATIENCE_S)
+        outcomes = recovery.recover(list(filter(_is_readable, journals)), mover, LOCK_TIMEOUT_S)
     except StagingError as error:
         say(str(error))
     for line in (line for outcome in outcomes for line in outcome.lines()):
@@ -132,7 +135,7 @@ def _save(journals: list[Journal], mover: Mover) -> tuple[int, list[Outcome]]:
 
 
 def _has_lease(journal: Journal) -> bool:
-    """Then a later attempt is waiting for our files."""
+    """While this attempt holds the lease, a later attempt waits for its files."""
     return bool(journal.header and Lease(Path(journal.header.shared), journal.run).is_held())
 
 
@@ -140,9 +143,9 @@ def _supersedes(job: job_state.JobState, attempt: StagedAttempt, is_leased: bool
     return job.was_rescued(attempt.number) if is_leased else job.supersedes(attempt.number)
 
 
-def _fate(attempt: StagedAttempt, is_leased: bool) -> tuple[str, bool]:
-    """The job's name, and whether its files must be kept from a later attempt's."""
-    for _ in range(PATIENCE_S):
+def _name_and_is_superseded(attempt: StagedAttempt, is_leased: bool) -> tuple[str, bool]:
+    """The job's name, and whether its files must be set aside because of a later attempt."""
+    for _ in range(EXIT_TIMEOUT_S):
         if not (job := job_state.of(attempt.job_id)):
             with suppress(SlurmError):  # even then, no file that has changed is overwritten
                 attempts = job_state.attempts_in_accounting(attempt.job_id)
@@ -155,6 +158,7 @@ def _fate(attempt: StagedAttempt, is_leased: bool) -> tuple[str, bool]:
 
 
 def _watch(attempt: StagedAttempt, is_leased: bool, journals: list[Journal], mover: Mover) -> None:
+    """Sets the files aside, and stops the saving, if a later attempt starts meanwhile."""
     while not mover.cancelled.wait(ASK_EVERY_S):
         with suppress(SlurmError):
             job = job_state.of(attempt.job_id)

@@ -16,10 +16,10 @@ from staging.errors import StagingError
 from staging.supervisor import UNSAVED_STATUS, Supervisor
 from staging.view import Mounter
 
-# From the SPANK plugin.
+# Descriptors from the SPANK plugin: a socket to the worker, and a pipe that starts the script.
 WORKER, GATE = 3, 4
-# Slurm would kill them at once. This lets a `tee` write its last lines.
-STRAGGLER_PATIENCE_S = 1
+# Time for processes that outlive the script, so that a `tee` can write its last lines.
+STRAGGLER_TIMEOUT_S = 1
 
 
 def run(script_pid: str) -> int:
@@ -38,9 +38,9 @@ def run(script_pid: str) -> int:
     supervisor.start(variables)
     status = supervisor.wait()
     try:
-        if supervisor.was_told_to_end and (verdict := worker.ask("stop", status)) is not None:
-            return _as_the_script_ended(verdict)
-        supervisor.stop_stragglers(STRAGGLER_PATIENCE_S)
+        if supervisor.was_told_to_end and (final_status := worker.ask("stop", status)) is not None:
+            return _as_the_script_ended(final_status)
+        supervisor.stop_stragglers(STRAGGLER_TIMEOUT_S)
         return _as_the_script_ended(worker.ask("finish", status))
     except (OSError, StagingError):
         if f"/runs/job{os.environ['SLURM_JOB_ID']}." not in os.fsdecode(_mounts()):

@@ -1,7 +1,7 @@
 """`sfit-node mounter`: decides whether a task is staged, and starts the processes that do it.
 
-    mounter    root, outside the job    mounts, and extends the time limit (../mounter.py)
-    worker     the user, outside it     all copying (worker.py)
+    mounter    root, outside the job    mounts, and extends the time limit (mounter.py)
+    worker     the user, outside it     does all copying (worker.py)
     listener   root, outside it         holds calls such as mkdir, and lets steps in (joining.py)
     parent     the user, in the job     the script's parent, which is small (script_parent.py)
 
@@ -30,7 +30,7 @@ from staging.linux import close_all_but
 from staging.plan import Directory, Role, needs_held_calls
 
 LINK, HOME = 3, linux.Place(4, 5)
-# To the SPANK plugin, which must act on the second before any code runs as the user.
+# Answers to the SPANK plugin. It must act on READY_WITHOUT_SETUID before any user code runs.
 READY, READY_WITHOUT_SETUID, REFUSED = b"R", b"N", b"E"
 # Refused, and the job has staged nothing on this node, so a task misses nothing by going on.
 NOT_HERE = b"U"
@@ -45,9 +45,9 @@ def run(
     link = socket.socket(fileno=LINK)
     for descriptor in (LINK, *HOME):
         os.set_inheritable(descriptor, False)
-    ids, wishes = map(int, (job_id, uid, gid)), map(StagingRequest.parse, (asked, added))
-    told = dict(one.split("=", 1) for one in variables)
-    job = JobStart(node, *ids, [*map(int, groups.split())], workdir, *wishes, told)  # type: ignore[call-arg, arg-type]
+    ids, requests = map(int, (job_id, uid, gid)), map(StagingRequest.parse, (asked, added))
+    environment = dict(one.split("=", 1) for one in variables)
+    job = JobStart(node, *ids, [*map(int, groups.split())], workdir, *requests, environment)  # type: ignore[call-arg, arg-type]
     try:
         config = node_config.load(None)
         guard = Guard(job, config.staging, HOME)
@@ -79,17 +79,19 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
     flags = seccomp.usable_flags() if needs_held_calls(directories) else 0
     to_worker, to_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
     to_stage, to_listener = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with joining.door(spool, job) as door:
+    with joining.join_socket(spool, job) as listening:
         _fork(
-            lambda: joining.listen(door, to_stage, job, guard.view, flags, guard.allows_setuid),
-            [door.fileno(), to_stage.fileno(), *guard.view],
+            lambda: joining.listen(
+                listening, to_stage, job, guard.view, flags, guard.allows_setuid
+            ),
+            [listening.fileno(), to_stage.fileno(), *guard.view],
         )
         _fork(
             lambda: worker.run(link, to_mounter, to_listener, job, directories, bool(flags), why),
             [link.fileno(), to_mounter.fileno(), to_listener.fileno()],
         )
         link.send(READY)
-        for theirs in (link, door, to_stage, to_mounter, to_listener):
+        for theirs in (link, listening, to_stage, to_mounter, to_listener):
             theirs.close()
         services: dict[str, Callable[..., object]] = {
             "begin": guard.begin,
@@ -107,7 +109,7 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
 def _directories(
     job: JobStart, guard: Guard, service: api.Endpoint, spool: Spool
 ) -> list[Directory]:
-    """The user's own, and then those that the service has found and that stay clear of them."""
+    """The directories that the user asked for, then those from the service that overlap none."""
     with guard.as_user():
         own = job.asked.directories(job.workdir, job.ids.expand)
     key, found = job.added.key, []

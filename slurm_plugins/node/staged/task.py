@@ -26,11 +26,13 @@ from staging.stage import Stage
 from staging.tiers import Tier
 from staging.view import Mount, Mounter
 
-# The job's end waits for this, and the report is worth less than that.
+# The job cannot end until its report is sent, so a slow service is given up on soon.
 TIMEOUT_S = 2
 
 
 class Task:
+    """One staged task on this node: its link to the mounter, its attempt and its tiers."""
+
     def __init__(self, link: socket.socket, job_id: int, node: str) -> None:
         self.mounter, self.job_id, self.node = Mounter(link), job_id, node
         self.config = node_config.load(None)
@@ -39,14 +41,14 @@ class Task:
         self.attempt = StagedAttempt(self.job_id, number, self.node)
         self.tiers = tuple(map(Path, self.mounter.ask("begin", self.attempt.run)["tiers"]))
 
-    def stage(self, directories: list[Directory], wishes: StagingRequest, **more: Any) -> Stage:
-        """`more` is for the plan."""
+    def stage(self, directories: list[Directory], request: StagingRequest, **more: Any) -> Stage:
+        """`more` holds further fields of `Plan`."""
         plan = Plan(
             tuple(replace(d, is_sealed=self.config.staging.is_sealed(d.path)) for d in directories),
             self.tiers,
-            room_mb=wishes.room,
-            ram_mb=wishes.ram,
-            writes_in_ram=wishes.room is not None,
+            room_mb=request.room,
+            ram_mb=request.ram,
+            writes_in_ram=request.room is not None,
             always=self.config.staging.always,
             **more,
         )
@@ -60,7 +62,7 @@ class Task:
 
 
 class ViewNote:
-    """It is kept on every tier, since any of them may be full."""
+    """The list of an attempt's mounts on this node. Each tier has a copy, as any may be full."""
 
     def __init__(self, descriptors: list[int]) -> None:
         self._descriptors = descriptors
@@ -97,9 +99,9 @@ def view_note_path(tier: Tier, attempt: StagedAttempt) -> Path:
 
 
 def say(message: str) -> None:
-    """A line for the job's owner. A log that is over quota or closed must not stop a save.
+    """Writes a line to the job's stderr. A log that is closed or over quota must not stop a save.
 
-    Unbuffered: what Python could not flush at exit would change the job's exit status.
+    It is unbuffered: text that Python failed to flush at exit would change the job's exit status.
     """
     with suppress(OSError):
         os.write(2, os.fsencode(f"sfit: {printable(' '.join(message.splitlines()))}\n"))
@@ -127,8 +129,11 @@ class StagingReporter:
             "raw_id": attempt.job_id,
         }
 
-    def count_in(self, status: str) -> None:
-        """Slurm counts the script's parent in the job's peak. This is its /proc/PID/status."""
+    def add_parent_memory(self, status: str) -> None:
+        """Reports the memory of the script's parent, which Slurm counts in the job's peak.
+
+        `status` is the text of that process's /proc/PID/status.
+        """
         sizes_kb = dict(re.findall(r"(\w+):\s+(\d+) kB", status))
         self._report["resident_mb"] = int(sizes_kb["VmRSS"]) / 1024
         self._report["anonymous_mb"] = int(sizes_kb["RssAnon"]) / 1024

@@ -18,6 +18,8 @@ SHARE_OF_LIMIT, WITH_NO_LIMIT_S = 0.25, 86_400
 
 
 class TimeLimit:
+    """Raises a staged job's time limit by the time that staging takes, and bounds that time."""
+
     def __init__(self, mounter: Mounter, deadline: int | None, flush_minutes: int) -> None:
         self._mounter, self._deadline = mounter, deadline or math.inf
         self._began, self._repaid_s = time.time(), 0

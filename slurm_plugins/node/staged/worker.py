@@ -1,4 +1,4 @@
-"""Copies a staged job's files, as its user but outside its limits, as its parent asks."""
+"""Copies a staged job's files. It runs as the job's user, but outside the job's memory limit."""
 
 import os
 import select
@@ -26,8 +26,8 @@ from staging.plan import Directory, Role
 from staging.stage import Stage
 from staging.supervisor import UNSAVED_STATUS
 
-# How long the tasks of a step whose srun we ended may take to go.
-STEP_PATIENCE_S = 40
+# How long a step's tasks may take to exit after we have ended their srun.
+STEP_TIMEOUT_S = 40
 
 
 def run(
@@ -53,6 +53,8 @@ def run(
 
 
 class Worker:
+    """Answers the script's parent: stages in at `start`, and saves at `finish`."""
+
     def __init__(
         self,
         task: Task,
@@ -68,17 +70,15 @@ class Worker:
         self._working, self._is_closed = ExitStack(), threading.Event()
 
     def start(self, parent: int, umask: int, parent_status: str) -> dict[str, str] | None:
-        """The script's variables. None if it must not begin."""
+        """Stages in, and returns variables for the script. None if the script must not start."""
         os.umask(umask)
         self._parent = parent
         try:
             if not (found := job_state.of(self._job.job_id)):
                 raise SfitError("slurmctld does not know this job")
             flush_minutes = self._task.config.staging.flush_minutes
-            self._standing, self._limit = (
-                found,
-                TimeLimit(self._task.mounter, found.deadline, flush_minutes),
-            )
+            self._job_state = found
+            self._limit = TimeLimit(self._task.mounter, found.deadline, flush_minutes)
             with self._limit.repaying():
                 if not self._wait_for_dependencies():
                     return None
@@ -89,12 +89,12 @@ class Worker:
             if not self._job.asked.is_empty:
                 say(f"nothing is staged: {cause(error)}")
             return {}
-        self._reporter.count_in(parent_status)
+        self._reporter.add_parent_memory(parent_status)
         self._working.enter_context(stage.working(lambda: self._report(stage)))
         return stage.common_variables() | {staging_request.STAGED: str(self._for_steps(stage))}
 
     def stop(self, status: int) -> int | None:
-        """None if SIGTERM was only a warning that the user asked for, and the job goes on."""
+        """After a SIGTERM: the job's exit status, or None if it was the user's own --signal."""
         with suppress(SfitError):
             job = job_state.of(self._job.job_id) if self._stage else None
             if self._stage and not (job and job.is_running(self._task.attempt.number)):
@@ -105,20 +105,21 @@ class Worker:
         return None
 
     def finish(self, status: int) -> int:
+        """Saves the outputs. Returns the job's exit status, a failure if they are not saved."""
         if not (stage := self._stage):
             return status
         if any(one.role is Role.OUT for one in self._directories):
             self._limit.extend_when_near()
         self._working.close()
-        is_sound = self._finish_other_nodes(stage)
-        is_sound &= stage.finish(keep=not self._steps_have_gone(stage))
-        if is_sound:
+        is_saved = self._finish_other_nodes(stage)
+        is_saved &= stage.finish(keep=not self._steps_have_gone(stage))
+        if is_saved:
             self._task.mounter.ask("saved")
         self._report(stage)
-        return status if is_sound else UNSAVED_STATUS
+        return status if is_saved else UNSAVED_STATUS
 
     def stop_when_closed(self, parent: socket.socket) -> None:
-        """Slurm has ended the job, so the rest is for the agent."""
+        """Stops copying when Slurm kills the script's parent. The agent then saves the rest."""
         (poll := select.poll()).register(parent, select.POLLRDHUP)
         poll.poll()
         self._is_closed.set()
@@ -137,15 +138,15 @@ class Worker:
 
     def _stage_in(self) -> Stage:
         task, job, staging = self._task, self._job, self._task.config.staging
-        task.begin(self._standing.restarts)
-        is_rerun = self._standing.was_rescued(self._standing.restarts - 1)
-        self._wishes = replace(job.asked, ram=0 if is_rerun else job.added.ram)
+        task.begin(self._job_state.restarts)
+        is_rerun = self._job_state.was_rescued(self._job_state.restarts - 1)
+        self._request = replace(job.asked, ram=0 if is_rerun else job.added.ram)
         self._reporter = StagingReporter(
-            task.config, self._standing.name, task.attempt, key=job.added.key
+            task.config, self._job_state.name, task.attempt, key=job.added.key
         )
         stage = self._stage = task.stage(
-            list(filter(self._admits, self._directories)),
-            self._wishes,
+            list(filter(self._may_stage, self._directories)),
+            self._request,
             node_ram_share=staging.ram_percent / 100,
             makes_outputs=job.nodes > 1,
             patience_s=self._limit.patience_s / 2,
@@ -165,15 +166,19 @@ class Worker:
             timer.cancel()
         return stage
 
-    def _admits(self, directory: Directory) -> bool:
+    def _may_stage(self, directory: Directory) -> bool:
         job, is_written = self._job, directory.role is not Role.IN
         if not self._task.config.staging.allows(directory.path):
             why = "it is not below a root that the admin lists"
         elif "SLURM_HET_SIZE" in job.variables and is_written:
             why = "the components of a heterogeneous job would not see each other's files"
-        elif job.nodes > 1 and is_written and not self._wishes.per_node:
+        elif job.nodes > 1 and is_written and not self._request.per_node:
             why = "nodes would not see each other's files; if they need not, add --stage-per-node"
-        elif directory.is_asked and directory.role is Role.OUT and self._is_common(directory):
+        elif (
+            directory.is_asked
+            and directory.role is Role.OUT
+            and self._is_shared_by_tasks(directory)
+        ):
             why = (
                 "the array's tasks would not see each other's files; name each one's own "
                 "directory with %a, or add --stage-separate if they write separate files"
@@ -196,35 +201,39 @@ class Worker:
         is_unseen = works_in_it or self._job.nodes > 1 or not self._calls
         return is_unseen and os.access(directory.path, os.W_OK)
 
-    def _is_common(self, directory: Directory) -> bool:
-        """To all the tasks of an array."""
+    def _is_shared_by_tasks(self, directory: Directory) -> bool:
+        """Whether all the tasks of an array name this same directory."""
         job = self._job
         own = StagingRequest(outputs=tuple(filter(patterns.differs_by_task, job.asked.outputs)))
         own_paths = {one.path for one in own.directories(job.workdir, job.ids.expand)}
         return job.ids.is_task and not directory.is_separate and directory.path not in own_paths
 
     def _for_steps(self, stage: Stage) -> StagingRequest:
-        """For tasks on other nodes. One here that cannot see a written directory stops."""
+        """The request that later steps find in their environment.
+
+        Tasks on other nodes stage by it. A task on this node stops if it cannot see a written
+        directory.
+        """
 
         def paths(role: Role) -> tuple[str, ...]:
             outcomes = [one for one in stage.outcomes if one.role is role]
             return tuple(one.path for one in outcomes if self._job.nodes > 1 or not one.unstaged)
 
         return replace(
-            self._wishes,
+            self._request,
             inputs=paths(Role.IN),
             outputs=paths(Role.OUT),
             scratch=paths(Role.SCRATCH),
             prefetch=False,
-            ram=self._wishes.ram if self._wishes.room is not None else 0,
-            key=f"{self._task.attempt.run}/{self._standing.name}",
+            ram=self._request.ram if self._request.room is not None else 0,
+            key=f"{self._task.attempt.run}/{self._job_state.name}",
         )
 
     def _report(self, stage: Stage) -> None:
         self._reporter.send(self._refused + stage.outcomes)
 
     def _steps_have_gone(self, stage: Stage) -> bool:
-        deadline = time.monotonic() + STEP_PATIENCE_S
+        deadline = time.monotonic() + STEP_TIMEOUT_S
         while stage.is_in_use(besides=[self._parent]):
             if self._is_closed.wait(0.2) or time.monotonic() > deadline:
                 return False

@@ -1,6 +1,6 @@
-"""Asks the kernel, now and then, which call each of a job's threads is waiting in.
+"""Samples which system call each of a job's threads is waiting in.
 
-It reads only /proc and the job's memory. The job is never stopped, and no file of its is opened.
+It reads only /proc and the job's memory. It never stops the job, and opens none of its files.
 """
 
 import os
@@ -14,17 +14,19 @@ from staging import linux
 from staging.calls.numbers import CALLS, CHANGING, WRITING_FLAGS, Kind, start_of
 
 MOST_PATHS, MOST_NOTED = 2000, 50
-# More threads than this in one process are sampled in turn.
+# In a process with more threads than this, each sample covers only some of them.
 MOST_THREADS = 64
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
 @dataclass
 class Waits:
+    """How long one job has waited for each directory, and what else the samples have shown."""
+
     seconds: defaultdict[tuple[str, str, bool], float] = field(
         default_factory=lambda: defaultdict(float)
     )
-    """By directory, file if its bytes were being moved, and whether it was being changed."""
+    """By directory, file name (only for a read or write), and whether the call changes anything."""
     locked: set[str] = field(default_factory=set)
     moves: set[tuple[str, str]] = field(default_factory=set)
     """Renames and links."""
@@ -94,6 +96,6 @@ class Waits:
 
 
 def _is_setuid(pid: str, uid: int) -> bool:
-    """A task of Slurm's that has yet to become the user's is root's throughout."""
+    """A task that Slurm has not yet switched to the user has root as its real uid too."""
     real, *others = gauges.text_of(f"/proc/{pid}/status").partition("\nUid:")[2].split()[:3] or [""]
     return real == str(uid) and any(one != real for one in others)

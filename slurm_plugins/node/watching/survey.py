@@ -27,8 +27,8 @@ from staging.plan import LARGE_BYTES, Role
 from staging.shared_dir import is_ours
 
 MOST_FILES = 500_000
-# A subdirectory counts if it has this share of a directory's waits. Those that count stand for the
-# directory if they have most of its waits, and would gain more by this share of its waits.
+# A directory is split into the subdirectories that each have LEAST_SHARE of its waits. Together
+# they must have MOST_OF_IT, and staging them must save more time, by CLEARLY_MORE of its waits.
 LEAST_SHARE, MOST_OF_IT, CLEARLY_MORE = 0.05, 0.8, 0.25
 # A file's times come from a clock that lags ours by up to a tick.
 TICK_S = 0.01
@@ -39,39 +39,43 @@ _real = cache(lambda path: Path(os.path.realpath(path)))
 
 
 class Wait(NamedTuple):
+    """The time that the job waited to read, or to write, in one folder."""
+
     folder: Path
     writes: bool
     seconds: float
 
 
 def run() -> int:
-    order = json.load(sys.stdin)
-    survey = Survey(order, node_config.load(None).staging)
+    watched = json.load(sys.stdin)
+    survey = Survey(watched, node_config.load(None).staging)
     print(json.dumps({"workdir": str(survey.workdir), "directories": [*map(asdict, survey.all())]}))
     return 0
 
 
 class Survey:
-    def __init__(self, order: dict[str, Any], staging: node_config.Staging) -> None:
+    """Picks the directories that may be worth staging, and finds what forbids staging each."""
+
+    def __init__(self, watched: dict[str, Any], staging: node_config.Staging) -> None:
         self._staging, self._plan, self._ids = (
             staging,
-            StagingRequest.parse(order["plan"]),
-            Ids(*order["ids"]),
+            StagingRequest.parse(watched["plan"]),
+            Ids(*watched["ids"]),
         )
         self.workdir, self._began, self._ended = (
             _real(self._plan.workdir),
-            order["began"],
-            order["ended"],
+            watched["began"],
+            watched["ended"],
         )
         self._waits = [
             Wait(_real(folder), writes, seconds)
-            for folder, name, writes, seconds in order["seconds"]
+            for folder, name, writes, seconds in watched["seconds"]
             if not (name and _is_large(os.path.join(folder, name)))
         ]
         self._locked, self._logs, self._workdirs = (
-            {*map(_real, order[key])} for key in ("locked", "logs", "workdirs")
+            {*map(_real, watched[key])} for key in ("locked", "logs", "workdirs")
         )
-        self._moves = [(_real(old), _real(new)) for old, new in order["moves"]]
+        self._moves = [(_real(old), _real(new)) for old, new in watched["moves"]]
 
     def all(self) -> list[DirectoryUsage]:
         proposed = [
@@ -109,7 +113,10 @@ class Survey:
         return [whole]
 
     def _works_in(self, top: Path) -> bool:
-        """It could not be led out of a read-only copy, should it write there some day."""
+        """Whether the job works in `top` and may write there.
+
+        A read-only copy would fail that write.
+        """
         is_inside = any(one.is_relative_to(top) for one in (self.workdir, *self._workdirs))
         return is_inside and os.access(top, os.W_OK)
 
@@ -135,7 +142,9 @@ class Survey:
         small = [e for e in listing.values() if not e.is_directory and e.size < LARGE_BYTES]
         written = [e for e in small if e.ctime_ns / 1e9 > self._began - TICK_S]
         look_s, since = time.monotonic() - began, self._began - TICK_S
-        crowds = Counter(parent_of(p) for p, e in listing.items() if e.ctime_ns / 1e9 > since)
+        changes_by_folder = Counter(
+            parent_of(p) for p, e in listing.items() if e.ctime_ns / 1e9 > since
+        )
         return replace(
             usage,
             files=len(small),
@@ -143,12 +152,14 @@ class Survey:
             look_s=round(look_s, 3),
             written_files=len(written),
             written_bytes=sum(entry.size for entry in written),
-            crowd_s=round(TRIPS_TO_PUBLISH * max(crowds.values(), default=0) * _trip_s(top), 3),
+            crowd_s=round(
+                TRIPS_TO_PUBLISH * max(changes_by_folder.values(), default=0) * _trip_s(top), 3
+            ),
             changed_at=self._changed_at(top, listing),
             is_own=listing[TOP].uid == os.geteuid(),
-            obstacle=self._against_output(top, listing)
+            obstacle=self._obstacle_to_output(top, listing)
             if is_written
-            else self._against_input(top, listing),
+            else self._obstacle_to_input(top, listing),
         )
 
     def _scan(self, top: Path) -> Listing:
@@ -164,18 +175,18 @@ class Survey:
             return scan(shared, wanted=is_wanted, afresh=True)
 
     def _changed_at(self, top: Path, listing: Listing) -> float:
-        """To make the job's log is no change to its directory."""
+        """When anything in `top` last changed. The making of the job's own log does not count."""
         with_logs = {os.path.relpath(log.parent, top) for log in self._logs}
         return max((e.ctime_ns for p, e in listing.items() if p not in with_logs), default=0) / 1e9
 
-    def _against_input(self, top: Path, listing: Listing) -> str:
+    def _obstacle_to_input(self, top: Path, listing: Listing) -> str:
         if self._changed_at(top, listing) > self._began - TICK_S:
             return "something in it was changed or linked to while the job ran"
         if self._works_in(top):
             return "the job works in it, and could write there"
         return "the job locks a file in it" * any(top in path.parents for path in self._locked)
 
-    def _against_output(self, top: Path, listing: Listing) -> str:
+    def _obstacle_to_output(self, top: Path, listing: Listing) -> str:
         files = {path: entry for path, entry in listing.items() if not entry.is_directory}
         names = Counter(entry.inode for entry in files.values())
         during = [e for e in files.values() if self._began < e.ctime_ns / 1e9 < self._ended]
@@ -185,9 +196,9 @@ class Survey:
         if any(entry.uid != os.geteuid() for entry in during):
             return "another user wrote in it while the job ran"
         if any(entry.links > names[entry.inode] for entry in during):
-            return "the job links files across its edge"
+            return "the job links files across its edge, into or out of it"
         if any(old.is_relative_to(top) != new.is_relative_to(top) for old, new in self._moves):
-            return "the job renames or links files across its edge"
+            return "the job renames or links files across its edge, into or out of it"
         return "it holds a socket" * any(stat.S_ISSOCK(entry.mode) for entry in files.values())
 
 
@@ -197,7 +208,7 @@ def _gain_s(usages: list[DirectoryUsage]) -> float:
 
 
 def _trip_s(top: Path) -> float:
-    """The time of one call to its server."""
+    """The time of one round trip to the file server of `top`."""
     times = []
     for _ in range(3):
         began = time.monotonic()

@@ -20,18 +20,20 @@ from slurm_plugins.node.watching.call_sampler import Waits
 from slurm_plugins.policy.staging_request import StagingRequest
 from slurm_plugins.policy.watched_run import WatchedRun
 
-# Of one core, for all of the node's jobs together. The second is for idle ones.
+# The shares of a core are for all of the node's jobs together. The second is for idle jobs.
 CPU_SHARE, IDLE_CPU_SHARE, SHORTEST_REST_S, LONGEST_REST_S = 0.005, 0.001, 0.02, 1.0
 IDLE_AFTER_S = 5
 # A short job has few samples to show where it waits, so a job's first ones get a larger share.
 FIRST_CPU_SHARE, FIRST_WAITS = 0.015, 300
 # A job that waited less than this, or than this share of its time, has nothing to gain.
 LEAST_WAIT_S, LEAST_SHARE = 1, 0.1
-SURVEY_PATIENCE_S, MOST_WAITING, MOST_ANSWER_BYTES = 120, 1000, 16_384
+SURVEY_TIMEOUT_S, MOST_WAITING, MOST_ANSWER_BYTES = 120, 1000, 16_384
 
 
 @dataclass
 class _WatchedJob:
+    """A job that is being sampled: what was seen so far, and when the next sample is due."""
+
     run: WatchedRun
     plan: StagingRequest
     stepds: Collection[int]
@@ -44,6 +46,8 @@ class _WatchedJob:
 
 
 class Watcher:
+    """Two threads: one samples the watched jobs, and one reports each job that has ended."""
+
     def __init__(self, post: Callable[[dict[str, object]], None]) -> None:
         self._post = post
         self._jobs: dict[int, _WatchedJob] = {}
@@ -55,7 +59,7 @@ class Watcher:
         Chore("a watched job was not reported", self._report_next, 0).start()
 
     def begin(self, note: StepNote, stepds: Collection[int]) -> None:
-        """`stepds` follows the job's steps as they come and go."""
+        """Starts to watch the job, if its plan says so. The caller keeps `stepds` up to date."""
         with suppress(KeyError, ValueError):
             began, array_id, task, text = note.last_readings["plan"].split(" ")
             if (plan := StagingRequest.parse(text)).key.isalnum():
@@ -76,7 +80,7 @@ class Watcher:
                 self._ended.put_nowait(job)
 
     def _sample(self) -> None:
-        """At uneven times, or a job's own rhythm could hide its waits."""
+        """Samples at random intervals, or a job's regular cycle could hide its waits."""
         while jobs := list(self._jobs.values()):
             for job in (one for one in jobs if one.due_at <= time.monotonic()):
                 began, now = time.thread_time(), time.monotonic()
@@ -102,9 +106,12 @@ class Watcher:
         self._post(report)
 
     def _survey(self, job: _WatchedJob) -> dict[str, object]:
-        """As the user, who could answer in its place, but only of their own job."""
+        """Runs `sfit-node survey` as the user.
+
+        They could forge its answer, but only for their job.
+        """
         waits, account = job.waits, pwd.getpwuid(job.run.uid)
-        order = {
+        watched = {
             "plan": str(job.plan), "ids": job.run.ids,
             "began": job.run.began, "ended": job.run.ended,
             "seconds": [[*key, seconds] for key, seconds in waits.seconds.items()],
@@ -115,11 +122,11 @@ class Watcher:
         options: dict[str, Any] = as_user(account.pw_uid, account.pw_gid, groups) | {
             "stdin": subprocess.PIPE
         }
-        reading, writing = os.pipe()  # the writer of more than it holds waits until it is ended
+        reading, writing = os.pipe()  # a child that overfills this blocks until the timeout
         with open(reading, "rb", 0) as answer, open(writing, "wb") as output:
             surveyor = subprocess.Popen([sys.argv[0], "survey"], stdout=output, **options)
             try:
-                surveyor.communicate(json.dumps(order).encode(), SURVEY_PATIENCE_S)
+                surveyor.communicate(json.dumps(watched).encode(), SURVEY_TIMEOUT_S)
             finally:
                 surveyor.kill()
             os.set_blocking(reading, False)

@@ -10,8 +10,7 @@ from slurm_plugins.setup.doctor import (
     host_checks,
     node_checks,
 )
-from slurm_plugins.setup.doctor.finding import Finding, Level, problem
-from slurm_plugins.setup.doctor.probes import Check, HostProbes, Unknown
+from slurm_plugins.setup.doctor.probes import Check, Finding, HostProbes, Level, Unknown, problem
 from slurm_plugins.setup.host import Host, HostRole
 from staging.errors import StagingError, cause
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.setup import wiring
-from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
-from slurm_plugins.setup.doctor.probes import RECONFIGURE, HostProbes
+from slurm_plugins.setup.doctor.probes import RECONFIGURE, Finding, HostProbes, note, ok, problem
 from slurm_plugins.setup.install_plan import some_of
 from slurm_plugins.setup.installing import Install, InstallOptions
 from slurm_plugins.slurm import commands, local
@@ -32,7 +31,7 @@ def accounting(probes: HostProbes) -> Iterator[Finding]:
         fix = "Set JobAcctGatherType=jobacct_gather/cgroup, and restart Slurm's daemons."
         yield problem("Slurm does not measure jobs, so accounting has no peaks.", fix)
     elif "job_script" not in running.value("AccountingStoreFlags"):
-        says = "Slurm stores no scripts, so jobs that the service did not see are known by name."
+        says = "Slurm stores no scripts, so a job that the service missed is matched by name only."
         yield note(says, f"Add job_script to AccountingStoreFlags, and {RECONFIGURE}.")
     else:
         yield ok("slurmdbd answers, and stores peaks and scripts.")
@@ -67,7 +66,7 @@ def enforcement(probes: HostProbes) -> Iterator[Finding]:
         yield ok("Slurm does not enforce memory, so cut jobs grow by polling. None is rerun.")
     elif probes.running.value("CgroupPlugin") == "cgroup/v1":
         fix = "To let jobs grow, move the nodes to cgroup v2."
-        yield note(f"cgroup v1 cannot hold a job that outgrows its cut, {ONLY_BY_CONSENT}.", fix)
+        yield note(f"cgroup v1 cannot pause a job that outgrows its cut, {ONLY_BY_CONSENT}.", fix)
     else:
         yield ok("Cgroups enforce memory. Cut jobs grow on each node that passes the kernel probe.")
     if site.limits_virtual_memory:
@@ -85,10 +84,10 @@ def enforcement(probes: HostProbes) -> Iterator[Finding]:
 def requeue(probes: HostProbes) -> Iterator[Finding]:
     age_s = int(probes.running.value("MinJobAge", "0").split()[0])
     if 0 < age_s < LEAST_JOB_AGE_S:
-        says = f"slurmctld forgets an ended job after {age_s} s, before a sweep could rescue it."
+        says = f"slurmctld forgets an ended job after {age_s} s, before `sfit sweep` can rerun it."
         yield note(says, f"Set MinJobAge={LEAST_JOB_AGE_S} or more, and {RECONFIGURE}.")
     else:
-        yield ok("slurmctld remembers an ended job long enough for a sweep to rescue it.")
+        yield ok("slurmctld remembers an ended job long enough for `sfit sweep` to rerun it.")
 
 
 def output(probes: HostProbes) -> Iterator[Finding]:
@@ -111,6 +110,6 @@ def billing(probes: HostProbes) -> Iterator[Finding]:
         says = f"Memory is billed in {some_of(billed)}: a job that grows pays only its booking."
         findings.append(note(says, "Tell whoever keeps the accounts, or exempt those partitions."))
     if any(limit.shared_mb < math.inf for limit in every):
-        says = "Some memory limits span jobs. They count bookings, so jobs that grow can pass them."
+        says = "Limits on a user's or group's memory count bookings, so growing jobs can pass them."
         findings.append(note(says, "If a limit must never be passed, exempt its QOS or account."))
-    yield from findings or [ok("Memory is not billed, and no memory limit spans jobs.")]
+    yield from findings or [ok("Memory is not billed, and no limit adds up several jobs' memory.")]

@@ -11,8 +11,15 @@ from pathlib import Path
 
 from slurm_plugins import api
 from slurm_plugins.setup import lua, rights, systemd, templates, wiring
-from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
-from slurm_plugins.setup.doctor.probes import INSTALL, RECONFIGURE, HostProbes
+from slurm_plugins.setup.doctor.probes import (
+    INSTALL,
+    RECONFIGURE,
+    Finding,
+    HostProbes,
+    note,
+    ok,
+    problem,
+)
 from slurm_plugins.setup.host import Host
 from slurm_plugins.setup.install_plan import some_of
 from slurm_plugins.setup.installing import CRON
@@ -44,7 +51,7 @@ def hook(probes: HostProbes) -> Iterator[Finding]:
     elif "lua" not in host.conf.submit_plugins:
         yield problem("JobSubmitPlugins lacks lua.", "Run `sfit install` on the controller.")
     elif "lua" not in (plugins := probes.running.submit_plugins):
-        yield problem("slurmctld has not taken up JobSubmitPlugins=lua.", _sentence(RECONFIGURE))
+        yield problem("slurmctld has not loaded JobSubmitPlugins=lua.", _sentence(RECONFIGURE))
     elif plugins[-1] != "lua":
         says = f"{plugins[-1]} runs after lua, so it sees, and may change, a job that is cut."
         yield note(says, "Put lua last in JobSubmitPlugins.")
@@ -57,7 +64,7 @@ def fallback(probes: HostProbes) -> Iterator[Finding]:
     script = host.libexec / wiring.EPILOGS[key]
     added_at = 0 if host.reconfigure_restarts else host.manifest.fallback_added_at
     if not wiring.names_ours(host.conf, key, host):
-        says = f"{key} is not {script}, so a kill that no node sees waits for the sweep."
+        says = f"{key} is not {script}, so a kill that its node misses waits for `sfit sweep`."
         yield problem(says, "Run `sfit install` on the controller.")
     elif rights.why_not_run("test", "-x", script, account=host.slurm_account):
         yield problem(f"SlurmUser cannot run {script}.", INSTALL)
@@ -65,15 +72,15 @@ def fallback(probes: HostProbes) -> Iterator[Finding]:
         fix = "See that submit_socket has a folder of its own, and run `sfit install`."
         yield problem(f"{host.submit_socket.parent} is missing, or is not SlurmUser's.", fix)
     elif not wiring.names_ours(probes.running, key, host):
-        yield problem(f"slurmctld has not taken up our {key}.", _sentence(RECONFIGURE))
+        yield problem(f"slurmctld has not loaded our {key}.", _sentence(RECONFIGURE))
     elif any(
         one.started < added_at for one in local.daemons("slurmctld", uid=host.slurm_account.pw_uid)
     ):
         yield problem(
-            f"This release runs a first {key} only after a restart.", "Restart slurmctld."
+            f"This Slurm release runs a new {key} only after a restart.", "Restart slurmctld."
         )
     else:
-        yield ok(f"{key} rescues a job that no node did.")
+        yield ok(f"{key} is in place, to rerun a killed job that its node missed.")
 
 
 def sweep(probes: HostProbes) -> Iterator[Finding]:
@@ -86,11 +93,11 @@ def sweep(probes: HostProbes) -> Iterator[Finding]:
     elif not local.daemons("cron", "crond"):
         yield problem(f"cron is not running, {says}.", "Install and start cron, or cronie.")
     else:
-        yield ok("cron sweeps each minute.")
+        yield ok("cron runs `sfit sweep` each minute.")
 
 
 def submission(probes: HostProbes) -> Iterator[Finding]:
-    """The whole way: sbatch, slurmctld, the site's script, ours, the socket and the service."""
+    """Tests the whole path: sbatch, slurmctld, the site's script, ours, the socket, the service."""
     if not probes.status or "lua" not in probes.running.submit_plugins:
         return
     ticket = secrets.token_hex(8)
@@ -117,14 +124,16 @@ def mode(probes: HostProbes) -> Iterator[Finding]:
         says = f"Scripts that failed when cut, and are no longer cut: {stopped:,}."
         yield note(says, "See `sfit stopped`, and ask their owners what the scripts do.")
     if status["paused"]:
-        yield note("Cutting has paused itself, after too many rescues.", "See `sfit status`.")
+        yield note("Cutting has paused itself, after too many reruns.", "See `sfit status`.")
 
 
 def nodes(probes: HostProbes) -> Iterator[Finding]:
     host = probes.host
     by_reason = defaultdict(list)
     if silent := probes.status["silent_nodes"]:
-        yield note(f"The agent has gone quiet on {some_of(silent)}.", "Run `sfit doctor` there.")
+        yield note(
+            f"No recent report from the agent on {some_of(silent)}.", "Run `sfit doctor` there."
+        )
     for node, why in probes.status["unguarded_nodes"].items():
         by_reason[why].append(node)
     if host.settings.get("trust_nodes"):

@@ -8,8 +8,15 @@ from collections.abc import Iterator, Mapping
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.node.growth import probe
 from slurm_plugins.setup.doctor.cluster_checks import ONLY_BY_CONSENT
-from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
-from slurm_plugins.setup.doctor.probes import RECONFIGURE, HostProbes, Unknown
+from slurm_plugins.setup.doctor.probes import (
+    RECONFIGURE,
+    Finding,
+    HostProbes,
+    Unknown,
+    note,
+    ok,
+    problem,
+)
 from slurm_plugins.setup.install_plan import some_of
 from slurm_plugins.slurm import commands, local, queue
 from slurm_plugins.slurm.holders import PARTITION, all_gates, all_holders
@@ -54,7 +61,7 @@ def holders(probes: HostProbes) -> Iterator[Finding]:
     elif _has_limits_on_root(probes):
         yield note(f"Root's jobs have limits on memory or time. At a limit, {IDLE_CORES}.", fix)
     else:
-        yield ok("Root may run a holder.")
+        yield ok("Root may run a holder, the job that books memory for jobs that grow.")
 
 
 def leftovers(probes: HostProbes) -> Iterator[Finding]:
@@ -65,20 +72,20 @@ def leftovers(probes: HostProbes) -> Iterator[Finding]:
     in_use = _nodes_with_cut_jobs() if ours else set()
     names = [name for name, node in ours if node not in in_use]
     if names:
-        says = f"These keep memory or nodes from other jobs, for no cut job: {some_of(names)}."
+        says = f"These block memory or nodes, and no cut job needs them: {some_of(names)}."
         yield note(says, "An agent removes its own within seconds. If they stay, run `sfit sweep`.")
     else:
-        yield ok("No holder or gate is left over.")
+        yield ok("No holder or gate is left over (our jobs and reservations that book memory).")
 
 
 def growth(probes: HostProbes) -> Iterator[Finding]:
-    """The checks `enforcement` and `nodes` have told of OverMemoryKill and of unguarded nodes."""
+    """Leaves out what the checks `enforcement` and `nodes` have reported already."""
     status = probes.status
     if probes.site.polls_memory:
         return
     stuck: Mapping[str, str] = status.get("no_growth_nodes", {})
-    untold = {node: why for node, why in stuck.items() if node not in status["unguarded_nodes"]}
-    for why, nodes in _by_reason(untold).items():
+    others = {node: why for node, why in stuck.items() if node not in status["unguarded_nodes"]}
+    for why, nodes in _by_reason(others).items():
         says = f"Jobs cannot grow on {some_of(nodes)} ({why}), {ONLY_BY_CONSENT} in its partitions."
         yield note(says, "Run `sfit doctor` there.")
     for why, nodes in _by_reason(troubles := status.get("growth_troubles", {})).items():
@@ -93,7 +100,7 @@ def kernel(probes: HostProbes) -> Iterator[Finding]:
     if os.geteuid() or not (limits_ram and "cgroup" in running.value("TaskPlugin")):
         return
     if why := probe.why_not_held():
-        says = f"Jobs cannot grow on this node: {why}. A cut job may start here only to be rerun."
+        says = f"Jobs cannot grow on this node: {why}. Only jobs that may be rerun are cut here."
         yield note(says, "Boot it with cgroup v2 and a newer kernel. Linux 6.1 passes.")
     else:
         yield ok("This kernel held a process at memory.high, so cut jobs can grow here.")
@@ -111,7 +118,7 @@ def _has_limits_on_root(probes: HostProbes) -> bool:
     try:
         columns = "format=Account,DefaultQOS"
         rows = commands.run("sacctmgr", "-nP", "show", "associations", "users=root", columns)
-    except SlurmError:  # the check `accounting` tells of that
+    except SlurmError:  # the check `accounting` reports that
         return False
     pairs = (row.split("|") for row in rows.splitlines())
     found = (limits.tightest("root", account, [qos or "normal"]) for account, qos in pairs)

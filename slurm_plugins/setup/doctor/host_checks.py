@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from slurm_plugins import __version__
 from slurm_plugins.errors import SfitError
 from slurm_plugins.setup import systemd, templates
-from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
-from slurm_plugins.setup.doctor.probes import INSTALL, HostProbes
+from slurm_plugins.setup.doctor.probes import INSTALL, Finding, HostProbes, note, ok, problem
 from slurm_plugins.setup.host import HostRole, our_spank_lines
 from slurm_plugins.setup.install_plan import some_of
 from slurm_plugins.setup.installing import Install, InstallOptions, plugin_stamp
@@ -48,7 +47,7 @@ def credentials(probes: HostProbes) -> Iterator[Finding]:
 
 
 def files(probes: HostProbes) -> Iterator[Finding]:
-    """Against what an install would write now, so it shows a site's changed Epilog too."""
+    """Compares with what an install would write now, so it also finds a changed site Epilog."""
     host = probes.host
     if not host.manifest.roles:
         yield note("`sfit install` has not been run here.", "Run `sfit install --dry-run`.")

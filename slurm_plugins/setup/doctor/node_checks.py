@@ -11,8 +11,7 @@ import slurm_plugins
 from slurm_plugins.node.agent import plugin_check
 from slurm_plugins.node.spool import Spool
 from slurm_plugins.setup import rights, systemd, wiring
-from slurm_plugins.setup.doctor.finding import Finding, note, ok, problem
-from slurm_plugins.setup.doctor.probes import INSTALL, HostProbes
+from slurm_plugins.setup.doctor.probes import INSTALL, Finding, HostProbes, note, ok, problem
 from slurm_plugins.setup.host import Host, our_spank_lines
 from staging.calls import seccomp
 from staging.tiers import Speed, Tier
@@ -23,7 +22,7 @@ NEVER_ROOTS = ("/", "/bin", "/etc", "/lib", "/opt", "/sbin", "/usr", "/var")
 def slurmd(probes: HostProbes) -> Iterator[Finding]:
     for node, trouble in plugin_check.troubles(probes.host.spool).items():
         if trouble:
-            fix = "If the plugin is sound, restart slurmd. If not, run `sfit install` first."
+            fix = "Restart slurmd. If the check `plugin` failed too, run `sfit install` first."
             yield problem(f"No job is cut on {node}: {trouble}.", fix)
         else:
             yield ok(f"The slurmd of {node} has loaded the plugin.")
@@ -32,7 +31,7 @@ def slurmd(probes: HostProbes) -> Iterator[Finding]:
 def agent(probes: HostProbes) -> Iterator[Finding]:
     if os.geteuid() and probes.host.root == Path("/"):
         return
-    if Spool(str(probes.host.spool)).tiers_in_reach() is None:
+    if Spool(str(probes.host.spool)).tiers_shared_with_agent() is None:
         says = "The agent is not running, so jobs are neither measured nor staged here."
         yield problem(says, f"Run `systemctl start {systemd.AGENT}`, and see its journal.")
     else:
@@ -97,7 +96,7 @@ def tiers(probes: HostProbes) -> Iterator[Finding]:
             yield note(f"The root {root} is missing here.", "Mount it, or take it out of roots.")
     yield from map(_tier, map(Path, staging.tiers))
     if not seccomp.usable_flags():
-        says = "This kernel cannot hold a job's calls, so only inputs are staged unasked."
+        says = "This kernel cannot intercept a job's calls, so only inputs are auto-staged."
         yield note(says, "Use Linux 5.5 or later, on x86-64 or 64-bit Arm.")
 
 

@@ -1,12 +1,12 @@
-"""A host, with what several checks need to ask about it, each asked once."""
+"""What each check is given, and what it returns."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 
 from slurm_plugins import api
 from slurm_plugins.errors import SfitError
-from slurm_plugins.setup.doctor.finding import Finding
 from slurm_plugins.setup.host import Host
 from slurm_plugins.slurm import local
 from slurm_plugins.slurm.conf_files import SlurmConf
@@ -17,12 +17,43 @@ INSTALL = "Run `sfit install` here."
 RECONFIGURE = "run `scontrol reconfigure`"
 
 
+class Level(StrEnum):
+    """How serious a finding is."""
+
+    OK = "ok"
+    NOTE = "note"  # slurmfit works, and there is something to know
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of `sfit doctor`: what a check found, and what the admin can do about it."""
+
+    level: Level
+    says: str
+    fix: str = ""
+
+
+def ok(says: str) -> Finding:
+    return Finding(Level.OK, says)
+
+
+def note(says: str, fix: str) -> Finding:
+    return Finding(Level.NOTE, says, fix)
+
+
+def problem(says: str, fix: str) -> Finding:
+    return Finding(Level.PROBLEM, says, fix)
+
+
 class Unknown(Exception):
     """A check cannot be made, for a reason that another check reports."""
 
 
 @dataclass
 class HostProbes:
+    """A host, with the answers from Slurm and the service that checks share. Each is asked once."""
+
     host: Host
 
     @cached_property

@@ -157,7 +157,7 @@ def _nodes(row: Row, held: Mapping[str, str], asked: Mapping[str, str]) -> int |
 def _limit_mb(
     row: Row, held: Mapping[str, str], asked: Mapping[str, str], nodes: int, cpus: int | None
 ) -> float | None:
-    """A node's mean share. AllocTRES comes first: restoring a request overwrites ReqMem."""
+    """The job's mean memory a node. AllocTRES comes first, as restoring a job overwrites ReqMem."""
     if total_mb := cells.limit_mb(held.get("mem", "")):
         return total_mb / nodes
     # Before 21.08, ReqMem ends in n (a node) or c (a CPU). Since then it is the job's total.
@@ -194,6 +194,7 @@ def _time_limit_s(row: Row) -> int | None:
 
 
 def _is_settled(job: Job, line: SubmitLine, allocation: Allocation) -> bool:
+    """Whether the record is final: the job has ended, and all its steps' rows have arrived."""
     if job.state not in ENDED_STATES or any(step.is_running for step in allocation.steps):
         return False
     # When a short job's end overtakes its start, slurmdbd first writes a row with no name and

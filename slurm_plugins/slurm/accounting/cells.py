@@ -15,8 +15,9 @@ MOST_DIGITS = 16
 # How 2**64 MB starts: the request of a job that was cancelled before Slurm gave it its default.
 NO_VALUE = "184467440737095516"
 UNKNOWN = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "partition_limit"})
-# A site has few distinct requests, and a step shows its peak twice.
-_remembered = lru_cache(maxsize=4096)
+# Texts recur, so parsing is cached: a site has few distinct requests, and a step shows its peak
+# twice.
+_cached = lru_cache(maxsize=4096)
 
 _QUANTITY = re.compile(
     rf"(\d{{1,{MOST_DIGITS}}}(?:[.,]\d+)?) ?(?:([KMGTP])(?:i?B)?)?", re.IGNORECASE
@@ -39,7 +40,7 @@ def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
     if _EXPONENT.fullmatch(text):  # how a spreadsheet saves a peak in bytes
         return float(text.replace(",", ".")) * bare_unit
     match = _QUANTITY.fullmatch(text)
-    # sacct prints at most two decimals, so "1,024M" and "1.024M" have been through other hands.
+    # sacct prints at most two decimals, so another program wrote "1,024M" or "1.024M".
     if not match or match[1][-4:-3] in (",", "."):
         raise ValueError(f"{text!r} is not {kind}")
     if _COARSE.fullmatch(text):
@@ -48,15 +49,15 @@ def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
     return float(match[1].replace(",", ".")) * unit
 
 
-@_remembered
+@_cached
 def used_mb(text: str) -> float | None:
     """Measured memory, bytes if bare. Zero means that no sample was taken."""
-    if _ROUNDED_TO_NOTHING.fullmatch(text):  # a sample, and no more than this
+    if _ROUNDED_TO_NOTHING.fullmatch(text):  # it was measured, and rounds to 0
         return (used_mb(f"0.01{text[-1]}") or 0) / 2
     return (_quantity(text, 1, "a size") or 0) / BYTES_PER_MB or None
 
 
-@_remembered
+@_cached
 def limit_mb(text: str) -> float | None:
     """Requested memory, MiB if bare. Zero means the whole node, whose size we do not know."""
     if text.startswith(NO_VALUE):
@@ -65,7 +66,7 @@ def limit_mb(text: str) -> float | None:
     return size_mb if 0 < size_mb < 2**63 else None
 
 
-@_remembered
+@_cached
 def count(text: str) -> int | None:
     """A positive count. Large ones read "2K", and a pending job's nodes "2-4"."""
     if text.startswith(("0.", "0,")):  # --units=K makes 0.01K of 6 requested nodes, and of 15
@@ -73,7 +74,7 @@ def count(text: str) -> int | None:
     return round(_quantity(text.partition("-")[0] or text, 1, "a count") or 0) or None
 
 
-@_remembered
+@_cached
 def duration_s(text: str) -> int | None:
     if text.lower() in UNKNOWN:
         return None
@@ -84,7 +85,7 @@ def duration_s(text: str) -> int | None:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-@_remembered
+@_cached
 def tres(text: str) -> Mapping[str, str]:
     """`cpu=2,mem=4G` by resource."""
     pairs = [item.partition("=") for item in text.lower().split(",") if item]

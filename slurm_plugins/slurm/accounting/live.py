@@ -24,7 +24,7 @@ COLUMNS = (
 )  # fmt: skip
 # sacct refuses a time in the first days of 1970.
 EARLIEST_TIME = 1_000_000
-# A finished job can be requeued until slurmctld forgets it; an id takes far longer to come round.
+# A finished job can be requeued until slurmctld forgets it. An id is reused only much later.
 LONGEST_REQUEUE_GAP_S = 86_400
 _JOB_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
 

@@ -13,7 +13,7 @@ from slurm_plugins.slurm.commands import run
 from slurm_plugins.slurm.release import installed_release
 
 Key = tuple[str, int]
-"""A job's id and its Submit: the id alone comes round again."""
+"""A job's id and its Submit time, since ids are reused."""
 
 # One call takes about as long for this many as for one. Slurm allows 4 MB a script.
 JOBS_A_CALL = 100
@@ -60,7 +60,7 @@ def _scripts_of(jobs: Sequence[Job]) -> dict[Key, str]:
 
 
 def _printed_for(jobs: Sequence[Job]) -> dict[Key, str]:
-    """Headers carry no Submit and can be forged, so the same records are listed first."""
+    """A header has no Submit, and a script can forge one. So the records are listed first."""
     selection = [
         "--duplicates",
         f"--jobs={','.join(job.job_id for job in jobs)}",

@@ -21,6 +21,8 @@ KILLED = (":9", ":09")
 
 @dataclass(slots=True, kw_only=True)
 class Step:
+    """One step of a job, as accounting shows it."""
+
     name: str
     """`batch`, `extern`, `interactive`, or srun's number."""
     state: str
@@ -93,7 +95,7 @@ class Allocation:
         return next((step for step in self.steps if step.name == "batch"), None)
 
     def peak_mb(self) -> float | None:
-        """The most that one node can have held at once: steps add up where they met."""
+        """The most that one node can have held at once. Steps that overlap in time are added."""
         if any(step.lost_its_peak for step in self.steps):
             return None
         by_node: dict[str, list[Step]] = defaultdict(list)
@@ -129,7 +131,7 @@ class Allocation:
         return self._most_at_once(used, on_one_gpu) or None
 
     def fewest_cpus_a_node(self) -> float | None:
-        """Of any step. Under a per-CPU request, that step has the least room."""
+        """The fewest of any step. Under --mem-per-cpu, that step has the least memory."""
         steps = [step for step in self.steps if step.name != "extern"]
         return min((step.cpus / step.nodes for step in steps if step.cpus), default=None)
 
@@ -182,7 +184,7 @@ class Allocation:
         return min(bound, step.all_tasks_mb or math.inf)
 
     def _most_tasks_on_a_node(self, step: Step) -> int:
-        """Accounting has no layout, but the batch step's CPUs give an uneven one away."""
+        """Accounting has no task layout, but the batch step's CPUs show if it was uneven."""
         even = math.ceil(step.tasks / step.nodes)
         first = batch.cpus if step.nodes > 1 and (batch := self.batch) else None
         if not (first and self.cpus and step.cpus) or first * self.nodes == self.cpus:

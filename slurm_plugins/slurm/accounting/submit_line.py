@@ -21,6 +21,8 @@ SHORT_FLAGS = "HkOQsvW"
 
 @dataclass(frozen=True, slots=True)
 class SubmitLine:
+    """The command that submitted a job, its long options, and the script's arguments."""
+
     command: str
     """`sbatch`, `srun` or `salloc`, without its folder; empty where accounting has no line."""
     options: Mapping[str, str]

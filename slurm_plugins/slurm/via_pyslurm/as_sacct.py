@@ -12,7 +12,7 @@ import pyslurm  # type: ignore
 import pyslurm.settings  # type: ignore
 
 from slurm_plugins.slurm.site import user_name
-from slurm_plugins.slurm.via_pyslurm.inexact import Inexact
+from slurm_plugins.slurm.via_pyslurm.parent import Inexact
 
 Record = dict[str, Any]
 Row = dict[str, str]
@@ -29,7 +29,10 @@ LOST_BYTE = "\N{REPLACEMENT CHARACTER}"
 
 
 def attempts(job_id: str) -> list[Row]:
-    """Each attempt's row and then its steps'. pyslurm keeps one record an id, so we walk back."""
+    """Each attempt's row, then its steps' rows.
+
+    pyslurm gives only the latest record of an id, so we ask again for each earlier one.
+    """
     rows: list[Row] = []
     before = 0
     while records := _records([job_id], WHOLE_HETJOB, before):

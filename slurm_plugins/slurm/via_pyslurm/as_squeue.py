@@ -3,7 +3,7 @@
 import pyslurm  # type: ignore
 
 from slurm_plugins.slurm.token import PATTERN
-from slurm_plugins.slurm.via_pyslurm.inexact import Inexact
+from slurm_plugins.slurm.via_pyslurm.parent import Inexact
 
 INVALID_JOB_ID = 2017  # ESLURM_INVALID_JOB_ID
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import BinaryIO
 
-from slurm_plugins.slurm.via_pyslurm.inexact import Inexact
+from slurm_plugins.slurm.via_pyslurm.parent import Inexact
 
 
 def serve(questions: BinaryIO, answers: BinaryIO, alarm_s: int) -> None:
@@ -16,7 +16,7 @@ def serve(questions: BinaryIO, answers: BinaryIO, alarm_s: int) -> None:
         answers.flush()
         signal.alarm(0)
 
-    # A hang is the parent's to end, but the parent may be gone by then.
+    # The parent kills a child that hangs. The alarm does so if the parent has gone.
     signal.alarm(alarm_s)
     try:
         import pyslurm  # type: ignore

@@ -24,55 +24,62 @@ log.addHandler(logging.NullHandler())  # the service logs a failure; cron would 
 
 # Slurm's default MessageTimeout. The command is run after this, so a rescue may be that late.
 PATIENCE_S = 10
-# A process reads slurm.conf once, and is replaced after this long. A failure is retried as late.
+# The process reads slurm.conf once, so it is replaced after this long. After a failure, the next is
+# started after the same time.
 TERM_S = 600
 
 Rows = list[dict[str, str]]
 
 
+class Inexact(Exception):
+    """pyslurm cannot give exactly what the command would, so run the command. It is no failure."""
+
+
 class BackEnd:
+    """Passes questions to the pyslurm process, and replaces it when it is old or fails."""
+
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._child: _PyslurmProcess | None = None
-        self._term_ends = 0.0
-        self._last_news = ""
+        self._replace_at = 0.0
+        self._last_logged = ""
 
     def ask(self, question: str, *arguments: object) -> Rows | None:
         """The rows, or None. Never raises, and never waits for another thread's question."""
-        if not self._turn.acquire(blocking=False):
+        if not self._lock.acquire(blocking=False):
             return None
         try:
-            if time.monotonic() >= self._term_ends:
-                self._begin_term()
+            if time.monotonic() >= self._replace_at:
+                self._replace_child()
             return self._child.ask(question, arguments) if self._child else None
         except (SlurmError, OSError) as error:
             self._end_child()
-            self._term_ends = time.monotonic() + TERM_S
-            self._tell(logging.WARNING, f"using Slurm's commands, not pyslurm: {error}")
+            self._replace_at = time.monotonic() + TERM_S
+            self._log_once(logging.WARNING, f"using Slurm's commands, not pyslurm: {error}")
             return None
         finally:
-            self._turn.release()
+            self._lock.release()
 
-    def _begin_term(self) -> None:
+    def _replace_child(self) -> None:
         self._end_child()
-        self._term_ends = time.monotonic() + TERM_S
+        self._replace_at = time.monotonic() + TERM_S
         if not find_spec("pyslurm"):
             return
         self._child = _PyslurmProcess()
         version, slurm = self._child.receive()["version"], installed_release()
         if release_in(version) != slurm:
             raise SlurmError("it is {}, and Slurm is {}.{:02}".format(version, *slurm))
-        self._tell(logging.INFO, f"using pyslurm {version}")
+        self._log_once(logging.INFO, f"using pyslurm {version}")
 
     def _end_child(self) -> None:
         if self._child:
             self._child.end()
         self._child = None
 
-    def _tell(self, level: int, news: str) -> None:
-        if news != self._last_news:
-            log.log(level, "%s", news)
-        self._last_news = news
+    def _log_once(self, level: int, line: str) -> None:
+        if line != self._last_logged:
+            log.log(level, "%s", line)
+        self._last_logged = line
 
 
 class _PyslurmProcess:

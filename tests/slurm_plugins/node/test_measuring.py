@@ -9,17 +9,17 @@ import pytest
 
 from slurm_plugins.node.agent import gauges, gpu_meter
 from slurm_plugins.node.agent.gauges import MemoryReading
-from slurm_plugins.node.agent.gpu_meter import GpuMeter, Use
+from slurm_plugins.node.agent.gpu_meter import GpuMeter, GpuProcess
 from slurm_plugins.node.agent.meter import JobUsage
 
 MIB = 1 << 20
 
 
-def stay_after(*readings, **fields):
-    stay = JobUsage(job_id=1, uid=0, node="n1", began=0, by_cgroup=True, **fields)
+def usage_after(*readings, **fields):
+    usage = JobUsage(job_id=1, uid=0, node="n1", began=0, by_cgroup=True, **fields)
     for reading in readings:
-        stay.take(reading)
-    return stay
+        usage.take(reading)
+    return usage
 
 
 def stat(prefix="", **megabytes):
@@ -64,7 +64,7 @@ def test_refaults_count_only_once_the_job_has_met_its_limit(limit_hits, refaulte
     ],
 )
 def test_what_a_stay_reports(readings, expected):
-    report = stay_after(*readings).report()
+    report = usage_after(*readings).report()
     assert (report["peak_mb"], report["needed_mb"], report["source"]) == expected
 
 
@@ -88,10 +88,12 @@ def test_a_reservation_is_told_from_need(
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-uc", program, path], env=variables, **pipes) as job:
         job.stdout.readline()
-        monkeypatch.setattr(GpuMeter, "uses", lambda _: [Use("GPU-0", job.pid, used_mb, 80_000)])
-        GpuMeter().look([stay := stay_after(stepds={os.getpid()})])
+        monkeypatch.setattr(
+            GpuMeter, "uses", lambda _: [GpuProcess("GPU-0", job.pid, used_mb, 80_000)]
+        )
+        GpuMeter().look([usage := usage_after(stepds={os.getpid()})])
         job.communicate(b"\n")
-    assert (stay.vram_mb, stay.reserves_vram) == ({"GPU-0": used_mb}, reserves)
+    assert (usage.vram_mb, usage.reserves_vram) == ({"GPU-0": used_mb}, reserves)
 
 
 @pytest.fixture
@@ -132,7 +134,7 @@ def test_nvml_is_closed_while_no_job_runs_and_is_opened_again_after_a_reset(
     clients, is_resetting = (ctypes.c_int.in_dll(library, n) for n in ("clients", "is_resetting"))
     monkeypatch.setattr(gpu_meter, "RETRY_SOON_S", 0)
     (tmp_path / "1.job").write_text(f"{os.getpid()} 700\n")
-    meter, first, second = GpuMeter(), *(stay_after(stepds={os.getpid()}) for _ in range(2))
+    meter, first, second = GpuMeter(), *(usage_after(stepds={os.getpid()}) for _ in range(2))
     meter.look([first])
     meter.look([first])
     assert (clients.value, first.vram_mb) == (1, {"GPU-1": 700})
@@ -147,15 +149,16 @@ def test_nvml_is_closed_while_no_job_runs_and_is_opened_again_after_a_reset(
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_our_reading_follows_a_real_pytorch_allocation():
     """NVML gives the host's process ids, so this needs the host's pid namespace."""
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    meter, stay = GpuMeter(), stay_after(stepds={os.getppid()})
+    meter, usage = GpuMeter(), usage_after(stepds={os.getppid()})
     tensors = [torch.ones(1, device="cuda")]
-    meter.look([stay])
-    (context_mb,) = stay.vram_mb.values()
+    meter.look([usage])
+    (context_mb,) = usage.vram_mb.values()
     tensors.append(torch.ones(2048 * MIB, dtype=torch.uint8, device="cuda"))
-    meter.look([stay])
-    assert max(stay.vram_mb.values()) - context_mb == pytest.approx(2048, abs=128)
+    meter.look([usage])
+    assert max(usage.vram_mb.values()) - context_mb == pytest.approx(2048, abs=128)

@@ -30,7 +30,8 @@ _SHAPES = {
     r"(/.*)?": "WorkDir",
     r"(\S*(sbatch|srun|salloc|scrontab)\b.*)?": "SubmitLine",
 }
-# The columns that we read. Shapes only settle where cells end in a row that is in doubt.
+# The columns that we read, with a pattern for each one's cells. The patterns are used only to find
+# where cells end in an ambiguous row.
 SHAPES = {
     name: re.compile(shape, re.IGNORECASE | re.DOTALL)
     for shape, names in _SHAPES.items()

@@ -30,6 +30,8 @@ def split(text: str, delimiter: str) -> list[str]:
 
 
 class Delimited:
+    """A table whose cells are separated by a delimiter, which the cells may also contain."""
+
     def __init__(self, names: list[str], delimiter: str) -> None:
         self.names = names
         self._delimiter = delimiter
@@ -46,7 +48,7 @@ class Delimited:
         return len(cells) >= len(self.names) and self._has_id(cells)
 
     def rows(self, lines: Iterable[Line], remarks: Remarks) -> Iterator[Located]:
-        """Gathers each line that starts a row, with the lines up to the next such."""
+        """Parses each line that starts a row, together with the lines that continue it."""
         gathered: list[Line] = []
         first: list[str] = []
         room = 0
@@ -59,9 +61,9 @@ class Delimited:
             if len(gathered) == 1 and self._is_plain(first):
                 yield gathered[0][0], self._row(first)
             else:
-                yield from self._untangled(gathered, self._is_step_of(cells, first), remarks)
+                yield from self._rows_in(gathered, self._is_step_of(cells, first), remarks)
             gathered, first, room = [line], cells, LONGEST_LINE_CHARS
-        yield from self._untangled(gathered, False, remarks)
+        yield from self._rows_in(gathered, False, remarks)
 
     def _starts_row(self, cells: list[str], above: list[str]) -> bool:
         if len(cells) >= len(self.names) <= len(above):
@@ -89,8 +91,12 @@ class Delimited:
     def _row(self, cells: Sequence[str]) -> Row:
         return {name: cells[at].strip() for name, at in self._read}
 
-    def _untangled(self, lines: list[Line], is_closed: bool, remarks: Remarks) -> Iterator[Located]:
-        """`is_closed` says that the first line's own step comes right after these lines."""
+    def _rows_in(self, lines: list[Line], is_closed: bool, remarks: Remarks) -> Iterator[Located]:
+        """Parses lines that may not be one plain row.
+
+        `is_closed` says that a step of the first line's job follows them, which shows where it
+        ends.
+        """
         while lines and self._is_filler(*lines[-1]):
             if is_closed and lines[-1][1].startswith("#"):  # the last line of a --wrap
                 break
@@ -118,7 +124,7 @@ class Delimited:
         return names == self.names
 
     def _first_row(self, texts: list[str], is_closed: bool) -> tuple[int, Row | BadRow]:
-        """A row takes all these lines, or else just enough of them to fill its columns."""
+        """The first row in `texts`, and how many lines it takes: all, or enough for its columns."""
         own = split(texts[0], self._delimiter)
         if not (self._has_id(own) or self._id_may_shift):
             return 1, BadRow(self._fault(own), texts[0])

@@ -1,11 +1,14 @@
 """Brings each job's row together with its steps, in bounded memory."""
 
+import json
 import math
+import sqlite3
 from bisect import bisect_right
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice, pairwise
 from operator import itemgetter
 
 from slurm_plugins.slurm.accounting.attempt import Attempt, attempt_from
@@ -15,18 +18,20 @@ from slurm_plugins.slurm.accounting.saved.text import Unreadable
 from slurm_plugins.slurm.accounting.saved.times import DateInDoubt
 from slurm_plugins.slurm.accounting.steps import Step, step_from
 
-# A job waits for further rows until this many rows of later jobs have come.
+# A job stays in memory, in case more of its rows come, until this many later rows have come.
 OPEN_ROWS = 10_000
 # Five times Slurm's default MaxStepCount, or a year of a scrontab entry that runs every 10 minutes.
 MOST_ROWS_A_JOB = 200_000
 
 Identity = tuple[str | None, str | None]
 """What tells apart the attempts under one job id."""
+# This many rows show whether a file was sorted. A shorter file is grouped in memory.
+ROWS_JUDGED = 5000
 
 
 @dataclass(slots=True)
 class _Family:
-    """All that one job id has: a row for each attempt, and their steps."""
+    """All the rows of one job id: one for each attempt, and their steps."""
 
     rows: list[tuple[int, Row]] = field(default_factory=list)
     steps: list[tuple[int, Step]] = field(default_factory=list)
@@ -150,9 +155,42 @@ def _owners(family: _Family, read_time: ReadTime) -> Iterator[Identity]:
 
 def _as_far_as_known(attempt: Attempt, has_steps: bool, lost_a_step: bool) -> Attempt:
     job = attempt.job
-    if lost_a_step:  # the other steps' peak would pass for the job's
+    if lost_a_step:  # the peak of the other steps may be too low for the job
         job = replace(job, peak_mem_mb=None)
         return replace(attempt, job=job, peak_per_cpu_mb=None, settled=False)
     if job.state is None:  # a step has a peak only once it has ended
         return replace(attempt, settled=job.peak_mem_mb is not None)
     return replace(attempt, settled=False) if job.start and not has_steps else attempt
+
+
+def job_by_job(rows: Iterator[Located]) -> Iterator[Located]:
+    """Puts each job's rows next to each other again, on disk, if a large file has been sorted."""
+    first = list(islice(rows, ROWS_JUDGED))
+    needs_sorting = len(first) == ROWS_JUDGED and not _is_as_printed(first)
+    return _sorted(chain(first, rows)) if needs_sorting else chain(first, rows)
+
+
+def _is_as_printed(rows: Sequence[Located]) -> bool:
+    """Whether steps follow their jobs. If none has come yet, they may all be further down."""
+    cells = [row for _, row in rows if not isinstance(row, BadRow)]
+    ids = [row["JobID"].partition(".") for row in cells]
+    if any(dot and job_id != above for (above, _, _), (job_id, dot, _) in pairwise(ids)):
+        return False
+    return not cells or any(row.get("MaxRSS") != "" for row in cells)
+
+
+def _sorted(rows: Iterable[Located]) -> Iterator[Located]:
+    try:
+        with closing(sqlite3.connect("")) as spill:  # a private file, which is gone once closed
+            spill.execute("CREATE TABLE rows (job_id, line, cells)")
+            for line, row in rows:
+                if isinstance(row, BadRow):
+                    values = row.step_of(""), line, json.dumps([row.why, row.text[:100]])
+                else:
+                    values = row["JobID"].partition(".")[0], line, json.dumps(row)
+                spill.execute("INSERT INTO rows VALUES (?, ?, ?)", values)
+            for line, text in spill.execute("SELECT line, cells FROM rows ORDER BY job_id, line"):
+                cells = json.loads(text)
+                yield line, BadRow(*cells) if isinstance(cells, list) else cells
+    except sqlite3.Error as error:
+        raise Unreadable(f"its rows could not be sorted ({error}); set TMPDIR") from None

@@ -9,7 +9,7 @@ from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remark
 from slurm_plugins.slurm.accounting.saved.text import Line, Unreadable
 
 RULER = re.compile(r" *-+( -+)+ *")
-# The start of these still says something. The start of a number or a list would mislead.
+# These columns are of use even if cut short. The start of a number or a list would mislead.
 _OF_USE_CUT_SHORT = ("JobID", "State", "User", "Account", "Partition", "JobName", "WorkDir")
 # How a byte that is not UTF-8 reaches us, as when sacct cuts a name short inside a character.
 _ESCAPED_BYTE = re.compile(rb"\\x[89a-f][0-9a-f]")
@@ -39,6 +39,8 @@ _WIDTHS = {
 
 
 class FixedWidth:
+    """A table whose columns have fixed widths, as the dashes under its header show."""
+
     def __init__(self, names: list[str], ruler: str, header: str = "") -> None:
         self.names = names
         self._spans = _spans(ruler)
@@ -130,7 +132,7 @@ def _spans(ruler: str) -> list[tuple[int, int]]:
 
 
 def _as_printed(text: str) -> bytes:
-    """sacct pads by bytes."""
+    """The line as bytes, since sacct pads its columns by bytes and not by characters."""
     return _ESCAPED_BYTE.sub(b"?", text.encode())
 
 

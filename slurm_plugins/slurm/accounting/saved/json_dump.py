@@ -11,7 +11,7 @@ from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remark
 from slurm_plugins.slurm.accounting.saved.text import LONGEST_LINE_CHARS, Unreadable
 
 SACCT_FAILED = "sacct met an error, so jobs may be missing"
-# Slurm's "no value" and "infinite" are this and the next, where a release prints them bare.
+# Slurm's "no value". The next number is "infinite". Some releases print them as numbers.
 NO_VAL = 0xFFFFFFFE
 _NO_VALUES = (None, NO_VAL, NO_VAL + 1, "Infinity", math.inf)  # the last two under +complex
 # sacct's table prints these in place of the state that they go with.

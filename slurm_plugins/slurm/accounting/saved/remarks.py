@@ -1,4 +1,4 @@
-"""What a reader passed over or assumed, so that nothing is misread in silence."""
+"""What a reader skipped or assumed, so that the user is told of it."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ _LEADING_STEP_ID = re.compile(r'[\s"]*(\d+(?:[_+]\d+)?)(?:\.|,\d+[";\t])')
 
 @dataclass(frozen=True, slots=True)
 class BadRow:
+    """A row that could not be read, and why."""
+
     why: str
     text: str = ""
 
@@ -30,6 +32,8 @@ Located = tuple[int, Row | BadRow]
 
 @dataclass
 class Remarks:
+    """The rows that were skipped in one file, and the assumptions made in reading it."""
+
     skipped: int = 0
     located: list[tuple[int, str]] = field(default_factory=list)
     """The line and the fault of the first rows that were skipped."""

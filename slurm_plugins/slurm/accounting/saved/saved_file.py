@@ -1,4 +1,4 @@
-"""The one way in for a file of past jobs, whatever its kind."""
+"""Reads a file of past jobs, whatever its format."""
 
 import io
 import os
@@ -12,9 +12,8 @@ from predictor.records import KEYS, decode_record, from_record
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting.attempt import UNENDED_STATES, Attempt
 from slurm_plugins.slurm.accounting.saved.columns import DUMP_COMMAND, missing_from
-from slurm_plugins.slurm.accounting.saved.families import attempts_from
+from slurm_plugins.slurm.accounting.saved.families import attempts_from, job_by_job
 from slurm_plugins.slurm.accounting.saved.json_dump import SACCT_FAILED, is_json_dump, json_rows
-from slurm_plugins.slurm.accounting.saved.regrouping import job_by_job
 from slurm_plugins.slurm.accounting.saved.remarks import Remarks
 from slurm_plugins.slurm.accounting.saved.table import find_table, rows_of
 from slurm_plugins.slurm.accounting.saved.text import Lines, Unreadable, pieces
@@ -24,7 +23,7 @@ STDIN = "-"
 UNNAMED_SOURCE = "import"
 # With this many rows skipped and no job found, the rest of the file is not worth the wait.
 MOST_SKIPPED_IN_VAIN = 50_000
-# From this many jobs on, their share of the file tells about how many it has in all.
+# After this many jobs, the bytes read so far give an estimate of the file's total of jobs.
 JOBS_TO_PROJECT = 50_000
 _JSON_OBJECT = re.compile(r'(\s|#.*\n|//.*\n)*\{\s*"')
 _JSON_LIST = re.compile(r"\s*\[\s*\{")
@@ -97,7 +96,7 @@ class SavedFile:
     def _watched(
         self, raw: io.BufferedReader, progress: Callable[[int, int], None]
     ) -> Iterator[str]:
-        """The text, until it is plain that the file will be refused."""
+        """Yields the text and reports progress. Raises early if the file is sure to be refused."""
         size = os.fstat(raw.fileno()).st_size if raw.seekable() else 0
         for piece in pieces(raw):
             done = raw.tell() if size else 0
@@ -113,9 +112,9 @@ class SavedFile:
         if needed := [name for name in missing if name in needs]:
             raise Unreadable(f"no {_listed(needed)} column; save the jobs with: {DUMP_COMMAND}")
         if "NTasks" in missing:
-            self.remarks.note("steps are taken to have one task a node, so parallel jobs read low")
+            self.remarks.note("steps are taken to have one task a node, so peaks may be too low")
         if missing:
-            self.remarks.note(f"no {_listed(missing)} column; this gives all: {DUMP_COMMAND}")
+            self.remarks.note(f"no {_listed(missing)} column; to get all, run: {DUMP_COMMAND}")
 
     def _records(self, text: Iterator[str]) -> Iterator[Attempt]:
         for number, line in Lines(text):

@@ -30,6 +30,8 @@ _BARE_SIZE = re.compile(r"[\d.]+")
 
 
 class Table(Protocol):
+    """A layout of saved sacct output: `Delimited` or `FixedWidth`."""
+
     names: list[str]
 
     def is_row(self, text: str) -> bool: ...
@@ -66,7 +68,10 @@ def rows_of(table: Table, lines: Lines, lines_before: int, remarks: Remarks) -> 
 
 
 def _stops_in_a_peak(row: Row | BadRow, last_line: str) -> bool:
-    """What is left of 112144K reads as bytes, but true peaks in bytes are whole kilobytes."""
+    """Whether the file ends inside a MaxRSS. What is left of 112144K would be read as bytes.
+
+    A true peak in bytes is a whole number of kilobytes, which tells the two apart.
+    """
     peak = "" if isinstance(row, BadRow) else row.get("MaxRSS", "")
     is_bare = _BARE_SIZE.fullmatch(peak) and last_line.endswith(peak)
     return bool(is_bare and ("." in peak or int(peak[-20:]) % 1024))

@@ -39,7 +39,7 @@ _LONGHAND = {
 
 
 class DateInDoubt(ValueError):
-    """All the file's dates share the doubt, so this stops the reading, not just one row."""
+    """Day and month cannot be told apart. That holds for every row, so the file is refused."""
 
 
 def time_reader(head: str, remarks: Remarks) -> ReadTime:
@@ -76,7 +76,11 @@ def time_reader(head: str, remarks: Remarks) -> ReadTime:
 
 
 def _possible_orders(head: str, stated: str, horizon: datetime) -> list[str]:
-    """Those that make past dates of all the head's, and do not spread them over needless years."""
+    """The orders of day, month and year that fit the dates in `head`.
+
+    An order fits if it puts no date after `horizon`, and does not spread the dates over years more
+    than another order does.
+    """
     dates = {match[0] for match in _THREE_NUMBERS.finditer(head)}
     readings = [days for date in dates if (days := _days_by_order(date, horizon))]
     spans = {

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting import SavedFile
-from slurm_plugins.slurm.accounting.saved import families, regrouping, saved_file, text
+from slurm_plugins.slurm.accounting.saved import families, saved_file, text
 
 T0 = 1_700_000_000
 
@@ -120,6 +120,7 @@ def test_a_comment_cannot_make_a_table_pass_for_json(read):
 
 @settings(max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
 @given(*[st.text("ab /|;\n#-", max_size=6)] * 3, st.sampled_from(["|", ";", "|#"]))
+@pytest.mark.slow
 def test_whatever_users_type_is_read_as_typed_or_reported(read, name, folder, words, delimiter):
     name, folder, words = f"n{name}n", f"/{folder}f", f"w{words}w"
     rows = [
@@ -211,7 +212,7 @@ def test_assumptions_about_times_are_told(read):
 @pytest.mark.parametrize("column", [1, 2])
 def test_a_sorted_file_of_any_length_keeps_each_jobs_steps(read, monkeypatch, column):
     monkeypatch.setattr(families, "OPEN_ROWS", 20)
-    monkeypatch.setattr(regrouping, "ROWS_JUDGED", 20)
+    monkeypatch.setattr(families, "ROWS_JUDGED", 20)
     rows = [["5.1", "x", "1M", "too many"]]
     for n in range(1, 50):
         rows += [[f"{n}", f"a{n}", ""], [f"{n}.batch", "", "1M"], [f"{n}.0", "z", f"{n}M"]]
@@ -221,6 +222,7 @@ def test_a_sorted_file_of_any_length_keeps_each_jobs_steps(read, monkeypatch, co
     assert remarks.skipped == 1
 
 
+@pytest.mark.slow
 def test_each_run_of_a_scrontab_entry_keeps_its_own_step(read):
     rows = (f"1|{T0 + 60 * n}|\n1.batch|{T0 + 60 * n}|{n}M\n" for n in range(1, 5000))
     jobs, _ = read("JobID|Start|MaxRSS\n" + "".join(rows))
@@ -253,7 +255,7 @@ def test_a_hopeless_file_is_refused_near_its_start(
 ):
     monkeypatch.setattr(text, "PIECE_CHARS", 1000)
     monkeypatch.setattr(families, "OPEN_ROWS", 10)
-    monkeypatch.setattr(regrouping, "ROWS_JUDGED", 10)
+    monkeypatch.setattr(families, "ROWS_JUDGED", 10)
     monkeypatch.setattr(saved_file, "MOST_SKIPPED_IN_VAIN", 100)
     monkeypatch.setattr(saved_file, "JOBS_TO_PROJECT", 100)
     path = tmp_path / "jobs.txt"
