@@ -20,9 +20,9 @@ def no_cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", str(empty))
 
 
-def obstacles(host, **wishes):
+def obstacles(host, **options):
     install = installing.Install(
-        host, installing.InstallOptions(plugin=Path("/bin/true"), **wishes)
+        host, installing.InstallOptions(plugin=Path("/bin/true"), **options)
     )
     return " ".join(install.prepare().obstacles)
 
@@ -36,8 +36,8 @@ def installed(host):
     return replace(host, conf=SlurmConf.read(host.conf.path), manifest=manifest)
 
 
-def uninstall(host, **wishes):
-    done = uninstalling.Uninstall(host, uninstalling.UninstallOptions(**wishes))
+def uninstall(host, **options):
+    done = uninstalling.Uninstall(host, uninstalling.UninstallOptions(**options))
     done.carry_out()
     return " ".join(done.plan.next_steps)
 
@@ -69,6 +69,7 @@ def test_rules_that_slurm_would_stop_running_are_pointed_out(host_with, tmp_path
     assert (tmp_path / "job_submit.lua").read_text() == "-- written since the install"
 
 
+@pytest.mark.slow
 def test_a_purge_keeps_edits_to_our_script_and_a_store_that_it_did_not_make(host_with, tmp_path):
     host = installed(host_with())
     host.config.write_text(f'state_dir = "{tmp_path}/theirs"')

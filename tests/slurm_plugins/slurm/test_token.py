@@ -14,6 +14,7 @@ tokens = st.builds(
 
 
 @given(tokens, tokens, st.text(), st.text())
+@pytest.mark.slow
 def test_a_token_is_found_and_replaced_among_other_text(old, new, before, after):
     comment = f"{before} {old} {after}"
     assert Token.find(comment) == old

@@ -40,6 +40,7 @@ def jobs(state):
         return list(history.jobs())
 
 
+@pytest.mark.slow
 def test_a_lost_state_directory_comes_back_whole(state, tmp_path):
     def sfit(*arguments):
         argv = [Path(sys.executable).with_name("sfit"), "--config", config, "--state", state]
@@ -75,6 +76,7 @@ def test_a_rollback_does_not_wait_for_the_backups_disk(state, tmp_path, monkeypa
     assert (Models(backup).choice().version, Models(state).choice().version or 0) == (1, 0)
 
 
+@pytest.mark.slow
 def test_the_next_backup_clears_what_a_killed_one_left(state, tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     killed = """if True:
@@ -88,6 +90,7 @@ def test_the_next_backup_clears_what_a_killed_one_left(state, tmp_path):
     assert set(tmp_path.rglob("models")) == {state / "models", backup / "models"}
 
 
+@pytest.mark.slow
 def test_a_backup_beside_a_writer_has_all_that_was_stored_before_it(state, tmp_path):
     done = threading.Event()
     with History(state) as history:

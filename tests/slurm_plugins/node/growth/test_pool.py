@@ -4,9 +4,10 @@ The real `Pool`, `Booking` and `GrowingJob` run here against a model of one node
 as the model does is shown in tests/cluster.
 """
 
-import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from random import Random
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -49,7 +50,7 @@ class Job:
         self.limit = min(self.limit, self.used)
 
     def save(self, state):
-        self.saved = copy.deepcopy(state)
+        self.saved = replace(state)
 
     def answer(self, *lines):
         pass
@@ -189,7 +190,7 @@ class OneNode:
         for job in self.cut_jobs:
             if job not in known:
                 note = JobNote(1, job.booked, job.request, "1", "n", 0, 0, 0, "", 0)
-                self.pool.jobs.append(GrowingJob(job, note, copy.deepcopy(job.saved), job))
+                self.pool.jobs.append(GrowingJob(job, note, replace(job.saved), job))
         for one in self.pool.jobs:
             if one.limits.has_ended and not one.has_ended:
                 one.end(self.now)
@@ -247,10 +248,11 @@ EVENTS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=200, deadline=None, phases=[Phase.generate])
-@given(st.randoms(use_true_random=True))
-def test_what_is_backed_is_always_booked_and_every_job_finishes(random):
-    node = OneNode(random)
+@given(seed=st.integers())
+def test_what_is_backed_is_always_booked_and_every_job_finishes(seed):
+    node = OneNode(random := Random(seed))
     for event in random.choices(list(EVENTS), list(EVENTS.values()), k=600):
         event(node)
         node.what_is_backed_is_booked()

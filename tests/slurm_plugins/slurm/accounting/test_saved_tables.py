@@ -212,6 +212,7 @@ def test_an_unusable_file_is_refused_with_the_way_out(read, content, columns, me
         read(content, columns, needs=["MaxRSS"])
 
 
+@pytest.mark.slow
 def test_an_endless_line_is_refused(read):
     with pytest.raises(SfitError, match="line 7: longer than"):
         read(DUMP + "x" * (text.LONGEST_LINE_CHARS + 1))
@@ -228,6 +229,7 @@ def test_jobs_come_out_before_the_file_has_been_read(tmp_path):
 
 @settings(max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(["-P", "csv", "fixed width", "bare commas"]), st.data())
+@pytest.mark.slow
 def test_damage_never_gives_more_than_an_error_line(read, form, data):
     dump = FORMS[form]
     at = data.draw(st.integers(0, len(dump)))
