@@ -3,7 +3,7 @@
 --
 -- A site's own script belongs beside this one, as job_submit.site.lua. It runs first, and its
 -- decision holds, except for slurmfit's own holder jobs, reruns and raised time limits.
--- Works with Lua 5.1 to 5.4. docs/formats.md has the messages.
+-- Works with Lua 5.1 to 5.4. docs/design/formats.md has the messages.
 
 local SOCKET = "/run/slurmfit/submit.sock"
 -- slurmctld holds its locks while we wait for the service, so these limits are short.

@@ -18,7 +18,7 @@
 
 #include "shim.h"
 
-/* The head of the token in AdminComment. Only an admin can write there. See docs/formats.md. */
+/* The start of our token in AdminComment, which only admins can write. See docs/design/formats.md. */
 #define TOKEN "sfit1:"
 /* How long an outage of slurmctld may last. After that, the controller's fallback takes over. */
 #define PATIENCE_S 600

@@ -2,7 +2,7 @@
 
 A gate is a reservation of the whole node. While it exists no job starts there, so the node's
 unbooked memory is safe to use. A holder is a suspended job of root's, which keeps memory booked and
-costs no core, so that the gate can open again. docs/growth.md has the reasons.
+costs no core, so that the gate can open again. docs/design/growth.md has the reasons.
 """
 
 import math

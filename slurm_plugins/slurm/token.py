@@ -2,7 +2,7 @@
 
     sfit1:id=19b5c0a1f3e8d2c4,state=cut,per=node,asked=8000,given=1200
 
-job_submit.lua and the SPANK plugin read it too. docs/formats.md is the reference.
+job_submit.lua and the SPANK plugin read it too. docs/design/formats.md is the reference.
 """
 
 import re

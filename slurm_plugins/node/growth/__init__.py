@@ -1,1 +1,1 @@
-"""Lets a node's cut jobs grow in place. docs/growth.md explains the design."""
+"""Lets a node's cut jobs grow in place. docs/design/growth.md explains the design."""

@@ -244,4 +244,4 @@ def test_damage_never_gives_more_than_an_error_line(read, form, data):
 
 
 def test_the_docs_give_the_command_that_errors_suggest():
-    assert DUMP_COMMAND in (Path(__file__).parents[4] / "docs" / "replay.md").read_text()
+    assert DUMP_COMMAND in (Path(__file__).parents[4] / "docs/guide/try-it.md").read_text()
