@@ -20,6 +20,8 @@ from slurm_plugins.exits import status_of
 
 ABOUT = """Book less memory for Slurm jobs, let them grow in place, and stage their files.
 
+A job is "cut" if Slurm books less memory for it than it asked for. Files are
+"staged" if the job works on copies of them, on the node's own storage.
 Every command takes --help."""
 GROUPS = {
     "For people who run jobs": ("predict", "explain", "status", "report", "stage", "feed"),

@@ -1,10 +1,11 @@
 """Show or set whether slurmfit changes jobs.
 
-off       Change no job, and give pending jobs their own requests back.
-observe   Record what slurmfit would do, and change no job.
-advise    Also tell users what they could ask for.
-enforce   Cut requests.
-default   Go back to the mode in slurmfit.toml.
+The modes are:
+  off       Change no job, and give pending jobs their own requests back.
+  observe   Record what slurmfit would do, and change no job.
+  advise    Also tell users what they could ask for.
+  enforce   Book less memory for jobs that need less than they ask for.
+  default   Go back to the mode in slurmfit.toml.
 """
 
 import json

@@ -33,7 +33,6 @@ DIRECTORIES = {
     "stage_out": "The same for an output folder, whose changes are saved back.",
     "stage_scratch": "The same for a scratch folder, which is never saved.",
 }
-# Each also has a --no- form, which takes some jobs out of a wider override.
 SWITCHES = {
     "exempt": "Leave the jobs exactly as they were submitted.",
     "allow_rerun": "Treat the jobs as safe to run twice, as if they had --requeue.",
@@ -78,6 +77,7 @@ def add(args: CommandLine) -> None:
 
     It applies to the jobs that match all the "Only" options, or to all jobs if
     none is given. A GLOB is a name or a shell pattern, such as 'align-*'.
+    --no-exempt and the like take some jobs out of a wider override.
     """
     options = vars(args)
     has_directories = any(options[key] for key in DIRECTORIES)

@@ -85,7 +85,7 @@ class Parser(argparse.ArgumentParser):
         """argparse would drop a second `--`, and put unknown options out of order."""
         end = words.index("--") if "--" in words else len(words)
         if self.passes_unknown_options:
-            ours = self._option_string_actions
+            ours = self._option_string_actions.keys() - {"-h"}  # which a script may take
             self.parse_args([word for word in words[:end] if word in ours], args)
             args.passed_on = [word for word in words[:end] if word not in ours]
         else:

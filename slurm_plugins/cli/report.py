@@ -31,7 +31,7 @@ def define(parser: Parser) -> None:
     parser.runs(run)
     about = (
         "Start of the period: a month (2026-03), a day (2026-03-31, today), "
-        "a time (2026-03-31T14:00), or so long ago (12h, 7d, 4w)."
+        "a time (2026-03-31T14:00), or an age (12h, 7d, 4w)."
     )
     parser.option("--since", "TIME", about, default="30d")
     about = "End of the period, in the same forms. A day or a month is included whole."

@@ -68,7 +68,7 @@ def test_all_help_is_in_whole_sentences_and_fits_80_columns(monkeypatch):
         ("sandbox run lab -- a --admin -h", {"admin": False, "passed_on": "a --admin -h"}),
         ("sandbox run lab sinfo --admin", {"admin": True, "passed_on": "sinfo"}),
         ("train --sbatch -- --hold", {"sbatch": True, "passed_on": "--hold"}),
-        ("predict -J a --mem=1G a.sh --json -x", {"passed_on": "-J a --mem=1G a.sh -x"}),
+        ("predict -J a --mem=1G a.sh --json -h", {"passed_on": "-J a --mem=1G a.sh -h"}),
         ("predict -- job.sh --json", {"json": False, "passed_on": "job.sh --json"}),
         ("stage run --in a --in=b ls --json -- c", {"in": "a b", "command": "ls --json -- c"}),
         ("install node --force login", {"force": True, "roles": "node login"}),
