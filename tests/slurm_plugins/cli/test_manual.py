@@ -13,7 +13,7 @@ TYPED = {
     "--config a.toml expl": {"explain"},
     "model roll": {"rollback"},
     "install --dry-run con": {"controller"},
-    "stage run --pre": {"--prefetch"},
+    "stage run --pref": {"--prefetch"},
     "replay --at s": {"submit", "start"},
     "sandbox run lab -- sbatch --ad": set(),
 }
