@@ -16,7 +16,7 @@ CACHE = Path.home() / ".cache" / "slurmfit-benchmarks"
 def paths(folder: str = "traces") -> dict[str, Path]:
     found = sorted((SHARED / folder).glob("*.jsonl.gz"))
     if not found:
-        raise SystemExit(f"{SHARED / folder}: no traces; docs/accuracy.md names their sources")
+        raise SystemExit(f"{SHARED / folder}: no traces; see docs/measurements/accuracy.md")
     return {path.name.removesuffix(".jsonl.gz"): path for path in found}
 
 

@@ -4,8 +4,9 @@ import os
 import socket
 
 from slurm_plugins.errors import SfitError
+from slurm_plugins.exits import say
 from slurm_plugins.node.spool import Spool, StagedAttempt
-from slurm_plugins.node.staged.task import StagingReporter, Task, say
+from slurm_plugins.node.staged.task import StagingReporter, Task
 from slurm_plugins.policy import staging_request
 from slurm_plugins.policy.staging_request import StagingRequest
 from staging import linux

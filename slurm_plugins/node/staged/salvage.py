@@ -11,8 +11,9 @@ from pathlib import Path
 
 from slurm_plugins import node_config
 from slurm_plugins.errors import SfitError, SlurmError
+from slurm_plugins.exits import say
 from slurm_plugins.node.spool import Spool, StagedAttempt
-from slurm_plugins.node.staged.task import StagingReporter, say, view_note, view_note_path
+from slurm_plugins.node.staged.task import StagingReporter, view_note, view_note_path
 from slurm_plugins.slurm import job_state
 from staging import recovery
 from staging.contents import Mover

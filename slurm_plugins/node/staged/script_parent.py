@@ -10,7 +10,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from slurm_plugins.node.staged.task import say
+from slurm_plugins.exits import say
 from staging import linux
 from staging.errors import StagingError
 from staging.supervisor import UNSAVED_STATUS, Supervisor

@@ -13,10 +13,10 @@ from typing import Any
 
 from slurm_plugins import api, node_config
 from slurm_plugins.errors import SfitError
+from slurm_plugins.exits import say
 from slurm_plugins.node.spool import StagedAttempt
 from slurm_plugins.node_config import NodeConfig
 from slurm_plugins.policy.staging_request import StagingRequest
-from slurm_plugins.printable import printable
 from staging.contents import Mover
 from staging.linux import locked
 from staging.outcome import Outcome
@@ -96,15 +96,6 @@ def view_note(tiers: list[Tier], attempt: StagedAttempt) -> Iterator[ViewNote]:
 
 def view_note_path(tier: Tier, attempt: StagedAttempt) -> Path:
     return tier.cache / f"view.{attempt.run}"
-
-
-def say(message: str) -> None:
-    """Writes a line to the job's stderr. A log that is closed or over quota must not stop a save.
-
-    It is unbuffered: text that Python failed to flush at exit would change the job's exit status.
-    """
-    with suppress(OSError):
-        os.write(2, os.fsencode(f"sfit: {printable(' '.join(message.splitlines()))}\n"))
 
 
 class StagingReporter:

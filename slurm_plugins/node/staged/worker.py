@@ -12,8 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
+from slurm_plugins.exits import say
 from slurm_plugins.node.staged.job_start import JobStart
-from slurm_plugins.node.staged.task import StagingReporter, Task, say
+from slurm_plugins.node.staged.task import StagingReporter, Task
 from slurm_plugins.node.staged.time_limit import TimeLimit
 from slurm_plugins.node.users import become, own_variables
 from slurm_plugins.policy import staging_request
