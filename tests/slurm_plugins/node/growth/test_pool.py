@@ -218,7 +218,11 @@ class OneNode:
         booked = sum(job.booked for job in self.cut_jobs)
         booked += sum(holder.memory_mb for holder in slurm.held.values())
         booked += slurm.unbooked * slurm.is_gated
-        assert sum(max(job.limit, job.used) for job in running) <= booked
+        backed = sum(max(job.limit, job.used) for job in running)
+        assert backed <= booked
+        # A job that is COMPLETING has no booking, and may still hold its memory.
+        uncut = sum(job.booked for job in slurm.jobs + slurm.completing if not job.is_cut)
+        assert backed + uncut <= NODE_MB
 
     def run_out(self):
         """Left alone, every job reaches its peak and ends, and nothing of ours stays behind."""
