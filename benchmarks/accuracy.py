@@ -21,7 +21,7 @@ from predictor.model.fitting import Example, Model, fit
 from predictor.model.mixture import Mixture
 from predictor.model.scale import Floats
 from predictor.records import to_record
-from predictor.workload_replay import At, Future, Simulation, decided_at
+from predictor.workload_replay import At, EventQueue, Simulation, decided_at
 
 # Each adds to the one before: the prior, then the site's trees and tuning, then the encoder.
 STAGES = ("history", "prior", "site", "all")
@@ -64,11 +64,11 @@ def savings(decisions: list[Replayed]) -> list[float]:
 
 def guesses(decisions: list[Replayed], at: At) -> Floats:
     """What `baselines.error_row` takes. With no guess of its own, each gives the last run's."""
-    last_run, future = baselines.LastRun(), Future[Job]()
+    last_run, events = baselines.LastRun(), EventQueue[Job]()
     past: list[Job] = []
     rows, boosted, refit_at = [], {}, 10.0
     for index, one in enumerate(decisions):
-        for ended in future.until(decided_at(one.job, at)):
+        for ended in events.until(decided_at(one.job, at)):
             last_run.learn(ended)
             past.append(ended)
         if len(past) >= refit_at:
@@ -78,7 +78,7 @@ def guesses(decisions: list[Replayed], at: At) -> Floats:
         last = last_run.guess(one.job)
         three = [one.estimate.expected_mb or last, last, boosted.get(index, last)]
         rows.append([one.job.peak_mem_mb, *three, last_run.has_seen(one.job)])
-        future.add(one.job.end or 0, one.job)
+        events.add(one.job.end or 0, one.job)
     return np.array(rows)
 
 

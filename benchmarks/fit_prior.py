@@ -18,45 +18,45 @@ from predictor.model import fitting
 from predictor.model.candidates import Candidates
 from predictor.model.mixture import PRIOR, Mixture
 from predictor.model.network import untrained
-from predictor.model.train_network import Lessons, TrainingSchedule, tune
+from predictor.model.train_network import TrainingSchedule, TrainingSet, tune
 from predictor.past.similarity import profile
 from predictor.training import examples
 
 NETWORKS = 3
 SCHEDULE = TrainingSchedule(steps=2500, learning_rate=1e-2, weight_decay=0.1)
-# Each trace gives as many lessons, however long it is: half from the whole, and half from
+# Each trace gives as many samples, however long it is: half from the whole, and half from
 # stretches of it that start with no history, since cold starts are where a prior matters.
-LESSONS = 4000
+SAMPLES = 4000
 STRETCHES, STRETCH_JOBS = 10, (300, 1000, 1500)
 
-Lesson = tuple[Candidates, float, int]
+Sample = tuple[Candidates, float, int]
 
 
-def lessons_of(jobs: list[Job]) -> Iterator[Lesson]:
+def samples_of(jobs: list[Job]) -> Iterator[Sample]:
     random = np.random.default_rng(0)
     ended = [profile(job) for job in sorted(jobs, key=lambda job: job.end or 0) if job.end]
     embeddings = Embeddings(load_encoder("hashed"))
-    yield from _draw(examples(ended, embeddings), LESSONS // 2, random)
+    yield from _draw(examples(ended, embeddings), SAMPLES // 2, random)
     for stretch in range(STRETCHES):
         length = min(int(random.choice(STRETCH_JOBS)), len(ended) * 3 // 4)
         first = int(random.integers(len(ended) - length))
         # A third have no encoder, as at a site that turns it off.
         found = examples(ended[first : first + length], embeddings if stretch % 3 else None)
-        yield from _draw(found, LESSONS // 2 // STRETCHES, random)
+        yield from _draw(found, SAMPLES // 2 // STRETCHES, random)
 
 
-def _draw(found: list[fitting.Example], count: int, random: np.random.Generator) -> list[Lesson]:
+def _draw(found: list[fitting.Example], count: int, random: np.random.Generator) -> list[Sample]:
     if len(found) < fitting.LEAST_TO_FIT:
         return []
     seen = len(found) // 2
-    trees = fitting.tried_trees(found, seen, embedded=found[0].case.summary.vector is not None)
-    return fitting.lessons(found, trees, seen, count, random)
+    trees = fitting.validated_trees(found, seen, embedded=found[0].case.summary.vector is not None)
+    return fitting.draw_samples(found, trees, seen, count, random)
 
 
-def fit_prior(lessons: list[Lesson]) -> Mixture:
+def fit_prior(samples: list[Sample]) -> Mixture:
     random = np.random.default_rng(0)
-    table = Lessons.of(lessons)
-    starts = [untrained(table.ballots.features.shape[2], random) for _ in range(NETWORKS)]
+    table = TrainingSet.of(samples)
+    starts = [untrained(table.candidates.features.shape[2], random) for _ in range(NETWORKS)]
     return Mixture.of([tune(layers, table, SCHEDULE, random) for layers in starts])
 
 
@@ -64,11 +64,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--held-out", action="store_true")
     held_out = parser.parse_args().held_out
-    lessons = {name: list(lessons_of(traces.load(path))) for name, path in traces.paths().items()}
-    outputs = {name: traces.prior_without(name) for name in lessons} if held_out else {"": PRIOR}
+    samples = {name: list(samples_of(traces.load(path))) for name, path in traces.paths().items()}
+    outputs = {name: traces.prior_without(name) for name in samples} if held_out else {"": PRIOR}
     for left_out, path in outputs.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        fit_prior([one for name in lessons if name != left_out for one in lessons[name]]).save(path)
+        fit_prior([one for name in samples if name != left_out for one in samples[name]]).save(path)
         print(path, flush=True)
 
 

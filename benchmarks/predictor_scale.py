@@ -56,14 +56,14 @@ def history(jobs: int, user: str) -> Iterator[Job]:
 
 
 def training(state: Path) -> Figures:
-    """The first, and then one as at night, which also holds a trial against the model in use."""
+    """The first, and then one as at night, which also checks the new model against the last."""
     figures: Figures = {}
     for which in ("train", "retrain"):
         cost = cost_of(SFIT, "--config", os.devnull, "--state", state, "train")
         figures |= {f"{which}_{name}": figure for name, figure in cost._asdict().items()}
-    trial = read_training(Models(state).folder(2)).trial
-    assert trial, "no trial was held"
-    return figures | {"trial_jobs": trial.jobs}
+    check = read_training(Models(state).folder(2)).trial
+    assert check, "the new model was not checked"
+    return figures | {"trial_jobs": check.jobs}
 
 
 def of_service(cluster: Sandbox, name: str) -> str:

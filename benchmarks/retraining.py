@@ -1,8 +1,8 @@
-"""How the trial judges new models, as each public trace is fed to a site in instalments.
+"""How often the model check turns a new model down, as each public trace is added in five parts.
 
     python -m benchmarks.retraining [TRACE...]
 
-Each night's sound model is tried, and so are two spoiled copies of it. One is sure of peaks that
+Each night's sound model is checked, and so are two biased copies of it. One is sure of peaks that
 are too low, and the other of peaks that are too high.
 """
 
@@ -29,9 +29,9 @@ MOST_JOBS = 1500
 LOW, HIGH = -1, 1
 
 
-def spoiled(model: Model, way: int) -> Model:
+def biased(model: Model, way: int) -> Model:
     """All its weight goes to curves that are narrow, and shifted as far as they can be."""
-    layers = dict(model.fusion.stacked)
+    layers = dict(model.mixture.stacked)
     push = np.zeros_like(layers["votes_bias"])
     push[..., network._WEIGHT], push[..., network._SHIFT], push[..., network._WIDTH] = (
         (0, 1),
@@ -39,34 +39,34 @@ def spoiled(model: Model, way: int) -> Model:
         -1,
     )
     layers["votes_bias"] = layers["votes_bias"] + 9 * push
-    return replace(model, fusion=Mixture(layers))
+    return replace(model, mixture=Mixture(layers))
 
 
 def night(state_dir: Path) -> dict[str, bool]:
     """Which of the three were turned down."""
     models, settings = Models(state_dir), Settings()
-    verdict = (made := train(state_dir, settings)).trial
-    if not verdict:
+    check = (made := train(state_dir, settings)).trial
+    if not check:
         return {}
-    with closing(RecentJobs(state_dir)) as feed:
-        ended = list(feed.news(scripts=MOST_EXAMPLES))
+    with closing(RecentJobs(state_dir)) as recent_jobs:
+        ended = list(recent_jobs.new_jobs(scripts=MOST_EXAMPLES))
     jobs = model_check.split(
-        training.teachers_among(ended), model_files.read_training(models.folder(verdict.rival))
+        training.usable_jobs(ended), model_files.read_training(models.folder(check.rival))
     )
-    sound, rival = (
-        model_check.Entrant(version, stored.model, training.embeddings_of(stored, settings))
-        for version in (made.version, verdict.rival)
+    sound, in_use = (
+        model_check.CheckedModel(version, stored.model, training.embeddings_of(stored, settings))
+        for version in (made.version, check.rival)
         for stored in [model_files.read(models.folder(version))]
     )
-    refused = {"sound": bool(verdict.objection)}
+    refused = {"sound": bool(check.objection)}
     for name, way in (("too low", LOW), ("too high", HIGH)):
-        entrant = sound._replace(model=spoiled(sound.model, way))
-        refused[name] = bool(model_check.hold(ended, jobs, entrant, rival, settings).objection)
+        checked = sound._replace(model=biased(sound.model, way))
+        refused[name] = bool(model_check.compare(ended, jobs, checked, in_use, settings).objection)
     return refused
 
 
 def main() -> None:
-    print("| Trace | Trials | Sound, set aside | Too low, set aside | Too high, set aside |")
+    print("| Trace | Checks | Sound, set aside | Too low, set aside | Too high, set aside |")
     print("|---|--:|--:|--:|--:|")
     for name in sys.argv[1:] or traces.paths():
         jobs = sorted(traces.load(traces.paths()[name]), key=lambda job: job.end or 0)[:MOST_JOBS]
@@ -75,8 +75,8 @@ def main() -> None:
             for number in range(1, NIGHTS + 1):
                 history.add(jobs[: number * len(jobs) // NIGHTS])
                 refused = night(Path(folder))
-                counts.update({"trials": bool(refused), **refused})
-        cells = (int(counts[key]) for key in ("trials", "sound", "too low", "too high"))
+                counts.update({"checks": bool(refused), **refused})
+        cells = (int(counts[key]) for key in ("checks", "sound", "too low", "too high"))
         print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
 
 

@@ -40,11 +40,11 @@ def card_for(size_mb: float | None) -> int:
 
 
 def tested(past: list[Job], jobs: list[Job]) -> list[Tested]:
-    cards, last_run = GpuSizer(Settings()), baselines.LastRun()
-    cards.model = fit_regression(past)
+    sizer, last_run = GpuSizer(Settings()), baselines.LastRun()
+    sizer.model = fit_regression(past)
     for hour, job in enumerate(past, 1):
         start = hour * HOUR_S
-        cards.learn(profile(replace(job, submit=start, start=start, end=start + HOUR_S // 2)))
+        sizer.learn(profile(replace(job, submit=start, start=start, end=start + HOUR_S // 2)))
     completed = [job.as_ram(Resource.VRAM, ASKED_MB) for job in past if job.state == "COMPLETED"]
     for job in completed:
         last_run.learn(job)
@@ -52,7 +52,7 @@ def tested(past: list[Job], jobs: list[Job]) -> list[Tested]:
     rows = []
     for job, one, boosted in zip(jobs, plain, baselines.boosting(completed, plain), strict=True):
         unrun = replace(job, peak_vram_mb=None, state=None)
-        estimate = cards.size(profile(unrun), (len(past) + 1) * HOUR_S)
+        estimate = sizer.size(profile(unrun), (len(past) + 1) * HOUR_S)
         ours = estimate.expected_mb or ASKED_MB
         guesses = ours, last_run.guess(one), boosted, last_run.has_seen(one)
         rows.append(Tested(job, card_for(estimate.size_mb), guesses))

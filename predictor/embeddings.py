@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from predictor.encoders import EmbeddingWorker, Encoder
-from predictor.encoders.interface import Vectors
+from predictor.model.scale import Vectors
 from predictor.past.similarity import Profile, text_to_embed
 from predictor.recent import Recent
 
@@ -17,6 +17,8 @@ PROBE = "python train.py --epochs 3"
 
 
 class Embeddings:
+    """A cache of scripts' vectors, filled by an encoder or by a worker."""
+
     def __init__(
         self, source: Encoder | EmbeddingWorker, saved: Mapping[str, Vectors] | None = None
     ) -> None:

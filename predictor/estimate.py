@@ -11,6 +11,8 @@ STOPPED = "this script kept failing when cut and succeeding when not, so it is n
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
+    """The size for a job, and the reason for it."""
+
     size_mb: int | None
     """The safe size, a node. None leaves the job alone."""
     expected_mb: float | None

@@ -5,118 +5,127 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from predictor.embeddings import Embeddings
-from predictor.encoders.interface import Vectors
 from predictor.estimate import Replayed
 from predictor.gpu.gaussian_process import GaussianProcess
 from predictor.gpu.sizer import BOUNDS_PASSED_PER_KILL, UNKNOWN_CARD_MB, GpuSizer
 from predictor.job import Job, Resource
 from predictor.model.fitting import HELD_OUT, Model
+from predictor.model.scale import Vectors
 from predictor.past.run import needed_mb, seconds_run, was_killed
 from predictor.past.similarity import Profile
 from predictor.service import EMBEDDED_JOBS
 from predictor.settings import Settings
 from predictor.store.model_files import ModelCheck, ModelScore, Training
-from predictor.workload_replay import Future, Progress, Simulation, decided_at
+from predictor.workload_replay import EventQueue, Progress, Simulation, decided_at
 
-# The most bounds the trial's time, and is ten kills' worth at the default budget.
+# The upper limit bounds the check's time. At the default budget, it allows ten kills.
 LEAST_JOBS, MOST_JOBS = 20, 2000
-# Two fits of one recipe differ by about this much, so less than it is no reason to keep the older.
+# Two fits to like data differ by about this much, so a smaller loss does not reject a model.
 TOLERANCE = 0.05
-# So few kills may be one unlucky burst, and do not show that a model needs mending.
+# So few kills may be one unlucky burst, and do not show that a model is bad.
 CHANCE_KILLS = 3
 MB_S_PER_GB_HOUR = 1024 * 3600
 
 
 class Split(NamedTuple):
-    """Of the jobs that can teach, in the order that they ended."""
+    """The usable jobs, in the order that they ended, divided for training and for the check."""
 
-    taught: Sequence[Profile]
+    train: Sequence[Profile]
     """What the new model is fitted on."""
-    tried: Sequence[Profile]
+    test: Sequence[Profile]
+    """What both models are scored on."""
     unseen: bool
+    """Neither model was fitted on `test`."""
 
 
-class Entrant(NamedTuple):
+class CheckedModel(NamedTuple):
+    """One of the two models that are compared, with all that it needs to size a job."""
+
     version: int
     model: Model
     embeddings: Embeddings | None
     gpu: GaussianProcess | None = None
 
 
-def split(teachers: Sequence[Profile], rival: Training) -> Split:
-    """Of the jobs since the rival's, the newcomer learns the earlier half, and the rest try both.
+def split(usable: Sequence[Profile], in_use: Training) -> Split:
+    """Holds out the later half of the jobs that ended since the model in use was trained.
 
-    So the model that is put in use is the very one that was tried. With too few new jobs for that,
-    the trial is on jobs that both were fitted on.
+    The new model is not fitted again on them, so the model that is put in use is the one that was
+    checked. With too few new jobs for that, the check uses jobs that both models were fitted on.
     """
-    through = rival.trained_at if rival.through is None else rival.through
-    known = sum((past.job.end or 0) <= through for past in teachers)
-    held = min((len(teachers) - known) // 2, int(HELD_OUT * len(teachers)), MOST_JOBS)
+    through = in_use.trained_at if in_use.through is None else in_use.through
+    known = sum((past.job.end or 0) <= through for past in usable)
+    held = min((len(usable) - known) // 2, int(HELD_OUT * len(usable)), MOST_JOBS)
     if held >= LEAST_JOBS:
-        return Split(teachers[:-held], teachers[-held:], unseen=True)
-    return Split(teachers, teachers[:known][-min(MOST_JOBS, rival.jobs) :], unseen=False)
+        from sklearn.model_selection import train_test_split
+
+        train, test = train_test_split(usable, test_size=held, shuffle=False)
+        return Split(train, test, unseen=True)
+    return Split(usable, usable[:known][-min(MOST_JOBS, in_use.jobs) :], unseen=False)
 
 
-def hold(
+def compare(
     ended: Sequence[Profile],
     jobs: Split,
-    newcomer: Entrant,
-    rival: Entrant,
+    new: CheckedModel,
+    in_use: CheckedModel,
     settings: Settings,
     progress: Progress | None = None,
 ) -> ModelCheck:
     """`ended` is the whole history, of which each decision sees what had ended by then."""
-    tried = [replace(past.job, given_mem_mb=None, could_grow=False) for past in jobs.tried]
-    past = _besides(ended, jobs.tried)
-    score, rival_score = (
-        _score(_Rehearsal(settings, entrant, past).run(tried, "start", progress))
-        for entrant in (newcomer, rival)
+    test = [replace(past.job, given_mem_mb=None, could_grow=False) for past in jobs.test]
+    past = _besides(ended, jobs.test)
+    score, old_score = (
+        _score(_FixedModelSimulation(settings, checked, past).run(test, "start", progress))
+        for checked in (new, in_use)
     )
     return ModelCheck(
-        rival=rival.version,
-        jobs=len(tried),
+        rival=in_use.version,
+        jobs=len(test),
         unseen=jobs.unseen,
-        asked_gb_hours=sum(_gb_hours(job, job.req_mem_mb or 0) for job in tried),
+        asked_gb_hours=sum(_gb_hours(job, job.req_mem_mb or 0) for job in test),
         score=score,
-        rival_score=rival_score,
-        objection=objection(score, rival_score, settings.oom_budget * len(tried))
-        or _gpu_objection(past, jobs.tried, (newcomer.gpu, rival.gpu), settings),
+        rival_score=old_score,
+        objection=objection(score, old_score, settings.oom_budget * len(test))
+        or _gpu_objection(past, jobs.test, (new.gpu, in_use.gpu), settings),
     )
 
 
-def objection(score: ModelScore, rival: ModelScore, kills_allowed: float) -> str | None:
-    """Kills come first: a model may hold more memory to mend a rival that is far over budget."""
-    if score.kills > max(rival.kills, kills_allowed):
+def objection(score: ModelScore, in_use: ModelScore, kills_allowed: float) -> str | None:
+    """How the new model is worse, if it is. It may hold more memory if it kills far fewer jobs."""
+    if score.kills > max(in_use.kills, kills_allowed):
         return "it would have killed more jobs, and more than the budget allows"
-    is_mending = rival.kills > 2 * max(score.kills, kills_allowed) + CHANCE_KILLS
-    if score.held_gb_hours > (1 + TOLERANCE) * rival.held_gb_hours and not is_mending:
-        return f"it would have held {score.held_gb_hours / rival.held_gb_hours - 1:.0%} more memory"
+    fixes_kills = in_use.kills > 2 * max(score.kills, kills_allowed) + CHANCE_KILLS
+    if score.held_gb_hours > (1 + TOLERANCE) * in_use.held_gb_hours and not fixes_kills:
+        return (
+            f"it would have held {score.held_gb_hours / in_use.held_gb_hours - 1:.0%} more memory"
+        )
     return None
 
 
 def _gpu_objection(
     past: Sequence[Profile],
-    tried: Sequence[Profile],
+    test: Sequence[Profile],
     regressions: tuple[GaussianProcess | None, GaussianProcess | None],
     settings: Settings,
 ) -> str | None:
     """The same for GPU memory, where passing the bound counts as a kill."""
-    asked = [one for one in tried if one.job.peak_vram_mb and not one.job.out_of_vram]
+    asked = [one for one in test if one.job.peak_vram_mb and not one.job.out_of_vram]
     if len(asked) < LEAST_JOBS or any(regression is None for regression in regressions):
         return None
     asked.sort(key=lambda one: decided_at(one.job, "start"))
     scores = []
     for regression in regressions:
-        cards, future, decisions = GpuSizer(settings), Future[Profile](), []
-        cards.model = regression
-        for ended in (*past, *tried):
-            future.add(ended.job.end or 0, ended)
+        sizer, events, decisions = GpuSizer(settings), EventQueue[Profile](), []
+        sizer.model = regression
+        for ended in (*past, *test):
+            events.add(ended.job.end or 0, ended)
         for one in asked:
             now = decided_at(one.job, "start")
-            for ended in future.until(now):
-                cards.learn(ended)
+            for ended in events.until(now):
+                sizer.learn(ended)
             decisions.append(
-                Replayed(one.job.as_ram(Resource.VRAM, UNKNOWN_CARD_MB), cards.size(one, now))
+                Replayed(one.job.as_ram(Resource.VRAM, UNKNOWN_CARD_MB), sizer.size(one, now))
             )
         scores.append(_score(decisions))
     allowed = BOUNDS_PASSED_PER_KILL * settings.oom_budget * len(asked)
@@ -124,15 +133,15 @@ def _gpu_objection(
     return found and f"on GPUs, {found}"
 
 
-class _Rehearsal(Simulation):
+class _FixedModelSimulation(Simulation):
     """A simulation that keeps one model, at a site whose other jobs go as they really went."""
 
-    def __init__(self, settings: Settings, entrant: Entrant, past: Sequence[Profile]) -> None:
-        super().__init__(settings, entrant.embeddings, lambda _: entrant.model)
-        self._cascade.model = entrant.model
-        self._past = Future[tuple[Profile, Vectors | None]]()
+    def __init__(self, settings: Settings, checked: CheckedModel, past: Sequence[Profile]) -> None:
+        super().__init__(settings, checked.embeddings, lambda _: checked.model)
+        self._cascade.model = checked.model
+        self._past = EventQueue[tuple[Profile, Vectors | None]]()
         for age, ended in zip(range(len(past), 0, -1), past, strict=True):
-            embeddings = entrant.embeddings if age <= EMBEDDED_JOBS else None
+            embeddings = checked.embeddings if age <= EMBEDDED_JOBS else None
             self._past.add(
                 ended.job.end or 0, (ended, embeddings.of(ended) if embeddings else None)
             )
@@ -143,9 +152,9 @@ class _Rehearsal(Simulation):
         super()._catch_up(now)
 
 
-def _besides(ended: Sequence[Profile], tried: Sequence[Profile]) -> list[Profile]:
-    """A tried job's own rescue would warn both models of what is coming."""
-    rows, reruns = set(map(id, tried)), {(past.job.job_id, past.job.decision_id) for past in tried}
+def _besides(ended: Sequence[Profile], test: Sequence[Profile]) -> list[Profile]:
+    """The history less the test jobs and their killed runs, which would give their peaks away."""
+    rows, reruns = set(map(id, test)), {(past.job.job_id, past.job.decision_id) for past in test}
 
     def is_own_rescue(job: Job) -> bool:
         return (

@@ -8,6 +8,8 @@ Value = TypeVar("Value")
 
 
 class Recent(OrderedDict[Key, Value]):
+    """A dict that holds only the keys that were put most recently."""
+
     def __init__(self, most: int) -> None:
         super().__init__()
         self._most = most

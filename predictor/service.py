@@ -15,7 +15,7 @@ from predictor.errors import PredictorError
 from predictor.estimate import Estimate
 from predictor.gpu.sizer import GpuSizer
 from predictor.job import Job, Resource
-from predictor.past.neighbours import Neighbours
+from predictor.past.evidence import Neighbours
 from predictor.past.run import Run
 from predictor.past.script_features import read, without_secrets
 from predictor.past.similarity import Profile, profile
@@ -46,8 +46,8 @@ class Predictor:
     def __init__(self, state_dir: Path, settings: Settings) -> None:
         self._settings = settings
         self._models = Models(state_dir)
-        self._feed = RecentJobs(state_dir)
-        self._forgettings = self._feed.forgettings()
+        self._recent_jobs = RecentJobs(state_dir)
+        self._forgettings = self._recent_jobs.forgettings()
         self._version: int | None = NO_MODEL
         self._stops = StoppedScripts(state_dir)
         self._stops_stamp: object = None
@@ -66,7 +66,7 @@ class Predictor:
 
     def refresh(self) -> bool:
         """Take in new jobs, a change of model, and embeddings. True if sizes may have changed."""
-        has_learned = self._forget() | self._learn_news()
+        has_learned = self._forget() | self._learn_new_jobs()
         return has_learned | self._follow_stops() | self._follow_model() | self._collect_vectors()
 
     def size(
@@ -76,7 +76,7 @@ class Predictor:
 
         `oom_budget` takes the place of the site's, for this job.
         """
-        boldness = oom_budget / self._settings.oom_budget if oom_budget else 1
+        budget_factor = oom_budget / self._settings.oom_budget if oom_budget else 1
         asked = profile(job)
         with self._lock:
             if why := self._failures.why_not_to_cut(asked, now):
@@ -84,10 +84,10 @@ class Predictor:
                 return raised or Estimate(None, None, "history", why)
             cascade = self._cascade
             siblings = cascade.siblings(asked, _decision(job), tasks)
-            if estimate := cascade.by_history(asked, now, siblings, boldness):
+            if estimate := cascade.by_history(asked, now, siblings, budget_factor):
                 return estimate
             vector = self._embeddings.of(asked) if self._embeddings else None
-            return cascade.by_model(cascade.case(asked, now, vector), siblings, boldness)
+            return cascade.by_model(cascade.case(asked, now, vector), siblings, budget_factor)
 
     def size_other(self, resource: Resource, job: Job, now: float) -> Estimate:
         """The same for a resource other than RAM."""
@@ -100,9 +100,9 @@ class Predictor:
         family = profile(job).keys.family
         with self._lock:
             if size_mb < (job.req_mem_mb or 0):
-                self._cascade.exposure.open(_decision(job), family, tasks, now)
+                self._cascade.open_cuts.open(_decision(job), family, tasks, now)
             else:
-                self._cascade.exposure.close(_decision(job), None)
+                self._cascade.open_cuts.close(_decision(job), None)
 
     def note_uncut(self, job: Job) -> None:
         """The job was submitted with its own request. After a failure, it is the uncut run."""
@@ -114,7 +114,7 @@ class Predictor:
         """The cut job's script has just failed, which history will not show for some seconds."""
         failing = profile(job)
         with self._lock:
-            self._failures.suspect(failing, now)
+            self._failures.note_failing(failing, now)
 
     def note_grown(self, job: Job, used_mb: float) -> None:
         """The job uses more than was booked for it, and may not end for days."""
@@ -138,53 +138,53 @@ class Predictor:
     def close(self) -> None:
         if self._embeddings:
             self._embeddings.close()
-        self._feed.close()
+        self._recent_jobs.close()
         self._stops.close()
 
     def _forget(self) -> bool:
         """Once a user has left the history, learn the rest anew, answering as before meanwhile."""
-        if (forgettings := self._feed.forgettings()) == self._forgettings:
+        if (forgettings := self._recent_jobs.forgettings()) == self._forgettings:
             return False
         cascade, failures = Cascade(self._settings), Failures()
         others = _other_sizers(self._settings)
         with collector_paused():
-            for ended in self._feed.again(WINDOW, scripts=0):
+            for ended in self._recent_jobs.again(WINDOW, scripts=0):
                 cascade.learn(ended)
                 for sizer in others.values():
                     sizer.learn(ended)
                 failures.learn(ended)
             gc.freeze()  # or a collection would walk it all during some submission
         with self._lock:
-            old, old_others = self._cascade, self._others  # freed after the lock is
-            cascade.model, cascade.exposure = self._cascade.model, self._cascade.exposure
+            old, old_others = self._cascade, self._others  # freed outside the lock
+            cascade.model, cascade.open_cuts = self._cascade.model, self._cascade.open_cuts
             for resource, sizer in others.items():
                 sizer.model = old_others[resource].model
             failures.stopped = self._failures.stopped
             self._cascade, self._others, self._failures = cascade, others, failures
             self._unembedded.clear()
-        old.tracks.dismantle()
+        old.groups.clear()
         del old, old_others
-        self._shelve_again()
+        self._rebuild_neighbours()
         read.cache_clear()
         without_secrets.cache_clear()
         self._forgettings = forgettings
         log.info("learned the history anew, as a user was forgotten")
         return True
 
-    def _learn_news(self) -> bool:
+    def _learn_new_jobs(self) -> bool:
         learned = False
-        news = self._feed.news(scripts=EMBEDDED_JOBS if self._embeddings else 0)
-        while page := list(islice(news, LEARNED_AT_ONCE)):
+        new_jobs = self._recent_jobs.new_jobs(scripts=EMBEDDED_JOBS if self._embeddings else 0)
+        while page := list(islice(new_jobs, LEARNED_AT_ONCE)):
             for ended in page:
                 with self._lock:
-                    self._cascade.exposure.close(_decision(ended.job), 1)
+                    self._cascade.open_cuts.close(_decision(ended.job), 1)
                     run = self._cascade.learn(ended)
-                    self._shelve(ended, run)
+                    self._add_neighbour(ended, run)
                     if script := self._failures.learn(ended):
                         self._failures.stopped.add(script)
                         self._unstored_stops.append((script, ended.job))
                 learned |= bool(run or ended.job.start)
-            for sizer in self._others.values():  # apart, which the processor's caches do better
+            for sizer in self._others.values():  # a separate loop is faster, by CPU caches
                 for ended in page:
                     with self._lock:
                         sizer.learn(ended)
@@ -217,7 +217,7 @@ class Predictor:
                 last_run.job_id,
             )
 
-    def _shelve(self, ended: Profile, run: Run | None) -> None:
+    def _add_neighbour(self, ended: Profile, run: Run | None) -> None:
         if not (run and run.complete and self._embeddings):
             return
         if (vector := self._embeddings.of(ended)) is not None:
@@ -268,13 +268,13 @@ class Predictor:
             self._unembedded.clear()
         if old:
             old.close()
-        self._shelve_again()
+        self._rebuild_neighbours()
 
-    def _shelve_again(self) -> None:
+    def _rebuild_neighbours(self) -> None:
         count = EMBEDDED_JOBS if self._embeddings else 0
-        for ended in self._feed.again(count, scripts=count):
+        for ended in self._recent_jobs.again(count, scripts=count):
             with self._lock:
-                self._shelve(ended, Run.of(ended))
+                self._add_neighbour(ended, Run.of(ended))
 
 
 def _other_sizers(settings: Settings) -> dict[Resource, GpuSizer]:

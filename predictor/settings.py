@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The sizing options of slurmfit.toml."""
+
     oom_budget: float = 0.005
     """The share of jobs that a cut may kill."""
     floor_mb: int = 256

@@ -17,7 +17,6 @@ from predictor.encoders.hashed import HASHED
 from predictor.errors import PredictorError
 from predictor.gpu.sizer import fit_regression
 from predictor.model.fitting import (
-    HELD_OUT,
     LEAST_EXAMPLES,
     LEAST_TO_FIT,
     MOST_EXAMPLES,
@@ -25,6 +24,7 @@ from predictor.model.fitting import (
     Example,
     Fitted,
     fit,
+    hold_out,
 )
 from predictor.model.mixture import prior
 from predictor.past.run import is_complete, needed_mb, seconds_run
@@ -35,7 +35,7 @@ from predictor.store import model_files
 from predictor.store.model_files import ADAPTER, NO_ENCODER, ModelCheck, Stored, Training
 from predictor.store.models import ModelDraft, Models
 from predictor.store.recent_jobs import RecentJobs
-from predictor.workload_replay import Future, Progress, decided_at
+from predictor.workload_replay import EventQueue, Progress, decided_at
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +44,16 @@ class TooFewJobs(PredictorError):
     """The history is too short to train on."""
 
 
-class _Candidate(NamedTuple):
+class _EncoderFit(NamedTuple):
+    """The model that was fitted with one encoder, or with none."""
+
     embeddings: Embeddings | None
     adapted: bool
     fitted: Fitted
 
 
-class _Rival(NamedTuple):
-    """The model in use."""
+class _ModelInUse(NamedTuple):
+    """The current model, as read from its folder."""
 
     training: Training
     stored: Stored
@@ -66,35 +68,35 @@ def train(
     *,
     force: bool = False,
 ) -> Training:
-    """Fit a model to the latest jobs, try it against the one in use, and keep it.
+    """Fit a model to the latest jobs, check it against the one in use, and keep it.
 
     If it is no worse, or with `force`, a running `Predictor` swaps it in at its next refresh. With
     `adapt`, the encoder is also tuned on the site's scripts. Later trainings keep that tuning for
     as long as it does best. `progress` gets the work done and its total, for each stage.
     """
     models = Models(state_dir)
-    with closing(RecentJobs(state_dir)) as feed, models.drafting() as draft:
-        forgettings = feed.forgettings()
-        ended = list(feed.news(scripts=MOST_EXAMPLES))
-        teachers = teachers_among(ended, needs_text=settings.encoder != NO_ENCODER)
-        _check_enough(len(teachers), adapt)
-        rival = _rival(models, draft.rival.version)
+    with closing(RecentJobs(state_dir)) as recent_jobs, models.drafting() as draft:
+        forgettings = recent_jobs.forgettings()
+        ended = list(recent_jobs.new_jobs(scripts=MOST_EXAMPLES))
+        usable = usable_jobs(ended, needs_text=settings.encoder != NO_ENCODER)
+        _check_enough(len(usable), adapt)
+        in_use = _model_in_use(models, draft.in_use.version)
         jobs = (
-            model_check.split(teachers, rival.training)
-            if rival
-            else model_check.Split(teachers, [], False)
+            model_check.split(usable, in_use.training)
+            if in_use
+            else model_check.Split(usable, [], False)
         )
         if adapt:
-            _adapt(settings.encoder, jobs.taught, draft.folder / ADAPTER, progress)
-        # Nothing is handed down from a model that knew a user who has been forgotten since.
-        forebear = rival if rival and rival.training.forgettings == forgettings else None
-        known = ended[: ended.index(jobs.tried[0])] if jobs.unseen else ended
-        training = _fit(known, jobs.taught, settings.encoder, draft, forebear, progress)
+            _adapt(settings.encoder, jobs.train, draft.folder / ADAPTER, progress)
+        # If a user was forgotten since the last training, its vectors and adapter are not reused.
+        previous = in_use if in_use and in_use.training.forgettings == forgettings else None
+        known = ended[: ended.index(jobs.test[0])] if jobs.unseen else ended
+        training = _fit(known, jobs.train, settings.encoder, draft, previous, progress)
         training = replace(training, forgettings=forgettings)
-        if rival and jobs.tried:
-            verdict = _try(ended, jobs, draft, rival, settings, progress)
-            training = replace(training, trial=verdict)
-        _keep(models, draft, training, feed, force)
+        if in_use and jobs.test:
+            check = _check(ended, jobs, draft, in_use, settings, progress)
+            training = replace(training, trial=check)
+        _keep(models, draft, training, recent_jobs, force)
     return training
 
 
@@ -106,13 +108,13 @@ def train_elsewhere(
     *,
     force: bool = False,
 ) -> Training:
-    """As `train`, where `run` has that done to a copy of the state, and yields the trained copy."""
+    """Like `train`, but `run` gets a copy of the state, has it trained, and yields the result."""
     models = Models(state_dir)
-    with closing(RecentJobs(state_dir)) as feed, models.drafting() as draft:
-        latest = list(feed.news(scripts=MOST_EXAMPLES, most=MOST_EXAMPLES))
-        _check_enough(len(teachers_among(latest, needs_text=settings.encoder != NO_ENCODER)), adapt)
+    with closing(RecentJobs(state_dir)) as recent_jobs, models.drafting() as draft:
+        latest = list(recent_jobs.new_jobs(scripts=MOST_EXAMPLES, most=MOST_EXAMPLES))
+        _check_enough(len(usable_jobs(latest, needs_text=settings.encoder != NO_ENCODER)), adapt)
         del latest  # the wait may be long
-        feed.copy_to(copy := draft.folder / "copy")
+        recent_jobs.copy_to(copy := draft.folder / "copy")
         models.copy_to(copy, only_current=True)
         with run(copy) as trained:
             shutil.rmtree(copy)
@@ -120,36 +122,36 @@ def train_elsewhere(
             shutil.copytree(made.folder(made.current()), draft.folder, dirs_exist_ok=True)
         model_files.read(draft.folder)
         training = replace(model_files.read_training(draft.folder), version=draft.version)
-        _keep(models, draft, training, feed, force)
+        _keep(models, draft, training, recent_jobs, force)
     return training
 
 
 def _fit(
     ended: Sequence[Profile],
-    teachers: Sequence[Profile],
+    usable: Sequence[Profile],
     encoder: str,
     draft: ModelDraft,
-    forebear: _Rival | None,
+    previous: _ModelInUse | None,
     progress: Progress | None,
 ) -> Training:
     """Fills the draft's folder."""
-    candidates = [
-        _Candidate(
-            embeddings, adapted, fit(examples(ended, embeddings, progress, teachers), prior())
+    fits = [
+        _EncoderFit(
+            embeddings, adapted, fit(examples(ended, embeddings, progress, usable), prior())
         )
-        for embeddings, adapted in _encoders(encoder, forebear, draft.folder)
+        for embeddings, adapted in _encoders(encoder, previous, draft.folder)
     ]
-    best = min(candidates, key=lambda candidate: candidate.fitted.embedded_error or 0)
+    best = min(fits, key=lambda one: one.fitted.embedded_error or 0)
     kept = best.embeddings if best.fitted.model.uses_encoder else None
     now = int(time.time())
     training = Training(
         version=draft.version,
         trained_at=now,
-        jobs=len(teachers),
+        jobs=len(usable),
         encoder=encoder if kept else NO_ENCODER,
         adapted=bool(kept and best.adapted),
-        errors=_errors(encoder, candidates),
-        through=min(teachers[-1].job.end or 0, now),
+        errors=_errors(encoder, fits),
+        through=min(usable[-1].job.end or 0, now),
     )
     if not training.adapted:
         shutil.rmtree(draft.folder / ADAPTER, ignore_errors=True)
@@ -160,30 +162,35 @@ def _fit(
     return training
 
 
-def _rival(models: Models, version: int) -> _Rival | None:
-    """A damaged model is a reason to train, not an obstacle."""
+def _model_in_use(models: Models, version: int) -> _ModelInUse | None:
+    """None if there is none, or if it is damaged: training is how an admin replaces that."""
     folder = models.folder(version)
     try:
-        return _Rival(model_files.read_training(folder), model_files.read(folder), folder)
+        return _ModelInUse(model_files.read_training(folder), model_files.read(folder), folder)
     except PredictorError:
         return None
 
 
-def _try(
+def _check(
     ended: Sequence[Profile],
     jobs: model_check.Split,
     draft: ModelDraft,
-    rival: _Rival,
+    in_use: _ModelInUse,
     settings: Settings,
     progress: Progress | None,
 ) -> ModelCheck:
     """Both are read from their files, as the service would read them."""
-    new, old = model_files.read(draft.folder), rival.stored
+    new, old = model_files.read(draft.folder), in_use.stored
     embeddings = embeddings_of(new, settings)
     old_embeddings = embeddings if old.encoder == new.encoder else embeddings_of(old, settings)
-    newcomer = model_check.Entrant(draft.version, new.model, embeddings, new.gpu)
-    holder = model_check.Entrant(draft.rival.version, old.model, old_embeddings, old.gpu)
-    return model_check.hold(ended, jobs, newcomer, holder, settings, progress)
+    return model_check.compare(
+        ended,
+        jobs,
+        model_check.CheckedModel(draft.version, new.model, embeddings, new.gpu),
+        model_check.CheckedModel(draft.in_use.version, old.model, old_embeddings, old.gpu),
+        settings,
+        progress,
+    )
 
 
 def embeddings_of(stored: Stored, settings: Settings) -> Embeddings | None:
@@ -195,9 +202,9 @@ def embeddings_of(stored: Stored, settings: Settings) -> Embeddings | None:
 
 
 def _keep(
-    models: Models, draft: ModelDraft, training: Training, feed: RecentJobs, force: bool
+    models: Models, draft: ModelDraft, training: Training, recent_jobs: RecentJobs, force: bool
 ) -> None:
-    if feed.forgettings() != training.forgettings:
+    if recent_jobs.forgettings() != training.forgettings:
         raise PredictorError("a user was forgotten during this training; run sfit train again")
     model_files.write_training(draft.folder, training)
     models.keep(draft, use=force or not (training.trial and training.trial.objection))
@@ -207,32 +214,30 @@ def examples(
     ended: Sequence[Profile],
     embeddings: Embeddings | None,
     progress: Progress | None = None,
-    teachers: Sequence[Profile] | None = None,
+    usable: Sequence[Profile] | None = None,
 ) -> list[Example]:
-    """The teachers, or the latest jobs, each with only what was known just before it started."""
-    teachers = sorted(
-        teachers or teachers_among(ended), key=lambda past: decided_at(past.job, "start")
-    )
-    cascade, future = Cascade(Settings()), Future[tuple[Profile, Case | None]]()
-    taught = set(map(id, teachers))
+    """`usable`, or else the latest jobs, each with only what was known just before it started."""
+    usable = sorted(usable or usable_jobs(ended), key=lambda past: decided_at(past.job, "start"))
+    cascade, events = Cascade(Settings()), EventQueue[tuple[Profile, Case | None]]()
+    usable_ids = set(map(id, usable))
     for past in ended:
-        if id(past) not in taught:
-            future.add(past.job.end or 0, (past, None))
+        if id(past) not in usable_ids:
+            events.add(past.job.end or 0, (past, None))
     found = []
-    for done, asked in enumerate(teachers, 1):
+    for done, asked in enumerate(usable, 1):
         now = decided_at(asked.job, "start")
-        for past, case in future.until(now):
+        for past, case in events.until(now):
             cascade.learn(past, case.evidence.vector if case else None)
         case = cascade.case(asked, now, embeddings.of(asked) if embeddings else None)
-        future.add(asked.job.end or 0, (asked, case))
+        events.add(asked.job.end or 0, (asked, case))
         found.append(Example(case, needed_mb(asked.job) or 0, seconds_run(asked.job)))
         if progress:
-            progress(done, len(teachers))
+            progress(done, len(usable))
     return sorted(found, key=lambda example: example.case.evidence.asked.job.end or 0)
 
 
-def teachers_among(ended: Sequence[Profile], needs_text: bool = False) -> list[Profile]:
-    """An encoder cannot read a script whose text has expired."""
+def usable_jobs(ended: Sequence[Profile], needs_text: bool = False) -> list[Profile]:
+    """Those that a model can learn from. An encoder cannot read a script whose text has expired."""
     return [
         past
         for past in ended[-MOST_EXAMPLES:]
@@ -250,17 +255,17 @@ def _check_enough(jobs: int, adapt: bool) -> None:
         )
 
 
-def _adapt(base: str, teachers: Sequence[Profile], folder: Path, progress: Progress | None) -> None:
-    """The held-out jobs are kept from it too, so that they can judge it."""
+def _adapt(base: str, usable: Sequence[Profile], folder: Path, progress: Progress | None) -> None:
+    """Leaves out the held-out jobs, since they are used to compare the encoders."""
     if base == NO_ENCODER:
         raise PredictorError("there is no encoder to adapt; set encoder in slurmfit.toml")
-    jobs = [past.job for past in teachers[: round(len(teachers) * (1 - HELD_OUT))]]
+    jobs = [past.job for past in hold_out(usable)[0]]
     peaks = np.log2([needed_mb(job) or 1 for job in jobs])
     encoders.adapt(base, [text_to_embed(job) for job in jobs], peaks, folder, progress=progress)
 
 
 def _encoders(
-    name: str, last: _Rival | None, draft: Path
+    name: str, last: _ModelInUse | None, draft: Path
 ) -> Iterator[tuple[Embeddings | None, bool]]:
     """Those to try, and whether each is adapted. The last model's vectors are not made again."""
     if name == NO_ENCODER:
@@ -281,9 +286,9 @@ def _encoders(
             log.warning("the adapted encoder is dropped: %s", error)
 
 
-def _errors(encoder: str, candidates: list[_Candidate]) -> dict[str, float]:
-    errors = {NO_ENCODER: candidates[0].fitted.plain_error}
-    for embeddings, adapted, fitted in candidates:
+def _errors(encoder: str, fits: list[_EncoderFit]) -> dict[str, float]:
+    errors = {NO_ENCODER: fits[0].fitted.plain_error}
+    for embeddings, adapted, fitted in fits:
         if embeddings:
             errors[model_files.label(encoder, adapted)] = fitted.embedded_error
     return {name: error for name, error in errors.items() if error is not None}

@@ -44,7 +44,7 @@ def decided_at(job: Job, at: At) -> int:
     return max(submit, (job.start or 0) - RESIZE_LEAD_S) if at == "start" else submit
 
 
-class Future(Generic[Event]):
+class EventQueue(Generic[Event]):
     """Holds each event back until its time. Events of one second keep their order."""
 
     def __init__(self) -> None:
@@ -73,6 +73,8 @@ def replay(
 
 
 class _Ending(NamedTuple):
+    """An attempt that is still running in the simulation."""
+
     attempt: Profile
     order: int
     case: Case | None
@@ -85,7 +87,7 @@ class Simulation:
         self._cascade = Cascade(settings)
         self._embeddings = embeddings
         self._trainer = trainer
-        self._future = Future[_Ending]()
+        self._events = EventQueue[_Ending]()
         self._examples: deque[Example] = deque(maxlen=MOST_EXAMPLES)
         self._until_training = LEAST_EXAMPLES
 
@@ -101,8 +103,8 @@ class Simulation:
         return decisions
 
     def _catch_up(self, now: int) -> None:
-        for attempt, order, case in self._future.until(now):
-            self._cascade.exposure.close(order, None)
+        for attempt, order, case in self._events.until(now):
+            self._cascade.open_cuts.close(order, None)
             run = self._cascade.learn(attempt, case.evidence.vector if case else None)
             if case and run and run.complete:
                 self._examples.append(Example(case, run.peak_mb, run.seconds))
@@ -115,15 +117,15 @@ class Simulation:
         job, cascade = asked.job, self._cascade
         if not (job.submit and job.start and job.end and job.req_mem_mb):
             if job.end:
-                self._future.add(job.end, _Ending(asked, order, None))
+                self._events.add(job.end, _Ending(asked, order, None))
             return NO_TIMES if job.req_mem_mb else NO_REQUEST
         case = cascade.case(asked, now, self._embeddings.of(asked) if self._embeddings else None)
         siblings = cascade.siblings(asked, order)
         estimate = cascade.by_history(asked, now, siblings) or cascade.by_model(case, siblings)
         if estimate.size_mb and estimate.size_mb < job.req_mem_mb:
-            cascade.exposure.open(order, asked.keys.family, 1, now)
+            cascade.open_cuts.open(order, asked.keys.family, 1, now)
         for attempt in _attempts(job, estimate.size_mb):
-            self._future.add(attempt.end or 0, _Ending(replace(asked, job=attempt), order, case))
+            self._events.add(attempt.end or 0, _Ending(replace(asked, job=attempt), order, case))
         return estimate
 
 

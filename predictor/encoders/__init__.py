@@ -2,7 +2,6 @@
 
 from predictor.encoders.adapting import adapt
 from predictor.encoders.embedding_worker import EmbeddingWorker
-from predictor.encoders.interface import Encoder
-from predictor.encoders.load import load_encoder
+from predictor.encoders.load import Encoder, load_encoder
 
 __all__ = ["EmbeddingWorker", "Encoder", "adapt", "load_encoder"]

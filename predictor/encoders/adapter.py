@@ -15,6 +15,8 @@ WEIGHTS = "adapter.safetensors"
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterManifest:
+    """An adapter's shape, and the model that it belongs to."""
+
     base: str
     """The model that was adapted: its name, or the absolute path of its folder."""
     base_digest: str

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from predictor.encoders.interface import Vectors
 from predictor.errors import PredictorError
+from predictor.model.scale import Vectors
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ CAPACITY = 2048
 # The pause before a restart doubles from the first to the last, as loading a model takes seconds.
 FIRST_PAUSE_S, LAST_PAUSE_S = 1.0, 600.0
 # A process that is silent for this long has hung. It leaves time to download a model.
-PATIENCE_S = 900.0
+HUNG_AFTER_S = 900.0
 # The lowest priority: slurmctld shares this host.
 NICENESS = 19
 
@@ -154,7 +154,7 @@ class _EncoderProcess:
         """Sends the script, if any, and returns the process's next answer."""
         assert self._process.stdin
         assert self._process.stdout
-        watchdog = threading.Timer(PATIENCE_S, self.kill)
+        watchdog = threading.Timer(HUNG_AFTER_S, self.kill)
         watchdog.start()
         try:
             if script is not None:

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from predictor.encoders.chunking import chunks
-from predictor.encoders.interface import Vectors
+from predictor.model.scale import Vectors
 
 HASHED = "hashed"
 
@@ -25,6 +25,8 @@ _MIXER = 0x9E3779B1
 
 
 class HashedEncoder:
+    """The default encoder, which is fast enough for the submit path."""
+
     name = HASHED
     dimensions = DIMENSIONS
     inline = True

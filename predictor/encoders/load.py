@@ -1,13 +1,34 @@
-"""From the `encoder` setting to an encoder."""
+"""What an encoder must do, and how the `encoder` setting opens one."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from predictor.encoders import adapter
 from predictor.encoders.hashed import HASHED, HashedEncoder
-from predictor.encoders.interface import Encoder
 from predictor.encoders.safe_weights import model_folder, quietly, require_extra, weights_digest
 from predictor.encoders.transformer import TransformerEncoder
 from predictor.errors import PredictorError
+from predictor.model.scale import Vectors
+
+
+class Encoder(Protocol):
+    """Turns scripts into vectors, so that similar scripts have a large dot product."""
+
+    @property
+    def name(self) -> str:
+        """What `load_encoder` takes to open this encoder again."""
+
+    @property
+    def dimensions(self) -> int:
+        """The length of a vector."""
+
+    @property
+    def inline(self) -> bool:
+        """Whether it is cheap enough for the submit path."""
+
+    def encode(self, scripts: Sequence[str]) -> Vectors:
+        """One row of unit length a script, the same in every process."""
 
 
 def load_encoder(name_or_folder: str) -> Encoder:

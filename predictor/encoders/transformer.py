@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from predictor.encoders.chunking import chunks
-from predictor.encoders.interface import Vectors
 from predictor.errors import PredictorError
+from predictor.model.scale import Vectors
 
 # What all-MiniLM-L6-v2 reads. Attention's cost grows with the square of it.
 MAX_TOKENS = 256
@@ -19,6 +19,8 @@ BATCH_CHUNKS = 8
 
 
 class TransformerEncoder:
+    """An encoder that runs a Hugging Face model."""
+
     inline = False
 
     def __init__(self, name: str, folder: Path) -> None:

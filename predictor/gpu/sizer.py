@@ -1,4 +1,4 @@
-"""The GPU memory that holds a job: by its own steady history, or else by the regression."""
+"""Sizes GPU memory: by the job's own steady history, or else by the Gaussian process."""
 
 import math
 import re
@@ -16,9 +16,9 @@ from predictor.sizing.cascade import Cascade
 
 # Taken for the request of a job whose card is not known.
 UNKNOWN_CARD_MB = 192 * 1024
-# A run that failed with this share of its card in use says much. Others may have died at once.
-TELLING_SHARE = 0.5
-# GpuSizer come in steps, so about half of the runs that pass their bound still fit.
+# A failed run is learned from if it used this share of its card. Others may have died at once.
+INFORMATIVE_SHARE = 0.5
+# Cards come in a few sizes, so about half of the runs that pass their bound still fit.
 BOUNDS_PASSED_PER_KILL = 2
 LEAST_DEVIATIONS = 1.5
 # The regression moves no job that is less like its nearest example than this.
@@ -31,6 +31,8 @@ RESERVED = Estimate(None, None, "none", "its framework reserves a share of any c
 
 
 class GpuSizer:
+    """Gives the GPU memory that a job needs, for each of its GPUs."""
+
     def __init__(self, settings: Settings) -> None:
         self.model: GaussianProcess | None = None
         self._share_held = 1 - BOUNDS_PASSED_PER_KILL * settings.oom_budget
@@ -49,7 +51,7 @@ class GpuSizer:
         self._cascade.note_killed(killed, card_mb)
 
     def size(self, asked: Profile, now: float) -> Estimate:
-        if asked.keys.outline in self._reserving or names_a_reserver(asked.job):
+        if asked.keys.outline in self._reserving or names_reserving_framework(asked.job):
             return RESERVED
         asked = _as_vram(asked)
         estimate = self._cascade.by_history(asked, now, 0)
@@ -73,7 +75,7 @@ def fit_regression(jobs: Sequence[Job]) -> GaussianProcess | None:
     for job in reversed(jobs):
         if len(peaks) == MOST_EXAMPLES:
             break
-        if peak_mb := _lesson_mb(job):
+        if peak_mb := _usable_peak_mb(job):
             terms = tuple(terms_of(job).items())
             peaks[terms] = max(peaks.get(terms, 0), peak_mb)
     if len(peaks) < LEAST_EXAMPLES:
@@ -81,7 +83,7 @@ def fit_regression(jobs: Sequence[Job]) -> GaussianProcess | None:
     return GaussianProcess.fit(list(map(dict, peaks)), [math.log2(peak) for peak in peaks.values()])
 
 
-def names_a_reserver(job: Job) -> bool:
+def names_reserving_framework(job: Job) -> bool:
     text = f"{job.script or ''} {job.arguments}"
     return bool(_RESERVES.search(text) and not _GROWS.search(text))
 
@@ -91,13 +93,13 @@ def _was_measured(job: Job) -> bool:
     return bool(use.peak or use.exceeded)
 
 
-def _lesson_mb(job: Job) -> float | None:
-    if not _was_measured(job) or names_a_reserver(job):
+def _usable_peak_mb(job: Job) -> float | None:
+    if not _was_measured(job) or names_reserving_framework(job):
         return None
     run = job.as_ram(Resource.VRAM, UNKNOWN_CARD_MB)
     peak_mb = needed_mb(run)
-    is_telling = (peak_mb or 0) >= TELLING_SHARE * (run.given_mem_mb or run.req_mem_mb or 0)
-    return peak_mb if is_complete(run) or was_killed(run) or is_telling else None
+    is_informative = (peak_mb or 0) >= INFORMATIVE_SHARE * (run.given_mem_mb or run.req_mem_mb or 0)
+    return peak_mb if is_complete(run) or was_killed(run) or is_informative else None
 
 
 def _as_vram(ended: Profile) -> Profile:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from predictor.model.candidates import Candidates, ballot
+from predictor.model.candidates import Candidates, candidates_for
 from predictor.model.mixture import Forecast, Mixture
 from predictor.model.scale import Floats, to_log
-from predictor.model.train_network import Lessons, TrainingSchedule, tune
+from predictor.model.train_network import TrainingSchedule, TrainingSet, tune
 from predictor.model.trees import Summary, Trees, summarise
 from predictor.past.evidence import Evidence
 
@@ -25,7 +25,9 @@ HELD_OUT = 0.2
 MOST_COMPARED = 400
 # The prior is tuned for one step to this many examples, so a small site moves it little.
 EXAMPLES_PER_STEP, MOST_STEPS, LEARNING_RATE = 16, 300, 3e-3
-MOST_LESSONS = 3000
+MOST_SAMPLES = 3000
+
+Item = TypeVar("Item")
 
 
 class Case(NamedTuple):
@@ -40,6 +42,8 @@ class Case(NamedTuple):
 
 
 class Example(NamedTuple):
+    """A finished job: what was known when it was sized, and how it went."""
+
     case: Case
     peak_mb: float
     seconds: int
@@ -47,7 +51,9 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    fusion: Mixture
+    """A site's model for RAM: the networks, and the trees that give them one candidate."""
+
+    mixture: Mixture
     plain: Trees | None = None
     """For a job whose script has no vector, or none yet."""
     embedded: Trees | None = None
@@ -57,10 +63,12 @@ class Model:
         trees = (
             self.embedded if self.uses_encoder and case.summary.vector is not None else self.plain
         )
-        return self.fusion.forecast(_ballot(case, trees, self.uses_encoder))
+        return self.mixture.forecast(_candidates(case, trees, self.uses_encoder))
 
 
 class Fitted(NamedTuple):
+    """A new model, and its error on the held-out jobs."""
+
     model: Model
     plain_error: float | None = None
     """The mean absolute error, in log2, on the held-out jobs without the encoder."""
@@ -73,68 +81,85 @@ def fit(examples: Sequence[Example], prior: Mixture) -> Fitted:
     has_encoder = all(example.case.summary.vector is not None for example in examples)
     if len(examples) < LEAST_TO_FIT:
         return Fitted(Model(prior, uses_encoder=has_encoder))
-    seen = round(len(examples) * (1 - HELD_OUT))
-    trial = Model(prior, tried_trees(examples, seen, embedded=False))
-    plain_error, embedded_error = _error(trial, examples[seen:]), None
+    earlier, later = hold_out(examples)
+    seen = len(earlier)
+    best = Model(prior, validated_trees(examples, seen, embedded=False))
+    plain_error, embedded_error = _error(best, later), None
     if has_encoder:
-        rival = Model(prior, trial.plain, tried_trees(examples, seen, embedded=True), True)
-        embedded_error = _error(rival, examples[seen:])
-        trial = rival if embedded_error < plain_error else trial
+        with_encoder = Model(
+            prior, best.plain, validated_trees(examples, seen, embedded=True), True
+        )
+        embedded_error = _error(with_encoder, later)
+        best = with_encoder if embedded_error < plain_error else best
     model = Model(
-        _tuned(trial, examples, seen),
-        _refitted(trial.plain, examples),
-        _refitted(trial.embedded, examples),
-        trial.uses_encoder,
+        _tuned(best, examples, seen),
+        _refitted(best.plain, examples),
+        _refitted(best.embedded, examples),
+        best.uses_encoder,
     )
     return Fitted(model, plain_error, embedded_error)
 
 
-def tried_trees(examples: Sequence[Example], seen: int, embedded: bool) -> Trees:
-    """Trees fitted on the first `seen` examples, which know their error on the rest."""
+def hold_out(jobs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
+    """The earlier jobs, to fit on, and the latest, to validate on."""
+    from sklearn.model_selection import train_test_split  # slow, and the service never needs it
+
+    earlier, later = train_test_split(
+        jobs, train_size=round(len(jobs) * (1 - HELD_OUT)), shuffle=False
+    )
+    return earlier, later
+
+
+def validated_trees(examples: Sequence[Example], seen: int, embedded: bool) -> Trees:
+    """Trees fitted on the first `seen` examples, with their error measured on the rest."""
     trees = _trees(examples[:seen], embedded)
     summaries = [example.case.summary for example in examples[seen:]]
-    peaks = _log_peaks(examples[seen:])
     return replace(
         trees,
-        error=float(np.abs([trees.opinion(one).estimate for one in summaries] - peaks).mean()),
-        anchor_error=float(np.abs([summary.anchor for summary in summaries] - peaks).mean()),
+        error=_log_error(examples[seen:], [trees.predict(one).estimate for one in summaries]),
+        baseline_error=_log_error(examples[seen:], [summary.baseline for summary in summaries]),
     )
 
 
-def lessons(
+def draw_samples(
     examples: Sequence[Example], trees: Trees, seen: int, count: int, random: np.random.Generator
 ) -> list[tuple[Candidates, float, int]]:
-    """Draw examples for the networks, favouring large jobs. Trees do not vote on what they saw."""
+    """Draws examples for the networks, favouring large jobs.
+
+    The trees give no candidate for the first `seen`, as they were fitted on those.
+    """
     requests = [example.case.evidence.asked.job.req_mem_mb or 0 for example in examples]
-    stakes = np.sqrt(np.multiply(requests, [example.seconds for example in examples]))
-    odds = stakes + stakes.mean() / 2
+    sizes = np.sqrt(np.multiply(requests, [example.seconds for example in examples]))
+    odds = sizes + sizes.mean() / 2
     drawn = random.choice(len(examples), count, p=odds / odds.sum()).tolist()
-    ballots = {
-        index: _ballot(examples[index].case, trees if index >= seen else None, trees.embedded)
+    candidates = {
+        index: _candidates(examples[index].case, trees if index >= seen else None, trees.embedded)
         for index in set(drawn)
     }
-    return [(ballots[index], examples[index].peak_mb, examples[index].seconds) for index in drawn]
+    return [
+        (candidates[index], examples[index].peak_mb, examples[index].seconds) for index in drawn
+    ]
 
 
-def _tuned(trial: Model, examples: Sequence[Example], seen: int) -> Mixture:
+def _tuned(best: Model, examples: Sequence[Example], seen: int) -> Mixture:
     """The first network stays as it was, to keep the tail that this site has not met yet."""
-    trees = trial.embedded or trial.plain
+    trees = best.embedded or best.plain
     assert trees
     random = np.random.default_rng(0)
-    count = min(MOST_LESSONS, 4 * len(examples))
-    drawn = Lessons.of(lessons(examples, trees, seen, count, random))
+    count = min(MOST_SAMPLES, 4 * len(examples))
+    drawn = TrainingSet.of(draw_samples(examples, trees, seen, count, random))
     schedule = TrainingSchedule(min(MOST_STEPS, len(examples) // EXAMPLES_PER_STEP), LEARNING_RATE)
-    first, *others = trial.fusion.networks()
+    first, *others = best.mixture.networks()
     return Mixture.of([first, *(tune(layers, drawn, schedule, random) for layers in others)])
 
 
-def _ballot(case: Case, trees: Trees | None, uses_encoder: bool) -> Candidates:
+def _candidates(case: Case, trees: Trees | None, uses_encoder: bool) -> Candidates:
     evidence = case.evidence if uses_encoder else case.evidence.without_encoder()
-    return ballot(evidence, trees.opinion(case.summary) if trees else None)
+    return candidates_for(evidence, trees.predict(case.summary) if trees else None)
 
 
-def _refitted(tried: Trees | None, examples: Sequence[Example]) -> Trees | None:
-    return tried and replace(tried, forest=_trees(examples, tried.embedded).forest)
+def _refitted(validated: Trees | None, examples: Sequence[Example]) -> Trees | None:
+    return validated and replace(validated, forest=_trees(examples, validated.embedded).forest)
 
 
 def _trees(examples: Sequence[Example], embedded: bool) -> Trees:
@@ -149,4 +174,10 @@ def _log_peaks(examples: Sequence[Example]) -> Floats:
 def _error(model: Model, examples: Sequence[Example]) -> float:
     compared = examples[:: 1 + len(examples) // MOST_COMPARED]
     medians = np.array([model.forecast(example.case).median_mb for example in compared])
-    return float(np.abs(to_log(medians) - _log_peaks(compared)).mean())
+    return _log_error(compared, to_log(medians))
+
+
+def _log_error(examples: Sequence[Example], log_estimates: Sequence[float]) -> float:
+    from sklearn.metrics import mean_absolute_error
+
+    return float(mean_absolute_error(_log_peaks(examples), log_estimates))

@@ -1,4 +1,4 @@
-"""Fuses history, the request and the site's trees into the odds of a job's peak."""
+"""Combines history, the request and the site's trees into a distribution of a job's peak."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ import numpy as np
 
 from predictor.errors import PredictorError
 from predictor.model.candidates import Candidates
-from predictor.model.network import Layers, Weighing, logistic
+from predictor.model.network import ForwardPass, Layers, logistic
 from predictor.model.scale import Floats, to_log, to_mb
 
 PRIOR = Path(__file__).with_name("prior.npz")
-# It stands for the ballot's features and the network's shape.
+# Raise it when the candidates' features or the network's shape change.
 FORMAT = 1
 
 _GRID = np.linspace(0, 1, 13, dtype=np.float32)
@@ -54,7 +54,7 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Mixture:
-    """A few networks, whose odds are averaged: where they disagree, the tail grows."""
+    """A few networks, whose forecasts are averaged: where they disagree, the tail grows."""
 
     stacked: Layers
 
@@ -78,9 +78,9 @@ class Mixture:
         each = zip(*self.stacked.values(), strict=True)
         return [dict(zip(self.stacked, layers, strict=True)) for layers in each]
 
-    def forecast(self, ballot: Candidates) -> Forecast:
-        weights, centres, widths, log_seconds = Weighing(
-            self.stacked, Candidates(*(part[None] for part in ballot))
+    def forecast(self, candidates: Candidates) -> Forecast:
+        weights, centres, widths, log_seconds = ForwardPass(
+            self.stacked, Candidates(*(part[None] for part in candidates))
         ).curves
         seconds = float(np.exp(log_seconds.sum() / len(weights)))
         return Forecast(weights.ravel() / len(weights), centres.ravel(), widths.ravel(), seconds)

@@ -1,10 +1,10 @@
-"""The small network that weighs a ballot, and its gradient.
+"""The small network that weighs a job's candidates, and its gradient.
 
-Each voter casts a narrow and a wide logistic curve around its own peak. The network sets each
+Each candidate has a narrow and a wide logistic curve around its peak. The network sets each
 curve's weight and width, and its shift within a bounded radius. So an estimate is always near
 something that has happened, that was asked for, or that the site's trees expect.
 
-Arrays are (batch, voter, ...). A batch is many ballots for one network when tuning, and one ballot
+Arrays are (batch, candidate, ...). A batch is many jobs for one network when training, and one job
 for a stack of networks when forecasting.
 """
 
@@ -23,18 +23,18 @@ HIDDEN = 32
 RADII = np.array([0.25, 1.5], np.float32)
 LEAST_WIDTHS = np.array([0.015, 0.12], np.float32)
 GREATEST_WIDTHS = np.array([0.25, 1.2], np.float32)
-# The furthest shift of a voter's run time, in natural logarithms.
+# The furthest shift of a candidate's run time, in natural logarithms.
 TIME_RADIUS = 2.0
 
-# What the network says of each voter. The first three have a column for each of its curves.
+# The outputs for each candidate. The first three have a column for each of its curves.
 _WEIGHT, _SHIFT, _WIDTH = slice(0, 2), slice(2, 4), slice(4, 6)
 _FOLLOW, _TIME_WEIGHT, _TIME_SHIFT = 6, 7, 8
-_VOTES = 9
+_OUTPUTS = 9
 _LOG_WIDTH_RANGE = np.log(GREATEST_WIDTHS / LEAST_WIDTHS)
 
 
 class Curves(NamedTuple):
-    """What the network makes of a ballot; or a loss's slope with respect to each part of that."""
+    """The network's answer for a job; or a loss's slope with respect to each part of that."""
 
     weights: Floats
     centres: Floats
@@ -43,12 +43,12 @@ class Curves(NamedTuple):
 
 
 def untrained(features: int, random: np.random.Generator) -> Layers:
-    shapes = {
+    shapes = {  # These names are keys in the stored files. "votes" is the output layer.
         "alone": (features, HIDDEN),
         "attention": (HIDDEN, 1),
         "consensus": (HIDDEN, HIDDEN),
         "beside": (HIDDEN, HIDDEN),
-        "votes": (HIDDEN, _VOTES),
+        "votes": (HIDDEN, _OUTPUTS),
     }
     layers = {}
     for name, (inputs, outputs) in shapes.items():
@@ -58,26 +58,28 @@ def untrained(features: int, random: np.random.Generator) -> Layers:
     return layers
 
 
-class Weighing:
-    """One pass: each voter is read alone, and then again beside the consensus of them all."""
+class ForwardPass:
+    """One pass: each candidate is read alone, and then beside a weighted mean of them all."""
 
-    def __init__(self, layers: Layers, ballot: Candidates) -> None:
-        self._layers, self._ballot = layers, ballot
-        padding = np.where(ballot.log_peaks > 0, np.float32(0), np.float32(-1e4))[..., None]
-        self._alone = np.maximum(self._apply("alone", ballot.features), 0)
+    def __init__(self, layers: Layers, candidates: Candidates) -> None:
+        self._layers, self._candidates = layers, candidates
+        padding = np.where(candidates.log_peaks > 0, np.float32(0), np.float32(-1e4))[..., None]
+        self._alone = np.maximum(self._apply("alone", candidates.features), 0)
         self._attention = _softmax(self._apply("attention", self._alone) + padding)
-        self._consensus = self._attention.swapaxes(1, 2) @ self._alone
-        mixed = self._apply("beside", self._alone) + self._apply("consensus", self._consensus)
+        self._pooled = self._attention.swapaxes(1, 2) @ self._alone
+        mixed = self._apply("beside", self._alone) + self._apply("consensus", self._pooled)
         self._mixed = np.maximum(mixed, 0)
-        votes = self._apply("votes", self._mixed)
-        self._bent = bent = np.tanh(votes)
-        self._time_weights = _softmax(votes[..., [_TIME_WEIGHT]] + padding)[..., 0]
-        self._times = ballot.log_seconds + TIME_RADIUS * bent[..., _TIME_SHIFT]
-        followed = ballot.log_peaks + (1 + bent[..., _FOLLOW]) / 2 * ballot.request_shifts
+        outputs = self._apply("votes", self._mixed)
+        self._bounded = bounded = np.tanh(outputs)
+        self._time_weights = _softmax(outputs[..., [_TIME_WEIGHT]] + padding)[..., 0]
+        self._times = candidates.log_seconds + TIME_RADIUS * bounded[..., _TIME_SHIFT]
+        followed = (
+            candidates.log_peaks + (1 + bounded[..., _FOLLOW]) / 2 * candidates.request_shifts
+        )
         self.curves = Curves(
-            weights=_softmax(votes[..., _WEIGHT] + padding),
-            centres=followed[..., None] + RADII * bent[..., _SHIFT],
-            widths=LEAST_WIDTHS * np.exp(_LOG_WIDTH_RANGE * (1 + bent[..., _WIDTH]) / 2),
+            weights=_softmax(outputs[..., _WEIGHT] + padding),
+            centres=followed[..., None] + RADII * bounded[..., _SHIFT],
+            widths=LEAST_WIDTHS * np.exp(_LOG_WIDTH_RANGE * (1 + bounded[..., _WIDTH]) / 2),
             log_seconds=(self._time_weights * self._times).sum(1),
         )
 
@@ -91,33 +93,33 @@ class Weighing:
             gradient[f"{name}_bias"] = rows.sum(0, keepdims=True)
             return (rows @ self._layers[name].T).reshape(inputs.shape)
 
-        mixed = back("votes", self._mixed, self._vote_slopes(slopes)) * (self._mixed > 0)
-        consensus = back("consensus", self._consensus, mixed.sum(1, keepdims=True))
-        attention = _through_softmax(self._attention, self._alone @ consensus.swapaxes(1, 2))
+        mixed = back("votes", self._mixed, self._output_slopes(slopes)) * (self._mixed > 0)
+        pooled = back("consensus", self._pooled, mixed.sum(1, keepdims=True))
+        attention = _through_softmax(self._attention, self._alone @ pooled.swapaxes(1, 2))
         alone = back("beside", self._alone, mixed) + back("attention", self._alone, attention)
-        alone += self._attention * consensus
-        back("alone", self._ballot.features, alone * (self._alone > 0))
+        alone += self._attention * pooled
+        back("alone", self._candidates.features, alone * (self._alone > 0))
         return gradient
 
-    def _vote_slopes(self, slopes: Curves) -> Floats:
-        votes = np.zeros_like(self._bent)
+    def _output_slopes(self, slopes: Curves) -> Floats:
+        outputs = np.zeros_like(self._bounded)
         times = slopes.log_seconds[:, None] * self._time_weights
-        votes[..., _SHIFT] = slopes.centres * RADII
-        votes[..., _WIDTH] = slopes.widths * self.curves.widths * _LOG_WIDTH_RANGE / 2
-        votes[..., _FOLLOW] = slopes.centres.sum(2) * self._ballot.request_shifts / 2
-        votes[..., _TIME_SHIFT] = times * TIME_RADIUS
-        votes *= 1 - self._bent**2
-        votes[..., _WEIGHT] = _through_softmax(self.curves.weights, slopes.weights)
-        votes[..., _TIME_WEIGHT] = times * (self._times - self.curves.log_seconds[:, None])
-        return votes
+        outputs[..., _SHIFT] = slopes.centres * RADII
+        outputs[..., _WIDTH] = slopes.widths * self.curves.widths * _LOG_WIDTH_RANGE / 2
+        outputs[..., _FOLLOW] = slopes.centres.sum(2) * self._candidates.request_shifts / 2
+        outputs[..., _TIME_SHIFT] = times * TIME_RADIUS
+        outputs *= 1 - self._bounded**2
+        outputs[..., _WEIGHT] = _through_softmax(self.curves.weights, slopes.weights)
+        outputs[..., _TIME_WEIGHT] = times * (self._times - self.curves.log_seconds[:, None])
+        return outputs
 
     def _apply(self, name: str, inputs: Floats) -> Floats:
         return inputs @ self._layers[name] + self._layers[f"{name}_bias"]
 
 
 def logistic(values: Floats) -> Floats:
-    bent: Floats = np.tanh(0.5 * values)
-    return 0.5 + 0.5 * bent
+    bounded: Floats = np.tanh(0.5 * values)
+    return 0.5 + 0.5 * bounded
 
 
 def _softmax(values: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""Sizes are modelled as log2 of their MiB, so that an error is a ratio."""
+"""The models' array types, and their scale: the log2 of MiB, so that an error is a ratio."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
+Vectors = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 
 # Added before the logarithm, so that 3 MB against 9 MB is not an error of three times.

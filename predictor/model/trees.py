@@ -41,7 +41,7 @@ _NEAREST = 3
 class Summary(NamedTuple):
     """Evidence as one row of features."""
 
-    anchor: float
+    baseline: float
     """History's own estimate: the median of the last few runs at the closest level with any."""
     plain: Floats
     near: Floats
@@ -54,22 +54,24 @@ class Summary(NamedTuple):
         return np.concatenate([self.plain, self.near, self.vector])
 
 
-class Opinion(NamedTuple):
-    """What the trees make of a job, and how well they have done, all in log2."""
+class TreePrediction(NamedTuple):
+    """The trees' estimate for a job, and how well they have done, all in log2."""
 
     estimate: float
     error: float
-    anchor_error: float
+    baseline_error: float
 
 
 @dataclass(frozen=True)
 class Trees:
+    """A fitted forest, and its error on the held-out jobs."""
+
     forest: Forest
     embedded: bool
     """Whether they read the script's vector and its neighbours."""
     error: float = 0.0
     """Their mean absolute error on jobs later than those they were fitted on."""
-    anchor_error: float = 0.0
+    baseline_error: float = 0.0
     """The same for history's estimate alone."""
 
     @classmethod
@@ -77,32 +79,32 @@ class Trees:
         import lightgbm
 
         features = np.stack([summary.features(embedded) for summary in summaries])
-        shifts = (log_peaks - [summary.anchor for summary in summaries]).clip(-RADIUS, RADIUS)
+        shifts = (log_peaks - [summary.baseline for summary in summaries]).clip(-RADIUS, RADIUS)
         booster = lightgbm.train(PARAMETERS, lightgbm.Dataset(features, shifts), ROUNDS)
         return cls(Forest(booster.model_to_string()), embedded)
 
-    def opinion(self, summary: Summary) -> Opinion:
+    def predict(self, summary: Summary) -> TreePrediction:
         shift = min(max(self.forest.predict(summary.features(self.embedded)), -RADIUS), RADIUS)
-        return Opinion(summary.anchor + shift, self.error, self.anchor_error)
+        return TreePrediction(summary.baseline + shift, self.error, self.baseline_error)
 
 
 def summarise(evidence: Evidence) -> Summary:
     job, table = evidence.asked.job, evidence.table()
     peaks = to_log(table["peak_mb"])
-    akin = (table["keys"] == evidence.asked.keys) & (table["complete"] > 0)[:, None]
-    akin[evidence.kin :] = False
+    similar = (table["keys"] == evidence.asked.keys) & (table["complete"] > 0)[:, None]
+    similar[evidence.similar_count :] = False
     listed = peaks.tolist()
-    by_level = [list(compress(listed, level)) for level in akin.T.tolist()]
+    by_level = [list(compress(listed, level)) for level in similar.T.tolist()]
     request = to_log(job.req_mem_mb or 0)
     closest = next(filter(None, (by_level[level] for level in _CLOSEST_FIRST)), None)
-    anchor = _median(closest[:5]) if closest else to_log(USUAL_SHARE * (job.req_mem_mb or 0))
-    plain = [anchor, request, request - anchor, *evidence.asked.knobs]
+    baseline = _median(closest[:5]) if closest else to_log(USUAL_SHARE * (job.req_mem_mb or 0))
+    plain = [baseline, request, request - baseline, *evidence.asked.numbers]
     plain += [job.cpus, job.nodes, job.gpus, job.time_limit_s, job.input_bytes]
     for level in by_level:
         spread = (level[0], _median(level), max(level)) if level else (np.nan,) * 3
-        plain += [peak - anchor for peak in spread]
-    near = _near([peak - anchor for peak in listed], evidence.distances)
-    return Summary(float(anchor), np.array(plain, np.float32), near, evidence.vector)
+        plain += [peak - baseline for peak in spread]
+    near = _near([peak - baseline for peak in listed], evidence.distances)
+    return Summary(float(baseline), np.array(plain, np.float32), near, evidence.vector)
 
 
 def _near(peaks: list[float], distances: Floats | None) -> Floats:

@@ -1,37 +1,113 @@
-"""Picks the few dozen past runs that bear on a job."""
+"""Picks the past runs that bear on a job: those that match it, and those of near scripts."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.encoders.interface import Vectors
-from predictor.past.neighbours import Neighbours
+from predictor.model.scale import Vectors
 from predictor.past.run import ROW, Run, pack
+from predictor.past.run_groups import RunGroups
 from predictor.past.similarity import Keys, Profile
-from predictor.past.tracks import Tracks
 
 Table = NDArray[Any]
 """An array of `ROW`."""
 
 # How many recent runs each level gives. Levels overlap, so a job gets about 25 in all.
 RECENT = Keys(exact=6, named=3, outline=8, family=12, tool=4, request=4, user=2)
-USER_DEBUTS, SITE_DEBUTS = 8, 4
+USER_EARLY_RUNS, SITE_EARLY_RUNS = 8, 4
+# A search of this many takes some 30 microseconds, however long the history is.
+SCRIPTS_PER_USER = 512
+# About 100 MB of vectors. Past it, the user who has been idle longest is forgotten.
+MAX_SCRIPTS = 65_536
+NEAREST = 6
+# Keeps the ratio of two distances finite when scripts are equal.
+LEAST_DISTANCE = 0.02
+
+
+class Nearness(NamedTuple):
+    """How far a script is from each of its user's earlier scripts."""
+
+    runs: list[Run]
+    """The last run of each of the nearest scripts, nearest first."""
+    slots: dict[str, int]
+    distances: Vectors
+    """By slot, as a share of the mean distance, so that any encoder gives a like scale."""
+
+    def of(self, run: Run) -> float:
+        slot = self.slots.get(run.text_key)
+        return np.nan if slot is None else float(self.distances[slot])
+
+
+class _UserScripts:
+    """One user's latest scripts: a vector and the last run for each."""
+
+    def __init__(self, dimensions: int) -> None:
+        self.slots: dict[str, int] = {}
+        self.runs: list[Run] = []
+        self.vectors = np.empty((1, dimensions), np.float32)
+
+    def add(self, run: Run, vector: Vectors) -> None:
+        slot = self.slots.pop(run.text_key, None)
+        if slot is None:
+            slot = self._free_slot(run)
+            self.vectors[slot] = vector
+        self.slots[run.text_key] = slot
+        self.runs[slot] = run
+
+    def _free_slot(self, run: Run) -> int:
+        if len(self.runs) == SCRIPTS_PER_USER:
+            return self.slots.pop(next(iter(self.slots)))
+        if len(self.runs) == len(self.vectors):
+            self.vectors = np.concatenate([self.vectors, self.vectors])
+        self.runs.append(run)
+        return len(self.runs) - 1
+
+
+class Neighbours:
+    """Each user's latest scripts as vectors, to find those nearest to a new one."""
+
+    def __init__(self) -> None:
+        self._by_user: OrderedDict[int, _UserScripts] = OrderedDict()
+        self._scripts = 0
+
+    def add(self, user: int, run: Run, vector: Vectors) -> None:
+        scripts = self._by_user[user] = self._by_user.get(user) or _UserScripts(len(vector))
+        self._by_user.move_to_end(user)
+        self._scripts -= len(scripts.runs)
+        scripts.add(run, vector)
+        self._scripts += len(scripts.runs)
+        while self._scripts > MAX_SCRIPTS:
+            self._scripts -= len(self._by_user.popitem(last=False)[1].runs)
+
+    def near(self, user: int, vector: Vectors) -> Nearness | None:
+        if not (scripts := self._by_user.get(user)):
+            return None
+        # Not `@`, which may wake a pool of BLAS threads beside slurmctld.
+        distances = (
+            1 + LEAST_DISTANCE - np.einsum("sd,d", scripts.vectors[: len(scripts.runs)], vector)
+        )
+        nearest = np.argsort(distances, kind="stable")[:NEAREST].tolist()
+        runs = [scripts.runs[slot] for slot in nearest]
+        return Nearness(runs, scripts.slots, distances / distances.mean())
 
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
+    """A job that is being sized, and the past runs that bear on it."""
+
     asked: Profile
     now: float
     counts: Keys
     """Complete runs so far at each level."""
     rows: list[bytes]
-    """Runs that are akin to the job, closest level first, and then those of near scripts."""
-    kin: int
-    """How many of `rows` are akin."""
+    """Runs that match the job, closest level first, and then those of near scripts."""
+    similar_count: int
+    """How many of `rows` match at some level."""
     vector: Vectors | None = None
     distances: Vectors | None = None
     """From the job's script to each run's, or NaN."""
@@ -44,29 +120,29 @@ class Evidence:
         return pack(self.asked, self.asked.job.submit or self.now, (self.now, 0, 0, True, False))
 
     def without_encoder(self) -> Self:
-        return replace(self, rows=self.rows[: self.kin], vector=None, distances=None)
+        return replace(self, rows=self.rows[: self.similar_count], vector=None, distances=None)
 
 
 def gather(
-    asked: Profile, now: float, tracks: Tracks, neighbours: Neighbours, vector: Vectors | None
+    asked: Profile, now: float, groups: RunGroups, neighbours: Neighbours, vector: Vectors | None
 ) -> Evidence:
-    counts = Keys(*(tracks[key].count for key in asked.keys))
-    runs = {run.row: run for run in _kin(asked.keys, tracks)}
-    kin = len(runs)
+    counts = Keys(*(groups[key].count for key in asked.keys))
+    runs = {run.row: run for run in _similar_runs(asked.keys, groups)}
+    similar_count = len(runs)
     near = None if vector is None else neighbours.near(asked.keys.user, vector)
     if near is None:
-        return Evidence(asked, now, counts, list(runs), kin, vector)
+        return Evidence(asked, now, counts, list(runs), similar_count, vector)
     runs.update((run.row, run) for run in near.runs)
     distances = np.array([near.of(run) for run in runs.values()], np.float32)
-    return Evidence(asked, now, counts, list(runs), kin, vector, distances)
+    return Evidence(asked, now, counts, list(runs), similar_count, vector, distances)
 
 
-def _kin(keys: Keys, tracks: Tracks) -> Iterator[Run]:
-    of_user, of_site = tracks.debuts(keys)
+def _similar_runs(keys: Keys, groups: RunGroups) -> Iterator[Run]:
+    of_user, of_site = groups.early_runs(keys)
     return chain(
-        *(tracks[key].recent[:count] for key, count in zip(keys, RECENT, strict=True)),
-        *(tracks[key].summits for key in (keys.exact, keys.outline, keys.family, keys.tool)),
-        *(tracks[key].bounds for key in (keys.exact, keys.family)),
-        of_user.recent[:USER_DEBUTS],
-        of_site.recent[:SITE_DEBUTS],
+        *(groups[key].recent[:count] for key, count in zip(keys, RECENT, strict=True)),
+        *(groups[key].highest for key in (keys.exact, keys.outline, keys.family, keys.tool)),
+        *(groups[key].bounds for key in (keys.exact, keys.family)),
+        of_user.recent[:USER_EARLY_RUNS],
+        of_site.recent[:SITE_EARLY_RUNS],
     )

@@ -8,14 +8,14 @@ from typing import Self
 import numpy as np
 
 from predictor.job import Job
-from predictor.past.script_features import KNOBS
+from predictor.past.script_features import NUMBER_BUCKETS
 from predictor.past.similarity import Keys, Profile
 
 # The same facts as one record of numbers, so that many runs become a table at the cost of a join.
 ROW = np.dtype(
     [
         ("keys", "f8", len(Keys._fields)),
-        ("knobs", "f8", KNOBS),
+        ("numbers", "f8", NUMBER_BUCKETS),
         *[(name, "f8") for name in ("request_mb", "cpus", "time_limit_s", "input_bytes", "submit")],
         *[(name, "f8") for name in ("end", "seconds", "peak_mb", "complete", "killed")],
     ]
@@ -25,6 +25,8 @@ _PACK = struct.Struct(f"{ROW.itemsize // 8}d").pack
 
 @dataclass(slots=True, eq=False)
 class Run:
+    """One finished job, reduced to what sizing needs."""
+
     peak_mb: float
     """What it needed; or, unless it is `complete`, a lower bound on that."""
     complete: bool
@@ -68,7 +70,7 @@ def pack(asked: Profile, submit: float, outcome: tuple[float, ...]) -> bytes:
     """A `ROW`, with 0 for what is unknown. `outcome` is its fields from `end` on."""
     job = asked.job
     request = (job.req_mem_mb or 0, job.cpus or 1, job.time_limit_s or 0, job.input_bytes or 0)
-    return _PACK(*asked.keys, *asked.knobs, *request, submit, *outcome)
+    return _PACK(*asked.keys, *asked.numbers, *request, submit, *outcome)
 
 
 def seconds_run(job: Job) -> int:

@@ -14,9 +14,9 @@ from predictor.scrubbing import scrub
 
 # Of a longer script, the outline and the numbers come from its two ends.
 READ_CHARS = 4096
-# Numbers are filed by the word before them. A script seldom sets more than a few.
-KNOBS = 16
-# Readings of a burst's scripts are kept. At 64 KiB a script, this holds 32 MB at worst.
+# A number goes to a bucket by the word before it. A script seldom sets more than a few.
+NUMBER_BUCKETS = 16
+# The features of recent scripts are cached. At 64 KiB a script, this holds 32 MB at worst.
 CACHED_TEXTS = 512
 # Flags and programs recur in every script. No word is longer than READ_CHARS.
 CACHED_WORDS = 4096
@@ -38,7 +38,7 @@ _MB_PER_UNIT = {"": 2.0**-20, "k": 2.0**-10, "m": 1.0, "g": 2.0**10, "t": 2.0**2
 
 
 class ScriptFeatures(NamedTuple):
-    """History stores this beside each script, so a change here needs a migration there."""
+    """What a text says about its job. History stores it, so a change here needs a migration."""
 
     digest: str
     """Equal for texts that do the same, whatever their secrets, name, and memory request."""
@@ -46,7 +46,7 @@ class ScriptFeatures(NamedTuple):
     """Equal for texts that differ only in numbers, paths, sample names and the order of words."""
     heap_mb: float
     """The largest heap that it allows a Java virtual machine, or 0."""
-    knobs: tuple[float, ...]
+    numbers: tuple[float, ...]
     """The log2 of each number that stands alone, as in `--batch 512`, summed by bucket."""
 
 
@@ -66,12 +66,12 @@ def read(text: str) -> ScriptFeatures:
     text = without_secrets(text)
     words = _words(text)
     heaps_mb = [int(size) * _MB_PER_UNIT[unit.lower()] for size, unit in _HEAP.findall(text)]
-    essence = _DIRECTIVE.sub(_essential, text) if "#" in text else text
+    essential = _DIRECTIVE.sub(_essential, text) if "#" in text else text
     return ScriptFeatures(
-        digest=_digest(essence.strip()),
+        digest=_digest(essential.strip()),
         outline=_digest(" ".join(sorted(set(map(_masked, words)) - {""}))),
         heap_mb=max(heaps_mb) if heaps_mb else 0.0,
-        knobs=_knobs(words),
+        numbers=_numbers(words),
     )
 
 
@@ -82,9 +82,9 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(commands)
 
 
-def _knobs(words: list[str]) -> tuple[float, ...]:
+def _numbers(words: list[str]) -> tuple[float, ...]:
     """Each word that starts with a digit is named by what precedes it, and how far back."""
-    knobs = [0.0] * KNOBS
+    numbers = [0.0] * NUMBER_BUCKETS
     name, distance = "", 0
     for word in words:
         if not word[0].isdigit():
@@ -92,9 +92,9 @@ def _knobs(words: list[str]) -> tuple[float, ...]:
             continue
         distance += 1
         if quantity := _QUANTITY.fullmatch(word):
-            bucket = zlib.crc32(f"{_masked(name)} {distance}".encode()) % KNOBS
-            knobs[bucket] += math.log2(1 + float(quantity[1]))
-    return tuple(knobs)
+            bucket = zlib.crc32(f"{_masked(name)} {distance}".encode()) % NUMBER_BUCKETS
+            numbers[bucket] += math.log2(1 + float(quantity[1]))
+    return tuple(numbers)
 
 
 @lru_cache(CACHED_WORDS)

@@ -19,7 +19,7 @@ _KEY_MASK = 2**53 - 1
 
 
 class Keys(NamedTuple):
-    """Two jobs are akin at a level if their keys for it are equal. Valid in one process only."""
+    """Two jobs match at a level if their keys for it are equal. Valid in one process only."""
 
     exact: int
     """User, script, arguments and shape. Without a script, the name stands in for it."""
@@ -48,7 +48,7 @@ class Profile:
     """Equal for jobs that have the same embedding."""
     has_script: bool
     heap_mb: float
-    knobs: tuple[float, ...]
+    numbers: tuple[float, ...]
     script_keys: tuple[str, ...]
     """Three ways to be "the same script" of one user, which stay valid across processes.
 
@@ -60,17 +60,17 @@ class Profile:
 def profile(
     job: Job, script: ScriptFeatures | None = None, arguments: ScriptFeatures | None = None
 ) -> Profile:
-    """The readings save making them, and `script` stands in for one that the job lacks."""
+    """Pass `script` and `arguments` if they are stored. The job then need not have its text."""
     if script is None and job.script:
         script = read(job.script)
     name = (job.name or "")[:NAME_CHARS]
     shape = (job.cpus or 1, job.nodes or 1, job.gpus or 0)
     arguments = arguments or read(job.arguments)
-    return Profile(job, *_traits(job.user, name, shape, job.req_mem_mb, script, arguments))
+    return Profile(job, *_profile_fields(job.user, name, shape, job.req_mem_mb, script, arguments))
 
 
 @lru_cache(4096)  # an array's tasks, and reruns, have the same
-def _traits(
+def _profile_fields(
     user: str | None,
     name: str,
     shape: tuple[int, int, int],
@@ -94,10 +94,14 @@ def _traits(
     )
     work = _key("work", user, text_key)
     if script is None:
-        return keys, work, text_key, False, arguments.heap_mb, arguments.knobs, ()
-    knobs = tuple(map(add, script.knobs, arguments.knobs)) if any(arguments.knobs) else script.knobs
+        return keys, work, text_key, False, arguments.heap_mb, arguments.numbers, ()
+    numbers = (
+        tuple(map(add, script.numbers, arguments.numbers))
+        if any(arguments.numbers)
+        else script.numbers
+    )
     same = (script.digest, f"{outline} {family}", f"{outline}/{arguments.digest} {name}")
-    return keys, work, text_key, True, max(script.heap_mb, arguments.heap_mb), knobs, same
+    return keys, work, text_key, True, max(script.heap_mb, arguments.heap_mb), numbers, same
 
 
 def text_to_embed(job: Job) -> str:

@@ -4,17 +4,16 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 
-from predictor.encoders.interface import Vectors
 from predictor.estimate import Estimate
 from predictor.model.fitting import Case, Model
-from predictor.past.evidence import Evidence, gather
-from predictor.past.neighbours import Neighbours
+from predictor.model.scale import Vectors
+from predictor.past.evidence import Evidence, Neighbours, gather
 from predictor.past.run import Run
+from predictor.past.run_groups import RunGroups
 from predictor.past.similarity import Profile, profile
-from predictor.past.tracks import Tracks
 from predictor.recent import Recent
 from predictor.settings import Settings
-from predictor.sizing.budget import LONG_S, MOST_SIBLINGS, Budget, Exposure
+from predictor.sizing.budget import LONG_S, MOST_SIBLINGS, Budget, OpenCuts
 from predictor.sizing.gate import DOUBTFUL_MARGIN, STEADY_RUNS, Margin, Steady, steady
 from predictor.sizing.guards import Guards, LeastSize
 
@@ -25,15 +24,15 @@ NO_REQUEST = Estimate(None, None, "none", "it does not say how much memory it wa
 
 
 class Cascade:
-    """It has no clock, files or threads, so a replay and a live service decide alike."""
+    """Sizes jobs. It has no clock, files or threads, so replay and the service decide alike."""
 
     def __init__(self, settings: Settings) -> None:
         self.model: Model | None = None
-        self.tracks = Tracks()
+        self.groups = RunGroups()
         self.neighbours = Neighbours()
-        self.exposure = Exposure()
+        self.open_cuts = OpenCuts()
         self._settings = settings
-        self.guards = Guards(self.tracks)
+        self.guards = Guards(self.groups)
         self._margin = Margin(settings.oom_budget)
         self._budget = Budget(settings.oom_budget)
         self._nodes = Recent[Hashable, tuple[int, int]](MOST_SCRIPTS)
@@ -45,11 +44,11 @@ class Cascade:
             self.guards.note_slowed(ended, ended.job.end or self._last_end)
         if not (run := Run.of(ended)):
             return None
-        if before := steady(self.tracks[ended.keys.exact], self._settings.floor_mb):
+        if before := steady(self.groups[ended.keys.exact], self._settings.floor_mb):
             self._margin.observe(before, run.peak_mb)
         self.guards.learn(ended, run)
         self._budget.learn(ended.job, run)
-        self.tracks.add(ended.keys, run)
+        self.groups.add(ended.keys, run)
         if run.complete and vector is not None:
             self.neighbours.add(ended.keys.user, run, vector)
         self._last_end = max(self._last_end, run.end)
@@ -65,42 +64,42 @@ class Cascade:
         return self._nodes.get((asked.work, asked.job.cpus), (0, None))[1]
 
     def case(self, asked: Profile, now: float, vector: Vectors | None) -> Case:
-        return Case.of(gather(asked, now, self.tracks, self.neighbours, vector))
+        return Case.of(gather(asked, now, self.groups, self.neighbours, vector))
 
     def siblings(self, asked: Profile, decision: Hashable, tasks: int = 1) -> int:
         """The other jobs that would fail with this one."""
-        return self.exposure.siblings(asked.keys.family, decision) + tasks - 1
+        return self.open_cuts.siblings(asked.keys.family, decision) + tasks - 1
 
     def by_history(
-        self, asked: Profile, now: float, siblings: int, boldness: float = 1
+        self, asked: Profile, now: float, siblings: int, budget_factor: float = 1
     ) -> Estimate | None:
         """The answer if no model is needed for one, or if there is no model."""
         if not 0 < (asked.job.req_mem_mb or 0) < math.inf:
             return NO_REQUEST
         if raised := self.raised(asked):
             return raised
-        track = self.tracks[asked.keys.exact]
-        own = steady(track, self._settings.floor_mb)
+        group = self.groups[asked.keys.exact]
+        own = steady(group, self._settings.floor_mb)
         if own and asked.has_script and own.is_reliable(now):
-            caution = siblings / MOST_SIBLINGS + track.recent[0].seconds / LONG_S
+            caution = siblings / MOST_SIBLINGS + group.recent[0].seconds / LONG_S
             return self._from_steady(
-                asked, own, self._margin.value(caution, boldness), "this script"
+                asked, own, self._margin.value(caution, budget_factor), "this script"
             )
         if self.model:
             return None
-        margin = max(DOUBTFUL_MARGIN, self._margin.value(1, boldness))
+        margin = max(DOUBTFUL_MARGIN, self._margin.value(1, budget_factor))
         if own and asked.has_script:
             return self._from_steady(asked, own, margin, "this script")
-        if namesakes := own or self._steady_namesakes(asked):
-            return self._from_steady(asked, namesakes, margin, "jobs of this name")
-        return Estimate(None, None, "none", _why_unsteady(len(track.recent)))
+        if by_name := own or self._steady_by_name(asked):
+            return self._from_steady(asked, by_name, margin, "jobs of this name")
+        return Estimate(None, None, "none", _why_unsteady(len(group.recent)))
 
     def raised(self, asked: Profile) -> Estimate | None:
         """More than its request, where the site allows that."""
         limit = self.guards.raised(asked) if self._settings.raise_failing else None
         return Estimate(math.ceil(limit.least_mb), None, "history", limit.why) if limit else None
 
-    def by_model(self, case: Case, siblings: int, boldness: float = 1) -> Estimate:
+    def by_model(self, case: Case, siblings: int, budget_factor: float = 1) -> Estimate:
         """The answer where `by_history` has none."""
         assert self.model
         asked, forecast = case.evidence.asked, self.model.forecast(case)
@@ -110,7 +109,7 @@ class Cascade:
             why = f"{guess}, but too few like it have finished to cut so many at once"
             return Estimate(None, expected_mb, "model", why)
         choice = self._budget.choose(
-            asked.job, forecast, self._settings.floor_mb, siblings, boldness
+            asked.job, forecast, self._settings.floor_mb, siblings, budget_factor
         )
         if choice is None:
             why = f"{guess}, but a cut would not save enough to be worth its risk"
@@ -137,13 +136,13 @@ class Cascade:
         cut_mb = math.ceil(size_mb) if cuts else None
         return Estimate(cut_mb, estimate.expected_mb, estimate.source, why)
 
-    def _steady_namesakes(self, asked: Profile) -> Steady | None:
+    def _steady_by_name(self, asked: Profile) -> Steady | None:
         """Runs that were stored without a script, as most accounting stores them."""
         keys = profile(replace(asked.job, script=None)).keys if asked.has_script else asked.keys
-        track = self.tracks[keys.exact]
-        if len(track.recent) < STEADY_RUNS:
-            track = self.tracks[keys.outline]
-        return steady(track, self._settings.floor_mb)
+        group = self.groups[keys.exact]
+        if len(group.recent) < STEADY_RUNS:
+            group = self.groups[keys.outline]
+        return steady(group, self._settings.floor_mb)
 
 
 def _why_unsteady(runs: int) -> str:

@@ -21,12 +21,14 @@ from predictor.recent import Recent
 STRIKES = 3
 # After the last strike, this many more uncut runs must succeed. They put no result at risk.
 CONFIRMING_RUNS = 2
-# Accounting confirms a node's early word of a failure within seconds, or else it was no failure.
-SUSPECTED_FOR_S = 60
+# Accounting confirms a node's early report of a failure within seconds, or else it is dropped.
+EARLY_FAILURE_S = 60
 MOST_SCRIPTS = 100_000
 
 
 class ScriptKey(NamedTuple):
+    """Identifies one user's script."""
+
     user: str
     script: str
     """One of a `Profile`'s `script_keys`."""
@@ -34,7 +36,7 @@ class ScriptKey(NamedTuple):
 
 @dataclass(slots=True)
 class _ScriptRecord:
-    """Of a script that has failed at least once."""
+    """What is known of a script that has failed at least once."""
 
     failed: Job | None = None
     """The cut run that failed, until a later submission has run uncut."""
@@ -87,27 +89,31 @@ class _ScriptRecord:
         return not is_explained and (failed.start or 0) >= self.struck_at
 
 
-class _Suspicion(NamedTuple):
+class _EarlyFailure(NamedTuple):
+    """A failure that a node has reported, and accounting has not yet."""
+
     attempt: Hashable
     since: float
 
 
 class Failures:
+    """Follows each script's failures, and says when it must not be cut."""
+
     def __init__(self) -> None:
         self.stopped: set[ScriptKey] = set()
         self._records = Recent[ScriptKey, _ScriptRecord](MOST_SCRIPTS)
-        self._suspects = Recent[ScriptKey, _Suspicion](MOST_SCRIPTS)
+        self._early_failures = Recent[ScriptKey, _EarlyFailure](MOST_SCRIPTS)
 
     def learn(self, ended: Profile) -> ScriptKey | None:
         """Returns the script, if this run shows that it must not be cut again."""
         job = ended.job
-        if not (self._records or self._suspects or job.has_failed):
+        if not (self._records or self._early_failures or job.has_failed):
             return None
         keys = _keys(ended)
         for key in keys:
-            if key in self._suspects and self._suspects[key].attempt == _attempt(job):
-                del self._suspects[key]
-        # A rescue's failure is the kill guard's business, and its rerun shows nothing new.
+            if key in self._early_failures and self._early_failures[key].attempt == _attempt(job):
+                del self._early_failures[key]
+        # `Guards` deals with a run that was killed and rerun, and the rerun shows nothing new.
         if job.rescued_late or not job.start or not (job.has_failed or is_complete(job)):
             return None
         if job.has_failed:
@@ -122,10 +128,10 @@ class Failures:
                 record.strikes = record.confirmed = 0
         return proven
 
-    def suspect(self, failing: Profile, now: float) -> None:
+    def note_failing(self, failing: Profile, now: float) -> None:
         """A cut run is failing now. `learn` will hear how it really ended."""
         for key in _keys(failing):
-            self._suspects.put(key, _Suspicion(_attempt(failing.job), now))
+            self._early_failures.put(key, _EarlyFailure(_attempt(failing.job), now))
 
     def note_uncut(self, submitted: Profile) -> None:
         for record in self._records_of(_keys(submitted)):
@@ -140,8 +146,8 @@ class Failures:
             is_the_retry = record.is_retried_by(job) and record.retry in (None, job.decision_id)
             if record.is_in_doubt or record.is_struck_out or is_the_retry:
                 return UNCUT_AFTER_FAILURE
-        for _, since in filter(None, map(self._suspects.get, keys)):
-            if now < since + SUSPECTED_FOR_S and (job.submit or now) >= int(since):
+        for _, since in filter(None, map(self._early_failures.get, keys)):
+            if now < since + EARLY_FAILURE_S and (job.submit or now) >= int(since):
                 return UNCUT_AFTER_FAILURE
         return None
 

@@ -4,7 +4,7 @@ from bisect import insort
 from collections import deque
 from typing import NamedTuple
 
-from predictor.past.tracks import Track
+from predictor.past.run_groups import RunGroup
 
 STEADY_RUNS = 3
 # Peaks are sampled, so runs of one program differ by up to a fifth.
@@ -42,13 +42,13 @@ class Steady(NamedTuple):
         return max(margin * self.outlier_mb, self.outlier_mb + LEAST_HEADROOM_MB)
 
 
-def steady(track: Track, floor_mb: int) -> Steady | None:
-    if track.count < STEADY_RUNS or len(recent := track.recent) < STEADY_RUNS:
+def steady(group: RunGroup, floor_mb: int) -> Steady | None:
+    if group.count < STEADY_RUNS or len(recent := group.recent) < STEADY_RUNS:
         return None
     peaks = sorted([run.peak_mb for run in recent])
     if peaks[-1] > STEADY_SPREAD * max(peaks[0], floor_mb):
         return None
-    outlier_mb = max(peaks[-1], *[run.peak_mb for run in track.summits + track.bounds])
+    outlier_mb = max(peaks[-1], *[run.peak_mb for run in group.highest + group.bounds])
     typical_mb = peaks[len(peaks) // 2]
     return Steady(len(peaks), peaks[0], typical_mb, peaks[-1], outlier_mb, recent[0].end)
 
@@ -73,8 +73,8 @@ class Margin:
             if MARGIN < oldest <= WIDEST_MARGIN:
                 self._overshoots.remove(oldest)
 
-    def value(self, caution: float, boldness: float = 1) -> float:
+    def value(self, caution: float, budget_factor: float = 1) -> float:
         """`caution` runs from 0, for a short job on its own, to 1."""
-        allowed = int(self._allowed * boldness)
+        allowed = int(self._allowed * budget_factor)
         calibrated = self._overshoots[-1 - allowed] if len(self._overshoots) > allowed else 0
         return max(calibrated, MARGIN + CAUTION_MARGIN * min(caution, 1))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from predictor.past.run import ROW, Run, was_killed
+from predictor.past.run_groups import RECENT_RUNS, RunGroups
 from predictor.past.similarity import Profile
-from predictor.past.tracks import RECENT_RUNS, Tracks
 from predictor.recent import Recent
 from predictor.sizing.gate import MARGIN, STEADY_RUNS
 
@@ -36,6 +36,8 @@ MOST_MARKED = 50_000
 
 
 class LeastSize(NamedTuple):
+    """A lower limit on a size, and the reason that its owner is shown."""
+
     least_mb: float
     why: str
 
@@ -53,8 +55,10 @@ class _Miss:
 
 
 class Guards:
-    def __init__(self, tracks: Tracks) -> None:
-        self._tracks = tracks
+    """Remembers kills, growth and slowdowns, and gives the least size that a job may get."""
+
+    def __init__(self, groups: RunGroups) -> None:
+        self._groups = groups
         self._kills = Recent[int, _Miss](MOST_MARKED)
         self._grown = Recent[int, _Miss](MOST_MARKED)
         self._followers = Recent[int, None](MOST_MARKED)
@@ -70,7 +74,7 @@ class Guards:
         self._slowed_at.put(slowed.keys.family, at)
 
     def learn(self, ended: Profile, run: Run) -> None:
-        """Call it before the run joins its tracks."""
+        """Call it before the run is added to its groups."""
         job = ended.job
         if was_killed(job):
             kill = self.note_killed(ended, run.limit_mb or run.peak_mb, run.end)
@@ -78,8 +82,8 @@ class Guards:
         elif job.could_grow and run.peak_mb > (job.given_mem_mb or math.inf):
             self.note_grown(ended, run.peak_mb, run.end)
         elif run.complete:
-            _forgive(self._kills, ended, run)
-            _forgive(self._grown, ended, run, MARGIN)
+            _count_good_run(self._kills, ended, run)
+            _count_good_run(self._grown, ended, run, MARGIN)
             # Page cache fills any limit, and gives way.
             if run.limit_mb < (job.req_mem_mb or 0) and not run.includes_cache:
                 self._look_for_following(ended, run)
@@ -111,23 +115,23 @@ class Guards:
         if grown := self._grown.get(asked.work):
             why = f"this script recently outgrew its cut, and used {grown.limit_mb:.0f} MB"
             yield LeastSize(MARGIN * grown.limit_mb, why)
-        own = self._tracks[keys.exact].recent
+        own = self._groups[keys.exact].recent
         if own:
             highest_mb = max([run.peak_mb for run in own])
             yield LeastSize(1.05 * highest_mb, f"a recent run of this job used {highest_mb:.0f} MB")
-        alike = self._tracks[keys.outline].recent
-        akin = own + alike + self._tracks[keys.family].recent
-        if asked.heap_mb and len({r for r in akin if r.heap_mb >= asked.heap_mb}) < STEADY_RUNS:
+        alike = self._groups[keys.outline].recent
+        similar = own + alike + self._groups[keys.family].recent
+        if asked.heap_mb and len({r for r in similar if r.heap_mb >= asked.heap_mb}) < STEADY_RUNS:
             why = f"it allows Java a heap of {asked.heap_mb:.0f} MB, and has too few runs with it"
             yield LeastSize(HEAP_OVERHEAD * asked.heap_mb, why)
         if asked.job.input_bytes:
-            yield from _larger_input(asked.job.input_bytes, own or alike or akin)
-        if alike and not own and any(asked.knobs):
-            yield from _larger_number(asked.knobs, alike)
+            yield from _larger_input(asked.job.input_bytes, own or alike or similar)
+        if alike and not own and any(asked.numbers):
+            yield from _larger_number(asked.numbers, alike)
 
     def _look_for_following(self, ended: Profile, cut: Run) -> None:
         for key in (ended.keys.exact, ended.keys.outline):
-            if _follows_limit(cut, self._tracks[key].recent):
+            if _follows_limit(cut, self._groups[key].recent):
                 self._followers.put(key, None)
 
 
@@ -138,7 +142,7 @@ def _mark(marks: Recent[int, _Miss], job: Profile, size_mb: float, at: float) ->
     return mark
 
 
-def _forgive(marks: Recent[int, _Miss], ended: Profile, run: Run, room: float = 1) -> None:
+def _count_good_run(marks: Recent[int, _Miss], ended: Profile, run: Run, room: float = 1) -> None:
     mark = marks.get(ended.work)
     if mark and (ended.job.submit or run.end) > mark.at and run.peak_mb < room * mark.limit_mb:
         mark.good_runs += 1
@@ -164,10 +168,10 @@ def _larger_input(input_bytes: int, runs: tuple[Run, ...]) -> Iterator[LeastSize
         yield LeastSize(MARGIN * growth * max(sized)[1], why)
 
 
-def _larger_number(knobs: tuple[float, ...], runs: tuple[Run, ...]) -> Iterator[LeastSize]:
+def _larger_number(numbers: tuple[float, ...], runs: tuple[Run, ...]) -> Iterator[LeastSize]:
     """The same for a number in the script, as when a batch size goes from 8 to 512."""
     table = np.frombuffer(b"".join([run.row for run in runs]), ROW)
-    doublings = float((knobs - table["knobs"].max(0)).max())
+    doublings = float((numbers - table["numbers"].max(0)).max())
     if doublings > LIKE_DOUBLINGS:
         why = "a number in its script or arguments is far larger than in any recent run like it"
         yield LeastSize(2 ** min(doublings, MOST_DOUBLINGS) * float(table["peak_mb"].max()), why)

@@ -10,18 +10,18 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from predictor.encoders.interface import Vectors
 from predictor.errors import PredictorError
 from predictor.gpu.gaussian_process import GaussianProcess
 from predictor.model.fitting import Model
 from predictor.model.forest import Forest
 from predictor.model.mixture import Mixture
+from predictor.model.scale import Vectors
 from predictor.model.trees import Trees
 
-# It also stands for the trees' features: a release that changes them must not read older trees.
+# Raise it also when the trees' features change, so that older trees are not read.
 FORMAT = 1
 MANIFEST = "model.json"
-FUSION = "fusion.npz"
+MIXTURE = "fusion.npz"
 VECTORS = "vectors.npz"
 GPU = "gpu.npz"
 ADAPTER = "adapter"
@@ -30,7 +30,7 @@ NO_ENCODER = "none"
 
 @dataclass(frozen=True, kw_only=True)
 class ModelScore:
-    """How a model's sizes would have served the jobs of a trial."""
+    """How a model's sizes would have done on the jobs of a model check."""
 
     kills: int
     held_gb_hours: float
@@ -42,6 +42,7 @@ class ModelCheck:
     """A new model against the one that was in use, on the same jobs."""
 
     rival: int
+    """The version that was in use. These field names are keys in model.json."""
     jobs: int
     unseen: bool
     """Neither was fitted on these jobs. Otherwise both were."""
@@ -71,7 +72,7 @@ class Training:
     forgettings: int = 0
     """How many users had been forgotten by then."""
     trial: ModelCheck | None = None
-    """None if it had no rival."""
+    """None if no model was in use."""
 
     @property
     def label(self) -> str:
@@ -84,6 +85,8 @@ def label(encoder: str, adapted: bool) -> str:
 
 
 class Stored(NamedTuple):
+    """A model as it was read from its folder."""
+
     model: Model
     encoder: str | None
     """What `load_encoder` takes."""
@@ -94,12 +97,12 @@ class Stored(NamedTuple):
 
 def write(folder: Path, training: Training, model: Model, vectors: Mapping[str, Vectors]) -> None:
     trees = {}
-    for name, grown in (("plain", model.plain), ("embedded", model.embedded)):
-        if grown:
-            text = grown.forest.text.encode()
+    for name, fitted in (("plain", model.plain), ("embedded", model.embedded)):
+        if fitted:
+            text = fitted.forest.text.encode()
             (folder / f"{name}.txt").write_bytes(text)
-            trees[name] = [hashlib.sha256(text).hexdigest(), grown.error, grown.anchor_error]
-    model.fusion.save(folder / FUSION)
+            trees[name] = [hashlib.sha256(text).hexdigest(), fitted.error, fitted.baseline_error]
+    model.mixture.save(folder / MIXTURE)
     np.savez(folder / VECTORS, keys=list(vectors), vectors=list(vectors.values()))
     manifest = {"format": FORMAT, "training": asdict(training), "trees": trees}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
@@ -128,14 +131,14 @@ def read(folder: Path) -> Stored:
         trees = {
             name: _trees(folder, name, *facts) for name, facts in _manifest(folder)["trees"].items()
         }
-        fusion = Mixture.load(folder / FUSION)
+        mixture = Mixture.load(folder / MIXTURE)
         with np.load(folder / VECTORS) as saved:
             vectors = dict(zip(saved["keys"].tolist(), saved["vectors"], strict=True))
         gpu = GaussianProcess.load(folder / GPU) if (folder / GPU).exists() else None
     except (OSError, EOFError, ValueError, LookupError, TypeError, BadZipFile) as error:
         raise _damaged(folder) from error
     encoder = str(folder / ADAPTER) if training.adapted else training.encoder
-    model = Model(fusion, trees.get("plain"), trees.get("embedded"), encoder != NO_ENCODER)
+    model = Model(mixture, trees.get("plain"), trees.get("embedded"), encoder != NO_ENCODER)
     return Stored(model, encoder if model.uses_encoder else None, vectors, gpu)
 
 
@@ -149,11 +152,11 @@ def _manifest(folder: Path) -> Any:
     return manifest
 
 
-def _trees(folder: Path, name: str, sha256: str, error: float, anchor_error: float) -> Trees:
+def _trees(folder: Path, name: str, sha256: str, error: float, baseline_error: float) -> Trees:
     text = (folder / f"{name}.txt").read_bytes()
     if hashlib.sha256(text).hexdigest() != sha256:
         raise _damaged(folder)
-    return Trees(Forest(text.decode()), name == "embedded", float(error), float(anchor_error))
+    return Trees(Forest(text.decode()), name == "embedded", float(error), float(baseline_error))
 
 
 def _damaged(folder: Path) -> PredictorError:

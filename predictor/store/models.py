@@ -17,7 +17,7 @@ from predictor.store.ownership import hand_over, make_directory, make_file, sett
 
 # With nightly training, ten days to notice that a model should be rolled back.
 KEPT = 10
-# However many newcomers are turned down, the model in use and this many before it stay.
+# However many new models are turned down, the model in use and this many before it stay.
 KEPT_EARLIER = 2
 NO_MODEL = 0
 MODELS = "models"
@@ -36,18 +36,22 @@ class ModelChoice:
     held: bool = False
     """An admin rolled back to it, so unattended training leaves it in use."""
     earlier: tuple[int, ...] = ()
-    """The models that it and its forerunners replaced, oldest first."""
+    """The models that were in use before it, oldest first."""
 
 
 @dataclass(frozen=True)
 class ModelDraft:
+    """A model that is being trained: its future version, and the folder to fill."""
+
     version: int
     folder: Path
-    rival: ModelChoice
+    in_use: ModelChoice
     """As it was when training began."""
 
 
 class Models:
+    """The trained models in a state directory, and the choice of the one in use."""
+
     def __init__(self, state_dir: Path) -> None:
         self._root = Path(state_dir) / MODELS
 
@@ -59,8 +63,6 @@ class Models:
         pointer = self._root / "current"
         try:
             found = json.loads(pointer.read_text())
-            if isinstance(found, int):  # before the file had a format
-                return ModelChoice(found, earlier=tuple(v for v in self._versions() if v < found))
             if found["format"] != CHOICE_FORMAT:
                 raise ValueError(found["format"])
             earlier = tuple(map(int, found["earlier"]))
@@ -71,7 +73,7 @@ class Models:
             raise PredictorError(f"{pointer}: cannot be read; run sfit train") from error
 
     def choice_or_none(self) -> ModelChoice:
-        """For those who can mend a choice that cannot be read."""
+        """No model if the file cannot be read, for callers that are about to replace it."""
         try:
             return self.choice()
         except PredictorError:
@@ -90,7 +92,7 @@ class Models:
         with self._choosing():
             earlier = self.choice_or_none().earlier
             if version is None:
-                version = self._forerunner()
+                version = self._previous_version()
             if version != NO_MODEL:
                 if version not in self._versions():
                     raise PredictorError(f"there is no model {version}; see sfit model list")
@@ -133,7 +135,7 @@ class Models:
             draft.folder.rename(self.folder(draft.version))
             settle(self._root)
             choice = self.choice_or_none()
-            if use and (choice == draft.rival or not choice.held):
+            if use and (choice == draft.in_use or not choice.held):
                 earlier = tuple(filter(None, (*choice.earlier, choice.version)))
                 choice = ModelChoice(draft.version, earlier=earlier[-KEPT:])
                 self._choose(choice)
@@ -185,7 +187,7 @@ class Models:
         make_directory(self._root)
         hand_over(self._root)
 
-    def _forerunner(self) -> int:
+    def _previous_version(self) -> int:
         choice = self.choice()
         for version in reversed(choice.earlier):
             with suppress(PredictorError):

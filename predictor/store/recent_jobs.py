@@ -21,6 +21,8 @@ _DECODER = json.JSONDecoder()
 
 
 class RecentJobs:
+    """A reader of the history that remembers how far it has read."""
+
     def __init__(self, state_dir: Path) -> None:
         self._database = Database(state_dir, HISTORY)
         self._last_id = 0
@@ -28,7 +30,7 @@ class RecentJobs:
     def close(self) -> None:
         self._database.close()
 
-    def news(self, scripts: int, most: int | None = None) -> Iterator[Profile]:
+    def new_jobs(self, scripts: int, most: int | None = None) -> Iterator[Profile]:
         """What was stored since the last call. The latest `scripts` of them have their text."""
         after, newest = self._last_id, self._database.query("SELECT max(id) FROM jobs")[0][0] or 0
         if newest > after:
@@ -37,7 +39,7 @@ class RecentJobs:
             yield from self._read(ids, scripts)
 
     def again(self, count: int, scripts: int) -> Iterator[Profile]:
-        """The latest of the jobs that `news` has given and that are still stored."""
+        """The latest of the jobs that `new_jobs` has given and that are still stored."""
         return self._read(self._latest_ids(0, self._last_id, count), scripts)
 
     def forgettings(self) -> int:
@@ -45,7 +47,7 @@ class RecentJobs:
         return int(self._database.query("SELECT count(*) FROM forgettings WHERE done")[0][0])
 
     def copy_to(self, state_dir: Path) -> None:
-        """Start a history there that holds just what `news` would first give."""
+        """Start a history there that holds just what `new_jobs` would first give."""
         with closing(Database(state_dir, HISTORY)) as copy:
             copy.query("ATTACH ? AS whole", f"{self._database.path.absolute()}")
             # Not `writing`, which would lock the attached history too.
@@ -82,16 +84,16 @@ class RecentJobs:
             page = ids[start : start + PAGE]
             found = {row[0]: row for row in self._database.query(query, json.dumps(page))}
             rows = [found[row_id] for row_id in page if row_id in found]
-            # A page at a time through each stage, which the processor's caches do much better.
+            # Each stage takes a whole page, which is much faster because of CPU caches.
             jobs = [job_of(row[4:], texts.setdefault(row[3], row[3])) for row in rows]
-            scripts = [_reading(row[1]) for row in rows]
-            arguments = [_reading(row[2]) for row in rows]
+            scripts = [_script_features(row[1]) for row in rows]
+            arguments = [_script_features(row[2]) for row in rows]
             yield from list(map(profile, jobs, scripts, arguments))
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """What is learned is kept and has no cycles, so searching it over and over is in vain."""
+    """Pauses garbage collection. What is learned has no cycles, so there is nothing to find."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -102,8 +104,8 @@ def collector_paused() -> Iterator[None]:
 
 
 @lru_cache(4096)
-def _reading(stored: str | None) -> ScriptFeatures | None:
+def _script_features(stored: str | None) -> ScriptFeatures | None:
     if stored is None:
         return None
-    digest, outline, heap_mb, knobs = _DECODER.raw_decode(stored)[0]
-    return ScriptFeatures(digest, outline, heap_mb, tuple(knobs))
+    digest, outline, heap_mb, numbers = _DECODER.raw_decode(stored)[0]
+    return ScriptFeatures(digest, outline, heap_mb, tuple(numbers))

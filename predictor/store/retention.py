@@ -14,6 +14,8 @@ _SUBMITTED = 'coalesce(submit, start, "end", 0)'
 
 
 class Pruned(NamedTuple):
+    """How many jobs and scripts were deleted."""
+
     jobs: int
     scripts: int
 
@@ -38,10 +40,10 @@ def prune(state_dir: Path, jobs_before: int = 0, scripts_before: int = 0) -> Pru
     with closing(Database(state_dir, HISTORY)) as database, erasing(database.path) as eraser:
         unfinished = eraser.find("SELECT id FROM forgettings WHERE NOT done")
         eraser.define("forgotten_until", Forgotten(database.query(Forgotten.QUERY)).until)
-        doomed = f"{_ENDED} < :before"
+        to_delete = f"{_ENDED} < :before"
         if unfinished:
-            doomed += f" OR {_SUBMITTED} <= forgotten_until(user)"
-        ids = eraser.find(f"SELECT id FROM jobs WHERE {doomed}", before=jobs_before)
+            to_delete += f" OR {_SUBMITTED} <= forgotten_until(user)"
+        ids = eraser.find(f"SELECT id FROM jobs WHERE {to_delete}", before=jobs_before)
         jobs = eraser.change(ids, f"DELETE FROM jobs WHERE id IN {KEYS}")
         scripts = _prune_scripts(eraser, scripts_before)
         stops = eraser.find("SELECT id FROM stopped_scripts WHERE since <= forgotten_until(user)")

@@ -19,6 +19,8 @@ _ADD = """INSERT INTO stopped_scripts (user, script_key, name, job_id, since)
 
 
 class StoppedScript(NamedTuple):
+    """A script that is no longer cut."""
+
     id: int
     user: str
     script_key: str
@@ -32,7 +34,7 @@ class StoppedScript(NamedTuple):
 
 
 class StoppedScripts:
-    """They are in history.db, and no retention applies to them."""
+    """The table of stopped scripts in history.db. No retention limit applies to it."""
 
     def __init__(self, state_dir: Path) -> None:
         self._database = Database(state_dir, HISTORY)

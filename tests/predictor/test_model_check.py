@@ -14,26 +14,26 @@ NEW = sample_job("merge", 9999)
 
 
 @pytest.fixture
-def spoil(monkeypatch):
+def bias(monkeypatch):
     """Makes later trainings give a model that is sure of peaks too low (-1) or too high (1)."""
     fit = training.fit
 
-    def spoil(way):
-        def spoiled(examples, prior):
+    def bias(way):
+        def biased(examples, prior):
             fitted = fit(examples, prior)
-            layers = dict(fitted.model.fusion.stacked)
+            layers = dict(fitted.model.mixture.stacked)
             push = np.zeros_like(layers["votes_bias"])
             push[..., network._SHIFT], push[..., network._WIDTH] = way, -abs(way)
             push[..., network._WEIGHT] = 0, abs(way)
             layers["votes_bias"] = layers["votes_bias"] + 9 * push
-            return fitted._replace(model=replace(fitted.model, fusion=Mixture(layers)))
+            return fitted._replace(model=replace(fitted.model, mixture=Mixture(layers)))
 
-        monkeypatch.setattr(training, "fit", spoiled)
+        monkeypatch.setattr(training, "fit", biased)
 
-    return spoil
+    return bias
 
 
-def test_a_newcomer_is_tried_on_jobs_that_neither_model_learned_from(trained_site):
+def test_a_new_model_is_checked_on_jobs_that_neither_model_learned_from(trained_site):
     later = sorted(pipeline(100, first=400), key=lambda one: one.end)
     trained_site.add(later)
     made = trained_site.train()
@@ -48,36 +48,36 @@ def test_a_newcomer_is_tried_on_jobs_that_neither_model_learned_from(trained_sit
     ("way", "new_jobs", "objection"),
     [(-1, 100, "killed more"), (1, 100, "more memory"), (1, 0, "more memory")],
 )
-def test_a_worse_newcomer_is_set_aside(trained_site, spoil, way, objection, new_jobs):
+def test_a_worse_new_model_is_set_aside(trained_site, bias, way, objection, new_jobs):
     trained_site.add(pipeline(new_jobs, first=400))
     before = trained_site.estimate(NEW)
-    spoil(way)
+    bias(way)
     made = trained_site.train()
     assert objection in made.trial.objection
     assert made.trial.unseen == bool(new_jobs)
     assert trained_site.estimate(NEW) == before
 
 
-def test_a_worse_newcomer_can_be_forced_in_and_a_sound_one_replaces_it(trained_site, spoil):
-    spoil(-1)
+def test_a_worse_new_model_can_be_forced_in_and_a_sound_one_replaces_it(trained_site, bias):
+    bias(-1)
     assert trained_site.train(force=True).trial.objection
     assert Models(trained_site.state_dir).current() == 2
-    spoil(0)
-    mended = trained_site.train().trial
-    assert mended.rival_score.kills > mended.score.kills
+    bias(0)
+    replaced = trained_site.train().trial
+    assert replaced.rival_score.kills > replaced.score.kills
     assert Models(trained_site.state_dir).current() == 3
 
 
-def test_a_rescue_does_not_warn_the_models_of_the_job_that_they_are_tried_on(trained_site):
+def test_a_rescue_does_not_warn_the_models_of_the_job_that_they_are_checked_on(trained_site):
     *usual, last = pipeline(100, first=400)
     killed = replace(last, state="REQUEUED", out_of_memory=True, given_mem_mb=9000)
     rerun = replace(last, submit=last.end, start=last.end, end=last.end + 9, peak_mem_mb=15_000)
     trained_site.add([*usual, killed, rerun])
-    verdict = trained_site.train().trial
-    assert verdict.score.kills == verdict.rival_score.kills == 1
+    check = trained_site.train().trial
+    assert check.score.kills == check.rival_score.kills == 1
 
 
-def test_a_newcomer_that_is_worse_only_for_gpu_memory_is_set_aside(open_site, monkeypatch):
+def test_a_new_model_that_is_worse_only_for_gpu_memory_is_set_aside(open_site, monkeypatch):
     site = open_site(encoder="none")
     for batch in random.Random(0).sample(range(8, 200), 80):
         asked = job(f"./fit --batch {batch}", gpus=1, req_vram_mb=40_000)

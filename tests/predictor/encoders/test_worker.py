@@ -118,7 +118,7 @@ def test_a_hung_process_is_replaced_and_its_script_dropped(worker, started, monk
     warm_up(worker)
     started[0].send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr("predictor.encoders.embedding_worker.PATIENCE_S", 0.1)
+        patch.setattr("predictor.encoders.embedding_worker.HUNG_AFTER_S", 0.1)
         worker.ask("hangs", "true")
         wait_for(lambda: started[0].returncode)
     worker.ask("next", "true")

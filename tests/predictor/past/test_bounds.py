@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from predictor.past import neighbours, tracks
+from predictor.past import evidence, run_groups
 from predictor.past.run import Run
 from predictor.past.similarity import profile
 from predictor.store import recent_jobs
@@ -10,7 +10,7 @@ from tests.predictor.workloads import START, job, pipeline, ran
 
 
 def test_idle_scripts_are_forgotten_and_busy_ones_are_not(open_site, monkeypatch):
-    monkeypatch.setattr(tracks, "MAX_TRACKS", 100)
+    monkeypatch.setattr(run_groups, "MAX_GROUPS", 100)
     site = open_site()
     site.run(job("./idle"), 500, 500, 500)
     for first in range(0, 200, 10):
@@ -30,9 +30,9 @@ def test_only_the_jobs_that_ended_last_are_read(site, open_site, monkeypatch):
 
 
 def test_the_nearest_of_a_users_latest_scripts_are_found(monkeypatch):
-    monkeypatch.setattr(neighbours, "SCRIPTS_PER_USER", 8)
-    monkeypatch.setattr(neighbours, "MAX_SCRIPTS", 10)
-    vectors, index = np.eye(20, dtype=np.float32), neighbours.Neighbours()
+    monkeypatch.setattr(evidence, "SCRIPTS_PER_USER", 8)
+    monkeypatch.setattr(evidence, "MAX_SCRIPTS", 10)
+    vectors, index = np.eye(20, dtype=np.float32), evidence.Neighbours()
     runs = [Run.of(profile(ended)) for ended in pipeline(20)]
     for run, vector in zip(runs, vectors, strict=True):
         index.add(1, run, vector)

@@ -41,7 +41,7 @@ def test_an_outline_masks_numbers_paths_and_samples_but_not_programs_or_flags():
 
 def test_numbers_that_stand_alone_are_read():
     small, large = read("run --batch=7 --lr 0.1 s1.txt"), read("run --batch=511 --lr 0.1 s99.txt")
-    assert math.dist(small.knobs, large.knobs) == pytest.approx(6)
+    assert math.dist(small.numbers, large.numbers) == pytest.approx(6)
 
 
 @pytest.mark.parametrize(

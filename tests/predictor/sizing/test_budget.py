@@ -6,7 +6,7 @@ from predictor.model.mixture import Forecast
 from predictor.model.scale import to_log
 from predictor.past.run import Run
 from predictor.past.similarity import profile
-from predictor.sizing.budget import LONG_S, PATIENCE_S, Budget, Exposure
+from predictor.sizing.budget import LONG_S, EXPIRES_AFTER_S, Budget, OpenCuts
 from tests.predictor.workloads import REQUEST_MB, START, job, ran
 
 HOUR_S = 3600
@@ -63,11 +63,11 @@ def test_a_new_family_is_cut_a_few_at_a_time():
 
 
 def test_exposure_counts_each_task_once_until_it_ends_or_is_written_off():
-    exposure = Exposure()
-    exposure.open("array", family=1, tasks=100, now=0)
-    exposure.open("array", family=1, tasks=60, now=0)
-    exposure.close("array", 10)
-    assert exposure.siblings(1, besides="new") == 50
-    assert exposure.siblings(1, besides="array") == exposure.siblings(2, besides="new") == 0
-    exposure.expire(PATIENCE_S)
-    assert exposure.siblings(1, besides="new") == 0
+    open_cuts = OpenCuts()
+    open_cuts.open("array", family=1, tasks=100, now=0)
+    open_cuts.open("array", family=1, tasks=60, now=0)
+    open_cuts.close("array", 10)
+    assert open_cuts.siblings(1, besides="new") == 50
+    assert open_cuts.siblings(1, besides="array") == open_cuts.siblings(2, besides="new") == 0
+    open_cuts.expire(EXPIRES_AFTER_S)
+    assert open_cuts.siblings(1, besides="new") == 0

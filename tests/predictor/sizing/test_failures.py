@@ -9,7 +9,7 @@ import pytest
 from predictor import PredictorError
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from predictor.past.similarity import profile
-from predictor.sizing.failures import SUSPECTED_FOR_S, Failures
+from predictor.sizing.failures import EARLY_FAILURE_S, Failures
 from predictor.store import retention
 from predictor.store.history import digest
 from predictor.store.stopped_scripts import StoppedScripts
@@ -174,10 +174,10 @@ def test_one_failed_task_uncuts_its_array_only_until_another_succeeds(site):
     assert site.size(replace(retry, decision_id="another"))
 
 
-def test_a_nodes_word_of_a_failure_holds_until_accounting_has_the_job(site):
+def test_a_nodes_report_of_a_failure_holds_until_accounting_has_the_job(site):
     failing = replace(SCRIPT, job_id="9", decision_id="d9")
     site.predictor.note_failing(failing, site.now)
     assert why(site) == UNCUT_AFTER_FAILURE
-    assert site.predictor.size(SCRIPT, site.now + SUSPECTED_FOR_S).size_mb
+    assert site.predictor.size(SCRIPT, site.now + EARLY_FAILURE_S).size_mb
     site.add([ran(failing, 100, site.now, job_id="9", state="CANCELLED", given_mem_mb=300)])
     assert site.size(SCRIPT)

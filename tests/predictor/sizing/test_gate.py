@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from predictor import Estimate
-from predictor.past.tracks import ERA_RUNS, RECENT_RUNS
+from predictor.past.run_groups import PERIOD_RUNS, RECENT_RUNS
 from tests.predictor.workloads import START, job, ran
 
 
@@ -95,7 +95,7 @@ def test_the_margin_widens_where_steady_scripts_overshoot_and_narrows_again(site
 def test_a_rare_high_peak_outlasts_the_recent_runs_but_not_for_ever(site):
     site.run(job(), 8000, *[1000] * RECENT_RUNS)
     assert site.size(job()) > 8000
-    site.add(ran(job(), 1000, site.now + at) for at in range(2 * ERA_RUNS))
+    site.add(ran(job(), 1000, site.now + at) for at in range(2 * PERIOD_RUNS))
     assert site.size(job()) < 1250
 
 

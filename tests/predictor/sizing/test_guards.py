@@ -1,6 +1,6 @@
 import pytest
 
-from predictor.past.tracks import RECENT_RUNS
+from predictor.past.run_groups import RECENT_RUNS
 from tests.predictor.workloads import REQUEST_MB, job, sample_job
 
 

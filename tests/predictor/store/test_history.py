@@ -54,8 +54,8 @@ def test_stored_readings_give_the_profile_that_the_job_itself_does(site):
     jobs = [ran(job(arguments=f"--size {n} --password swordfish"), 100, START - n) for n in (1, 9)]
     site.history.add(jobs)
     sql(site.state_dir, "UPDATE jobs SET arguments_reading = NULL WHERE id = 1")
-    with closing(RecentJobs(site.state_dir)) as feed:
-        found = [replace(ended, job=None) for ended in feed.news(scripts=0)]
+    with closing(RecentJobs(site.state_dir)) as recent_jobs:
+        found = [replace(ended, job=None) for ended in recent_jobs.new_jobs(scripts=0)]
     assert found == [replace(profile(ended), job=None) for ended in reversed(jobs)]
 
 

@@ -49,10 +49,11 @@ def test_a_damaged_model_leaves_steady_history_working(
     assert len(caplog.records) == 1
 
 
-def test_a_damaged_newcomer_leaves_the_model_in_use(trained_site):
+def test_a_damaged_new_model_leaves_the_model_in_use(trained_site):
     before = trained_site.estimate(NEW)
     (trained_site.state_dir / "models/2").mkdir()
-    (trained_site.state_dir / "models/current").write_text("2")
+    choice = {"format": 1, "version": 2, "held": False, "earlier": [1]}
+    (trained_site.state_dir / "models/current").write_text(json.dumps(choice))
     assert not trained_site.predictor.refresh()
     assert trained_site.estimate(NEW) == before
     assert trained_site.train().version == 3
@@ -99,7 +100,7 @@ def test_a_rollback_during_a_training_stands(trained_site):
     assert (kept.current(), len(kept.trainings())) == (0, 2)
 
 
-def test_newcomers_that_are_turned_down_do_not_oust_the_model_in_use(site):
+def test_new_models_that_are_turned_down_do_not_oust_the_model_in_use(site):
     site.add(pipeline(20))
     site.train(), site.train()
     kept = Models(site.state_dir)
@@ -108,12 +109,6 @@ def test_newcomers_that_are_turned_down_do_not_oust_the_model_in_use(site):
             kept.keep(draft, use=False)
     assert (kept.current(), kept.roll_back()) == (2, 1)
     assert not kept.folder(3).exists()
-
-
-def test_a_choice_from_before_it_had_a_format_is_read(trained_site):
-    trained_site.train()
-    (trained_site.state_dir / "models/current").write_text("2\n")
-    assert Models(trained_site.state_dir).roll_back() == 1
 
 
 def test_only_the_latest_models_are_kept(site):
