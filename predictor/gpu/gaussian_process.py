@@ -1,6 +1,7 @@
 """A Gaussian process over jobs' terms: a smooth function of them, plus a linear one, plus noise.
 
-It needs few examples, and it knows when a job is unlike all of them.
+It needs few examples, and it knows when a job is unlike all of them. scikit-learn fits it, but does
+not serve it: a prediction was measured at 5.5 ms there, against 0.66 ms from these arrays.
 """
 
 import math
@@ -23,15 +24,8 @@ from predictor.past.similarity import text_to_embed
 
 FORMAT = 1
 LEAST_EXAMPLES = 50
-# Fitting is cubic in the examples. At these bounds it takes seconds, and a forecast under 1 ms.
+# Fitting is cubic in the examples. At these bounds it takes up to a minute.
 MOST_EXAMPLES, MOST_TERMS = 1000, 600
-# The logs of a term's weight, and of the three variances, before fitting.
-FIRST_WEIGHT, FIRST_VARIANCES = -1.5, (0.0, -2.0, -4.0)
-# Runs that agree exactly would take the noise to zero. This is 3% of a peak.
-LEAST_NOISE = math.log(0.04**2)
-STEPS, LEARNING_RATE = 30, 0.15
-# How strongly each weight is drawn to the mean of them all.
-SHRINKAGE = 2
 
 Array = NDArray[np.float64]
 # The commands come last, so a longer script loses its start.
@@ -44,8 +38,8 @@ _PART = re.compile(r"[a-z0-9]+")
 _NUMBER = re.compile(r"[0-9]{1,9}(\.[0-9]+)?(e-?[0-9]{1,2})?")
 
 
-class Guess(NamedTuple):
-    """Of the log2 of a peak."""
+class LogPeak(NamedTuple):
+    """A prediction of the log2 of a peak."""
 
     mean: float
     deviation: float
@@ -55,6 +49,8 @@ class Guess(NamedTuple):
 
 @dataclass(frozen=True)
 class GaussianProcess:
+    """A fitted Gaussian process: the arrays that are stored, and prediction from them in NumPy."""
+
     vocabulary: NDArray[np.int64]
     examples: Array
     log_peaks: Array
@@ -63,11 +59,13 @@ class GaussianProcess:
 
     @classmethod
     def fit(cls, examples: Sequence[Terms], log_peaks: Sequence[float]) -> Self:
+        from predictor.gpu.fit_constants import most_likely_scales  # the service needs no sklearn
+
         counts = Counter(term for terms in examples for term in terms)
         vocabulary = [term for term, count in counts.most_common(MOST_TERMS) if count > 1]
         table = np.array([[terms.get(term, 0.0) for term in vocabulary] for terms in examples])
         peaks = np.array(log_peaks)
-        scales = _most_likely(table - table.mean(0), peaks - peaks.mean())
+        scales = most_likely_scales(table, peaks)
         return cls(np.array(vocabulary, np.int64), table, peaks, scales)
 
     @classmethod
@@ -83,7 +81,7 @@ class GaussianProcess:
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}
         np.savez_compressed(path, format=FORMAT, **arrays)
 
-    def guess(self, terms: Terms) -> Guess:
+    def guess(self, terms: Terms) -> LogPeak:
         solved = self._solved
         smooth, linear, noise = np.exp(self.log_scales[-3:])
         row, unseen = np.zeros(len(self.vocabulary)), 0
@@ -97,20 +95,20 @@ class GaussianProcess:
         # A term that is new counts as much as the usual known one.
         length = point @ point + unseen * solved.usual_weight**2
         likeness = np.exp(products - (solved.lengths + length) / 2)
-        covariances = smooth * likeness + linear * products
-        variance = smooth + linear * length + noise - covariances @ solved.inverse @ covariances
-        mean = self.log_peaks.mean() + covariances @ solved.coefficients
-        return Guess(float(mean), math.sqrt(max(variance, noise)), float(likeness.max()))
+        shared = smooth * likeness + linear * products
+        variance = smooth + linear * length + noise - shared @ solved.inverse @ shared
+        mean = self.log_peaks.mean() + shared @ solved.coefficients
+        return LogPeak(float(mean), math.sqrt(max(variance, noise)), float(likeness.max()))
 
     def deviations_that_hold(self, share: float) -> float:
         """How far above its guess this share of the examples lie, each guessed from the others."""
-        return float(np.quantile(self._solved.surprises, share))
+        return float(np.quantile(self._solved.scaled_errors, share))
 
     @cached_property
     def _solved(self) -> "_Solved":
         centre, weights = self.examples.mean(0), np.exp(self.log_scales[:-3])
         points = (self.examples - centre) * weights
-        inverse = np.linalg.inv(sum(_covariances(points, self.log_scales[-3:])))
+        inverse = np.linalg.inv(sum(covariances(points, self.log_scales[-3:])))
         coefficients = inverse @ (self.log_peaks - self.log_peaks.mean())
         return _Solved(
             columns={term: column for column, term in enumerate(self.vocabulary.tolist())},
@@ -121,11 +119,13 @@ class GaussianProcess:
             lengths=(points**2).sum(1),
             inverse=inverse,
             coefficients=coefficients,
-            surprises=coefficients / np.sqrt(inverse.diagonal()),
+            scaled_errors=coefficients / np.sqrt(inverse.diagonal()),
         )
 
 
 class _Solved(NamedTuple):
+    """What every prediction needs, computed once from the stored arrays."""
+
     columns: dict[int, int]
     centre: Array
     weights: Array
@@ -134,42 +134,16 @@ class _Solved(NamedTuple):
     lengths: Array
     inverse: Array
     coefficients: Array
-    surprises: Array
+    scaled_errors: Array
 
 
-def _covariances(points: Array, log_variances: Array) -> tuple[Array, Array, Array]:
+def covariances(points: Array, log_variances: Array) -> tuple[Array, Array, Array]:
+    """The smooth, the linear and the noise part of the covariance between weighted examples."""
     smooth, linear, noise = np.exp(log_variances)
     products = points @ points.T
     halves = products.diagonal() / 2
     likeness = np.exp(products - halves - halves[:, None])
     return smooth * likeness, linear * products, noise * np.eye(len(points))
-
-
-def _most_likely(table: Array, peaks: Array) -> Array:
-    """Climbs the marginal likelihood, by Adam. Terms that do not matter lose their weight."""
-    scales = np.array([FIRST_WEIGHT] * table.shape[1] + list(FIRST_VARIANCES))
-    drift, energy = np.zeros_like(scales), np.zeros_like(scales)
-    for step in range(1, STEPS + 1):
-        slope = _slope(table, peaks, scales)
-        drift, energy = 0.8 * drift + 0.2 * slope, 0.95 * energy + 0.05 * slope**2
-        spread = np.sqrt(energy / (1 - 0.95**step)) + 1e-6
-        scales += LEARNING_RATE * drift / (1 - 0.8**step) / spread
-        scales[-1] = max(scales[-1], LEAST_NOISE)
-    return scales
-
-
-def _slope(table: Array, peaks: Array, scales: Array) -> Array:
-    log_weights = scales[:-3]
-    points = table * np.exp(log_weights)
-    smooth, _, _ = parts = _covariances(points, scales[-3:])
-    inverse = np.linalg.inv(sum(parts))
-    coefficients = inverse @ peaks
-    pull = (np.outer(coefficients, coefficients) - inverse) / 2
-    on_smooth = pull * smooth
-    on_products = (on_smooth + np.exp(scales[-2]) * pull) @ points
-    by_weight = 2 * ((on_products * points).sum(0) - on_smooth.sum(1) @ points**2)
-    by_weight -= SHRINKAGE * (log_weights - log_weights.mean())
-    return np.concatenate([by_weight, [(pull * part).sum() for part in parts]])
 
 
 def terms_of(job: Job) -> Terms:

@@ -1,12 +1,16 @@
 """GPU memory, from history and from the regression, through a running predictor."""
 
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 from itertools import count, product
 
+import numpy as np
 import pytest
 
 from predictor import History, Job, Predictor, Resource, Settings, train
+from predictor.gpu.gaussian_process import GaussianProcess
 
 NOW = 10**6
 WITH_MARGIN = pytest.approx(6000, abs=5)
@@ -42,17 +46,66 @@ def trained(tmp_path_factory):
     return state_dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_settings_that_never_ran_together_are_sized_closely(trained, model):
     assert 2 * MODELS[model] < size(trained, [], job(model, 8, 3)).size_mb < 2.7 * MODELS[model]
 
 
+@pytest.mark.slow
 def test_a_job_like_no_other_is_left_alone(trained):
     words = " ".join(
         f"--other-{letter} thing{letter}" for letter in "abcdefghijklmnopqrstuvwxyz" * 4
     )
     words += " " + " ".join(f"word{number}x" for number in range(200))
     assert size(trained, [], replace(job(), script=words)).size_mb is None
+
+
+@pytest.mark.slow
+def test_the_service_predicts_without_the_libraries_that_fit(trained):
+    program = f"""if True:
+        import sys
+        from predictor import Job, Predictor, Resource, Settings
+        estimate = Predictor(sys.argv[1], Settings()).size_other(Resource.VRAM, {job()!r}, 0)
+        print(estimate.source, *{{"sklearn", "scipy", "lightgbm"}} & sys.modules.keys())
+    """
+    assert subprocess.check_output([sys.executable, "-c", program, trained]) == b"model\n"
+
+
+@pytest.mark.slow
+def test_our_likelihood_and_its_gradient_agree_with_scikit_learns():
+    from sklearn.gaussian_process import GaussianProcessRegressor
+
+    from predictor.gpu.fit_constants import Regressor, TermKernel
+
+    random = np.random.default_rng(0)
+    table, peaks = random.normal(size=(12, 4)), random.normal(size=12)
+    theta = random.normal(size=7)
+    ours, theirs = (
+        kind(TermKernel(np.exp(theta)), alpha=0, optimizer=None).fit(table, peaks)
+        for kind in (Regressor, GaussianProcessRegressor)
+    )
+
+    def with_prior(at):
+        return theirs.log_marginal_likelihood(at) - 4 * at[:4].var() / 2
+
+    value, gradient = ours.log_marginal_likelihood(theta)
+    slopes = [(with_prior(theta + by) - with_prior(theta - by)) / 2e-5 for by in 1e-5 * np.eye(7)]
+    assert value - 12 * np.log(2 * np.pi) / 2 == pytest.approx(with_prior(theta))
+    assert gradient == pytest.approx(slopes, abs=1e-5)
+
+
+def test_a_model_of_format_1_predicts_what_release_0_1_0_did(tmp_path):
+    np.savez(
+        tmp_path / "gpu.npz",
+        format=1,
+        vocabulary=[7, 9],
+        examples=[[1.0, 2.0], [0.0, 3.0], [1.0, 5.0]],
+        log_peaks=[10.0, 12.0, 13.0],
+        log_scales=[-1.0, -2.0, 0.0, -1.0, -4.0],
+    )
+    guess = GaussianProcess.load(tmp_path / "gpu.npz").guess({7: 1.0, 9: 4.0, 11: 1.0})
+    assert guess == pytest.approx((11.96401504, 0.33607772, 0.9600106))
 
 
 def test_steady_history_needs_no_training(tmp_path):

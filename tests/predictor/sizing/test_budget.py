@@ -6,7 +6,7 @@ from predictor.model.mixture import Forecast
 from predictor.model.scale import to_log
 from predictor.past.run import Run
 from predictor.past.similarity import profile
-from predictor.sizing.budget import LONG_S, EXPIRES_AFTER_S, Budget, OpenCuts
+from predictor.sizing.budget import EXPIRES_AFTER_S, LONG_S, Budget, OpenCuts
 from tests.predictor.workloads import REQUEST_MB, START, job, ran
 
 HOUR_S = 3600
