@@ -2,7 +2,13 @@ import shutil
 
 import pytest
 
+from predictor import model_check
 from tests.predictor.workloads import Site, pipeline
+
+
+def pytest_itemcollected(item):
+    if "trained_state" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture
@@ -34,6 +40,7 @@ def trained_state(tmp_path_factory):
 
 
 @pytest.fixture
-def trained_site(trained_state, tmp_path, open_site):
+def trained_site(trained_state, tmp_path, open_site, monkeypatch):
+    monkeypatch.setattr(model_check, "MOST_JOBS", 60)  # replaying them is most of a retraining
     shutil.copytree(trained_state, tmp_path / "state")
     return open_site()

@@ -77,6 +77,7 @@ def test_a_rescue_does_not_warn_the_models_of_the_job_that_they_are_checked_on(t
     assert check.score.kills == check.rival_score.kills == 1
 
 
+@pytest.mark.slow
 def test_a_new_model_that_is_worse_only_for_gpu_memory_is_set_aside(open_site, monkeypatch):
     site = open_site(encoder="none")
     for batch in random.Random(0).sample(range(8, 200), 80):

@@ -150,6 +150,7 @@ FRAGMENTS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=500, deadline=None)
 @given(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3)).map("".join))
 def test_scrubbing_twice_is_scrubbing_once(text):
@@ -167,6 +168,7 @@ def test_a_secret_is_found_after_64_kib_of_near_misses(unit):
     assert "hunter2" not in scrubbed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not TRACES.is_dir(), reason="needs the public traces")
 def test_no_script_in_the_public_traces_is_changed():
     scripts = set()

@@ -93,6 +93,7 @@ def test_sizing_goes_on_while_history_is_locked(trained_site):
         assert trained_site.size(NEW)
 
 
+@pytest.mark.slow
 def test_sizing_is_safe_beside_a_refresh(trained_site):
     trained_site.history.add(pipeline(1000, first=300))
     interval = sys.getswitchinterval()

@@ -25,6 +25,7 @@ def test_too_little_history_is_a_clear_message(site):
         site.train()
 
 
+@pytest.mark.slow
 def test_a_running_predictor_swaps_the_model_in(site):
     site.add(pipeline(150))
     assert site.estimate(sample_job("filter", 9999)).source == "none"
@@ -39,6 +40,7 @@ def test_a_new_script_is_sized_from_its_like(trained_site, tool):
     assert 1.2 * TOOLS_MB[tool] < estimate.size_mb < 2 * TOOLS_MB[tool] + 1000
 
 
+@pytest.mark.slow
 def test_an_encoder_that_helps_is_kept(site):
     site.add(told_apart_by_words(200))
     report = site.train()
@@ -47,6 +49,7 @@ def test_an_encoder_that_helps_is_kept(site):
     assert site.estimate(job("merge mergeing mergeer x")).expected_mb == pytest.approx(1500, 0.2)
 
 
+@pytest.mark.slow
 def test_an_encoder_that_misleads_is_dropped(site):
     jobs = list(told_apart_by_words(200))
     later = [replace(one, peak_mem_mb=3000) for one in jobs[160:]]
@@ -56,6 +59,7 @@ def test_an_encoder_that_misleads_is_dropped(site):
     assert report.encoder == "none"
 
 
+@pytest.mark.slow
 def test_numbers_in_the_arguments_are_learned(site):
     batches = random.Random(0).choices(range(8, 512), k=900)
     site.add(
@@ -79,6 +83,7 @@ def test_gpu_memory_takes_the_same_path(site):
     assert estimate.expected_mb == pytest.approx(TOOLS_MB["align"], rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoder", "message"), [("none", "no encoder"), ("hashed", "cannot be")])
 def test_only_a_pretrained_encoder_can_be_adapted(open_site, encoder, message):
     site = open_site(encoder=encoder)

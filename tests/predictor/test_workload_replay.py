@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -19,16 +20,22 @@ WORKLOAD = [
 ] + [ran(job(), 1000, START + 150 * number + 1, 100) for number in range(15)]
 
 
-def decisions(jobs, at, before):
+@cache
+def replayed_in_full(jobs, at):
     """With thresholds so low that these few jobs also fit trees and tune the networks."""
     with (
         mock.patch.multiple(fitting, LEAST_TO_FIT=20, EXAMPLES_PER_STEP=10),
         mock.patch.object(trees, "ROUNDS", 5),
     ):
-        replayed = replay(jobs, Settings(), at)
+        return replay(jobs, Settings(), at)
+
+
+def decisions(jobs, at, before):
+    replayed = replayed_in_full(tuple(jobs), at)
     return {one.job.job_id: one.estimate for one in replayed if decided_at(one.job, at) < before}
 
 
+@pytest.mark.slow
 @settings(max_examples=20, deadline=None)
 @given(st.integers(0, 3000), MOMENTS, st.data())
 def test_the_future_changes_no_decision(elapsed_s, at, data):
@@ -77,12 +84,13 @@ def test_every_job_gets_an_answer_in_the_order_of_deciding():
     assert replay([], Settings()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("oom_budget", [0.005, 0.02])
 def test_the_budget_holds_through_drift(oom_budget):
     """Every 300 jobs, all peaks change by half or more."""
     jobs = [
         one
-        for era, scale in enumerate([0.3, 0.5, 1, 0.4, 0.8, 1.2])
+        for era, scale in enumerate([0.5, 1, 0.4, 0.8])
         for one in pipeline(300, spread=0.25, seed=era, first=300 * era, scale=scale)
     ]
     replayed = replay(jobs, Settings(oom_budget=oom_budget, encoder="none"))

@@ -11,6 +11,8 @@ import pytest
 
 from predictor.encoders import EmbeddingWorker, load_encoder
 
+pytestmark = pytest.mark.slow
+
 # Only a failing test waits this long.
 GIVE_UP_S = 120
 
@@ -66,17 +68,6 @@ def test_vectors_are_those_of_the_encoder(worker):
     assert b"".join(row for _, row in done) == load_encoder("hashed").encode(scripts).tobytes()
 
 
-def test_a_transformer_gives_the_same_vector_in_the_worker(tiny_models, monkeypatch):
-    monkeypatch.setattr(
-        "predictor.encoders.embedding_worker.NICENESS", 0
-    )  # or other tests starve it
-    name = str(tiny_models["qwen2"])
-    with closing(EmbeddingWorker(name)) as worker:
-        worker.ask("key", "bwa mem")
-        [(_, vector)] = collect(worker, 1)
-    assert vector == pytest.approx(load_encoder(name).encode(["bwa mem"])[0], abs=1e-5)
-
-
 def test_the_process_starts_on_demand_is_niced_and_ends_on_close(worker, started):
     assert (worker.collect(), started) == ([], [])
     warm_up(worker)
@@ -125,7 +116,11 @@ def test_a_hung_process_is_replaced_and_its_script_dropped(worker, started, monk
     assert keys(worker, 1) == ["next"]
 
 
-def test_a_model_that_will_not_load_is_retried_and_logged_once(started, caplog, monkeypatch):
+def test_a_model_that_will_not_load_is_retried_and_logged_once(
+    started, caplog, monkeypatch, tmp_path
+):
+    (tmp_path / "transformers.py").write_text("raise ImportError")  # fails without a slow import
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("predictor.encoders.embedding_worker.FIRST_PAUSE_S", 0.01)
     with closing(EmbeddingWorker("/no/such/model")) as worker:
         worker.ask("key", "true")

@@ -47,6 +47,7 @@ def test_the_gradient_agrees_with_finite_differences():
         assert rise / 2 == pytest.approx((gradient[name] * step).sum(), rel=1e-3, abs=1e-12), name
 
 
+@pytest.mark.slow
 def test_tuning_learns_which_candidate_to_believe():
     random = np.random.default_rng(0)
     layers = tune(

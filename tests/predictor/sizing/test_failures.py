@@ -3,6 +3,7 @@
 import random
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -129,18 +130,24 @@ def test_runs_that_began_before_a_fix_and_fail_late_do_not_blame_the_cut(site):
     assert not site.predictor.stopped_scripts
 
 
+@cache
+def ended(now, fails, is_cut):
+    state = "FAILED" if fails else "COMPLETED"
+    return profile(ran(SCRIPT, 100, now, state=state, given_mem_mb=300 * is_cut))
+
+
 def is_ever_stopped(chance, failing_cut, failing_uncut, runs):
     failures, asked = Failures(), profile(SCRIPT)
     for number in range(runs):
         now = START + 10 * number
         is_cut = number >= 3 and not failures.why_not_to_cut(asked, now)
         fails = chance.random() < (failing_cut if is_cut else failing_uncut)
-        outcome = {"state": "FAILED" if fails else "COMPLETED", "given_mem_mb": 300 * is_cut}
-        if failures.learn(profile(ran(SCRIPT, 100, now, **outcome))):
+        if failures.learn(ended(now, fails, is_cut)):
             return True
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.1, 0.5])
 def test_scripts_that_fail_at_random_are_seldom_stopped(share):
     chance = random.Random(0)

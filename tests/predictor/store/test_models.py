@@ -111,6 +111,7 @@ def test_new_models_that_are_turned_down_do_not_oust_the_model_in_use(site):
     assert not kept.folder(3).exists()
 
 
+@pytest.mark.slow
 def test_only_the_latest_models_are_kept(site):
     site.add(pipeline(20))
     for _ in range(models.KEPT + 2):

@@ -36,6 +36,7 @@ def test_a_script_whose_text_has_expired_is_still_sized_and_regains_it(site, ope
     assert {one.script for one in site.history.jobs()} == {job().script}
 
 
+@pytest.mark.slow
 def test_expired_scripts_do_not_cost_training_its_encoder(site):
     site.add([*pipeline(50), *pipeline(120, first=100)])
     retention.prune(site.state_dir, scripts_before=START + 60 * 100)
