@@ -23,8 +23,8 @@ import numpy as np
 
 from benchmarks.feed_bench import FANOUTS, NODES, packed_graph, parser_for, served
 from staging.feed import Batch, FeedLoader
-from staging.feed.cache import CachedSource
-from staging.feed.messages import EVERY_NEIGHBOR, Allocate, Request, Sample, Source
+from staging.feed.messages import EVERY_NEIGHBOR, Allocate, BatchSource, Request, Sample
+from staging.feed.row_cache import CachedSource
 from staging.feed.sampler import Sampler
 from staging.feed.store import Store
 
@@ -42,12 +42,12 @@ class SampleOnTrainer:
     """The baseline. It fetches each row and edge within three hops once, in the feed's own compact
     form, and then runs the feed's own sampler. Only the place of sampling differs."""
 
-    def __init__(self, server: Source) -> None:
+    def __init__(self, server: BatchSource) -> None:
         self._server, self.catalog = server, server.catalog
         self.subset, self.close = server.subset, server.close
 
-    def twin(self) -> "SampleOnTrainer":
-        return SampleOnTrainer(self._server.twin())
+    def clone(self) -> "SampleOnTrainer":
+        return SampleOnTrainer(self._server.clone())
 
     def sample(self, request: Request, allocate: Allocate) -> Sample:
         everything = replace(request, fanouts=[EVERY_NEIGHBOR] * len(request.fanouts))
@@ -76,7 +76,7 @@ def seeds(count: int) -> list[int]:
     return list(np.random.default_rng(0).choice(NODES, count, replace=False))
 
 
-def filled_source(new_loader: NewLoader, batch_size: int, measured: list[int]) -> Source:
+def filled_source(new_loader: NewLoader, batch_size: int, measured: list[int]) -> BatchSource:
     """Once its cache is full, no run can leave its own rows there for another."""
     others = np.setdiff1d(np.arange(NODES), measured)
     loader = new_loader(input_nodes=others, batch_size=batch_size, shuffle=True)

@@ -1,4 +1,4 @@
-"""Extended attributes and ACLs. Labels and Lustre's layout are the file system's own business."""
+"""Copies extended attributes and ACLs, but not security labels or Lustre's striping."""
 
 import errno
 import hashlib
@@ -9,7 +9,8 @@ from contextlib import suppress
 from staging.errors import StagingError
 
 ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
-# What a local copy can hold. An NFS 4 ACL, say, can only pass from one shared file to another.
+# A local copy can hold only the first set. An NFS 4 ACL, for example, can be copied only from one
+# shared file to another.
 IN_A_COPY, ON_THE_SHARED_SIDE = ("user.", ACL, DEFAULT_ACL), ("user.", "system.")
 
 Digests = Mapping[str, str]
@@ -27,7 +28,7 @@ def read(file: int, kinds: tuple[str, ...] = IN_A_COPY) -> dict[str, bytes]:
 
 
 def write(file: int, values: Mapping[str, bytes]) -> None:
-    """As far as its file system takes them. ACLs go last, as they can take our rights away."""
+    """Sets those that the file system accepts. ACLs go last, as they can remove our access."""
     for name in sorted(values, reverse=True):
         try:
             os.setxattr(file, name, values[name])
@@ -37,7 +38,7 @@ def write(file: int, values: Mapping[str, bytes]) -> None:
 
 
 class NotHeldError(StagingError):
-    """tmpfs holds no user's attributes before Linux 6.6."""
+    """The tier cannot store a file's `user.` attributes, as with tmpfs before Linux 6.6."""
 
 
 def give_to_copy(file: int, values: Mapping[str, bytes]) -> None:
@@ -51,7 +52,7 @@ def digests(values: Mapping[str, bytes]) -> Digests:
 
 
 def save_changes(values: Mapping[str, bytes], before: Digests, target: int) -> None:
-    """Does to `target` what the job did to its copy, and leaves its other attributes alone."""
+    """Repeats on `target` the job's changes to its copy's attributes, and keeps the others."""
     now = digests(values)
     for name in before.keys() - now.keys():
         with suppress(OSError):

@@ -15,10 +15,12 @@ from staging.listing import FINE_TICK_S, scan
 from staging.plan import MIB
 from staging.stage_in import Copy
 
-# The flusher rests this many times as long as its last pass took, on a copy of very many files.
-REST_FACTOR, YOUNG_REST_FACTOR, LONGEST_REST_S = 20, 3, 120
-# A young job may be a short one, so its large files wait only this share of its age.
-YOUNG_SHARE, FIRST_REST_S, FEW_FILES = 0.1, 0.03, 100
+# After a flush, pause for this many times the CPU time that it took. That limits the cost for a
+# copy with very many files.
+PAUSE_FACTOR, EARLY_PAUSE_FACTOR, LONGEST_PAUSE_S = 20, 3, 120
+# A job that has just started may be short, so its large files are saved after this share of its run
+# time so far.
+EARLY_SHARE, FIRST_PAUSE_S, FEW_FILES = 0.1, 0.03, 100
 RETRY_S, WATCH_EVERY_S = 1, 0.25
 SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR = 10.0, 50
 
@@ -26,19 +28,19 @@ IsDue = Callable[[Changes], bool]
 
 
 def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threading.Event) -> None:
-    """`save` says whether it succeeded. The job may have been too busy."""
-    started, rest_s, retry_s = time.monotonic(), min(every_s, FIRST_REST_S), RETRY_S
-    while not stopping.wait(rest_s):
+    """Flushes while the job runs. `save` returns False if it failed, as when the job was busy."""
+    started, pause_s, retry_s = time.monotonic(), min(every_s, FIRST_PAUSE_S), RETRY_S
+    while not stopping.wait(pause_s):
         began, age_s = time.thread_time(), time.monotonic() - started
         if age_s < every_s:
-            wait_s = max(FIRST_REST_S, YOUNG_SHARE * age_s)
+            wait_s = max(FIRST_PAUSE_S, EARLY_SHARE * age_s)
             save(partial(_has_large_finished_files, wait_s))
-            wait_s, factor = min(wait_s, every_s - age_s), YOUNG_REST_FACTOR
+            wait_s, factor = min(wait_s, every_s - age_s), EARLY_PAUSE_FACTOR
         elif save(bool):
-            wait_s, factor, retry_s = every_s, REST_FACTOR, RETRY_S
+            wait_s, factor, retry_s = every_s, PAUSE_FACTOR, RETRY_S
         else:
-            wait_s, factor, retry_s = min(retry_s, every_s), REST_FACTOR, 2 * retry_s
-        rest_s = max(wait_s, min(factor * (time.thread_time() - began), LONGEST_REST_S))
+            wait_s, factor, retry_s = min(retry_s, every_s), PAUSE_FACTOR, 2 * retry_s
+        pause_s = max(wait_s, min(factor * (time.thread_time() - began), LONGEST_PAUSE_S))
 
 
 def _has_large_finished_files(wait_s: float, changes: Changes) -> bool:
@@ -48,10 +50,10 @@ def _has_large_finished_files(wait_s: float, changes: Changes) -> bool:
 
 
 def watch_tiers(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:
-    """A script may ignore a failed write, and exit 0 with half a result.
+    """Marks the copies that the job wrote to while their tier was full.
 
-    A write that fails still changes its file's time, so a job that wrote nothing while its tier
-    was full has lost nothing.
+    A script may ignore a failed write and exit 0 with half a result. A failed write still changes
+    the file's time, so if no time has changed, nothing was lost.
     """
     had_room_ns, were_full, is_last = dict[str, int](), set[str](), False
     looked_ns = time.time_ns()
@@ -69,21 +71,21 @@ def watch_tiers(copies: Callable[[], list[Copy]], stopping: threading.Event) -> 
 
 def _has_changed(journal: Journal, since_ns: int) -> bool:
     with opened(journal.data, DIRECTORY) as local:
-        holes = journal.header.holes if journal.header else ()
-        entries = scan(local, 1, lambda path: path not in holes).values()
+        submounts = journal.header.holes if journal.header else ()
+        entries = scan(local, 1, lambda path: path not in submounts).values()
     return any(entry.ctime_ns > since_ns - FINE_TICK_S * 10**9 for entry in entries)
 
 
-def now_and_then(work: Callable[[], None], stopping: threading.Event) -> None:
-    rest_s = SHORTEST_LOOK_AGAIN_S
-    while not stopping.wait(rest_s):
+def repeat(work: Callable[[], None], stopping: threading.Event) -> None:
+    pause_s = SHORTEST_LOOK_AGAIN_S
+    while not stopping.wait(pause_s):
         began = time.monotonic()
         with suppress(OSError, StagingError):
             work()
-        rest_s = max(SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR * (time.monotonic() - began))
+        pause_s = max(SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR * (time.monotonic() - began))
 
 
-def show_signs_of_life(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:
+def send_heartbeats(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:
     while not stopping.wait(lease.RENEW_EVERY_S):
         for copy in copies():
             copy.journal.mark(Mark.ALIVE)

@@ -1,7 +1,7 @@
-"""What a staged directory and its shared original last agreed on, path by path.
+"""The state of each path when the copy and the shared directory last matched.
 
-It is kept as JSON Lines, and later lines win. A line that is lost costs a comparison, or a file
-kept in two versions, but never data.
+It is stored as JSON Lines, and a later line replaces an earlier one. If a line is lost, a file is
+compared again or kept in two versions. No data is lost.
 """
 
 import json
@@ -19,10 +19,12 @@ Stamp = tuple[int, int, int]
 
 
 class Record(NamedTuple):
+    """One path as it was when it was last copied in or saved."""
+
     local: Entry
     digest: str
     shared: Stamp | None = None
-    """While the shared file has this stamp, its digest need not be taken."""
+    """While the shared file has this stamp, it is unchanged and need not be hashed."""
     is_new: bool = False
     """The job made it, and we saved it while the job ran."""
     attributes: Mapping[str, str] = {}
@@ -32,6 +34,8 @@ class Record(NamedTuple):
 
 
 class Baseline:
+    """The records of one staged output, in memory and in its journal."""
+
     def __init__(self, path: Path, records: dict[str, Record]) -> None:
         self.records = records
         self._path = path
@@ -69,7 +73,7 @@ class Baseline:
         self._unwritten.append((path, record))
 
     def write(self) -> None:
-        """A full tier must not stop the flush that empties it."""
+        """Appends the new records. It ignores errors: a full tier must not stop a flush."""
         append = os.O_WRONLY | os.O_APPEND
         with self._writing, suppress(OSError), open(os.open(self._path, append), "w") as file:
             while self._unwritten:

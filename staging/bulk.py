@@ -1,7 +1,7 @@
-"""Looks at, or copies, many small files in one call to bulk.c.
+"""Stats or copies many small files in one call to bulk.c.
 
-Passing the GIL among 32 threads costs more than such a file does. Each function says what it got
-done, which is nothing where bulk.c was not compiled, and leaves the rest to its caller.
+Passing the GIL among 32 threads costs more than copying a small file. Each function returns which
+files it handled, and the caller does the rest. If bulk.c was not compiled, it handles none.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from functools import cache
 from importlib.util import find_spec
 
 STATX_BYTES = 256
-# Python can neither stop nor take a signal during a call, so none is given more files than this.
+# The most files in one call, since Python cannot stop or handle a signal during a call.
 BATCH = 2048
 _SMALL_FILE = struct.Struct("5q")
 
@@ -28,7 +28,7 @@ def _library() -> ctypes.CDLL | None:
 def look_at_all(
     top: int, paths: Sequence[str], flags: int, threads: int
 ) -> tuple[list[bool], bytes]:
-    """With a `struct statx` for each path, end to end."""
+    """Returns which paths it read, and a `struct statx` for each path, one after another."""
     answers = ctypes.create_string_buffer(STATX_BYTES * len(paths))
     return _call("look_at_all", paths, threads, answers, top, flags), answers.raw
 

@@ -11,22 +11,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from staging.contents import Mover
-from staging.copier import Holes
+from staging.copier import Submounts
 from staging.journal import TRASH, Journal
 from staging.linux import DIRECTORY, locked, opened, try_lock
 from staging.listing import Listing, digest_of, look_at_each, scan, seconds_to_settle
 from staging.tiers import Speed, Tier
 
-# These are watched too, as they may still have been arriving when they were copied.
+# A seal also checks this many of the newest files, which may have been incomplete when copied.
 NEWEST_FILES = 256
-# The share of a tier that idle inputs may fill. RAM that no job holds is RAM that Slurm hands out.
+# The share of a tier that idle inputs may fill. It is lower for RAM, because Slurm counts that
+# memory as free and gives it to jobs.
 IDLE_SHARE, IDLE_SHARE_OF_RAM = 0.5, 0.1
 
 
 class Seal(NamedTuple):
-    """A short way to tell that an input has not changed, if its files are never rewritten in place.
+    """A quick check that an input has not changed, for inputs that were staged as sealed.
 
-    Making, deleting or renaming a file changes its directory's stamp, so only those are checked.
+    Their files are never rewritten in place. Making, deleting or renaming a file changes its
+    directory's stamp, so only the directories and the newest files are checked.
     """
 
     watched: list[str]
@@ -35,17 +37,15 @@ class Seal(NamedTuple):
     """What the copy must hold."""
 
     @classmethod
-    def of(
-        cls, listing: Listing, listed_at: float, outline: str, circumstances: object
-    ) -> "Seal | None":
-        """None if a directory could have changed again, and kept its stamp."""
+    def of(cls, listing: Listing, listed_at: float, outline: str, context: object) -> "Seal | None":
+        """None if a directory changed so recently that a second change could keep its stamp."""
         directories = {path: entry for path, entry in listing.items() if entry.is_directory}
         if seconds_to_settle(directories.values(), listed_at):
             return None
         files = (path for path in listing if path not in directories)
         newest = heapq.nlargest(NEWEST_FILES, files, lambda path: listing[path].ctime_ns)
         watched = directories | {path: listing[path] for path in newest}
-        return cls(list(watched), _stamps(watched, circumstances), outline)
+        return cls(list(watched), _stamps(watched, context), outline)
 
     @classmethod
     def read(cls, path: Path) -> "Seal | None":
@@ -54,36 +54,38 @@ class Seal(NamedTuple):
         return None
 
     def write(self, path: Path) -> None:
-        """Half a seal, or none, only means that every file is checked."""
+        """Errors are ignored: without a complete seal, every file is checked."""
         with suppress(OSError):
             path.write_text(json.dumps(self))
 
-    def is_intact(self, shared: int, circumstances: object) -> bool:
-        return _stamps(look_at_each(shared, self.watched), circumstances) == self.stamps
+    def is_intact(self, shared: int, context: object) -> bool:
+        return _stamps(look_at_each(shared, self.watched), context) == self.stamps
 
 
-def _stamps(watched: Listing, circumstances: object) -> str:
-    return digest_of([circumstances, *((p, e.mode, e.inode, e.stamp) for p, e in watched.items())])
+def _stamps(watched: Listing, context: object) -> str:
+    return digest_of([context, *((p, e.mode, e.inode, e.stamp) for p, e in watched.items())])
 
 
-class Idle(NamedTuple):
+class IdleInput(NamedTuple):
+    """A cached input that no job is using."""
+
     last_used: float
     size: int
     key: str
 
 
-def key_for(source: Path, listing: Listing, circumstances: object) -> str:
-    """It changes with any file or permission.
+def key_for(source: Path, listing: Listing, context: object) -> str:
+    """The name of an input in the cache. It changes when any file or permission does.
 
-    A directory's own stamp is left out: it changes whenever another job puts its log there.
-    Inodes are in, as two directories that change places keep their files' stamps.
+    A directory's own stamp is left out, because it changes whenever another job puts its log there.
+    Inodes are included, because two directories that swap names keep their files' stamps.
     """
     facts = ((path, e.mode, e.inode, e.is_directory or e.stamp) for path, e in listing.items())
-    return f"{_family(source)}-{digest_of(chain([circumstances], facts))}"
+    return f"{_source_id(source)}-{digest_of(chain([context], facts))}"
 
 
 def outline_of(listing: Listing) -> str:
-    """What a copy has in common with its source."""
+    """A digest of the names, sizes and times, which a copy and its source have in common."""
     return digest_of((path, not e.is_file or (e.size, e.mtime_ns)) for path, e in listing.items())
 
 
@@ -92,16 +94,16 @@ def idle_allowance(tier: Tier) -> int:
 
 
 class Cache:
-    """An entry is in use while any journal links to it."""
+    """One user's cached inputs on one tier. An entry is in use while a journal links to it."""
 
     def __init__(self, tier: Tier) -> None:
         self._tier = tier
 
     @contextmanager
-    def turn_to_copy(self, source: Path, mover: Mover) -> Iterator[None]:
+    def copy_lock(self, source: Path, mover: Mover) -> Iterator[None]:
         """Array tasks that start together wait here for the first one's copy."""
-        with opened(self._tier.cache / f"turn{_family(source)[:3]}", os.O_CREAT) as turn:
-            while not try_lock(turn, 0.1):
+        with opened(self._tier.cache / f"turn{_source_id(source)[:3]}", os.O_CREAT) as lock:
+            while not try_lock(lock, 0.1):
                 mover.check()
             yield
 
@@ -109,17 +111,19 @@ class Cache:
         return (self._tier.cache / key).exists()
 
     def has_copy_of(self, source: Path) -> bool:
-        return any(self._tier.cache.glob(f"{_family(source)}-*"))
+        return any(self._tier.cache.glob(f"{_source_id(source)}-*"))
 
     def seals(self, source: Path) -> dict[str, Seal]:
-        paths = self._tier.cache.glob(f"{_family(source)}-*/seal")
+        paths = self._tier.cache.glob(f"{_source_id(source)}-*/seal")
         return {path.parent.name: seal for path in paths if (seal := Seal.read(path))}
 
     def seal(self, key: str, seal: Seal) -> None:
         seal.write(self._tier.cache / key / "seal")
 
-    def lend(self, key: str, journal: Journal, outline: str, holes: Holes) -> Listing | None:
-        """None if it is gone, or if something such as a clean-up of /tmp has changed it."""
+    def reuse(
+        self, key: str, journal: Journal, outline: str, submounts: Submounts
+    ) -> Listing | None:
+        """Links the journal to a cached copy. None if it is gone, or a clean-up has changed it."""
         entry = self._tier.cache / key
         with locked(self._tier.cache):
             if not entry.exists():
@@ -127,29 +131,29 @@ class Cache:
             journal.data.symlink_to(entry / "data")
             os.utime(entry)
         with suppress(OSError), opened(journal.data, DIRECTORY) as local:
-            if outline_of(held := scan(local, 1, lambda path: path not in holes)) == outline:
+            if outline_of(held := scan(local, 1, lambda path: path not in submounts)) == outline:
                 return held
         journal.data.unlink()
         self.evict(key)
         return None
 
     def keep(self, key: str, journal: Journal, size: int) -> None:
-        """Takes the journal's copy, and leaves it a link."""
-        entry, draft = self._tier.cache / key, journal.folder / "entry"
-        draft.mkdir()
-        (draft / "size").write_text(str(size))
+        """Moves the journal's copy into the cache, and leaves a link to it in the journal."""
+        entry, temp = self._tier.cache / key, journal.folder / "entry"
+        temp.mkdir()
+        (temp / "size").write_text(str(size))
         mode = journal.data.stat().st_mode
         journal.data.chmod(0o700)  # moving a directory writes to it
-        journal.data.rename(draft / "data")
-        (draft / "data").chmod(mode)
+        journal.data.rename(temp / "data")
+        (temp / "data").chmod(mode)
         with locked(self._tier.cache):
             if entry.exists():  # damaged, and still in use
-                entry = draft
+                entry = temp
             else:
-                draft.rename(entry)
+                temp.rename(entry)
             journal.data.symlink_to(entry / "data")
 
-    def idle(self) -> list[Idle]:
+    def idle(self) -> list[IdleInput]:
         """Least recently used first."""
         return sorted(self._idle()) if self._tier.is_ours() else []
 
@@ -174,12 +178,12 @@ class Cache:
     def trim(self) -> None:
         self.free(sum(idle.size for idle in self.idle()) - idle_allowance(self._tier))
 
-    def _idle(self) -> Iterator[Idle]:
+    def _idle(self) -> Iterator[IdleInput]:
         in_use = self._in_use()
         for entry in self._tier.cache.glob("*-*/"):
             with suppress(FileNotFoundError):
                 if entry.name not in in_use:
-                    yield Idle(entry.stat().st_mtime, _size(entry), entry.name)
+                    yield IdleInput(entry.stat().st_mtime, _size(entry), entry.name)
 
     def _in_use(self) -> set[str]:
         keys = set()
@@ -195,5 +199,5 @@ def _size(entry: Path) -> int:
     return 0
 
 
-def _family(source: Path) -> str:
+def _source_id(source: Path) -> str:
     return hashlib.sha256(bytes(source)).hexdigest()[:16]

@@ -28,40 +28,44 @@ from staging.listing import (
 from staging.parallel import in_parallel
 
 HASHING_THREADS = 4
-# What changed this lately is likely to change again while we look.
+# A file that changed this recently is likely to change again during a scan.
 BUSY_NS = 2 * 10**9
 LOOKS = 5
 
 
 class ChangedFile(NamedTuple):
+    """A file that the job made or changed, with all of its hard links."""
+
     entry: Entry
     names: list[str]
     old_names: list[str]
-    """Those that this very file has on the shared side. A new file has none."""
+    """The names that this same file has in the shared directory. A new file has none."""
     is_written: bool
 
 
 @dataclass
 class Changes:
+    """All that one flush has to save."""
+
     listing: Listing
     files: list[ChangedFile] = field(default_factory=list)
     """New, written, renamed or linked, or with other attributes."""
     directories: dict[str, str | None] = field(default_factory=dict)
     """New or changed, each with the name that it has on the shared side."""
-    in_the_way: list[str] = field(default_factory=list)
-    """Deleted, and something of another kind has taken their place or their directory's."""
+    replaced: list[str] = field(default_factory=list)
+    """Deleted, and a file of another type now has their name or their directory's name."""
     deleted: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.files or self.directories or self.in_the_way or self.deleted)
+        return bool(self.files or self.directories or self.replaced or self.deleted)
 
 
 @contextmanager
 def readable_listing(local: int, header: Header) -> Iterator[Listing]:
-    """The copy of a job that is not running. What it closed to itself is opened for the while."""
+    """Lists the copy of a job that is not running. Unreadable files are made readable meanwhile."""
     closed: dict[str, int] = {}
 
-    def open_up(path: str) -> bool:
+    def make_readable(path: str) -> bool:
         if path in header.holes:
             return False
         if entry := look(local, path):
@@ -78,7 +82,7 @@ def readable_listing(local: int, header: Header) -> Iterator[Listing]:
         except PermissionError:
             is_open = False
         if not is_open:
-            listing = scan(local, 1, open_up)
+            listing = scan(local, 1, make_readable)
             modes = {listing[path].inode: mode for path, mode in closed.items()}
             listing = {p: e._replace(mode=modes.get(e.inode, e.mode)) for p, e in listing.items()}
         yield listing
@@ -89,10 +93,10 @@ def readable_listing(local: int, header: Header) -> Iterator[Listing]:
 
 
 def at_one_moment(copies: Sequence[tuple[int, Header]]) -> list[Listing] | None:
-    """A running job's copies, as they all were at one moment. None if it was too busy for that.
+    """Lists a running job's copies as they were at one moment. None if they change too fast.
 
-    A scan takes time, so it may show a marker and miss the data. So the few busy entries are
-    listed until two listings agree, and all the rest must be the same before and after.
+    A scan takes time, so it may find a marker and miss its data. So the recently changed entries
+    are listed until two listings agree, and all others must be the same before and after.
     """
 
     def without(left_out: Sequence[Listing]) -> list[Listing]:
@@ -124,9 +128,9 @@ def find_changes(
     records: Mapping[str, Record],
     saves: Callable[[str], bool],
     mover: Mover,
-    is_suspect: Callable[[Entry], bool],
+    must_hash: Callable[[Entry], bool],
 ) -> Changes:
-    """A suspect is hashed even if its times are the same, as a write through mmap may keep them."""
+    """Files for which `must_hash` is true are always hashed: an mmap write may keep the times."""
     kept = with_ancestors(p for p, e in listing.items() if saves(p) and not stat.S_ISSOCK(e.mode))
     changes = Changes({path: e for path, e in listing.items() if path in kept or path == TOP})
     files = {path: entry for path, entry in changes.listing.items() if not entry.is_directory}
@@ -145,7 +149,7 @@ def find_changes(
         known = records[old[0]]
         is_touched = _facts(known.local) != _facts(entry) or not set(names) <= set(old)
         is_written = known.local.size != entry.size or (
-            (is_touched or is_suspect(entry)) and mover.digest(local, path, entry) != known.digest
+            (is_touched or must_hash(entry)) and mover.digest(local, path, entry) != known.digest
         )
         return ChangedFile(entry, names, old, is_written) if is_written or is_touched else None
 
@@ -170,16 +174,16 @@ def _find_deleted(
         nearest = path
         while nearest not in listing:
             nearest = parent_of(nearest)
-        is_in_the_way = nearest == path or not listing[nearest].is_directory
-        (changes.in_the_way if is_in_the_way else changes.deleted).append(path)
+        is_replaced = nearest == path or not listing[nearest].is_directory
+        (changes.replaced if is_replaced else changes.deleted).append(path)
 
 
 def _is_same(was: Entry, now: Entry, has_same_name: bool) -> bool:
-    """Of two with one inode number, which a disk gives out again as soon as it is free."""
+    """Whether two entries with one inode number are one file. Disks reuse free numbers at once."""
     if stat.S_IFMT(was.mode) != stat.S_IFMT(now.mode):
         return False
-    if was.born_ns:
-        return was.born_ns == now.born_ns
+    if was.birth_ns:
+        return was.birth_ns == now.birth_ns
     return has_same_name or (was.size, was.mtime_ns) == (now.size, now.mtime_ns)
 
 

@@ -1,4 +1,4 @@
-"""Moves one file's bytes, and takes their digest on the way."""
+"""Copies one file's contents, and hashes them at the same time."""
 
 import errno
 import hashlib
@@ -23,8 +23,10 @@ _ZEROS = bytes(BLOCK_BYTES)
 
 
 class Mover:
+    """Copies and hashes files. It can be cancelled, or given a deadline."""
+
     def __init__(self, *, spares_page_cache: bool = False) -> None:
-        """Slurm counts page cache in a job's peak from 23.11, so ours can be given back at once."""
+        """`spares_page_cache` frees the cache that we fill. Slurm 23.11+ counts it in peaks."""
         self.cancelled, self.deadline = threading.Event(), math.inf
         self.spares_page_cache = spares_page_cache
         self._large_files = threading.Semaphore(LARGE_FILES_AT_ONCE)
@@ -50,7 +52,7 @@ class Mover:
         return f"{entry.size}:{total % 2**128:x}"
 
     def append(self, source: int, start: int, end: int, target: int) -> None:
-        """In order, so that a reader of `target` only ever sees a beginning of `source`."""
+        """Writes in order, so that a reader of `target` always sees a prefix of `source`."""
         for offset in range(start, end, BLOCK_BYTES):
             self.check()
             block = memoryview(_read(source, offset, min(BLOCK_BYTES, end - offset)))
@@ -70,7 +72,7 @@ class Mover:
 
     def check(self) -> None:
         if self.cancelled.is_set():
-            raise StagingError("copying was called off")
+            raise StagingError("copying was cancelled")
         if time.monotonic() > self.deadline:
             raise StagingError("copying it took too long")
 
@@ -102,7 +104,7 @@ class Mover:
 
 
 def set_attributes(target: int, entry: Entry, has: Entry) -> None:
-    """Group, mode and time, as far as we may. Each call that is spared is a round trip."""
+    """Sets the group, mode and time where permitted. Needless calls are skipped to save time."""
     with suppress(OSError):
         if entry.gid not in (has.gid, os.getegid()):
             os.fchown(target, -1, entry.gid)

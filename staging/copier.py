@@ -28,21 +28,21 @@ from staging.parallel import THREADS, in_parallel
 
 SMALL_BYTES = 1 << 16
 
-Holes = Mapping[str, bool]
-"""Paths where something else will be mounted, and whether each is a directory."""
+Submounts = Mapping[str, bool]
+"""Paths in a copy where something else will be mounted, and whether each is a directory."""
 Copied = dict[str, tuple[Entry, str]]
 """Each path as it was when it was read, and its digest."""
 
 
 def copy_tree(
-    shared: int, local: int, listing: Listing, holes: Holes, mover: Mover, *, writable: bool
+    shared: int, local: int, listing: Listing, submounts: Submounts, mover: Mover, *, writable: bool
 ) -> Copied:
     """Only a copy that the job may change needs digests."""
     time.sleep(seconds_to_settle((e for e in listing.values() if e.is_file), time.time()))
     directories = [path for path, entry in listing.items() if entry.is_directory]
     for path in directories[1:]:
         os.mkdir(reach(local, path), 0o700, dir_fd=local)
-    _make_mount_points(local, holes)
+    _make_mount_points(local, submounts)
     groups = linked_together(listing)
     firsts = interleaved(
         path
@@ -67,11 +67,11 @@ def copy_tree(
     return copied
 
 
-def _make_mount_points(local: int, holes: Holes) -> None:
-    for path in sorted(with_ancestors(map(parent_of, holes)) - {TOP}):
+def _make_mount_points(local: int, submounts: Submounts) -> None:
+    for path in sorted(with_ancestors(map(parent_of, submounts)) - {TOP}):
         with suppress(FileExistsError):
             os.mkdir(path, dir_fd=local)
-    for path, is_directory in holes.items():
+    for path, is_directory in submounts.items():
         if is_directory:
             os.mkdir(path, dir_fd=local)
         else:
@@ -108,7 +108,7 @@ def copy_entry(
 def _copy_small(
     shared: int, local: int, paths: list[str], listing: Listing, mover: Mover
 ) -> Copied:
-    """For an input, which needs no digests."""
+    """Copies an input's small files with bulk.c. Inputs need no digests."""
     small = (path for path in paths if _is_small_and_dense(listing[path]))
     copied: Copied = {}
     while batch := {path: listing[path] for path in islice(small, bulk.BATCH)}:
@@ -138,7 +138,7 @@ def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name
 
 
 def _copy_attributes(shared: int, local: int, path: str) -> None:
-    """Of a directory, once it is filled: its files must not inherit a default ACL."""
+    """Call it after the directory is filled, so that its files do not inherit a default ACL."""
     with suppress(OSError), opened(path, DIRECTORY, shared) as source:
         if found := attributes.read(source):
             with opened(path, DIRECTORY, local) as target:

@@ -1,4 +1,4 @@
-"""Carries out a rename or a link across a copy's edge, which the kernel would refuse."""
+"""Carries out a rename or link into or out of a copy. The kernel refuses those across mounts."""
 
 import os
 import shutil
@@ -16,12 +16,12 @@ from staging.shared_dir import TEMPORARY
 from staging.staged import Staged
 from staging.view import Mount, Mounter
 
-# Each is a mount.
-MOST_HOLES = 400
+# The limit for one copy, as each needs a mount.
+MOST_SUBMOUNTS = 400
 
 
 def real(path: Path, directories: Sequence[Staged]) -> Path:
-    """Where we, who are outside the view, find what the job has at that path."""
+    """The path, outside the job's mount namespace, of the file that the job sees at `path`."""
     staged = _written_copy_with(path, directories)
     if staged and staged.local:
         return staged.local / path.relative_to(staged.directory.path)
@@ -29,36 +29,36 @@ def real(path: Path, directories: Sequence[Staged]) -> Path:
 
 
 def move_file(old: Path, new: Path) -> None:
-    """By copying. It first loses its old name, so that of two jobs only one gets it."""
-    taken, draft = (one.with_name(f"{TEMPORARY}{os.urandom(8).hex()}") for one in (old, new))
+    """Moves a file by copying it. It is renamed first, so that only one of two jobs can take it."""
+    taken, temp = (one.with_name(f"{TEMPORARY}{os.urandom(8).hex()}") for one in (old, new))
     old.rename(taken)
     try:
-        shutil.copy2(taken, draft)
-        draft.replace(new)
+        shutil.copy2(taken, temp)
+        temp.replace(new)
     except BaseException:
         taken.rename(old)
-        draft.unlink(missing_ok=True)
+        temp.unlink(missing_ok=True)
         raise
     taken.unlink()
 
 
 def rename_folder(old: Path, new: Path, directories: Sequence[Staged], mover: Mover) -> None:
-    """On the shared side, where it keeps its owners and ACLs. The saved copies then follow."""
-    mounts = [s.directory.path / at for s in directories if s.copy for at in (TOP, *s.holes)]
+    """Renames the shared folder, which keeps its owners and ACLs, and then updates the copies."""
+    mounts = [s.directory.path / at for s in directories if s.copy for at in (TOP, *s.submounts)]
     if any(path.is_relative_to(end) for path in mounts for end in (old, new)):
         raise StagingError("a mount is in the way")
-    giver, receiver = (_saved_end(path, directories) for path in (old, new))
-    if os.path.lexists(new) or (giver and _has_names_outside(real(old, directories))):
+    source, target = (_saved_end(path, directories) for path in (old, new))
+    if os.path.lexists(new) or (source and _has_names_outside(real(old, directories))):
         raise StagingError("the copy could not follow")
     old.rename(new)
     try:
-        if receiver:
-            copy_folder_in(*receiver, mover)
+        if target:
+            copy_folder_in(*target, mover)
     except BaseException:
         new.rename(old)
         raise
-    if giver:
-        saving, folder = giver
+    if source:
+        saving, folder = source
         for path in [one for one in saving.baseline.records if Path(one).is_relative_to(folder)]:
             saving.baseline.set(path, None)
         saving.baseline.write()
@@ -69,14 +69,15 @@ def rename_folder(old: Path, new: Path, directories: Sequence[Staged], mover: Mo
 def link(
     old: Path, new: Path, directories: Sequence[Staged], mounter: Mounter, *, renames: bool
 ) -> None:
-    """Links a file, or renames one that has other names, on the shared side.
+    """Links a shared file, or renames one that has other hard links.
 
-    A name in a saved copy then shows the shared file, so that a write reaches all of its names.
+    The shared file is then mounted at that name in the copy, so that a write reaches all its names.
     """
     ends = {path: s for path in (old, new) if (s := _written_copy_with(path, directories))}
     has_other_names = old in ends and real(old, directories).lstat().st_nlink > 1
     cannot_mount = (
-        len(s.holes) >= MOST_HOLES or s.mounted_at != s.directory.path for s in ends.values()
+        len(s.submounts) >= MOST_SUBMOUNTS or s.mounted_at != s.directory.path
+        for s in ends.values()
     )
     if has_other_names or old.is_symlink() or any(cannot_mount):
         raise StagingError("the copy could not show it")
@@ -92,21 +93,21 @@ def link(
         new.rename(old) if renames else new.unlink()
         raise
     if renames and old in saved:
-        _forget_hole(*saved[old], mounter)
+        _remove_submount(*saved[old], mounter)
 
 
 def unlink(path: Path, directories: Sequence[Staged], mounter: Mounter) -> None:
-    """Removes a name that `link` made. To a flush, later writes would be a conflict."""
+    """Removes a name that `link` made. If a flush did it, later writes would be a conflict."""
     if (staged := _written_copy_with(path, directories)) and (end := _saved_end(path, directories)):
         path.unlink()
-        _forget_hole(staged, *end, mounter)
+        _remove_submount(staged, *end, mounter)
 
 
-def _forget_hole(staged: Staged, saving: Saving, hole: str, mounter: Mounter) -> None:
-    mounter.unmount(str(staged.mounted_at / hole))
-    (saving.journal.data / hole).unlink()
-    del staged.holes[hole]
-    saving.take_in(hole, None)
+def _remove_submount(staged: Staged, saving: Saving, submount: str, mounter: Mounter) -> None:
+    mounter.unmount(str(staged.mounted_at / submount))
+    (saving.journal.data / submount).unlink()
+    del staged.submounts[submount]
+    saving.include(submount, None)
 
 
 def _written_copy_with(path: Path, directories: Sequence[Staged]) -> Staged | None:
@@ -115,7 +116,7 @@ def _written_copy_with(path: Path, directories: Sequence[Staged]) -> Staged | No
 
 
 def _saved_end(path: Path, directories: Sequence[Staged]) -> tuple[Saving, str] | None:
-    """The copy that holds it, and its path there. The shared side must have all of that copy."""
+    """The copy that holds the path, and the path within it. That copy must be fully saved."""
     if not (staged := _written_copy_with(path, directories)):
         return None
     if not (staged.saving and staged.saving.is_saved) or staged.directory.rules.skip:
@@ -130,22 +131,22 @@ def _has_names_outside(folder: Path) -> bool:
     return any(entry.links > names[entry.inode] for entry in files)
 
 
-def _show_shared(staged: Staged, saving: Saving, hole: str, mounter: Mounter) -> None:
-    stand_in, at = saving.journal.data / hole, str(staged.directory.path / hole)
-    if hole in staged.holes:  # it may be showing a file that has just lost this name
+def _show_shared(staged: Staged, saving: Saving, submount: str, mounter: Mounter) -> None:
+    mount_point, at = saving.journal.data / submount, str(staged.directory.path / submount)
+    if submount in staged.submounts:  # the mounted file may just have lost this name
         mounter.unmount(at)
         mounter.mount([Mount(at, at)])
         return
-    if stand_in.is_symlink():
+    if mount_point.is_symlink():
         raise StagingError("nothing can be mounted on a symbolic link")
-    is_new, known = not stand_in.exists(), saving.leave_out(hole)
+    is_new, known = not mount_point.exists(), saving.exclude(submount)
     try:
         if is_new:
-            stand_in.touch()
+            mount_point.touch()
         mounter.mount([Mount(at, at)])
     except BaseException:
         if is_new:
-            stand_in.unlink(missing_ok=True)
-        saving.take_in(hole, known)
+            mount_point.unlink(missing_ok=True)
+        saving.include(submount, known)
         raise
-    staged.holes[hole] = False
+    staged.submounts[submount] = False

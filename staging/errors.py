@@ -1,8 +1,8 @@
-"""The error that reaches a person as one line."""
+"""The error that is shown to the user as one line."""
 
 
 class StagingError(Exception):
-    """A mistake or an obstacle, in one line that names the cause and a way out."""
+    """A user's mistake or a failure. Its message names the cause and what to do."""
 
 
 def cause(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Carries a job's changes to the shared directory: drafts them, and then makes them visible."""
+"""Saves a job's changes to the shared directory: writes temporary files, then publishes them."""
 
 import errno
 import os
@@ -16,7 +16,6 @@ from staging.baseline import Baseline, Record
 from staging.changes import ChangedFile, Changes
 from staging.contents import Mover, set_attributes
 from staging.copier import copy_special, link
-from staging.drafts import Drafts, unfinished
 from staging.linux import DIRECTORY, FILE, NEW_FILE, opened, reach
 from staging.listing import (
     FINE_TICK_S,
@@ -29,36 +28,39 @@ from staging.listing import (
     parent_of,
     with_ancestors,
 )
-from staging.ordering import SaveStep, in_waves, is_marker, moment_of
+from staging.ordering import SaveStep, in_groups, is_marker, moment_of
 from staging.parallel import in_parallel
 from staging.shared_dir import SharedDir
+from staging.temp_files import TempFiles, unfinished
 
-# What an early flush may hold in memory of files that it is to rewrite in place.
+# The most that an early flush may hold in memory for files that it rewrites in place.
 MOST_HELD_BYTES = 32 << 20
 Item = TypeVar("Item", str, ChangedFile)
 
 
 class Trust(IntEnum):
-    """How sure we are that the copy is as the job meant it to be."""
+    """The most that a flush may do. It is less if the copy may be damaged."""
 
     ADD, REPLACE, DELETE = range(3)
 
 
 @dataclass
 class Saved:
+    """What one flush wrote, and its conflicts and errors."""
+
     sizes: list[int] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     """The other names under which the job's versions were kept."""
     undeleted: list[str] = field(default_factory=list)
-    """Of the job and someone else, one deleted them and the other changed them."""
+    """Files that one writer deleted and another changed. One of the two is the job."""
     failures: list[tuple[str, OSError]] = field(default_factory=list)
 
 
 def flush(flushers: Sequence["Flusher"]) -> None:
-    """Of all of a job's directories together, as a marker in one may speak of data in another.
+    """Flushes all of a job's directories together, as a marker in one may refer to another's data.
 
-    After a failure, a flush while the job runs publishes nothing. A final one still publishes
-    data, but no markers. Deletions come last, and only if all was saved.
+    After a failure, a flush while the job runs publishes nothing. A final flush still publishes
+    data, but no markers. Deletions come last, and only if everything was saved.
     """
 
     def has_failed() -> bool:
@@ -66,14 +68,14 @@ def flush(flushers: Sequence["Flusher"]) -> None:
 
     try:
         for flusher in flushers:
-            flusher.draft()
+            flusher.write_temp_files()
         if has_failed() and any(flusher.is_early for flusher in flushers):
             return
         for flusher in flushers if not has_failed() else ():
-            flusher.clear_the_way()
-        for wave in in_waves([step for flusher in flushers for step in flusher.steps]):
+            flusher.remove_replaced()
+        for group in in_groups([step for flusher in flushers for step in flusher.steps]):
             withheld = has_failed()
-            due = [step for step in wave if not (withheld and step.speaks_of_others)]
+            due = [step for step in group if not (withheld and step.may_be_a_signal)]
             in_parallel(lambda step: step.run(), due)
         for flusher in flushers:
             flusher.finish(deletes=not has_failed())
@@ -84,10 +86,10 @@ def flush(flushers: Sequence["Flusher"]) -> None:
 
 @dataclass(kw_only=True)
 class Flusher:
-    """For one pass over one directory."""
+    """One flush of one directory."""
 
     local: int
-    original: SharedDir
+    shared_dir: SharedDir
     baseline: Baseline
     changes: Changes
     mover: Mover
@@ -98,13 +100,15 @@ class Flusher:
     def __post_init__(self) -> None:
         self.saved = Saved()
         self.steps: list[SaveStep] = []
-        self._shared, self._records = self.original.top, self.baseline.records
-        self._drafts = Drafts(self.original, self.baseline, self._publish, self.saved.conflicts)
+        self._shared, self._records = self.shared_dir.top, self.baseline.records
+        self._temp_files = TempFiles(
+            self.shared_dir, self.baseline, self._publish, self.saved.conflicts
+        )
         self._held_bytes = 0
         has_default_acl = any(
             attributes.DEFAULT_ACL in r.attributes for r in self._records.values()
         )
-        # A draft may inherit ACLs that the job's own file does not have.
+        # A temporary file may inherit ACLs that the job's own file does not have.
         self._inherited = dict.fromkeys(
             (attributes.ACL, attributes.DEFAULT_ACL) * has_default_acl, ""
         )
@@ -118,34 +122,34 @@ class Flusher:
         return bool(self.listed_ns)
 
     def set_aside(self, name: str) -> None:
-        """Has the flush go to a new folder of that name."""
-        self._drafts.places[TOP] = self.original.make_directory(name, 0o700)[0]
+        """Sends this flush to a new folder of that name."""
+        self._temp_files.places[TOP] = self.shared_dir.make_directory(name, 0o700)[0]
 
-    def draft(self) -> None:
+    def write_temp_files(self) -> None:
         changes, listing = self.changes, self.changes.listing
         names = [name for file in changes.files for name in file.names]
-        altered = [*names, *changes.in_the_way, *changes.deleted, *changes.directories]
-        self._open_up({*map(parent_of, altered), *changes.directories})
+        altered = [*names, *changes.replaced, *changes.deleted, *changes.directories]
+        self._make_writable({*map(parent_of, altered), *changes.directories})
         needed = with_ancestors([*map(parent_of, altered), *changes.directories]) - {TOP}
         for level in by_depth(p for p in needed if p in listing and listing[p].is_directory):
-            self._each(self._draft_directory, interleaved(level))
-        self._drafts.prepare_for(
+            self._each(self._prepare_directory, interleaved(level))
+        self._temp_files.prepare_for(
             name for file in changes.files if not file.old_names for name in file.names
         )
-        self._each(self._draft_file, changes.files)
+        self._each(self._prepare_file, changes.files)
 
-    def clear_the_way(self) -> None:
-        self._remove(self.changes.in_the_way)
+    def remove_replaced(self) -> None:
+        self._remove(self.changes.replaced)
 
     def finish(self, *, deletes: bool) -> None:
         if deletes:
             self._remove(self.changes.deleted)
-        self._drafts.drop_unpublished()
-        for level in reversed(by_depth(self._drafts.places)):
+        self._temp_files.drop_unpublished()
+        for level in reversed(by_depth(self._temp_files.places)):
             self._each(self._finish_directory, level)
 
     def close(self) -> None:
-        self._drafts.drop_unpublished()
+        self._temp_files.drop_unpublished()
         self.baseline.write()
 
     def _each(self, work: Callable[[Item], None], items: Sequence[Item]) -> None:
@@ -169,13 +173,13 @@ class Flusher:
     def _known(self, path: str) -> Record | None:
         """The shared file that this path may replace."""
         known = self._records.get(path)
-        is_in_place = self._drafts.places.get(parent_of(path)) == parent_of(path)
+        is_in_place = self._temp_files.places.get(parent_of(path)) == parent_of(path)
         may_replace = self.trust is not Trust.ADD and is_in_place
         return known if known and may_replace and not known.local.is_directory else None
 
-    def _open_up(self, directories: set[str]) -> None:
-        """A job may write in a read-only directory between two chmods."""
-        for path in sorted(directories) if self._drafts.places[TOP] == TOP else []:
+    def _make_writable(self, directories: set[str]) -> None:
+        """Makes shared directories writable: a job may write in a read-only one between chmods."""
+        for path in sorted(directories) if self._temp_files.places[TOP] == TOP else []:
             known = self._records.get(path)
             if not known or (known.local.mode & 0o700 == 0o700 and not known.is_new):
                 continue
@@ -187,29 +191,29 @@ class Flusher:
                     mode = stat.S_IMODE(found.mode) | 0o700
                     os.chmod(reach(self._shared, path), mode, dir_fd=self._shared)
 
-    def _draft_directory(self, path: str) -> None:
+    def _prepare_directory(self, path: str) -> None:
         entry, known = self.changes.listing[path], self._records.get(path)
-        if known and known.local.is_directory and not self._drafts.is_in_a_draft(path):
-            self._drafts.make_directory(path, entry)
+        if known and known.local.is_directory and not self._temp_files.is_in_temp_directory(path):
+            self._temp_files.make_directory(path, entry)
             return
         moment = moment_of(entry, is_new=True)
         with opened(path, DIRECTORY, self.local) as source:
             is_empty, has_acl = not os.listdir(source), attributes.ACL in attributes.read(source)
-        draft = self._drafts.begin(path, moment, is_empty)
+        temp = self._temp_files.begin(path, moment, is_empty)
         mode = 0o700 if has_acl else stat.S_IMODE(entry.mode) | 0o700
-        os.mkdir(reach(self._shared, draft), mode, dir_fd=self._shared)
+        os.mkdir(reach(self._shared, temp), mode, dir_fd=self._shared)
         record = unfinished(entry)._replace(attributes=self._inherited)
         if old := self.changes.directories.get(path):
-            with opened(draft, DIRECTORY, self._shared) as target:
+            with opened(temp, DIRECTORY, self._shared) as target:
                 self._inherit(old, DIRECTORY, target, but=attributes.DEFAULT_ACL)
                 os.fchmod(target, look_at(target).mode | 0o700)
             before = {**self._records[old].attributes, attributes.DEFAULT_ACL: ""}
             record = record._replace(attributes=self._inherited | before)
-        self._add(path, self._drafts.end(path, moment, is_empty, record))
+        self._add(path, self._temp_files.end(path, moment, is_empty, record))
 
     def _finish_directory(self, path: str) -> None:
         entry, known = self.changes.listing[path], self._records.get(path)
-        place = self._drafts.places[path]
+        place = self._temp_files.places[path]
         with opened(place, DIRECTORY | os.O_NOFOLLOW, self._shared) as directory:
             if place == path and known and known.local != entry:
                 with suppress(FileNotFoundError), opened(path, DIRECTORY, self.local) as source:
@@ -228,8 +232,8 @@ class Flusher:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
                     raise
 
-    def _draft_file(self, file: ChangedFile) -> None:
-        """A file that the job kept stays the same one, with its owner, links and readers."""
+    def _prepare_file(self, file: ChangedFile) -> None:
+        """Reuses the shared file where it can, so that it keeps its owner, links and readers."""
         if file.old_names and self.trust is not Trust.ADD:
             old, known = file.old_names[0], self._records[file.old_names[0]]
             if not file.is_written and self._keep(file, old, known):
@@ -241,35 +245,35 @@ class Flusher:
         for name in file.names if self.is_early else ():
             if name in self.saved.undeleted:
                 raise OSError(errno.ENOENT, "someone else has deleted it")
-            is_taken = not self._drafts.is_in_a_draft(name) and look(self._shared, name)
+            is_taken = not self._temp_files.is_in_temp_directory(name) and look(self._shared, name)
             if is_taken and not self._is_as_we_know_it(name):
                 raise OSError(errno.EEXIST, "someone else has changed it")
         try:
             self._copy(file)
         except BaseException:
             for name in file.names:
-                self._drafts.abandon(name)
+                self._temp_files.abandon(name)
             raise
 
     def _is_as_we_know_it(self, path: str) -> bool:
         known = self._records.get(path)
         return known is not None and (
-            known.local.is_directory or bool(self.original.if_unchanged(path, known))
+            known.local.is_directory or bool(self.shared_dir.if_unchanged(path, known))
         )
 
     def _keep(self, file: ChangedFile, old: str, known: Record) -> bool:
         """Gives an unchanged file its new names and attributes. False if it has to be copied."""
         entry, new_names = file.entry, [name for name in file.names if name not in file.old_names]
-        if not self.original.if_unchanged(old, known):
+        if not self.shared_dir.if_unchanged(old, known):
             # With a new time, the job may have written it anew, with the same content.
             return not new_names and entry.mtime_ns == known.local.mtime_ns
         moment = moment_of(entry, is_new=False)
         try:
             for name in new_names:
-                link(self._shared, old, self._drafts.begin(name, moment, is_marker(entry)))
-        except OSError:  # it is someone else's; or this is BeeGFS, with no links across directories
+                link(self._shared, old, self._temp_files.begin(name, moment, is_marker(entry)))
+        except OSError:  # another user owns it, or BeeGFS refuses links across directories
             for name in new_names:
-                self._drafts.abandon(name)
+                self._temp_files.abandon(name)
             return False
         values = self._attributes_of(file)
         record = self._record(entry, known.digest, values, known.is_new)
@@ -283,7 +287,7 @@ class Flusher:
         else:
             touch()
         for name in new_names:
-            self._add(name, self._drafts.end(name, moment, is_marker(entry), record))
+            self._add(name, self._temp_files.end(name, moment, is_marker(entry), record))
         return True
 
     def _touch(
@@ -305,10 +309,10 @@ class Flusher:
             self.baseline.set(name, record._replace(shared=self._stamp_if_early(name, entry)))
 
     def _write_in_place(self, file: ChangedFile, path: str, known: Record) -> bool:
-        """False if it is better replaced whole."""
+        """Returns False if the file should be replaced instead."""
         entry = file.entry
         with opened(path, FILE, self.local) as source:
-            update = in_place.plan(source, entry, path, known, self.original, self.mover)
+            update = in_place.plan(source, entry, path, known, self.shared_dir, self.mover)
             if not update:
                 if not look(self._shared, path):
                     self.saved.undeleted.append(path)
@@ -318,9 +322,9 @@ class Flusher:
                 if not update.start:
                     self._held_bytes += entry.size
                     if self._held_bytes > MOST_HELD_BYTES:
-                        raise OSError(errno.EFBIG, "it is saved at the end")
+                        raise OSError(errno.EFBIG, "it is too large to save while the job runs")
                     update = update._replace(content=os.pread(source, entry.size, 0))
-                _check_that_it_was(source, entry, may_have_grown=bool(update.start))
+                _check_unchanged(source, entry, may_have_grown=bool(update.start))
         record = self._record(entry, digest, values, known.is_new)
 
         def write() -> None:
@@ -349,32 +353,35 @@ class Flusher:
         entry, (first, *others) = file.entry, file.names
         is_new = all(name not in self._records for name in file.names)
         moment, marker = moment_of(entry, is_new=is_new), is_marker(entry)
-        draft = self._drafts.begin(first, moment, marker)
-        record = self._write(file, draft)
+        temp = self._temp_files.begin(first, moment, marker)
+        record = self._write(file, temp)
         record = record._replace(is_new=is_new or self._records.get(first, record).is_new)
         for name in others:
-            record, other = record._replace(shared=None), self._drafts.begin(name, moment, marker)
+            record, other = (
+                record._replace(shared=None),
+                self._temp_files.begin(name, moment, marker),
+            )
             try:
-                link(self._shared, draft, other)
+                link(self._shared, temp, other)
             except OSError:
                 self._write(file, other)
         for name in file.names:
-            self._add(name, self._drafts.end(name, moment, marker, record))
+            self._add(name, self._temp_files.end(name, moment, marker, record))
 
-    def _write(self, file: ChangedFile, draft: str) -> Record:
-        """Writes the file, whole and durable, under its temporary name."""
+    def _write(self, file: ChangedFile, temp: str) -> Record:
+        """Writes and syncs the whole file under its temporary name."""
         entry, path = file.entry, file.names[0]
         if not entry.is_file:
-            copy_special(self.local, path, entry, self._shared, draft)
-            return self._record(entry, self.mover.digest(self._shared, draft, entry), {}, False)
+            copy_special(self.local, path, entry, self._shared, temp)
+            return self._record(entry, self.mover.digest(self._shared, temp, entry), {}, False)
         with opened(path, FILE, self.local) as source:
             values, old = attributes.read(source), next(iter(file.old_names), None)
             mode = 0o600 if values or old else entry.mode & 0o777
-            with opened(draft, NEW_FILE, self._shared, mode) as target:
+            with opened(temp, NEW_FILE, self._shared, mode) as target:
                 has, before = look_at(target), self._inherited
                 digest = self.mover.copy(source, entry, target)
                 if self.is_early:
-                    _check_that_it_was(source, entry, b"\0" not in os.pread(source, 4096, 0))
+                    _check_unchanged(source, entry, b"\0" not in os.pread(source, 4096, 0))
                 if old:
                     self._inherit(old, FILE, target)
                     before = before | dict.fromkeys(self._records[old].attributes, "")
@@ -399,19 +406,19 @@ class Flusher:
             return attributes.read(source)
 
     def _record(self, entry: Entry, digest: str, values: dict[str, bytes], is_new: bool) -> Record:
-        """What is written again within one tick keeps its times, so the next flush must hash it."""
+        """A second write in one clock tick keeps the times, so the next flush must hash it."""
         if self.is_early and entry.ctime_ns > self.listed_ns - FINE_TICK_S * 10**9:
             entry = entry._replace(ctime_ns=0)
         return Record(entry, digest, None, is_new, attributes.digests(values))
 
     def _stamp_if_early(self, path: str, entry: Entry) -> tuple[int, int, int] | None:
-        """It spares the next flush from reading the shared file."""
+        """With this stamp, the next flush need not read the shared file."""
         found = look(self._shared, path) if self.is_early else None
         return found.stamp if found and found.stamp[:2] == entry.stamp[:2] else None
 
-    def _publish(self, draft: str, path: str, record: Record) -> None:
-        place = self._drafts.place(path)
-        name = self.original.put(draft, place, record.digest, self._known(path))
+    def _publish(self, temp: str, path: str, record: Record) -> None:
+        place = self._temp_files.place(path)
+        name = self.shared_dir.put(temp, place, record.digest, self._known(path))
         if name == path:
             self.baseline.set(
                 path, record._replace(shared=self._stamp_if_early(path, record.local))
@@ -421,7 +428,7 @@ class Flusher:
 
     def _remove(self, paths: list[str]) -> None:
         def remove(path: str) -> None:
-            if self.original.remove(path, self._records[path]):
+            if self.shared_dir.remove(path, self._records[path]):
                 self.baseline.set(path, None)
             elif not self._records[path].local.is_directory:
                 self.saved.undeleted.append(path)
@@ -430,8 +437,8 @@ class Flusher:
             self._each(remove, interleaved(level))
 
 
-def _check_that_it_was(source: int, entry: Entry, may_have_grown: bool) -> None:
-    """That what we have read of a running job's file is what it held when it was listed."""
+def _check_unchanged(source: int, entry: Entry, may_have_grown: bool) -> None:
+    """Raises an error if the running job has changed the file since it was listed."""
     now = look_at(source)
     is_same = now.stamp[:2] == entry.stamp[:2] or (may_have_grown and now.size > entry.size)
     if now.inode != entry.inode or not is_same:

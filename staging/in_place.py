@@ -1,7 +1,8 @@
-"""Writes into a shared file as the job did, where to replace it would harm whoever else uses it.
+"""Updates a shared file in place, where replacing it would harm others who use it.
 
-That is so of an append, which `tail -f` and other writers must see, and of a small file, which one
-write covers. A large one is replaced whole, in one step, unless that would take it from someone.
+That applies to an append, which `tail -f` and other writers must see, and to a small file, which
+takes one write. A large file is replaced in one step, unless it has another owner, hard link or
+writer.
 """
 
 import errno
@@ -21,12 +22,14 @@ SMALL_BYTES = 1 << 16
 
 
 class Update(NamedTuple):
+    """A planned write to an existing shared file."""
+
     path: str
     found: Entry
     start: int
-    """How much of the shared file stays."""
+    """How many bytes of the shared file are kept."""
     content: bytes | None = None
-    """All of the new file, where the job may have changed it by the time that it is written."""
+    """The whole new content, if the job could change its copy before this is written."""
 
     @contextmanager
     def opened(self, shared: int) -> Iterator[int]:
@@ -37,7 +40,7 @@ class Update(NamedTuple):
             yield target
 
     def write(self, source: int, entry: Entry, target: int, mover: Mover) -> bool:
-        """False if someone else appended to it just then."""
+        """Returns False if someone else appended to the file at the same time."""
         if not self.start and entry.size > SMALL_BYTES:
             os.ftruncate(target, 0)
         if self.content is None:
@@ -57,28 +60,28 @@ def plan(
     entry: Entry,
     path: str,
     known: Record,
-    original: SharedDir,
+    shared_dir: SharedDir,
     mover: Mover,
 ) -> Update | None:
     def starts_with(size: int, digest: str) -> bool:
         return size <= entry.size and mover.digest_of_start(source, entry, size) == digest
 
-    if found := original.if_unchanged(path, known):
+    if found := shared_dir.if_unchanged(path, known):
         is_append = starts_with(found.size, known.digest)
-    elif known.is_being_written and (found := look(original.top, path)) and found.is_file:
-        if not (is_append := starts_with(found.size, mover.digest(original.top, path, found))):
+    elif known.is_being_written and (found := look(shared_dir.top, path)) and found.is_file:
+        if not (is_append := starts_with(found.size, mover.digest(shared_dir.top, path, found))):
             return None
     else:
         return None
     is_ours = found.uid == os.geteuid()
-    if not (found.mode & 0o200 if is_ours else os.access(path, os.W_OK, dir_fd=original.top)):
+    if not (found.mode & 0o200 if is_ours else os.access(path, os.W_OK, dir_fd=shared_dir.top)):
         return None
     if is_append and found.size and entry.stored >= entry.size:
         return Update(path, found, found.size)
-    if not known.local.born_ns:  # then the job may have deleted it, and made another
+    if not known.local.birth_ns:  # then the job may have deleted it, and made another
         return None
-    if is_ours and found.links == 1 and not (entry.size <= SMALL_BYTES and original.is_alone):
-        whole_path = f"{os.readlink(path_to(original.top))}/{path}"
+    if is_ours and found.links == 1 and not (entry.size <= SMALL_BYTES and shared_dir.is_alone):
+        whole_path = f"{os.readlink(path_to(shared_dir.top))}/{path}"
         if not processes.is_open_for_writing(whole_path, found):
             return None
     return Update(path, found, 0)

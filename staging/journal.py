@@ -1,8 +1,8 @@
 """One staged directory's folder on its tier, from which a flush can be completed after a crash.
 
-    header.new    there while the copy is being made, so no job has seen it
-    header.json   takes its place when the copy is whole
-    decoy         as old as the oldest file, so that a clean-up by age takes it too
+    header.new    exists while the copy is being made, before any job sees it, so no job has seen it
+    header.json   replaces it when the copy is complete
+    decoy         as old as the oldest file, so a clean-up by age deletes it too and is noticed
     baseline      see baseline.py
     data          the copy; for an input, a link to the cache's
     ended, ...    marks. They are empty files, so a full tier can still take them.
@@ -33,28 +33,33 @@ TRASH = "trash"
 
 
 class Mark(StrEnum):
+    """An empty file in a journal that records an event."""
+
     ENDED = "ended"
     """The job's processes are gone."""
     ALIVE = "alive"
-    """Renewed while the job runs, so it tells how long a killed job's copy has lain there."""
+    """Touched while the job runs, so its age says how long ago a killed job stopped."""
     DURABLE = "durable"
-    """The copy has reached the disk since then, so a power cut has not damaged it."""
+    """The copy was synced to disk after the job's last write, so a power cut cannot damage it."""
     FILLED = "filled"
     """The tier was seen full, so the job's writes may have failed."""
     RELEASED = "released"
-    """Its keeper has let go of it."""
+    """The process that kept it between job steps no longer needs it."""
     SUPERSEDED = "superseded"
     """The job has been run again, so these files are only to be set aside."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Header:
+    """What a copy is of, and how to save it. Its fields are the keys of `header.json`."""
+
     role: Role
     shared: str
     inode: int
     file_system: int = 0
-    """Its kind, by which we know the bare mount point when it is not mounted."""
+    """Its type, which shows whether the shared file system is mounted."""
     holes: tuple[str, ...] = ()
+    """The submounts: paths in the copy that are mounted from elsewhere, and are not saved."""
     rules: Rules = field(default_factory=Rules)
     is_separate: bool = False
     kept: bool = False
@@ -64,18 +69,20 @@ class Header:
 
 
 class Journal:
+    """The folder that holds one copy, and what is needed to save it after a crash."""
+
     def __init__(self, tier: Tier, name: str) -> None:
         self.tier, self.name = tier, name
         self.run = name.rpartition("+")[0]
         self.folder = tier.runs / name
         self.data, self.baseline = self.folder / "data", self.folder / "baseline"
-        self.draft, self._decoy = self.folder / "header.new", self.folder / "decoy"
+        self.new_header, self._oldest_file = self.folder / "header.new", self.folder / "decoy"
         self._lock: int | None = None
         self._marks: set[Mark] = set()
 
     @classmethod
     def create(cls, tier: Tier, run: str, number: int) -> "Journal":
-        """Locked. The random part keeps it from the leftovers of a job whose id was the same."""
+        """Returns it locked. A random suffix keeps it apart from an older job with the same id."""
         journal = cls(tier, f"{run}+{number}-{os.urandom(3).hex()}")
         with locked(tier.runs):
             journal.folder.mkdir(0o700)
@@ -98,12 +105,12 @@ class Journal:
             self._lock = None
 
     def begin(self, header: Header) -> None:
-        with self.draft.open("w") as file:
+        with self.new_header.open("w") as file:
             json.dump({"format": FORMAT, **asdict(header)}, file)
             file.flush()
             if header.role is Role.OUT:
                 os.fsync(file.fileno())
-        self.draft.rename(self.folder / "header.json")
+        self.new_header.rename(self.folder / "header.json")
         self.header = header
 
     @cached_property
@@ -121,14 +128,16 @@ class Journal:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise StagingError(f"{path} is damaged; any files are in {self.data}") from None
 
-    def leave_decoy(self, mtime_ns: int) -> None:
-        """A copy keeps its files' times, so `find -mtime` takes them for old at once."""
-        self._decoy.touch()
-        os.utime(self._decoy, ns=(time.time_ns(), mtime_ns))
+    def add_oldest_file(self, mtime_ns: int) -> None:
+        """Copies keep their files' times, so a clean-up by `find -mtime` may delete new ones."""
+        self._oldest_file.touch()
+        os.utime(self._oldest_file, ns=(time.time_ns(), mtime_ns))
 
     def is_whole(self) -> bool:
         """False if something, such as a site's clean-up, has been deleting from the folder."""
-        return all(map(Path.exists, (self.folder / "header.json", self.baseline, self._decoy)))
+        return all(
+            map(Path.exists, (self.folder / "header.json", self.baseline, self._oldest_file))
+        )
 
     def mark(self, mark: Mark) -> None:
         self._marks.add(mark)  # the tier may be out of inodes
@@ -159,27 +168,27 @@ class Journal:
 
     def is_in_use(self, besides: Collection[int] = ()) -> bool:
         """Whether a process of the job still sees the copy, or has been told where it is."""
-        signs = {"mountinfo": f"/runs/{self.name}/"}
+        patterns = {"mountinfo": f"/runs/{self.name}/"}
         # A kept copy is always mounted, and the jobs that its job submits inherit the variable.
         if not (self.header and self.header.kept):
-            signs["environ"] = f"{RUN_VARIABLE}={self.run}\0"
+            patterns["environ"] = f"{RUN_VARIABLE}={self.run}\0"
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if int(process.name) in (os.getpid(), *besides):
                     continue
                 if process.stat().st_uid == os.geteuid() and any(
-                    os.fsencode(sign) in (process / file).read_bytes()
-                    for file, sign in signs.items()
+                    os.fsencode(pattern) in (process / file).read_bytes()
+                    for file, pattern in patterns.items()
                 ):
                     return True
         return False
 
     def discard(self) -> None:
-        """Renamed first: half a copy must never be taken for a job's deletions."""
-        doomed = self.folder.with_name(f"{TRASH}+{os.urandom(8).hex()}")
+        """Renames it first, so that a half-deleted copy is never taken for the job's deletions."""
+        trash = self.folder.with_name(f"{TRASH}+{os.urandom(8).hex()}")
         with suppress(OSError), opened(self.tier.runs, DIRECTORY) as runs:
-            self.folder.rename(doomed)
-            remove_tree(runs, doomed.name)
+            self.folder.rename(trash)
+            remove_tree(runs, trash.name)
         self.unlock()
 
     def _take(self) -> bool:

@@ -20,19 +20,21 @@ from staging.supervisor import UNSAVED_STATUS, Supervisor
 from staging.view import Mount, Mounter
 
 # How long processes that the command left behind may go on writing.
-STRAGGLER_PATIENCE_S = 10
+STRAGGLER_TIMEOUT_S = 10
 NO_NAMESPACE = (
     "mount namespaces are not allowed here, so paths stay shared; "
     "the local copies are at $SFIT_IN, $SFIT_OUT and $SFIT_SCRATCH"
 )
 
 
-class Ran(NamedTuple):
+class RunResult(NamedTuple):
+    """The exit status of a staged command, and what happened to each directory."""
+
     status: int
     outcomes: list[Outcome]
 
 
-def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> Ran:
+def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> RunResult:
     """It forks, takes over signals and reaps children, so it needs a process of its own."""
     supervisor, mounter, calls = _fork_job(command, holds_calls=needs_held_calls(plan.directories))
     stage = Stage(plan, f"run-{os.getpid()}-{os.urandom(2).hex()}", say)
@@ -46,15 +48,17 @@ def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> Ran:
     supervisor.start(stage.variables())
     with stage.working():
         status = supervisor.wait()
-        if stopped := supervisor.stop_stragglers(STRAGGLER_PATIENCE_S):
-            say(f"stopped {stopped} processes that outlived the command, so as to save its files")
+        if stopped := supervisor.stop_stragglers(STRAGGLER_TIMEOUT_S):
+            say(
+                f"stopped {stopped} processes that outlived the command, in order to save its files"
+            )
     if mounter:
         mounter.close()
     on_interrupt(stage.stop_saving)
     supervisor.allow_interrupt()
     is_sound = stage.finish()
     status = status if status >= 0 else 128 - status
-    return Ran(status if is_sound else UNSAVED_STATUS, stage.outcomes)
+    return RunResult(status if is_sound else UNSAVED_STATUS, stage.outcomes)
 
 
 def _fork_job(
@@ -65,12 +69,12 @@ def _fork_job(
     flags = seccomp.usable_flags() if unshare and holds_calls else 0
     to_mounter, for_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
     to_listener, for_listener = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    waiting, gate = os.pipe()
+    waiting, env_pipe = os.pipe()
     if not (job := os.fork()):
         try:
             to_mounter.close()
             to_listener.close()
-            os.close(gate)
+            os.close(env_pipe)
             if unshare:
                 unshare()
                 mounter_pid = _fork_helper(partial(_serve_mounts, for_mounter), [for_mounter])
@@ -78,7 +82,7 @@ def _fork_job(
                     _hold_calls(flags, for_listener, mounter_pid)
             for_mounter.close()
             for_listener.close()
-            _become(command, waiting)
+            _exec_job(command, waiting)
         finally:
             os._exit(1)
     for_mounter.close()
@@ -86,12 +90,12 @@ def _fork_job(
     os.close(waiting)
     mounter = Mounter(to_mounter) if unshare else None
     if flags:
-        to_listener.recv(1)  # it is an orphan now
-    return Supervisor(job, gate), mounter, to_listener if flags else None
+        to_listener.recv(1)  # wait until the listener has been reparented
+    return Supervisor(job, env_pipe), mounter, to_listener if flags else None
 
 
 def _works(unshare: Callable[[], None]) -> bool:
-    """Tried in a child: Ubuntu grants a user namespace, and then lets nothing be done in it."""
+    """Tests it in a child: Ubuntu may grant a user namespace and then forbid mounts in it."""
     if not (child := os.fork()):
         status = 1
         try:
@@ -117,9 +121,10 @@ def _unshare_as_self() -> None:
 
 
 def _fork_helper(work: Callable[[], None], links: list[socket.socket]) -> int:
-    """As a grandchild, so that the command has no child that it did not make.
+    """Runs `work` in a grandchild, so that the command has no child that it did not start.
 
-    It begins only once it is an orphan, or the supervisor could adopt it as a straggler.
+    It starts only after its parent has exited. Otherwise the supervisor could adopt it, and take it
+    for a process that the job left behind.
     """
     orphaned, parent_is_gone = os.pipe()
     told, telling = os.pipe()
@@ -151,7 +156,7 @@ def _serve_mounts(link: socket.socket) -> None:
 
 
 def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int) -> None:
-    """The listener is started first, or it would hold its own calls."""
+    """Starts the listener before installing the filter, or its own calls would be held too."""
     job, (ours, theirs) = os.getpid(), socket.socketpair()
 
     def listen() -> None:
@@ -166,9 +171,9 @@ def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int) -> None:
     os.close(calls)
 
 
-def _become(command: Sequence[str], waiting: int) -> NoReturn:
-    with open(waiting, "rb") as gate:
-        message = gate.read()
+def _exec_job(command: Sequence[str], waiting: int) -> NoReturn:
+    with open(waiting, "rb") as env_pipe:
+        message = env_pipe.read()
     if not message.endswith(b"\0\0"):
         os._exit(1)
     os.environb.update(line.split(b"=", 1) for line in message.split(b"\0") if line)  # type: ignore[misc]
@@ -183,7 +188,7 @@ def _become(command: Sequence[str], waiting: int) -> NoReturn:
 
 
 def _enter_working_directory_again() -> None:
-    """It was entered before the mounts, so it is still the shared one."""
+    """The working directory was entered before the mounts, so it is still the shared one."""
     try:
         path = os.getcwd()
         os.chdir(path)

@@ -1,7 +1,8 @@
-"""Keeps two jobs, on any nodes, from holding private copies of one written directory.
+"""Stops two jobs, on any nodes, from having private copies of the same output directory.
 
-The lease is a folder in the shared directory, with one empty folder in it that names the holder.
-It is renamed into place, which fails while another is there. Its holder renews its time.
+The lease is a folder in the shared directory. It holds one empty folder whose name identifies the
+holder. It is renamed into place, which fails if another lease is there. The holder touches it
+regularly.
 """
 
 import errno
@@ -22,16 +23,18 @@ NAME = ".sfit-lease"
 RENEW_EVERY_S, LASTS_S = 20, 300
 
 Wait = Callable[[str], None]
-"""Called with the name of the run in the way. It returns after a moment, or raises to give up."""
+"""Called with the name of the run that holds the lease. It sleeps briefly, or raises to give up."""
 
 
 class _LeaseOwner(NamedTuple):
+    """The holder of a lease. Joined by spaces, the fields are the name of the inner folder."""
+
     run: str
     host: str
     process: str
-    """With where that number means something. `-` if the lease outlives the process."""
+    """The boot id, PID namespace and PID. `-` if the lease outlives the process."""
     inode: str
-    """Of the directory, so that a copy of it is not taken for leased."""
+    """The directory's inode, so that a copy of the directory does not count as leased."""
 
     @property
     def has_died(self) -> bool:
@@ -40,11 +43,13 @@ class _LeaseOwner(NamedTuple):
 
 
 class Lease:
+    """One run's lease on one shared directory."""
+
     def __init__(self, directory: Path, run: str) -> None:
         self._directory, self._path, self._run = directory, directory / NAME, run
 
     def take(self, wait: Wait, *, kept: bool) -> None:
-        """A holder of a directory above goes first, so we never wait for one with ours in hand."""
+        """Releases ours while it waits for a lease on a parent directory, to avoid a deadlock."""
         process, inode = "-" if kept else f"{_place()}+{os.getpid()}", self._directory.stat().st_ino
         name = " ".join(_LeaseOwner(self._run, os.uname().nodename, process, str(inode)))
         while True:
@@ -57,25 +62,25 @@ class Lease:
             wait(other)
 
     def _put(self, name: str) -> bool:
-        draft = self._directory / f"{NAME}-{os.urandom(4).hex()}"
+        temp = self._directory / f"{NAME}-{os.urandom(4).hex()}"
         try:
             with _keeping_time(self._directory):
-                (draft / name).mkdir(parents=True)
-                draft.chmod(
+                (temp / name).mkdir(parents=True)
+                temp.chmod(
                     0o777
                 )  # so that whoever may write here can remove it once it has run out
-                draft.rename(self._path)
+                temp.rename(self._path)
         except OSError as error:
-            _remove(draft)
+            _remove(temp)
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST) or self._path.exists():
                 return False
             raise StagingError(
-                f"other jobs could not be told of its copy ({error.strerror})"
+                f"cannot create {NAME} in it, to make other jobs wait ({error.strerror})"
             ) from None
         return True
 
     def other_above(self) -> str | None:
-        """On the same file system. To look further could set off an automounter."""
+        """Who holds a lease on a parent. It stays on one file system, so as not to automount."""
         above = [path for path in self._directory.parents if path.exists()]
         device = above[0].stat().st_dev
         return self.other_among(path for path in above if path.stat().st_dev == device)
@@ -98,17 +103,17 @@ class Lease:
                     _remove(self._path)
 
     def _other_at(self, directory: Path) -> str | None:
-        """A lease that has run out is removed."""
+        """Who else holds a lease on that directory. An expired lease on ours is removed."""
         path = directory / NAME
-        holder = _read(path)  # first, which also makes NFS ask for its time again
+        holder = _read(path)  # read first, which also makes NFS refresh its time
         try:
             found = path.lstat()
         except OSError:
             return None
         if holder and holder.run == self._run:
             return None
-        is_a_strangers = found.st_uid != os.geteuid() and directory.stat().st_mode & stat.S_ISVTX
-        if is_a_strangers and directory != self._directory:  # anyone could have put it there
+        is_other_users = found.st_uid != os.geteuid() and directory.stat().st_mode & stat.S_ISVTX
+        if is_other_users and directory != self._directory:  # anyone could have put it there
             return None
         is_here = holder and holder.inode == str(directory.stat().st_ino)
         if holder and is_here and not holder.has_died and time.time() < found.st_mtime + LASTS_S:
@@ -154,7 +159,7 @@ def _place() -> str:
 
 @contextmanager
 def _keeping_time(directory: Path) -> Iterator[None]:
-    """Opening it also makes NFS forget the names that it had found missing there."""
+    """Restores the directory's times. Opening it also clears NFS's cache of missing names."""
     with opened(directory, DIRECTORY) as descriptor:
         before = os.fstat(descriptor)
         yield

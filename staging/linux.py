@@ -24,7 +24,7 @@ _CAPABILITY_VERSION = 0x20080522
 _Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
 _libc = ctypes.CDLL(None, use_errno=True)
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
-# Whatever has taken a file's place since it was listed, opening it does not wait or follow it.
+# If a pipe or link has replaced a listed file, opening it must not block or follow the link.
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # The kernel takes 4,096 bytes of a path at a time. A character may have four, and a name 255.
@@ -74,7 +74,7 @@ def detach(target: str) -> None:
 
 
 def keep_in_memory() -> None:
-    """No page that this process has mapped by now is dropped once it has been used."""
+    """Locks each page that is mapped now into RAM, from when it is first used."""
     current, on_fault = 1, 4
     _check(_libc.mlockall(current | on_fault))
 
@@ -128,7 +128,7 @@ def prctl(option: int, value: int) -> None:
 
 @contextmanager
 def acting_as(uid: int, gid: int, capability: int) -> Iterator[None]:
-    """Meanwhile we keep that capability, and in all else have that user's rights alone."""
+    """Acts with that user's rights, plus the one capability."""
     header, capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
     _check(_libc.capget(header, capabilities))
     fewer = (ctypes.c_uint32 * 6)(*capabilities)
@@ -221,7 +221,7 @@ def boot_id() -> str:
 
 
 class _ByDescriptor(str):
-    """A path through an open directory, which stays open for as long as the path is in use."""
+    """A path that starts at an open directory, and keeps it open while the path is in use."""
 
     descriptor: int
 
@@ -230,7 +230,7 @@ class _ByDescriptor(str):
 
 
 def reach(top: int, path: str) -> str:
-    """The same path below `top`, spelled so that the kernel takes it however deep it lies."""
+    """A name for `path` below `top` that is within the kernel's length limit, at any depth."""
     if len(path) < LONG_PATH_CHARS:
         return path
     *folders, name = path.split("/")
@@ -284,7 +284,7 @@ def path_to(descriptor: int) -> str:
 
 
 def close_all_but(kept: list[int]) -> None:
-    """For a process that was forked to do something else. Its standard streams lead nowhere."""
+    """Closes all other descriptors after a fork. The standard streams go to /dev/null."""
     for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {*kept}:
         with suppress(OSError):
             os.close(descriptor)
@@ -294,10 +294,10 @@ def close_all_but(kept: list[int]) -> None:
 
 
 def on_interrupt(stop: Callable[[], None]) -> None:
-    """Ctrl-C calls `stop`, and a second one kills the process, which the journal allows for.
+    """Ctrl-C calls `stop`. A second one kills the process, and the journal allows recovery.
 
-    KeyboardInterrupt would close a file under the threads that still write it. The next file to be
-    opened gets the same number, and with it their bytes.
+    KeyboardInterrupt is unsafe here: it would close a file that other threads still write to. The
+    next file to be opened would get the same descriptor number, and their writes.
     """
 
     def handle(*_: object) -> None:

@@ -21,7 +21,7 @@ MOST_COMPRESSED = 16
 RELEASED_BYTES = 512
 # Lustre keeps whole seconds. Others use the kernel's clock, which ticks every few milliseconds.
 COARSE_TICK_S, FINE_TICK_S = 2, 0.02
-# A look is the cheapest thing that a server is asked for.
+# A stat is the cheapest request to a file server, so more of them can run at once.
 LOOKING_THREADS = 2 * THREADS
 # nlink, uid, gid, mode, inode, size, blocks, btime, ctime, mtime and device, from a `struct statx`.
 _STATX = struct.Struct("=16xIIIH2xQQQ24xqI4xqI4xqI4x8xQ112x")
@@ -29,6 +29,8 @@ _UID = os.geteuid()
 
 
 class Entry(NamedTuple):
+    """What `statx` reports about one file or directory."""
+
     mode: int
     gid: int
     size: int
@@ -39,7 +41,7 @@ class Entry(NamedTuple):
     device: int
     inode: int
     links: int
-    born_ns: int = 0
+    birth_ns: int = 0
     """0 where the file system does not keep it."""
     uid: int = -1
 
@@ -62,7 +64,7 @@ Listing = dict[str, Entry]
 
 
 def look(top: int, path: str, *, afresh: bool = True) -> Entry | None:
-    """Afresh, it asks the server. What NFS remembers of a file may be a minute old."""
+    """Stats a path. `afresh` asks the server, since NFS's cached answer may be a minute old."""
     try:
         return _entry(*_STATX.unpack(linux.statx(top, reach(top, path), _flags(afresh))))
     except (FileNotFoundError, NotADirectoryError):
@@ -72,7 +74,7 @@ def look(top: int, path: str, *, afresh: bool = True) -> Entry | None:
 def look_at_each(
     top: int, paths: Iterable[str], threads: int = LOOKING_THREADS, afresh: bool = True
 ) -> Listing:
-    """In their order, less those that are gone."""
+    """Stats each path, in order. Those that no longer exist are left out."""
     found, paths = Listing(), iter(paths)
     while batch := list(islice(paths, bulk.BATCH)):
         done, answers = bulk.look_at_all(top, batch, _flags(afresh), threads)
@@ -112,7 +114,7 @@ def scan(
     *,
     afresh: bool = False,
 ) -> Listing:
-    """Symbolic links are not followed. What vanishes meanwhile is left out."""
+    """Lists a tree without following symbolic links. Files deleted meanwhile are left out."""
     listing, level = {TOP: look_at(top)}, [TOP]
     while level:
         held = in_parallel(lambda directory: children(top, directory), level, threads)
@@ -159,11 +161,11 @@ def by_depth(paths: Iterable[str]) -> list[list[str]]:
 
 
 def interleaved(paths: Iterable[str]) -> list[str]:
-    """One from each directory in turn, as the kernel lets one name be made in each at a time."""
+    """Takes one from each directory in turn: the kernel creates one name at a time in each."""
     groups = defaultdict(list)
     for path in paths:
         groups[parent_of(path)].append(path)
-    return [path for turn in zip_longest(*groups.values()) for path in turn if path]
+    return [path for row in zip_longest(*groups.values()) for path in row if path]
 
 
 def linked_together(listing: Listing) -> dict[str, list[str]]:
@@ -176,7 +178,7 @@ def linked_together(listing: Listing) -> dict[str, list[str]]:
 
 
 def seconds_to_settle(entries: Iterable[Entry], now: float) -> float:
-    """What is written again within one tick of its file system's clock keeps its stamp."""
+    """How long until a new write is sure to change these stamps, given the clock's resolution."""
     newest_ns = max((entry.ctime_ns for entry in entries), default=0)
     tick_s = FINE_TICK_S if newest_ns % 10**9 else COARSE_TICK_S
     return min(max(newest_ns / 10**9 + tick_s - now, 0), tick_s)
@@ -190,13 +192,13 @@ def digest_of(facts: Iterable[object]) -> str:
 
 
 def space_for(listing: Listing) -> int:
-    """A file that takes less than its size may be compressed rather than sparse."""
+    """The bytes that a copy needs. A file that seems sparse may only be compressed."""
     sizes = (min(e.size, MOST_COMPRESSED * e.stored + PAGE_BYTES) for e in listing.values())
     return sum(-(-size // PAGE_BYTES) * PAGE_BYTES for size in sizes)
 
 
 def remove_tree(top: int, folder: str) -> None:
-    """Also where it is read-only, or deeper than Python can recurse."""
+    """Deletes a tree, even if it is read-only or deeper than Python can recurse."""
     directories = [folder]
     with suppress(FileNotFoundError):
         for directory in directories:

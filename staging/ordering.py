@@ -8,7 +8,7 @@ from staging.listing import Entry
 
 # A file this small may only say that other files are ready. Larger ones are taken for data.
 MARKER_BYTES = 512
-ONE_GO_NS = 20_000_000
+SINGLE_WRITE_NS = 20_000_000
 _NUMBERS = re.compile("[0-9]+")
 
 Moment = tuple[int, int]
@@ -24,21 +24,22 @@ class SaveStep(NamedTuple):
     is_tree: bool = False
     """A new directory with files in it."""
     until_ns: int = 0
-    """When it was last written, if that was bit by bit, as a log is."""
+    """The time of its last write, if it was written gradually, like a log."""
     path: str = ""
 
     @property
-    def speaks_of_others(self) -> bool:
+    def may_be_a_signal(self) -> bool:
         return self.is_marker or self.is_append or self.is_tree
 
 
 def moment_of(entry: Entry, *, is_new: bool) -> Moment:
-    """When the job made it known. Within one tick of the clock, the lower inode is the older.
+    """When the job made the change. Within one clock tick, the lower inode is the older.
 
-    What is new counts from its birth, unless it was renamed: markers may speak of its first rows.
+    A new file counts from its creation, unless it was renamed, because markers may refer to its
+    first rows.
     """
-    is_as_born = is_new and entry.born_ns and entry.ctime_ns == entry.mtime_ns
-    return entry.born_ns if is_as_born else entry.ctime_ns, entry.inode
+    is_as_born = is_new and entry.birth_ns and entry.ctime_ns == entry.mtime_ns
+    return entry.birth_ns if is_as_born else entry.ctime_ns, entry.inode
 
 
 def is_marker(entry: Entry) -> bool:
@@ -46,19 +47,19 @@ def is_marker(entry: Entry) -> bool:
 
 
 def grew_until_ns(entry: Entry) -> int:
-    """Of a new file. 0 if it was written in one go."""
-    is_as_born = entry.is_file and entry.born_ns and entry.mtime_ns == entry.ctime_ns
-    return entry.ctime_ns if is_as_born and entry.ctime_ns > entry.born_ns + ONE_GO_NS else 0
+    """When a new file was last written. 0 if it was written all at once."""
+    is_as_born = entry.is_file and entry.birth_ns and entry.mtime_ns == entry.ctime_ns
+    return entry.ctime_ns if is_as_born and entry.ctime_ns > entry.birth_ns + SINGLE_WRITE_NS else 0
 
 
-def in_waves(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
-    """The steps of a wave may run at once. Otherwise they go in the job's order.
+def in_groups(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
+    """Splits the steps into groups, in the job's order. The steps of one group may run at once.
 
-    A log may hold the rows that earlier markers speak of, and may itself speak of later data. So
-    all data up to its last line goes first, then what was appended, and then the markers.
+    A log may hold rows that earlier markers refer to, and may itself refer to later data. So all
+    data up to its last line goes first, then the appends, and then the markers.
     """
     steps = sorted(steps, key=lambda step: step.moment)
-    until_ns = max((step.until_ns for step in steps if step.speaks_of_others), default=0)
+    until_ns = max((step.until_ns for step in steps if step.may_be_a_signal), default=0)
     parts: tuple[list[SaveStep], ...] = [], [], []
     for step in steps:
         is_early_data = not step.is_marker and step.moment[0] <= until_ns
@@ -68,14 +69,14 @@ def in_waves(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
 
 
 def _split(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
-    """Files whose names differ only in their numbers are taken not to speak of each other."""
-    wave: list[SaveStep] = []
+    """Assumes that files whose names differ only in their numbers do not refer to each other."""
+    group: list[SaveStep] = []
     for step in steps:
-        if wave and step.speaks_of_others and not _are_alike(step, wave[0], wave[-1]):
-            yield wave
-            wave = []
-        wave.append(step)
-    yield wave
+        if group and step.may_be_a_signal and not _are_alike(step, group[0], group[-1]):
+            yield group
+            group = []
+        group.append(step)
+    yield group
 
 
 def _are_alike(*steps: SaveStep) -> bool:

@@ -1,6 +1,7 @@
-"""Brings into a running job's copy what others have changed in its shared output.
+"""Updates a running job's copy with the changes that others made to the shared output.
 
-A job that did not ask for a copy may be waiting for that, as for a file that tells it to stop.
+A job that did not ask for staging may be waiting for such a change, such as a file that tells it to
+stop.
 """
 
 import os
@@ -34,17 +35,17 @@ from staging.shared_dir import is_ours
 from staging.stage_in import record_of
 from staging.staged import CHANGED_MEANWHILE, LOOKING_THREADS, Staged
 
-DRAFTS = "incoming"
+INCOMING = "incoming"
 
 
-def bring_in(staged: Staged, turn: threading.Lock, mover: Mover) -> None:
-    """Data first, then markers, then deletions. What the job has changed too, stays."""
+def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
+    """Copies data, then markers, then deletions. Files that the job also changed are kept."""
     saving, top = staged.saving, staged.directory.path
     if not saving:
         return
 
     def is_wanted(path: str) -> bool:
-        return path not in staged.holes and not is_ours(path)
+        return path not in staged.submounts and not is_ours(path)
 
     with opened(top, DIRECTORY) as shared:
         first = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
@@ -52,44 +53,48 @@ def bring_in(staged: Staged, turn: threading.Lock, mover: Mover) -> None:
         gone = records.keys() - first.keys()
         if not gone and all(_is_known(entry, records.get(path)) for path, entry in first.items()):
             return
-        # A scan takes time, so it may have a marker and miss its data. The next one has that.
+        # A scan takes time, so it may find a marker and miss its data. A second scan finds the
+        # data.
         second = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
         until_ns = max(entry.ctime_ns for entry in first.values())
         due = {p: e for p, e in second.items() if e.ctime_ns <= until_ns or not _is_marker(e)}
         due |= {path: entry for path, entry in first.items() if path in second}
-        with turn, opened(saving.journal.data, DIRECTORY) as local:
+        with lock, opened(saving.journal.data, DIRECTORY) as local:
             mover.check()
             if staged.saving is not saving or staged.directory.path != top:
                 return
-            intake = _Intake(staged, saving, shared, local, mover)
+            copier = _ChangeCopier(staged, saving, shared, local, mover)
             try:
                 for path in sorted(due, key=lambda p: (_is_marker(due[p]), due[p].ctime_ns)):
                     with suppress(PermissionError, FileExistsError):
-                        intake.take(path, second[path])
+                        copier.take(path, second[path])
                 for path in sorted(gone, reverse=True):
-                    intake.delete(path)
+                    copier.delete(path)
             finally:
                 saving.baseline.write()
 
 
 def copy_folder_in(saving: Saving, folder: str, mover: Mover) -> None:
-    """It appears whole. It must be at rest, or the copy could have a marker and miss its data."""
+    """Adds a folder to the copy in one step. It refuses one that is still being filled."""
 
     def listed() -> Listing:
         found = scan(shared, wanted=lambda path: not is_ours(path), afresh=True)
         return {path: entry for path, entry in found.items() if not stat.S_ISSOCK(entry.mode)}
 
-    with opened(Path(saving.header.shared, folder), DIRECTORY) as shared, _drafts(saving) as drafts:
+    with (
+        opened(Path(saving.header.shared, folder), DIRECTORY) as shared,
+        _incoming_folder(saving) as incoming,
+    ):
         if (listing := listed()).keys() != listed().keys():
             raise StagingError(f"{folder} is still being filled")
         _check_room(saving, space_for(listing))
-        os.mkdir("folder", 0o700, dir_fd=drafts)
-        with opened("folder", DIRECTORY, drafts) as local:
+        os.mkdir("folder", 0o700, dir_fd=incoming)
+        with opened("folder", DIRECTORY, incoming) as local:
             copied = copy_tree(shared, local, listing, {}, mover, writable=True)
             made = scan(local, 1).items()
             records = {path: record_of(local, path, one, *copied[path]) for path, one in made}
     with opened(saving.journal.folder, DIRECTORY) as journal:
-        if not linux.rename_if_free(journal, f"{DRAFTS}/folder", f"data/{folder}"):
+        if not linux.rename_if_free(journal, f"{INCOMING}/folder", f"data/{folder}"):
             raise FileExistsError(folder)
     for path, record in records.items():
         saving.baseline.set(folder if path == TOP else f"{folder}/{path}", record)
@@ -110,17 +115,17 @@ def _check_room(saving: Saving, size: int) -> None:
 
 
 @contextmanager
-def _drafts(saving: Saving) -> Iterator[int]:
+def _incoming_folder(saving: Saving) -> Iterator[int]:
     """An empty folder beside the copy."""
     with opened(saving.journal.folder, DIRECTORY) as journal:
-        remove_tree(journal, DRAFTS)
-        os.mkdir(DRAFTS, 0o700, dir_fd=journal)
-        with opened(DRAFTS, DIRECTORY, journal) as drafts:
-            yield drafts
+        remove_tree(journal, INCOMING)
+        os.mkdir(INCOMING, 0o700, dir_fd=journal)
+        with opened(INCOMING, DIRECTORY, journal) as incoming:
+            yield incoming
 
 
-class _Intake:
-    """Each path is looked at again, since we may have saved something after the scans."""
+class _ChangeCopier:
+    """Applies others' changes. It stats each path again, as a flush may have followed the scans."""
 
     def __init__(
         self, staged: Staged, saving: Saving, shared: int, local: int, mover: Mover
@@ -131,7 +136,7 @@ class _Intake:
 
     def take(self, path: str, listed: Entry) -> None:
         known = self._baseline.records.get(path)
-        if _is_known(listed, known) or path in self._staged.holes or stat.S_ISSOCK(listed.mode):
+        if _is_known(listed, known) or path in self._staged.submounts or stat.S_ISSOCK(listed.mode):
             return
         if not (found := look(self._shared, path)):
             return
@@ -159,7 +164,7 @@ class _Intake:
                 self._staged.outcome.crossed = CHANGED_MEANWHILE
 
     def _append(self, path: str, known: Record) -> bool:
-        """If the file has only grown, so that `tail -f` sees it."""
+        """Appends to the copy if the shared file has only grown, so that `tail -f` sees it."""
         mover, had = self._mover, known.local.size
         with suppress(OSError), opened(path, FILE, self._shared) as source:
             found = look_at(source)
@@ -179,18 +184,18 @@ class _Intake:
         name, top = name_of(path), self._local
         with (
             opened(parent_of(path), DIRECTORY, self._shared) as source,
-            _drafts(self._saving) as drafts,
+            _incoming_folder(self._saving) as incoming,
         ):
-            copied = copy_entry(source, drafts, name, found, self._mover, True)
-            if not (copied and (made := look(drafts, name))):
+            copied = copy_entry(source, incoming, name, found, self._mover, True)
+            if not (copied and (made := look(incoming, name))):
                 return
-            record = record_of(drafts, name, made, *copied)
+            record = record_of(incoming, name, made, *copied)
             if not known:
-                os.link(name, path, src_dir_fd=drafts, dst_dir_fd=top, follow_symlinks=False)
-                os.unlink(name, dir_fd=drafts)
+                os.link(name, path, src_dir_fd=incoming, dst_dir_fd=top, follow_symlinks=False)
+                os.unlink(name, dir_fd=incoming)
             elif self._is_untouched(path):
                 with opened(path, os.O_PATH | os.O_NOFOLLOW, top) as old:
-                    os.rename(name, path, src_dir_fd=drafts, dst_dir_fd=top)
+                    os.rename(name, path, src_dir_fd=incoming, dst_dir_fd=top)
                     was_written = look_at(old).stamp[:2] != known.local.stamp[:2]
                     if was_written or self._is_open(f"{path} (deleted)", known.local):
                         self._staged.outcome.harm = f"the job and someone else both changed {path}"

@@ -9,6 +9,8 @@ TIER_IS_FULL = "its tier is nearly full"
 
 @dataclass(kw_only=True)
 class Outcome:
+    """How one directory was staged and saved. `sfit stage run --json` prints these fields."""
+
     role: Role
     path: str
     tier: str | None = None
@@ -19,14 +21,14 @@ class Outcome:
     seconds_in: float = 0
     bytes_out: int = 0
     seconds_out: float = 0
-    """Of the final flush. Saving while the job runs costs it no time."""
+    """How long the final flush took. Saving while the job runs does not delay it."""
     ram_copied: int = 0
-    """The bytes that it put on a tier in RAM, at the job's expense."""
+    """The bytes copied to a tier in RAM that count as the job's memory."""
     is_asked: bool = True
     waited_s: float = 0
-    """For another job that had a copy of it."""
+    """How long it waited for another job that had a copy of it."""
     crossed: str | None = None
-    """What the job did that a copy alone could not serve, such as a link across its edge."""
+    """What the job did that needed more than a copy, such as a link into or out of it."""
     harm: str | None = None
     """Why the job may have got another result than it would have unstaged."""
     remarks: list[str] = field(default_factory=list)
@@ -34,8 +36,8 @@ class Outcome:
     """Why some of it may not be saved, and where it is."""
 
     def lines(self) -> list[str]:
-        """What its owner has to be told after a flush."""
+        """The messages for the job's owner after a flush."""
         lines = [f"{self.path}: {remark}" for remark in self.remarks]
         lines += [f"{self.path}: {self.harm}, so its result may be wrong"] if self.harm else []
-        verdict = " is not fully saved" if self.role is Role.OUT else ""
-        return [*lines, f"{self.path}{verdict}: {self.unsaved}"] if self.unsaved else lines
+        suffix = " is not fully saved" if self.role is Role.OUT else ""
+        return [*lines, f"{self.path}{suffix}: {self.unsaved}"] if self.unsaved else lines

@@ -1,10 +1,10 @@
-"""Many slow calls at once. A pool's futures would cost more than a small file does."""
+"""Runs many slow calls in threads. A thread pool's futures cost more than a small file does."""
 
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-# Enough to hide a round trip of a few milliseconds, and few enough to be polite to a server.
+# Enough to hide a round trip of a few milliseconds, without overloading a file server.
 THREADS = 32
 
 Item = TypeVar("Item")
@@ -19,7 +19,7 @@ def in_parallel(
     errors: list[BaseException] = []
     todo = enumerate(items)
 
-    def take_turns() -> None:
+    def run_items() -> None:
         try:
             for index, item in todo:
                 if errors:
@@ -28,17 +28,17 @@ def in_parallel(
         except BaseException as error:
             errors.append(error)
 
-    helpers = []
+    started = []
     for _ in range(min(threads, len(items)) - 1):
-        helper = threading.Thread(target=take_turns, daemon=True)
+        thread = threading.Thread(target=run_items, daemon=True)
         try:
-            helper.start()
+            thread.start()
         except RuntimeError:  # the user's limit on processes
             break
-        helpers.append(helper)
-    take_turns()
-    for helper in helpers:
-        helper.join()
+        started.append(thread)
+    run_items()
+    for thread in started:
+        thread.join()
     if errors:
         raise errors[0]
     return results

@@ -9,12 +9,12 @@ from staging.errors import StagingError, cause
 from staging.plan import MIB, Plan, Role
 from staging.tiers import RoomClaim, Speed, Tier, available_ram
 
-# What a directory that is written may grow by, unless the user says: this, or a share of the tier.
+# The default for how much an output may grow: this, or this share of the tier if that is less.
 USUAL_ROOM, USUAL_ROOM_SHARE = 1024 * MIB, 0.1
 
 
 class Placement:
-    """Keeps count of the RAM that one job's directories have taken."""
+    """Chooses tiers for one job, and counts the RAM that its directories take."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -45,7 +45,7 @@ class Placement:
         return min(USUAL_ROOM, int(USUAL_ROOM_SHARE * tier.capacity))
 
     def claim(self, tiers: list[Tier], role: Role, size: int, files: int) -> tuple[Tier, RoomClaim]:
-        """On the first tier that has room, if need be once our idle inputs have left it."""
+        """Reserves space on the first tier that has it, evicting our idle inputs if needed."""
         refusals = []
         share = self._plan.node_ram_share
         for tier in tiers:
@@ -85,7 +85,7 @@ class Placement:
         if tier.speed <= Speed.of(source) and not self._plan.always:
             return "it is no faster than where the directory is"
         if tier.speed is Speed.RAM and role is not Role.IN and not self._plan.writes_in_ram:
-            return "it is RAM, and how much will be written was not said"
+            return "it is RAM, and no size was given for what the job will write"
         with suppress(OSError):
             if os.statvfs(tier.path).f_flag & ~os.statvfs(source).f_flag & os.ST_NOEXEC:
                 return "programs may not be run from it"

@@ -11,15 +11,17 @@ from pathlib import Path
 from staging.errors import StagingError
 
 MIB = 1 << 20
-# From this size, a file costs its bytes and hardly its round trips.
+# From this size, a file's copy time depends on its bytes, and hardly on round trips.
 LARGE_BYTES = 64 * MIB
 ANY_NEW = "*"
-# Each is a mount, a journal and a scan.
+# The limit for one job, as each needs a mount, a journal and a scan.
 MOST_DIRECTORIES = 32
 _WILDCARDS = {"**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 class Role(StrEnum):
+    """How a job uses a staged directory."""
+
     IN = "in"
     """Copied in, and read-only."""
     OUT = "out"
@@ -30,7 +32,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class Rules:
-    """Regular expressions over whole relative paths. With none, everything is saved."""
+    """Which files to save, as regular expressions on whole relative paths. By default, all."""
 
     skip: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
@@ -38,7 +40,7 @@ class Rules:
 
     @classmethod
     def skipping(cls, globs: list[str]) -> "Rules":
-        """As in .gitignore: with no slash it matches at any depth, and a folder goes whole."""
+        """As in .gitignore: a glob with no slash matches at any depth, and covers folders too."""
         return cls(tuple(map(_expression, globs)))
 
     def saves(self, path: str) -> bool:
@@ -60,6 +62,8 @@ class Rules:
 
 @dataclass(frozen=True)
 class Directory:
+    """One directory to stage, and its options."""
+
     role: Role
     path: Path
     """Absolute, with no symbolic link in it."""
@@ -73,7 +77,7 @@ class Directory:
     is_sealed: bool = False
     """For an input: none of its files is ever rewritten in place."""
     is_asked: bool = True
-    """Its owner asked for it. Otherwise it stays staged only while the job cannot tell."""
+    """The job's owner asked for it. If not, it is unstaged when the job could notice the copy."""
     is_separate: bool = False
     """For an output: the jobs that share it write separate files."""
     saves_early: bool = True
@@ -82,7 +86,7 @@ class Directory:
 
     @property
     def is_any_new(self) -> bool:
-        """It stands for each directory that the job makes with a name that starts so."""
+        """Whether this is a pattern for each new directory whose name starts with this prefix."""
         return not self.is_asked and self.path.name.endswith(ANY_NEW)
 
     @property
@@ -92,6 +96,8 @@ class Directory:
 
 @dataclass(frozen=True)
 class Plan:
+    """A job's directories, and the tiers and limits for staging them."""
+
     directories: tuple[Directory, ...]
     tiers: tuple[Path, ...]
     """Fastest first."""
@@ -103,7 +109,7 @@ class Plan:
     """If given, what we copy in is not the job's memory, and may fill this share of such a tier."""
     writes_in_ram: bool = True
     makes_outputs: bool = False
-    """Whether to make those that are missing, where the job has several nodes."""
+    """Whether to create missing outputs, which is needed for a job on several nodes."""
     always: bool = False
     """Whether to stage from a file system that is as fast as the tier."""
     flush_every_s: float = 10
@@ -117,7 +123,7 @@ class Plan:
 
 
 def needs_held_calls(directories: Iterable[Directory]) -> bool:
-    """An input that its owner asked for is read-only, and that is all."""
+    """Whether the seccomp listener is needed. Inputs that the owner asked for do not need it."""
     return any(one.role is not Role.IN or not one.is_asked for one in directories)
 
 

@@ -1,4 +1,4 @@
-"""What the processes of this machine have open, and a way to hold a job's still."""
+"""Finds what this machine's processes have open, and pauses a job's processes."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from staging import linux
 from staging.errors import StagingError
 from staging.listing import Entry
 
-STOP_PATIENCE_S = 5
+STOP_TIMEOUT_S = 5
 _WRITABLE_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ (\d+) ", re.MULTILINE)
 _MAPPED_PATH = re.compile(rb"^(?:\S+ +){5}(/.*)$", re.MULTILINE)
 
@@ -26,11 +26,11 @@ def with_descendants(roots: Collection[int]) -> list[int]:
     for pid in all_pids():
         if fields := _status_fields(f"{pid}"):
             children.setdefault(int(fields[1]), []).append(pid)
-    family = dict.fromkeys(roots)
-    for member in (waiting := list(family)):
-        waiting += [child for child in children.get(member, ()) if child not in family]
-        family |= dict.fromkeys(children.get(member, ()))
-    return list(family)
+    found = dict.fromkeys(roots)
+    for parent in (waiting := list(found)):
+        waiting += [child for child in children.get(parent, ()) if child not in found]
+        found |= dict.fromkeys(children.get(parent, ()))
+    return list(found)
 
 
 def mount_namespace(pid: int) -> int | None:
@@ -57,7 +57,7 @@ def works_in(pid: int, top: str) -> bool:
 
 
 def is_open_for_writing(path: str, entry: Entry) -> bool:
-    """By another of our user's processes on this machine."""
+    """Whether another process of this user, on this machine, has it open for writing."""
     for descriptor in (one for pid in own_pids() for one in Path(f"/proc/{pid}/fd").glob("*")):
         with suppress(OSError):
             is_written = descriptor.lstat().st_mode & 0o200 and os.readlink(descriptor) == path
@@ -74,31 +74,31 @@ def inodes_mapped_for_writing() -> set[int]:
 
 @contextmanager
 def paused(find: Callable[[], list[int]], caller: int) -> Iterator[None]:
-    """All their threads but `caller`, which waits for us anyway. They go on if we die."""
+    """Pauses all their threads but `caller`, which is waiting for us. They resume if we die."""
     failures: list[OSError | StagingError] = []
-    are_still, may_go = threading.Event(), threading.Event()
+    are_paused, may_resume = threading.Event(), threading.Event()
 
     def hold() -> None:
         try:
             _stop_all(find, caller)
         except (OSError, StagingError) as error:
             failures.append(error)
-        are_still.set()
-        may_go.wait()
+        are_paused.set()
+        may_resume.wait()
 
     (tracer := threading.Thread(target=hold)).start()
     try:
-        are_still.wait()
+        are_paused.wait()
         if failures:
             raise StagingError("its processes could not be paused")
         yield
     finally:
-        may_go.set()
+        may_resume.set()
         tracer.join()
 
 
 def _stop_all(find: Callable[[], list[int]], caller: int) -> None:
-    held, deadline = {caller}, time.monotonic() + STOP_PATIENCE_S
+    held, deadline = {caller}, time.monotonic() + STOP_TIMEOUT_S
     while new := {thread for pid in find() for thread in _threads(pid)} - held:
         for thread in new:
             try:

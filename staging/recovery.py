@@ -1,4 +1,4 @@
-"""Deals with the journals of jobs whose supervisor is gone."""
+"""Saves or deletes the journals of jobs whose supervisor has died."""
 
 import os
 import time
@@ -18,6 +18,8 @@ from staging.tiers import Tier
 
 
 class Status(StrEnum):
+    """Whether a journal is in use, needs saving, or can be deleted."""
+
     RUNNING = "running"
     UNSAVED = "unsaved"
     SPENT = "spent"
@@ -62,7 +64,7 @@ def _lock_within(journal: Journal, patience_s: float) -> bool:
 
 
 def tidy(tier: Tier) -> None:
-    """Frees what dead jobs left that is of no value."""
+    """Deletes the journals of dead jobs that hold nothing to save."""
     for journal in Journal.all_on(tier):
         if journal.lock():
             with suppress(StagingError):
@@ -74,7 +76,7 @@ def tidy(tier: Tier) -> None:
 def _status(journal: Journal) -> Status:
     header = None if journal.run == TRASH else journal.header
     if header is None:
-        if journal.run != TRASH and not journal.draft.exists() and _holds_files(journal):
+        if journal.run != TRASH and not journal.new_header.exists() and _holds_files(journal):
             raise StagingError(f"{journal.folder} has lost its header; any files are in its data/")
         return Status.SPENT
     if header.boot == linux.boot_id():

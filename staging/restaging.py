@@ -26,20 +26,22 @@ from staging.view import MESSAGE_BYTES, Mounter
 
 @dataclass
 class Restaging:
+    """Carries out the listener's requests for one running job."""
+
     all: list[Staged]
     stage_now: Callable[[Staged], None]
     mounter: Mounter | None
     mover: Mover
 
-    def serve(self, link: socket.socket, turn: threading.Lock) -> None:
+    def serve(self, link: socket.socket, lock: threading.Lock) -> None:
         with suppress(OSError), link:
             while message := link.recv(MESSAGE_BYTES):
                 need, answer = Need(*json.loads(message)), False
-                if need.action == Action.UNSTAGE_IF_SHARED:  # often asked, so it waits for no flush
+                if need.action == Action.UNSTAGE_IF_SHARED:  # frequent, so do not wait for a flush
                     answer = self._is_shared(need)
                 else:
-                    with turn, suppress(OSError, StagingError):
-                        answer = self._meet(need)
+                    with lock, suppress(OSError, StagingError):
+                        answer = self._carry_out(need)
                 self.tell(link, answer)
 
     def tell(self, link: socket.socket, answer: bool) -> None:
@@ -63,7 +65,7 @@ class Restaging:
                 return known is not None and not known.is_new
         return False
 
-    def _meet(self, need: Need) -> bool:
+    def _carry_out(self, need: Need) -> bool:
         """Returns whether it has carried out the job's call."""
         staged = self._at(need.place)
         if need.action == Action.MAKE:
@@ -127,12 +129,12 @@ class Restaging:
         return True
 
     def _rename(self, old: Path, new: Path) -> bool:
-        """Its files are saved first, since its new name may say that it is finished."""
+        """Saves its files first, since the new name may mean that it is finished."""
         moved = [one for one in self.all if one.saving and one.directory.path.is_relative_to(old)]
         self._save_all()
         if os.path.lexists(new) or not all(one.saving and one.saving.is_saved for one in moved):
             return False
-        old.rename(new)  # which we may, as it is no mount point in our namespace
+        old.rename(new)  # allowed, as it is not a mount point in our namespace
         for staged in moved:
             if all(
                 staged.directory.path.parent != one.directory.path.parent
@@ -144,29 +146,29 @@ class Restaging:
         return True
 
     def _drop(self, staged: Staged, path: str) -> bool:
-        """The shared file goes with the next flush, if nobody has changed it by then."""
-        hole = os.path.relpath(path, staged.directory.path)
-        stand_in = crossing.real(Path(path), self.all)
-        if not (staged.saving and self.mounter and os.access(stand_in.parent, os.W_OK)):
+        """The next flush deletes the shared file, if nobody has changed it by then."""
+        submount = os.path.relpath(path, staged.directory.path)
+        mount_point = crossing.real(Path(path), self.all)
+        if not (staged.saving and self.mounter and os.access(mount_point.parent, os.W_OK)):
             return False
-        with opened(path, os.O_PATH) as shared, opened(stand_in, os.O_PATH) as local:
+        with opened(path, os.O_PATH) as shared, opened(mount_point, os.O_PATH) as local:
             record = Record(
                 look_at(local)._replace(inode=0), "left in place", look_at(shared).stamp
             )
-        self.mounter.unmount(str(staged.mounted_at / hole))
-        stand_in.unlink()
-        del staged.holes[hole]
-        staged.saving.take_in(hole, record)
+        self.mounter.unmount(str(staged.mounted_at / submount))
+        mount_point.unlink()
+        del staged.submounts[submount]
+        staged.saving.include(submount, record)
         return True
 
-    def follow_others_changes(self, turn: threading.Lock, mover: Mover) -> None:
+    def follow_others_changes(self, lock: threading.Lock, mover: Mover) -> None:
         """A job that did not ask for a copy may be waiting for someone to add a file."""
         for staged in [one for one in self.all if one.state and not one.directory.is_asked]:
             if staged.directory.role is not Role.IN:
-                others_changes.bring_in(staged, turn, mover)
+                others_changes.bring_in(staged, lock, mover)
             elif staged.has_changed():
                 top = str(staged.directory.path)
-                with turn:
+                with lock:
                     staged.outcome.crossed = CHANGED_MEANWHILE
                     if not any(processes.works_in(pid, top) for pid in processes.own_pids()):
                         self._unstage(staged, CHANGED_MEANWHILE)
@@ -175,25 +177,27 @@ class Restaging:
         if not (staged.saving and staged.shared is not None and self.mounter):
             return
         journal, top = staged.saving.journal, staged.directory.path
-        for hole in (os.path.relpath(one, top) for one in staged.as_place().holes_at(path)):
-            if staged.holes[hole] or journal.tier.room() < (top / hole).stat().st_size:
+        for submount in (os.path.relpath(one, top) for one in staged.as_place().submounts_at(path)):
+            if staged.submounts[submount] or journal.tier.room() < (top / submount).stat().st_size:
                 return
             with (
                 opened(journal.data, DIRECTORY) as local,
-                opened(hole, FILE, staged.shared) as source,
-                opened(hole, os.O_WRONLY | os.O_TRUNC, local) as target,
+                opened(submount, FILE, staged.shared) as source,
+                opened(submount, os.O_WRONLY | os.O_TRUNC, local) as target,
             ):
                 entry, digest = copy_file(source, target, self.mover)
-                record = record_of(local, hole, look_at(target), entry, digest)
-            self.mounter.unmount(str(staged.mounted_at / hole))
-            del staged.holes[hole]
+                record = record_of(local, submount, look_at(target), entry, digest)
+            self.mounter.unmount(str(staged.mounted_at / submount))
+            del staged.submounts[submount]
             if gets_new_name and entry.links > 1:
-                staged.outcome.harm = f"the job moved {hole}, and its other name no longer followed"
+                staged.outcome.harm = (
+                    f"the job moved {submount}, which separated it from a hard link"
+                )
             staged.outcome.bytes_in += entry.size
-            staged.saving.take_in(hole, record)
+            staged.saving.include(submount, record)
 
     def _unstage(self, staged: Staged, why: str) -> None:
-        """With no `why`, the job removes it, and may make it again."""
+        """Switches the job to the shared directory. An empty `why`: the job is removing it."""
         top, role = staged.directory.path, staged.directory.role
         others = [one.directory.path for one in self.all if one.copy and one is not staged]
         if not self.mounter or any(top in one.parents or one in top.parents for one in others):
@@ -209,7 +213,7 @@ class Restaging:
             staged.state = None
         else:
             staged.discard()
-            staged.holes, staged.mounted_at = {}, top
+            staged.submounts, staged.mounted_at = {}, top
         if why:
             staged.outcome.remarks.append(f"the job went on with the shared directory, as {why}")
         elif role is not Role.IN:

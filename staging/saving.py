@@ -24,15 +24,15 @@ from staging.outcome import Outcome
 from staging.parallel import in_parallel
 from staging.shared_dir import ASIDE, SharedDir
 
-# A flush that takes this long is worth protecting from a power cut.
+# If a flush takes this long, the copy is synced to disk in case of a power cut.
 DURABLE_AFTER_S = 5
-# Sites clean their local disks by age. After this, a missing file may be their doing.
+# Sites clean local disks by age. After this long, a clean-up may have deleted a missing file.
 CLEANED_AFTER_S = 86_400
 CONFLICTS_NAMED = 3
 
 
 class Saving:
-    """Of one staged directory."""
+    """Saves one staged output, and keeps the state between its flushes."""
 
     def __init__(
         self, journal: Journal, baseline: Baseline, outcome: Outcome, mover: Mover
@@ -42,26 +42,26 @@ class Saving:
         self.header, self._mover = journal.header, mover
         self.lease = Lease(Path(self.header.shared), journal.run)
         self._conflicts: list[str] = []
-        """Of all its flushes."""
+        """The conflicts of all its flushes so far."""
         self.others_files: set[str] = set()
-        """Brought into the copy while the job ran. It may have read an older version."""
+        """Others' files that were copied in while the job ran. It may have read older ones."""
         self.is_saved = False
-        """After a final flush: the shared side has all of it, so the copy may go."""
+        """A final flush has saved everything, so the copy may be deleted."""
 
-    def take_in(self, hole: str, record: Record | None) -> None:
-        """A file that was left in place is now in the copy."""
-        holes = tuple(one for one in self.header.holes if one != hole)
-        self.journal.begin(header := replace(self.header, holes=holes))
+    def include(self, submount: str, record: Record | None) -> None:
+        """Records that a file that was mounted from the shared directory is now in the copy."""
+        submounts = tuple(one for one in self.header.holes if one != submount)
+        self.journal.begin(header := replace(self.header, holes=submounts))
         self.header = header
-        self.baseline.set(hole, record)
+        self.baseline.set(submount, record)
         self.baseline.write()
 
-    def leave_out(self, hole: str) -> Record | None:
-        """The reverse. Its record goes first, or after a crash it would count as deleted."""
-        known = self.baseline.records.get(hole)
-        self.baseline.set(hole, None)
+    def exclude(self, submount: str) -> Record | None:
+        """Undoes `include`. The record is removed first, or a crash would make it a deletion."""
+        known = self.baseline.records.get(submount)
+        self.baseline.set(submount, None)
         self.baseline.write()
-        self.journal.begin(header := replace(self.header, holes=(*self.header.holes, hole)))
+        self.journal.begin(header := replace(self.header, holes=(*self.header.holes, submount)))
         self.header = header
         return known
 
@@ -69,9 +69,9 @@ class Saving:
         self.journal.begin(header := replace(self.header, shared=str(path)))
         self.header, self.lease = header, Lease(path, self.journal.run)
 
-    def changes(self, local: int, listing: Listing, is_suspect: Callable[[Entry], bool]) -> Changes:
+    def changes(self, local: int, listing: Listing, must_hash: Callable[[Entry], bool]) -> Changes:
         saves = self.header.rules.saves
-        return find_changes(local, listing, self.baseline.records, saves, self._mover, is_suspect)
+        return find_changes(local, listing, self.baseline.records, saves, self._mover, must_hash)
 
     def early_changes(
         self, local: int, listing: Listing, mapped: Callable[[], set[int]]
@@ -96,7 +96,7 @@ class Saving:
             if is_missing or look_at(shared).inode != self.header.inode:
                 self._check_that_it_is_mounted()
                 self._remark("it was moved or deleted meanwhile; changes are saved at its old path")
-            original = SharedDir(
+            shared_dir = SharedDir(
                 shared,
                 self.journal.name,
                 self._mover,
@@ -106,10 +106,10 @@ class Saving:
             if after_crash:
                 entries = {path: known.local for path, known in self.baseline.records.items()}
                 folders = [p for p, e in (entries | changes.listing).items() if e.is_directory]
-                in_parallel(original.sweep, folders)
+                in_parallel(shared_dir.sweep, folders)
             flusher = Flusher(
                 local=local,
-                original=original,
+                shared_dir=shared_dir,
                 baseline=self.baseline,
                 changes=changes,
                 mover=self._mover,
@@ -137,7 +137,7 @@ class Saving:
                     flusher.set_aside(name := ASIDE + self.journal.run)
                     self._remark(f"the job was run again, so this attempt's files are in {name}")
                 yield flusher
-        if trust is not Trust.DELETE and (missing := len(changes.deleted + changes.in_the_way)):
+        if trust is not Trust.DELETE and (missing := len(changes.deleted + changes.replaced)):
             self._remark(f"kept {missing} that the copy no longer had, as {doubt}")
         if trust is Trust.ADD and not after_crash:
             self.outcome.unsaved = f"{doubt}, so what the job wrote may be incomplete"
@@ -177,11 +177,14 @@ class Saving:
             return Trust.ADD, "the node went down before the copy had reached its disk"
         ages_s = [journal.seconds_since(m) for m in (Mark.ENDED, Mark.ALIVE) if journal.has(m)]
         if after_crash and not (ages_s and min(ages_s) < CLEANED_AFTER_S):
-            return Trust.REPLACE, "the copy may have lain on the node for over a day"
+            return (
+                Trust.REPLACE,
+                "the copy may be over a day old, and a clean-up may have deleted them",
+            )
         return Trust.DELETE, ""
 
     def report_conflicts(self, saved: Saved, doubt: str) -> None:
-        """Where the copy is in doubt, versions are kept apart without anyone else's doing."""
+        """`doubt` says why the copy may be damaged. Two versions are then no sign of a conflict."""
         found = []
         if saved.conflicts:
             why = doubt or "someone else changed them meanwhile"
@@ -204,7 +207,7 @@ class Saving:
 
 
 def save_early(savings: Sequence[Saving], is_due: Callable[[Changes], bool] = bool) -> bool:
-    """Brings the shared side to a state that the running job was in. False if it has to wait."""
+    """Saves a consistent snapshot of a running job's outputs. False if it must be tried again."""
     if not all(one.journal.is_whole() and not one.journal.has(Mark.FILLED) for one in savings):
         return False
     mapped = cache(processes.inodes_mapped_for_writing)
@@ -233,11 +236,11 @@ def save_early(savings: Sequence[Saving], is_due: Callable[[Changes], bool] = bo
 
 
 def save_all(savings: Sequence[Saving], *, after_crash: bool = False) -> None:
-    """Of a job that has ended or is paused. Whatever is wrong is put in the outcomes."""
+    """Saves all outputs of a job that has ended or is paused. Errors go in the outcomes."""
     began, flushers, problems = time.monotonic(), {}, {}
-    protection = threading.Timer(DURABLE_AFTER_S, _make_durable, [savings])
-    protection.daemon = True
-    protection.start()
+    sync_timer = threading.Timer(DURABLE_AFTER_S, _make_durable, [savings])
+    sync_timer.daemon = True
+    sync_timer.start()
     try:
         with ExitStack() as stack:
             stack.enter_context(renewed([saving.lease for saving in savings]))
@@ -251,13 +254,13 @@ def save_all(savings: Sequence[Saving], *, after_crash: bool = False) -> None:
     except (OSError, StagingError) as error:
         problems = dict.fromkeys(savings, cause(error)) | problems
     finally:
-        protection.cancel()
+        sync_timer.cancel()
     failures = {one: _failure(f.saved) for one, f in flushers.items() if f.saved.failures}
     for saving in savings:
         saving.outcome.seconds_out += (time.monotonic() - began) / len(savings)
         waits = failures and flushers.get(saving) and flushers[saving].changes
         problem = (failures | problems).get(
-            saving, "it waits for another directory" if waits else ""
+            saving, "another of the job's directories failed to save" if waits else ""
         )
         saving.is_saved = not problem
         if problem:

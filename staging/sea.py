@@ -1,4 +1,4 @@
-"""Reads the four files of Sea, a staging library, as a plan. See docs/staging.md."""
+"""Turns the four configuration files of Sea, a staging library, into a plan."""
 
 import os
 import re
@@ -50,6 +50,8 @@ def read_plan(home: Path) -> Plan:
 
 
 class _SeaSettings:
+    """The section [Sea] of `sea.ini`."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._values: dict[str, str] = {}
@@ -85,7 +87,7 @@ def _lines(path: Path) -> list[tuple[int, str]]:
 
 
 def _path(value: str) -> Path:
-    """Sea takes the bare name of a variable for its value."""
+    """Sea reads a bare name, with no `$`, as an environment variable."""
     if value.isidentifier() and value.isupper() and value not in os.environ:
         raise StagingError(f"sea.ini names the variable {value}, which is not set")
     if value.startswith("~") or "$" in value:
@@ -96,7 +98,7 @@ def _path(value: str) -> Path:
 
 
 def _patterns(path: Path) -> tuple[str, ...]:
-    """A line of the flush list that matched nothing would leave its files to the evict list."""
+    """Rejects likely mistakes: files that the flush list misses could be evicted unsaved."""
     patterns = []
     for number, line in _lines(path) if path.exists() else []:
         if line.startswith("#"):
@@ -117,7 +119,7 @@ def _patterns(path: Path) -> tuple[str, ...]:
 
 
 def _unlisted_folders(shared: Path, patterns: tuple[str, ...]) -> tuple[str, ...]:
-    """Top-level folders that hold files, of which no list names any."""
+    """Top-level folders that hold files, none of which matches any list."""
     if not shared.is_dir():
         return ()
     with opened(shared, DIRECTORY) as top:

@@ -1,4 +1,4 @@
-"""Changes to the shared directory. None destroys what someone else wrote."""
+"""Changes the shared directory, without ever destroying what someone else wrote."""
 
 import errno
 import hashlib
@@ -16,8 +16,8 @@ from staging.linux import reach
 from staging.listing import Entry, below, children, look, name_of, parent_of, remove_tree
 
 TEMPORARY, ASIDE = ".sfit-tmp-", ".sfit-aside-"
-# A turn lasts a few round trips. One this old was left by a node that died.
-STALE_TURN_S = 3600
+# The lock file of `_replace` exists for a few round trips. One this old was left by a dead node.
+STALE_LOCK_S = 3600
 NAME_BYTES = 255
 
 
@@ -26,6 +26,8 @@ def is_ours(path: str) -> bool:
 
 
 class SharedDir:
+    """Renames and deletes files in one shared directory for one flush, and detects conflicts."""
+
     def __init__(
         self, top: int, journal: str, mover: Mover, *, after_crash: bool, is_alone: bool
     ) -> None:
@@ -39,7 +41,7 @@ class SharedDir:
 
     @property
     def expects_nobody(self) -> bool:
-        """Then a name that has appeared is someone else's claim."""
+        """If so, a name that someone else has also created is a conflict: it may be a lock."""
         return self.is_alone and not self._after_crash
 
     def temporary_name(self) -> str:
@@ -59,7 +61,7 @@ class SharedDir:
                 self._unlink(temporary)
 
     def make_directory(self, path: str, mode: int) -> tuple[str, bool]:
-        """Its name, which differs if something else has taken `path`, and whether it is new."""
+        """Returns its name, which differs if a file has taken `path`, and whether it is new."""
         for name in self._names(path):
             with suppress(FileExistsError):
                 os.mkdir(reach(self.top, name), mode, dir_fd=self.top)
@@ -85,9 +87,9 @@ class SharedDir:
         return found if is_same else None
 
     def put(self, temporary: str, path: str, digest: str, known: Record | None) -> str:
-        """Gives a whole file its name; or another, if `path` is no longer as we knew it.
+        """Renames a complete file to `path`, or to a conflict name if someone else changed `path`.
 
-        If two jobs both turn a 0 into a 1, that is a conflict, although they agree.
+        If two jobs both change a 0 to a 1, that is a conflict, although their results are equal.
         """
         if known and self._replace(temporary, path, digest, known):
             return path
@@ -144,34 +146,37 @@ class SharedDir:
         os.rename(reach(top, old), reach(top, new), src_dir_fd=top, dst_dir_fd=top)
 
     def _replace(self, temporary: str, path: str, digest: str, known: Record) -> bool:
-        """Two jobs that started from one version must not both replace it.
+        """Replaces a file, unless another job that started from the same version does so first.
 
-        So the new file first takes a name that stands for that version, which only one can do.
+        The new file is first renamed to a lock name made from that version. Only one job can do
+        that.
         """
-        turn = below(parent_of(path), f"{TEMPORARY}turn-{_short(name_of(path) + known.digest)}")
-        if not self._rename_if_free(temporary, turn):
-            if not self._is_abandoned(turn, digest):
+        lock_name = below(
+            parent_of(path), f"{TEMPORARY}turn-{_short(name_of(path) + known.digest)}"
+        )
+        if not self._rename_if_free(temporary, lock_name):
+            if not self._is_abandoned(lock_name, digest):
                 return False
-            self.drop(turn)
-            self.rename(temporary, turn)
+            self.drop(lock_name)
+            self.rename(temporary, lock_name)
         try:
             if self.if_unchanged(path, known):
-                self.rename(turn, path)
+                self.rename(lock_name, path)
                 if self._after_crash or known.digest == digest:
-                    self.drop(turn)  # a rename does nothing if both are names of one file
+                    self.drop(lock_name)  # a rename does nothing if both are names of one file
                 return True
         except PermissionError:  # someone else's, in a sticky directory
             pass
         except BaseException:
-            self.rename(turn, temporary)
+            self.rename(lock_name, temporary)
             raise
-        self.rename(turn, temporary)
+        self.rename(lock_name, temporary)
         return False
 
-    def _is_abandoned(self, turn: str, digest: str) -> bool:
-        found = look(self.top, turn)
-        is_stale = found is not None and time.time() - found.ctime_ns / 10**9 > STALE_TURN_S
-        return is_stale or (self._after_crash and self.holds(turn, digest))
+    def _is_abandoned(self, lock_name: str, digest: str) -> bool:
+        found = look(self.top, lock_name)
+        is_stale = found is not None and time.time() - found.ctime_ns / 10**9 > STALE_LOCK_S
+        return is_stale or (self._after_crash and self.holds(lock_name, digest))
 
     def _names(self, path: str) -> Iterator[str]:
         yield path

@@ -32,7 +32,7 @@ AUTOFS = 0x0187
 
 
 class Stage:
-    """An obstacle before the job starts only leaves a directory unstaged."""
+    """Stages and saves one job's directories. A failure to stage one only leaves it shared."""
 
     def __init__(
         self,
@@ -50,10 +50,10 @@ class Stage:
         self._calls: socket.socket | None = None
         self._deadline = time.monotonic() + plan.patience_s
         # Held by whatever saves or mounts while the job runs.
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         logs = view.files_being_written()
         self._all = [
-            Staged(one, view.holes_in(one, plan.directories, logs)) for one in plan.directories
+            Staged(one, view.submounts_in(one, plan.directories, logs)) for one in plan.directories
         ]
         self.placement = Placement(plan)
 
@@ -85,11 +85,11 @@ class Stage:
             self._restaging.tell(calls, False)
 
     def stop_staging_in(self) -> None:
-        """What is not copied by now stays shared."""
+        """Cancels stage-in. Directories that are not yet copied stay shared."""
         self._staging_in.cancelled.set()
 
     def common_variables(self) -> dict[str, str]:
-        """git looks for its repository only up to the nearest mount point."""
+        """Variables for every task. Without one, git stops looking for `.git` at a mount point."""
         above = {path for one in self._all if one.state for path in one.directory.path.parents}
         is_in_git = any(
             os.path.exists(path / ".git") for path in above if not _is_automounted(path)
@@ -113,21 +113,19 @@ class Stage:
 
     @contextmanager
     def working(self, when_ready: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """While the job runs: prefetches, saves early, watches the tiers, and meets its calls."""
+        """While the job runs: prefetches, saves early, watches tiers and serves the listener."""
         stopping = threading.Event()
-        chores = [
+        loops = [
             partial(self._prefetch, when_ready),
             partial(background.save_early, self.save_early, self._plan.flush_every_s, stopping),
             partial(background.watch_tiers, self._written_copies, stopping),
-            partial(background.show_signs_of_life, self._written_copies, stopping),
+            partial(background.send_heartbeats, self._written_copies, stopping),
         ]
-        chores += [partial(self._restaging.serve, self._calls, self._turn)] if self._calls else []
-        look_again = partial(self._restaging.follow_others_changes, self._turn, self._while_running)
-        # Nobody waits for this one, which may be in the middle of a long scan.
-        threading.Thread(
-            target=background.now_and_then, args=(look_again, stopping), daemon=True
-        ).start()
-        threads = [threading.Thread(target=chore, daemon=True) for chore in chores]
+        loops += [partial(self._restaging.serve, self._calls, self._lock)] if self._calls else []
+        look_again = partial(self._restaging.follow_others_changes, self._lock, self._while_running)
+        # This thread is not joined, as it may be in the middle of a long scan.
+        threading.Thread(target=background.repeat, args=(look_again, stopping), daemon=True).start()
+        threads = [threading.Thread(target=loop, daemon=True) for loop in loops]
         for thread in threads:
             thread.start()
         try:
@@ -141,8 +139,8 @@ class Stage:
                 thread.join()
 
     def save_early(self, is_due: background.IsDue = bool) -> bool:
-        """Returns whether the shared side is now as the copies were a moment ago."""
-        with self._turn, suppress(OSError, StagingError):  # the final flush will report it
+        """Returns whether the shared directories now match a recent state of the copies."""
+        with self._lock, suppress(OSError, StagingError):  # the final flush will report it
             for copy in self._written_copies() if is_due is bool else ():
                 copy.shrink_claim()
             early = [s.saving for s in self._all if s.saving and s.directory.saves_early]
@@ -150,7 +148,7 @@ class Stage:
         return False
 
     def stop_saving(self) -> None:
-        """For good, even in the middle of a file. It leaves the rest to `recovery`."""
+        """Stops saving, even in the middle of a file. `recovery` saves the rest."""
         self._mover.cancelled.set()
 
     def has_unsaved(self) -> bool:
@@ -161,21 +159,21 @@ class Stage:
 
     def finish(self, *, keep: bool = False) -> bool:
         """Saves the outputs and frees the tiers. Returns whether the job's results are sound."""
-        with self._turn:
+        with self._lock:
             return self._finish(keep)
 
     def _finish(self, keep: bool) -> bool:
         self._note_end()
         self._all = [s for s in self._all if s.outcome.tier or s.state is not CopyState.REMOVED]
-        moved = [(staged, _moved_holes(staged)) for staged in self._all if staged.saving]
+        moved = [(staged, _moved_submounts(staged)) for staged in self._all if staged.saving]
         spent = [staged for staged in self._all if not staged.saving]
         freeing = threading.Thread(target=_discard, args=[spent], daemon=True)
         freeing.start()
         saving.save_all([staged.saving for staged, _ in moved if staged.saving])
-        for staged, complaint in moved:
-            staged.outcome.unsaved = staged.outcome.unsaved or complaint
+        for staged, problem in moved:
+            staged.outcome.unsaved = staged.outcome.unsaved or problem
             if staged.saving and (keep or not staged.saving.is_saved):
-                staged.let_go()
+                staged.release()
         for line in (line for outcome in self.outcomes for line in outcome.lines()):
             self._say(line)
         freeing.join()
@@ -184,7 +182,7 @@ class Stage:
 
     def leave(self) -> None:
         for staged in self._all:
-            staged.let_go()
+            staged.release()
 
     def discard(self) -> None:
         _discard(self._all)
@@ -207,20 +205,20 @@ class Stage:
                 staged.outcome.unstaged = "the job did not make it"
 
     def _order(self, staged: Staged) -> tuple[bool, Path]:
-        """Leases are taken in one order, and inputs are read once their writers have saved."""
+        """Outputs first, by path, to avoid deadlocks. Inputs are read after their writers saved."""
         is_output = staged.directory.role is Role.OUT
         return not is_output, staged.directory.path if is_output else Path()
 
     def _is_prefetched(self, staged: Staged) -> bool:
         directory = staged.directory
-        can_wait = directory.role is Role.IN and not any(staged.holes.values())
+        can_wait = directory.role is Role.IN and not any(staged.submounts.values())
         return directory.prefetch and can_wait and self._mounter is not None
 
     def _is_there(self, staged: Staged) -> bool:
-        """An output that is missing stays so, as a program may insist on making it."""
+        """Whether to stage it now. A missing output is not created: the job's mkdir could fail."""
         one = staged.directory
         if one.role is not Role.IN and not one.is_asked and not self._calls:
-            self._give_up(staged, "this kernel cannot tell us of the job's renames and links")
+            self._give_up(staged, "this kernel cannot intercept the job's renames and links")
             return False
         if one.role is Role.IN or (os.path.lexists(one.path) and not one.shown_at):
             return True
@@ -261,11 +259,11 @@ class Stage:
         self._staging_in.deadline += ASK_AGAIN_S
 
     def _stage_in(self, staged: Staged, mover: Mover) -> None:
-        one, holes = staged.directory, dict(staged.holes)
+        one, submounts = staged.directory, dict(staged.submounts)
         can_fetch = self._calls is not None and not one.shown_at
         stage_in = StageIn(
             directory=one,
-            holes=holes,
+            submounts=submounts,
             outcome=staged.outcome,
             placement=self.placement,
             mover=mover,
@@ -277,15 +275,15 @@ class Stage:
             wait=partial(self._wait, staged),
         )
         try:
-            if staged.holes and not self._mounter:
-                raise StagingError(f"{next(iter(staged.holes))} in it needs a mount of its own")
+            if staged.submounts and not self._mounter:
+                raise StagingError(f"{next(iter(staged.submounts))} in it needs a mount of its own")
             staged.shared = os.open(one.path, DIRECTORY)
             copy = staged.copy = stage_in.copy_from(staged.shared)
         except (OSError, StagingError) as error:
             is_late = mover is self._staging_in and mover.cancelled.is_set()
             self._give_up(staged, "copying it took too long" if is_late else cause(error))
             return
-        staged.holes = holes
+        staged.submounts = submounts
         staged.state = (
             CopyState.MADE_BY_US if staged.state is CopyState.MADE_BY_US else CopyState.MOUNTED
         )
@@ -315,7 +313,7 @@ class Stage:
                     self._give_up(staged, f"it could not be mounted ({cause(error)})")
 
     def _do_without_mounts(self, why: str) -> None:
-        """What the job wrote at a path that should have shown another would never be saved."""
+        """Raises an error if a directory must appear at another path, or writes would be lost."""
         for one in self._plan.directories:
             if one.view != one.path:
                 raise StagingError(
@@ -333,7 +331,7 @@ class Stage:
 
 
 def _is_automounted(path: Path) -> bool:
-    """To look for a name there could mount something."""
+    """Whether it is an autofs directory, where looking up a name could mount something."""
     with suppress(OSError), opened(path, os.O_PATH) as found:
         return linux.file_system_magic(found) == AUTOFS
     return False
@@ -348,14 +346,14 @@ def _are_nested(one: Directory, other: Directory) -> bool:
     return one.view in other.view.parents or other.view in one.view.parents
 
 
-def _moved_holes(staged: Staged) -> str | None:
-    """A mount follows the folder above it when that is renamed, but its real files do not."""
-    complaint, local = None, staged.local
-    for hole in staged.holes if local and local.exists() else ():
-        if local and not os.path.lexists(local / hole):
-            complaint = f"the job moved a folder above {hole}, which stays at its old path"
-    return complaint
+def _moved_submounts(staged: Staged) -> str | None:
+    """Reports a submount whose parent was renamed: the mount moves, but its shared files do not."""
+    problem, local = None, staged.local
+    for submount in staged.submounts if local and local.exists() else ():
+        if local and not os.path.lexists(local / submount):
+            problem = f"the job moved a folder above {submount}, which stays at its old path"
+    return problem
 
 
 def _mounts_of(some: list[Staged]) -> list[Mount]:
-    return view.mounts_for((one.directory, one.holes, one.local) for one in some)
+    return view.mounts_for((one.directory, one.submounts, one.local) for one in some)

@@ -24,12 +24,14 @@ from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
 from staging.tiers import RoomClaim, Speed, Tier
 
-# Each file that is left in place is a mount.
+# The most large files that stay shared instead of being copied, as each needs a mount.
 MOST_LEFT_IN_PLACE = 200
 
 
 @dataclass
 class Copy:
+    """A local copy, with the reserved space and the lease that it holds."""
+
     journal: Journal
     baseline: Baseline | None = None
     claim: RoomClaim | None = None
@@ -38,7 +40,7 @@ class Copy:
     lease: Lease | None = None
 
     def shrink_claim(self) -> None:
-        """What has been written is no longer free, and must not be counted twice."""
+        """Reduces the reservation by what has been written, so that it is not counted twice."""
         if self.claim:
             with opened(self.journal.data, DIRECTORY) as local:
                 self.claim.set(self.most_bytes - space_for(scan(local, 1)))
@@ -57,8 +59,10 @@ class Copy:
 
 @dataclass(kw_only=True)
 class StageIn:
+    """The stage-in of one directory."""
+
     directory: Directory
-    holes: dict[str, bool]
+    submounts: dict[str, bool]
     """Files that are left in place are added to it."""
     outcome: Outcome
     placement: Placement
@@ -73,7 +77,7 @@ class StageIn:
     def copy_from(self, shared: int) -> Copy:
         role = self.directory.role
         if any(tier.path.is_relative_to(self.directory.path) for tier in self.placement.tiers):
-            raise StagingError("a tier lies inside it")
+            raise StagingError("a tier is inside it; stage a subdirectory, or use another tier")
         tiers = self.placement.faster_than(shared, role)
         is_exclusive = role is Role.OUT and not self.directory.is_separate
         self._lease = Lease(self.directory.path, self.run) if is_exclusive else None
@@ -101,20 +105,20 @@ class StageIn:
         return self.directory.is_sealed and self.directory.role is Role.IN
 
     @property
-    def _circumstances(self) -> object:
-        """A cached copy is good only for the same."""
-        return linux.boot_id(), sorted(os.getgroups()), self.holes, self.is_mounted
+    def _context(self) -> object:
+        """What must be unchanged, besides the files, for a cached copy to be reused."""
+        return linux.boot_id(), sorted(os.getgroups()), self.submounts, self.is_mounted
 
     def _sealed(self, shared: int, tiers: list[Tier]) -> tuple[Copy, Listing] | None:
         for tier in tiers if self._is_sealed else ():
             for key, seal in Cache(tier).seals(self.directory.path).items():
-                is_intact = seal.is_intact(shared, self._circumstances)
-                if is_intact and (lent := self._cached(key, seal.outline, [tier])):
-                    return lent
+                is_intact = seal.is_intact(shared, self._context)
+                if is_intact and (reused := self._cached(key, seal.outline, [tier])):
+                    return reused
         return None
 
     def _checked(self, shared: int, tiers: list[Tier]) -> tuple[Copy, Listing]:
-        """After a look at every file."""
+        """Stats every file, and then copies the directory or finds it in the cache."""
         role, listed_at = self.directory.role, time.time()
         listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
         self._leave_large_files(listing)
@@ -128,31 +132,31 @@ class StageIn:
     def _copied(self, shared: int, listing: Listing, listed_at: float, tiers: list[Tier]) -> Copy:
         if self.directory.role is not Role.IN:
             return self._writable(shared, listing, tiers)
-        key = key_for(self.directory.path, listing, self._circumstances)
+        key = key_for(self.directory.path, listing, self._context)
         copy = self._input(shared, key, listing, outline := outline_of(listing), tiers)
-        if self._is_sealed and (seal := Seal.of(listing, listed_at, outline, self._circumstances)):
+        if self._is_sealed and (seal := Seal.of(listing, listed_at, outline, self._context)):
             Cache(copy.journal.tier).seal(key, seal)
         return copy
 
     def _leave_large_files(self, listing: Listing) -> None:
-        """To copy one gains nothing if the job reads it once, or not at all."""
+        """Leaves large files shared. Copying gains nothing if the job reads them at most once."""
         large = (
             p for p, e in listing.items() if e.is_file and e.links == 1 and e.size >= LARGE_BYTES
         )
         most = MOST_LEFT_IN_PLACE if self.leaves_large else 0
         for path in heapq.nlargest(most, large, lambda path: listing[path].size):
-            self.holes[path] = False
+            self.submounts[path] = False
             del listing[path]
 
     def _scan(self, shared: int, tiers: list[Tier]) -> Listing:
-        """What is copied is read from the server anyway. What is in the cache is not."""
+        """Bypasses NFS's attribute cache only if a cached copy exists. Copying rereads anyway."""
         leased = []
 
         def is_wanted(path: str) -> bool:
             self.mover.check()
             if name_of(path) == lease.NAME:
                 leased.append(self.directory.path / parent_of(path))
-            return path not in self.holes and not shared_dir.is_ours(path)
+            return path not in self.submounts and not shared_dir.is_ours(path)
 
         is_cached = any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
         listing = scan(shared, wanted=is_wanted, afresh=is_cached)
@@ -168,7 +172,7 @@ class StageIn:
             shared=str(self.directory.path),
             inode=look_at(shared).inode,
             file_system=linux.file_system_magic(shared) if self.directory.role is Role.OUT else 0,
-            holes=tuple(self.holes),
+            holes=tuple(self.submounts),
             rules=self.directory.rules,
             is_separate=self.directory.is_separate,
             kept=self.kept,
@@ -177,15 +181,17 @@ class StageIn:
     def _input(
         self, shared: int, key: str, listing: Listing, outline: str, tiers: list[Tier]
     ) -> Copy:
-        if lent := self._cached(key, outline, tiers):
-            return lent[0]
-        with Cache(tiers[0]).turn_to_copy(self.directory.path, self.mover):
-            if lent := self._cached(key, outline, tiers):
-                return lent[0]
+        if reused := self._cached(key, outline, tiers):
+            return reused[0]
+        with Cache(tiers[0]).copy_lock(self.directory.path, self.mover):
+            if reused := self._cached(key, outline, tiers):
+                return reused[0]
             for tier in tiers:
                 Cache(tier).drop_older_copies(key)
             with self._new_copy(listing, tiers) as (copy, local):
-                copied = copy_tree(shared, local, listing, self.holes, self.mover, writable=False)
+                copied = copy_tree(
+                    shared, local, listing, self.submounts, self.mover, writable=False
+                )
                 if not self.is_mounted:
                     _make_read_only(local, copied)
                 Cache(copy.journal.tier).keep(key, copy.journal, space_for(listing))
@@ -196,7 +202,7 @@ class StageIn:
         for tier in (tier for tier in tiers if Cache(tier).has(key)):
             copy = Copy(Journal.create(tier, self.run, self.number))
             with _discarded_on_error(copy):
-                held = Cache(tier).lend(key, copy.journal, outline, self.holes)
+                held = Cache(tier).reuse(key, copy.journal, outline, self.submounts)
             if held:
                 self.outcome.cached = True
                 return copy, held
@@ -205,7 +211,7 @@ class StageIn:
 
     def _writable(self, shared: int, listing: Listing, tiers: list[Tier]) -> Copy:
         with self._new_copy(listing, tiers) as (copy, local):
-            copied = copy_tree(shared, local, listing, self.holes, self.mover, writable=True)
+            copied = copy_tree(shared, local, listing, self.submounts, self.mover, writable=True)
             if self.directory.role is Role.OUT:
                 records = {
                     path: record_of(local, path, entry, *copied[path])
@@ -214,7 +220,7 @@ class StageIn:
                 }
                 copy.baseline = Baseline.create(copy.journal.baseline, records)
                 times = (entry.mtime_ns for entry in listing.values() if entry.is_file)
-                copy.journal.leave_decoy(min(times, default=time.time_ns()))
+                copy.journal.add_oldest_file(min(times, default=time.time_ns()))
         assert copy.claim
         growth = self.placement.growth(copy.journal.tier, self.directory.role)
         copy.most_bytes = space_for(listing) + growth
@@ -231,7 +237,7 @@ class StageIn:
             claim.release()
             raise
         with _discarded_on_error(copy):
-            copy.journal.draft.touch()
+            copy.journal.new_header.touch()
             os.mkdir(copy.journal.data, 0o700)
             with opened(copy.journal.data, DIRECTORY) as local:
                 yield copy, local
@@ -246,7 +252,7 @@ def record_of(local: int, path: str, entry: Entry, shared: Entry, digest: str) -
 
 
 def _make_read_only(local: int, copied: Copied) -> None:
-    """With no mount to do that, a job could change what the next one is given."""
+    """Without a read-only mount, a job could otherwise change the next job's cached input."""
     for path, (entry, _) in copied.items():
         if entry.is_file:
             os.chmod(path, stat.S_IMODE(entry.mode) & ~0o222, dir_fd=local)

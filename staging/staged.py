@@ -1,4 +1,4 @@
-"""One of a job's directories, as it stands."""
+"""The current state of one of a job's directories."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from staging.cache import outline_of
-from staging.calls.needs import CopyState, NamedPath
+from staging.calls.needs import CopyState, JobDirectory
 from staging.linux import DIRECTORY, opened
 from staging.listing import scan
 from staging.outcome import Outcome
@@ -15,15 +15,17 @@ from staging.saving import Saving
 from staging.shared_dir import is_ours
 from staging.stage_in import Copy
 
-# Few, as the job is running.
+# Few threads, so as not to slow the running job.
 LOOKING_THREADS = 4
 CHANGED_MEANWHILE = "someone changed it meanwhile"
 
 
 @dataclass
 class Staged:
+    """One directory of a job, with its copy and its outcome so far."""
+
     directory: Directory
-    holes: dict[str, bool]
+    submounts: dict[str, bool]
     state: CopyState | None = None
     """None while the job uses the shared directory."""
     copy: Copy | None = None
@@ -35,9 +37,9 @@ class Staged:
         role, view, is_asked = self.directory.role, self.directory.view, self.directory.is_asked
         self.outcome = Outcome(role=role, path=str(view), is_asked=is_asked)
         self.has_to_stay = False
-        """The job should have gone on with the shared directory, but is using the copy."""
+        """It should have been unstaged, but the job has the copy open."""
         self.mounted_at = view
-        """As the mounter knows it, even if it has been renamed since."""
+        """The path that the mounter knows it by, even if it has been renamed since."""
 
     @property
     def is_written(self) -> bool:
@@ -47,16 +49,16 @@ class Staged:
     def local(self) -> Path | None:
         return self.copy.journal.data.resolve() if self.copy else None
 
-    def as_place(self) -> NamedPath:
+    def as_place(self) -> JobDirectory:
         one, state = self.directory, self.state or CopyState.MOUNTED
         device = 0
         with suppress(OSError):
             device = os.stat(one.path).st_dev
-        holes = [str(one.path / hole) for hole in self.holes]
-        return NamedPath(str(one.path), one.role, state, one.is_asked, device, holes)
+        submounts = [str(one.path / submount) for submount in self.submounts]
+        return JobDirectory(str(one.path), one.role, state, one.is_asked, device, submounts)
 
     def follow(self, path: Path) -> None:
-        """An output has been renamed."""
+        """Records the new path of an output that was renamed."""
         assert self.copy
         assert self.saving
         self.directory = replace(self.directory, path=path)
@@ -69,7 +71,7 @@ class Staged:
             return False
 
         def is_wanted(path: str) -> bool:
-            return path not in self.holes and not is_ours(path)
+            return path not in self.submounts and not is_ours(path)
 
         with opened(self.local, DIRECTORY) as local:
             copied = outline_of(scan(local, 1, is_wanted))
@@ -79,10 +81,10 @@ class Staged:
         if self.copy:
             self.copy.discard()
         self.copy = None
-        self.let_go()
+        self.release()
 
-    def let_go(self) -> None:
-        """Any copy stays, for `recovery` to deal with."""
+    def release(self) -> None:
+        """Releases locks and reserved space, but leaves any copy for `recovery`."""
         if self.copy:
             self.copy.release_claim()
             self.copy.journal.unlock()

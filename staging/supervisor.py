@@ -1,4 +1,4 @@
-"""Stands between a job and whoever started it: passes signals on, and outlasts its processes."""
+"""The job's parent process: forwards signals to it, and waits for all of its processes."""
 
 import os
 import signal
@@ -13,24 +13,26 @@ from staging import linux
 UNSAVED_STATUS = 74
 # A signal to all of a job's processes reaches them one after another.
 BROADCAST_S = 0.05
-TERM_PATIENCE_S, KILL_PATIENCE_S = 5, 30
+TERM_TIMEOUT_S, KILL_TIMEOUT_S = 5, 30
 
 _NAMES = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "WINCH")
 _PASSED_ON = {signal.Signals[f"SIG{name}"] for name in _NAMES}
 _AWAITED = {*_PASSED_ON, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1), signal.SIGCHLD}
-# A filter that nobody kills by name. After a `pkill cat`, our next signal would seem a broadcast.
-_IDLER = "/usr/bin/unexpand"
+# A program that waits on stdin and that nobody kills by name. If `pkill cat` hit it, our next
+# signal would seem to have gone to the whole job.
+_PROBE_PROGRAM = "/usr/bin/unexpand"
 
 
 class Supervisor:
-    """The job is a child that waits to read its variables from the other end of `gate`.
+    """Starts a forked job, forwards signals to it, and waits for it.
 
-    Each is NAME=VALUE and a NUL, and an empty one ends them. If the gate closes before, it exits.
+    The job waits to read its variables from the other end of `env_pipe`. Each is NAME=VALUE and a
+    NUL, and an empty one ends the list. If the pipe closes before that, the job exits.
     """
 
-    def __init__(self, job: int, gate: int, *, ignores_own_user: bool = False) -> None:
-        """Under a scheduler, our own user's signals are strays, as from `pkill -f python`."""
-        self._job, self._gate = job, gate
+    def __init__(self, job: int, env_pipe: int, *, ignores_own_user: bool = False) -> None:
+        """`ignores_own_user`: do not forward this user's signals, as from `pkill -f python`."""
+        self._job, self._env_pipe = job, env_pipe
         self._ignored_uid = os.getuid() if ignores_own_user and os.getuid() else None
         self.was_told_to_end = False
 
@@ -38,20 +40,20 @@ class Supervisor:
         """Call it before starting any thread, so that they all leave signals to `wait`."""
         signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-        self._witness = _Witness()
-        with suppress(BrokenPipeError), open(self._gate, "wb") as gate:
-            gate.write(os.fsencode("".join(f"{k}={v}\0" for k, v in variables.items()) + "\0"))
+        self._probe = _SignalProbe()
+        with suppress(BrokenPipeError), open(self._env_pipe, "wb") as env_pipe:
+            env_pipe.write(os.fsencode("".join(f"{k}={v}\0" for k, v in variables.items()) + "\0"))
 
     def wait(self) -> int:
         """The job's exit status, or minus the signal that killed it."""
         while self._job not in (ended := _reap()):
             received = signal.sigwaitinfo(_AWAITED)
-            number, is_stray = received.si_signo, received.si_uid == self._ignored_uid
+            number, is_ignored = received.si_signo, received.si_uid == self._ignored_uid
             self.was_told_to_end |= number == signal.SIGTERM
-            if number != signal.SIGCHLD and not self._witness.also_got(number) and not is_stray:
+            if number != signal.SIGCHLD and not self._probe.also_got(number) and not is_ignored:
                 with suppress(PermissionError):
                     os.kill(self._job, number)
-        self._witness.dismiss()
+        self._probe.stop()
         self.was_told_to_end |= signal.SIGTERM in signal.sigpending()
         return os.waitstatus_to_exitcode(ended[self._job])
 
@@ -60,7 +62,7 @@ class Supervisor:
         if _all_end_within(patience_s):
             return 0
         stragglers = _signal_descendants(signal.SIGTERM)
-        deadline, patience_s = time.monotonic() + KILL_PATIENCE_S, TERM_PATIENCE_S
+        deadline, patience_s = time.monotonic() + KILL_TIMEOUT_S, TERM_TIMEOUT_S
         while not _all_end_within(patience_s) and time.monotonic() < deadline:
             _signal_descendants(signal.SIGKILL)
             patience_s = 0.1
@@ -72,8 +74,8 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
-class _Witness:
-    """An idle process beside the job. If it got a signal too, so did the job."""
+class _SignalProbe:
+    """An idle process in the job's group. If it got a signal too, so did the job."""
 
     _pid: int
 
@@ -84,12 +86,12 @@ class _Witness:
     def also_got(self, number: int) -> bool:
         time.sleep(BROADCAST_S)
         pending = self._pending | _pending_signals(self._pid)
-        self.dismiss()
+        self.stop()
         self._start()
         self._pending = pending - {number}
         return number in pending
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         os.close(self._input)
         with suppress(ChildProcessError):
             os.waitpid(self._pid, 0)
@@ -97,7 +99,7 @@ class _Witness:
     def _start(self) -> None:
         waiting, self._input = os.pipe()
         actions = [(os.POSIX_SPAWN_DUP2, waiting, 0)]
-        program = _IDLER if os.path.exists(_IDLER) else "/bin/cat"
+        program = _PROBE_PROGRAM if os.path.exists(_PROBE_PROGRAM) else "/bin/cat"
         self._pid = os.posix_spawn(program, [program], {}, file_actions=actions)  # all blocked
         os.close(waiting)
 
@@ -133,10 +135,10 @@ def _signal_descendants(number: int) -> int:
         with suppress(OSError):
             after_name = (process / "stat").read_bytes().rpartition(b")")[2]
             parents[int(process.name)] = int(after_name.split()[1])
-    family = [os.getpid()]
-    for member in family:
-        family += [pid for pid, parent in parents.items() if parent == member]
-    for pid in family[1:]:
+    descendants = [os.getpid()]
+    for member in descendants:
+        descendants += [pid for pid, parent in parents.items() if parent == member]
+    for pid in descendants[1:]:
         with suppress(OSError):
             os.kill(pid, number)
-    return len(family) - 1
+    return len(descendants) - 1

@@ -20,7 +20,7 @@ AREA_PREFIX = "slurmfit-"
 # Left free for journals, and for whatever else uses the tier.
 SPARE_SHARE, SPARE_INODES = 0.02, 8
 # Any user can lock a tier. After this long, we count the claims without the lock.
-LOCK_PATIENCE_S = 3
+LOCK_TIMEOUT_S = 3
 
 _RAM = {0x01021994, 0x858458F6}  # tmpfs, ramfs
 # ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, overlayfs
@@ -28,6 +28,8 @@ _DISK = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E, 0x7
 
 
 class Speed(IntEnum):
+    """The kind of a file system, slowest first."""
+
     NETWORK, DISK, RAM = range(3)
 
     @classmethod
@@ -37,13 +39,13 @@ class Speed(IntEnum):
 
 
 class RoomClaim:
-    """Room that is spoken for and not used yet. It ends with its process."""
+    """Space that a job has reserved and not used yet. It is freed when its process ends."""
 
     def __init__(self, folder: Path, size: int) -> None:
         self._path = folder / os.urandom(8).hex()
         self._descriptor = os.open(self._path, NEW_FILE, 0o644)
         os.fchmod(self._descriptor, 0o644)
-        try_lock(self._descriptor, LOCK_PATIENCE_S)
+        try_lock(self._descriptor, LOCK_TIMEOUT_S)
         self.set(size)
 
     def set(self, size: int) -> None:
@@ -56,6 +58,8 @@ class RoomClaim:
 
 
 class Tier:
+    """One directory on node-local storage, and this user's folder in it."""
+
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
         self.area = self.path / f"{AREA_PREFIX}{os.geteuid()}"
@@ -66,7 +70,7 @@ class Tier:
     def prepare(self) -> None:
         mode = self.path.stat().st_mode
         if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
-            raise StagingError("anyone could swap our folder in it; chmod 1777 it")
+            raise StagingError("any user could replace slurmfit's folder in it; chmod 1777 it")
         folders = {self.area: 0o755, self.area / "claims": 0o755}
         for folder, mode in (folders | {self.runs: 0o700, self.cache: 0o700}).items():
             with suppress(FileExistsError):
@@ -111,12 +115,12 @@ class Tier:
 
     def claim(self, size: int) -> RoomClaim | None:
         with opened(self.path, DIRECTORY) as descriptor:
-            try_lock(descriptor, LOCK_PATIENCE_S)
+            try_lock(descriptor, LOCK_TIMEOUT_S)
             return RoomClaim(self.area / "claims", size) if size <= self.room() else None
 
 
 def is_nearly_full(path: str) -> bool:
-    """There is still room to save a copy there, if not for long."""
+    """Whether it is almost full, but still has room to finish a flush."""
     disk = os.statvfs(path)
     has_few_inodes = disk.f_files and disk.f_favail < SPARE_INODES
     return bool(has_few_inodes) or disk.f_bavail < disk.f_blocks * SPARE_SHARE / 2

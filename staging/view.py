@@ -1,6 +1,6 @@
 """The job's view: local copies mounted over the shared paths, in a mount namespace of its own.
 
-Only a small process in that namespace, the mounter, may mount. The rest of us ask it.
+Only one small process in that namespace, the mounter, may mount. The others send it requests.
 """
 
 import fcntl
@@ -15,21 +15,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from staging import linux
-from staging.copier import Holes
+from staging.copier import Submounts
 from staging.errors import StagingError, cause
 from staging.linux import opened, path_to
 from staging.plan import Directory, Role
 
 MESSAGE_BYTES = 1 << 17
-# A remount must repeat these, or it would lift them. One that names no atime flag keeps those.
+# A remount must repeat these flags, or it clears them. It keeps the atime flags if it names none.
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOEXEC
 
 
 class Mount(NamedTuple):
+    """One bind mount in the job's namespace."""
+
     source: str
     target: str
     is_copy: bool = False
-    """Otherwise the source is the real thing, shown just as it is."""
+    """If not, the source is a shared path, and is mounted with its own flags."""
     read_only: bool = False
 
     @property
@@ -45,14 +47,14 @@ class Mounts:
     """The mounter's record of what it has mounted, so that it unmounts nothing else."""
 
     def __init__(self, check: Check | None = None, anchor: str = "") -> None:
-        """A copy is restricted at `anchor`, where nobody else can rename it, and then moved."""
+        """A copy gets its mount flags at `anchor`, which nobody else can rename, and is moved."""
         self._check, self._anchor = check, anchor
         self._mounted: dict[str, int] = {}
         self._covered: dict[str, int] = {}
         """The shared directory under each copy."""
 
     def mount(self, mounts: Sequence[Mount]) -> None:
-        """All or none. Sources are opened first, since an earlier mount may cover a later one's."""
+        """Mounts all or none. Sources are opened first, as one mount may hide another's source."""
         with ExitStack() as descriptors, ExitStack() as undoing:
             sources = [descriptors.enter_context(self._source(m)) for m in mounts]
             for mount, source in zip(mounts, sources, strict=True):
@@ -67,7 +69,7 @@ class Mounts:
             undoing.pop_all()
 
     def unmount(self, target: str) -> None:
-        """With whatever is mounted below it."""
+        """Also unmounts whatever is mounted below it."""
         if (mounted := self._mounted.pop(target, None)) is not None:
             try:
                 linux.detach(path_to(mounted))
@@ -113,8 +115,10 @@ def serve(link: socket.socket, services: Mapping[str, Callable[..., object]]) ->
 
 
 class Mounter:
+    """Sends requests to the mounter process."""
+
     def __init__(self, link: socket.socket) -> None:
-        self._link, self._turn = link, threading.Lock()
+        self._link, self._lock = link, threading.Lock()
 
     def mount(self, mounts: Sequence[Mount]) -> None:
         self.ask("mount", mounts)
@@ -123,10 +127,10 @@ class Mounter:
         self.ask("unmount", target)
 
     def ask(self, service: str, *arguments: object) -> Any:
-        with self._turn:
+        with self._lock:
             self._link.send(json.dumps([service, *arguments]).encode())
             answer = json.loads(
-                self._link.recv(MESSAGE_BYTES) or b'{"error": "the mounter is gone"}'
+                self._link.recv(MESSAGE_BYTES) or b'{"error": "the process that mounts has exited"}'
             )
         if "error" in answer:
             raise StagingError(answer["error"])
@@ -135,14 +139,14 @@ class Mounter:
     def close(self) -> None:
         with suppress(OSError):
             self._link.shutdown(socket.SHUT_WR)
-            self._link.recv(1)  # until it has left
+            self._link.recv(1)  # wait for it to exit
         self._link.close()
 
 
-def holes_in(
+def submounts_in(
     outer: Directory, directories: Sequence[Directory], logs: Sequence[Path]
 ) -> dict[str, bool]:
-    """The outermost of the things in it that have mounts of their own."""
+    """The outermost paths in `outer` that need mounts of their own."""
     others = [one.view for one in directories if one is not outer]
     inside = dict.fromkeys([*others, *(outer.view / name for name in outer.left_shared)], True)
     for log in logs:
@@ -156,22 +160,25 @@ def holes_in(
     }
 
 
-def mounts_for(directories: Iterable[tuple[Directory, Holes, Path | None]]) -> list[Mount]:
-    """From each one's holes and copy. A hole shows the real thing, unless a copy fills it."""
+def mounts_for(directories: Iterable[tuple[Directory, Submounts, Path | None]]) -> list[Mount]:
+    """The mounts for these directories. A submount shows the shared path, or its own copy."""
     real: dict[Path, Mount] = {}
     copies: dict[Path, Mount] = {}
-    for directory, holes, copy in directories:
+    for directory, submounts, copy in directories:
         path, view = directory.path, directory.view
         if copy:
             copies[view] = Mount(str(copy), str(view), True, directory.role is Role.IN)
-            real |= {view / hole: Mount(str(path / hole), str(view / hole)) for hole in holes}
+            real |= {
+                view / submount: Mount(str(path / submount), str(view / submount))
+                for submount in submounts
+            }
         elif view != path:
             real[view] = Mount(str(path), str(view))
     return [mount for _, mount in sorted((real | copies).items())]
 
 
 def files_being_written() -> list[Path]:
-    """Those that the job will inherit, as its stdout. Its lines go to the real file."""
+    """Open files that the job inherits, such as its stdout. Writes must reach the shared file."""
     paths = []
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):

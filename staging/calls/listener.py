@@ -1,7 +1,7 @@
-"""Answers a job's held calls. It is a process of its own, in the job's view, and outlives the job.
+"""Answers a job's held system calls, from a separate process in the job's mount namespace.
 
-It changes no file. Whatever a call needs, it asks of the job's `Stage`; and once that has gone, or
-if anything goes wrong, each call simply goes on.
+It changes no file, but sends requests to the job's `Stage`. It outlives the job. If the `Stage` has
+gone, or anything fails, each call continues as usual.
 """
 
 import json
@@ -18,17 +18,17 @@ from pathlib import Path
 
 from staging import linux, processes
 from staging.calls import seccomp
-from staging.calls.left_inputs import LeftInputs
 from staging.calls.needs import (
     ON_THE_SHARED_SIDE,
     Action,
-    Named,
-    NamedPath,
+    CallPath,
+    JobDirectory,
     Need,
     needs_of,
     owner_of,
 )
 from staging.calls.numbers import CALLS, Kind, start_of
+from staging.calls.unstaged_inputs import UnstagedInputs
 from staging.errors import StagingError
 from staging.linux import path_to
 from staging.outcome import TIER_IS_FULL
@@ -36,27 +36,29 @@ from staging.plan import Role
 from staging.tiers import is_nearly_full
 
 MESSAGE_BYTES = 1 << 20
-# Before Linux 5.8, nothing says that a filter's last process has gone, so we look.
+# Before Linux 5.8 there is no event when a filter's last process exits, so we poll.
 LOOK_EVERY_MS = 2000
-# How long a call waits, once, for room on a full tier that its directory cannot leave.
-ROOM_PATIENCE_S = 30
+# How long a call waits, once, for space on a full tier if its directory cannot be unstaged.
+ROOM_TIMEOUT_S = 30
 _NO_LINK = os.O_NOFOLLOW | os.O_EXCL
 _OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
 
 
 class Listener:
+    """Receives each held call, has the `Stage` prepare for it, and lets it continue."""
+
     def __init__(self, stage: socket.socket, uid: int, besides: list[int]) -> None:
         """`besides` are our own processes in the view."""
         self._stage: socket.socket | None = stage
         self._uid, self._besides = uid, {os.getpid(), *besides}
         self._view = processes.mount_namespace(os.getpid())
-        self._places: list[NamedPath] = []
-        self._left_inputs = LeftInputs()
+        self._places: list[JobDirectory] = []
+        self._unstaged_inputs = UnstagedInputs()
         self._tasks: set[int] = set()
-        self._room_patience_s = ROOM_PATIENCE_S
+        self._room_timeout_s = ROOM_TIMEOUT_S
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self._filters: set[int] = set()
-        self.when_ready(stage.fileno(), lambda events: self._hear())
+        self.when_ready(stage.fileno(), lambda events: self._receive())
 
     def when_ready(self, descriptor: int, handle: Callable[[int], object]) -> None:
         self._poll.register(descriptor, select.POLLIN)
@@ -69,12 +71,12 @@ class Listener:
     def add_task(self, pid: int, calls: int | None, *, is_ours: bool = False) -> None:
         (self._besides if is_ours else self._tasks).add(pid)
         if calls is not None:
-            seccomp.quicken(calls)
+            seccomp.wake_on_this_cpu(calls)
             self._filters.add(calls)
-            self.when_ready(calls, lambda events: self._attend(calls, events))
+            self.when_ready(calls, lambda events: self._handle_call(calls, events))
 
     def run(self) -> None:
-        """A signal to the whole job must leave us, as its handlers may save files."""
+        """Blocks all signals: the job's own signal handlers may need us to save files."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while self._stage or self._filters:
             ready = self._poll.poll(None if self._stage else LOOK_EVERY_MS)
@@ -85,10 +87,10 @@ class Listener:
                     handle(events)
 
     def _is_stage(self, ready: list[tuple[int, int]]) -> bool:
-        """News from it comes before any call. `poll` gives descriptors in the order they came."""
+        """Messages from the `Stage` go before any call. `poll` keeps the order of registration."""
         return bool(ready and self._stage and ready[0][0] == self._stage.fileno())
 
-    def _attend(self, calls: int, events: int) -> None:
+    def _handle_call(self, calls: int, events: int) -> None:
         if not events & select.POLLIN:
             self.forget(calls)
             self._filters.remove(calls)
@@ -114,7 +116,7 @@ class Listener:
             if self._follows_link(call.kind, flags, named[-1].path):
                 named = [_named(thread, "", os.path.realpath(named[-1].path))]
         for need in needs_of(call.kind, named, flags, self._places):
-            if self._may_ask(thread) and self._meet(need, thread, flags):
+            if self._may_ask(thread) and self._carry_out(need, thread, flags):
                 return True
         owner = owner_of(named[-1].path, self._places)
         adds = call.kind in (Kind.OPEN, Kind.MKDIR)
@@ -123,20 +125,23 @@ class Listener:
         return False
 
     def _as_the_user(self) -> AbstractContextManager[None]:
-        """A path could lead through another user's /proc/PID. To see root's takes root's rights."""
+        """Drops our capabilities, as a path could lead through another user's /proc/PID.
+
+        They are kept for root's jobs, whose /proc/PID cannot be read without them.
+        """
         return linux.without_capabilities() if self._uid else nullcontext()
 
     def _follows_link(self, kind: Kind, flags: int, path: str) -> bool:
-        """It costs a look, so only where the job may not know that it has a copy."""
+        """This costs a stat, so it is checked only if the owner did not ask for some copy."""
         follows = kind in (Kind.CHDIR, Kind.CHANGE) or (kind is Kind.OPEN and not flags & _NO_LINK)
         return follows and not all(one.is_asked for one in self._places) and os.path.islink(path)
 
     def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
         starts = (at for at, _ in CALLS[notice.number].paths if at is not None)
-        for number in (notice.arguments[at] & 0xFFFFFFFF for at in starts if self._left_inputs):
+        for number in (notice.arguments[at] & 0xFFFFFFFF for at in starts if self._unstaged_inputs):
             shared = None
             with suppress(OSError), self._as_the_user():
-                shared = self._left_inputs.reopen(notice.thread, number)
+                shared = self._unstaged_inputs.reopen(notice.thread, number)
             if shared:
                 try:
                     if self._may_ask(notice.thread):
@@ -149,7 +154,7 @@ class Listener:
         is_users = os.stat(f"/proc/{thread}/cwd", follow_symlinks=False).st_uid == self._uid
         return is_users and processes.mount_namespace(thread) == self._view
 
-    def _meet(self, need: Need, thread: int, flags: int) -> bool:
+    def _carry_out(self, need: Need, thread: int, flags: int) -> bool:
         """Returns whether the call has been carried out."""
         if not (place := next((one for one in self._places if one.path == need.place), None)):
             return False
@@ -160,50 +165,53 @@ class Listener:
                 found = os.lstat(need.path)
                 is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
                 return is_plain and not self._uses(need.path) and self._ask(need)
-            case Action.UNSTAGE if self._mv_copes(need, thread):
+            case Action.UNSTAGE if self._mv_can_copy(need, thread):
                 pass
             case action if action in ON_THE_SHARED_SIDE:
                 owner = owner_of(need.path, self._places)
-                is_in_a_copy = owner is not None and need.path not in owner.holes
+                is_in_a_copy = owner is not None and need.path not in owner.submounts
                 return self._ask_while_paused(
                     need, thread, lambda: is_in_a_copy and self._uses(need.path)
                 )
             case Action.REFUSED if place.is_mounted:
                 is_harmful = self._copy_would_differ(need) or (
-                    need.is_harmful and not self._mv_copes(need, thread)
+                    need.is_harmful and not self._mv_can_copy(need, thread)
                 )
                 self._ask(need._replace(is_harmful=is_harmful))
             case Action.DROP | Action.SAVE_EARLY:
                 return self._ask(need)
             case Action.SAVE | Action.RENAME:
                 return self._ask_while_paused(need, thread, lambda: False)
-            case Action.FETCH if place.role == Role.OUT and (holes := place.holes_at(need.path)):
-                self._ask_while_paused(need, thread, lambda: any(map(self._uses, holes)))
+            case Action.FETCH if place.role == Role.OUT and (
+                submounts := place.submounts_at(need.path)
+            ):
+                self._ask_while_paused(need, thread, lambda: any(map(self._uses, submounts)))
             case Action.UNSTAGE_IF_SHARED if self._ask(need):
                 self._unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
-            case Action.UNSTAGE if not need.path or place.holes_at(need.path):
+            case Action.UNSTAGE if not need.path or place.submounts_at(need.path):
                 self._unstage(need, place, thread)
         return False
 
-    def _mv_copes(self, need: Need, thread: int) -> bool:
-        """When its rename is refused, mv copies."""
+    def _mv_can_copy(self, need: Need, thread: int) -> bool:
+        """Whether the caller is mv, which copies a file if its rename is refused."""
         is_mv = need.is_crossing and Path(f"/proc/{thread}/comm").read_bytes() == b"mv\n"
         return is_mv and not self._copy_would_differ(need)
 
     def _copy_would_differ(self, need: Need) -> bool:
-        """From what is being renamed: it would miss later writes, by descriptor or other name."""
+        """Whether a copy of the renamed file would miss writes to an open descriptor or link."""
         if not need.other:
             return False
         found = os.lstat(need.other)
         return self._uses(need.other) or (stat.S_ISREG(found.st_mode) and found.st_nlink > 1)
 
-    def _unstage(self, need: Need, place: NamedPath, thread: int) -> None:
-        """A process that has a written copy open would go on writing there."""
+    def _unstage(self, need: Need, place: JobDirectory, thread: int) -> None:
+        """Unstages a directory, unless a process would go on writing to the copy."""
 
         def is_in_use() -> bool:
-            if not need.why and not os.listdir(place.path):  # once removed, it takes no file either
+            # A removed directory accepts no new files.
+            if not need.why and not os.listdir(place.path):
                 return False
-            return self._uses(place.path, but=list(place.holes)) or self._has_containers()
+            return self._uses(place.path, but=list(place.submounts)) or self._has_containers()
 
         if not need.why and os.listdir(place.path):  # the rmdir would fail anyway
             need = need._replace(is_harmful=False)
@@ -213,7 +221,7 @@ class Listener:
         elif place.role == Role.OUT or not need.why:
             self._ask_while_paused(need, thread, is_in_use)
         is_staged = any(one.path == place.path and one.is_mounted for one in self._places)
-        if is_staged and not need.is_crossing:  # which has other ways to try
+        if is_staged and not need.is_crossing:  # a crossing has other fallbacks
             self._ask(need._replace(action=Action.REFUSED))
 
     def _ask_while_paused(self, need: Need, thread: int, is_in_use: Callable[[], bool]) -> bool:
@@ -222,14 +230,14 @@ class Listener:
                 return not is_in_use() and self._ask(need)
         return False
 
-    def _make_room(self, place: NamedPath, thread: int) -> None:
+    def _make_room(self, place: JobDirectory, thread: int) -> None:
         """Whoever has filled the tier, the job must not fail for it."""
         if place.role == Role.OUT:
-            self._meet(Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL), thread, 0)
-        deadline = time.monotonic() + self._room_patience_s
+            self._carry_out(Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL), thread, 0)
+        deadline = time.monotonic() + self._room_timeout_s
         while place in self._places and is_nearly_full(place.path):
             if time.monotonic() >= deadline:
-                self._room_patience_s = 0
+                self._room_timeout_s = 0
                 return
             time.sleep(0.1)
 
@@ -238,9 +246,9 @@ class Listener:
             return False
         with suppress(OSError):
             self._stage.send(json.dumps(need).encode())
-        return self._hear()
+        return self._receive()
 
-    def _hear(self) -> bool:
+    def _receive(self) -> bool:
         """Each message holds an answer, and the job's directories as they now are."""
         assert self._stage
         try:
@@ -249,16 +257,16 @@ class Listener:
             self.forget(self._stage.fileno())
             self._stage, self._places = None, []
             return False
-        self._places = [NamedPath(*place) for place in places]
-        self._left_inputs.follow(self._places)
+        self._places = [JobDirectory(*place) for place in places]
+        self._unstaged_inputs.follow(self._places)
         return bool(answer)
 
     def _job(self) -> list[int]:
         self._tasks = {pid for pid in self._tasks if os.path.exists(f"/proc/{pid}")}
         in_view = [p for p in processes.all_pids() if processes.mount_namespace(p) == self._view]
-        family = processes.with_descendants(self._tasks.union(in_view) - self._besides)
+        members = processes.with_descendants(self._tasks.union(in_view) - self._besides)
         return [
-            pid for pid in family if pid not in self._besides and processes.mount_namespace(pid)
+            pid for pid in members if pid not in self._besides and processes.mount_namespace(pid)
         ]
 
     def _pausable(self) -> list[int]:
@@ -270,7 +278,7 @@ class Listener:
         return job
 
     def _has_containers(self) -> bool:
-        """They have mounts of their own, which would not follow ours."""
+        """Whether the job runs a container, whose own mounts would not follow our changes."""
         return any(processes.mount_namespace(p) not in (self._view, None) for p in self._job())
 
     def _uses(self, top: str, but: list[str] | None = None) -> bool:
@@ -278,17 +286,17 @@ class Listener:
         return any(f"{path}/".startswith(f"{top}/") for path in paths.difference(but or ()))
 
 
-def _named(thread: int, start: str, text: str) -> Named:
+def _named(thread: int, start: str, text: str) -> CallPath:
     text = _OWN_PROCESS.sub(f"/proc/{thread}/", text).rstrip("/")
     whole = text if text.startswith("/") else f"{start}/{text}"
     folder, _, name = whole.rpartition("/")
     try:
         found = os.open(folder or "/", os.O_PATH)
     except FileNotFoundError:
-        return Named(os.path.realpath(whole), 0)
+        return CallPath(os.path.realpath(whole), 0)
     try:
         path = f"{os.readlink(path_to(found)).rstrip('/')}/{name}"
-        return Named(os.path.normpath(path), os.fstat(found).st_dev)
+        return CallPath(os.path.normpath(path), os.fstat(found).st_dev)
     finally:
         os.close(found)
 

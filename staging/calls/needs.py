@@ -9,8 +9,8 @@ from typing import NamedTuple
 from staging.calls.numbers import Kind
 from staging.plan import ANY_NEW, LARGE_BYTES, Role
 
-# sbatch and srun try to remove these, to say that what they start needs files from the shared side:
-# at once, later, or only the directory whose path follows.
+# sbatch and srun signal to us by trying to remove these paths. They mean that the new job or step
+# needs the shared files now, needs them later, or needs only the directory whose path follows.
 SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY = (
     f"/proc/slurmfit-{one}" for one in ("now", "later", "in")
 )
@@ -18,26 +18,28 @@ NO_REPLACE, REMOVES_DIRECTORY = 1, 0x200
 
 
 class CopyState(StrEnum):
+    """Whether a directory is mounted, or waits for the job to create it."""
+
     MISSING = "missing"
     """It is staged when the job makes it."""
     REMOVED = "removed"
-    """Likewise, but the job has had it."""
+    """The job removed it. It is staged if the job makes it again."""
     MADE_BY_US = "made by us"
     """It is mounted, and the job's first mkdir of it succeeds."""
     MOUNTED = "mounted"
 
 
-class NamedPath(NamedTuple):
-    """One of the job's directories."""
+class JobDirectory(NamedTuple):
+    """What the listener knows about one of the job's directories."""
 
     path: str
     role: str
     state: str
     is_asked: bool
     device: int
-    """Of the shared file system."""
-    holes: Sequence[str] = ()
-    """The whole paths of shared files that show through the copy."""
+    """The device of the shared file system."""
+    submounts: Sequence[str] = ()
+    """The absolute paths of the shared files that are mounted inside the copy."""
 
     @property
     def is_mounted(self) -> bool:
@@ -46,19 +48,21 @@ class NamedPath(NamedTuple):
     def holds(self, path: str) -> bool:
         return path.startswith(f"{self.path}/")
 
-    def holes_at(self, path: str) -> list[str]:
-        return [hole for hole in self.holes if f"{hole}/".startswith(f"{path}/")]
+    def submounts_at(self, path: str) -> list[str]:
+        return [submount for submount in self.submounts if f"{submount}/".startswith(f"{path}/")]
 
 
 class Action(StrEnum):
+    """What the listener can ask the `Stage` to do."""
+
     MAKE = "make"
     MOVE = "move"
-    """Renames a file across an edge, by copying it."""
+    """Moves a file into or out of a copy, by copying it."""
     MOVE_FOLDER = "move folder"
     LINK = "link"
-    """These two are across the edge of a copy that has to stay."""
+    """These two move or link into or out of a copy that cannot be unstaged."""
     MOVE_LINK = "move link"
-    """Renames a shared file that has other names, in a copy or across its edge."""
+    """Renames a shared file that has other hard links, within, into or out of a copy."""
     UNLINK = "unlink"
     """Removes such a name."""
     RENAME = "rename"
@@ -69,20 +73,22 @@ class Action(StrEnum):
     """Deletes a file that was left in place. The call goes on if it puts another there."""
     UNSTAGE = "unstage"
     UNSTAGE_IF_SHARED = "unstage if shared"
-    """If the job could change that path of an input, or if the output had that file before."""
+    """Unstages if the job may write that path of an input, or the output had that file before."""
     REFUSED = "refused"
     """It should be unstaged, but the job is using the copy."""
     SAVE = "save"
-    """With the job paused."""
+    """Saves everything, with the job paused."""
     SAVE_EARLY = "save early"
-    """Unless the shared side has that path, if one is given."""
+    """Saves while the job runs. If a path is given, only if it is not saved yet."""
 
 
-# These carry out the call there, with the job paused and its files saved.
+# These carry out the call in the shared directory, with the job paused and its files saved.
 ON_THE_SHARED_SIDE = (Action.MOVE_FOLDER, Action.LINK, Action.MOVE_LINK, Action.UNLINK)
 
 
 class Need(NamedTuple):
+    """One request from the listener to the `Stage`."""
+
     action: str
     place: str
     path: str = ""
@@ -90,22 +96,24 @@ class Need(NamedTuple):
     """Where to move it; what is being renamed; or the mode and umask to make it with."""
     why: str = ""
     is_crossing: bool = False
-    """Left alone, the call would fail as it does between two file systems."""
+    """Without our help, the call would fail with EXDEV, as between two file systems."""
     is_harmful: bool = False
     """If this need is not met, the job's result may differ."""
 
 
-class Named(NamedTuple):
+class CallPath(NamedTuple):
+    """A path that a system call names."""
+
     path: str
-    """Whole, with no symbolic link before its last name."""
+    """Absolute, with no symbolic link before its last name."""
     device: int
-    """Of its directory. 0 if that is missing."""
+    """The device of its directory, or 0 if that is missing."""
 
 
 def needs_of(
-    kind: Kind, named: Sequence[Named], flags: int, places: Sequence[NamedPath]
+    kind: Kind, named: Sequence[CallPath], flags: int, places: Sequence[JobDirectory]
 ) -> Iterator[Need]:
-    """In the order in which to try them. One that does the call itself ends the list."""
+    """The requests to try for a call, in order, until one of them carries out the call."""
     paths, last = [one.path for one in named], named[-1].path
     if last.startswith((SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY)):
         yield from _to_share(last, places)
@@ -123,7 +131,7 @@ def needs_of(
         yield from _to_enter(last, places)
     if kind is Kind.CHDIR or (kind is Kind.MKDIR and (not owner or os.path.lexists(last))):
         return
-    if owner and owner.role == Role.OUT and last in owner.holes:
+    if owner and owner.role == Role.OUT and last in owner.submounts:
         if kind is Kind.REMOVE and os.lstat(last).st_nlink > 1:
             yield Need(Action.UNLINK, owner.path, last)
         yield from _for_large_file(kind, paths, flags, owner)
@@ -135,15 +143,15 @@ def needs_of(
         yield from _to_clear(kind, paths, places)
     if len(paths) == 2 and owners[0] is not owner:
         yield from _to_cross(kind, named, owners, flags)
-    elif owner and not owner.is_asked and last not in owner.holes:
+    elif owner and not owner.is_asked and last not in owner.submounts:
         is_input = owner.role == Role.IN
         if is_input or (kind is Kind.OPEN and _updates(last, flags)):
             why = f"the job changes {last}"
             yield Need(Action.UNSTAGE_IF_SHARED, owner.path, last, why=why, is_harmful=is_input)
 
 
-def _to_enter(path: str, places: Sequence[NamedPath]) -> Iterator[Need]:
-    """A job that works in a read-only copy could not be led out of it, should it write there."""
+def _to_enter(path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
+    """Unstages an input that the job enters: it could not be unstaged later, for a write."""
     owner = owner_of(f"{path}/", places)
     if owner and owner.role == Role.IN and not owner.is_asked:
         yield Need(
@@ -151,26 +159,28 @@ def _to_enter(path: str, places: Sequence[NamedPath]) -> Iterator[Need]:
         )
 
 
-def _for_large_file(kind: Kind, paths: list[str], flags: int, owner: NamedPath) -> Iterator[Need]:
-    """One that was left in place. The job's log shows through too, but is written all the time."""
+def _for_large_file(
+    kind: Kind, paths: list[str], flags: int, owner: JobDirectory
+) -> Iterator[Need]:
+    """For a large file that stayed shared. The job's log is mounted too, but is left alone."""
     first, last = paths[0], paths[-1]
     if os.lstat(last).st_size < LARGE_BYTES:
         return
-    is_from_copy = owner.holds(first) and first not in owner.holes
+    is_from_copy = owner.holds(first) and first not in owner.submounts
     if kind is Kind.REMOVE:
         yield Need(Action.DROP, owner.path, last)
     elif kind is Kind.RENAME and not flags and is_from_copy and os.path.isfile(first):
         yield Need(Action.DROP, owner.path, last, first)
-    elif kind in (Kind.OPEN, Kind.CHANGE):  # or this write would overtake all before it
+    elif kind in (Kind.OPEN, Kind.CHANGE):  # save earlier changes before this write
         yield Need(Action.SAVE_EARLY, owner.path)
 
 
 def _for_linked_file(
-    kind: Kind, paths: list[str], owners: list[NamedPath | None]
+    kind: Kind, paths: list[str], owners: list[JobDirectory | None]
 ) -> Iterator[Need]:
-    """A shared one, which a copy would part from its other names."""
+    """For a shared file with several hard links, which copying would separate."""
     (old, new), places = paths, list(filter(None, owners))
-    is_shared = old in owners[0].holes if owners[0] else kind is Kind.RENAME
+    is_shared = old in owners[0].submounts if owners[0] else kind is Kind.RENAME
     if is_shared and places and all(one.role == Role.OUT for one in places):
         found = os.lstat(old)
         if stat.S_ISREG(found.st_mode) and found.st_nlink > 1:
@@ -178,30 +188,30 @@ def _for_linked_file(
             yield Need(action, places[0].path, old, new, f"the job {kind}s {old} to {new}", True)
 
 
-def _to_follow(old: str, new: str, places: Sequence[NamedPath]) -> Iterator[Need]:
+def _to_follow(old: str, new: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
     moved = [one for one in places if one.is_mounted and f"{one.path}/".startswith(f"{old}/")]
     if moved and all(one.role == Role.OUT for one in moved):
         yield Need(Action.RENAME, moved[0].path, old, new)
 
 
-def _to_share(sign: str, places: Sequence[NamedPath]) -> Iterator[Need]:
-    if sign.startswith(SHARES_DIRECTORY):
-        owner = owner_of(path := sign.removeprefix(SHARES_DIRECTORY), places)
+def _to_share(signal_path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
+    if signal_path.startswith(SHARES_DIRECTORY):
+        owner = owner_of(path := signal_path.removeprefix(SHARES_DIRECTORY), places)
         if owner and owner.role == Role.OUT:
             yield Need(Action.SAVE_EARLY, owner.path, path)
         return
     outputs = [one.path for one in places if one.is_mounted and one.role == Role.OUT]
-    for output in outputs if sign == SHARES_NOW else ():
+    for output in outputs if signal_path == SHARES_NOW else ():
         yield Need(Action.UNSTAGE, output, why="the job started something that uses the shared one")
     yield from (Need(Action.SAVE, output) for output in outputs)
 
 
-def owner_of(path: str, places: Sequence[NamedPath]) -> NamedPath | None:
+def owner_of(path: str, places: Sequence[JobDirectory]) -> JobDirectory | None:
     found = [one for one in places if one.is_mounted and one.holds(path)]
     return max(found, key=lambda one: len(one.path), default=None)
 
 
-def _to_make(kind: Kind, path: str, places: Sequence[NamedPath]) -> Iterator[Need]:
+def _to_make(kind: Kind, path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
     for place in (one for one in places if one.state != CopyState.MOUNTED):
         is_used = place.holds(path) or (kind is Kind.CHDIR and path == place.path)
         start = place.path.removesuffix(ANY_NEW)
@@ -213,22 +223,25 @@ def _to_make(kind: Kind, path: str, places: Sequence[NamedPath]) -> Iterator[Nee
             yield Need(Action.MAKE, place.path)
 
 
-def _to_clear(kind: Kind, paths: list[str], places: Sequence[NamedPath]) -> Iterator[Need]:
-    """The mounts that are in a call's way, or that it would carry off."""
+def _to_clear(kind: Kind, paths: list[str], places: Sequence[JobDirectory]) -> Iterator[Need]:
+    """For the mounts that would block a call, or that it would move."""
     for place in (one for one in places if one.is_mounted):
         for path in paths:
-            carries = f"{path}/" if kind is Kind.RENAME else "\0"
-            if place.path == path or place.path.startswith(carries):
+            moved_prefix = f"{path}/" if kind is Kind.RENAME else "\0"
+            if place.path == path or place.path.startswith(moved_prefix):
                 why = "" if kind is Kind.RMDIR else f"the job renames {path}"
                 yield Need(Action.UNSTAGE, place.path, why=why, is_harmful=not place.is_asked)
-            elif any(hole == path or hole.startswith(carries) for hole in place.holes):
+            elif any(
+                submount == path or submount.startswith(moved_prefix)
+                for submount in place.submounts
+            ):
                 is_renamed = len(paths) == 2 and path == paths[0]
                 yield Need(Action.FETCH, place.path, path, is_harmful=is_renamed)
                 yield Need(Action.UNSTAGE, place.path, path, why=f"the job moves or removes {path}")
 
 
 def _to_cross(
-    kind: Kind, named: Sequence[Named], owners: list[NamedPath | None], flags: int
+    kind: Kind, named: Sequence[CallPath], owners: list[JobDirectory | None], flags: int
 ) -> Iterator[Need]:
     devices = {(owner or one).device for one, owner in zip(named, owners, strict=True)}
     if len(devices) > 1:  # it would fail without us too
@@ -241,19 +254,19 @@ def _to_cross(
     if is_fixed:
         places = [one for one in places if one.role == Role.SCRATCH or not one.is_asked][:1]
     renamed = old * (kind is Kind.RENAME)
-    leaving = [
+    unstagings = [
         Need(Action.UNSTAGE, one.path, "", renamed, why, True, not one.is_asked) for one in places
     ]
-    yield from leaving
+    yield from unstagings
     action = Action.LINK if kind is Kind.LINK else Action.MOVE_FOLDER
     can_follow = kind is Kind.LINK or (flags <= NO_REPLACE and os.path.isdir(old))
     if can_follow and not is_fixed and all(one.role == Role.OUT for one in places):
         yield from (Need(action, one.path, old, new, why, True) for one in places)
-    yield from (one._replace(action=Action.REFUSED) for one in leaving)
+    yield from (one._replace(action=Action.REFUSED) for one in unstagings)
 
 
 def _updates(path: str, flags: int) -> bool:
-    """As a log, a database or a lock file is opened."""
+    """Whether it opens an existing file to update it, as for a log, database or lock file."""
     try:
         size = os.lstat(path).st_size
     except OSError:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Kind(StrEnum):
+    """What a system call does to a file."""
+
     OPEN = "open"
     MKDIR = "mkdir"
     REMOVE = "remove"
@@ -13,7 +15,7 @@ class Kind(StrEnum):
     RENAME = "rename"
     LINK = "link"
     CHANGE = "change"
-    """Of a mode, a time or a size; or a new symbolic link."""
+    """Changes a mode, a time or a size, or makes a symbolic link."""
     CHDIR = "chdir"
     LOOK = "look"
     LIST = "list"
@@ -24,9 +26,11 @@ class Kind(StrEnum):
 
 
 class Call(NamedTuple):
+    """The kind of a system call, and which of its arguments name files."""
+
     kind: Kind
     paths: tuple[tuple[int | None, int | None], ...]
-    """For each, which argument is the descriptor that it starts from, and which the text."""
+    """For each path, the positions of its directory descriptor and of its string."""
     flags: int | None = None
     """Which argument holds its flags, or a new directory's mode."""
 
@@ -80,7 +84,7 @@ _TABLE = (
     (93, 55, Call(Kind.WRITE, _OPEN_FILE)),  # fchown
     (3, 57, Call(Kind.CLOSE, ())),  # close
     (73, 32, Call(Kind.LOCK, _OPEN_FILE)),  # flock
-    (72, 25, Call(Kind.LOCK, _OPEN_FILE)),  # fcntl, which waits for nothing else
+    (72, 25, Call(Kind.LOCK, _OPEN_FILE)),  # fcntl, which blocks only for locks
 )
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
 

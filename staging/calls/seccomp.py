@@ -1,4 +1,4 @@
-"""The kernel's way to hold a call until another process lets it go on. It needs Linux 5.5."""
+"""Seccomp notification: holds a system call until another process answers. Needs Linux 5.5."""
 
 import errno
 import fcntl
@@ -15,8 +15,8 @@ HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR}
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
-# The second spares the job a Spectre mitigation. With the third, from Linux 5.19, a signal cannot
-# interrupt a call once we have seen it.
+# _SPEC_ALLOW avoids a Spectre mitigation that would slow the job. With _WAIT_KILLABLE, from Linux
+# 5.19, a signal cannot interrupt a call that we have received.
 _NEW_LISTENER, _SPEC_ALLOW, _WAIT_KILLABLE = 8, 4, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _CONTINUE = _WAKE_ON_THIS_CPU = _AT_THIS_NUMBER = 1
@@ -24,6 +24,8 @@ _NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
 
 
 class Notice(NamedTuple):
+    """One held system call."""
+
     id: int
     thread: int
     number: int
@@ -44,7 +46,7 @@ def program() -> bytes:
 
 
 def usable_flags() -> int:
-    """0 if calls cannot be held here. It is tried in a thread, which takes its filter with it."""
+    """0 if calls cannot be held here. The test runs in a thread, so its filter ends with it."""
     found = []
 
     def attempt() -> None:
@@ -56,7 +58,7 @@ def usable_flags() -> int:
                 )
                 try:
                     fcntl.ioctl(calls, _SEND, _ANSWER.pack(0, 0, 0, _CONTINUE))
-                except OSError as error:  # there is no such call; but before 5.5, no such flag
+                except OSError as error:  # ENOENT for the unknown id; EINVAL before 5.5
                     found.append(flags * (error.errno == errno.ENOENT))
                 os.close(calls)
                 return
@@ -67,11 +69,11 @@ def usable_flags() -> int:
 
 
 def install(flags: int) -> int:
-    """For this process and all that it starts. Returns the descriptor that tells of their calls."""
+    """Filters this process and its children. Returns the descriptor that reports their calls."""
     return linux.add_seccomp_filter(SECCOMP, flags, program())
 
 
-def quicken(calls: int) -> None:
+def wake_on_this_cpu(calls: int) -> None:
     with suppress(OSError):  # from Linux 6.6
         fcntl.ioctl(calls, _SET_FLAGS, _WAKE_ON_THIS_CPU)
 
@@ -93,6 +95,6 @@ def replace_descriptor(calls: int, notice: Notice, theirs: int, ours: int, flags
 
 
 def answer(calls: int, notice: Notice, *, is_done: bool) -> None:
-    """The kernel carries the call out, unless we have."""
+    """Lets the call continue, or makes it return 0 if we have carried it out."""
     with suppress(OSError):
         fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, 0, 0 if is_done else _CONTINUE))

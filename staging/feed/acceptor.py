@@ -1,6 +1,7 @@
-"""Accepts connections, and lets in those that prove that they hold the token.
+"""Accepts connections, and passes on those that prove that they have the token.
 
-Until then a stranger has no thread and no place among the clients, and 64 of its bytes are read.
+Until then a connection has no thread, does not count towards --max-connections, and only 64 of its
+bytes are read.
 """
 
 import hmac
@@ -24,46 +25,52 @@ from staging.feed.link import (
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 5
-MAX_STRANGERS = 256  # one more displaces the oldest, so a crowd that stays silent shuts nobody out
+TIMEOUT_S = 5
+MAX_HANDSHAKES = 256  # then the oldest is dropped, so silent peers lock nobody out
 ANSWER_BYTES = RANDOM_BYTES + KEY_BYTES
-LOG_EVERY_S = 10  # strangers must not be able to fill a disk
+LOG_EVERY_S = 10  # so that peers without the token cannot fill the disk
 TICK_S = 0.5
 
 
 @dataclass
-class Stranger:
+class Handshake:
+    """A connection that has not yet proved that it has the token."""
+
     peer: str
     deadline: float
     challenge: bytes = field(default_factory=lambda: os.urandom(RANDOM_BYTES))
     answer: bytes = b""
 
 
-class Doorman:
+class Acceptor:
+    """Runs the handshakes of all new connections in one thread."""
+
     def __init__(self, listener: socket.socket, token: bytes) -> None:
         self._listener, self._token = listener, token
-        self._strangers: dict[socket.socket, Stranger] = {}  # the oldest first
+        self._handshakes: dict[socket.socket, Handshake] = {}  # the oldest first
         self._selector = selectors.DefaultSelector()
         self._quiet_until = 0.0
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
 
     def clients(self) -> Iterator[tuple[socket.socket, str, Secrets]]:
-        """Each connection that passed, with its peer's address. It awaits its verdict."""
+        """Yields each authenticated connection, its address and keys, before it is answered."""
         while True:
             ready = {key.fileobj for key, _ in self._selector.select(TICK_S)}
-            for connection, stranger in list(self._strangers.items()):
-                if connection in ready and (secrets := self._hear(connection, stranger)):
+            for connection, handshake in list(self._handshakes.items()):
+                if connection in ready and (secrets := self._read_proof(connection, handshake)):
                     self._forget(connection)
-                    yield connection, stranger.peer, secrets
-                elif connection in self._strangers and time.monotonic() > stranger.deadline:
-                    self._turn_away(connection, "it did not answer in time")
+                    yield connection, handshake.peer, secrets
+                elif connection in self._handshakes and time.monotonic() > handshake.deadline:
+                    self._reject(connection, "it did not answer in time")
             if self._listener in ready:
-                self._greet()
+                self._accept()
 
-    def _greet(self) -> None:
-        if len(self._strangers) >= MAX_STRANGERS:
-            self._turn_away(next(iter(self._strangers)), "too many wait to be let in")
+    def _accept(self) -> None:
+        if len(self._handshakes) >= MAX_HANDSHAKES:
+            self._reject(
+                next(iter(self._handshakes)), "too many connections are in their handshake"
+            )
         try:
             connection, address = self._listener.accept()
         except (BlockingIOError, ConnectionError):
@@ -72,37 +79,37 @@ class Doorman:
             self._warn(f"cannot accept a connection: {error.strerror}")
             time.sleep(TICK_S)
             return
-        stranger = Stranger(format_address(*address[:2]), time.monotonic() + PATIENCE_S)
+        handshake = Handshake(format_address(*address[:2]), time.monotonic() + TIMEOUT_S)
         connection.setblocking(False)
-        self._strangers[connection] = stranger
+        self._handshakes[connection] = handshake
         self._selector.register(connection, selectors.EVENT_READ)
-        with suppress(OSError):  # the next read tells
-            connection.send(GREETING + stranger.challenge)
+        with suppress(OSError):  # the next read reports the error
+            connection.send(GREETING + handshake.challenge)
 
-    def _hear(self, connection: socket.socket, stranger: Stranger) -> Secrets | None:
+    def _read_proof(self, connection: socket.socket, handshake: Handshake) -> Secrets | None:
         try:
-            more = connection.recv(ANSWER_BYTES - len(stranger.answer))
+            more = connection.recv(ANSWER_BYTES - len(handshake.answer))
         except OSError:
             more = b""
-        stranger.answer += more
+        handshake.answer += more
         if not more:
-            self._turn_away(connection, "it hung up")
-        if len(stranger.answer) < ANSWER_BYTES:
+            self._reject(connection, "it closed the connection")
+        if len(handshake.answer) < ANSWER_BYTES:
             return None
-        secrets = Secrets.derive(self._token, stranger.challenge, stranger.answer[:RANDOM_BYTES])
-        if hmac.compare_digest(secrets.proof, stranger.answer[RANDOM_BYTES:]):
+        secrets = Secrets.derive(self._token, handshake.challenge, handshake.answer[:RANDOM_BYTES])
+        if hmac.compare_digest(secrets.proof, handshake.answer[RANDOM_BYTES:]):
             return secrets
         with suppress(OSError):
             connection.send(WRONG_TOKEN)
-        self._turn_away(connection, "it does not hold the token")
+        self._reject(connection, "it does not hold the token")
         return None
 
-    def _forget(self, connection: socket.socket) -> Stranger:
+    def _forget(self, connection: socket.socket) -> Handshake:
         self._selector.unregister(connection)
-        return self._strangers.pop(connection)
+        return self._handshakes.pop(connection)
 
-    def _turn_away(self, connection: socket.socket, reason: str) -> None:
-        self._warn(f"turned away {self._forget(connection).peer}: {reason}")
+    def _reject(self, connection: socket.socket, reason: str) -> None:
+        self._warn(f"rejected {self._forget(connection).peer}: {reason}")
         connection.close()
 
     def _warn(self, message: str) -> None:

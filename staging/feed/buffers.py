@@ -1,7 +1,7 @@
-"""Memory for batches, used again once nothing refers to it.
+"""Memory for batches, which is reused once nothing refers to it.
 
-Fresh memory costs a page fault every 4 KB, which is more than filling it does, and pinning it costs
-more still. A loop that keeps a batch, or any view of one, keeps its buffer: it is never written to.
+New memory costs a page fault every 4 KB, which takes longer than filling it. Pinning it takes
+longer still. A buffer is never overwritten while the loop keeps its batch, or any view of it.
 """
 
 import math
@@ -15,12 +15,14 @@ import numpy as np
 
 from staging.feed.messages import Array
 
-SMALL_BYTES = 2**16  # malloc keeps these at hand anyway
+SMALL_BYTES = 2**16  # malloc already reuses blocks this small
 HEADROOM = 1.125  # batches differ in size by a few percent
 MAX_WASTE = 2  # so that labels that are kept do not hold a buffer made for features
 
 
 class Buffers:
+    """A pool of memory blocks, shared by a loader's workers."""
+
     def __init__(self, new_block: Callable[[int], Array], max_idle: int) -> None:
         self._new_block, self._max_idle = new_block, max_idle
         self._lock = threading.Lock()
@@ -35,9 +37,9 @@ class Buffers:
             return np.empty(shape, dtype)
         block = self._take(size)
         # Made from a memoryview, this array is the base of all views of it, and outlives them.
-        lease = np.frombuffer(block.data, dtype, count)
-        weakref.finalize(lease, self._returned.append, block).atexit = False
-        return lease.reshape(shape)
+        array = np.frombuffer(block.data, dtype, count)
+        weakref.finalize(array, self._returned.append, block).atexit = False
+        return array.reshape(shape)
 
     def _take(self, size: int) -> Array:
         with self._lock:
@@ -46,7 +48,7 @@ class Buffers:
             for place in reversed(range(len(self._idle))):
                 if size <= len(self._idle[place]) <= MAX_WASTE * size:
                     return self._idle.pop(place)
-            # One that is just too small makes way for its successor.
+            # Free the blocks that are slightly too small, since the new one replaces them.
             self._idle = [one for one in self._idle if not size / MAX_WASTE < len(one) < size]
             del self._idle[: -self._max_idle]
         return self._new_block(math.ceil(size * HEADROOM))

@@ -1,4 +1,4 @@
-"""The `Source` that asks a server, and asks again when the link drops."""
+"""The `BatchSource` that asks a server, and asks again when the link drops."""
 
 import logging
 import os
@@ -14,13 +14,13 @@ import numpy as np
 from staging.errors import cause
 from staging.feed.errors import FeedError
 from staging.feed.link import (
+    ACCEPTED,
     BUSY,
     GREETING,
     RANDOM_BYTES,
-    WELCOME,
     Link,
     Secrets,
-    Wire,
+    TimedSocket,
     format_address,
 )
 from staging.feed.messages import Allocate, Array, Catalog, Request, Sample
@@ -28,7 +28,7 @@ from staging.feed.store import NUMBERS
 
 log = logging.getLogger(__name__)
 
-# To be let in. A server that takes longer is tried again, so this can be short.
+# The timeout for the handshake. It can be short, because a slow server is tried again.
 CONNECT_S = 5
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.05, 2
 
@@ -36,6 +36,8 @@ Result = TypeVar("Result")
 
 
 class Client:
+    """One connection to a feed server, which is opened again if it drops."""
+
     def __init__(
         self, address: tuple[str, int], token: bytes, timeout_s: float, known: Catalog | None = None
     ) -> None:
@@ -49,7 +51,7 @@ class Client:
     @property
     def catalog(self) -> Catalog:
         if self._catalog is None:
-            self._insist(lambda link: None)
+            self._request(lambda link: None)
         assert self._catalog
         return self._catalog
 
@@ -59,16 +61,16 @@ class Client:
             link.send_array(request.seeds)
             return Sample(**_receive(link, allocate))
 
-        return self._insist(ask)
+        return self._request(ask)
 
     def subset(self, name: str) -> Array:
         def ask(link: Link) -> Array:
             link.send_json({"subset": name})
             return np.asarray(_receive(link, np.empty)["arrays"][name])
 
-        return self._insist(ask)
+        return self._request(ask)
 
-    def twin(self) -> "Client":
+    def clone(self) -> "Client":
         return Client(self._address, self._token, self._timeout_s, self.catalog)
 
     def close(self) -> None:
@@ -76,11 +78,11 @@ class Client:
         if connection := self._socket:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)  # wakes a thread that is reading
-        if self._in_use.acquire(blocking=False):  # or else that thread hangs up
-            self._hang_up()
+        if self._in_use.acquire(blocking=False):  # otherwise that thread disconnects
+            self._disconnect()
             self._in_use.release()
 
-    def _insist(self, ask: Callable[[Link], Result]) -> Result:
+    def _request(self, ask: Callable[[Link], Result]) -> Result:
         try:
             with self._in_use:
                 return self._retry(ask)
@@ -95,7 +97,7 @@ class Client:
             try:
                 return ask(self._link or self._connect())
             except BaseException as error:
-                self._hang_up()
+                self._disconnect()
                 if isinstance(error, FeedError):
                     raise FeedError(f"{self._name}: {error}") from None
                 if not isinstance(error, OSError):
@@ -112,28 +114,28 @@ class Client:
         raise FeedError("the loader was closed")
 
     def _connect(self) -> Link:
-        patience_s = min(CONNECT_S, self._timeout_s)
-        self._socket = socket.create_connection(self._address, patience_s)
-        wire = Wire(self._socket, patience_s)
-        if wire.read(len(GREETING)) != GREETING:
-            raise FeedError("it is another program, or another release of slurmfit")
+        timeout_s = min(CONNECT_S, self._timeout_s)
+        self._socket = socket.create_connection(self._address, timeout_s)
+        timed = TimedSocket(self._socket, timeout_s)
+        if timed.read(len(GREETING)) != GREETING:
+            raise FeedError("another program has that port, or a different release of slurmfit")
         own_random = os.urandom(RANDOM_BYTES)
-        secrets = Secrets.derive(self._token, wire.read(RANDOM_BYTES), own_random)
-        wire.write(own_random + secrets.proof)
-        verdict = wire.read(1)
-        if verdict == BUSY:
+        secrets = Secrets.derive(self._token, timed.read(RANDOM_BYTES), own_random)
+        timed.write(own_random + secrets.proof)
+        status = timed.read(1)
+        if status == BUSY:
             raise ConnectionRefusedError("it is at its --max-connections")
-        if verdict != WELCOME:
+        if status != ACCEPTED:
             raise FeedError("it has another token; name a copy of its file as token_file")
-        link = Link(wire, send_key=secrets.client_key, receive_key=secrets.server_key)
+        link = Link(timed, send_key=secrets.client_key, receive_key=secrets.server_key)
         catalog = Catalog(**link.receive_json())
         if self._catalog not in (None, catalog):
             raise FeedError("it now serves other data than when this loader was made")
-        wire.set_patience(self._timeout_s)
+        timed.set_timeout(self._timeout_s)
         self._catalog, self._link = catalog, link
         return link
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._socket:
             self._socket.close()
         self._socket = self._link = None

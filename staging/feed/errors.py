@@ -6,7 +6,7 @@ from staging.errors import StagingError
 
 
 class FeedError(StagingError):
-    """A mistake or an obstacle in packing, serving or loading, in one line."""
+    """A user's mistake or a failure in packing, serving or loading, in one line."""
 
 
 def require_extra() -> None:

@@ -14,22 +14,22 @@ from numba.extending import intrinsic
 
 from staging.feed.messages import Array
 
-DONE, NO_ROOM, DAMAGED = range(3)
+DONE, WORKSPACE_FULL, DAMAGED = range(3)
 
 # A key is a node's id, and below it a tag: the node's place if it has one, or else an edge's.
 TAG_BITS = 29
-MAX_ROOM = 2**TAG_BITS
+MAX_WORKSPACE = 2**TAG_BITS
 MAX_NODES = 2 ** (63 - TAG_BITS)
 DIGIT_BITS = 10
 DIGITS = 2**DIGIT_BITS
 
 MAX_TABLES = 8  # in one call: Numba compiles for a tuple's length, and slowly for a long one
 
-# Rows are read at random, so each is a cache miss. It is asked for this many rows early.
+# Rows are read at random, so each is a cache miss. They are prefetched this many rows early.
 ROWS_AHEAD = 4
 EDGES_AHEAD = 32
 CACHE_LINE_BYTES = 64
-PREFETCHED_BYTES = 512  # of a longer row, the CPU foresees the rest
+PREFETCHED_BYTES = 512  # the CPU prefetches the rest of a longer row by itself
 
 # The bits of some float32 values.
 INFINITY = 0x7F800000
@@ -40,8 +40,8 @@ ONE_HALF = 0x3F000000
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Room(NamedTuple):
-    """Working memory for a batch whose seeds and edges are, together, no more than its length."""
+class Workspace(NamedTuple):
+    """Working memory for one batch. Each array has room for its seeds plus its edges."""
 
     nodes: Array
     in_degrees: Array
@@ -54,13 +54,13 @@ class Room(NamedTuple):
     digit_starts: Array
 
 
-ROOM_TYPES = (np.int64, np.int32, np.int64, np.int32, np.int64, np.int64)
-ROOM_BYTES = sum(np.dtype(one).itemsize for one in ROOM_TYPES)
+WORKSPACE_TYPES = (np.int64, np.int32, np.int64, np.int32, np.int64, np.int64)
+WORKSPACE_BYTES = sum(np.dtype(one).itemsize for one in WORKSPACE_TYPES)
 
 
-def new_room(length: int) -> Room:
-    arrays = [np.empty(length, one) for one in ROOM_TYPES]
-    return Room._make([*arrays, np.empty(DIGITS, np.int64)])
+def new_workspace(length: int) -> Workspace:
+    arrays = [np.empty(length, one) for one in WORKSPACE_TYPES]
+    return Workspace._make([*arrays, np.empty(DIGITS, np.int64)])
 
 
 def compiled(function: Function) -> Function:
@@ -101,7 +101,7 @@ def _choose(count: int, first: int, degree: int, state: Array, picks: Array, at:
     if count == degree:
         for offset in range(count):
             picks[at + offset] = first + offset
-    elif count * count < 16 * degree:  # Floyd's way: a draw and a short search for each pick
+    elif count * count < 16 * degree:  # Floyd's algorithm: a draw and a short search for each pick
         for done in range(count):
             last = degree - count + done
             pick = first + _random_below(last + 1, state)
@@ -140,34 +140,34 @@ def _sort_by_node(keys: Array, spare: Array, count: int, nodes: int, starts: Arr
 
 
 @compiled
-def _number_nodes(keys: Array, count: int, known: int, first_edge: int, room: Room) -> int:
+def _number_nodes(keys: Array, count: int, known: int, first_edge: int, work: Workspace) -> int:
     """Gives each sorted key's node a place, and its edge that place. Returns the places in use."""
     found, previous, place = known, -1, 0
     for at in range(count):
-        node, tag = keys[at] >> TAG_BITS, keys[at] & (MAX_ROOM - 1)
+        node, tag = keys[at] >> TAG_BITS, keys[at] & (MAX_WORKSPACE - 1)
         if node != previous:
             previous, place = node, tag
             if tag >= known:
-                room.nodes[found], place = node, found
+                work.nodes[found], place = node, found
                 found += 1
         if tag >= known:
-            room.sources[first_edge + tag - known] = place
+            work.sources[first_edge + tag - known] = place
     return found
 
 
 @compiled
 def sample_neighbors(
-    indptr: Array, indices: Array, fanouts: Array, state: Array, ends: Array, room: Room
+    indptr: Array, indices: Array, fanouts: Array, state: Array, ends: Array, work: Workspace
 ) -> int:
     """Each hop draws edges into the nodes that the last one reached first.
 
     `ends[h]` is set to the counts of nodes and edges after h hops. The caller gives `ends[0]`, and
-    puts the seeds in `room.nodes`.
+    puts the seeds in `work.nodes`.
 
     Repeats are found by sorting, not by hashing. Each hop's nodes then come in the order of the
-    files, which is kind to the TLB and to a disk when their edges and features are read.
+    files, which causes fewer TLB misses and disk seeks when their edges and features are read.
     """
-    nodes, picks, keys = room.nodes, room.picks, room.keys
+    nodes, picks, keys = work.nodes, work.picks, work.keys
     found, drawn, expanded = ends[0, 0], 0, 0
     for hop in range(len(fanouts)):
         first_edge = drawn
@@ -179,9 +179,9 @@ def sample_neighbors(
                 return DAMAGED
             count = fanouts[hop] if 0 <= fanouts[hop] < end - first else end - first
             if ends[0, 0] + drawn + count > len(picks):
-                return NO_ROOM
+                return WORKSPACE_FULL
             _choose(count, first, end - first, state, picks, drawn)
-            room.in_degrees[place] = count
+            work.in_degrees[place] = count
             drawn += count
         for place in range(found):
             keys[place] = nodes[place] << TAG_BITS | place
@@ -193,8 +193,8 @@ def sample_neighbors(
                 return DAMAGED
             keys[tag] = node << TAG_BITS | tag
         count = found + drawn - first_edge
-        _sort_by_node(keys, room.spare_keys, count, len(indptr) - 1, room.digit_starts)
-        expanded, found = found, _number_nodes(keys, count, found, first_edge, room)
+        _sort_by_node(keys, work.spare_keys, count, len(indptr) - 1, work.digit_starts)
+        expanded, found = found, _number_nodes(keys, count, found, first_edge, work)
         ends[hop + 1, 0], ends[hop + 1, 1] = found, drawn
     return DONE
 
@@ -220,15 +220,19 @@ def gather(table: Array, rows: Array, out: Array) -> None:
 
 @compiled
 def fill_batch(
-    room: Room, n_id: Array, edge_index: Array, tables: tuple[Array, ...], outs: tuple[Array, ...]
+    work: Workspace,
+    n_id: Array,
+    edge_index: Array,
+    tables: tuple[Array, ...],
+    outs: tuple[Array, ...],
 ) -> None:
-    """Copies out the nodes and edges that `sample_neighbors` left in `room`, with their rows."""
+    """Copies out the nodes and edges that `sample_neighbors` left in `work`, with their rows."""
     for place in range(len(n_id)):
-        n_id[place] = room.nodes[place]
+        n_id[place] = work.nodes[place]
     edge = target = 0
     while edge < edge_index.shape[1]:
-        for _ in range(room.in_degrees[target]):
-            edge_index[0, edge], edge_index[1, edge] = room.sources[edge], target
+        for _ in range(work.in_degrees[target]):
+            edge_index[0, edge], edge_index[1, edge] = work.sources[edge], target
             edge += 1
         target += 1
     for place in range(len(tables)):

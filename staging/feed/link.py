@@ -1,15 +1,16 @@
-"""A TCP connection between two who hold the same token, which never crosses it.
+"""A TCP connection between peers that have the same token. The token itself is never sent.
 
     server: GREETING, and 32 random bytes
     client: 32 random bytes, and a proof
-    server: one byte, its verdict
+    server: one status byte
 
 HKDF-SHA256 makes the proof and a key for each direction from the token and both random values. All
 that follows is frames: a kind, a length, and a body under AES-256-GCM, with the frame's number as
-the nonce. A frame that is changed, dropped, replayed or from an impostor does not open.
+the nonce. A frame that is changed, dropped, replayed or forged fails to decrypt.
 
-Python's TLS would hand over 16 KB a call, and wait for the GIL after each, behind the training
-loop. Here it is 4 MB.
+TLS from `ssl` is not used, because it reads 16 KB a call and must get the GIL back after each. Here
+a call reads 4 MB. While the training loop runs Python without a pause, TLS received 0.3 Gbit/s and
+this 1.9. TLS also takes about twice the trainer's CPU. `python -m benchmarks.feed_tls` measures it.
 """
 
 import json
@@ -32,7 +33,7 @@ from staging.feed.messages import Array
 
 GREETING = b"sfit feed 2\n"
 RANDOM_BYTES = KEY_BYTES = 32
-WELCOME, WRONG_TOKEN, BUSY = b"+", b"-", b"~"
+ACCEPTED, WRONG_TOKEN, BUSY = b"+", b"-", b"~"
 
 JSON, DATA, REFUSAL = range(3)
 HEADER = struct.Struct("!BI")
@@ -53,6 +54,8 @@ def format_address(host: str, port: int) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Secrets:
+    """What both sides derive from the token for one connection."""
+
     proof: bytes
     client_key: bytes
     server_key: bytes
@@ -63,21 +66,22 @@ class Secrets:
         return cls(keys[:KEY_BYTES], keys[KEY_BYTES:-KEY_BYTES], keys[-KEY_BYTES:])
 
 
-class Wire:
-    """A socket on which each read or write is whole within a time, or raises an OSError.
+class TimedSocket:
+    """A socket on which each read or write completes within a timeout, or raises an OSError.
 
-    It blocks, with the kernel's timeouts, so that a frame takes one call and not one a packet.
+    It blocks and uses the kernel's timeouts, so that a frame takes one call, not one for each
+    packet.
     """
 
-    def __init__(self, connection: socket.socket, patience_s: float) -> None:
+    def __init__(self, connection: socket.socket, timeout_s: float) -> None:
         self.socket = connection
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.set_patience(patience_s)
+        self.set_timeout(timeout_s)
 
-    def set_patience(self, patience_s: float) -> None:
-        self._patience_s = patience_s
-        timeval = struct.pack("ll", *divmod(max(1, round(patience_s * 1e6)), 10**6))
+    def set_timeout(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        timeval = struct.pack("ll", *divmod(max(1, round(timeout_s * 1e6)), 10**6))
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self.socket.setsockopt(socket.SOL_SOCKET, option, timeval)
 
@@ -92,7 +96,7 @@ class Wire:
         self._move(memoryview(data), lambda rest: self.socket.send(rest, socket.MSG_NOSIGNAL))
 
     def _move(self, view: memoryview, step: Callable[[memoryview], int]) -> None:
-        deadline = time.monotonic() + self._patience_s
+        deadline = time.monotonic() + self._timeout_s
         while view:
             try:
                 moved = step(view)
@@ -104,15 +108,18 @@ class Wire:
             if time.monotonic() > deadline:
                 break
         if view:
-            raise TimeoutError(f"it stalled for {self._patience_s:g} s")
+            raise TimeoutError(f"it stalled for {self._timeout_s:g} s")
 
 
 class Link:
-    """A break or nonsense raises an OSError, and the other side's refusal a FeedError."""
+    """Sends and receives encrypted frames.
 
-    def __init__(self, wire: Wire, *, send_key: bytes, receive_key: bytes) -> None:
-        self._wire = wire
-        self._sealer, self._opener = AESGCM(send_key), AESGCM(receive_key)
+    A broken connection or a bad frame raises an OSError. A refusal by the peer raises a FeedError.
+    """
+
+    def __init__(self, timed: TimedSocket, *, send_key: bytes, receive_key: bytes) -> None:
+        self._socket = timed
+        self._encryptor, self._decryptor = AESGCM(send_key), AESGCM(receive_key)
         self._sent = self._received = 0
         self._frame = np.empty(HEADER.size + FRAME_BYTES + TAG_BYTES, np.uint8).data
 
@@ -125,7 +132,7 @@ class Link:
             self._send(DATA, view[start : start + FRAME_BYTES])
 
     def refuse(self, reason: str) -> None:
-        """May take the place of any frame."""
+        """Sends an error message. It may be sent instead of any other frame."""
         self._send(REFUSAL, reason.encode(errors="replace")[:TEXT_BYTES])
 
     def receive_json(self) -> Any:
@@ -145,23 +152,25 @@ class Link:
         header, end = HEADER.pack(kind, len(body)), HEADER.size + len(body) + TAG_BYTES
         self._frame[: HEADER.size] = header
         self._sent += 1
-        self._sealer.encrypt_into(_nonce(self._sent), body, header, self._frame[HEADER.size : end])
-        self._wire.write(self._frame[:end])
+        self._encryptor.encrypt_into(
+            _nonce(self._sent), body, header, self._frame[HEADER.size : end]
+        )
+        self._socket.write(self._frame[:end])
 
     def _receive(self, expected: int, out: memoryview) -> int:
-        header = self._wire.read(HEADER.size)
+        header = self._socket.read(HEADER.size)
         kind, size = HEADER.unpack(header)
         if kind == REFUSAL:
             out = memoryview(bytearray(TEXT_BYTES))
         if kind not in (expected, REFUSAL) or not 0 < size <= min(len(out), FRAME_BYTES):
             raise ConnectionError("it sent a frame of the wrong kind or size")
-        sealed = self._frame[: size + TAG_BYTES]
-        self._wire.read_into(sealed)
+        encrypted = self._frame[: size + TAG_BYTES]
+        self._socket.read_into(encrypted)
         self._received += 1
         try:
-            self._opener.decrypt_into(_nonce(self._received), sealed, header, out[:size])
+            self._decryptor.decrypt_into(_nonce(self._received), encrypted, header, out[:size])
         except InvalidTag:
-            raise ConnectionError("a frame was not sealed with the token, or was changed") from None
+            raise ConnectionError("a frame was changed, or not encrypted with the token") from None
         if kind == REFUSAL:
             raise FeedError(out[:size].tobytes().decode(errors="replace"))
         return int(size)

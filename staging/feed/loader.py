@@ -16,7 +16,6 @@ import numpy as np
 import torch
 
 from staging.feed.batch import Batch
-from staging.feed.cache import CachedSource, RowCache
 from staging.feed.client import Client
 from staging.feed.delivery import delivery_to
 from staging.feed.errors import FeedError
@@ -28,10 +27,11 @@ from staging.feed.messages import (
     MAX_SEEDS,
     MB,
     Array,
+    BatchSource,
     Request,
-    Source,
 )
 from staging.feed.ranks import launched_as
+from staging.feed.row_cache import CachedSource, RowCache
 from staging.feed.schedule import Schedule
 from staging.feed.store import Store
 from staging.feed.tokens import read_token, token_path
@@ -71,14 +71,14 @@ class FeedLoader:
         if not isinstance(num_neighbors, Iterable):
             raise FeedError(f"num_neighbors is {num_neighbors!r}; give a count for each hop")
         self._fanouts = [
-            _whole("each of num_neighbors", one, EVERY_NEIGHBOR, MAX_FANOUT)
+            _checked_int("each of num_neighbors", one, EVERY_NEIGHBOR, MAX_FANOUT)
             for one in num_neighbors
         ]
-        _whole("the length of num_neighbors", len(self._fanouts), 0, MAX_HOPS)
-        self.batch_size = _whole("batch_size", batch_size, 1, MAX_SEEDS)
+        _checked_int("the length of num_neighbors", len(self._fanouts), 0, MAX_HOPS)
+        self.batch_size = _checked_int("batch_size", batch_size, 1, MAX_SEEDS)
         self.rank, self.world_size = _place_among_ranks(rank, world_size)
-        self._workers = max(1, _whole("num_workers", num_workers, 0))
-        self._float16, self._epoch, seed = bool(float16), 0, _whole("seed", seed, 0)
+        self._workers = max(1, _checked_int("num_workers", num_workers, 0))
+        self._float16, self._epoch, seed = bool(float16), 0, _checked_int("seed", seed, 0)
         if not (_is_finite(cache_mb) and cache_mb >= 0):
             raise FeedError(f"cache_mb is {cache_mb!r}; it must be a size of 0 or more")
         if cache_mb and not self._fanouts:
@@ -93,7 +93,7 @@ class FeedLoader:
                 self._source.subset(input_nodes) if isinstance(input_nodes, str) else input_nodes
             )
         finally:
-            self._source.close()  # from here on it only makes twins
+            self._source.close()  # from here on it is only cloned
         if cache_mb and isinstance(self._source, Client):  # a directory has the page cache
             self._source = CachedSource(self._source, RowCache(int(cache_mb * MB), catalog.rows))
         self._inputs, self._is_masked = _rows_of(chosen, catalog.rows)
@@ -117,15 +117,15 @@ class FeedLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """The number of the next pass, as after a restart. By itself it counts up from 0."""
-        self._epoch = _whole("epoch", epoch, 0)
+        self._epoch = _checked_int("epoch", epoch, 0)
 
     def _batches(self, epoch: int) -> Iterator[Batch]:
         """Threads and connections last for one pass, so an idle loader holds none."""
-        sources = [self._source.twin() for _ in range(self._workers)]
-        idle: SimpleQueue[Source] = SimpleQueue()
+        sources = [self._source.clone() for _ in range(self._workers)]
+        idle: SimpleQueue[BatchSource] = SimpleQueue()
         for source in sources:
             idle.put(source)
-        pool = ThreadPoolExecutor(self._workers, "feed", _give_way)
+        pool = ThreadPoolExecutor(self._workers, "feed", _lower_priority)
         tasks = (pool.submit(self._prepare, idle, *one) for one in self._schedule.batches(epoch))
         try:
             ahead = deque(islice(tasks, self._ahead))
@@ -138,7 +138,7 @@ class FeedLoader:
             for source in sources:
                 source.close()
 
-    def _prepare(self, idle: "SimpleQueue[Source]", places: Array, key: int) -> Batch:
+    def _prepare(self, idle: "SimpleQueue[BatchSource]", places: Array, key: int) -> Batch:
         request = Request(self._inputs[places], self._fanouts, key, self._float16)
         source = idle.get()
         try:
@@ -149,18 +149,18 @@ class FeedLoader:
         return self._delivery.prepare(sample, request.seeds if self._is_masked else places)
 
 
-def _give_way() -> None:
-    """A worker that is woken for a batch would otherwise take the loop's CPU for milliseconds."""
+def _lower_priority() -> None:
+    """Sets SCHED_BATCH, so that a waking worker does not preempt the training loop."""
     with suppress(AttributeError, OSError):  # Linux only, and for this thread only
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _open(source: AnyPath, token_file: AnyPath | None, timeout_s: float) -> Source:
+def _open(source: AnyPath, token_file: AnyPath | None, timeout_s: float) -> BatchSource:
     if not isinstance(source, str | os.PathLike):
         kind = type(source).__name__
         raise FeedError(f"source is a {kind}; pack it, and name the directory or its server")
     if os.path.isdir(source):
-        from staging.feed.sampler import Sampler  # a server's client is spared Numba
+        from staging.feed.sampler import Sampler  # a server's client need not import Numba
 
         return Sampler(Store(Path(source)))
     address = parse_address(os.fspath(source))
@@ -175,7 +175,7 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
 
 
-def _whole(name: str, value: object, least: int, most: float = math.inf) -> int:
+def _checked_int(name: str, value: object, least: int, most: float = math.inf) -> int:
     if isinstance(value, Integral) and least <= int(value) <= most:
         return int(value)
     limits = f"from {least} to {most:,}" if most < math.inf else f"of {least} or more"
@@ -194,8 +194,8 @@ def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, i
             raise FeedError(f"world_size is {world_size!r} but {found[1]} were launched; give rank")
         rank = found[0] if rank is None else rank
         world_size = found[1]
-    world_size = _whole("world_size", world_size, 1)
-    return _whole("rank", rank, 0, world_size - 1), world_size
+    world_size = _checked_int("world_size", world_size, 1)
+    return _checked_int("rank", rank, 0, world_size - 1), world_size
 
 
 def _is_mask(array: Array) -> bool:
@@ -206,7 +206,7 @@ def _is_mask(array: Array) -> bool:
 
 
 def _is_column(inputs: Array, rows: int) -> bool:
-    """Such as the number of each row's fold. A list of every row has no repeats."""
+    """Whether it holds a value for each row, such as a fold number, and so has repeats."""
     return len(inputs) == rows and bool(np.bincount(inputs).max() > 1)
 
 

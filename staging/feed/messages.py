@@ -1,4 +1,4 @@
-"""What a loader asks of the data and what it gets, whether or not a network lies between."""
+"""The requests and answers between a loader and its data, local or remote."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ class Catalog:
 
 @dataclass(frozen=True)
 class Request:
+    """The seed nodes and sampling options of one batch."""
+
     seeds: NDArray[np.int64]
     fanouts: list[int]
     key: int
@@ -45,6 +47,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Sample:
+    """One batch as NumPy arrays."""
+
     nodes_per_hop: list[int]
     """The seeds, and then the nodes that each hop reached first."""
     edges_per_hop: list[int]
@@ -56,7 +60,7 @@ class Sample:
     first `in_degrees[0]` of `sources`, and so on."""
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     """The data, local or served, for one thread at a time."""
 
     @property
@@ -66,8 +70,8 @@ class Source(Protocol):
 
     def subset(self, name: str) -> Array: ...
 
-    def twin(self) -> "Source":
+    def clone(self) -> "BatchSource":
         """The same data, for another thread."""
 
     def close(self) -> None:
-        """For good. Any thread may call it, to cut short a wait."""
+        """Closes it permanently. Any thread may call this to interrupt a wait."""

@@ -37,12 +37,12 @@ def pack(
     with tempfile.TemporaryDirectory(prefix=".packing-", dir=target.parent) as scratch:
         arrays, left_out = _usable(read_arrays(source, Path(scratch)))
         catalog = _catalog_of(arrays)
-        draft = Path(scratch, "draft")
-        draft.mkdir(mode=0o700)  # the source may be private
-        Writer(draft, arrays, progress).write(catalog)
-        for path in (*draft.iterdir(), draft):
+        temp = Path(scratch, "packed")
+        temp.mkdir(mode=0o700)  # the source may be private
+        PackWriter(temp, arrays, progress).write(catalog)
+        for path in (*temp.iterdir(), temp):
             _sync(path)
-        draft.rename(target)
+        temp.rename(target)
     return vars(catalog) | {"left_out": left_out}
 
 
@@ -113,7 +113,9 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-class Writer:
+class PackWriter:
+    """Writes the arrays of a packed directory, and reports progress."""
+
     def __init__(
         self, folder: Path, arrays: dict[str, Array], progress: Callable[[int, int], None]
     ) -> None:

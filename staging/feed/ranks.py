@@ -1,4 +1,4 @@
-"""Which of a job's processes this one is, as its launcher tells."""
+"""Finds this process's rank from the variables of torchrun or srun."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from staging.feed.errors import FeedError
 
 TORCHRUN = ("RANK", "WORLD_SIZE")
-# SLURM_NTASKS will not do: the batch script has it too, and is alone.
+# Not SLURM_NTASKS: the batch script has that too, although it is a single process.
 SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 SHELL_WITHOUT_SCRIPT = re.compile(rb"([^\0]*/|-)?(ba|da|fi|k|t?c|z)?sh\0(-[^\0]*\0)*")
 
@@ -25,11 +25,11 @@ def launched_as() -> tuple[int, int]:
 
 
 def _runs_alone() -> bool:
-    """Whether this process has srun's variables though no other task runs it. It would train on a
-    part of its data, and no variable gives that away; its ancestors do.
+    """Whether this process has srun's variables, although no other task runs it.
 
-    A job that was submitted from a step inherits that step's variables, and a command that is typed
-    at the prompt of `srun -n4 --pty bash` has those of the shell.
+    It would then train on only part of its data. No variable shows this, but its parent processes
+    do. A job that was submitted from a step inherits that step's variables, and a command that is
+    typed at the prompt of `srun -n4 --pty bash` has those of the shell.
     """
     process, is_typed = Path("/proc/self"), False
     with suppress(OSError):  # above the first process, or at one that is hidden from this user

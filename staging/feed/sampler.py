@@ -14,8 +14,8 @@ from staging.feed.errors import FeedError
 from staging.feed.messages import INT64, MB, Allocate, Array, Request, Sample
 from staging.feed.store import Store, index_type
 
-GROWTH = 4  # of the working memory. Pages that are not touched cost nothing, and a new try does.
-WAY_OUT = "lower batch_size or num_neighbors"
+GROWTH = 4  # of the working memory; untouched pages are free, but each retry costs time
+ADVICE = "lower batch_size or num_neighbors"
 FLOAT16_OVERFLOW = 65520
 
 
@@ -48,8 +48,8 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A `Sample` in parts. It holds until its sampler's next request."""
+class LazySample:
+    """A `Sample` whose arrays are not made yet. It is valid until the sampler's next request."""
 
     nodes_per_hop: list[int]
     edges_per_hop: list[int]
@@ -58,33 +58,33 @@ class Draft:
 
 
 class Sampler:
-    """The `Source` of a local directory. Its working memory follows the batch, not the graph."""
+    """Samples a local directory. Its memory use depends on the batch's size, not the graph's."""
 
     def __init__(self, store: Store, max_batch_mb: float = math.inf) -> None:
         self.catalog = store.catalog
         self._store, self._max_batch_mb = store, max_batch_mb
-        self._room = kernels.new_room(0)
+        self._work = kernels.new_workspace(0)
 
     def sample(self, request: Request, allocate: Allocate) -> Sample:
-        draft = self.draft(request)
-        parts, arrays = dict(draft.parts), {}
-        if request.fanouts and request.with_rows and not draft.narrowed_from:
+        lazy = self.lazy_sample(request)
+        parts, arrays = dict(lazy.parts), {}
+        if request.fanouts and request.with_rows and not lazy.narrowed_from:
             arrays = self._take_in_one_call(parts, allocate)
         for name, part in parts.items():
             arrays[name] = allocate(part.shape, part.dtype)
             part.fill(part.rows, arrays[name])
-        return Sample(draft.nodes_per_hop, draft.edges_per_hop, draft.narrowed_from, arrays)
+        return Sample(lazy.nodes_per_hop, lazy.edges_per_hop, lazy.narrowed_from, arrays)
 
     def subset(self, name: str) -> Array:
         return self._store.subset(name)
 
-    def twin(self) -> "Sampler":
+    def clone(self) -> "Sampler":
         return Sampler(self._store, self._max_batch_mb)
 
     def close(self) -> None:
         pass
 
-    def draft(self, request: Request) -> Draft:
+    def lazy_sample(self, request: Request) -> LazySample:
         store, rows = self._store, request.seeds
         if len(rows) and not 0 <= rows.min() <= rows.max() < self.catalog.rows:
             raise FeedError(f"a seed is not among the {self.catalog.rows:,} rows")
@@ -92,9 +92,9 @@ class Sampler:
         node_ends, edge_ends = [len(rows)], [0]
         if request.fanouts:
             node_ends, edge_ends = self._draw(request)
-            rows, picks = self._room.nodes[: node_ends[-1]], self._room.picks[: edge_ends[-1]]
-            parts["in_degrees"] = Part.of(self._room.in_degrees[: node_ends[-2]])
-            parts["sources"] = Part.of(self._room.sources[: len(picks)])
+            rows, picks = self._work.nodes[: node_ends[-1]], self._work.picks[: edge_ends[-1]]
+            parts["in_degrees"] = Part.of(self._work.in_degrees[: node_ends[-2]])
+            parts["sources"] = Part.of(self._work.sources[: len(picks)])
             parts |= {name: Part.slice_of(one, picks) for name, one in store.edge_arrays.items()}
         parts["n_id"] = Part.of(rows, index_type(self.catalog.rows))
         if request.with_rows:
@@ -105,7 +105,7 @@ class Sampler:
             narrowed_from = x.dtype.name
         self._check_size(sum(len(part.rows) * part.row_bytes for part in parts.values()))
         nodes_per_hop = np.diff(node_ends, prepend=0).tolist()
-        return Draft(nodes_per_hop, np.diff(edge_ends).tolist(), narrowed_from, parts)
+        return LazySample(nodes_per_hop, np.diff(edge_ends).tolist(), narrowed_from, parts)
 
     def _take_in_one_call(self, parts: dict[str, Part], allocate: Allocate) -> dict[str, Array]:
         """Makes the nodes, their rows and the edges, and removes them from `parts`.
@@ -117,7 +117,7 @@ class Sampler:
         edge_index = allocate((2, *parts.pop("sources").shape), INT64)
         tables = dict(islice(self._store.row_arrays.items(), kernels.MAX_TABLES))
         slices = {name: allocate(parts.pop(name).shape, one.dtype) for name, one in tables.items()}
-        kernels.fill_batch(self._room, n_id, edge_index, _as_bytes(tables), _as_bytes(slices))
+        kernels.fill_batch(self._work, n_id, edge_index, _as_bytes(tables), _as_bytes(slices))
         return {"n_id": n_id, "edge_index": edge_index, **slices}
 
     def _draw(self, request: Request) -> tuple[list[int], list[int]]:
@@ -127,28 +127,28 @@ class Sampler:
         if self.catalog.rows > kernels.MAX_NODES:
             raise FeedError(f"a graph may have {kernels.MAX_NODES:,} nodes")
         seeds, fanouts = request.seeds, np.array(request.fanouts, np.int64)
-        if len(seeds) > len(self._room.nodes):
-            self._grow_room(len(seeds))
+        if len(seeds) > len(self._work.nodes):
+            self._grow_workspace(len(seeds))
         while True:  # until there is room; every try draws the same
             ends, state = np.zeros((len(fanouts) + 1, 2), np.int64), np.array([request.key], "u8")
-            self._room.nodes[: len(seeds)], ends[0, 0] = seeds, len(seeds)
-            outcome = kernels.sample_neighbors(*self._store.graph, fanouts, state, ends, self._room)
+            self._work.nodes[: len(seeds)], ends[0, 0] = seeds, len(seeds)
+            outcome = kernels.sample_neighbors(*self._store.graph, fanouts, state, ends, self._work)
             if outcome == kernels.DONE:
                 return ends[:, 0].tolist(), ends[:, 1].tolist()
             if outcome == kernels.DAMAGED:
                 raise self._store.damaged("its graph points outside itself")
-            self._grow_room(len(self._room.nodes) + 1)
+            self._grow_workspace(len(self._work.nodes) + 1)
 
-    def _grow_room(self, least: int) -> None:
-        self._check_size(least * kernels.ROOM_BYTES)
-        if least > kernels.MAX_ROOM:
-            raise FeedError(f"a batch has over {kernels.MAX_ROOM:,} edges; {WAY_OUT}")
-        most = min(self._max_batch_mb * MB / kernels.ROOM_BYTES, kernels.MAX_ROOM)
-        self._room = kernels.new_room(int(min(GROWTH * least, most)))
+    def _grow_workspace(self, least: int) -> None:
+        self._check_size(least * kernels.WORKSPACE_BYTES)
+        if least > kernels.MAX_WORKSPACE:
+            raise FeedError(f"a batch has over {kernels.MAX_WORKSPACE:,} edges; {ADVICE}")
+        most = min(self._max_batch_mb * MB / kernels.WORKSPACE_BYTES, kernels.MAX_WORKSPACE)
+        self._work = kernels.new_workspace(int(min(GROWTH * least, most)))
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._max_batch_mb * MB:
-            raise FeedError(f"a batch is over --max-batch-mb {self._max_batch_mb:g}; {WAY_OUT}")
+            raise FeedError(f"a batch is over --max-batch-mb {self._max_batch_mb:g}; {ADVICE}")
 
 
 def _as_table(array: Array, dtype: type[np.generic]) -> Array:

@@ -1,4 +1,4 @@
-"""Which seeds each rank takes, in which batch. Ranks agree on it without a word between them."""
+"""Which seeds each rank takes in each batch. Ranks compute it without communicating."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from staging.feed.messages import Array
 
 @dataclass(frozen=True)
 class Schedule:
+    """One rank's batches for any epoch."""
+
     inputs: int
     batch_size: int
     shuffle: bool
@@ -35,7 +37,7 @@ class Schedule:
         if len(share) < count:  # it cannot fill its batches without repeating another rank's seed
             share = np.append(share, order[0])
         for number in range(count):
-            # A share that is one short of another's leaves a seed for its last batch.
+            # A rank with one seed fewer than the others must keep a seed for its last batch.
             start = min(number * size, len(share) - (count - number))
             end = min((number + 1) * size, len(share) - (count - number - 1))
             entropy = np.random.SeedSequence(self.seed, spawn_key=[epoch, self.rank, number])

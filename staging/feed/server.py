@@ -14,20 +14,30 @@ from dataclasses import asdict
 import numpy as np
 
 from staging.errors import cause
-from staging.feed.acceptor import Doorman
+from staging.feed.acceptor import Acceptor
 from staging.feed.errors import FeedError
-from staging.feed.link import BUSY, FRAME_BYTES, WELCOME, Link, Secrets, Wire, format_address
+from staging.feed.link import (
+    ACCEPTED,
+    BUSY,
+    FRAME_BYTES,
+    Link,
+    Secrets,
+    TimedSocket,
+    format_address,
+)
 from staging.feed.messages import EVERY_NEIGHBOR, MAX_FANOUT, MAX_HOPS, MAX_SEEDS, Request
 from staging.feed.sampler import Part, Sampler
 from staging.feed.store import Store
 
 log = logging.getLogger(__name__)
 
-# For a frame to go in or out. An idle loader loses its place too, and reconnects when it wakes.
-PATIENCE_S = 60
+# The timeout for sending or receiving a frame. An idle loader is dropped too, and reconnects.
+TIMEOUT_S = 60
 
 
 class Server:
+    """Listens on one address, and starts a thread for each authenticated client."""
+
     def __init__(
         self,
         store: Store,
@@ -38,7 +48,7 @@ class Server:
         max_connections: int,
     ) -> None:
         self._store, self._token, self._max_batch_mb = store, token, max_batch_mb
-        self._places = threading.Semaphore(max_connections)
+        self._slots = threading.Semaphore(max_connections)
         self._hosts: set[str] = set()
         try:
             family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
@@ -50,29 +60,29 @@ class Server:
         self._compile()
 
     def run(self) -> None:
-        for client in Doorman(self._listener, self._token).clients():
-            if self._places.acquire(blocking=False):
+        for client in Acceptor(self._listener, self._token).clients():
+            if self._slots.acquire(blocking=False):
                 try:
                     threading.Thread(target=self._serve, args=client, daemon=True).start()
                     continue
                 except RuntimeError:  # the user's limit on processes
-                    self._places.release()
+                    self._slots.release()
             with client[0] as connection, suppress(OSError):
                 connection.send(BUSY)
 
     def _compile(self) -> None:
-        """Now, and not while the first client waits."""
+        """Compiles the kernels at start-up, so that the first client does not wait for that."""
         fanouts = [] if self._store.graph is None else [1]
         for float16 in (False, True):
             request = Request(np.empty(0, np.int64), fanouts, 0, float16)
-            for part in Sampler(self._store).draft(request).parts.values():
+            for part in Sampler(self._store).lazy_sample(request).parts.values():
                 part.fill(part.rows, np.empty(part.shape, part.dtype))
 
     def _serve(self, connection: socket.socket, peer: str, secrets: Secrets) -> None:
         try:
-            wire = Wire(connection, PATIENCE_S)
-            wire.write(WELCOME)
-            link = Link(wire, send_key=secrets.server_key, receive_key=secrets.client_key)
+            timed = TimedSocket(connection, TIMEOUT_S)
+            timed.write(ACCEPTED)
+            link = Link(timed, send_key=secrets.server_key, receive_key=secrets.client_key)
             if (host := peer.rpartition(":")[0]) not in self._hosts:  # each epoch connects anew
                 self._hosts.add(host)
                 log.info("serving %s", host)
@@ -83,15 +93,17 @@ class Server:
                 log.warning("refused %s: %r", peer, reason)
                 link.refuse(reason)
         except (ConnectionResetError, BrokenPipeError):
-            pass  # as a loader leaves
+            pass  # the loader has disconnected
         except OSError as error:
             log.warning("dropped %s: %s", peer, cause(error))
         finally:
-            self._places.release()
+            self._slots.release()
             connection.close()
 
 
 class Session:
+    """Answers the requests of one connection."""
+
     def __init__(self, link: Link, sampler: Sampler) -> None:
         self._link, self._sampler = link, sampler
         self._piece = np.empty(FRAME_BYTES, np.uint8)
@@ -110,14 +122,14 @@ class Session:
                 _check_limits(count, fanouts, key)
                 self._link.receive_into(seeds := np.empty(int(count), np.int64))
                 flags = {name: bool(rest.get(name)) for name in ("float16", "with_rows")}
-                draft = self._sampler.draft(Request(seeds, fanouts, key, **flags))
-                head = {name: value for name, value in vars(draft).items() if name != "parts"}
-                self._send(head, draft.parts)
+                lazy = self._sampler.lazy_sample(Request(seeds, fanouts, key, **flags))
+                head = {name: value for name, value in vars(lazy).items() if name != "parts"}
+                self._send(head, lazy.parts)
             case _:
-                raise FeedError("the request makes no sense")
+                raise FeedError("the request is not valid")
 
     def _send(self, head: dict[str, object], parts: dict[str, Part]) -> None:
-        """A piece is on the wire while the next is sliced, and no whole batch is ever held."""
+        """Slices each piece while the last is being sent, and never holds a whole batch."""
         arrays = [(name, part.dtype.str, part.shape) for name, part in parts.items()]
         self._link.send_json(head | {"arrays": arrays})
         for part in parts.values():
@@ -138,4 +150,4 @@ def _check_limits(seeds: int, fanouts: list[object], key: int) -> None:
         isinstance(one, int) and EVERY_NEIGHBOR <= one <= MAX_FANOUT for one in fanouts
     )
     if not are_counts or not 0 <= key < 2**64:
-        raise FeedError("the request makes no sense")
+        raise FeedError("the request is not valid")

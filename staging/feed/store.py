@@ -57,6 +57,8 @@ def write_manifest(folder: Path, catalog: Catalog) -> None:
 
 
 class Store:
+    """The arrays of a packed directory, checked and mapped read-only."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._maps: list[mmap.mmap] = []
@@ -102,7 +104,7 @@ class Store:
         except (ValueError, TypeError, KeyError, AttributeError):
             is_sound = False
         if not is_sound or not isinstance(catalog.rows, int) or catalog.rows < 1:
-            raise self.damaged(f"its {MANIFEST} makes no sense")
+            raise self.damaged(f"its {MANIFEST} is not valid")
         return catalog
 
     def _open(self, name: str) -> IO[bytes]:

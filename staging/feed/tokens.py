@@ -14,7 +14,7 @@ from staging.feed.errors import FeedError
 
 VARIABLE = "SFIT_FEED_TOKEN_FILE"
 DEFAULT = "~/.config/slurmfit/feed.token"
-# Whoever records a greeting can try guesses at leisure, so a password will not do.
+# Anyone who records a handshake can test guesses offline, so a password is too weak.
 MIN_BYTES = 32
 MAX_BYTES = 4096
 
@@ -24,13 +24,13 @@ def token_path(given: str | os.PathLike[str] | None) -> Path:
 
 
 def make_token(path: Path) -> None:
-    """Unless there is one. Of servers that start together, one wins, and none sees half a file."""
+    """Creates the file if it is missing. Servers that start together all get the same token."""
     if path.exists():
         return
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
-        print(secrets.token_hex(MIN_BYTES), file=draft, flush=True)
-        os.link(draft.name, path)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as temp, suppress(FileExistsError):
+        print(secrets.token_hex(MIN_BYTES), file=temp, flush=True)
+        os.link(temp.name, path)
 
 
 def read_token(path: Path) -> bytes:

@@ -9,17 +9,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from staging.feed.messages import MAX_SEEDS, Allocate, Array, Catalog, Request, Sample, Source
+from staging.feed.messages import MAX_SEEDS, Allocate, Array, BatchSource, Catalog, Request, Sample
 
 INDEX_BYTES = 16  # for each row: its id and its slot
-# A node that two others of one batch drew is likely to come again. With room for a quarter of a
-# power-law graph, 42% of a batch's rows were then at hand; 37% by keeping the first to come, and
-# 49% by knowing every degree.
+# A node that was sampled twice in one batch is likely to be sampled again. With room for a quarter
+# of a power-law graph, this rule hit 42% of a batch's rows. Keeping the first rows seen hit 37%,
+# and choosing by degree 49%.
 LEAST_DRAWS = 2
 
 
 class RowCache:
-    """It fills and never evicts, so a slot that a thread has found stays true without a lock."""
+    """Cached rows. None is ever evicted, so a thread can read a slot without a lock."""
 
     def __init__(self, size_bytes: int, most_rows: int) -> None:
         self._size_bytes, self._most_rows = size_bytes, most_rows
@@ -32,7 +32,7 @@ class RowCache:
         return bool(self._tables) and self._index.shape[1] == len(self._tables["x"])
 
     def find(self, ids: Array) -> tuple[Array, Array]:
-        """A slot for each id, and the places of those that are not kept, whose slots are wrong."""
+        """Returns a slot for each id, and the positions of the misses, whose slots are invalid."""
         kept, slots = self._index
         if not len(kept):
             return np.zeros(len(ids), np.int64), np.arange(len(ids))
@@ -42,16 +42,16 @@ class RowCache:
     def read(self, name: str, slots: Array, out: Array) -> None:
         np.take(self._tables[name], slots, axis=0, out=out, mode="clip")  # "raise" would buffer
 
-    def offer(self, ids: Array, worth: Array, rows: dict[str, Array]) -> None:
-        """Keeps those of the rows that are worth most, while there is room."""
+    def offer(self, ids: Array, draws: Array, rows: dict[str, Array]) -> None:
+        """Caches the rows that were sampled most often, while there is room."""
         with self._lock:
             self._tables = self._tables or self._new_tables(rows)
             if self.is_full:
                 return
             used = self._index.shape[1]
-            places = np.flatnonzero(worth >= LEAST_DRAWS)
+            places = np.flatnonzero(draws >= LEAST_DRAWS)
             places = places[self.find(ids[places])[1]]  # another thread may have been first
-            places = places[np.argsort(-worth[places])[: len(self._tables["x"]) - used]]
+            places = places[np.argsort(-draws[places])[: len(self._tables["x"]) - used]]
             new, firsts = np.unique(ids[places], return_index=True)
             for name, table in self._tables.items():
                 table[used : used + len(new)] = rows[name][places[firsts]]
@@ -65,9 +65,9 @@ class RowCache:
 
 
 class CachedSource:
-    """A `Source` that asks another only for what its twins have not kept."""
+    """A `BatchSource` that asks another only for the rows that are not cached."""
 
-    def __init__(self, source: Source, cache: RowCache) -> None:
+    def __init__(self, source: BatchSource, cache: RowCache) -> None:
         self._source, self._cache = source, cache
 
     @property
@@ -97,8 +97,8 @@ class CachedSource:
     def subset(self, name: str) -> Array:
         return self._source.subset(name)
 
-    def twin(self) -> "CachedSource":
-        return CachedSource(self._source.twin(), self._cache)
+    def clone(self) -> "CachedSource":
+        return CachedSource(self._source.clone(), self._cache)
 
     def close(self) -> None:
         self._source.close()
