@@ -8,11 +8,21 @@ from pathlib import Path
 import pytest
 
 from benchmarks import slowfs
+from tests.staging.preloaded import PreloadedSfit
 
 PATIENCE_S = int(os.environ.get("PATIENCE_S", 120))
 SFIT = Path(sys.executable).with_name("sfit")
 # Root passes every permission check, so the command runs as someone who merely owns root's files.
 AS_USER = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
+PRELOADED = PreloadedSfit(AS_USER)
+
+
+def run_to_end(command, cwd=".", **streams):
+    """Only an ordinary user's `sfit`, with its output captured, can use the preloaded process."""
+    if command[: len(AS_USER) + 1] == [*AS_USER, SFIT] and not streams:
+        return PRELOADED.run(command[len(AS_USER) :], os.path.abspath(cwd), PATIENCE_S)
+    options = {"text": True, "errors": "replace", "capture_output": not streams, **streams}
+    return subprocess.run(command, cwd=cwd, timeout=PATIENCE_S, **options)
 
 
 class Site:
@@ -29,9 +39,8 @@ class Site:
         return [*prefix, *stage, "--", "bash", "-ec", script]
 
     def run(self, script, *options, status=0, prefix=AS_USER, **more):
-        more = {"cwd": self.shared, "capture_output": "stdout" not in more, **more}
         command = self.command(script, *options, prefix=prefix)
-        done = subprocess.run(command, text=True, errors="replace", timeout=PATIENCE_S, **more)
+        done = run_to_end(command, **{"cwd": self.shared} | more)
         assert done.returncode == status, done.stderr
         return done
 
@@ -42,8 +51,7 @@ class Site:
         return Job(command, cwd=self.shared, text=True, start_new_session=True, **pipes)
 
     def stage(self, *argv, status=0):
-        command = [*AS_USER, SFIT, "stage", *argv]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+        done = run_to_end([*AS_USER, SFIT, "stage", *argv])
         assert done.returncode == status, done.stderr
         return done
 
@@ -70,6 +78,12 @@ class Job(subprocess.Popen):
     def kill_all(self):
         os.killpg(self.pid, 9)
         self.communicate()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _stop_preloaded():
+    yield
+    PRELOADED.close()
 
 
 @pytest.fixture(autouse=True)

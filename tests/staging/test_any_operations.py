@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import combinations, count
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -19,6 +20,8 @@ from staging.shared_dir import SharedDir
 from staging.stage import Stage
 from staging.tiers import Tier
 from tests.staging.trees import snapshot
+
+pytestmark = pytest.mark.slow
 
 NAMES = st.sampled_from(["a", "a b\n\udcff"])
 PATHS = st.lists(NAMES, min_size=1, max_size=3).map("/".join)
@@ -203,7 +206,7 @@ def test_of_two_jobs_at_once_either_the_result_is_right_or_one_fails_and_nothing
             assert in_conflict or "another changed" in site.said[-1]
             assert contents(site.plain) & (own[0] | own[1]) <= contents(site.shared)
         else:  # in some order: a job's changes take effect when they are saved
-            assert snapshot(site.shared) in list(unstaged_results(turns))
+            assert snapshot(site.shared) in unstaged_results(turns)
 
 
 def unstaged_results(turns):

@@ -103,6 +103,8 @@ def test_a_job_that_a_stopped_job_submitted_does_not_hold_up_its_files(ram):
     journal = Journal.create(tier, "job1.0.n1", 0)
     journal.begin(Header(role=Role.OUT, shared="/out", inode=1, kept=True))
     journal.unlock()
-    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env={RUN_VARIABLE: journal.run}):
-        time.sleep(0.1)
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    command = ["/bin/sh", "-c", "echo started; read -r _"]
+    with subprocess.Popen(command, env={RUN_VARIABLE: journal.run}, **pipes) as submitted:
+        assert submitted.stdout.readline()
         assert not journal.is_in_use()

@@ -5,11 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from benchmarks import slowfs
 from tests.staging.trees import put, texts, until
+
+pytestmark = pytest.mark.slow
 
 BIG = os.urandom(1 << 20) * 24
 EARLY = ("--out=out", "--flush-every=0.1")
@@ -18,7 +21,8 @@ EARLY = ("--out=out", "--flush-every=0.1")
 def test_a_job_that_ends_before_its_prefetch_leaves_the_input_whole(slow_site):
     put(slow_site.backing, {"in/big": BIG})
     slowfs.control(slow_site.shared, "bw_mb", 10)
-    assert slow_site.run("sleep 0.3", "--in=in", "--prefetch").stderr == ""
+    script = f"until find {slow_site.tier} -name big | grep -q .; do sleep 0.05; done"
+    assert slow_site.run(script, "--in=in", "--prefetch").stderr == ""
     assert (slow_site.backing / "in/big").read_bytes() == BIG
     assert list(slow_site.tier.rglob("big")) == []
 
@@ -84,6 +88,7 @@ def test_no_marker_is_ever_seen_before_its_row(slow_site):
         markers = {path.stem for path in out.glob("*.done")}
         assert markers <= set((out / "rows").read_text().split() if markers else ())
         seen.add(len(markers))
+        time.sleep(0.003)
     job.finish()
     assert seen - {0, 40}
     assert len(list(out.glob("*.done"))) == 40
@@ -108,9 +113,11 @@ def test_a_file_that_was_saved_early_and_then_deleted_frees_its_quota(site):
 
 
 def test_a_skipped_file_stays_for_as_long_as_the_job_runs(site):
-    script = """cd out; mkdir -p d/tmp; echo 1 >d/tmp/x; echo 2 >y.part; sleep 1
+    script = """cd out; mkdir -p d/tmp; echo 1 >d/tmp/x; echo 2 >y.part; touch d/sum; pause
 cat d/tmp/x y.part >d/sum"""
-    site.run(script, *EARLY, "--skip=tmp", "--skip=*.part")
+    job = site.start(script, *EARLY, "--skip=tmp", "--skip=*.part").until_paused()
+    until((site.out / "d/sum").exists)
+    job.finish()
     assert texts(site.out) == {"d/sum": "1\n2\n"}
 
 
@@ -127,13 +134,15 @@ def test_a_process_that_outlives_the_command_is_waited_for(site):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_reaches_the_job_once(site, send):
-    counter = """import signal, time
-log = open("out/log", "wb", 0); signal.signal(signal.SIGTERM, lambda *_: log.write(b"x"))
-print("paused", flush=True)
-while not log.tell(): time.sleep(0.05)
-time.sleep(1); log.close()"""
+    """The supervisor forwards signals in order, so a second SIGTERM would precede SIGRTMIN."""
+    counter = """import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, both := {signal.SIGTERM, signal.SIGRTMIN})
+with open("out/log", "w") as log:
+    print("paused", flush=True)
+    while signal.sigwait(both) == signal.SIGTERM: log.write("x")"""
     job = site.start(f"exec {sys.executable} -c '{counter}'").until_paused()
     send(job.pid, signal.SIGTERM)
+    os.kill(job.pid, signal.SIGRTMIN)
     job.finish()
     assert texts(site.out) == {"log": "x"}
 

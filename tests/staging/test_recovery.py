@@ -3,7 +3,6 @@ import os
 import random
 import signal
 import subprocess
-import threading
 import time
 
 import pytest
@@ -15,6 +14,8 @@ from staging.journal import Journal
 from staging.tiers import Tier
 from tests.staging.conftest import AS_USER, SFIT, Job
 from tests.staging.trees import put, texts, until
+
+pytestmark = pytest.mark.slow
 
 OLD = {f"{d}/{n}": f"old {d} {n} " * 2000 for d in "abc" for n in range(12)}
 SCRIPT = """cd out; for n in {0..11}; do sed -i s/old/new/g a/$n; done; mv b moved; cp -r c copied
@@ -33,7 +34,7 @@ def until_trips(site, job, more):
     """A point in the work that does not depend on how fast this machine is."""
     goal = slowfs.counts(site.shared)["trips"] + more
     while job.poll() is None and slowfs.counts(site.shared)["trips"] < goal:
-        time.sleep(0.001)
+        time.sleep(0.003)
 
 
 def kill(site, job):
@@ -93,7 +94,7 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
     def interrupt(saver):
         until(lambda: any(".sfit-tmp-" in name for name in os.listdir(out)))
         saver.send_signal(signal.SIGINT)
-        assert "called off. It is all in" in saver.finish(status=74).complaints
+        assert "cancelled. It is all in" in saver.finish(status=74).complaints
         assert not any(".sfit-tmp-" in name for name in os.listdir(out))
 
     interrupt(job.resume())
@@ -106,14 +107,15 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
     assert texts(out) == {str(n): str(n) for n in range(1, 10)}
 
 
-def test_recovery_outwaits_a_brief_lock(site):
+def test_recovery_outwaits_a_brief_lock(site, monkeypatch):
     command = site.command("printf 1 >out/new; kill -9 $PPID", prefix=[])
     subprocess.run(command, cwd=site.shared, capture_output=True, timeout=120)
     (held,), (same,) = (Journal.all_on(Tier(site.tier)) for _ in range(2))
     until(lambda: recovery.status(held) is recovery.Status.UNSAVED)
     assert held.lock()
     assert recovery.recover([same], Mover()) == []
-    threading.Timer(0.2, held.unlock).start()
+    try_lock = same.lock
+    monkeypatch.setattr(same, "lock", lambda: try_lock() or held.unlock())  # free after one failure
     assert recovery.recover([same], Mover(), patience_s=60)
     assert texts(site.out) == {"new": "1"}
 

@@ -1,8 +1,6 @@
-import subprocess
-
 import pytest
 
-from tests.staging.conftest import AS_USER, SFIT
+from tests.staging.conftest import AS_USER, SFIT, run_to_end
 from tests.staging.test_placement import NO_NAMESPACES
 from tests.staging.trees import put, texts
 
@@ -28,7 +26,7 @@ def sea(site, monkeypatch):
         files = {f".sea_{name}list": text for name, text in lists.items()}
         put(site.shared / "home", {"sea.ini": ini.format(top=site.shared), **files})
         command = [*prefix, SFIT, "stage", "run", "--always", "--", "sh", "-ec", script]
-        return subprocess.run(command, cwd=site.shared, capture_output=True, text=True)
+        return run_to_end(command, site.shared)
 
     return run
 

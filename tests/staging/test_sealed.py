@@ -11,14 +11,21 @@ from staging.listing import FINE_TICK_S, TOP, Entry
 from tests.staging.test_placement import outcomes
 from tests.staging.trees import put
 
+pytestmark = pytest.mark.slow
+
 SEALED = "--in=in", "--sealed"
 
 
 @pytest.fixture
-def site(slow_site):
+def old_files():
+    return 10
+
+
+@pytest.fixture
+def site(slow_site, old_files):
     """The old files are too old to be watched one by one."""
     slowfs.control(slow_site.shared, "latency_us", 0)
-    for folder, count in (("old/deep", 4 * NEWEST_FILES), ("new", NEWEST_FILES)):
+    for folder, count in (("old/deep", old_files), ("new", NEWEST_FILES)):
         put(slow_site.backing, {f"in/{folder}/{number}": "1" for number in range(count)})
         time.sleep(2 * FINE_TICK_S)
     assert not outcomes(slow_site, *SEALED)[0]["cached"]
@@ -30,6 +37,7 @@ def change(site, script):
     subprocess.run(["sh", "-ec", script, site.tier], cwd=site.backing / "in", check=True)
 
 
+@pytest.mark.parametrize("old_files", [4 * NEWEST_FILES])
 def test_the_server_is_not_asked_about_each_file(site):
     def trips(*options):
         before = slowfs.counts(site.shared)["trips"]

@@ -12,6 +12,8 @@ import pytest
 from staging import lease
 from tests.staging.trees import put, texts
 
+pytestmark = pytest.mark.slow
+
 INSERT = """import sqlite3; db = sqlite3.connect("out/db", timeout=100)
 db.execute("CREATE TABLE IF NOT EXISTS t (x)")
 db.execute("INSERT INTO t VALUES (1)"); db.commit()"""

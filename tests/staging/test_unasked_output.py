@@ -9,6 +9,8 @@ import pytest
 from tests.staging.conftest import AS_USER
 from tests.staging.trees import put, texts
 
+pytestmark = pytest.mark.slow
+
 UNASKED = """
 import sys
 from pathlib import Path

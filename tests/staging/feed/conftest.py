@@ -11,6 +11,12 @@ if not all(map(find_spec, ("numba", "cryptography", "torch"))):
 NODES, EDGES, FEATURES = 3000, 40_000, 24
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The others are all slow, and merely collecting them would import torch and Numba."""
+    is_quick_run = "not slow" in config.option.markexpr
+    return True if is_quick_run and collection_path.name != "test_ranks.py" else None
+
+
 @pytest.fixture(autouse=True)
 def alone(monkeypatch):
     """Even if the tests are run by a launcher."""

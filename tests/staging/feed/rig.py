@@ -16,23 +16,28 @@ def in_background(work, *arguments):
     threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
-def serve(folder, token_file, max_batch_mb=64, max_connections=32):
+def serve(folder, token_file, max_batch_mb=64, max_connections=32, address="127.0.0.1:0"):
     """In this process, so that the loops are compiled once."""
     limits = {"max_batch_mb": max_batch_mb, "max_connections": max_connections}
-    server = Server(Store(folder), read_token(token_file), ("127.0.0.1", 0), **limits)
+    server = Server(Store(folder), read_token(token_file), parse_address(address), **limits)
     in_background(server.run)
     return server.address
 
 
-def as_lists(batches):
-    return [
-        {name: one.tolist() if torch.is_tensor(one) else one for name, one in b.to_dict().items()}
-        for b in batches
-    ]
+def as_values(batches):
+    """In a form that `==` compares."""
+
+    def value(one):
+        return (one.dtype, one.shape, one.numpy().tobytes()) if torch.is_tensor(one) else one
+
+    return [{name: value(one) for name, one in batch.to_dict().items()} for batch in batches]
 
 
 class Relay:
-    """`meddle` gets each piece from the server and the bytes so far, and None from it cuts."""
+    """`meddle` gets each piece from the server and the bytes so far, and returns what to pass on.
+
+    None cuts the connection, and an empty piece stalls it until the client gives up.
+    """
 
     def __init__(self, target, meddle=lambda piece, total: piece):
         self.target, self.meddle = target, meddle
@@ -63,6 +68,8 @@ class Relay:
                 record += piece
                 if record is self.down and (piece := self.meddle(piece, len(record))) is None:
                     break
+                if not piece:
+                    return
                 sink.sendall(piece)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -1,5 +1,6 @@
 """`sfit feed`, as a user runs it."""
 
+import gc
 import json
 import os
 import signal
@@ -9,12 +10,16 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from slurm_plugins.cli.main import main
 from staging.feed import FeedError, FeedLoader
-from tests.staging.feed.rig import as_lists
+from tests.staging.feed.rig import as_values, serve
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
 
@@ -29,6 +34,17 @@ def run(*argv, **options):
     return subprocess.run(sfit(*argv, **options), capture_output=True, text=True, timeout=200)
 
 
+def run_here(*argv):
+    """In this process, whose settings it must leave alone. Returns the exit status."""
+    with (
+        patch.object(sys, "argv", ["sfit", *map(str, argv)]),
+        patch.object(signal, "signal"),
+        patch.object(gc, "set_threshold"),
+        patch.dict(os.environ),
+    ):
+        return main()
+
+
 @contextmanager
 def serving(*argv):
     with subprocess.Popen(sfit("feed", "serve", "--json", *argv), stdout=subprocess.PIPE) as server:
@@ -40,6 +56,7 @@ def serving(*argv):
 
 def test_pack_and_serve_without_torch_and_outlive_a_restart(arrays, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("NUMBA_OPT", "0")  # the commands then compile sooner
     monkeypatch.delenv("SFIT_FEED_TOKEN_FILE", raising=False)
     np.savez(tmp_path / "in.npz", **arrays)
     folder = tmp_path / "packed"
@@ -55,34 +72,34 @@ def test_pack_and_serve_without_torch_and_outlive_a_restart(arrays, tmp_path, mo
         patient = iter(FeedLoader(ready["address"], [3], batch_size=100, timeout_s=200))
         hasty = FeedLoader(ready["address"], [3], batch_size=100, timeout_s=1)
         before = next(patient)
-        server.kill()
+    assert server.returncode == -signal.SIGTERM
     with pytest.raises(FeedError, match=f"gave up on the feed server at {ready['address']}"):
         list(hasty)
-    with serving(folder, "--listen", ready["address"]) as (server, _):
-        assert as_lists([before, *patient]) == as_lists(FeedLoader(folder, [3], batch_size=100))
-    assert server.returncode == -signal.SIGTERM
+    serve(folder, token_file, address=ready["address"])
+    assert as_values([before, *patient]) == as_values(FeedLoader(folder, [3], batch_size=100))
 
 
-def test_it_listens_on_loopback_unless_told_otherwise():
-    assert "[default: 127.0.0.1:6841]" in " ".join(run("feed", "serve", "--help").stdout.split())
+def test_it_listens_on_loopback_unless_told_otherwise(capsys):
+    assert run_here("feed", "serve", "--help") == 0
+    assert "[default: 127.0.0.1:6841]" in " ".join(capsys.readouterr().out.split())
 
 
-def test_mistakes_get_one_line(folder, token_file, tmp_path):
+def test_mistakes_get_one_line(folder, token_file, tmp_path, capsys):
     for name, (text, mode) in {"open": ("a" * 64, 0o640), "short": ("hunter2", 0o600)}.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(mode)
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        serve = ["serve", folder, f"--listen=127.0.0.1:{taken.getsockname()[1]}", "--token-file"]
+        start = ["serve", folder, f"--listen=127.0.0.1:{taken.getsockname()[1]}", "--token-file"]
         for argv, message in [
             (["pack", tmp_path / "none.npz", tmp_path / "out"], "none.npz: No such file"),
             (["serve", folder, "--listen", "6841"], "give a host and a port"),
-            ([*serve, tmp_path / "open"], "`chmod 600` it"),
-            ([*serve, tmp_path / "short"], "under 32 characters"),
-            ([*serve, token_file], "Address already in use\n"),
+            ([*start, tmp_path / "open"], "`chmod 600` it"),
+            ([*start, tmp_path / "short"], "under 32 characters"),
+            ([*start, token_file], "Address already in use\n"),
         ]:
-            done = run("feed", *argv)
-            assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
-            assert message in done.stderr
+            status, stderr = run_here("feed", *argv), capsys.readouterr().err
+            assert (status, stderr.count("\n")) == (2, 1), stderr
+            assert message in stderr
     assert sorted(os.listdir(tmp_path)) == ["open", "short"]
 
 

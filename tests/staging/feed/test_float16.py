@@ -4,6 +4,8 @@ import pytest
 from staging.feed import FeedError, FeedLoader, pack
 from tests.staging.feed.rig import Relay, serve
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_rounding_is_the_one_that_numpy_makes(tmp_path):
     exact = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)

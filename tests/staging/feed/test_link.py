@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 from contextlib import ExitStack, suppress
 from itertools import count
 
@@ -11,9 +10,11 @@ import pytest
 
 from staging.feed import FeedError, FeedLoader, acceptor, pack, server
 from staging.feed.client import Client
-from staging.feed.link import DATA, GREETING, HEADER, JSON, WELCOME, parse_address
+from staging.feed.link import ACCEPTED, DATA, GREETING, HEADER, JSON, parse_address
 from staging.feed.tokens import make_token, read_token
-from tests.staging.feed.rig import Relay, as_lists, in_background, serve
+from tests.staging.feed.rig import Relay, as_values, in_background, serve
+
+pytestmark = pytest.mark.slow
 
 OPTIONS = {"num_neighbors": [5, 5], "input_nodes": "train", "batch_size": 50, "shuffle": True}
 REQUEST = {"seeds": 1, "fanouts": [2], "key": 0, "float16": False, "with_rows": True}
@@ -38,7 +39,7 @@ def connect(token_file):
         yield connected
 
 
-def knock(address):
+def raw_connection(address):
     return socket.create_connection(parse_address(address), timeout=20)
 
 
@@ -60,12 +61,12 @@ def test_an_epoch_over_a_bad_link_is_the_same_epoch(folder, address, load, harm)
             return piece
         due[0] = next(marks)
         if harm == "stalled":
-            time.sleep(2)
+            return b""
         return piece[:-1] + bytes([piece[-1] ^ 1]) if harm == "changed" else None
 
     with Relay(address, meddle) as relay:
         loader = load(relay.address, num_workers=1, timeout_s=1 if harm == "stalled" else 20)
-        assert as_lists(loader) == as_lists(load(folder))
+        assert as_values(loader) == as_values(load(folder))
     assert relay.connections >= 4
 
 
@@ -110,16 +111,19 @@ def test_without_the_token_nothing_is_served(address, load, tmp_path):
     with Relay(address) as relay:
         load(relay.address)
     for said in (relay.up, b"GET / HTTP/1.1\r\n" * 10, os.urandom(64)):  # a replay, and nonsense
-        stranger = knock(address)
-        stranger.sendall(said)
-        assert len(all_that_it_says(stranger)) <= len(GREETING) + 32 + 1
+        peer = raw_connection(address)
+        peer.sendall(said)
+        assert len(all_that_it_says(peer)) <= len(GREETING) + 32 + 1
 
 
 @pytest.mark.parametrize(
     ("says", "message"),
     [
         (b"SSH-2.0-something\r\n", "another program"),
-        (GREETING + bytes(32) + WELCOME + HEADER.pack(JSON, 2) + b"{}" + bytes(16), "not sealed"),
+        (
+            GREETING + bytes(32) + ACCEPTED + HEADER.pack(JSON, 2) + b"{}" + bytes(16),
+            "not encrypted",
+        ),
     ],
 )
 def test_a_server_without_the_token_is_not_believed(load, says, message):
@@ -143,10 +147,10 @@ def test_a_server_without_the_token_is_not_believed(load, says, message):
         ({"seeds": 2**40}, [], "may have 1,048,576 seeds"),
         ({"seeds": -1}, [], "may have"),
         ({"fanouts": [1] * 17}, [], "16 hops"),
-        ({"fanouts": [2**70]}, [], "no sense"),
-        ({"fanouts": [[1]]}, [], "no sense"),
-        ({"key": -1}, [], "no sense"),
-        ({"key": "0"}, [], "no sense"),
+        ({"fanouts": [2**70]}, [], "not valid"),
+        ({"fanouts": [[1]]}, [], "not valid"),
+        ({"key": -1}, [], "not valid"),
+        ({"key": "0"}, [], "not valid"),
         ({"subset": "../token"}, [], "no subset is named"),
         ({}, [3000], "not among the 3,000 rows"),
         ({}, [-1], "not among"),
@@ -163,8 +167,8 @@ def test_a_bad_request_is_refused_with_a_reason(address, connect, change, seeds,
 @pytest.mark.parametrize(
     "say",
     [
-        lambda link: link._wire.write(HEADER.pack(JSON, 2**32 - 1)),
-        lambda link: link._wire.write(HEADER.pack(JSON, 4) + bytes(20)),
+        lambda link: link._socket.write(HEADER.pack(JSON, 2**32 - 1)),
+        lambda link: link._socket.write(HEADER.pack(JSON, 4) + bytes(20)),
         lambda link: link._send(DATA, b"{}"),
         lambda link: link._send(JSON, b"\xff"),
         lambda link: link._send(JSON, b"[" * 60_000),
@@ -196,28 +200,32 @@ def test_rows_and_batches_larger_than_a_frame_arrive(token_file, tmp_path):
         assert np.array_equal(batch.x, x)
 
 
-def test_silent_strangers_keep_nobody_out_and_are_sent_away(
+def test_silent_peers_lock_nobody_out_and_are_dropped(
     folder, token_file, load, monkeypatch, caplog
 ):
     monkeypatch.setattr(acceptor, "MAX_STRANGERS", 8)
     monkeypatch.setattr(acceptor, "PATIENCE_S", 1.5)
     address = serve(folder, token_file, max_connections=3)
-    crowd = [knock(address) for _ in range(30)]
+    crowd = [raw_connection(address) for _ in range(30)]
     assert len(list(load(address))) == 14
-    assert {len(all_that_it_says(stranger)) for stranger in crowd} == {len(GREETING) + 32}
-    assert 1 <= caplog.text.count("turned away") <= 3
+    assert {len(all_that_it_says(peer)) for peer in crowd} == {len(GREETING) + 32}
+    assert 1 <= caplog.text.count("rejected") <= 3
+
+
+def test_a_client_over_the_limit_is_told_so(folder, token_file, connect, load):
+    connect(address := serve(folder, token_file, max_connections=1))
+    with pytest.raises(FeedError, match="at its --max-connections"):
+        load(address, timeout_s=1)
 
 
 @pytest.mark.parametrize("stalls_in", ["asking", "reading"])
 def test_a_client_that_stalls_loses_its_place(
     folder, token_file, connect, load, monkeypatch, stalls_in
 ):
-    monkeypatch.setattr(server, "PATIENCE_S", 5)
+    monkeypatch.setattr(server, "TIMEOUT_S", 1.5)
     address = serve(folder, token_file, max_connections=1)
     link = connect(address)
     link.send_json(REQUEST | {"seeds": 300_000, "fanouts": []})
     if stalls_in == "reading":
         link.send_array(np.zeros(300_000, np.int64))
-    with pytest.raises(FeedError, match="at its --max-connections"):
-        load(address, timeout_s=1)
     assert len(list(load(address, num_workers=1))) == 14

@@ -16,7 +16,9 @@ from staging.feed import FeedError, FeedLoader, kernels, pack
 from staging.feed.delivery import Delivery
 from staging.feed.sampler import Sampler
 from staging.feed.schedule import Schedule
-from tests.staging.feed.rig import as_lists
+from tests.staging.feed.rig import as_values
+
+pytestmark = pytest.mark.slow
 
 TRAINING = {"num_neighbors": [4, 3], "input_nodes": "train", "batch_size": 128, "shuffle": True}
 
@@ -28,22 +30,22 @@ def seeds_of(loader):
 @pytest.mark.parametrize("float16", [False, True])
 def test_batches_depend_on_neither_source_nor_workers(folder, address, token_file, float16):
     options = TRAINING | {"float16": float16, "token_file": token_file}
-    expected = as_lists(FeedLoader(folder, num_workers=0, **options))
-    assert as_lists(FeedLoader(folder, num_workers=5, **options)) == expected
-    assert as_lists(FeedLoader(address, num_workers=3, **options)) == expected
+    expected = as_values(FeedLoader(folder, num_workers=0, **options))
+    assert as_values(FeedLoader(folder, num_workers=5, **options)) == expected
+    assert as_values(FeedLoader(address, num_workers=3, **options)) == expected
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_each_epoch_and_seed_draws_anew_and_can_be_repeated(folder, shuffle):
     options = TRAINING | {"shuffle": shuffle}
     loader = FeedLoader(folder, **options)
-    first, second = as_lists(loader), as_lists(loader)
-    other = as_lists(FeedLoader(folder, seed=1, **options))
+    first, second = as_values(loader), as_values(loader)
+    other = as_values(FeedLoader(folder, seed=1, **options))
     assert len({str(epoch[0]["n_id"]) for epoch in (first, second, other)}) == 3
     assert (first[0]["input_id"] != second[0]["input_id"]) == shuffle
     resumed = FeedLoader(folder, **options)
     resumed.set_epoch(1)
-    assert as_lists(resumed) == second
+    assert as_values(resumed) == second
 
 
 def test_input_nodes_come_in_every_form(arrays, address, token_file):
@@ -162,20 +164,22 @@ def test_torchrun_s_rank_counts_before_srun_s_and_arguments_before_both(folder, 
 
 def test_ranks_of_torch_distributed_split_an_epoch(arrays, address, token_file, tmp_path):
     code = f"""
-import sys
+import os, sys
 from torch import distributed
 from staging.feed import FeedLoader
-distributed.init_process_group("gloo", "file://{tmp_path}/m", rank=int(sys.argv[1]), world_size=2)
-for batch in FeedLoader({address!r}, token_file="{token_file}", **{TRAINING}):
-    distributed.barrier()
-    print(*batch.n_id[: batch.batch_size].tolist())
+rank = int(not os.fork())  # so that torch is imported once
+distributed.init_process_group("gloo", "file://{tmp_path}/m", rank=rank, world_size=2)
+with open(f"{tmp_path}/share{{rank}}", "w") as share:
+    for batch in FeedLoader({address!r}, token_file="{token_file}", **{TRAINING}):
+        distributed.barrier()
+        print(*batch.n_id[: batch.batch_size].tolist(), file=share)
 assert "numba" not in sys.modules
 distributed.destroy_process_group()
+assert rank or os.wait()[1] == 0
 """
-    commands = [["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-c", code, n] for n in "01"]
-    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
-    shares = [rank.communicate(timeout=200)[0].split() for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [0, 0]
+    command = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-c", code]
+    subprocess.run(command, check=True, timeout=200)
+    shares = [(tmp_path / f"share{rank}").read_text().split() for rank in (0, 1)]
     assert [len(share) for share in shares] == [350, 350]
     assert sorted(map(int, shares[0] + shares[1])) == sorted(arrays["train"])
 

@@ -10,6 +10,8 @@ import pytest
 
 from staging.feed import FeedError, FeedLoader, pack, packing
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 EDGES = np.array([[1, 2, 3], [0, 0, 2]])
 
@@ -154,15 +156,15 @@ def remove_every_row(folder):
     ("harm", "message"),
     [
         (lambda folder: (folder / "feed.json").unlink(), "`sfit feed pack` makes"),
-        (lambda folder: (folder / "feed.json").write_text("[1"), "makes no sense"),
+        (lambda folder: (folder / "feed.json").write_text("[1"), "is not valid"),
         (edit(format=2), "has format 2; upgrade"),
-        (edit(row_arrays=["x", "../private"]), "makes no sense"),
-        (edit(row_arrays=["x", "sources"]), "makes no sense"),
-        (edit(edge_arrays=["edge_index"]), "makes no sense"),
-        (edit(format="1"), "makes no sense"),
+        (edit(row_arrays=["x", "../private"]), "is not valid"),
+        (edit(row_arrays=["x", "sources"]), "is not valid"),
+        (edit(edge_arrays=["edge_index"]), "is not valid"),
+        (edit(format="1"), "is not valid"),
         (edit(rows=5), "x.npy has 4 rows, not 5"),
         (edit(subsets=["val"]), "val.npy is missing"),
-        (remove_every_row, "makes no sense"),
+        (remove_every_row, "is not valid"),
         (claim_too_many_rows, "x.npy is cut short"),
         (link_elsewhere, "is a link"),
         (lambda folder: os.truncate(folder / "x.npy", 140), "x.npy is cut short"),

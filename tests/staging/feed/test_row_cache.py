@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from staging.feed import FeedError, FeedLoader, cache, pack
-from staging.feed.cache import RowCache
-from tests.staging.feed.rig import Relay, as_lists, serve
+from staging.feed import FeedError, FeedLoader, pack, row_cache
+from staging.feed.row_cache import RowCache
+from tests.staging.feed.rig import Relay, as_values, serve
+
+pytestmark = pytest.mark.slow
 
 OPTIONS = {"num_neighbors": [6, 6], "input_nodes": "train", "batch_size": 100, "shuffle": True}
 
@@ -17,15 +19,15 @@ def test_a_cache_changes_no_batch(folder, address, token_file, float16, cache_mb
     plain = FeedLoader(folder, **options)
     cached = FeedLoader(address, cache_mb=cache_mb, num_workers=3, **options)
     for _ in range(2):
-        assert as_lists(cached) == as_lists(plain)
+        assert as_values(cached) == as_values(plain)
 
 
 def test_rows_that_are_too_many_for_one_request_take_several(
     folder, address, token_file, monkeypatch
 ):
-    monkeypatch.setattr(cache, "MAX_SEEDS", 300)
+    monkeypatch.setattr(row_cache, "MAX_SEEDS", 300)
     cached = FeedLoader(address, cache_mb=0.05, token_file=token_file, **OPTIONS)
-    assert as_lists(cached) == as_lists(FeedLoader(folder, **OPTIONS))
+    assert as_values(cached) == as_values(FeedLoader(folder, **OPTIONS))
 
 
 def test_a_row_that_is_kept_crosses_the_link_once(token_file, tmp_path):
@@ -40,7 +42,7 @@ def test_a_row_that_is_kept_crosses_the_link_once(token_file, tmp_path):
 
 
 def test_the_rows_drawn_most_are_kept_within_the_size_and_none_twice():
-    kept = RowCache(3 * (8 + cache.INDEX_BYTES), most_rows=100)
+    kept = RowCache(3 * (8 + row_cache.INDEX_BYTES), most_rows=100)
     for ids, draws in (([7, 7, 3], [2, 2, 1]), ([9, 7, 8, 1], [2, 9, 5, 3]), ([4], [99])):
         kept.offer(np.array(ids), np.array(draws), {"x": np.array(ids) / 2})
     slots, missing = kept.find(np.arange(10))

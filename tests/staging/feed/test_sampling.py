@@ -9,6 +9,8 @@ from scipy.stats import chisquare
 
 from staging.feed import FeedError, FeedLoader, pack
 
+pytestmark = pytest.mark.slow
+
 FANOUTS = [[15, 10, 5], [1], [3, -1], [200, 2], [0, 4], [2, 0, 2]]
 
 

@@ -8,6 +8,8 @@ import torch
 
 from staging.feed import FeedError, FeedLoader, pack
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def pyg():
