@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from staging import attributes, recovery
+from staging import attributes, processes, recovery
 from staging.contents import Mover
 from staging.journal import Journal
 from staging.plan import Directory, Plan, Role
@@ -35,6 +35,12 @@ many = settings(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+@pytest.fixture(autouse=True)
+def no_other_processes(monkeypatch):
+    """None has these files open, and searching /proc for one would take much of the time."""
+    monkeypatch.setattr(processes, "own_pids", list)
 
 
 def acl(uid):

@@ -5,6 +5,8 @@ import os
 import subprocess
 import time
 
+import pytest
+
 from benchmarks import slowfs
 from staging.journal import RUN_VARIABLE, Header, Journal
 from staging.plan import Role
@@ -20,6 +22,7 @@ def aged(path):
     os.utime(path, (time.time() - YEAR_S,) * 2)
 
 
+@pytest.mark.slow
 def test_a_clean_up_by_modification_time_deletes_nothing_that_is_shared(site):
     put(site.out, {"precious": "p"})
     aged(site.out / "precious")
@@ -36,6 +39,7 @@ def test_copies_do_not_look_unused_to_a_purge_by_access_time(site):
     assert (site.out / "moved").stat().st_atime > time.time() - 3600
 
 
+@pytest.mark.slow
 def test_a_copy_that_lost_its_header_is_not_thrown_away(site):
     kill(site, site.start("printf 1 >out/result; pause").until_paused())
     (journal,) = site.journals
@@ -45,6 +49,7 @@ def test_a_copy_that_lost_its_header_is_not_thrown_away(site):
     assert texts(journal / "data") == {"result": "1"}
 
 
+@pytest.mark.slow
 def test_a_job_whose_tier_runs_out_of_inodes_goes_on_with_the_shared_directory(site, small_tier):
     site.tier = small_tier
     subprocess.run(["mount", "-o", "remount,nr_inodes=40", small_tier], check=True)
@@ -52,12 +57,14 @@ def test_a_job_whose_tier_runs_out_of_inodes_goes_on_with_the_shared_directory(s
     assert len(texts(site.out)) == 50
 
 
+@pytest.mark.slow
 def test_a_full_scratch_directory_fails_the_job(site, small_tier):
     site.tier = small_tier
     done = site.run("head -c 30M /dev/zero >tmp/f || true", "--scratch=tmp", status=74)
     assert "was full" in done.stderr
 
 
+@pytest.mark.slow
 def test_nothing_is_saved_under_a_bare_mount_point(tmp_path, ram, mount_slow):
     backing, at = tmp_path / "backing", tmp_path / "slow"
     with mount_slow(backing, at) as shared:
@@ -69,6 +76,7 @@ def test_nothing_is_saved_under_a_bare_mount_point(tmp_path, ram, mount_slow):
     assert texts(backing / "out") == {"result": "1"}
 
 
+@pytest.mark.slow
 def test_a_directory_gives_way_to_a_link_only_once_its_files_are_saved(slow_site):
     put(out := slow_site.backing / "out", {"latest/f": "precious"})
     job = slow_site.start(
@@ -82,6 +90,7 @@ def test_a_directory_gives_way_to_a_link_only_once_its_files_are_saved(slow_site
     assert (os.readlink(out / "latest"), texts(out / "run1")) == ("run1", {"f": "precious"})
 
 
+@pytest.mark.slow
 def test_a_result_that_is_written_again_is_saved_though_the_old_one_was_deleted(site):
     put(site.out, {"result": "same"})
     job = site.start("pause; printf same >out/result").until_paused()

@@ -50,6 +50,7 @@ def test_a_job_may_move_remove_and_link_across_the_edge(site, tmp_path, name):
     assert (snapshot(site.shared), site.journals) == (snapshot(plain), [])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid(), reason="needs root")
 def test_so_may_a_job_of_roots(site):
     site.run("touch f; ln f out/f; rm f", prefix=[])
@@ -93,6 +94,7 @@ while [ $({WHERE} out) = tmpfs ]; do ln f out/f$((++n)); done; wait"""
     assert texts(site.out)["log"].split() == list(map(str, range(1, 301)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "left"),
     [
@@ -110,6 +112,7 @@ def test_a_large_old_result_is_left_in_place_until_the_job_moves_it(site, script
     assert texts(site.out) == {name: "x" * (LARGE_BYTES + more) for name, more in left.items()}
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_moved_in_keeps_what_another_process_writes_there_later(site):
     (site.shared / "theirs").mkdir()
     with (site.shared / "theirs/log").open("w", buffering=1) as log:
@@ -150,6 +153,7 @@ def test_git_finds_the_repository_above_a_staged_directory(site):
     assert site.run("git -C out rev-parse --show-prefix").stdout == "out/\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "left"), [("rm big", {}), ("printf 2 >new; mv -T new big", {"big": "2"})]
 )
@@ -159,6 +163,7 @@ def test_a_large_old_result_is_deleted_or_replaced_without_being_copied(site, sc
     assert (outcome["bytes_in"], texts(site.out)) == (0, left)
 
 
+@pytest.mark.slow
 def test_a_write_to_a_large_old_result_does_not_overtake_the_removal_of_its_marker(site):
     put(site.out, {"big": b"x" * LARGE_BYTES, "big.done": ""})
     job = site.start("rm out/big.done; printf half >out/big; pause").until_paused()

@@ -45,6 +45,7 @@ def static_program(tmp_path_factory):
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs_behave_the_same(site, static_program, name):
     shutil.copy(static_program, site.shared)
@@ -63,6 +64,7 @@ def test_programs_behave_the_same(site, static_program, name):
     assert site.journals == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", [[], ["--state", "unused"]])
 def test_the_program_gets_no_setting_that_sfit_makes_for_itself(site, before):
     command = site.command("echo ${OMP_WAIT_POLICY-unset}")

@@ -28,6 +28,7 @@ def outcomes(site, *options, script="true"):
     return json.loads(site.run(script, "--json", *options).stderr.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_each_directory_goes_to_the_fastest_tier_with_room(site, small_tier, tmp_path):
     site.tier, disk = small_tier, tmp_path / "disk"
     disk.mkdir()
@@ -36,6 +37,7 @@ def test_each_directory_goes_to_the_fastest_tier_with_room(site, small_tier, tmp
     assert [one["tier"] for one in found] == [str(disk), str(small_tier)]
 
 
+@pytest.mark.slow
 def test_room_that_another_job_has_claimed_is_not_free(site, small_tier):
     site.tier = small_tier
     first = site.start("pause", "--scratch=a", "--room=12M").until_paused()
@@ -72,6 +74,7 @@ def test_inputs_are_read_only_and_scratch_is_never_saved_also_inside_an_output(s
     assert texts(site.out) == {"in/f": "i", "tmp/old": "o", "result": "i"}
 
 
+@pytest.mark.slow
 def test_without_namespaces_the_local_path_is_in_a_variable(site):
     done = site.run('echo "$SFIT_OUT"; echo 1 >"$SFIT_OUT/a"; echo 2 >out/b', prefix=NO_NAMESPACES)
     assert done.stdout.startswith(str(site.tier))
@@ -79,6 +82,7 @@ def test_without_namespaces_the_local_path_is_in_a_variable(site):
     assert texts(site.out) == {"a": "1\n", "b": "2\n"}
 
 
+@pytest.mark.slow
 def test_without_namespaces_an_input_is_still_read_only(site):
     put(site.shared, {"in/f": "1"})
     assert site.run('stat -c %a "$SFIT_IN/f"', "--in=in", prefix=NO_NAMESPACES).stdout == "444\n"
@@ -113,6 +117,7 @@ def test_a_file_that_lustre_has_released_to_tape_counts_in_full():
     assert space_for({"released": listing._entry(*fields)}) == size
 
 
+@pytest.mark.slow
 def test_tasks_that_start_together_copy_an_input_once(slow_site):
     put(slow_site.backing, {f"in/{number}": os.urandom(MB) for number in range(8)})
     slowfs.control(slow_site.shared, "bw_mb", 8)
@@ -122,6 +127,7 @@ def test_tasks_that_start_together_copy_an_input_once(slow_site):
     assert slowfs.counts(slow_site.shared)["read"] == 8 * MB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -145,6 +151,7 @@ def test_a_changed_input_is_copied_again(slow_site, change):
     assert len(list(slow_site.tier.glob("*/cache/*/data"))) == 1
 
 
+@pytest.mark.slow
 def test_the_least_recently_used_idle_input_makes_room(site, small_tier):
     site.tier = small_tier
     put(site.shared, {f"{name}/f": b"x" * (MB - 40_000) for name in "abcd"})
@@ -163,6 +170,7 @@ def test_a_tier_in_which_our_folder_is_not_ours_is_not_used(site):
     assert os.listdir(site.shared) == ["out"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spares", [False, True])
 def test_copying_can_give_its_page_cache_back(tmp_path, spares):
     put(tmp_path, {"source": os.urandom(MB) * (3 * SPAN_BYTES // MB)})
@@ -182,7 +190,7 @@ def test_copying_can_give_its_page_cache_back(tmp_path, spares):
         ("run --out x", "name a command"),
         ("run -- true", "name a directory"),
         ("run --out x --room lots -- true", "not a size"),
-        ("walk", "invalid choice"),
+        ("walk", "there is no command 'walk'"),
     ],
 )
 def test_a_mistake_gets_one_line(site, argv, complaint):

@@ -79,12 +79,12 @@ def test_pack_and_serve_without_torch_and_outlive_a_restart(arrays, tmp_path, mo
     assert as_values([before, *patient]) == as_values(FeedLoader(folder, [3], batch_size=100))
 
 
-def test_it_listens_on_loopback_unless_told_otherwise(capsys):
+def test_it_listens_on_loopback_unless_told_otherwise(capfd):
     assert run_here("feed", "serve", "--help") == 0
-    assert "[default: 127.0.0.1:6841]" in " ".join(capsys.readouterr().out.split())
+    assert "[default: 127.0.0.1:6841]" in " ".join(capfd.readouterr().out.split())
 
 
-def test_mistakes_get_one_line(folder, token_file, tmp_path, capsys):
+def test_mistakes_get_one_line(folder, token_file, tmp_path, capfd):
     for name, (text, mode) in {"open": ("a" * 64, 0o640), "short": ("hunter2", 0o600)}.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(mode)
@@ -97,7 +97,7 @@ def test_mistakes_get_one_line(folder, token_file, tmp_path, capsys):
             ([*start, tmp_path / "short"], "under 32 characters"),
             ([*start, token_file], "Address already in use\n"),
         ]:
-            status, stderr = run_here("feed", *argv), capsys.readouterr().err
+            status, stderr = run_here("feed", *argv), capfd.readouterr().err
             assert (status, stderr.count("\n")) == (2, 1), stderr
             assert message in stderr
     assert sorted(os.listdir(tmp_path)) == ["open", "short"]

@@ -203,8 +203,8 @@ def test_rows_and_batches_larger_than_a_frame_arrive(token_file, tmp_path):
 def test_silent_peers_lock_nobody_out_and_are_dropped(
     folder, token_file, load, monkeypatch, caplog
 ):
-    monkeypatch.setattr(acceptor, "MAX_STRANGERS", 8)
-    monkeypatch.setattr(acceptor, "PATIENCE_S", 1.5)
+    monkeypatch.setattr(acceptor, "MAX_HANDSHAKES", 8)
+    monkeypatch.setattr(acceptor, "TIMEOUT_S", 1.5)
     address = serve(folder, token_file, max_connections=3)
     crowd = [raw_connection(address) for _ in range(30)]
     assert len(list(load(address))) == 14
