@@ -10,7 +10,8 @@ the nonce. A frame that is changed, dropped, replayed or forged fails to decrypt
 
 TLS from `ssl` is not used, because it reads 16 KB a call and must get the GIL back after each. Here
 a call reads 4 MB. While the training loop runs Python without a pause, TLS received 0.3 Gbit/s and
-this 1.9. TLS also takes about twice the trainer's CPU. `python -m benchmarks.feed_tls` measures it.
+this 1.9. With an idle loop, receiving a GB took 1.1 CPU seconds against 0.7. These are medians of
+three runs of `python -m benchmarks.feed_tls`, on loopback.
 """
 
 import json
