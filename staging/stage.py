@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from staging import background, lease, linux, recovery, saving, view
+from staging import background, lease, linux, mount_list, recovery, saving
 from staging.cache import Cache
 from staging.calls.needs import CopyState
 from staging.contents import Mover
@@ -51,9 +51,10 @@ class Stage:
         self._deadline = time.monotonic() + plan.patience_s
         # Held by whatever saves or mounts while the job runs.
         self._lock = threading.Lock()
-        logs = view.files_being_written()
+        logs = mount_list.files_being_written()
         self._all = [
-            Staged(one, view.submounts_in(one, plan.directories, logs)) for one in plan.directories
+            Staged(one, mount_list.submounts_in(one, plan.directories, logs))
+            for one in plan.directories
         ]
         self.placement = Placement(plan)
 
@@ -356,4 +357,4 @@ def _moved_submounts(staged: Staged) -> str | None:
 
 
 def _mounts_of(some: list[Staged]) -> list[Mount]:
-    return view.mounts_for((one.directory, one.submounts, one.local) for one in some)
+    return mount_list.mounts_for((one.directory, one.submounts, one.local) for one in some)

@@ -3,22 +3,18 @@
 Only one small process in that namespace, the mounter, may mount. The others send it requests.
 """
 
-import fcntl
 import json
 import os
 import socket
 import stat
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from staging import linux
-from staging.copier import Submounts
 from staging.errors import StagingError, cause
 from staging.linux import opened, path_to
-from staging.plan import Directory, Role
 
 MESSAGE_BYTES = 1 << 17
 # A remount must repeat these flags, or it clears them. It keeps the atime flags if it names none.
@@ -141,49 +137,3 @@ class Mounter:
             self._link.shutdown(socket.SHUT_WR)
             self._link.recv(1)  # wait for it to exit
         self._link.close()
-
-
-def submounts_in(
-    outer: Directory, directories: Sequence[Directory], logs: Sequence[Path]
-) -> dict[str, bool]:
-    """The outermost paths in `outer` that need mounts of their own."""
-    others = [one.view for one in directories if one is not outer]
-    inside = dict.fromkeys([*others, *(outer.view / name for name in outer.left_shared)], True)
-    for log in logs:
-        if log.is_relative_to(outer.path):
-            inside[outer.view / log.relative_to(outer.path)] = False
-    inside = {path: kind for path, kind in inside.items() if outer.view in path.parents}
-    return {
-        str(path.relative_to(outer.view)): is_directory
-        for path, is_directory in sorted(inside.items())
-        if inside.keys().isdisjoint(path.parents)
-    }
-
-
-def mounts_for(directories: Iterable[tuple[Directory, Submounts, Path | None]]) -> list[Mount]:
-    """The mounts for these directories. A submount shows the shared path, or its own copy."""
-    real: dict[Path, Mount] = {}
-    copies: dict[Path, Mount] = {}
-    for directory, submounts, copy in directories:
-        path, view = directory.path, directory.view
-        if copy:
-            copies[view] = Mount(str(copy), str(view), True, directory.role is Role.IN)
-            real |= {
-                view / submount: Mount(str(path / submount), str(view / submount))
-                for submount in submounts
-            }
-        elif view != path:
-            real[view] = Mount(str(path), str(view))
-    return [mount for _, mount in sorted((real | copies).items())]
-
-
-def files_being_written() -> list[Path]:
-    """Open files that the job inherits, such as its stdout. Writes must reach the shared file."""
-    paths = []
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            found, access = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
-            is_written = access & os.O_ACCMODE != os.O_RDONLY and os.get_inheritable(descriptor)
-            if is_written and stat.S_ISREG(found.st_mode) and found.st_nlink:
-                paths.append(Path(os.readlink(path_to(descriptor))))
-    return paths

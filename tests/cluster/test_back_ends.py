@@ -214,13 +214,13 @@ def test_jobs_are_sized_and_rescued_while_pyslurm_hangs(cluster):
         script = f"echo $$ >/run/pids/hung.pid; PYTHONPATH={folder} exec sfit serve"
         service = cluster.spawn("sh", "-c", script, user="slurm")
         try:
-            until(lambda: cluster.call("pgrep", "-f", "bindings.child").returncode == 0)
+            until(lambda: cluster.call("pgrep", "-f", "via_pyslurm.child").returncode == 0)
             cluster.teach([MEM, cluster.script("grows.sh", CONSENT + "hog ${MB:-20} 2")])
             job_id = cluster.sbatch("--hold", MEM, "grows.sh", MB=400)
             assert cluster.memory(job_id) == FLOOR_MB
             cluster.run("scontrol", "release", job_id)
             assert cluster.finish(job_id) == "COMPLETED"
-            until(lambda: cluster.call("pgrep", "-f", "bindings.child").returncode == 1)
+            until(lambda: cluster.call("pgrep", "-f", "via_pyslurm.child").returncode == 1)
         finally:
             cluster.stop("hung")
     assert service.communicate()[1].count("not pyslurm: it gave no answer") == 1

@@ -97,8 +97,8 @@ def test_a_service_that_is_stopped_first_stores_its_last_decision(cluster):
 
 
 def test_ctrl_c_first_stores_the_last_decision(cluster):
-    """The scribe's own thread is slowed, so that only the way out can have stored it."""
-    slowed = "from slurm_plugins.controller import scribe; scribe.LINGER_S = 600"
+    """The thread that stores decisions is slowed, so only the exit can have stored it."""
+    slowed = "from slurm_plugins.store import decisions; decisions.LINGER_S = 600"
     serve = f"{slowed}; from slurm_plugins.cli.main import main; raise SystemExit(main())"
     as_typed = 'echo $$; exec env --default-signal=INT "$@" serve 2>&1'
     with cluster.stopped("sfit"):
