@@ -46,7 +46,7 @@ class FeedLoader:
 
     `source` is a server's `host:port`, or a packed directory. `input_nodes` is a list of rows, a
     mask, or the name of either in the data. The batches depend on `seed`, the epoch and the rank,
-    and not on the source or `num_workers`. docs/feed.md describes each argument.
+    and not on the source or `num_workers`. See docs/guide/feed.md.
     """
 
     def __init__(
