@@ -14,8 +14,8 @@ from predictor.past.similarity import Profile, profile
 from predictor.recent import Recent
 from predictor.settings import Settings
 from predictor.sizing.budget import LONG_S, MOST_SIBLINGS, Budget, OpenCuts
-from predictor.sizing.gate import DOUBTFUL_MARGIN, STEADY_RUNS, Margin, Steady, steady
 from predictor.sizing.guards import Guards, LeastSize
+from predictor.sizing.steady_history import DOUBTFUL_MARGIN, STEADY_RUNS, Margin, Steady, steady
 
 # Scripts whose node count is remembered.
 MOST_SCRIPTS = 100_000

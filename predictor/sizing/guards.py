@@ -11,7 +11,7 @@ from predictor.past.run import ROW, Run, was_killed
 from predictor.past.run_groups import RECENT_RUNS, RunGroups
 from predictor.past.similarity import Profile
 from predictor.recent import Recent
-from predictor.sizing.gate import MARGIN, STEADY_RUNS
+from predictor.sizing.steady_history import MARGIN, STEADY_RUNS
 
 # A JVM also needs room for its threads, compiled code and collector.
 HEAP_OVERHEAD = 1.25

@@ -60,7 +60,7 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
         )
         note = f" ({one['author']}: {one['reason']})" if "reason" in one else ""
         yield printable(f"Override {one['id']}: {as_options(one)}{note}{''.join(lost)}")
-    if decision.get("staging_mb"):
+    if decision.get("staging_mb") and decision["action"] != "left":
         yield f"Staging: {decision['staging_mb']}M per node of the booking is for staging files"
     for role, paths in decision.get("added", {}).items():
         added = f"--stage-{role}={','.join(paths)}"

@@ -55,7 +55,7 @@ class DecisionContext:
     overrides: OverridesInForce
     planner: StagingPlanner
     gpus: Gpus
-    verdicts: Recent[Hashable, RulesOutcome] = field(
+    outcomes: Recent[Hashable, RulesOutcome] = field(
         default_factory=lambda: Recent(FORMS_KEPT), init=False, compare=False
     )
 
@@ -101,10 +101,10 @@ def assess(job: Submission, context: DecisionContext, usual_nodes: int = 1) -> A
     site, partition = context.site, ",".join(job.partitions)
     facts = OverrideFacts(job.user, job.account, partition, job.qos or "", job.name or "", job.path)
     terms = context.overrides.terms(facts)
-    verdict = _verdict(job, context)
+    outcome = _apply_rules(job, context)
     held_back = leave_alone.reason_to_hold_back(terms, job.partitions, site)
-    own, is_retried = verdict.reason, False
-    no_growth = Reason.SEVERAL_NODES if usual_nodes > 1 else verdict.reason_not_to_grow
+    own, is_retried = outcome.reason, False
+    no_growth = Reason.SEVERAL_NODES if usual_nodes > 1 else outcome.reason_not_to_grow
     if no_growth and not own:
         is_retried = terms.allow_no_requeue and not leave_alone.may_requeue(job, site)
         own = leave_alone.reason_not_to_risk_a_kill(job, site, terms, no_growth, is_retried)
@@ -123,35 +123,35 @@ def assess(job: Submission, context: DecisionContext, usual_nodes: int = 1) -> A
         submission=job,
         terms=terms,
         reason=held_back if is_ignored else own or held_back,
-        request=verdict.request,
+        request=outcome.request,
         grows=not (own or no_growth),
-        least_mb=verdict.least_mb,
+        least_mb=outcome.least_mb,
         # Slurm exempts a job from memory limits once an admin sets its memory, as re-sizing does.
-        may_resize=not (own or is_retried or verdict.has_shared_limit),
+        may_resize=not (own or is_retried or outcome.has_shared_limit),
         is_retried_by_others=is_retried,
         offer=offer,
         reason_not_to_move=reason_not_to_move,
     )
 
 
-def _verdict(job: Submission, context: DecisionContext) -> RulesOutcome:
+def _apply_rules(job: Submission, context: DecisionContext) -> RulesOutcome:
     in_text = job.script is None, leave_alone.reason_in_script(job.script or "")
     key, site = (job.form, job.user, in_text), context.site
-    if job.form and (known := context.verdicts.get(key)):
+    if job.form and (known := context.outcomes.get(key)):
         return known
-    verdict = RulesOutcome(
+    outcome = RulesOutcome(
         leave_alone.reason_to_leave_alone(job, site), leave_alone.request_of(job, site)
     )
-    if verdict.request and not verdict.reason:
+    if outcome.request and not outcome.reason:
         no_growth = leave_alone.reason_not_to_grow(job, site)
-        verdict = verdict._replace(
+        outcome = outcome._replace(
             reason_not_to_grow=no_growth,
             # Even a job that may be rerun grows if its node lets it.
-            least_mb=0 if site.polls_memory else least_cut_mb(job, verdict.request, site),
+            least_mb=0 if site.polls_memory else least_cut_mb(job, outcome.request, site),
             has_shared_limit=leave_alone.limit_on(job, site).shared_mb < math.inf,
         )
-    context.verdicts.put(key, verdict)
-    return verdict
+    context.outcomes.put(key, outcome)
+    return outcome
 
 
 def decide(

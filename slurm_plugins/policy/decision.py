@@ -57,7 +57,7 @@ class Decision:
     least_mb: int = 0
     """With less, it could start on a node that is too small for its request."""
     plan: str = ""
-    """What we add to its staging, as `Wishes` reads it."""
+    """What we add to its staging, as `StagingRequest` reads it."""
     staging_mb: int = 0
     """What staging adds to its size, a node."""
     qos: str = ""

@@ -97,7 +97,7 @@ class Submission:
     opted_out: bool = False
     at_terminal: bool = False
     staging: str = ""
-    """Its --stage options, as `Wishes` reads them."""
+    """Its --stage options, as `StagingRequest` reads them."""
     ticket: str | None = None
     """Set when `sfit predict` is asking, and no job will follow."""
     form: Form = ()
