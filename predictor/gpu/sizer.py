@@ -65,7 +65,7 @@ class GpuSizer:
             )
         deviations = max(self.model.deviations_that_hold(self._share_held), LEAST_DEVIATIONS)
         expected_mb, size_mb = 2**guess.mean, 2 ** (guess.mean + deviations * guess.deviation)
-        why = f"like jobs suggest {expected_mb:.0f} MB a GPU, and at most {size_mb:.0f}"
+        why = f"similar jobs suggest {expected_mb:.0f} MB a GPU, and at most {size_mb:.0f}"
         return self._cascade.guarded(asked, Estimate(math.ceil(size_mb), expected_mb, "model", why))
 
 

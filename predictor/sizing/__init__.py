@@ -1,1 +1,1 @@
-"""From history or odds to a safe size: the gate, the guards and the budget."""
+"""From history or odds to a safe size: steady history, the guards and the budget."""

@@ -10,7 +10,7 @@ from slurm_plugins.cli.options import (
     CommandLine,
 )
 from slurm_plugins.cli.override_text import as_options, moment, option_for
-from slurm_plugins.cli.parser import Parser
+from slurm_plugins.cli.parser import Parser, positive
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
 
@@ -50,7 +50,9 @@ def define(parser: Parser) -> None:
     option = parser.command("remove", remove).option
     option("id", "ID", "Its number in sfit override list.", type=int)
     option("--reason", "TEXT", REASON, default="")
-    parser.command("log", log).option("--last", "N", "How many entries.", type=int, default=100)
+    parser.command("log", log).option(
+        "--last", "N", "How many entries.", type=positive, default=100
+    )
 
 
 def _define_add(parser: Parser) -> None:

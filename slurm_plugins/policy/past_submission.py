@@ -17,7 +17,7 @@ from slurm_plugins.slurm.token import Per
 DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^#\n]*)", re.MULTILINE)
 NO_MEMORY = re.compile(r"0+[KMGT]?B?", re.IGNORECASE)
 # job_submit.lua passes on no longer script.
-LONGEST_SCRIPT = 65_536
+LONGEST_SCRIPT_BYTES = 65_536
 # A record says nothing of its cluster. We assume one with the defaults, where any job fits.
 ASSUMED = DecisionContext(
     site=Site({"": Partition({NodeKind(memory_mb=1, cpus=1): 2})}, Memory(Per.NODE, 1)),
@@ -41,7 +41,7 @@ def reason_in_record(attempt: Attempt) -> Reason | None:
     submission = replace(
         submission,
         script=script if attempt.is_batch else None,
-        oversized=len(script) > LONGEST_SCRIPT,
+        oversized=len(script.encode(errors="replace")) > LONGEST_SCRIPT_BYTES,
     )
     return assess(submission, ASSUMED).reason
 

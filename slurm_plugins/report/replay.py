@@ -32,6 +32,7 @@ LABELS = {
     Reason.DEADLINE: "--deadline",
     Reason.RESERVATION: "--reservation",
     Reason.MEM_UPDATE: "--mem-update",
+    Reason.OVERSIZED: "script over 64 KiB",
     Reason.OPTED_OUT: "#SFIT off",
 }
 

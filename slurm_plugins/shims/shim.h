@@ -145,8 +145,8 @@ void notes_end_step(int status);
 void stage_offer_options(spank_t spank);
 void stage_forget_parent(void);
 void stage_announce_step(void);
-void stage_for_each(const char *wishes, const char *key, void (*action)(char *path));
-void stage_make_scratch(const char *wishes);
+void stage_for_each(const char *request, const char *key, void (*action)(char *path));
+void stage_make_scratch(const char *request);
 void stage_announce_submission(void);
 
 /* view.c: as root, in a task. False if the job has no view on this node. */

@@ -184,9 +184,9 @@ static void close_descriptors(void)
             descriptors[i] = -1;
 }
 
-static bool names_directories(const char *wishes)
+static bool names_directories(const char *request)
 {
-    return strstr(wishes, "in=") || strstr(wishes, "out=") || strstr(wishes, "scratch=");
+    return strstr(request, "in=") || strstr(request, "out=") || strstr(request, "scratch=");
 }
 
 static bool is_in_spool(const char *folder, const char *name, int length)

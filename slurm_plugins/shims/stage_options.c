@@ -39,9 +39,9 @@ static int note_option(int option, const char *value, int remote)
         slurm_error("--stage-room=%s is not a size such as 500M or 20G", value);
         return -1;
     }
-    char *wishes = NULL;
+    char *request = NULL;
     size_t length;
-    FILE *text = open_memstream(&wishes, &length);
+    FILE *text = open_memstream(&request, &length);
     if (!text)
         return 0;
     fprintf(text, "%s&%s=", getenv(ASKED_VARIABLE) ?: "", keys[option]);
@@ -52,8 +52,8 @@ static int note_option(int option, const char *value, int remote)
             fprintf(text, isalnum((unsigned char)*at) && *at > 0 ? "%c" : "%%%02X", *at & 0xFF);
     }
     if (fclose(text) == 0)
-        setenv(ASKED_VARIABLE, wishes, 1);
-    free(wishes);
+        setenv(ASKED_VARIABLE, request, 1);
+    free(request);
     return 0;
 }
 
@@ -87,9 +87,9 @@ void stage_forget_parent(void)
     unsetenv(STAGED_VARIABLE);
 }
 
-void stage_for_each(const char *wishes, const char *key, void (*action)(char *path))
+void stage_for_each(const char *request, const char *key, void (*action)(char *path))
 {
-    for (const char *at = wishes; at; at = strchr(at, '&')) {
+    for (const char *at = request; at; at = strchr(at, '&')) {
         if (strncmp(at += *at == '&', key, strlen(key)))
             continue;
         char path[PATH_MAX] = "";
@@ -114,9 +114,9 @@ static void make_with_parents(char *path)
 }
 
 /* A script may count on its scratch directories being there, staged or not. */
-void stage_make_scratch(const char *wishes)
+void stage_make_scratch(const char *request)
 {
-    stage_for_each(wishes, "scratch=", make_with_parents);
+    stage_for_each(request, "scratch=", make_with_parents);
 }
 
 /* The new job may read what this one has written. */

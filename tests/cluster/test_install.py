@@ -100,9 +100,9 @@ def test_what_would_stop_slurmctld_or_drain_a_node_is_refused(cluster):
         edited(cluster.folder / "etc/hooks.conf", "JobSubmitPlugins=lua", ""),
         edited(cluster.folder / "etc/slurm.conf", "Include hooks.conf", more),
     ):
-        before, wishes = files(cluster), ("install", "--epilog", "--plugin=/bin/true")
-        obstacles = sfit(cluster, *wishes, "--dry-run", status=1)["obstacles"]
-        assert "nothing was changed" in sfit(cluster, *wishes, status=2)
+        before, command = files(cluster), ("install", "--epilog", "--plugin=/bin/true")
+        obstacles = sfit(cluster, *command, "--dry-run", status=1)["obstacles"]
+        assert "nothing was changed" in sfit(cluster, *command, status=2)
         assert files(cluster) == before
     causes = ("refuses the plugin", "no job_submit_lua.so", "slurmctld on spare", "drains a node")
     assert [cause for cause, said in zip(causes, obstacles, strict=True) if cause not in said] == []
@@ -114,8 +114,8 @@ def test_a_script_in_the_wrong_folder_and_a_socket_in_a_shared_one_are_refused(c
     (linked / "hooks.conf").touch()
     (linked / "own.toml").write_text('submit_socket = "/run/slurmfit.sock"')
     env = (f"SLURM_CONF={linked}/slurm.conf", f"SFIT_CONFIG={linked}/own.toml")
-    wishes = ("install", "controller", "--dry-run", "--plugin=/bin/true")
-    obstacles = " ".join(sfit(cluster, *wishes, env=env, status=1)["obstacles"])
+    command = ("install", "controller", "--dry-run", "--plugin=/bin/true")
+    obstacles = " ".join(sfit(cluster, *command, env=env, status=1)["obstacles"])
     assert "slurmctld may read /etc/slurm/slurm.conf" in obstacles
     assert "/run is not for slurmfit alone" in obstacles
 

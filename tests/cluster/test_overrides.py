@@ -1,4 +1,4 @@
-"""The admin's hand, and the brake."""
+"""The admin's overrides and modes, and automatic pauses."""
 
 import json
 import re

@@ -32,8 +32,8 @@ def sfit(cluster, *arguments):
 
 
 def decided(state):
-    with closing(sqlite3.connect(state / "decisions.db")) as ledger:
-        return {row[0] for row in ledger.execute("SELECT id FROM decisions")}
+    with closing(sqlite3.connect(state / "decisions.db")) as database:
+        return {row[0] for row in database.execute("SELECT id FROM decisions")}
 
 
 def decision_id(cluster, job_id):

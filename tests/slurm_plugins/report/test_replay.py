@@ -91,6 +91,7 @@ def test_under_the_default_rules_a_job_on_one_node_grows_and_costs_what_it_used(
         ({}, "sbatch --mem 0G a.sh", Reason.ALL_MEMORY),
         ({"script": "#SBATCH --mem=0\n"}, "sbatch --mem=1G a.sh", None),
         ({"script": "srun --mem=1G a; sbatch b"}, "sbatch --mem-per-gpu=4G a.sh", None),
+        ({"script": "é" * 40_000}, "sbatch a.sh", Reason.OVERSIZED),
         ({}, "sbatch --deadline=noon a.sh", Reason.DEADLINE),
         ({}, "sbatch --reservation course a.sh", Reason.RESERVATION),
     ],
