@@ -54,7 +54,8 @@ def test_a_job_that_waits_is_first_in_line_and_gets_its_time_back(cluster, nodes
 
 def test_a_waiting_job_can_be_looked_at_and_cancelled_and_runs_its_trap(cluster, nodes):
     with nodes.full(leaving_mb=FLOOR_MB):
-        script = "trap 'echo tidied; exit 1' TERM; take plain 900 1 never & wait"
+        # Slurm may signal the child first, and the script must not end before its own signal comes.
+        script = "trap 'echo tidied; exit 1' TERM; take plain 900 1 never & wait; sleep 99 & wait"
         job_id = nodes.cut(script, "--time=10")
         nodes.waiting(job_id)
         assert cluster.run("srun", f"--jobid={job_id}", "--overlap", "echo", "seen") == "seen"
