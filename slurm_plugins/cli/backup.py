@@ -3,12 +3,9 @@
 The backup goes to a new folder in DIR. The service may keep running.
 """
 
-import json
 from pathlib import Path
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
@@ -25,4 +22,4 @@ def run(args: CommandLine) -> None:
     if not (into := args.folder or args.config.backup_dir):
         raise SfitError("name a folder for the backup, or set backup_dir in slurmfit.toml")
     backup = back_up(args.state_dir, into, config_file(args.config_path), keep=None)
-    print(json.dumps({"backup": str(backup)}) if args.json else backup)
+    args.show({"backup": str(backup)}, str(backup))

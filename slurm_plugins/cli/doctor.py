@@ -5,10 +5,7 @@ import os
 from collections import Counter
 from dataclasses import asdict
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-    add_host_options,
-)
+from slurm_plugins.cli.options import CommandLine, add_host_options
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
@@ -22,14 +19,10 @@ def define(parser: Parser) -> None:
 
 def run(args: CommandLine) -> int:
     from slurm_plugins.setup.doctor import Level, examine
-    from slurm_plugins.setup.host import Host, HostRole, Options
+    from slurm_plugins.setup.host import Host, HostRole
 
-    host = Host.survey(Options(tuple(args.roles), args.config_path, args.root))
-    if (
-        os.geteuid()
-        and host.roles != {HostRole.LOGIN}
-        and os.geteuid() != host.slurm_account.pw_uid
-    ):
+    host, uid = Host.survey(args.roles, args.config_path, args.root, prefix=None), os.geteuid()
+    if uid and host.roles != {HostRole.LOGIN} and uid != host.slurm_account.pw_uid:
         raise SfitError("on a controller or a compute node, run this as root")
     counts, rows = Counter[Level](), []
     for check, finding in examine(host):

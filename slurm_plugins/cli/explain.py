@@ -1,14 +1,11 @@
 """Say what one of your jobs asked for, what it was given, and why."""
 
-import json
 import re
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.override_text import as_options, option_for
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.printable import printable
@@ -29,8 +26,7 @@ def define(parser: Parser) -> None:
 
 def run(args: CommandLine) -> None:
     answer = args.ask({"explain": args.job_id[:64]})
-    lines = [*decision_lines(answer), *_outcome_lines(answer)]
-    print(json.dumps(answer) if args.json else "\n".join(lines))
+    args.show(answer, [*decision_lines(answer), *_outcome_lines(answer)])
 
 
 def decision_lines(decision: dict[str, Any]) -> Iterator[str]:

@@ -8,10 +8,7 @@ import logging
 import signal
 from pathlib import Path
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-    progress_bar,
-)
+from slurm_plugins.cli.options import CommandLine, progress_bar
 from slurm_plugins.cli.parser import Parser, positive
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
@@ -52,16 +49,14 @@ def pack(args: CommandLine) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the unfinished folder is removed
     with progress_bar("Packing") as progress:
         packed = feed.pack(args.source, args.folder, progress=progress)
-    if args.json:
-        print(json.dumps(packed))
-        return
     graph = "no graph" if packed["edges"] is None else f"{packed['edges']:,} edges"
-    print(f"Packed {packed['rows']:,} rows and {graph} into {args.folder}.")
+    lines = [f"Packed {packed['rows']:,} rows and {graph} into {args.folder}."]
     for kind in ("row_arrays", "edge_arrays", "subsets"):
         if packed[kind]:
-            print(f"  {kind.replace('_', ' ')}: {', '.join(packed[kind])}")
+            lines.append(f"  {kind.replace('_', ' ')}: {', '.join(packed[kind])}")
     for name, reason in packed["left_out"].items():
-        print(f"  left out: {printable(name)}, which {reason}")
+        lines.append(f"  left out: {printable(name)}, which {reason}")
+    args.show(packed, lines)
 
 
 def serve(args: CommandLine) -> None:

@@ -6,14 +6,11 @@ With --json it prints all of them, as records that sfit import reads.
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-    print_names,
-)
+from slurm_plugins.cli.options import CommandLine, print_names
+from slurm_plugins.cli.override_text import moment
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.printable import printable
 
@@ -71,7 +68,7 @@ def _cells(job: "Job") -> list[str]:
     was_killed_quietly = job.out_of_memory and job.state != "OUT_OF_MEMORY"
     cells = [
         job.job_id,
-        job.end and f"{datetime.fromtimestamp(job.end):%Y-%m-%d %H:%M}",
+        job.end and moment(job.end),
         job.user,
         f"{job.state} (OOM)" if was_killed_quietly else job.state,
         job.req_mem_mb and f"{job.req_mem_mb:,.0f}",

@@ -3,17 +3,11 @@
 Only jobs that have ended are added. Importing a file again changes nothing.
 """
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-    add_jobs_file,
-    print_remarks,
-    progress_bar,
-)
+from slurm_plugins.cli.options import CommandLine, add_jobs_file, print_remarks, progress_bar
 from slurm_plugins.cli.parser import Parser
 
 if TYPE_CHECKING:
@@ -49,10 +43,7 @@ def run(args: CommandLine) -> None:
         counts.added = history.add(_finished(file.attempts(NEEDED_COLUMNS, progress), counts))
     counts.already_stored = counts.found - counts.not_ended - counts.steps_missing - counts.added
     print_remarks(file)
-    if args.json:
-        print(json.dumps(asdict(counts) | {"reading": asdict(file.remarks)}))
-    else:
-        print(_summary(counts, file.remarks))
+    args.show(asdict(counts) | {"reading": asdict(file.remarks)}, _summary(counts, file.remarks))
 
 
 def _finished(attempts: "Iterable[Attempt]", counts: ImportCounts) -> Iterator["Job"]:

@@ -36,11 +36,11 @@ def define(parser: Parser) -> None:
 
 
 def run(args: CommandLine) -> int:
-    from slurm_plugins.setup.host import Host, HostRole, Options
+    from slurm_plugins.setup.host import Host, HostRole
     from slurm_plugins.setup.install_plan import alone_as_root
     from slurm_plugins.setup.installing import Install, InstallOptions
 
-    host = Host.survey(Options(tuple(args.roles), args.config_path, args.root, args.prefix))
+    host = Host.survey(args.roles, args.config_path, args.root, args.prefix)
     if (args.append_output or args.epilog) and HostRole.CONTROLLER not in host.roles:
         raise SfitError("--append-output and --epilog edit slurm.conf; use them on the controller")
     options = InstallOptions(

@@ -8,12 +8,9 @@ The modes are:
   default   Go back to the mode in slurmfit.toml.
 """
 
-import json
 import time
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
@@ -43,7 +40,7 @@ def run(args: CommandLine) -> None:
         )
     if failed:
         raise SfitError(f"the mode is off, but {'; '.join(failed[:3])}")
-    print(json.dumps(answer) if args.json else "\n".join(lines))
+    args.show(answer, lines)
 
 
 def _restore() -> tuple[int, list[str]]:

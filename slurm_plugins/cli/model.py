@@ -1,13 +1,11 @@
 """List the trained models, or go back to an earlier one."""
 
 import json
-import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
+from slurm_plugins.cli.override_text import moment
 from slurm_plugins.cli.parser import Parser
 
 if TYPE_CHECKING:
@@ -40,7 +38,7 @@ def list_models(args: CommandLine) -> None:
         )
     for one in trainings:
         star = "*" if one.version == choice.version else " "
-        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(one.trained_at))
+        when = moment(one.trained_at)
         error = f"{2 ** one.errors[one.label] - 1:.0%}" if one.errors else "-"
         facts = f"{when}  {one.jobs:6,}  {error:>5}  {one.label:{width}}  {_verdict(one)}"
         print(f"{star} {one.version:5}  {facts}")
@@ -77,7 +75,5 @@ def resume(args: CommandLine) -> None:
     from predictor import Models
 
     was_held = Models(args.state_dir).resume()
-    if args.json:
-        print(json.dumps({"was_held": was_held}))
-    else:
-        print("Nightly training is on again." if was_held else "Nightly training was not paused.")
+    text = "Nightly training is on again." if was_held else "Nightly training was not paused."
+    args.show({"was_held": was_held}, text)

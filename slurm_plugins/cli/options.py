@@ -1,9 +1,10 @@
 """What several commands share: the parsed command line, common options and common output."""
 
 import argparse
+import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +52,13 @@ class CommandLine(argparse.Namespace):
             return self.state_override
         named = str(read_table(self.config_path).get("state_dir"))
         return Path(named) if named.startswith("/") else self.config.state_dir
+
+    def show(self, record: object, text: str | Iterable[str]) -> None:
+        """Prints `record` if --json was given, and otherwise the text or its lines."""
+        if self.json:
+            text = json.dumps(record)
+        for line in [text] if isinstance(text, str) else text:
+            print(line)
 
     def ask(self, question: dict[str, Any]) -> dict[str, Any]:
         from slurm_plugins import api, node_config
@@ -129,11 +137,9 @@ def add_host_options(parser: "Parser", *, roles: bool = True, dry_run: bool = Tr
 
 
 def _role(name: str) -> str:
-    from slurm_plugins.setup.host import HostRole
-
-    if name not in list(HostRole):
-        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(HostRole)}")
-    return HostRole(name)
+    if name not in ROLES:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(ROLES)}")
+    return name
 
 
 def print_plan(plan: "InstallPlan", args: CommandLine) -> int:

@@ -1,14 +1,12 @@
 """Override slurmfit's decisions for chosen jobs."""
 
-import json
 import re
 import time
 from argparse import BooleanOptionalAction
 from datetime import datetime
+from typing import Any
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.override_text import as_options, moment, option_for
 from slurm_plugins.cli.parser import Parser, positive
 from slurm_plugins.errors import SfitError
@@ -95,40 +93,37 @@ def add(args: CommandLine) -> None:
     }
     given = {key: value for key, value in fields.items() if value is not None}
     added = args.as_admin(action="add", override=given)
-    print(json.dumps(added) if args.json else f"Override {added['id']}: {as_options(added)}")
+    args.show(added, f"Override {added['id']}: {as_options(added)}")
 
 
 def list_overrides(args: CommandLine) -> None:
     """List the overrides that are in force."""
     overrides = args.as_admin(action="list")["overrides"]
-    if args.json:
-        print(json.dumps(overrides))
-        return
-    for one in overrides:
-        print(f"{one['id']:4}  {as_options(one)}")
-        print(printable(f"      {one['author']}, {moment(one['created'])}: {one['reason']}"))
-    if not overrides:
-        print("No override is in force.")
+    args.show(overrides, map(_listed, overrides) if overrides else "No override is in force.")
+
+
+def _listed(override: dict[str, Any]) -> str:
+    origin = f"{override['author']}, {moment(override['created'])}: {override['reason']}"
+    return f"{override['id']:4}  {as_options(override)}\n      {printable(origin)}"
 
 
 def remove(args: CommandLine) -> None:
     """Remove an override, or end an automatic pause of cutting."""
     answer = args.as_admin(action="remove", id=args.id, reason=args.reason)
-    print(json.dumps(answer) if args.json else f"Override {args.id} is removed.")
+    args.show(answer, f"Override {args.id} is removed.")
 
 
 def log(args: CommandLine) -> None:
     """Show who changed the overrides or the mode, when and why."""
     entries = args.as_admin(action="log", most=args.last)["log"]
-    if args.json:
-        print(json.dumps(entries))
-        return
-    for entry in entries:
-        what = f"{entry['action']} {entry['subject']}"
-        if entry["override"]:
-            what += f" ({as_options(entry['override'])})"
-        why = f": {entry['reason']}" if entry["reason"] else ""
-        print(printable(f"{moment(entry['time'])}  {entry['author']}  {what}{why}"))
+    args.show(entries, map(_log_line, entries))
+
+
+def _log_line(entry: dict[str, Any]) -> str:
+    options = f" ({as_options(entry['override'])})" if entry["override"] else ""
+    why = f": {entry['reason']}" if entry["reason"] else ""
+    what = f"{entry['action']} {entry['subject']}{options}{why}"
+    return printable(f"{moment(entry['time'])}  {entry['author']}  {what}")
 
 
 def _size(option: str, text: str | None) -> int | None:

@@ -3,13 +3,10 @@
 No job is submitted.
 """
 
-import json
 import os
 
 from slurm_plugins.cli.explain import decision_lines
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
@@ -32,9 +29,5 @@ def run(args: CommandLine) -> None:
         raise SfitError(
             refusal or "slurmctld did not ask slurmfit, so the job would be submitted unchanged"
         )
-    if args.json:
-        print(json.dumps(decision | {"refused": refusal or None}))
-        return
-    print("\n".join(decision_lines(decision)))
-    if refusal:
-        print(f"Slurm would refuse it: {refusal}")
+    refused = [f"Slurm would refuse it: {refusal}"] if refusal else []
+    args.show(decision | {"refused": refusal or None}, [*decision_lines(decision), *refused])

@@ -3,13 +3,10 @@
 keep_jobs_days and keep_scripts_days in slurmfit.toml say how old.
 """
 
-import json
 import time
 from dataclasses import asdict
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
 
 
@@ -23,8 +20,4 @@ def run(args: CommandLine) -> None:
     from slurm_plugins.upkeep.state_folder import with_history
 
     removed = prune(with_history(args.state_dir), args.config, int(time.time()))
-    print(
-        json.dumps(asdict(removed))
-        if args.json
-        else f"{outcomes.of_pruning(removed).capitalize()}."
-    )
+    args.show(asdict(removed), f"{outcomes.of_pruning(removed).capitalize()}.")

@@ -9,12 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-    add_jobs_file,
-    print_remarks,
-    progress_bar,
-)
+from slurm_plugins.cli.options import CommandLine, add_jobs_file, print_remarks, progress_bar
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 

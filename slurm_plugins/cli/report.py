@@ -11,11 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-    print_names,
-    progress_bar,
-)
+from slurm_plugins.cli.options import CommandLine, print_names, progress_bar
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 

@@ -3,12 +3,9 @@
 Stop the service first. The files that are replaced are kept.
 """
 
-import json
 from pathlib import Path
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
 
 
@@ -24,17 +21,17 @@ def run(args: CommandLine) -> None:
 
     if args.check:
         files = backups.check(args.backup)
-        print(json.dumps({"files": files}) if args.json else f"All {len(files)} files are intact.")
+        args.show({"files": files}, f"All {len(files)} files are intact.")
         return
     replaced = backups.restore(args.state_dir, args.backup, args.config.slurm_user)
     saved, present = args.backup / backups.CONFIG, config_file(args.config_path)
     differs = saved.exists() and (not present or present.read_bytes() != saved.read_bytes())
-    if args.json:
-        print(json.dumps({"replaced": replaced and str(replaced), "config_differs": differs}))
-        return
-    print("Restored. Start the service; it will read newer jobs from Slurm's accounting.")
-    print("The overrides and the mode are now as in the backup; see sfit override list.")
+    lines = [
+        "Restored. Start the service; it will read newer jobs from Slurm's accounting.",
+        "The overrides and the mode are now as in the backup; see sfit override list.",
+    ]
     if replaced:
-        print(f"The files that were replaced are in {replaced}.")
+        lines.append(f"The files that were replaced are in {replaced}.")
     if differs:
-        print(f"The configuration was left as it is, and differs from {saved}.")
+        lines.append(f"The configuration was left as it is, and differs from {saved}.")
+    args.show({"replaced": replaced and str(replaced), "config_differs": differs}, lines)

@@ -156,7 +156,7 @@ def _tiers(args: CommandLine) -> list[Tier]:
     return list({tier.path: tier for tier in tiers if tier.is_ours()}.values())
 
 
-def _status(args: CommandLine) -> int:
+def _status(args: CommandLine) -> None:
     """List your staged folders on this node, and cached inputs not in use."""
     rows: list[dict[str, Any]] = []
     for tier in _tiers(args):
@@ -164,29 +164,19 @@ def _status(args: CommandLine) -> int:
         if idle := Cache(tier).idle():
             what = f"{len(idle)} idle, {sum(one.size for one in idle) / MIB:,.0f} MB"
             rows.append({"status": "cached", "role": "in", "path": what, "local": str(tier.cache)})
-    if args.json:
-        print(json.dumps(rows))
-        return 0
-    for row in rows:
-        print(printable("{status:8} {role:8} {path}  ({local})".format(**row)))
-    if not rows:
-        print("Nothing of yours is staged on this node.")
-    return 0
+    lines = [printable("{status:8} {role:8} {path}  ({local})".format(**row)) for row in rows]
+    args.show(rows, lines or "Nothing of yours is staged on this node.")
 
 
 def _row(journal: Journal) -> dict[str, Any] | None:
+    local = str(journal.data)
     try:
         status, header = recovery.status(journal), journal.header
     except StagingError as error:
-        return {"status": "damaged", "role": "", "path": str(error), "local": str(journal.data)}
+        return {"status": "damaged", "role": "", "path": str(error), "local": local}
     if not header or status is recovery.Status.SPENT:
         return None
-    return {
-        "status": status,
-        "role": header.role,
-        "path": header.shared,
-        "local": str(journal.data),
-    }
+    return {"status": status, "role": header.role, "path": header.shared, "local": local}
 
 
 def _recover(args: CommandLine) -> int:
@@ -206,14 +196,7 @@ def _recover(args: CommandLine) -> int:
         outcomes += recovery.recover(journals, mover)
     for line in problems + [line for outcome in outcomes for line in outcome.lines()]:
         say(line)
-    if args.json:
-        print(json.dumps([asdict(outcome) for outcome in outcomes]))
-    else:
-        saved = [
-            f"Saved {one.path}: {one.bytes_out / MIB:,.1f} MB"
-            for one in outcomes
-            if not one.unsaved
-        ]
-        for line in saved if outcomes or problems else ["Nothing to recover."]:
-            print(printable(line))
+    saved = [one for one in outcomes if not one.unsaved]
+    lines = [printable(f"Saved {one.path}: {one.bytes_out / MIB:,.1f} MB") for one in saved]
+    args.show(list(map(asdict, outcomes)), lines if outcomes or problems else "Nothing to recover.")
     return UNSAVED_STATUS if problems or any(outcome.unsaved for outcome in outcomes) else 0

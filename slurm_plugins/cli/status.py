@@ -1,17 +1,14 @@
 """Say whether the service is working, and what it has done."""
 
-import json
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.override_text import moment
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.cli.stopped import described
 from slurm_plugins.printable import printable
+from slurm_plugins.slurm.hostlist import by_reason
 
 NODES_NAMED, SCRIPTS_NAMED = 5, 10
 
@@ -22,7 +19,7 @@ def define(parser: Parser) -> None:
 
 def run(args: CommandLine) -> None:
     status = args.ask({"status": True})
-    print(json.dumps(status) if args.json else "\n".join(map(printable, _lines(status))))
+    args.show(status, map(printable, _lines(status)))
 
 
 def _lines(status: dict[str, Any]) -> Iterator[str]:
@@ -60,9 +57,8 @@ def _stopped_lines(status: dict[str, Any]) -> Iterator[str]:
     if not (count := status["stopped_script_count"]):
         return
     yield "Stopped:   these scripts kept failing when cut, and are no longer cut"
-    yield from (
-        f"           {described(one)}" for one in status["stopped_scripts"][-SCRIPTS_NAMED:]
-    )
+    for script in status["stopped_scripts"][-SCRIPTS_NAMED:]:
+        yield f"           {described(script)}"
     if count > SCRIPTS_NAMED:
         yield f"           and {count - SCRIPTS_NAMED} more, which sfit stopped lists for admins"
 
@@ -79,10 +75,7 @@ def _growth_lines(growth: dict[str, Any]) -> Iterator[str]:
 
 
 def _by_cause(lead: str, causes: dict[str, str]) -> Iterator[str]:
-    by_cause = defaultdict(list)
-    for node, cause in causes.items():
-        by_cause[cause].append(node)
-    for cause, nodes in by_cause.items():
+    for cause, nodes in by_reason(causes).items():
         yield f"{lead} {_some(nodes)}: {cause}"
 
 

@@ -1,13 +1,10 @@
 """List scripts that are no longer cut, after repeated failures."""
 
-import json
 import time
 from contextlib import closing
 from typing import Any
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.override_text import moment
 from slurm_plugins.cli.parser import Parser, positive
 from slurm_plugins.printable import printable
@@ -27,14 +24,11 @@ def run(args: CommandLine) -> None:
         if lift := args.lift:
             store.lift(lift, int(time.time()))
         scripts = [one.as_json() for one in store.in_force()]
-    if args.json:
-        print(json.dumps({"stopped_scripts": scripts}))
-        return
     lines = [f"Script {lift} may be cut again."] if lift else []
-    lines += [f"{one['id']}: {described(one)}" for one in scripts] or [
-        "Cutting is not stopped for any script."
-    ]
-    print("\n".join(map(printable, lines)))
+    lines += [printable(f"{one['id']}: {described(one)}") for one in scripts]
+    if not scripts:
+        lines.append("Cutting is not stopped for any script.")
+    args.show({"stopped_scripts": scripts}, lines)
 
 
 def described(script: dict[str, Any]) -> str:

@@ -4,11 +4,7 @@ It gives jobs that slurmfit requeued their own requests back, and releases them.
 It also removes holder jobs and node reservations that are no longer needed.
 """
 
-import json
-
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError, SlurmError
 
@@ -31,9 +27,6 @@ def run(args: CommandLine) -> None:
         done += holders.remove_leftovers()
     except SlurmError as error:
         failed.append(f"some holder jobs or node reservations may be left: {error}")
-    if args.json:
-        print(json.dumps({"done": done, "failed": failed}))
-    elif done:
-        print("\n".join(done))
+    args.show({"done": done, "failed": failed}, done)
     if failed:
         raise SfitError("; ".join(failed))

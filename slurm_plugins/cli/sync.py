@@ -3,14 +3,11 @@
 It is safe to repeat.
 """
 
-import json
 from argparse import ArgumentTypeError
 from contextlib import suppress
 from datetime import datetime
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
 
 
@@ -27,7 +24,7 @@ def run(args: CommandLine) -> None:
     with History(args.state_dir) as history:
         added = sync_once(args.state_dir, history, args.since)
         counts = {"added": added, "stored": len(history)}
-    print(json.dumps(counts) if args.json else "{added:,} new, {stored:,} in all".format(**counts))
+    args.show(counts, "{added:,} new, {stored:,} in all".format(**counts))
 
 
 def _unix_time(text: str) -> int:

@@ -9,10 +9,7 @@ import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-    progress_bar,
-)
+from slurm_plugins.cli.options import CommandLine, progress_bar
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 

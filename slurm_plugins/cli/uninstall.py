@@ -27,17 +27,16 @@ def define(parser: Parser) -> None:
 
 
 def run(args: CommandLine) -> int:
-    from slurm_plugins.setup.host import Host, Options, config_path
+    from slurm_plugins.setup.host import Host, config_path
     from slurm_plugins.setup.install_plan import alone_as_root
     from slurm_plugins.setup.manifest import Manifest
     from slurm_plugins.setup.uninstalling import Uninstall, UninstallOptions
 
-    where = Options(config=args.config_path, root=args.root)
-    if not Manifest.read(folder := config_path(where).parent).files:
+    if not Manifest.read(folder := config_path(args.config_path, args.root).parent).files:
         raise SfitError(f"{folder} has no record of an install; if it is elsewhere, add --config")
     wait_s = math.inf if args.wait is None else args.wait
     options = UninstallOptions(args.reconfigure, args.purge, args.force, wait_s)
-    host = Host.survey(where)
+    host = Host.survey([], args.config_path, args.root, prefix=None)
     with nullcontext() if args.dry_run else alone_as_root(host):
         uninstall = Uninstall(host, options)
         uninstall.preview() if args.dry_run else uninstall.carry_out()

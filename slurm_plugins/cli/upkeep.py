@@ -4,9 +4,7 @@ import json
 import signal
 from dataclasses import asdict
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-)
+from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.exits import say
 

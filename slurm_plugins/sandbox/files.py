@@ -163,12 +163,8 @@ def _wire_in(folder: Path, accounts: Accounts) -> None:
             "always": True,  # here the home folder is a local disk too
             "spool_dir": f"{ROOT}/spool/slurmfit",
         }
-        (etc / "slurmfit.toml").write_text(
-            with_settings(config.replace("#[staging]", "[staging]"), settings).replace(
-                "#[gpus]", "[gpus]"
-            )
-            + GPUS
-        )
+        config = config.replace("#[staging]", "[staging]").replace("#[gpus]", "[gpus]")
+        (etc / "slurmfit.toml").write_text(with_settings(config, settings) + GPUS)
 
 
 def with_settings(config: str, settings: Mapping[str, object]) -> str:

@@ -33,9 +33,9 @@ time.sleep(2.5)
 """
 
 
-def invented_jobs(count: int, users: list[str], until: int, seed: int = 0) -> Iterator[Job]:
+def invented_jobs(count: int, users: list[str], until: int) -> Iterator[Job]:
     """One every few seconds up to `until`. Most scripts are run a few times and never again."""
-    chance = random.Random(seed)
+    chance = random.Random(0)
     for number in range(count):
         if number % JOBS_A_SCRIPT == 0:
             user, task = chance.choice(users), chance.choice(list(TASKS))

@@ -6,6 +6,7 @@ import re
 import socket
 import sys
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -39,16 +40,6 @@ class HostRole(StrEnum):
 
 
 @dataclass(frozen=True)
-class Options:
-    """The admin's options. Those left out are as at the last install, or are detected."""
-
-    roles: tuple[HostRole, ...] = ()
-    config: Path | None = None
-    root: Path | None = None
-    prefix: Path | None = None
-
-
-@dataclass(frozen=True)
 class Host:
     """This host's roles, its paths, its slurm.conf, and the record of its last install."""
 
@@ -60,21 +51,24 @@ class Host:
     manifest: Manifest
 
     @classmethod
-    def survey(cls, options: Options) -> "Host":
-        config = config_path(options)
+    def survey(
+        cls, roles: Sequence[str], config: Path | None, root: Path | None, prefix: Path | None
+    ) -> "Host":
+        """Takes the admin's options. Those left out are as at the last install, or are detected."""
+        config = config_path(config, root)
         manifest = Manifest.read(config.parent)
-        root = _plain(options.root or manifest.root or _default_root())
+        root = _plain(root or manifest.root or _default_root())
         is_known = os.path.isfile(manifest.slurm_conf) and "SLURM_CONF" not in os.environ
         conf = SlurmConf.read(Path(manifest.slurm_conf)) if is_known else local.find_conf()
-        prefix = _plain(options.prefix or manifest.prefix or _prefix_in(conf) or root / PREFIX[1:])
+        prefix = _plain(prefix or manifest.prefix or _prefix_in(conf) or root / PREFIX[1:])
         if manifest.roles and (str(root), str(prefix)) != (manifest.root, manifest.prefix):
             raise SfitError(f"slurmfit is installed in {manifest.prefix}; uninstall it to move it")
-        roles = frozenset([*options.roles, *map(HostRole, manifest.roles)] or _roles_by(conf))
-        if {HostRole.CONTROLLER, HostRole.BACKUP} <= roles:
+        all_roles = frozenset(map(HostRole, [*roles, *manifest.roles] or _roles_by(conf)))
+        if {HostRole.CONTROLLER, HostRole.BACKUP} <= all_roles:
             raise SfitError(
                 "a host is the controller or a backup, not both; uninstall to change it"
             )
-        return cls(roles, root, prefix, _plain(config), conf, manifest)
+        return cls(all_roles, root, prefix, _plain(config), conf, manifest)
 
     def reread(self) -> "Host":
         return (
@@ -176,12 +170,12 @@ class Host:
             raise SfitError(f"{self.config}: slurm_user is {named}, not SlurmUser; {way_out}")
 
 
-def config_path(options: Options) -> Path:
-    if options.config:
-        return Path(os.path.abspath(options.config))
-    if not options.root and sandbox.ROOT.is_dir():
+def config_path(named: Path | None, root: Path | None) -> Path:
+    if named:
+        return Path(os.path.abspath(named))
+    if not root and sandbox.ROOT.is_dir():
         return sandbox.ROOT / "etc" / DEFAULT_PATH.name
-    return Path(os.path.abspath(options.root or "/"), DEFAULT_PATH.relative_to("/"))
+    return Path(os.path.abspath(root or "/"), DEFAULT_PATH.relative_to("/"))
 
 
 def own_program(name: str) -> Path:

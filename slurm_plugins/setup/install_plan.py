@@ -41,10 +41,9 @@ class InstallPlan:
 
     def check(self) -> None:
         if self.obstacles:
-            others = f" (--dry-run lists {len(self.obstacles) - 1} more)" * (
-                len(self.obstacles) > 1
-            )
-            raise SfitError(f"nothing was changed: {self.obstacles[0]}{others}")
+            first, *others = self.obstacles
+            more = f" (--dry-run lists {len(others)} more)" if others else ""
+            raise SfitError(f"nothing was changed: {first}{more}")
 
     def as_json(self, *, dry_run: bool) -> str:
         changes = [
@@ -100,11 +99,8 @@ def some_of(names: Collection[str], most: int = 5) -> str:
 
 def _is_worth_a_line(change: PathChange) -> bool:
     """Folders that are made only to hold a file are not listed."""
-    return (
-        bool(change.why)
-        or change.whole
-        or not isinstance(change.before or change.after, PlannedFolder)
-    )
+    is_folder = isinstance(change.before or change.after, PlannedFolder)
+    return bool(change.why) or change.whole or not is_folder
 
 
 def _shown(change: PathChange) -> list[str]:

@@ -60,9 +60,13 @@ class Install:
     def prepare(self) -> InstallPlan:
         host, plan = self._host, self.plan
         host.check_config()
+        own = []
+        if not host.config.exists():
+            config = PlannedFile(host.first_config.encode())
+            own.append(PathChange.to(host.config, config, "in observe mode"))
         with plan.noting_obstacles():
-            self._own_changes += self._plugin()
-        self._own_changes = with_folders([*self._config(), *self._own_changes, *self.files()])
+            own += self._plugin()
+        self._own_changes = with_folders([*own, *self.files()])
         with plan.noting_obstacles():
             self._slurm_changes += self.wiring()
         plan.changes = [one for one in (*self._own_changes, *self._slurm_changes) if one.is_needed]
@@ -134,14 +138,6 @@ class Install:
     def _is_node(self) -> bool:
         return HostRole.NODE in self._host.roles
 
-    def _config(self) -> list[PathChange]:
-        host = self._host
-        if host.config.exists():
-            return []
-        return [
-            PathChange.to(host.config, PlannedFile(host.first_config.encode()), "in observe mode")
-        ]
-
     def _plugin(self) -> list[PathChange]:
         host, prebuilt = self._host, self._options.plugin
         existing = PathChange.to(host.plugin, None)
@@ -170,9 +166,8 @@ class Install:
 
     def _folders(self) -> Iterator[PathChange]:
         host = self._host
-        folders = [
-            PathChange(host.spool, None, PlannedFolder(), "the agent's notes")
-        ] * self._is_node
+        spool = PathChange(host.spool, None, PlannedFolder(), "the agent's notes")
+        folders = [spool] if self._is_node else []
         if host.runs_slurmctld:
             private = PlannedFolder(0o700, (host.slurm_account.pw_uid, host.slurm_account.pw_gid))
             folders.append(PathChange(host.submit_socket.parent, None, private, "for the socket"))

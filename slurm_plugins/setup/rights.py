@@ -23,11 +23,8 @@ def why_not_run(*argv: str | Path, account: pwd.struct_passwd | None = None) -> 
     groups = os.getgrouplist(account.pw_name, gid) if account else []
     options = as_user(uid if os.geteuid() == 0 else os.geteuid(), gid, groups)
     if way_in := _way_into_slurms_mounts():
-        identity = [
-            f"--reuid={uid}",
-            f"--regid={gid}",
-            f"--groups={','.join(map(str, groups or [gid]))}",
-        ]
+        group_list = ",".join(map(str, groups or [gid]))
+        identity = [f"--reuid={uid}", f"--regid={gid}", f"--groups={group_list}"]
         argv, options = (*way_in, "setpriv", *identity, *argv), as_user(0, 0, [])
     try:
         done = subprocess.run(argv, capture_output=True, errors="replace", timeout=60, **options)

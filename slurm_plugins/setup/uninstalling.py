@@ -149,9 +149,9 @@ class Uninstall:
             self.plan.actions.append("sfit mode off")
         deadline, pause_s, said = time.monotonic() + self._options.wait_s, FIRST_PAUSE_S, ""
         while True:
-            restored = (
-                self._unless_forced(removal_blockers.restore_jobs) if self._is_controller else None
-            )
+            restored = None
+            if self._is_controller:
+                restored = self._unless_forced(removal_blockers.restore_jobs)
             done, failed = restored or ([], [])
             self.plan.actions += done
             if self._options.force or not (reasons := self._reasons_to_wait()):
@@ -229,11 +229,8 @@ class Uninstall:
             self.plan.next_steps += [f"Without systemd, stop {daemon}." for daemon in daemons]
             return
         systemd.run("stop", *units)
-        if (
-            systemd.AGENT in units
-            and not self._options.force
-            and removal_blockers.unsaved_here(self._host)
-        ):
+        must_save = systemd.AGENT in units and not self._options.force
+        if must_save and removal_blockers.unsaved_here(self._host):
             systemd.run("start", systemd.AGENT)
             raise SfitError("a job was staged here just now; drain the node, and run this again")
         self.plan.actions += [f"systemctl stop {unit}" for unit in units]
@@ -253,10 +250,10 @@ class Uninstall:
         elif host.state_dir.exists():
             why = "sfit install did not make it"
             self.plan.next_steps.append(f"{host.state_dir} holds users' scripts, and stays: {why}.")
-        if self._is_controller and host.manifest.fallback_added_at:
+        added_fallback = self._is_controller and host.manifest.fallback_added_at
+        if added_fallback and not host.reconfigure_restarts:
             why = "Until then this Slurm logs, for each job, that EpilogSlurmctld is missing."
-            steps = [] if host.reconfigure_restarts else [f"Restart slurmctld some time. {why}"]
-            self.plan.next_steps += steps
+            self.plan.next_steps.append(f"Restart slurmctld some time. {why}")
         if self._is_installed:
             self.plan.next_steps.append("The Python package is still installed; pip removes it.")
 
@@ -286,8 +283,8 @@ class Uninstall:
         """The manifest is removed last, except for the folders that hold it."""
         host, folder = self._host, self._host.config.parent
         changes: list[PathChange] = []
-        if self._is_installed:
-            changes += wiring.plugstack_undoing(host) if not self._is_controller else []
+        if self._is_installed and not self._is_controller:
+            changes += wiring.plugstack_undoing(host)
         if self._is_installed and host.runs_slurmctld:
             changes += [*wiring.edited_script_kept(host), *wiring.script_undoing(host)]
         ours = list(self._our_files())

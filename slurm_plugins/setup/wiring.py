@@ -116,9 +116,8 @@ def plugstack_undoing(host: Host) -> list[PathChange]:
     if host.conf.is_cached or not path.exists():
         return []
     text = read_text(path)
-    if HostRole.CONTROLLER not in host.roles and not {*marks.our_lines(text)} & {
-        *host.manifest.lines
-    }:
+    wrote_it = any(line in host.manifest.lines for line in marks.our_lines(text))
+    if HostRole.CONTROLLER not in host.roles and not wrote_it:
         return []
     change = PathChange.edit(path, as_bytes(marks.undone(text)))
     is_spent = not marks.undone(text) and str(change.path) in host.manifest.files

@@ -22,19 +22,26 @@ def run(*argv: str, timeout_s: float = TIMEOUT_S, with_errors: bool = False) -> 
     """The command's output, with times as Unix seconds and array ranges never abridged."""
     env = {key: value for key, value in os.environ.items() if not key.startswith(OPTION_PREFIXES)}
     env |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "LC_ALL": "C"}
+    done = execute(argv, env, timeout_s)
+    if done.returncode:
+        complaint = as_text(done.stderr or done.stdout).strip().splitlines()
+        cause = complaint[-1] if complaint else f"exit status {done.returncode}"
+        raise SlurmError(f"{argv[0]} failed: {cause}")
+    return as_text(done.stdout + done.stderr * with_errors)
+
+
+def execute(
+    argv: Sequence[str], env: dict[str, str], timeout_s: float = TIMEOUT_S
+) -> subprocess.CompletedProcess[bytes]:
+    """Raises only if the command cannot be started, or hangs."""
     try:
-        done = subprocess.run(
+        return subprocess.run(
             argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s
         )
     except OSError as error:
         raise SlurmError(f"cannot run {argv[0]}: {error.strerror}; is Slurm on the PATH?") from None
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{argv[0]} gave no answer in {timeout_s:g} s") from None
-    if done.returncode:
-        complaint = as_text(done.stderr or done.stdout).strip().splitlines()
-        cause = complaint[-1] if complaint else f"exit status {done.returncode}"
-        raise SlurmError(f"{argv[0]} failed: {cause}")
-    return as_text(done.stdout + done.stderr * with_errors)
 
 
 def split_rows(output: str, delimiter: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:

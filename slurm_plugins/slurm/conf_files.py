@@ -74,7 +74,8 @@ class SlurmConf:
 
     @property
     def submit_plugins(self) -> list[str]:
-        return plugin_names(self.value("JobSubmitPlugins"))
+        names = self.value("JobSubmitPlugins").split(",")
+        return [name.removeprefix("job_submit/") for name in names if name]
 
     @property
     def controllers(self) -> list[Controller]:
@@ -129,10 +130,6 @@ class SlurmConf:
 def setting(key: str) -> re.Pattern[str]:
     """Finds `Key=value`, of which a line may hold several."""
     return re.compile(rf'(?<!\S){key}\s*=\s*("[^"]*"|\S*)', re.IGNORECASE)
-
-
-def plugin_names(value: str) -> list[str]:
-    return [name.removeprefix("job_submit/") for name in value.split(",") if name]
 
 
 def spank_lines(plugstack: Path, depth: int = 0) -> list[ConfLine]:

@@ -1,4 +1,4 @@
-"""Slurm's short form of a list of hosts."""
+"""Lists of hosts: Slurm's short form of them, and hosts that share a problem."""
 
 import re
 import zlib
@@ -18,6 +18,14 @@ def hosts_in(node_list: str) -> list[str]:
 def fingerprint(node_list: str) -> int:
     """The same for the same hosts, however they are written, and 0 for none."""
     return zlib.crc32(",".join(sorted(hosts_in(node_list))).encode())
+
+
+def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    """Given each host's reason, the hosts that have each reason."""
+    hosts: dict[str, list[str]] = {}
+    for host, why in reasons.items():
+        hosts.setdefault(why, []).append(host)
+    return hosts
 
 
 def _numbers(ranges: str) -> list[str]:

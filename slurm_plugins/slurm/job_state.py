@@ -82,12 +82,5 @@ def run_on_each_node(job_id: int, nodes: int, *command: str) -> list[str]:
     """The command line of a step that shares whatever the job's other steps hold."""
     shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1"]
     options = ["--job-name=sfit-flush", "--overlap", "--chdir=/", "--mpi=none", "--quiet"]
-    return [
-        "srun",
-        f"--jobid={job_id}",
-        *shape,
-        *options,
-        "--kill-on-bad-exit=0",
-        "--wait=0",
-        *command,
-    ]
+    options += ["--kill-on-bad-exit=0", "--wait=0"]
+    return ["srun", f"--jobid={job_id}", *shape, *options, *command]

@@ -1,7 +1,6 @@
 """Runs sbatch: for a job of our own, or to put a user's script to the controller as a test."""
 
 import os
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +9,6 @@ from pathlib import Path
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.slurm import commands
 from slurm_plugins.slurm.accounting.attempt import ENDED_STATES
-from slurm_plugins.slurm.commands import TIMEOUT_S, as_text
 
 # The longest pause between checks of a job. slurmctld forgets an ended job after five minutes.
 LONGEST_GAP_S = 30
@@ -53,17 +51,7 @@ def dry_run(sbatch_arguments: Sequence[str], ticket: str) -> str:
     So options, #SBATCH lines and the site's own hook all count exactly as they would. The ticket
     tells the service where to keep its answer; SLURM_ variables travel even under --export=NONE.
     """
-    try:
-        done = subprocess.run(
-            ["sbatch", "--test-only", *sbatch_arguments],
-            env={**os.environ, "SLURM_SFIT_PREDICT": ticket},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=TIMEOUT_S,
-        )
-    except OSError as error:
-        raise SlurmError(f"cannot run sbatch: {error.strerror}; is Slurm on the PATH?") from None
-    except subprocess.TimeoutExpired:
-        raise SlurmError(f"sbatch gave no answer in {TIMEOUT_S} s") from None
-    lines = as_text(done.stderr).strip().splitlines()
+    env = {**os.environ, "SLURM_SFIT_PREDICT": ticket}
+    done = commands.execute(["sbatch", "--test-only", *sbatch_arguments], env)
+    lines = commands.as_text(done.stderr).strip().splitlines()
     return lines[0] if done.returncode and lines else ""

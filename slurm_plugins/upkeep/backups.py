@@ -78,9 +78,7 @@ def check(backup: Path) -> list[str]:
 
 
 def check_room(folder: Path, files: list[Path]) -> None:
-    needed = SPARE_BYTES
-    for path in files:
-        needed += path.stat().st_size if path.is_file() else 0
+    needed = SPARE_BYTES + sum(path.stat().st_size for path in files if path.is_file())
     if (free := shutil.disk_usage(folder).free) < needed:
         raise SfitError(f"{folder}: has {free >> 20:,} MB free, and this needs {needed >> 20:,}")
 

@@ -1,6 +1,7 @@
 """upkeep.json: how the last run of `sfit upkeep` went."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -31,14 +32,11 @@ class UpkeepRun:
 
 def last_run(state_dir: Path) -> UpkeepRun | None:
     """None if there has been none, or if its record cannot be read."""
-    try:
+    with suppress(OSError, ValueError, LookupError, TypeError):
         record = json.loads((state_dir / NAME).read_text())
         if record["format"] == FORMAT:
-            return UpkeepRun(
-                int(record["ended_at"]), tuple(UpkeepStep(**step) for step in record["steps"])
-            )
-    except (OSError, ValueError, LookupError, TypeError):
-        pass
+            steps = tuple(UpkeepStep(**step) for step in record["steps"])
+            return UpkeepRun(int(record["ended_at"]), steps)
     return None
 
 

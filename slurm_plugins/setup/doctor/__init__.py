@@ -14,48 +14,23 @@ from slurm_plugins.setup.doctor.probes import Check, Finding, HostProbes, Level,
 from slurm_plugins.setup.host import Host, HostRole
 from staging.errors import StagingError, cause
 
-__all__ = ["Finding", "Level", "examine"]
+__all__ = ["Level", "examine"]
 
-EVERY_ROLE, CONTROLLERS = set(HostRole), {HostRole.CONTROLLER, HostRole.BACKUP}
+EVERY_ROLE, PRIMARY, NODES = set(HostRole), {HostRole.CONTROLLER}, {HostRole.NODE}
+CONTROLLERS = {HostRole.CONTROLLER, HostRole.BACKUP}
 CHECKS: tuple[tuple[set[HostRole], tuple[Check, ...]], ...] = (
     (EVERY_ROLE, (host_checks.config, host_checks.slurm, host_checks.credentials)),
     (EVERY_ROLE, (host_checks.files, host_checks.plugin, host_checks.service)),
-    (
-        {HostRole.CONTROLLER},
-        (cluster_checks.accounting, cluster_checks.peaks, cluster_checks.enforcement),
-    ),
-    (
-        {HostRole.CONTROLLER},
-        (cluster_checks.requeue, cluster_checks.output, cluster_checks.billing),
-    ),
+    (PRIMARY, (cluster_checks.accounting, cluster_checks.peaks, cluster_checks.enforcement)),
+    (PRIMARY, (cluster_checks.requeue, cluster_checks.output, cluster_checks.billing)),
     (CONTROLLERS, (controller_checks.hook, controller_checks.fallback, controller_checks.sweep)),
-    (
-        {HostRole.CONTROLLER},
-        (controller_checks.submission, controller_checks.mode, controller_checks.nodes),
-    ),
-    (
-        {HostRole.CONTROLLER},
-        (
-            growth_checks.partition,
-            growth_checks.holders,
-            growth_checks.leftovers,
-            growth_checks.growth,
-        ),
-    ),
-    ({HostRole.CONTROLLER}, (controller_checks.store, controller_checks.upkeep)),
-    ({HostRole.CONTROLLER}, (controller_checks.staging_epilog, controller_checks.backups)),
-    (
-        {HostRole.NODE},
-        (
-            node_checks.slurmd,
-            node_checks.agent,
-            node_checks.program,
-            node_checks.epilog,
-            node_checks.gpus,
-            node_checks.tiers,
-        ),
-    ),
-    ({HostRole.NODE}, (growth_checks.kernel,)),
+    (PRIMARY, (controller_checks.submission, controller_checks.mode, controller_checks.nodes)),
+    (PRIMARY, (growth_checks.partition, growth_checks.holders)),
+    (PRIMARY, (growth_checks.leftovers, growth_checks.growth)),
+    (PRIMARY, (controller_checks.store, controller_checks.upkeep)),
+    (PRIMARY, (controller_checks.staging_epilog, controller_checks.backups)),
+    (NODES, (node_checks.slurmd, node_checks.agent, node_checks.program, node_checks.epilog)),
+    (NODES, (node_checks.gpus, node_checks.tiers, growth_checks.kernel)),
 )
 
 

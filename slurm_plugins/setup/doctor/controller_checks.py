@@ -5,7 +5,6 @@ import secrets
 import shutil
 import socket
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from slurm_plugins.setup.host import Host
 from slurm_plugins.setup.install_plan import some_of
 from slurm_plugins.setup.installing import CRON
 from slurm_plugins.slurm import local
+from slurm_plugins.slurm.hostlist import by_reason
 from slurm_plugins.slurm.submit import dry_run
 from staging.plan import MIB
 from staging.tiers import Speed, Tier
@@ -128,24 +128,21 @@ def mode(probes: HostProbes) -> Iterator[Finding]:
 
 
 def nodes(probes: HostProbes) -> Iterator[Finding]:
-    host = probes.host
-    by_reason = defaultdict(list)
+    host, unguarded = probes.host, probes.status["unguarded_nodes"]
     if silent := probes.status["silent_nodes"]:
         yield note(
             f"No recent report from the agent on {some_of(silent)}.", "Run `sfit doctor` there."
         )
-    for node, why in probes.status["unguarded_nodes"].items():
-        by_reason[why].append(node)
     if host.settings.get("trust_nodes"):
         says = "With trust_nodes, jobs are cut even where the plugin is missing or stale."
         yield note(says, "After each Slurm upgrade, run `sfit doctor` on the nodes.")
-    elif not by_reason:
+    elif not unguarded:
         yield ok("Every node has reported a working plugin.")
     else:
-        for why, names in by_reason.items():
+        for why, names in by_reason(unguarded).items():
             says = f"No job is cut in a partition with {some_of(names)}: {why}."
             yield problem(says, "Run `sfit doctor` there.")
-    if by_reason.keys() and set(local.node_names()).isdisjoint(probes.status["unguarded_nodes"]):
+    if unguarded and set(local.node_names()).isdisjoint(unguarded):
         yield from _reachable(host)
 
 

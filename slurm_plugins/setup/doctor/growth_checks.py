@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.node.growth import probe
@@ -20,6 +19,7 @@ from slurm_plugins.setup.doctor.probes import (
 from slurm_plugins.setup.install_plan import some_of
 from slurm_plugins.slurm import commands, local, queue
 from slurm_plugins.slurm.holders import PARTITION, all_gates, all_holders
+from slurm_plugins.slurm.hostlist import by_reason
 from slurm_plugins.slurm.submit import dry_run
 from slurm_plugins.slurm.token import State
 
@@ -83,12 +83,12 @@ def growth(probes: HostProbes) -> Iterator[Finding]:
     status = probes.status
     if probes.site.polls_memory:
         return
-    stuck: Mapping[str, str] = status.get("no_growth_nodes", {})
+    stuck = status.get("no_growth_nodes", {})
     others = {node: why for node, why in stuck.items() if node not in status["unguarded_nodes"]}
-    for why, nodes in _by_reason(others).items():
+    for why, nodes in by_reason(others).items():
         says = f"Jobs cannot grow on {some_of(nodes)} ({why}), {ONLY_BY_CONSENT} in its partitions."
         yield note(says, "Run `sfit doctor` there.")
-    for why, nodes in _by_reason(troubles := status.get("growth_troubles", {})).items():
+    for why, nodes in by_reason(troubles := status.get("growth_troubles", {})).items():
         yield problem(f"On {some_of(nodes)}: {why}.", "See the journal of slurmfit-node there.")
     if not stuck and not troubles:
         yield ok("Cut jobs can grow on every node that is in use.")
@@ -123,10 +123,3 @@ def _has_limits_on_root(probes: HostProbes) -> bool:
     pairs = (row.split("|") for row in rows.splitlines())
     found = (limits.tightest("root", account, [qos or "normal"]) for account, qos in pairs)
     return any(min(one.node_mb, one.job_mb, one.shared_mb, one.minutes) < math.inf for one in found)
-
-
-def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
-    nodes = defaultdict(list)
-    for node, why in reasons.items():
-        nodes[why].append(node)
-    return nodes

@@ -2,7 +2,8 @@
 
 from slurm_plugins.slurm.accounting.attempt import Attempt
 from slurm_plugins.slurm.accounting.live import attempts_of, ended_attempts
-from slurm_plugins.slurm.accounting.saved import Remarks, SavedFile
+from slurm_plugins.slurm.accounting.saved.remarks import Remarks
+from slurm_plugins.slurm.accounting.saved.saved_file import SavedFile
 from slurm_plugins.slurm.accounting.scripts import stored_scripts
 from slurm_plugins.slurm.accounting.submit_line import parse_submit_line
 

@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import dropwhile, islice
-from typing import Protocol
 
 from slurm_plugins.slurm.accounting.cells import Row
 from slurm_plugins.slurm.accounting.saved.columns import (
@@ -16,7 +15,7 @@ from slurm_plugins.slurm.accounting.saved.columns import (
 from slurm_plugins.slurm.accounting.saved.delimited import Delimited, split
 from slurm_plugins.slurm.accounting.saved.fixed_width import RULER, FixedWidth
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
-from slurm_plugins.slurm.accounting.saved.text import Line, Lines, Unreadable
+from slurm_plugins.slurm.accounting.saved.text import Lines, Unreadable
 
 # Titles, a shell's prompt and sacct's warnings may come before the header, but not pages of them.
 LINES_SEARCHED = 200
@@ -28,15 +27,7 @@ _PUNCTUATION = re.compile(r'[^\w" ]+')
 _UNSAFE_DELIMITER = re.compile(r"[\w.+-]| *")
 _BARE_SIZE = re.compile(r"[\d.]+")
 
-
-class Table(Protocol):
-    """A layout of saved sacct output: `Delimited` or `FixedWidth`."""
-
-    names: list[str]
-
-    def is_row(self, text: str) -> bool: ...
-
-    def rows(self, lines: Iterable[Line], remarks: Remarks) -> Iterator[Located]: ...
+Table = Delimited | FixedWidth
 
 
 def find_table(head: str, columns: str | None) -> tuple[Table, int]:
