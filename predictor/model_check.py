@@ -47,12 +47,14 @@ class CheckedModel(NamedTuple):
     gpu: GaussianProcess | None = None
 
 
-def split(usable: Sequence[Profile], in_use: Training) -> Split:
+def split(usable: Sequence[Profile], in_use: Training | None) -> Split:
     """Holds out the later half of the jobs that ended since the model in use was trained.
 
     The new model is not fitted again on them, so the model that is put in use is the one that was
     checked. With too few new jobs for that, the check uses jobs that both models were fitted on.
     """
+    if in_use is None:
+        return Split(usable, [], unseen=False)
     through = in_use.trained_at if in_use.through is None else in_use.through
     known = sum((past.job.end or 0) <= through for past in usable)
     held = min((len(usable) - known) // 2, int(HELD_OUT * len(usable)), MOST_JOBS)

@@ -120,13 +120,13 @@ class Predictor:
         """The job uses more than was booked for it, and may not end for days."""
         grown = profile(job)
         with self._lock:
-            self._cascade.note_grown(grown, used_mb)
+            self._cascade.guards.note_grown(grown, used_mb)
 
     def note_killed(self, job: Job, given: float, resource: Resource = Resource.RAM) -> None:
         """The job has just run out of it, which history will not show for some seconds."""
         killed = profile(job)
         with self._lock:
-            self._others.get(resource, self._cascade).note_killed(killed, given)
+            self._others.get(resource, self._cascade.guards).note_killed(killed, given)
 
     def usual_nodes(self, job: Job) -> int | None:
         """The nodes of the last run of this user, script, arguments and CPU count."""

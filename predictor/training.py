@@ -52,14 +52,6 @@ class _EncoderFit(NamedTuple):
     fitted: Fitted
 
 
-class _ModelInUse(NamedTuple):
-    """The current model, as read from its folder."""
-
-    training: Training
-    stored: Stored
-    folder: Path
-
-
 def train(
     state_dir: Path,
     settings: Settings,
@@ -81,11 +73,7 @@ def train(
         usable = usable_jobs(ended, needs_text=settings.encoder != NO_ENCODER)
         _check_enough(len(usable), adapt)
         in_use = _model_in_use(models, draft.in_use.version)
-        jobs = (
-            model_check.split(usable, in_use.training)
-            if in_use
-            else model_check.Split(usable, [], False)
-        )
+        jobs = model_check.split(usable, in_use.training if in_use else None)
         if adapt:
             _adapt(settings.encoder, jobs.train, draft.folder / ADAPTER, progress)
         # If a user was forgotten since the last training, its vectors and adapter are not reused.
@@ -120,8 +108,7 @@ def train_elsewhere(
             shutil.rmtree(copy)
             made = Models(trained)
             shutil.copytree(made.folder(made.current()), draft.folder, dirs_exist_ok=True)
-        model_files.read(draft.folder)
-        training = replace(model_files.read_training(draft.folder), version=draft.version)
+        training = replace(model_files.read(draft.folder).training, version=draft.version)
         _keep(models, draft, training, recent_jobs, force)
     return training
 
@@ -131,7 +118,7 @@ def _fit(
     usable: Sequence[Profile],
     encoder: str,
     draft: ModelDraft,
-    previous: _ModelInUse | None,
+    previous: Stored | None,
     progress: Progress | None,
 ) -> Training:
     """Fills the draft's folder."""
@@ -162,11 +149,10 @@ def _fit(
     return training
 
 
-def _model_in_use(models: Models, version: int) -> _ModelInUse | None:
+def _model_in_use(models: Models, version: int) -> Stored | None:
     """None if there is none, or if it is damaged: training is how an admin replaces that."""
-    folder = models.folder(version)
     try:
-        return _ModelInUse(model_files.read_training(folder), model_files.read(folder), folder)
+        return model_files.read(models.folder(version))
     except PredictorError:
         return None
 
@@ -175,12 +161,12 @@ def _check(
     ended: Sequence[Profile],
     jobs: model_check.Split,
     draft: ModelDraft,
-    in_use: _ModelInUse,
+    old: Stored,
     settings: Settings,
     progress: Progress | None,
 ) -> ModelCheck:
     """Both are read from their files, as the service would read them."""
-    new, old = model_files.read(draft.folder), in_use.stored
+    new = model_files.read(draft.folder)
     embeddings = embeddings_of(new, settings)
     old_embeddings = embeddings if old.encoder == new.encoder else embeddings_of(old, settings)
     return model_check.compare(
@@ -265,13 +251,13 @@ def _adapt(base: str, usable: Sequence[Profile], folder: Path, progress: Progres
 
 
 def _encoders(
-    name: str, last: _ModelInUse | None, draft: Path
+    name: str, last: Stored | None, draft: Path
 ) -> Iterator[tuple[Embeddings | None, bool]]:
     """Those to try, and whether each is adapted. The last model's vectors are not made again."""
     if name == NO_ENCODER:
         yield None, False
         return
-    saved = last.stored.vectors if last else {}
+    saved = last.vectors if last else {}
     if (
         last
         and last.training.label == model_files.label(name, True)

@@ -11,14 +11,7 @@ from predictor.embeddings import Embeddings
 from predictor.encoders import load_encoder
 from predictor.estimate import Estimate, Replayed
 from predictor.job import Job
-from predictor.model.fitting import (
-    LEAST_EXAMPLES,
-    MOST_EXAMPLES,
-    Case,
-    Example,
-    Model,
-    fit,
-)
+from predictor.model.fitting import LEAST_EXAMPLES, MOST_EXAMPLES, Case, Example, Model, fit
 from predictor.model.mixture import prior
 from predictor.past.run import needed_mb
 from predictor.past.similarity import Profile, profile

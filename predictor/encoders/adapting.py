@@ -40,17 +40,21 @@ def adapt(
     log2_peaks: ArrayLike,
     out_dir: str | Path,
     *,
-    max_steps: int | None = None,
-    seed: int = 0,
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
     """Writes to `out_dir` a LoRA adapter for `base_name`, which `load_encoder` opens.
 
-    It uses a GPU if there is one, and then takes more steps unless `max_steps` is given.
+    It uses a GPU if there is one, and then takes more steps.
     After each step, `progress` gets the number of steps done and the number in all.
     """
     peaks = np.asarray(log2_peaks, dtype=float)
-    _check(base_name, scripts, peaks, max_steps)
+    if base_name == HASHED or adapter.is_adapter(base_name):
+        raise PredictorError(
+            f"encoder {base_name!r} cannot be adapted; name a pretrained model, "
+            "such as sentence-transformers/all-MiniLM-L6-v2"
+        )
+    if peaks.shape != (len(scripts),) or not np.isfinite(peaks).all():
+        raise PredictorError("adapting needs one finite peak for each script")
     require_extra(base_name)
     with quietly(f"cannot adapt encoder {base_name!r}"):
         base = model_folder(base_name)
@@ -64,23 +68,11 @@ def adapt(
             layers=adapter.upper_layers(encoder.model),
         )
         Path(out_dir).mkdir(parents=True, exist_ok=True)  # fails before the long part
-        steps = max_steps or (CPU_STEPS if encoder.model.device.type == "cpu" else GPU_STEPS)
-        for done in _tune(encoder.model, manifest, examples, steps, seed):
+        steps = CPU_STEPS if encoder.model.device.type == "cpu" else GPU_STEPS
+        for done in _tune(encoder.model, manifest, examples, steps):
             if progress:
                 progress(done, steps)
         adapter.save(encoder.model, manifest, Path(out_dir))
-
-
-def _check(base_name: str, scripts: Sequence[str], peaks: Any, max_steps: int | None) -> None:
-    if base_name == HASHED or adapter.is_adapter(base_name):
-        raise PredictorError(
-            f"encoder {base_name!r} cannot be adapted; name a pretrained model, "
-            "such as sentence-transformers/all-MiniLM-L6-v2"
-        )
-    if peaks.shape != (len(scripts),) or not np.isfinite(peaks).all():
-        raise PredictorError("adapting needs one finite peak for each script")
-    if max_steps is not None and max_steps < 1:
-        raise PredictorError(f"adapting needs at least one step, not {max_steps}")
 
 
 def _examples(
@@ -97,13 +89,13 @@ def _examples(
 
 
 def _tune(
-    model: Any, manifest: adapter.AdapterManifest, examples: list[Example], steps: int, seed: int
+    model: Any, manifest: adapter.AdapterManifest, examples: list[Example], steps: int
 ) -> Iterator[int]:
     """Trains a new adapter on the model, and yields the count of steps after each."""
     import torch
 
-    torch.manual_seed(seed)
-    random = np.random.default_rng(seed)
+    torch.manual_seed(0)
+    random = np.random.default_rng(0)
     adapter.attach(model, manifest)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=LEARNING_RATE)

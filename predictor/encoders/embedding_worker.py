@@ -42,9 +42,8 @@ class EmbeddingWorker:
     while it has that script. Its key may then be asked for again.
     """
 
-    def __init__(self, name: str, *, capacity: int = CAPACITY) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        self._capacity = capacity
         self._changed = threading.Condition()  # guards all below, and is never held over I/O
         self._open_keys: set[str] = set()
         self._waiting: deque[tuple[str, str]] = deque()
@@ -56,7 +55,7 @@ class EmbeddingWorker:
     def ask(self, key: str, script: str) -> None:
         """Queues the script, unless its key is already waiting to be embedded or collected."""
         with self._changed:
-            if self._closed or key in self._open_keys or len(self._open_keys) >= self._capacity:
+            if self._closed or key in self._open_keys or len(self._open_keys) >= CAPACITY:
                 return
             self._open_keys.add(key)
             self._waiting.append((key, script))

@@ -28,8 +28,6 @@ class HashedEncoder:
     """The default encoder, which is fast enough for the submit path."""
 
     name = HASHED
-    dimensions = DIMENSIONS
-    inline = True
 
     def encode(self, scripts: Sequence[str]) -> Vectors:
         vectors = np.empty((len(scripts), DIMENSIONS), np.float32)

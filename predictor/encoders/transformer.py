@@ -21,19 +21,17 @@ BATCH_CHUNKS = 8
 class TransformerEncoder:
     """An encoder that runs a Hugging Face model."""
 
-    inline = False
-
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.model = _open(name, folder)
         self._chunk_chars = int(_limit_window(self.model) * CHARS_PER_TOKEN)
-        self.dimensions: int = self._embed(["true"]).shape[1]
+        self._dimensions: int = self._embed(["true"]).shape[1]
 
     def chunks(self, script: str) -> list[str]:
         return chunks(script, self._chunk_chars)
 
     def encode(self, scripts: Sequence[str]) -> Vectors:
-        vectors = np.empty((len(scripts), self.dimensions), np.float32)
+        vectors = np.empty((len(scripts), self._dimensions), np.float32)
         if not len(scripts):
             return vectors
         chunked = [self.chunks(script) for script in scripts]

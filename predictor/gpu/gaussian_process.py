@@ -9,10 +9,8 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +21,7 @@ from predictor.past.script_features import valid_unicode
 from predictor.past.similarity import text_to_embed
 
 FORMAT = 1
+STORED = ("vocabulary", "examples", "log_peaks", "log_scales")
 LEAST_EXAMPLES = 50
 # Fitting is cubic in the examples. At these bounds it took 35 s and 240 MB.
 MOST_EXAMPLES, MOST_TERMS = 1000, 600
@@ -47,15 +46,27 @@ class LogPeak(NamedTuple):
     """To the nearest example, from 0 to 1."""
 
 
-@dataclass(frozen=True)
 class GaussianProcess:
     """A fitted Gaussian process: the arrays that are stored, and prediction from them in NumPy."""
 
-    vocabulary: NDArray[np.int64]
-    examples: Array
-    log_peaks: Array
-    log_scales: Array
-    """A weight for each term, and then the three variances."""
+    def __init__(
+        self, vocabulary: NDArray[np.int64], examples: Array, log_peaks: Array, log_scales: Array
+    ) -> None:
+        """`log_scales` is a weight for each term, and then the three variances.
+
+        All that predictions share is computed here, and not during a submission.
+        """
+        arrays: list[Any] = [vocabulary, examples, log_peaks, log_scales]
+        self._stored = dict(zip(STORED, arrays, strict=True))
+        self._columns = dict(zip(vocabulary.tolist(), range(examples.shape[1]), strict=True))
+        self._weights, self._variances = np.exp(log_scales[:-3]), np.exp(log_scales[-3:])
+        self._usual_weight = float(np.median(self._weights))
+        self._centre, self._mean_peak = examples.mean(0), log_peaks.mean()
+        self._points = (examples - self._centre) * self._weights
+        self._lengths = (self._points**2).sum(1)
+        self._inverse = np.linalg.inv(sum(covariances(self._points, log_scales[-3:])))
+        self._coefficients = self._inverse @ (log_peaks - self._mean_peak)
+        self._scaled_errors = self._coefficients / np.sqrt(self._inverse.diagonal())
 
     @classmethod
     def fit(cls, examples: Sequence[Terms], log_peaks: Sequence[float]) -> Self:
@@ -73,68 +84,32 @@ class GaussianProcess:
         with np.load(path) as saved:
             if (found := saved["format"]) != FORMAT:
                 raise PredictorError(f"{path}: format {found}, not {FORMAT}; run sfit train")
-            loaded = cls(*(saved[field.name] for field in fields(cls)))
-        loaded.guess({})  # solves it now, and not during a submission
-        return loaded
+            return cls(*(saved[name] for name in STORED))
 
     def save(self, path: Path) -> None:
-        arrays = {field.name: getattr(self, field.name) for field in fields(self)}
-        np.savez_compressed(path, format=FORMAT, **arrays)
+        np.savez_compressed(path, format=FORMAT, **self._stored)
 
     def guess(self, terms: Terms) -> LogPeak:
-        solved = self._solved
-        smooth, linear, noise = np.exp(self.log_scales[-3:])
-        row, unseen = np.zeros(len(self.vocabulary)), 0
+        smooth, linear, noise = self._variances
+        row, unseen = np.zeros(len(self._columns)), 0
         for term, value in terms.items():
-            if term in solved.columns:
-                row[solved.columns[term]] = value
+            if term in self._columns:
+                row[self._columns[term]] = value
             else:
                 unseen += 1
-        point = (row - solved.centre) * solved.weights
-        products = solved.points @ point
+        point = (row - self._centre) * self._weights
+        products = self._points @ point
         # A term that is new counts as much as the usual known one.
-        length = point @ point + unseen * solved.usual_weight**2
-        likeness = np.exp(products - (solved.lengths + length) / 2)
+        length = point @ point + unseen * self._usual_weight**2
+        likeness = np.exp(products - (self._lengths + length) / 2)
         shared = smooth * likeness + linear * products
-        variance = smooth + linear * length + noise - shared @ solved.inverse @ shared
-        mean = self.log_peaks.mean() + shared @ solved.coefficients
+        variance = smooth + linear * length + noise - shared @ self._inverse @ shared
+        mean = self._mean_peak + shared @ self._coefficients
         return LogPeak(float(mean), math.sqrt(max(variance, noise)), float(likeness.max()))
 
     def deviations_that_hold(self, share: float) -> float:
         """How far above its guess this share of the examples lie, each guessed from the others."""
-        return float(np.quantile(self._solved.scaled_errors, share))
-
-    @cached_property
-    def _solved(self) -> "_Solved":
-        centre, weights = self.examples.mean(0), np.exp(self.log_scales[:-3])
-        points = (self.examples - centre) * weights
-        inverse = np.linalg.inv(sum(covariances(points, self.log_scales[-3:])))
-        coefficients = inverse @ (self.log_peaks - self.log_peaks.mean())
-        return _Solved(
-            columns={term: column for column, term in enumerate(self.vocabulary.tolist())},
-            centre=centre,
-            weights=weights,
-            usual_weight=float(np.median(weights)),
-            points=points,
-            lengths=(points**2).sum(1),
-            inverse=inverse,
-            coefficients=coefficients,
-            scaled_errors=coefficients / np.sqrt(inverse.diagonal()),
-        )
-
-
-class _Solved(NamedTuple):
-    """What every prediction needs, computed once from the stored arrays."""
-
-    columns: dict[int, int]
-    centre: Array
-    weights: Array
-    usual_weight: float
-    points: Array
-    lengths: Array
-    inverse: Array
-    coefficients: Array
-    scaled_errors: Array
+        return float(np.quantile(self._scaled_errors, share))
 
 
 def covariances(points: Array, log_variances: Array) -> tuple[Array, Array, Array]:

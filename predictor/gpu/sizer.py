@@ -48,7 +48,7 @@ class GpuSizer:
             self._cascade.learn(_as_vram(ended))
 
     def note_killed(self, killed: Profile, card_mb: float) -> None:
-        self._cascade.note_killed(killed, card_mb)
+        self._cascade.guards.note_killed(killed, card_mb)
 
     def size(self, asked: Profile, now: float) -> Estimate:
         if asked.keys.outline in self._reserving or names_reserving_framework(asked.job):
@@ -59,12 +59,11 @@ class GpuSizer:
         if estimate.source != "none" or not self.model:
             return estimate
         guess = self.model.guess(terms_of(asked.job))
+        expected_mb = 2**guess.mean
         if guess.likeness < LEAST_LIKENESS:
-            return Estimate(
-                None, 2**guess.mean, "model", "it is unlike the site's earlier GPU jobs"
-            )
+            return Estimate(None, expected_mb, "model", "it is unlike the site's earlier GPU jobs")
         deviations = max(self.model.deviations_that_hold(self._share_held), LEAST_DEVIATIONS)
-        expected_mb, size_mb = 2**guess.mean, 2 ** (guess.mean + deviations * guess.deviation)
+        size_mb = 2 ** (guess.mean + deviations * guess.deviation)
         why = f"similar jobs suggest {expected_mb:.0f} MB a GPU, and at most {size_mb:.0f}"
         return self._cascade.guarded(asked, Estimate(math.ceil(size_mb), expected_mb, "model", why))
 

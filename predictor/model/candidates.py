@@ -11,8 +11,8 @@ import numpy as np
 
 from predictor.model.scale import Flags, Floats, to_log, to_mb
 from predictor.model.trees import TreePrediction
-from predictor.past.evidence import Evidence, Table
-from predictor.past.run import ROW
+from predictor.past.evidence import Evidence
+from predictor.past.run import Table, as_table, pack
 from predictor.past.similarity import Keys
 
 # The request gives three candidates: for a job that uses it all, a part, or next to nothing.
@@ -70,7 +70,7 @@ def candidates_for(evidence: Evidence, by_trees: TreePrediction | None) -> Candi
         comparisons[closest],
         comparisons[_FAMILY],
         _kinds(not_runs, len(rows)),
-        _for_all(_context(evidence.counts, by_trees), len(rows)),
+        _context(evidence.counts, by_trees)[:, None].repeat(len(rows), 1),
     ]
     table = np.concatenate([[peaks, shifts, seconds], *features], dtype=np.float32)
     return Candidates(table[3:].T, *table[:3])
@@ -78,11 +78,14 @@ def candidates_for(evidence: Evidence, by_trees: TreePrediction | None) -> Candi
 
 def _rows(evidence: Evidence, by_trees: TreePrediction | None) -> tuple[Table, int]:
     """The table of candidates, and how many of its first rows are made from the job, not a run."""
-    sizes_mb = [share * (evidence.asked.job.req_mem_mb or 0) for share in REQUEST_SHARES]
+    asked, now = evidence.asked, evidence.now
+    sizes_mb = [share * (asked.job.req_mem_mb or 0) for share in REQUEST_SHARES]
     if by_trees:
         sizes_mb.append(to_mb(by_trees.estimate))
     not_runs = len(sizes_mb)
-    rows = np.frombuffer(bytearray(evidence.own_row() * not_runs + b"".join(evidence.rows)), ROW)
+    # The job as a run that ends now, and whose outcome is unknown.
+    own_row = pack(asked, asked.job.submit or now, (now, 0, 0, True, False))
+    rows = as_table([own_row] * not_runs + evidence.rows)
     seconds = rows["seconds"]
     seconds[:not_runs] = (seconds.sum() + USUAL_SECONDS) / (len(evidence.rows) + 1)
     rows["peak_mb"][:not_runs] = sizes_mb
@@ -128,10 +131,6 @@ def _context(counts: Keys, by_trees: TreePrediction | None) -> Floats:
         error = math.log2(by_trees.error + 0.02)
         errors = [error / 3, error - math.log2(by_trees.baseline_error + 0.02)]
     return np.array([*map(bool, known), *[math.log2(1 + n) / 4 for n in known], *errors])
-
-
-def _for_all(values: Floats, rows: int) -> Floats:
-    return values[:, None].repeat(rows, 1)
 
 
 def _squashed(log_ratios: Floats) -> Floats:

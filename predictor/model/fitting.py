@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from predictor.model.candidates import Candidates, candidates_for
 from predictor.model.mixture import Forecast, Mixture
 from predictor.model.scale import Floats, to_log
 from predictor.model.train_network import TrainingSchedule, TrainingSet, tune
-from predictor.model.trees import Summary, Trees, summarise
+from predictor.model.trees import Summary, Trees
 from predictor.past.evidence import Evidence
 
 # With fewer finished jobs than this, nothing is known of the site, and only steady history cuts.
@@ -35,10 +35,6 @@ class Case(NamedTuple):
 
     evidence: Evidence
     summary: Summary
-
-    @classmethod
-    def of(cls, evidence: Evidence) -> Self:
-        return cls(evidence, summarise(evidence))
 
 
 class Example(NamedTuple):

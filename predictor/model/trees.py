@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
+from statistics import median_high
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from predictor.model.forest import LEAVES, Forest
 from predictor.model.scale import Floats, to_log
 from predictor.past.evidence import Evidence
+from predictor.past.run import as_table
 from predictor.past.similarity import Keys
 
 # Trees may move history's estimate by this many doublings, up or down, and no further.
@@ -89,7 +91,7 @@ class Trees:
 
 
 def summarise(evidence: Evidence) -> Summary:
-    job, table = evidence.asked.job, evidence.table()
+    job, table = evidence.asked.job, as_table(evidence.rows)
     peaks = to_log(table["peak_mb"])
     similar = (table["keys"] == evidence.asked.keys) & (table["complete"] > 0)[:, None]
     similar[evidence.similar_count :] = False
@@ -97,11 +99,11 @@ def summarise(evidence: Evidence) -> Summary:
     by_level = [list(compress(listed, level)) for level in similar.T.tolist()]
     request = to_log(job.req_mem_mb or 0)
     closest = next(filter(None, (by_level[level] for level in _CLOSEST_FIRST)), None)
-    baseline = _median(closest[:5]) if closest else to_log(USUAL_SHARE * (job.req_mem_mb or 0))
+    baseline = median_high(closest[:5]) if closest else to_log(USUAL_SHARE * (job.req_mem_mb or 0))
     plain = [baseline, request, request - baseline, *evidence.asked.numbers]
     plain += [job.cpus, job.nodes, job.gpus, job.time_limit_s, job.input_bytes]
     for level in by_level:
-        spread = (level[0], _median(level), max(level)) if level else (np.nan,) * 3
+        spread = (level[0], median_high(level), max(level)) if level else (np.nan,) * 3
         plain += [peak - baseline for peak in spread]
     near = _near([peak - baseline for peak in listed], evidence.distances)
     return Summary(float(baseline), np.array(plain, np.float32), near, evidence.vector)
@@ -112,7 +114,3 @@ def _near(peaks: list[float], distances: Floats | None) -> Floats:
     pairs.sort(key=lambda pair: math.inf if math.isnan(pair[1]) else pair[1])
     nearest = (pairs + [(math.nan, math.nan)] * _NEAREST)[:_NEAREST]
     return np.array([pair[part] for part in (0, 1) for pair in nearest], np.float32)
-
-
-def _median(values: list[float]) -> float:
-    return sorted(values)[len(values) // 2]

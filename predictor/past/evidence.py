@@ -4,18 +4,14 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from predictor.model.scale import Vectors
-from predictor.past.run import ROW, Run, pack
+from predictor.past.run import Run
 from predictor.past.run_groups import RunGroups
 from predictor.past.similarity import Keys, Profile
-
-Table = NDArray[Any]
-"""An array of `ROW`."""
 
 # How many recent runs each level gives. Levels overlap, so a job gets about 25 in all.
 RECENT = Keys(exact=6, named=3, outline=8, family=12, tool=4, request=4, user=2)
@@ -111,13 +107,6 @@ class Evidence:
     vector: Vectors | None = None
     distances: Vectors | None = None
     """From the job's script to each run's, or NaN."""
-
-    def table(self) -> Table:
-        return np.frombuffer(b"".join(self.rows), ROW)
-
-    def own_row(self) -> bytes:
-        """The job as a run that ends now, and whose outcome is unknown."""
-        return pack(self.asked, self.asked.job.submit or self.now, (self.now, 0, 0, True, False))
 
     def without_encoder(self) -> Self:
         return replace(self, rows=self.rows[: self.similar_count], vector=None, distances=None)

@@ -3,9 +3,10 @@
 import math
 import struct
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from predictor.job import Job
 from predictor.past.script_features import NUMBER_BUCKETS
@@ -20,6 +21,8 @@ ROW = np.dtype(
         *[(name, "f8") for name in ("end", "seconds", "peak_mb", "complete", "killed")],
     ]
 )
+Table = NDArray[Any]
+"""An array of `ROW`."""
 _PACK = struct.Struct(f"{ROW.itemsize // 8}d").pack
 
 
@@ -71,6 +74,10 @@ def pack(asked: Profile, submit: float, outcome: tuple[float, ...]) -> bytes:
     job = asked.job
     request = (job.req_mem_mb or 0, job.cpus or 1, job.time_limit_s or 0, job.input_bytes or 0)
     return _PACK(*asked.keys, *asked.numbers, *request, submit, *outcome)
+
+
+def as_table(rows: list[bytes]) -> Table:
+    return np.frombuffer(bytearray().join(rows), ROW)
 
 
 def seconds_run(job: Job) -> int:

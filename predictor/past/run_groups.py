@@ -23,7 +23,7 @@ _END, _PEAK = attrgetter("end"), attrgetter("peak_mb")
 class RunGroup:
     """The recent and the highest runs of jobs that match at one level."""
 
-    __slots__ = ("_recent", "bounds", "count", "highest")
+    __slots__ = ("bounds", "count", "highest", "recent")
 
     def __init__(self) -> None:
         self.count = 0
@@ -32,15 +32,11 @@ class RunGroup:
         """Runs that were cut short after they had used enough to matter, newest first."""
         self.highest: tuple[Run, ...] = ()
         """The highest complete run of this period, then of the one before."""
-        self._recent: list[Run] = []  # changed in place: start-up adds to groups a million times
-
-    @property
-    def recent(self) -> tuple[Run, ...]:
+        self.recent: list[Run] = []  # changed in place: start-up adds to groups a million times
         """Complete runs, newest first."""
-        return tuple(self._recent)
 
     def add(self, run: Run) -> None:
-        recent = self._recent
+        recent = self.recent
         if not run.complete:
             if not recent or run.peak_mb > min(map(_PEAK, recent)):
                 bounds = sorted((run, *self.bounds), key=_END, reverse=True)
@@ -63,7 +59,7 @@ class RunGroup:
 
     def _forget_inflated(self, run: Run) -> None:
         """A site that starts to measure better need not wait for its old peaks to age."""
-        self._recent[:], self.bounds, highest = (
+        self.recent[:], self.bounds, highest = (
             tuple(old for old in runs if not old.includes_cache)
             for runs in (self.recent, self.bounds, self.highest)
         )

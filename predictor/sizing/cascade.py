@@ -7,6 +7,7 @@ from dataclasses import replace
 from predictor.estimate import Estimate
 from predictor.model.fitting import Case, Model
 from predictor.model.scale import Vectors
+from predictor.model.trees import summarise
 from predictor.past.evidence import Evidence, Neighbours, gather
 from predictor.past.run import Run
 from predictor.past.run_groups import RunGroups
@@ -36,12 +37,11 @@ class Cascade:
         self._margin = Margin(settings.oom_budget)
         self._budget = Budget(settings.oom_budget)
         self._nodes = Recent[Hashable, tuple[int, int]](MOST_SCRIPTS)
-        self._last_end = 0
 
     def learn(self, ended: Profile, vector: Vectors | None = None) -> Run | None:
         self._learn_nodes(ended)
         if ended.job.slowed:
-            self.guards.note_slowed(ended, ended.job.end or self._last_end)
+            self.guards.note_slowed(ended)
         if not (run := Run.of(ended)):
             return None
         if before := steady(self.groups[ended.keys.exact], self._settings.floor_mb):
@@ -51,20 +51,14 @@ class Cascade:
         self.groups.add(ended.keys, run)
         if run.complete and vector is not None:
             self.neighbours.add(ended.keys.user, run, vector)
-        self._last_end = max(self._last_end, run.end)
         return run
-
-    def note_killed(self, killed: Profile, limit_mb: float) -> None:
-        self.guards.note_killed(killed, limit_mb, self._last_end)
-
-    def note_grown(self, grown: Profile, used_mb: float) -> None:
-        self.guards.note_grown(grown, used_mb, self._last_end)
 
     def usual_nodes(self, asked: Profile) -> int | None:
         return self._nodes.get((asked.work, asked.job.cpus), (0, None))[1]
 
     def case(self, asked: Profile, now: float, vector: Vectors | None) -> Case:
-        return Case.of(gather(asked, now, self.groups, self.neighbours, vector))
+        evidence = gather(asked, now, self.groups, self.neighbours, vector)
+        return Case(evidence, summarise(evidence))
 
     def siblings(self, asked: Profile, decision: Hashable, tasks: int = 1) -> int:
         """The other jobs that would fail with this one."""

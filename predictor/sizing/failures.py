@@ -51,24 +51,24 @@ class _ScriptRecord:
     ordinary_failures: int = 0
     """How often a failure turned out not to be the cut's doing."""
 
-    def note_cut_failure(self, job: Job) -> None:
-        self.failed, self.retry = _without_text(job), None
-        self.is_in_doubt = self.cut_worked_at <= (job.start or 0)
-
-    def note_cut_success(self, job: Job) -> None:
-        self.cut_worked_at = max(self.cut_worked_at, job.end or 0)
-        self._clear_strikes()
-
-    def note_uncut_failure(self) -> None:
-        self._clear_strikes()
-        self.ordinary_failures = max(self.ordinary_failures, 1)
-
-    def note_uncut_success(self, job: Job) -> None:
-        if self.is_struck_out:
-            self.confirmed += 1
-        elif self.is_in_doubt and self.failed and self._blames_cut(self.failed, job):
-            self.strikes, self.struck_at = self.strikes + 1, job.end or 0
-        self.is_in_doubt = False
+    def learn(self, job: Job) -> None:
+        if job.was_cut and job.has_failed:
+            self.failed, self.retry = replace(job, script=None, arguments=""), None
+            self.is_in_doubt = self.cut_worked_at <= (job.start or 0)
+        elif job.was_cut:
+            self.cut_worked_at = max(self.cut_worked_at, job.end or 0)
+            self._clear_strikes()
+        elif job.has_failed:
+            self._clear_strikes()
+            self.ordinary_failures = max(self.ordinary_failures, 1)
+        else:
+            if self.is_struck_out:
+                self.confirmed += 1
+            elif self.is_in_doubt and self.failed and self._blames_cut(self.failed, job):
+                self.strikes, self.struck_at = self.strikes + 1, job.end or 0
+            self.is_in_doubt = False
+        if not job.was_cut and self.is_retried_by(job):
+            self.failed = None
 
     def is_retried_by(self, job: Job) -> bool:
         return self.failed is not None and (job.submit or math.inf) >= (self.failed.end or 0)
@@ -121,7 +121,7 @@ class Failures:
                 self._records.put(key, self._records.get(key) or _ScriptRecord())
         records = {key: self._records[key] for key in keys if key in self._records}
         for record in records.values():
-            _take_in(record, job)
+            record.learn(job)
         proven = next((key for key in records if records[key].confirmed >= CONFIRMING_RUNS), None)
         if proven:
             for record in records.values():
@@ -155,25 +155,9 @@ class Failures:
         return filter(None, map(self._records.get, keys))
 
 
-def _take_in(record: _ScriptRecord, job: Job) -> None:
-    if job.was_cut:
-        (record.note_cut_failure if job.has_failed else record.note_cut_success)(job)
-        return
-    if job.has_failed:
-        record.note_uncut_failure()
-    else:
-        record.note_uncut_success(job)
-    if record.is_retried_by(job):
-        record.failed = None
-
-
 def _keys(job: Profile) -> list[ScriptKey]:
     return [ScriptKey(job.job.user or "", key) for key in job.script_keys]
 
 
 def _attempt(job: Job) -> Hashable:
     return job.decision_id, job.job_id
-
-
-def _without_text(job: Job) -> Job:
-    return replace(job, script=None, arguments="")

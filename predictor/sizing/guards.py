@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from predictor.past.run import ROW, Run, was_killed
+from predictor.past.run import Run, as_table, was_killed
 from predictor.past.run_groups import RECENT_RUNS, RunGroups
 from predictor.past.similarity import Profile
 from predictor.recent import Recent
@@ -63,30 +61,35 @@ class Guards:
         self._grown = Recent[int, _Miss](MOST_MARKED)
         self._followers = Recent[int, None](MOST_MARKED)
         self._slowed_at = Recent[int, int](MOST_MARKED)
+        self._last_end = 0
+        """When the latest run ended. It dates reports that have no time of their own."""
 
-    def note_killed(self, killed: Profile, limit_mb: float, at: float) -> _Miss:
-        return _mark(self._kills, killed, limit_mb, at)
+    def note_killed(self, killed: Profile, limit_mb: float) -> None:
+        _mark(self._kills, killed, limit_mb, self._last_end)
 
-    def note_grown(self, grown: Profile, used_mb: float, at: float) -> None:
-        _mark(self._grown, grown, used_mb, at)
+    def note_grown(self, grown: Profile, used_mb: float) -> None:
+        _mark(self._grown, grown, used_mb, self._last_end)
 
-    def note_slowed(self, slowed: Profile, at: int) -> None:
-        self._slowed_at.put(slowed.keys.family, at)
+    def note_slowed(self, slowed: Profile) -> None:
+        self._slowed_at.put(slowed.keys.family, slowed.job.end or self._last_end)
 
     def learn(self, ended: Profile, run: Run) -> None:
         """Call it before the run is added to its groups."""
         job = ended.job
+        self._last_end = max(self._last_end, run.end)
         if was_killed(job):
-            kill = self.note_killed(ended, run.limit_mb or run.peak_mb, run.end)
+            kill = _mark(self._kills, ended, run.limit_mb or run.peak_mb, run.end)
             kill.deaths += run.limit_mb >= (job.req_mem_mb or 0)
         elif job.could_grow and run.peak_mb > (job.given_mem_mb or math.inf):
-            self.note_grown(ended, run.peak_mb, run.end)
+            _mark(self._grown, ended, run.peak_mb, run.end)
         elif run.complete:
             _count_good_run(self._kills, ended, run)
             _count_good_run(self._grown, ended, run, MARGIN)
             # Page cache fills any limit, and gives way.
             if run.limit_mb < (job.req_mem_mb or 0) and not run.includes_cache:
-                self._look_for_following(ended, run)
+                for key in (ended.keys.exact, ended.keys.outline):
+                    if _follows_limit(run, self._groups[key].recent):
+                        self._followers.put(key, None)
 
     def limit(self, asked: Profile) -> LeastSize:
         """The highest of the limits that apply."""
@@ -129,11 +132,6 @@ class Guards:
         if alike and not own and any(asked.numbers):
             yield from _larger_number(asked.numbers, alike)
 
-    def _look_for_following(self, ended: Profile, cut: Run) -> None:
-        for key in (ended.keys.exact, ended.keys.outline):
-            if _follows_limit(cut, self._groups[key].recent):
-                self._followers.put(key, None)
-
 
 def _mark(marks: Recent[int, _Miss], job: Profile, size_mb: float, at: float) -> _Miss:
     mark = marks.get(job.work) or _Miss(size_mb, at)
@@ -150,7 +148,7 @@ def _count_good_run(marks: Recent[int, _Miss], ended: Profile, run: Run, room: f
             del marks[ended.work]
 
 
-def _follows_limit(cut: Run, earlier: tuple[Run, ...]) -> bool:
+def _follows_limit(cut: Run, earlier: list[Run]) -> bool:
     """Whether a run took the same share of its limit as all those that were given more."""
     share = cut.peak_mb / cut.limit_mb if cut.limit_mb else 0
     shares = [r.peak_mb / r.limit_mb for r in earlier if FOLLOWING_CUT * r.limit_mb >= cut.limit_mb]
@@ -159,7 +157,7 @@ def _follows_limit(cut: Run, earlier: tuple[Run, ...]) -> bool:
     return all(abs(other / share - 1) < FOLLOWING_TOLERANCE for other in shares)
 
 
-def _larger_input(input_bytes: int, runs: tuple[Run, ...]) -> Iterator[LeastSize]:
+def _larger_input(input_bytes: int, runs: list[Run]) -> Iterator[LeastSize]:
     """Until it has been seen, memory is taken to grow in step with the input."""
     known = [run for run in runs if run.input_bytes is not None]
     sized = [(max(run.input_bytes or 0, LEAST_INPUT_BYTES), run.peak_mb) for run in known]
@@ -168,9 +166,9 @@ def _larger_input(input_bytes: int, runs: tuple[Run, ...]) -> Iterator[LeastSize
         yield LeastSize(MARGIN * growth * max(sized)[1], why)
 
 
-def _larger_number(numbers: tuple[float, ...], runs: tuple[Run, ...]) -> Iterator[LeastSize]:
+def _larger_number(numbers: tuple[float, ...], runs: list[Run]) -> Iterator[LeastSize]:
     """The same for a number in the script, as when a batch size goes from 8 to 512."""
-    table = np.frombuffer(b"".join([run.row for run in runs]), ROW)
+    table = as_table([run.row for run in runs])
     doublings = float((numbers - table["numbers"].max(0)).max())
     if doublings > LIKE_DOUBLINGS:
         why = "a number in its script or arguments is far larger than in any recent run like it"

@@ -87,6 +87,8 @@ def label(encoder: str, adapted: bool) -> str:
 class Stored(NamedTuple):
     """A model as it was read from its folder."""
 
+    folder: Path
+    training: Training
     model: Model
     encoder: str | None
     """What `load_encoder` takes."""
@@ -139,7 +141,7 @@ def read(folder: Path) -> Stored:
         raise _damaged(folder) from error
     encoder = str(folder / ADAPTER) if training.adapted else training.encoder
     model = Model(mixture, trees.get("plain"), trees.get("embedded"), encoder != NO_ENCODER)
-    return Stored(model, encoder if model.uses_encoder else None, vectors, gpu)
+    return Stored(folder, training, model, encoder if model.uses_encoder else None, vectors, gpu)
 
 
 def _manifest(folder: Path) -> Any:

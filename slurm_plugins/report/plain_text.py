@@ -50,7 +50,7 @@ class FigureLine(NamedTuple):
     """One figure, as a line of the text or a row of the page."""
 
     label: str
-    value: str
+    value: float
     remark: str = ""
 
 
@@ -86,21 +86,19 @@ def where_to_look(report: SavingsReport) -> str:
 
 def memory(total: Totals) -> Iterator[FigureLine]:
     asked = total.asked_gb_hours
-    yield FigureLine("GB-hours asked", amount(asked))
-    yield FigureLine("GB-hours given", amount(total.given_gb_hours))
+    yield FigureLine("GB-hours asked", asked)
+    yield FigureLine("GB-hours given", total.given_gb_hours)
     no_peak = (
         f"; {counted(total.unmeasured, 'job')} had no recorded peak" if total.unmeasured else ""
     )
     used = f"{share(total.used_gb_hours, asked):.0%} of asked{no_peak}"
-    yield FigureLine("GB-hours used", amount(total.used_gb_hours), used)
+    yield FigureLine("GB-hours used", total.used_gb_hours, used)
     if not total.is_only_observed:
         removed = f"{total.waste_removed:.1%} of the waste, net of growth and rescues"
-        yield FigureLine("GB-hours saved", amount(total.saved_gb_hours), removed)
-        yield FigureLine("Jobs cut", f"{total.cut:,}", f"of {total.enforced:,} in enforce mode")
+        yield FigureLine("GB-hours saved", total.saved_gb_hours, removed)
+        yield FigureLine("Jobs cut", total.cut, f"of {total.enforced:,} in enforce mode")
     if total.raised:
-        yield FigureLine(
-            "Jobs raised", f"{total.raised:,}", "because they kept running out of memory"
-        )
+        yield FigureLine("Jobs raised", total.raised, "because they kept running out of memory")
 
 
 def observing(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
@@ -108,44 +106,42 @@ def observing(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
         return
     removed = share(total.would_save_gb_hours, total.waste_gb_hours)
     remark = f"{removed:.1%} of the waste, net of growth and reruns"
-    yield FigureLine("GB-hours it would save", amount(total.would_save_gb_hours), remark)
-    yield FigureLine("Jobs it would cut", f"{total.would_cut:,}", f"of {total.observed:,} observed")
-    yield FigureLine("Jobs that would grow", f"{total.would_grow:,}")
+    yield FigureLine("GB-hours it would save", total.would_save_gb_hours, remark)
+    yield FigureLine("Jobs it would cut", total.would_cut, f"of {total.observed:,} observed")
+    yield FigureLine("Jobs that would grow", total.would_grow)
     verdict = against_budget(total.would_oom_rate, oom_budget)
-    yield FigureLine("Jobs it would rerun", f"{total.would_kill:,}", verdict)
+    yield FigureLine("Jobs it would rerun", total.would_kill, verdict)
 
 
 def growth(total: Totals) -> Iterator[FigureLine]:
     if not total.grew and not total.waited:
         return
-    yield FigureLine("Jobs that grew", f"{total.grew:,}", f"of {total.cut:,} cut")
-    yield FigureLine("GB-hours added", amount(total.grown_gb_hours), "counted as given")
-    yield FigureLine("Jobs that waited", f"{total.waited:,}", "for memory on their node")
+    yield FigureLine("Jobs that grew", total.grew, f"of {total.cut:,} cut")
+    yield FigureLine("GB-hours added", total.grown_gb_hours, "counted as given")
+    yield FigureLine("Jobs that waited", total.waited, "for memory on their node")
     if total.waited:
         each = f"{amount(60 * total.waited_hours / total.waited)} minutes a job"
-        yield FigureLine("Hours waited", amount(total.waited_hours), each)
+        yield FigureLine("Hours waited", total.waited_hours, each)
 
 
 def rescues(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
     if not total.cut and not total.gpu_moved:
         return
-    yield FigureLine(
-        "Killed by a cut", f"{total.killed:,}", against_budget(total.oom_rate, oom_budget)
-    )
+    yield FigureLine("Killed by a cut", total.killed, against_budget(total.oom_rate, oom_budget))
     if not total.killed:
         return
     unseen = "these never showed as failed" * bool(total.rescued)
-    yield FigureLine("Rescued while running", f"{total.rescued:,}", unseen)
+    yield FigureLine("Rescued while running", total.rescued, unseen)
     seen = "these showed as failed for a moment" * bool(total.rescued_late)
-    yield FigureLine("Rescued after ending", f"{total.rescued_late:,}", seen)
+    yield FigureLine("Rescued after ending", total.rescued_late, seen)
     why = "sfit explain JOBID says more" * bool(total.rerun_failed)
-    yield FigureLine("Rerun, and then failed", f"{total.rerun_failed:,}", why)
+    yield FigureLine("Rerun, and then failed", total.rerun_failed, why)
     unfinished = "or the rerun has not ended yet" * bool(total.not_rerun)
-    yield FigureLine("Not rerun", f"{total.not_rerun:,}", unfinished)
-    yield FigureLine("GB-hours lost", amount(total.lost_gb_hours))
-    yield FigureLine("CPU-hours lost", amount(total.lost_cpu_hours))
+    yield FigureLine("Not rerun", total.not_rerun, unfinished)
+    yield FigureLine("GB-hours lost", total.lost_gb_hours)
+    yield FigureLine("CPU-hours lost", total.lost_cpu_hours)
     each = f"{amount(60 * total.lost_hours / total.killed)} minutes a job"
-    yield FigureLine("Hours of run time lost", amount(total.lost_hours), each)
+    yield FigureLine("Hours of run time lost", total.lost_hours, each)
 
 
 def against_budget(rate: float, oom_budget: float) -> str:
@@ -155,42 +151,34 @@ def against_budget(rate: float, oom_budget: float) -> str:
 
 def gpus(total: Totals) -> Iterator[FigureLine]:
     if total.gpu_moved:
-        yield FigureLine("Jobs moved", f"{total.gpu_moved:,}", "to a smaller GPU")
-        yield FigureLine(
-            "Of those, too small", f"{total.gpu_killed:,}", "counted as killed by a cut"
-        )
-        yield FigureLine(
-            "GPU-hours moved", amount(total.gpu_moved_hours), "freed on the larger GPUs"
-        )
-        yield FigureLine("VRAM GB-hours saved", amount(total.vram_saved_gb_hours), "net of rescues")
+        yield FigureLine("Jobs moved", total.gpu_moved, "to a smaller GPU")
+        yield FigureLine("Of those, too small", total.gpu_killed, "counted as killed by a cut")
+        yield FigureLine("GPU-hours moved", total.gpu_moved_hours, "freed on the larger GPUs")
+        yield FigureLine("VRAM GB-hours saved", total.vram_saved_gb_hours, "net of rescues")
 
 
 def staging(total: Totals) -> Iterator[FigureLine]:
     if total.would_stage:
-        yield FigureLine("Runs it would stage", f"{total.would_stage:,}", "in enforce mode")
-        hours = amount(total.would_stage_saving_hours)
+        yield FigureLine("Runs it would stage", total.would_stage, "in enforce mode")
+        hours = total.would_stage_saving_hours
         yield FigureLine("Hours it would save", hours, "sfit explain JOBID names the directories")
     if not total.staged and not total.unstaged_directories:
         return
     hits = share(total.cached_gb, total.cached_gb + total.staged_in_gb)
-    yield FigureLine("Runs staged", f"{total.staged:,}")
+    yield FigureLine("Runs staged", total.staged)
     if total.staging_saved_hours:
         yield FigureLine(
-            "Hours saved",
-            amount(total.staging_saved_hours),
-            "by automatic staging, net of its copying",
+            "Hours saved", total.staging_saved_hours, "by automatic staging, net of its copying"
         )
-    yield FigureLine("GB copied in", amount(total.staged_in_gb))
-    yield FigureLine(
-        "GB found in the cache", amount(total.cached_gb), f"{hits:.0%} of what was needed"
-    )
-    yield FigureLine("GB saved back", amount(total.staged_out_gb))
-    yield FigureLine("Hours of copying", amount(total.staging_hours))
+    yield FigureLine("GB copied in", total.staged_in_gb)
+    yield FigureLine("GB found in the cache", total.cached_gb, f"{hits:.0%} of what was needed")
+    yield FigureLine("GB saved back", total.staged_out_gb)
+    yield FigureLine("Hours of copying", total.staging_hours)
     for label, number in (
         ("Directories not staged", total.unstaged_directories),
         ("Directories not saved", total.unsaved_directories),
     ):
-        yield FigureLine(label, f"{number:,}", "sfit explain JOBID says why" * bool(number))
+        yield FigureLine(label, number, "sfit explain JOBID says why" * bool(number))
 
 
 def columns(total: Totals) -> dict[str, Callable[[Totals], str]]:
@@ -224,16 +212,15 @@ def as_text(report: SavingsReport, by: str | None = None) -> str:
         "GPUs": list(gpus(total)),
         "Staging": list(staging(total)),
         "Left alone": [
-            FigureLine(
-                reason, f"{one.jobs:,}", f"with {amount(one.waste_gb_hours)} GB-hours unused"
-            )
+            FigureLine(reason, one.jobs, f"with {amount(one.waste_gb_hours)} GB-hours unused")
             for reason, one in report.left_alone.items()
         ],
     }
-    width = max(len(line.value) for section in sections.values() for line in section)
+    width = max(len(amount(line.value)) for section in sections.values() for line in section)
     for title, section in sections.items():
         rows = [
-            f"  {label:25}{value:>{width}}  {remark}".rstrip() for label, value, remark in section
+            f"  {label:25}{amount(value):>{width}}  {remark}".rstrip()
+            for label, value, remark in section
         ]
         lines += ["", title, *rows] if rows else []
     cells, tables = columns(total), list[str]()

@@ -3,19 +3,18 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from predictor import Job, Replayed, Settings, replay
+from predictor.workload_replay import At, Progress
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.printable import printable
 from slurm_plugins.report.figures import MB_SECONDS_A_GB_HOUR, UNKNOWN, share
 from slurm_plugins.report.plain_text import amount, counted, dates, percent
 from slurm_plugins.report.workload import Workload, can_be_scored, key_of
-
-Moment = Literal["start", "submit"]
 
 OTHER_BUDGETS = (0.001, 0.005, 0.02, 0.05)
 # Each budget is a replay of its own, so only the first jobs of a large file are used.
@@ -78,7 +77,7 @@ class ReplayReport:
 
     workload: Workload
     settings: Settings
-    at: Moment
+    at: At
     costs: pd.DataFrame
     """The rows that `every_job` sums, one for each scored job."""
     every_job: ReplayScore
@@ -122,7 +121,7 @@ class BudgetCurve:
 
 
 def report_on(
-    workload: Workload, replayed: Iterable[Replayed], settings: Settings, at: Moment
+    workload: Workload, replayed: Iterable[Replayed], settings: Settings, at: At
 ) -> ReplayReport:
     jobs = _scored_jobs(replayed)
     every_job = _costs(jobs, jobs["size_mb"])
@@ -175,7 +174,7 @@ def _costs(jobs: pd.DataFrame, size_mb: pd.Series, grows: pd.Series | bool = Fal
     )
 
 
-def budget_curve(report: ReplayReport, progress: Callable[[int, int], None]) -> BudgetCurve:
+def budget_curve(report: ReplayReport, progress: Progress) -> BudgetCurve:
     """Replays the workload from no history at each of a few budgets."""
     ran = [job for job in report.workload.jobs if job.submit and job.start and job.end]
     is_whole = len(ran) <= MOST_JOBS_A_BUDGET

@@ -47,16 +47,6 @@ class Part:
         return self.dtype.itemsize * math.prod(self.row_shape)
 
 
-@dataclass(frozen=True)
-class LazySample:
-    """A `Sample` whose arrays are not made yet. It is valid until the sampler's next request."""
-
-    nodes_per_hop: list[int]
-    edges_per_hop: list[int]
-    narrowed_from: str | None
-    parts: dict[str, Part]
-
-
 class Sampler:
     """Samples a local directory. Its memory use depends on the batch's size, not the graph's."""
 
@@ -66,14 +56,13 @@ class Sampler:
         self._work = kernels.new_workspace(0)
 
     def sample(self, request: Request, allocate: Allocate) -> Sample:
-        lazy = self.lazy_sample(request)
-        parts, arrays = dict(lazy.parts), {}
-        if request.fanouts and request.with_rows and not lazy.narrowed_from:
-            arrays = self._take_in_one_call(parts, allocate)
+        sample, parts = self.lazy_sample(request)
+        if request.fanouts and request.with_rows and not sample.narrowed_from:
+            sample.arrays.update(self._take_in_one_call(parts, allocate))
         for name, part in parts.items():
-            arrays[name] = allocate(part.shape, part.dtype)
-            part.fill(part.rows, arrays[name])
-        return Sample(lazy.nodes_per_hop, lazy.edges_per_hop, lazy.narrowed_from, arrays)
+            sample.arrays[name] = allocate(part.shape, part.dtype)
+            part.fill(part.rows, sample.arrays[name])
+        return sample
 
     def subset(self, name: str) -> Array:
         return self._store.subset(name)
@@ -84,7 +73,8 @@ class Sampler:
     def close(self) -> None:
         pass
 
-    def lazy_sample(self, request: Request) -> LazySample:
+    def lazy_sample(self, request: Request) -> tuple[Sample, dict[str, Part]]:
+        """A sample with no arrays yet, and their parts, which are valid until the next request."""
         store, rows = self._store, request.seeds
         if len(rows) and not 0 <= rows.min() <= rows.max() < self.catalog.rows:
             raise FeedError(f"a seed is not among the {self.catalog.rows:,} rows")
@@ -105,7 +95,7 @@ class Sampler:
             narrowed_from = x.dtype.name
         self._check_size(sum(len(part.rows) * part.row_bytes for part in parts.values()))
         nodes_per_hop = np.diff(node_ends, prepend=0).tolist()
-        return LazySample(nodes_per_hop, np.diff(edge_ends).tolist(), narrowed_from, parts)
+        return Sample(nodes_per_hop, np.diff(edge_ends).tolist(), narrowed_from, {}), parts
 
     def _take_in_one_call(self, parts: dict[str, Part], allocate: Allocate) -> dict[str, Array]:
         """Makes the nodes, their rows and the edges, and removes them from `parts`.

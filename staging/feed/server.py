@@ -75,7 +75,8 @@ class Server:
         fanouts = [] if self._store.graph is None else [1]
         for float16 in (False, True):
             request = Request(np.empty(0, np.int64), fanouts, 0, float16)
-            for part in Sampler(self._store).lazy_sample(request).parts.values():
+            _, parts = Sampler(self._store).lazy_sample(request)
+            for part in parts.values():
                 part.fill(part.rows, np.empty(part.shape, part.dtype))
 
     def _serve(self, connection: socket.socket, peer: str, secrets: Secrets) -> None:
@@ -122,9 +123,8 @@ class Session:
                 _check_limits(count, fanouts, key)
                 self._link.receive_into(seeds := np.empty(int(count), np.int64))
                 flags = {name: bool(rest.get(name)) for name in ("float16", "with_rows")}
-                lazy = self._sampler.lazy_sample(Request(seeds, fanouts, key, **flags))
-                head = {name: value for name, value in vars(lazy).items() if name != "parts"}
-                self._send(head, lazy.parts)
+                sample, parts = self._sampler.lazy_sample(Request(seeds, fanouts, key, **flags))
+                self._send(vars(sample), parts)
             case _:
                 raise FeedError("the request is not valid")
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from predictor.encoders import load_encoder
+from predictor.encoders.hashed import DIMENSIONS
 
 ENCODER = load_encoder("hashed")
 
@@ -15,7 +16,7 @@ ENCODER = load_encoder("hashed")
 @given(st.lists(st.text()))
 def test_any_scripts_give_a_unit_row_each(scripts):
     vectors = ENCODER.encode(scripts)
-    assert (vectors.shape, vectors.dtype) == ((len(scripts), ENCODER.dimensions), np.float32)
+    assert (vectors.shape, vectors.dtype) == ((len(scripts), DIMENSIONS), np.float32)
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
 
 

@@ -11,6 +11,7 @@ import threading
 import time
 from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -118,7 +119,7 @@ def empty_hub(pretrained, monkeypatch):
 def test_a_real_model_puts_like_scripts_together(pretrained, name):
     encoder = pretrained(name)
     align, sibling, train = encoder.encode([ALIGN, ALIGN.replace("liver", "kidney"), TRAIN])
-    assert (encoder.name, encoder.dimensions, encoder.inline) == (name, 384, False)
+    assert (encoder.name, len(align)) == (name, 384)
     assert align @ sibling > align @ train + 0.1
 
 
@@ -133,10 +134,10 @@ def test_the_end_of_a_long_script_counts(pretrained):
 def test_a_plain_model_gives_unit_rows_that_do_not_depend_on_the_batch(tiny_models, architecture):
     encoder = load_encoder(str(tiny_models[architecture]))
     vectors = encoder.encode([TRAIN, "", "\0\udcff🙂", ALIGN * 2000])
-    assert (vectors.shape, vectors.dtype) == ((4, encoder.dimensions), np.float32)
+    assert (len(vectors), vectors.dtype) == (4, np.float32)
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
     assert vectors[0] == pytest.approx(encoder.encode([TRAIN])[0], abs=1e-5)
-    assert encoder.encode([]).shape == (0, encoder.dimensions)
+    assert encoder.encode([]).shape == (0, vectors.shape[1])
 
 
 def test_a_decoder_is_pooled_by_its_mean(tiny_models):
@@ -221,23 +222,28 @@ def held_out_error(encoder):
     return np.abs(PEAKS[nearest] - peaks).mean()
 
 
+def adapt_in(steps, base, folder, progress=None):
+    with patch.multiple(adapting, CPU_STEPS=steps, GPU_STEPS=steps):
+        adapt(base, SCRIPTS, PEAKS, folder, progress=progress)
+
+
 @pytest.fixture
 def adapted(tiny_models, tmp_path):
     base = shutil.copytree(tiny_models["bert"], tmp_path / "base")
-    adapt(str(base), SCRIPTS, PEAKS, tmp_path / "adapted", max_steps=1)
+    adapt_in(1, str(base), tmp_path / "adapted")
     return tmp_path / "adapted"
 
 
 def test_adapting_a_real_model_helps_on_held_out_scripts(pretrained, tmp_path):
     before = held_out_error(pretrained(MINILM))
-    adapt(MINILM, SCRIPTS, PEAKS, tmp_path, max_steps=12)
+    adapt_in(12, MINILM, tmp_path)
     assert held_out_error(load_encoder(str(tmp_path))) < before / 2
 
 
 @pytest.mark.parametrize("architecture", ["bert", "gpt2", "qwen2"])
 def test_any_architecture_is_tuned_and_its_adapter_can_move(tiny_models, architecture, tmp_path):
     base, steps = str(tiny_models[architecture]), []
-    adapt(base, SCRIPTS, PEAKS, tmp_path / "new", max_steps=3, progress=lambda *n: steps.append(n))
+    adapt_in(3, base, tmp_path / "new", progress=lambda *n: steps.append(n))
     moved = (tmp_path / "new").rename(tmp_path / "moved")
     change = load_encoder(str(moved)).encode(SCRIPTS) - load_encoder(base).encode(SCRIPTS)
     assert np.abs(change).max() > 1e-4
@@ -245,12 +251,12 @@ def test_any_architecture_is_tuned_and_its_adapter_can_move(tiny_models, archite
     assert {path.name for path in moved.iterdir()} == {MANIFEST, WEIGHTS}
 
 
-def test_the_seed_decides_the_adapter(tiny_models, tmp_path):
-    def weights(seed):
-        adapt(str(tiny_models["bert"]), SCRIPTS, PEAKS, tmp_path, max_steps=2, seed=seed)
+def test_the_same_jobs_give_the_same_adapter(tiny_models, tmp_path):
+    def weights():
+        adapt_in(2, str(tiny_models["bert"]), tmp_path)
         return (tmp_path / WEIGHTS).read_bytes()
 
-    assert weights(1) == weights(1) != weights(2)
+    assert weights() == weights()
 
 
 def test_an_adapter_is_refused_on_other_weights(adapted, tiny_models):

@@ -32,8 +32,9 @@ def started(monkeypatch):
 
 
 @pytest.fixture
-def worker(started):
-    with closing(EmbeddingWorker("hashed", capacity=100)) as worker:
+def worker(started, monkeypatch):
+    monkeypatch.setattr("predictor.encoders.embedding_worker.CAPACITY", 100)
+    with closing(EmbeddingWorker("hashed")) as worker:
         yield worker
 
 
