@@ -1,12 +1,14 @@
 """The public job traces, which are kept beside the repository in ../shared."""
 
+import gzip
 import importlib
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
 from predictor import Job
-from predictor.records import read_records
+from predictor.records import from_record
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 # For what is slow to make: priors fitted without each trace, and transformers' vectors.
@@ -21,7 +23,8 @@ def paths(folder: str = "traces") -> dict[str, Path]:
 
 
 def load(path: Path) -> list[Job]:
-    return list(read_records(path))
+    with gzip.open(path) as lines:
+        return [from_record(json.loads(line)) for line in lines]
 
 
 def prior_without(trace: str) -> Path:

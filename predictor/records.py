@@ -1,17 +1,12 @@
 """Job records: JSON Lines, one `Job` a line, null where a value is unknown."""
 
-import gzip
 import json
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, get_args
 
-from predictor.errors import PredictorError
 from predictor.job import Job
 
-GZIP_MAGIC = b"\x1f\x8b"
 # Each key's type, without the `| None`.
 KEYS: Mapping[str, Any] = {
     field.name: (*get_args(field.type), field.type)[0] for field in fields(Job)
@@ -52,21 +47,6 @@ def decode_record(line: str) -> object:
         raise ValueError(f"not one JSON object: {error.msg} at column {error.colno}") from None
     except RecursionError:
         raise ValueError("not a job record: it is nested too deeply") from None
-
-
-def read_records(path: Path | str) -> Iterator[Job]:
-    """The jobs in a file, gzipped or not. Stops at the first bad line."""
-    with open(path, "rb") as start:
-        opener = gzip.open if start.read(len(GZIP_MAGIC)) == GZIP_MAGIC else open
-    number = 0
-    try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="backslashreplace") as lines:
-            for line in lines:
-                number += 1
-                if line.strip():
-                    yield from_record(decode_record(line))
-    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise PredictorError(f"{path} line {number}: {error}") from None
 
 
 def _checked(key: str, value: object) -> Any:

@@ -3,35 +3,27 @@
 from dataclasses import asdict
 from typing import Any
 
-from pydantic import BaseModel
-
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from slurm_plugins.config import Mode
 from slurm_plugins.controller.attempts import decision_behind
 from slurm_plugins.controller.learner import Learner
 from slurm_plugins.errors import SfitError, SlurmError
-from slurm_plugins.node_config import Staging
-from slurm_plugins.policy.auto_staging import StagingVerdict, is_one_tasks
+from slurm_plugins.policy.auto_staging import StagingVerdict
 from slurm_plugins.policy.decision import Decision
 from slurm_plugins.policy.overrides import winners
-from slurm_plugins.policy.path_templates import expanded
 from slurm_plugins.policy.staging_request import StagingRequest
 from slurm_plugins.slurm import queue
 from slurm_plugins.slurm.accounting import Attempt, attempts_of
-from slurm_plugins.slurm.patterns import Ids
 from slurm_plugins.slurm.site import user_name
 from slurm_plugins.slurm.token import Cause, Per, State, Token
 from slurm_plugins.store.decisions import RequestChange
 from slurm_plugins.store.overrides import OverrideStore
-from staging.plan import Role
 
 OPTION = {Per.NODE: "--mem", Per.CPU: "--mem-per-cpu", Per.GPU: "--mem-per-gpu"}
 LAST_DEFENCE = {UNCUT_AFTER_FAILURE: "uncut_after_failure", STOPPED: "stopped"}
 # An array may have a hundred thousand. Those that ran out of memory are shown first.
 MOST_ROWS = 50
 UNSEEN = "it was submitted while slurmfit was off or did not answer in time"
-# A copy is given up once it has taken as long as the job would have waited, or this long.
-LEAST_COPY_PATIENCE_S = 5
 
 
 def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[str, Any]:
@@ -214,37 +206,6 @@ def _attempt(attempt: Attempt, decision: Decision | None, learner: Learner) -> d
         "peak_vram_mb": job.peak_vram_mb,
         "out_of_memory": job.out_of_memory,
     }
-
-
-class StartingJob(BaseModel):
-    """A node's question: which directories should it stage for this job?"""
-
-    uid: int
-    key: str
-    ids: Ids
-    nodes: int
-    workdir: str
-    arguments: list[str]
-
-
-def directories_for(
-    job: StartingJob, verdict: StagingVerdict | None, settings: Staging
-) -> list[dict[str, Any]]:
-    found = []
-    for one in verdict.staged if verdict else ():
-        is_shared = job.nodes > 1 or (job.ids.is_task and not is_one_tasks(one.template))
-        path = expanded(one.template, job.ids, job.workdir, job.arguments)
-        if path and (settings.auto or one.is_proposed) and not (one.role is Role.OUT and is_shared):
-            patience_s = max(one.waited_s, LEAST_COPY_PATIENCE_S)
-            found.append(
-                {
-                    "path": path,
-                    "role": one.role,
-                    "saves_early": one.saves_early,
-                    "copy_patience_s": patience_s,
-                }
-            )
-    return found
 
 
 def _auto_staging(verdict: StagingVerdict | None) -> dict[str, Any] | None:

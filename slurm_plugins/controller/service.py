@@ -21,12 +21,12 @@ from slurm_plugins.controller import api_server, attempts, explanation, node_sta
 from slurm_plugins.controller.auto_pause import AutoPause
 from slurm_plugins.controller.counters import Counters
 from slurm_plugins.controller.early_warnings import EarlyWarnings
-from slurm_plugins.controller.explanation import StartingJob, directories_for
 from slurm_plugins.controller.learner import FURTHEST_S, Learner, LookBack
 from slurm_plugins.controller.rerun_chores import Rerunner
 from slurm_plugins.controller.resize import Resizer
 from slurm_plugins.controller.submit_handler import SubmitHandler
 from slurm_plugins.errors import SfitError
+from slurm_plugins.policy.auto_staging import StartingJob, directories_for
 from slurm_plugins.policy.decide import DecisionContext, Retries
 from slurm_plugins.policy.decision import Decision
 from slurm_plugins.policy.overrides import OverridesInForce

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
+from slurm_plugins.node_config import Staging
 from slurm_plugins.policy.path_templates import expanded, simplest, templates_of
 from slurm_plugins.policy.watched_run import DirectoryUsage, WatchedRun, are_related
-from slurm_plugins.slurm.patterns import differs_by_task
+from slurm_plugins.slurm.patterns import Ids, differs_by_task
 from staging.plan import ANY_NEW, Role
 
 # A choice needs at least so many watched runs, and looks at no more than so many.
@@ -24,6 +27,8 @@ START_S = 0.3
 MOST_LOSS_S = 1
 MOST_LEVELS_UP = 3
 HUNG_FACTOR = 1.5
+# A copy is given up once it has taken as long as the job would have waited, or this long.
+LEAST_COPY_PATIENCE_S = 5
 UNFOLLOWED, CHANGED = "earlier runs used no path like it", "it changed between runs"
 
 
@@ -85,6 +90,17 @@ class StagedRun(NamedTuple):
     run: WatchedRun | None
     """None until it has ended."""
     trouble: str
+
+
+class StartingJob(BaseModel):
+    """A node's question: which directories should it stage for this job?"""
+
+    uid: int
+    key: str
+    ids: Ids
+    nodes: int
+    workdir: str
+    arguments: list[str]
 
 
 def judge(
@@ -249,3 +265,17 @@ def _against_output(
 
 def is_one_tasks(template: str) -> bool:
     return differs_by_task(template) or template.endswith(ANY_NEW)
+
+
+def directories_for(
+    job: StartingJob, verdict: StagingVerdict | None, settings: Staging
+) -> list[dict[str, Any]]:
+    found = []
+    for one in verdict.staged if verdict else ():
+        is_shared = job.nodes > 1 or (job.ids.is_task and not is_one_tasks(one.template))
+        path = expanded(one.template, job.ids, job.workdir, job.arguments)
+        if path and (settings.auto or one.is_proposed) and not (one.role is Role.OUT and is_shared):
+            patience_s = max(one.waited_s, LEAST_COPY_PATIENCE_S)
+            chosen = {"path": path, "role": one.role, "saves_early": one.saves_early}
+            found.append(chosen | {"copy_patience_s": patience_s})
+    return found

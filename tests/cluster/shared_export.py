@@ -68,7 +68,9 @@ class Work:
 
     def script(self, body):
         """`pause` in it waits for `paused` to end."""
-        pause = f"pause() {{ touch {self.gate}; while [ -e {self.gate} ]; do sleep 0.1; done; }}"
+        # Slurm may signal `sleep` first, and the script must not end before its own signal comes.
+        nap = "sleep 0.1 || { sleep 0.5; return 143; }"
+        pause = f"pause() {{ touch {self.gate}; while [ -e {self.gate} ]; do {nap}; done; }}"
         directives = [line for line in body.splitlines() if line.startswith("#SBATCH")]
         name = (
             hashlib.sha256(body.encode())

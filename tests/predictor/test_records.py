@@ -1,10 +1,9 @@
-import gzip
 import json
 
 import pytest
 
-from predictor import Job, PredictorError
-from predictor.records import from_record, read_records, to_record
+from predictor import Job
+from predictor.records import decode_record, from_record, to_record
 
 JOB = Job(
     job_id="7_1", submit=10, start=20, end=30, user="ann", script="#!/bin/sh\nrun é\n",
@@ -13,11 +12,8 @@ JOB = Job(
 )  # fmt: skip
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_job_comes_back_whole(tmp_path, pack):
-    path = tmp_path / "jobs"
-    path.write_bytes(pack(f"{json.dumps(to_record(JOB))}\n\n".encode()))
-    assert list(read_records(path)) == [JOB]
+def test_a_job_comes_back_whole():
+    assert from_record(decode_record(json.dumps(to_record(JOB)))) == JOB
 
 
 def test_absent_null_and_zero_are_all_unknown():
@@ -41,8 +37,6 @@ def test_the_state_alone_can_say_out_of_memory():
         ("job_id", None),
     ],
 )
-def test_a_bad_value_is_named_with_its_line(tmp_path, key, value):
-    path = tmp_path / "jobs.jsonl"
-    path.write_text(f'{{"job_id": "1"}}\n{json.dumps({"job_id": "2", key: value})}\n')
-    with pytest.raises(PredictorError, match=f"line 2: .*{key}"):
-        list(read_records(path))
+def test_a_bad_value_is_named(key, value):
+    with pytest.raises(ValueError, match=key):
+        from_record(decode_record(json.dumps({"job_id": "2", key: value})))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import traces
 from predictor import Estimate, Job, Replayed, Settings, replay
-from predictor.records import read_records
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.past_submission import reason_in_record
 from slurm_plugins.report.html import replay_page
@@ -57,7 +57,7 @@ def test_only_jobs_whose_need_is_known_are_scored(changes):
 def test_scores_agree_with_the_referee(trace):
     referee = runpy.run_path(str(SHARED / "tools" / "referee.py"))
     path = SHARED / "traces" / f"{trace}.jsonl.gz"
-    sizes = {each: zlib.crc32(each.job_id.encode()) % 9 * GB or None for each in read_records(path)}
+    sizes = {each: zlib.crc32(each.job_id.encode()) % 9 * GB or None for each in traces.load(path)}
     scored = list(filter(referee["is_scored"], referee["read_lines"](str(path))))
     theirs = referee["score"](scored, {each.job_id: size for each, size in sizes.items()})
     ours = as_json(report_of(sizes))["every_job"]

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import IO, Any, Self
 
-from predictor.records import GZIP_MAGIC
-
 Line = tuple[int, str]
 
 PIECE_CHARS = 2**20
@@ -24,7 +22,7 @@ _MARK = "\ufeff"
 # What `grep --color` puts around a match, and a terminal's log around a prompt.
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    GZIP_MAGIC: gzip.open,
+    b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
