@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from predictor import History, Job
+from predictor.store.ownership import settle
 from slurm_plugins.controller.attempts import are_complete, as_asked, decision_behind, steps_by_node
 from slurm_plugins.errors import SfitError
 from slurm_plugins.policy.decision import Decision
@@ -86,7 +87,7 @@ class Learner:
         if since is None or since <= resume_at:  # or else there is a gap, for the next sync to fill
             draft = mark.with_suffix(f".{os.getpid()}")
             draft.write_text(json.dumps({"format": 1, "synced_until": result.put_off or now}))
-            draft.chmod(0o644)  # root's cron and the service share it, inside a private folder
+            settle(draft)  # root's cron and the service share it
             draft.replace(mark)
         return result
 

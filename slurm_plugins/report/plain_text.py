@@ -81,7 +81,7 @@ def headline(report: SavingsReport) -> str:
 def where_to_look(report: SavingsReport) -> str:
     if report.ends:
         return f"The stored jobs ended {dates(*report.ends)}; set --since and --until."
-    return "No jobs are stored yet. A job is stored a few seconds after it ends."
+    return "No such jobs are stored yet. A job is stored a few seconds after it ends."
 
 
 def memory(total: Totals) -> Iterator[FigureLine]:

@@ -54,4 +54,6 @@ def dry_run(sbatch_arguments: Sequence[str], ticket: str) -> str:
     env = {**os.environ, "SLURM_SFIT_PREDICT": ticket}
     done = commands.execute(["sbatch", "--test-only", *sbatch_arguments], env)
     lines = commands.as_text(done.stderr).strip().splitlines()
-    return lines[0] if done.returncode and lines else ""
+    # Some complaints run over several lines, such as that for a missing `#!`.
+    said = [line.removeprefix("sbatch: error: ") for line in lines[1:4]]
+    return " ".join([*lines[:1], *said]) if done.returncode else ""

@@ -31,5 +31,5 @@ def of_pruning(removed: "Removed") -> str:
         f"{removed.scripts:,} scripts and {removed.reports:,} reports from nodes"
     )
     if removed.queued:
-        text += f"; {removed.queued:,} decisions stay until their jobs have left the queue"
+        text += f"; {removed.queued:,} decisions stay until slurmctld no longer lists their jobs"
     return text

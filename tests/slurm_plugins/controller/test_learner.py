@@ -1,6 +1,7 @@
 """When an ended attempt is learned, and with what. tests/cluster shows where attempts come from."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -119,6 +120,13 @@ def test_a_sync_notes_how_far_it_got_unless_it_left_a_gap(learner, accounting, t
     assert synced_until() == END
     assert learner.sync(END + 86_400).added == 1
     assert synced_until() == END + 86_400
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+def test_a_sync_by_root_leaves_its_note_to_the_owner_of_the_folder(learner, accounting, tmp_path):
+    os.chown(tmp_path, 4242, 4242)
+    learner.sync(END)
+    assert (tmp_path / "sync.json").stat().st_uid == 4242
 
 
 def looks(every_s):
