@@ -12,6 +12,8 @@ from tests.cluster.shared_export import NFS, Work, mount_export
 
 
 def pytest_collection_modifyitems(items):
+    # These files are among the longest, and by their names they would start last.
+    items.sort(key=lambda item: not item.path.match("cluster/test_staging*"))
     if os.geteuid() == 0 and shutil.which("slurmctld", path="/usr/sbin:/usr/local/sbin"):
         return
     for item in items:

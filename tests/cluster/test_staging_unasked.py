@@ -8,8 +8,8 @@ import pytest
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import put, texts
 
-# With this delay, a few dozen files make a job wait for seconds.
-LATENCY_US = 20_000
+# With this delay, staging a few dozen files gains twice the least that slurmfit asks for.
+LATENCY_US = 40_000
 FILES = {f"{number % 4}/{number}": "x" for number in range(48)}
 WRITE = "mkdir {0}/{{0..4}}; for n in $(seq 40); do echo $n >{0}/$((n % 5))/$n; done"
 RULE = '[[staging.rules]]\nname = "ruled"\nstage_out = ["out"]\n'
