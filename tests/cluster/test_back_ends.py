@@ -61,7 +61,7 @@ def ids(cluster):
         "requeued": cluster.sbatch(MEM, again),
         "odd": cluster.sbatch(MEM, "--time=7", "--job-name", ODD_NAME, "odd.sh", "two words"),
         "latin": cluster.sbatch(MEM, "--job-name", b"caf\xe9", "latin.sh"),
-        "steps": cluster.sbatch("--mem-per-cpu=300", "-N2", "-n4", "--wrap=srun hog 100 3"),
+        "steps": cluster.sbatch("--mem-per-cpu=300", "-N2", "-n4", "--wrap=srun hog 100 6"),
         "killed": cluster.sbatch("--mem=100", "--no-requeue", "--wrap=exec hog 300 30"),
         "array": cluster.sbatch(MEM, "--array=0-1", cluster.script("tasks.sh", "hog 40 2")),
         "gpu": cluster.sbatch(MEM, "--gres=gpu:2", "--wrap=:"),

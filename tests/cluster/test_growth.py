@@ -27,7 +27,8 @@ def test_idle_memory_of_other_cut_jobs_is_lent_on_a_full_node(cluster, nodes):
 def test_unbooked_memory_is_held_from_the_scheduler_while_a_job_needs_it(cluster, nodes):
     job_id = nodes.cut("take plain 800 1 unbooked")
     nodes.printed(job_id)
-    until(lambda: not nodes.gates() and sum(mb for _, mb in nodes.holders()) >= 800 - FLOOR_MB)
+    # Holders first, since there is also no gate before the agent has begun to book.
+    until(lambda: sum(mb for _, mb in nodes.holders()) >= 800 - FLOOR_MB and not nodes.gates())
     assert {state for state, _ in nodes.holders()} == {"SUSPENDED"}
     nodes.completed(nodes.uncut("true", 100, "--cpus-per-task=15"))  # a holder costs no core
     too_large = nodes.uncut("true", NODE_MB - 700)

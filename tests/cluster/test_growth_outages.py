@@ -45,13 +45,14 @@ def test_a_new_agent_takes_over_a_job_that_has_grown_and_its_holder(cluster, nod
 
 
 def test_a_job_waits_out_an_outage_of_slurmctld(cluster, nodes):
-    script = f"echo ready; {nodes.after('outage')}; take plain 900"
+    script = f"echo ready; {nodes.after('outage')}; take plain 900 1 outage-over"
     job_id = nodes.cut(script, "--time=10")
     nodes.printed(job_id, "ready")
     with cluster.stopped("slurmctld"):
         nodes.signal("outage")
         until(lambda: nodes.state(job_id)["waiting_since"])
         assert nodes.state(job_id)["backed_mb"] == FLOOR_MB
+    nodes.signal("outage-over")
     nodes.completed(job_id)
 
 

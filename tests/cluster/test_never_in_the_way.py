@@ -196,10 +196,13 @@ def test_full_disk(cluster):
 def test_mistake_in_the_configuration_leaves_the_last_good_one(cluster):
     path = cluster.folder / "etc/slurmfit.toml"
     good = path.read_text()
-    path.write_text(f"flor_mb = 1\n{good}")
+    draft = path.with_suffix(".new")  # or the service may read an empty file, which is a good one
+    draft.write_text(f"flor_mb = 1\n{good}")
+    draft.replace(path)
     until(lambda: "did you mean floor_mb?" in (cluster.folder / "log/sfit.out").read_text())
     assert submit(cluster)[0] == f"{FLOOR_MB}M"
-    path.write_text(good)
+    draft.write_text(good)
+    draft.replace(path)
 
 
 def test_script_of_four_megabytes(cluster):

@@ -77,7 +77,8 @@ def test_preemption_stands(cluster):
 def test_a_time_limit_stands(cluster):
     job_id = start_cut(cluster, "timed.sh", "sleep 1000")
     # Slurm's limits come in minutes, and it checks them every 30 s.
-    cluster.root("scontrol", "update", f"JobId={job_id}", "EndTime=now+2")
+    # It refuses an end that has passed by the time that it hears of it.
+    cluster.root("scontrol", "update", f"JobId={job_id}", "EndTime=now+6")
     assert_ended_once(cluster, job_id, "TIMEOUT")
 
 
