@@ -31,6 +31,8 @@ def test_a_rerun_starts_before_the_younger_jobs_that_still_wait(new_cluster, con
 
         # One of them takes the node while the old job is held.
         until(lambda: "state=rescued" in cluster.show(old, "admin_comment"))
+        # Its old priority is set after its release, and then leaves the token.
+        until(lambda: ",prio=" not in cluster.show(old, "admin_comment"))
         until(lambda: cluster.show(old, "Reason") in ("Resources", "Priority"))
         for job_id in young:  # Slurm counts a job's age at each update, or else every 5 minutes
             cluster.root("scontrol", "update", f"JobId={job_id}", "Comment=older")

@@ -21,6 +21,7 @@ def test_waiting_siblings_are_cut_and_can_still_grow(cluster):
     wait_for_size(cluster, steady, FLOOR_MB)
     wait_for_size(cluster, grows, FLOOR_MB)
     assert cluster.show(steady, "Reason") == "JobHeldUser"
+    until(lambda: cluster.explain(steady)["changes"])  # a change is stored after it is made
     assert f"sized again, to {FLOOR_MB}M" in cluster.run("sfit", "explain", steady)
 
     cluster.run("scontrol", "release", grows)
@@ -41,7 +42,8 @@ def test_an_arrays_waiting_tasks_are_cut_in_one_call(cluster):
     (cluster.home / "next.gate").replace(cluster.home / "array.gate")
     wait_for_size(cluster, f"{array}_9", FLOOR_MB)
     assert cluster.memory(f"{array}_4") == ASKED_MB  # it was running by then
-    assert [change["job_id"] for change in cluster.explain(array)["changes"]] == [f"{array}_[7-9]"]
+    changes = until(lambda: cluster.explain(array)["changes"])
+    assert [change["job_id"] for change in changes] == [f"{array}_[7-9]"]
     (cluster.home / "array.gate").unlink()
     assert cluster.finish(f"{array}_9") == "COMPLETED"
     assert cluster.attempts(f"{array}_9") == ["COMPLETED"]

@@ -1,7 +1,10 @@
 """A staged job on a node where something else is wrong."""
 
+from contextlib import contextmanager
+
 import pytest
 
+from slurm_plugins.node.spool import Spool
 from tests.cluster.harness import until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import texts
@@ -11,6 +14,14 @@ EXTRA_CONF = """PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=urgent Nodes=n1 PriorityTier=2
 """
+
+
+@contextmanager
+def without_agent(cluster):
+    """Then waits until it is back, or the next test's job could run unstaged."""
+    with cluster.stopped("agent"):
+        yield
+    until(Spool(str(cluster.folder / "spool/slurmfit")).has_agent)
 
 
 def test_root_never_runs_a_program_from_a_users_copy(cluster, work):
@@ -30,7 +41,7 @@ chmod +x {PROGRAMS}/squeue; head -c 5M /dev/zero >out/big"""
 def test_steps_go_on_while_the_agent_is_down(cluster, work):
     job_id = work.sbatch(f"pause; srun {WHERE} out >out/f", "--stage-out=out")
     until(work.gate.exists)
-    with cluster.stopped("agent"):
+    with without_agent(cluster):
         work.gate.unlink()
         assert cluster.finish(job_id) == "COMPLETED"
     assert texts(work.backing / "out") == {"f": "local\n"}
@@ -86,7 +97,7 @@ def test_a_node_that_has_staged_nothing_and_has_no_agent_runs_its_tasks_unstaged
     body = f"pause; srun -N1 -n1 -wn2 bash -c '{WHERE} out >out/f'"
     job_id = work.sbatch(body, "-N2", "--stage-out=out", "--stage-per-node")
     until(work.gate.exists)
-    with cluster.stopped("agent"):
+    with without_agent(cluster):
         (cluster.folder / f"spool/slurmfit/running/{job_id}.0.n1").unlink()
         work.gate.unlink()
         assert cluster.finish(job_id) == "COMPLETED"
@@ -114,5 +125,6 @@ exec 3>out/checkpoint; echo half >&3; pause"""
     until(lambda: cluster.show(job_id, "State") == "PENDING")
     cluster.root("scontrol", "update", f"JobId={job_id}", "StartTime=now+2")  # or slurmd refuses it
     assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    until(lambda: len(cluster.attempts(job_id)) > 1)  # the second reaches sacct seconds later
     assert cluster.attempts(job_id) == ["PREEMPTED", "COMPLETED"]
     assert texts(work.backing / "out") == {"checkpoint": "half\n", "result": "half\n"}

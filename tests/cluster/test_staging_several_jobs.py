@@ -2,6 +2,7 @@
 
 import sqlite3
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -13,6 +14,12 @@ from tests.staging.trees import put, texts
 
 def tasks_end(cluster, job_id, count):
     return [cluster.finish(f"{job_id}_{task}") for task in range(count)]
+
+
+def is_known_as_unsaved(cluster, job_id):
+    """The agent tells the service a moment after the job's start."""
+    with closing(sqlite3.connect(cluster.state_dir / "staging.db")) as database:
+        return database.execute("SELECT 1 FROM unsaved WHERE job_id = ?", (job_id,)).fetchone()
 
 
 @pytest.mark.skipif(not NFS, reason="needs the guest; run `make test-nfs`")
@@ -66,6 +73,7 @@ def test_a_job_that_follows_a_stopped_one_resumes_from_its_last_checkpoint(clust
     save = "yes 2 | head -c 20M >out/new; mv out/new out/checkpoint"
     first = work.sbatch(f"trap '{save}; exit 1' TERM; pause", "--stage-out=out", "-Jchain", "-wn1")
     until(work.gate.exists)
+    until(lambda: is_known_as_unsaved(cluster, first))
     work.control(bw_mb=1)
     options = [option.format(first) for option in options]
     second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", *options)
