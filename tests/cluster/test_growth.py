@@ -1,5 +1,6 @@
 """A job that outgrows its cut gets idle memory, then unbooked memory, and then waits."""
 
+import os
 import re
 import sys
 
@@ -133,7 +134,7 @@ def test_with_no_core_for_a_holder_the_gate_keeps_the_memory(cluster, nodes):
 def test_a_shell_with_job_control_does_not_take_a_wait_for_the_end(cluster, nodes):
     with nodes.full(leaving_mb=FLOOR_MB):
         job_id = nodes.cut(
-            "bash -c 'set -m; dd if=/dev/zero of=/dev/null bs=600M count=4; echo $?'", "-t10"
+            "bash -c 'set -m; dd if=/dev/zero of=/dev/null bs=600M count=30; echo $?'", "-t10"
         )
         nodes.waiting(job_id)
     nodes.completed(job_id)
@@ -143,15 +144,18 @@ def test_a_shell_with_job_control_does_not_take_a_wait_for_the_end(cluster, node
 @pytest.mark.parametrize(
     "command",
     [
-        "dd if=/dev/zero bs=600M count=1 status=none | wc -c",
-        f'{sys.executable} -c "import os; print(len(os.getrandom(600 << 20)))"',
+        "dd if=/dev/zero bs=600M count=1 status=none",
+        f'{sys.executable} -c "import os, sys; sys.stdout.buffer.write(os.getrandom(600 << 20))"',
     ],
     ids=["zeros", "getrandom"],
 )
 def test_a_wait_does_not_cut_a_large_read_short(cluster, nodes, command):
+    """The reader keeps its memory until the job has waited, or polling could miss it."""
+    gate = os.urandom(4).hex()
     with nodes.full(leaving_mb=FLOOR_MB):
-        job_id = nodes.cut(command, "--time=10")
+        job_id = nodes.cut(f"{command} | {{ {nodes.after(gate)}; wc -c; }}", "--time=10")
         nodes.waiting(job_id)
+    nodes.signal(gate)
     nodes.completed(job_id)
     assert cluster.output(job_id).startswith(f"{600 << 20}\n")
 
