@@ -70,23 +70,14 @@ _ARGUMENTS = _FIELDS.index("arguments")
 _Draft = make_dataclass("_Draft", ["script", *_FIELDS], slots=True)
 
 
-class Forgotten:
+class Forgotten(dict[bytes, int]):
     """Users who were forgotten. Only a digest of each name is kept, to turn their old jobs away."""
 
     QUERY = "SELECT user_sha256, max(until) FROM forgettings GROUP BY 1"
 
-    def __init__(self, rows: Iterable[tuple[bytes, int]]) -> None:
-        self._until = dict(rows)
-
-    def __iter__(self) -> Iterator[tuple[bytes, int]]:
-        return iter(self._until.items())
-
-    def __len__(self) -> int:
-        return len(self._until)
-
     def until(self, user: str | None) -> int | None:
         """When this user was last forgotten. Later jobs may well be another person's."""
-        return self._until.get(digest(user)) if self._until and user else None
+        return self.get(digest(user)) if self and user else None
 
     def has(self, job: Job) -> bool:
         until = self.until(job.user)

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from predictor.store import retention
 from predictor.store.history import Forgotten
-from predictor.store.sqlite import KEYS, Eraser, erasing
+from predictor.store.retention import KEYS, Eraser, erasing, prune, read_forgotten
 
 # A decision's id starts with its time in milliseconds, in this many hexadecimal digits.
 TIME_DIGITS = 11
@@ -28,8 +27,8 @@ def remove(
     state_dir: Path, jobs_before: int, scripts_before: int, queued: Callable[[], set[str]]
 ) -> Removed:
     """`queued` lists the decisions that must stay. It is called only if some are due."""
-    removed = Removed(*retention.prune(state_dir, jobs_before, scripts_before))
-    forgotten = retention.forgotten(state_dir)
+    removed = Removed(*prune(state_dir, jobs_before, scripts_before))
+    forgotten = read_forgotten(state_dir)
     # peaks.db has a retention of its own, and overrides.db is an audit log.
     for name, before in (("staging.db", jobs_before), ("peaks.db", 0)):
         if (state_dir / name).exists():

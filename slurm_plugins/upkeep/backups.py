@@ -170,11 +170,11 @@ def _check_unused(state_dir: Path) -> None:
 
 def _forget_again(state_dir: Path, incoming: Path) -> None:
     """Repeats each `sfit forget` made since the backup, if the old history can still be read."""
-    known = set(retention.forgotten(incoming))  # which also refuses a format that is too new
+    known = retention.read_forgotten(incoming)  # which also refuses a format that is too new
     since = set()
     if (state_dir / HISTORY.file).exists():
         with suppress(PredictorError):
-            since = set(retention.forgotten(state_dir)) - known
+            since = retention.read_forgotten(state_dir).items() - known.items()
     if since:
         retention.note_forgotten(incoming, since)
         retention.prune(incoming)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from predictor import PredictorError
-from predictor.store import retention, sqlite
+from predictor.store import retention
 from predictor.store.history import digest
 from tests.predictor.workloads import START, job, pipeline, ran, sample_job
 
@@ -46,14 +46,14 @@ def test_expired_scripts_do_not_cost_training_its_encoder(site):
 
 def test_a_script_that_comes_back_into_use_while_it_is_pruned_stays(site, monkeypatch):
     site.add([ran(job(), 1, START)])
-    change = sqlite.Eraser.change
+    change = retention.Eraser.change
 
     def after_a_new_run(eraser, keys, statement, **values):
         if "DELETE FROM scripts" in statement:
             site.run(job(), 1)
         return change(eraser, keys, statement, **values)
 
-    monkeypatch.setattr(sqlite.Eraser, "change", after_a_new_run)
+    monkeypatch.setattr(retention.Eraser, "change", after_a_new_run)
     retention.prune(site.state_dir, jobs_before=START + 50)
     assert [one.script for one in site.history.jobs()] == [job().script]
 
