@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 from predictor.errors import PredictorError
 from predictor.store import model_files
 from predictor.store.model_files import Training
-from predictor.store.ownership import hand_over, make_directory, make_file, settle
+from predictor.store.ownership import hand_over, locked, make_directory, replace_json, settle
 
 # With nightly training, ten days to notice that a model should be rolled back.
 KEPT = 10
@@ -159,17 +159,10 @@ class Models:
                     copy_tree(self.folder(version), copy.folder(version))
             copy._choose(choice)
 
-    @contextmanager
-    def no_training(self) -> Iterator[None]:
-        """The kernel holds the lock, so a killed process leaves none behind."""
+    def no_training(self) -> AbstractContextManager[None]:
         self._make_root()
-        make_file(self._root / "lock")
-        with (self._root / "lock").open("r+") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise TrainingRuns(f"{self._root}: another training is running") from None
-            yield
+        running = TrainingRuns(f"{self._root}: another training is running")
+        return locked(self._root / "lock", running)
 
     @contextmanager
     def _choosing(self) -> Iterator[None]:
@@ -200,10 +193,5 @@ class Models:
         return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
 
     def _choose(self, choice: ModelChoice) -> None:
-        pointer = self._root / "current.new"
-        pointer.unlink(missing_ok=True)
-        with pointer.open("x") as file:
-            json.dump({"format": CHOICE_FORMAT, **asdict(choice)}, file)
-        settle(pointer)
-        pointer.replace(self._root / "current")
+        replace_json(self._root / "current", {"format": CHOICE_FORMAT, **asdict(choice)})
         settle(self._root)

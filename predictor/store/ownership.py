@@ -4,8 +4,11 @@ Root's cron and the service's account write to the same place. A file that root 
 would lock the service out.
 """
 
+import fcntl
+import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -36,3 +39,25 @@ def settle(path: Path) -> None:
     finally:
         os.close(descriptor)
     hand_over(path)
+
+
+def replace_json(path: Path, record: object, draft_suffix: str = "new") -> None:
+    """A reader sees the old file or the new one. Writers that share no lock need a suffix each."""
+    draft = path.with_name(f"{path.name}.{draft_suffix}")
+    draft.unlink(missing_ok=True)
+    with draft.open("x") as file:
+        json.dump(record, file)
+    settle(draft)
+    draft.replace(path)
+
+
+@contextmanager
+def locked(path: Path, if_taken: Exception) -> Iterator[None]:
+    """The kernel holds the lock, so a killed process leaves none behind."""
+    make_file(path)
+    with path.open("r+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise if_taken from None
+        yield

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from predictor import History, Job
-from predictor.store.ownership import settle
+from predictor.store.ownership import replace_json
 from slurm_plugins.controller.attempts import are_complete, as_asked, decision_behind, steps_by_node
 from slurm_plugins.errors import SfitError
 from slurm_plugins.policy.decision import Decision
@@ -85,10 +85,8 @@ class Learner:
         resume_at = _synced_until(mark, now) - LATE_RECORDS_S
         result = self.learn(resume_at if since is None else since, now)
         if since is None or since <= resume_at:  # or else there is a gap, for the next sync to fill
-            draft = mark.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps({"format": 1, "synced_until": result.put_off or now}))
-            settle(draft)  # root's cron and the service share it
-            draft.replace(mark)
+            record = {"format": 1, "synced_until": result.put_off or now}
+            replace_json(mark, record, str(os.getpid()))  # root's cron and the service share it
         return result
 
     def measure(self, attempt: Attempt, decision: Decision | None) -> Job:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from predictor.store.ownership import settle
+from predictor.store.ownership import replace_json
 
 FORMAT = 1
 NAME = "upkeep.json"
@@ -41,9 +41,4 @@ def last_run(state_dir: Path) -> UpkeepRun | None:
 
 
 def note_run(state_dir: Path, run: UpkeepRun) -> None:
-    draft = state_dir / f"{NAME}.new"
-    draft.unlink(missing_ok=True)
-    with draft.open("x") as file:
-        json.dump({"format": FORMAT, **asdict(run)}, file)
-    settle(draft)
-    draft.replace(state_dir / NAME)
+    replace_json(state_dir / NAME, {"format": FORMAT, **asdict(run)})

@@ -1,17 +1,12 @@
-"""Finds the state directory, and lets one process at a time do a kind of work in it.
+"""Finds the state directory, and lets one process at a time do a kind of work in it."""
 
-The kernel frees the lock of a process that is killed.
-"""
-
-import fcntl
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from predictor.store.history import HISTORY
-from predictor.store.ownership import make_directory, make_file
+from predictor.store.ownership import locked, make_directory
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node_config import DEFAULT_PATH
 
@@ -43,15 +38,7 @@ class Busy(SfitError):
     """Another process is doing the same kind of work."""
 
 
-@contextmanager
-def work_lock(state_dir: Path, work: str) -> Iterator[None]:
+def work_lock(state_dir: Path, work: str) -> AbstractContextManager[None]:
     """Holds the lock for one kind of work, such as `backup`. Raises `Busy` if it is taken."""
-    path = state_dir / f"{work}.lock"
     make_directory(state_dir)
-    make_file(path)
-    with path.open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Busy(f"{state_dir}: another {work} is running") from None
-        yield
+    return locked(state_dir / f"{work}.lock", Busy(f"{state_dir}: another {work} is running"))
