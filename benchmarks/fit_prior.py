@@ -17,12 +17,12 @@ from predictor.encoders import load_encoder
 from predictor.model import fitting
 from predictor.model.candidates import Candidates
 from predictor.model.mixture import PRIOR, Mixture
-from predictor.model.network import untrained
+from predictor.model.network import OUTPUTS, Layers
 from predictor.model.train_network import TrainingSchedule, TrainingSet, tune
 from predictor.past.similarity import profile
 from predictor.training import examples
 
-NETWORKS = 3
+NETWORKS, HIDDEN = 3, 32
 SCHEDULE = TrainingSchedule(steps=2500, learning_rate=1e-2, weight_decay=0.1)
 # Each trace gives as many samples, however long it is: half from the whole, and half from
 # stretches of it that start with no history, since cold starts are where a prior matters.
@@ -51,6 +51,22 @@ def _draw(found: list[fitting.Example], count: int, random: np.random.Generator)
     seen = len(found) // 2
     trees = fitting.validated_trees(found, seen, embedded=found[0].case.summary.vector is not None)
     return fitting.draw_samples(found, trees, seen, count, random)
+
+
+def untrained(features: int, random: np.random.Generator) -> Layers:
+    shapes = {  # These names are keys in the stored files. "votes" is the output layer.
+        "alone": (features, HIDDEN),
+        "attention": (HIDDEN, 1),
+        "consensus": (HIDDEN, HIDDEN),
+        "beside": (HIDDEN, HIDDEN),
+        "votes": (HIDDEN, OUTPUTS),
+    }
+    layers = {}
+    for name, (inputs, outputs) in shapes.items():
+        spread = (0.1 if name == "votes" else 0.6) / np.sqrt(inputs)
+        layers[name] = random.normal(0, spread, (inputs, outputs)).astype(np.float32)
+        layers[f"{name}_bias"] = np.zeros((1, outputs), np.float32)
+    return layers
 
 
 def fit_prior(samples: list[Sample]) -> Mixture:

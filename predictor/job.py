@@ -105,6 +105,14 @@ class Job:
     def has_failed(self) -> bool:
         return self.state in FAILED_STATES
 
+    @property
+    def was_killed(self) -> bool:
+        return self.out_of_memory or self.state == "OUT_OF_MEMORY"
+
+    @property
+    def is_complete(self) -> bool:
+        return self.state == "COMPLETED" and not self.out_of_memory
+
     def use(self, resource: Resource) -> ResourceUse:
         return ResourceUse(*(getattr(self, name) for name in resource.value))
 
@@ -116,7 +124,6 @@ class Job:
     def as_ram(self, resource: Resource, assumed_request: float) -> Self:
         """The job with another resource in the place of its RAM, for the same code to size."""
         use = self.use(resource)
-        was_stopped = self.out_of_memory or self.state == "OUT_OF_MEMORY"
         is_reserved = resource is Resource.VRAM and self.reserves_vram
         return replace(
             self,
@@ -125,7 +132,7 @@ class Job:
             peak_mem_mb=None if is_reserved else use.peak,
             out_of_memory=use.exceeded,
             peak_source=use.source,
-            state="FAILED" if was_stopped else self.state,
+            state="FAILED" if self.was_killed else self.state,
             could_grow=False,
             grown_mem_mb=None,
             needed_mem_mb=None,

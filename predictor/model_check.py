@@ -11,7 +11,7 @@ from predictor.gpu.sizer import BOUNDS_PASSED_PER_KILL, UNKNOWN_CARD_MB, GpuSize
 from predictor.job import Job, Resource
 from predictor.model.fitting import HELD_OUT, Model
 from predictor.model.scale import Vectors
-from predictor.past.run import needed_mb, seconds_run, was_killed
+from predictor.past.run import needed_mb, seconds_run
 from predictor.past.similarity import Profile
 from predictor.service import EMBEDDED_JOBS
 from predictor.settings import Settings
@@ -159,9 +159,7 @@ def _besides(ended: Sequence[Profile], test: Sequence[Profile]) -> list[Profile]
     rows, reruns = set(map(id, test)), {(past.job.job_id, past.job.decision_id) for past in test}
 
     def is_own_rescue(job: Job) -> bool:
-        return (
-            was_killed(job) and bool(job.given_mem_mb) and (job.job_id, job.decision_id) in reruns
-        )
+        return job.was_killed and bool(job.given_mem_mb) and (job.job_id, job.decision_id) in reruns
 
     return [past for past in ended if id(past) not in rows and not is_own_rescue(past.job)]
 

@@ -252,18 +252,18 @@ class Predictor:
 
     def _use(self, stored: Stored | None) -> None:
         self._others[Resource.VRAM].model = stored.gpu if stored else None
-        old = self._embeddings
+        old, model = self._embeddings, stored.model if stored else None
         encoder = stored.encoder if stored and self._settings.encoder != NO_ENCODER else None
         if encoder == HASHED and old and old.name == HASHED:
             with self._lock:
-                self._cascade.model = stored.model if stored else None
+                self._cascade.model = model
             return
         new = None
         if stored and encoder:
             source = load_encoder(encoder) if encoder == HASHED else EmbeddingWorker(encoder)
             new = Embeddings(source, stored.vectors)
         with self._lock:
-            self._cascade.model = stored.model if stored else None
+            self._cascade.model = model
             self._embeddings, self._cascade.neighbours = new, Neighbours()
             self._unembedded.clear()
         if old:

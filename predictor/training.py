@@ -27,7 +27,7 @@ from predictor.model.fitting import (
     hold_out,
 )
 from predictor.model.mixture import prior
-from predictor.past.run import is_complete, needed_mb, seconds_run
+from predictor.past.run import needed_mb, seconds_run
 from predictor.past.similarity import Profile, text_to_embed
 from predictor.settings import Settings
 from predictor.sizing.cascade import Cascade
@@ -227,7 +227,7 @@ def usable_jobs(ended: Sequence[Profile], needs_text: bool = False) -> list[Prof
     return [
         past
         for past in ended[-MOST_EXAMPLES:]
-        if is_complete(past.job) and needed_mb(past.job) and past.job.req_mem_mb
+        if past.job.is_complete and needed_mb(past.job) and past.job.req_mem_mb
         if past.job.script or not (needs_text and past.has_script)
     ]
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from predictor.estimate import Estimate
 from predictor.gpu.gaussian_process import LEAST_EXAMPLES, MOST_EXAMPLES, GaussianProcess, terms_of
 from predictor.job import Job, Resource
-from predictor.past.run import is_complete, needed_mb, was_killed
+from predictor.past.run import needed_mb
 from predictor.past.similarity import Profile
 from predictor.recent import Recent
 from predictor.settings import Settings
@@ -98,7 +98,7 @@ def _usable_peak_mb(job: Job) -> float | None:
     run = job.as_ram(Resource.VRAM, UNKNOWN_CARD_MB)
     peak_mb = needed_mb(run)
     is_informative = (peak_mb or 0) >= INFORMATIVE_SHARE * (run.given_mem_mb or run.req_mem_mb or 0)
-    return peak_mb if is_complete(run) or was_killed(run) or is_informative else None
+    return peak_mb if run.is_complete or run.was_killed or is_informative else None
 
 
 def _as_vram(ended: Profile) -> Profile:

@@ -18,7 +18,6 @@ from predictor.model.scale import Floats
 
 Layers = Mapping[str, Floats]
 
-HIDDEN = 32
 # For the narrow and the wide curve, in log2: the furthest shift, and the least and greatest width.
 RADII = np.array([0.25, 1.5], np.float32)
 LEAST_WIDTHS = np.array([0.015, 0.12], np.float32)
@@ -29,7 +28,7 @@ TIME_RADIUS = 2.0
 # The outputs for each candidate. The first three have a column for each of its curves.
 _WEIGHT, _SHIFT, _WIDTH = slice(0, 2), slice(2, 4), slice(4, 6)
 _FOLLOW, _TIME_WEIGHT, _TIME_SHIFT = 6, 7, 8
-_OUTPUTS = 9
+OUTPUTS = 9
 _LOG_WIDTH_RANGE = np.log(GREATEST_WIDTHS / LEAST_WIDTHS)
 
 
@@ -40,22 +39,6 @@ class Curves(NamedTuple):
     centres: Floats
     widths: Floats
     log_seconds: Floats
-
-
-def untrained(features: int, random: np.random.Generator) -> Layers:
-    shapes = {  # These names are keys in the stored files. "votes" is the output layer.
-        "alone": (features, HIDDEN),
-        "attention": (HIDDEN, 1),
-        "consensus": (HIDDEN, HIDDEN),
-        "beside": (HIDDEN, HIDDEN),
-        "votes": (HIDDEN, _OUTPUTS),
-    }
-    layers = {}
-    for name, (inputs, outputs) in shapes.items():
-        spread = (0.1 if name == "votes" else 0.6) / np.sqrt(inputs)
-        layers[name] = random.normal(0, spread, (inputs, outputs)).astype(np.float32)
-        layers[f"{name}_bias"] = np.zeros((1, outputs), np.float32)
-    return layers
 
 
 class ForwardPass:

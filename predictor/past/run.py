@@ -52,12 +52,11 @@ class Run:
             return None
         end = job.end or job.start or job.submit or 0
         seconds = seconds_run(job)
-        complete = is_complete(job)
-        outcome = (end, seconds, peak_mb, complete, was_killed(job))
+        outcome = (end, seconds, peak_mb, job.is_complete, job.was_killed)
         row = pack(ended, job.submit or end, outcome)
         return cls(
             peak_mb,
-            complete,
+            job.is_complete,
             job.limit_mb or 0,
             end,
             seconds,
@@ -85,17 +84,9 @@ def seconds_run(job: Job) -> int:
     return max(1, job.end - job.start - round(job.waited_s or 0)) if job.start and job.end else 1
 
 
-def was_killed(job: Job) -> bool:
-    return job.out_of_memory or job.state == "OUT_OF_MEMORY"
-
-
-def is_complete(job: Job) -> bool:
-    return job.state == "COMPLETED" and not job.out_of_memory
-
-
 def needed_mb(job: Job) -> float | None:
     """The least that the job is known to have needed. A kill comes between two samples."""
     peak_mb = job.needed_mem_mb or job.peak_mem_mb or 0
-    if was_killed(job):
+    if job.was_killed:
         peak_mb = max(peak_mb, job.limit_mb or 0)
     return peak_mb if 0 < peak_mb < math.inf else None

@@ -11,7 +11,7 @@ import numpy as np
 from predictor.job import Job
 from predictor.model.mixture import Forecast
 from predictor.model.scale import Floats, to_log
-from predictor.past.run import Run, was_killed
+from predictor.past.run import Run
 
 # While kills match the budget, the price of a kill is this over the budget, times the waste of a
 # mean job: at 0.5%, a kill must save as much as four jobs waste.
@@ -71,7 +71,7 @@ class Budget:
 
     def learn(self, job: Job, run: Run) -> None:
         request_mb = job.req_mem_mb or 0
-        if (was_killed(job) and run.limit_mb < request_mb) or (job.waited_s or 0) >= LONG_WAIT_S:
+        if (job.was_killed and run.limit_mb < request_mb) or (job.waited_s or 0) >= LONG_WAIT_S:
             self._excess_kills = min(self._excess_kills + 1, MOST_STEPS * self._step())
         elif run.complete and request_mb:
             self._jobs += 1

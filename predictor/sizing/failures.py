@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from predictor.job import Job
-from predictor.past.run import is_complete
 from predictor.past.similarity import Profile
 from predictor.recent import Recent
 
@@ -114,7 +113,7 @@ class Failures:
             if key in self._early_failures and self._early_failures[key].attempt == _attempt(job):
                 del self._early_failures[key]
         # `Guards` deals with a run that was killed and rerun, and the rerun shows nothing new.
-        if job.rescued_late or not job.start or not (job.has_failed or is_complete(job)):
+        if job.rescued_late or not job.start or not (job.has_failed or job.is_complete):
             return None
         if job.has_failed:
             for key in keys:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from predictor.past.run import Run, as_table, was_killed
+from predictor.past.run import Run, as_table
 from predictor.past.run_groups import RECENT_RUNS, RunGroups
 from predictor.past.similarity import Profile
 from predictor.recent import Recent
@@ -77,7 +77,7 @@ class Guards:
         """Call it before the run is added to its groups."""
         job = ended.job
         self._last_end = max(self._last_end, run.end)
-        if was_killed(job):
+        if job.was_killed:
             kill = _mark(self._kills, ended, run.limit_mb or run.peak_mb, run.end)
             kill.deaths += run.limit_mb >= (job.req_mem_mb or 0)
         elif job.could_grow and run.peak_mb > (job.given_mem_mb or math.inf):

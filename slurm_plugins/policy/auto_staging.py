@@ -146,20 +146,15 @@ def _choose(
     has_any = any(not one.obstacle for one in choices)
     if len(runs) < LEAST_RUNS:
         why = f"it has {len(runs)} of the {LEAST_RUNS} watched runs that are needed"
-        return StagingVerdict(
-            AutoStagingState.PROMISING if has_any else AutoStagingState.WATCHED, why, tuple(choices)
-        )
-    if has_any:
-        return StagingVerdict(
-            AutoStagingState.CHOSEN, f"by its last {len(runs)} unstaged runs", tuple(choices)
-        )
-    if len(runs) == MOST_RUNS and not any(run.directories for run in runs):
-        return StagingVerdict(
-            AutoStagingState.NO_GAIN, "it hardly waits for small files on a shared file system"
-        )
-    return StagingVerdict(
-        AutoStagingState.WATCHED, "no directory would both gain and be safe", tuple(choices)
-    )
+        state = AutoStagingState.PROMISING if has_any else AutoStagingState.WATCHED
+    elif has_any:
+        state, why = AutoStagingState.CHOSEN, f"by its last {len(runs)} unstaged runs"
+    elif len(runs) == MOST_RUNS and not any(run.directories for run in runs):
+        why = "it hardly waits for small files on a shared file system"
+        state = AutoStagingState.NO_GAIN
+    else:
+        state, why = AutoStagingState.WATCHED, "no directory would both gain and be safe"
+    return StagingVerdict(state, why, tuple(choices))
 
 
 def _choice(

@@ -90,7 +90,7 @@ class Retries:
 
     def note_ended(self, job: Job) -> None:
         decision_id, _ = self._cut.get((job.user, job.name), ("", 0))
-        if decision_id == job.decision_id and job.state == "COMPLETED" and not job.out_of_memory:
+        if decision_id == job.decision_id and job.is_complete:
             self._cut.pop((job.user, job.name), None)
 
     def may_be_one(self, user: str, name: str | None, now: int) -> bool:

@@ -89,10 +89,6 @@ class Override(BaseModel):
         return new
 
     @property
-    def selectors(self) -> dict[str, Any]:
-        return {key: value for key in SELECTORS if (value := getattr(self, key)) is not None}
-
-    @property
     def settings(self) -> dict[str, Any]:
         return {key: value for key in SETTINGS if (value := getattr(self, key)) is not None}
 

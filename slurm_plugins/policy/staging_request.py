@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, urlencode
 
 from staging.plan import MOST_DIRECTORIES, Directory, Role, Rules, megabytes
 
-# From sbatch's options; from the service; and from a job's batch step to its other steps.
-ASKED, ADDED, STAGED = "SLURM_SFIT_STAGE", "SLURM_SFIT_PLAN", "SLURM_SFIT_STAGED"
+# From a job's batch step to its other steps.
+STAGED = "SLURM_SFIT_STAGED"
 _FLAGS = ("prefetch", "per_node", "separate", "forbidden", "may_stage", "may_need_setuid", "ready")
 _LISTS = {
     "inputs": "in",

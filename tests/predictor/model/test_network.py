@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from benchmarks.fit_prior import untrained
 from predictor.model.candidates import Candidates
 from predictor.model.mixture import Mixture
-from predictor.model.network import RADII, ForwardPass, untrained
+from predictor.model.network import RADII, ForwardPass
 from predictor.model.scale import to_log
 from predictor.model.train_network import TrainingSchedule, TrainingSet, loss, tune
 
