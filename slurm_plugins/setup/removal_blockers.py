@@ -53,17 +53,15 @@ def growing_here(host: Host) -> list[str]:
 def growing_on_the_cluster() -> list[str]:
     """A job that was cut to be rerun grows too where it can, and then may have a holder."""
     has_holders = bool(holders.all_holders())
-    cut = (job for job in queue.jobs() if restore_request.is_changed(job) and not job.is_pending)
-    return [job.job_id for job in cut if job.token.grows or has_holders]
+    running = (job for job in _changed_jobs() if not job.is_pending)
+    return [job.job_id for job in running if job.token.grows or has_holders]
 
 
 def cut_before_the_upgrade(manifest: Manifest) -> list[str]:
     """The queued jobs that slurmfit 0.1.0 cut. A decision's id starts with its time in ms."""
     first_id = f"{int(manifest.upgraded_at * 1000):011x}"
-    older = (
-        job for job in queue.jobs() if manifest.format == 1 or job.token.decision_id < first_id
-    )
-    return [job.job_id for job in older if restore_request.is_changed(job)]
+    jobs = _changed_jobs()
+    return [job.job_id for job in jobs if manifest.format == 1 or job.token.decision_id < first_id]
 
 
 def unsaved_here(host: Host) -> list[str]:
@@ -72,8 +70,12 @@ def unsaved_here(host: Host) -> list[str]:
     return sorted({note.name.partition(".")[0] for note in notes})
 
 
+def _changed_jobs() -> list[queue.QueuedJob]:
+    return [job for job in queue.jobs() if restore_request.is_changed(job)]
+
+
 def _on_the_cluster(host: Host) -> dict[str, list[str]]:
-    changed = [job for job in queue.jobs() if restore_request.is_changed(job)]
+    changed = _changed_jobs()
     return {
         "pending jobs to be restored": [job.job_id for job in changed if job.is_pending],
         "running jobs that are cut": [job.job_id for job in changed if not job.is_pending],
@@ -94,6 +96,4 @@ def _staged(host: Host) -> Iterator[str]:
 
 def _cut_here() -> list[str]:
     here = local.running_on(local.node_names())
-    return [
-        job.job_id for job in queue.jobs() if job.job_id in here and restore_request.is_changed(job)
-    ]
+    return [job.job_id for job in _changed_jobs() if job.job_id in here]

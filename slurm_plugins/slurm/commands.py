@@ -3,14 +3,17 @@
 import math
 import os
 import re
+import secrets
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from slurm_plugins.errors import SlurmError
 
 TIMEOUT_S = 60
 # Variables with these prefixes act as options: SQUEUE_USERS would hide jobs from us.
 OPTION_PREFIXES = ("SACCT_", "SCONTROL_", "SINFO_", "SQUEUE_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN")
+# squeue's option for the jobs that hold nodes.
+ON_NODES = "--states=RUNNING,SUSPENDED,COMPLETING,CONFIGURING"
 
 
 def as_text(raw: bytes) -> str:
@@ -42,6 +45,21 @@ def execute(
         raise SlurmError(f"cannot run {argv[0]}: {error.strerror}; is Slurm on the PATH?") from None
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{argv[0]} gave no answer in {timeout_s:g} s") from None
+
+
+def squeue_rows(
+    columns: Sequence[str], *options: str, timeout_s: float = TIMEOUT_S
+) -> Iterable[dict[str, str]]:
+    """Each selected job's cells, by column. A job that slurmctld has forgotten has no row."""
+    delimiter = f"<{secrets.token_hex(8)}>"
+    form = "--Format=" + ",".join(f"{column}:0{delimiter}" for column in columns)
+    try:
+        output = run("squeue", "--all", "--noheader", *options, form, timeout_s=timeout_s)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
+    return split_rows(output, delimiter, columns)
 
 
 def split_rows(output: str, delimiter: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:

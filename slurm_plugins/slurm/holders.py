@@ -8,7 +8,6 @@ costs no core, so that the gate can open again. docs/design/growth.md has the re
 import math
 import os
 import re
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -156,25 +155,28 @@ def count_nodes() -> int:
     return max([1, *map(int, re.findall(r" TotalNodes=(\d+)", output))])
 
 
+def find_leftovers() -> tuple[list[Holder], list[str]]:
+    """The holders on nodes where no cut job runs, and those of these nodes that have a gate."""
+    holders, gates = all_holders(), all_gates()
+    if not (holders or gates):
+        return [], []
+    rows = commands.squeue_rows(("NodeList", "admin_comment"), commands.ON_NODES)
+    in_use = {row["NodeList"] for row in rows if _is_cut(Token.find(row["admin_comment"]))}
+    idle_holders = [holder for holder in holders if holder.node not in in_use]
+    return idle_holders, [node for node in gates if node not in in_use]
+
+
 def remove_leftovers() -> list[str]:
     """Takes gates and holders off nodes where no cut job runs. Returns a line for each.
 
     A node's agent does that itself, unless it died with the node or was removed.
     """
-    holders, gates = all_holders(), all_gates()
-    if not (holders or gates):
-        return []
-    states = "--states=RUNNING,SUSPENDED,COMPLETING,CONFIGURING"
-    delimiter, columns = f"<{secrets.token_hex(8)}>", ("NodeList", "admin_comment")
-    form = ",".join(f"{column}:0{delimiter}" for column in columns)
-    output = commands.run("squeue", "--all", "--noheader", states, f"--Format={form}")
-    rows = commands.split_rows(output, delimiter, columns)
-    in_use = {row["NodeList"] for row in rows if _is_cut(Token.find(row["admin_comment"]))}
+    holders, gates = find_leftovers()
     done = []
-    for holder in (holder for holder in holders if holder.node not in in_use):
+    for holder in holders:
         NodeCalls(holder.node).cancel(holder)
         done.append(f"cancelled holder {holder.job_id}, since no cut job runs on {holder.node}")
-    for node in (node for node in gates if node not in in_use):
+    for node in gates:
         with suppress(SlurmError):  # its agent was quicker, or its holder has yet to go
             NodeCalls(node).open_gate()
             done.append(f"deleted the gate of {node}, since no cut job runs there")

@@ -1,9 +1,7 @@
 """The current state of one job, as a compute node needs to know it."""
 
-import secrets
 from dataclasses import dataclass
 
-from slurm_plugins.errors import SlurmError
 from slurm_plugins.slurm import commands
 from slurm_plugins.slurm.token import State, Token
 
@@ -46,16 +44,8 @@ class JobState:
 
 def of(job_id: int) -> JobState | None:
     """None once slurmctld has forgotten the job. An array's last task has the array's own id."""
-    delimiter = f"<{secrets.token_hex(8)}>"
-    columns = ",".join(f"{column}:0{delimiter}" for column in COLUMNS)
-    options = ["--all", "--noheader", "--states=all", f"--jobs={job_id}", f"--Format={columns}"]
-    try:
-        output = commands.run("squeue", *options, timeout_s=TIMEOUT_S)
-    except SlurmError as error:
-        if "Invalid job id" in str(error):
-            return None
-        raise
-    for row in commands.split_rows(output, delimiter, COLUMNS):
+    selection = "--states=all", f"--jobs={job_id}"
+    for row in commands.squeue_rows(COLUMNS, *selection, timeout_s=TIMEOUT_S):
         if row["JobID"] == str(job_id):
             has_limit = row["EndTime"].isdecimal() and row["TimeLimit"] != "UNLIMITED"
             return JobState(

@@ -143,28 +143,14 @@ def why_not_loaded(plugin: bytes, conf: SlurmConf) -> str | None:
 
 def running_on(nodes: list[str]) -> dict[str, str]:
     """The jobs that hold any of these nodes, or with none named any node, and their users."""
-    return _running("%u", *[f"--nodelist={','.join(nodes)}"] * bool(nodes))
+    options = ["--all", "--noheader", commands.ON_NODES, "--format=%i %u"]
+    if nodes:
+        options.append(f"--nodelist={','.join(nodes)}")
+    return dict(line.partition(" ")[::2] for line in commands.run("squeue", *options).splitlines())
 
 
-def nodes_of_running_jobs() -> dict[str, str]:
-    return _running("%N")
-
-
-def _running(column: str, *options: str) -> dict[str, str]:
-    states = "--states=RUNNING,SUSPENDED,COMPLETING,CONFIGURING"
-    output = commands.run(
-        "squeue", "--all", "--noheader", states, f"--format=%i {column}", *options
-    )
-    return dict(line.partition(" ")[::2] for line in output.splitlines())
-
-
-def partition_settings(name: str) -> dict[str, str]:
-    """As slurmctld has them now. Empty if it has no such partition."""
+def partitions() -> dict[str, dict[str, str]]:
+    """Each partition's settings, as slurmctld has them now."""
     output = commands.run("scontrol", "--all", "--oneliner", "show", "partitions")
-    lines = (line for line in output.splitlines() if line.startswith(f"PartitionName={name} "))
-    return dict(re.findall(r"(\w+)=(\S*)", next(lines, "")))
-
-
-def partitions_billing_memory() -> list[str]:
-    output = commands.run("scontrol", "--all", "--oneliner", "show", "partitions")
-    return re.findall(r"(?im)^PartitionName=(\S+) .*TRESBillingWeights=\S*mem=", output)
+    found = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in output.splitlines())
+    return {one["PartitionName"]: one for one in found if "PartitionName" in one}

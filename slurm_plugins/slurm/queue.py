@@ -1,7 +1,6 @@
 """The jobs that slurmctld holds and that carry our token, and the changes we make to them."""
 
 import re
-import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -84,23 +83,11 @@ def jobs(job_id: str | None = None, states: str = "all") -> list[QueuedJob]:
     """In Slurm's order, most urgent first. Asking for one id is far cheaper for slurmctld."""
     rows: Iterable[dict[str, str]] | None = via_pyslurm.ask("queue", job_id, states)
     if rows is None:
-        rows = _squeue_rows(job_id, states)
+        options = ["--noconvert", f"--states={states}", "--sort=-p,i"]
+        if job_id:
+            options.append(f"--jobs={job_id}")
+        rows = commands.squeue_rows(COLUMNS, *options)
     return [job for row in rows if (job := _queued_job(row))]
-
-
-def _squeue_rows(job_id: str | None, states: str) -> Iterable[dict[str, str]]:
-    delimiter = f"<{secrets.token_hex(8)}>"
-    columns = ",".join(f"{column}:0{delimiter}" for column in COLUMNS)
-    options = ["--all", "--noheader", "--noconvert", f"--states={states}", "--sort=-p,i"]
-    if job_id:
-        options.append(f"--jobs={job_id}")
-    try:
-        output = commands.run("squeue", *options, f"--Format={columns}")
-    except SlurmError as error:
-        if "Invalid job id" in str(error):
-            return []
-        raise
-    return commands.split_rows(output, delimiter, COLUMNS)
 
 
 def _queued_job(row: dict[str, str]) -> QueuedJob | None:

@@ -8,7 +8,7 @@ from slurm_plugins.setup import wiring
 from slurm_plugins.setup.doctor.probes import RECONFIGURE, Finding, HostProbes, note, ok, problem
 from slurm_plugins.setup.install_plan import some_of
 from slurm_plugins.setup.installing import Install, InstallOptions
-from slurm_plugins.slurm import commands, local
+from slurm_plugins.slurm import commands
 from slurm_plugins.slurm.site import Counted
 
 # cron sweeps each minute, and can rescue only a job that slurmctld still remembers.
@@ -106,7 +106,8 @@ def billing(probes: HostProbes) -> Iterator[Finding]:
     limits = probes.site.limits
     every = [*limits.by_qos.values(), *limits.by_association.values()]
     findings = []
-    if billed := local.partitions_billing_memory():
+    weights = {name: one.get("TRESBillingWeights", "") for name, one in probes.partitions.items()}
+    if billed := [name for name, text in weights.items() if "mem=" in text.lower()]:
         says = f"Memory is billed in {some_of(billed)}: a job that grows pays only its booking."
         findings.append(note(says, "Tell whoever keeps the accounts, or exempt those partitions."))
     if any(limit.shared_mb < math.inf for limit in every):

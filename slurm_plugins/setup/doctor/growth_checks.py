@@ -7,21 +7,12 @@ from collections.abc import Iterator
 from slurm_plugins.errors import SlurmError
 from slurm_plugins.node.growth import probe
 from slurm_plugins.setup.doctor.cluster_checks import ONLY_BY_CONSENT
-from slurm_plugins.setup.doctor.probes import (
-    RECONFIGURE,
-    Finding,
-    HostProbes,
-    Unknown,
-    note,
-    ok,
-    problem,
-)
+from slurm_plugins.setup.doctor.probes import RECONFIGURE, Finding, HostProbes, note, ok, problem
 from slurm_plugins.setup.install_plan import some_of
-from slurm_plugins.slurm import commands, local, queue
-from slurm_plugins.slurm.holders import PARTITION, all_gates, all_holders
+from slurm_plugins.slurm import commands
+from slurm_plugins.slurm.holders import PARTITION, find_leftovers
 from slurm_plugins.slurm.hostlist import by_reason
 from slurm_plugins.slurm.submit import dry_run
-from slurm_plugins.slurm.token import State
 
 NEEDED = {
     "State": "UP", "RootOnly": "YES", "Default": "NO", "PriorityTier": "0", "PreemptMode": "OFF",
@@ -33,7 +24,7 @@ IDLE_CORES = "a node starts no new job while one grows there"
 def partition(probes: HostProbes) -> Iterator[Finding]:
     if probes.site.polls_memory:
         return
-    settings = probes.holders_partition
+    settings = probes.partitions.get(PARTITION)
     fix = f"Run `sfit install` here, and {RECONFIGURE}."
     if not settings:
         yield problem(f"slurmctld has no partition {PARTITION}, so {IDLE_CORES}.", fix)
@@ -51,7 +42,7 @@ def partition(probes: HostProbes) -> Iterator[Finding]:
 
 def holders(probes: HostProbes) -> Iterator[Finding]:
     """A trial shows what Slurm refuses outright. It does not show limits that make a job wait."""
-    if probes.site.polls_memory or not probes.holders_partition or os.geteuid():
+    if probes.site.polls_memory or PARTITION not in probes.partitions or os.geteuid():
         return
     trial = [f"--partition={PARTITION}", "--ntasks=1", "--mem=1M", "--time=UNLIMITED"]
     fix = "Give root an association and a default QOS that have no limits."
@@ -66,11 +57,10 @@ def holders(probes: HostProbes) -> Iterator[Finding]:
 
 def leftovers(probes: HostProbes) -> Iterator[Finding]:
     if isinstance(probes.slurmctld, Exception):
-        raise Unknown
-    ours = [(f"holder {one.job_id} on {one.node}", one.node) for one in all_holders()]
-    ours += [(f"the gate of {node}", node) for node in all_gates()]
-    in_use = _nodes_with_cut_jobs() if ours else set()
-    names = [name for name, node in ours if node not in in_use]
+        return
+    idle_holders, gates = find_leftovers()
+    names = [f"holder {one.job_id} on {one.node}" for one in idle_holders]
+    names += [f"the gate of {node}" for node in gates]
     if names:
         says = f"These block memory or nodes, and no cut job needs them: {some_of(names)}."
         yield note(says, "An agent removes its own within seconds. If they stay, run `sfit sweep`.")
@@ -104,11 +94,6 @@ def kernel(probes: HostProbes) -> Iterator[Finding]:
         yield note(says, "Boot it with cgroup v2 and a newer kernel. Linux 6.1 passes.")
     else:
         yield ok("This kernel held a process at memory.high, so cut jobs can grow here.")
-
-
-def _nodes_with_cut_jobs() -> set[str]:
-    cut = {job.job_id for job in queue.jobs() if job.token.state in (State.CUT, State.OOM)}
-    return {nodes for job_id, nodes in local.nodes_of_running_jobs().items() if job_id in cut}
 
 
 def _has_limits_on_root(probes: HostProbes) -> bool:

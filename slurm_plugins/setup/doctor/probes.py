@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 
 from slurm_plugins import api
 from slurm_plugins.errors import SfitError
 from slurm_plugins.setup.host import Host
 from slurm_plugins.slurm import local
 from slurm_plugins.slurm.conf_files import SlurmConf
-from slurm_plugins.slurm.holders import PARTITION
 from slurm_plugins.slurm.site import Site, read_site
 
 INSTALL = "Run `sfit install` here."
@@ -34,16 +33,9 @@ class Finding:
     fix: str = ""
 
 
-def ok(says: str) -> Finding:
-    return Finding(Level.OK, says)
-
-
-def note(says: str, fix: str) -> Finding:
-    return Finding(Level.NOTE, says, fix)
-
-
-def problem(says: str, fix: str) -> Finding:
-    return Finding(Level.PROBLEM, says, fix)
+ok = partial(Finding, Level.OK)
+note = partial(Finding, Level.NOTE)
+problem = partial(Finding, Level.PROBLEM)
 
 
 class Unknown(Exception):
@@ -89,8 +81,8 @@ class HostProbes:
         return read_site()
 
     @cached_property
-    def holders_partition(self) -> dict[str, str]:
-        return local.partition_settings(PARTITION)
+    def partitions(self) -> dict[str, dict[str, str]]:
+        return local.partitions()
 
 
 Check = Callable[[HostProbes], Iterator[Finding]]

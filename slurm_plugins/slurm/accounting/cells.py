@@ -94,9 +94,9 @@ def tres(text: str) -> Mapping[str, str]:
     return {name: amount for name, _, amount in pairs}
 
 
-def tres_used_mb(text: str) -> float | None:
-    """The memory in a TRESUsage column. These never repeat, so only that entry is read."""
-    return used_mb(f",{text.lower()}".partition(",mem=")[2].partition(",")[0])
+def tres_used_mb(text: str, name: str = "mem") -> float | None:
+    """One size in a TRESUsage column. These never repeat, so only that entry is read."""
+    return used_mb(f",{text.lower()}".partition(f",{name}=")[2].partition(",")[0])
 
 
 def first_count(row: Row, *columns: str) -> int | None:

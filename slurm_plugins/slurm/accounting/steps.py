@@ -71,15 +71,10 @@ def step_from(row: Row, name: str, read_time: ReadTime) -> Step:
         largest_task_mb=cells.used_mb(row.get("MaxRSS", ""))
         or cells.tres_used_mb(row.get("TRESUsageInMax", "")),
         all_tasks_mb=cells.tres_used_mb(row.get("TRESUsageInTot", "")),
-        all_gpus_mb=_gpumem_mb(row.get("TRESUsageInTot", "")),
-        largest_gpu_task_mb=_gpumem_mb(row.get("TRESUsageInMax", "")),
+        # Slurm has gpumem from 23.02, and records 0 on MIG.
+        all_gpus_mb=cells.tres_used_mb(row.get("TRESUsageInTot", ""), "gres/gpumem"),
+        largest_gpu_task_mb=cells.tres_used_mb(row.get("TRESUsageInMax", ""), "gres/gpumem"),
     )
-
-
-def _gpumem_mb(usage: str) -> float | None:
-    """Slurm has it from 23.02, and records 0 on MIG."""
-    _, is_there, rest = usage.partition("gres/gpumem=")
-    return cells.used_mb(rest.partition(",")[0]) if is_there else None
 
 
 @dataclass(slots=True)
