@@ -86,9 +86,23 @@ class Sandbox:
             namespaces.destroy()
         return True
 
-    def command(self, *argv: str, user: str) -> list[str]:
+    def command(self, *argv: str, user: str, opened: bool = False) -> list[str]:
         """The command line that runs `argv` inside, as `user`, in the home folder."""
-        return self._command(argv, user, opened=user != self.admin)
+        namespaces = Namespaces.find(self.folder)
+        if namespaces is None:
+            raise SfitError(f"nothing is up in {self.folder}; start it with `sfit sandbox up`")
+        drop = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+        variables = {name: os.environ[name] for name in PASSED_IN if name in os.environ}
+        variables |= {"PATH": PATH, "HOME": str(self.home), "USER": user}
+        if (self.folder / "etc/slurmfit.toml").exists():
+            variables["SFIT_CONFIG"] = f"{ROOT}/etc/slurmfit.toml"
+        return [
+            *namespaces.enter(opened=opened or user != self.admin),
+            *(drop if user != self.admin else []),
+            *("env", "--ignore-environment", f"--chdir={self.home}"),
+            *(f"{name}={value}" for name, value in variables.items()),
+            *argv,
+        ]
 
     def start(self, daemon: str) -> None:
         command, is_ready = self.daemons[daemon]
@@ -141,25 +155,8 @@ class Sandbox:
     def _shell(
         self, script: str, user: str = "", *, failure: str = "", timeout_s: float | None = None
     ) -> None:
-        argv = self._command(("bash", "-c", script), user or self.admin, opened=True)
+        argv = self.command("bash", "-c", script, user=user or self.admin, opened=True)
         quiet = subprocess.DEVNULL
         status = subprocess.call(argv, stdin=quiet, stdout=quiet, stderr=quiet, timeout=timeout_s)
         if status and failure:
             raise SfitError(failure)
-
-    def _command(self, argv: tuple[str, ...], user: str, *, opened: bool) -> list[str]:
-        namespaces = Namespaces.find(self.folder)
-        if namespaces is None:
-            raise SfitError(f"nothing is up in {self.folder}; start it with `sfit sandbox up`")
-        drop = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
-        variables = {name: os.environ[name] for name in PASSED_IN if name in os.environ}
-        variables |= {"PATH": PATH, "HOME": str(self.home), "USER": user}
-        if (self.folder / "etc/slurmfit.toml").exists():
-            variables["SFIT_CONFIG"] = f"{ROOT}/etc/slurmfit.toml"
-        return [
-            *namespaces.enter(opened=opened),
-            *(drop if user != self.admin else []),
-            *("env", "--ignore-environment", f"--chdir={self.home}"),
-            *(f"{name}={value}" for name, value in variables.items()),
-            *argv,
-        ]

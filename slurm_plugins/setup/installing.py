@@ -207,10 +207,8 @@ class Install:
         yield from filter(None, (self._conf_folder_problem(), self._socket_folder_problem()))
         if why := rights.why_not_run(own_program("sfit"), "--help", account=host.slurm_account):
             yield f"SlurmUser cannot run {own_program('sfit')} ({why}); {rights.OPEN_IT}"
-        if not (interpreter := lua.Lua.of(host.conf)):
-            yield f"{lua.NO_PLUGIN}; {lua.GET_PLUGIN}"
-        elif why := interpreter.why_no_sockets():
-            yield f"Slurm's Lua has no sockets ({why}); {lua.GET_SOCKET}"
+        if lack := lua.Lua(host.conf).lack():
+            yield "; ".join(lack)
         adds_a_hook = self._adds("JobSubmitPlugins") or self._adds("EpilogSlurmctld")
         if adds_a_hook and not self._options.backup_ready:
             for backup in host.conf.controllers[1:]:

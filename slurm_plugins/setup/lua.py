@@ -9,29 +9,29 @@ from pathlib import Path
 from slurm_plugins.slurm import local
 from slurm_plugins.slurm.conf_files import SlurmConf
 
-NO_PLUGIN = "this Slurm has no job_submit_lua.so"
-GET_PLUGIN = "install Slurm's Lua plugins, or build Slurm with Lua's headers present"
-GET_SOCKET = "install lua-socket, for the Lua that Slurm is linked to"
-
 
 class Lua:
     """The Lua library that Slurm's job_submit plugin is linked to."""
 
-    def __init__(self, plugin: Path) -> None:
+    def __init__(self, conf: SlurmConf) -> None:
         """If the plugin names no library, nothing can be tried, and nothing is found wrong."""
         self._library: ctypes.CDLL | None = None
-        with suppress(OSError):
-            linked = subprocess.run(["ldd", plugin], capture_output=True, text=True).stdout
-            if found := re.search(r"liblua\S* => (/\S+)", linked):
-                self._library = ctypes.CDLL(found[1], ctypes.RTLD_GLOBAL)
+        self._plugin = plugin = local.plugin_file(conf, "job_submit_lua.so")
+        if plugin:
+            with suppress(OSError):
+                linked = subprocess.run(["ldd", plugin], capture_output=True, text=True).stdout
+                if found := re.search(r"liblua\S* => (/\S+)", linked):
+                    self._library = ctypes.CDLL(found[1], ctypes.RTLD_GLOBAL)
 
-    @classmethod
-    def of(cls, conf: SlurmConf) -> "Lua | None":
-        plugin = local.plugin_file(conf, "job_submit_lua.so")
-        return cls(plugin) if plugin else None
-
-    def why_no_sockets(self) -> str | None:
-        return self._error_in('require("socket"); require("socket.unix")')
+    def lack(self) -> tuple[str, str] | None:
+        """What is missing for our hook to run, and how to get it."""
+        if not self._plugin:
+            way_out = "install Slurm's Lua plugins, or build Slurm with Lua's headers present"
+            return "this Slurm has no job_submit_lua.so", way_out
+        if why := self._error_in('require("socket"); require("socket.unix")'):
+            way_out = "install lua-socket, for the Lua that Slurm is linked to"
+            return f"Slurm's Lua has no sockets ({why})", way_out
+        return None
 
     def why_not_compiled(self, script: Path) -> str | None:
         """Compiles the script without running it."""

@@ -35,10 +35,9 @@ LATEST_UPKEEP_DAYS = 2
 def hook(probes: HostProbes) -> Iterator[Finding]:
     host, script = probes.host, probes.host.conf.job_submit
     chained = script.with_name(wiring.CHAINED)
-    if not (interpreter := lua.Lua.of(host.conf)):
-        yield problem(_sentence(lua.NO_PLUGIN), _sentence(lua.GET_PLUGIN))
-    elif why := interpreter.why_no_sockets():
-        yield problem(f"Slurm's Lua has no sockets ({why}).", _sentence(lua.GET_SOCKET))
+    interpreter = lua.Lua(host.conf)
+    if lack := interpreter.lack():
+        yield problem(*map(_sentence, lack))
     elif not wiring.is_our_script(script):
         fix = f"{INSTALL} If a tool deploys your script, have it write {wiring.CHAINED}."
         yield problem(f"{script} is missing, or is not slurmfit's.", fix)
