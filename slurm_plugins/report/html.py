@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from predictor import Job
-from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.printable import printable
 from slurm_plugins.report import charts, plain_text
 from slurm_plugins.report.figures import OTHERS, SavingsReport, Totals, share
@@ -30,8 +29,8 @@ STEP_FORMS = {
 }
 # A stack's layers, from the bottom: each figure's CSS class and its name in the legend.
 KILLS = {
-    "rescued": ("rescued", "rescued while running"),
-    "rescued_late": ("late", "rescued after ending"),
+    "rescued": ("rescued", "requeued while running"),
+    "rescued_late": ("late", "requeued after ending"),
     "rerun_failed": ("failed", "rerun failed"),
     "not_rerun": ("lost", "not rerun"),
     "would_kill": ("possible", "would be rerun"),
@@ -75,7 +74,6 @@ def savings_page(report: SavingsReport) -> str:
         bar=bar,
         longest_bar=_longest_bar,
         charts=_savings_charts(report, layers),
-        reasons={reason.name.lower(): reason.value for reason in Reason},
     )
 
 
@@ -116,7 +114,7 @@ def replay_page(report: "ReplayReport", curve: "BudgetCurve") -> str:
     }
     return TEMPLATES.get_template("replay.html").render(
         report=report,
-        total=report.every_job,
+        total=report.default_rules,
         curve=curve,
         replay=replay,
         file=printable(PurePath(report.workload.name).name),

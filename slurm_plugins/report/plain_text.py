@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import date, datetime
 from typing import NamedTuple
 
+from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.printable import printable
 from slurm_plugins.report.figures import DECIMALS, GROUPINGS, SavingsReport, Totals, share
 
@@ -94,7 +95,7 @@ def memory(total: Totals) -> Iterator[FigureLine]:
     used = f"{share(total.used_gb_hours, asked):.0%} of asked{no_peak}"
     yield FigureLine("GB-hours used", total.used_gb_hours, used)
     if not total.is_only_observed:
-        removed = f"{total.waste_removed:.1%} of the waste, net of growth and rescues"
+        removed = f"{total.waste_removed:.1%} of the waste, net of growth and reruns"
         yield FigureLine("GB-hours saved", total.saved_gb_hours, removed)
         yield FigureLine("Jobs cut", total.cut, f"of {total.enforced:,} in enforce mode")
     if total.raised:
@@ -131,9 +132,9 @@ def rescues(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
     if not total.killed:
         return
     unseen = "these never showed as failed" * bool(total.rescued)
-    yield FigureLine("Rescued while running", total.rescued, unseen)
+    yield FigureLine("Requeued while running", total.rescued, unseen)
     seen = "these showed as failed for a moment" * bool(total.rescued_late)
-    yield FigureLine("Rescued after ending", total.rescued_late, seen)
+    yield FigureLine("Requeued after ending", total.rescued_late, seen)
     why = "sfit explain JOBID says more" * bool(total.rerun_failed)
     yield FigureLine("Rerun, and then failed", total.rerun_failed, why)
     unfinished = "or the rerun has not ended yet" * bool(total.not_rerun)
@@ -154,7 +155,7 @@ def gpus(total: Totals) -> Iterator[FigureLine]:
         yield FigureLine("Jobs moved", total.gpu_moved, "to a smaller GPU")
         yield FigureLine("Of those, too small", total.gpu_killed, "counted as killed by a cut")
         yield FigureLine("GPU-hours moved", total.gpu_moved_hours, "freed on the larger GPUs")
-        yield FigureLine("VRAM GB-hours saved", total.vram_saved_gb_hours, "net of rescues")
+        yield FigureLine("VRAM GB-hours saved", total.vram_saved_gb_hours, "net of reruns")
 
 
 def staging(total: Totals) -> Iterator[FigureLine]:
@@ -179,6 +180,12 @@ def staging(total: Totals) -> Iterator[FigureLine]:
         ("Directories not saved", total.unsaved_directories),
     ):
         yield FigureLine(label, number, "sfit explain JOBID says why" * bool(number))
+
+
+def reason_in_words(name: str) -> str:
+    """A newer service may name a reason that this release does not know."""
+    reason = Reason.__members__.get(name.upper())
+    return reason.value if reason else printable(name)
 
 
 def columns(total: Totals) -> dict[str, Callable[[Totals], str]]:
@@ -208,13 +215,9 @@ def as_text(report: SavingsReport, by: str | None = None) -> str:
         "Memory": list(memory(total)),
         "In enforce mode": list(observing(total, budget)),
         "Growth": list(growth(total)),
-        "Rescues": list(rescues(total, budget)),
+        "Kills and reruns": list(rescues(total, budget)),
         "GPUs": list(gpus(total)),
         "Staging": list(staging(total)),
-        "Left alone": [
-            FigureLine(reason, one.jobs, f"with {amount(one.waste_gb_hours)} GB-hours unused")
-            for reason, one in report.left_alone.items()
-        ],
     }
     width = max(len(amount(line.value)) for section in sections.values() for line in section)
     for title, section in sections.items():
@@ -223,6 +226,11 @@ def as_text(report: SavingsReport, by: str | None = None) -> str:
             for label, value, remark in section
         ]
         lines += ["", title, *rows] if rows else []
+    if report.left_alone:
+        lines += ["", "Left alone, for the reasons that sfit explain gives"]
+    for reason, one in report.left_alone.items():
+        unused = f"{amount(one.waste_gb_hours)} GB-hours unused"
+        lines.append(f"  {counted(one.jobs, 'job')}, {unused}: {reason_in_words(reason)}")
     cells, tables = columns(total), list[str]()
     for grouping, by_name in (report if by else report.shortened(NAMES_SHOWN)).groups.items():
         if grouping == by or (not by and len(by_name) > 1):

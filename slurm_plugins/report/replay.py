@@ -22,18 +22,6 @@ MOST_JOBS_A_BUDGET = 10_000
 # `align (sample7)` and `run_12` are the families `align` and `run_#`.
 _SAMPLE_TAG = re.compile(r"(?<=.)[ _]?\(.*", re.DOTALL)
 HEADINGS = ("Every job, rerun", "Default rules")
-LABELS = {
-    Reason.SEVERAL_NODES: "on several nodes, without --requeue",
-    Reason.INTERACTIVE: "srun or salloc",
-    Reason.HETEROGENEOUS: "heterogeneous",
-    Reason.EXCLUSIVE: "--exclusive",
-    Reason.ALL_MEMORY: "--mem=0",
-    Reason.DEADLINE: "--deadline",
-    Reason.RESERVATION: "--reservation",
-    Reason.MEM_UPDATE: "--mem-update",
-    Reason.OVERSIZED: "script over 64 KiB",
-    Reason.OPTED_OUT: "#SFIT off",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +67,7 @@ class ReplayReport:
     settings: Settings
     at: At
     costs: pd.DataFrame
-    """The rows that `every_job` sums, one for each scored job."""
+    """The rows that `default_rules` sums, one for each scored job."""
     every_job: ReplayScore
     """If any job may be cut, and is rerun when it needs more."""
     default_rules: ReplayScore
@@ -135,7 +123,7 @@ def report_on(
         workload,
         settings,
         at,
-        every_job,
+        by_default,
         ReplayScore.of(every_job),
         ReplayScore.of(by_default),
         sorted(left_alone, key=lambda item: -item[1].jobs),
@@ -229,10 +217,8 @@ def as_text(report: ReplayReport) -> str:
         return "\n".join([*lines, "The file shows no job that the default rules leave alone."])
     lines.append("The default rules leave alone:")
     for reason, alone in report.left_alone:
-        of_asked = share(alone.asked, report.every_job.asked)
-        lines.append(
-            f"  {label(reason)}: {counted(alone.jobs, 'job')}, {of_asked:.0%} of GB-hours asked"
-        )
+        of_asked = f"{share(alone.asked, report.every_job.asked):.0%} of GB-hours asked"
+        lines.append(f"  {counted(alone.jobs, 'job')}, {of_asked}: {reason.value}")
     return "\n".join(lines)
 
 
@@ -266,7 +252,3 @@ def _score_as_json(score: ReplayScore) -> dict[str, float]:
         "cut_share": score.cut_share,
         "slack": 1 - share(score.used, score.given),
     }
-
-
-def label(reason: Reason) -> str:
-    return LABELS.get(reason, reason.value)

@@ -13,6 +13,7 @@ import pytest
 from predictor import History
 from slurm_plugins.cli.main import main
 from slurm_plugins.config import Mode
+from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.report.html import savings_page
 from slurm_plugins.report.plain_text import as_csv, as_text
 from tests.slurm_plugins.report.stores import GB, NOON
@@ -104,6 +105,15 @@ def test_observing_is_never_passed_off_as_a_saving(site):
     for shown in (as_text(report), savings_page(report)):
         assert "These jobs reserved 25% less memory" in shown
         assert "GB-hours it would save" in shown
+
+
+def test_a_reason_and_a_kill_are_given_in_plain_words(site):
+    site.run(reason=Reason.OPTED_OUT)
+    site.run(given_mem_mb=2 * GB, state="OUT_OF_MEMORY")
+    for shown in (as_text(site.report()), savings_page(site.report())):
+        assert Reason.OPTED_OUT.value in shown
+        assert "Kills and reruns" in shown
+        assert not any(word in shown for word in ("opted_out", "Rescue", "rescues"))
 
 
 def test_more_kills_than_the_budget_allows_are_said_plainly(site):

@@ -101,6 +101,14 @@ def test_the_record_shows_why_a_job_is_left_alone(changes, line, reason):
     assert reason_in_record(attempt) is reason
 
 
+def test_the_page_leads_with_the_default_rules():
+    report = report_of({job(0): GB, job(1): GB}, {key_of(job(1)): Reason.EXCLUSIVE})
+    html = replay_page(report, BudgetCurve({0.005: report.every_job}, 2))
+    assert "would have reserved 38% less memory</h1>" in html
+    assert (report.running_total("given", 2), report.every_job.given) == ([0, 2, 10], 18)
+    assert report.best_savers(name_family, 1)[0] == {"run": report.default_rules}
+
+
 def test_memory_hours_accrue_as_jobs_run():
     report = report_of({job(0): None, job(2): None})
     assert report.running_total("asked", 6) == pytest.approx([0, 4, 8, 8, 8, 12, 16])
@@ -134,7 +142,7 @@ def test_a_budget_whose_first_jobs_all_failed_scores_nothing(monkeypatch):
     )
     curve = budget_curve(report, lambda done, total: None)
     assert {(one.jobs, one.saved, one.oom_rate) for one in curve.scores.values()} == {(0, 0, 0)}
-    assert "<td>--deadline</td><td>1</td>" in replay_page(report, curve)
+    assert f"<td>{Reason.DEADLINE.value}</td><td>1</td>" in replay_page(report, curve)
 
 
 def test_the_page_says_what_was_wrong_with_the_file():
