@@ -62,7 +62,10 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
         added = f"--stage-{role}={','.join(paths)}"
         yield printable(f"Rule:    an admin's rule adds {added}, if earlier runs show it is safe")
     if watched := decision.get("auto_staging"):
-        yield from map(printable, _watching_lines(watched, decision["mode"]))
+        is_staged = any(not row["unstaged"] for row in decision.get("staged", ()))
+        # If it was staged on request, "not staged automatically" would read as a contradiction.
+        if not is_staged or watched["state"] in ("chosen", "stopped"):
+            yield from map(printable, _watching_lines(watched, decision["mode"]))
 
 
 def _watching_lines(watched: dict[str, Any], mode: str) -> Iterator[str]:

@@ -3,11 +3,10 @@
 That is their jobs, scripts and decisions. No sync or import brings them back.
 """
 
-import json
 import time
 from dataclasses import asdict
 
-from slurm_plugins.cli.options import CommandLine
+from slurm_plugins.cli.options import CommandLine, warn_if_unknown
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
@@ -26,10 +25,12 @@ def run(args: CommandLine) -> None:
     if not (user := args.user).strip():
         raise SfitError("the user's name is empty")
     removed = forget(with_history(args.state_dir), user, int(time.time()))
-    if args.json:
-        print(json.dumps(asdict(removed)))
-    elif any(asdict(removed).values()):
-        print(f"Forgot {printable(user)}: {outcomes.of_pruning(removed)}.")
-        print("The next model is trained without them. Backups keep them until they are replaced.")
+    if any(asdict(removed).values()):
+        lines = [
+            f"Forgot {printable(user)}: {outcomes.of_pruning(removed)}.",
+            "The next model is trained without them. Backups keep them until they are replaced.",
+        ]
     else:
-        print(f"Nothing is stored about {printable(user)}. Their past jobs will never be added.")
+        warn_if_unknown(user)
+        lines = [f"Nothing is stored about {printable(user)}. Their past jobs will never be added."]
+    args.show(asdict(removed), lines)

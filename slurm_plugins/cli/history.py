@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import CommandLine, print_names
+from slurm_plugins.cli.options import CommandLine, print_names, warn_if_unknown
 from slurm_plugins.cli.override_text import moment
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.printable import printable
@@ -34,7 +34,7 @@ def define(parser: Parser) -> None:
 def run(args: CommandLine) -> None:
     from predictor.records import to_record
 
-    jobs = (job for job in _stored(args.state_dir) if args.user in (None, job.user))
+    jobs = _stored(args.state_dir, args.user)
     if args.json:
         for job in jobs:
             print(json.dumps(to_record(job)))
@@ -48,12 +48,16 @@ def run(args: CommandLine) -> None:
     print(f"\nThe last {len(last)} of {last[-1][0]:,} stored jobs. --json prints them all.")
 
 
-def _stored(state_dir: Path) -> Iterator["Job"]:
+def _stored(state_dir: Path, user: str | None) -> Iterator["Job"]:
     from predictor import History
 
+    job = None
     if state_dir.exists():  # looking must not create it
         with History(state_dir) as history:
-            yield from history.jobs()
+            for job in (one for one in history.jobs() if user in (None, one.user)):
+                yield job
+    if job is None:
+        warn_if_unknown(user)
 
 
 def _table(jobs: Iterable["Job"]) -> str:

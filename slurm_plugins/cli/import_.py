@@ -12,6 +12,7 @@ from slurm_plugins.cli.parser import Parser
 
 if TYPE_CHECKING:
     from predictor import Job
+    from predictor.store.history import Forgotten
     from slurm_plugins.slurm.accounting import Attempt, Remarks
 
 NEEDED_COLUMNS = ("MaxRSS",)
@@ -24,6 +25,7 @@ class ImportCounts:
     found: int = 0
     added: int = 0
     already_stored: int = 0
+    forgotten: int = 0
     not_ended: int = 0
     steps_missing: int = 0
     without_peak: int = 0
@@ -36,17 +38,22 @@ def define(parser: Parser) -> None:
 
 def run(args: CommandLine) -> None:
     from predictor import History
+    from predictor.store.retention import forgotten
     from slurm_plugins.slurm.accounting import SavedFile
 
     file, counts = SavedFile(args.path, args.columns), ImportCounts()
     with History(args.state_dir) as history, progress_bar("Importing") as progress:
-        counts.added = history.add(_finished(file.attempts(NEEDED_COLUMNS, progress), counts))
-    counts.already_stored = counts.found - counts.not_ended - counts.steps_missing - counts.added
+        jobs = _finished(file.attempts(NEEDED_COLUMNS, progress), forgotten(args.state_dir), counts)
+        counts.added = history.add(jobs)
+    left_out = counts.forgotten + counts.not_ended + counts.steps_missing
+    counts.already_stored = counts.found - left_out - counts.added
     print_remarks(file)
     args.show(asdict(counts) | {"reading": asdict(file.remarks)}, _summary(counts, file.remarks))
 
 
-def _finished(attempts: "Iterable[Attempt]", counts: ImportCounts) -> Iterator["Job"]:
+def _finished(
+    attempts: "Iterable[Attempt]", forgotten: "Forgotten", counts: ImportCounts
+) -> Iterator["Job"]:
     """A stored job is never updated, so skip one whose missing rows a later file may have."""
     from slurm_plugins.controller.attempts import as_asked
 
@@ -55,7 +62,9 @@ def _finished(attempts: "Iterable[Attempt]", counts: ImportCounts) -> Iterator["
         job = as_asked(attempt)
         # The peak that jobstats leaves in a job's own row needs no step rows.
         is_measured_whole = attempt.has_ended and job.peak_mem_mb and not attempt.job.peak_mem_mb
-        if attempt.settled or is_measured_whole:
+        if forgotten.has(job):
+            counts.forgotten += 1
+        elif attempt.settled or is_measured_whole:
             counts.without_peak += job.peak_mem_mb is None
             yield job
         elif attempt.has_ended:
@@ -68,6 +77,7 @@ def _summary(counts: ImportCounts, remarks: "Remarks") -> str:
     details = {
         "Already stored": counts.already_stored,
         "Stored with no peak (never ran, too short, or JobAcctGatherType off)": counts.without_peak,
+        "Left out, as sfit forget was run for their user": counts.forgotten,
         "Left out, not ended": counts.not_ended,
         "Left out, step rows missing (as under sacct -X or -B)": counts.steps_missing,
         "Rows skipped": remarks.skipped,

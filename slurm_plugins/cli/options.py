@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import pwd
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -29,7 +30,7 @@ class CommandLine(argparse.Namespace):
     """The options that were given, and the configuration and the service that they point to.
 
     Loading the checks for the whole configuration takes longer than a short command's own work.
-    So `state_dir` and `ask` read only the keys that they need.
+    So `state_path` and `ask` read only the keys that they need.
     """
 
     config_path: Path | None
@@ -45,13 +46,26 @@ class CommandLine(argparse.Namespace):
         return load_config(self.config_path)
 
     @cached_property
-    def state_dir(self) -> Path:
+    def state_path(self) -> Path:
+        """The state directory, which this user may be unable to open."""
         from slurm_plugins.node_config import read_table
 
         if self.state_override:
             return self.state_override
         named = str(read_table(self.config_path).get("state_dir"))
         return Path(named) if named.startswith("/") else self.config.state_dir
+
+    @cached_property
+    def state_dir(self) -> Path:
+        """The state directory, for a command that must open it or create it."""
+        folder = self.state_path.absolute()
+        nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+        if not os.access(nearest, os.X_OK if nearest == folder else os.W_OK):
+            raise SfitError(
+                f"{self.names[0]} is for admins, on the controller, and you may not use {folder}; "
+                "to see your own jobs, run sfit report, sfit explain JOBID or sfit status"
+            )
+        return self.state_path
 
     def show(self, record: object, text: str | Iterable[str]) -> None:
         """Prints `record` if --json was given, and otherwise the text or its lines."""
@@ -72,7 +86,7 @@ class CommandLine(argparse.Namespace):
     def as_admin(self, **request: object) -> dict[str, Any]:
         """Reads or changes the overrides or the mode: in the store if we may, else by the API."""
         request["sudo_user"] = os.environ.get("SUDO_USER", "")[:64]
-        if not os.access(self.state_dir, os.W_OK):
+        if not os.access(self.state_path, os.W_OK):
             return self.ask({"order": request})
 
         from slurm_plugins import api
@@ -104,6 +118,15 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 def print_names(text: str) -> None:
     """Prints text that holds users' names, which the terminal's encoding may lack."""
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+def warn_if_unknown(user: str | None) -> None:
+    """It is no error, because a user may have left or may not have an account yet."""
+    if user and not user.isdecimal():  # Slurm shows the uid of a user who has no name
+        try:
+            pwd.getpwnam(user)
+        except KeyError:
+            say(f"this host has no user {user!r}; check the spelling")
 
 
 def add_jobs_file(parser: "Parser") -> None:

@@ -6,7 +6,7 @@ from argparse import BooleanOptionalAction
 from datetime import datetime
 from typing import Any
 
-from slurm_plugins.cli.options import CommandLine
+from slurm_plugins.cli.options import CommandLine, warn_if_unknown
 from slurm_plugins.cli.override_text import as_options, moment, option_for
 from slurm_plugins.cli.parser import Parser, positive
 from slurm_plugins.errors import SfitError
@@ -93,6 +93,8 @@ def add(args: CommandLine) -> None:
     }
     given = {key: value for key, value in fields.items() if value is not None}
     added = args.as_admin(action="add", override=given)
+    if not set(args.user or "") & set("*?["):
+        warn_if_unknown(args.user)
     args.show(added, f"Override {added['id']}: {as_options(added)}")
 
 

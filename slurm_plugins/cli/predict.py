@@ -4,6 +4,7 @@ No job is submitted.
 """
 
 import os
+import re
 
 from slurm_plugins.cli.explain import decision_lines
 from slurm_plugins.cli.options import CommandLine
@@ -25,9 +26,13 @@ def run(args: CommandLine) -> None:
     ticket = os.urandom(8).hex()
     refusal = dry_run(args.passed_on, ticket)
     decision = args.ask({"predict": ticket})["decision"]
+    cause = re.sub(" ?allocation failure: ", "; ", refusal.removeprefix("sbatch: error: "))
+    refused = f"Slurm would refuse this job: {cause.removeprefix('; ')}"
     if decision is None:
-        raise SfitError(
-            refusal or "slurmctld did not ask slurmfit, so the job would be submitted unchanged"
-        )
-    refused = [f"Slurm would refuse it: {refusal}"] if refusal else []
-    args.show(decision | {"refused": refusal or None}, [*decision_lines(decision), *refused])
+        unasked = "slurmctld did not ask slurmfit, so the job would be submitted unchanged"
+        raise SfitError(refused if refusal else unasked)
+    lines = [refused] if refusal else []
+    is_mistyped_partition = refusal and decision["reason"] == "unknown_partition"
+    if not is_mistyped_partition:
+        lines += decision_lines(decision)
+    args.show(decision | {"refused": refusal or None}, lines)

@@ -9,7 +9,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import CommandLine, add_jobs_file, print_remarks, progress_bar
+from slurm_plugins.cli.options import (
+    CommandLine,
+    add_jobs_file,
+    print_names,
+    print_remarks,
+    progress_bar,
+)
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
@@ -56,6 +62,8 @@ def run(args: CommandLine) -> None:
         with progress_bar("Trying other budgets") as progress:
             curve = reporting.budget_curve(report, progress)
         html.write_text(replay_page(report, curve), encoding="utf-8")
+        if not args.json:
+            print_names(f"\nWrote the web page to {html}.")
 
 
 def _check_outputs(source: Path, outputs: list[Path]) -> None:

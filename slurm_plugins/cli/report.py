@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import CommandLine, print_names, progress_bar
+from slurm_plugins.cli.options import CommandLine, print_names, progress_bar, warn_if_unknown
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
@@ -49,6 +49,8 @@ def run(args: CommandLine) -> None:
     first, last = period(args.since, args.until, datetime.now().replace(microsecond=0))
     names = {key: getattr(args, key) for key in SELECTORS}
     report = _report(args, Question.checked({"since": first, "until": last, **names}))
+    if not report.ends:
+        warn_if_unknown(args.user)
     if args.html:
         args.html.write_text(savings_page(report), encoding="utf-8")
     if args.json:
@@ -57,11 +59,13 @@ def run(args: CommandLine) -> None:
         sys.stdout.buffer.write(plain_text.as_csv(report, args.by).encode())
     else:
         print_names(plain_text.as_text(report, args.by))
+        if args.html:
+            print_names(f"\nWrote the web page to {args.html}.")
 
 
 def _report(args: CommandLine, question: "Question") -> "SavingsReport":
     """From the store if we may read it, which works while the service is down; else by the API."""
-    history = args.state_dir / "history.db"
+    history = args.state_path / "history.db"
     if not os.access(history, os.R_OK):
         if args.state_override and not _is_closed(args.state_override):
             raise SfitError(f"{history}: no history to read; sfit sync or sfit import makes one")

@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,8 @@ def _run(args: CommandLine) -> int:
     if not (command := args.command[args.command[:1] == ["--"] :]):
         raise SfitError("name a command after --, as in: sfit stage run --out results -- ./job.sh")
     plan = _plan(args)
+    for tier in filterfalse(os.path.isdir, args.tier):  # no error, as only some nodes may have it
+        say(f"--tier {tier} is not a folder, so it is not used")
     _remember(plan.tiers)
     status, outcomes = launching.run(plan, command, say)
     if args.json:
@@ -156,16 +159,22 @@ def _tiers(args: CommandLine) -> list[Tier]:
     return list({tier.path: tier for tier in tiers if tier.is_ours()}.values())
 
 
+def _where(args: CommandLine) -> str:
+    named = f"in {' or '.join(args.tier)}; leave --tier out to look in all that you have used"
+    return printable(named) if args.tier else "on this node"
+
+
 def _status(args: CommandLine) -> None:
     """List your staged folders on this node, and cached inputs not in use."""
     rows: list[dict[str, Any]] = []
     for tier in _tiers(args):
         rows += filter(None, map(_row, Journal.all_on(tier)))
         if idle := Cache(tier).idle():
-            what = f"{len(idle)} idle, {sum(one.size for one in idle) / MIB:,.0f} MB"
+            size_mb = sum(one.size for one in idle) / MIB
+            what = f"{size_mb:,.1f} MB of earlier jobs' inputs, kept for reuse"
             rows.append({"status": "cached", "role": "in", "path": what, "local": str(tier.cache)})
     lines = [printable("{status:8} {role:8} {path}  ({local})".format(**row)) for row in rows]
-    args.show(rows, lines or "Nothing of yours is staged on this node.")
+    args.show(rows, lines or f"Nothing of yours is staged {_where(args)}.")
 
 
 def _row(journal: Journal) -> dict[str, Any] | None:
@@ -198,5 +207,6 @@ def _recover(args: CommandLine) -> int:
         say(line)
     saved = [one for one in outcomes if not one.unsaved]
     lines = [printable(f"Saved {one.path}: {one.bytes_out / MIB:,.1f} MB") for one in saved]
-    args.show(list(map(asdict, outcomes)), lines if outcomes or problems else "Nothing to recover.")
+    nothing = f"Nothing to recover {_where(args)}."
+    args.show(list(map(asdict, outcomes)), lines if outcomes or problems else nothing)
     return UNSAVED_STATUS if problems or any(outcome.unsaved for outcome in outcomes) else 0

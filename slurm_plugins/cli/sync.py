@@ -3,8 +3,6 @@
 It is safe to repeat.
 """
 
-from argparse import ArgumentTypeError
-from contextlib import suppress
 from datetime import datetime
 
 from slurm_plugins.cli.options import CommandLine
@@ -13,22 +11,17 @@ from slurm_plugins.cli.parser import Parser
 
 def define(parser: Parser) -> None:
     parser.runs(run)
-    about = "Read from this date, such as 2026-03-31. By default, the last sync or 30 days ago."
-    parser.option("--since", "DATE", about, type=_unix_time)
+    about = "Read from this time, such as 2026-03-31 or 7d. By default, the last sync or 30d."
+    parser.option("--since", "TIME", about)
 
 
 def run(args: CommandLine) -> None:
     from predictor import History
     from slurm_plugins.controller.learner import sync_once
+    from slurm_plugins.report.query import span
 
+    since = None if args.since is None else span("--since", args.since, datetime.now())[0]
     with History(args.state_dir) as history:
-        added = sync_once(args.state_dir, history, args.since)
+        added = sync_once(args.state_dir, history, since)
         counts = {"added": added, "stored": len(history)}
     args.show(counts, "{added:,} new, {stored:,} in all".format(**counts))
-
-
-def _unix_time(text: str) -> int:
-    for form in ("%Y-%m-%d", "%Y-%m-%dT%H:%M:%S"):
-        with suppress(ValueError):
-            return int(datetime.strptime(text, form).timestamp())
-    raise ArgumentTypeError(f"{text!r} is not a date such as 2026-03-31 or 2026-03-31T14:00:00")

@@ -42,13 +42,14 @@ class Question(BaseModel):
 
 def period(since: str, until: str, now: datetime) -> tuple[int, int]:
     """From the start of what `since` names to the end of what `until` names, as Unix seconds."""
-    first, last = _span("--since", since, now)[0], _span("--until", until, now)[1]
+    first, last = span("--since", since, now)[0], span("--until", until, now)[1]
     if first >= last:
         raise SfitError(f"--since {since} is not before --until {until}; give an earlier --since")
     return first, last
 
 
-def _span(option: str, text: str, now: datetime) -> tuple[int, int]:
+def span(option: str, text: str, now: datetime) -> tuple[int, int]:
+    """The start and the end of the time that an option names, as Unix seconds."""
     with suppress(ValueError, OverflowError):
         first, last = (round(moment.timestamp()) for moment in _moments(text.strip().lower(), now))
         return min(max(first, 0), LAST_SECOND), min(max(last, 0), LAST_SECOND)

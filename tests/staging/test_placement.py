@@ -55,6 +55,13 @@ def test_a_tier_in_ram_counts_against_the_memory_limit(site, monkeypatch):
     assert "of RAM, and the job can spare 5" in outcomes(site, "--in=in")[0]["unstaged"]
 
 
+def test_a_missing_tier_is_named_and_the_other_keeps_the_input(site):
+    put(site.shared, {"in/f": bytes(MB)})
+    assert "--tier typo is not a folder" in site.run("true", "--tier=typo", "--in=in").stderr
+    status = site.stage("status", "--tier", site.tier).stdout
+    assert "1.0 MB of earlier jobs' inputs, kept for reuse" in status
+
+
 def test_a_source_that_is_no_slower_is_left_alone(site):
     command = [SFIT, "stage", "run", "--tier", site.shared, "--out", site.out, "--", "true"]
     assert "no faster" in subprocess.run(command, capture_output=True, text=True).stderr

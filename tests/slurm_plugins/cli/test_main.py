@@ -85,7 +85,7 @@ def test_options_and_arguments_mix_and_the_rest_is_passed_on_unchanged(line, wan
 def test_an_option_beats_its_variable_and_an_empty_variable_is_unset(monkeypatch):
     monkeypatch.setenv("SFIT_STATE", "/named")
     monkeypatch.setenv("SFIT_CONFIG", "")
-    assert (parsed("status").state_dir, parsed("status").config_path) == (Path("/named"), None)
+    assert (parsed("status").state_path, parsed("status").config_path) == (Path("/named"), None)
     assert parsed("--state=/given status").state_dir == Path("/given")
 
 
@@ -103,7 +103,7 @@ def test_an_option_beats_its_variable_and_an_empty_variable_is_unset(monkeypatch
         ("override add --exempt", "--reason"),
         ("override add --reason r --pin lots", "--pin lots: not a size"),
         ("stopped --lift 0", "not a whole number above 0"),
-        ("sync --since yesterday", "not a date"),
+        ("sync --since spring", "--since spring: not a time"),
         ("sandbox run lab", "name a command after --"),
         ("doctor laptop", "'laptop' is not one of controller"),
     ],

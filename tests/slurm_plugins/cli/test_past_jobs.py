@@ -28,6 +28,14 @@ def test_importing_twice_changes_nothing(sfit):
     assert (counts["added"], counts["already_stored"]) == (0, 2)
 
 
+def test_a_forgotten_users_jobs_are_not_called_stored(sfit, monkeypatch):
+    monkeypatch.setattr("slurm_plugins.slurm.queue.jobs", list)
+    sfit("import", "-", piped=HEADER + rows(1))
+    assert sfit("forget", "ann").stderr == ""
+    again = sfit("import", "-", piped=HEADER + rows(1)).stdout
+    assert again == "Added 0 of 1 jobs.\nLeft out, as sfit forget was run for their user: 1\n"
+
+
 def test_a_dump_without_steps_does_not_shut_out_a_whole_one(sfit):
     assert "sacct -X" in sfit("import", "-", piped=without_steps(HEADER + rows(1))).stdout
     assert sfit("import", "-", piped=HEADER + rows(1)).stdout == "Added 1 of 1 jobs.\n"

@@ -43,6 +43,7 @@ def test_all_four_forms_agree(sfit_report, site, tmp_path):
     march = ["--since=2026-03", "--until=2026-03"]
     text = sfit_report(site.folder, *march, "--html", tmp_path / "page.html").stdout
     assert text.startswith("2 jobs: all users, 2026-03-01 to 2026-03-31\n")
+    assert text.endswith(f"Wrote the web page to {tmp_path}/page.html.\n")
     for shown in (text, (tmp_path / "page.html").read_text()):
         assert "These jobs reserved 75% less memory than they asked for" in shown
         assert "6,000" in shown
