@@ -5,15 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-    ValidationInfo,
-)
+from pydantic import AfterValidator, BaseModel, Field, PlainValidator, ValidationError
 
 from predictor import Settings
 from slurm_plugins.api import Endpoint
@@ -30,19 +22,17 @@ class Mode(StrEnum):
     ENFORCE = "enforce"
 
 
-def _absolute(path: Path, key: ValidationInfo) -> Path:
+def _absolute(path: Path) -> Path:
     if not path.is_absolute():
-        raise SfitError(f"{key.field_name} = {str(path)!r}: it must start with /")
+        raise ValueError("it must start with /")
     return path
 
 
 Absolute = Annotated[Path, AfterValidator(_absolute)]
 
 
-class GpuType(BaseModel):
+class GpuType(BaseModel, extra="forbid", frozen=True, strict=True):
     """One kind of GPU, as the admin declares it."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     name: str = Field(pattern=r"^[\w.+-]+$")
     memory_mb: int = Field(ge=1)
@@ -53,19 +43,15 @@ class GpuType(BaseModel):
     shard_slowdown: float = Field(default=1, ge=1, le=100)
 
 
-class Gpus(BaseModel):
+class Gpus(BaseModel, extra="forbid", frozen=True):
     """The table [gpus]."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     rewrite: bool = Field(default=False, strict=True)
     types: tuple[GpuType, ...] = ()
 
 
-class Config(BaseModel):
+class Config(BaseModel, extra="forbid", frozen=True):
     """The keys are explained in etc/slurmfit.toml."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     version: Literal[1] = 1
     mode: Mode = Mode.OBSERVE
@@ -141,7 +127,8 @@ def _first_mistake(error: ValidationError) -> str:
     if mistake["type"] == "missing":
         return f"{name} is missing"
     if mistake["type"] != "extra_forbidden":
-        return f"{name} = {mistake['input']!r}: {mistake['msg'][0].lower()}{mistake['msg'][1:]}"
+        problem = mistake["msg"].removeprefix("Value error, ")
+        return f"{name} = {mistake['input']!r}: {problem[0].lower()}{problem[1:]}"
     models: tuple[type[BaseModel], ...] = (Config, Gpus, GpuType)
     where = f"{'.'.join(tables)}: " if tables else ""
     return where + unknown_key(key, models[len(tables)].model_fields)

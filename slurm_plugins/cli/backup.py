@@ -11,7 +11,6 @@ from slurm_plugins.errors import SfitError
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.option("folder", "DIR", "By default, backup_dir in slurmfit.toml.", nargs="?", type=Path)
 
 

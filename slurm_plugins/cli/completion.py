@@ -3,8 +3,6 @@
 sfit install puts each script where its shell finds it.
 """
 
-import sys
-
 from slurm_plugins.cli import help_files
 from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser
@@ -13,9 +11,8 @@ SHELLS = {"bash": help_files.for_bash, "zsh": help_files.for_zsh, "fish": help_f
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run, json=False)
     parser.option("shell", None, "The shell.", choices=SHELLS)
 
 
 def run(args: CommandLine) -> None:
-    sys.stdout.write(SHELLS[args.shell]())
+    print(SHELLS[args.shell](), end="")

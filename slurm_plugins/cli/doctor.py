@@ -1,6 +1,5 @@
 """Check this host and the cluster, and say how to fix each problem."""
 
-import json
 import os
 from collections import Counter
 from dataclasses import asdict
@@ -12,7 +11,6 @@ from slurm_plugins.printable import printable
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     add_host_options(parser, dry_run=False)
     parser.switch("--quiet", "Show only problems.")
 
@@ -36,9 +34,7 @@ def run(args: CommandLine) -> int:
             if finding.fix:
                 print(printable(f"{'Fix:':>22}  {finding.fix}"))
     roles = [role for role in HostRole if role in host.roles]
-    if args.json:
-        print(json.dumps({"roles": roles, "findings": rows}))
-    elif not args.quiet:
-        totals = ", ".join(f"{level}: {counts[level]}" for level in reversed(Level))
-        print(f"\nChecked this host as {' and '.join(roles)}. {totals.capitalize()}.")
+    totals = ", ".join(f"{level}: {counts[level]}" for level in reversed(Level))
+    summary = f"\nChecked this host as {' and '.join(roles)}. {totals.capitalize()}."
+    args.show({"roles": roles, "findings": rows}, [] if args.quiet else summary)
     return int(counts[Level.PROBLEM] > 0)

@@ -20,7 +20,6 @@ RESCUED_FOR = {
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.option("job_id", "JOBID", "Such as 1234, or 1234_5 for a task of a job array.")
 
 

@@ -3,7 +3,6 @@
 The server samples and shrinks the data, so that less of it crosses the network.
 """
 
-import json
 import logging
 import signal
 from pathlib import Path
@@ -82,8 +81,6 @@ def serve(args: CommandLine) -> None:
     server = Server(store, read_token(path), address, **limits)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.raiseExceptions = False  # keep serving if the log's disk is full
-    if args.json:
-        print(json.dumps({"address": server.address, "token_file": str(path)}), flush=True)
-    else:
-        print(f"Serving {args.folder} on {server.address}, with the token in {path}.", flush=True)
+    ready = f"Serving {args.folder} on {server.address}, with the token in {path}."
+    args.show({"address": server.address, "token_file": str(path)}, ready)
     server.run()  # It writes nothing, so SIGTERM keeps its default, which needs no thread to wake.

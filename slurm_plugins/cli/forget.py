@@ -13,7 +13,6 @@ from slurm_plugins.printable import printable
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.option("user", "USER", "The user's name, as sacct prints it.")
 
 

@@ -5,29 +5,22 @@ With --json it prints all of them, as records that sfit import reads.
 
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import CommandLine, print_names, warn_if_unknown
+from predictor import Job
+from slurm_plugins.cli.options import CommandLine, warn_if_unknown
 from slurm_plugins.cli.override_text import moment
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.printable import printable
-
-if TYPE_CHECKING:
-    from predictor import Job
+from slurm_plugins.report.table import aligned
 
 JOBS_SHOWN = 20
 LONGEST_NAME = 40
-# Each column's heading, and how it is aligned.
-HEADINGS = {
-    "JOB": "<", "ENDED": "<", "USER": "<", "STATE": "<", "ASKED MB": ">", "PEAK MB": ">",
-    "NAME": "<",
-}  # fmt: skip
+HEADINGS = ("JOB", "ENDED", "USER", "STATE", "ASKED MB", "PEAK MB", "NAME")
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.option("--user", "NAME", "Only this user's jobs.")
 
 
@@ -44,11 +37,11 @@ def run(args: CommandLine) -> None:
         whose = f" for {printable(args.user)}" if args.user else ""
         print(f"No jobs are stored{whose}. Add some with sfit sync, or sfit import FILE.")
         return
-    print_names(_table(job for _, job in last))
+    print("\n".join(aligned([HEADINGS, *(_cells(job) for _, job in last)], "<<<<>><")))
     print(f"\nThe last {len(last)} of {last[-1][0]:,} stored jobs. --json prints them all.")
 
 
-def _stored(state_dir: Path, user: str | None) -> Iterator["Job"]:
+def _stored(state_dir: Path, user: str | None) -> Iterator[Job]:
     from predictor import History
 
     job = None
@@ -60,15 +53,7 @@ def _stored(state_dir: Path, user: str | None) -> Iterator["Job"]:
         warn_if_unknown(user)
 
 
-def _table(jobs: Iterable["Job"]) -> str:
-    rows = [list(HEADINGS), *map(_cells, jobs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    forms = (f"{{:{side}{width}}}" for side, width in zip(HEADINGS.values(), widths, strict=True))
-    line = "  ".join(forms)
-    return "\n".join(line.format(*row).rstrip() for row in rows)
-
-
-def _cells(job: "Job") -> list[str]:
+def _cells(job: Job) -> list[str]:
     was_killed_quietly = job.out_of_memory and job.state != "OUT_OF_MEMORY"
     cells = [
         job.job_id,

@@ -32,7 +32,6 @@ class ImportCounts:
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     add_jobs_file(parser)
 
 

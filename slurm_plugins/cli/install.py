@@ -25,7 +25,6 @@ SWITCHES = {
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     add_host_options(parser)
     about = "Where the plugin and epilogs go, the same on each host. Usually /opt/slurmfit."
     parser.option("--prefix", "DIR", about, type=Path)

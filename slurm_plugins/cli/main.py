@@ -1,8 +1,8 @@
 """The entry point of `sfit`: finds the command, reads its options and runs it.
 
 Each command is a module of this folder. Its docstring is its help, and the first line of that is
-its summary. Its `define(parser)` declares its options and the function to run. It imports what is
-slow to load inside that function, so that `--help` is quick and works on a compute node.
+its summary. `run(args)` runs it. `define(parser)` declares its options or subcommands, if it has
+any. Slow imports go inside functions, so that `--help` is quick and works on a compute node.
 """
 
 import gc
@@ -10,7 +10,9 @@ import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from io import TextIOWrapper
 from pathlib import Path
+from typing import cast
 
 from slurm_plugins import __version__
 from slurm_plugins.cli.options import CommandLine
@@ -36,6 +38,7 @@ GROUPS = {
 COMMANDS = [name for names in GROUPS.values() for name in names]
 # These need the standard library alone, because compute nodes have no more.
 NODE_COMMANDS = ("stage", "install", "doctor", "uninstall")
+WITHOUT_JSON = ("completion", "manual", "serve")
 
 
 def main() -> int:
@@ -56,6 +59,8 @@ def run(words: list[str]) -> int:
             )
         # Or OpenMP's threads would spin while they wait for one another, on cores that others need.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # The terminal's encoding may lack the letters of a user's name.
+        cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         return args.run(args) or 0
     except Exception as error:
@@ -89,5 +94,8 @@ def parser() -> Parser:
 def _load(name: str) -> Parser:
     module = import_module(f"slurm_plugins.cli.{'import_' if name == 'import' else name}")
     command = Parser(f"sfit {name}", module.__doc__)
-    module.define(command)
+    if hasattr(module, "run"):
+        command.runs(module.run, json=name not in WITHOUT_JSON)
+    if hasattr(module, "define"):
+        module.define(command)
     return command

@@ -20,7 +20,6 @@ SERVICE_LAG_S = 0.6
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.option("mode", "MODE", "Without it, the mode is only shown.", nargs="?", choices=MODES)
     parser.option("--reason", "TEXT", "Why, for the audit log.", default="")
 

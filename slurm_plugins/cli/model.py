@@ -1,15 +1,18 @@
 """List the trained models, or go back to an earlier one."""
 
-import json
 from dataclasses import asdict
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.override_text import moment
 from slurm_plugins.cli.parser import Parser
+from slurm_plugins.report.table import aligned
 
 if TYPE_CHECKING:
     from predictor.store.model_files import Training
+
+HEADINGS = ("", "Model", "Trained", "Jobs", "Error", "Encoder", "Check on recent jobs")
 
 
 def define(parser: Parser) -> None:
@@ -26,27 +29,21 @@ def list_models(args: CommandLine) -> None:
 
     models = Models(args.state_dir)
     choice, trainings = models.choice(), models.trainings()
-    if args.json:
-        uses = ((one, one.version == choice.version) for one in trainings)
-        rows = [asdict(one) | {"in_use": used, "held": used and choice.held} for one, used in uses]
-        print(json.dumps(rows))
-        return
-    width = max([len("Encoder"), *(len(one.label) for one in trainings)])
-    if trainings:
-        print(
-            f"  Model  Trained             Jobs  Error  {'Encoder':{width}}  Check on recent jobs"
-        )
-    for one in trainings:
-        star = "*" if one.version == choice.version else " "
-        when = moment(one.trained_at)
-        error = f"{2 ** one.errors[one.label] - 1:.0%}" if one.errors else "-"
-        facts = f"{when}  {one.jobs:6,}  {error:>5}  {one.label:{width}}  {_verdict(one)}"
-        print(f"{star} {one.version:5}  {facts}")
+    uses = [(one, one.version == choice.version) for one in trainings]
+    lines = list(aligned([HEADINGS, *starmap(_cells, uses)], "<><>><<")) if uses else []
     if hold := outcomes.of_hold(choice):
-        print(hold)
+        lines.append(hold)
     elif not choice.version:
-        print("No model is in use; sfit train makes one.")
-        print("Until then, only scripts whose past runs used about the same memory are cut.")
+        lines.append("No model is in use; sfit train makes one.")
+        lines.append("Until then, only scripts whose past runs used about the same memory are cut.")
+    records = [asdict(one) | {"in_use": used, "held": used and choice.held} for one, used in uses]
+    args.show(records, lines)
+
+
+def _cells(one: "Training", is_in_use: bool) -> list[str]:
+    error = f"{2 ** one.errors[one.label] - 1:.0%}" if one.errors else "-"
+    facts = [moment(one.trained_at), f"{one.jobs:,}", error, one.label, _verdict(one)]
+    return ["*" if is_in_use else " ", str(one.version), *facts]
 
 
 def _verdict(training: "Training") -> str:
@@ -67,7 +64,7 @@ def rollback(args: CommandLine) -> None:
 
     models = Models(args.state_dir)
     version = models.roll_back(args.version)
-    print(json.dumps({"version": version}) if args.json else outcomes.of_hold(models.choice()))
+    args.show({"version": version}, outcomes.of_hold(models.choice()) or [])
 
 
 def resume(args: CommandLine) -> None:

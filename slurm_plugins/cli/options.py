@@ -72,7 +72,7 @@ class CommandLine(argparse.Namespace):
         if self.json:
             text = json.dumps(record)
         for line in [text] if isinstance(text, str) else text:
-            print(line)
+            print(line, flush=True)
 
     def ask(self, question: dict[str, Any]) -> dict[str, Any]:
         from slurm_plugins import api, node_config
@@ -113,11 +113,6 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(title, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total or None)
-
-
-def print_names(text: str) -> None:
-    """Prints text that holds users' names, which the terminal's encoding may lack."""
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 def warn_if_unknown(user: str | None) -> None:

@@ -2,13 +2,13 @@
 
 import re
 import time
-from argparse import BooleanOptionalAction
+from argparse import ArgumentTypeError, BooleanOptionalAction
 from datetime import datetime
 from typing import Any
 
 from slurm_plugins.cli.options import CommandLine, warn_if_unknown
 from slurm_plugins.cli.override_text import as_options, moment, option_for
-from slurm_plugins.cli.parser import Parser, positive
+from slurm_plugins.cli.parser import Parser, positive, size_mb
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
 
@@ -22,9 +22,9 @@ SELECTORS = {
     "script": "Only jobs of this script, by its file name or full path.",
 }
 SIZES = {
-    "pin": "Give exactly this much memory per node, such as 8G.",
-    "floor": "Never cut below this.",
-    "ceiling": "Cut any larger request down to this, even with no history.",
+    "pin_mb": "Give exactly this much memory per node, such as 8G.",
+    "floor_mb": "Never cut below this.",
+    "ceiling_mb": "Cut any larger request down to this, even with no history.",
 }
 DIRECTORIES = {
     "stage_in": "Stage this input folder, if watched runs show that it is safe. May be repeated.",
@@ -60,7 +60,7 @@ def _define_add(parser: Parser) -> None:
         option(option_for(key), "GLOB", about)
     option("--share", "FRACTION", "Only this share of the jobs, such as 0.1.", type=float)
     for key, about in SIZES.items():
-        option(option_for(key), "SIZE", about)
+        option(option_for(key), "SIZE", about, dest=key, type=size_mb)
     about = "The share of jobs that may run out of memory because of a cut, such as 0.01."
     option("--oom-budget", "FRACTION", about, type=float)
     option("--mode", "MODE", "observe, advise or enforce, in place of the site's mode.")
@@ -69,7 +69,8 @@ def _define_add(parser: Parser) -> None:
     parser.switch("--no-staging", "Stage nothing, even if the job asks for it.")
     for key, about in SWITCHES.items():
         parser.add_argument(option_for(key), action=BooleanOptionalAction, help=about)
-    option("--expires", "WHEN", "End it after 12h, 7d or 4w, or on a date such as 2027-03-31.")
+    about = "End it after 12h, 7d or 4w, or on a date such as 2027-03-31."
+    option("--expires", "WHEN", about, type=_time)
 
 
 def add(args: CommandLine) -> None:
@@ -83,13 +84,12 @@ def add(args: CommandLine) -> None:
     has_directories = any(options[key] for key in DIRECTORIES)
     if args.no_staging and has_directories:
         raise SfitError("--no-staging contradicts --stage-in, --stage-out and --stage-scratch")
-    unchanged = (*SELECTORS, "share", "mode", "oom_budget", *DIRECTORIES, *SWITCHES)
+    unchanged = (*SELECTORS, "share", "mode", "oom_budget", *SIZES, *DIRECTORIES, *SWITCHES)
     fields = {
         "reason": args.reason.strip(),
-        "expires": _time(args.expires),
+        "expires": args.expires,
         "staging": "forbid" if args.no_staging else "force" if has_directories else None,
         **{key: options[key] for key in unchanged},
-        **{f"{key}_mb": _size(option_for(key), options[key]) for key in SIZES},
     }
     given = {key: value for key, value in fields.items() if value is not None}
     added = args.as_admin(action="add", override=given)
@@ -128,20 +128,10 @@ def _log_line(entry: dict[str, Any]) -> str:
     return printable(f"{moment(entry['time'])}  {entry['author']}  {what}")
 
 
-def _size(option: str, text: str | None) -> int | None:
-    from staging.plan import megabytes
-
-    if text is not None and not megabytes(text):
-        raise SfitError(f"{option} {text}: not a size such as 500M or 8G")
-    return megabytes(text) if text else None
-
-
-def _time(text: str | None) -> int | None:
-    if text is None:
-        return None
+def _time(text: str) -> int:
     if span := re.fullmatch(r"([0-9]{1,5})([smhdw])", text):
         return int(time.time()) + int(span[1]) * SPAN_S[span[2]]
     try:
         return int(datetime.fromisoformat(text).timestamp())
     except (ValueError, OverflowError):
-        raise SfitError(f"--expires {text}: not a time such as 12h, 7d or 2027-03-31") from None
+        raise ArgumentTypeError(f"{text!r} is not a time such as 12h, 7d or 2027-03-31") from None

@@ -121,3 +121,11 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def size_mb(text: str) -> int:
+    from staging.plan import megabytes
+
+    if (size := megabytes(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 20G")
+    return size

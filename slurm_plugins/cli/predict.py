@@ -13,7 +13,6 @@ from slurm_plugins.errors import SfitError
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.pass_on("[SBATCH OPTIONS] SCRIPT [ARGUMENTS]", "As you would give them to sbatch.")
     parser.passes_unknown_options = True
 

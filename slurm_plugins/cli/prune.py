@@ -7,11 +7,6 @@ import time
 from dataclasses import asdict
 
 from slurm_plugins.cli.options import CommandLine
-from slurm_plugins.cli.parser import Parser
-
-
-def define(parser: Parser) -> None:
-    parser.runs(run)
 
 
 def run(args: CommandLine) -> None:

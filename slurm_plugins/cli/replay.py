@@ -9,13 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import (
-    CommandLine,
-    add_jobs_file,
-    print_names,
-    print_remarks,
-    progress_bar,
-)
+from slurm_plugins.cli.options import CommandLine, add_jobs_file, print_remarks, progress_bar
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
@@ -28,7 +22,6 @@ MOST_JOBS = 1_000_000
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     add_jobs_file(parser)
     about = "Size each job only when it is submitted, or again just before it starts."
     parser.option("--at", None, about, choices=("submit", "start"), default="start")
@@ -57,13 +50,13 @@ def run(args: CommandLine) -> None:
     report = reporting.report_on(workload, replayed, settings, args.at)
     if decisions:
         _write_decisions(decisions, replayed, workload)
-    print(json.dumps(reporting.as_json(report)) if args.json else reporting.as_text(report))
+    args.show(reporting.as_json(report), reporting.as_text(report))
     if html:
         with progress_bar("Trying other budgets") as progress:
             curve = reporting.budget_curve(report, progress)
         html.write_text(replay_page(report, curve), encoding="utf-8")
         if not args.json:
-            print_names(f"\nWrote the web page to {html}.")
+            print(f"\nWrote the web page to {html}.")
 
 
 def _check_outputs(source: Path, outputs: list[Path]) -> None:

@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import CommandLine, print_names, progress_bar, warn_if_unknown
+from slurm_plugins.cli.options import CommandLine, progress_bar, warn_if_unknown
 from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 
@@ -24,7 +24,6 @@ SELECTORS = ("user", "account", "partition")
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     about = (
         "Start of the period: a month (2026-03), a day (2026-03-31, today), "
         "a time (2026-03-31T14:00), or an age (12h, 7d, 4w)."
@@ -58,16 +57,18 @@ def run(args: CommandLine) -> None:
     elif args.csv:
         sys.stdout.buffer.write(plain_text.as_csv(report, args.by).encode())
     else:
-        print_names(plain_text.as_text(report, args.by))
+        print(plain_text.as_text(report, args.by))
         if args.html:
-            print_names(f"\nWrote the web page to {args.html}.")
+            print(f"\nWrote the web page to {args.html}.")
 
 
 def _report(args: CommandLine, question: "Question") -> "SavingsReport":
     """From the store if we may read it, which works while the service is down; else by the API."""
     history = args.state_path / "history.db"
     if not os.access(history, os.R_OK):
-        if args.state_override and not _is_closed(args.state_override):
+        # A user's SFIT_STATE may name the service's folder, which users cannot enter.
+        is_closed = os.path.isdir(history.parent) and not os.access(history.parent, os.X_OK)
+        if args.state_override and not is_closed:
             raise SfitError(f"{history}: no history to read; sfit sync or sfit import makes one")
         from slurm_plugins.report import remote
 
@@ -82,8 +83,3 @@ def _report(args: CommandLine, question: "Question") -> "SavingsReport":
         store(args.state_dir)  # each refuses a format that is newer than this release
     with progress_bar("Reading") as progress:
         return report_on(args.state_dir, question, args.config.oom_budget, progress)
-
-
-def _is_closed(folder: Path) -> bool:
-    """A user's SFIT_STATE may name the service's folder, which users cannot enter."""
-    return os.path.isdir(folder) and not os.access(folder, os.X_OK)

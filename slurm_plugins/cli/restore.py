@@ -10,7 +10,6 @@ from slurm_plugins.cli.parser import Parser
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.option("backup", "BACKUP", "A folder that sfit backup wrote.", type=Path)
     parser.switch("--check", "Only check that the backup is complete and undamaged.")
 

@@ -11,7 +11,7 @@ from slurm_plugins.errors import SfitError
 def define(parser: Parser) -> None:
     start = parser.command("up", up, json=False)
     stop = parser.command("down", down, json=False)
-    enter = parser.command("run", run, json=False)
+    enter = parser.command("run", run_inside, json=False)
     for command in (start, stop, enter):
         command.option("folder", "DIR", "The folder that holds the cluster.", type=Path)
     start.switch("--stock", "Start plain Slurm, without slurmfit.")
@@ -42,7 +42,7 @@ def down(args: CommandLine) -> None:
     print("Down." if Sandbox(args.folder).down() else f"Nothing is up in {args.folder}.")
 
 
-def run(args: CommandLine) -> None:
+def run_inside(args: CommandLine) -> None:
     """Run CMD in the cluster, in DIR/home, with sfit on the PATH."""
     from slurm_plugins.sandbox.cluster import Sandbox
 

@@ -4,11 +4,6 @@ Run it on the controller, as SlurmUser. It stays in the foreground.
 """
 
 from slurm_plugins.cli.options import CommandLine
-from slurm_plugins.cli.parser import Parser
-
-
-def define(parser: Parser) -> None:
-    parser.runs(run, json=False)
 
 
 def run(args: CommandLine) -> None:

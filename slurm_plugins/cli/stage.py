@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_plugins.cli.options import CommandLine
-from slurm_plugins.cli.parser import Parser
+from slurm_plugins.cli.parser import Parser, size_mb
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import say
 from slurm_plugins.printable import printable
@@ -25,7 +25,7 @@ from staging.contents import Mover
 from staging.errors import StagingError
 from staging.journal import Journal
 from staging.linux import on_interrupt
-from staging.plan import MIB, Directory, Plan, Role, Rules, megabytes
+from staging.plan import MIB, Directory, Plan, Role, Rules
 from staging.supervisor import UNSAVED_STATUS
 from staging.tiers import Tier
 
@@ -49,7 +49,7 @@ def define(parser: Parser) -> None:
     for role, about in ROLES.items():
         run.option(f"--{role}", "DIR", about, action="append", default=[])
     run.option("--skip", "GLOB", "Do not save files that match this.", action="append", default=[])
-    run.option("--room", "SIZE", "How much each output or scratch folder may grow.", type=_size)
+    run.option("--room", "SIZE", "How much each output or scratch folder may grow.", type=size_mb)
     about = "How often changes are saved while the command runs."
     run.option("--flush-every", "SECONDS", about, type=_seconds, default=Plan.flush_every_s)
     for flag, about in SWITCHES.items():
@@ -58,12 +58,6 @@ def define(parser: Parser) -> None:
     for command in (run, parser.command("status", _status), parser.command("recover", _recover)):
         about = "A folder on local storage, for the copies. If you give several, fastest first."
         command.option("--tier", "DIR", about, action="append", default=[])
-
-
-def _size(text: str) -> int:
-    if (size_mb := megabytes(text)) is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 20G")
-    return size_mb
 
 
 def _seconds(text: str) -> float:
@@ -105,9 +99,7 @@ def _plan(args: CommandLine) -> Plan:
         for path in getattr(args, role)
     )
     if directories:
-        plan = Plan(
-            directories, () if args.tier else tuple(_usual_tiers(args)), writes_in_ram=False
-        )
+        plan = Plan(directories, () if args.tier else _usual_tiers(args), writes_in_ram=False)
     elif home := os.environ.get("SEA_HOME"):
         plan = sea.read_plan(Path(home))
     else:
@@ -125,11 +117,11 @@ def _directory(role: Role, path: str) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _usual_tiers(args: CommandLine) -> list[Path]:
+def _usual_tiers(args: CommandLine) -> tuple[Path, ...]:
     from slurm_plugins import node_config  # with --tier, the job starts sooner without it
 
     tiers = node_config.load(args.config_path).staging.tiers
-    return [Path(tier) for tier in tiers or ("/dev/shm", os.environ.get("TMPDIR") or "/tmp")]
+    return tuple(map(Path, tiers or ("/dev/shm", os.environ.get("TMPDIR") or "/tmp")))
 
 
 def _used_tiers_file() -> Path:
@@ -170,8 +162,8 @@ def _status(args: CommandLine) -> None:
     for tier in _tiers(args):
         rows += filter(None, map(_row, Journal.all_on(tier)))
         if idle := Cache(tier).idle():
-            size_mb = sum(one.size for one in idle) / MIB
-            what = f"{size_mb:,.1f} MB of earlier jobs' inputs, kept for reuse"
+            kept_mb = sum(one.size for one in idle) / MIB
+            what = f"{kept_mb:,.1f} MB of earlier jobs' inputs, kept for reuse"
             rows.append({"status": "cached", "role": "in", "path": what, "local": str(tier.cache)})
     lines = [printable("{status:8} {role:8} {path}  ({local})".format(**row)) for row in rows]
     args.show(rows, lines or f"Nothing of yours is staged {_where(args)}.")

@@ -5,16 +5,11 @@ from typing import Any
 
 from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.override_text import moment
-from slurm_plugins.cli.parser import Parser
 from slurm_plugins.cli.stopped import described
 from slurm_plugins.printable import printable
 from slurm_plugins.slurm.hostlist import by_reason
 
 NODES_NAMED, SCRIPTS_NAMED = 5, 10
-
-
-def define(parser: Parser) -> None:
-    parser.runs(run)
 
 
 def run(args: CommandLine) -> None:

@@ -11,7 +11,6 @@ from slurm_plugins.printable import printable
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     about = "Let the script with this number in the list be cut again."
     parser.option("--lift", "ID", about, type=positive)
 

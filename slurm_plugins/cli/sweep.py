@@ -10,7 +10,6 @@ from slurm_plugins.errors import SfitError, SlurmError
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.option("--ending", "JOBID", "For EpilogSlurmctld: only this job, which is ending.")
 
 

@@ -10,7 +10,6 @@ from slurm_plugins.cli.parser import Parser
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     about = "Read from this time, such as 2026-03-31 or 7d. By default, the last sync or 30d."
     parser.option("--since", "TIME", about)
 

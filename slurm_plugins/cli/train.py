@@ -3,9 +3,9 @@
 It replaces the model in use if it does no worse on the latest jobs.
 """
 
-import json
 import signal
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     parser.switch("--adapt", "Also fine-tune the script encoder on this site's scripts (LoRA).")
     parser.switch("--force", "Use the new model even if it does worse.")
     parser.switch("--sbatch", "Train in a Slurm job, and wait for it.")
@@ -43,11 +42,8 @@ def run(args: CommandLine) -> None:
         with progress_bar("Training") as progress:
             training = train(state_dir, config.sizing, adapt, progress, force=force)
     choice = Models(state_dir).choice()
-    if args.json:
-        print(json.dumps(asdict(training) | {"in_use": choice.version == training.version}))
-    else:
-        print(outcomes.of_training(training, choice))
-        _print_details(training)
+    record = asdict(training) | {"in_use": choice.version == training.version}
+    args.show(record, [outcomes.of_training(training, choice), *_details(training)])
 
 
 def _announce(job_id: str) -> None:
@@ -55,15 +51,15 @@ def _announce(job_id: str) -> None:
         print(f"Waiting for job {job_id}. Ctrl-C cancels it.", file=sys.stderr)
 
 
-def _print_details(training: "Training") -> None:
+def _details(training: "Training") -> Iterator[str]:
     for encoder, error in training.errors.items():
         verdict = " (kept)" if encoder == training.label else ""
-        print(f"  typical error on the latest jobs {2**error - 1:4.0%}, encoder {encoder}{verdict}")
+        yield f"  typical error on the latest jobs {2**error - 1:4.0%}, encoder {encoder}{verdict}"
     if not (trial := training.trial):
         return
     who = "neither model" if trial.unseen else "both models"
-    print(f"Replayed on {trial.jobs:,} recent jobs that {who} had seen:")
+    yield f"Replayed on {trial.jobs:,} recent jobs that {who} had seen:"
     for version, score in ((training.version, trial.score), (trial.rival, trial.rival_score)):
         share = score.held_gb_hours / trial.asked_gb_hours
         booked = f"booked {share:.1%} of the memory asked for"
-        print(f"  model {version} {booked}, and too little for {score.kills:,} jobs")
+        yield f"  model {version} {booked}, and too little for {score.kills:,} jobs"

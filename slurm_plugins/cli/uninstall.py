@@ -19,7 +19,6 @@ SWITCHES = {
 
 
 def define(parser: Parser) -> None:
-    parser.runs(run)
     add_host_options(parser, roles=False)
     parser.option("--wait", "SECONDS", "Wait at most this long. Run it again to go on.", type=int)
     for flag, about in SWITCHES.items():

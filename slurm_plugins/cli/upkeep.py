@@ -1,16 +1,10 @@
 """Do the nightly work: sync, prune, train and back up."""
 
-import json
 import signal
 from dataclasses import asdict
 
 from slurm_plugins.cli.options import CommandLine
-from slurm_plugins.cli.parser import Parser
 from slurm_plugins.exits import say
-
-
-def define(parser: Parser) -> None:
-    parser.runs(run)
 
 
 def run(args: CommandLine) -> int:
@@ -28,6 +22,5 @@ def run(args: CommandLine) -> int:
                 print(f"{step.name}: {step.outcome}", flush=True)
     except Busy as busy:  # another run is at work; say so, in case it is stuck
         say(str(busy))
-    if args.json:
-        print(json.dumps([asdict(step) for step in steps]))
+    args.show([asdict(step) for step in steps], [])
     return int(any(step.failed for step in steps))

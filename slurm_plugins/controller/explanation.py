@@ -8,7 +8,6 @@ from slurm_plugins.config import Mode
 from slurm_plugins.controller.attempts import decision_behind
 from slurm_plugins.controller.learner import Learner
 from slurm_plugins.errors import SfitError, SlurmError
-from slurm_plugins.policy.auto_staging import StagingVerdict
 from slurm_plugins.policy.decision import Decision
 from slurm_plugins.policy.overrides import winners
 from slurm_plugins.policy.staging_request import StagingRequest
@@ -54,7 +53,10 @@ def watching(decision: Decision, learner: Learner) -> dict[str, Any]:
     """What is known now of staging its script unasked."""
     plan = StagingRequest.parse(decision.plan)
     verdict = learner.staged.watched.verdict(decision.job.user or "", plan.key or plan.about)
-    return {"auto_staging": _auto_staging(verdict)}
+    if not verdict:
+        return {"auto_staging": None}
+    facts = _picked(verdict, "state", "why", "gain_s", "unstaged_s", "staged_s")
+    return {"auto_staging": facts | {"directories": [asdict(one) for one in verdict.choices]}}
 
 
 def advice(decision: Decision) -> str:
@@ -103,11 +105,11 @@ def explain(
         if tokens
         else decision_behind(attempts[-1], decisions)
     )
-    changes = decisions.changes(decision.id) if decision else []
-    answer: dict[str, Any] = (
-        describe(decision, store, is_admin) if decision else {"action": "left", "why": UNSEEN}
-    )
-    answer |= watching(decision, learner) if decision else {}
+    answer: dict[str, Any] = {"action": "left", "why": UNSEEN}
+    changes = []
+    if decision:
+        answer = describe(decision, store, is_admin) | watching(decision, learner)
+        changes = [c for c in decisions.changes(decision.id) if _concerns(c, job_id)][-MOST_ROWS:]
     if tokens and tokens[0].asked_mb:  # the token is newer than the decision, and outlives it
         token = tokens[0]
         action = "left" if token.given_mb == token.asked_mb else _action(token.state)
@@ -119,10 +121,8 @@ def explain(
     rescues = [token for token in requeues if token.cause is not Cause.NODE]
     rerun_failed = _has_a_failed_rerun(attempts)
     owner = user_name(queued[0].uid) if queued else attempts[0].job.user or ""
-    submits = [
-        job.submit or 0
-        for job in (*(a.job for a in attempts), *([decision.job] if decision else []))
-    ]
+    jobs = [attempt.job for attempt in attempts] + ([decision.job] if decision else [])
+    first_submit = min((job.submit or 0 for job in jobs), default=0)
     attempts.sort(key=lambda attempt: not attempt.job.out_of_memory)
     return {
         "job_id": job_id,
@@ -132,9 +132,9 @@ def explain(
         "rescued_late": any(token.late for token in tokens),
         "rerun_failed": rerun_failed,
         "given_back": len(requeues) > len(rescues),
-        "changes": [_change(c) for c in changes if _concerns(c, job_id)][-MOST_ROWS:],
+        "changes": [_picked(c, "time", "job_id", "kind", "size_mb", "why") for c in changes],
         "attempts": [_attempt(attempt, decision, learner) for attempt in attempts[:MOST_ROWS]],
-        "staged": staged.of(owner, job_id, min(submits, default=0), MOST_ROWS),
+        "staged": staged.of(owner, job_id, first_submit, MOST_ROWS),
     }
 
 
@@ -171,8 +171,8 @@ def _concerns(change: RequestChange, job_id: str) -> bool:
     return "_" not in job_id or not is_one_task or change.job_id == job_id
 
 
-def _change(change: RequestChange) -> dict[str, Any]:
-    return {key: getattr(change, key) for key in ("time", "job_id", "kind", "size_mb", "why")}
+def _picked(record: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}
 
 
 def _overrides(decision: Decision, store: OverrideStore, is_admin: bool) -> list[dict[str, Any]]:
@@ -206,12 +206,3 @@ def _attempt(attempt: Attempt, decision: Decision | None, learner: Learner) -> d
         "peak_vram_mb": job.peak_vram_mb,
         "out_of_memory": job.out_of_memory,
     }
-
-
-def _auto_staging(verdict: StagingVerdict | None) -> dict[str, Any] | None:
-    if not verdict:
-        return None
-    facts = {
-        key: getattr(verdict, key) for key in ("state", "why", "gain_s", "unstaged_s", "staged_s")
-    }
-    return facts | {"directories": [asdict(one) for one in verdict.choices]}

@@ -3,14 +3,14 @@
 import csv
 import io
 import re
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import date, datetime
 from typing import NamedTuple
 
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.printable import printable
 from slurm_plugins.report.figures import DECIMALS, GROUPINGS, SavingsReport, Totals, share
+from slurm_plugins.report.table import aligned
 
 NAMES_SHOWN = 10
 LONGEST_NAME = 32
@@ -237,7 +237,7 @@ def as_text(report: SavingsReport, by: str | None = None) -> str:
             table = [
                 [_short(name), *(c(one) for c in cells.values())] for name, one in by_name.items()
             ]
-            tables += ["", *_aligned([[grouping.title(), *cells], *table])]
+            tables += ["", *aligned([[grouping.title(), *cells], *table], "<" + ">" * len(cells))]
     units = ["", "Amounts in these tables are GB-hours."] if tables else []
     return "\n".join([*lines, *tables, *units])
 
@@ -245,17 +245,6 @@ def as_text(report: SavingsReport, by: str | None = None) -> str:
 def _short(name: str) -> str:
     shown = printable(name)
     return shown if len(shown) <= LONGEST_NAME else f"{shown[: LONGEST_NAME - 3]}..."
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    for name, *numbers in rows:
-        cells = (cell.rjust(width) for cell, width in zip(numbers, widths[1:], strict=True))
-        yield "  ".join([name + " " * (widths[0] - _width(name)), *cells])
-
-
-def _width(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
 
 
 def as_csv(report: SavingsReport, by: str | None = None) -> str:

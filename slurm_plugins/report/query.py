@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import datetime, time, timedelta
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from slurm_plugins.errors import SfitError
 
@@ -19,10 +19,8 @@ Second = Annotated[int, Field(ge=0, le=LAST_SECOND, strict=True)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Question(BaseModel):
+class Question(BaseModel, extra="forbid", frozen=True):
     """Selects the runs that ended at or after `since`, and before `until`. None matches any."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     since: Second
     until: Second

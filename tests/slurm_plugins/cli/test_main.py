@@ -1,6 +1,7 @@
 """How sfit reads its command line, and what it loads to do so."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from slurm_plugins.cli.options import ROLES, CommandLine
 from slurm_plugins.setup.host import HostRole
 
 ROOT = Path(__file__).parents[3]
+COMMAND = re.compile(r"^def (define|run)\((parser|args)", re.MULTILINE)
 
 
 def parsed(line):
@@ -50,7 +52,7 @@ def test_help_lists_each_command_once_in_its_group_with_its_whole_summary(sfit):
         listed = [line.split(maxsplit=1) for line in groups[title]]
         assert listed == [[name, summaries[f"sfit {name}"]] for name in names]
     files = (ROOT / "slurm_plugins/cli").glob("*.py")
-    defined = [one.stem.rstrip("_") for one in files if "\ndef define(" in one.read_text()]
+    defined = [one.stem.rstrip("_") for one in files if COMMAND.search(one.read_text())]
     assert sorted(main.COMMANDS) == sorted(defined)
 
 
@@ -101,7 +103,8 @@ def test_an_option_beats_its_variable_and_an_empty_variable_is_unset(monkeypatch
         ("predict", "name a script"),
         ("mode on", "'on'"),
         ("override add --exempt", "--reason"),
-        ("override add --reason r --pin lots", "--pin lots: not a size"),
+        ("override add --reason r --pin lots", "--pin: 'lots' is not a size"),
+        ("override add --reason r --exempt --expires soon", "--expires: 'soon' is not a time"),
         ("stopped --lift 0", "not a whole number above 0"),
         ("sync --since spring", "--since spring: not a time"),
         ("sandbox run lab", "name a command after --"),
@@ -120,6 +123,11 @@ def test_version(sfit):
 
 def test_help_offers_the_roles_that_install_knows():
     assert set(ROLES) == set(HostRole)
+
+
+def test_an_override_may_not_have_a_size_of_zero(sfit, no_service, tmp_path):
+    (tmp_path / "state").mkdir()
+    assert sfit("override", "add", "--reason=r", "--pin=0").stderr.startswith("sfit: --pin: ")
 
 
 def test_an_override_is_stored_with_all_its_options(sfit, no_service, tmp_path):
