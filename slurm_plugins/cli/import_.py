@@ -37,13 +37,13 @@ def define(parser: Parser) -> None:
 
 def run(args: CommandLine) -> None:
     from predictor import History
-    from predictor.store.retention import forgotten
+    from predictor.store.retention import read_forgotten
     from slurm_plugins.slurm.accounting import SavedFile
 
     file, counts = SavedFile(args.path, args.columns), ImportCounts()
     with History(args.state_dir) as history, progress_bar("Importing") as progress:
-        jobs = _finished(file.attempts(NEEDED_COLUMNS, progress), forgotten(args.state_dir), counts)
-        counts.added = history.add(jobs)
+        attempts = file.attempts(NEEDED_COLUMNS, progress)
+        counts.added = history.add(_finished(attempts, read_forgotten(args.state_dir), counts))
     left_out = counts.forgotten + counts.not_ended + counts.steps_missing
     counts.already_stored = counts.found - left_out - counts.added
     print_remarks(file)
