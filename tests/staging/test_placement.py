@@ -180,13 +180,15 @@ def test_a_tier_in_which_our_folder_is_not_ours_is_not_used(site):
 @pytest.mark.slow
 @pytest.mark.parametrize("spares", [False, True])
 def test_copying_can_give_its_page_cache_back(tmp_path, spares):
-    put(tmp_path, {"source": os.urandom(MB) * (3 * SPAN_BYTES // MB)})
+    """The kernel takes that as advice, and may keep a part."""
+    size = 6 * SPAN_BYTES
+    put(tmp_path, {"source": os.urandom(MB) * (size // MB)})
     with (tmp_path / "source").open() as source, (tmp_path / "copy").open("w") as copy:
         Mover(spares_page_cache=spares).copy(
             source.fileno(), look_at(source.fileno()), copy.fileno()
         )
     cached = int(subprocess.check_output(["fincore", "-bno", "RES", tmp_path / "copy"]))
-    assert (cached < SPAN_BYTES) == spares
+    assert (cached < size / 2) == spares
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,13 @@ import random
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import pytest
 
 from benchmarks import slowfs
 from staging import lease, recovery
+from staging.background import FEW_FILES
 from staging.contents import Mover
 from staging.journal import Journal
 from staging.tiers import Tier
@@ -87,12 +89,17 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
     """A large file has threads of its own, which must have ended before it is closed."""
     out, large = slow_site.backing / "out", random.Random(0).randbytes(30 << 20)
     (tmp_path / "large").write_bytes(large)
-    script = f"cp {tmp_path}/large out; for n in {{1..9}}; do printf $n >out/$n; done"
+    small = range(FEW_FILES + 1)  # with fewer, the large one could be saved while the job runs
+    script = f"for n in {{0..{FEW_FILES}}}; do printf $n >out/$n; done; cp {tmp_path}/large out"
     slowfs.control(slow_site.shared, "bw_mb", 2)
     job = slow_site.start(f"pause; {script}", "--out=out", "--flush-every=1000").until_paused()
 
+    def is_saving_it():
+        with suppress(FileNotFoundError):
+            return any(one.stat().st_size > 100 for one in out.glob(".sfit-tmp-*"))
+
     def interrupt(saver):
-        until(lambda: any(".sfit-tmp-" in name for name in os.listdir(out)))
+        until(is_saving_it)
         saver.send_signal(signal.SIGINT)
         assert "cancelled. It is all in" in saver.finish(status=74).complaints
         assert not any(".sfit-tmp-" in name for name in os.listdir(out))
@@ -104,7 +111,7 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
     slow_site.stage("recover")
     assert (out / "large").read_bytes() == large
     (out / "large").unlink()
-    assert texts(out) == {str(n): str(n) for n in range(1, 10)}
+    assert texts(out) == {str(n): str(n) for n in small}
 
 
 def test_recovery_outwaits_a_brief_lock(site, monkeypatch):
