@@ -49,6 +49,8 @@ SITE_EVERY_S = 60
 OVERRIDES_EVERY_S = 0.25
 # An idle agent reports once a minute.
 SILENT_AFTER_S = 300
+# Slurm drains a node whose epilog times out, and the site's own epilog needs time too.
+EPILOG_SHARE = 0.25
 # The latest so many fit in one answer. `sfit stopped` lists them all.
 MOST_STOPPED_SHOWN = 100
 # How long a chore may keep the interpreter from a submission. Python's default is 5 ms.
@@ -99,6 +101,7 @@ class Service:
             on_kill=self._note_kill,
             on_change_by_hand=lambda: self._resizer.chore.wake(),
             on_unknown_partition=self._site_reader.wake,
+            on_dependency=learner.staged.unsaved.note_dependency,
         )
         self._resizer: Resizer = Resizer(self._handler, config.resize_calls_per_minute)
         self._warnings = EarlyWarnings(
@@ -238,8 +241,12 @@ class Service:
         if any(node_status.has_changed(before.get(n), measured.nodes[n]) for n in sent.plugins):
             self._update_site(None)
             self._site_reader.wake()  # it may be back in use
-        self._learner.staged.unsaved.take(sent.unsaved)
-        return {"ready": self._learner.staged.watched.take(sent.reports, int(time.time()))}
+        allowed_s = EPILOG_SHARE * self._handler.context.site.epilog_timeout_s
+        return {
+            "awaited": self._learner.staged.unsaved.take(sent.unsaved),
+            "epilog_s": int(min(allowed_s, 60 * self._config.staging.flush_minutes)),
+            "ready": self._learner.staged.watched.take(sent.reports, int(time.time())),
+        }
 
     def _change_context(self, **parts: Any) -> None:
         """Hold `_context_lock`. Pending jobs may now be due another size, or their own."""

@@ -1,14 +1,16 @@
 """The spool: root's folder on a node, where the plugin and the epilog hand jobs to the agent.
 
-steps/, slurmd/, outbox/   see `StepNote`, agent/plugin_check.py and agent/outbox.py
-growth/                    see growth/notes.py
-pulse                      touched by the agent; the plugin notes steps only while it is fresh
-running/JOB.ATTEMPT.NODE   a `StagedJobNote`, made when the job is staged
-ended/JOB.ATTEMPT.NODE     moved here by the epilog, and removed once all is saved
-written/JOB.ATTEMPT.NODE   says whose unsaved copy is here, even if its tier is wiped
-views/JOB.NODE             see staged/joining.py
-ready/KEY                  empty; the service may have directories to stage for that script
-stages                     empty; staging is on
+steps/, slurmd/, outbox/     see `StepNote`, agent/plugin_check.py and agent/outbox.py
+growth/                      see growth/notes.py
+pulse                        touched by the agent; the plugin notes steps only while it is fresh
+running/JOB.ATTEMPT.NODE     a `StagedJobNote`, made when the job is staged
+ended/JOB.ATTEMPT.NODE       moved here by the epilog, and removed once all is saved
+written/JOB.ATTEMPT.NODE     says whose unsaved copy is here, even if its tier is wiped
+completing/JOB.ATTEMPT.NODE  empty; the epilog waits while this and the last file exist
+epilog_s                     the longest that it may wait, as the service last said
+views/JOB.NODE               see staged/joining.py
+ready/KEY                    empty; the service may have directories to stage for that script
+stages                       empty; staging is on
 """
 
 import json
@@ -78,18 +80,19 @@ class Spool:
         self.anchor, self.written = self.folder / "anchor", self.folder / "written"
         self.steps, self.outbox = self.folder / "steps", self.folder / "outbox"
         self.views, self.ready = self.folder / "views", self.folder / "ready"
-        self._agent = self.folder / "agent"
+        self.completing, self._agent = self.folder / "completing", self.folder / "agent"
         self.on_post: Callable[[], None] = lambda: None
 
     def take(self) -> None:
         """Makes the folders, and locks out any other agent until this process ends."""
-        modes = {self.folder: 0o755, self.anchor: 0o755, self.written: 0o711}
-        private = dict.fromkeys(
-            (self.running, self.ended, self.steps, self.outbox, self.views, self.ready), 0o700
-        )
-        for folder, mode in (modes | private).items():
-            folder.mkdir(parents=True, exist_ok=True)
-            folder.chmod(mode)
+        for mode, folders in {
+            0o755: (self.folder, self.anchor),
+            0o711: (self.written, self.completing),
+            0o700: (self.running, self.ended, self.steps, self.outbox, self.views, self.ready),
+        }.items():
+            for folder in folders:
+                folder.mkdir(parents=True, exist_ok=True)
+                folder.chmod(mode)
         if not try_lock(os.open(self._agent, os.O_CREAT | os.O_RDONLY, 0o600), patience_s=1):
             raise SfitError(f"another agent is using {self.folder}")
 
@@ -97,12 +100,12 @@ class Spool:
         """Records whether staging is on, and which folder each tier is, for the plugin and jobs."""
         if (flag := self.folder / "stages").exists() != staging.is_on:
             flag.touch() if staging.is_on else flag.unlink()
-        tiers = staging.tiers
-        text = json.dumps({tier: _identity(tier) for tier in tiers})
-        if (path := self.folder / "tiers").exists() and path.read_text() == text:
-            return
-        (draft := path.with_suffix(".new")).write_text(text)
-        draft.replace(path)
+        self.put("tiers", json.dumps({tier: _identity(tier) for tier in staging.tiers}))
+
+    def put(self, name: str, text: str) -> None:
+        if not (path := self.folder / name).exists() or path.read_text() != text:
+            (draft := path.with_suffix(".new")).write_text(text)
+            draft.replace(path)
 
     def post(self, report: dict[str, Any]) -> None:
         """Queues a report in the outbox, from which it is sent to the service."""
@@ -148,12 +151,17 @@ class Spool:
         """The file that exists while this attempt has output that is not saved."""
         return self.written / attempt.run.removeprefix("job")
 
+    def completing_marker(self, attempt: StagedAttempt) -> Path:
+        """The file that exists while the epilog keeps this attempt COMPLETING."""
+        return self.completing / attempt.run.removeprefix("job")
+
     def unsaved(self) -> list[dict[str, Any]]:
         """The attempts with unsaved output. Jobs that depend on them have to wait."""
         found = []
         for path in sorted(self.written.iterdir()):
             with suppress(OSError, ValueError):
-                found.append(json.loads(path.read_bytes()) | {"run": f"job{path.name}"})
+                state = {"run": f"job{path.name}", "waits": (self.completing / path.name).exists()}
+                found.append(json.loads(path.read_bytes()) | state)
         return found
 
 

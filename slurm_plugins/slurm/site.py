@@ -90,6 +90,7 @@ class Site:
     """OverMemoryKill: accounting's own figure is what a job is killed by."""
     suspends_jobs: bool = False
     """By gang scheduling or preemption."""
+    epilog_timeout_s: int = 0
     release: tuple[int, ...] = ()
     nodes: Mapping[str, Node] = field(default_factory=dict)
     unguarded: Mapping[str, str] = field(default_factory=dict)
@@ -138,6 +139,7 @@ def read_site() -> Site:
         limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
         polls_memory=polls,
         suspends_jobs="GANG" in config.get("PreemptMode", "").upper(),
+        epilog_timeout_s=_epilog_timeout_s(config),
         release=release_in(config.get("SLURM_VERSION", "")),
         nodes=nodes,
     )
@@ -164,6 +166,12 @@ def _records(output: str) -> list[dict[str, str]]:
 
 def _is_on(value: str) -> bool:
     return value.lower() in ("1", "yes", "true")
+
+
+def _epilog_timeout_s(config: Mapping[str, str]) -> int:
+    """Slurm's 65534 means no limit. Later releases show EpilogTimeout instead."""
+    text = config.get("EpilogTimeout") or config.get("PrologEpilogTimeout", "")
+    return int(found[0]) if (found := re.match(r"\d+", text)) else 0
 
 
 def _cgroups_limit_memory(config: Mapping[str, str]) -> bool:

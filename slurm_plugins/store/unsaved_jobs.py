@@ -1,10 +1,12 @@
 """In staging.db: the attempts whose files each node has yet to save, for their dependents."""
 
+from collections import deque
 from collections.abc import Collection, Mapping
 
 from pydantic import BaseModel, Field
 
 from predictor.store.sqlite import Database
+from slurm_plugins.slurm.dependency import jobs_that_may_fail
 
 TABLES = """
 CREATE TABLE unsaved (
@@ -12,7 +14,9 @@ CREATE TABLE unsaved (
     job_name TEXT NOT NULL
 );
 CREATE INDEX unsaved_by_node ON unsaved (node);
+CREATE TABLE awaited (job_id TEXT PRIMARY KEY);
 """
+MOST_AWAITED, MOST_UNSTORED = 100_000, 1000
 
 
 class Unsaved(BaseModel):
@@ -29,14 +33,30 @@ class UnsavedJobs:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._unstored = deque[str](maxlen=MOST_UNSTORED)
 
-    def take(self, by_node: Mapping[str, list[Unsaved]]) -> None:
-        """A node sends its whole list, so a message that was lost does no lasting harm."""
+    def note_dependency(self, dependency: str) -> None:
+        """For a job that will not ask us as it starts. The next `take` stores it."""
+        self._unstored.append(dependency)
+
+    def take(self, by_node: Mapping[str, list[Unsaved]]) -> list[str]:
+        """Returns the runs that must stay COMPLETING, because such a job depends on them.
+
+        A node sends its whole list, so a message that was lost does no lasting harm.
+        """
         with self._database.writing() as database:
+            while self._unstored:
+                named = [(one,) for one in jobs_that_may_fail(self._unstored.popleft())]
+                database.executemany("REPLACE INTO awaited VALUES (?)", named)
+                too_old = "DELETE FROM awaited WHERE rowid <= (SELECT MAX(rowid) FROM awaited) - ?"
+                database.execute(too_old, (MOST_AWAITED,))
             for node, jobs in by_node.items():
                 database.execute("DELETE FROM unsaved WHERE node = ?", (node,))
                 rows = [(node, one.run, one.uid, one.job_id, one.job_name) for one in jobs]
                 database.executemany("INSERT INTO unsaved VALUES (?, ?, ?, ?, ?)", rows)
+        query = "SELECT 1 FROM awaited WHERE job_id IN (?, ?, ?)"
+        unsaved = (one for jobs in by_node.values() for one in jobs)
+        return [u.run for u in unsaved if self._database.query(query, *_ids(u.run, u.job_id))]
 
     def among(
         self, ids: Collection[str], uid: int, job_name: str | None, live_nodes: Collection[str]
@@ -44,8 +64,12 @@ class UnsavedJobs:
         """Each run, and whether it is among `ids`. The others are that user's of that name."""
         found = {}
         for node, run, owner, job_id, name in self._database.query("SELECT * FROM unsaved"):
-            raw_id = run.removeprefix("job").partition(".")[0]
-            is_named = not {raw_id, job_id, job_id.partition("_")[0]}.isdisjoint(ids)
+            is_named = any(one in ids for one in _ids(run, job_id))
             if node in live_nodes and (is_named or (owner, name) == (uid, job_name)):
                 found[run] = is_named
         return found
+
+
+def _ids(run: str, job_id: str) -> tuple[str, str, str]:
+    """What a dependency may call it: its own id, `ARRAY_TASK`, or its array's id."""
+    return run.removeprefix("job").partition(".")[0], job_id, job_id.partition("_")[0]

@@ -2,7 +2,7 @@
 
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -14,6 +14,15 @@ from tests.staging.trees import put, texts
 
 def tasks_end(cluster, job_id, count):
     return [cluster.finish(f"{job_id}_{task}") for task in range(count)]
+
+
+def start_one_that_saves_when_stopped(work):
+    put(work.backing, {"out/checkpoint": "1\n"})
+    work.give_to_user()
+    save = "yes 2 | head -c 20M >out/new; mv out/new out/checkpoint"
+    job_id = work.sbatch(f"trap '{save}; exit 1' TERM; pause", "--stage-out=out", "-Jchain", "-wn1")
+    until(work.gate.exists)
+    return job_id
 
 
 def is_known_as_unsaved(cluster, job_id):
@@ -68,12 +77,9 @@ def test_an_arrays_tasks_may_each_have_a_copy(cluster, work, options):
     ],
 )
 def test_a_job_that_follows_a_stopped_one_resumes_from_its_last_checkpoint(cluster, work, options):
-    put(work.backing, {"out/checkpoint": "1\n"})
-    work.give_to_user()
-    save = "yes 2 | head -c 20M >out/new; mv out/new out/checkpoint"
-    first = work.sbatch(f"trap '{save}; exit 1' TERM; pause", "--stage-out=out", "-Jchain", "-wn1")
-    until(work.gate.exists)
-    until(lambda: is_known_as_unsaved(cluster, first))
+    first = start_one_that_saves_when_stopped(work)
+    if "-dsingleton" in options:  # Slurm starts it without waiting for the first one's epilog
+        until(lambda: is_known_as_unsaved(cluster, first))
     work.control(bw_mb=1)
     options = [option.format(first) for option in options]
     second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", *options)
@@ -84,6 +90,34 @@ def test_a_job_that_follows_a_stopped_one_resumes_from_its_last_checkpoint(clust
     assert cluster.finish(second) == "COMPLETED"
     assert sorted(found := texts(work.backing / "out")) == ["checkpoint", "result"]
     assert found["result"] == "2\n"
+
+
+@pytest.mark.parametrize("case", ["scontrol", "srun", "no service"])
+def test_a_stopped_job_stays_completing_for_a_dependent_that_cannot_wait(cluster, work, case):
+    first = start_one_that_saves_when_stopped(work)
+    until(lambda: is_known_as_unsaved(cluster, first))
+    after, read = f"afterany:{first}", "head -1 out/checkpoint >out/result"
+    with ExitStack() as stack:
+        if case == "srun":
+            options = "-wn2", f"-d{after}", f"-D{work.path}", "-Jsecond"
+            stack.enter_context(cluster.spawn("srun", *options, "sh", "-c", read))
+            second = until(lambda: cluster.run("squeue", "-ho%i", "-nsecond"))
+        elif case == "scontrol":
+            second = work.sbatch(read, "-wn2", "--hold")
+            cluster.run("scontrol", "update", f"JobId={second}", f"Dependency={after}")
+            cluster.run("scontrol", "release", second)
+        else:
+            second = work.sbatch(read, "-wn2", f"-d{after}")
+            stack.enter_context(cluster.stopped("sfit"))
+        work.control(bw_mb=1)
+        cluster.run("scancel", first)
+        until(
+            lambda: any(one.stat().st_size > 3 << 20 for one in work.backing.glob("out/.sfit-tmp*"))
+        )
+        assert [cluster.show(one, "State") for one in (first, second)] == ["COMPLETING", "PENDING"]
+        work.control(bw_mb=0)
+        assert cluster.finish(second) == "COMPLETED"
+    assert texts(work.backing / "out")["result"] == "2\n"
 
 
 def test_a_cancelled_job_leaves_what_it_would_have_left_unstaged(cluster, work):

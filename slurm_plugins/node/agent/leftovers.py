@@ -71,7 +71,8 @@ class Leftovers:
 
     def _salvage(self) -> None:
         """Each job gets its own process, so that one hung file system delays no other job."""
-        if (unsaved := os.listdir(self._spool.written)) != self._unsaved:
+        unsaved = os.listdir(self._spool.written) + os.listdir(self._spool.completing)
+        if unsaved != self._unsaved:
             self._unsaved = unsaved
             self._spool.on_post()  # the service must know soon, as dependent jobs wait for them
         for path in sorted(self._spool.ended.iterdir()):

@@ -12,7 +12,7 @@ from typing import Any
 from slurm_plugins import api
 from slurm_plugins.chores import Chore
 from slurm_plugins.node.agent import plugin_check
-from slurm_plugins.node.spool import Spool
+from slurm_plugins.node.spool import Spool, StagedAttempt
 
 # With nothing to report, the node still sends its status this often.
 HEARTBEAT_S = 60
@@ -80,6 +80,9 @@ class Outbox:
         )
         for key in filter(str.isalnum, answer.get("ready", ())):
             (self._spool.ready / key).touch()
+        self._spool.put("epilog_s", f"{answer.get('epilog_s', 0)}\n")
+        for run in {one["run"] for one in unsaved if one["waits"]} - {*answer.get("awaited", ())}:
+            self._spool.completing_marker(StagedAttempt.of(run)).unlink(missing_ok=True)
         self._sent_state, self._sent_at = state, time.monotonic()
         for job_id in thrashing:
             del self._thrashing[job_id]

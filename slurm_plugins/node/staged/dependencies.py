@@ -1,6 +1,5 @@
 """Makes a job wait while a job that it depends on still has unsaved files on some node."""
 
-import re
 import time
 from contextlib import suppress
 
@@ -9,12 +8,10 @@ from slurm_plugins.errors import SfitError
 from slurm_plugins.node.spool import StagedAttempt
 from slurm_plugins.node.staged.job_start import JobStart
 from slurm_plugins.slurm import job_state
+from slurm_plugins.slurm.dependency import jobs_that_may_fail
 
 # After a job that ended by itself, the service hears within this time that all is saved.
 MOMENT_S, ASK_TIMEOUT_S = 1.5, 2
-# Matches afterany and afternotok; a bare id means afterany. For the other kinds the job must have
-# COMPLETED, and so has saved its files.
-_AFTER_ANY_END = re.compile(r"(?:^|[,?])(?:after(?:any|notok):)?([0-9][0-9_*:]*)")
 
 
 class Dependencies:
@@ -23,9 +20,8 @@ class Dependencies:
     def __init__(self, job: JobStart, service: api.Endpoint) -> None:
         self._job, self._service = job, service
         text = job.variables.get("SLURM_JOB_DEPENDENCY", "").lower()
-        named = [one for ids in _AFTER_ANY_END.findall(text) for one in ids.split(":")]
         is_rerun = job.number("SLURM_RESTART_COUNT", 0) > 0
-        self._ids = [one.removesuffix("_*") for one in named] + [job.name] * is_rerun
+        self._ids = jobs_that_may_fail(text) + [job.name] * is_rerun
         self._name = job.job_name if "singleton" in text else None
         self._awaited: set[str] | None = None
 
@@ -36,7 +32,7 @@ class Dependencies:
         return are_unsaved
 
     def are_unsaved(self) -> bool:
-        """False if the service is down at the first call: the job then starts without waiting."""
+        """False if the service is down at the first call. The earlier job's epilog waited then."""
         if self._awaited == set() or not (self._ids or self._name is not None):
             return False
         question = {"ids": self._ids, "uid": self._job.uid, "job_name": self._name}
