@@ -49,24 +49,34 @@ def _has_large_finished_files(wait_s: float, changes: Changes) -> bool:
     return bool(large) and are_finished and len(changes.files) <= FEW_FILES
 
 
-def watch_tiers(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:
+class TierWatch:
     """Marks the copies that the job wrote to while their tier was full.
 
     A script may ignore a failed write and exit 0 with half a result. A failed write still changes
     the file's time, so if no time has changed, nothing was lost.
     """
-    had_room_ns, were_full, is_last = dict[str, int](), set[str](), False
-    looked_ns = time.time_ns()
-    while not is_last:
-        is_last = stopping.wait(WATCH_EVERY_S)
-        before_ns, looked_ns = looked_ns, time.time_ns()
-        for journal in (copy.journal for copy in copies()):
-            with suppress(OSError):
-                is_full, since_ns = journal.tier.is_full(), had_room_ns.get(journal.name, before_ns)
-                if (is_full or journal.name in were_full) and _has_changed(journal, since_ns):
-                    journal.mark(Mark.FILLED)
-                had_room_ns[journal.name] = since_ns if is_full else looked_ns
-                were_full = were_full | {journal.name} if is_full else were_full - {journal.name}
+
+    def __init__(self, copies: Callable[[], list[Copy]]) -> None:
+        self._copies, self._lock, self._looked_ns = copies, threading.Lock(), time.time_ns()
+        self._full_since_ns: dict[str, int] = {}
+
+    def run(self, stopping: threading.Event) -> None:
+        while not stopping.wait(WATCH_EVERY_S):
+            self.look()
+        self.look()
+
+    def look(self) -> None:
+        with self._lock:
+            before_ns, self._looked_ns = self._looked_ns, time.time_ns()
+            for journal in (copy.journal for copy in self._copies()):
+                with suppress(OSError):
+                    if is_full := journal.tier.is_full():
+                        self._full_since_ns.setdefault(journal.name, before_ns)
+                    since_ns = self._full_since_ns.get(journal.name)
+                    if since_ns and _has_changed(journal, since_ns):
+                        journal.mark(Mark.FILLED)
+                    if not is_full:
+                        self._full_since_ns.pop(journal.name, None)
 
 
 def _has_changed(journal: Journal, since_ns: int) -> bool:

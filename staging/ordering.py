@@ -56,9 +56,10 @@ def in_groups(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
     """Splits the steps into groups, in the job's order. The steps of one group may run at once.
 
     A log may hold rows that earlier markers refer to, and may itself refer to later data. So all
-    data up to its last line goes first, then the appends, and then the markers.
+    data up to its last line goes first, then the appends, and then the markers. Within one
+    clock tick, too, data goes first.
     """
-    steps = sorted(steps, key=lambda step: step.moment)
+    steps = sorted(steps, key=lambda step: (step.moment[0], step.may_be_a_signal, step.moment))
     until_ns = max((step.until_ns for step in steps if step.may_be_a_signal), default=0)
     parts: tuple[list[SaveStep], ...] = [], [], []
     for step in steps:

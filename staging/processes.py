@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from staging import linux
@@ -72,34 +72,26 @@ def inodes_mapped_for_writing() -> set[int]:
     return {int(inode) for text in texts for inode in _WRITABLE_MAPPING.findall(text)}
 
 
-@contextmanager
-def paused(find: Callable[[], list[int]], caller: int) -> Iterator[None]:
-    """Pauses all their threads but `caller`, which is waiting for us. They resume if we die."""
-    failures: list[OSError | StagingError] = []
-    are_paused, may_resume = threading.Event(), threading.Event()
+def while_paused(find: Callable[[], list[int]], caller: int, work: Callable[[], bool]) -> bool:
+    """Pauses all their threads but `caller`, which is waiting for us, and does the work.
 
-    def hold() -> None:
-        try:
+    False if either fails. They resume when the thread that paused them ends, so also if we die.
+    """
+    results = []
+
+    def pause_and_work() -> None:
+        with suppress(OSError, StagingError):
             _stop_all(find, caller)
-        except (OSError, StagingError) as error:
-            failures.append(error)
-        are_paused.set()
-        may_resume.wait()
+            results.append(work())
 
-    (tracer := threading.Thread(target=hold)).start()
-    try:
-        are_paused.wait()
-        if failures:
-            raise StagingError("its processes could not be paused")
-        yield
-    finally:
-        may_resume.set()
-        tracer.join()
+    (tracer := threading.Thread(target=pause_and_work)).start()
+    tracer.join()
+    return any(results)
 
 
 def _stop_all(find: Callable[[], list[int]], caller: int) -> None:
     held, deadline = {caller}, time.monotonic() + STOP_TIMEOUT_S
-    while new := {thread for pid in find() for thread in _threads(pid)} - held:
+    while new := {thread for pid in find() for thread in threads(pid)} - held:
         for thread in new:
             try:
                 linux.trace_and_stop(thread)
@@ -120,10 +112,15 @@ def own_pids() -> Iterator[int]:
                 yield pid
 
 
-def _threads(pid: int) -> list[int]:
+def threads(pid: int) -> list[int]:
     with suppress(OSError):
         return list(map(int, os.listdir(f"/proc/{pid}/task")))
     return []
+
+
+def is_stopped_in_a_call(thread: int) -> tuple[bool, bool]:
+    """As a sort key: whether we have stopped it, and whether it was in a system call."""
+    return _state(thread) == b"t", not _read(f"{thread}/syscall").startswith(b"-1")
 
 
 def _state(thread: int) -> bytes:

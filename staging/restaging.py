@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from staging import crossing, others_changes, processes, saving
+from staging.background import TierWatch
 from staging.baseline import Record
 from staging.calls.needs import ON_THE_SHARED_SIDE, Action, CopyState, Need
 from staging.contents import Mover
@@ -32,6 +33,7 @@ class Restaging:
     stage_now: Callable[[Staged], None]
     mounter: Mounter | None
     mover: Mover
+    tiers: TierWatch
 
     def serve(self, link: socket.socket, lock: threading.Lock) -> None:
         with suppress(OSError), link:
@@ -67,6 +69,10 @@ class Restaging:
 
     def _carry_out(self, need: Need) -> bool:
         """Returns whether it has carried out the job's call."""
+        if need.action == Action.FAILED:
+            for one in (one for one in self.all if str(one.directory.path) == need.place):
+                one.outcome.harm = need.why
+            return False
         staged = self._at(need.place)
         if need.action == Action.MAKE:
             return self._make(staged, need) and bool(need.path)
@@ -178,7 +184,9 @@ class Restaging:
             return
         journal, top = staged.saving.journal, staged.directory.path
         for submount in (os.path.relpath(one, top) for one in staged.as_place().submounts_at(path)):
-            if staged.submounts[submount] or journal.tier.room() < (top / submount).stat().st_size:
+            found = (top / submount).stat()
+            would_part = gets_new_name and found.st_nlink > 1
+            if staged.submounts[submount] or would_part or journal.tier.room() < found.st_size:
                 return
             with (
                 opened(journal.data, DIRECTORY) as local,
@@ -189,10 +197,6 @@ class Restaging:
                 record = record_of(local, submount, look_at(target), entry, digest)
             self.mounter.unmount(str(staged.mounted_at / submount))
             del staged.submounts[submount]
-            if gets_new_name and entry.links > 1:
-                staged.outcome.harm = (
-                    f"the job moved {submount}, which separated it from a hard link"
-                )
             staged.outcome.bytes_in += entry.size
             staged.saving.include(submount, record)
 
@@ -202,11 +206,14 @@ class Restaging:
         others = [one.directory.path for one in self.all if one.copy and one is not staged]
         if not self.mounter or any(top in one.parents or one in top.parents for one in others):
             return
-        if role is Role.SCRATCH and staged.local and any(staged.local.iterdir()):
+        if role is not Role.IN and staged.has_files_that_are_never_saved():
             return
         if staged.saving:
+            self.tiers.look()  # a write may have failed a moment ago
+            if staged.saving.journal.has(Mark.FILLED):
+                return
             self._save_all()
-            if not staged.saving.is_saved or staged.saving.journal.has(Mark.FILLED):
+            if not staged.saving.is_saved:
                 return
         self.mounter.unmount(str(staged.mounted_at))
         if role is Role.IN:  # the job may have files of the copy open, so it must stay in the cache

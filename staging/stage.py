@@ -81,7 +81,8 @@ class Stage:
         if mounter:
             self._mount(mounter, self._all)
         self._deadline = 0
-        self._restaging = Restaging(self._all, self._stage_now, mounter, self._mover)
+        self._tiers = background.TierWatch(self._written_copies)
+        self._restaging = Restaging(self._all, self._stage_now, mounter, self._mover, self._tiers)
         if calls:
             self._restaging.tell(calls, False)
 
@@ -119,7 +120,7 @@ class Stage:
         loops = [
             partial(self._prefetch, when_ready),
             partial(background.save_early, self.save_early, self._plan.flush_every_s, stopping),
-            partial(background.watch_tiers, self._written_copies, stopping),
+            partial(self._tiers.run, stopping),
             partial(background.send_heartbeats, self._written_copies, stopping),
         ]
         loops += [partial(self._restaging.serve, self._calls, self._lock)] if self._calls else []

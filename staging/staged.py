@@ -8,7 +8,7 @@ from pathlib import Path
 from staging.cache import outline_of
 from staging.calls.needs import CopyState, JobDirectory
 from staging.linux import DIRECTORY, opened
-from staging.listing import scan
+from staging.listing import TOP, scan
 from staging.outcome import Outcome
 from staging.plan import Directory, Role
 from staging.saving import Saving
@@ -76,6 +76,15 @@ class Staged:
         with opened(self.local, DIRECTORY) as local:
             copied = outline_of(scan(local, 1, is_wanted))
         return copied != outline_of(scan(self.shared, LOOKING_THREADS, is_wanted, afresh=True))
+
+    def has_files_that_are_never_saved(self) -> bool:
+        """The job would miss them in the shared directory."""
+        rules, is_scratch = self.directory.rules, self.directory.role is Role.SCRATCH
+        if not self.local or not (is_scratch or rules.skip):
+            return False
+        with opened(self.local, DIRECTORY) as local:
+            paths = scan(local, 1, lambda path: path not in self.submounts).keys() - {TOP}
+        return any(is_scratch or not rules.saves(path) for path in paths)
 
     def discard(self) -> None:
         if self.copy:

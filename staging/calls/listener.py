@@ -13,11 +13,12 @@ import socket
 import stat
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from staging import linux, processes
-from staging.calls import seccomp
+from staging.calls import open_files, seccomp, tracee
 from staging.calls.needs import (
     ON_THE_SHARED_SIDE,
     Action,
@@ -29,7 +30,7 @@ from staging.calls.needs import (
 )
 from staging.calls.numbers import CALLS, Kind, start_of
 from staging.calls.unstaged_inputs import UnstagedInputs
-from staging.errors import StagingError
+from staging.errors import StagingError, cause
 from staging.linux import path_to
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
@@ -40,6 +41,8 @@ MESSAGE_BYTES = 1 << 20
 LOOK_EVERY_MS = 2000
 # How long a call waits, once, for space on a full tier if its directory cannot be unstaged.
 ROOM_TIMEOUT_S = 30
+# Writes to an open file are not held, so we also look at the tiers this often.
+ROOM_EVERY_MS, ROOM_PAUSE_FACTOR = 100, 20
 _NO_LINK = os.O_NOFOLLOW | os.O_EXCL
 _OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
 
@@ -55,7 +58,9 @@ class Listener:
         self._places: list[JobDirectory] = []
         self._unstaged_inputs = UnstagedInputs()
         self._tasks: set[int] = set()
-        self._room_timeout_s = ROOM_TIMEOUT_S
+        self._room_timeout_s, self._room_due = ROOM_TIMEOUT_S, 0.0
+        self._held: tuple[int, seccomp.Notice] | None = None
+        """The call that we have yet to answer, and its filter."""
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self._filters: set[int] = set()
         self.when_ready(stage.fileno(), lambda events: self._receive())
@@ -79,12 +84,23 @@ class Listener:
         """Blocks all signals: the job's own signal handlers may need us to save files."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while self._stage or self._filters:
-            ready = self._poll.poll(None if self._stage else LOOK_EVERY_MS)
-            if not ready and not self._job():
+            ready = self._poll.poll(ROOM_EVERY_MS if self._places else LOOK_EVERY_MS)
+            if not ready and not self._stage and not self._job():
                 return
             for descriptor, events in ready[:1] if self._is_stage(ready) else ready:
                 if handle := self._handlers.get(descriptor):
                     handle(events)
+            if time.monotonic() >= self._room_due:
+                self._leave_full_tiers()
+
+    def _leave_full_tiers(self) -> None:
+        began = time.monotonic()
+        for place in [one for one in self._places if one.is_mounted and one.role == Role.OUT]:
+            with suppress(Exception):
+                if is_nearly_full(place.path) and self._job():
+                    self._unstage(Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL), place, 0)
+        pause_s = ROOM_PAUSE_FACTOR * (time.monotonic() - began)
+        self._room_due = began + max(pause_s, ROOM_EVERY_MS / 2000)
 
     def _is_stage(self, ready: list[tuple[int, int]]) -> bool:
         """Messages from the `Stage` go before any call. `poll` keeps the order of registration."""
@@ -96,14 +112,16 @@ class Listener:
             self._filters.remove(calls)
             os.close(calls)
         elif notice := seccomp.receive(calls):
-            is_done = False
+            is_done, self._held = False, (calls, notice)
             with suppress(Exception):  # no fault of ours may fail the job's call
                 self._leave_copies(calls, notice)
                 places = self._places
                 is_done = bool(places) and self._prepare_for(notice)
                 if self._places != places:
                     self._leave_copies(calls, notice)
-            seccomp.answer(calls, notice, is_done=is_done)
+            if self._held:
+                seccomp.answer(*self._held, is_done=is_done)
+            self._held = None
 
     def _prepare_for(self, notice: seccomp.Notice) -> bool:
         """Returns whether the call has been carried out."""
@@ -118,6 +136,8 @@ class Listener:
         for need in needs_of(call.kind, named, flags, self._places):
             if self._may_ask(thread) and self._carry_out(need, thread, flags):
                 return True
+            if not self._held:  # it will be made again
+                return False
         owner = owner_of(named[-1].path, self._places)
         adds = call.kind in (Kind.OPEN, Kind.MKDIR)
         if adds and owner and owner.role != Role.IN and is_nearly_full(owner.path):
@@ -139,15 +159,13 @@ class Listener:
     def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
         starts = (at for at, _ in CALLS[notice.number].paths if at is not None)
         for number in (notice.arguments[at] & 0xFFFFFFFF for at in starts if self._unstaged_inputs):
-            shared = None
-            with suppress(OSError), self._as_the_user():
-                shared = self._unstaged_inputs.reopen(notice.thread, number)
-            if shared:
-                try:
-                    if self._may_ask(notice.thread):
-                        seccomp.replace_descriptor(calls, notice, number, *shared)
-                finally:
-                    os.close(shared.descriptor)
+            with suppress(OSError, StagingError), ExitStack() as stack:
+                with self._as_the_user():
+                    if not (file := self._unstaged_inputs.left_behind(notice.thread, number)):
+                        continue
+                    shared = stack.enter_context(file.reopened())
+                if self._may_ask(notice.thread):
+                    seccomp.give(calls, notice, shared, number, file.flags)
 
     def _may_ask(self, thread: int) -> bool:
         """Nothing is done for a setuid program, or in a container."""
@@ -173,11 +191,11 @@ class Listener:
                 return self._ask_while_paused(
                     need, thread, lambda: is_in_a_copy and self._uses(need.path)
                 )
+            case Action.REFUSED if self._mv_can_copy(need, thread):
+                self._ask(need._replace(is_harmful=False))
             case Action.REFUSED if place.is_mounted:
-                is_harmful = self._copy_would_differ(need) or (
-                    need.is_harmful and not self._mv_can_copy(need, thread)
-                )
-                self._ask(need._replace(is_harmful=is_harmful))
+                is_harmful = need.is_harmful or self._copy_would_differ(need)
+                self._move_or_refuse(need._replace(is_harmful=is_harmful), place, thread)
             case Action.DROP | Action.SAVE_EARLY:
                 return self._ask(need)
             case Action.SAVE | Action.RENAME:
@@ -220,15 +238,49 @@ class Listener:
                 self._ask(need)
         elif place.role == Role.OUT or not need.why:
             self._ask_while_paused(need, thread, is_in_use)
-        is_staged = any(one.path == place.path and one.is_mounted for one in self._places)
-        if is_staged and not need.is_crossing:  # a crossing has other fallbacks
+        if self._is_mounted(place) and not need.is_crossing:  # a crossing has other fallbacks
+            self._move_or_refuse(need, place, thread)
+
+    def _move_or_refuse(self, need: Need, place: JobDirectory, thread: int) -> None:
+        """The last resort for an output that is in use: it is unstaged, open files and all."""
+        can_move = place.role == Role.OUT and need.why and tracee.IS_POSSIBLE and seccomp.can_give()
+        move = partial(self._move_open_files, need, place)
+        if not (can_move and processes.while_paused(self._pausable, thread, move)):
             self._ask(need._replace(action=Action.REFUSED))
 
+    def _move_open_files(self, need: Need, place: JobDirectory) -> bool:
+        """All that could go wrong is checked first, as there is no way back after the unmount."""
+        if self._has_containers():
+            return False
+        files = open_files.in_copy(place, self._job(), self._as_the_user)
+        pids, caller = {file.pid for file in files}, self._held[1].thread if self._held else 0
+        callers = {pid for pid in pids if caller in processes.threads(pid)}
+        tracees = {pid: open_files.tracee_of(pid) for pid in pids - callers}
+        self._ask(need._replace(action=Action.UNSTAGE))
+        if self._is_mounted(place):
+            return False
+        try:
+            if self._held and callers:  # its own call must start from the shared directory too
+                linux.trace_and_stop(caller)
+                seccomp.have_repeated(*self._held)
+                self._held, tracees[callers.pop()] = None, tracee.Tracee(caller)
+            with ExitStack() as stack:
+                with self._as_the_user():
+                    new = open_files.reopen_all(files, stack)
+                for pid, one in tracees.items():
+                    open_files.replace(pid, one, new, self._filters)
+        except (OSError, StagingError) as error:
+            why = f"its open files could not be moved to the shared directory ({cause(error)})"
+            self._ask(Need(Action.FAILED, place.path, why=why))
+        return True
+
+    def _is_mounted(self, place: JobDirectory) -> bool:
+        return any(one.path == place.path and one.is_mounted for one in self._places)
+
     def _ask_while_paused(self, need: Need, thread: int, is_in_use: Callable[[], bool]) -> bool:
-        if not is_in_use():
-            with suppress(StagingError), processes.paused(self._pausable, thread):
-                return not is_in_use() and self._ask(need)
-        return False
+        return not is_in_use() and processes.while_paused(
+            self._pausable, thread, lambda: not is_in_use() and self._ask(need)
+        )
 
     def _make_room(self, place: JobDirectory, thread: int) -> None:
         """Whoever has filled the tier, the job must not fail for it."""

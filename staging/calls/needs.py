@@ -76,6 +76,8 @@ class Action(StrEnum):
     """Unstages if the job may write that path of an input, or the output had that file before."""
     REFUSED = "refused"
     """It should be unstaged, but the job is using the copy."""
+    FAILED = "failed"
+    """It was unstaged, but some of the job's open files still lead into the copy."""
     SAVE = "save"
     """Saves everything, with the job paused."""
     SAVE_EARLY = "save early"
@@ -237,7 +239,8 @@ def _to_clear(kind: Kind, paths: list[str], places: Sequence[JobDirectory]) -> I
             ):
                 is_renamed = len(paths) == 2 and path == paths[0]
                 yield Need(Action.FETCH, place.path, path, is_harmful=is_renamed)
-                yield Need(Action.UNSTAGE, place.path, path, why=f"the job moves or removes {path}")
+                why = f"the job moves or removes {path}"
+                yield Need(Action.UNSTAGE, place.path, path, why=why, is_harmful=is_renamed)
 
 
 def _to_cross(

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import struct
 import threading
 from contextlib import suppress
@@ -20,6 +21,7 @@ _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
 _NEW_LISTENER, _SPEC_ALLOW, _WAIT_KILLABLE = 8, 4, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _CONTINUE = _WAKE_ON_THIS_CPU = _AT_THIS_NUMBER = 1
+_RESTART = 513  # the kernel's ERESTARTNOINTR
 _NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
 
 
@@ -88,10 +90,20 @@ def receive(calls: int) -> Notice | None:
     return None
 
 
-def replace_descriptor(calls: int, notice: Notice, theirs: int, ours: int, flags: int) -> None:
-    """In the calling process, as `dup2` would. It needs Linux 5.9."""
-    request = struct.pack("=Q4I", notice.id, _AT_THIS_NUMBER, ours, theirs, flags)
-    fcntl.ioctl(calls, _ADD_DESCRIPTOR, request)
+def can_give() -> bool:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 9)
+
+
+def give(calls: int, notice: Notice, ours: int, theirs: int | None, flags: int) -> int:
+    """Gives the calling process a descriptor, and returns its number there. It needs Linux 5.9."""
+    how = 0 if theirs is None else _AT_THIS_NUMBER
+    request = struct.pack("=Q4I", notice.id, how, ours, theirs or 0, flags & os.O_CLOEXEC)
+    return int(fcntl.ioctl(calls, _ADD_DESCRIPTOR, bytearray(request)))
+
+
+def have_repeated(calls: int, notice: Notice) -> None:
+    """For a thread that is being paused: it stops now, and makes the call again when it resumes."""
+    fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, -_RESTART, 0))
 
 
 def answer(calls: int, notice: Notice, *, is_done: bool) -> None:

@@ -123,7 +123,7 @@ def test_a_stopped_job_stays_completing_for_a_dependent_that_cannot_wait(cluster
 def test_a_cancelled_job_leaves_what_it_would_have_left_unstaged(cluster, work):
     put(work.backing, {"out/todo/item": "i", "out/done/other": "o"})
     work.give_to_user()
-    body = "cd out; touch lock; trap 'rm lock' EXIT; mv todo/item done; sbatch -V; pause"
+    body = "cd out; touch lock; trap 'rm lock' EXIT; mv todo/item done; sbatch -d1 -V; pause"
     job_id = work.sbatch(body, "--stage-out=out")
     until(work.gate.exists)
     assert (work.backing / "out/lock").exists()

@@ -127,6 +127,7 @@ def test_a_rule_is_not_applied_to_a_directory_that_an_arrays_tasks_share(cluster
         "echo 2 >t; rm out/f; ln t out/f",
         "echo 2 >>out/f",
         "echo 1 >t; cd out; rm f; ln ../t f; echo 2 >../t; grep -q 2 f",
+        "cd out; exec 3>log; mv log ../log; echo 2 >&3; cp ../log f",
     ],
 )
 def test_a_job_that_does_what_its_watched_runs_did_not_still_completes(cluster, work, surprise):

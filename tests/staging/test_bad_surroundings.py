@@ -58,6 +58,18 @@ def test_a_job_whose_tier_runs_out_of_inodes_goes_on_with_the_shared_directory(s
 
 
 @pytest.mark.slow
+def test_an_open_file_leaves_a_tier_that_is_filling_up(site, small_tier):
+    site.tier = small_tier
+    subprocess.run(["mount", "-o", "remount,nr_inodes=100", small_tier], check=True)
+    wait = 'while [ "$(stat -fc %T out)" = tmpfs ]; do sleep 0.05; done'
+    job = site.start(f"exec 3>out/f; echo 1 >&3; pause; {wait}; head -c 30M /dev/zero >&3")
+    job.until_paused()
+    put(small_tier, {f"{n}": "" for n in range(os.statvfs(small_tier).f_favail - 6)})
+    assert "tier is nearly full" in job.finish().complaints
+    assert (site.out / "f").read_bytes() == b"1\n" + bytes(30 << 20)
+
+
+@pytest.mark.slow
 def test_a_full_scratch_directory_fails_the_job(site, small_tier):
     site.tier = small_tier
     done = site.run("head -c 30M /dev/zero >tmp/f || true", "--scratch=tmp", status=74)

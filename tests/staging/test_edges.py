@@ -13,6 +13,27 @@ from tests.staging.trees import put, snapshot, texts
 
 WHERE = "stat -fc %T"
 REPLACE = f"{sys.executable} -c 'import os, sys; os.replace(*sys.argv[1:])'"
+BUSY = """
+import os, signal, threading, time
+def write(name):
+    n = after = 0
+    while after < 50:
+        os.write(3, f"{name} {n}\\n".encode())
+        n, after = n + 1, after + os.path.exists("../log")
+        open(name, "w").close()
+        sum(range(20000)) if name == "child" else time.sleep(0.001)
+    os.write(1, f"{name} {n}\\n".encode())
+signal.signal(signal.SIGALRM, lambda *_: None)
+if not os.fork():
+    signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+    os._exit(write("child") or 0)
+for name in "abc":
+    threading.Thread(target=write, args=[name]).start()
+while not all(map(os.path.exists, ["a", "b", "c", "child"])):
+    time.sleep(0.01)
+os.rename("log", "../log")
+assert os.wait()[1] == 0
+"""
 SCRIPTS = {
     "remade": "echo 1 >out/f; rm -rf out; mkdir out; echo 2 >out/g",
     "removed": "echo 1 >out/f; rm -r out",
@@ -36,6 +57,13 @@ SCRIPTS = {
     "link forced": "echo 1 >f; cd out; ln -f ../f old; ln -f ../f old; echo 2 >>old; cat ../f",
     "link moved in": "echo 1 >f; ln f g; mv g out; echo 2 >>out/g; cat f",
     "link moved out": "ln out/old out/g; mv out/g g; echo 2 >>out/old; cat g",
+    "open file moved out": "exec 3>out/log; echo 1 >&3; mv out/log log; echo 2 >&3; cat log",
+    "open file linked out": "exec 3>>out/old; ln out/old f; echo 2 >&3; cat f",
+    "own log moved out": "exec >out/d/log 2>&1; echo 1; mv out/d d; echo 2 >&2; sh -c 'echo 3'",
+    "half-read file moved out": "seq 3 >out/f; exec <out/f; read; mv out/f f; echo 4 >>f; cat",
+    "working directory moved out": "cd out/d; mv ../d ../../d; echo 1 >f; cat ../d/e ../d/f",
+    "link moved out from within": "cd out; >a; ln a b; mv b ..; echo 1 >>a; cat ../b",
+    "folder with a link renamed": "echo 1 >f; cd out; ln ../f d; mv d e; echo 2 >>e/f; cat ../f",
     "linked onto a name in use": "cd out; touch ../f; ln ../f old || echo taken",
 }
 
@@ -121,12 +149,6 @@ def test_a_folder_that_is_moved_in_keeps_what_another_process_writes_there_later
     assert (job.finish().said, texts(site.shared)) == ("tmpfs\n", {"out/theirs/log": "later\n"})
 
 
-@pytest.mark.parametrize("script", ["mkdir d; ln ../f d; mv d e", ">a; ln a b; mv b .."])
-def test_a_link_that_a_rename_would_part_from_its_file_fails_the_job(site, script):
-    done = site.run(f"echo 1 >f; cd out; {script}", status=74)
-    assert "its result may be wrong" in done.stderr
-
-
 def test_a_file_that_is_never_saved_is_not_linked_by_its_old_version(site):
     put(site.out, {"a.part": "old"})
     script = "cd out; echo new >a.part; ln a.part ../f || cp a.part ../f; cat ../f"
@@ -138,9 +160,24 @@ def test_an_open_file_that_is_moved_in_gets_its_later_lines(site):
     assert texts(site.shared) == {"out/log": "1\n2\n"}
 
 
-def test_an_open_file_that_cannot_follow_a_move_out_fails_the_job(site):
-    done = site.run("exec 3>out/log; echo 1 >&3; mv out/log log; echo 2 >&3", status=74)
+@pytest.mark.parametrize(
+    "script", ["flock 3; mv out/log log", "mkfifo out/p; exec 4<>out/p; mv out/log log"]
+)
+def test_an_open_file_that_cannot_follow_a_move_out_fails_the_job(site, script):
+    done = site.run(f"exec 3>out/log; echo 1 >&3; {script}; echo 2 >&3", status=74)
     assert "its result may be wrong" in done.stderr
+
+
+@pytest.mark.slow
+def test_busy_threads_and_processes_lose_nothing_when_their_open_files_are_moved(site):
+    """They share one position in the log, and one of them computes, sleeps and takes signals."""
+    (site.shared / "busy.py").write_text(BUSY)
+    done = site.run(f"exec 3>out/log; cd out; {sys.executable} ../busy.py; {WHERE} .")
+    lines = [line.split() for line in (site.shared / "log").read_text().splitlines()]
+    counts = dict(line.split() for line in done.stdout.splitlines()[:-1])
+    assert (len(counts), done.stdout.endswith("tmpfs\n")) == (4, False)
+    for name, count in counts.items():
+        assert [int(n) for who, n in lines if who == name] == list(range(int(count)))
 
 
 @pytest.mark.parametrize("before", ["rm -f asm/done", "cd asm || :; cd $OLDPWD"])

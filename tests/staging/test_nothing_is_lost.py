@@ -10,6 +10,7 @@ import time
 import pytest
 
 from benchmarks import slowfs
+from staging.calls.needs import SHARES_NOW
 from tests.staging.trees import put, texts, until
 
 pytestmark = pytest.mark.slow
@@ -40,7 +41,7 @@ def test_a_file_that_is_being_prefetched_reads_whole(slow_site):
 
 def test_a_quota_error_fails_the_job_and_says_where_the_data_is(slow_site):
     put(slow_site.backing, {"out/result": "old", "out/renamed": "r"})
-    job = slow_site.start("cd out; echo new >result; mv renamed moved; pause").until_paused()
+    job = slow_site.start("cd out; seq 1000 >result; mv renamed moved; pause").until_paused()
     slowfs.control(slow_site.shared, "write_errno", errno.EDQUOT)
     (journal,) = slow_site.journals
     job.finish(status=74)
@@ -51,7 +52,8 @@ def test_a_quota_error_fails_the_job_and_says_where_the_data_is(slow_site):
     slowfs.control(slow_site.shared, "write_errno", 0)
     assert slow_site.stage("status").stdout.startswith("unsaved")
     slow_site.stage("recover")
-    assert texts(slow_site.backing / "out") == {"result": "new\n", "moved": "r"}
+    numbers = "".join(f"{n}\n" for n in range(1, 1001))
+    assert texts(slow_site.backing / "out") == {"result": numbers, "moved": "r"}
     assert slow_site.journals == []
 
 
@@ -202,10 +204,11 @@ def test_jobs_that_wrongly_say_that_they_write_separate_files_lose_no_version(sl
     assert sorted(texts(slow_site.backing / "out").values()) == list("1123")
 
 
-def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, small_tier):
+@pytest.mark.parametrize("then", ["true", f"rmdir {SHARES_NOW} || true"])
+def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, small_tier, then):
     site.tier = small_tier
     put(site.out, {"result": "good", "input": "i"})
-    done = site.run("head -c 30M /dev/zero >out/result || true; rm out/input", status=74)
+    done = site.run(f"head -c 30M /dev/zero >out/result || {then}; rm out/input", status=74)
     assert "was full" in done.stderr
     sizes = {name.partition("-")[0]: len(text) >> 20 for name, text in texts(site.out).items()}
     assert sizes == {"result": 0, "input": 0, "result.sfit": 19}

@@ -1,0 +1,136 @@
+"""Moves a job's open files and working directories from a copy to the shared directory."""
+
+import os
+import re
+import select
+import stat
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from staging import linux, processes
+from staging.calls import seccomp
+from staging.calls.needs import JobDirectory
+from staging.calls.tracee import CHDIR, CLOSE, FCHDIR, Tracee
+from staging.errors import StagingError
+from staging.linux import DIRECTORY, opened, path_to
+
+_POSITION_AND_FLAGS = re.compile(rb"pos:\s+(\d+)\s+flags:\s+(\d+)")
+# A shared mapping, and the rings of asynchronous I/O, go on using a file without its descriptor.
+_SHARED_MAPPING = re.compile(r"(?m)^\S+ ...s (?:\S+ +){3}(.*)$")
+_RINGS = ("/[aio]", "anon_inode:[io_uring]")
+CWD = -1
+
+
+class OpenFile(NamedTuple):
+    """One descriptor of a process, or its working directory if `number` is CWD."""
+
+    pid: int
+    number: int
+    path: str
+    flags: int = os.O_PATH
+    position: int = 0
+    twin: tuple[int, int] = (0, 0)
+    """The pid and number of the first descriptor that shares its position, as after `fork`."""
+
+    @classmethod
+    def read(cls, pid: int, number: int, path: str) -> "OpenFile":
+        """Raises an error if another file could not take its place."""
+        if number == CWD:
+            return cls(pid, number, path)
+        facts = Path(f"/proc/{pid}/fdinfo/{number}").read_bytes()
+        ((position, flags),) = _POSITION_AND_FLAGS.findall(facts)
+        if b"\nlock:" in facts:
+            raise StagingError("it is locked")
+        if int(position) and os.path.isdir(link := f"/proc/{pid}/fd/{number}"):
+            with opened(link, DIRECTORY) as directory:
+                if _read_to_end(directory) != int(position):
+                    raise StagingError("a half-read listing cannot be resumed")
+        return cls(pid, number, path, int(flags, 8), int(position))
+
+    @contextmanager
+    def reopened(self) -> Iterator[int]:
+        """What is at its path now. We may be root, so no symbolic link is followed."""
+        with opened(self.path, os.O_PATH | os.O_NOFOLLOW) as found:
+            is_folder = stat.S_ISDIR(mode := os.fstat(found).st_mode)
+            if os.readlink(path_to(found)) != self.path or not (is_folder or stat.S_ISREG(mode)):
+                raise StagingError("it is not a plain file or folder")
+            with opened(path_to(found), self.flags & ~(os.O_PATH | os.O_NOFOLLOW)) as new:
+                if self.position:
+                    _read_to_end(new) if is_folder else os.lseek(new, self.position, os.SEEK_SET)
+                yield new
+
+
+def in_copy(
+    place: JobDirectory, pids: list[int], as_user: Callable[[], AbstractContextManager[None]]
+) -> list[OpenFile]:
+    """What these paused processes have open in a copy. Raises an error if some cannot be moved."""
+
+    def is_in_copy(path: str) -> bool:
+        return place.holds(f"{path}/") and path not in place.submounts
+
+    found: list[OpenFile] = []
+    for pid in pids:
+        for number in (CWD, *map(int, os.listdir(f"/proc/{pid}/fd"))):
+            link = f"/proc/{pid}/cwd" if number == CWD else f"/proc/{pid}/fd/{number}"
+            if is_in_copy(path := os.readlink(link)) and os.stat(link).st_nlink:
+                file = OpenFile.read(pid, number, path)
+                with as_user(), file.reopened():
+                    pass
+                twins = (other.twin for other in found if _share_a_position(file, other))
+                found.append(file._replace(twin=next(twins, (pid, number))))
+        for path in _SHARED_MAPPING.findall(os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes())):
+            if is_in_copy(path) or (path.startswith(_RINGS) and any(f.pid == pid for f in found)):
+                raise StagingError("it is mapped")
+    return found
+
+
+def tracee_of(pid: int) -> Tracee:
+    """It takes a thread that is in a system call, as one may not be interrupted just anywhere."""
+    return Tracee(max(processes.threads(pid), key=processes.is_stopped_in_a_call))
+
+
+def reopen_all(files: list[OpenFile], stack: ExitStack) -> dict[OpenFile, int]:
+    """Once the copy is unmounted. Descriptors that shared one position go on sharing it."""
+    new: dict[tuple[int, int], int] = {}
+    for file in files:
+        if file.twin not in new:
+            new[file.twin] = stack.enter_context(file.reopened())
+    return {file: new[file.twin] for file in files}
+
+
+def _share_a_position(one: OpenFile, other: OpenFile) -> bool:
+    is_alike = one.path == other.path and CWD not in (one.number, other.number)
+    return is_alike and linux.is_one_open_file(one.pid, other.pid, one.number, other.number)
+
+
+def replace(pid: int, tracee: Tracee, new: dict[OpenFile, int], filters: Collection[int]) -> None:
+    """A process can be given descriptors only during a held call, so we have it make one."""
+    directories, poll = [], select.poll()
+    for calls in filters:
+        poll.register(calls, select.POLLIN)
+
+    def serve() -> None:
+        for calls in (calls for calls, events in poll.poll(0) if events & select.POLLIN):
+            if (notice := seccomp.receive(calls)) and notice.thread != tracee.thread:
+                seccomp.have_repeated(calls, notice)
+            elif notice:
+                for file in (file for file in new if file.pid == pid):
+                    number = None if file.number == CWD else file.number
+                    given = seccomp.give(calls, notice, new[file], number, file.flags)
+                    directories.extend([given] * (number is None))
+                seccomp.answer(calls, notice, is_done=True)
+
+    with tracee.borrowed():
+        tracee.call(CHDIR, 0, serve)
+        for directory in directories:
+            tracee.call(FCHDIR, directory)
+            tracee.call(CLOSE, directory)
+
+
+def _read_to_end(directory: int) -> int:
+    """Returns the position at the end of the directory."""
+    while linux.read_directory(directory):
+        pass
+    return os.lseek(directory, 0, os.SEEK_CUR)
