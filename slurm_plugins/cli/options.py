@@ -90,7 +90,7 @@ class CommandLine(argparse.Namespace):
             return self.ask({"order": request})
 
         from slurm_plugins import api
-        from slurm_plugins.controller.api_server import carry_out
+        from slurm_plugins.controller.admin_requests import carry_out
         from slurm_plugins.store.overrides import OverrideStore
 
         answer = carry_out(request, os.geteuid(), OverrideStore(self.state_dir), self.config.mode)

@@ -18,6 +18,7 @@ from slurm_plugins.api import Message
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.config import Config, Mode
 from slurm_plugins.controller import api_server, attempts, explanation, node_status, submit_handler
+from slurm_plugins.controller.admin_requests import carry_out, mode_in_force
 from slurm_plugins.controller.auto_pause import AutoPause
 from slurm_plugins.controller.counters import Counters
 from slurm_plugins.controller.early_warnings import EarlyWarnings
@@ -176,7 +177,7 @@ class Service:
                 live_nodes = {node for node, status in heard.items() if status.time > since}
                 return {"runs": self._learner.staged.unsaved.among(ids, owner, name, live_nodes)}
             case {"order": order}:
-                answer = api_server.carry_out(order, uid, self._overrides, self._config.mode)
+                answer = carry_out(order, uid, self._overrides, self._config.mode)
                 self._reload_overrides()
                 return answer
         raise SfitError("this release of sfit serve does not know that question")
@@ -278,7 +279,7 @@ class Service:
             now, configured = int(time.time()), self._config.mode
             if (stamp := (self._overrides.stamp(now), configured)) == self._overrides_stamp:
                 return
-            mode = api_server.mode_in_force(self._overrides.mode(), configured)
+            mode = mode_in_force(self._overrides.mode(), configured)
             if self._overrides_stamp and mode is not self._handler.context.overrides.mode:
                 log.info("the mode is now %s", mode)
             self._change_context(overrides=OverridesInForce(mode, self._overrides.in_force(now)))
