@@ -46,6 +46,10 @@ def test_the_policy_neither_stores_nor_acts():
     assert not importers("slurm_plugins/policy", *ACTING, *stores, *outside)
 
 
+def test_reports_use_nothing_that_acts():
+    assert not importers("slurm_plugins/report", *ACTING)
+
+
 def test_the_stores_do_not_act():
     calls = ("socket", "subprocess", "slurm_plugins.slurm.queue", *SLURM_CALLS)
     assert not importers("slurm_plugins/store", *ACTING, "slurm_plugins.report", *calls)

@@ -54,7 +54,7 @@ def _finished(
     attempts: "Iterable[Attempt]", forgotten: "Forgotten", counts: ImportCounts
 ) -> Iterator["Job"]:
     """A stored job is never updated, so skip one whose missing rows a later file may have."""
-    from slurm_plugins.controller.attempts import as_asked
+    from slurm_plugins.policy.attempts import as_asked
 
     for attempt in attempts:
         counts.found += 1

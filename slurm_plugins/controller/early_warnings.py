@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from predictor import Predictor
 from slurm_plugins.chores import Chore
+from slurm_plugins.policy.node_reports import GrowthReport
 from slurm_plugins.slurm import job_state
 from slurm_plugins.store.decisions import DecisionStore
-from slurm_plugins.store.peak_reports import GrowthReport
 
 # A report does not name its job's decision, so each costs one call to slurmctld. This allows ten
 # calls a second. What does not fit in the backlog is left to accounting.

@@ -5,8 +5,7 @@ from typing import Any
 
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
 from slurm_plugins.config import Mode
-from slurm_plugins.controller.attempts import decision_behind
-from slurm_plugins.controller.learner import Learner
+from slurm_plugins.controller.learner import Learner, decision_behind
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.policy.decision import Decision
 from slurm_plugins.policy.overrides import winners

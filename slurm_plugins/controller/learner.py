@@ -11,14 +11,16 @@ from typing import NamedTuple
 
 from predictor import History, Job
 from predictor.store.ownership import replace_json
-from slurm_plugins.controller.attempts import are_complete, as_asked, decision_behind, steps_by_node
 from slurm_plugins.errors import SfitError
+from slurm_plugins.policy.attempts import are_complete, as_asked, steps_by_node
 from slurm_plugins.policy.decision import Decision
+from slurm_plugins.policy.node_reports import GrowthReport, PeakReport
 from slurm_plugins.slurm import jobstats
 from slurm_plugins.slurm.accounting import Attempt, ended_attempts, stored_scripts
 from slurm_plugins.slurm.site import Site, read_site
+from slurm_plugins.slurm.token import Token
 from slurm_plugins.store.decisions import DecisionStore
-from slurm_plugins.store.peak_reports import GrowthReport, PeakReport, PeakReports
+from slurm_plugins.store.peak_reports import PeakReports
 from slurm_plugins.store.staging_reports import StagingReports
 
 HOUR_S = 3600
@@ -164,6 +166,13 @@ class LookBack:
 
     def _is_time_for_the_furthest(self, now: int) -> bool:
         return not 0 <= now - self._furthest_at < FURTHEST_EVERY_S
+
+
+def decision_behind(attempt: Attempt, decisions: DecisionStore) -> Decision | None:
+    if token := Token.find(attempt.admin_comment):
+        return decisions.decision(token.decision_id)
+    # An empty comment was never ours: the job came while the service was away.
+    return decisions.decision_of(attempt.job) if attempt.admin_comment else None
 
 
 def sync_once(state_dir: Path, history: History, since: int | None = None) -> int:

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from slurm_plugins.chores import Chore
 from slurm_plugins.controller import restore_request
-from slurm_plugins.controller.attempts import thrashes
 from slurm_plugins.controller.rerun import awaits_restoring, sweep
+from slurm_plugins.policy.attempts import thrashes
+from slurm_plugins.policy.node_reports import PeakReport
 from slurm_plugins.slurm import holders, job_state, queue
 from slurm_plugins.slurm.token import Cause, State
 from slurm_plugins.store.decisions import DecisionStore
-from slurm_plugins.store.peak_reports import PeakReport
 
 log = logging.getLogger(__name__)
 # Listing the whole queue is the dearest thing that we ask of slurmctld.

@@ -17,7 +17,7 @@ from predictor import History, Job, Models, Predictor
 from slurm_plugins.api import Message
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.config import Config, Mode
-from slurm_plugins.controller import api_server, attempts, explanation, node_status, submit_handler
+from slurm_plugins.controller import api_server, explanation, node_status, submit_handler
 from slurm_plugins.controller.admin_requests import carry_out, mode_in_force
 from slurm_plugins.controller.auto_pause import AutoPause
 from slurm_plugins.controller.counters import Counters
@@ -27,6 +27,7 @@ from slurm_plugins.controller.rerun_chores import Rerunner
 from slurm_plugins.controller.resize import Resizer
 from slurm_plugins.controller.submit_handler import SubmitHandler
 from slurm_plugins.errors import SfitError
+from slurm_plugins.policy import attempts
 from slurm_plugins.policy.auto_staging import StartingJob, directories_for
 from slurm_plugins.policy.decide import DecisionContext, Retries
 from slurm_plugins.policy.decision import Decision

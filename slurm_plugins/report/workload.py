@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from predictor import Job
-from slurm_plugins.controller.attempts import as_asked
 from slurm_plugins.errors import SfitError
+from slurm_plugins.policy.attempts import as_asked
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.past_submission import reason_in_record
 from slurm_plugins.report.plain_text import counted

@@ -5,12 +5,13 @@ import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from predictor.store.sqlite import Database
 from slurm_plugins.errors import SfitError
+from slurm_plugins.policy.node_reports import Amount, GrowthReport, NodeName, PeakReport
 from slurm_plugins.slurm.site import user_name
 from slurm_plugins.store import service_schema
 from slurm_plugins.store.unsaved_jobs import Unsaved
@@ -45,46 +46,7 @@ KEPT_S = 30 * 86_400
 SLACK_S = 1
 
 Model = TypeVar("Model", bound=BaseModel)
-Amount = Annotated[float, Field(ge=0, lt=2**50)]
-NodeName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
 Sentence = Annotated[str, AfterValidator(lambda text: text[:1024])]
-
-
-class PeakReport(BaseModel):
-    """What one job used on one node; see JobUsage in node/agent/meter.py."""
-
-    job_id: int = Field(ge=0, lt=2**32)
-    uid: int = Field(ge=0, lt=2**32)
-    node: NodeName
-    began: int = Field(ge=0, lt=2**40)
-    steps: int = Field(ge=1)
-    is_whole: bool = True
-    source: Literal["kernel", "sampled", "proc"]
-    peak_mb: Amount
-    needed_mb: Amount = 0
-    refaulted_mb: Amount = 0
-    stalled_s: Amount = 0
-    vram_mb: list[Amount] = []
-    reserves_vram: bool = False
-
-
-class GrowthReport(BaseModel):
-    """What a job that can grow has been given on its node so far."""
-
-    kind: Literal["growth"]
-    job_id: int = Field(ge=0, lt=2**32)
-    uid: int = Field(ge=0, lt=2**32)
-    node: NodeName
-    began: int = Field(ge=0, lt=2**40)
-    booked_mb: Amount
-    backed_mb: Amount
-    """The most that it was given."""
-    used_mb: Amount = 0
-    waited_s: Amount = 0
-    repaid_minutes: int = Field(default=0, ge=0, lt=2**32)
-    is_waiting: bool = False
-    failed: bool = False
-    """Its batch script has ended, and not with status 0."""
 
 
 class GrowthStatus(BaseModel):

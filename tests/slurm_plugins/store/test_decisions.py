@@ -5,8 +5,9 @@ import pytest
 
 from predictor import Job
 from slurm_plugins.config import Mode
-from slurm_plugins.controller.attempts import as_asked, decision_behind
+from slurm_plugins.controller.learner import decision_behind
 from slurm_plugins.errors import SfitError
+from slurm_plugins.policy.attempts import as_asked
 from slurm_plugins.policy.decision import Decision
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.slurm.accounting import Attempt

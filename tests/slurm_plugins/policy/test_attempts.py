@@ -2,11 +2,11 @@
 
 import pytest
 
-from slurm_plugins.controller.attempts import as_asked
 from slurm_plugins.controller.auto_pause import was_our_doing
 from slurm_plugins.controller.counters import Counters
+from slurm_plugins.policy.attempts import as_asked
+from slurm_plugins.policy.node_reports import GrowthReport, PeakReport
 from slurm_plugins.slurm.accounting import SavedFile
-from slurm_plugins.store.peak_reports import GrowthReport, PeakReport
 
 RERUNS = "sfit1:id=1,state=cut,per=node,asked=4000,given=500"
 GROWS = f"{RERUNS},grow=1"

@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 
 from predictor import Job
-from slurm_plugins.controller.attempts import as_asked
+from slurm_plugins.policy.attempts import as_asked
+from slurm_plugins.policy.node_reports import PeakReport
 from slurm_plugins.slurm.accounting import Attempt
 from slurm_plugins.slurm.hostlist import hosts_in
 from slurm_plugins.slurm.site import Counted, Site
 from slurm_plugins.store import staging_reports
-from slurm_plugins.store.peak_reports import PeakReport, PeakReports
+from slurm_plugins.store.peak_reports import PeakReports
 
 RAN = Attempt(
     job=Job(

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from predictor import Job, Resource
 from slurm_plugins.policy.decision import Decision, shares_a_node
+from slurm_plugins.policy.node_reports import GrowthReport, PeakReport
 from slurm_plugins.slurm import jobstats
 from slurm_plugins.slurm.accounting import Attempt
 from slurm_plugins.slurm.hostlist import hosts_in
 from slurm_plugins.slurm.site import Counted, Site
 from slurm_plugins.slurm.token import Cause, Per, State, Token
-from slurm_plugins.store.decisions import DecisionStore
-from slurm_plugins.store.peak_reports import GrowthReport, PeakReport
 
 # The least exact of an attempt's nodes names its source.
 SOURCES = ("kernel", "sampled", "proc")
@@ -73,13 +72,6 @@ def as_asked(
     if token.grows or job.could_grow:
         job = replace(job, time_limit_s=_own_time_limit_s(job, decision, growth))
     return _with_fate(job, token, decision, reports)
-
-
-def decision_behind(attempt: Attempt, decisions: DecisionStore) -> Decision | None:
-    if token := Token.find(attempt.admin_comment):
-        return decisions.decision(token.decision_id)
-    # An empty comment was never ours: the job came while the service was away.
-    return decisions.decision_of(attempt.job) if attempt.admin_comment else None
 
 
 def _shares(attempt: Attempt, job: Job, token: Token) -> float:
