@@ -2,9 +2,9 @@
 
     python -m benchmarks.staging_unasked [JOB]...
 
-Each job runs once with SFIT=off, four times as it is, and twice with hand-written options if it has
-any. Every run has a fresh mount, empty outputs and an empty cache, and its time runs from slurmd's
-launch to the end of the flush. It needs root, pandas and Pillow.
+Each job runs once with SFIT=off, four times as it is, and three times with hand-written options if
+it has any. Every run has a fresh mount, empty outputs and an empty cache, and its time runs from
+slurmd's launch to the end of the flush. It needs root, pandas and Pillow.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from collections.abc import Callable
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks import io_jobs, slowfs
@@ -202,9 +203,9 @@ def main() -> None:
             (first, _), (second, _), _, (fourth, staged) = (bench.run() for _ in range(4))
             verdict = bench.explanation["auto_staging"]
             reasons = {one["obstacle"] for one in verdict["directories"]} or {verdict["why"]}
-            hand = f"{min(bench.run(by_hand)[0] for _ in range(2)):.2f} s" if by_hand else ""
+            hand = f"{median(bench.run(by_hand)[0] for _ in range(3)):.2f} s" if by_hand else ""
             watched, gain = (first + second) / 2 / direct, direct / fourth
-            what = staged or f"nothing: {'; '.join(reasons)}"
+            what = staged or f"nothing: {'; '.join(reasons) or verdict['why']}"
             print(
                 f"| {name} | {direct:.2f} s | {watched:.3f}x | {fourth:.2f} s ({gain:.2f}x) |",
                 f"{hand} | {what} |",

@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 
+from staging.lease import NAME as LEASE
 from tests.cluster.harness import ASKED_MB, GROWN_MB, PATIENT_SBATCH_S, until
 from tests.cluster.reruns import where_jobs_cannot_grow
 from tests.cluster.shared_export import WHERE
@@ -76,7 +77,7 @@ def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, wor
 
 def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     job_id = work.sbatch(
-        f"exec 3>out/f; echo 1 >&3; pause; hog {GROWN_MB} 100", "--stage-out=out", "--mem=200"
+        f"pause; exec 3>out/f; echo 1 >&3; hog {GROWN_MB} 100", "--stage-out=out", "--mem=200"
     )
     until(work.gate.exists)
     with cluster.stopped("agent", "KILL"):
@@ -85,8 +86,9 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
         unstaged = work.sbatch(f"{WHERE} other", "--stage-scratch=other")
         cluster.finish(unstaged)
         assert "agent is not running" in work.output(unstaged)
-        assert texts(work.backing / "out") == {}
-    until(lambda: texts(work.backing / "out") == {"f": "1\n"})
+        assert (lease := work.backing / "out" / LEASE).exists()  # until the last flush
+    until(lambda: not lease.exists())
+    assert texts(work.backing / "out") == {"f": "1\n"}
 
 
 def test_a_warning_signal_reaches_the_script_and_its_files_are_saved_in_the_job(cluster, work):
