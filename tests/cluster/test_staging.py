@@ -86,7 +86,8 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
         unstaged = work.sbatch(f"{WHERE} other", "--stage-scratch=other")
         cluster.finish(unstaged)
         assert "agent is not running" in work.output(unstaged)
-        assert (lease := work.backing / "out" / LEASE).exists()  # until the last flush
+        lease = work.backing / "out" / LEASE
+        assert lease.exists()  # until the last flush
     until(lambda: not lease.exists())
     assert texts(work.backing / "out") == {"f": "1\n"}
 
