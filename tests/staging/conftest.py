@@ -35,7 +35,9 @@ class Site:
         self.out.mkdir()
 
     def command(self, script, *options, prefix=AS_USER):
-        stage = [SFIT, "stage", "run", "--always", "--tier", self.tier, *(options or ["--out=out"])]
+        """The periodic flush never comes, however slow the test is, unless `options` ask for it."""
+        stage = [SFIT, "stage", "run", "--always", "--tier", self.tier, "--flush-every=1000"]
+        stage += options or ["--out=out"]
         return [*prefix, *stage, "--", "bash", "-ec", script]
 
     def run(self, script, *options, status=0, prefix=AS_USER, **more):
@@ -44,9 +46,10 @@ class Site:
         assert done.returncode == status, done.stderr
         return done
 
-    def start(self, script, *options):
+    def start(self, script, *options, prefix=AS_USER):
         """`pause` in the script says so on stdout, and waits for a line on stdin."""
-        command = self.command(f"pause() {{ echo paused; read -r _; }}\n{script}", *options)
+        script = f"pause() {{ echo paused; read -r _; }}\n{script}"
+        command = self.command(script, *options, prefix=prefix)
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         return Job(command, cwd=self.shared, text=True, start_new_session=True, **pipes)
 

@@ -5,12 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 from benchmarks import slowfs
 from staging.calls.needs import SHARES_NOW
+from tests.staging.conftest import AS_USER
 from tests.staging.trees import put, texts, until
 
 pytestmark = pytest.mark.slow
@@ -19,9 +19,15 @@ BIG = os.urandom(1 << 20) * 24
 EARLY = ("--out=out", "--flush-every=0.1")
 
 
+def patched(code):
+    """A prefix that runs `code` in sfit's process before it starts."""
+    run_sfit = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], None, '__main__')"
+    return [*AS_USER, sys.executable, "-c", f"{code}\n{run_sfit}"]
+
+
 def test_a_job_that_ends_before_its_prefetch_leaves_the_input_whole(slow_site):
     put(slow_site.backing, {"in/big": BIG})
-    slowfs.control(slow_site.shared, "bw_mb", 10)
+    slowfs.control(slow_site.shared, "bw_mb", 1)
     script = f"until find {slow_site.tier} -name big | grep -q .; do sleep 0.05; done"
     assert slow_site.run(script, "--in=in", "--prefetch").stderr == ""
     assert (slow_site.backing / "in/big").read_bytes() == BIG
@@ -82,15 +88,19 @@ def test_a_log_is_followed_while_the_job_never_rests(site):
 
 def test_no_marker_is_ever_seen_before_its_row(slow_site):
     out = slow_site.backing / "out"
-    script = (
-        "exec 3>>out/rows; for n in {1..40}; do echo $n >&3; touch out/$n.done; sleep 0.03; done"
-    )
+    script = """exec 3>>out/rows; for n in {1..40}; do echo $n >&3; touch out/$n.done
+[ $n != 30 ] || pause; sleep 0.03; done"""  # paced, so that flushes come between its writes
     job, seen = slow_site.start(script, *EARLY), set()
-    while job.poll() is None:
+
+    def look():
         markers = {path.stem for path in out.glob("*.done")}
         assert markers <= set((out / "rows").read_text().split() if markers else ())
         seen.add(len(markers))
-        time.sleep(0.003)
+        return markers
+
+    until(look, every_s=0.003)
+    job.resume()
+    until(lambda: look() and job.poll() is not None, every_s=0.003)
     job.finish()
     assert seen - {0, 40}
     assert len(list(out.glob("*.done"))) == 40
@@ -130,7 +140,12 @@ def test_a_job_that_fails_is_saved_and_keeps_its_status(site, ending, status):
 
 
 def test_a_process_that_outlives_the_command_is_waited_for(site):
-    site.run("(sleep 1; echo late >out/late) >/dev/null 2>&1 &")
+    """It writes after a flush that began when the command had ended."""
+    script = """(while kill -0 $$; do sleep 0.02; done; touch out/late; pause; echo late >out/late
+) <&0 2>/dev/null &"""
+    job = site.start(script, *EARLY).until_paused()
+    until((site.out / "late").exists)
+    job.finish()
     assert texts(site.out) == {"late": "late\n"}
 
 
@@ -208,19 +223,35 @@ def test_jobs_that_wrongly_say_that_they_write_separate_files_lose_no_version(sl
 def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, small_tier, then):
     site.tier = small_tier
     put(site.out, {"result": "good", "input": "i"})
-    done = site.run(f"head -c 30M /dev/zero >out/result || {then}; rm out/input", status=74)
+    no_early_flush = patched("from staging import background; background.FEW_FILES = 0")
+    script = f"head -c 30M /dev/zero >out/result || {then}; rm out/input"
+    done = site.run(script, status=74, prefix=no_early_flush)
     assert "was full" in done.stderr
     sizes = {name.partition("-")[0]: len(text) >> 20 for name, text in texts(site.out).items()}
     assert sizes == {"result": 0, "input": 0, "result.sfit": 19}
 
 
 @pytest.mark.parametrize("meanwhile", [":", "echo 2 >out/more"])
-def test_a_tier_that_someone_else_fills_does_not_fail_the_job(site, small_tier, meanwhile):
+def test_a_tier_that_someone_else_fills_does_not_fail_the_job(
+    site, small_tier, tmp_path, meanwhile
+):
+    (looks := tmp_path / "looks").touch()
+    counting = f"""import os; from staging.tiers import Tier
+is_full, looks = Tier.is_full, os.open({str(looks)!r}, os.O_WRONLY)
+Tier.is_full = lambda tier: (is_full(tier), os.write(looks, b"."))[0]"""
+
+    def until_the_tier_is_checked():
+        """Twice, as one check may have begun already."""
+        goal = looks.stat().st_size + 2
+        until(lambda: looks.stat().st_size >= goal)
+
     site.tier = small_tier
     put(site.out, {"result": "old"})
-    script = f"printf new >out/result; sleep 1; pause; sleep 0.6; {meanwhile}; pause"
-    job = site.start(script).until_paused()
+    script = f"printf new >out/result; pause; {meanwhile}; pause"
+    job = site.start(script, prefix=patched(counting)).until_paused()
+    until_the_tier_is_checked()
     subprocess.run(f"cat /dev/zero >{small_tier}/filler", shell=True, capture_output=True)
+    until_the_tier_is_checked()
     job.resume().until_paused()
     (small_tier / "filler").unlink()
     job.finish()

@@ -1,19 +1,31 @@
 """Inputs that are checked by their directories."""
 
 import subprocess
-import time
 
 import pytest
 
 from benchmarks import slowfs
 from staging.cache import NEWEST_FILES, Seal
-from staging.listing import FINE_TICK_S, TOP, Entry
+from staging.linux import DIRECTORY, opened
+from staging.listing import TOP, Entry, scan, seconds_to_settle
 from tests.staging.test_placement import outcomes
-from tests.staging.trees import put
+from tests.staging.trees import put, until
 
 pytestmark = pytest.mark.slow
 
 SEALED = "--in=in", "--sealed"
+
+
+def until_settled(folder):
+    """Until the file system's own clock is a tick past every change in it."""
+    with opened(folder, DIRECTORY) as top:
+        entries = scan(top).values()
+
+    def now():
+        (clock := folder.with_name("clock")).touch()
+        return clock.stat().st_ctime
+
+    until(lambda: not seconds_to_settle(entries, now()))
 
 
 @pytest.fixture
@@ -27,7 +39,7 @@ def site(slow_site, old_files):
     slowfs.control(slow_site.shared, "latency_us", 0)
     for folder, count in (("old/deep", old_files), ("new", NEWEST_FILES)):
         put(slow_site.backing, {f"in/{folder}/{number}": "1" for number in range(count)})
-        time.sleep(2 * FINE_TICK_S)
+        until_settled(slow_site.backing / "in")
     assert not outcomes(slow_site, *SEALED)[0]["cached"]
     return slow_site
 

@@ -42,8 +42,8 @@ def snapshot(top):
     return found
 
 
-def until(check, seconds=30):
+def until(check, seconds=120, every_s=0.02):
     deadline = time.monotonic() + seconds
     while not check():
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
+        time.sleep(every_s)

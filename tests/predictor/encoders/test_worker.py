@@ -9,12 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from predictor.encoders import EmbeddingWorker, load_encoder
+from predictor.encoders import EmbeddingWorker, embedding_worker, load_encoder
 
 pytestmark = pytest.mark.slow
 
 # Only a failing test waits this long.
 GIVE_UP_S = 120
+NICENESS = embedding_worker.NICENESS
+
+
+@pytest.fixture(autouse=True)
+def _at_our_own_priority(monkeypatch):
+    """At the lowest, the process can take minutes to start on a busy machine."""
+    monkeypatch.setattr(embedding_worker, "NICENESS", os.nice(0))
 
 
 @pytest.fixture
@@ -69,9 +76,11 @@ def test_vectors_are_those_of_the_encoder(worker):
     assert b"".join(row for _, row in done) == load_encoder("hashed").encode(scripts).tobytes()
 
 
-def test_the_process_starts_on_demand_is_niced_and_ends_on_close(worker, started):
+def test_the_process_starts_on_demand_is_niced_and_ends_on_close(worker, started, monkeypatch):
+    monkeypatch.setattr(embedding_worker, "NICENESS", NICENESS)
     assert (worker.collect(), started) == ([], [])
-    warm_up(worker)
+    worker.ask("first", "true")
+    wait_for(lambda: worker._child)
     assert os.getpriority(os.PRIO_PROCESS, started[0].pid) == 19
     worker.close()
     worker.ask("late", "true")
@@ -141,8 +150,9 @@ def is_running(pid):
 def test_the_process_ends_when_its_parent_is_killed():
     # The test's own end of the pipe keeps the input open, as a forked sibling would.
     program = """if True:
-        import time
-        from predictor.encoders import EmbeddingWorker
+        import os, time
+        from predictor.encoders import EmbeddingWorker, embedding_worker
+        embedding_worker.NICENESS = os.nice(0)
         worker = EmbeddingWorker("hashed")
         worker.ask("key", "true")
         while not worker.collect():

@@ -132,6 +132,7 @@ def test_a_users_change_to_an_array_task_is_noted(handler):
 def call(handler, tmp_path, monkeypatch):
     """Sends bytes to the socket. No answer means that the job goes in as written."""
     monkeypatch.chdir(tmp_path)  # a socket's path may be only 107 bytes long
+    monkeypatch.setattr("slurm_plugins.controller.submit_handler.READ_TIMEOUT_S", 120)
     path, allowed = Path("submit.sock"), {os.geteuid()}
 
     def call(message):

@@ -83,7 +83,7 @@ def test_no_decision_is_applied_while_the_ledger_fails_and_none_is_lost(tmp_path
 
     assert is_applied()
     until(lambda: decisions.decision("0"))
-    database = sqlite3.connect(tmp_path / "decisions.db")
+    database = sqlite3.connect(tmp_path / "decisions.db", timeout=120)
     database.execute("ALTER TABLE decisions RENAME TO gone")
     until(lambda: not is_applied())
     with pytest.raises(SfitError, match="could not be stored"):

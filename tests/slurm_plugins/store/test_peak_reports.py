@@ -84,7 +84,8 @@ def test_a_node_of_an_earlier_release_gets_no_cuts_even_if_nodes_are_trusted():
     assert node_status.unguarded(SITE, {}, trust_nodes=True) == {}
 
 
-def test_a_running_jobs_wait_counts_up_to_now(tmp_path):
+def test_a_running_jobs_wait_counts_up_to_now(tmp_path, monkeypatch):
     store, began = PeakReports(tmp_path, create=True), int(time.time()) - 100
+    monkeypatch.setattr(time, "time", lambda: began + 100)
     store.take(delivery(WAITING | {"began": began}) | {"sent": began + 10}, began + 10)
-    assert store.growth_of(7, "root", began, None).waited_s == pytest.approx(91, abs=2)
+    assert store.growth_of(7, "root", began, None).waited_s == 91

@@ -1,9 +1,13 @@
 """One small data set, packed once and served once."""
 
+import time
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+
+from tests.staging.conftest import PATIENCE_S
 
 if not all(map(find_spec, ("numba", "cryptography", "torch"))):
     collect_ignore_glob = ["test_*.py"]
@@ -22,6 +26,25 @@ def alone(monkeypatch):
     """Even if the tests are run by a launcher."""
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def patient_handshakes(request, monkeypatch):
+    """A handshake that is tried again would add to the bytes and log lines that tests count."""
+    if "token_file" in request.fixturenames:
+        monkeypatch.setattr("staging.feed.client.CONNECT_S", PATIENCE_S)
+        monkeypatch.setattr("staging.feed.acceptor.TIMEOUT_S", PATIENCE_S)
+
+
+@pytest.fixture
+def set_retry_speed(monkeypatch):
+    """Scales the clock by which a client gives up. Each of its tries still has `timeout_s`."""
+
+    def set_speed(speed):
+        clock = SimpleNamespace(monotonic=lambda: speed * time.monotonic())
+        monkeypatch.setattr("staging.feed.client.time", clock)
+
+    return set_speed
 
 
 @pytest.fixture(scope="session")

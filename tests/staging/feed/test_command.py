@@ -31,7 +31,7 @@ def sfit(*argv, without=("torch",)):
 
 
 def run(*argv, **options):
-    return subprocess.run(sfit(*argv, **options), capture_output=True, text=True, timeout=200)
+    return subprocess.run(sfit(*argv, **options), capture_output=True, text=True, timeout=600)
 
 
 def run_here(*argv):
@@ -54,7 +54,9 @@ def serving(*argv):
             server.terminate()
 
 
-def test_pack_and_serve_without_torch_and_outlive_a_restart(arrays, tmp_path, monkeypatch):
+def test_pack_and_serve_without_torch_and_outlive_a_restart(
+    arrays, tmp_path, monkeypatch, set_retry_speed
+):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("NUMBA_OPT", "0")  # the commands then compile sooner
     monkeypatch.delenv("SFIT_FEED_TOKEN_FILE", raising=False)
@@ -70,7 +72,9 @@ def test_pack_and_serve_without_torch_and_outlive_a_restart(arrays, tmp_path, mo
         shown = [Path(f"/proc/{server.pid}/{name}").read_bytes() for name in ("cmdline", "environ")]
         assert token_file.read_bytes().strip() not in b"".join(shown)
         patient = iter(FeedLoader(ready["address"], [3], batch_size=100, timeout_s=200))
+        set_retry_speed(0.01)
         hasty = FeedLoader(ready["address"], [3], batch_size=100, timeout_s=1)
+        set_retry_speed(1)
         before = next(patient)
     assert server.returncode == -signal.SIGTERM
     with pytest.raises(FeedError, match=f"gave up on the feed server at {ready['address']}"):

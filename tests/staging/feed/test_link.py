@@ -4,14 +4,16 @@ import os
 import socket
 from contextlib import ExitStack, suppress
 from itertools import count
+from select import select
 
 import numpy as np
 import pytest
 
 from staging.feed import FeedError, FeedLoader, acceptor, pack, server
 from staging.feed.client import Client
-from staging.feed.link import ACCEPTED, DATA, GREETING, HEADER, JSON, parse_address
+from staging.feed.link import ACCEPTED, DATA, GREETING, HEADER, JSON, Link, parse_address
 from staging.feed.tokens import make_token, read_token
+from tests.staging.conftest import PATIENCE_S
 from tests.staging.feed.rig import Relay, as_values, in_background, serve
 
 pytestmark = pytest.mark.slow
@@ -22,7 +24,8 @@ REQUEST = {"seeds": 1, "fanouts": [2], "key": 0, "float16": False, "with_rows": 
 
 @pytest.fixture
 def load(token_file):
-    return lambda source, **more: FeedLoader(source, **OPTIONS | {"token_file": token_file} | more)
+    options = OPTIONS | {"token_file": token_file, "timeout_s": PATIENCE_S}
+    return lambda source, **more: FeedLoader(source, **options | more)
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def connect(token_file):
     with ExitStack() as stack:
 
         def connected(address):
-            client = Client(parse_address(address), read_token(token_file), 20)
+            client = Client(parse_address(address), read_token(token_file), PATIENCE_S)
             stack.callback(client.close)
             assert client.catalog.rows
             return client._link
@@ -40,7 +43,7 @@ def connect(token_file):
 
 
 def raw_connection(address):
-    return socket.create_connection(parse_address(address), timeout=20)
+    return socket.create_connection(parse_address(address), timeout=PATIENCE_S)
 
 
 def all_that_it_says(connection):
@@ -52,7 +55,9 @@ def all_that_it_says(connection):
 
 
 @pytest.mark.parametrize("harm", ["cut", "changed", "stalled"])
-def test_an_epoch_over_a_bad_link_is_the_same_epoch(folder, address, load, harm):
+def test_an_epoch_over_a_bad_link_is_the_same_epoch(folder, address, load, set_retry_speed, harm):
+    timeout_s = 1 if harm == "stalled" else 20
+    set_retry_speed(timeout_s / PATIENCE_S)
     marks = count(300_000, 700_000)
     due = [next(marks)]
 
@@ -65,7 +70,7 @@ def test_an_epoch_over_a_bad_link_is_the_same_epoch(folder, address, load, harm)
         return piece[:-1] + bytes([piece[-1] ^ 1]) if harm == "changed" else None
 
     with Relay(address, meddle) as relay:
-        loader = load(relay.address, num_workers=1, timeout_s=1 if harm == "stalled" else 20)
+        loader = load(relay.address, num_workers=1, timeout_s=timeout_s)
         assert as_values(loader) == as_values(load(folder))
     assert relay.connections >= 4
 
@@ -126,7 +131,7 @@ def test_without_the_token_nothing_is_served(address, load, tmp_path):
         ),
     ],
 )
-def test_a_server_without_the_token_is_not_believed(load, says, message):
+def test_a_server_without_the_token_is_not_believed(load, set_retry_speed, says, message):
     def pretend():
         with suppress(OSError):
             while True:
@@ -134,10 +139,11 @@ def test_a_server_without_the_token_is_not_believed(load, says, message):
                 connection.sendall(says)
                 all_that_it_says(connection)
 
+    set_retry_speed(10 * PATIENCE_S)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         in_background(pretend)
         with pytest.raises(FeedError, match=message):
-            load(f"127.0.0.1:{listener.getsockname()[1]}", timeout_s=2)
+            load(f"127.0.0.1:{listener.getsockname()[1]}")
         listener.shutdown(socket.SHUT_RDWR)
 
 
@@ -205,6 +211,7 @@ def test_silent_peers_lock_nobody_out_and_are_dropped(
 ):
     monkeypatch.setattr(acceptor, "MAX_HANDSHAKES", 8)
     monkeypatch.setattr(acceptor, "TIMEOUT_S", 1.5)
+    monkeypatch.setattr(acceptor, "LOG_EVERY_S", PATIENCE_S)
     address = serve(folder, token_file, max_connections=3)
     crowd = [raw_connection(address) for _ in range(30)]
     assert len(list(load(address))) == 14
@@ -212,16 +219,26 @@ def test_silent_peers_lock_nobody_out_and_are_dropped(
     assert 1 <= caplog.text.count("rejected") <= 3
 
 
-def test_a_client_over_the_limit_is_told_so(folder, token_file, connect, load):
+def test_a_client_over_the_limit_is_told_so(folder, token_file, connect, load, set_retry_speed):
     connect(address := serve(folder, token_file, max_connections=1))
+    set_retry_speed(10 * PATIENCE_S)
     with pytest.raises(FeedError, match="at its --max-connections"):
-        load(address, timeout_s=1)
+        load(address)
 
 
 @pytest.mark.parametrize("stalls_in", ["asking", "reading"])
 def test_a_client_that_stalls_loses_its_place(
     folder, token_file, connect, load, monkeypatch, stalls_in
 ):
+    class GatedLink(Link):
+        """The server's timeout does not run until a frame that the test does send has begun."""
+
+        def _receive(self, expected, out):
+            if expected == JSON or stalls_in == "reading":
+                select([self._socket.socket], [], [], PATIENCE_S)
+            return super()._receive(expected, out)
+
+    monkeypatch.setattr(server, "Link", GatedLink)
     monkeypatch.setattr(server, "TIMEOUT_S", 1.5)
     address = serve(folder, token_file, max_connections=1)
     link = connect(address)

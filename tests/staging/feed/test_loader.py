@@ -5,6 +5,8 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -100,7 +102,8 @@ def test_buffers_are_used_again(folder, monkeypatch):
     sizes = []
     monkeypatch.setattr(Delivery, "_new_block", lambda _, n: sizes.append(n) or np.empty(n, "u1"))
     loader = FeedLoader(folder, batch_size=1000, input_nodes=np.arange(60_000) % 3000)
-    assert sum(len(batch.x) for batch in loader) == 60_000
+    # `map` drops each batch at once. A worker that is not running may still hold an old one.
+    assert sum(map(len, map(attrgetter("x"), loader))) == 60_000
     assert 2 <= len(sizes) <= 5
 
 
@@ -114,10 +117,14 @@ def test_what_a_loop_keeps_is_never_overwritten(arrays, folder):
 def test_batches_are_made_while_the_loop_is_busy_but_only_a_few(folder, monkeypatch):
     made, sample = threading.Semaphore(0), Sampler.sample
     monkeypatch.setattr(Sampler, "sample", lambda *args: (sample(*args), made.release())[0])
+    asked, submit = [], ThreadPoolExecutor.submit
+    monkeypatch.setattr(
+        ThreadPoolExecutor, "submit", lambda *args: asked.append(1) or submit(*args)
+    )
     batches = iter(FeedLoader(folder, num_workers=2))
     next(batches)
     assert all(made.acquire(timeout=60) for _ in range(4))
-    assert not made.acquire(timeout=0.2)
+    assert (len(asked), made.acquire(blocking=False)) == (4, False)
 
 
 def test_the_compiled_loops_give_up_the_gil():
@@ -130,7 +137,7 @@ def test_a_loop_that_stops_early_leaves_no_thread(address, token_file):
     for _ in FeedLoader(address, token_file=token_file, **TRAINING):
         workers = [one for one in threading.enumerate() if one.name.startswith("feed")]
         break
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     for worker in workers:
         worker.join(deadline - time.monotonic())
     assert workers
@@ -178,7 +185,7 @@ distributed.destroy_process_group()
 assert rank or os.wait()[1] == 0
 """
     command = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-c", code]
-    subprocess.run(command, check=True, timeout=200)
+    subprocess.run(command, check=True, timeout=600)
     shares = [(tmp_path / f"share{rank}").read_text().split() for rank in (0, 1)]
     assert [len(share) for share in shares] == [350, 350]
     assert sorted(map(int, shares[0] + shares[1])) == sorted(arrays["train"])

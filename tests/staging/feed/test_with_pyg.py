@@ -25,6 +25,7 @@ def data(arrays, pyg):
 def test_inference_on_whole_neighbourhoods_equals_that_on_the_whole_graph(
     pyg, data, address, token_file
 ):
+    torch.manual_seed(0)
     model = pyg.nn.GraphSAGE(data.num_features, 8, num_layers=2).eval()
     outputs, trimmed = [], []
     for batch in FeedLoader(address, [-1, -1], batch_size=500, token_file=token_file):
