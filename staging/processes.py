@@ -13,6 +13,8 @@ from staging.errors import StagingError
 from staging.listing import Entry
 
 STOP_TIMEOUT_S = 5
+# The numbers of clone, clone3 and vfork.
+_FORKS = (b"56", b"435", b"58") if os.uname().machine == "x86_64" else (b"220", b"435")
 _WRITABLE_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ (\d+) ", re.MULTILINE)
 _MAPPED_PATH = re.compile(rb"^(?:\S+ +){5}(/.*)$", re.MULTILINE)
 
@@ -103,6 +105,18 @@ def _stop_all(find: Callable[[], list[int]], caller: int) -> None:
             if time.monotonic() > deadline:
                 raise StagingError("a thread does not stop")
             time.sleep(0.001)
+    deadline = time.monotonic() + STOP_TIMEOUT_S
+    while any(map(is_still_working, held - {caller})) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def is_still_working(thread: int) -> bool:
+    """Whether a paused thread has yet to finish a call that cannot be interrupted, such as a write.
+
+    After vfork, a parent only waits for its child, which is paused too.
+    """
+    is_busy = _state(thread) in (b"R", b"D")
+    return is_busy and _read(f"{thread}/syscall").partition(b" ")[0] not in _FORKS
 
 
 def own_pids() -> Iterator[int]:

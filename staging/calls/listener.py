@@ -250,10 +250,12 @@ class Listener:
 
     def _move_open_files(self, need: Need, place: JobDirectory) -> bool:
         """All that could go wrong is checked first, as there is no way back after the unmount."""
-        if self._has_containers():
+        caller = self._held[1].thread if self._held else 0
+        paused = {thread for pid in self._job() for thread in processes.threads(pid)} - {caller}
+        if any(map(processes.is_still_working, paused)) or self._has_containers():
             return False
-        files = open_files.in_copy(place, self._job(), self._as_the_user)
-        pids, caller = {file.pid for file in files}, self._held[1].thread if self._held else 0
+        files = open_files.in_copy(place, self._pausable(), self._as_the_user)
+        pids = {file.pid for file in files}
         callers = {pid for pid in pids if caller in processes.threads(pid)}
         tracees = {pid: open_files.tracee_of(pid) for pid in pids - callers}
         self._ask(need._replace(action=Action.UNSTAGE))

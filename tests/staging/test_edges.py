@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from benchmarks import slowfs
+from staging.calls.needs import SHARES_NOW
 from staging.plan import LARGE_BYTES
 from tests.staging.conftest import AS_USER
 from tests.staging.trees import put, snapshot, texts
@@ -34,6 +36,7 @@ while not all(map(os.path.exists, ["a", "b", "c", "child"])):
 os.rename("log", "../log")
 assert os.wait()[1] == 0
 """
+SHARE = f"rmdir {SHARES_NOW} 2>/dev/null || true"
 SCRIPTS = {
     "remade": "echo 1 >out/f; rm -rf out; mkdir out; echo 2 >out/g",
     "removed": "echo 1 >out/f; rm -r out",
@@ -178,6 +181,19 @@ def test_busy_threads_and_processes_lose_nothing_when_their_open_files_are_moved
     assert (len(counts), done.stdout.endswith("tmpfs\n")) == (4, False)
     for name, count in counts.items():
         assert [int(n) for who, n in lines if who == name] == list(range(int(count)))
+
+
+@pytest.mark.slow
+def test_a_write_that_is_under_way_ends_before_its_file_is_moved(site, tmp_path, mount_slow):
+    """`shutil` copies with sendfile, which a pause does not interrupt while it waits for data."""
+    put(tmp_path, {"backing/big": (data := os.urandom(2 << 20))})
+    copy = f"{sys.executable} -c 'import shutil, sys; shutil.copyfile(*sys.argv[1:])'"
+    is_waiting = "[ -s out/f ] && grep -q 'disk sleep' /proc/$!/status"
+    with mount_slow(tmp_path / "backing", tmp_path / "slow") as slow:
+        slowfs.control(slow, "bw_mb", 1)
+        wait = f"until {is_waiting} || ! kill -0 $!; do sleep 0.01; done"
+        done = site.run(f"{copy} {slow}/big out/f & {wait}; {SHARE}; wait $!; {WHERE} out")
+    assert ((site.out / "f").read_bytes() == data, done.stdout != "tmpfs\n") == (True, True)
 
 
 @pytest.mark.parametrize("before", ["rm -f asm/done", "cd asm || :; cd $OLDPWD"])
