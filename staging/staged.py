@@ -1,12 +1,14 @@
 """The current state of one of a job's directories."""
 
 import os
+import stat
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from staging.cache import outline_of
 from staging.calls.needs import CopyState, JobDirectory
+from staging.changes import readable_listing
 from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, scan
 from staging.outcome import Outcome
@@ -78,13 +80,18 @@ class Staged:
         return copied != outline_of(scan(self.shared, LOOKING_THREADS, is_wanted, afresh=True))
 
     def has_files_that_are_never_saved(self) -> bool:
-        """The job would miss them in the shared directory."""
+        """The job would miss them in the shared directory. A socket is one."""
         rules, is_scratch = self.directory.rules, self.directory.role is Role.SCRATCH
-        if not self.local or not (is_scratch or rules.skip):
+        if not (self.copy and (header := self.copy.journal.header)):
             return False
-        with opened(self.local, DIRECTORY) as local:
-            paths = scan(local, 1, lambda path: path not in self.submounts).keys() - {TOP}
-        return any(is_scratch or not rules.saves(path) for path in paths)
+        with (
+            opened(self.copy.journal.data, DIRECTORY) as local,
+            readable_listing(local, header) as listing,
+        ):
+            return any(
+                is_scratch or not rules.saves(path) or stat.S_ISSOCK(listing[path].mode)
+                for path in listing.keys() - {TOP}
+            )
 
     def discard(self) -> None:
         if self.copy:

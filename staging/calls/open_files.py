@@ -20,6 +20,10 @@ _POSITION_AND_FLAGS = re.compile(rb"pos:\s+(\d+)\s+flags:\s+(\d+)")
 # A shared mapping, and the rings of asynchronous I/O, go on using a file without its descriptor.
 _SHARED_MAPPING = re.compile(r"(?m)^\S+ ...s (?:\S+ +){3}(.*)$")
 _RINGS = ("/[aio]", "anon_inode:[io_uring]")
+# A program that waits for a file to change, such as `tail -f`, would go on watching the copy.
+_WATCHER = "anon_inode:inotify"
+# SQLite refuses to write once its path has another inode. A new database is still empty.
+_SQLITE = b"SQLite format 3\0"
 CWD = -1
 
 
@@ -76,10 +80,14 @@ def in_copy(
             link = f"/proc/{pid}/cwd" if number == CWD else f"/proc/{pid}/fd/{number}"
             if is_in_copy(path := os.readlink(link)) and os.stat(link).st_nlink:
                 file = OpenFile.read(pid, number, path)
-                with as_user(), file.reopened():
-                    pass
+                with as_user(), file.reopened() as same:
+                    if file.flags & os.O_RDWR and os.pread(same, len(_SQLITE), 0) in (_SQLITE, b""):
+                        raise StagingError("it may be a database")
                 twins = (other.twin for other in found if _share_a_position(file, other))
                 found.append(file._replace(twin=next(twins, (pid, number))))
+        has_files = any(file.pid == pid and file.number != CWD for file in found)
+        if has_files and _WATCHER in processes.paths_in_use(pid):
+            raise StagingError("it is watched")
         for path in _SHARED_MAPPING.findall(os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes())):
             if is_in_copy(path) or (path.startswith(_RINGS) and any(f.pid == pid for f in found)):
                 raise StagingError("it is mapped")

@@ -37,6 +37,7 @@ os.rename("log", "../log")
 assert os.wait()[1] == 0
 """
 SHARE = f"rmdir {SHARES_NOW} 2>/dev/null || true"
+TWO_TABLES = "db.executescript('CREATE TABLE b (x); CREATE TABLE c (x)')"
 SCRIPTS = {
     "remade": "echo 1 >out/f; rm -rf out; mkdir out; echo 2 >out/g",
     "removed": "echo 1 >out/f; rm -r out",
@@ -194,6 +195,26 @@ def test_a_write_that_is_under_way_ends_before_its_file_is_moved(site, tmp_path,
         wait = f"until {is_waiting} || ! kill -0 $!; do sleep 0.01; done"
         done = site.run(f"{copy} {slow}/big out/f & {wait}; {SHARE}; wait $!; {WHERE} out")
     assert ((site.out / "f").read_bytes() == data, done.stdout != "tmpfs\n") == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("db = sqlite3.connect('out/db'); db.execute('CREATE TABLE a (x)')", TWO_TABLES),
+        ("db = sqlite3.connect('out/db')", TWO_TABLES),
+        ("s = socket(AF_UNIX); s.bind('out/s'); s.listen()", "socket(AF_UNIX).connect('out/s')"),
+    ],
+)
+def test_a_database_or_socket_still_works_after_the_job_starts_other_work(site, before, after):
+    imports = "import os, sqlite3; from socket import *"
+    (site.shared / "job.py").write_text(f"{imports}\n{before}\nos.system({SHARE!r})\n{after}")
+    site.run(f"{sys.executable} job.py")
+
+
+def test_a_log_can_still_be_followed_after_the_job_starts_other_work(site):
+    follow = "echo 1 >out/log; exec 3< <(exec tail -f out/log); trap 'kill $!' EXIT"
+    is_watching = "until grep -qs ^inotify /proc/$!/fdinfo/*; do sleep 0.01; done"
+    site.run(f"{follow}; {is_watching}; {SHARE}; echo 2 >>out/log; timeout 60 grep -qm1 2 <&3")
 
 
 @pytest.mark.parametrize("before", ["rm -f asm/done", "cd asm || :; cd $OLDPWD"])
