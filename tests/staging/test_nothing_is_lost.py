@@ -241,9 +241,9 @@ is_full, looks = Tier.is_full, os.open({str(looks)!r}, os.O_WRONLY)
 Tier.is_full = lambda tier: (is_full(tier), os.write(looks, b"."))[0]"""
 
     def until_the_tier_is_checked():
-        """Twice, as one check may have begun already."""
+        """Twice, as one check may have begun already. None comes once the copy has gone."""
         goal = looks.stat().st_size + 2
-        until(lambda: looks.stat().st_size >= goal)
+        until(lambda: looks.stat().st_size >= goal or not site.journals)
 
     site.tier = small_tier
     put(site.out, {"result": "old"})
