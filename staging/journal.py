@@ -135,9 +135,11 @@ class Journal:
 
     def is_whole(self) -> bool:
         """False if something, such as a site's clean-up, has been deleting from the folder."""
-        return all(
-            map(Path.exists, (self.folder / "header.json", self.baseline, self._oldest_file))
-        )
+        needed = self.folder / "header.json", self.baseline
+        return all(map(Path.exists, needed)) and self.has_oldest_file()
+
+    def has_oldest_file(self) -> bool:
+        return self._oldest_file.exists()
 
     def mark(self, mark: Mark) -> None:
         self._marks.add(mark)  # the tier may be out of inodes

@@ -217,6 +217,7 @@ class Restaging:
                 return
         self.mounter.unmount(str(staged.mounted_at))
         if role is Role.IN:  # the job may have files of the copy open, so it must stay in the cache
+            staged.note_clean_up()
             staged.state = None
         else:
             staged.discard()

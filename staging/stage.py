@@ -197,6 +197,7 @@ class Stage:
 
     def _note_end(self) -> None:
         for staged in self._all:
+            staged.note_clean_up()
             if staged.copy and staged.saving:
                 staged.copy.journal.mark(Mark.ENDED)
             elif staged.copy and staged.copy.journal.has(Mark.FILLED):

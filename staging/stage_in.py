@@ -88,6 +88,9 @@ class StageIn:
             with lease.renewed([self._lease] if self._lease else []):
                 copy, listing = self._sealed(shared, tiers) or self._checked(shared, tiers)
             with _discarded_on_error(copy):
+                if role is not Role.SCRATCH:
+                    times = (entry.mtime_ns for entry in listing.values() if entry.is_file)
+                    copy.journal.add_oldest_file(min(times, default=time.time_ns()))
                 copy.journal.begin(self._header(shared))
         except BaseException:
             if self._lease:
@@ -219,8 +222,6 @@ class StageIn:
                     if path in copied
                 }
                 copy.baseline = Baseline.create(copy.journal.baseline, records)
-                times = (entry.mtime_ns for entry in listing.values() if entry.is_file)
-                copy.journal.add_oldest_file(min(times, default=time.time_ns()))
         assert copy.claim
         growth = self.placement.growth(copy.journal.tier, self.directory.role)
         copy.most_bytes = space_for(listing) + growth

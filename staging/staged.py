@@ -79,6 +79,12 @@ class Staged:
             copied = outline_of(scan(local, 1, is_wanted))
         return copied != outline_of(scan(self.shared, LOOKING_THREADS, is_wanted, afresh=True))
 
+    def note_clean_up(self) -> None:
+        """For an input that the job has been using until now."""
+        is_used = self.state and self.directory.role is Role.IN
+        if is_used and self.copy and not self.copy.journal.has_oldest_file():
+            self.outcome.harm = f"something deleted files from its copy on {self.outcome.tier}"
+
     def has_files_that_are_never_saved(self) -> bool:
         """The job would miss them in the shared directory. A socket is one."""
         rules, is_scratch = self.directory.rules, self.directory.role is Role.SCRATCH

@@ -32,6 +32,16 @@ def test_a_clean_up_by_modification_time_deletes_nothing_that_is_shared(site):
     assert texts(site.out) == {"precious": "p", "new": "1"}
 
 
+@pytest.mark.parametrize("which", [["-type", "f", "-mtime", "+7"], ["-mindepth", "1"]])
+def test_a_clean_up_of_an_input_fails_the_job(site, which):
+    put(site.shared, {"in/old": "o"})
+    aged(site.shared / "in/old")
+    job = site.start("pause; ls in", "--in=in").until_paused()
+    subprocess.run(["find", site.tier, *which, "-delete"], check=True)
+    assert "something deleted files" in job.finish(status=74).complaints
+    assert site.run("ls in", "--in=in").stdout == "old\n"
+
+
 def test_copies_do_not_look_unused_to_a_purge_by_access_time(site):
     put(site.out, {"old": "o"})
     aged(site.out / "old")
