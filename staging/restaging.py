@@ -213,8 +213,8 @@ class Restaging:
             if staged.saving.journal.has(Mark.FILLED):
                 return
             self._save_all()
-            if not staged.saving.is_saved:
-                return
+            if not staged.saving.is_saved or staged.outcome.unsaved:
+                return  # after a conflict, the job's open file would become someone else's
         self.mounter.unmount(str(staged.mounted_at))
         if role is Role.IN:  # the job may have files of the copy open, so it must stay in the cache
             staged.note_clean_up()

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from staging import lease
+from staging.calls.needs import SHARES_NOW
 from tests.staging.trees import put, texts
 
 pytestmark = pytest.mark.slow
@@ -88,6 +89,15 @@ def test_a_name_that_someone_else_made_too_is_a_conflict(site, claim):
     job = site.start(f"pause; {claim}").until_paused()
     subprocess.run(claim, shell=True, cwd=site.shared, check=True)
     assert "someone else" in job.finish(status=74).complaints
+
+
+def test_a_job_with_a_conflict_is_not_given_the_other_writers_file(site):
+    script = f"exec 3>out/f; echo 1 >&3; pause; rmdir {SHARES_NOW} || true; echo 2 >&3"
+    job = site.start(script).until_paused()
+    put(site.out, {"f": "theirs\n"})
+    job.resume().finish(74)
+    assert texts(site.out)["f"] == "theirs\n"
+    assert "1\n2\n" in texts(site.out).values()
 
 
 def test_a_copy_of_a_leased_directory_is_not_leased(site):
