@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from slurm_plugins.controller import api_server, explanation, node_status, submi
 from slurm_plugins.controller.admin_requests import carry_out, mode_in_force
 from slurm_plugins.controller.auto_pause import AutoPause
 from slurm_plugins.controller.counters import Counters
+from slurm_plugins.controller.dependents import Dependents
 from slurm_plugins.controller.early_warnings import EarlyWarnings
 from slurm_plugins.controller.learner import FURTHEST_S, Learner, LookBack
 from slurm_plugins.controller.rerun_chores import Rerunner
@@ -83,7 +85,7 @@ class Service:
         self._overrides = OverrideStore(state_dir)
         self._overrides_stamp: object = None
         self._auto_pause, self._reporter = AutoPause(), ReportRunner(state_dir)
-        self._rerunner = Rerunner(learner.decisions)
+        self._rerunner, self._dependents = Rerunner(learner.decisions), Dependents()
         self._site_reader = Chore(
             "the cluster's settings are unread", self._read_site, SITE_EVERY_S, 2
         )
@@ -103,7 +105,6 @@ class Service:
             on_kill=self._note_kill,
             on_change_by_hand=lambda: self._resizer.chore.wake(),
             on_unknown_partition=self._site_reader.wake,
-            on_dependency=learner.staged.unsaved.note_dependency,
         )
         self._resizer: Resizer = Resizer(self._handler, config.resize_calls_per_minute)
         self._warnings = EarlyWarnings(
@@ -128,6 +129,7 @@ class Service:
         gc.freeze()  # or a full collection would walk the whole history during some submission
         api_server.start(questions, config.endpoint, self._answer)
         self._rerunner.start()
+        self._dependents.chore.start()
         for chore in (self._resizer.chore, self._site_reader, self._syncer, self._warnings.chore):
             chore.start()
         Chore("no jobs were learned", self._learn, LEARN_EVERY_S).start()
@@ -243,9 +245,10 @@ class Service:
         if any(node_status.has_changed(before.get(n), measured.nodes[n]) for n in sent.plugins):
             self._update_site(None)
             self._site_reader.wake()  # it may be back in use
+        self._learner.staged.unsaved.take(sent.unsaved)
         allowed_s = EPILOG_SHARE * self._handler.context.site.epilog_timeout_s
         return {
-            "awaited": self._learner.staged.unsaved.take(sent.unsaved),
+            "has_dependents": self._dependents.of(chain(*sent.unsaved.values()), sent.sent),
             "epilog_s": int(min(allowed_s, 60 * self._config.staging.flush_minutes)),
             "ready": self._learner.staged.watched.take(sent.reports, int(time.time())),
         }

@@ -139,15 +139,12 @@ class SubmitHandler:
     on_kill: Callable[[str], None]
     on_change_by_hand: Callable[[], None]
     on_unknown_partition: Callable[[], None]
-    on_dependency: Callable[[str], None]
     _predictions: OrderedDict[tuple[int, str], Decision] = field(default_factory=OrderedDict)
 
     def answer(self, fields: Mapping[str, str]) -> Reply:
         if fields["event"] == "submit":
             return self._submit(fields)
-        if fields["event"] == "dependency":
-            self.on_dependency(fields["dependency"])
-        elif token := Token.find(fields["token"]):
+        if token := Token.find(fields["token"]):
             self._update(fields["event"], _job_id(fields), token)
         return UNCHANGED
 

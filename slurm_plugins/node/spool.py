@@ -160,8 +160,8 @@ class Spool:
         found = []
         for path in sorted(self.written.iterdir()):
             with suppress(OSError, ValueError):
-                state = {"run": f"job{path.name}", "waits": (self.completing / path.name).exists()}
-                found.append(json.loads(path.read_bytes()) | state)
+                found.append(json.loads(path.read_bytes()) | {"run": f"job{path.name}"})
+                found[-1]["completing_since"] = (self.completing / path.name).stat().st_mtime
         return found
 
 

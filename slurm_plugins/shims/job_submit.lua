@@ -11,7 +11,6 @@ local DEADLINE_S = 0.1
 local SLOW_S, SLOW_IN_A_ROW = DEADLINE_S / 4, 5
 local FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
 local MAX_TEXT_BYTES = 65536
-local MAX_DEPENDENCY_BYTES = 4000 -- stage.c passes on no more
 
 local TOKEN = "sfit1:[%w_=,]+"
 local NO_VAL16, NO_VAL, INFINITE = 65534, 4294967294, 4294967295
@@ -271,24 +270,11 @@ local function size_job(job, partitions, own_requeue)
     if advice ~= "" then slurm.log_user("%s", advice) end
 end
 
--- A batch job waits by itself for the unsaved files of the jobs in its SLURM_JOB_DEPENDENCY. For any
--- other dependent, such as an srun, the service must keep those jobs COMPLETING.
-local function tell_of_dependency(job)
-    local text = job.dependency or ""
-    if not (text:gsub("afterok[%d_:]*", "")):find("%d") then return end
-    local can_wait = job.script and job.environment.SLURM_JOB_DEPENDENCY == text
-    if can_wait and #text <= MAX_DEPENDENCY_BYTES then return end
-    ask_service(function() return {event = "dependency", dependency = text:sub(1, MAX_TEXT_BYTES)} end)
-end
-
 function slurm_job_submit(job, partitions, uid)
     if uid == ROOT and job.partition == HOLDERS_PARTITION then return slurm.SUCCESS end
     local own_requeue = job.requeue
     local verdict = ask_site("slurm_job_submit", job, partitions, uid)
-    if verdict == slurm.SUCCESS then
-        guarded(size_job, job, partitions, own_requeue)
-        guarded(tell_of_dependency, job)
-    end
+    if verdict == slurm.SUCCESS then guarded(size_job, job, partitions, own_requeue) end
     return verdict
 end
 
@@ -446,7 +432,6 @@ function slurm_job_modify(update, job, partitions, uid)
     end
     if guarded(is_stale, update, job) then return slurm.ERROR end
     guarded(follow_update, update, job)
-    guarded(tell_of_dependency, update)
     return slurm.SUCCESS
 end
 

@@ -207,7 +207,7 @@ static bool may_be_staged_unasked(void)
 /* A job that COMPLETED has saved its files. One that was stopped may not have. */
 static bool may_follow_a_stopped_job(spank_t spank)
 {
-    char text[4096] = ""; /* see MAX_DEPENDENCY_BYTES in job_submit.lua */
+    char text[4096] = "";
     bool follows = spank_getenv(spank, "SLURM_RESTART_COUNT", text, sizeof text) == ESPANK_SUCCESS;
     if (spank_getenv(spank, "SLURM_JOB_DEPENDENCY", text, sizeof text) == ESPANK_SUCCESS)
         for (char *rest = text, *one; (one = strsep(&rest, ",?"));) /* a bare id means afterany */

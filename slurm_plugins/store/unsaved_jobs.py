@@ -1,12 +1,10 @@
 """In staging.db: the attempts whose files each node has yet to save, for their dependents."""
 
-from collections import deque
 from collections.abc import Collection, Mapping
 
 from pydantic import BaseModel, Field
 
 from predictor.store.sqlite import Database
-from slurm_plugins.slurm.dependency import jobs_that_may_fail
 
 TABLES = """
 CREATE TABLE unsaved (
@@ -14,9 +12,7 @@ CREATE TABLE unsaved (
     job_name TEXT NOT NULL
 );
 CREATE INDEX unsaved_by_node ON unsaved (node);
-CREATE TABLE awaited (job_id TEXT PRIMARY KEY);
 """
-MOST_AWAITED, MOST_UNSTORED = 100_000, 1000
 
 
 class Unsaved(BaseModel):
@@ -26,6 +22,12 @@ class Unsaved(BaseModel):
     uid: int = Field(ge=0, lt=2**32)
     job_id: str
     job_name: str
+    completing_since: float | None = None
+    """When its epilog began to wait, by the node's clock."""
+
+    @property
+    def ids(self) -> tuple[str, str, str]:
+        return _ids(self.run, self.job_id)
 
 
 class UnsavedJobs:
@@ -33,30 +35,14 @@ class UnsavedJobs:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._unstored = deque[str](maxlen=MOST_UNSTORED)
 
-    def note_dependency(self, dependency: str) -> None:
-        """For a job that will not ask us as it starts. The next `take` stores it."""
-        self._unstored.append(dependency)
-
-    def take(self, by_node: Mapping[str, list[Unsaved]]) -> list[str]:
-        """Returns the runs that must stay COMPLETING, because such a job depends on them.
-
-        A node sends its whole list, so a message that was lost does no lasting harm.
-        """
+    def take(self, by_node: Mapping[str, list[Unsaved]]) -> None:
+        """A node sends its whole list, so a message that was lost does no lasting harm."""
         with self._database.writing() as database:
-            while self._unstored:
-                named = [(one,) for one in jobs_that_may_fail(self._unstored.popleft())]
-                database.executemany("REPLACE INTO awaited VALUES (?)", named)
-                too_old = "DELETE FROM awaited WHERE rowid <= (SELECT MAX(rowid) FROM awaited) - ?"
-                database.execute(too_old, (MOST_AWAITED,))
             for node, jobs in by_node.items():
                 database.execute("DELETE FROM unsaved WHERE node = ?", (node,))
                 rows = [(node, one.run, one.uid, one.job_id, one.job_name) for one in jobs]
                 database.executemany("INSERT INTO unsaved VALUES (?, ?, ?, ?, ?)", rows)
-        query = "SELECT 1 FROM awaited WHERE job_id IN (?, ?, ?)"
-        unsaved = (one for jobs in by_node.values() for one in jobs)
-        return [u.run for u in unsaved if self._database.query(query, *_ids(u.run, u.job_id))]
 
     def among(
         self, ids: Collection[str], uid: int, job_name: str | None, live_nodes: Collection[str]

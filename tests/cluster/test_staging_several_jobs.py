@@ -19,7 +19,7 @@ def tasks_end(cluster, job_id, count):
 def start_one_that_saves_when_stopped(work):
     put(work.backing, {"out/checkpoint": "1\n"})
     work.give_to_user()
-    save = "yes 2 | head -c 20M >out/new; mv out/new out/checkpoint"
+    save = "yes 2 | head -c 50M >out/new; mv out/new out/checkpoint"
     job_id = work.sbatch(f"trap '{save}; exit 1' TERM; pause", "--stage-out=out", "-Jchain", "-wn1")
     until(work.gate.exists)
     return job_id
@@ -72,28 +72,38 @@ def test_an_arrays_tasks_may_each_have_a_copy(cluster, work, options):
         ["-dafterany:{}", "--stage-out=out"],
         ["-dafternotok:{}"],
         ["-d{}"],
-        ["-dsingleton"],
         ["--stage-out=out"],
     ],
 )
 def test_a_job_that_follows_a_stopped_one_resumes_from_its_last_checkpoint(cluster, work, options):
     first = start_one_that_saves_when_stopped(work)
-    if "-dsingleton" in options:  # Slurm starts it without waiting for the first one's epilog
-        until(lambda: is_known_as_unsaved(cluster, first))
     work.control(bw_mb=1)
+    cluster.run("scancel", first)
+    until(lambda: cluster.show(first, "State") == "CANCELLED")
     options = [option.format(first) for option in options]
     second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", *options)
-    cluster.run("scancel", first)
     until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{second}.out", ""))
-    until(lambda: cluster.show(first, "State") == "CANCELLED")
     work.control(bw_mb=0)
     assert cluster.finish(second) == "COMPLETED"
     assert sorted(found := texts(work.backing / "out")) == ["checkpoint", "result"]
     assert found["result"] == "2\n"
 
 
-@pytest.mark.parametrize("case", ["scontrol", "srun", "no service"])
-def test_a_stopped_job_stays_completing_for_a_dependent_that_cannot_wait(cluster, work, case):
+def test_a_singleton_waits_for_the_files_of_a_job_that_is_stopped(cluster, work):
+    """Slurm starts it without waiting for the first one's epilog."""
+    first = start_one_that_saves_when_stopped(work)
+    until(lambda: is_known_as_unsaved(cluster, first))
+    work.control(bw_mb=1)
+    second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", "-dsingleton")
+    cluster.run("scancel", first)
+    until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{second}.out", ""))
+    work.control(bw_mb=0)
+    assert cluster.finish(second) == "COMPLETED"
+    assert texts(work.backing / "out")["result"] == "2\n"
+
+
+@pytest.mark.parametrize("case", ["srun", "scontrol while no service ran", "no service"])
+def test_a_stopped_job_stays_completing_for_a_dependent_in_the_queue(cluster, work, case):
     first = start_one_that_saves_when_stopped(work)
     until(lambda: is_known_as_unsaved(cluster, first))
     after, read = f"afterany:{first}", "head -1 out/checkpoint >out/result"
@@ -102,18 +112,17 @@ def test_a_stopped_job_stays_completing_for_a_dependent_that_cannot_wait(cluster
             options = "-wn2", f"-d{after}", f"-D{work.path}", "-Jsecond"
             stack.enter_context(cluster.spawn("srun", *options, "sh", "-c", read))
             second = until(lambda: cluster.run("squeue", "-ho%i", "-nsecond"))
-        elif case == "scontrol":
-            second = work.sbatch(read, "-wn2", "--hold")
-            cluster.run("scontrol", "update", f"JobId={second}", f"Dependency={after}")
-            cluster.run("scontrol", "release", second)
-        else:
+        elif case == "no service":
             second = work.sbatch(read, "-wn2", f"-d{after}")
             stack.enter_context(cluster.stopped("sfit"))
+        else:
+            with cluster.stopped("sfit"):
+                second = work.sbatch(read, "-wn2", "--hold")
+                cluster.run("scontrol", "update", f"JobId={second}", f"Dependency={after}")
+                cluster.run("scontrol", "release", second)
         work.control(bw_mb=1)
         cluster.run("scancel", first)
-        until(
-            lambda: any(one.stat().st_size > 3 << 20 for one in work.backing.glob("out/.sfit-tmp*"))
-        )
+        until(lambda: any(f.stat().st_size > 8 << 20 for f in work.backing.glob("out/.sfit-tmp*")))
         assert [cluster.show(one, "State") for one in (first, second)] == ["COMPLETING", "PENDING"]
         work.control(bw_mb=0)
         assert cluster.finish(second) == "COMPLETED"

@@ -81,9 +81,12 @@ class Outbox:
         for key in filter(str.isalnum, answer.get("ready", ())):
             (self._spool.ready / key).touch()
         self._spool.put("epilog_s", f"{answer.get('epilog_s', 0)}\n")
-        for run in {one["run"] for one in unsaved if one["waits"]} - {*answer.get("awaited", ())}:
+        has_dependents = answer.get("has_dependents", {})
+        completing = {one["run"] for one in unsaved if "completing_since" in one}
+        for run in (run for run in completing if has_dependents.get(run) is False):
             self._spool.completing_marker(StagedAttempt.of(run)).unlink(missing_ok=True)
-        self._sent_state, self._sent_at = state, time.monotonic()
+        self._sent_state = state if completing <= has_dependents.keys() else {}  # so we ask again
+        self._sent_at = time.monotonic()
         for job_id in thrashing:
             del self._thrashing[job_id]
         for path in paths:
