@@ -75,7 +75,7 @@ def requeue_if_killed(job: QueuedJob, wait_s: float = 0) -> bool:
         if _is_as_listed(job):
             raise
         return False
-    queue.set_token(job, replace(token, state=State.OOM, late=True, priority=job.priority))
+    queue.update(job, replace(token, state=State.OOM, late=True, priority=job.priority))
     return True
 
 

@@ -81,7 +81,7 @@ class Rerunner:
                 if not (decision and is_cut and may_rerun and job.uid == report.uid):
                     continue
                 if thrashes(report, token.asked_mb * decision.shares_a_node, time.time()):
-                    queue.set_token(job, replace(token, state=State.OOM, cause=Cause.SLOW))
+                    queue.update(job, replace(token, state=State.OOM, cause=Cause.SLOW))
                     self.note_kill(job.job_id)
 
 

@@ -144,7 +144,7 @@ def apply(resize: Resize, decisions: DecisionStore, predictor: Predictor) -> Non
     if resize.size_mb is None:
         restore_request.restore(job)
     elif _is_uncut_already(job):
-        queue.set_token(job, job.token.resized(size_mb))
+        queue.update(job, job.token.resized(size_mb))
     else:
         queue.set_memory(job, size_mb, job.token.resized(size_mb))
     if not decision:

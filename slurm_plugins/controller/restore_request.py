@@ -47,7 +47,7 @@ def restore(job: QueuedJob) -> None:
     if token.is_moved:
         move_back(job)
         token = replace(token, move=None)
-        queue.set_token(job, token)
+        queue.update(job, token)
     if _is_sized_by_us(job):
         state = State.OPEN if token.state is State.CUT else State.LEFT
         queue.set_memory(job, token.asked_mb, replace(token, state=state, given_mb=token.asked_mb))

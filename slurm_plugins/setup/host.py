@@ -137,10 +137,6 @@ class Host:
         return staging_from(self.settings.get("staging", {}))
 
     @property
-    def stages(self) -> bool:
-        return bool(self.staging.roots and self.staging.tiers)
-
-    @property
     def spool(self) -> Path:
         return _plain(self.staging.spool_dir)
 

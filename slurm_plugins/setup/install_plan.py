@@ -1,6 +1,5 @@
 """What an install or an uninstall is about to do, and how that is shown to the admin."""
 
-import fcntl
 import json
 import os
 from collections.abc import Collection, Iterator
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from predictor.store.ownership import locked
 from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
 from slurm_plugins.setup.host import Host, HostRole
@@ -84,11 +84,7 @@ def alone_as_root(host: Host) -> Iterator[None]:
             raise SfitError("this needs root; --dry-run does not")
         yield
         return
-    with open(os.open(LOCK, os.O_CREAT | os.O_WRONLY, 0o600)) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SfitError("another sfit install or uninstall is running here") from None
+    with locked(LOCK, SfitError("another sfit install or uninstall is running here")):
         yield
 
 

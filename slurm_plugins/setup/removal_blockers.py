@@ -87,7 +87,7 @@ def _staged(host: Host) -> Iterator[str]:
     """Running staged jobs. Their next steps need the plugin, whose line may come from this host."""
     from slurm_plugins.store.staging_reports import StagingReports
 
-    if host.stages and (host.state_dir / "staging.db").exists():
+    if host.staging.is_on and (host.state_dir / "staging.db").exists():
         reports = StagingReports(host.state_dir)
         for job_id, user in local.running_on([]).items():
             if any(row["tier"] or not row["unstaged"] for row in reports.of(user, job_id, 0, 100)):

@@ -47,6 +47,16 @@ def execute(
         raise SlurmError(f"{argv[0]} gave no answer in {timeout_s:g} s") from None
 
 
+def show_all(kind: str) -> list[dict[str, str]]:
+    """The settings of each of the `nodes` or `partitions`, hidden ones included."""
+    return list(map(settings_in, run("scontrol", "--all", "--oneliner", "show", kind).splitlines()))
+
+
+def settings_in(line: str) -> dict[str, str]:
+    """Free text, such as a drain reason, comes last in a line, so a key's first value wins."""
+    return dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line)))
+
+
 def squeue_rows(
     columns: Sequence[str], *options: str, timeout_s: float = TIMEOUT_S
 ) -> Iterable[dict[str, str]]:

@@ -58,7 +58,7 @@ class NodeCalls:
 
     def memory(self) -> NodeMemory:
         line = self._run(2, "scontrol", "--oneliner", "show", "node", self._node)
-        values = dict(reversed(re.findall(r" (\w+)=(\S*)", line)))
+        values = commands.settings_in(line)
         if "RealMemory" not in values:
             raise SlurmError(f"slurmctld does not know the node {self._node}")
         total_mb = int(values["RealMemory"]) - int(values.get("MemSpecLimit", 0))
@@ -151,8 +151,7 @@ def all_gates() -> list[str]:
 
 def count_nodes() -> int:
     """The nodes in the largest partition, normally ours. That is far cheaper than listing nodes."""
-    output = commands.run("scontrol", "--all", "--oneliner", "show", "partitions")
-    return max([1, *map(int, re.findall(r" TotalNodes=(\d+)", output))])
+    return max([1, *(int(one.get("TotalNodes", 0)) for one in commands.show_all("partitions"))])
 
 
 def find_leftovers() -> tuple[list[Holder], list[str]]:

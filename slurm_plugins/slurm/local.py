@@ -147,10 +147,3 @@ def running_on(nodes: list[str]) -> dict[str, str]:
     if nodes:
         options.append(f"--nodelist={','.join(nodes)}")
     return dict(line.partition(" ")[::2] for line in commands.run("squeue", *options).splitlines())
-
-
-def partitions() -> dict[str, dict[str, str]]:
-    """Each partition's settings, as slurmctld has them now."""
-    output = commands.run("scontrol", "--all", "--oneliner", "show", "partitions")
-    found = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in output.splitlines())
-    return {one["PartitionName"]: one for one in found if "PartitionName" in one}

@@ -135,10 +135,6 @@ def request_now(job: QueuedJob) -> CurrentRequest:
     return CurrentRequest(fields, commands.minutes(cells[3]), excluded)
 
 
-def set_token(job: QueuedJob, token: Token) -> None:
-    update(job, token)
-
-
 def set_memory(job: QueuedJob, memory_mb: int, token: Token, *settings: str) -> None:
     if token.per is Per.GPU:
         update(job, token, *_memory_per_gpu(job, memory_mb), *settings)
@@ -158,6 +154,7 @@ def _memory_per_gpu(job: QueuedJob, memory_mb: int) -> list[str]:
 
 
 def update(job: QueuedJob, token: Token, *settings: str) -> None:
+    """Stores the token, and makes any other changes in the same call."""
     comment = f"AdminComment={token.written_over(job.admin_comment)}"
     commands.run("scontrol", "update", f"JobId={job.job_id}", *settings, comment)
 

@@ -114,18 +114,17 @@ class Site:
 
 def read_site() -> Site:
     config = read_config()
-    nodes = _nodes(commands.run("scontrol", "--all", "--oneliner", "show", "nodes"))
+    nodes = {n["NodeName"]: _node(n) for n in commands.show_all("nodes") if "RealMemory" in n}
     members: dict[str, list[Node]] = defaultdict(list)
     for node in nodes.values():
         for partition in node.partitions:
             members[partition].append(node)
-    partitions = _records(commands.run("scontrol", "--all", "--oneliner", "show", "partitions"))
     polls = "overmemorykill" in config.get("JobAcctGatherParams", "").lower()
     enforces_limits = "limits" in config.get("AccountingStorageEnforce", "")
     return Site(
         partitions={
             (name := record["PartitionName"]): _partition(record, members[name], config)
-            for record in partitions
+            for record in commands.show_all("partitions")
             if record.get("PartitionName") not in (None, holders.PARTITION)
         },
         default_memory=_memory(config, "DefMemPer"),
@@ -156,12 +155,6 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
-
-
-def _records(output: str) -> list[dict[str, str]]:
-    """Free text, such as a drain reason, comes last in a line, so a key's first value wins."""
-    lines = output.splitlines()
-    return [dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))) for line in lines]
 
 
 def _is_on(value: str) -> bool:
@@ -216,27 +209,22 @@ def _default(defaults: str, name: str) -> int:
     return int(found[1]) if found else 0
 
 
-def _nodes(output: str) -> dict[str, Node]:
-    nodes = {}
-    for record in _records(output):
-        if "RealMemory" not in record:
-            continue
-        kind = NodeKind(
-            memory_mb=int(record["RealMemory"]) - int(record.get("MemSpecLimit", 0)),
-            cpus=int(record.get("CPUEfctv") or record["CPUTot"]),
-            threads_per_core=int(record.get("ThreadsPerCore", 1)),
-            features=frozenset(record.get("AvailableFeatures", "").split(",")),
-            gres=_gres_names(record.get("Gres", "")),
-            gpus=_gpus(record.get("Gres", "")),
-        )
-        partitions = record.get("Partitions", "").split(",")
-        nodes[record["NodeName"]] = Node(
-            kind=kind,
-            partitions=tuple(name for name in partitions if name not in ("", holders.PARTITION)),
-            is_in_use=not OUT_OF_USE.search(record.get("State", "")),
-            release=release_in(record.get("Version", "")),
-        )
-    return nodes
+def _node(record: Mapping[str, str]) -> Node:
+    kind = NodeKind(
+        memory_mb=int(record["RealMemory"]) - int(record.get("MemSpecLimit", 0)),
+        cpus=int(record.get("CPUEfctv") or record["CPUTot"]),
+        threads_per_core=int(record.get("ThreadsPerCore", 1)),
+        features=frozenset(record.get("AvailableFeatures", "").split(",")),
+        gres=_gres_names(record.get("Gres", "")),
+        gpus=_gpus(record.get("Gres", "")),
+    )
+    partitions = record.get("Partitions", "").split(",")
+    return Node(
+        kind=kind,
+        partitions=tuple(name for name in partitions if name not in ("", holders.PARTITION)),
+        is_in_use=not OUT_OF_USE.search(record.get("State", "")),
+        release=release_in(record.get("Version", "")),
+    )
 
 
 def _gres_names(text: str) -> frozenset[str]:

@@ -197,7 +197,7 @@ def staging_epilog(probes: HostProbes) -> Iterator[Finding]:
     host = probes.host
     if wiring.names_ours(probes.running, "Epilog", host):
         yield ok("Nodes run our Epilog, so each new one needs `sfit install` before it joins.")
-    elif host.stages:
+    elif host.staging.is_on:
         says = "Without our Epilog, a stopped job's staged files wait up to 10 minutes to be saved."
         yield note(says, f"Run `sfit install --epilog` here, and {RECONFIGURE}.")
 

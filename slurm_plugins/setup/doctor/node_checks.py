@@ -86,7 +86,7 @@ def tiers(probes: HostProbes) -> Iterator[Finding]:
     if not staging.roots and not staging.tiers:
         yield ok("Staging is off.")
         return
-    if not probes.host.stages:
+    if not staging.is_on:
         yield problem("Staging needs both roots and tiers.", f"Set both in {probes.host.config}.")
     for root in staging.roots:
         if os.path.realpath(root) in map(os.path.realpath, NEVER_ROOTS):

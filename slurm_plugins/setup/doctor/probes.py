@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from slurm_plugins import api
 from slurm_plugins.errors import SfitError
 from slurm_plugins.setup.host import Host
-from slurm_plugins.slurm import local
+from slurm_plugins.slurm import commands, local
 from slurm_plugins.slurm.conf_files import SlurmConf
 from slurm_plugins.slurm.site import Site, read_site
 
@@ -82,7 +82,8 @@ class HostProbes:
 
     @cached_property
     def partitions(self) -> dict[str, dict[str, str]]:
-        return local.partitions()
+        found = commands.show_all("partitions")
+        return {one["PartitionName"]: one for one in found if "PartitionName" in one}
 
 
 Check = Callable[[HostProbes], Iterator[Finding]]
