@@ -258,11 +258,8 @@ def _encoders(
         yield None, False
         return
     saved = last.vectors if last else {}
-    if (
-        last
-        and last.training.label == model_files.label(name, True)
-        and not (draft / ADAPTER).exists()
-    ):
+    adapted_label = model_files.label(name, adapted=True)
+    if last and last.training.label == adapted_label and not (draft / ADAPTER).exists():
         shutil.copytree(last.folder / ADAPTER, draft / ADAPTER)
     yield Embeddings.resumed(encoders.load_encoder(name), saved), False
     if (draft / ADAPTER).exists():

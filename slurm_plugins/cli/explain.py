@@ -122,11 +122,8 @@ def _outcome_lines(answer: dict[str, Any]) -> Iterator[str]:
 def _attempt_facts(attempt: dict[str, Any]) -> Iterator[str]:
     yield attempt["state"]
     if attempt["out_of_memory"]:
-        yield (
-            "out of memory at the full size that it asked for"
-            if attempt["could_grow"]
-            else "out of memory"
-        )
+        where = " at the full size that it asked for" if attempt["could_grow"] else ""
+        yield f"out of memory{where}"
     if attempt["peak_mem_mb"]:
         yield f"peak {attempt['peak_mem_mb']:.0f}M per node ({attempt['peak_source']})"
     if attempt["peak_vram_mb"]:
@@ -173,16 +170,13 @@ def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
     if not row["tier"]:
         yield f"{what}: {'no, ' + row['unstaged'] if row['unstaged'] else 'not copied yet'}"
         return
-    facts = [
-        f"to {row['tier']}",
-        f"{'found in the cache,' if row['cached'] else 'copied'} {moved('in')}",
-    ]
+    how = "found in the cache," if row["cached"] else "copied"
+    facts = [f"to {row['tier']}", f"{how} {moved('in')}"]
     if row.get("waited_s"):
         facts.insert(0, f"waited {row['waited_s']:,.0f} s for another job's copy")
     if row["seconds_out"]:
         facts.append(f"saved {moved('out')}{' after the job ended' * (row['saved_by'] == 'agent')}")
     yield f"{what}: {'; '.join(facts)}"
-    for remark in filter(
-        None, [*row["remarks"], row["unsaved"] and f"not saved: {row['unsaved']}"]
-    ):
-        yield f"         {remark}"
+    yield from (f"         {remark}" for remark in row["remarks"] if remark)
+    if row["unsaved"]:
+        yield f"         not saved: {row['unsaved']}"

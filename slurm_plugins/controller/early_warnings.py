@@ -52,11 +52,10 @@ class EarlyWarnings:
         report = self._reports.pop()
         if self._reports:
             self.chore.wake()
-        found = job_state.of(report.job_id)
-        decision = (
-            self._decisions.decision(found.token.decision_id) if found and found.token else None
-        )
-        if not (found and decision and decision.uid == report.uid):
+        if not (found := job_state.of(report.job_id)) or not found.token:
+            return
+        decision = self._decisions.decision(found.token.decision_id)
+        if not decision or decision.uid != report.uid:
             return
         job = replace(decision.job, job_id=found.name)
         if report.failed and found.state not in STOPPED_BY_OTHERS:

@@ -196,7 +196,7 @@ def _resize(
     terms = context.overrides.terms(facts := decision.facts)
     changes = decisions.changes(decision.id)
     by_hand = {change.kind for change in changes if change.job_id in (job.job_id, job.array_id)}
-    why, partition = "", context.site.partitions.get(facts.partition)
+    why, gpu, partition = "", decision.gpu, context.site.partitions.get(facts.partition)
     if "reshaped" in by_hand:
         why = CHANGED
     elif reason := leave_alone.reason_to_hold_back(terms, facts.partition.split(","), context.site):
@@ -207,13 +207,8 @@ def _resize(
         why = f"slurmfit is now in {terms.mode} mode"
     elif job.token.is_moved and not context.gpus.rewrite:
         why = "the admin has stopped moving jobs to other GPUs"
-    elif (
-        job.token.is_moved
-        and decision.gpu
-        and partition
-        and decision.gpu.kind not in partition.gpus_in_use
-    ):
-        why = f"all the nodes with {decision.gpu.kind} are down or drained"
+    elif job.token.is_moved and gpu and partition and gpu.kind not in partition.gpus_in_use:
+        why = f"all the nodes with {gpu.kind} are down or drained"
     if why and restore_request.can_be_restored(job):
         return Resize(job, decision, None, why)
     asked_mb = job.token.asked_mb

@@ -72,11 +72,8 @@ class StagingVerdict:
 
     @property
     def staged(self) -> list[ChosenDirectory]:
-        return [
-            one
-            for one in self.choices
-            if not one.obstacle and self.state is AutoStagingState.CHOSEN
-        ]
+        is_chosen = self.state is AutoStagingState.CHOSEN
+        return [one for one in self.choices if is_chosen and not one.obstacle]
 
     @property
     def gain_s(self) -> float:
@@ -114,15 +111,13 @@ def judge(
     times = [run.seconds for run in ended if not run.status]
     unstaged_s, staged_s = median(run.seconds for run in runs), median(times) if times else None
     why = next((one.trouble for one in staged if one.trouble), "")
-    why = why or "a staged run failed, and unstaged ones had not" * any(
-        _has_failed(run, unstaged_s) for run in ended
-    )
+    if not why and any(_has_failed(run, unstaged_s) for run in ended):
+        why = "a staged run failed, and unstaged ones had not"
     if not why and staged_s and len(times) >= LEAST_RUNS and staged_s >= unstaged_s:
         why = "staged runs were no faster"
-    verdict = (
-        StagingVerdict(AutoStagingState.STOPPED, why) if why else _choose(runs, unstaged_s, others)
-    )
-    return replace(verdict, unstaged_s=unstaged_s, staged_s=staged_s)
+    if why:
+        return StagingVerdict(AutoStagingState.STOPPED, why, (), unstaged_s, staged_s)
+    return replace(_choose(runs, unstaged_s, others), unstaged_s=unstaged_s, staged_s=staged_s)
 
 
 def _has_failed(run: WatchedRun, unstaged_s: float) -> bool:
@@ -204,11 +199,9 @@ def _same_in_each(
             if not levels:
                 return template, usages
             new_ones = {_above(one.path, levels - 1) for one in usages if one.is_written}
-            return (
-                (f"{template}/{_start_of(new_ones)}{ANY_NEW}", usages)
-                if len(new_ones) == len(usages)
-                else None
-            )
+            if len(new_ones) != len(usages):
+                return None
+            return f"{template}/{_start_of(new_ones)}{ANY_NEW}", usages
     return None
 
 

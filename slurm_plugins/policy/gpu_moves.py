@@ -13,12 +13,7 @@ from typing import NamedTuple
 from slurm_plugins.config import Gpus, GpuType
 from slurm_plugins.policy import leave_alone
 from slurm_plugins.policy.node_fit import could_run
-from slurm_plugins.policy.script_text import (
-    SRUN,
-    commands_in,
-    may_hide_failure,
-    unseen_commands,
-)
+from slurm_plugins.policy.script_text import SRUN, commands_in, may_hide_failure, unseen_commands
 from slurm_plugins.policy.submission import Submission
 from slurm_plugins.slurm.gres import GpuRequest
 from slurm_plugins.slurm.hostlist import fingerprint
@@ -87,9 +82,8 @@ class Offer:
                 if shards <= MOST_OF_A_CARD * kind.shards:
                     sizes.append((shards * kind.memory_mb // kind.shards, shards, kind))
         advice = None
-        for memory_mb, shards, kind in sorted(
-            sizes, key=lambda size: (*size[:2], size[2].slowdown)
-        ):
+        sizes.sort(key=lambda size: (*size[:2], size[2].slowdown))
+        for memory_mb, shards, kind in sizes:
             if not need_mb <= memory_mb < self.asked_mb:
                 continue
             name = f"shard:{kind.name}:{shards}" if shards else f"gpu:{kind.name}"
@@ -118,9 +112,8 @@ class Offer:
         unseen = unseen_commands(job.script or "", job.discards_errors)
         if may_hide_failure(job.script or "", unseen):
             raise _Obstacle("it could run out of GPU memory with no sign in its output or status")
-        minutes, stretched = self._time_limits(
-            kind.slowdown * (kind.shard_slowdown if shards else 1)
-        )
+        slowdown = kind.slowdown * (kind.shard_slowdown if shards else 1)
+        minutes, stretched = self._time_limits(slowdown)
         way, fields, excluded = Way.TYPE, request.retyped(kind.name), ""
         if shards:
             self._check_shards(kind)

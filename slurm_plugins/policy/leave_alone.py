@@ -175,9 +175,8 @@ def limit_on(job: Submission, site: Site) -> Limit:
 def obstacle_to(request: Memory, job: Submission, site: Site) -> Reason | None:
     """Why Slurm would not run this job at this size, just as it is, in all of its partitions."""
     gpus_a_node = math.ceil(job.gpus / job.least_nodes)
-    node_mb = request.mb * {Per.CPU: job.least_cpus_a_node, Per.GPU: gpus_a_node}.get(
-        request.per, 1
-    )
+    shares = {Per.NODE: 1, Per.CPU: job.least_cpus_a_node, Per.GPU: gpus_a_node}
+    node_mb = request.mb * shares[request.per]
     job_mb = request.mb * {Per.CPU: job.cpus, Per.GPU: job.gpus}.get(request.per, job.least_nodes)
     if job.nodes_are_fixed:
         node_mb = max(node_mb, math.ceil(job_mb / job.least_nodes))

@@ -49,19 +49,18 @@ def expanded(template: str, ids: Ids, workdir: str, arguments: Sequence[str]) ->
         return arguments[int(found[1]) - 1].rstrip("/").replace("%", "%%") if found[1] else "%%"
 
     try:
-        return os.path.normpath(
-            os.path.join(workdir, ids.expand(_ARGUMENT.sub(argument, template)))
-        )
+        path = ids.expand(_ARGUMENT.sub(argument, template))
     except IndexError:
         return None
+    return os.path.normpath(os.path.join(workdir, path))
 
 
 def _spellings(part: str, run: WatchedRun) -> list[str]:
     found = [part.replace("%", "%%")]
     if part.isascii() and part.isdecimal() and len(part) < 10:
-        numbers = {"j": run.job_id} | (
-            {"A": run.array_id, "a": run.task} if run.ids.is_task else {}
-        )
+        numbers = {"j": run.job_id}
+        if run.ids.is_task:
+            numbers |= {"A": run.array_id, "a": run.task}
         widths = [str(len(part))] + [""] * (str(int(part)) == part)
         found += [f"%{w}{key}" for key, n in numbers.items() if n == int(part) for w in widths]
     arguments = enumerate(run.arguments[:9], 1)

@@ -43,17 +43,12 @@ class StagingPlanner:
         inputs, outputs, scratch = proposals = self._proposals(job, override)
         if not (self.settings.auto or any(proposals)):
             return NOTHING
-        key = hashlib.blake2b(
-            ascii((job.uid, job.script, proposals)).encode(), digest_size=8
-        ).hexdigest()
-        if (state := self.states.get((job.user, key))) in (
-            AutoStagingState.NO_GAIN,
-            AutoStagingState.STOPPED,
-        ):
+        identity = ascii((job.uid, job.script, proposals)).encode()
+        key = hashlib.blake2b(identity, digest_size=8).hexdigest()
+        state = self.states.get((job.user, key))
+        if state in (AutoStagingState.NO_GAIN, AutoStagingState.STOPPED):
             return StagingRequest(about=key)
-        arguments = (
-            job.arguments.split(" ", MOST_ARGUMENTS)[:MOST_ARGUMENTS] if job.arguments else []
-        )
+        words = job.arguments.split(" ", MOST_ARGUMENTS) if job.arguments else []
         may_stage = terms.mode is Mode.ENFORCE
         return StagingRequest(
             inputs=inputs,
@@ -64,7 +59,7 @@ class StagingPlanner:
             ready=may_stage and state in (AutoStagingState.PROMISING, AutoStagingState.CHOSEN),
             may_need_setuid=SETUID.search(job.script) is not None,
             workdir=job.workdir or "/",
-            arguments=tuple(one[:LONGEST_ARGUMENT] or "-" for one in arguments),
+            arguments=tuple(one[:LONGEST_ARGUMENT] or "-" for one in words[:MOST_ARGUMENTS]),
         )
 
     def with_ram(

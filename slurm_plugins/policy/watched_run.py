@@ -36,9 +36,8 @@ class DirectoryUsage:
     def cost_s(self) -> float:
         """To copy it in, and to save what was written."""
         looks = LOOKS_TO_COPY + LOOKS_TO_SAVE * self.written_files / max(self.files, 1)
-        return (
-            looks * self.look_s + self.crowd_s + (self.bytes + self.written_bytes) / BYTES_A_SECOND
-        )
+        transfer_s = (self.bytes + self.written_bytes) / BYTES_A_SECOND
+        return looks * self.look_s + self.crowd_s + transfer_s
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,17 +63,12 @@ class WatchedRun:
     @property
     def is_within_bounds(self) -> bool:
         """A job's owner can forge everything here except the ids, the times and the status."""
-        numbers = [
-            v for one in self.directories for v in vars(one).values() if not isinstance(v, str)
-        ]
-        texts = [
-            self.workdir,
-            *self.arguments,
-            *(t for d in self.directories for t in (d.path, d.obstacle)),
-        ]
-        are_few = len(self.directories) <= MOST_DIRECTORIES and len(self.arguments) < 10
-        return (
-            are_few and all(0 <= n < 1e15 for n in numbers) and max(map(len, texts)) <= LONGEST_PATH
+        if len(self.directories) > MOST_DIRECTORIES or len(self.arguments) >= 10:
+            return False
+        values = [value for one in self.directories for value in vars(one).values()]
+        return all(
+            len(value) <= LONGEST_PATH if isinstance(value, str) else 0 <= value < 1e15
+            for value in (self.workdir, *self.arguments, *values)
         )
 
     @property

@@ -85,11 +85,11 @@ class PathChange:
         return cls(path, content_at(path), after, why, **how)
 
     @classmethod
-    def edit(cls, path: Path, data: bytes, why: str = "") -> "PathChange":
+    def edit(cls, path: Path, data: bytes) -> "PathChange":
         """A change to a file's content. It follows links, and keeps the mode and the owner."""
         before = content_at(path := path.resolve())
         after = replace(before, data=data) if isinstance(before, PlannedFile) else PlannedFile(data)
-        return cls(path, before, after, why)
+        return cls(path, before, after)
 
     @property
     def is_needed(self) -> bool:

@@ -96,15 +96,8 @@ class StagingReports:
             raise SfitError("the report is too long")
         user, array_id = user_name(uid), report.job_id.partition("_")[0]
         key = (user, array_id, report.job_id, report.attempt, report.node, report.by)
+        row = (*key, now, report.overhead_mb(counted), text, report.held_mb(), report.anonymous_mb)
         with self._database.writing() as database:
-            row = (
-                *key,
-                now,
-                report.overhead_mb(counted),
-                text,
-                report.held_mb(),
-                report.anonymous_mb,
-            )
             database.execute(f"REPLACE INTO reports VALUES (?{', ?' * 10})", row)
             database.execute(
                 """DELETE FROM reports WHERE rowid IN (SELECT rowid FROM reports WHERE user = ?
@@ -126,10 +119,8 @@ class StagingReports:
                 where = {"job_id": task, "attempt": attempt, "node": node, "saved_by": sender}
                 row = rows.setdefault((task, attempt, node, one["path"]), one | where)
                 if sender != "job":
-                    saving = {
-                        key: one[key] for key in ("bytes_out", "seconds_out", "remarks", "unsaved")
-                    }
-                    row |= saving | where
+                    of_saving = ("bytes_out", "seconds_out", "remarks", "unsaved")
+                    row |= {key: one[key] for key in of_saving} | where
         return [row for _, row in sorted(rows.items())][:most]
 
     def without_overhead(self, job: Job) -> Job:

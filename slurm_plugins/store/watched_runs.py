@@ -55,13 +55,11 @@ class WatchedRuns:
 
     def reload(self, now: int) -> None:
         """Another process may have pruned the store."""
-        query = (
-            "SELECT user, key, state FROM verdicts WHERE state != ? AND (state != ? OR time > ?)"
-        )
+        query = """SELECT user, key, state FROM verdicts
+            WHERE state != ? AND (state != ? OR time > ?)"""
+        values = (AutoStagingState.WATCHED, AutoStagingState.NO_GAIN, now - NO_GAIN_LASTS_S)
         with self._database.reading() as database:
-            rows = database.execute(
-                query, (AutoStagingState.WATCHED, AutoStagingState.NO_GAIN, now - NO_GAIN_LASTS_S)
-            )
+            rows = database.execute(query, values)
             found = {(user, key): AutoStagingState(state) for user, key, state in rows}
             self.states.update(found)
             for gone in self.states.keys() - found.keys():

@@ -64,6 +64,5 @@ def _train(state_dir: Path, config: Config) -> str:
 def _back_up(state_dir: Path, config: Config, config_file: Path | None) -> str:
     if not config.backup_dir:
         return "skipped, as backup_dir is not set"
-    return (
-        f"wrote {backups.back_up(state_dir, config.backup_dir, config_file, config.keep_backups)}"
-    )
+    backup = backups.back_up(state_dir, config.backup_dir, config_file, config.keep_backups)
+    return f"wrote {backup}"

@@ -30,9 +30,8 @@ class Schedule:
         count, size = len(self), self.batch_size
         order = np.arange(self.inputs)
         if self.shuffle:
-            np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch])).shuffle(
-                order
-            )
+            entropy = np.random.SeedSequence(self.seed, spawn_key=[epoch])
+            np.random.default_rng(entropy).shuffle(order)
         share = order[self.rank :: self.world_size]
         if len(share) < count:  # it cannot fill its batches without repeating another rank's seed
             share = np.append(share, order[0])

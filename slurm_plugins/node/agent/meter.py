@@ -85,9 +85,7 @@ class JobUsage:
 class Meter:
     """Follows the plugin's notes of steps, and reports each job's usage when its last step ends."""
 
-    def __init__(
-        self, notes: Path, on_end: Report, on_thrashing: Report, watcher: Watcher | None = None
-    ) -> None:
+    def __init__(self, notes: Path, on_end: Report, on_thrashing: Report, watcher: Watcher) -> None:
         self._watcher = watcher
         self._notes = notes
         self._on_end, self._on_thrashing = on_end, on_thrashing
@@ -129,7 +127,7 @@ class Meter:
         usage.steps += 1
         usage.is_whole &= time.time() < note.began + LATEST_START_S
         self._known[name] = note
-        if self._watcher and usage.is_whole:
+        if usage.is_whole:
             self._watcher.begin(note, usage.stepds)
 
     def _end(self, name: str, note: StepNote) -> None:
@@ -141,8 +139,7 @@ class Meter:
         elif not usage.by_cgroup:
             usage.take_largest_process(int(last.get("maxrss", 0)) / 1024)
         usage.stepds.discard(note.stepd)
-        if self._watcher:
-            self._watcher.end(note)
+        self._watcher.end(note)
         del self._known[name.removesuffix(ENDED)]
         try:
             if not usage.stepds:

@@ -62,19 +62,14 @@ class Waits:
                 self.seconds[self._last_written] += weight_s
             return True
         arguments = [int(word, 16) for word in words]
-        paths, texts = [], []
+        paths = []
         for at, text in call.paths:
-            texts.append(
-                linux.text_in(thread, arguments[text])
-                if text is not None and arguments[text]
-                else ""
-            )
-            start = (
-                "/"
-                if texts[-1].startswith("/")
-                else os.readlink(start_of(thread, None if at is None else arguments[at]))
-            )
-            paths.append(os.path.normpath(os.path.join(start, texts[-1])))
+            address = 0 if text is None else arguments[text]
+            path = linux.text_in(thread, address) if address else ""
+            if not path.startswith("/"):
+                start = start_of(thread, None if at is None else arguments[at])
+                path = os.path.join(os.readlink(start), path)
+            paths.append(os.path.normpath(path))
         if not (path := paths[-1]).startswith("/") or path.startswith(_NOT_FILES):
             return False
         folder, name = os.path.split(path)

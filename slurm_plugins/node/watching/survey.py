@@ -57,16 +57,11 @@ class Survey:
     """Picks the directories that may be worth staging, and finds what forbids staging each."""
 
     def __init__(self, watched: dict[str, Any], staging: node_config.Staging) -> None:
-        self._staging, self._plan, self._ids = (
-            staging,
-            StagingRequest.parse(watched["plan"]),
-            Ids(*watched["ids"]),
-        )
-        self.workdir, self._began, self._ended = (
-            _real(self._plan.workdir),
-            watched["began"],
-            watched["ended"],
-        )
+        self._staging = staging
+        self._plan = StagingRequest.parse(watched["plan"])
+        self._ids = Ids(*watched["ids"])
+        self.workdir = _real(self._plan.workdir)
+        self._began, self._ended = watched["began"], watched["ended"]
         self._waits = [
             Wait(_real(folder), writes, seconds)
             for folder, name, writes, seconds in watched["seconds"]
@@ -129,10 +124,8 @@ class Survey:
     def _usage(self, top: Path, role: Role | None) -> DirectoryUsage:
         is_written = self._is_written(top) if role is None else role is not Role.IN
         waited_s = round(sum(one.seconds for one in self._waits_in(top)), 2)
-        usage, began = (
-            DirectoryUsage(path=str(top), waited_s=waited_s, is_written=is_written),
-            time.monotonic(),
-        )
+        usage = DirectoryUsage(path=str(top), waited_s=waited_s, is_written=is_written)
+        began = time.monotonic()
         try:
             listing = self._scan(top)
         except FileNotFoundError:
@@ -140,11 +133,11 @@ class Survey:
         except (OSError, StagingError) as error:
             return replace(usage, obstacle=cause(error))
         small = [e for e in listing.values() if not e.is_directory and e.size < LARGE_BYTES]
-        written = [e for e in small if e.ctime_ns / 1e9 > self._began - TICK_S]
-        look_s, since = time.monotonic() - began, self._began - TICK_S
-        changes_by_folder = Counter(
-            parent_of(p) for p, e in listing.items() if e.ctime_ns / 1e9 > since
-        )
+        since = self._began - TICK_S
+        written = [e for e in small if e.ctime_ns / 1e9 > since]
+        look_s = time.monotonic() - began
+        changes = Counter(parent_of(p) for p, e in listing.items() if e.ctime_ns / 1e9 > since)
+        obstacle_to = self._obstacle_to_output if is_written else self._obstacle_to_input
         return replace(
             usage,
             files=len(small),
@@ -152,14 +145,10 @@ class Survey:
             look_s=round(look_s, 3),
             written_files=len(written),
             written_bytes=sum(entry.size for entry in written),
-            crowd_s=round(
-                TRIPS_TO_PUBLISH * max(changes_by_folder.values(), default=0) * _trip_s(top), 3
-            ),
+            crowd_s=round(TRIPS_TO_PUBLISH * max(changes.values(), default=0) * _trip_s(top), 3),
             changed_at=self._changed_at(top, listing),
             is_own=listing[TOP].uid == os.geteuid(),
-            obstacle=self._obstacle_to_output(top, listing)
-            if is_written
-            else self._obstacle_to_input(top, listing),
+            obstacle=obstacle_to(top, listing),
         )
 
     def _scan(self, top: Path) -> Listing:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.node.spool import StepNote
@@ -119,9 +118,8 @@ class Watcher:
             "workdirs": [*waits.workdirs],
         }  # fmt: skip
         groups = os.getgrouplist(account.pw_name, account.pw_gid)
-        options: dict[str, Any] = as_user(account.pw_uid, account.pw_gid, groups) | {
-            "stdin": subprocess.PIPE
-        }
+        options = as_user(account.pw_uid, account.pw_gid, groups)
+        options["stdin"] = subprocess.PIPE
         reading, writing = os.pipe()  # a child that overfills this blocks until the timeout
         with open(reading, "rb", 0) as answer, open(writing, "wb") as output:
             surveyor = subprocess.Popen([sys.argv[0], "survey"], stdout=output, **options)

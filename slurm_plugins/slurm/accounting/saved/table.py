@@ -6,12 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import dropwhile, islice
 
 from slurm_plugins.slurm.accounting.cells import Row
-from slurm_plugins.slurm.accounting.saved.columns import (
-    DUMP_COMMAND,
-    JOB_ID,
-    SHAPES,
-    column_names,
-)
+from slurm_plugins.slurm.accounting.saved.columns import DUMP_COMMAND, JOB_ID, SHAPES, column_names
 from slurm_plugins.slurm.accounting.saved.delimited import Delimited, split
 from slurm_plugins.slurm.accounting.saved.fixed_width import RULER, FixedWidth
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
