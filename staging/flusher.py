@@ -39,9 +39,12 @@ Item = TypeVar("Item", str, ChangedFile)
 
 
 class Trust(IntEnum):
-    """The most that a flush may do. It is less if the copy may be damaged."""
+    """The most that a flush may do. It is less if the copy may be damaged.
 
-    ADD, REPLACE, DELETE = range(3)
+    A damaged copy's files get no real names, as a marker could stand beside data that is cut short.
+    """
+
+    SET_ASIDE, REPLACE, DELETE = range(3)
 
 
 @dataclass
@@ -174,8 +177,7 @@ class Flusher:
         """The shared file that this path may replace."""
         known = self._records.get(path)
         is_in_place = self._temp_files.places.get(parent_of(path)) == parent_of(path)
-        may_replace = self.trust is not Trust.ADD and is_in_place
-        return known if known and may_replace and not known.local.is_directory else None
+        return known if known and is_in_place and not known.local.is_directory else None
 
     def _make_writable(self, directories: set[str]) -> None:
         """Makes shared directories writable: a job may write in a read-only one between chmods."""
@@ -234,7 +236,7 @@ class Flusher:
 
     def _prepare_file(self, file: ChangedFile) -> None:
         """Reuses the shared file where it can, so that it keeps its owner, links and readers."""
-        if file.old_names and self.trust is not Trust.ADD:
+        if file.old_names and self.trust is not Trust.SET_ASIDE:
             old, known = file.old_names[0], self._records[file.old_names[0]]
             if not file.is_written and self._keep(file, old, known):
                 return

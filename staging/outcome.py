@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from staging.plan import Role
 
-TIER_IS_FULL = "its tier is nearly full"
+TIER_IS_FULL = "the node's own storage is nearly full"
 
 
 @dataclass(kw_only=True)

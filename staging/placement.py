@@ -50,7 +50,8 @@ class Placement:
         share = self._plan.node_ram_share
         for tier in tiers:
             needed, cache = size + self.growth(tier, role), Cache(tier)
-            needs, short = f"{tier.path}: it needs {needed / MIB:,.0f} MB", needed - tier.room()
+            needs = f"{tier.path}: {'with room to grow, ' * (needed > size)}it needs"
+            needs, short = f"{needs} {needed / MIB:,.0f} MB", needed - tier.room()
             own_ram = (needed if share is None else needed - size) * (tier.speed is Speed.RAM)
             if own_ram > self._ram:
                 refusals.append(f"{needs} of RAM, and the job can spare {self._ram // MIB:,}")

@@ -223,6 +223,6 @@ class Restaging:
             staged.discard()
             staged.submounts, staged.mounted_at = {}, top
         if why:
-            staged.outcome.remarks.append(f"the job went on with the shared directory, as {why}")
+            staged.outcome.remarks.append(f"the job carried on without its local copy, as {why}")
         elif role is not Role.IN:
             staged.state = CopyState.REMOVED

@@ -129,19 +129,19 @@ class Saving:
             readable_listing(local, self.header) as listing,
         ):
             changes = self.changes(local, listing, lambda entry: True)
-            if is_aside := self.journal.has(Mark.SUPERSEDED):
-                trust = Trust.ADD
+            missing = len(changes.deleted + changes.replaced)
+            if trust is Trust.SET_ASIDE:
                 changes = Changes(changes.listing, [f for f in changes.files if f.is_written])
             with self.flusher(local, changes, trust, after_crash) as flusher:
-                if is_aside and changes:
+                if trust is Trust.SET_ASIDE and changes:
                     flusher.set_aside(name := ASIDE + self.journal.run)
-                    self._remark(f"the job was run again, so this attempt's files are in {name}")
+                    self._remark(f"{doubt}, so the files that were not saved yet are in {name}")
                 yield flusher
-        if trust is not Trust.DELETE and (missing := len(changes.deleted + changes.replaced)):
+        if trust is Trust.REPLACE and missing:
             self._remark(f"kept {missing} that the copy no longer had, as {doubt}")
-        if trust is Trust.ADD and not after_crash:
+        self.report_conflicts(flusher.saved)
+        if trust is Trust.SET_ASIDE and not after_crash:
             self.outcome.unsaved = f"{doubt}, so what the job wrote may be incomplete"
-        self.report_conflicts(flusher.saved, doubt if trust is Trust.ADD else "")
 
     def fail(self, problem: str) -> None:
         if not self.journal.data.exists():
@@ -169,12 +169,14 @@ class Saving:
 
     def _trust(self, after_crash: bool) -> tuple[Trust, str]:
         journal = self.journal
+        if journal.has(Mark.SUPERSEDED):
+            return Trust.SET_ASIDE, "the job was run again"
         if journal.has(Mark.FILLED):
-            return Trust.ADD, f"{journal.tier.path} was full"
+            return Trust.SET_ASIDE, f"{journal.tier.path} was full"
         if not journal.is_whole():
-            return Trust.ADD, f"something deleted files from {journal.folder}"
+            return Trust.SET_ASIDE, f"something deleted files from {journal.folder}"
         if self.header.boot != linux.boot_id() and not journal.has(Mark.DURABLE):
-            return Trust.ADD, "the node went down before the copy had reached its disk"
+            return Trust.SET_ASIDE, "the node went down before the copy had reached its disk"
         ages_s = [journal.seconds_since(m) for m in (Mark.ENDED, Mark.ALIVE) if journal.has(m)]
         if after_crash and not (ages_s and min(ages_s) < CLEANED_AFTER_S):
             return (
@@ -183,22 +185,15 @@ class Saving:
             )
         return Trust.DELETE, ""
 
-    def report_conflicts(self, saved: Saved, doubt: str) -> None:
-        """`doubt` says why the copy may be damaged. Two versions are then no sign of a conflict."""
+    def report_conflicts(self, saved: Saved) -> None:
         found = []
         if saved.conflicts:
-            why = doubt or "someone else changed them meanwhile"
-            count = len(saved.conflicts)
-            found += [
-                f"kept {count} in both versions, as {why}; the job's: {_some(saved.conflicts)}"
-            ]
+            ours = _some(saved.conflicts)
+            found += [f"someone else changed the same files, so the job's versions are in {ours}"]
         if saved.undeleted:
             found += [f"kept what one writer deleted and another changed: {_some(saved.undeleted)}"]
-        if doubt:
-            self.outcome.remarks += found
-        else:
-            self._conflicts += [one for one in found if one not in self._conflicts]
-        if self._conflicts and not doubt:
+        self._conflicts += [one for one in found if one not in self._conflicts]
+        if self._conflicts:
             self.outcome.unsaved = "; ".join(self._conflicts)
 
     def _remark(self, text: str) -> None:
@@ -231,7 +226,7 @@ def save_early(savings: Sequence[Saving], is_due: Callable[[Changes], bool] = bo
         flush(flushers)
     for saving, flusher in zip(savings, flushers, strict=True):
         if flusher.saved.conflicts:
-            saving.report_conflicts(Saved(conflicts=flusher.saved.conflicts), "")
+            saving.report_conflicts(Saved(conflicts=flusher.saved.conflicts))
     return not any(flusher.saved.failures for flusher in flushers)
 
 

@@ -123,7 +123,9 @@ def is_nearly_full(path: str) -> bool:
     """Whether it is almost full, but still has room to finish a flush."""
     disk = os.statvfs(path)
     has_few_inodes = disk.f_files and disk.f_favail < SPARE_INODES
-    return bool(has_few_inodes) or disk.f_bavail < disk.f_blocks * SPARE_SHARE / 2
+    spare = disk.f_blocks * disk.f_frsize * SPARE_SHARE
+    least = max(spare / 2, min(2 * MIB, spare))  # always more than in `Tier.is_full`
+    return bool(has_few_inodes) or disk.f_bavail * disk.f_frsize < least
 
 
 def available_ram() -> int:

@@ -70,7 +70,7 @@ class StagingReport(BaseModel):
         if any(one.waited_s for one in added):
             return "two jobs used one of its directories at the same time"
         is_crossed = any(one.harm or one.crossed not in (None, TIER_IS_FULL) for one in added)
-        return "it used a staged directory in a way that needs the shared one" * is_crossed
+        return "a staged run shared files with another job, program or folder" * is_crossed
 
     def held_mb(self) -> float:
         """The same for the agent's reading of its cgroup, which has our copies on tmpfs."""

@@ -204,7 +204,7 @@ def _to_share(signal_path: str, places: Sequence[JobDirectory]) -> Iterator[Need
         return
     outputs = [one.path for one in places if one.is_mounted and one.role == Role.OUT]
     for output in outputs if signal_path == SHARES_NOW else ():
-        yield Need(Action.UNSTAGE, output, why="the job started something that uses the shared one")
+        yield Need(Action.UNSTAGE, output, why="another job or step needs its files")
     yield from (Need(Action.SAVE, output) for output in outputs)
 
 

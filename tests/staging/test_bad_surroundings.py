@@ -29,7 +29,8 @@ def test_a_clean_up_by_modification_time_deletes_nothing_that_is_shared(site):
     job = site.start("pause; printf 1 >out/new").until_paused()
     subprocess.run(["find", site.tier, "-type", "f", "-mtime", "+7", "-delete"], check=True)
     assert "something deleted files" in job.finish(status=74).complaints
-    assert texts(site.out) == {"precious": "p", "new": "1"}
+    (aside,) = site.out.glob(".sfit-aside-*")
+    assert texts(site.out) == {"precious": "p", f"{aside.name}/new": "1"}
 
 
 @pytest.mark.parametrize("which", [["-type", "f", "-mtime", "+7"], ["-mindepth", "1"]])
@@ -63,11 +64,18 @@ def test_a_copy_that_lost_its_header_is_not_thrown_away(site):
 def test_a_job_whose_tier_runs_out_of_inodes_goes_on_with_the_shared_directory(site, small_tier):
     site.tier = small_tier
     subprocess.run(["mount", "-o", "remount,nr_inodes=40", small_tier], check=True)
-    assert "tier is nearly full" in site.run("touch out/{1..50}").stderr
+    assert "storage is nearly full" in site.run("touch out/{1..50}").stderr
     assert len(texts(site.out)) == 50
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_job_that_fills_a_small_tier_with_small_files_goes_on(site, small_tier):
+    site.tier = small_tier
+    site.run("for n in {1..300}; do head -c 100k /dev/zero >out/$n; done")
+    assert [one.stat().st_size for one in site.out.iterdir()] == [100 << 10] * 300
+
+
 def test_an_open_file_leaves_a_tier_that_is_filling_up(site, small_tier):
     site.tier = small_tier
     subprocess.run(["mount", "-o", "remount,nr_inodes=100", small_tier], check=True)
@@ -75,7 +83,7 @@ def test_an_open_file_leaves_a_tier_that_is_filling_up(site, small_tier):
     job = site.start(f"exec 3>out/f; echo 1 >&3; pause; {wait}; head -c 30M /dev/zero >&3")
     job.until_paused()
     put(small_tier, {f"{n}": "" for n in range(os.statvfs(small_tier).f_favail - 6)})
-    assert "tier is nearly full" in job.finish().complaints
+    assert "storage is nearly full" in job.finish().complaints
     assert (site.out / "f").read_bytes() == b"1\n" + bytes(30 << 20)
 
 

@@ -200,7 +200,7 @@ def test_what_someone_else_changed_is_kept_too(slow_site):
     job = slow_site.start(script).until_paused()
     subprocess.run(["rm", "-r", out / "gone", out / "d"], check=True)
     put(out, dict.fromkeys(["both", "deleted", "theirs", "new", "d"], "B"))
-    assert "kept 3 in both versions" in job.finish(status=74).complaints
+    assert "the job's versions are in both.sfit-" in job.finish(status=74).complaints
     assert "another changed: deleted, gone" in job.complaints
     label = next(out.glob("both.sfit-*")).name.removeprefix("both")
     ours = dict.fromkeys([f"both{label}", f"new{label}", f"d{label}/f", "gone"], "A")
@@ -224,11 +224,13 @@ def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, sma
     site.tier = small_tier
     put(site.out, {"result": "good", "input": "i"})
     no_early_flush = patched("from staging import background; background.FEW_FILES = 0")
-    script = f"head -c 30M /dev/zero >out/result || {then}; rm out/input"
+    script = f"head -c 30M /dev/zero >out/result || {then}; rm out/input; touch out/done"
     done = site.run(script, status=74, prefix=no_early_flush)
     assert "was full" in done.stderr
-    sizes = {name.partition("-")[0]: len(text) >> 20 for name, text in texts(site.out).items()}
-    assert sizes == {"result": 0, "input": 0, "result.sfit": 19}
+    (aside,) = site.out.glob(".sfit-aside-*")
+    assert {path.name for path in site.out.iterdir()} == {"result", "input", aside.name}
+    assert (site.out / "result").read_text() == "good"
+    assert ((aside / "result").stat().st_size >> 20, (aside / "done").exists()) == (19, True)
 
 
 @pytest.mark.parametrize("meanwhile", [":", "echo 2 >out/more"])

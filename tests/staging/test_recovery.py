@@ -161,10 +161,10 @@ def test_after_a_power_cut_a_copy_that_may_be_damaged_overwrites_nothing(site):
     edit_header(site, boot="an earlier one")
     (site.journals[0] / "data/input").write_text("")
     site.stage("recover")
-    assert {name: texts(site.out)[name] for name in ("input", "new")} == {
-        "input": "whole",
-        "new": "1",
-    }
+    (aside,) = site.out.glob(".sfit-aside-*")
+    assert texts(aside) == {"input": "", "new": "1"}
+    assert {path.name for path in site.out.iterdir()} == {"input", aside.name}
+    assert (site.out / "input").read_text() == "whole"
 
 
 def test_after_a_reboot_a_failed_flush_is_completed(slow_site):

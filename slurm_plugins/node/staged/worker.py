@@ -101,7 +101,7 @@ class Worker:
             if self._stage and not (job and job.is_running(self._task.attempt.number)):
                 self._stage.stop_saving()  # the node takes no job until we have answered
                 if self._stage.has_unsaved():
-                    say(f"the job is being stopped; the agent on {self._job.node} saves its files")
+                    say("the job is being stopped; slurmfit will still save its files")
                 return status or UNSAVED_STATUS * self._stage.has_unsaved()
         return None
 
