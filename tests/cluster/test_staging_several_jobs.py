@@ -17,6 +17,7 @@ def tasks_end(cluster, job_id, count):
 
 
 def start_one_that_saves_when_stopped(work):
+    work.control(bw_mb=1)
     put(work.backing, {"out/checkpoint": "1\n"})
     work.give_to_user()
     save = "yes 2 | head -c 50M >out/new; mv out/new out/checkpoint"
@@ -77,7 +78,6 @@ def test_an_arrays_tasks_may_each_have_a_copy(cluster, work, options):
 )
 def test_a_job_that_follows_a_stopped_one_resumes_from_its_last_checkpoint(cluster, work, options):
     first = start_one_that_saves_when_stopped(work)
-    work.control(bw_mb=1)
     cluster.run("scancel", first)
     until(lambda: cluster.show(first, "State") == "CANCELLED")
     options = [option.format(first) for option in options]
@@ -93,7 +93,6 @@ def test_a_singleton_waits_for_the_files_of_a_job_that_is_stopped(cluster, work)
     """Slurm starts it without waiting for the first one's epilog."""
     first = start_one_that_saves_when_stopped(work)
     until(lambda: is_known_as_unsaved(cluster, first))
-    work.control(bw_mb=1)
     second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", "-dsingleton")
     cluster.run("scancel", first)
     until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{second}.out", ""))
@@ -120,7 +119,6 @@ def test_a_stopped_job_stays_completing_for_a_dependent_in_the_queue(cluster, wo
                 second = work.sbatch(read, "-wn2", "--hold")
                 cluster.run("scontrol", "update", f"JobId={second}", f"Dependency={after}")
                 cluster.run("scontrol", "release", second)
-        work.control(bw_mb=1)
         cluster.run("scancel", first)
         until(lambda: any(f.stat().st_size > 8 << 20 for f in work.backing.glob("out/.sfit-tmp*")))
         assert [cluster.show(one, "State") for one in (first, second)] == ["COMPLETING", "PENDING"]

@@ -224,7 +224,7 @@ def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, sma
     site.tier = small_tier
     put(site.out, {"result": "good", "input": "i"})
     no_early_flush = patched("from staging import background; background.FEW_FILES = 0")
-    script = f"head -c 30M /dev/zero >out/result || {then}; rm out/input; touch out/done"
+    script = f"head -c 30M /dev/zero >out/result || {then}; rm out/input; ln -s . out/done"
     done = site.run(script, status=74, prefix=no_early_flush)
     assert "was full" in done.stderr
     (aside,) = site.out.glob(".sfit-aside-*")
