@@ -58,6 +58,7 @@ class Work:
     def control(self, **settings):
         """A real server is slow enough in the guest, but cannot be throttled or made to fail."""
         if NFS and (settings.get("bw_mb") or settings.get("write_errno")):
+            self.cluster.root("scancel", "--user=user1")  # a paused job would block later tests
             pytest.skip("needs the stand-in")
         for setting, value in settings.items() if not NFS else ():
             slowfs.control(self.export, setting, value)

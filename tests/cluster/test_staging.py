@@ -76,13 +76,11 @@ def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, wor
 
 
 def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
-    job_id = work.sbatch(
-        f"pause; exec 3>out/f; echo 1 >&3; hog {GROWN_MB} 100", "--stage-out=out", "--mem=200"
-    )
+    job_id = work.sbatch("trap 'echo 1 >out/f' TERM; pause", "--stage-out=out")
     until(work.gate.exists)
     with cluster.stopped("agent", "KILL"):
-        work.gate.unlink()
-        assert cluster.finish(job_id) != "COMPLETED"
+        cluster.run("scancel", job_id)
+        assert cluster.finish(job_id) == "CANCELLED"
         unstaged = work.sbatch(f"{WHERE} other", "--stage-scratch=other")
         cluster.finish(unstaged)
         assert "agent is not running" in work.output(unstaged)
