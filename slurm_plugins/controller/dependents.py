@@ -32,7 +32,7 @@ class Dependents:
         for job in jobs:
             if job.completing_since and job.completing_since < began_on_node:
                 answers[job.run] = not awaited.isdisjoint(job.ids)
-            elif job.completing_since:
+            if job.completing_since and answers.get(job.run, True):  # a dependent may be cancelled
                 self._is_wanted = True
                 self.chore.wake()
         return answers
@@ -40,5 +40,7 @@ class Dependents:
     def _list(self) -> None:
         if self._is_wanted:
             self._is_wanted, began = False, time.monotonic()
-            self._listing = (began, dependency.awaited_in_queue())
-            time.sleep((time.monotonic() - began) / LISTING_SHARE)
+            try:
+                self._listing = (began, dependency.awaited_in_queue())
+            finally:
+                time.sleep((time.monotonic() - began) / LISTING_SHARE)

@@ -57,7 +57,8 @@ class Work:
 
     def control(self, **settings):
         """A real server is slow enough in the guest, but cannot be throttled or made to fail."""
-        if NFS and (settings.get("bw_mb") or settings.get("write_errno")):
+        is_hung = settings.get("latency_us", 0) > 10**6
+        if NFS and (settings.get("bw_mb") or settings.get("write_errno") or is_hung):
             self.cluster.root("scancel", "--user=user1")  # a paused job would block later tests
             pytest.skip("needs the stand-in")
         for setting, value in settings.items() if not NFS else ():
