@@ -41,6 +41,8 @@ class Restaging:
                 need, answer = Need(*json.loads(message)), False
                 if need.action == Action.UNSTAGE_IF_SHARED:  # frequent, so do not wait for a flush
                     answer = self._is_shared(need)
+                elif need.action == Action.CHECK_TIERS:
+                    self.tiers.look()
                 else:
                     with lock, suppress(OSError, StagingError):
                         answer = self._carry_out(need)
@@ -86,7 +88,7 @@ class Restaging:
             why = need.why or "the job removes it"
             staged.outcome.harm = f"{why}, which a copy that is in use cannot follow"
         elif need.action == Action.SAVE_EARLY and not os.path.exists(need.path):
-            saving.save_early([one.saving for one in self.all if one.saving])
+            saving.save_early([one.saving for one in self.all if one.saving], self.tiers.look, bool)
         elif need.action == Action.MOVE:
             crossing.move_file(*(crossing.real(Path(p), self.all) for p in (need.path, need.other)))
         elif need.action == Action.MOVE_FOLDER:
@@ -108,7 +110,12 @@ class Restaging:
         return need.action in (Action.MOVE, *ON_THE_SHARED_SIDE)
 
     def _save_all(self) -> None:
-        saving.save_all(savings := [one.saving for one in self.all if one.saving])
+        """Not for a job that will fail: each such flush would leave more versions of its files."""
+        self.tiers.look()  # a write may have failed a moment ago
+        savings = [one.saving for one in self.all if one.saving]
+        if any(one.is_damaged or one.conflicts for one in savings):
+            raise StagingError("its files cannot be saved under their own names")
+        saving.save_all(savings)
         for one in savings:
             one.journal.unmark(Mark.DURABLE)  # the job goes on writing
 
@@ -209,11 +216,8 @@ class Restaging:
         if role is not Role.IN and staged.has_files_that_are_never_saved():
             return
         if staged.saving:
-            self.tiers.look()  # a write may have failed a moment ago
-            if staged.saving.journal.has(Mark.FILLED):
-                return
             self._save_all()
-            if not staged.saving.is_saved or staged.outcome.unsaved:
+            if not staged.saving.is_saved or staged.saving.conflicts:
                 return  # after a conflict, the job's open file would become someone else's
         self.mounter.unmount(str(staged.mounted_at))
         if role is Role.IN:  # the job may have files of the copy open, so it must stay in the cache

@@ -41,12 +41,16 @@ class Saving:
         self.journal, self.baseline, self.outcome = journal, baseline, outcome
         self.header, self._mover = journal.header, mover
         self.lease = Lease(Path(self.header.shared), journal.run)
-        self._conflicts: list[str] = []
+        self.conflicts: list[str] = []
         """The conflicts of all its flushes so far."""
         self.others_files: set[str] = set()
         """Others' files that were copied in while the job ran. It may have read older ones."""
         self.is_saved = False
         """A final flush has saved everything, so the copy may be deleted."""
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.journal.has(Mark.FILLED) or not self.journal.is_whole()
 
     def include(self, submount: str, record: Record | None) -> None:
         """Records that a file that was mounted from the shared directory is now in the copy."""
@@ -122,8 +126,7 @@ class Saving:
                 self.outcome.bytes_out += sum(flusher.saved.sizes)
 
     @contextmanager
-    def last_flusher(self, after_crash: bool) -> Iterator[Flusher]:
-        trust, doubt = self._trust(after_crash)
+    def last_flusher(self, trust: Trust, doubt: str, after_crash: bool) -> Iterator[Flusher]:
         with (
             opened(self.journal.data, DIRECTORY) as local,
             readable_listing(local, self.header) as listing,
@@ -167,7 +170,8 @@ class Saving:
             if self.header.file_system not in (0, linux.file_system_magic(found)):
                 raise StagingError("the file system that it was on is not mounted there")
 
-    def _trust(self, after_crash: bool) -> tuple[Trust, str]:
+    def trust(self, after_crash: bool) -> tuple[Trust, str]:
+        """What its last flush may do, and why not more."""
         journal = self.journal
         if journal.has(Mark.SUPERSEDED):
             return Trust.SET_ASIDE, "the job was run again"
@@ -192,19 +196,19 @@ class Saving:
             found += [f"someone else changed the same files, so the job's versions are in {ours}"]
         if saved.undeleted:
             found += [f"kept what one writer deleted and another changed: {_some(saved.undeleted)}"]
-        self._conflicts += [one for one in found if one not in self._conflicts]
-        if self._conflicts:
-            self.outcome.unsaved = "; ".join(self._conflicts)
+        self.conflicts += [one for one in found if one not in self.conflicts]
+        if self.conflicts:
+            self.outcome.unsaved = "; ".join(self.conflicts)
 
     def _remark(self, text: str) -> None:
         if text not in self.outcome.remarks:
             self.outcome.remarks.append(text)
 
 
-def save_early(savings: Sequence[Saving], is_due: Callable[[Changes], bool] = bool) -> bool:
+def save_early(
+    savings: Sequence[Saving], check_tiers: Callable[[], None], is_due: Callable[[Changes], bool]
+) -> bool:
     """Saves a consistent snapshot of a running job's outputs. False if it must be tried again."""
-    if not all(one.journal.is_whole() and not one.journal.has(Mark.FILLED) for one in savings):
-        return False
     mapped = cache(processes.inodes_mapped_for_writing)
     with ExitStack() as stack:
         copies = [
@@ -212,6 +216,9 @@ def save_early(savings: Sequence[Saving], is_due: Callable[[Changes], bool] = bo
         ]
         listed_ns = time.time_ns()
         if (listings := at_one_moment(copies)) is None:
+            return False
+        check_tiers()  # after the listing, so that it holds no file that a full tier cut short
+        if any(one.is_damaged for one in savings):
             return False
         changes = [
             saving.early_changes(local, listing, mapped)
@@ -239,10 +246,13 @@ def save_all(savings: Sequence[Saving], *, after_crash: bool = False) -> None:
     try:
         with ExitStack() as stack:
             stack.enter_context(renewed([saving.lease for saving in savings]))
+            # One directory's marker may stand for another's data, so all get the least trust.
+            trust, doubt = min((s.trust(after_crash) for s in savings), default=(Trust.DELETE, ""))
             for saving in savings:
                 saving.outcome.unsaved = None
                 try:
-                    flushers[saving] = stack.enter_context(saving.last_flusher(after_crash))
+                    flusher = saving.last_flusher(trust, doubt, after_crash)
+                    flushers[saving] = stack.enter_context(flusher)
                 except (OSError, StagingError) as error:
                     problems[saving] = cause(error)
             flush(list(flushers.values()))

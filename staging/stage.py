@@ -146,7 +146,7 @@ class Stage:
             for copy in self._written_copies() if is_due is bool else ():
                 copy.shrink_claim()
             early = [s.saving for s in self._all if s.saving and s.directory.saves_early]
-            return not early or saving.save_early(early, is_due)
+            return not early or saving.save_early(early, self._tiers.look, is_due)
         return False
 
     def stop_saving(self) -> None:

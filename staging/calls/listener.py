@@ -133,15 +133,17 @@ class Listener:
             named = [_named(thread, *pair) for pair in zip(starts, texts, strict=True)]
             if self._follows_link(call.kind, flags, named[-1].path):
                 named = [_named(thread, "", os.path.realpath(named[-1].path))]
+        owners = filter(None, (owner_of(one.path, self._places) for one in named))
+        full = [one for one in owners if one.role != Role.IN and is_nearly_full(one.path)]
+        if full:  # this call may free some room, and so hide that a write has failed
+            self._ask(Need(Action.CHECK_TIERS, full[0].path))
         for need in needs_of(call.kind, named, flags, self._places):
             if self._may_ask(thread) and self._carry_out(need, thread, flags):
                 return True
             if not self._held:  # it will be made again
                 return False
-        owner = owner_of(named[-1].path, self._places)
-        adds = call.kind in (Kind.OPEN, Kind.MKDIR)
-        if adds and owner and owner.role != Role.IN and is_nearly_full(owner.path):
-            self._make_room(owner, thread)
+        if full and call.kind in (Kind.OPEN, Kind.MKDIR):
+            self._make_room(full[0], thread)
         return False
 
     def _as_the_user(self) -> AbstractContextManager[None]:

@@ -55,6 +55,7 @@ class JobDirectory(NamedTuple):
 class Action(StrEnum):
     """What the listener can ask the `Stage` to do."""
 
+    CHECK_TIERS = "check tiers"
     MAKE = "make"
     MOVE = "move"
     """Moves a file into or out of a copy, by copying it."""

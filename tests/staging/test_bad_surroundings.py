@@ -8,6 +8,7 @@ import time
 import pytest
 
 from benchmarks import slowfs
+from staging.calls.needs import SHARES_NOW
 from staging.journal import RUN_VARIABLE, Header, Journal
 from staging.plan import Role
 from staging.tiers import Tier
@@ -69,13 +70,35 @@ def test_a_job_whose_tier_runs_out_of_inodes_goes_on_with_the_shared_directory(s
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_job_that_fills_a_small_tier_with_small_files_goes_on(site, small_tier):
     site.tier = small_tier
     site.run("for n in {1..300}; do head -c 100k /dev/zero >out/$n; done")
     assert [one.stat().st_size for one in site.out.iterdir()] == [100 << 10] * 300
 
 
+@pytest.mark.slow
+def test_a_job_that_frees_room_after_a_failed_write_still_fails(site, small_tier):
+    """It holds a lock, so that the copy cannot be given up in time."""
+    site.tier = small_tier
+    fill = "head -c 3M /dev/zero >out/tmp; head -c 30M /dev/zero >out/result || true"
+    done = site.run(f"exec 3>out/lock; flock 3; {fill}; rm out/tmp", status=74)
+    assert "was full" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_damaged_copy_is_set_aside_once_and_with_the_jobs_other_outputs(site):
+    put(site.shared, {"out/old": "o", "flags/old": "o"})
+    os.utime(site.out / "old", (time.time() - YEAR_S,) * 2)
+    steps = f"for n in 1 2; do echo $n >out/result; rmdir {SHARES_NOW} || true; done"
+    job = site.start(f"pause; {steps}; touch flags/done", "--out=out", "--out=flags").until_paused()
+    subprocess.run(["find", site.tier, "-type", "f", "-mtime", "+7", "-delete"], check=True)
+    job.finish(status=74)
+    (aside,) = site.out.glob(".sfit-aside-*")
+    assert texts(aside) == {"result": "2\n"}
+    assert texts(site.shared / "flags") == {"old": "o", f"{aside.name}/done": ""}
+
+
+@pytest.mark.slow
 def test_an_open_file_leaves_a_tier_that_is_filling_up(site, small_tier):
     site.tier = small_tier
     subprocess.run(["mount", "-o", "remount,nr_inodes=100", small_tier], check=True)

@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks import slowfs
 from staging.calls.needs import SHARES_NOW
+from staging.journal import Mark
 from tests.staging.conftest import AS_USER
 from tests.staging.trees import put, texts, until
 
@@ -223,9 +224,14 @@ def test_jobs_that_wrongly_say_that_they_write_separate_files_lose_no_version(sl
 def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, small_tier, then):
     site.tier = small_tier
     put(site.out, {"result": "good", "input": "i"})
-    no_early_flush = patched("from staging import background; background.FEW_FILES = 0")
-    script = f"head -c 30M /dev/zero >out/result || {then}; rm out/input; ln -s . out/done"
-    done = site.run(script, status=74, prefix=no_early_flush)
+    # The tier is not polled, so an early flush must notice by itself. None is due before then.
+    flush_when_full = patched(f"""import os; from staging import background
+background.WATCH_EVERY_S = 1000
+background._has_large_finished_files = lambda *_: not os.statvfs("{small_tier}").f_bavail""")
+    script = f"""exec 3>out/result; flock 3; head -c 30M /dev/zero >&3 || {then}
+until [ -e {small_tier}/*/runs/*/{Mark.FILLED} ]; do sleep 0.05; done
+rm out/input; ln -s . out/done"""
+    done = site.run(script, status=74, prefix=flush_when_full)
     assert "was full" in done.stderr
     (aside,) = site.out.glob(".sfit-aside-*")
     assert {path.name for path in site.out.iterdir()} == {"result", "input", aside.name}
