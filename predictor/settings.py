@@ -7,8 +7,10 @@ from dataclasses import dataclass
 class Settings:
     """The sizing options of slurmfit.toml."""
 
+    delay_budget: float = 0.005
+    """The share of jobs that a cut may delay, where jobs grow in place."""
     oom_budget: float = 0.005
-    """The share of jobs that a cut may kill."""
+    """The share of jobs that a cut may kill, where they cannot."""
     floor_mb: int = 256
     """No job is cut below this, a node."""
     encoder: str = "hashed"

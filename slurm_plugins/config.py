@@ -56,6 +56,7 @@ class Config(BaseModel, extra="forbid", frozen=True):
     version: Literal[1] = 1
     mode: Mode = Mode.OBSERVE
     floor_mb: int = Field(default=Settings.floor_mb, ge=1, strict=True)
+    delay_budget: float = Field(default=Settings.delay_budget, gt=0, le=0.2, strict=True)
     oom_budget: float = Field(default=Settings.oom_budget, gt=0, le=0.2, strict=True)
     encoder: str = Field(default=Settings.encoder, min_length=1)
     raise_failing: bool = Field(default=Settings.raise_failing, strict=True)
@@ -89,6 +90,7 @@ class Config(BaseModel, extra="forbid", frozen=True):
     @property
     def sizing(self) -> Settings:
         return Settings(
+            delay_budget=self.delay_budget,
             oom_budget=self.oom_budget,
             floor_mb=self.floor_mb,
             encoder=self.encoder,
