@@ -6,6 +6,8 @@ from typing import NamedTuple, Self
 
 # A job that was cancelled, preempted or lost with its node has not failed.
 FAILED_STATES = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT")
+# A wait for memory delays a job if it is longer than both of these.
+DELAY_S, DELAY_SHARE = 60, 0.1
 
 
 class ResourceUse(NamedTuple):
@@ -95,6 +97,13 @@ class Job:
     @property
     def was_cut(self) -> bool:
         return 0 < (self.given_mem_mb or 0) < (self.req_mem_mb or 0)
+
+    @property
+    def was_delayed(self) -> bool:
+        """Whether its wait for memory counts against the site's `delay_budget`."""
+        waited_s = self.waited_s or 0
+        ran_s = self.end - self.start - waited_s if self.start and self.end else 0
+        return waited_s > max(DELAY_S, DELAY_SHARE * ran_s)
 
     @property
     def limit_mb(self) -> float | None:
