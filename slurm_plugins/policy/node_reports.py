@@ -24,6 +24,7 @@ class PeakReport(BaseModel):
     stalled_s: Amount = 0
     vram_mb: list[Amount] = []
     reserves_vram: bool = False
+    gpu_busy_s: Amount | None = None
 
 
 class GrowthReport(BaseModel):

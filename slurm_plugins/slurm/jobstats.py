@@ -12,6 +12,9 @@ from typing import NamedTuple
 RECORD = re.compile(r"JS1:([A-Za-z0-9+/]+=*)")
 MOST_BYTES = 16 << 20
 MIB = 1 << 20
+_DAMAGE = (
+    ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, zlib.error,
+)  # fmt: skip
 
 
 class JobstatsSummary(NamedTuple):
@@ -19,6 +22,8 @@ class JobstatsSummary(NamedTuple):
 
     peak_mem_mb: float | None
     peak_vram_mb: float | None
+    busy_gpus: float | None = None
+    """The mean utilisation of each GPU, as a share, summed."""
 
 
 def summary_in(admin_comment: str) -> JobstatsSummary | None:
@@ -30,9 +35,15 @@ def summary_in(admin_comment: str) -> JobstatsSummary | None:
         return JobstatsSummary(
             _most_mb(node.get("used_memory", 0) for node in nodes),
             _most_mb(used for node in nodes for used in node.get("gpu_used_memory", {}).values()),
+            _shares(used for node in nodes for used in node.get("gpu_utilization", {}).values()),
         )
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, zlib.error):
+    except _DAMAGE:
         return JobstatsSummary(None, None)
+
+
+def _shares(percentages: Iterable[object]) -> float | None:
+    known = [one for one in percentages if isinstance(one, int | float) and 0 <= one <= 100]
+    return sum(known) / 100 if known else None
 
 
 def _most_mb(sizes: Iterable[float]) -> float | None:

@@ -27,7 +27,7 @@ _EXPONENT = re.compile(r"\d([.,]\d+)?E\+[01]\d", re.IGNORECASE)
 _COARSE = re.compile(r"0[.,]0\d[TP]", re.IGNORECASE)
 _ROUNDED_TO_NOTHING = re.compile(r"0[.,]00[KMG]", re.IGNORECASE)
 _POWER_OF_1024 = {"K": 1, "M": 2, "G": 3, "T": 4, "P": 5}
-_DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d\d)(?:\.\d+)?")
+_DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,9}):(\d\d)(?:\.\d+)?")
 
 
 def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
@@ -83,6 +83,15 @@ def duration_s(text: str) -> int | None:
         raise ValueError(f"{text!r} is not a duration, [days-][hours:]minutes:seconds")
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def cpu_s(text: str) -> float | None:
+    """TotalCPU, which has a fraction below an hour. Zero means that none was recorded."""
+    if not text or not (match := _DURATION.fullmatch(text)):
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    fraction = float(f"0.{text.partition('.')[2]}")
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds + fraction or None
 
 
 @_cached

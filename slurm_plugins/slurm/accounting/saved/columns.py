@@ -6,7 +6,9 @@ from collections.abc import Collection
 from slurm_plugins.slurm.accounting.attempt import STATES
 from slurm_plugins.slurm.accounting.live import COLUMNS
 
-DUMP_COMMAND = f"SLURM_TIME_FORMAT=%s sacct -aDP -S now-30days -o {','.join(COLUMNS)} > jobs.txt"
+# TotalCPU is read if it is there, but no booking depends on it.
+_DUMPED = ",".join(column for column in COLUMNS if column != "TotalCPU")
+DUMP_COMMAND = f"SLURM_TIME_FORMAT=%s sacct -aDP -S now-30days -o {_DUMPED} > jobs.txt"
 
 JOB_ID = re.compile(r"\d+(_\d+|_\[[^|]*|\+\d+)?(\.(\d+|[A-Za-z]+)(\+\d+)?)?")
 _WORD = r"[^\s|]*"
@@ -20,7 +22,7 @@ _SHAPES = {
     _WORD: "User UID Account Partition Cluster",
     _NUMBER: "ReqCPUS AllocCPUS NCPUS NNodes AllocNodes ReqNodes NTasks ReqMem MaxRSS ElapsedRaw",
     _TIME: "Submit Start End",
-    _DURATION: "Elapsed Suspended Timelimit TimelimitRaw",
+    _DURATION: "Elapsed Suspended Timelimit TimelimitRaw TotalCPU",
     _TRES: "ReqTRES AllocTRES TRESUsageInMax TRESUsageInTot",
     _TEXT: "JobName",
     r"(?!.*sfit1:).*|.*sfit1:[\w=,]+": "AdminComment",  # our token comes last

@@ -123,6 +123,8 @@ def _job_row(job: Any) -> Row:
     """Raises KeyError for one of squeue's or scontrol's jobs, which have no `time`."""
     per_cpu = _cell(job, "required/memory_per_cpu")
     per_node = _cell(job, "required/memory_per_node")
+    cpu_s, cpu_us = (int(_cell(job, f"time/total/{u}") or 0) for u in ("seconds", "microseconds"))
+    cpu_s, cpu_us = divmod(cpu_s * 10**6 + cpu_us, 10**6)
     return _shared_cells(job) | {
         "JobID": _job_id(job),
         "Cluster": _cell(job, "cluster"),
@@ -137,6 +139,7 @@ def _job_row(job: Any) -> Row:
         "DerivedExitCode": _exit_code(job, "derived_exit_code"),
         "Submit": _cell(job["time"], "submission"),
         "TimelimitRaw": _cell(job, "time/limit"),
+        "TotalCPU": f"{cpu_s // 60}:{cpu_s % 60:02}.{cpu_us:06}",
         "ReqCPUS": _cell(job, "required/CPUs"),
         "ReqMem": f"{per_cpu}Mc" if per_cpu else f"{per_node}Mn" if per_node else "",
         "ReqTRES": _tres(job, "tres/requested"),
