@@ -34,7 +34,7 @@ def define(parser: Parser) -> None:
 def run(args: CommandLine) -> None:
     from predictor import replay
     from slurm_plugins.report import replay as reporting
-    from slurm_plugins.report.html import replay_page
+    from slurm_plugins.report.replay_page import replay_page
     from slurm_plugins.report.workload import Workload
     from slurm_plugins.slurm.accounting import SavedFile
 

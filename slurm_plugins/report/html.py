@@ -1,25 +1,15 @@
-"""The pages of `sfit report` and `sfit replay`. They need no network and run no script."""
+"""The page of `sfit report`, and the templates' settings. No page needs a network or a script."""
 
-from collections.abc import Callable
 from datetime import datetime
 from itertools import accumulate
-from operator import attrgetter
-from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from predictor import Job
 from slurm_plugins.printable import printable
 from slurm_plugins.report import charts, plain_text
 from slurm_plugins.report.figures import OTHERS, SavingsReport, Totals, share
 
-if TYPE_CHECKING:
-    from slurm_plugins.report.replay import BudgetCurve, ReplayReport
-
 MOST_NAMES = 500
-REPLAY_NAMES_SHOWN, LONGEST_NAME = 8, 50
-TIME_SLICES = 240
 STEP_FORMS = {
     "hour": "%b %d %H:%M",
     "day": "%b %d",
@@ -100,32 +90,3 @@ def _savings_charts(report: SavingsReport, layers: list[str]) -> dict[str, chart
         peaks = {PEAKS[kind]: counts for kind, counts in report.peaks.items()}
         shown["peaks"] = charts.stacks(peaks, [*(f"<{n}0" for n in range(1, 11)), "over"])
     return shown
-
-
-def replay_page(report: "ReplayReport", curve: "BudgetCurve") -> str:
-    from slurm_plugins.report import replay  # it loads the model's libraries
-
-    totals = {name: report.running_total(name, TIME_SLICES) for name in ("asked", "given", "used")}
-    outcomes = {budget: (one.waste_removed, one.oom_rate) for budget, one in curve.scores.items()}
-    groupings: dict[str, Callable[[Job], str | None]] = {
-        "User": attrgetter("user"),
-        "Account": attrgetter("account"),
-        "Job name": replay.name_family,
-    }
-    return TEMPLATES.get_template("replay.html").render(
-        report=report,
-        total=report.default_rules,
-        curve=curve,
-        replay=replay,
-        file=printable(PurePath(report.workload.name).name),
-        timeline=charts.timeline(totals, *report.period),
-        budget_bars=charts.budget_bars(outcomes, report.settings.oom_budget),
-        savers={by: report.best_savers(name, REPLAY_NAMES_SHOWN) for by, name in groupings.items()},
-        shortened=_shortened,
-    )
-
-
-def _shortened(name: str) -> str:
-    """Workflows' names differ at the end, so a long one loses its start."""
-    tail = name[-LONGEST_NAME:]
-    return name if tail == name else f"…{tail[max(tail.find(':'), 0) :]}"

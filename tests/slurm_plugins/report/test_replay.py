@@ -9,8 +9,8 @@ from benchmarks import traces
 from predictor import Estimate, Job, Replayed, Settings, replay
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.past_submission import reason_in_record
-from slurm_plugins.report.html import replay_page
 from slurm_plugins.report.replay import BudgetCurve, as_json, budget_curve, name_family, report_on
+from slurm_plugins.report.replay_page import replay_page
 from slurm_plugins.report.workload import Workload, key_of
 from slurm_plugins.slurm.accounting import Attempt, Remarks
 
