@@ -6,9 +6,7 @@ from collections.abc import Collection
 from slurm_plugins.slurm.accounting.attempt import STATES
 from slurm_plugins.slurm.accounting.live import COLUMNS
 
-# TotalCPU is read if it is there, but no booking depends on it.
-_DUMPED = ",".join(column for column in COLUMNS if column != "TotalCPU")
-DUMP_COMMAND = f"SLURM_TIME_FORMAT=%s sacct -aDP -S now-30days -o {_DUMPED} > jobs.txt"
+DUMP_COMMAND = f"SLURM_TIME_FORMAT=%s sacct -aDP -S now-30days -o {','.join(COLUMNS)} > jobs.txt"
 
 JOB_ID = re.compile(r"\d+(_\d+|_\[[^|]*|\+\d+)?(\.(\d+|[A-Za-z]+)(\+\d+)?)?")
 _WORD = r"[^\s|]*"
