@@ -50,6 +50,12 @@ def test_reports_use_nothing_that_acts():
     assert not importers("slurm_plugins/report", *ACTING)
 
 
+def test_the_simulation_uses_only_the_arithmetic_of_a_node():
+    arithmetic = ("slurm_plugins.node.growth.demand.", "slurm_plugins.node.growth.shares.")
+    used = importers("slurm_plugins/simulation", *ACTING, *SLURM_CALLS, "slurm_plugins.report")
+    assert all(name.startswith(arithmetic) for _, name in used)
+
+
 def test_the_stores_do_not_act():
     calls = ("socket", "subprocess", "slurm_plugins.slurm.queue", *SLURM_CALLS)
     assert not importers("slurm_plugins/store", *ACTING, "slurm_plugins.report", *calls)
