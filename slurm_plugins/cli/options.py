@@ -139,6 +139,8 @@ def print_remarks(file: "SavedFile") -> None:
         say(f"{file.name} line {line}: skipped: {why}")
     if remarks.skipped > len(shown):
         say(f"{file.name}: {remarks.skipped:,} rows skipped in all")
+    if remarks.bad_values > SKIPPED_ROWS_SHOWN:
+        say(f"{file.name}: {remarks.bad_values:,} values taken as unknown in all")
 
 
 def add_host_options(parser: "Parser", *, roles: bool = True, dry_run: bool = True) -> None:

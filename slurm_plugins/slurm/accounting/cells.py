@@ -15,8 +15,8 @@ MOST_DIGITS = 16
 # How 2**64 MB starts: the request of a job that was cancelled before Slurm gave it its default.
 NO_VALUE = "184467440737095516"
 UNKNOWN = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "partition_limit"})
-# Texts recur, so parsing is cached: a site has few distinct requests, and a step shows its peak
-# twice.
+LARGEST_USE_MB = 2**40
+# Texts recur, so parsing is cached: a site has few distinct requests.
 _cached = lru_cache(maxsize=4096)
 
 _QUANTITY = re.compile(
@@ -30,6 +30,10 @@ _POWER_OF_1024 = {"K": 1, "M": 2, "G": 3, "T": 4, "P": 5}
 _DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,9}):(\d\d)(?:\.\d+)?")
 
 
+class SavedBadly(ValueError):
+    """The cell lost its value when the file was saved. Saving it again would give a good one."""
+
+
 def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
     """A number with or without K, M, G, T or P. Without, it counts `bare_unit`s."""
     if text.isdecimal() and len(text) <= MOST_DIGITS:
@@ -40,21 +44,28 @@ def _quantity(text: str, bare_unit: int, kind: str) -> float | None:
     if _EXPONENT.fullmatch(text):  # how a spreadsheet saves a peak in bytes
         return float(text.replace(",", ".")) * bare_unit
     match = _QUANTITY.fullmatch(text)
-    # sacct prints at most two decimals, so another program wrote "1,024M" or "1.024M".
-    if not match or match[1][-4:-3] in (",", "."):
+    if not match:
         raise ValueError(f"{text!r} is not {kind}")
+    if match[1][-4:-3] in (",", "."):  # sacct prints at most two decimals
+        raise SavedBadly(f"{text!r} is not {kind} as sacct prints one, and has two readings")
     if _COARSE.fullmatch(text):
-        raise ValueError(f"{text.upper()!r} is rounded too far; save the jobs without --units")
+        raise SavedBadly(f"{text.upper()!r} is rounded too far; save the jobs without --units")
     unit: int = 1024 ** _POWER_OF_1024[match[2].upper()] if match[2] else bare_unit
     return float(match[1].replace(",", ".")) * unit
 
 
-@_cached
 def used_mb(text: str) -> float | None:
     """Measured memory, bytes if bare. Zero means that no sample was taken."""
+    if not text:
+        return None
+    if text[-1] in "Kk" and len(text) <= 13 and (kilobytes := text[:-1]).isdecimal():
+        return int(kilobytes) / 1024 or None  # nearly every peak
     if _ROUNDED_TO_NOTHING.fullmatch(text):  # it was measured, and rounds to 0
         return (used_mb(f"0.01{text[-1]}") or 0) / 2
-    return (_quantity(text, 1, "a size") or 0) / BYTES_PER_MB or None
+    size_mb = (_quantity(text, 1, "a size") or 0) / BYTES_PER_MB
+    if size_mb > LARGEST_USE_MB:  # as 16384P, which is Slurm's "infinite"
+        raise ValueError(f"{text!r} is not a size that a job can have used")
+    return size_mb or None
 
 
 @_cached
@@ -104,8 +115,8 @@ def tres(text: str) -> Mapping[str, str]:
 
 
 def tres_used_mb(text: str, name: str = "mem") -> float | None:
-    """One size in a TRESUsage column. These never repeat, so only that entry is read."""
-    return used_mb(f",{text.lower()}".partition(f",{name}=")[2].partition(",")[0])
+    """One size in a TRESUsage column, in lower case. These never repeat, so only that is read."""
+    return used_mb(f",{text}".partition(f",{name}=")[2].partition(",")[0])
 
 
 def first_count(row: Row, *columns: str) -> int | None:

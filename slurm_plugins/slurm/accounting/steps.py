@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 from slurm_plugins.slurm.accounting import cells
 from slurm_plugins.slurm.accounting.cells import ReadTime, Row
@@ -19,7 +20,7 @@ OOM_EXIT_CODE = "0:125"
 KILLED = (":9", ":09")
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Step:
     """One step of a job, as accounting shows it."""
 
@@ -41,6 +42,7 @@ class Step:
     all_gpus_mb: float | None = None
     """The same for GPU memory. Each task's figure is a sum over its GPUs."""
     largest_gpu_task_mb: float | None = None
+    lost_its_gpu_peak: bool = False
 
     @property
     def is_running(self) -> bool:
@@ -55,26 +57,41 @@ class Step:
 
 
 def step_from(row: Row, name: str, read_time: ReadTime) -> Step:
-    held = cells.tres(row.get("AllocTRES", ""))
-    nodes = cells.count(held.get("node", "")) or cells.first_count(row, "NNodes", "AllocNodes") or 1
-    return Step(
-        name=name.lower(),
-        state=row.get("State", "").upper(),
-        exit_code=row.get("ExitCode", ""),
-        start=read_time(row.get("Start", "")),
-        end=read_time(row.get("End", "")),
-        node_list=row.get("NodeList", ""),
-        nodes=nodes,
-        tasks=cells.first_count(row, "NTasks") or nodes,
-        cpus=cells.count(held.get("cpu", "")) or cells.first_count(row, "AllocCPUS", "NCPUS"),
-        limit_mb=cells.limit_mb(held.get("mem", "")),
-        largest_task_mb=cells.used_mb(row.get("MaxRSS", ""))
-        or cells.tres_used_mb(row.get("TRESUsageInMax", "")),
-        all_tasks_mb=cells.tres_used_mb(row.get("TRESUsageInTot", "")),
-        # Slurm has gpumem from 23.02, and records 0 on MIG.
-        all_gpus_mb=cells.tres_used_mb(row.get("TRESUsageInTot", ""), "gres/gpumem"),
-        largest_gpu_task_mb=cells.tres_used_mb(row.get("TRESUsageInMax", ""), "gres/gpumem"),
+    """A large file has millions of steps, so this makes few calls and names no argument."""
+    cell = row.get
+    nodes, cpus, limit_mb = _held(cell("AllocTRES", ""))
+    nodes = nodes or cells.first_count(row, "NNodes", "AllocNodes") or 1
+    totals = cell("TRESUsageInTot", "").lower()
+    step = Step(
+        name.lower(),
+        cell("State", "").upper(),
+        cell("ExitCode", ""),
+        read_time(cell("Start", "")),
+        read_time(cell("End", "")),
+        cell("NodeList", ""),
+        nodes,
+        cells.count(cell("NTasks", "")) or nodes,
+        cpus or cells.first_count(row, "AllocCPUS", "NCPUS"),
+        limit_mb,
+        cells.used_mb(cell("MaxRSS", "")) or cells.tres_used_mb(cell("TRESUsageInMax", "").lower()),
+        cells.tres_used_mb(totals),
     )
+    if "gpumem" in totals:  # Slurm has it from 23.02, and records 0 on MIG
+        try:
+            step.all_gpus_mb = cells.tres_used_mb(totals, "gres/gpumem")
+            largest = cell("TRESUsageInMax", "").lower()
+            step.largest_gpu_task_mb = cells.tres_used_mb(largest, "gres/gpumem")
+        except ValueError:  # where the driver has no figure, Slurm stores "infinite"
+            step.lost_its_gpu_peak = True
+    return step
+
+
+@lru_cache(maxsize=4096)
+def _held(alloc_tres: str) -> tuple[int | None, int | None, float | None]:
+    """Nodes, CPUs and memory."""
+    held = cells.tres(alloc_tres)
+    nodes, cpus = cells.count(held.get("node", "")), cells.count(held.get("cpu", ""))
+    return nodes, cpus, cells.limit_mb(held.get("mem", ""))
 
 
 @dataclass(slots=True)
@@ -84,18 +101,28 @@ class Allocation:
     nodes: int
     cpus: int | None
     steps: Sequence[Step]
+    batch: Step | None = field(default=None, init=False)
+    _measured: list[Step] = field(default_factory=list, init=False)
+    _lost_a_peak: bool = field(default=False, init=False)
 
-    @property
-    def batch(self) -> Step | None:
-        return next((step for step in self.steps if step.name == "batch"), None)
+    def __post_init__(self) -> None:
+        for step in self.steps:
+            if step.name == "batch" and not self.batch:
+                self.batch = step
+            if not step.largest_task_mb:
+                self._lost_a_peak |= step.lost_its_peak
+            elif step.name != "extern" or step.largest_task_mb > IDLE_EXTERN_MB:
+                self._measured.append(step)
 
     def peak_mb(self) -> float | None:
         """The most that one node can have held at once. Steps that overlap in time are added."""
-        if any(step.lost_its_peak for step in self.steps):
+        if self._lost_a_peak:
             return None
+        if self.nodes == 1:
+            return self._most_at_once(self._measured, self._node_mb) or None
         by_node: dict[str, list[Step]] = defaultdict(list)
-        for step in self._measured():
-            by_node[step.node_list if step.nodes == 1 < self.nodes else ""].append(step)
+        for step in self._measured:
+            by_node[step.node_list if step.nodes == 1 else ""].append(step)
         everywhere = by_node.pop("", [])
         nodes = [[], *by_node.values()]
         return max(self._most_at_once(everywhere + own, self._node_mb) for own in nodes) or None
@@ -105,7 +132,7 @@ class Allocation:
         if not peak_mb or not self.cpus:
             return None
         needs = [peak_mb * self.nodes / self.cpus]
-        for step in self._measured():
+        for step in self._measured:
             if step.cpus:
                 # On several nodes, any one of them may have got nothing but the largest tasks.
                 spread_mb = (step.largest_task_mb or 0) * step.tasks
@@ -114,7 +141,7 @@ class Allocation:
 
     def peak_vram_mb(self, gpus: int | None) -> float | None:
         """The most that one GPU can have held. A task with several may have filled just one."""
-        if not gpus:
+        if not gpus or any(step.lost_its_gpu_peak for step in self.steps):
             return None
 
         def on_one_gpu(step: Step) -> float:
@@ -127,31 +154,23 @@ class Allocation:
 
     def fewest_cpus_a_node(self) -> float | None:
         """The fewest of any step. Under --mem-per-cpu, that step has the least memory."""
-        steps = [step for step in self.steps if step.name != "extern"]
-        return min((step.cpus / step.nodes for step in steps if step.cpus), default=None)
+        counts = [one.cpus / one.nodes for one in self.steps if one.cpus and one.name != "extern"]
+        return min(counts) if counts else None
 
     def ran_out_of_memory(self) -> bool:
-        return any(
-            step.state.startswith("OUT_OF_ME") or step.exit_code == OOM_EXIT_CODE
-            for step in self.steps
-        )
+        for step in self.steps:
+            if step.exit_code == OOM_EXIT_CODE or step.state.startswith("OUT_OF_ME"):
+                return True
+        return False
 
     def was_killed_when_full(self, peak_mb: float | None, limit_mb: float | None) -> bool:
         """OverMemoryKill leaves no trace but a SIGKILL from root."""
-        node_was_full = _is_at(peak_mb, limit_mb)
         for step in self.steps:
             if step.state == "CANCELLED BY 0" and step.exit_code.endswith(KILLED):
                 step_was_full = _is_at(self._node_mb(step) * step.nodes, step.limit_mb)
-                if node_was_full or step_was_full:
+                if step_was_full or _is_at(peak_mb, limit_mb):
                     return True
         return False
-
-    def _measured(self) -> list[Step]:
-        return [
-            step
-            for step in self.steps
-            if (step.largest_task_mb or 0) > (IDLE_EXTERN_MB if step.name == "extern" else 0)
-        ]
 
     def _most_at_once(self, steps: Sequence[Step], size_of: Callable[[Step], float]) -> float:
         if len(steps) == 1:
@@ -175,13 +194,14 @@ class Allocation:
 
     def _node_mb(self, step: Step) -> float:
         """An upper bound on what the step held on any one node."""
-        bound = (step.largest_task_mb or 0) * self._most_tasks_on_a_node(step)
+        tasks = step.tasks if step.nodes == 1 else self._most_tasks_on_a_node(step)
+        bound = (step.largest_task_mb or 0) * tasks
         return min(bound, step.all_tasks_mb or math.inf)
 
     def _most_tasks_on_a_node(self, step: Step) -> int:
         """Accounting has no task layout, but the batch step's CPUs show if it was uneven."""
         even = math.ceil(step.tasks / step.nodes)
-        first = batch.cpus if step.nodes > 1 and (batch := self.batch) else None
+        first = self.batch.cpus if self.batch else None
         if not (first and self.cpus and step.cpus) or first * self.nodes == self.cpus:
             return even
         most_cpus = max(first, self.cpus - first - (self.nodes - 2))

@@ -104,8 +104,8 @@ def test_replay_prints_a_short_table(sfit):
         (["replay", "-"], without_steps(HEADER + rows(1)), "without sacct's -X"),
         (
             ["replay", "-"],
-            HEADER + rows(1, state="FAILED") + rows(2, state="DONE"),
-            "'DONE' is not",
+            HEADER + rows(1, state="FAILED") + rows(2, state="DONE").replace("DONE", "DO|NE"),
+            "cells for",
         ),
         (["replay", "-", "--html", "absent/page"], "", "no such folder"),
         (["replay", "empty.toml", "--decisions", "empty.toml"], "", "would be overwritten"),

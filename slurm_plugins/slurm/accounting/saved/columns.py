@@ -42,6 +42,12 @@ FREE_TEXT = frozenset({
     "JobName", "WorkDir", "SubmitLine", "AdminComment", "Comment", "SystemComment", "Constraints",
     "Container", "Extra", "StdIn", "StdOut", "StdErr",
 })  # fmt: skip
+# In a step's row, these are empty or of no use.
+ONLY_FOR_JOBS = frozenset({
+    "JobIDRaw", "User", "UID", "Account", "Partition", "Cluster", "Submit", "ReqCPUS", "ReqNodes",
+    "ReqMem", "ReqTRES", "Timelimit", "TimelimitRaw", "TotalCPU", "DerivedExitCode", "JobName",
+    "AdminComment", "WorkDir", "SubmitLine",
+})  # fmt: skip
 _SPELLINGS = {name.lower(): name for name in (*SHAPES, *FREE_TEXT)}
 
 # What we need, and the columns that can stand in for it.

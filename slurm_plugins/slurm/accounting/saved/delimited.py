@@ -5,12 +5,20 @@ sacct neither quotes nor escapes, so a name or a submit line may add cells to it
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from operator import itemgetter
+from typing import Any
 
 from slurm_plugins.slurm.accounting.cells import Row
-from slurm_plugins.slurm.accounting.saved.columns import FREE_TEXT, JOB_ID, SHAPES, column_names
+from slurm_plugins.slurm.accounting.saved.columns import (
+    FREE_TEXT,
+    JOB_ID,
+    ONLY_FOR_JOBS,
+    SHAPES,
+    column_names,
+)
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
 from slurm_plugins.slurm.accounting.saved.text import LONGEST_LINE_CHARS, Line, Unreadable
 
@@ -29,6 +37,11 @@ def split(text: str, delimiter: str) -> list[str]:
     return text.split(delimiter)
 
 
+def _picker(read: list[tuple[str, int]]) -> tuple[list[str], Callable[[Sequence[str]], Any]]:
+    """The columns' names, and a function that gives their cells. It gives a tuple even of one."""
+    return [name for name, _ in read], itemgetter(*(at for _, at in read), 0)
+
+
 class Delimited:
     """A table whose cells are separated by a delimiter, which the cells may also contain."""
 
@@ -42,6 +55,17 @@ class Delimited:
         # A spreadsheet pads all rows to the widest, so that a split name no longer adds a cell.
         self._is_padded = self._named < len(names) and delimiter in SPREADSHEET_DELIMITERS
         self._has_joined = False
+        self._job_cells = _picker(self._read)
+        self._step_cells = _picker([pair for pair in self._read if pair[0] not in ONLY_FOR_JOBS])
+
+    @property
+    def row_start(self) -> re.Pattern[str]:
+        """Finds rows without reading them. Its group is the dot in a step's id."""
+        mark = re.escape(self._delimiter)
+        most = self._id_at + MOST_EXTRA_CELLS * self._id_may_shift
+        quoted = rf'(?:"[^"\n]*+"{mark}|.*?{mark})'
+        before = rf"(?>{quoted}){{{self._id_at},{most}}}?" if most else ""
+        return re.compile(rf'\n{before}[ "]*+\d[\d_+]*+(?:(\.)|\[|[ "]*+(?:{mark}|(?=\n)))')
 
     def is_row(self, text: str) -> bool:
         cells = split(text, self._delimiter)
@@ -51,12 +75,14 @@ class Delimited:
         """Parses each line that starts a row, together with the lines that continue it."""
         gathered: list[Line] = []
         first: list[str] = []
-        room = 0
+        room, delimiter, width = 0, self._delimiter, len(self.names)
         for line in lines:
-            cells = split(line[1], self._delimiter)
-            if room > 0 and not self._starts_row(cells, first) and not line[1].startswith("sacct:"):
+            text = line[1]
+            cells = split(text, delimiter) if '"' in text else text.split(delimiter)
+            starts_row = len(cells) >= width <= len(first) or (cells[1:] and self._has_id(cells))
+            if not starts_row and room > 0 and not text.startswith("sacct:"):
                 gathered.append(line)
-                room = room - len(line[1]) if len(gathered) < MOST_LINES_A_ROW else 0
+                room = room - len(text) if len(gathered) < MOST_LINES_A_ROW else 0
                 continue
             if len(gathered) == 1 and self._is_plain(first):
                 yield gathered[0][0], self._row(first)
@@ -64,11 +90,6 @@ class Delimited:
                 yield from self._rows_in(gathered, self._is_step_of(cells, first), remarks)
             gathered, first, room = [line], cells, LONGEST_LINE_CHARS
         yield from self._rows_in(gathered, False, remarks)
-
-    def _starts_row(self, cells: list[str], above: list[str]) -> bool:
-        if len(cells) >= len(self.names) <= len(above):
-            return True
-        return len(cells) > 1 and self._has_id(cells)
 
     def _id(self, cells: list[str]) -> str:
         return cells[self._id_at].strip() if len(cells) > self._id_at else ""
@@ -81,7 +102,7 @@ class Delimited:
 
     def _is_plain(self, cells: list[str]) -> bool:
         """Whether there is a cell for each column, and no reason to doubt them."""
-        if len(cells) != len(self.names) or not self._has_id(cells):
+        if len(cells) != len(self.names) or not JOB_ID.fullmatch(cells[self._id_at].strip()):
             return False
         return not self._is_padded or (
             not any(cells[self._named :])
@@ -89,7 +110,8 @@ class Delimited:
         )
 
     def _row(self, cells: Sequence[str]) -> Row:
-        return {name: cells[at].strip() for name, at in self._read}
+        names, pick = self._step_cells if "." in cells[self._id_at] else self._job_cells
+        return dict(zip(names, map(str.strip, pick(cells))))  # noqa: B905 (a keyword is slow)
 
     def _rows_in(self, lines: list[Line], is_closed: bool, remarks: Remarks) -> Iterator[Located]:
         """Parses lines that may not be one plain row.

@@ -14,14 +14,16 @@ from operator import itemgetter
 from slurm_plugins.slurm.accounting.attempt import Attempt, attempt_from
 from slurm_plugins.slurm.accounting.cells import ReadTime, Row, used_mb
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
+from slurm_plugins.slurm.accounting.saved.repairs import bad_cell, with_both_times
+from slurm_plugins.slurm.accounting.saved.size_limits import MOST_ROWS_A_JOB
 from slurm_plugins.slurm.accounting.saved.text import Unreadable
 from slurm_plugins.slurm.accounting.saved.times import DateInDoubt
 from slurm_plugins.slurm.accounting.steps import Step, step_from
 
 # A job stays in memory, in case more of its rows come, until this many later rows have come.
 OPEN_ROWS = 10_000
-# Five times Slurm's default MaxStepCount, or a year of a scrontab entry that runs every 10 minutes.
-MOST_ROWS_A_JOB = 200_000
+# Without one of these, a step's peak is unknown or may be too low.
+_PEAK_COLUMNS = ("MaxRSS", "TRESUsageInMax", "NTasks")
 
 Identity = tuple[str | None, str | None]
 """What tells apart the attempts under one job id."""
@@ -36,12 +38,15 @@ class _Family:
     rows: list[tuple[int, Row]] = field(default_factory=list)
     steps: list[tuple[int, Step]] = field(default_factory=list)
     lost_a_step: bool = False
+    lost_a_peak: bool = False
     size: int = 0
 
 
 def attempts_from(
-    rows: Iterable[Located], read_time: ReadTime, remarks: Remarks
+    rows: Iterable[Located], read_time: ReadTime, remarks: Remarks, *, in_order: bool = False
 ) -> Iterator[Attempt]:
+    """`in_order` says that steps are sure to follow their job, so that few rows need be held."""
+    most_held = OPEN_ROWS // 20 if in_order else OPEN_ROWS
     families: OrderedDict[str, _Family] = OrderedDict()
     job_id, held = "", 0
     for line, row in rows:
@@ -52,7 +57,7 @@ def attempts_from(
         else:
             owner = job_id = row["JobID"].partition(".")[0]
         if (family := families.get(owner)) is None:
-            while held >= OPEN_ROWS:
+            while held >= most_held:
                 _, oldest = families.popitem(last=False)
                 held -= oldest.size
                 yield from _attempts(oldest, read_time, remarks)
@@ -68,29 +73,53 @@ def attempts_from(
         try:
             _add(family, line, row, read_time)
         except ValueError as error:
-            _skip(line, error, remarks)
-            family.lost_a_step = True
+            family.lost_a_step |= not _add_mended(family, line, row, error, read_time, remarks)
     for family in families.values():
         yield from _attempts(family, read_time, remarks)
 
 
-def _skip(line: int, error: ValueError, remarks: Remarks) -> None:
+def _mended(
+    line: int, row: Row, error: ValueError, read_time: ReadTime, remarks: Remarks
+) -> Row | None:
+    """The row without its one bad cell. If that is not all that is wrong, the row is skipped."""
     if isinstance(error, DateInDoubt):
         raise Unreadable(str(error), line)
+    if fault := bad_cell(row, read_time):
+        remarks.leave_unknown(line, *fault)
+        return {**row, fault[0]: ""}
     remarks.skip(line, str(error))
+    return None
 
 
 def _add(family: _Family, line: int, row: Row, read_time: ReadTime) -> None:
-    step_id = row["JobID"]
-    if "." not in step_id:
-        if _has_usage(row) and family.rows and not _has_usage(family.rows[-1][1]):
-            step_id += ".0"  # a spreadsheet took 123.0 for a number
-        else:
-            family.rows.append((line, row))
-            if not used_mb(row.get("MaxRSS", "")):
-                return
-            step_id += ".batch"  # a script folded the steps into their job's row
-    family.steps.append((line, step_from(row, step_id.partition(".")[2], read_time)))
+    """It adds nothing if it raises."""
+    if "Elapsed" in row or "ElapsedRaw" in row:
+        row = with_both_times(row, read_time)
+    _, is_step, name = row["JobID"].partition(".")
+    if is_step:
+        family.steps.append((line, step_from(row, name, read_time)))
+    elif family.rows and _has_usage(row) and not _has_usage(family.rows[-1][1]):
+        family.steps.append((line, step_from(row, "0", read_time)))  # a spreadsheet's 123.0
+    else:
+        if used_mb(row.get("MaxRSS", "")):  # a script folded the steps into their job's row
+            family.steps.append((line, step_from(row, "batch", read_time)))
+        family.rows.append((line, row))
+
+
+def _add_mended(
+    family: _Family, line: int, row: Row, error: ValueError, read_time: ReadTime, remarks: Remarks
+) -> bool:
+    if (mended := _mended(line, row, error, read_time, remarks)) is None:
+        return False
+    try:
+        _add(family, line, mended, read_time)
+    except ValueError:
+        remarks.skip(line, str(error))
+        return False
+    has_other_peak = mended.get("MaxRSS") or mended.get("TRESUsageInMax")
+    lost = [column for column in _PEAK_COLUMNS if row.get(column) != mended.get(column)]
+    family.lost_a_peak |= bool(lost) and (lost == ["NTasks"] or not has_other_peak)
+    return True
 
 
 def _has_usage(row: Row) -> bool:
@@ -104,23 +133,39 @@ def _attempts(family: _Family, read_time: ReadTime, remarks: Remarks) -> Iterato
             remarks.skip(line, f"step {step.name} has no job row")
         return
     for line, row, steps in _shared_out(family, read_time):
-        try:
-            attempt = attempt_from(row, steps, read_time)
-        except ValueError as error:
-            _skip(line, error, remarks)
-        else:
-            if attempt.job.req_mem_mb and not attempt.job.nodes:
+        if attempt := _attempt(line, row, steps, read_time, remarks):
+            job = attempt.job
+            if job.req_mem_mb and not job.nodes:
                 remarks.note("a job whose nodes are not shown is taken to have one")
-            if (attempt.job.start or 0) > (attempt.job.end or math.inf):
+            if (job.start or 0) > (job.end or math.inf):
                 remarks.note(
                     "some jobs end before they start, as when the clocks go back or have no AM "
                     "and PM; times saved under SLURM_TIME_FORMAT=%s are exact"
                 )
-            yield _as_far_as_known(attempt, bool(steps), family.lost_a_step)
+            if len(steps) > 1 and not (steps[-1].start and steps[-1].end) and _are_added(steps):
+                remarks.note("steps without times are taken to overlap, so peaks may be too high")
+            yield _as_far_as_known(attempt, bool(steps), family)
 
 
-def _shared_out(family: _Family, read_time: ReadTime) -> Iterator[tuple[int, Row, list[Step]]]:
+def _attempt(
+    line: int, row: Row, steps: list[Step], read_time: ReadTime, remarks: Remarks
+) -> Attempt | None:
+    try:
+        return attempt_from(row, steps, read_time)
+    except ValueError as error:
+        mended = _mended(line, row, error, read_time, remarks)
+    return _attempt(line, mended, steps, read_time, remarks) if mended else None
+
+
+def _are_added(steps: list[Step]) -> bool:
+    return sum(step.name[:1].isdigit() and bool(step.largest_task_mb) for step in steps) > 1
+
+
+def _shared_out(family: _Family, read_time: ReadTime) -> Iterable[tuple[int, Row, list[Step]]]:
     """Each attempt with its steps. Dumps that overlap repeat rows, and the later one counts."""
+    by_name = {step.name: step for _, step in family.steps}
+    if len(family.rows) == 1 and len(by_name) == len(family.steps):  # nearly every job
+        return [(*family.rows[0], [*by_name.values()])]
     rows = {_identity(row): (line, row) for line, row in family.rows}
     steps: dict[Identity, dict[object, Step]] = {identity: {} for identity in rows}
     owners = _owners(family, read_time) if len(rows) > 1 else [*rows] * len(family.steps)
@@ -153,11 +198,12 @@ def _owners(family: _Family, read_time: ReadTime) -> Iterator[Identity]:
         yield above if start_of.get(above) == latest else owner
 
 
-def _as_far_as_known(attempt: Attempt, has_steps: bool, lost_a_step: bool) -> Attempt:
+def _as_far_as_known(attempt: Attempt, has_steps: bool, family: _Family) -> Attempt:
     job = attempt.job
-    if lost_a_step:  # the peak of the other steps may be too low for the job
-        job = replace(job, peak_mem_mb=None)
-        return replace(attempt, job=job, peak_per_cpu_mb=None, settled=False)
+    if family.lost_a_step or family.lost_a_peak:  # the other steps' peak may be too low for the job
+        job = replace(job, peak_mem_mb=None, peak_source=None)
+        settled = attempt.settled and not family.lost_a_step
+        return replace(attempt, job=job, peak_per_cpu_mb=None, settled=settled)
     if job.state is None:  # a step has a peak only once it has ended
         return replace(attempt, settled=job.peak_mem_mb is not None)
     return replace(attempt, settled=False) if job.start and not has_steps else attempt

@@ -61,6 +61,12 @@ class FixedWidth:
         )
         return cls(column_names(list(columns)), " ".join("-" * width for width in widths))
 
+    @property
+    def row_start(self) -> re.Pattern[str]:
+        """Finds rows without reading them. Its group is the dot in a step's id."""
+        start, _ = self._spans[self.names.index("JobID")]
+        return re.compile(rf"\n.{{{start}}} *+\d[\d_+]*+(\.?)")
+
     def is_row(self, text: str) -> bool:
         """Whether it lines up to the last column, and has a job id."""
         raw = _as_printed(text)

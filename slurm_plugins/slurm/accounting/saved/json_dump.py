@@ -8,16 +8,18 @@ from typing import Any
 
 from slurm_plugins.slurm.accounting.cells import Row
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
-from slurm_plugins.slurm.accounting.saved.text import LONGEST_LINE_CHARS, Unreadable
+from slurm_plugins.slurm.accounting.saved.size_limits import MOST_JSON_VALUES, json_values
+from slurm_plugins.slurm.accounting.saved.text import Unreadable
 
 SACCT_FAILED = "sacct met an error, so jobs may be missing"
+# Python's decoder stops at its recursion limit.
+TOO_DEEP = "one job's JSON is nested over 900 levels deep"
+TOO_MANY_VALUES = f"one job's JSON has over {MOST_JSON_VALUES:,} values"
 # Slurm's "no value". The next number is "infinite". Some releases print them as numbers.
 NO_VAL = 0xFFFFFFFE
 _NO_VALUES = (None, NO_VAL, NO_VAL + 1, "Infinity", math.inf)  # the last two under +complex
 # sacct's table prints these in place of the state that they go with.
 _FLAGS_SHOWN = ("REQUEUED", "RESIZING", "REVOKED")
-# A job takes about 10 kB a step.
-LARGEST_JOB_CHARS = 8 * LONGEST_LINE_CHARS
 # A shell's prompt or sacct's warnings may come first.
 _DUMP = re.compile(r'\s*+(?:[^|;\t\n]*+\n){0,20}?\s*+\{\s*"(meta|jobs|errors|warnings)"\s*:')
 # jq may have left only the list of jobs, or the jobs one after another.
@@ -26,6 +28,8 @@ _LIST = re.compile(r'"(jobs|errors)"\s*:\s*\[')
 _NEXT_ITEM = re.compile(r"[^\s,]")
 # A fault this near the end of what has been read may be only a value that is not all there yet.
 _LONGEST_LITERAL_CHARS = 32
+# So much of the text between two jobs or lists is held while the next one is looked for.
+_LONGEST_GAP_CHARS = 2**16
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -38,7 +42,7 @@ def json_rows(text: Iterator[str], remarks: Remarks) -> Iterator[Located]:
         try:
             row = _job_row(job)
             rows = [row, *(_step_row(row["JobID"], step) for step in job.get("steps") or [])]
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError):
             yield line, BadRow("not a job as sacct --json writes one")
         else:
             if "submit_line" not in job:
@@ -79,6 +83,7 @@ class _JobStream:
 
     def _find(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         while not (match := pattern.search(self._buffer, self._at)):
+            self._advance(max(self._at, len(self._buffer) - _LONGEST_GAP_CHARS))
             if not self._read_more():
                 return None
         return match
@@ -87,7 +92,9 @@ class _JobStream:
         while True:
             try:
                 job, end = _DECODER.raw_decode(self._buffer, self._at)
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise Unreadable(TOO_DEEP, self._line) from None
+            except ValueError as error:
                 if not (self._may_go_on(error) and self._read_more()):
                     problem = "this job's JSON is damaged or cut short; save it again"
                     raise Unreadable(problem, self._line) from None
@@ -98,8 +105,8 @@ class _JobStream:
     def _may_go_on(self, error: Exception) -> bool:
         if not isinstance(error, json.JSONDecodeError):
             return False
-        if len(self._buffer) - self._at >= LARGEST_JOB_CHARS:
-            raise Unreadable(f"one job's JSON is over {LARGEST_JOB_CHARS >> 20} MB", self._line)
+        if json_values(self._buffer[self._at :]) > MOST_JSON_VALUES:
+            raise Unreadable(f"{TOO_MANY_VALUES}; save the jobs with sacct -P", self._line)
         is_near_the_end = len(self._buffer) - error.pos < _LONGEST_LITERAL_CHARS
         return is_near_the_end or error.msg.startswith("Unterminated string")
 
@@ -111,9 +118,11 @@ class _JobStream:
         """Doubles what is unread, so that a large job is not decoded over and over."""
         unread = self._buffer[self._at :]
         more: list[str] = []
-        while len(unread) < LARGEST_JOB_CHARS and (piece := next(self._text, "")):
+        values = json_values(unread)
+        while piece := next(self._text, ""):
             more.append(piece)
-            if sum(map(len, more)) >= len(unread):
+            is_doubled = sum(map(len, more)) >= len(unread)
+            if is_doubled or (values := values + json_values(piece)) > MOST_JSON_VALUES:
                 break
         self._buffer, self._at = "".join([unread, *more]), 0
         return bool(more)
@@ -123,8 +132,6 @@ def _job_row(job: Any) -> Row:
     """Raises KeyError for one of squeue's or scontrol's jobs, which have no `time`."""
     per_cpu = _cell(job, "required/memory_per_cpu")
     per_node = _cell(job, "required/memory_per_node")
-    cpu_s, cpu_us = (int(_cell(job, f"time/total/{u}") or 0) for u in ("seconds", "microseconds"))
-    cpu_s, cpu_us = divmod(cpu_s * 10**6 + cpu_us, 10**6)
     return _shared_cells(job) | {
         "JobID": _job_id(job),
         "Cluster": _cell(job, "cluster"),
@@ -139,11 +146,19 @@ def _job_row(job: Any) -> Row:
         "DerivedExitCode": _exit_code(job, "derived_exit_code"),
         "Submit": _cell(job["time"], "submission"),
         "TimelimitRaw": _cell(job, "time/limit"),
-        "TotalCPU": f"{cpu_s // 60}:{cpu_s % 60:02}.{cpu_us:06}",
+        "TotalCPU": _total_cpu(job),
         "ReqCPUS": _cell(job, "required/CPUs"),
         "ReqMem": f"{per_cpu}Mc" if per_cpu else f"{per_node}Mn" if per_node else "",
         "ReqTRES": _tres(job, "tres/requested"),
     }
+
+
+def _total_cpu(job: Any) -> str:
+    whole, part = _cell(job, "time/total/seconds"), _cell(job, "time/total/microseconds")
+    if not (whole.isdecimal() and part.isdecimal()):
+        return ""
+    seconds, microseconds = divmod(int(whole) * 10**6 + int(part), 10**6)
+    return f"{seconds // 60}:{seconds % 60:02}.{microseconds:06}"
 
 
 def _step_row(job_id: str, step: Any) -> Row:
@@ -208,5 +223,5 @@ def _tres(record: Any, path: str) -> str:
     return ",".join(
         f"{'/'.join(filter(None, (item['type'], item.get('name'))))}={item['count']}"
         for item in _value(record, path) or []
-        if (item["count"] or 0) > 0
+        if item["count"] and not str(item["count"]).startswith("-")
     )

@@ -5,17 +5,23 @@ import codecs
 import gzip
 import io
 import lzma
+import os
 import re
+import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import IO, Any, Self
 
 Line = tuple[int, str]
 
 PIECE_CHARS = 2**20
-# Slurm's largest script is 4 MB, and JSON's escapes can make it a few times longer.
-LONGEST_LINE_CHARS = 32 * 2**20
+# By default, Slurm's longest submit line is 1 MB.
+LONGEST_LINE_CHARS = 4 * 2**20
+# Its largest script is 4 MB, and JSON's escapes can make that a few times longer.
+LONGEST_RECORD_CHARS = 32 * 2**20
 
 # Files that were joined have a byte-order mark each.
 _MARK = "\ufeff"
@@ -45,10 +51,42 @@ class Unreadable(Exception):
         return cls("the columns change here; give each part as a file of its own", line)
 
 
-def pieces(raw: io.BufferedReader) -> Iterator[str]:
+class TwiceRead(ExitStack):
+    """A file whose text is read once to measure it, and again for its jobs.
+
+    A pipe's text is kept in a temporary file meanwhile.
+    """
+
+    def __init__(self, raw: io.FileIO) -> None:
+        super().__init__()
+        self._raw = raw
+        self._start = raw.tell() if raw.seekable() else 0
+        self._copy = None if raw.seekable() else self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+
+    def first(self) -> Iterator[str]:
+        for piece in pieces(self._raw.fileno()):
+            if self._copy:
+                try:
+                    self._copy.write(piece.encode())
+                except OSError as error:
+                    raise Unreadable(f"no copy could be kept ({error}); set TMPDIR") from None
+            yield piece
+
+    def again(self, progress: Callable[[int, int], None]) -> Iterator[str]:
+        """`progress` is given bytes."""
+        if self._copy:
+            self._copy.flush()
+        descriptor = (self._copy or self._raw).fileno()
+        os.lseek(descriptor, self._start, os.SEEK_SET)
+        for piece in pieces(descriptor):
+            progress(os.lseek(descriptor, 0, os.SEEK_CUR), os.fstat(descriptor).st_size)
+            yield piece
+
+
+def pieces(descriptor: int) -> Iterator[str]:
     """The text, with every line ending made a newline."""
     try:
-        binary = _unpacked(raw)
+        binary = _unpacked(open(descriptor, "rb", closefd=False))  # noqa: SIM115
         is_utf16 = binary.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         encoding = "utf-16" if is_utf16 else "utf-8"
         with io.TextIOWrapper(binary, encoding, errors="backslashreplace") as text:
@@ -75,19 +113,23 @@ def _unpacked(raw: io.BufferedReader) -> Any:
 class Lines:
     """The lines of a text, numbered from 1."""
 
-    def __init__(self, text: Iterable[str]) -> None:
+    def __init__(self, text: Iterable[str], longest: int = LONGEST_LINE_CHARS) -> None:
         self._text = text
+        self._longest = longest
         self.unended: Line = (0, "")
         """The last line, once it has been reached, if no newline follows it."""
 
     def __iter__(self) -> Iterator[Line]:
+        return chain.from_iterable(self._by_piece())
+
+    def _by_piece(self) -> Iterator[Iterable[Line]]:
         number, rest = 1, ""
         for piece in self._text:
             *lines, rest = (rest + piece).split("\n")
-            yield from enumerate(lines, number)
+            yield enumerate(lines, number)
             number += len(lines)
-            if len(rest) > LONGEST_LINE_CHARS:
-                raise Unreadable(f"longer than {LONGEST_LINE_CHARS >> 20} MB, so not a job", number)
+            if len(rest) > self._longest:
+                raise Unreadable(f"longer than {self._longest >> 20} MB, so not a job", number)
         if rest:
             self.unended = number, rest
-            yield self.unended
+            yield [self.unended]

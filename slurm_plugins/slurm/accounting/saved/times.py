@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cache, lru_cache, partial
 
-from slurm_plugins.slurm.accounting.cells import UNKNOWN, ReadTime
+from slurm_plugins.slurm.accounting.cells import UNKNOWN, ReadTime, SavedBadly
 from slurm_plugins.slurm.accounting.saved.remarks import Remarks
 
 YEAR = timedelta(days=365)
@@ -38,7 +38,7 @@ _LONGHAND = {
 }  # fmt: skip
 
 
-class DateInDoubt(ValueError):
+class DateInDoubt(SavedBadly):
     """Day and month cannot be told apart. That holds for every row, so the file is refused."""
 
 
@@ -47,12 +47,15 @@ def time_reader(head: str, remarks: Remarks) -> ReadTime:
     stated = os.environ.get("SLURM_TIME_FORMAT", "")
     for shorthand, longhand in _LONGHAND.items():
         stated = stated.replace(shorthand, longhand)
+    stated = stated if "%y" in stated.lower() else ""
     horizon = datetime.now() + YEAR
     orders, latest = _possible_orders(head, stated, horizon), horizon.timestamp()
     has_days = cache(partial(_DAYS_TO_THE_SECOND.search, head))
 
     @lru_cache(maxsize=4096)  # a job's steps, and an array's tasks, repeat its times
     def read_time(text: str) -> int | None:
+        if len(text) == 10 and text.isdecimal() and not stated and 0 < int(text) < latest:
+            return int(text)
         if text.lower() in UNKNOWN or text == "0":
             return None
         moment = _as_stated(text, stated) or _iso(text)
@@ -109,7 +112,7 @@ def _parts(date: str) -> str:
 
 
 def _as_stated(text: str, time_format: str) -> datetime | None:
-    if "%y" in time_format.lower():
+    if time_format:
         with suppress(ValueError, re.error):
             return datetime.strptime(text, time_format)
     return None

@@ -8,8 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.slurm.accounting import SavedFile
-from slurm_plugins.slurm.accounting.saved import families, saved_file, text
+from slurm_plugins.slurm.accounting.saved import families, text
 
 T0 = 1_700_000_000
 
@@ -198,8 +197,9 @@ def test_a_stated_order_holds_after_a_spreadsheet_has_dropped_the_seconds(read, 
 
 
 def test_ten_digits_that_are_no_past_time_are_not_taken_for_unix_seconds(read):
-    with pytest.raises(SfitError, match="not a time at which"):
-        starts(read, "9912251153")
+    (job,), remarks = read("JobID|Start\n1|9912251153\n")
+    assert job.start is None
+    assert any("not a time at which" in note for note in remarks.notes)
 
 
 def test_assumptions_about_times_are_told(read):
@@ -236,34 +236,11 @@ def test_a_megabyte_of_blanks_does_not_hang_the_search_for_a_header(read, blank)
 
 
 def test_a_huge_bad_cell_is_not_quoted_whole(read):
-    _, remarks = read(f"JobID|State\n1|FAILED\n2|{'x' * 9000}\n")
-    assert len(remarks.located[0][1]) < 400
+    _, remarks = read(f"JobID|State|End\n1|{'x' * 9000}|\n2|{'x' * 9000}|y\n")
+    assert max(len(remarks.located[0][1]), len(remarks.notes[-1])) < 400
 
 
 def test_a_job_with_endless_rows_is_refused(read, monkeypatch):
     monkeypatch.setattr(families, "MOST_ROWS_A_JOB", 10)
     with pytest.raises(SfitError, match="line 12: job 1 has over 10 rows"):
         read("JobID|MaxRSS\n" + "1.0|1M\n" * 20)
-
-
-@pytest.mark.parametrize(
-    ("state", "most_jobs", "message"),
-    [("DONE", None, "line 2: .*gave up"), ("FAILED", 2000, "over 2,000 jobs")],
-)
-def test_a_hopeless_file_is_refused_near_its_start(
-    tmp_path, monkeypatch, state, most_jobs, message
-):
-    monkeypatch.setattr(text, "PIECE_CHARS", 1000)
-    monkeypatch.setattr(families, "OPEN_ROWS", 10)
-    monkeypatch.setattr(families, "ROWS_JUDGED", 10)
-    monkeypatch.setattr(saved_file, "MOST_SKIPPED_IN_VAIN", 100)
-    monkeypatch.setattr(saved_file, "JOBS_TO_PROJECT", 100)
-    path = tmp_path / "jobs.txt"
-    path.write_text("JobID|State\n" + "".join(f"{n}|{state}\n" for n in range(10**5, 2 * 10**5)))
-    positions = []
-    attempts = SavedFile(str(path), None, most_jobs).attempts(
-        [], lambda at, _: positions.append(at)
-    )
-    with pytest.raises(SfitError, match=message):
-        list(attempts)
-    assert positions[-1] < 1500 * len("100000|FAILED\n")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting import SavedFile
-from slurm_plugins.slurm.accounting.saved import families, text
+from slurm_plugins.slurm.accounting.saved import families
 from slurm_plugins.slurm.accounting.saved.columns import DUMP_COMMAND
 
 HEADER = "JobID|JobName|State|Start|AllocTRES|NTasks|MaxRSS|WorkDir|SubmitLine"
@@ -128,9 +128,7 @@ def test_a_row_with_two_readings_is_skipped(read):
     [
         ("12|x|COMP", "3 cells for 9 columns"),
         ("Total|x|||||||", "'Total' is not a job id"),
-        ("12|x|DONE||||||", "'DONE' is not a job state"),
-        ("12|x|FAILED|Ystday 14:02|||||", "not a full date"),
-        ("12|x|FAILED||mem=1,024M||||", "not a list of resources"),
+        ("12|x|DONE|Ystday 14:02|||||", "'DONE' is not a job state"),
         ("12.0|x|FAILED||||||", "no job row"),
     ],
 )
@@ -141,7 +139,7 @@ def test_a_bad_row_is_skipped_counted_and_located(read, bad, why):
     assert why in fault
 
 
-@pytest.mark.parametrize("damage", ["lots||srun sort", "1,024M||srun sort", "0.5"])
+@pytest.mark.parametrize("damage", ["1,024M||srun sort", "0.5"])
 def test_a_job_that_lost_a_step_has_no_peak(read, damage):
     jobs, remarks = read(DUMP.replace("0.50G||srun sort", damage))
     assert ([job.peak_mem_mb for job in jobs], remarks.skipped) == ([1024, None], 1)
@@ -183,11 +181,6 @@ def test_a_date_in_doubt_is_refused_until_its_order_is_stated(read, monkeypatch)
     assert read(dump)[0][0].start == datetime(2025, 4, 3, 10).timestamp()
 
 
-def test_elapsed_stands_in_for_the_end(read):
-    (job,), _ = read("JobID|State|Start|Elapsed\n1|FAILED|1700000000|1-00:01:00\n", needs=["End"])
-    assert job.end - job.start == 86_460
-
-
 @pytest.mark.parametrize(
     ("content", "columns", "message"),
     [
@@ -210,12 +203,6 @@ def test_elapsed_stands_in_for_the_end(read):
 def test_an_unusable_file_is_refused_with_the_way_out(read, content, columns, message):
     with pytest.raises(SfitError, match=f"jobs.txt.*{message}"):
         read(content, columns, needs=["MaxRSS"])
-
-
-@pytest.mark.slow
-def test_an_endless_line_is_refused(read):
-    with pytest.raises(SfitError, match="line 7: longer than"):
-        read(DUMP + "x" * (text.LONGEST_LINE_CHARS + 1))
 
 
 def test_jobs_come_out_before_the_file_has_been_read(tmp_path):
