@@ -25,7 +25,7 @@ MOST_JSON_VALUES = 2_000_000
 class Format(NamedTuple):
     """How to count one kind of file without reading it."""
 
-    count: Callable[[str], tuple[int, int]]
+    measure: Callable[[str], tuple[int, int]]
     """About how many jobs a piece of text has, and how many rows, which includes steps."""
     chars_a_row: int
     has_a_row_a_line: bool = True
@@ -57,7 +57,7 @@ def check_size(text: Iterable[str], form: Format, most_jobs: int) -> None:
     chars = lines = jobs = rows = 0
     spare = SPARE_CHARS
     for piece in text:
-        more_jobs, more_rows = form.count(piece)
+        more_jobs, more_rows = form.measure(piece)
         chars, jobs, rows = chars + len(piece), jobs + more_jobs, rows + more_rows
         spare = min(spare + more_rows * form.chars_a_row - len(piece), SPARE_CHARS)
         lines += piece.count("\n") if form.has_a_row_a_line else 0
