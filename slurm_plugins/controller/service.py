@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,8 @@ from slurm_plugins.config import Config, Mode
 from slurm_plugins.controller import api_server, explanation, node_status, submit_handler
 from slurm_plugins.controller.admin_requests import carry_out, mode_in_force
 from slurm_plugins.controller.auto_pause import AutoPause
+from slurm_plugins.controller.completing import Completing
 from slurm_plugins.controller.counters import Counters
-from slurm_plugins.controller.dependents import Dependents
 from slurm_plugins.controller.early_warnings import EarlyWarnings
 from slurm_plugins.controller.learner import FURTHEST_S, Learner, LookBack
 from slurm_plugins.controller.rerun_chores import Rerunner
@@ -85,7 +84,8 @@ class Service:
         self._overrides = OverrideStore(state_dir)
         self._overrides_stamp: object = None
         self._auto_pause, self._reporter = AutoPause(), ReportRunner(state_dir)
-        self._rerunner, self._dependents = Rerunner(learner.decisions), Dependents()
+        self._rerunner = Rerunner(learner.decisions)
+        self._completing = Completing(config.submit_socket)
         self._site_reader = Chore(
             "the cluster's settings are unread", self._read_site, SITE_EVERY_S, 2
         )
@@ -127,9 +127,9 @@ class Service:
         submissions = submit_handler.listen(config.submit_socket, max(config.endpoint.admin_uids))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()  # or a full collection would walk the whole history during some submission
+        self._completing.start()
         api_server.start(questions, config.endpoint, self._answer)
         self._rerunner.start()
-        self._dependents.chore.start()
         for chore in (self._resizer.chore, self._site_reader, self._syncer, self._warnings.chore):
             chore.start()
         Chore("no jobs were learned", self._learn, LEARN_EVERY_S).start()
@@ -171,6 +171,9 @@ class Service:
                 return {}
             case {"node": _} | {"order": _} | {"directories": _} | {"unsaved": _} if not is_admin:
                 raise SfitError(f"only root and {self._config.slurm_user} may do that")
+            case {"saved": str(run)} if is_admin:
+                self._completing.note_saved(run)
+                return {}
             case {"node": sent}:
                 return self._take_from_agent(sent)
             case {"directories": fields}:
@@ -248,7 +251,7 @@ class Service:
         self._learner.staged.unsaved.take(sent.unsaved)
         allowed_s = EPILOG_SHARE * self._handler.context.site.epilog_timeout_s
         return {
-            "has_dependents": self._dependents.of(chain(*sent.unsaved.values()), sent.sent),
+            "completing": self._completing.take(sent.unsaved, int(allowed_s)),
             "epilog_s": int(min(allowed_s, 60 * self._config.staging.flush_minutes)),
             "ready": self._learner.staged.watched.take(sent.reports, int(time.time())),
         }

@@ -6,8 +6,9 @@ pulse                        touched by the agent; the plugin notes steps only w
 running/JOB.ATTEMPT.NODE     a `StagedJobNote`, made when the job is staged
 ended/JOB.ATTEMPT.NODE       moved here by the epilog, and removed once all is saved
 written/JOB.ATTEMPT.NODE     says whose unsaved copy is here, even if its tier is wiped
-completing/JOB.ATTEMPT.NODE  empty; the epilog waits while this and the last file exist
-epilog_s                     the longest that it may wait, as the service last said
+completing/JOB.ATTEMPT.NODE  the job is being kept COMPLETING: by the epilog if this is empty, or
+                             else by the controller
+epilog_s                     the longest that the epilog may wait, as the service last said
 views/JOB.NODE               see staged/joining.py
 ready/KEY                    empty; the service may have directories to stage for that script
 stages                       empty; staging is on
@@ -152,7 +153,7 @@ class Spool:
         return self.written / attempt.run.removeprefix("job")
 
     def completing_marker(self, attempt: StagedAttempt) -> Path:
-        """The file that exists while the epilog keeps this attempt COMPLETING."""
+        """The file that exists while this attempt is kept COMPLETING."""
         return self.completing / attempt.run.removeprefix("job")
 
     def unsaved(self) -> list[dict[str, Any]]:
@@ -161,8 +162,26 @@ class Spool:
         for path in sorted(self.written.iterdir()):
             with suppress(OSError, ValueError):
                 found.append(json.loads(path.read_bytes()) | {"run": f"job{path.name}"})
-                found[-1]["completing_since"] = (self.completing / path.name).stat().st_mtime
         return found
+
+    def waiting_epilogs(self) -> set[str]:
+        """The runs whose epilog is keeping this node from taking jobs."""
+        runs = set()
+        for path in self.completing.iterdir():
+            with suppress(FileNotFoundError):
+                runs |= set() if path.stat().st_size else {f"job{path.name}"}
+        return runs
+
+    def release_epilog(self, attempt: StagedAttempt) -> None:
+        with suppress(FileNotFoundError), self.completing_marker(attempt).open("r+") as marker:
+            marker.write("the controller\n")
+
+    def give_up(self, attempt: StagedAttempt) -> None:
+        """Lets the job leave COMPLETING, although its files are still unsaved."""
+        self.completing_marker(attempt).unlink(missing_ok=True)
+        with suppress(FileNotFoundError, ValueError):
+            whose = json.loads((marker := self.unsaved_marker(attempt)).read_bytes())
+            marker.write_text(json.dumps(whose | {"is_given_up": True}))
 
 
 def _identity(tier: str) -> list[int] | None:

@@ -18,16 +18,12 @@ CREATE INDEX unsaved_by_node ON unsaved (node);
 class Unsaved(BaseModel):
     """An attempt that has ended, and whose files are not saved yet."""
 
-    run: str
+    run: str = Field(pattern=r"^job[0-9]+\.[0-9]+\.[\w.-]+$")
     uid: int = Field(ge=0, lt=2**32)
     job_id: str
     job_name: str
-    completing_since: float | None = None
-    """When its epilog began to wait, by the node's clock."""
-
-    @property
-    def ids(self) -> tuple[str, str, str]:
-        return _ids(self.run, self.job_id)
+    is_given_up: bool = False
+    """Saving has failed for so long that the job is no longer kept COMPLETING."""
 
 
 class UnsavedJobs:

@@ -50,11 +50,12 @@ def test_a_failed_flush_fails_the_job_and_the_agent_saves_it_later(cluster, work
     dependent = work.sbatch("true", f"--dependency=afterok:{job_id}", "--kill-on-invalid-dep=yes")
     with work.paused():
         work.control(write_errno=errno.EDQUOT)
-    assert (cluster.finish(job_id), cluster.finish(dependent)) == ("FAILED", "CANCELLED")
+    until(lambda: cluster.show(job_id, "State") == "COMPLETING")
     where = re.search(r"quota exceeded. It is all in (\S+)", cluster.output(job_id))[1]
     assert cluster.run("cat", f"{where}/f") == "result"
     work.control(write_errno=0)
-    until(lambda: texts(work.backing / "out") == {"f": "result\n"} and not work.journals())
+    assert (cluster.finish(job_id), cluster.finish(dependent)) == ("FAILED", "CANCELLED")
+    assert (texts(work.backing / "out"), work.journals()) == ({"f": "result\n"}, [])
 
 
 @pytest.mark.parametrize("ending", ["scancel", "scontrol requeuehold"])
@@ -80,12 +81,12 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     until(work.gate.exists)
     with cluster.stopped("agent", "KILL"):
         cluster.run("scancel", job_id)
-        assert cluster.finish(job_id) == "CANCELLED"
         unstaged = work.sbatch(f"{WHERE} other", "--stage-scratch=other")
         cluster.finish(unstaged)
         assert "agent is not running" in work.output(unstaged)
         lease = work.backing / "out" / LEASE
         assert lease.exists()  # until the last flush
+    assert cluster.finish(job_id) == "CANCELLED"
     until(lambda: not lease.exists())
     assert texts(work.backing / "out") == {"f": "1\n"}
 
@@ -147,9 +148,10 @@ def test_a_failed_flush_on_another_node_fails_the_job(cluster, work):
     job_id = work.sbatch("srun -N1 -n1 -wn2 bash -c 'echo 1 >out/f'; pause", *options)
     with work.paused():
         work.control(write_errno=errno.EDQUOT)
-    assert cluster.finish(job_id) == "FAILED"
+    until(lambda: cluster.show(job_id, "State") == "COMPLETING")
     assert "quota exceeded. It is all in" in cluster.output(job_id)
     work.control(write_errno=0)
+    assert cluster.finish(job_id) == "FAILED"
     until(lambda: texts(work.backing / "out") == {"f": "1\n"})
 
 

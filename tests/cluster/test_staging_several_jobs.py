@@ -67,21 +67,10 @@ def test_an_arrays_tasks_may_each_have_a_copy(cluster, work, options):
     assert texts(work.backing / "out") == {f"0{task}/f": "local\n" for task in range(3)}
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["-dafterany:{}", "--stage-out=out"],
-        ["-dafternotok:{}"],
-        ["-d{}"],
-        ["--stage-out=out"],
-    ],
-)
-def test_a_job_that_follows_a_stopped_one_resumes_from_its_last_checkpoint(cluster, work, options):
+def test_a_job_that_stages_a_stopped_ones_output_resumes_from_its_last_checkpoint(cluster, work):
     first = start_one_that_saves_when_stopped(work)
     cluster.run("scancel", first)
-    until(lambda: cluster.show(first, "State") == "CANCELLED")
-    options = [option.format(first) for option in options]
-    second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", *options)
+    second = work.sbatch("head -1 out/checkpoint >out/result", "-wn2", "--stage-out=out")
     until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{second}.out", ""))
     work.control(bw_mb=0)
     assert cluster.finish(second) == "COMPLETED"
@@ -101,26 +90,43 @@ def test_a_singleton_waits_for_the_files_of_a_job_that_is_stopped(cluster, work)
     assert texts(work.backing / "out")["result"] == "2\n"
 
 
-@pytest.mark.parametrize("case", ["srun", "scontrol while no service ran", "no service"])
-def test_a_stopped_job_stays_completing_for_a_dependent_in_the_queue(cluster, work, case):
+def is_saving(work):
+    return any(f.stat().st_size > 8 << 20 for f in work.backing.glob("out/.sfit-tmp*"))
+
+
+def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not(cluster, work):
     first = start_one_that_saves_when_stopped(work)
     until(lambda: is_known_as_unsaved(cluster, first))
-    after, read = f"afterany:{first}", "head -1 out/checkpoint >out/result"
+    cluster.run("scancel", first)
+    until(lambda: is_saving(work))
+    assert cluster.finish(cluster.sbatch("-wn1", "--wrap=true")) == "COMPLETED"
+    cluster.root("scontrol", "reconfigure")
+    with cluster.stopped("slurmctld"):
+        pass  # it kills its epilog, and runs it again when it starts
+    after, read = f"afterany:{first}", "head -1 out/checkpoint >result.$SLURM_JOB_NAME"
+    work.sbatch(read, f"-d{after}", "-Jsbatch")
+    updated = work.sbatch(read, "--hold", "-Jscontrol")
+    cluster.run("scontrol", "update", f"JobId={updated}", f"Dependency={after}")
+    cluster.run("scontrol", "release", updated)
     with ExitStack() as stack:
-        if case == "srun":
-            options = "-wn2", f"-d{after}", f"-D{work.path}", "-Jsecond"
-            stack.enter_context(cluster.spawn("srun", *options, "sh", "-c", read))
-            second = until(lambda: cluster.run("squeue", "-ho%i", "-nsecond"))
-        elif case == "no service":
-            second = work.sbatch(read, "-wn2", f"-d{after}")
-            stack.enter_context(cluster.stopped("sfit"))
-        else:
-            with cluster.stopped("sfit"):
-                second = work.sbatch(read, "-wn2", "--hold")
-                cluster.run("scontrol", "update", f"JobId={second}", f"Dependency={after}")
-                cluster.run("scontrol", "release", second)
+        for command in ("srun", "salloc"):
+            options = f"-d{after}", f"-D{work.path}", f"-J{command}"
+            stack.enter_context(cluster.spawn(command, *options, "sh", "-c", read))
+        names = ("sbatch", "scontrol", "srun", "salloc")
+        queue = "squeue", "-ho%T %r", f"-n{','.join(names)}"
+        until(lambda: cluster.run(*queue).splitlines() == ["PENDING Dependency"] * 4)
+        assert cluster.show(first, "State") == "COMPLETING"
+        work.control(bw_mb=0)
+        until(lambda: not cluster.run(*queue))
+    assert [(work.backing / f"result.{name}").read_text() for name in names] == ["2\n"] * 4
+
+
+def test_with_no_service_the_nodes_epilog_keeps_a_stopped_job_completing(cluster, work):
+    first = start_one_that_saves_when_stopped(work)
+    second = work.sbatch("head -1 out/checkpoint >out/result", "-wn2", f"-dafterany:{first}")
+    with cluster.stopped("sfit"):
         cluster.run("scancel", first)
-        until(lambda: any(f.stat().st_size > 8 << 20 for f in work.backing.glob("out/.sfit-tmp*")))
+        until(lambda: is_saving(work))
         assert [cluster.show(one, "State") for one in (first, second)] == ["COMPLETING", "PENDING"]
         work.control(bw_mb=0)
         assert cluster.finish(second) == "COMPLETED"

@@ -31,6 +31,8 @@ LOOK_EVERY_S, TRIM_EVERY_S = 0.5, 60
 FIND_ENDED_EVERY_S = 600
 SALVAGES_A_USER = 2
 FIRST_RETRY_S, LONGEST_RETRY_S = 5, 1800
+# A job whose files cannot be saved, as when over quota, stays COMPLETING for about this long.
+GIVE_UP_AFTER_S = 600
 
 
 @dataclass
@@ -95,13 +97,17 @@ class Leftovers:
         return len(busy) < SALVAGES_A_USER
 
     def _collect(self, path: Path, salvage: _Salvage, status: int | None) -> None:
+        attempt = StagedAttempt.of(f"job{path.name}")
         if status == 0:
-            self._spool.unsaved_marker(StagedAttempt.of(f"job{path.name}")).unlink(missing_ok=True)
+            self._spool.unsaved_marker(attempt).unlink(missing_ok=True)
+            self._spool.completing_marker(attempt).unlink(missing_ok=True)
             path.unlink()
             del self._salvages[path.name], self._complaints[path.name]
             self._trimmer.wake()
         elif status is not None:
             log.warning("job %s is not saved yet; next try in %.0f s", path.name, salvage.pause_s)
+            if salvage.pause_s > GIVE_UP_AFTER_S:  # the earlier pauses add up to this one
+                self._spool.give_up(attempt)
             salvage.process, salvage.due = None, time.monotonic() + salvage.pause_s
             salvage.pause_s = min(2 * salvage.pause_s, LONGEST_RETRY_S)
 

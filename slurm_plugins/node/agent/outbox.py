@@ -67,8 +67,9 @@ class Outbox:
         state["unsaved"] = {
             n: [u for u in unsaved if u["run"].split(".", 2)[2] == n] for n in plugins
         }
+        waiting = self._spool.waiting_epilogs()
         is_due = time.monotonic() > self._sent_at + HEARTBEAT_S or state != self._sent_state
-        if not (paths or thrashing or is_due):
+        if not (paths or thrashing or waiting or is_due):
             return
         message: dict[str, Any] = state | {
             "reports": [report for path in paths if (report := _read(path))],
@@ -81,11 +82,9 @@ class Outbox:
         for key in filter(str.isalnum, answer.get("ready", ())):
             (self._spool.ready / key).touch()
         self._spool.put("epilog_s", f"{answer.get('epilog_s', 0)}\n")
-        has_dependents = answer.get("has_dependents", {})
-        completing = {one["run"] for one in unsaved if "completing_since" in one}
-        for run in (run for run in completing if has_dependents.get(run) is False):
-            self._spool.completing_marker(StagedAttempt.of(run)).unlink(missing_ok=True)
-        self._sent_state = state if completing <= has_dependents.keys() else {}  # so we ask again
+        for run in waiting.intersection(answer.get("completing", ())):
+            self._spool.release_epilog(StagedAttempt.of(run))
+        self._sent_state = state
         self._sent_at = time.monotonic()
         for job_id in thrashing:
             del self._thrashing[job_id]

@@ -12,7 +12,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
@@ -49,6 +49,7 @@ class Guard:
         self._attempt: StagedAttempt | None = None
         self._has_extended, self._began, self._repaid_minutes = False, time.monotonic(), 0
         self.allows_setuid = False
+        self.saved: StagedAttempt | None = None
 
     def reason_not_to_stage(self) -> str | None:
         """A job that is already staged here stays so, even while the agent restarts."""
@@ -106,7 +107,9 @@ class Guard:
 
     def note_saved(self) -> None:
         if self._attempt:
-            self._spool.unsaved_marker(self._attempt).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                self._spool.unsaved_marker(self._attempt).unlink()
+                self.saved = self._attempt
 
     def extend(self) -> None:
         """Raises the time limit for the final save. Only once, as we cannot tell how it is used."""

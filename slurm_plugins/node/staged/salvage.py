@@ -146,7 +146,7 @@ def _supersedes(job: job_state.JobState, attempt: StagedAttempt, is_leased: bool
 
 def _name_and_is_superseded(attempt: StagedAttempt, is_leased: bool) -> tuple[str, bool]:
     """The job's name, and whether its files must be set aside because of a later attempt."""
-    in_epilog = Spool(node_config.load(None).staging.spool_dir).completing_marker(attempt)
+    completing = Spool(node_config.load(None).staging.spool_dir).completing_marker(attempt)
     for _ in range(EXIT_TIMEOUT_S):
         if not (job := job_state.of(attempt.job_id)):
             with suppress(SlurmError):  # even then, no file that has changed is overwritten
@@ -155,7 +155,7 @@ def _name_and_is_superseded(attempt: StagedAttempt, is_leased: bool) -> tuple[st
             return str(attempt.job_id), False
         if (
             is_superseded := _supersedes(job, attempt, is_leased)
-        ) is not None or in_epilog.exists():
+        ) is not None or completing.exists():
             return job.name, bool(is_superseded)
         time.sleep(1)
     raise SfitError(f"job {attempt.job_id} is still completing")

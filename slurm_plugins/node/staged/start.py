@@ -103,6 +103,9 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
             "must wait": dependencies.are_unsaved,
         }
         view.serve(to_worker, services)
+    if guard.saved:  # the agent tells the service too, but it may be down
+        with suppress(SfitError):
+            api.ask(service, {"saved": guard.saved.run}, ASK_TIMEOUT_S)
     return 0
 
 

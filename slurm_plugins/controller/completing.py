@@ -1,0 +1,60 @@
+"""Tells EpilogSlurmctld which jobs to keep COMPLETING, because their files are not saved yet.
+
+Dependents wait for that script, but the job's nodes do not. The other end is etc/epilog-slurmctld.
+The service locks the folder while it runs. In the folder:
+
+JOB.ATTEMPT.NODE   empty; renewed at each report of that node, until the files are saved
+JOB                locked by the script while it waits
+limit_s            the longest that it may wait
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_plugins.store.unsaved_jobs import Unsaved
+from staging.linux import DIRECTORY, opened, try_lock
+
+
+class Completing:
+    """If the folder cannot be used, no job is held here, and each node's own epilog waits."""
+
+    def __init__(self, submit_socket: Path) -> None:
+        self._folder = Path(f"{submit_socket}.unsaved")
+
+    def start(self) -> None:
+        with suppress(OSError):
+            self._folder.mkdir(0o700, exist_ok=True)
+            if os.geteuid() == 0:
+                os.chown(self._folder, self._folder.parent.stat().st_uid, -1)
+            try_lock(os.open(self._folder, DIRECTORY), patience_s=1)
+
+    def take(self, by_node: Mapping[str, list[Unsaved]], limit_s: int) -> list[str]:
+        """Takes these nodes' whole lists. Returns the runs that the script keeps COMPLETING."""
+        names = {_name(job.run) for jobs in by_node.values() for job in jobs if not job.is_given_up}
+        with suppress(OSError):
+            for name in set(os.listdir(self._folder)) - names:
+                if name.partition(".")[2].partition(".")[2] in by_node:
+                    (self._folder / name).unlink(missing_ok=True)
+            if names:
+                (draft := self._folder / f"limit_s-{os.urandom(4).hex()}").write_text(
+                    f"{limit_s}\n"
+                )
+                draft.replace(self._folder / "limit_s")
+            for name in names:
+                (self._folder / name).touch()
+        return [f"job{name}" for name in names if self._is_held(name.partition(".")[0])]
+
+    def note_saved(self, run: str) -> None:
+        with suppress(OSError):
+            (self._folder / os.path.basename(_name(run))).unlink()
+
+    def _is_held(self, job_id: str) -> bool:
+        with suppress(OSError), opened(self._folder / job_id, os.O_RDONLY) as lock:
+            return not try_lock(lock, shared=True)
+        return False
+
+
+def _name(run: str) -> str:
+    return run.removeprefix("job")
