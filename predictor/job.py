@@ -49,6 +49,12 @@ class Job:
     script: str | None = None
     arguments: str = ""
     """The script's arguments, joined by spaces."""
+    called: str | None = None
+    """The files that its script calls, as they were at submit. See past/called_files.py."""
+    task: str | None = None
+    """`KIND (SAMPLE)`, if a workflow manager made up its script. It replaces script and name."""
+    is_worker: bool = False
+    """It serves another program until that stops it, so to be cancelled is its normal end."""
     cpus: int | None = None
     """As requested, over all nodes."""
     nodes: int | None = None
@@ -120,7 +126,8 @@ class Job:
 
     @property
     def is_complete(self) -> bool:
-        return self.state == "COMPLETED" and not self.out_of_memory
+        is_done = self.state == "COMPLETED" or (self.is_worker and self.state == "CANCELLED")
+        return is_done and not self.out_of_memory
 
     def use(self, resource: Resource) -> ResourceUse:
         return ResourceUse(*(getattr(self, name) for name in resource.value))

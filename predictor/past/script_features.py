@@ -34,6 +34,9 @@ _DIGITS = re.compile(r"\d++")
 _FILE_OR_SAMPLE = re.compile(r"[\d./]")
 _PROGRAM_SUFFIXES = (".py", ".sh", ".R", ".r", ".pl", ".jl", ".m", ".jar", ".exe", ".x")
 _HEAP = re.compile(r"-X(?:mx|X:MaxHeapSize=)(\d{1,15}+)([kmgtKMGT]?)")
+# A worker pool spills to disk only near this limit, which is for each of its processes.
+_WORKER_LIMIT = re.compile(r"--memory-limit[ =](\d{1,15}+(?:\.\d++)?)([kKMGT]?)")
+_WORKERS = re.compile(r"--nworkers[ =](\d{1,4})")
 _MB_PER_UNIT = {"": 2.0**-20, "k": 2.0**-10, "m": 1.0, "g": 2.0**10, "t": 2.0**20}
 
 
@@ -45,7 +48,7 @@ class ScriptFeatures(NamedTuple):
     outline: str
     """Equal for texts that differ only in numbers, paths, sample names and the order of words."""
     heap_mb: float
-    """The largest heap that it allows a Java virtual machine, or 0."""
+    """The largest heap that it allows a Java virtual machine or a pool of workers, or 0."""
     numbers: tuple[float, ...]
     """The log2 of each number that stands alone, as in `--batch 512`, summed by bucket."""
 
@@ -65,14 +68,21 @@ def without_secrets(text: str) -> str:
 def read(text: str) -> ScriptFeatures:
     text = without_secrets(text)
     words = _words(text)
-    heaps_mb = [int(size) * _MB_PER_UNIT[unit.lower()] for size, unit in _HEAP.findall(text)]
     essential = _DIRECTIVE.sub(_essential, text) if "#" in text else text
     return ScriptFeatures(
-        digest=_digest(essential.strip()),
-        outline=_digest(" ".join(sorted(set(map(_masked, words)) - {""}))),
-        heap_mb=max(heaps_mb) if heaps_mb else 0.0,
+        digest=digest_of(essential.strip()),
+        outline=digest_of(" ".join(sorted(set(map(_masked, words)) - {""}))),
+        heap_mb=heap_mb_in(text),
         numbers=_numbers(words),
     )
+
+
+def heap_mb_in(text: str) -> float:
+    heaps_mb = [int(size) * _MB_PER_UNIT[unit.lower()] for size, unit in _HEAP.findall(text)]
+    if limit := _WORKER_LIMIT.search(text):
+        workers = int(count[1]) if (count := _WORKERS.search(text)) else 1
+        heaps_mb.append(workers * float(limit[1]) * _MB_PER_UNIT[limit[2].lower()])
+    return max(heaps_mb, default=0.0)
 
 
 def _words(text: str) -> list[str]:
@@ -112,5 +122,5 @@ def _essential(directive: re.Match[str]) -> str:
     return "" if rest.strip() == "#SBATCH" else rest
 
 
-def _digest(text: str) -> str:
+def digest_of(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

@@ -7,6 +7,7 @@ from operator import add
 from typing import NamedTuple
 
 from predictor.job import Job
+from predictor.past.called_files import called_to_embed, read_called
 from predictor.past.script_features import ScriptFeatures, read, valid_unicode, without_secrets
 
 # Longer names are told apart by their start.
@@ -14,6 +15,7 @@ NAME_CHARS = 256
 
 _SAMPLE_TAG = re.compile(r"[ _]?\(.*", re.DOTALL)
 _SERIAL = re.compile(r"[0-9a-f]{8}[0-9a-f-]*+|\d++")
+_WITH_CALLED = "/called:"
 # Keys are compared as float64, which holds 53 bits.
 _KEY_MASK = 2**53 - 1
 
@@ -22,11 +24,14 @@ class Keys(NamedTuple):
     """Two jobs match at a level if their keys for it are equal. Valid in one process only."""
 
     exact: int
-    """User, script, arguments and shape. Without a script, the name stands in for it."""
+    """User, script, arguments, called files and shape. Without a script, the name stands in."""
     named: int
     """User and the whole name."""
     outline: int
-    """User and the script's outline. Without a script: user, family, shape and request."""
+    """User and the script's outline, whatever it calls. Of a workflow's task: user and its kind.
+
+    Without a script: user, family, shape and request.
+    """
     family: int
     """User and the name less its numbers and sample tag."""
     tool: int
@@ -43,7 +48,7 @@ class Profile:
     job: Job
     keys: Keys
     work: int
-    """User, script and arguments, in any shape."""
+    """User, script, arguments and called files, in any shape."""
     text_key: str
     """Equal for jobs that have the same embedding."""
     has_script: bool
@@ -58,31 +63,50 @@ class Profile:
 
 
 def profile(
-    job: Job, script: ScriptFeatures | None = None, arguments: ScriptFeatures | None = None
+    job: Job,
+    script: ScriptFeatures | None = None,
+    arguments: ScriptFeatures | None = None,
+    called: ScriptFeatures | None = None,
 ) -> Profile:
-    """Pass `script` and `arguments` if they are stored. The job then need not have its text."""
+    """Pass the features that are stored. The job then need not have their text."""
     if script is None and job.script:
         script = read(job.script)
-    name = (job.name or "")[:NAME_CHARS]
+    if called is None and job.called and script:
+        called = read_called(job.called)
+    names = (job.name or "")[:NAME_CHARS], job.task and job.task[:NAME_CHARS]
     shape = (job.cpus or 1, job.nodes or 1, job.gpus or 0)
-    arguments = arguments or read(job.arguments)
-    return Profile(job, *_profile_fields(job.user, name, shape, job.req_mem_mb, script, arguments))
+    texts = script, arguments or read(job.arguments), called if script else None
+    return Profile(job, *_profile_fields(job.user, *names, shape, job.req_mem_mb, *texts))
 
 
 @lru_cache(4096)  # an array's tasks, and reruns, have the same
 def _profile_fields(
     user: str | None,
     name: str,
+    task: str | None,
     shape: tuple[int, int, int],
     request_mb: float | None,
     script: ScriptFeatures | None,
     arguments: ScriptFeatures,
+    called: ScriptFeatures | None,
 ) -> tuple[Keys, int, str, bool, float, tuple[float, ...], tuple[str, ...]]:
     """The fields of a `Profile` after its job."""
     name = valid_unicode(name)
-    family = _family(name)
-    text_key = f"{script.digest if script else name}/{arguments.digest}"
-    outline = script.outline if script else (family, shape, request_mb)
+    family, heap_mb, numbers = _family(name), arguments.heap_mb, arguments.numbers
+    identity, same = name, tuple[str, ...]()
+    outline: object = (family, shape, request_mb)
+    if script:
+        identity, outline, heap_mb = script.digest, script.outline, max(heap_mb, script.heap_mb)
+        same = (script.digest, f"{outline} {family}", f"{outline}/{arguments.digest} {name}")
+        if not task:
+            numbers = tuple(map(add, script.numbers, numbers)) if any(numbers) else script.numbers
+    if task:
+        identity = name = valid_unicode(task)
+        outline = family = _SAMPLE_TAG.sub("", name)
+    text_key = f"{identity}/{arguments.digest}"
+    if called:
+        text_key += f"{_WITH_CALLED}{called.digest}"
+        heap_mb, numbers = max(heap_mb, called.heap_mb), tuple(map(add, called.numbers, numbers))
     keys = Keys(
         exact=_key("exact", user, text_key, shape),
         named=_key("named", user, name),
@@ -92,22 +116,20 @@ def _profile_fields(
         request=_key("request", user, shape, request_mb),
         user=_key("user", user),
     )
-    work = _key("work", user, text_key)
-    if script is None:
-        return keys, work, text_key, False, arguments.heap_mb, arguments.numbers, ()
-    numbers = (
-        tuple(map(add, script.numbers, arguments.numbers))
-        if any(arguments.numbers)
-        else script.numbers
-    )
-    same = (script.digest, f"{outline} {family}", f"{outline}/{arguments.digest} {name}")
-    return keys, work, text_key, True, max(script.heap_mb, arguments.heap_mb), numbers, same
+    return keys, _key("work", user, text_key), text_key, script is not None, heap_mb, numbers, same
+
+
+def has_called_files(text_key: str) -> bool:
+    return _WITH_CALLED in text_key
 
 
 def text_to_embed(job: Job) -> str:
     """All that the job says of itself, less its secrets."""
-    text = job.script or (job.name or "")[:NAME_CHARS]
-    return without_secrets(text) + (f"\n{without_secrets(job.arguments)}" if job.arguments else "")
+    name = (job.task or job.name or "")[:NAME_CHARS]
+    parts = [without_secrets(name if job.task else job.script or name)]
+    parts += [without_secrets(job.arguments)] if job.arguments else []
+    parts += [called_to_embed(job.called)] if job.called and job.script else []
+    return "\n".join(parts)
 
 
 @lru_cache(4096)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from predictor.job import Job
+from predictor.past.called_files import called_without_secrets, read_called
 from predictor.past.script_features import read, valid_unicode, without_secrets
 from predictor.store.sqlite import Database, Schema
 
@@ -52,22 +53,38 @@ HISTORY = Schema(
             id INTEGER PRIMARY KEY AUTOINCREMENT, user TEXT NOT NULL, script_key TEXT NOT NULL,
             name TEXT NOT NULL, job_id TEXT NOT NULL, since INTEGER NOT NULL, lifted INTEGER
         );""",
+        # Called files are a row of `scripts`. Workflow managers' earlier jobs get their `task`.
+        """
+        ALTER TABLE jobs ADD COLUMN called_id INTEGER REFERENCES scripts;
+        ALTER TABLE jobs ADD COLUMN task TEXT;
+        ALTER TABLE jobs ADD COLUMN is_worker INTEGER;
+        UPDATE jobs SET task = name || ' (' || ifnull(workdir, '') || ')', is_worker = 1
+            WHERE name = 'dask-worker';
+        UPDATE jobs SET task = name WHERE name GLOB 'nf-*'
+            AND (SELECT instr(text, 'nxf_main') FROM scripts WHERE id = script_id);
+        UPDATE jobs SET task = (
+            SELECT substr(target, 1, instr(target, ':') - 1) FROM (
+                SELECT ltrim(substr(text, instr(text, '--target-jobs ') + 14, 100), '''' || '"')
+                AS target FROM scripts WHERE id = script_id AND instr(text, '--target-jobs ')
+            )
+        ) WHERE name GLOB '*????????-????-????-????-????????????';""",
     ),
 )
 # Rows a transaction: enough to make commits cheap, few enough that other writers barely wait.
 BATCH = 1000
-_FIELDS = [field.name for field in fields(Job) if field.name != "script"]
+_FIELDS = [field.name for field in fields(Job) if field.name not in ("script", "called")]
 COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
-JOINED = "jobs LEFT JOIN scripts ON scripts.id = script_id"
-_INSERT = f"""INSERT OR IGNORE INTO jobs (script_id, {COLUMNS}, arguments_reading)
-    VALUES (?{", ?" * len(_FIELDS)}, ?)"""
+JOINED = """jobs LEFT JOIN scripts ON scripts.id = script_id
+    LEFT JOIN scripts AS called ON called.id = called_id"""
+_INSERT = f"""INSERT OR IGNORE INTO jobs (script_id, called_id, {COLUMNS}, arguments_reading)
+    VALUES (?, ?{", ?" * len(_FIELDS)}, ?)"""
 _INSERT_SCRIPT = """INSERT INTO scripts VALUES (NULL, ?, ?, ?)
     ON CONFLICT (sha256) DO UPDATE SET text = excluded.text WHERE text = ''"""
 _FLAGS = [field.name for field in fields(Job) if field.type is bool]
 _VALUES = attrgetter(*_FIELDS)
 _ARGUMENTS = _FIELDS.index("arguments")
 # A Job's slots, not frozen. Filling a frozen one takes five times as long, a fifth of start-up.
-_Draft = make_dataclass("_Draft", ["script", *_FIELDS], slots=True)
+_Draft = make_dataclass("_Draft", ["script", "called", *_FIELDS], slots=True)
 
 
 class Forgotten(dict[bytes, int]):
@@ -130,31 +147,28 @@ class History:
 
     def jobs(self) -> Iterator[Job]:
         """Every attempt, in the order of storing."""
-        query = (
-            f"SELECT jobs.id, text, {COLUMNS} FROM {JOINED} WHERE jobs.id > ? ORDER BY 1 LIMIT ?"
-        )
+        query = f"""SELECT jobs.id, scripts.text, called.text, {COLUMNS} FROM {JOINED}
+            WHERE jobs.id > ? ORDER BY 1 LIMIT ?"""
         last_id = 0
         while rows := self._database.query(query, last_id, BATCH):
-            yield from (job_of(row[2:], script=row[1]) for row in rows)
+            yield from (job_of(row[3:], row[1], row[2]) for row in rows)
             last_id = rows[-1][0]
 
     def _add_batch(self, jobs: list[Job]) -> int:
-        texts = dict.fromkeys(job.script for job in jobs)
-        scripts = {text: _script_row(text) for text in texts if text}
+        scripts = {text: _script_row(text) for text in {job.script for job in jobs} if text}
+        called = {text: _called_row(text) for text in {job.called for job in jobs} if text}
         rows = [_row(job) for job in jobs]
         with self._database.writing() as connection:
             forgotten = Forgotten(connection.execute(Forgotten.QUERY))
             kept = [pair for pair in zip(jobs, rows, strict=True) if not forgotten.has(pair[0])]
-            used = {job.script for job, _ in kept}
-            ids: dict[str | None, int] = {
-                text: _script_id(connection, row) for text, row in scripts.items() if text in used
-            }
-            values = [(ids.get(job.script), *row) for job, row in kept]
+            ids = _ids(connection, scripts, [job.script for job, _ in kept])
+            called_ids = _ids(connection, called, [job.called for job, _ in kept])
+            values = [(ids.get(job.script), called_ids.get(job.called), *row) for job, row in kept]
             return connection.executemany(_INSERT, values).rowcount
 
 
-def job_of(columns: Sequence[Any], script: str | None) -> Job:
-    draft = _Draft(script or None, *columns)
+def job_of(columns: Sequence[Any], script: str | None, called: str | None) -> Job:
+    draft = _Draft(script or None, called or None, *columns)
     for flag in _FLAGS:
         setattr(draft, flag, bool(getattr(draft, flag)))
     draft.__class__ = Job
@@ -171,6 +185,19 @@ def _row(job: Job) -> list[Any]:
 def _script_row(script: str) -> tuple[bytes, str, str]:
     text = without_secrets(script)
     return hashlib.sha256(text.encode()).digest(), json.dumps(read(script)), text
+
+
+def _called_row(called: str) -> tuple[bytes, str, str]:
+    """A script of the same text is read in another way, so it must not share the row."""
+    text = called_without_secrets(called)
+    sha256 = hashlib.sha256(b"\xff" + text.encode()).digest()
+    return sha256, json.dumps(read_called(called)), text
+
+
+def _ids(
+    connection: sqlite3.Connection, rows: dict[str, tuple[bytes, str, str]], used: list[str | None]
+) -> dict[str | None, int]:
+    return {text: _script_id(connection, rows[text]) for text in dict.fromkeys(used) if text}
 
 
 def _script_id(connection: sqlite3.Connection, row: tuple[bytes, str, str]) -> int:

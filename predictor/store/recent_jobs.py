@@ -57,8 +57,8 @@ class RecentJobs:
                 WINDOW,
             )
             copy.query(
-                """INSERT INTO scripts SELECT * FROM whole.scripts
-                WHERE id IN (SELECT script_id FROM main.jobs)"""
+                """INSERT INTO scripts SELECT * FROM whole.scripts WHERE id IN
+                (SELECT script_id FROM main.jobs UNION SELECT called_id FROM main.jobs)"""
             )
             copy.query("INSERT INTO forgettings SELECT * FROM whole.forgettings")
             copy.query("COMMIT")
@@ -66,8 +66,8 @@ class RecentJobs:
     def _read(self, ids: list[int], scripts: int) -> Iterator[Profile]:
         older = max(0, len(ids) - scripts)
         with collector_paused():
-            yield from self._profiles(ids[:older], "NULL")
-            yield from self._profiles(ids[older:], "text")
+            yield from self._profiles(ids[:older], "NULL, NULL")
+            yield from self._profiles(ids[older:], "scripts.text, called.text")
 
     def _latest_ids(self, after: int, until: int, count: int) -> list[int]:
         # `+` keeps SQLite off an index: a few new rows are found by id, and many by their end.
@@ -77,18 +77,19 @@ class RecentJobs:
         return [row[0] for row in reversed(self._database.query(query, after, until, count))]
 
     def _profiles(self, ids: list[int], text: str) -> Iterator[Profile]:
-        query = f"""SELECT jobs.id, reading, arguments_reading, {text}, {COLUMNS} FROM {JOINED}
-            WHERE jobs.id IN (SELECT value FROM json_each(?))"""
-        texts: dict[str | None, str | None] = {}  # the tasks of an array share one copy
+        query = f"""SELECT jobs.id, scripts.reading, arguments_reading, called.reading, {text},
+            {COLUMNS} FROM {JOINED} WHERE jobs.id IN (SELECT value FROM json_each(?))"""
+        shared = dict[str | None, str | None]().setdefault  # the tasks of an array share one copy
         for start in range(0, len(ids), PAGE):
             page = ids[start : start + PAGE]
             found = {row[0]: row for row in self._database.query(query, json.dumps(page))}
             rows = [found[row_id] for row_id in page if row_id in found]
             # Each stage takes a whole page, which is much faster because of CPU caches.
-            jobs = [job_of(row[4:], texts.setdefault(row[3], row[3])) for row in rows]
+            jobs = [job_of(row[6:], shared(row[4], row[4]), shared(row[5], row[5])) for row in rows]
             scripts = [_script_features(row[1]) for row in rows]
             arguments = [_script_features(row[2]) for row in rows]
-            yield from list(map(profile, jobs, scripts, arguments))
+            called = [row[3] and _script_features(row[3]) for row in rows]
+            yield from list(map(profile, jobs, scripts, arguments, called))
 
 
 @contextmanager

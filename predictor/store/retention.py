@@ -120,14 +120,18 @@ def prune(state_dir: Path, jobs_before: int = 0, scripts_before: int = 0) -> Pru
 def _prune_scripts(eraser: Eraser, before: int) -> int:
     """Users may share a script, and a job that is stored meanwhile may bring one back into use."""
     (newest,) = eraser.find("SELECT ifnull(max(id), 0) FROM jobs")
-    users = "SELECT script_id FROM jobs WHERE script_id IS NOT NULL"
-    still_idle = f"id IN {KEYS} AND id NOT IN ({users} AND jobs.id > :newest)"
-    unused = eraser.find(f"SELECT id FROM scripts WHERE id NOT IN ({users})")
+    still_idle = f"id IN {KEYS} AND {_not_used_by('jobs.id > :newest')}"
+    unused = eraser.find(f"SELECT id FROM scripts WHERE {_not_used_by('1')}")
     count = eraser.change(unused, f"DELETE FROM scripts WHERE {still_idle}", newest=newest)
-    expired = eraser.find(
-        f"""SELECT id FROM scripts
-        WHERE id NOT IN ({users} AND ifnull({_ENDED} >= :before, 1)) AND text != ''""",
-        before=before,
-    )
+    is_old = _not_used_by(f"ifnull({_ENDED} >= :before, 1)")
+    expired = eraser.find(f"SELECT id FROM scripts WHERE {is_old} AND text != ''", before=before)
     blank = f"UPDATE scripts SET text = '' WHERE {still_idle}"
     return count + eraser.change(expired, blank, newest=newest)
+
+
+def _not_used_by(jobs: str) -> str:
+    """A condition on a row of `scripts`, which is a job's script or its called files."""
+    return " AND ".join(
+        f"id NOT IN (SELECT {column} FROM jobs WHERE {column} IS NOT NULL AND {jobs})"
+        for column in ("script_id", "called_id")
+    )

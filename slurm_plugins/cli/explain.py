@@ -45,6 +45,10 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
     yield f"Why:     {decision['why']}"
     if decision.get("last_defence") == "stopped":
         yield "         If the failures had another cause, an admin can run sfit stopped --lift."
+    if task := decision.get("task"):
+        yield printable(f"Task:    {task}")
+    if called := decision.get("called"):
+        yield printable(f"Read:    {', '.join(called)} (as they were at sbatch)")
     if (decision.get("input_bytes") or 0) >= 2**20:
         yield f"Inputs:  {decision['input_bytes'] / 2**20:,.1f} MB in the files that the job names"
     if gpu := decision.get("gpu"):

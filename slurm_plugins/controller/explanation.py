@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from predictor.estimate import STOPPED, UNCUT_AFTER_FAILURE
+from predictor.past.called_files import names_in
 from slurm_plugins.config import Mode
 from slurm_plugins.controller.learner import Learner, decision_behind
 from slurm_plugins.errors import SfitError, SlurmError
@@ -37,6 +38,8 @@ def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[s
         "last_defence": LAST_DEFENCE.get(decision.why),
         "why": decision.why,
         "input_bytes": decision.job.input_bytes,
+        "called": names_in(decision.job.called),
+        "task": decision.job.task,
         "gpu": decision.gpu and asdict(decision.gpu),
         "overrides": _overrides(decision, store, is_admin),
         "staging_mb": decision.staging_mb,

@@ -19,6 +19,7 @@ from slurm_plugins.slurm import jobstats
 from slurm_plugins.slurm.accounting import Attempt, ended_attempts, stored_scripts
 from slurm_plugins.slurm.site import Site, read_site
 from slurm_plugins.slurm.token import Token
+from slurm_plugins.slurm.workflows import with_task
 from slurm_plugins.store.decisions import DecisionStore
 from slurm_plugins.store.peak_reports import PeakReports
 from slurm_plugins.store.staging_reports import StagingReports
@@ -139,7 +140,9 @@ class Learner:
         unseen = (attempt for (attempt, _), job in zip(ready, jobs, strict=True) if not job.script)
         scripts = stored_scripts(unseen)
         added = self.history.add(
-            replace(job, script=job.script or scripts.get((job.job_id, job.submit or 0)))
+            with_task(replace(job, script=script))
+            if (script := scripts.get((job.job_id, job.submit or 0))) and not job.script
+            else job
             for job in jobs
         )
         for job, decision in zip(jobs, decisions, strict=True):

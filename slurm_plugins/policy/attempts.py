@@ -7,6 +7,7 @@ from dataclasses import replace
 from predictor import Job, Resource
 from slurm_plugins.policy.decision import Decision, shares_a_node
 from slurm_plugins.policy.node_reports import GrowthReport, PeakReport
+from slurm_plugins.policy.submission import bytes_in
 from slurm_plugins.slurm import jobstats
 from slurm_plugins.slurm.accounting import Attempt
 from slurm_plugins.slurm.hostlist import hosts_in
@@ -45,9 +46,12 @@ def as_asked(
             job,
             script=seen.script,
             arguments=seen.arguments,
+            called=seen.called,
+            task=seen.task or job.task,
+            is_worker=seen.is_worker or job.is_worker,
             cpus=seen.cpus,
             gpus=seen.gpus,
-            input_bytes=seen.input_bytes,
+            input_bytes=_input_bytes(job.job_id, decision),
             req_vram_mb=seen.req_vram_mb,
             # A short job's end can reach accounting first, in a row that is named "allocation".
             name=seen.name or job.name,
@@ -72,6 +76,14 @@ def as_asked(
     if token.grows or job.could_grow:
         job = replace(job, time_limit_s=_own_time_limit_s(job, decision, growth))
     return _with_fate(job, token, decision, reports)
+
+
+def _input_bytes(job_id: str, decision: Decision) -> int | None:
+    """An array's task has its own, unless sbatch did not get as far as that task."""
+    if not decision.task_inputs:
+        return decision.job.input_bytes
+    after = f" {decision.task_inputs}".partition(f" {job_id.partition('_')[2]}:")[2]
+    return bytes_in(after.partition(" ")[0])
 
 
 def _shares(attempt: Attempt, job: Job, token: Token) -> float:

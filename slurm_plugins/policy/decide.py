@@ -23,6 +23,7 @@ from slurm_plugins.policy.staging_request import NOTHING
 from slurm_plugins.policy.submission import FORMS_KEPT, Submission
 from slurm_plugins.slurm.site import Memory, Site
 from slurm_plugins.slurm.token import Per, State
+from slurm_plugins.slurm.workflows import with_task
 
 # These would be cut but for that reason, so their owners are told what they could ask for.
 ADVISED = frozenset({
@@ -203,6 +204,7 @@ def decide(
         staging_mb=staging_mb,
         qos=submission.qos or "",
         path=submission.path,
+        task_inputs=submission.task_inputs,
         overrides=terms.matched,
         oom_budget=terms.oom_budget,
         gpu=gpu,
@@ -256,6 +258,8 @@ def _job_of(
             return None
         return request.mb * shares_a_node(request.per, submission.cpus, nodes, submission.gpus)
 
+    is_ignored = assessment.reason in (Reason.OFF, Reason.EXEMPT, Reason.OPTED_OUT)
+    keeps_called = submission.script and not (is_ignored or submission.hides_called)
     job = Job(
         decision_id=decision_id,
         submit=now,
@@ -266,6 +270,7 @@ def _job_of(
         workdir=submission.workdir,
         script=submission.script or None,
         arguments=submission.arguments,
+        called=submission.called if keeps_called else None,
         cpus=submission.cpus,
         nodes=submission.least_nodes,
         gpus=submission.gpus,
@@ -274,6 +279,7 @@ def _job_of(
         time_limit_s=submission.time_limit_s,
         input_bytes=submission.input_bytes,
     )
+    job = with_task(job)
     if submission.nodes_are_fixed or not (nodes := predictor.usual_nodes(job)):
         return job
     return replace(job, nodes=nodes, req_mem_mb=request_mb(nodes))

@@ -62,6 +62,8 @@ class Decision:
     """What staging adds to its size, a node."""
     qos: str = ""
     path: str = ""
+    task_inputs: str = ""
+    """As in `Submission`."""
     overrides: tuple[int, ...] = ()
     oom_budget: float | None = None
     """Where an override set one."""

@@ -28,7 +28,8 @@ NODE_OPTIONS = (
 )  # fmt: skip
 # The jobs of a loop or a workflow differ in these. All the other fields are a job's form.
 TEXT_FIELDS = frozenset({
-    "arguments", "name", "path", "script", "work_dir", "SLURM_SFIT_INPUT", "SLURM_SFIT_PREDICT",
+    "arguments", "name", "path", "script", "work_dir", "called", "SLURM_SFIT_INPUT",
+    "SLURM_SFIT_PREDICT",
 })  # fmt: skip
 FORMS_KEPT = 256
 
@@ -61,7 +62,11 @@ class Submission:
     path: str = ""
     """Of the script, as sbatch found it."""
     arguments: str = ""
+    called: str | None = None
     input_bytes: int | None = None
+    """Of an array, the most of any task."""
+    task_inputs: str = ""
+    """Of an array whose tasks have their own inputs: `TASK:BYTES` for each, joined by spaces."""
     oversized: bool = False
     partitions: Mapping[str, PartitionSettings | None] = field(default_factory=dict)
     """None for one that does not exist, or that this user may not use."""
@@ -95,6 +100,8 @@ class Submission:
     heterogeneous: bool = False
     scrontab: bool = False
     opted_out: bool = False
+    hides_called: bool = False
+    """Its owner does not want the files that it calls to be kept."""
     at_terminal: bool = False
     staging: str = ""
     """Its --stage options, as `StagingRequest` reads them."""
@@ -106,7 +113,7 @@ class Submission:
 
 def submission_from(fields: Mapping[str, str]) -> Submission:
     form = tuple([pair for pair in fields.items() if pair[0] not in TEXT_FIELDS])
-    size = fields.get("SLURM_SFIT_INPUT", "")
+    size, _, task_inputs = fields.get("SLURM_SFIT_INPUT", "").partition(" ")
     return replace(
         _without_text(form, int(time.monotonic() / NAMES_KEPT_S)),
         name=fields.get("name"),
@@ -114,9 +121,16 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         script=fields.get("script"),
         arguments=fields.get("arguments", ""),
         path=fields.get("path", ""),
-        input_bytes=int(size) if size.isascii() and size.isdecimal() and len(size) < 19 else None,
+        called=fields.get("called") or None,
+        input_bytes=bytes_in(size),
+        task_inputs=task_inputs,
         ticket=fields.get("SLURM_SFIT_PREDICT"),
     )
+
+
+def bytes_in(size: str) -> int | None:
+    """Users can forge the figure."""
+    return int(size) if size.isascii() and size.isdecimal() and len(size) < 19 else None
 
 
 @lru_cache(FORMS_KEPT)
@@ -141,6 +155,7 @@ def _without_text(form: Form, period: int) -> Submission:
     # Of `-N 1-4`, Slurm gives as many as it can.
     most_nodes = _count(fields, "max_nodes") or 1
     names_several = re.search(r",|\[\d+-", fields.get("req_nodes", "")) is not None
+    choice = fields.get("SFIT", fields.get("SLURM_SFIT", "")).strip().lower()
     return Submission(
         form=form,
         uid=uid,
@@ -174,7 +189,8 @@ def _without_text(form: Form, period: int) -> Submission:
         exclusive=int(fields.get("shared", NO_VAL16)) not in (NO_VAL16, SHARED_OK),
         heterogeneous=int(fields.get("het_job_offset", NO_VAL)) != NO_VAL,
         scrontab=fields.get("cron_job") in ("true", "1"),
-        opted_out=fields.get("SFIT", fields.get("SLURM_SFIT", "")).strip().lower() == "off",
+        opted_out=choice == "off",
+        hides_called=choice in ("off", "script-only"),
         at_terminal=fields.get("SLURM_SFIT_TERMINAL") == "1",
         staging=fields.get("SLURM_SFIT_STAGE", ""),
     )

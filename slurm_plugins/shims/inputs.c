@@ -1,17 +1,13 @@
 /*
- * In sbatch, as its user: adds up the sizes of the files that the job's script and arguments name.
- *
- * This reads words, not shell. A file that it misses or takes for an input only makes a worse hint.
+ * In sbatch, as its user: a thread adds up the sizes of the job's inputs, and reads the files that it
+ * calls. Both reach job_submit.lua in the job's environment.
  */
 #define _GNU_SOURCE
 #include <ctype.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <glob.h>
-#include <limits.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,223 +15,193 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "reading.h"
 #include "shim.h"
 
-#define INPUT_VARIABLE "SLURM_SFIT_INPUT"
-/* A busy or hung file system delays sbatch by no more than this. The size is then unknown. */
+/* A busy or hung file system delays sbatch by no more than this. Nothing is known then. */
 #ifndef PATIENCE_MS
 #define PATIENCE_MS 250
 #endif
-#define TEXT_BYTES 65536
-#define MOST_LOOKS 1024
-/* The most matches of one pattern that are measured. The rest are estimated from these. */
-#define MOST_MATCHES 128
-#define MOST_VARIABLES 2048
-#define DEFINITIONS_BYTES (256 << 10)
-/* All memory is static. A thread's first malloc, and a stack of glibc's, would double our time. */
-#define STACK_BYTES (512 << 10)
-#define SEPARATORS " \t\r\n;|&()<>`,"
+#define SCRIPT_BYTES 65536
+#define NO_LETTER "-\n"
+#define MOST_TASKS 1000
+#define STACK_BYTES (1 << 20)
 
-/*
- * The script's own variables come last, and win. The environment is copied, as sbatch goes on to
- * change it.
- */
-static char *variables[MOST_VARIABLES];
-static int variable_count, looks, file_count;
-static struct { dev_t device; ino_t inode; } files[MOST_LOOKS];
-static char directory[PATH_MAX] = ".";
-static long long total;
-static char line[TEXT_BYTES], *line_end = line;
-static pthread_t adder;
-static bool is_adding;
+static char line[SCRIPT_BYTES], script[SCRIPT_BYTES + 1], submit_directory[PATH_MAX];
+static const char *words[MOST_WORDS + 1], *const *arguments = words + MOST_WORDS;
+static const char *script_path, *tasks;
+static int option_count;
+/* "MOST", and for an array " TASK:BYTES" for each task. */
+static char sizes[24 + MOST_TASKS * 32];
+static bool counts_inputs = true, is_reading;
+static struct timespec began;
+static pthread_t reader;
 
-static void define(const char *name, int length, const char *value)
+static struct timespec after_ms(long ms)
 {
-    static char definitions[DEFINITIONS_BYTES];
-    static size_t used;
-    size_t room = sizeof definitions - used;
-    size_t size = snprintf(definitions + used, room, "%.*s=%s", length, name, value) + 1;
-    if (variable_count < MOST_VARIABLES && size <= room) {
-        variables[variable_count++] = definitions + used;
-        used += size;
-    }
+    long ns = began.tv_nsec + ms % 1000 * 1000000;
+    return (struct timespec){began.tv_sec + ms / 1000 + ns / 1000000000, ns % 1000000000};
 }
 
-static size_t name_length(const char *text)
+static bool has_time_for_a_task(void)
 {
-    size_t length = 0;
-    while (isalnum((unsigned char)text[length]) || text[length] == '_')
-        length++;
-    return length;
+    struct timespec now, limit = after_ms(PATIENCE_MS / 2);
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec < limit.tv_sec || (now.tv_sec == limit.tv_sec && now.tv_nsec < limit.tv_nsec);
 }
 
-static const char *value_of(const char *name, size_t length)
+static bool read_script(int fd)
 {
-    for (int i = variable_count; length && i--;)
-        if (!strncmp(variables[i], name, length) && variables[i][length] == '=')
-            return variables[i] + length + 1;
-    return NULL;
+    ssize_t length = pread(fd, script, SCRIPT_BYTES, 0); /* which leaves a pipe's text to sbatch */
+    script[length > 0 ? length : 0] = '\0';
+    return !strncmp(script, "#!", 2);
 }
 
-/* Drops quotes and fills variables in. One that is not known yet, as a task's id, becomes `?*`. */
-static void expand(const char *word, char path[PATH_MAX])
+static bool is_the_script(const char *word, const char *before)
 {
-    size_t used = 0;
-    while (*word && used < PATH_MAX - 1) {
-        const char *value = NULL;
-        if (*word == '~' && !used && word[1] == '/') {
-            value = value_of("HOME", 4) ?: "";
-            word++;
-        } else if (*word == '$') {
-            bool has_braces = *++word == '{';
-            size_t length = name_length(word += has_braces);
-            value = value_of(word, length) ?: "?*";
-            word = has_braces && strchr(word, '}') ? strchr(word, '}') + 1 : word + length;
-        } else if (!strchr("\"'\\", *word++)) {
-            path[used++] = word[-1];
-        }
-        while (value && *value && used < PATH_MAX - 1)
-            path[used++] = *value++;
-    }
-    path[used] = '\0';
-}
-
-static bool locate(const char *path, char full[PATH_MAX])
-{
-    return snprintf(full, PATH_MAX, "%s/%s", *path == '/' ? "" : directory, path) < PATH_MAX;
-}
-
-static void change_directory(const char *path)
-{
-    char full[PATH_MAX];
-    if (!strchr(path, '*') && locate(path, full))
-        strcpy(directory, full);
-}
-
-/* 0 for all but a regular file that is not counted yet. */
-static long long new_size(const char *path)
-{
-    struct stat file;
-    if (looks++ >= MOST_LOOKS || stat(path, &file) || !S_ISREG(file.st_mode))
-        return 0;
-    for (int i = 0; i < file_count; i++)
-        if (files[i].device == file.st_dev && files[i].inode == file.st_ino)
-            return 0;
-    files[file_count].device = file.st_dev;
-    files[file_count++].inode = file.st_ino;
-    return file.st_size;
-}
-
-/* A pattern names all of its matches. An unknown variable picks one, so the largest counts. */
-static void count(const char *path)
-{
-    char full[PATH_MAX];
-    const char *base = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-    if (!base[strspn(base, "?*.")] || looks >= MOST_LOOKS || !locate(path, full))
-        return;
-    if (!strchr(path, '*')) {
-        total += new_size(full);
-        return;
-    }
-    glob_t matches;
-    long long sum = 0, largest = 0;
-    if (strpbrk(full, "*?[\\") < strrchr(full, '/') || glob(full, GLOB_NOSORT, NULL, &matches))
-        return; /* a pattern for directories could walk a whole file system, or fill our stack */
-    size_t step = matches.gl_pathc / MOST_MATCHES + 1, looked_at = 0;
-    for (size_t i = 0; i < matches.gl_pathc; i += step, looked_at++) {
-        long long size = new_size(matches.gl_pathv[i]);
-        sum += size;
-        largest = size > largest ? size : largest;
-    }
-    total += strstr(path, "?*") ? largest : (long long)((double)sum / looked_at * matches.gl_pathc);
-    globfree(&matches);
-}
-
-static bool names_an_output(const char *option)
-{
-    return !strcmp(option, "-o") || !strcmp(option, "-e") || !strcmp(option, "of") ||
-           !strncmp(option, "--out", 5) || !strncmp(option, "--err", 5) || !strcmp(option, "tee");
-}
-
-static void read_word(char *word, const char *before)
-{
-    char path[PATH_MAX], *equals = strchr(word, '=');
-    expand(equals ? equals + 1 : word, path);
-    if (equals) {
-        *equals = '\0';
-        if (name_length(word) == strlen(word))
-            define(word, strlen(word), path);
-        if (!strcmp(word, "--chdir"))
-            change_directory(path);
-        else if (!names_an_output(word) && !strcasestr(word, "out") && strpbrk(path, "./"))
-            count(path);
-        *equals = '=';
-    } else if (!strcmp(before, "cd") || !strcmp(before, "-D") || !strcmp(before, "--chdir")) {
-        change_directory(path);
-    } else if (!names_an_output(before) && strpbrk(path, "./")) {
-        count(path);
-    }
-}
-
-static void read_commands(char *text)
-{
-    const char *before = "";
-    for (bool is_written = false; *text;) {
-        if (*text == '#' && strncmp(text, "#SBATCH", 7)) {
-            text += strcspn(text, "\n");
-            continue;
-        }
-        size_t length = strcspn(text, SEPARATORS);
-        char separator = text[length];
-        text[length] = '\0';
-        if (length && !is_written)
-            read_word(text, before);
-        if (length)
-            before = text;
-        is_written = separator == '>' || (is_written && !length);
-        text += length + (separator != '\0');
-    }
-}
-
-static bool read_script(const char *path, char text[TEXT_BYTES + 1])
-{
-    struct stat file;
-    int fd = stat(path, &file) || !S_ISREG(file.st_mode) ? -1 : open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
+    if (*word == '-' || is_among(before, " -o -e -i -J --output --error --input --job-name --export-file "))
         return false;
-    ssize_t length = read(fd, text, TEXT_BYTES);
-    text[length > 0 ? length : 0] = '\0';
-    close(fd);
-    return true;
+    struct stat status; /* not look_at(): a script may be installed anywhere */
+    int fd = stat(word, &status) || !S_ISREG(status.st_mode) ? -1 : open(word, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bool is_it = fd >= 0 && read_script(fd);
+    if (fd >= 0)
+        close(fd);
+    return is_it;
+}
+
+static const char *value_for(const char *word, const char *before, const char *option, const char *letter)
+{
+    size_t length = strlen(option);
+    if (!strcmp(before, option) || !strcmp(before, letter))
+        return word;
+    if (!strncmp(word, letter, 2) && word[2])
+        return word + 2;
+    return !strncmp(word, option, length) && word[length] == '=' ? word + length + 1 : NULL;
 }
 
 /* sbatch's own options come first, then the script, and then its arguments. */
-static void *add_up(void *unused)
+static bool find_script(void)
 {
-    static char script[TEXT_BYTES + 1];
-    char number[16];
-    bool has_script = false;
-    const char *before = "";
-    int position = 0;
-    for (char *word = line, *next; word < line_end; before = word, word = next) {
-        next = word + strlen(word) + 1;
-        if (has_script) {
-            define(number, snprintf(number, sizeof number, "%d", ++position), word);
-            if (!strpbrk(word, "./=") && !names_an_output(before))
-                count(word);
-            read_word(word, before);
-        } else if (!strncmp(word, "--wrap=", 7) || !strcmp(before, "--wrap")) {
-            strcpy(script, word + (strcmp(before, "--wrap") ? 7 : 0));
-            has_script = true;
-        } else if (*word != '-' && read_script(word, script)) {
-            new_size(word); /* it is no input of its own */
-            has_script = !strncmp(script, "#!", 2); /* or an option's value, as an old output is */
-        } else {
-            read_word(word, before);
+    const char *wrapped = NULL;
+    for (const char *before = "", *word; (word = words[option_count]); before = word, option_count++) {
+        wrapped = value_for(word, before, "--wrap", NO_LETTER) ?: wrapped;
+        if (!wrapped && is_the_script(word, before)) {
+            script_path = word;
+            arguments = words + option_count;
+            return true;
         }
     }
-    if (has_script)
-        read_commands(script);
+    return wrapped ? strcpy(script, wrapped) != NULL : read_script(STDIN_FILENO);
+}
+
+static void take_option(const char *word, const char *before, const char **input)
+{
+    const char *value;
+    if ((value = value_for(word, before, "--chdir", "-D")))
+        directory = submit_directory, change_directory(value);
+    tasks = value_for(word, before, "--array", "-a") ?: tasks;
+    if (value_for(word, before, "--clusters", "-M") || value_for(word, before, "--cluster", "-M"))
+        sends_called = false; /* that cluster may have no hook to take the text out again */
+    *input = value_for(word, before, "--input", "-i") ?: *input;
+    value = value_for(word, before, "--export", NO_LETTER) ?: "";
+    for (size_t length; *value; value += length + (value[length] == ',')) {
+        size_t name = name_length(value);
+        if ((length = strcspn(value, ",")) > name)
+            define(copy(value, name), copy(value + name + 1, length - name - 1));
+    }
+}
+
+static void take_choice(const char *choice)
+{
+    choice += strspn(choice, " \t=");
+    if (!strncasecmp(choice, "off", 3) || !strncasecmp(choice, "script-only", 11))
+        sends_called = false;
+}
+
+/* The #SBATCH lines, and then the command line, which overrules them. Returns --input. */
+static const char *take_options(void)
+{
+    const char *input = NULL;
+    for (const char *at = script; *(at += strspn(at, BLANKS)); at = strchrnul(at, '\n')) {
+        if (*at == '#' && !strncasecmp(at + 1 + strspn(at + 1, " \t"), "SFIT", 4))
+            take_choice(at + 5 + strspn(at + 1, " \t"));
+        if (strncmp(at, "#SBATCH", 7))
+            continue;
+        const char *rest = copy(at + 7, strcspn(at + 7, "#\n")), *before = "", *word;
+        for (; *(rest += strspn(rest, BLANKS ";|&()<>")); before = word)
+            take_option(word = next_word(&rest), before, &input);
+    }
+    for (int i = 0; i < option_count; i++)
+        take_option(words[i], i ? words[i - 1] : "", &input);
+    take_choice(value_of("SFIT") ?: "");
+    sends_called &= !value_of("SLURM_CLUSTERS") && !value_of("SBATCH_CLUSTERS");
+    return input;
+}
+
+/* Goes through the job as one task of its array would. Returns the size of its inputs. */
+static long long go_through(const char *task)
+{
+    words_begin_pass();
+    paths_begin_pass(false);
+    directory = submit_directory;
+    struct file *own = script_path ? look_at(located(script_path)) : NULL;
+    if (own) /* it is neither an input nor a called file */
+        own->is_written = true, own->size = 0;
+    define(TASK_VARIABLE, task);
+    define("SLURM_JOB_ID", UNKNOWN);
+    define("SLURM_SUBMIT_DIR", submit_directory);
+    const char *input = take_options();
+    notice_words((const char *[]){input, NULL});
+    run_script(script, script_path ? arguments : (const char *[]){UNKNOWN, NULL});
+    for (const char *const *word = arguments + (script_path != NULL); *word; word++)
+        if (!strpbrk(*word, "./=") && !is_among(word[-1], " -o -e "))
+            count_input(*word);
+    notice_words(arguments + (script_path != NULL));
+    return input_bytes;
+}
+
+/* Returns the most of any task. `guess` stands for those that we do not reach. All have `shared` too. */
+static long long go_through_tasks(const char *range, long long guess, long long shared, char *list)
+{
+    long long most = 0, least = LLONG_MAX;
+    char *end = list;
+    for (int count = 0; isdigit((unsigned char)*range); range += *range == ',') {
+        long first = strtol(range, (char **)&range, 10), last = first, step = 1;
+        if (*range == '-')
+            last = strtol(range + 1, (char **)&range, 10);
+        if (*range == ':')
+            step = strtol(range + 1, (char **)&range, 10);
+        for (long id = first; id <= last && last < INT_MAX && step > 0 && step < INT_MAX; id += step) {
+            char task[24];
+            snprintf(task, sizeof task, "%ld", id);
+            long long size = go_through(task) + shared;
+            if (count++ == MOST_TASKS || paths_are_used_up() || !has_time_for_a_task())
+                return most > guess ? most : guess;
+            end += sprintf(end, " %ld:%lld", id, size);
+            most = size > most ? size : most;
+            least = size < least ? size : least;
+        }
+    }
+    if (least >= most) /* they have the same inputs, or we cannot tell which is whose */
+        *list = '\0';
+    return most > shared ? most : guess;
+}
+
+static void *read_job(void *unused)
+{
+    static char range[PATH_MAX], list[sizeof sizes - 24];
+    if (!getcwd(submit_directory, sizeof submit_directory) || !find_script())
+        return unused;
+    long long own = go_through(UNKNOWN), shared;
+    snprintf(range, sizeof range, "%s", tasks ?: value_of("SBATCH_ARRAY_INX") ?: "");
+    paths_begin_pass(true);
+    follow_called();
+    own += shared = input_bytes;
+    if (uses_task_id)
+        own = go_through_tasks(range, own, shared, list);
+    follow_called();
+    if (own)
+        snprintf(sizes, sizeof sizes, "%lld%s", own, list);
     return unused;
 }
 
@@ -243,7 +209,7 @@ static void *add_up(void *unused)
 static void abandon(pthread_t thread)
 {
     Dl_info plugin;
-    if (dladdr(directory, &plugin))
+    if (dladdr(line, &plugin))
         dlopen(plugin.dli_fname, RTLD_NOW | RTLD_NODELETE);
     pthread_detach(thread);
 }
@@ -251,39 +217,44 @@ static void abandon(pthread_t thread)
 void inputs_begin(int argc, char **argv)
 {
     static char stack[STACK_BYTES] __attribute__((aligned(64)));
-    unsetenv(INPUT_VARIABLE);
-    for (int i = 0; i < argc; i++)
-        if (!strcmp(argv[i], "inputs=no"))
-            return;
-    for (char **variable = environ; *variable && variable_count < MOST_VARIABLES / 2; variable++)
-        variables[variable_count++] = *variable;
-    for (char **word = command_line; *word && line_end < line + sizeof line - 1; word++) {
-        size_t length = strnlen(*word, line + sizeof line - 1 - line_end);
-        line_end = (char *)mempcpy(line_end, *word, length) + 1;
+    setenv(INPUT_VARIABLE, "", 1);
+    for (int i = 0; i < argc; i++) {
+        counts_inputs &= strcmp(argv[i], "inputs=no") != 0;
+        sends_called &= strcmp(argv[i], "called=no") != 0;
     }
-    define("SLURM_SUBMIT_DIR", 16, value_of("PWD", 3) ?: ".");
+    if (!counts_inputs && !sends_called)
+        return;
+    words_keep_environment();
+    char *end = line; /* a copy, as sbatch reorders its arguments */
+    for (int i = 0; command_line[i] && i < MOST_WORDS && end < line + sizeof line - 1; i++) {
+        words[i] = end;
+        end = (char *)mempcpy(end, command_line[i], strnlen(command_line[i], line + sizeof line - 1 - end)) + 1;
+    }
     /* Its first use reads the environment, which the thread must not do while sbatch changes it. */
     fnmatch("[a]", "a", 0);
+    clock_gettime(CLOCK_REALTIME, &began);
     pthread_attr_t own_stack;
     pthread_attr_init(&own_stack);
     pthread_attr_setstack(&own_stack, stack, sizeof stack);
-    is_adding = pthread_create(&adder, &own_stack, add_up, NULL) == 0;
+    is_reading = pthread_create(&reader, &own_stack, read_job, NULL) == 0;
     pthread_attr_destroy(&own_stack);
 }
 
-void inputs_note_size(void)
+/*
+ * slurmctld at debug3 logs a job's first three variables. The text is set last, after three of ours
+ * that are always there. Of a heterogeneous job, only the first component gets it.
+ */
+void inputs_hand_over(void)
 {
-    if (!is_adding)
+    unsetenv(CALLED_VARIABLE);
+    if (!is_reading)
         return;
-    is_adding = false;
-    char size[32];
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_nsec += PATIENCE_MS * 1000000L;
-    deadline.tv_sec += deadline.tv_nsec / 1000000000;
-    deadline.tv_nsec %= 1000000000;
-    if (pthread_timedjoin_np(adder, NULL, &deadline))
-        abandon(adder);
-    else if (total && snprintf(size, sizeof size, "%lld", total) > 0)
-        setenv(INPUT_VARIABLE, size, 1);
+    is_reading = false;
+    struct timespec deadline = after_ms(PATIENCE_MS);
+    if (pthread_timedjoin_np(reader, NULL, &deadline))
+        return abandon(reader);
+    if (counts_inputs)
+        setenv(INPUT_VARIABLE, sizes, 1);
+    if (sends_called && *called_text())
+        setenv(CALLED_VARIABLE, called_text(), 1);
 }

@@ -155,8 +155,17 @@ local function copy(keys, from, fields, suffix)
     return any
 end
 
-local function describe_job(job, partitions, own_requeue)
-    local fields = {event = "submit"}
+-- The text of the files that the script calls. It is for the service alone, so it must be gone
+-- before Slurm saves the job's environment. Lua can empty a variable, and the node removes it.
+local function take_called(job)
+    local environment = job.script and job.environment
+    local called = environment and environment.SLURM_SFIT_CALLED
+    if called then environment.SLURM_SFIT_CALLED = "" end
+    return called and #called <= MAX_TEXT_BYTES and called or nil
+end
+
+local function describe_job(job, partitions, own_requeue, called)
+    local fields = {event = "submit", called = called}
     copy(JOB_FIELDS, job, fields, "")
     local has_gres = copy(GRES_FIELDS, job, fields, "")
     if has_gres then copy(GPU_FIELDS, job, fields, "") end
@@ -247,8 +256,8 @@ local function forget_gpu_type(environment)
     end
 end
 
-local function size_job(job, partitions, own_requeue)
-    local answer = ask_service(function() return describe_job(job, partitions, own_requeue) end)
+local function size_job(job, partitions, own_requeue, called)
+    local answer = ask_service(function() return describe_job(job, partitions, own_requeue, called) end)
     local token, plan, excluded, advice =
         (answer or ""):match("^(" .. TOKEN .. ")([^%s|]*)|?([%w.,_-]*) (.*)%.$")
     if not token or not (plan == "" or plan:match("^;[%w%%&=_.~+-]+$")) then return end
@@ -271,10 +280,11 @@ local function size_job(job, partitions, own_requeue)
 end
 
 function slurm_job_submit(job, partitions, uid)
+    local called = guarded(take_called, job)
     if uid == ROOT and job.partition == HOLDERS_PARTITION then return slurm.SUCCESS end
     local own_requeue = job.requeue
     local verdict = ask_site("slurm_job_submit", job, partitions, uid)
-    if verdict == slurm.SUCCESS then guarded(size_job, job, partitions, own_requeue) end
+    if verdict == slurm.SUCCESS then guarded(size_job, job, partitions, own_requeue, called) end
     return verdict
 end
 

@@ -15,6 +15,9 @@
 #define ADDED_VARIABLE "SLURM_SFIT_PLAN"
 #define STAGED_VARIABLE "SLURM_SFIT_STAGED"
 #define DIRECTORY_VARIABLE "SLURM_SFIT_CWD"
+/* From sbatch to job_submit.lua. */
+#define INPUT_VARIABLE "SLURM_SFIT_INPUT"
+#define CALLED_VARIABLE "SLURM_SFIT_CALLED"
 /* Passes a `struct cut` from the batch step to the others. Forging it harms only that job. */
 #define CUT_VARIABLE "SLURM_SFIT_CUT"
 /*
@@ -132,7 +135,7 @@ const char *option_value(const char *option, const char *least, const char *lett
 
 /* inputs.c: in sbatch. */
 void inputs_begin(int argc, char **argv);
-void inputs_note_size(void);
+void inputs_hand_over(void);
 
 /* notes.c: for the agent. */
 extern const char *spool;

@@ -232,10 +232,20 @@ static void ask_slurmctld(spank_t spank)
     spank_setenv(spank, CUT_VARIABLE, text, 1);
 }
 
+/* What sbatch has told job_submit.lua is not for the job to see. */
+static void forget_sbatch(spank_t spank)
+{
+    const char *told[] = {CALLED_VARIABLE, INPUT_VARIABLE, DEADLINE_VARIABLE, MEM_UPDATE_VARIABLE, TERMINAL_VARIABLE,
+                          "SLURM_SFIT"};
+    for (size_t i = 0; i < sizeof told / sizeof *told; i++)
+        spank_unsetenv(spank, told[i]);
+}
+
 static void init_step(spank_t spank)
 {
     char step[16] = "batch", told[128] = "";
     if (step_id == SLURM_BATCH_SCRIPT) {
+        forget_sbatch(spank);
         ask_slurmctld(spank);
     } else {
         snprintf(step, sizeof step, "%u", step_id);
@@ -291,10 +301,7 @@ static void init_sbatch(void)
     else
         unsetenv("SLURM_SFIT");
     /* Advice is for people. Programs parse sbatch's output, stderr included, for the job id. */
-    if (isatty(STDOUT_FILENO) && isatty(STDERR_FILENO))
-        setenv(TERMINAL_VARIABLE, "1", 1);
-    else
-        unsetenv(TERMINAL_VARIABLE);
+    setenv(TERMINAL_VARIABLE, isatty(STDOUT_FILENO) && isatty(STDERR_FILENO) ? "1" : "0", 1);
 }
 
 int slurm_spank_init(spank_t spank, int argc, char **argv)
@@ -331,7 +338,7 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
     (void)spank, (void)argc, (void)argv;
     if (spank_context() == S_CTX_LOCAL)
         srun_fit_step();
-    inputs_note_size();
+    inputs_hand_over();
     return ESPANK_SUCCESS;
 }
 
@@ -433,6 +440,6 @@ int slurm_spank_exit(spank_t spank, int argc, char **argv)
     watching = false;
     if (spank_context() == S_CTX_REMOTE)
         growth_end(last_status, step_id == SLURM_BATCH_SCRIPT || step_id == SLURM_EXTERN_CONT);
-    inputs_note_size(); /* after a bad option, the thread must not outlive the plugin */
+    inputs_hand_over(); /* after a bad option, the thread must not outlive the plugin */
     return ESPANK_SUCCESS;
 }

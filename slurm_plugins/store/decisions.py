@@ -8,14 +8,15 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from predictor import Job
-from predictor.scrubbing import scrub
+from predictor.past.called_files import called_without_secrets
+from predictor.past.script_features import without_secrets
 from predictor.store.sqlite import Database
 from slurm_plugins.chores import Complaints
 from slurm_plugins.config import Mode
@@ -37,13 +38,17 @@ CREATE TABLE changes (
 );
 CREATE INDEX changes_by_decision ON changes (decision_id);
 """
-DECISIONS = service_schema(file="decisions.db", tables=TABLES)
+DECISIONS = service_schema(
+    file="decisions.db",
+    tables=TABLES,
+    migrations=("ALTER TABLE decisions ADD COLUMN called BLOB REFERENCES scripts",),
+)
 # We stop well before the disk is full, as slurmctld may keep its state there too: at this share of
 # the disk, within these bounds.
 FREE_SHARE, LEAST_FREE_BYTES, MOST_FREE_BYTES = 0.05, 16 << 20, 256 << 20
 # Links are made a few at a time, so that a submission never queues behind many.
 LINKS_A_TRANSACTION = 50
-JOB_KEYS = [field.name for field in fields(Job) if field.name != "script"]
+JOB_KEYS = [field.name for field in fields(Job) if field.name not in ("script", "called")]
 # Some ten seconds of a busy cluster's submissions.
 MOST_WAITING = 1000
 # Time for the sbatch to finish first, and for a burst to share a transaction.
@@ -76,16 +81,17 @@ class DecisionStore:
             raise SfitError(f"{self._database.path}: the disk is full")
 
     def record(self, *decisions: Decision) -> None:
-        scripts = [one.job.script and _stored_script(one.job.script) for one in decisions]
+        scripts = [_stored(one.job.script, without_secrets) for one in decisions]
+        called = [_stored(one.job.called, called_without_secrets) for one in decisions]
         rows = [
-            (one.id, script[0] if script else None, _encode(one))
-            for one, script in zip(decisions, scripts, strict=True)
+            (one.id, script and script[0], _encode(one), files and files[0])
+            for one, script, files in zip(decisions, scripts, called, strict=True)
         ]
         with self._database.writing() as database:
             database.executemany(
-                "INSERT OR IGNORE INTO scripts VALUES (?, ?)", filter(None, scripts)
+                "INSERT OR IGNORE INTO scripts VALUES (?, ?)", filter(None, {*scripts, *called})
             )
-            database.executemany("INSERT OR IGNORE INTO decisions VALUES (?, NULL, ?, ?)", rows)
+            database.executemany("INSERT OR IGNORE INTO decisions VALUES (?, NULL, ?, ?, ?)", rows)
 
     def decision(self, decision_id: str) -> Decision | None:
         return self._latest("id = ?", decision_id)
@@ -97,8 +103,9 @@ class DecisionStore:
         return found if is_same_job else None
 
     def _latest(self, condition: str, value: str) -> Decision | None:
-        query = f"""SELECT record, text FROM decisions LEFT JOIN scripts ON digest = script
-                    WHERE {condition} ORDER BY id DESC LIMIT 1"""
+        query = f"""SELECT record, (SELECT text FROM scripts WHERE digest = script),
+                    (SELECT text FROM scripts WHERE digest = called)
+                    FROM decisions WHERE {condition} ORDER BY id DESC LIMIT 1"""
         return next((_decode(*row) for row in self._database.query(query, value)), None)
 
     def link(self, job_ids: Iterable[tuple[str, str]]) -> None:
@@ -124,25 +131,27 @@ class DecisionStore:
 
 
 @lru_cache(maxsize=256)
-def _stored_script(script: str) -> tuple[bytes, str]:
-    text = scrub(script)
+def _stored(text: str | None, scrubbed: Callable[[str], str]) -> tuple[bytes, str] | None:
+    if not text:
+        return None
+    text = scrubbed(text)
     return hashlib.sha256(text.encode()).digest(), text
 
 
 def _encode(decision: Decision) -> str:
     record = {field.name: getattr(decision, field.name) for field in fields(decision)}
     job = {key: value for key in JOB_KEYS if (value := getattr(decision.job, key)) is not None}
-    record["job"] = job | {"arguments": scrub(decision.job.arguments)}
+    record["job"] = job | {"arguments": without_secrets(decision.job.arguments)}
     record["reason"] = decision.reason and decision.reason.name
     record["gpu"] = decision.gpu and asdict(decision.gpu)
     return json.dumps(record, separators=(",", ":"))
 
 
-def _decode(text: str, script: str | None) -> Decision:
+def _decode(text: str, script: str | None, called: str | None) -> Decision:
     record: dict[str, Any] = json.loads(text)
     return replace(
         Decision(**record),
-        job=Job(**record["job"], script=script),
+        job=Job(**record["job"], script=script, called=called),
         mode=Mode(record["mode"]),
         state=State(record["state"]),
         per=Per(record["per"]),

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from predictor.store.history import Forgotten
 from predictor.store.retention import KEYS, Eraser, erasing, prune, read_forgotten
+from predictor.store.sqlite import Database
+from slurm_plugins.store.decisions import DECISIONS
 
 # A decision's id starts with its time in milliseconds, in this many hexadecimal digits.
 TIME_DIGITS = 11
@@ -35,6 +37,7 @@ def remove(
             with erasing(state_dir / name) as eraser:
                 removed.reports += _remove_reports(eraser, forgotten, before, scripts_before)
     if (state_dir / "decisions.db").exists():
+        Database(state_dir, DECISIONS).close()  # it may be of an earlier format
         with erasing(state_dir / "decisions.db") as eraser:
             _remove_decisions(eraser, forgotten, jobs_before, scripts_before, queued, removed)
             removed.scripts += _remove_unused_scripts(eraser)
@@ -89,14 +92,16 @@ def _remove_decisions(
         f"DELETE FROM decisions WHERE id IN {KEYS}",
     )
     expired = sorted(set(with_old_script).difference(queued, gone))
-    eraser.change(expired, f"UPDATE decisions SET script = NULL WHERE id IN {KEYS}")
+    eraser.change(expired, f"UPDATE decisions SET script = NULL, called = NULL WHERE id IN {KEYS}")
 
 
 def _remove_unused_scripts(eraser: Eraser) -> int:
     """A decision that is stored meanwhile may bring one back into use."""
     eraser.define("from_hex", bytes.fromhex)
     (newest,) = eraser.find("SELECT ifnull(max(id), '') FROM decisions")
-    used = "SELECT script FROM decisions WHERE script IS NOT NULL"
+    used = """SELECT text FROM (
+        SELECT id, script AS text FROM decisions UNION ALL SELECT id, called FROM decisions
+    ) WHERE text IS NOT NULL"""
     return eraser.change(
         eraser.find(f"SELECT hex(digest) FROM scripts WHERE digest NOT IN ({used})"),
         f"""DELETE FROM scripts WHERE digest IN (SELECT from_hex(value) FROM {KEYS})

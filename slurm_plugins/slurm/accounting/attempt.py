@@ -10,6 +10,7 @@ from slurm_plugins.slurm.accounting.cells import ReadTime, Row
 from slurm_plugins.slurm.accounting.steps import OOM_EXIT_CODE, Allocation, Step
 from slurm_plugins.slurm.accounting.submit_line import SubmitLine, parse_submit_line
 from slurm_plugins.slurm.token import Token
+from slurm_plugins.slurm.workflows import with_task
 
 ENDED_STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
@@ -99,8 +100,9 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         peak_vram_mb=peak_vram_mb,
         vram_source="gpumem" if peak_vram_mb else None,
     )
+    comment = row.get("Comment") or line.options.get("--comment", "")
     return Attempt(
-        job=job,
+        job=with_task(job, row.get("SubmitLine", ""), comment),
         admin_comment=row.get("AdminComment", ""),
         mem_per_cpu=_is_per_cpu(row, line),
         alloc_cpus=cpus,
