@@ -91,6 +91,13 @@ class Job:
     rescued_late: bool = False
     """It was requeued only after it had ended, so some will have seen it fail."""
 
+    given_cpus: int | None = None
+    """As allocated. Whole cores or whole nodes make it more than `cpus`."""
+    cpu_s: float | None = None
+    """The CPU time of all its steps."""
+    gpu_busy_s: float | None = None
+    """How long its GPUs computed, summed over them."""
+
     req_vram_mb: float | None = None
     """The memory of the GPU that the user asked for."""
     given_vram_mb: float | None = None

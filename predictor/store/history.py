@@ -58,6 +58,9 @@ HISTORY = Schema(
         ALTER TABLE jobs ADD COLUMN called_id INTEGER REFERENCES scripts;
         ALTER TABLE jobs ADD COLUMN task TEXT;
         ALTER TABLE jobs ADD COLUMN is_worker INTEGER;
+        ALTER TABLE jobs ADD COLUMN given_cpus INTEGER;
+        ALTER TABLE jobs ADD COLUMN cpu_s REAL;
+        ALTER TABLE jobs ADD COLUMN gpu_busy_s REAL;
         UPDATE jobs SET task = name || ' (' || ifnull(workdir, '') || ')', is_worker = 1
             WHERE name = 'dask-worker';
         UPDATE jobs SET task = name WHERE name GLOB 'nf-*'

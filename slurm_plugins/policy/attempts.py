@@ -187,6 +187,8 @@ def with_best_peaks(attempt: Attempt, reports: Sequence[PeakReport], site: Site 
         job = job.with_use(Resource.RAM, peak=summary.peak_mem_mb, source="jobstats")
     if summary and summary.peak_vram_mb:
         job = job.with_use(Resource.VRAM, peak=summary.peak_vram_mb, source="jobstats")
+    if summary and summary.busy_gpus is not None and job.start and job.end:
+        job = replace(job, gpu_busy_s=summary.busy_gpus * max(job.end - job.start, 0))
     if are_complete(reports, attempt):
         job = _as_measured(job, reports, slurms_mb if site and site.polls_memory else 0)
     if job.peak_source in (None, "sacct", WITH_CACHE):
@@ -214,6 +216,9 @@ def _as_measured(job: Job, reports: Sequence[PeakReport], killed_by_mb: float) -
     if is_whole and (vram_mb := max((mb for one in reports for mb in one.vram_mb), default=0)):
         reserves = any(report.reserves_vram for report in reports)
         job = replace(job, peak_vram_mb=vram_mb, vram_source="nvml", reserves_vram=reserves)
+    busy_s = [report.gpu_busy_s for report in reports if report.gpu_busy_s is not None]
+    if is_whole and job.gpus and len(busy_s) == len(reports):
+        job = replace(job, gpu_busy_s=sum(busy_s))
     peak_mb = max(report.peak_mb for report in reports)
     source = max((report.source for report in reports), key=SOURCES.index)
     if not peak_mb or not (is_whole or source == "kernel"):

@@ -35,6 +35,8 @@ class Attempt:
     fewest_cpus_a_node: float | None = None
     raw_id: int | None = None
     """The number by which nodes know it, which an array's task has besides its name."""
+    node_list: str = ""
+    """The job's hosts, in Slurm's short form."""
     step_nodes: tuple[str, ...] = ()
     """The host list of each step that runs something."""
     oom_is_inferred: bool = False
@@ -97,6 +99,8 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         out_of_memory=is_oom or seems_oom,
         peak_mem_mb=peak_mb,
         peak_source="sacct" if peak_mb else None,
+        given_cpus=cpus,
+        cpu_s=cells.cpu_s(row.get("TotalCPU", "")),
         peak_vram_mb=peak_vram_mb,
         vram_source="gpumem" if peak_vram_mb else None,
     )
@@ -109,6 +113,7 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         peak_per_cpu_mb=allocation.peak_per_cpu_mb(peak_mb),
         fewest_cpus_a_node=allocation.fewest_cpus_a_node(),
         raw_id=int(raw_id) if (raw_id := row.get("JobIDRaw", "")).isdecimal() else None,
+        node_list=row.get("NodeList", ""),
         step_nodes=tuple(step.node_list for step in steps if step.name != "extern"),
         oom_is_inferred=seems_oom and not is_oom,
         is_batch=line.command == "sbatch" or allocation.batch is not None,

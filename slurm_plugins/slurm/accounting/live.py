@@ -34,7 +34,7 @@ def ended_attempts(since: int, until: int) -> list[Attempt]:
 
     Always from sacct. pyslurm cannot select by state, so it would load the whole live queue too.
     """
-    attempts = attempts_in(sacct_rows(COLUMNS, *ended_between(since, until)))
+    attempts = attempts_in(sacct_rows((*COLUMNS, "TotalCPU"), *ended_between(since, until)))
     # sacct stretches a window by a second if it ends now, or where it starts.
     return [one for one in attempts if since <= (one.job.end or 0) <= until and not one.is_holder]
 
