@@ -22,7 +22,7 @@ _SHAPES = {
     _TIME: "Submit Start End",
     _DURATION: "Elapsed Suspended Timelimit TimelimitRaw TotalCPU",
     _TRES: "ReqTRES AllocTRES TRESUsageInMax TRESUsageInTot",
-    _TEXT: "JobName",
+    _TEXT: "JobName Comment",
     r"(?!.*sfit1:).*|.*sfit1:[\w=,]+": "AdminComment",  # our token comes last
     rf"({'|'.join(STATES)})( by \d+)?": "State",
     r"(\d+:\d+)?": "ExitCode DerivedExitCode",
@@ -46,7 +46,7 @@ FREE_TEXT = frozenset({
 ONLY_FOR_JOBS = frozenset({
     "JobIDRaw", "User", "UID", "Account", "Partition", "Cluster", "Submit", "ReqCPUS", "ReqNodes",
     "ReqMem", "ReqTRES", "Timelimit", "TimelimitRaw", "TotalCPU", "DerivedExitCode", "JobName",
-    "AdminComment", "WorkDir", "SubmitLine",
+    "AdminComment", "Comment", "WorkDir", "SubmitLine",
 })  # fmt: skip
 _SPELLINGS = {name.lower(): name for name in (*SHAPES, *FREE_TEXT)}
 
