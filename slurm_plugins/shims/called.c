@@ -75,7 +75,7 @@ static bool has_room_for(enum kind kind)
 
 static void add_file(const char *path, const char *text, enum kind kind)
 {
-    const char *home = value_of("SLURM_SUBMIT_DIR") ?: "", *name = path, *suffix = strrchr(path, '.') ?: "";
+    const char *home = value_of("SLURM_SUBMIT_DIR") ?: "", *suffix = strrchr(path, '.') ?: "";
     if (!has_room_for(kind) || strlen(path) >= PATH_MAX / 2)
         return;
     code_count += kind != SETTINGS;
@@ -85,7 +85,8 @@ static void add_file(const char *path, const char *text, enum kind kind)
     entry->text = text, entry->folder = folder, entry->kind = kind;
     /* A workflow's files name the inputs of all its jobs. */
     entry->names_inputs = kind != SNAKEFILE && (!following || following->names_inputs);
-    if (!strncmp(path, home, strlen(home)) && path[strlen(home)] == '/')
+    const char *name = strstr(path, "/../") ? without_dots(path) : path;
+    if (!strncmp(name, home, strlen(home)) && name[strlen(home)] == '/')
         name += strlen(home) + 1;
     name += strlen(name) > NAME_BYTES ? strlen(name) - NAME_BYTES : 0;
     size_t heading = sprintf(text_end, "==> %.*s <==\n", (int)strcspn(name, "\r\n"), name);

@@ -195,6 +195,8 @@ static const char *here_document(const char *at, const char *end)
         const char *line = at + strspn(at, BLANKS);
         at = strchrnul(line, '\n');
         has_ended = !strncmp(line, end, strlen(end)) && strchr(BLANKS, line[strlen(end)]);
+        if (!strncmp(line, "export PATH=", 12)) /* for a container */
+            run(copy(line, at - line), false);
         for (size_t length; *line != '#' && line < at && !has_ended; line += length + 1) {
             const char *word = copy(line, length = strcspn(line, BLANKS "\"'()=,;`"));
             if (strchr(word, '.') && !has_word(line + length, at - line - length, " w "))

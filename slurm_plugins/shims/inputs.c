@@ -152,7 +152,9 @@ static long long go_through(const char *task)
     define("SLURM_SUBMIT_DIR", submit_directory);
     const char *input = take_options();
     notice_words((const char *[]){input, NULL});
-    run_script(script, script_path ? arguments : (const char *[]){UNKNOWN, NULL});
+    /* Nextflow's wrapper names the task's script before it puts the pipeline's own on the PATH. */
+    for (int times = strstr(script, "nxf_main") ? 2 : 1; times--;)
+        run_script(script, script_path ? arguments : (const char *[]){UNKNOWN, NULL});
     for (const char *const *word = arguments + (script_path != NULL); *word; word++)
         if (!strpbrk(*word, "./=") && !is_among(word[-1], " -o -e "))
             count_input(*word);

@@ -44,11 +44,9 @@ const char *located(const char *path)
     return *path == '/' ? path : concatenate(directory, "/", path);
 }
 
-/* As the shell does it: `..` drops a name, even of a folder that the job has yet to make. */
-void change_directory(const char *path)
+/* As `cd` does it: `..` drops a name, even of a folder that the job has yet to make. */
+const char *without_dots(const char *path)
 {
-    if (strchr(path, '*') || *path == '-' || strlen(path) > PATH_MAX)
-        return;
     const char *reached = *path == '/' ? "" : directory;
     for (size_t length; *(path += strspn(path, "/")); path += length) {
         const char *name = copy(path, length = strcspn(path, "/"));
@@ -57,7 +55,13 @@ void change_directory(const char *path)
         else if (strcmp(name, "."))
             reached = concatenate(reached, "/", name);
     }
-    directory = reached;
+    return reached;
+}
+
+void change_directory(const char *path)
+{
+    if (!strchr(path, '*') && *path != '-' && strlen(path) < PATH_MAX)
+        directory = without_dots(path);
 }
 
 static bool is_installed(const char *path)

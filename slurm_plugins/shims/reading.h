@@ -74,6 +74,7 @@ extern long long input_bytes;
 void paths_begin_pass(bool is_shared);
 bool paths_are_used_up(void);
 const char *located(const char *path);
+const char *without_dots(const char *path);
 void change_directory(const char *path);
 struct file *look_at(const char *full_path); /* NULL for all but a regular file */
 const char *text_of(struct file *file, const char *full_path);

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from predictor import History
+from predictor.past.called_files import names_in
 from tests.cluster.harness import ASKED_MB, GROWN_MB, until
 
 SNAKEFILE = """
@@ -83,6 +84,7 @@ def test_a_snakemake_workflow_finishes_with_a_job_that_outgrows_its_cut(cluster)
     assert uncut == [[str(4000 * 1024), "done"]]
     # No two of its scripts are the same, so it takes a model. The one real job stands for many.
     (real,) = learned(cluster, "user1", 1)
+    assert (real.task, names_in(real.called)) == ("hold (s0)", ["Snakefile"])
     with History(cluster.folder / "slurmfit") as history:
         history.add(earlier(real, number) for number in range(3, 43))
     cluster.root("sfit", "train")
@@ -95,5 +97,4 @@ def test_a_snakemake_workflow_finishes_with_a_job_that_outgrows_its_cut(cluster)
 
 def earlier(job, number):
     times = {key: getattr(job, key) - 100 * number for key in ("submit", "start", "end")}
-    script = job.script.replace("s0", f"s{number}")
-    return replace(job, job_id=f"past{number}", decision_id=None, script=script, **times)
+    return replace(job, job_id=f"past{number}", decision_id=None, task=f"hold (s{number})", **times)

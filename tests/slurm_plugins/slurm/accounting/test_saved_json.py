@@ -62,7 +62,7 @@ def test_each_release_gives_the_same_job(read, release):
         Job(
             job_id="7_0", submit=T0, start=T0 + 5, end=T0 + 9, user="ann", name='a "jobs": [',
             cpus=2, nodes=1, gpus=2, req_mem_mb=100, time_limit_s=3600, state="FAILED",
-            out_of_memory=True, peak_mem_mb=120, peak_source="sacct",
+            out_of_memory=True, peak_mem_mb=120, peak_source="sacct", given_cpus=2,
         )
     ]  # fmt: skip
 
