@@ -65,11 +65,11 @@ def error(jobs: list[Job], encoder: str) -> float:
     earlier, later = jobs[: len(jobs) // 2], {job.job_id for job in jobs[len(jobs) // 2 :]}
     with tempfile.TemporaryDirectory() as folder:
         if encoder == "LoRA":
-            encoder, peaks = f"{folder}/adapter", np.log2([job.peak_mem_mb for job in earlier])
+            encoder, peaks = f"{folder}/adapter", np.log2([job.peak_mem_mb or 1 for job in earlier])
             adapt(MINILM, [text_to_embed(job) for job in earlier], peaks, Path(encoder))
         decisions = replay(jobs, Settings(encoder=encoder), "submit")
     ratios = [
-        (one.estimate.expected_mb or one.job.req_mem_mb) / one.job.peak_mem_mb
+        (one.estimate.expected_mb or one.job.req_mem_mb or 1) / (one.job.peak_mem_mb or 1)
         for one in decisions
         if one.job.job_id in later
     ]
@@ -79,7 +79,7 @@ def error(jobs: list[Job], encoder: str) -> float:
 def score(path: Path, encoders: list[str]) -> None:
     jobs = [from_record(json.loads(line)) for line in path.read_text().splitlines()]
     jobs = sorted(
-        (job for job in jobs if job.is_complete and job.peak_mem_mb), key=lambda job: job.start
+        (job for job in jobs if job.is_complete and job.peak_mem_mb), key=lambda job: job.start or 0
     )
     # The sizes of the called files are all of these jobs' input, and would hint at their text.
     bare = [replace(job, called=None, input_bytes=None) for job in jobs]

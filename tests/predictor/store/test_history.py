@@ -149,3 +149,24 @@ def test_format_4_opens_with_cuts_that_were_limits_and_takes_jobs_that_grew(tmp_
     with History(tmp_path) as history:
         history.add([new])
         assert list(history.jobs()) == [Job(job_id="7", req_mem_mb=4000, given_mem_mb=300), new]
+
+
+def test_workflow_jobs_of_format_5_get_their_task(tmp_path):
+    run = "9a1b2c3d-1111-4222-8333-444455556660"
+    rows = [
+        (run, "python -m snakemake --target-jobs 'step2:sample=a' --cores 1", "step2"),
+        (run, "something else", None),
+        ("nf-QC_(a)", "nxf_main() { :; }", "nf-QC_(a)"),
+        ("nf-core", "nextflow run", None),
+        ("dask-worker", "python", "dask-worker (/p)"),
+    ]
+    old = Database(tmp_path, replace(HISTORY, migrations=HISTORY.migrations[:1]))
+    for n, (name, text, _) in enumerate(rows):
+        old.query("INSERT INTO scripts VALUES (?, ?, '', ?)", n, n, text)
+        columns = "script_id, job_id, name, workdir, state"
+        old.query(f"INSERT INTO jobs ({columns}) VALUES (?, ?, ?, '/p', 'CANCELLED')", n, n, name)
+    old.close()
+    with History(tmp_path) as history:
+        jobs = list(history.jobs())
+    assert [(job.name, job.script, job.task) for job in jobs] == rows
+    assert [job.is_complete for job in jobs] == [False] * 4 + [True]

@@ -6,7 +6,12 @@ from contextlib import closing
 import pytest
 
 from predictor import History
-from slurm_plugins.config import Config
+from predictor.store.history import digest
+from predictor.store.retention import note_forgotten
+from slurm_plugins.config import Config, Mode
+from slurm_plugins.policy.decision import Decision
+from slurm_plugins.store.decisions import DecisionStore
+from slurm_plugins.store.retention import remove
 from slurm_plugins.upkeep.prune import DAY_S, forget, prune
 from tests.predictor.workloads import START, job, ran
 
@@ -45,3 +50,26 @@ def test_peaks_are_forgotten_but_not_pruned_and_overrides_are_left(state):
         with closing(sqlite3.connect(state / name)) as database:
             assert database.execute("SELECT * FROM reports").fetchall() == left
             assert database.execute("SELECT * FROM growth").fetchall() == left
+
+
+def test_called_files_are_kept_expire_and_are_forgotten_as_scripts_are(tmp_path):
+    def stored():
+        with History(tmp_path) as history:
+            learned = [one.called for one in history.jobs()]
+        return learned, [decisions.decision(name).job.called for name in ids]
+
+    texts = [f"==> a.yaml <==\nproject: {name}\n" for name in ("older", "newer")]
+    times = START - 400 * DAY_S, START - DAY_S
+    jobs = [ran(job(user="ada", called=text), 1, at) for text, at in zip(texts, times, strict=True)]
+    ids = [f"{at * 1000:011x}" for at in times]
+    decisions = DecisionStore(tmp_path, create=True)
+    for name, one in zip(ids, jobs, strict=True):
+        decisions.record(Decision(id=name, uid=1, mode=Mode.OBSERVE, job=one, why=""))
+    with History(tmp_path) as history:
+        history.add(jobs)
+    assert stored() == (texts, texts)
+    remove(tmp_path, 0, START - 365 * DAY_S, set)
+    assert stored() == ([None, texts[1]], [None, texts[1]])
+    note_forgotten(tmp_path, [(digest("ada"), START)])
+    remove(tmp_path, 0, 0, set)
+    assert not any(b"project:" in path.read_bytes() for path in tmp_path.iterdir())
