@@ -1,18 +1,20 @@
 """Runs inside a sandbox, and times one submission of each script that stdin names."""
 
+import contextlib
 import json
 import os
 import socket
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 
-def time_sbatch(script: str) -> float:
-    with tempfile.NamedTemporaryFile("w") as file:
-        file.write(script)
-        file.flush()
-        argv = ["sbatch", "--quiet", "--hold", "--job-name=job.sh", "--mem=8000", file.name]
+def time_sbatch(files: dict[str, str]) -> float:
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for name, text in files.items():
+            Path(name).write_text(text)
+        argv = ["sbatch", "--quiet", "--hold", "--mem=8000", "job.sh"]
         began = time.perf_counter()
         _, status = os.waitpid(os.posix_spawnp("sbatch", argv, os.environ), 0)
         took = time.perf_counter() - began
@@ -20,10 +22,11 @@ def time_sbatch(script: str) -> float:
     return took
 
 
-def time_service(script: str, uid: int) -> float:
+def time_service(script: str, called: str, uid: int) -> float:
     """From connecting to the answer, as job_submit.lua sees it."""
     fields = {"event": "submit", "user_id": uid, "name": "job.sh", "script": script}
     fields |= {"partition": "main", "max_share:main": 1, "min_mem_per_node": 8000}
+    fields["called"] = called
     body = "".join(f"{key}\0{value}\0" for key, value in fields.items()).encode()
     began = time.perf_counter()
     with socket.socket(socket.AF_UNIX) as link:
@@ -37,6 +40,7 @@ def time_service(script: str, uid: int) -> float:
 if __name__ == "__main__":
     order = json.load(sys.stdin)
     if order["what"] == "sbatch":
-        print([time_sbatch(script) for script in order["scripts"]])
+        print([time_sbatch(job["files"]) for job in order["jobs"]])
     else:
-        print([time_service(script, order["uid"]) for script in order["scripts"]])
+        jobs, uid = order["jobs"], order["uid"]
+        print([time_service(job["files"]["job.sh"], job["called"], uid) for job in jobs])

@@ -2,7 +2,8 @@
 
     python -m benchmarks.submit_path [--history 100000]
 
-The two sandboxes take turns, a few submissions each, so that the machine's noise falls on both.
+Each job calls a Python program, a module of its own and a YAML file: 9 kB in all. A new script also
+has new settings. The two sandboxes take turns, a few submissions each, so that the machine's noise falls on both.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from predictor import History
@@ -24,28 +26,58 @@ ROUNDS, JOBS_A_ROUND = 30, 10
 HUNG_ROUNDS, HUNG_JOBS_A_ROUND = 10, 200
 SERVICE_CALLS = 2000
 LONG_QUEUE = 5000
+STEP = """
+
+def step{number}{revision}(table, width=256, rate=0.01):
+    # Scales the columns, and drops the rows that are out of range.
+    scaled = (table - table.mean(axis=0)) / table.std(axis=0)
+    kept = scaled[np.abs(scaled).max(axis=1) < {number}]
+    return torch.nn.Linear(kept.shape[1], width)(torch.from_numpy(kept)) * rate
+"""
+
+
+# A job's files, by name.
+Files = dict[str, str]
+
+
+def project(script: str, label: str, revision: str = "") -> Files:
+    """Each `label` has its own settings, and each `revision` its own code."""
+    steps = "".join(STEP.format(number=number, revision=revision) for number in range(14))
+    return {
+        "job.sh": f"{script}python train.py --config train.yaml\n",
+        "train.py": f"import argparse\nimport numpy as np\nimport torch\nimport layers\n{steps}",
+        "train.yaml": f"label: {label}\nrows: 100000\nbatch: 64\nrate: 0.001\nseed: 1\n",
+        "layers.py": f"import torch\n{steps.replace('step', 'layer')}",
+    }
+
+
+def as_sbatch_reads(files: Files) -> str:
+    """The service takes the blanks and comments out again, so this is the same job to it."""
+    return "".join(f"==> {name} <==\n{text}" for name, text in files.items() if name != "job.sh")
 
 
 class Scripts:
-    def __init__(self, known: str) -> None:
+    def __init__(self, known: Files) -> None:
         self._known = known
         self._made = 0
 
-    def known(self, count: int) -> list[str]:
+    def known(self, count: int) -> list[Files]:
         return [self._known] * count
 
-    def new(self, count: int) -> list[str]:
+    def new(self, count: int, has_new_code: bool = False) -> list[Files]:
         """Each has a word of its own, so that it is new even with its numbers masked."""
         first, self._made = self._made, self._made + count
         words = ("".join(chr(97 + int(d)) for d in f"{n:06}") for n in range(first, self._made))
-        return [script_for(list(TASKS)[n % len(TASKS)], word) for n, word in enumerate(words)]
+        return [
+            project(script_for(list(TASKS)[n % len(TASKS)], word), word, word * has_new_code)
+            for n, word in enumerate(words)
+        ]
 
 
-def stopwatch(cluster: Sandbox, what: str, scripts: list[str]) -> list[float]:
+def stopwatch(cluster: Sandbox, what: str, scripts: list[Files]) -> list[float]:
     user = cluster.accounts.slurm_user if what == "service" else cluster.user
-    order = json.dumps(
-        {"what": what, "scripts": scripts, "uid": cluster.accounts.uids[cluster.user]}
-    )
+    jobs = [{"files": files, "called": as_sbatch_reads(files)} for files in scripts]
+    order = json.dumps({"what": what, "jobs": jobs, "uid": cluster.accounts.uids[cluster.user]})
     seconds: list[float] = json.loads(
         call(cluster, sys.executable, "-c", STOPWATCH.read_text(), user=user, stdin=order)
     )
@@ -53,7 +85,7 @@ def stopwatch(cluster: Sandbox, what: str, scripts: list[str]) -> list[float]:
 
 
 def in_turns(
-    clusters: list[Sandbox], scripts: Callable[[], list[str]], rounds: int
+    clusters: list[Sandbox], scripts: Callable[[], list[Files]], rounds: int
 ) -> list[list[float]]:
     seconds: list[list[float]] = [[] for _ in clusters]
     for turn in range(rounds):
@@ -64,13 +96,13 @@ def in_turns(
     return seconds
 
 
-def compare(label: str, clusters: list[Sandbox], scripts: Callable[[int], list[str]]) -> None:
+def compare(label: str, clusters: list[Sandbox], scripts: Callable[[int], list[Files]]) -> None:
     samples = in_turns(clusters, lambda: scripts(JOBS_A_ROUND), ROUNDS)
     stock, ours = (1000 * statistics.median(seconds) for seconds in samples)
     print(f"{label:38} stock {stock:5.2f} ms, slurmfit {ours:5.2f} ms: {ours / stock:.2f} x")
 
 
-def report_service(label: str, cluster: Sandbox, scripts: list[str]) -> None:
+def report_service(label: str, cluster: Sandbox, scripts: list[Files]) -> None:
     quantiles = statistics.quantiles(stopwatch(cluster, "service", scripts), n=100)
     print(f"{label:38} p50 {quantiles[49] * 1000:.2f} ms, p99 {quantiles[98] * 1000:.2f} ms")
 
@@ -85,10 +117,14 @@ def report_hung(clusters: list[Sandbox], scripts: Scripts) -> None:
     print(f"{label:38} stock {stock:5.0f},    slurmfit {ours:5.0f}:    {ours / stock:.2f} x")
 
 
-def fill_history(cluster: Sandbox, count: int) -> str:
+def fill_history(cluster: Sandbox, count: int) -> Files:
     """Returns a script that the test user has run steadily."""
     users = [cluster.user, *(f"colleague{number}" for number in range(199))]
     jobs = list(invented_jobs(count, users, int(time.time())))
+    projects = {job.script: project(job.script or "", "same") for job in jobs}
+    called = as_sbatch_reads(project("", "same"))
+    known = next(projects[job.script] for job in reversed(jobs) if job.user == cluster.user)
+    jobs = [replace(job, script=projects[job.script]["job.sh"], called=called) for job in jobs]
     cluster.stop("sfit")
     with History(cluster.folder / "slurmfit") as history:
         history.add(jobs)
@@ -96,16 +132,18 @@ def fill_history(cluster: Sandbox, count: int) -> str:
     began = time.monotonic()
     cluster.start("sfit")
     print(f"the service was ready in {time.monotonic() - began:.1f} s, with {count:,} jobs")
-    return next(job.script or "" for job in reversed(jobs) if job.user == cluster.user)
+    return known
 
 
 def check_answers(cluster: Sandbox, scripts: Scripts) -> None:
     """A service that left every job alone would be fast too."""
-    for kind, (script,) in (("known", scripts.known(1)), ("new", scripts.new(1))):
-        options = ["--json", "--job-name=job.sh", "--mem=8000", "probe.sh"]
-        (cluster.home / "probe.sh").write_text(script)
+    for kind, (files,) in (("known", scripts.known(1)), ("new", scripts.new(1))):
+        options = ["--json", "--job-name=job.sh", "--mem=8000", "job.sh"]
+        for name, text in files.items():
+            (cluster.home / name).write_text(text)
         answer = json.loads(call(cluster, "sfit", "predict", *options))
         print(f"a {kind} script is given {answer['given_mb']} of 8000 MB: {answer['why']}")
+        print(f"  sbatch read {', '.join(answer['called'])}")
 
 
 def main() -> None:
@@ -122,6 +160,7 @@ def main() -> None:
         check_answers(ours, scripts)
         compare("median sbatch, known script", clusters, scripts.known)
         compare("median sbatch, new script", clusters, scripts.new)
+        compare("the same, and all its code new", clusters, lambda count: scripts.new(count, True))
         report_service("the service alone, known script", ours, scripts.known(SERVICE_CALLS))
         report_service("the service alone, new script", ours, scripts.new(SERVICE_CALLS))
         report_hung(clusters, scripts)

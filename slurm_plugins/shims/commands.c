@@ -141,7 +141,7 @@ static const char *carry_out(struct command *command, bool is_substituted)
     } else if (!is_among(*words, READ_NOTHING)) {
         if (!strcmp(*words, "for") && words[1])
             define(words[1], UNKNOWN);
-        if (is_among(*words, " cp mv ln ")) /* the last word is made, and not read */
+        if (words[1] && is_among(*words, " cp mv ln ")) /* the last word is made, and not read */
             words[command->count - 1] = NULL;
         notice_program(words);
         notice_words(words + !is_among(base_name(*words), " source . bash sh "));
@@ -154,14 +154,15 @@ static const char *carry_out(struct command *command, bool is_substituted)
 /* What stands in the brackets of NAME=( ... ), as lines. */
 static const char *array_of(const char *text)
 {
-    const char *lines = "";
-    while (*(text += strspn(text, BLANKS ";|&()<>"))) {
+    const char *lines[MOST_WORDS];
+    int count = 0;
+    while (count < MOST_WORDS && *(text += strspn(text, BLANKS ";|&()<>"))) {
         if (*text == '#')
             text = strchrnul(text, '\n');
         else
-            lines = concatenate(lines, as_lines(next_word(&text)), "");
+            lines[count++] = as_lines(next_word(&text));
     }
-    return lines;
+    return all_joined(lines, count);
 }
 
 /* The cursor is at a `<` or a `>`. Returns the word that will end a here-document, if one begins. */

@@ -38,9 +38,16 @@ const char *without_comments(const char *text, bool keeps_hash_lines)
 
 static size_t piece_length(const char *text)
 {
-    const char *end = memchr(text, '\n', strnlen(text, PIECE_BYTES));
-    end = end ?: memrchr(text, ',', strnlen(text, PIECE_BYTES));
-    return end ? (size_t)(end - text) + 1 : strcspn(text, ",\n") + 1;
+    size_t most = strnlen(text, PIECE_BYTES);
+    const char *end = memchr(text, '\n', most) ?: memrchr(text, ',', most) ?: memrchr(text, ' ', most);
+    return end ? (size_t)(end - text) + 1 : strcspn(text, ", \n") + 1;
+}
+
+/* Without this piece, the service could not tell that the next one begins with a secret. */
+static bool may_name_a_secret(const char *piece, size_t length)
+{
+    bool is_whole = piece[length - 1] == '\n' && length > 1 && !strchr("\\,:=(|>", piece[length - 2]);
+    return !is_whole && has_word(piece, length, CREDENTIAL_WORDS "pass pwd p u user bearer login ");
 }
 
 /*
@@ -94,13 +101,17 @@ size_t excerpt(const char *text, char *out, size_t room)
         left -= bytes_at[least--];
     bool keeps_least = bytes_at[least] <= left || least > 1;
     unsigned long long hash = 0xcbf29ce484222325; /* FNV-1a */
-    for (const char *at = text + start; *at; at += length) {
+    for (const char *at = text + start, *dropped = NULL; *at; at += length) {
         int its = weight(at, length = piece_length(at));
+        if (its >= least && dropped && may_name_a_secret(dropped, at - dropped))
+            its = 0;
+        dropped = NULL;
         if (its > least || (its == least && keeps_least && length <= left)) {
             end = mempcpy(end, at, length);
             left -= its == least ? length : 0;
             continue;
         }
+        dropped = at;
         for (size_t i = 0; i < length; i++)
             hash = (hash ^ (unsigned char)at[i]) * 0x100000001b3;
     }

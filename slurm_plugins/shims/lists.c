@@ -139,10 +139,13 @@ static const char *awk(const struct command *command)
 static const char *cut(const struct command *command)
 {
     const char *text = input_of(command, *operands(command, " -d -f ")), *field = option(command, "-f");
-    const char *fields = "", *separator = option(command, "-d") ?: "\t";
-    for (; field && *text && allocate(1); text = after_line(text))
-        fields = concatenate(fields, field_of(text, atol(field), *separator), "\n");
-    return *fields && *fields != '\n' ? fields : UNKNOWN;
+    const char *separator = option(command, "-d") ?: "\t";
+    char *fields = field && *text ? allocate(strlen(text) + 2) : NULL, *end = fields;
+    for (; fields && *text; text = after_line(text)) {
+        const char *one = field_of(text, atol(field), *separator);
+        end = stpcpy(mempcpy(end, one, strnlen(one, strcspn(text, "\n"))), "\n");
+    }
+    return fields && *fields != '\n' ? fields : UNKNOWN;
 }
 
 static const char *base_of(const char *path, const char *suffix)

@@ -18,8 +18,6 @@
 #define TEXT_BYTES (4 << 20)
 /* A pass whose inputs belong to every task of an array. */
 #define SHARED -1
-#define CREDENTIAL_WORDS \
-    " secret credential cred password passwd token key apikey auth oauth netrc vault kaggle account private pem "
 
 const char *directory = ".";
 long long input_bytes;

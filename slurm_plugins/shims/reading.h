@@ -19,6 +19,8 @@
 #define MOST_WORDS 1024
 /* A longer file is data. */
 #define FILE_BYTES (1 << 20)
+#define CREDENTIAL_WORDS \
+    " secret credential cred password passwd token key apikey auth oauth netrc vault kaggle account private pem "
 
 struct command {
     const char *words[MOST_WORDS + 1]; /* and a NULL */
@@ -44,8 +46,8 @@ struct file {
 void words_keep_environment(void);
 void words_begin_pass(void);
 char *allocate(size_t size);
-const char *join(const char *start, const char *more, size_t length);
 const char *copy(const char *text, size_t length);
+const char *all_joined(const char *const *parts, int count);
 const char *concatenate(const char *first, const char *second, const char *third);
 bool is_among(const char *word, const char *list); /* `list` is words, with a space on each side */
 const char *base_name(const char *path);

@@ -37,7 +37,7 @@ char *allocate(size_t size)
     return size > ARENA_BYTES - arena_used ? NULL : arena + (arena_used += size) - size;
 }
 
-const char *join(const char *start, const char *more, size_t length)
+static const char *join(const char *start, const char *more, size_t length)
 {
     char *text = allocate(strlen(start) + length + 1);
     if (text)
@@ -50,12 +50,20 @@ const char *copy(const char *text, size_t length)
     return join("", text, length);
 }
 
+const char *all_joined(const char *const *parts, int count)
+{
+    size_t size = 1;
+    for (int i = 0; i < count; i++)
+        size += strlen(parts[i]);
+    char *text = allocate(size), *end = text;
+    for (int i = 0; text && i <= count; i++)
+        end = stpcpy(end, i < count ? parts[i] : "");
+    return text ?: UNKNOWN;
+}
+
 const char *concatenate(const char *first, const char *second, const char *third)
 {
-    char *text = allocate(strlen(first) + strlen(second) + strlen(third) + 1);
-    if (text)
-        strcpy(stpcpy(stpcpy(text, first), second), third);
-    return text ?: UNKNOWN;
+    return all_joined((const char *[]){first, second, third}, 3);
 }
 
 bool is_among(const char *word, const char *list)
@@ -257,7 +265,7 @@ static const char *text_up_to(const char **cursor, const char *ends)
             const char *value = substitution(&at);
             word = *word ? concatenate(word, value, "") : value;
         } else {
-            size_t length = 1 + strcspn(at + 1, WORD_ENDS "\"'\\$`");
+            size_t length = 1 + strcspn(at + 1, is_quoted || !*ends ? "\"'\\$`" : WORD_ENDS "\"'\\$`");
             word = join(word, at, length);
             at += length;
         }
