@@ -3,7 +3,8 @@
     python -m benchmarks.submit_path [--history 100000]
 
 Each job calls a Python program, a module of its own and a YAML file: 9 kB in all. A new script also
-has new settings. The two sandboxes take turns, a few submissions each, so that the machine's noise falls on both.
+has new settings. The two sandboxes take turns, a few submissions each, so that the machine's noise
+falls on both.
 """
 
 import argparse
