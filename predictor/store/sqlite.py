@@ -14,6 +14,12 @@ from predictor.store.ownership import make_directory, make_file
 
 # Writers hold the lock for one batch, some tens of milliseconds, so a longer wait is a fault.
 LOCK_WAIT_S = 30
+# A file is empty for a moment after it is made. One that stays so has lost its content.
+FIRST_WRITE_S = 1
+REMEDY_FOR_DAMAGE = (
+    "restore a backup with sfit restore, or restart sfit serve, which sets a damaged file aside "
+    "and starts a new one"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,14 +132,36 @@ class Database:
 def plain_errors(path: Path, raised: type[Exception] = PredictorError) -> Iterator[None]:
     try:
         yield
-    except sqlite3.OperationalError as error:
-        raise raised(f"{path}: {error}; check its disk and its permissions") from None
     except sqlite3.Error as error:
-        raise raised(f"{path}: {error}; restore it from a backup, or move it away") from None
+        remedy = REMEDY_FOR_DAMAGE if _shows_damage(error) else "check its disk and its permissions"
+        raise raised(f"{path}: {error}; {remedy}") from None
     except OverflowError:
         raise raised(f"{path}: a job has a number that is too large to store") from None
     except OSError as error:
         raise raised(f"{error.filename or path}: {error.strerror}") from None
+
+
+def _shows_damage(error: sqlite3.Error) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def is_damaged(path: Path, seconds: float) -> bool:
+    """As far as a check of this length shows. A file that is missing or closed to us is not."""
+    if not path.is_file():
+        return False
+    if not path.stat().st_size:
+        time.sleep(FIRST_WRITE_S)
+        return not path.stat().st_size
+    deadline = time.monotonic() + seconds
+    try:
+        # Read-only, or closing it would fold the log of changes into the file, and delete the log.
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
+            database.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+            (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+            return verdict != "ok" and time.monotonic() <= deadline
+    except sqlite3.Error as error:
+        return _shows_damage(error)
 
 
 def copy_is_sound(source: Path, target: Path) -> bool:

@@ -32,6 +32,9 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
     changed = "{pending:,} pending, {running:,} running, {being_rescued:,} being rescued"
     yield f"Changed:   in the queue now, {changed.format(**status['changed_jobs'])}"
     yield from _growth_lines(status["growth"])
+    yield from _budget_lines(status["budgets"])
+    if status["stranded_cores"]:
+        yield f"Stranded:  {status['stranded_cores']:,} cores are idle, as queued jobs lack memory"
     yield f"Model:     {status['model'] or 'none, so only scripts with steady peaks are cut'}"
     yield f"Overrides: {status['overrides']}"
     yield f"Nodes:     {status['nodes']}, of which {status['agents']} run slurmfit's agent"
@@ -67,6 +70,22 @@ def _growth_lines(growth: dict[str, Any]) -> Iterator[str]:
         yield line.format(**growth)
     if growth["gated_nodes"]:
         yield f"Reserved:  no job starts on {_some(growth['gated_nodes'])} until cut jobs have room"
+
+
+def _budget_lines(budgets: dict[str, Any]) -> Iterator[str]:
+    kills, delays = budgets["kills"], budgets["delays"]
+    counts = f"{kills['count']:,} killed by a cut, {delays['count']:,} delayed by a wait for memory"
+    yield f"Last day:  {kills['jobs']:,} jobs ended; {counts}"
+    for one, what, setting in (
+        (kills, "killed", "oom_budget"),
+        (delays, "delayed", "delay_budget"),
+    ):
+        if one["is_far_over"]:
+            yield (
+                f"Trouble:   {one['rate']:.1%} of the last day's jobs were {what}, which is "
+                f"{one['rate'] / one['budget']:.0f} times {setting}; sfit report --since 1d "
+                "--by user shows whose, and sfit override add --exempt spares them"
+            )
 
 
 def _by_cause(lead: str, causes: dict[str, str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Pauses cutting, for a user or for all, when rescues are clearly over the budget."""
+"""Counts kills and delays against their budgets, and pauses cutting when one is clearly over."""
 
 import math
 from collections import Counter, deque
@@ -10,68 +10,86 @@ from slurm_plugins.policy.overrides import Override
 HOUR_S, WINDOW_HOURS = 3600, 24
 # A count that holds its budget passes this many standard deviations about once in 700 tries.
 DEVIATIONS = 3
+# `sfit status` speaks up at this many times a budget, unless chance could explain it.
+FAR_OVER = 2
 
 
 @dataclass
 class _Hour:
-    """One hour's reruns by user, and how many the budget allowed."""
+    """One hour's kills or delays by user, and how many the budget allowed."""
 
     number: int
     allowed: dict[str, float] = field(default_factory=dict)
-    rescues: Counter[str] = field(default_factory=Counter)
+    found: Counter[str] = field(default_factory=Counter)
+    # A pause resets the counts above, and not these.
+    site_jobs: int = 0
+    site_found: int = 0
+    site_allowed: float = 0
 
 
 class AutoPause:
-    """Counts the last day's reruns, and says whose cuts to pause.
+    """Counts the last day's jobs against one budget, and says whose cuts to pause.
 
     The counts are in memory, so a restart begins a new day. The pauses themselves are stored.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, what: str, setting: str) -> None:
+        """Such as `rescues` and `oom_budget`."""
+        self._what, self._setting = what, setting
         self._hours: deque[_Hour] = deque()
 
-    def count(self, job: Job, oom_budget: float, now: int) -> None:
+    def count(self, job: Job, was_hit: bool, budget: float, now: int) -> None:
         """For each attempt that has ended, cut or not, as the budget is a share of them all."""
         if not job.user or (job.end or 0) < now - WINDOW_HOURS * HOUR_S:
             return
         if not self._hours or self._hours[-1].number < now // HOUR_S:
             self._hours.append(_Hour(now // HOUR_S))
-        while self._hours[0].number <= now // HOUR_S - WINDOW_HOURS:
-            self._hours.popleft()
+        self._drop_old(now)
         hour = self._hours[-1]
-        hour.allowed[job.user] = hour.allowed.get(job.user, 0) + oom_budget
-        hour.rescues[job.user] += was_our_doing(job)
+        hour.allowed[job.user] = hour.allowed.get(job.user, 0) + budget
+        hour.found[job.user] += was_hit
+        hour.site_jobs += 1
+        hour.site_found += was_hit
+        hour.site_allowed += budget
+
+    def last_day(self, now: int) -> dict[str, float]:
+        """The whole site's count, for `sfit status`."""
+        self._drop_old(now)
+        jobs = sum(hour.site_jobs for hour in self._hours)
+        found = sum(hour.site_found for hour in self._hours)
+        allowed = sum(hour.site_allowed for hour in self._hours)
+        is_far_over = _is_over(found, allowed, 1) and found >= FAR_OVER * allowed
+        rate = found / jobs if jobs else 0.0
+        return {"jobs": jobs, "count": found, "rate": rate, "is_far_over": is_far_over}
 
     def pauses(self, least: int, until: int) -> list[Override]:
         """Those that are due. What they were counted from is forgotten."""
-        rescues = sum((hour.rescues for hour in self._hours), Counter[str]())
-        allowed = {user: sum(h.allowed.get(user, 0) for h in self._hours) for user in rescues}
-        over = [user for user in rescues if _is_over(rescues[user], allowed[user], least)]
-        pauses = [_pause(user, rescues[user], allowed[user], until) for user in over]
+        found = sum((hour.found for hour in self._hours), Counter[str]())
+        allowed = {user: sum(h.allowed.get(user, 0) for h in self._hours) for user in found}
+        over = [user for user in found if _is_over(found[user], allowed[user], least)]
+        pauses = [self._pause(user, found[user], allowed[user], until) for user in over]
         for hour in self._hours:
             for user in over:
                 hour.allowed.pop(user, None)
-                del hour.rescues[user]
+                del hour.found[user]
         # No one user can pause the site.
-        shares = (min(rescues[u], allowed[u] + least / 2) for u in rescues if u not in over)
+        shares = (min(found[u], allowed[u] + least / 2) for u in found if u not in over)
         site_allowed = sum(sum(hour.allowed.values()) for hour in self._hours)
         if _is_over(total := sum(shares), site_allowed, least):
-            pauses.append(_pause(None, math.ceil(total), site_allowed, until))
-            self._hours.clear()
+            pauses.append(self._pause(None, math.ceil(total), site_allowed, until))
+            for hour in self._hours:
+                hour.allowed.clear()
+                hour.found.clear()
         return pauses
 
+    def _drop_old(self, now: int) -> None:
+        while self._hours and self._hours[0].number <= now // HOUR_S - WINDOW_HOURS:
+            self._hours.popleft()
 
-def was_our_doing(job: Job) -> bool:
-    """It was stopped for want of something that we took."""
-    was_held_to_cut = job.was_cut and not job.could_grow
-    thrashed = job.slowed and job.state == "REQUEUED"
-    return job.out_of_vram or (was_held_to_cut and (job.out_of_memory or thrashed))
-
-
-def _is_over(rescues: float, allowed: float, least: int) -> bool:
-    return 0 < least <= rescues and rescues > allowed + DEVIATIONS * math.sqrt(allowed)
+    def _pause(self, user: str | None, found: int, allowed: float, until: int) -> Override:
+        reason = f"{found} {self._what} within a day, where {self._setting} allows {allowed:.1f}"
+        return Override(user=user, paused=True, reason=reason, expires=until)
 
 
-def _pause(user: str | None, rescues: int, allowed: float, until: int) -> Override:
-    reason = f"{rescues} rescues within a day, where the budget allows {allowed:.1f}"
-    return Override(user=user, paused=True, reason=reason, expires=until)
+def _is_over(found: float, allowed: float, least: int) -> bool:
+    return 0 < least <= found and found > allowed + DEVIATIONS * math.sqrt(allowed)

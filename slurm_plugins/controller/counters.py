@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from predictor import Job
-from slurm_plugins.controller.auto_pause import was_our_doing
 from slurm_plugins.policy.decision import Decision
+from slurm_plugins.policy.kills import was_our_doing
 from slurm_plugins.slurm.token import State
 
 # job_submit.lua gives up at the last of these.
@@ -29,6 +29,7 @@ class Counters:
     freed_mb_seconds: float = 0
     grew: int = 0
     waited_s: float = 0
+    delayed: int = 0
 
     def count_decision(self, decision: Decision, seconds: float) -> None:
         state = State.LEFT if decision.state is State.OPEN else decision.state
@@ -41,6 +42,7 @@ class Counters:
         self.learned += 1
         self.grew += bool(job.grown_mem_mb)
         self.waited_s += job.waited_s or 0
+        self.delayed += job.was_delayed
         if was_our_doing(job):
             cause = "gpu" if job.out_of_vram else "memory" if job.out_of_memory else "slow"
             self.rescues[cause] += 1

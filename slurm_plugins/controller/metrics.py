@@ -17,14 +17,14 @@ from slurm_plugins.errors import SfitError
 
 def serve(host: str, port: int, counters: Counters, status: Callable[[], Message]) -> None:
     registry = CollectorRegistry()
-    registry.register(_Metrics(counters, status))
+    registry.register(Metrics(counters, status))
     try:
         start_http_server(port, host, registry)
     except OSError as error:
         raise SfitError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
-class _Metrics(Collector):
+class Metrics(Collector):
     """Turns the service's status into metrics at each scrape."""
 
     def __init__(self, counters: Counters, status: Callable[[], Message]) -> None:
@@ -44,6 +44,16 @@ class _Metrics(Collector):
         yield CounterFamily("slurmfit_freed_byte_seconds", "Memory taken from requests.", freed)
         yield CounterFamily("slurmfit_grown_jobs", "Attempts that grew in place.", counters.grew)
         yield CounterFamily("slurmfit_waited_seconds", "Their waits for memory.", counters.waited_s)
+        yield CounterFamily(
+            "slurmfit_delayed_jobs", "Attempts that a wait delayed.", counters.delayed
+        )
+        for key, name, meaning in (
+            ("budget", "budget_ratio", "The share of jobs that may be killed, or delayed."),
+            ("rate", "budget_spent_ratio", "The share of the last day's jobs that was."),
+            ("is_far_over", "budget_far_exceeded", "1 while that is far above the budget."),
+        ):
+            values = {kind: one[key] for kind, one in status["budgets"].items()}
+            yield _by(GaugeFamily, name, meaning, "kind", values)
         growth = status["growth"]
         gauges = {
             "growing_jobs": ("Running cut jobs that can grow.", growth["jobs"]),
@@ -52,6 +62,7 @@ class _Metrics(Collector):
             "gated_nodes": ("Nodes that are reserved for growth.", len(growth["gated_nodes"])),
             "no_growth_nodes": ("Nodes where jobs cannot grow.", len(status["no_growth_nodes"])),
             "growth_troubles": ("Nodes whose growth has a fault.", len(status["growth_troubles"])),
+            "stranded_cores": ("Cores that are idle for lack of memory.", status["stranded_cores"]),
             "stopped_scripts": ("Scripts that are no longer cut.", status["stopped_script_count"]),
             "paused": ("1 while all cutting is paused.", None in status["paused"]),
             "paused_users": ("Users whose cuts are paused.", sum(map(bool, status["paused"]))),

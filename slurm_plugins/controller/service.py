@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from predictor import History, Job, Models, Predictor
+from predictor import History, Job, Models, Predictor, PredictorError
 from slurm_plugins.api import Message
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.config import Config, Mode
@@ -32,10 +33,14 @@ from slurm_plugins.policy import attempts
 from slurm_plugins.policy.auto_staging import StartingJob, directories_for
 from slurm_plugins.policy.decide import DecisionContext, Retries
 from slurm_plugins.policy.decision import Decision
+from slurm_plugins.policy.kills import was_our_doing
 from slurm_plugins.policy.overrides import OverridesInForce
 from slurm_plugins.policy.staging_plans import StagingPlanner
+from slurm_plugins.report.figures import Budgets
 from slurm_plugins.report.remote import ReportRunner
+from slurm_plugins.slurm import stranded
 from slurm_plugins.slurm.site import Site, read_site, user_name
+from slurm_plugins.store.damage import damage_found, set_damaged_aside
 from slurm_plugins.store.decisions import DecisionStore, DecisionWriter
 from slurm_plugins.store.overrides import OverrideStore
 from slurm_plugins.store.peak_reports import GrowthStatus, PeakReports
@@ -48,6 +53,9 @@ log = logging.getLogger(__name__)
 LEARN_EVERY_S = 2
 SYNC_EVERY_S, SYNC_REST_S = 600, 20
 SITE_EVERY_S = 60
+STRANDED_EVERY_S = 120
+# At start-up, for each database. A file that was cut short fails its check at once.
+QUICK_CHECK_S = 0.5
 # An override is to take effect within a second.
 OVERRIDES_EVERY_S = 0.25
 # An idle agent reports once a minute.
@@ -83,9 +91,12 @@ class Service:
         self._look_back = LookBack()
         self._overrides = OverrideStore(state_dir)
         self._overrides_stamp: object = None
-        self._auto_pause, self._reporter = AutoPause(), ReportRunner(state_dir)
         self._rerunner = Rerunner(learner.decisions)
         self._completing = Completing(config.submit_socket)
+        self._kills = AutoPause("rescues", "oom_budget")
+        self._delays = AutoPause("jobs delayed by a wait for memory", "delay_budget")
+        self._reporter = ReportRunner(state_dir)
+        self._stranded_cores, self._stranded_at = 0, time.time()
         self._site_reader = Chore(
             "the cluster's settings are unread", self._read_site, SITE_EVERY_S, 2
         )
@@ -136,8 +147,11 @@ class Service:
         Chore("the predictor is behind", self._refresh, 0.5).start()
         Chore("the last overrides stay in use", self._reload_overrides, OVERRIDES_EVERY_S).start()
         Chore("the last good configuration stays in use", self._reconfigure, 1).start()
+        Chore("stranded cores are not counted", self._count_stranded, STRANDED_EVERY_S).start()
         Chore("the stores are not on disk yet", self._checkpoint, 30).start()
         log.info("serving in %s mode", self._handler.context.overrides.mode)
+        for damage, remedy in damage_found(self._state_dir).items():
+            log.error("%s: %s", damage, remedy)
         on_stop(lambda: submit_handler.turn_away(submissions))
         try:
             submit_handler.serve(submissions, self._handler.answer, self._admin_uids)
@@ -162,7 +176,9 @@ class Service:
                 facts = explanation.describe(made, self._overrides, is_admin)
                 return {"decision": facts | explanation.watching(made, self._learner)}
             case {"report": fields}:
-                return self._reporter.answer(uid, is_admin, fields, self._config.oom_budget)
+                return self._reporter.answer(uid, is_admin, fields, self._budgets)
+            case {"jobs": fields}:
+                return self._reporter.answer_for_jobs(uid, is_admin, fields)
             case {"status": _}:
                 return self._status(None if is_admin else user_name(uid))
             case {"staged": report}:
@@ -187,6 +203,10 @@ class Service:
                 self._reload_overrides()
                 return answer
         raise SfitError("this release of sfit serve does not know that question")
+
+    @property
+    def _budgets(self) -> Budgets:
+        return Budgets(self._config.oom_budget, self._config.delay_budget)
 
     def _directories(self, job: StartingJob) -> list[dict[str, Any]]:
         verdict = self._learner.staged.watched.verdict(user_name(job.uid), job.key)
@@ -215,7 +235,14 @@ class Service:
         silent = [name for name in agents if heard[name].time < now - SILENT_AFTER_S]
         pools = {n: pool for n in sorted({*agents} - {*silent}) if (pool := heard[n].growth)}
         steps = night.steps if (night := last_run(self._state_dir)) else ()
+        with self._counts_lock:
+            budgets = {
+                "kills": self._kills.last_day(int(now)) | {"budget": self._config.oom_budget},
+                "delays": self._delays.last_day(int(now)) | {"budget": self._config.delay_budget},
+            }
         return common | {
+            "budgets": budgets,
+            "stranded_cores": self._stranded_cores,
             "configured_mode": self._config.mode,
             "overrides": len(context.overrides.ranked),
             "moves_gpus": context.gpus.rewrite,
@@ -230,10 +257,12 @@ class Service:
             "unguarded_nodes": dict(site.unguarded),
             "no_growth_nodes": dict(site.no_growth),
             "growth": _summed(pools)
-            | {"grew": counters.grew, "waited_s": round(counters.waited_s, 1)},
+            | {"grew": counters.grew, "waited_s": round(counters.waited_s, 1)}
+            | {"delayed": counters.delayed},
             "growth_troubles": {name: pool.trouble for name, pool in pools.items() if pool.trouble},
             "peaks": attempts.MEANINGS[site.counted] if site.release else None,
             "troubles": Complaints.current
+            | damage_found(self._state_dir)
             | {f"last night's {step.name} failed": step.outcome for step in steps if step.failed},
         }
 
@@ -329,16 +358,31 @@ class Service:
         with self._counts_lock:
             self._handler.retries.note_ended(job)
             self._handler.counters.count_ended(job)
-            self._auto_pause.count(job, budget, int(time.time()))
+            now = int(time.time())
+            self._kills.count(job, was_our_doing(job), budget, now)
+            self._delays.count(job, job.was_delayed, self._config.delay_budget, now)
 
     def _pause_if_due(self, now: int) -> None:
         until = now + round(3600 * self._config.pause_hours)
         with self._counts_lock:
-            due = self._auto_pause.pauses(self._config.pause_after_rescues, until)
+            least = self._config.pause_after_rescues
+            due = self._kills.pauses(least, until) + self._delays.pauses(least, until)
         paused = {one.user for one in self._handler.context.overrides.ranked if one.paused}
         for pause in (pause for pause in due if paused.isdisjoint({None, pause.user})):
             self._overrides.add(pause, "slurmfit", now)
+            paused.add(pause.user)
             log.warning("paused cutting for %s: %s", pause.user or "everyone", pause.reason)
+
+    def _count_stranded(self) -> None:
+        """Each count stands for the time since the one before."""
+        heard = self._learner.measured.nodes
+        gated = {name for name, node in heard.items() if node.growth and node.growth.gated}
+        cores, self._stranded_cores = stranded.count_cores(gated)
+        before, self._stranded_at = self._stranded_at, time.time()
+        seconds = min(max(self._stranded_at - before, 0), 2 * STRANDED_EVERY_S)
+        self._learner.measured.add_cores(
+            int(self._stranded_at), cores * seconds, self._stranded_cores * seconds
+        )
 
     def _refresh(self) -> None:
         if self._handler.predictor.refresh():
@@ -352,6 +396,18 @@ class Service:
     def _note_kill(self, job_id: str) -> None:
         self._rerunner.note_kill(job_id)
         self._resizer.chore.wake()  # its pending siblings are about to fail the same way
+
+
+def start_service(state_dir: Path, read_config: Callable[[], Config]) -> Service:
+    """A damaged database does not keep it from starting."""
+    read_config()  # a mistake there is no reason to check whole files
+    set_damaged_aside(state_dir, QUICK_CHECK_S)
+    try:
+        return Service(state_dir, read_config)
+    except (SfitError, PredictorError):
+        if not set_damaged_aside(state_dir, math.inf):
+            raise
+        return Service(state_dir, read_config)
 
 
 def _summed(pools: Mapping[str, GrowthStatus]) -> Message:

@@ -7,18 +7,27 @@ from pathlib import Path
 NICENESS = 15
 
 
-def main(state_dir: str, oom_budget: str) -> None:
+def main(state_dir: str, *budgets: str) -> None:
+    """With budgets, it makes the site's report. Without, a page of jobs."""
     os.nice(NICENESS)  # before the imports, which are most of a small report's work
     from slurm_plugins.errors import SfitError
-    from slurm_plugins.report.query import Question
-    from slurm_plugins.report.remote import pack
-    from slurm_plugins.report.totals import report_on
+    from slurm_plugins.report import remote
+    from slurm_plugins.report.figures import Budgets
+    from slurm_plugins.report.query import JobsQuestion, Question
 
-    question = Question.model_validate_json(sys.stdin.buffer.read())
+    folder, asked = Path(state_dir), sys.stdin.buffer.read()
     try:
-        sys.stdout.write(pack(report_on(Path(state_dir), question, float(oom_budget))))
+        if budgets:
+            from slurm_plugins.report.totals import report_on
+
+            question = Question.model_validate_json(asked)
+            packed = remote.pack(report_on(folder, question, Budgets(*map(float, budgets))))
+        else:
+            page = remote.page_of_jobs(folder, JobsQuestion.model_validate_json(asked))
+            packed = remote.pack_jobs(page)
     except SfitError as error:
         sys.exit(str(error))
+    sys.stdout.write(packed)
 
 
 if __name__ == "__main__":

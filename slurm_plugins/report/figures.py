@@ -1,7 +1,7 @@
 """What a report holds. docs/design/formats.md defines each figure."""
 
 from dataclasses import asdict, astuple, dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from slurm_plugins.report.query import Question
 
@@ -9,13 +9,33 @@ MB_SECONDS_A_GB_HOUR = 1024 * 3600
 GROUPINGS = ("user", "account", "partition")
 UNKNOWN, OTHERS = "(unknown)", "(others)"
 DECIMALS = 6
-DERIVED = ("saved_gb_hours", "waste_removed", "killed", "oom_rate", "would_oom_rate")
+# A shorter wait for memory is not counted as one.
+NOTICED_WAIT_S = 1
+DERIVED = ("saved_gb_hours", "waste_removed", "killed", "oom_rate", "would_oom_rate", "delay_rate")
 
 Step = Literal["hour", "day", "week", "month", "year"]
 
 
 def share(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
+
+
+class Budgets(NamedTuple):
+    """The shares of jobs that a cut may kill, and that a wait for memory may delay."""
+
+    oom: float
+    delay: float
+
+
+@dataclass(frozen=True, slots=True)
+class QueueFigures:
+    """Waits in the queue, and stranded cores. None is unknown."""
+
+    median_wait_s: float | None = None
+    p95_wait_s: float | None = None
+    core_hours: float | None = None
+    """Of the nodes in service, while sfit serve was counting."""
+    stranded_core_hours: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +88,8 @@ class Totals:
     would_stage: int = 0
     would_stage_saving_hours: float = 0.0
 
+    delayed: int = 0
+
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
@@ -98,6 +120,10 @@ class Totals:
         return share(self.killed, max(self.enforced, self.killed))
 
     @property
+    def delay_rate(self) -> float:
+        return share(self.delayed, max(self.enforced, self.delayed))
+
+    @property
     def would_oom_rate(self) -> float:
         return share(self.would_kill, self.observed)
 
@@ -115,8 +141,9 @@ class SavingsReport:
     """All the figures of `sfit report`, from which its text, CSV, JSON and page are made."""
 
     question: Question
-    oom_budget: float
+    budgets: Budgets
     total: Totals
+    queue: QueueFigures
     groups: dict[str, dict[str, Totals]]
     """For each of GROUPINGS, the totals of each name, with the largest saving first."""
     left_alone: dict[str, Totals]
@@ -124,6 +151,7 @@ class SavingsReport:
     step: Step
     course: dict[int, Totals]
     """The totals of each `step`, by its start in Unix seconds. Steps with no job are included."""
+    queue_course: dict[int, QueueFigures]
     peaks: dict[str, list[int]]
     """For `cut` and `would_cut`: the jobs whose peak was in each tenth of the cut, or above it."""
     ends: tuple[int, int] | None
@@ -146,11 +174,15 @@ class SavingsReport:
 
         return {
             **self.question.model_dump(),
-            "oom_budget": self.oom_budget,
+            "oom_budget": self.budgets.oom,
+            "delay_budget": self.budgets.delay,
             "total": self.total.as_json(),
+            "queue": asdict(self.queue),
             **{f"by_{by}": rows(by, by_name) for by, by_name in self.groups.items()},
             "left_alone": rows("reason", self.left_alone),
             "step": self.step,
-            "by_step": rows("start", self.course),
+            "by_step": [
+                row | asdict(self.queue_course[row["start"]]) for row in rows("start", self.course)
+            ],
             "peaks": self.peaks,
         }

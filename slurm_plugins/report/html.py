@@ -1,13 +1,13 @@
 """The page of `sfit report`, and the templates' settings. No page needs a network or a script."""
 
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, compress
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from slurm_plugins.printable import printable
 from slurm_plugins.report import charts, plain_text
-from slurm_plugins.report.figures import OTHERS, SavingsReport, Totals, share
+from slurm_plugins.report.figures import OTHERS, QueueFigures, SavingsReport, Totals, share
 
 MOST_NAMES = 500
 STEP_FORMS = {
@@ -81,12 +81,41 @@ def _savings_charts(report: SavingsReport, layers: list[str]) -> dict[str, chart
             for name in layers
         }
         shown["timeline"] = charts.timeline(running_totals, min(report.course), report.ends[1])
-    if total.cut or total.gpu_moved or total.would_cut:
+    labels = [f"{datetime.fromtimestamp(t):{STEP_FORMS[report.step]}}" for t in report.course]
+    if total.grew or total.waited:
+        delays = {("late", "delayed"): [one.delayed for one in steps]}
+        allowed = [report.budgets.delay * one.enforced for one in steps]
+        shown["delays"] = charts.stacks(delays, labels, allowed)
+    queue = list(report.queue_course.values())
+    if report.queue.p95_wait_s:
+        shown["waits"] = _waits_chart(queue, labels)
+    if any(stranded := [round(one.stranded_core_hours or 0) for one in queue]):
+        shown["stranded"] = charts.stacks({("late", "stranded core-hours"): stranded}, labels)
+    if total.killed or total.would_kill:
         kills = {layer: [getattr(one, name) for one in steps] for name, layer in KILLS.items()}
-        labels = [f"{datetime.fromtimestamp(t):{STEP_FORMS[report.step]}}" for t in report.course]
-        allowed = [report.oom_budget * (one.enforced + one.observed) for one in steps]
+        allowed = [report.budgets.oom * (one.enforced + one.observed) for one in steps]
         shown["kills"] = charts.stacks(kills, labels, allowed)
     if any(map(any, report.peaks.values())):
         peaks = {PEAKS[kind]: counts for kind, counts in report.peaks.items()}
         shown["peaks"] = charts.stacks(peaks, [*(f"<{n}0" for n in range(1, 11)), "over"])
     return shown
+
+
+def _waits_chart(queue: list[QueueFigures], labels: list[str]) -> charts.Chart:
+    """Each bar ends at the 95th percentile, and the median's bar is drawn over it."""
+    longest_s = max(one.p95_wait_s or 0 for one in queue)
+    unit, unit_s = next(
+        (pair for pair in (("hours", 3600), ("minutes", 60)) if longest_s >= 20 * pair[1]),
+        ("seconds", 1),
+    )
+    highs = [round((one.p95_wait_s or 0) / unit_s) for one in queue]
+    chart = charts.stacks({("possible", f"{unit}, 95th percentile"): highs}, labels)
+    drawn = compress(zip(labels, queue, highs, strict=True), highs)
+    for bar, (label, one, high) in zip(chart.bars[:], drawn, strict=True):
+        median = min((one.median_wait_s or 0) / unit_s, high)
+        height, tooltip = bar.height * median / high, f"{label}: {median:,.1f} {unit}, median"
+        chart.bars.append(
+            bar._replace(css="rescued", y=100 - height, height=height, tooltip=tooltip)
+        )
+    chart.legend = {"rescued": "median", "possible": f"95th percentile, in {unit}"}
+    return chart

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.printable import printable
-from slurm_plugins.report.figures import DECIMALS, GROUPINGS, SavingsReport, Totals, share
+from slurm_plugins.report.figures import (
+    DECIMALS,
+    GROUPINGS,
+    QueueFigures,
+    SavingsReport,
+    Totals,
+    share,
+)
 from slurm_plugins.report.table import aligned
 
 NAMES_SHOWN = 10
@@ -109,20 +116,30 @@ def observing(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
     remark = f"{removed:.1%} of the waste, net of growth and reruns"
     yield FigureLine("GB-hours it would save", total.would_save_gb_hours, remark)
     yield FigureLine("Jobs it would cut", total.would_cut, f"of {total.observed:,} observed")
-    yield FigureLine("Jobs that would grow", total.would_grow)
+    yield FigureLine("Jobs that would grow", total.would_grow, "in place; growing is normal")
     verdict = against_budget(total.would_oom_rate, oom_budget)
     yield FigureLine("Jobs it would rerun", total.would_kill, verdict)
 
 
-def growth(total: Totals) -> Iterator[FigureLine]:
+def growth(total: Totals, delay_budget: float) -> Iterator[FigureLine]:
     if not total.grew and not total.waited:
         return
-    yield FigureLine("Jobs that grew", total.grew, f"of {total.cut:,} cut")
+    yield FigureLine("Jobs that grew", total.grew, f"of {total.cut:,} cut; growing is normal")
     yield FigureLine("GB-hours added", total.grown_gb_hours, "counted as given")
     yield FigureLine("Jobs that waited", total.waited, "for memory on their node")
     if total.waited:
         each = f"{amount(60 * total.waited_hours / total.waited)} minutes a job"
         yield FigureLine("Hours waited", total.waited_hours, each)
+    yield FigureLine("Jobs delayed", total.delayed, against_budget(total.delay_rate, delay_budget))
+
+
+def queue(figures: QueueFigures) -> Iterator[FigureLine]:
+    if figures.median_wait_s is not None and figures.p95_wait_s is not None:
+        yield FigureLine("Median wait, minutes", figures.median_wait_s / 60, "from submit to start")
+        yield FigureLine("95th percentile", figures.p95_wait_s / 60)
+    if figures.core_hours and (stranded := figures.stranded_core_hours) is not None:
+        remark = f"{stranded / figures.core_hours:.1%} of all; idle, as queued jobs lacked memory"
+        yield FigureLine("Stranded core-hours", stranded, remark)
 
 
 def rescues(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
@@ -145,9 +162,9 @@ def rescues(total: Totals, oom_budget: float) -> Iterator[FigureLine]:
     yield FigureLine("Hours of run time lost", total.lost_hours, each)
 
 
-def against_budget(rate: float, oom_budget: float) -> str:
-    verdict = "within" if rate <= oom_budget else "over"
-    return f"{rate:.2%} of jobs, {verdict} the budget of {percent(oom_budget)}"
+def against_budget(rate: float, budget: float) -> str:
+    verdict = "within" if rate <= budget else "over"
+    return f"{rate:.2%} of jobs, {verdict} the budget of {percent(budget)}"
 
 
 def gpus(total: Totals) -> Iterator[FigureLine]:
@@ -197,6 +214,7 @@ def columns(total: Totals) -> dict[str, Callable[[Totals], str]]:
         (True, "Used", lambda one: f"{share(one.used_gb_hours, one.asked_gb_hours):.0%}"),
         (is_cutting, "Saved", lambda one: amount(one.saved_gb_hours)),
         (total.grew, "Grew", lambda one: f"{one.grew:,}"),
+        (total.grew or total.waited, "Delayed", lambda one: f"{one.delayed:,}"),
         (is_cutting, "Killed", lambda one: f"{one.killed:,}"),
         (total.observed, "Would save", lambda one: amount(one.would_save_gb_hours)),
         (not is_cutting, "Would rerun", lambda one: f"{one.would_kill:,}"),
@@ -207,15 +225,16 @@ def columns(total: Totals) -> dict[str, Callable[[Totals], str]]:
 
 def as_text(report: SavingsReport, by: str | None = None) -> str:
     """With `by`, lists every name of that grouping. Otherwise the first few of each grouping."""
-    total, budget = report.total, report.oom_budget
+    total, budget = report.total, report.budgets.oom
     lines = [f"{counted(total.jobs, 'job')}: {printable(scope(report))}", f"{headline(report)}."]
     if not report.course:
         return "\n".join([*lines, where_to_look(report)])
     sections = {
         "Memory": list(memory(total)),
         "In enforce mode": list(observing(total, budget)),
-        "Growth": list(growth(total)),
+        "Growth": list(growth(total, report.budgets.delay)),
         "Kills and reruns": list(rescues(total, budget)),
+        "The queue": list(queue(report.queue)),
         "GPUs": list(gpus(total)),
         "Staging": list(staging(total)),
     }
@@ -256,12 +275,12 @@ def as_csv(report: SavingsReport, by: str | None = None) -> str:
     for grouping, by_name in groups.items():
         for name, totals in by_name.items():
             writer.writerow(
-                [grouping, _not_a_formula(name), *map(_without_exponent, totals.as_json().values())]
+                [grouping, not_a_formula(name), *map(_without_exponent, totals.as_json().values())]
             )
     return text.getvalue()
 
 
-def _not_a_formula(name: str) -> str:
+def not_a_formula(name: str) -> str:
     return FORMULA_START.sub("'", printable(name))
 
 

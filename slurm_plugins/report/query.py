@@ -15,6 +15,12 @@ UNITS_S = {"hours": 3600, "days": 86_400, "weeks": 7 * 86_400}
 # As sacct's `now-7days`, or just `7d`.
 AGO = re.compile(r"(?:now-)?([0-9]{1,5}) ?([a-z]+)")
 
+# As reportseff's `d=2,h=12`.
+SUM_OF_SPANS = re.compile(r"[a-z]+=[0-9]{1,5}(?:,[a-z]+=[0-9]{1,5})*")
+# So many fit in one question to the service.
+MOST_IDS = 1500
+
+JobId = Annotated[str, Field(pattern=r"^[0-9]{1,10}([_+][0-9]{1,10})?$")]
 Second = Annotated[int, Field(ge=0, le=LAST_SECOND, strict=True)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -38,6 +44,15 @@ class Question(BaseModel, extra="forbid", frozen=True):
             raise SfitError(f"{what}: {mistake['msg'].lower()}") from None
 
 
+class JobsQuestion(Question, frozen=True):
+    """Selects a page of runs for `sfit report --jobs`. An empty list matches any."""
+
+    job_ids: tuple[JobId, ...] = Field(default=(), max_length=MOST_IDS)
+    names: tuple[Name, ...] = Field(default=(), max_length=MOST_IDS)
+    after: int = Field(default=0, ge=0, lt=2**62)
+    """The row id at which the page before this one ended."""
+
+
 def period(since: str, until: str, now: datetime) -> tuple[int, int]:
     """From the start of what `since` names to the end of what `until` names, as Unix seconds."""
     first, last = span("--since", since, now)[0], span("--until", until, now)[1]
@@ -56,6 +71,14 @@ def span(option: str, text: str, now: datetime) -> tuple[int, int]:
     )
 
 
+def _seconds(span: str) -> int:
+    """In `d=2,m=30`, unlike in `3m`, the m cannot be taken for months."""
+    word, _, count = span.partition("=")
+    units = UNITS_S | {"minutes": 60}
+    (unit_s,) = (seconds for unit, seconds in units.items() if unit.startswith(word))
+    return int(count) * unit_s
+
+
 def _moments(text: str, now: datetime) -> tuple[datetime, datetime]:
     """A month or a day has a start and an end. Any other time is a single moment."""
     if text == "now":
@@ -65,6 +88,9 @@ def _moments(text: str, now: datetime) -> tuple[datetime, datetime]:
             if unit.startswith(ago[2]):
                 moment = now - timedelta(seconds=int(ago[1]) * seconds)
                 return moment, moment
+    if SUM_OF_SPANS.fullmatch(text):
+        moment = now - timedelta(seconds=sum(map(_seconds, text.split(","))))
+        return moment, moment
     if text in ("today", "yesterday"):
         day = datetime.combine(now, time()) - timedelta(days=text == "yesterday")
         return day, day + timedelta(days=1)

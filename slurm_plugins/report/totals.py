@@ -11,11 +11,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from predictor.job import DELAY_S, DELAY_SHARE
 from slurm_plugins.report.figures import (
     DECIMALS,
     GROUPINGS,
     MB_SECONDS_A_GB_HOUR,
+    NOTICED_WAIT_S,
     UNKNOWN,
+    Budgets,
+    QueueFigures,
     SavingsReport,
     Step,
     Totals,
@@ -31,23 +35,27 @@ LONGEST_SPANS_S: dict[Step, float] = {
 }  # fmt: skip
 # Peaks are counted by the tenth of the cut size that they reached. Those above it count apart.
 TENTHS = 10
-# A shorter wait for memory is not counted as one.
-NOTICED_WAIT_S = 1
 FIGURE_TYPES: dict[str, Any] = {field.name: field.type for field in fields(Totals)}
 
 
 def report_on(
     state_dir: Path,
     question: Question,
-    oom_budget: float,
+    budgets: Budgets,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> SavingsReport:
-    """Only one batch of rows and the sums so far are in memory at a time."""
+    """Only one batch of rows, the sums so far and each run's wait are in memory at a time."""
     sums = dict.fromkeys((*GROUPINGS, "reason", "step"), pd.DataFrame())
     peaks = pd.DataFrame(0, index=range(TENTHS + 1), columns=["cut", "would_cut"])
 
+    queued = [pd.DataFrame({"step": [], "queued_s": []})]
+    cores = pd.DataFrame({"step": [], "core_s": [], "stranded_core_s": []})
+
+    def step_of(times: "pd.Series[int]") -> NDArray[Any]:
+        return np.array(starts).take(np.maximum(np.searchsorted(starts, times, "right") - 1, 0))
+
     def add(batch: pd.DataFrame, figures: pd.DataFrame) -> None:
-        batch["step"] = np.take(starts, np.searchsorted(starts, batch["end"], "right") - 1)
+        batch["step"] = step_of(batch["end"])
         for by in sums.keys() & set(batch):
             sums[by] = figures.groupby(batch[by]).sum().add(sums[by], fill_value=0)
 
@@ -58,34 +66,54 @@ def report_on(
                 figures, batch_peaks = _figures_and_peaks(batch)
                 add(batch, figures.astype(float))
                 peaks += batch_peaks
+                queued.append(batch.loc[batch["queued_s"] >= 0, ["step", "queued_s"]])
             for batch in rows.staging():
                 add(batch, batch.filter(FIGURE_TYPES))
+            if not any(getattr(question, by) for by in GROUPINGS):
+                cores = rows.cores(question.since, question.until)
+                cores["step"] = step_of(cores["time"])
         ends = rows.ends or rows.ends_in_any_period()
 
+    waits = pd.concat(queued)
     return SavingsReport(
         question=question,
-        oom_budget=oom_budget,
+        budgets=budgets,
+        queue=_queue_figures(waits, cores),
         total=_as_totals(sums["step"].sum().to_frame("all").T)["all"],
         groups={by: _ranked(sums[by].rename(index={"": UNKNOWN})) for by in GROUPINGS},
         left_alone=_ranked(sums["reason"].drop("", errors="ignore")),
         step=step,
         course=_as_totals(sums["step"].reindex(starts)),
+        queue_course={
+            start: _queue_figures(waits[waits["step"] == start], cores[cores["step"] == start])
+            for start in starts
+        },
         peaks=peaks.to_dict("list"),
         ends=ends,
     )
+
+
+def _queue_figures(waits: pd.DataFrame, cores: pd.DataFrame) -> QueueFigures:
+    figures: list[float | None] = [None] * 4
+    if len(waits):
+        figures[:2] = waits["queued_s"].quantile([0.5, 0.95]).round(1).tolist()
+    if len(cores):
+        figures[2:] = (cores[["core_s", "stranded_core_s"]].sum() / HOUR_S).round(DECIMALS).tolist()
+    return QueueFigures(*figures)
 
 
 def _figures_and_peaks(batch: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Each run's share of the fields of `Totals`, and the batch's counts for `peaks`."""
     # On NumPy arrays this takes 4 ms for a full batch. On pandas Series it takes 15 ms.
     run = {name: column.to_numpy() for name, column in batch.items()}
-    flags = ("requeued", "late", "out_of_memory", "could_grow", "would_grow", "rerun_failed")
-    requeued, late, out_of_memory, could_grow, grows, rerun_failed = (run[f] > 0 for f in flags)
+    flags = ("requeued", "late", "out_of_memory", "could_grow", "rerun_failed")
+    requeued, late, out_of_memory, could_grow, rerun_failed = (run[f] > 0 for f in flags)
     asked_mb = np.where(run["by_hand"], run["given_mb"], run["asked_mb"])
     given_mb, hours = run["given_mb"], run["seconds"] / HOUR_S
     gb_hours_a_mb = run["seconds"] * run["nodes"] / MB_SECONDS_A_GB_HOUR
     # Without the cut the job would not have waited for memory, so a wait counts only as given.
-    working_gb_hours_a_mb = (run["seconds"] - run["waited_s"]) * run["nodes"] / MB_SECONDS_A_GB_HOUR
+    working_s = run["seconds"] - run["waited_s"]
+    working_gb_hours_a_mb = working_s * run["nodes"] / MB_SECONDS_A_GB_HOUR
     held_mb = np.maximum(given_mb, run["grown_mb"])
     is_cut, is_raised = given_mb < asked_mb, (given_mb > asked_mb) & (asked_mb > 0)
     is_moved = run["given_vram_mb"] < run["asked_vram_mb"]
@@ -102,7 +130,10 @@ def _figures_and_peaks(batch: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]
 
     mode = run["mode"]
     is_observed = (mode == "observe") | (mode == "advise")
-    may_cut = is_observed & (run["reason"] == "")
+    # A job that was to grow and got several nodes would have been given its own request back.
+    is_given_back = (run["was_to_grow"] > 0) & (run["nodes"] > 1)
+    may_cut = is_observed & (run["reason"] == "") & ~is_given_back
+    grows = ((run["was_to_grow"] > 0) | (run["nodes_can_grow"] > 0)) & (run["nodes"] == 1)
     safe_mb = asked_mb * run["safe_share"]
     would_cut = may_cut & (safe_mb < asked_mb) & (is_measured | out_of_memory)
     would_exceed = would_cut & (out_of_memory | (safe_mb < run["needed_mb"]))
@@ -131,6 +162,7 @@ def _figures_and_peaks(batch: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]
         "grown_gb_hours": (held_mb - given_mb) * gb_hours_a_mb,
         "waited": is_counted & (run["waited_s"] >= NOTICED_WAIT_S),
         "waited_hours": run["waited_s"] / HOUR_S,
+        "delayed": run["waited_s"] > np.maximum(DELAY_S, DELAY_SHARE * working_s),
         "would_grow": is_job & would_grow,
         "observed": is_job & is_observed,
         "would_cut": is_job & would_cut,

@@ -1,4 +1,4 @@
-"""peaks.db: what the nodes' agents have measured lately, and when each last spoke."""
+"""peaks.db: what the nodes' agents have measured lately, their status, and stranded cores."""
 
 import json
 import time
@@ -33,7 +33,12 @@ CREATE TABLE growth (
 );
 CREATE INDEX growth_by_time ON growth (time);
 """
-PEAKS = service_schema(file="peaks.db", tables=TABLES, migrations=(GROWTH,))
+# A row for each quarter of an hour, which names nobody and is kept for ever.
+CORES = """
+CREATE TABLE cores (time INTEGER PRIMARY KEY, core_s REAL NOT NULL, stranded_core_s REAL NOT NULL);
+"""
+QUARTER_S = 900
+PEAKS = service_schema(file="peaks.db", tables=TABLES, migrations=(GROWTH, CORES))
 # A wait only gets longer, so a report with a shorter one is an old one that was sent again.
 PUT_GROWTH = """
 INSERT INTO growth VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job_id, node, began_by_node)
@@ -150,6 +155,13 @@ class PeakReports:
         if report.is_waiting and not end:
             report.waited_s += max(now - reported, 0)
         return report
+
+    def add_cores(self, now: int, core_s: float, stranded_core_s: float) -> None:
+        upsert = """INSERT INTO cores VALUES (?, ?, ?) ON CONFLICT (time) DO UPDATE SET
+            core_s = core_s + excluded.core_s,
+            stranded_core_s = stranded_core_s + excluded.stranded_core_s"""
+        with self._database.writing() as database:
+            database.execute(upsert, (now - now % QUARTER_S, core_s, stranded_core_s))
 
     def tidy(self, now: int) -> None:
         with self._database.writing() as database:

@@ -1,4 +1,4 @@
-"""The rows behind `sfit report`, read from history.db, decisions.db and staging.db.
+"""The rows behind `sfit report`, read from all the databases but overrides.db.
 
 Each batch of rows is a query of its own, so memory stays flat and no checkpoint waits for long.
 This module loads pandas, so the service must not import it.
@@ -6,7 +6,7 @@ This module loads pandas, so the service must not import it.
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,11 @@ from typing import Any
 import pandas as pd
 
 from predictor.job import FAILED_STATES
-from slurm_plugins.errors import SfitError
+from slurm_plugins.store.peak_reports import QUARTER_S
+from slurm_plugins.store.read_only import open_read_only
 
 IDS_A_BATCH = 10_000
 BYTES_A_GB = 2**30
-# These empty tables are used in place of a file that the service has not made yet.
-EMPTY_DECISIONS = """
-CREATE TABLE decided.decisions (id PRIMARY KEY, record);
-CREATE TABLE decided.changes (decision_id, time, job_id, kind);
-"""
-EMPTY_STAGING = """
-CREATE TABLE staging.reports (user, job_id, attempt, node, sender, time, directories);
-CREATE TABLE staging.gains (user, job_id, time, would_save_s, saved_s);
-"""
 
 NAMES = {by: f'jobs."{by}"' for by in ("user", "account", "partition")}
 NAMES_MATCH = " AND ".join(f"(:{by} IS NULL OR {name} = :{by})" for by, name in NAMES.items())
@@ -55,6 +47,7 @@ RERUN_FAILED = f"""(
 EVERY_ROW = {by: f"ifnull({name}, '')" for by, name in NAMES.items()} | {"end": "jobs.end"}
 RUNS = {
     "seconds": "jobs.end - jobs.start",
+    "queued_s": "ifnull(jobs.start - jobs.submit, -1)",
     "nodes": "ifnull(nodes, 1)",
     "cpus": "ifnull(cpus, 1)",
     "gpus": "ifnull(gpus, 1)",
@@ -74,7 +67,8 @@ RUNS = {
     "by_hand": f"CASE WHEN given_mem_mb THEN {SIZED_BY_HAND} ELSE 0 END",
     "late": f"CASE WHEN out_of_memory OR out_of_vram THEN {RESCUED_LATE} ELSE 0 END",
     "rerun_failed": f"CASE WHEN {WAS_STOPPED} THEN {RERUN_FAILED} ELSE 0 END",
-    "would_grow": "json_extract(record, '$.grows') IS 1",
+    "was_to_grow": "json_extract(record, '$.grows') IS 1",
+    "nodes_can_grow": "json_extract(record, '$.nodes_can_grow') IS 1",
     "safe_share": """ifnull(
         1.0 * json_extract(record, '$.safe_mb') / json_extract(record, '$.asked_mb'), 1
     )""",
@@ -174,6 +168,13 @@ class ReportRows:
             )
             yield from self._batches(columns, rows)
 
+    def cores(self, since: int, until: int) -> pd.DataFrame:
+        """A row for each quarter of an hour that starts in this period, or holds its start."""
+        columns = ["time", "core_s", "stranded_core_s"]
+        query = f"SELECT {', '.join(columns)} FROM measured.cores WHERE time >= ? AND time < ?"
+        rows = self._database.execute(query, (since - since % QUARTER_S, until)).fetchall()
+        return pd.DataFrame(rows, columns=columns)
+
     def _first_and_last_end(self, condition: str) -> tuple[int, int] | None:
         # Asked for one at a time, each is found from its end of the index.
         [(first,)], [(last,)] = (
@@ -197,22 +198,6 @@ class ReportRows:
 
 @contextmanager
 def open_report_rows(state_dir: Path, selection: Mapping[str, object]) -> Iterator[ReportRows]:
-    """Opens the files read-only. `selection` has `since`, `until` and the keys of NAMES."""
-
-    def uri(name: str) -> str:
-        return f"{(state_dir / name).absolute().as_uri()}?mode=ro"
-
-    others = {
-        "decided": ("decisions.db", EMPTY_DECISIONS),
-        "staging": ("staging.db", EMPTY_STAGING),
-    }
-    try:
-        with closing(sqlite3.connect(uri("history.db"), uri=True)) as database:
-            database.execute("PRAGMA temp_store = MEMORY")
-            for schema, (name, empty) in others.items():
-                exists = (state_dir / name).exists()
-                database.execute(f"ATTACH ? AS {schema}", [uri(name) if exists else ":memory:"])
-                database.executescript("" if exists else empty)
-            yield ReportRows(database, selection)
-    except sqlite3.Error as error:
-        raise SfitError(f"{state_dir}: {error}; check the databases there") from None
+    """`selection` has `since`, `until` and the keys of NAMES."""
+    with open_read_only(state_dir) as database:
+        yield ReportRows(database, selection)

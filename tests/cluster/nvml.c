@@ -54,6 +54,12 @@ int nvmlDeviceGetMemoryInfo(intptr_t device, unsigned long long total_free_used[
     return SUCCESS;
 }
 
+int nvmlDeviceGetUtilizationRates(intptr_t device, unsigned gpu_and_memory[2])
+{
+    gpu_and_memory[0] = 40;
+    return device == PLAIN ? SUCCESS : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned *count, struct process *list)
 {
     char pattern[4096];

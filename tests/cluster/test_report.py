@@ -1,6 +1,7 @@
 """`sfit report` adds up what Slurm itself recorded, and shows users only their own jobs."""
 
 import json
+import sys
 
 import pytest
 
@@ -72,6 +73,49 @@ def test_a_user_who_names_another_is_refused(cluster, jobs):
     done = cluster.call("sfit", "report", "--user", "user1", user="user2")
     assert (done.returncode, done.stdout) == (2, "")
     assert "your own jobs only" in done.stderr
+
+
+def test_a_user_gets_a_row_for_each_of_their_own_jobs(cluster, jobs):
+    held = cluster.sbatch("--hold", MEM, "--array=1-3", "--time=5", "--wrap=:")
+    cluster.sbatch("--hold", MEM, "--wrap=:", user="user2")
+    answer = report(cluster, "--jobs", "--since=1d", user="user1")
+    rows = {row["job_id"]: row for row in answer["jobs"]}
+    assert [row["user"] for row in answer["jobs"]] == ["user1"] * 6
+    cut, rescued, waiting = rows[jobs["cut"]], rows[jobs["rescued"]], rows[f"{held}_[1-3]"]
+    assert (cut["asked_mb"], cut["booked_mb"], cut["reruns"]) == (ASKED_MB, FLOOR_MB, 0)
+    assert (rescued["booked_mb"], rescued["reruns"]) == (ASKED_MB, 1)
+    assert (waiting["states"], waiting["asked_mb"]) == ({"PENDING": 3}, ASKED_MB)
+    cells = cluster.root("sacct", "-nP", "-o", "TotalCPU,CPUTimeRAW", "-j", jobs["cut"])
+    cpu, held_s = cells.split()[0].split("|")
+    assert cut["cpu_efficiency"] == pytest.approx(float(cpu[3:]) / int(held_s), abs=1e-4)
+    (advice,) = answer["advice"]  # no memory, as one run needed too much of its request
+    assert [one["line"] for one in advice["lines"]] == ["#SBATCH --time=00:15:00"]
+
+    (cluster.home / f"slurm-{jobs['theirs']}.out").touch()
+    done = cluster.call("sfit", "report", "--jobs", "--format=JobID")
+    assert done.stdout.split() == [f"slurm-{job_id}.out" for job_id in list(rows)[:5]]
+    assert done.stderr.endswith(f"jobs of user1 that are stored: {jobs['theirs']}\n")
+    cluster.root("scancel", "--state=PENDING")
+    until(lambda: not cluster.root("squeue", "-h"))
+
+
+def test_cores_are_stranded_while_a_job_lacks_only_memory(cluster, jobs):
+    def counted():
+        code = "from slurm_plugins.slurm.stranded import count_cores; print(*count_cores([]))"
+        return list(map(int, cluster.root(sys.executable, "-c", code).split()))
+
+    nodes = cluster.root(
+        "sinfo", "-hN", "-p", cluster.show(jobs["cut"], "Partition"), "-o", "%c %m"
+    )
+    sizes = [list(map(int, line.split())) for line in nodes.splitlines()]
+    whole = (f"--mem={sizes[0][1] - 100}", "--wrap=sleep 300")
+    ids = [cluster.sbatch(*whole, SFIT="off") for _ in sizes]
+    until(lambda: all(cluster.show(job_id, "State") == "RUNNING" for job_id in ids))
+    ids += [cluster.sbatch(MEM, "--hold", "--wrap=:"), cluster.sbatch(MEM, "-c2", "--wrap=:")]
+    until(lambda: cluster.show(ids[-1], "Reason") == "Resources")
+    assert counted() == [sum(cores for cores, _ in sizes), 2]
+    cluster.root("scancel", *reversed(ids))
+    assert not [cause for cause in cluster.status()["troubles"] if "stranded" in cause]
 
 
 def test_a_rerun_that_fails_on_its_leftovers_is_reported_as_failed(cluster, jobs):

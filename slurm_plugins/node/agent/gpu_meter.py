@@ -1,11 +1,11 @@
-"""Reads, through NVML, the memory that each job's processes hold on each GPU or MIG instance."""
+"""Reads, through NVML, each job's memory on each GPU or MIG instance, and their busy time."""
 
 import ctypes
 import logging
 import re
 import struct
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -46,6 +46,8 @@ class GpuProcess(NamedTuple):
     pid: int
     used_mb: float
     card_mb: float
+    busy: float | None = None
+    """The share of the time that the whole device computes."""
 
 
 class GpuMeter:
@@ -56,20 +58,25 @@ class GpuMeter:
         self._has_worked = False
         self._retry_at = -float("inf")
         self._looked_at_mb: dict[int, float] = {}
+        self._last_look = time.monotonic()
 
     def look(self, usages: Iterable[JobUsage]) -> None:
         usages = list(usages)
+        before, self._last_look = self._last_look, time.monotonic()
         if not usages:
             self._close()
             return
-        if not (uses := self.uses()):
-            return
+        uses = self.uses()
+        for usage in usages if self._nvml else ():
+            usage.gpu_busy_s = usage.gpu_busy_s or 0
+        users: dict[str, dict[int, JobUsage]] = defaultdict(dict)
         by_stepd = {stepd: usage for usage in usages for stepd in tuple(usage.stepds)}
         totals_mb = Counter[tuple[int, str]]()
         self._looked_at_mb = {use.pid: self._looked_at_mb.get(use.pid, 0) for use in uses}
         for use in uses:
-            if not (usage := _owner(use.pid, by_stepd, usages)):
+            if not (owner := _owner(use.pid, by_stepd, usages)):
                 continue
+            usage = users[use.device][id(owner)] = owner
             totals_mb[key := (id(usage), use.device)] += round(use.used_mb)
             peak_mb = max(usage.vram_mb.get(use.device, 0), totals_mb[key])
             # A new dict, since another thread may be reading the old one.
@@ -77,6 +84,12 @@ class GpuMeter:
             if use.used_mb > GROWTH * self._looked_at_mb[use.pid]:
                 self._looked_at_mb[use.pid] = use.used_mb
                 usage.reserves_vram |= _reserves(use)
+        for device, busy in {use.device: use.busy for use in uses}.items():
+            for usage in users[device].values():
+                usage.lost_gpu_time |= busy is None or len(users[device]) > 1
+                usage.gpu_busy_s = (usage.gpu_busy_s or 0) + (busy or 0) * (
+                    self._last_look - before
+                )
 
     def uses(self) -> list[GpuProcess]:
         """All processes on all GPUs, except those whose memory NVML does not report."""
@@ -89,11 +102,17 @@ class GpuMeter:
                 if used := {pid: size for pid, size in used.items() if 0 < size < WITHHELD}:
                     uuid = nvml.nvmlDeviceGetUUID(device)
                     card_mb = nvml.nvmlDeviceGetMemoryInfo(device).total / gauges.MIB
+                    busy = self._busy(device)
                     uses += [
-                        GpuProcess(uuid, pid, size / gauges.MIB, card_mb)
+                        GpuProcess(uuid, pid, size / gauges.MIB, card_mb, busy)
                         for pid, size in used.items()
                     ]
         return uses
+
+    def _busy(self, device: object) -> float | None:
+        with suppress(self._nvml.NVMLError):  # a MIG instance has no such figure
+            return float(self._nvml.nvmlDeviceGetUtilizationRates(device).gpu) / 100
+        return None
 
     def _processes(self, function: str, device: object) -> list[tuple[int, int]]:
         """The pid and bytes of each process. How much the driver writes shows its record length."""

@@ -45,6 +45,10 @@ class JobUsage:
     vram_mb: dict[str, float] = field(default_factory=dict)
     """The peak on each GPU or MIG instance, by its UUID."""
     reserves_vram: bool = False
+    gpu_busy_s: float | None = None
+    """How long its GPUs computed, summed over them. None until NVML has been read."""
+    lost_gpu_time: bool = False
+    """A GPU that it used had no figure, as under MIG, or was shared with another job."""
 
     def take(self, reading: MemoryReading) -> None:
         held_mb, last = reading.held_mb, self.last
@@ -65,6 +69,7 @@ class JobUsage:
         kernel_mb = self.last.kernel_peak_mb if self.by_cgroup else 0
         if kernel_mb and self.cache_mb <= max(LITTLE_CACHE_MB, LITTLE_CACHE_SHARE * kernel_mb):
             peak_mb, source = max(peak_mb, kernel_mb), "kernel"
+        busy_s = None if self.lost_gpu_time else self.gpu_busy_s
         return {
             "job_id": self.job_id,
             "uid": self.uid,
@@ -79,6 +84,7 @@ class JobUsage:
             "stalled_s": round(self.last.stalled_s, 1),
             "vram_mb": [round(mb) for _, mb in sorted(self.vram_mb.items())],
             "reserves_vram": self.reserves_vram,
+            "gpu_busy_s": None if busy_s is None else round(busy_s, 1),
         }
 
 

@@ -123,7 +123,9 @@ def mode(probes: HostProbes) -> Iterator[Finding]:
         says = f"Scripts that failed when cut, and are no longer cut: {stopped:,}."
         yield note(says, "See `sfit stopped`, and ask their owners what the scripts do.")
     if status["paused"]:
-        yield note("Cutting has paused itself, after too many reruns.", "See `sfit status`.")
+        yield note(
+            "Cutting has paused itself, after too many reruns or delays.", "See `sfit status`."
+        )
 
 
 def nodes(probes: HostProbes) -> Iterator[Finding]:

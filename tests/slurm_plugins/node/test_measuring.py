@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -146,6 +147,22 @@ def test_nvml_is_closed_while_no_job_runs_and_is_opened_again_after_a_reset(
     is_resetting.value = 0
     meter.look([second])
     assert (clients.value, second.vram_mb) == (1, {"GPU-1": 700})
+
+
+@pytest.mark.parametrize(("device", "busy_s"), [(1, 4), (3, None), (None, 0)])
+def test_a_gpus_busy_time_is_zero_if_unused_and_unknown_under_mig(
+    tmp_path, load_nvml, monkeypatch, device, busy_s
+):
+    load_nvml()
+    (tmp_path / f"{device}.job").write_text(f"{os.getpid()} 700\n")
+    clock = SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr(gpu_meter, "time", clock)
+    meter, usage = GpuMeter(), usage_after(stepds={os.getpid()})
+    assert usage.report()["gpu_busy_s"] is None
+    clock.monotonic = lambda: 110
+    meter.look([usage])
+    meter.look([])
+    assert usage.report()["gpu_busy_s"] == busy_s
 
 
 @pytest.mark.gpu

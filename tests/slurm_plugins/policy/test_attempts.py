@@ -2,9 +2,9 @@
 
 import pytest
 
-from slurm_plugins.controller.auto_pause import was_our_doing
 from slurm_plugins.controller.counters import Counters
 from slurm_plugins.policy.attempts import as_asked
+from slurm_plugins.policy.kills import was_our_doing
 from slurm_plugins.policy.node_reports import GrowthReport, PeakReport
 from slurm_plugins.slurm.accounting import SavedFile
 

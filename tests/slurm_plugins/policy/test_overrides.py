@@ -103,11 +103,10 @@ def test_the_store_keeps_what_has_expired_or_was_removed_for_the_log(tmp_path):
 
 
 def paused_after(*counts, end=NOW):
-    auto_pause = AutoPause()
+    auto_pause = AutoPause("rescues", "oom_budget")
     for user, (jobs, rescues) in enumerate(counts):
         for number in range(jobs):
-            sizes = {"req_mem_mb": 2, "given_mem_mb": 1, "out_of_memory": number < rescues}
-            auto_pause.count(Job(user=f"u{user}", end=end, **sizes), 0.005, NOW)
+            auto_pause.count(Job(user=f"u{user}", end=end), number < rescues, 0.005, NOW)
     paused = [pause.user for pause in auto_pause.pauses(10, NOW + 1)]
     assert auto_pause.pauses(10, NOW + 1) == []
     return paused

@@ -84,3 +84,12 @@ def test_host_lists():
         *(f"r{rack}n{number}" for rack in "12" for number in ("08", "09", "11")),
         "login",
     ]
+
+
+def test_gpu_time_comes_from_every_nodes_agent_or_else_from_jobstats():
+    nodes = {"n1": {"gpu_utilization": {"0": 50, "1": 25.0}}}
+    attempt = jobstats(json.dumps({"nodes": nodes}).encode())
+    attempt = replace(attempt, job=replace(attempt.job, gpus=2, start=59))
+    first, second = (one.model_copy(update={"gpu_busy_s": 4}) for one in (FIRST, SECOND))
+    assert as_asked(attempt, None, [first, second]).gpu_busy_s == 8
+    assert as_asked(attempt, None, [first, SECOND]).gpu_busy_s == 30

@@ -7,6 +7,7 @@ from itertools import count
 from predictor import History, Job
 from slurm_plugins.config import Mode
 from slurm_plugins.policy.decision import Decision
+from slurm_plugins.report.figures import Budgets
 from slurm_plugins.report.query import LAST_SECOND, Question
 from slurm_plugins.report.totals import report_on
 from slurm_plugins.slurm.site import Counted
@@ -15,6 +16,7 @@ from slurm_plugins.store.staging_reports import StagingReports
 
 GB, HOUR = 1024, 3600
 NOON = int(datetime(2026, 3, 10, 12).timestamp())
+BUDGETS = Budgets(oom=0.005, delay=0.01)
 PLAIN = Job(user="root", account="lab", partition="main", cpus=4, nodes=1, state="COMPLETED")
 
 
@@ -60,4 +62,4 @@ class Site:
 
     def report(self, **question):
         everything = {"since": 0, "until": LAST_SECOND}
-        return report_on(self.folder, Question(**everything | question), 0.005)
+        return report_on(self.folder, Question(**everything | question), BUDGETS)

@@ -4,14 +4,11 @@ import csv
 import io
 import json
 import sqlite3
-import sys
-from contextlib import closing, redirect_stdout
-from types import SimpleNamespace
+from contextlib import closing
 
 import pytest
 
 from predictor import History
-from slurm_plugins.cli.main import main
 from slurm_plugins.config import Mode
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.report.html import savings_page
@@ -19,21 +16,6 @@ from slurm_plugins.report.plain_text import as_csv, as_text
 from tests.slurm_plugins.report.stores import GB, NOON
 
 HOSTILE = '"><script>$style\x1b[2J\u202e\n'
-
-
-@pytest.fixture
-def sfit_report(monkeypatch, capfd):
-    """Runs the command in this process, with an ASCII terminal."""
-
-    def run(state_dir, *args):
-        argv = ["sfit", "--config", "/dev/null", "--state", state_dir, "report", *args]
-        monkeypatch.setattr(sys, "argv", list(map(str, argv)))
-        with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
-            status = main()
-        stdout = terminal.detach().getvalue().decode()
-        return SimpleNamespace(returncode=status, stdout=stdout, stderr=capfd.readouterr().err)
-
-    return run
 
 
 def test_all_four_forms_agree(sfit_report, site, tmp_path):
@@ -123,6 +105,16 @@ def test_more_kills_than_the_budget_allows_are_said_plainly(site):
     site.run(given_mem_mb=2 * GB, state="OUT_OF_MEMORY")
     assert "50.00% of jobs, over the budget of 0.5%" in as_text(site.report())
     assert 'class="figure alarm">50.00%' in savings_page(site.report())
+
+
+def test_growth_is_no_fault_and_delays_have_their_own_budget(site):
+    grown = {"given_mem_mb": GB, "could_grow": True, "grown_mem_mb": 2 * GB}
+    site.run(waited_s=5, **grown)
+    assert "over the budget" not in as_text(site.report()) + savings_page(site.report())
+    site.run(waited_s=900, submit=NOON - 7200, **grown)
+    for shown in (as_text(site.report()), savings_page(site.report())):
+        assert "50.00% of jobs, over the budget of 1%" in shown
+        assert "Median wait" in shown
 
 
 @pytest.mark.parametrize("facts", [{"hours": 0}, {"req_mem_mb": None}, {"given_mem_mb": 2 * GB}])

@@ -11,21 +11,21 @@ from slurm_plugins.report import remote
 from slurm_plugins.report.figures import Totals
 from slurm_plugins.report.query import LAST_SECOND
 from slurm_plugins.report.totals import report_on
-from tests.slurm_plugins.report.stores import GB
+from tests.slurm_plugins.report.stores import BUDGETS, GB
 
 EVER = {"since": 0, "until": LAST_SECOND}
 NAMELESS_UID = 1_999_999
 
 
 def answered(site, uid, is_admin, **question):
-    answer = remote.ReportRunner(site.folder).answer(uid, is_admin, EVER | question, 0.005)
+    answer = remote.ReportRunner(site.folder).answer(uid, is_admin, EVER | question, BUDGETS)
     return remote.unpack(answer["report"])
 
 
 @pytest.mark.slow
 def test_an_admin_gets_what_the_store_would_give_and_a_user_their_own(site, monkeypatch):
-    def make_here(_runner, question, oom_budget):
-        return remote.pack(report_on(site.folder, question, oom_budget))
+    def make_here(_runner, question, *budgets):
+        return remote.pack(report_on(site.folder, question, BUDGETS))
 
     site.run(user="ada", account="secret", given_mem_mb=2 * GB)
     site.run(user=str(NAMELESS_UID))
@@ -41,13 +41,13 @@ def test_an_admin_gets_what_the_store_would_give_and_a_user_their_own(site, monk
 @pytest.mark.parametrize("question", [None, [], {}, EVER | {"until": 10**30}, EVER | {"user": 1}])
 def test_a_malformed_question_is_refused(site, question):
     with pytest.raises(SfitError):
-        remote.ReportRunner(site.folder).answer(0, True, question, 0.005)
+        remote.ReportRunner(site.folder).answer(0, True, question, BUDGETS)
 
 
 @pytest.mark.slow
 def test_a_child_that_fails_or_overruns_is_one_line(site, tmp_path, monkeypatch):
     with pytest.raises(SfitError, match=r"the report failed: .*unable to open"):
-        remote.ReportRunner(tmp_path).answer(0, True, EVER, 0.005)
+        remote.ReportRunner(tmp_path).answer(0, True, EVER, BUDGETS)
     monkeypatch.setattr(remote, "WORK_TIMEOUT_S", 0.001)
     with pytest.raises(SfitError, match="shorten the period"):
         answered(site, 0, True)
@@ -58,7 +58,7 @@ def test_reports_cannot_take_all_the_workers(site, monkeypatch):
     monkeypatch.setattr(reporter, "_make", lambda *_: started.release() or go_on.wait(30))
 
     def ask(uid):
-        return reporter.answer(uid, True, EVER, 0.005)
+        return reporter.answer(uid, True, EVER, BUDGETS)
 
     with ThreadPoolExecutor() as threads:
         for uid in range(remote.MOST_AT_ONCE):

@@ -1,6 +1,7 @@
 """Each figure, on a few jobs whose sums can be done in the head."""
 
 import time
+from dataclasses import astuple
 from datetime import datetime
 
 import pytest
@@ -12,6 +13,7 @@ from slurm_plugins.report.figures import Totals
 from slurm_plugins.report.query import period
 from slurm_plugins.store import report_rows
 from slurm_plugins.store.decisions import RequestChange
+from slurm_plugins.store.peak_reports import PeakReports
 from tests.slurm_plugins.report.stores import GB, HOUR, NOON
 
 KILLED = {"given_mem_mb": 2 * GB, "peak_mem_mb": 2 * GB, "out_of_memory": True}
@@ -84,6 +86,39 @@ def test_an_observed_job_that_would_grow_would_not_be_rerun(site):
     site.run(mode=Mode.OBSERVE, safe_mb=2 * GB, peak_mem_mb=3 * GB, grows=True)
     total = site.report().total
     assert (total.would_grow, total.would_kill, total.would_save_gb_hours) == (1, 0, 5)
+
+
+def test_an_observed_job_grows_only_on_one_node(site):
+    outgrown = {"mode": Mode.OBSERVE, "safe_mb": 2 * GB, "peak_mem_mb": 3 * GB, "nodes": 2}
+    site.run(grows=True, **outgrown)  # it would have been given back, uncut
+    site.run(**outgrown)
+    total = site.report().total
+    assert (total.would_cut, total.would_grow, total.would_kill) == (1, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("hours", "waited_s", "delayed"), [(0.1, 60, 0), (0.1, 61, 1), (1.1, 360, 0), (1.1, 361, 1)]
+)
+def test_only_a_long_wait_counts_against_the_delay_budget(site, hours, waited_s, delayed):
+    job = site.run(hours=hours, waited_s=waited_s, given_mem_mb=GB, could_grow=True)
+    site.run()
+    total = site.report().total
+    assert (total.delayed, job.was_delayed, total.delay_rate) == (delayed, delayed, delayed / 2)
+
+
+def test_waits_in_the_queue_and_stranded_cores_over_time(site):
+    for end, waits in ((NOON, range(0, 101)), (NOON + 2 * HOUR, [700])):
+        for wait_s in waits:
+            site.run(mode=None, end=end, submit=end - HOUR - wait_s)
+    peaks = PeakReports(site.folder, create=True)
+    for now, stranded_hours in ((NOON, 1), (NOON + 60, 2), (NOON + 9 * HOUR, 4), (NOON - HOUR, 8)):
+        peaks.add_cores(now, 10 * HOUR, stranded_hours * HOUR)
+    report = site.report(since=NOON)
+    assert list(map(astuple, report.queue_course.values())) == [
+        (50, 95, 20, 3), (None, None, None, None), (700, 700, 10, 4),
+    ]  # fmt: skip
+    assert (report.queue.core_hours, report.queue.stranded_core_hours) == (30, 7)
+    assert site.report(user="root").queue.stranded_core_hours is None
 
 
 def test_only_a_kill_at_our_size_is_ours(site):

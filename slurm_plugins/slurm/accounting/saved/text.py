@@ -22,6 +22,8 @@ PIECE_CHARS = 2**20
 LONGEST_LINE_CHARS = 4 * 2**20
 # Its largest script is 4 MB, and JSON's escapes can make that a few times longer.
 LONGEST_RECORD_CHARS = 32 * 2**20
+# Unpacking is slow, and a few kilobytes can hold gigabytes. Jobs pack to a tenth or a hundredth.
+MOST_PACKING, SMALL_CHARS = 300, 256 * 2**20
 
 # Files that were joined have a byte-order mark each.
 _MARK = "\ufeff"
@@ -64,7 +66,14 @@ class TwiceRead(ExitStack):
         self._copy = None if raw.seekable() else self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
 
     def first(self) -> Iterator[str]:
+        chars = 0
         for piece in pieces(self._raw.fileno()):
+            chars += len(piece)
+            if not self._copy and chars > max(SMALL_CHARS, MOST_PACKING * self._raw.tell()):
+                raise Unreadable(
+                    f"it unpacks to over {MOST_PACKING} times its size and over "
+                    f"{SMALL_CHARS >> 20} MB; if that is right, unpack it first"
+                )
             if self._copy:
                 try:
                     self._copy.write(piece.encode())

@@ -1,5 +1,6 @@
 """Input past a stated limit is refused, by that limit's name, before any job is read."""
 
+import bz2
 import gzip
 import os
 import threading
@@ -56,6 +57,12 @@ def test_each_shape_of_too_much(refusal, start, repeated, limit):
 def test_the_unpacked_size_has_a_limit(refusal, monkeypatch):
     monkeypatch.setattr(size_limits, "MOST_CHARS", 2**21)
     assert "GB of text, once unpacked" in refusal(endless(TABLE, f"2|{'x' * 10**4}\n"))
+
+
+def test_a_file_that_unpacks_to_far_more_than_jobs_do_is_refused(refusal, monkeypatch):
+    monkeypatch.setattr(text, "SMALL_CHARS", 2**20)
+    packed = bz2.compress((TABLE + f"2|{'x' * 10**4}\n" * 300).encode())
+    assert "unpacks to over 300 times its size" in refusal(packed)
 
 
 @pytest.mark.parametrize("start", [f'{DUMP}{{"a": ', '{"job_id": "1", "a": '])
