@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any, get_args
 
 from predictor.job import Job
+from predictor.quick_records import quick
 
 # Each key's type, without the `| None`.
 KEYS: Mapping[str, Any] = {
@@ -18,6 +19,7 @@ LARGEST_NUMBER = 2**62
 _TIMES = ("submit", "start", "end")
 # Tools write 0 for these when they have no figure.
 _NEVER_ZERO = (*_TIMES, "req_mem_mb", "given_mem_mb", "peak_mem_mb", "peak_vram_mb", "nodes")
+_quick_job = quick(Job)
 
 
 def to_record(job: Job) -> dict[str, Any]:
@@ -28,15 +30,16 @@ def from_record(record: object) -> Job:
     """Raises ValueError, naming the key. Keys that `Job` lacks are passed over."""
     if not isinstance(record, dict) or record.get("job_id") in (None, ""):
         raise ValueError("not a job record: it has no job_id")
-    values = {
-        key: _checked(key, value)
-        for key, value in record.items()
-        if key in KEYS and value not in (None, "")
-    }
+    values = {}
+    for key, value in record.items():
+        if value is None or value == "" or not (kind := KEYS.get(key)):
+            continue
+        is_plain = type(value) is kind and (kind is str or kind is bool or 0 < value <= LATEST_TIME)
+        values[key] = value if is_plain else _checked(key, value)
     if "state" in values:
         values["state"] = values["state"].strip().upper().partition(" ")[0] or None
     values.setdefault("out_of_memory", values.get("state") == "OUT_OF_MEMORY")
-    return Job(**values)
+    return _quick_job(**values)
 
 
 def decode_record(line: str) -> object:
@@ -46,7 +49,7 @@ def decode_record(line: str) -> object:
     except json.JSONDecodeError as error:
         raise ValueError(f"not one JSON object: {error.msg} at column {error.colno}") from None
     except RecursionError:
-        raise ValueError("not a job record: it is nested too deeply") from None
+        raise ValueError("not a job record: it is nested over 900 levels deep") from None
 
 
 def _checked(key: str, value: object) -> Any:

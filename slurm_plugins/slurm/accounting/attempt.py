@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from predictor import Job
+from predictor.quick_records import quick
 from slurm_plugins.slurm import holders
 from slurm_plugins.slurm.accounting import cells
 from slurm_plugins.slurm.accounting.cells import ReadTime, Row
@@ -57,32 +60,57 @@ class Attempt:
         return job.user in ("root", "0") and (job.partition or job.name) == holders.PARTITION
 
 
-def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attempt:
-    """Raises ValueError for a cell that makes no sense."""
-    held = cells.tres(row.get("AllocTRES", ""))
-    asked = cells.tres(row.get("ReqTRES", ""))
-    line = parse_submit_line(row.get("SubmitLine", ""))
-    nodes = _nodes(row, held, asked)
+class _Request(NamedTuple):
+    """What a job asked for, and what was booked for it."""
+
+    nodes: int | None
+    cpus: int | None
+    asked_cpus: int | None
+    limit_mb: float | None
+    gpus: int | None
+    time_limit_s: int | None
+
+
+_REQUEST_COLUMNS = (
+    "AllocTRES", "ReqTRES", "ReqMem", "ReqCPUS", "AllocCPUS", "NCPUS", "NNodes", "AllocNodes",
+    "ReqNodes", "TimelimitRaw", "Timelimit",
+)  # fmt: skip
+_quick_job, _quick_attempt = quick(Job), quick(Attempt)
+
+
+@lru_cache(maxsize=4096)  # a site has few distinct requests
+def _request(node_list: str, *texts: str | None) -> _Request:
+    row = {column: text or "" for column, text in zip(_REQUEST_COLUMNS, texts, strict=True)}
+    held, asked = cells.tres(row["AllocTRES"]), cells.tres(row["ReqTRES"])
+    nodes = _nodes(row, held, asked) or cells.host_count(node_list)
     cpus = cells.count(held.get("cpu", "")) or cells.first_count(row, "AllocCPUS", "NCPUS")
     asked_cpus = cells.first_count(row, "ReqCPUS") or cells.count(asked.get("cpu", "")) or cpus
-    allocation = Allocation(nodes or 1, cpus, steps)
     limit_mb = _limit_mb(row, held, asked, nodes or 1, cpus or asked_cpus)
+    return _Request(nodes, cpus, asked_cpus, limit_mb, _gpus(held or asked), _time_limit_s(row))
+
+
+def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attempt:
+    """Raises ValueError for a cell that makes no sense."""
+    request = _request("", *map(row.get, _REQUEST_COLUMNS))
+    if not request.nodes:
+        request = _request(row.get("NodeList", ""), *map(row.get, _REQUEST_COLUMNS))
+    nodes, cpus, asked_cpus, limit_mb, gpus, time_limit_s = request
+    line = parse_submit_line(row.get("SubmitLine", ""))
+    allocation = Allocation(nodes or 1, cpus, steps)
     peak_mb = allocation.peak_mb()
-    gpus = _gpus(held or asked)
     peak_vram_mb = allocation.peak_vram_mb(gpus)
     state = _state(row.get("State", ""))
-    start, end = _start_and_end(row, state, read_time)
     is_oom = (
         state == "OUT_OF_MEMORY"
         or OOM_EXIT_CODE in (row.get("ExitCode"), row.get("DerivedExitCode"))
         or allocation.ran_out_of_memory()
     )
     seems_oom = allocation.was_killed_when_full(peak_mb, limit_mb) and not _could_grow(row)
-    job = Job(
+    job = _quick_job(
         job_id=row["JobID"],
         submit=read_time(row.get("Submit", "")),
-        start=start,
-        end=end,
+        start=read_time(row.get("Start", "")),
+        end=read_time(row.get("End", "")),
         user=row.get("User") or row.get("UID") or None,
         account=row.get("Account") or None,
         partition=row.get("Partition") or None,
@@ -94,7 +122,7 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         nodes=nodes,
         gpus=gpus,
         req_mem_mb=limit_mb,
-        time_limit_s=_time_limit_s(row),
+        time_limit_s=time_limit_s,
         state=state,
         out_of_memory=is_oom or seems_oom,
         peak_mem_mb=peak_mb,
@@ -105,7 +133,7 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         vram_source="gpumem" if peak_vram_mb else None,
     )
     comment = row.get("Comment") or line.options.get("--comment", "")
-    return Attempt(
+    return _quick_attempt(
         job=with_task(job, row.get("SubmitLine", ""), comment),
         admin_comment=row.get("AdminComment", ""),
         mem_per_cpu=_is_per_cpu(row, line),
@@ -114,7 +142,7 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         fewest_cpus_a_node=allocation.fewest_cpus_a_node(),
         raw_id=int(raw_id) if (raw_id := row.get("JobIDRaw", "")).isdecimal() else None,
         node_list=row.get("NodeList", ""),
-        step_nodes=tuple(step.node_list for step in steps if step.name != "extern"),
+        step_nodes=tuple([step.node_list for step in steps if step.name != "extern"]),
         oom_is_inferred=seems_oom and not is_oom,
         is_batch=line.command == "sbatch" or allocation.batch is not None,
         submit_line=row.get("SubmitLine", ""),
@@ -127,6 +155,7 @@ def _could_grow(row: Row) -> bool:
     return token is not None and token.grows
 
 
+@lru_cache(maxsize=1024)
 def _state(text: str) -> str | None:
     """`CANCELLED by 1001` is CANCELLED; fixed-width output abridges to `OUT_OF_ME+`."""
     word = text.upper().partition(" ")[0].rstrip("+")
@@ -138,26 +167,11 @@ def _state(text: str) -> str | None:
     return meant[0]
 
 
-def _start_and_end(
-    row: Row, state: str | None, read_time: ReadTime
-) -> tuple[int | None, int | None]:
-    start, end = read_time(row.get("Start", "")), read_time(row.get("End", ""))
-    if (start is None) == (end is None) or state not in ENDED_STATES:
-        return start, end
-    elapsed = cells.first_count(row, "ElapsedRaw") or cells.duration_s(row.get("Elapsed", ""))
-    if elapsed and start and "End" not in row:
-        return start, start + elapsed
-    if elapsed and end and "Start" not in row:
-        return end - elapsed, end
-    return start, end
-
-
 def _nodes(row: Row, held: Mapping[str, str], asked: Mapping[str, str]) -> int | None:
     return (
         cells.count(held.get("node", ""))
         or cells.first_count(row, "NNodes", "AllocNodes", "ReqNodes")
         or cells.count(asked.get("node", ""))
-        or cells.host_count(row.get("NodeList", ""))
     )
 
 

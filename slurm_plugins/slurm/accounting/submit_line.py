@@ -17,6 +17,7 @@ LONG_FLAGS = (
     "--use-min-nodes", "--verbose", "--wait",
 )  # fmt: skip
 SHORT_FLAGS = "HkOQsvW"
+_ABRIDGED_FLAGS = {flag[:end] for flag in LONG_FLAGS for end in range(2, len(flag) + 1)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ def _options(words: Iterator[str]) -> Iterator[tuple[str, str]]:
             return
         if word.startswith("--"):
             name, equals, value = word.partition("=")
-            is_complete = equals or any(flag.startswith(name) for flag in LONG_FLAGS)
+            is_complete = equals or name in _ABRIDGED_FLAGS
             yield name, value if is_complete else next(words, "")
         elif word.startswith("-"):
             if len(word[1:].lstrip(SHORT_FLAGS)) == 1:
