@@ -63,10 +63,12 @@ def measured(*argv: str | Path, is_capped: bool = False) -> dict[str, object]:
         resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
 
     began = time.perf_counter()
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(argv, preexec_fn=cap if is_capped else None, **pipes) as child:
-        said = child.stdout.read().decode().strip()
-        _, _, usage = os.wait4(child.pid, 0)
+    with tempfile.TemporaryFile() as output:
+        limit = cap if is_capped else None
+        with subprocess.Popen(argv, stdout=output, stderr=output, preexec_fn=limit) as child:
+            _, _, usage = os.wait4(child.pid, 0)
+        output.seek(0)
+        said = output.read().decode().strip()
     return {
         "cpu_s": round(usage.ru_utime + usage.ru_stime, 1),
         "wall_s": round(time.perf_counter() - began, 1),

@@ -1,4 +1,4 @@
-"""Show how much memory slurmfit saved, or what each job asked for and used.
+"""Show how much memory slurmfit saved, or what each job used.
 
 Memory that jobs took back, by growing or by being rerun, is subtracted.
 With --jobs, it prints a row for each job, and then the #SBATCH lines to change.

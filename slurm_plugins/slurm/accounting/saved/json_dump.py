@@ -143,6 +143,7 @@ def _job_row(job: Any) -> Row:
         "SubmitLine": _cell(job, "submit_line"),
         "Script": _cell(job, "script"),
         "AdminComment": _cell(job, "comment/administrator"),
+        "Comment": _cell(job, "comment/job"),
         "DerivedExitCode": _exit_code(job, "derived_exit_code"),
         "Submit": _cell(job["time"], "submission"),
         "TimelimitRaw": _cell(job, "time/limit"),
