@@ -52,7 +52,8 @@ def report_on(
     cores = pd.DataFrame({"step": [], "core_s": [], "stranded_core_s": []})
 
     def step_of(times: "pd.Series[int]") -> NDArray[Any]:
-        return np.array(starts).take(np.maximum(np.searchsorted(starts, times, "right") - 1, 0))
+        places = np.searchsorted(starts, times, "right") - 1
+        return np.asarray(np.take(starts, places, mode="clip"))
 
     def add(batch: pd.DataFrame, figures: pd.DataFrame) -> None:
         batch["step"] = step_of(batch["end"])
