@@ -46,9 +46,9 @@ def adapted(trace: str, jobs: list[Job], halfway: int) -> str:
 
 
 def figures(decisions: list[Replayed]) -> str:
-    _, _, waste_removed, killed, *_ = accuracy.savings(decisions)
+    waste_removed, delayed, *_ = accuracy.savings(decisions)
     pairs = to_log(np.array([(one.estimate.expected_mb, one.job.peak_mem_mb) for one in decisions]))
-    return f"{waste_removed:.1%} | {killed:.2%} | {np.abs(pairs[:, 0] - pairs[:, 1]).mean():.3f}"
+    return f"{waste_removed:.1%} | {delayed:.2%} | {np.abs(pairs[:, 0] - pairs[:, 1]).mean():.3f}"
 
 
 def rows(trace: str) -> Iterator[str]:
@@ -58,13 +58,13 @@ def rows(trace: str) -> Iterator[str]:
     encoders["MiniLM+LoRA"] = adapted(trace, jobs, halfway)
     for label in ("none", *encoders):
         embeddings = embedded(trace, jobs, label, encoders[label]) if label in encoders else None
-        decisions = accuracy.scored(accuracy.replayed(trace, jobs, "start", "all", embeddings))
+        decisions = accuracy.scored(accuracy.replayed(trace, jobs, embeddings))
         later = [one for one in decisions if decided_at(one.job, "start") >= halfway]
         yield f"| {trace} | {label} | {figures(later)} |"
 
 
 def main() -> None:
-    print("| Trace | Encoder | Waste removed | Killed | Error, log2 |\n|---|---|--:|--:|--:|")
+    print("| Trace | Encoder | Waste removed | Delayed | Error, log2 |\n|---|---|--:|--:|--:|")
     for trace in sys.argv[1:] or TRACES:
         for row in rows(trace):
             print(row, flush=True)

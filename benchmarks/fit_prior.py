@@ -49,7 +49,7 @@ def _draw(found: list[fitting.Example], count: int, random: np.random.Generator)
     if len(found) < fitting.LEAST_TO_FIT:
         return []
     seen = len(found) // 2
-    trees = fitting.validated_trees(found, seen, embedded=found[0].case.summary.vector is not None)
+    trees = fitting.validated_trees(found, seen, embedded=found[0].evidence.vector is not None)
     return fitting.draw_samples(found, trees, seen, count, random)
 
 
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--held-out", action="store_true")
     held_out = parser.parse_args().held_out
     samples = {name: list(samples_of(traces.load(path))) for name, path in traces.paths().items()}
-    outputs = {name: traces.prior_without(name) for name in samples} if held_out else {"": PRIOR}
+    outputs = {name: traces.held_out_path(name) for name in samples} if held_out else {"": PRIOR}
     for left_out, path in outputs.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         fit_prior([one for name in samples if name != left_out for one in samples[name]]).save(path)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from predictor import Job
+from predictor.model.mixture import Mixture, prior
 from predictor.records import from_record
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -27,8 +28,16 @@ def load(path: Path) -> list[Job]:
         return [from_record(json.loads(line)) for line in lines]
 
 
-def prior_without(trace: str) -> Path:
+def held_out_path(trace: str) -> Path:
     return CACHE / f"prior-without-{trace}.npz"
+
+
+def prior_without(trace: str) -> Mixture:
+    if trace not in paths():
+        return prior()
+    if not held_out_path(trace).exists():
+        raise SystemExit("run python -m benchmarks.fit_prior --held-out first")
+    return Mixture.load(held_out_path(trace))
 
 
 def scorer(name: str) -> Any:

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from predictor.errors import PredictorError
-from predictor.estimate import Estimate, Replayed
+from predictor.estimate import Estimate, Growth, Replayed, Rerun
 from predictor.job import Job, Resource
 from predictor.settings import Settings
 
@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Estimate",
+    "Growth",
     "History",
     "Job",
     "Models",
     "Predictor",
     "PredictorError",
     "Replayed",
+    "Rerun",
     "Resource",
     "Settings",
     "replay",

@@ -10,11 +10,27 @@ STOPPED = "this script kept failing when cut and succeeding when not, so it is n
 
 
 @dataclass(frozen=True, slots=True)
+class Growth:
+    """If the job needs more than its size, it grows in place."""
+
+    node_mb: float
+    """The memory of the smallest node that it may run on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rerun:
+    """If the job needs more than its size, it is killed and run again."""
+
+
+RERUN = Rerun()
+
+
+@dataclass(frozen=True, slots=True)
 class Estimate:
     """The size for a job, and the reason for it."""
 
     size_mb: int | None
-    """The safe size, a node. None leaves the job alone."""
+    """What to book, a node. None leaves the job alone."""
     expected_mb: float | None
     """The best guess at its peak."""
     source: str

@@ -1,6 +1,6 @@
 """Replays the site's latest jobs under a new model and under the one in use, and compares them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -164,7 +164,7 @@ def _besides(ended: Sequence[Profile], test: Sequence[Profile]) -> list[Profile]
     return [past for past in ended if id(past) not in rows and not is_own_rescue(past.job)]
 
 
-def _score(decisions: Sequence[Replayed]) -> ModelScore:
+def _score(decisions: Iterable[Replayed]) -> ModelScore:
     kills, held = 0, 0.0
     for decision in decisions:
         job, request_mb = decision.job, decision.job.req_mem_mb or 0

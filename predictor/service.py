@@ -12,7 +12,7 @@ from predictor.embeddings import Embeddings
 from predictor.encoders import EmbeddingWorker, load_encoder
 from predictor.encoders.hashed import HASHED
 from predictor.errors import PredictorError
-from predictor.estimate import Estimate
+from predictor.estimate import RERUN, Estimate, Growth, Rerun
 from predictor.gpu.sizer import GpuSizer
 from predictor.job import Job, Resource
 from predictor.past.evidence import Neighbours
@@ -21,7 +21,7 @@ from predictor.past.script_features import read, without_secrets
 from predictor.past.similarity import Profile, profile
 from predictor.recent import Recent
 from predictor.settings import Settings
-from predictor.sizing.cascade import Cascade
+from predictor.sizing.cascade import Cascade, Risk
 from predictor.sizing.failures import Failures, ScriptKey
 from predictor.store import model_files
 from predictor.store.model_files import NO_ENCODER, Stored
@@ -70,11 +70,16 @@ class Predictor:
         return has_learned | self._follow_stops() | self._follow_model() | self._collect_vectors()
 
     def size(
-        self, job: Job, now: float, tasks: int = 1, oom_budget: float | None = None
+        self,
+        job: Job,
+        now: float,
+        tasks: int = 1,
+        oom_budget: float | None = None,
+        if_short: Growth | Rerun = RERUN,
     ) -> Estimate:
         """`tasks` is the size of the job's array. Asking changes no later answer.
 
-        `oom_budget` takes the place of the site's, for this job.
+        `oom_budget` takes the place of the site's, for this job. It scales `delay_budget` alike.
         """
         budget_factor = oom_budget / self._settings.oom_budget if oom_budget else 1
         asked = profile(job)
@@ -83,11 +88,13 @@ class Predictor:
                 raised = self._cascade.raised(asked)
                 return raised or Estimate(None, None, "history", why)
             cascade = self._cascade
-            siblings = cascade.siblings(asked, _decision(job), tasks)
-            if estimate := cascade.by_history(asked, now, siblings, budget_factor):
+            asked = cascade.as_known(asked)
+            risk = Risk(if_short, cascade.siblings(asked, _decision(job), tasks), budget_factor)
+            if estimate := cascade.by_history(asked, now, risk):
                 return estimate
             vector = self._embeddings.of(asked) if self._embeddings else None
-            return cascade.by_model(cascade.case(asked, now, vector), siblings, budget_factor)
+            question = cascade.question(cascade.evidence(asked, now, vector), risk)
+            return cascade.by_model([question])[0]
 
     def size_other(self, resource: Resource, job: Job, now: float) -> Estimate:
         """The same for a resource other than RAM."""
@@ -150,6 +157,7 @@ class Predictor:
         with collector_paused():
             for ended in self._recent_jobs.again(WINDOW, scripts=0):
                 cascade.learn(ended)
+                cascade.learn_wait(ended.job)
                 for sizer in others.values():
                     sizer.learn(ended)
                 failures.learn(ended)
@@ -179,6 +187,7 @@ class Predictor:
                 with self._lock:
                     self._cascade.open_cuts.close(_decision(ended.job), 1)
                     run = self._cascade.learn(ended)
+                    self._cascade.learn_wait(ended.job)
                     self._add_neighbour(ended, run)
                     if script := self._failures.learn(ended):
                         self._failures.stopped.add(script)

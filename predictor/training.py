@@ -17,16 +17,15 @@ from predictor.encoders.hashed import HASHED
 from predictor.errors import PredictorError
 from predictor.gpu.sizer import fit_regression
 from predictor.model.fitting import (
-    LEAST_EXAMPLES,
     LEAST_TO_FIT,
     MOST_EXAMPLES,
-    Case,
     Example,
     Fitted,
     fit,
     hold_out,
 )
 from predictor.model.mixture import prior
+from predictor.past.evidence import Evidence
 from predictor.past.run import needed_mb, seconds_run
 from predictor.past.similarity import Profile, text_to_embed
 from predictor.settings import Settings
@@ -204,7 +203,7 @@ def examples(
 ) -> list[Example]:
     """`usable`, or else the latest jobs, each with only what was known just before it started."""
     usable = sorted(usable or usable_jobs(ended), key=lambda past: decided_at(past.job, "start"))
-    cascade, events = Cascade(Settings()), EventQueue[tuple[Profile, Case | None]]()
+    cascade, events = Cascade(Settings()), EventQueue[tuple[Profile, Evidence | None]]()
     usable_ids = set(map(id, usable))
     for past in ended:
         if id(past) not in usable_ids:
@@ -212,14 +211,14 @@ def examples(
     found = []
     for done, asked in enumerate(usable, 1):
         now = decided_at(asked.job, "start")
-        for past, case in events.until(now):
-            cascade.learn(past, case.evidence.vector if case else None)
-        case = cascade.case(asked, now, embeddings.of(asked) if embeddings else None)
-        events.add(asked.job.end or 0, (asked, case))
-        found.append(Example(case, needed_mb(asked.job) or 0, seconds_run(asked.job)))
+        for past, earlier in events.until(now):
+            cascade.learn(past, earlier.vector if earlier else None)
+        evidence = cascade.evidence(asked, now, embeddings.of(asked) if embeddings else None)
+        events.add(asked.job.end or 0, (asked, evidence))
+        found.append(Example(evidence, needed_mb(asked.job) or 0, seconds_run(asked.job)))
         if progress:
             progress(done, len(usable))
-    return sorted(found, key=lambda example: example.case.evidence.asked.job.end or 0)
+    return sorted(found, key=lambda example: example.evidence.asked.job.end or 0)
 
 
 def usable_jobs(ended: Sequence[Profile], needs_text: bool = False) -> list[Profile]:
@@ -233,11 +232,11 @@ def usable_jobs(ended: Sequence[Profile], needs_text: bool = False) -> list[Prof
 
 
 def _check_enough(jobs: int, adapt: bool) -> None:
-    work, least = ("adapting", LEAST_TO_FIT) if adapt else ("training", LEAST_EXAMPLES)
+    work, least = ("adapting", LEAST_TO_FIT) if adapt else ("training", 1)
     if jobs < least:
         raise TooFewJobs(
-            f"{work} needs {least} completed jobs with a request and a peak, and the history has "
-            f"{jobs}; add more with sfit sync or sfit import"
+            f"{work} needs {least} completed job{'s' * (least > 1)} with a request and a peak, and "
+            f"the history has {jobs}; add more with sfit sync or sfit import"
         )
 
 

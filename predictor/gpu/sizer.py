@@ -12,7 +12,7 @@ from predictor.past.run import needed_mb
 from predictor.past.similarity import Profile
 from predictor.recent import Recent
 from predictor.settings import Settings
-from predictor.sizing.cascade import Cascade
+from predictor.sizing.cascade import Cascade, Risk, guarded
 
 # Taken for the request of a job whose card is not known.
 UNKNOWN_CARD_MB = 192 * 1024
@@ -54,7 +54,7 @@ class GpuSizer:
         if asked.keys.outline in self._reserving or names_reserving_framework(asked.job):
             return RESERVED
         asked = _as_vram(asked)
-        estimate = self._cascade.by_history(asked, now, 0)
+        estimate = self._cascade.by_history(asked, now, Risk())
         assert estimate  # the cascade has no model of its own
         if estimate.source != "none" or not self.model:
             return estimate
@@ -65,7 +65,8 @@ class GpuSizer:
         deviations = max(self.model.deviations_that_hold(self._share_held), LEAST_DEVIATIONS)
         size_mb = 2 ** (guess.mean + deviations * guess.deviation)
         why = f"similar jobs suggest {expected_mb:.0f} MB a GPU, and at most {size_mb:.0f}"
-        return self._cascade.guarded(asked, Estimate(math.ceil(size_mb), expected_mb, "model", why))
+        estimate = Estimate(math.ceil(size_mb), expected_mb, "model", why)
+        return guarded(asked.job, estimate, self._cascade.guards.limit(asked))
 
 
 def fit_regression(jobs: Sequence[Job]) -> GaussianProcess | None:

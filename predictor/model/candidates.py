@@ -9,26 +9,26 @@ from typing import NamedTuple
 
 import numpy as np
 
+from predictor.model.batch import Batch
 from predictor.model.scale import Flags, Floats, to_log, to_mb
-from predictor.model.trees import TreePrediction
-from predictor.past.evidence import Evidence
-from predictor.past.run import Table, as_table, pack
+from predictor.model.trees import Trees
+from predictor.past.run import Table
 from predictor.past.similarity import Keys
 
 # The request gives three candidates: for a job that uses it all, a part, or next to nothing.
-REQUEST_SHARES = (1, 1 / 4, 1 / 32)
+REQUEST_SHARES = np.array([1, 1 / 4, 1 / 32])
 # A candidate that is not a run gets the runs' mean time, with this counted as one more run.
 USUAL_SECONDS = 600
 # More runs than this say no more about how well a level is known.
 MANY_RUNS = 256
 
 _EXACT, _, _OUTLINE, _FAMILY, _TOOL, _REQUEST, _ = range(len(Keys._fields))
-_RANKS = np.log2(np.arange(2, 256)) / 2
-_KINDS = np.eye(len(REQUEST_SHARES) + 1)
+_CLOSEST_FIRST = np.array([_EXACT, _OUTLINE, _FAMILY, _TOOL, _REQUEST])
+_KINDS = len(REQUEST_SHARES) + 1
 
 
 class Candidates(NamedTuple):
-    """The possible peaks of one job, with a row for each."""
+    """The possible peaks of some jobs. Arrays are (job, candidate, ...)."""
 
     features: Floats
     log_peaks: Floats
@@ -37,100 +37,106 @@ class Candidates(NamedTuple):
     log_seconds: Floats
 
 
-def candidates_for(evidence: Evidence, by_trees: TreePrediction | None) -> Candidates:
-    rows, not_runs = _rows(evidence, by_trees)
-    job = rows[0]
+def candidates_for(batch: Batch, trees: Trees | None) -> Candidates:
+    rows, not_runs = _rows(batch, trees)
+    job, (jobs, count) = batch.jobs, rows.shape
     peaks, request = to_log(rows["peak_mb"]), to_log(job["request_mb"])
     shifts = np.where(rows["request_mb"] > 0, request - to_log(rows["request_mb"]), 0)
     seconds = np.log(rows["seconds"])
-    similar = (rows["keys"] == job["keys"]).T
-    similar[:, :not_runs] = False
-    complete = similar & (rows["complete"] > 0)
-    levels = (_EXACT, _OUTLINE, _FAMILY, _TOOL, _REQUEST)
-    has_runs = list(map(any, complete.tolist()))
-    closest = next((level for level in levels if has_runs[level]), _REQUEST)
-    comparisons = {
-        one: _compared_with(complete[one], rows, peaks, seconds) for one in {closest, _FAMILY}
-    }
+    similar = np.zeros((jobs, len(Keys._fields), count), bool)
+    similar[..., not_runs:] = batch.similar
+    distances = np.full((jobs, count), np.nan)
+    distances[:, not_runs:] = batch.distances
+    unknown = np.isnan(distances)
     ratios = [
         shifts,
         peaks - request,
         peaks - request + shifts,
         np.log2(job["cpus"] / rows["cpus"]),
-        np.abs(job["numbers"] - rows["numbers"]).sum(1) * (similar[_OUTLINE] | similar[_FAMILY]),
+        np.abs(job["numbers"] - rows["numbers"]).sum(2)
+        * (similar[:, _OUTLINE] | similar[:, _FAMILY]),
     ]
     waits_s = [np.maximum(job["end"] - rows["end"], 0), np.abs(job["submit"] - rows["submit"])]
-    features = [
-        similar,
+    kinds = np.eye(_KINDS, count)[:, None] * (np.arange(count) < not_runs)
+    parts = [  # each is (feature, job, candidate), or can be broadcast to that
+        np.array([peaks, shifts, seconds]),
+        similar.swapaxes(0, 1),
         _squashed(np.array(ratios)),
         np.log1p(np.array(waits_s) / 60) / 6,
-        [shifts == 0, rows["time_limit_s"] == job["time_limit_s"]],
-        [rows["complete"], rows["killed"], np.minimum(peaks - 6, 3) / 2, seconds / 3 - 1],
-        _nearness(evidence.distances, not_runs, len(rows)),
-        comparisons[closest],
-        comparisons[_FAMILY],
-        _kinds(not_runs, len(rows)),
-        _context(evidence.counts, by_trees)[:, None].repeat(len(rows), 1),
+        np.array([shifts == 0, rows["time_limit_s"] == job["time_limit_s"]]),
+        np.array([rows["complete"], rows["killed"], np.minimum(peaks - 6, 3) / 2, seconds / 3 - 1]),
+        np.array([unknown, np.where(unknown, 0, np.log2(distances) / 2)]),
+        *_compared_with(_closest_and_family(similar, rows), rows, peaks, seconds),
+        kinds,
+        _context(batch, trees),
     ]
-    table = np.concatenate([[peaks, shifts, seconds], *features], dtype=np.float32)
-    return Candidates(table[3:].T, *table[:3])
+    table, first = np.empty((jobs, sum(map(len, parts)), count), np.float32), 0
+    for part in parts:
+        table.swapaxes(0, 1)[first : (first := first + len(part))] = part
+    return Candidates(table[:, 3:].swapaxes(1, 2), table[:, 0], table[:, 1], table[:, 2])
 
 
-def _rows(evidence: Evidence, by_trees: TreePrediction | None) -> tuple[Table, int]:
-    """The table of candidates, and how many of its first rows are made from the job, not a run."""
-    asked, now = evidence.asked, evidence.now
-    sizes_mb = [share * (asked.job.req_mem_mb or 0) for share in REQUEST_SHARES]
-    if by_trees:
-        sizes_mb.append(to_mb(by_trees.estimate))
-    not_runs = len(sizes_mb)
-    # The job as a run that ends now, and whose outcome is unknown.
-    own_row = pack(asked, asked.job.submit or now, (now, 0, 0, True, False))
-    rows = as_table([own_row] * not_runs + evidence.rows)
-    seconds = rows["seconds"]
-    seconds[:not_runs] = (seconds.sum() + USUAL_SECONDS) / (len(evidence.rows) + 1)
-    rows["peak_mb"][:not_runs] = sizes_mb
+def _rows(batch: Batch, trees: Trees | None) -> tuple[Table, int]:
+    """The table of candidates, and how many of each job's are made from the job, not a run."""
+    sizes_mb = batch.jobs["request_mb"] * REQUEST_SHARES
+    if trees:
+        sizes_mb = np.column_stack([sizes_mb, to_mb(trees.predict(batch))])
+    (jobs, runs), not_runs = batch.runs.shape, sizes_mb.shape[1]
+    rows = np.empty((jobs, not_runs + runs), batch.runs.dtype)
+    as_bytes = f"V{rows.itemsize}"  # NumPy would copy the fields one by one
+    rows.view(as_bytes)[:, :not_runs] = batch.jobs.view(as_bytes)
+    rows.view(as_bytes)[:, not_runs:] = batch.runs.view(as_bytes)
+    seconds = batch.runs["seconds"].sum(1, keepdims=True)
+    rows["seconds"][:, :not_runs] = (seconds + USUAL_SECONDS) / (runs + 1)
+    rows["peak_mb"][:, :not_runs] = sizes_mb
     return rows, not_runs
 
 
-def _compared_with(group: Flags, rows: Table, peaks: Floats, seconds: Floats) -> Floats:
-    """How each candidate compares with a group of runs, and what that group is like."""
-    comparison = np.zeros((8, len(rows)))
-    if own := peaks[group].tolist():
-        own_seconds, count = seconds[group].tolist(), len(own)
-        mean, highest = sum(own) / count, max(own)
-        # Soon after a burst starts, only its short jobs have ended, and they are the small ones.
-        first_start = min((rows["end"] - rows["seconds"])[group].tolist())
-        settled = math.log(max(rows["end"][0] - first_start, 1)) - max(own_seconds)
-        comparison[0], comparison[1] = peaks - mean, peaks - highest
-        comparison[2] = seconds - sum(own_seconds) / count
-        comparison[3], comparison[4] = highest - peaks[0], min(settled, 4)
-        comparison[:5] = _squashed(comparison[:5])
-        comparison[5] = math.log2(math.dist(own, [mean] * count) / math.sqrt(count) + 0.02) / 3
-        comparison[6], comparison[7, group] = group, _RANKS[:count]
-    return comparison
+def _closest_and_family(similar: Flags, rows: Table) -> Flags:
+    """Two groups of complete runs: at the closest level that has any, and of the family."""
+    complete = similar & (rows["complete"] > 0)[:, None]
+    closest = _CLOSEST_FIRST[complete[:, _CLOSEST_FIRST].any(2).argmax(1)]
+    return np.array([complete[np.arange(len(rows)), closest], complete[:, _FAMILY]])
 
 
-def _nearness(distances: Floats | None, not_runs: int, rows: int) -> list[Floats | Flags]:
-    padded = np.full(rows, np.nan)
-    if distances is not None:
-        padded[not_runs:] = distances
-    unknown = np.isnan(padded)
-    return [unknown, np.where(unknown, 0, np.log2(padded) / 2)]
+def _compared_with(groups: Flags, rows: Table, peaks: Floats, seconds: Floats) -> Floats:
+    """For each group: how each candidate compares with its runs, and what it is like."""
+    ranks = groups.cumsum(2)
+    count = np.maximum(ranks[..., -1:], 1)
+
+    def mean(values: Floats) -> Floats:
+        means: Floats = (values * groups).sum(2, keepdims=True) / count
+        return means
+
+    def most(values: Floats) -> Floats:
+        """Of values that are not negative."""
+        greatest: Floats = (values * groups).max(2, keepdims=True)
+        return greatest
+
+    off_mean, highest = peaks - mean(peaks), most(peaks)
+    # Soon after a burst starts, only its short jobs have ended, and they are the small ones.
+    since_first_start = most(rows["end"][:, :1] - rows["end"] + rows["seconds"])
+    settled = np.log(np.maximum(since_first_start, 1)) - most(seconds)
+    comparison = np.empty((8, *groups.shape), np.float32)
+    comparison[0], comparison[1], comparison[2] = off_mean, peaks - highest, seconds - mean(seconds)
+    comparison[3], comparison[4] = highest - peaks[:, :1], np.minimum(settled, 4)
+    comparison[:5] = _squashed(comparison[:5])
+    comparison[5] = np.log2(np.sqrt(mean(off_mean**2)) + 0.02) / 3
+    comparison[6], comparison[7] = groups, np.log2(1 + ranks * groups) / 2
+    comparison *= ranks[..., -1:] > 0
+    return comparison.swapaxes(0, 1)
 
 
-def _kinds(not_runs: int, rows: int) -> Floats:
-    kinds = np.zeros((len(_KINDS), rows))
-    kinds[:, :not_runs] = _KINDS[:, :not_runs]
-    return kinds
-
-
-def _context(counts: Keys, by_trees: TreePrediction | None) -> Floats:
-    known = [min(n, MANY_RUNS) for n in (counts.exact, counts.outline, counts.family, counts.tool)]
+def _context(batch: Batch, trees: Trees | None) -> Floats:
     errors = [0.0, 0.0]
-    if by_trees:
-        error = math.log2(by_trees.error + 0.02)
-        errors = [error / 3, error - math.log2(by_trees.baseline_error + 0.02)]
-    return np.array([*map(bool, known), *[math.log2(1 + n) / 4 for n in known], *errors])
+    if trees:
+        error = math.log2(trees.error + 0.02)
+        errors = [error / 3, error - math.log2(trees.baseline_error + 0.02)]
+    counts = np.array([one.counts for one in batch.evidence]).T[_CLOSEST_FIRST[:4]]
+    context = np.empty((10, len(batch.evidence), 1))
+    context[:4, :, 0], context[4:8, :, 0] = counts > 0, np.log2(1 + counts.clip(0, MANY_RUNS)) / 4
+    context[8], context[9] = errors
+    return context
 
 
 def _squashed(log_ratios: Floats) -> Floats:

@@ -1,21 +1,21 @@
 """A site's model, and how it is fitted and checked on jobs later than those it has seen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from predictor.model.batch import Batch, in_batches
 from predictor.model.candidates import Candidates, candidates_for
 from predictor.model.mixture import Forecast, Mixture
 from predictor.model.scale import Floats, to_log
 from predictor.model.train_network import TrainingSchedule, TrainingSet, tune
-from predictor.model.trees import Summary, Trees
+from predictor.model.trees import Trees, baselines, features_of
 from predictor.past.evidence import Evidence
 
-# With fewer finished jobs than this, nothing is known of the site, and only steady history cuts.
-LEAST_EXAMPLES = 10
-# With fewer, nothing can be both fitted and checked, and the prior decides alone.
+# With fewer finished jobs, nothing can be both fitted and checked, and the prior decides alone.
 LEAST_TO_FIT = 100
 # Only the latest jobs are learned from, which bounds training's time and follows drift.
 MOST_EXAMPLES = 20_000
@@ -30,17 +30,10 @@ MOST_SAMPLES = 3000
 Item = TypeVar("Item")
 
 
-class Case(NamedTuple):
-    """All that is known of a job when it is sized."""
-
-    evidence: Evidence
-    summary: Summary
-
-
 class Example(NamedTuple):
     """A finished job: what was known when it was sized, and how it went."""
 
-    case: Case
+    evidence: Evidence
     peak_mb: float
     seconds: int
 
@@ -55,11 +48,12 @@ class Model:
     embedded: Trees | None = None
     uses_encoder: bool = False
 
-    def forecast(self, case: Case) -> Forecast:
-        trees = (
-            self.embedded if self.uses_encoder and case.summary.vector is not None else self.plain
-        )
-        return self.mixture.forecast(_candidates(case, trees, self.uses_encoder))
+    def forecasts(self, evidence: Sequence[Evidence]) -> list[Forecast]:
+        return in_batches(_as_read(evidence, self.uses_encoder), self._forecasts)
+
+    def _forecasts(self, batch: Batch) -> list[Forecast]:
+        trees = self.plain if batch.evidence[0].vector is None else self.embedded
+        return self.mixture.forecasts(candidates_for(batch, trees))
 
 
 class Fitted(NamedTuple):
@@ -74,7 +68,7 @@ class Fitted(NamedTuple):
 
 def fit(examples: Sequence[Example], prior: Mixture) -> Fitted:
     """Fit to examples in the order that they ended. The encoder is kept only if it helps."""
-    has_encoder = all(example.case.summary.vector is not None for example in examples)
+    has_encoder = all(example.evidence.vector is not None for example in examples)
     if len(examples) < LEAST_TO_FIT:
         return Fitted(Model(prior, uses_encoder=has_encoder))
     earlier, later = hold_out(examples)
@@ -108,12 +102,12 @@ def hold_out(jobs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
 
 def validated_trees(examples: Sequence[Example], seen: int, embedded: bool) -> Trees:
     """Trees fitted on the first `seen` examples, with their error measured on the rest."""
-    trees = _trees(examples[:seen], embedded)
-    summaries = [example.case.summary for example in examples[seen:]]
+    features, peaks = _features(examples, embedded), _log_peaks(examples)
+    trees = Trees.fit(features[:seen], peaks[:seen], embedded)
     return replace(
         trees,
-        error=_log_error(examples[seen:], [trees.predict(one).estimate for one in summaries]),
-        baseline_error=_log_error(examples[seen:], [summary.baseline for summary in summaries]),
+        error=_log_error(examples[seen:], trees.predict_from(features[seen:])),
+        baseline_error=_log_error(examples[seen:], baselines(features[seen:])),
     )
 
 
@@ -124,14 +118,16 @@ def draw_samples(
 
     The trees give no candidate for the first `seen`, as they were fitted on those.
     """
-    requests = [example.case.evidence.asked.job.req_mem_mb or 0 for example in examples]
+    requests = [example.evidence.asked.job.req_mem_mb or 0 for example in examples]
     sizes = np.sqrt(np.multiply(requests, [example.seconds for example in examples]))
     odds = sizes + sizes.mean() / 2
     drawn = random.choice(len(examples), count, p=odds / odds.sum()).tolist()
-    candidates = {
-        index: _candidates(examples[index].case, trees if index >= seen else None, trees.embedded)
-        for index in set(drawn)
-    }
+    candidates: dict[int, Candidates] = {}
+    for is_seen in (True, False):
+        some = [index for index in set(drawn) if (index < seen) == is_seen]
+        evidence = _as_read([examples[index].evidence for index in some], trees.embedded)
+        found = in_batches(evidence, partial(_each_jobs_candidates, None if is_seen else trees))
+        candidates.update(zip(some, found, strict=True))
     return [
         (candidates[index], examples[index].peak_mb, examples[index].seconds) for index in drawn
     ]
@@ -149,17 +145,24 @@ def _tuned(best: Model, examples: Sequence[Example], seen: int) -> Mixture:
     return Mixture.of([first, *(tune(layers, drawn, schedule, random) for layers in others)])
 
 
-def _candidates(case: Case, trees: Trees | None, uses_encoder: bool) -> Candidates:
-    evidence = case.evidence if uses_encoder else case.evidence.without_encoder()
-    return candidates_for(evidence, trees.predict(case.summary) if trees else None)
+def _as_read(evidence: Sequence[Evidence], uses_encoder: bool) -> Sequence[Evidence]:
+    return evidence if uses_encoder else [one.without_encoder() for one in evidence]
+
+
+def _each_jobs_candidates(trees: Trees | None, batch: Batch) -> Iterable[Candidates]:
+    return map(Candidates, *candidates_for(batch, trees))
 
 
 def _refitted(validated: Trees | None, examples: Sequence[Example]) -> Trees | None:
-    return validated and replace(validated, forest=_trees(examples, validated.embedded).forest)
+    if not validated:
+        return None
+    embedded = validated.embedded
+    refitted = Trees.fit(_features(examples, embedded), _log_peaks(examples), embedded)
+    return replace(validated, forest=refitted.forest)
 
 
-def _trees(examples: Sequence[Example], embedded: bool) -> Trees:
-    return Trees.fit([example.case.summary for example in examples], _log_peaks(examples), embedded)
+def _features(examples: Sequence[Example], embedded: bool) -> Floats:
+    return features_of([example.evidence for example in examples], embedded)
 
 
 def _log_peaks(examples: Sequence[Example]) -> Floats:
@@ -169,11 +172,11 @@ def _log_peaks(examples: Sequence[Example]) -> Floats:
 
 def _error(model: Model, examples: Sequence[Example]) -> float:
     compared = examples[:: 1 + len(examples) // MOST_COMPARED]
-    medians = np.array([model.forecast(example.case).median_mb for example in compared])
-    return _log_error(compared, to_log(medians))
+    forecasts = model.forecasts([example.evidence for example in compared])
+    return _log_error(compared, to_log(np.array([one.median_mb for one in forecasts])))
 
 
-def _log_error(examples: Sequence[Example], log_estimates: Sequence[float]) -> float:
+def _log_error(examples: Sequence[Example], log_estimates: Floats) -> float:
     from sklearn.metrics import mean_absolute_error
 
     return float(mean_absolute_error(_log_peaks(examples), log_estimates))

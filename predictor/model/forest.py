@@ -1,4 +1,4 @@
-"""Evaluates LightGBM's trees on one row, in a handful of array operations.
+"""Evaluates LightGBM's trees, in a handful of array operations.
 
 This runs under slurmctld's locks, so it does not use `lightgbm.Booster`. That was measured at 37
 microseconds a row against 18 here, and importing it adds 1.4 s to the service's start.
@@ -37,11 +37,12 @@ class Forest:
         for number, tree in enumerate(trees):
             self._read(number, dict(re.findall(r"(?m)^(\w+)=(.*)$", tree)))
 
-    def predict(self, row: Floats) -> float:
-        tested = row.take(self._features)
+    def predict(self, rows: Floats) -> Floats:
+        tested = rows.take(self._features, axis=1)
         goes_right = (tested > self._thresholds) | (np.isnan(tested) & self._missing_goes_right)
-        left = _ALL ^ np.bitwise_or.reduce(self._to_the_left * goes_right)
-        return float(self._values[self._trees, _FIRST_LEAF[left]].sum())
+        left = _ALL ^ np.bitwise_or.reduce(self._to_the_left * goes_right, axis=1)
+        sums: Floats = self._values[self._trees, _FIRST_LEAF[left]].sum(1)
+        return sums
 
     def _read(self, tree: int, fields: dict[str, str]) -> None:
         def column(name: str, kind: Callable[[str], float] = int) -> list[float]:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from predictor.errors import PredictorError
 from predictor.model.candidates import Candidates
-from predictor.model.network import ForwardPass, Layers, logistic
+from predictor.model.network import ForwardPass, Layers
 from predictor.model.scale import Floats, to_log, to_mb
 
 PRIOR = Path(__file__).with_name("prior.npz")
@@ -20,36 +20,19 @@ FORMAT = 1
 _GRID = np.linspace(0, 1, 13, dtype=np.float32)
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """A mixture of logistic curves over the log2 of a peak."""
+class Forecast(NamedTuple):
+    """A mixture of logistic curves over the log2 of a job's peak."""
 
     weights: Floats
     centres: Floats
     widths: Floats
+    median_mb: float
     seconds: float
     """How long the job is expected to run."""
 
     def risk(self, sizes_mb: Floats) -> Floats:
         """The chance that the peak exceeds each size."""
-        return self._above(to_log(sizes_mb).astype(np.float32))
-
-    @cached_property
-    def median_mb(self) -> float:
-        centres = self.centres.tolist()
-        low, high = min(centres), max(centres)
-        for _ in range(2):  # to about a hundredth of the range, and then by a straight line
-            grid = low + (high - low) * _GRID
-            above = self._above(grid).tolist()
-            step = min(max(sum([chance > 0.5 for chance in above]), 1), len(above) - 1)
-            low, high = grid.tolist()[step - 1 : step + 1]
-        share = (above[step - 1] - 0.5) / max(above[step - 1] - above[step], 1e-9)
-        return to_mb(low + (high - low) * min(max(share, 0), 1))
-
-    def _above(self, log_sizes: Floats) -> Floats:
-        each = logistic((self.centres - log_sizes[:, None]) / self.widths)
-        above: Floats = each @ self.weights
-        return above
+        return _above(self.weights, self.centres, self.widths, to_log(sizes_mb).astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -78,12 +61,35 @@ class Mixture:
         each = zip(*self.stacked.values(), strict=True)
         return [dict(zip(self.stacked, layers, strict=True)) for layers in each]
 
-    def forecast(self, candidates: Candidates) -> Forecast:
-        weights, centres, widths, log_seconds = ForwardPass(
-            self.stacked, Candidates(*(part[None] for part in candidates))
-        ).curves
-        seconds = float(np.exp(log_seconds.sum() / len(weights)))
-        return Forecast(weights.ravel() / len(weights), centres.ravel(), widths.ravel(), seconds)
+    def forecasts(self, candidates: Candidates) -> list[Forecast]:
+        for_each_network = Candidates(*(part[:, None] for part in candidates))
+        *curves, log_seconds = ForwardPass(self.stacked, for_each_network).curves
+        jobs, networks = log_seconds.shape
+        weights, centres, widths = (part.reshape(jobs, -1) for part in curves)
+        weights = weights / networks
+        medians_mb = to_mb(_medians(weights, centres, widths)).tolist()
+        seconds = np.exp(log_seconds.sum(1) / networks).tolist()
+        return list(map(Forecast, weights, centres, widths, medians_mb, seconds))
+
+
+def _above(weights: Floats, centres: Floats, widths: Floats, log_sizes: Floats) -> Floats:
+    """For one job's curves and sizes, or for many jobs'."""
+    each = np.tanh((centres[..., None, :] - log_sizes[..., None]) * (0.5 / widths[..., None, :]))
+    above: Floats = 0.5 + 0.5 * (each @ weights[..., None])[..., 0]
+    return above
+
+
+def _medians(weights: Floats, centres: Floats, widths: Floats) -> Floats:
+    each, low, high = np.arange(len(centres)), centres.min(1), centres.max(1)
+    for _ in range(2):  # to about a hundredth of the range, and then by a straight line
+        grid = low[:, None] + (high - low)[:, None] * _GRID
+        above = _above(weights, centres, widths, grid)
+        step = 1 + (above[:, 1:-1] > 0.5).sum(1)
+        low, high = grid[each, step - 1], grid[each, step]
+    before, after = above[each, step - 1], above[each, step]
+    share = ((before - 0.5) / np.maximum(before - after, 1e-9)).clip(0, 1)
+    medians: Floats = low + (high - low) * share
+    return medians
 
 
 @cache

@@ -4,8 +4,8 @@ Each candidate has a narrow and a wide logistic curve around its peak. The netwo
 curve's weight and width, and its shift within a bounded radius. So an estimate is always near
 something that has happened, that was asked for, or that the site's trees expect.
 
-Arrays are (batch, candidate, ...). A batch is many jobs for one network when training, and one job
-for a stack of networks when forecasting.
+Arrays are (job, candidate, ...) when one network is trained, and (job, network, candidate, ...)
+when a stack of them forecasts.
 """
 
 from collections.abc import Mapping
@@ -49,12 +49,12 @@ class ForwardPass:
         padding = np.where(candidates.log_peaks > 0, np.float32(0), np.float32(-1e4))[..., None]
         self._alone = np.maximum(self._apply("alone", candidates.features), 0)
         self._attention = _softmax(self._apply("attention", self._alone) + padding)
-        self._pooled = self._attention.swapaxes(1, 2) @ self._alone
+        self._pooled = self._attention.swapaxes(-1, -2) @ self._alone
         mixed = self._apply("beside", self._alone) + self._apply("consensus", self._pooled)
         self._mixed = np.maximum(mixed, 0)
         outputs = self._apply("votes", self._mixed)
         self._bounded = bounded = np.tanh(outputs)
-        self._time_weights = _softmax(outputs[..., [_TIME_WEIGHT]] + padding)[..., 0]
+        self._time_weights = _softmax(outputs[..., _TIME_WEIGHT, None] + padding)[..., 0]
         self._times = candidates.log_seconds + TIME_RADIUS * bounded[..., _TIME_SHIFT]
         followed = (
             candidates.log_peaks + (1 + bounded[..., _FOLLOW]) / 2 * candidates.request_shifts
@@ -63,7 +63,7 @@ class ForwardPass:
             weights=_softmax(outputs[..., _WEIGHT] + padding),
             centres=followed[..., None] + RADII * bounded[..., _SHIFT],
             widths=LEAST_WIDTHS * np.exp(_LOG_WIDTH_RANGE * (1 + bounded[..., _WIDTH]) / 2),
-            log_seconds=(self._time_weights * self._times).sum(1),
+            log_seconds=(self._time_weights * self._times).sum(-1),
         )
 
     def gradient(self, slopes: Curves) -> Layers:
@@ -106,8 +106,8 @@ def logistic(values: Floats) -> Floats:
 
 
 def _softmax(values: Floats) -> Floats:
-    raised: Floats = np.exp(values - values.max((1, 2), keepdims=True))
-    total: Floats = raised.sum((1, 2), keepdims=True)
+    raised: Floats = np.exp(values - values.max((-2, -1), keepdims=True))
+    total: Floats = raised.sum((-2, -1), keepdims=True)
     return raised / total
 
 

@@ -17,5 +17,6 @@ def to_log(size_mb: Floats | float) -> Any:
     return np.log2(size_mb + SOFTENING_MB)
 
 
-def to_mb(log_size: float) -> float:
-    return max(1.0, float(2**log_size - SOFTENING_MB))
+def to_mb(log_size: Floats) -> Floats:
+    sizes_mb: Floats = np.maximum(2**log_size - SOFTENING_MB, 1)
+    return sizes_mb

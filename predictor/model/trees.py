@@ -1,18 +1,15 @@
 """The site's own model: boosted trees that say how far a job will be from its history."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
-from statistics import median_high
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
+from predictor.model.batch import Batch, in_batches
 from predictor.model.forest import LEAVES, Forest
-from predictor.model.scale import Floats, to_log
+from predictor.model.scale import Flags, Floats, to_log
 from predictor.past.evidence import Evidence
-from predictor.past.run import as_table
 from predictor.past.similarity import Keys
 
 # Trees may move history's estimate by this many doublings, up or down, and no further.
@@ -36,32 +33,10 @@ PARAMETERS = {
 }
 
 # The levels that history's estimate comes from, closest first.
-_CLOSEST_FIRST = [Keys._fields.index(name) for name in ("exact", "outline", "family", "tool")]
-_NEAREST = 3
-
-
-class Summary(NamedTuple):
-    """Evidence as one row of features."""
-
-    baseline: float
-    """History's own estimate: the median of the last few runs at the closest level with any."""
-    plain: Floats
-    near: Floats
-    """What the nearest scripts needed."""
-    vector: Floats | None
-
-    def features(self, embedded: bool) -> Floats:
-        if not embedded or self.vector is None:
-            return self.plain
-        return np.concatenate([self.plain, self.near, self.vector])
-
-
-class TreePrediction(NamedTuple):
-    """The trees' estimate for a job, and how well they have done, all in log2."""
-
-    estimate: float
-    error: float
-    baseline_error: float
+_CLOSEST_FIRST = np.array(
+    [Keys._fields.index(one) for one in ("exact", "outline", "family", "tool")]
+)
+_LATEST, _NEAREST = 5, 3
 
 
 @dataclass(frozen=True)
@@ -77,40 +52,69 @@ class Trees:
     """The same for history's estimate alone."""
 
     @classmethod
-    def fit(cls, summaries: Sequence[Summary], log_peaks: Floats, embedded: bool) -> Self:
+    def fit(cls, features: Floats, log_peaks: Floats, embedded: bool) -> Self:
         import lightgbm
 
-        features = np.stack([summary.features(embedded) for summary in summaries])
-        shifts = (log_peaks - [summary.baseline for summary in summaries]).clip(-RADIUS, RADIUS)
+        shifts = (log_peaks - baselines(features)).clip(-RADIUS, RADIUS)
         booster = lightgbm.train(PARAMETERS, lightgbm.Dataset(features, shifts), ROUNDS)
         return cls(Forest(booster.model_to_string()), embedded)
 
-    def predict(self, summary: Summary) -> TreePrediction:
-        shift = min(max(self.forest.predict(summary.features(self.embedded)), -RADIUS), RADIUS)
-        return TreePrediction(summary.baseline + shift, self.error, self.baseline_error)
+    def predict(self, batch: Batch) -> Floats:
+        return self.predict_from(_features(batch, self.embedded))
+
+    def predict_from(self, features: Floats) -> Floats:
+        """Each job's peak, in log2."""
+        peaks: Floats = baselines(features) + self.forest.predict(features).clip(-RADIUS, RADIUS)
+        return peaks
 
 
-def summarise(evidence: Evidence) -> Summary:
-    job, table = evidence.asked.job, as_table(evidence.rows)
-    peaks = to_log(table["peak_mb"])
-    similar = (table["keys"] == evidence.asked.keys) & (table["complete"] > 0)[:, None]
-    similar[evidence.similar_count :] = False
-    listed = peaks.tolist()
-    by_level = [list(compress(listed, level)) for level in similar.T.tolist()]
-    request = to_log(job.req_mem_mb or 0)
-    closest = next(filter(None, (by_level[level] for level in _CLOSEST_FIRST)), None)
-    baseline = median_high(closest[:5]) if closest else to_log(USUAL_SHARE * (job.req_mem_mb or 0))
-    plain = [baseline, request, request - baseline, *evidence.asked.numbers]
-    plain += [job.cpus, job.nodes, job.gpus, job.time_limit_s, job.input_bytes]
-    for level in by_level:
-        spread = (level[0], median_high(level), max(level)) if level else (np.nan,) * 3
-        plain += [peak - baseline for peak in spread]
-    near = _near([peak - baseline for peak in listed], evidence.distances)
-    return Summary(float(baseline), np.array(plain, np.float32), near, evidence.vector)
+def features_of(evidence: Sequence[Evidence], embedded: bool) -> Floats:
+    return np.array(in_batches(evidence, lambda batch: _features(batch, embedded)))
 
 
-def _near(peaks: list[float], distances: Floats | None) -> Floats:
-    pairs = [] if distances is None else list(zip(peaks, distances.tolist(), strict=True))
-    pairs.sort(key=lambda pair: math.inf if math.isnan(pair[1]) else pair[1])
-    nearest = (pairs + [(math.nan, math.nan)] * _NEAREST)[:_NEAREST]
-    return np.array([pair[part] for part in (0, 1) for pair in nearest], np.float32)
+def baselines(features: Floats) -> Floats:
+    """History's own estimate: the median of the last few runs at the closest level with any."""
+    return features[:, 0]
+
+
+def _features(batch: Batch, embedded: bool) -> Floats:
+    """A row for each job. Stored trees refer to the columns, so add new ones only at the end."""
+    (jobs, runs), request = batch.runs.shape, to_log(batch.jobs["request_mb"])
+    is_matched = np.arange(runs) < [[one.similar_count] for one in batch.evidence]
+    similar = batch.similar & (is_matched & (batch.runs["complete"] > 0))[:, None]
+    closest = _CLOSEST_FIRST[similar[:, _CLOSEST_FIRST].any(2).argmax(1)]
+    latest = similar[np.arange(jobs), closest]
+    latest &= latest.cumsum(1) <= _LATEST
+    spreads = _spreads(np.concatenate([latest[:, None], similar], 1), batch.log_peaks)
+    median = spreads[:, 0, 1:2]
+    baseline = np.where(np.isnan(median), to_log(USUAL_SHARE * batch.jobs["request_mb"]), median)
+    asked = (one.asked.job for one in batch.evidence)
+    shapes = [(job.cpus, job.nodes, job.gpus, job.time_limit_s, job.input_bytes) for job in asked]
+    columns = [baseline, request, request - baseline, batch.jobs["numbers"][:, 0]]
+    columns += [np.array(shapes, float), spreads[:, 1:].reshape(jobs, -1) - baseline]
+    if embedded:
+        columns += [_nearest(batch, baseline), np.array([one.vector for one in batch.evidence])]
+    return np.concatenate(columns, 1, dtype=np.float32)
+
+
+def _spreads(groups: Flags, peaks: Floats) -> Floats:
+    """For each job and group of its runs: the latest peak, the median and the highest, or NaN."""
+    jobs, levels, runs = groups.shape
+    chosen = np.full((jobs * levels, runs + 1), np.nan)
+    np.copyto(chosen.reshape(jobs, levels, -1)[..., :runs], peaks[:, None], where=groups)
+    each, counts = np.arange(jobs * levels), groups.sum(2).ravel()
+    latest = chosen[each, np.isnan(chosen).argmin(1)]
+    chosen.sort(1)  # NaN goes last
+    spreads = np.array([latest, chosen[each, counts // 2], chosen[each, counts - 1]])
+    return spreads.T.reshape(jobs, levels, -1)
+
+
+def _nearest(batch: Batch, baseline: Floats) -> Floats:
+    """What the runs of the nearest scripts needed, and how near they are."""
+    order = batch.distances.argsort(1, kind="stable")[:, :_NEAREST]
+    each, found = np.arange(len(order))[:, None], order.shape[1]
+    nearest = np.full((len(order), 2, _NEAREST), np.nan)
+    nearest[:, 0, :found] = batch.log_peaks[each, order] - baseline
+    nearest[:, 1, :found] = batch.distances[each, order]
+    nearest[[one.distances is None for one in batch.evidence]] = np.nan
+    return nearest.reshape(len(order), -1)

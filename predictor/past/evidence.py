@@ -1,16 +1,14 @@
 """Picks the past runs that bear on a job: those that match it, and those of near scripts."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from predictor.model.scale import Vectors
 from predictor.past.run import Run
-from predictor.past.run_groups import RunGroups
+from predictor.past.run_groups import RunGroup, RunGroups
 from predictor.past.similarity import Keys, Profile
 
 # How many recent runs each level gives. Levels overlap, so a job gets about 25 in all.
@@ -32,11 +30,15 @@ class Nearness(NamedTuple):
     """The last run of each of the nearest scripts, nearest first."""
     slots: dict[str, int]
     distances: Vectors
-    """By slot, as a share of the mean distance, so that any encoder gives a like scale."""
+    """By slot, as a share of the mean distance, so that any encoder gives a like scale.
 
-    def of(self, run: Run) -> float:
-        slot = self.slots.get(run.text_key)
-        return np.nan if slot is None else float(self.distances[slot])
+    One more follows, which is NaN.
+    """
+
+    def of(self, runs: Iterable[Run]) -> Vectors:
+        """NaN for a run whose script is not among them."""
+        slot_of = self.slots.get
+        return self.distances.take([slot_of(run.text_key, -1) for run in runs])
 
 
 class _UserScripts:
@@ -83,17 +85,17 @@ class Neighbours:
     def near(self, user: int, vector: Vectors) -> Nearness | None:
         if not (scripts := self._by_user.get(user)):
             return None
+        count = len(scripts.runs)
+        distances = np.full(count + 1, np.nan, np.float32)
         # Not `@`, which may wake a pool of BLAS threads beside slurmctld.
-        distances = (
-            1 + LEAST_DISTANCE - np.einsum("sd,d", scripts.vectors[: len(scripts.runs)], vector)
-        )
-        nearest = np.argsort(distances, kind="stable")[:NEAREST].tolist()
-        runs = [scripts.runs[slot] for slot in nearest]
-        return Nearness(runs, scripts.slots, distances / distances.mean())
+        known = distances[:count]
+        np.subtract(1 + LEAST_DISTANCE, np.vecdot(scripts.vectors[:count], vector), out=known)
+        runs = [scripts.runs[slot] for slot in known.argsort()[:NEAREST].tolist()]
+        known *= count / known.sum()
+        return Nearness(runs, scripts.slots, distances)
 
 
-@dataclass(frozen=True, slots=True)
-class Evidence:
+class Evidence(NamedTuple):
     """A job that is being sized, and the past runs that bear on it."""
 
     asked: Profile
@@ -108,30 +110,29 @@ class Evidence:
     distances: Vectors | None = None
     """From the job's script to each run's, or NaN."""
 
-    def without_encoder(self) -> Self:
-        return replace(self, rows=self.rows[: self.similar_count], vector=None, distances=None)
+    def without_encoder(self) -> "Evidence":
+        matched = self.similar_count
+        return Evidence(self.asked, self.now, self.counts, self.rows[:matched], matched)
 
 
 def gather(
     asked: Profile, now: float, groups: RunGroups, neighbours: Neighbours, vector: Vectors | None
 ) -> Evidence:
-    counts = Keys(*(groups[key].count for key in asked.keys))
-    runs = {run.row: run for run in _similar_runs(asked.keys, groups)}
-    similar_count = len(runs)
-    near = None if vector is None else neighbours.near(asked.keys.user, vector)
-    if near is None:
-        return Evidence(asked, now, counts, list(runs), similar_count, vector)
-    runs.update((run.row, run) for run in near.runs)
-    distances = np.array([near.of(run) for run in runs.values()], np.float32)
+    levels = groups.of(asked.keys)
+    counts = Keys._make([group.count for group in levels])
+    runs = {run.row: run for run in _similar_runs(levels, *groups.early_runs(asked.keys))}
+    similar_count, distances = len(runs), None
+    if near := None if vector is None else neighbours.near(asked.keys.user, vector):
+        runs.update({run.row: run for run in near.runs})
+        distances = near.of(runs.values())
     return Evidence(asked, now, counts, list(runs), similar_count, vector, distances)
 
 
-def _similar_runs(keys: Keys, groups: RunGroups) -> Iterator[Run]:
-    of_user, of_site = groups.early_runs(keys)
-    return chain(
-        *(groups[key].recent[:count] for key, count in zip(keys, RECENT, strict=True)),
-        *(groups[key].highest for key in (keys.exact, keys.outline, keys.family, keys.tool)),
-        *(groups[key].bounds for key in (keys.exact, keys.family)),
-        of_user.recent[:USER_EARLY_RUNS],
-        of_site.recent[:SITE_EARLY_RUNS],
-    )
+def _similar_runs(levels: list[RunGroup], of_user: RunGroup, of_site: RunGroup) -> list[Run]:
+    exact, _, outline, family, tool, _, _ = levels
+    runs: list[Run] = []
+    for group, count in zip(levels, RECENT, strict=True):
+        runs += group.recent[:count]
+    runs += exact.highest + outline.highest + family.highest + tool.highest
+    runs += exact.bounds + family.bounds
+    return runs + of_user.recent[:USER_EARLY_RUNS] + of_site.recent[:SITE_EARLY_RUNS]

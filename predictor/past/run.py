@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -75,7 +76,7 @@ def pack(asked: Profile, submit: float, outcome: tuple[float, ...]) -> bytes:
     return _PACK(*asked.keys, *asked.numbers, *request, submit, *outcome)
 
 
-def as_table(rows: list[bytes]) -> Table:
+def as_table(rows: Iterable[bytes]) -> Table:
     return np.frombuffer(bytearray().join(rows), ROW)
 
 

@@ -78,6 +78,10 @@ class RunGroups:
     def __getitem__(self, key: int) -> RunGroup:
         return self._groups.get(key, _EMPTY)
 
+    def of(self, keys: Keys) -> list[RunGroup]:
+        """A job's group at each level."""
+        return [self._groups.get(key, _EMPTY) for key in keys]
+
     def clear(self) -> None:
         """Frees the groups one by one. Freeing all at once would stall the other threads."""
         while self._groups:

@@ -1,27 +1,66 @@
 """History first, then the model, then the guards: the one path from a job to its size."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from predictor.estimate import Estimate
-from predictor.model.fitting import Case, Model
+from predictor.estimate import RERUN, Estimate, Growth, Rerun
+from predictor.job import Job
+from predictor.model.fitting import Model
+from predictor.model.mixture import Forecast
 from predictor.model.scale import Vectors
-from predictor.model.trees import summarise
 from predictor.past.evidence import Evidence, Neighbours, gather
 from predictor.past.run import Run
 from predictor.past.run_groups import RunGroups
-from predictor.past.similarity import Profile, profile
+from predictor.past.similarity import Profile, has_called_files, profile
 from predictor.recent import Recent
 from predictor.settings import Settings
-from predictor.sizing.budget import LONG_S, MOST_SIBLINGS, Budget, OpenCuts
+from predictor.sizing.budget import Budget, SiteMeans
+from predictor.sizing.growth_size import GrowthRule
 from predictor.sizing.guards import Guards, LeastSize
-from predictor.sizing.steady_history import DOUBTFUL_MARGIN, STEADY_RUNS, Margin, Steady, steady
+from predictor.sizing.open_cuts import OpenCuts
+from predictor.sizing.rerun_size import LEAST_JOBS, LONG_S, MOST_SIBLINGS, RerunRule
+from predictor.sizing.steady_history import (
+    DOUBTFUL_MARGIN,
+    GROWTH_HEADROOM_MB,
+    GROWTH_MARGIN,
+    LEAST_HEADROOM_MB,
+    MARGIN,
+    STEADY_RUNS,
+    Margin,
+    Steady,
+    steady,
+)
 
 # Scripts whose node count is remembered.
 MOST_SCRIPTS = 100_000
+# Only a few jobs of a family are put at risk of a kill at once, but a whole node may have to wait.
+KILLS_IN_A_BURST, DELAYS_IN_A_BURST = 3, 30
 
 NO_REQUEST = Estimate(None, None, "none", "it does not say how much memory it wants")
+
+
+class Risk(NamedTuple):
+    """What is at stake if a job's size is too small."""
+
+    if_short: Growth | Rerun = RERUN
+    siblings: int = 0
+    """The other jobs that would miss with this one."""
+    budget_factor: float = 1
+    """This job's budget as a multiple of the site's."""
+
+    @property
+    def grows(self) -> bool:
+        return isinstance(self.if_short, Growth)
+
+
+class Question(NamedTuple):
+    """A job for the model, with all that was known at that moment. It can be answered later."""
+
+    evidence: Evidence
+    rule: GrowthRule | RerunRule
+    least: LeastSize
 
 
 class Cascade:
@@ -35,57 +74,83 @@ class Cascade:
         self._settings = settings
         self.guards = Guards(self.groups)
         self._margin = Margin(settings.oom_budget)
-        self._budget = Budget(settings.oom_budget)
+        self._site = SiteMeans()
+        self._kills = Budget(settings.oom_budget, KILLS_IN_A_BURST)
+        self._delays = Budget(settings.delay_budget, DELAYS_IN_A_BURST)
+        self._pauses = Budget(settings.delay_budget, DELAYS_IN_A_BURST)
         self._nodes = Recent[Hashable, tuple[int, int]](MOST_SCRIPTS)
 
     def learn(self, ended: Profile, vector: Vectors | None = None) -> Run | None:
+        job = ended.job
         self._learn_nodes(ended)
-        if ended.job.slowed:
+        if job.slowed:
             self.guards.note_slowed(ended)
         if not (run := Run.of(ended)):
             return None
         if before := steady(self.groups[ended.keys.exact], self._settings.floor_mb):
             self._margin.observe(before, run.peak_mb)
         self.guards.learn(ended, run)
-        self._budget.learn(ended.job, run)
+        if job.was_killed and run.limit_mb < (job.req_mem_mb or 0):
+            self._kills.count(1)
+        elif run.complete and job.req_mem_mb:
+            self._kills.count(0)
+            nodes = job.nodes or 1
+            self._site.add(job.req_mem_mb * nodes, run.peak_mb * nodes, run.seconds)
         self.groups.add(ended.keys, run)
         if run.complete and vector is not None:
             self.neighbours.add(ended.keys.user, run, vector)
         return run
 
+    def learn_wait(self, ended: Job) -> None:
+        """The delay budget limits both the share of jobs and the share of their time."""
+        if ended.could_grow:
+            self._delays.count(ended.was_delayed)
+            self._pauses.count(min((ended.waited_s or 0) / max(self._site.seconds, 1), 1))
+
     def usual_nodes(self, asked: Profile) -> int | None:
         return self._nodes.get((asked.work, asked.job.cpus), (0, None))[1]
 
-    def case(self, asked: Profile, now: float, vector: Vectors | None) -> Case:
-        evidence = gather(asked, now, self.groups, self.neighbours, vector)
-        return Case(evidence, summarise(evidence))
+    def as_known(self, asked: Profile) -> Profile:
+        """The job less its called files, if no run of its script was stored with any.
+
+        Runs that accounting recorded have none, and every number in the files would look new.
+        """
+        alike = self.groups[asked.keys.outline].recent if asked.job.called else []
+        if alike and not any(has_called_files(run.text_key) for run in alike):
+            return profile(replace(asked.job, called=None))
+        return asked
+
+    def evidence(self, asked: Profile, now: float, vector: Vectors | None) -> Evidence:
+        return gather(asked, now, self.groups, self.neighbours, vector)
 
     def siblings(self, asked: Profile, decision: Hashable, tasks: int = 1) -> int:
-        """The other jobs that would fail with this one."""
         return self.open_cuts.siblings(asked.keys.family, decision) + tasks - 1
 
-    def by_history(
-        self, asked: Profile, now: float, siblings: int, budget_factor: float = 1
-    ) -> Estimate | None:
+    def by_history(self, asked: Profile, now: float, risk: Risk) -> Estimate | None:
         """The answer if no model is needed for one, or if there is no model."""
         if not 0 < (asked.job.req_mem_mb or 0) < math.inf:
             return NO_REQUEST
         if raised := self.raised(asked):
             return raised
+        has_model = self.model and (risk.grows or self._site.jobs >= LEAST_JOBS)
+        if has_model and not asked.has_script:
+            return None
         group = self.groups[asked.keys.exact]
         own = steady(group, self._settings.floor_mb)
         if own and asked.has_script and own.is_reliable(now):
-            caution = siblings / MOST_SIBLINGS + group.recent[0].seconds / LONG_S
-            return self._from_steady(
-                asked, own, self._margin.value(caution, budget_factor), "this script"
+            caution = risk.siblings / MOST_SIBLINGS + group.recent[0].seconds / LONG_S
+            margin = (
+                GROWTH_MARGIN if risk.grows else self._margin.value(caution, risk.budget_factor)
             )
-        if self.model:
+            return self._from_steady(asked, own, margin, risk.grows, "this script")
+        if has_model:
             return None
-        margin = max(DOUBTFUL_MARGIN, self._margin.value(1, budget_factor))
+        doubtful = max(DOUBTFUL_MARGIN, self._margin.value(1, risk.budget_factor))
+        margin = MARGIN if risk.grows else doubtful
         if own and asked.has_script:
-            return self._from_steady(asked, own, margin, "this script")
+            return self._from_steady(asked, own, margin, risk.grows, "this script")
         if by_name := own or self._steady_by_name(asked):
-            return self._from_steady(asked, by_name, margin, "jobs of this name")
+            return self._from_steady(asked, by_name, margin, risk.grows, "jobs of this name")
         return Estimate(None, None, "none", _why_unsteady(len(group.recent)))
 
     def raised(self, asked: Profile) -> Estimate | None:
@@ -93,42 +158,46 @@ class Cascade:
         limit = self.guards.raised(asked) if self._settings.raise_failing else None
         return Estimate(math.ceil(limit.least_mb), None, "history", limit.why) if limit else None
 
-    def by_model(self, case: Case, siblings: int, budget_factor: float = 1) -> Estimate:
-        """The answer where `by_history` has none."""
+    def question(self, evidence: Evidence, risk: Risk) -> Question:
+        """For a job that `by_history` has no answer for."""
+        siblings, finished = risk.siblings, evidence.counts.family
+        rule: GrowthRule | RerunRule
+        if isinstance(risk.if_short, Growth):
+            pressure = max(self._delays.pressure, self._pauses.pressure)
+            share, node_mb = self._delays.share * risk.budget_factor, risk.if_short.node_mb
+            rule = GrowthRule.of(node_mb, pressure, share, self._site, siblings, finished)
+        else:
+            rule = RerunRule.of(self._kills, self._site, siblings, finished, risk.budget_factor)
+        return Question(evidence, rule, self.guards.limit(evidence.asked, risk.grows))
+
+    def by_model(self, questions: Sequence[Question]) -> list[Estimate]:
         assert self.model
-        asked, forecast = case.evidence.asked, self.model.forecast(case)
-        expected_mb = forecast.median_mb
-        guess = f"{_basis(case.evidence)} suggest a peak near {expected_mb:.0f} MB"
-        if not self._budget.has_room(siblings, case.evidence.counts.family):
-            why = f"{guess}, but too few like it have finished to cut so many at once"
-            return Estimate(None, expected_mb, "model", why)
-        choice = self._budget.choose(
-            asked.job, forecast, self._settings.floor_mb, siblings, budget_factor
-        )
-        if choice is None:
-            why = f"{guess}, but a cut would not save enough to be worth its risk"
-            return Estimate(None, expected_mb, "model", why)
-        why = f"{guess}, and {_odds(choice.risk)} chance of more than {choice.size_mb:.0f} MB"
-        return self.guarded(asked, Estimate(choice.size_mb, expected_mb, "model", why))
+        forecasts = self.model.forecasts([question.evidence for question in questions])
+        return list(map(self._from_forecast, questions, forecasts))
+
+    def _from_forecast(self, question: Question, forecast: Forecast) -> Estimate:
+        job, expected_mb = question.evidence.asked.job, round(forecast.median_mb, 1)
+        size_mb, remark = question.rule.choose(job, forecast, self._settings.floor_mb)
+        why = f"{_basis(question.evidence)} suggest a peak near {expected_mb:.0f} MB, {remark}"
+        estimate = Estimate(size_mb, expected_mb, "model", why)
+        return guarded(job, estimate, question.least) if size_mb else estimate
 
     def _learn_nodes(self, ended: Profile) -> None:
         job, key = ended.job, (ended.work, ended.job.cpus)
         if job.nodes and job.start and job.start >= self._nodes.get(key, (0, 0))[0]:
             self._nodes.put(key, (job.start, job.nodes))
 
-    def _from_steady(self, asked: Profile, runs: Steady, margin: float, of: str) -> Estimate:
+    def _from_steady(
+        self, asked: Profile, runs: Steady, margin: float, grows: bool, of: str
+    ) -> Estimate:
         peaks = " to ".join(dict.fromkeys([f"{runs.lowest_mb:.0f}", f"{runs.highest_mb:.0f}"]))
         why = f"{runs.runs} steady runs of {of} peaked at {peaks} MB"
         if runs.outlier_mb > runs.highest_mb:
             why += f", and another reached {runs.outlier_mb:.0f} MB"
-        size_mb = max(math.ceil(runs.size_mb(margin)), self._settings.floor_mb)
-        return self.guarded(asked, Estimate(size_mb, runs.typical_mb, "history", why))
-
-    def guarded(self, asked: Profile, estimate: Estimate) -> Estimate:
-        size_mb, why = max(LeastSize(estimate.size_mb or 0, estimate.why), self.guards.limit(asked))
-        cuts = size_mb + 1 <= (asked.job.req_mem_mb or 0)
-        cut_mb = math.ceil(size_mb) if cuts else None
-        return Estimate(cut_mb, estimate.expected_mb, estimate.source, why)
+        size_mb = runs.size_mb(margin, GROWTH_HEADROOM_MB if grows else LEAST_HEADROOM_MB)
+        size_mb = max(math.ceil(size_mb), self._settings.floor_mb)
+        estimate = Estimate(size_mb, runs.typical_mb, "history", why)
+        return guarded(asked.job, estimate, self.guards.limit(asked, grows))
 
     def _steady_by_name(self, asked: Profile) -> Steady | None:
         """Runs that were stored without a script, as most accounting stores them."""
@@ -137,6 +206,13 @@ class Cascade:
         if len(group.recent) < STEADY_RUNS:
             group = self.groups[keys.outline]
         return steady(group, self._settings.floor_mb)
+
+
+def guarded(job: Job, estimate: Estimate, least: LeastSize) -> Estimate:
+    """The estimate, raised to `least`. It has no size if that is then no cut."""
+    size_mb, why = max(LeastSize(estimate.size_mb or 0, estimate.why), least)
+    cut_mb = math.ceil(size_mb) if size_mb + 1 <= (job.req_mem_mb or 0) else None
+    return Estimate(cut_mb, estimate.expected_mb, estimate.source, why)
 
 
 def _why_unsteady(runs: int) -> str:
@@ -151,7 +227,3 @@ def _basis(evidence: Evidence) -> str:
     if (runs := max(evidence.counts.outline, evidence.counts.family)) > 1:
         return f"{runs} earlier jobs of yours like this one"
     return "its request and the site's earlier jobs"
-
-
-def _odds(risk: float) -> str:
-    return "under a 0.1%" if risk < 0.001 else f"a {risk:.1%}"

@@ -52,7 +52,7 @@ class _ScriptRecord:
 
     def learn(self, job: Job) -> None:
         if job.was_cut and job.has_failed:
-            self.failed, self.retry = replace(job, script=None, arguments=""), None
+            self.failed, self.retry = replace(job, script=None, called=None, arguments=""), None
             self.is_in_doubt = self.cut_worked_at <= (job.start or 0)
         elif job.was_cut:
             self.cut_worked_at = max(self.cut_worked_at, job.end or 0)

@@ -9,7 +9,7 @@ from predictor.past.run import Run, as_table
 from predictor.past.run_groups import RECENT_RUNS, RunGroups
 from predictor.past.similarity import Profile
 from predictor.recent import Recent
-from predictor.sizing.steady_history import MARGIN, STEADY_RUNS
+from predictor.sizing.steady_history import GROWTH_MARGIN, MARGIN, STEADY_RUNS
 
 # A JVM also needs room for its threads, compiled code and collector.
 HEAP_OVERHEAD = 1.25
@@ -38,6 +38,9 @@ class LeastSize(NamedTuple):
 
     least_mb: float
     why: str
+
+
+NO_LIMIT = LeastSize(0, "")
 
 
 @dataclass(slots=True)
@@ -80,7 +83,7 @@ class Guards:
         if job.was_killed:
             kill = _mark(self._kills, ended, run.limit_mb or run.peak_mb, run.end)
             kill.deaths += run.limit_mb >= (job.req_mem_mb or 0)
-        elif job.could_grow and run.peak_mb > (job.given_mem_mb or math.inf):
+        elif job.could_grow and not run.complete and run.peak_mb > (job.given_mem_mb or math.inf):
             _mark(self._grown, ended, run.peak_mb, run.end)
         elif run.complete:
             _count_good_run(self._kills, ended, run)
@@ -91,9 +94,12 @@ class Guards:
                     if _follows_limit(run, self._groups[key].recent):
                         self._followers.put(key, None)
 
-    def limit(self, asked: Profile) -> LeastSize:
-        """The highest of the limits that apply."""
-        return max(self._limits(asked), default=LeastSize(0, ""))
+    def limit(self, asked: Profile, grows: bool = False) -> LeastSize:
+        """The highest of the limits that apply. A job that grows needs fewer, and no margin."""
+        limits = list(self._limits(asked, GROWTH_MARGIN if grows else MARGIN))
+        if not grows:
+            limits += self._limits_against_kills(asked)
+        return max(limits, default=NO_LIMIT)
 
     def raised(self, asked: Profile) -> LeastSize | None:
         """More than the request, for a script that keeps dying at it."""
@@ -103,7 +109,21 @@ class Guards:
         why = f"this script ran out of memory {kill.deaths} times at its own request or more"
         return LeastSize(min(AFTER_KILL * kill.limit_mb, MOST_RAISED * request_mb), why)
 
-    def _limits(self, asked: Profile) -> Iterator[LeastSize]:
+    def _limits(self, asked: Profile, margin: float) -> Iterator[LeastSize]:
+        if kill := self._kills.get(asked.work):
+            why = f"this script recently ran out of memory at {kill.limit_mb:.0f} MB"
+            yield LeastSize(AFTER_KILL * kill.limit_mb, why)
+        if grown := self._grown.get(asked.work):
+            why = f"this script recently outgrew its cut, and used {grown.limit_mb:.0f} MB"
+            yield LeastSize(margin * grown.limit_mb, why)
+        own, alike = self._groups[asked.keys.exact].recent, self._groups[asked.keys.outline].recent
+        if asked.job.input_bytes:
+            runs = own or alike or self._groups[asked.keys.family].recent
+            yield from _larger_input(asked.job.input_bytes, runs, margin)
+        if alike and not own and any(asked.numbers):
+            yield from _larger_number(asked.numbers, alike)
+
+    def _limits_against_kills(self, asked: Profile) -> Iterator[LeastSize]:
         keys = asked.keys
         if keys.exact in self._followers or keys.outline in self._followers:
             yield LeastSize(
@@ -112,25 +132,14 @@ class Guards:
         slowed_at = self._slowed_at.get(keys.family)
         if slowed_at and (asked.job.submit or 0) < slowed_at + SLOWED_FOR_S:
             yield LeastSize(math.inf, "a cut slowed a job like it, which lived on its page cache")
-        if kill := self._kills.get(asked.work):
-            why = f"this script recently ran out of memory at {kill.limit_mb:.0f} MB"
-            yield LeastSize(AFTER_KILL * kill.limit_mb, why)
-        if grown := self._grown.get(asked.work):
-            why = f"this script recently outgrew its cut, and used {grown.limit_mb:.0f} MB"
-            yield LeastSize(MARGIN * grown.limit_mb, why)
         own = self._groups[keys.exact].recent
         if own:
             highest_mb = max([run.peak_mb for run in own])
             yield LeastSize(1.05 * highest_mb, f"a recent run of this job used {highest_mb:.0f} MB")
-        alike = self._groups[keys.outline].recent
-        similar = own + alike + self._groups[keys.family].recent
+        similar = own + self._groups[keys.outline].recent + self._groups[keys.family].recent
         if asked.heap_mb and len({r for r in similar if r.heap_mb >= asked.heap_mb}) < STEADY_RUNS:
             why = f"it allows Java a heap of {asked.heap_mb:.0f} MB, and has too few runs with it"
             yield LeastSize(HEAP_OVERHEAD * asked.heap_mb, why)
-        if asked.job.input_bytes:
-            yield from _larger_input(asked.job.input_bytes, own or alike or similar)
-        if alike and not own and any(asked.numbers):
-            yield from _larger_number(asked.numbers, alike)
 
 
 def _mark(marks: Recent[int, _Miss], job: Profile, size_mb: float, at: float) -> _Miss:
@@ -157,13 +166,13 @@ def _follows_limit(cut: Run, earlier: list[Run]) -> bool:
     return all(abs(other / share - 1) < FOLLOWING_TOLERANCE for other in shares)
 
 
-def _larger_input(input_bytes: int, runs: list[Run]) -> Iterator[LeastSize]:
+def _larger_input(input_bytes: int, runs: list[Run], margin: float) -> Iterator[LeastSize]:
     """Until it has been seen, memory is taken to grow in step with the input."""
     known = [run for run in runs if run.input_bytes is not None]
     sized = [(max(run.input_bytes or 0, LEAST_INPUT_BYTES), run.peak_mb) for run in known]
     if sized and (growth := input_bytes / max(sized)[0]) > LIKE_INPUT:
         why = f"its input is {growth:.1f} times the largest of its recent runs"
-        yield LeastSize(MARGIN * growth * max(sized)[1], why)
+        yield LeastSize(margin * growth * max(sized)[1], why)
 
 
 def _larger_number(numbers: tuple[float, ...], runs: list[Run]) -> Iterator[LeastSize]:

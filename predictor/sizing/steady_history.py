@@ -18,6 +18,8 @@ DOUBTFUL_MARGIN = 1.5
 WIDEST_MARGIN = 2.0
 # A fifth of a small peak is less than one more interpreter or buffer.
 LEAST_HEADROOM_MB = 128
+# For a job that can grow: just enough that a run like the last ones needs nothing more.
+GROWTH_MARGIN, GROWTH_HEADROOM_MB = 1.05, 32
 # Software and data are likely to have changed since.
 STALE_S = 90 * 86_400
 # Calibration looks at this many runs of steady scripts: ten kills' worth at the default budget.
@@ -38,8 +40,8 @@ class Steady(NamedTuple):
     def is_reliable(self, now: float) -> bool:
         return now - self.last_end < STALE_S and self.outlier_mb <= MARGIN * self.highest_mb
 
-    def size_mb(self, margin: float) -> float:
-        return max(margin * self.outlier_mb, self.outlier_mb + LEAST_HEADROOM_MB)
+    def size_mb(self, margin: float, headroom_mb: int = LEAST_HEADROOM_MB) -> float:
+        return max(margin * self.outlier_mb, self.outlier_mb + headroom_mb)
 
 
 def steady(group: RunGroup, floor_mb: int) -> Steady | None:

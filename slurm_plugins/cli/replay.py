@@ -46,7 +46,7 @@ def run(args: CommandLine) -> None:
         workload = Workload.read(file, progress)
     print_remarks(file)
     with progress_bar("Replaying") as progress:
-        replayed = replay(workload.jobs, settings, args.at, progress)
+        replayed = list(replay(workload.jobs, settings, args.at, progress))
     report = reporting.report_on(workload, replayed, settings, args.at)
     if decisions:
         _write_decisions(decisions, replayed, workload)

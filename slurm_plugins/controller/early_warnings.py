@@ -1,4 +1,4 @@
-"""Tells the predictor at once of a cut job that fails or grows.
+"""Tells the predictor at once of a cut job that fails, or that grows far or has to wait.
 
 Accounting takes some seconds after a job's end, and its script may be submitted again before then.
 """
@@ -18,6 +18,8 @@ from slurm_plugins.store.decisions import DecisionStore
 # calls a second. What does not fit in the backlog is left to accounting.
 REST_S, BACKLOG = 0.1, 20
 IDLE_S = 3600
+# Many jobs grow a little. One that grows this far, or waits this long, warns of its siblings.
+FAR_GROWTH, LONG_WAIT_S = 2, 1
 # In these, a script that was ended by a signal did not fail.
 STOPPED_BY_OTHERS = job_state.WAITING | {"CANCELLED", "NODE_FAIL", "PREEMPTED"}
 
@@ -40,7 +42,7 @@ class EarlyWarnings:
     def take(self, report: GrowthReport) -> None:
         if report.failed:
             self._reports.append(report)
-        elif report.used_mb > report.booked_mb and len(self._reports) < BACKLOG:
+        elif _was_far_too_small(report) and len(self._reports) < BACKLOG:
             self._reports.appendleft(report)
         else:
             return
@@ -60,6 +62,11 @@ class EarlyWarnings:
         job = replace(decision.job, job_id=found.name)
         if report.failed and found.state not in STOPPED_BY_OTHERS:
             self._predictor().note_failing(job, time.time())
-        if report.used_mb > report.booked_mb:
+        if _was_far_too_small(report):
             self._predictor().note_grown(job, report.used_mb)
             self._on_growth()
+
+
+def _was_far_too_small(report: GrowthReport) -> bool:
+    least_growth = 1 if report.waited_s >= LONG_WAIT_S else FAR_GROWTH
+    return report.used_mb > least_growth * report.booked_mb

@@ -15,7 +15,7 @@ from slurm_plugins.controller import restore_request
 from slurm_plugins.controller.submit_handler import SubmitHandler
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.policy import leave_alone
-from slurm_plugins.policy.decide import DecisionContext, size_under
+from slurm_plugins.policy.decide import DecisionContext, growth_or_rerun, size_under
 from slurm_plugins.policy.decision import Decision, in_own_form
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.overrides import Terms
@@ -216,7 +216,8 @@ def _resize(
         return Resize(job, decision, asked_mb, CHANGED) if why else None
     if why or "sized" in by_hand or not (decision.may_resize and _is_as_we_left_it(job)):
         return None
-    node_mb, why = size_under(terms, predictor, decision.job, now, job.tasks)
+    if_short = growth_or_rerun(decision.job, job.token.grows, context.site)
+    node_mb, why = size_under(terms, predictor, decision.job, now, job.tasks, if_short)
     shares = decision.shares_a_node
     own_mb = in_own_form(node_mb, decision.staging_mb, asked_mb, shares, decision.least_mb)
     size_mb = min(own_mb or asked_mb, asked_mb)

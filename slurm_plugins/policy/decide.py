@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from predictor import Job, Predictor, Resource
+from predictor import Growth, Job, Predictor, Rerun, Resource
 from predictor.recent import Recent
 from slurm_plugins.config import Gpus, Mode
 from slurm_plugins.policy import leave_alone
@@ -174,7 +174,8 @@ def decide(
     added = context.planner.added_to(submission, terms)
     safe_mb, staging_mb, why, state = None, 0, "", State.LEFT
     if request and job.req_mem_mb and reason is not Reason.RETRY:
-        size_mb, why = size_under(terms, predictor, job, now, submission.array_tasks)
+        if_short = growth_or_rerun(job, assessment.grows, context.site)
+        size_mb, why = size_under(terms, predictor, job, now, submission.array_tasks, if_short)
         added, staging_mb = context.planner.with_ram(submission, added, job.req_mem_mb, size_mb)
         shares = shares_a_node(request.per, job.cpus, job.nodes, job.gpus)
         safe_mb = in_own_form(size_mb, staging_mb, request.mb, shares, assessment.least_mb)
@@ -198,6 +199,7 @@ def decide(
         why=reason.value if reason else why,
         may_resize=assessment.may_resize,
         grows=assessment.grows,
+        nodes_can_grow=leave_alone.can_grow_in(submission.partitions, context.site),
         has_requeue_option=bool(submission.requeue),
         least_mb=assessment.least_mb,
         plan="" if added is NOTHING else str(added),
@@ -212,11 +214,21 @@ def decide(
     return decision, rewrite
 
 
+def growth_or_rerun(job: Job, grows: bool, site: Site) -> Growth | Rerun:
+    """What happens to the job if it is cut too far."""
+    if not grows:
+        return Rerun()
+    partitions = filter(None, map(site.partitions.get, (job.partition or "").split(",")))
+    sizes_mb = {kind.memory_mb for partition in partitions for kind in partition.nodes}
+    request_mb = job.req_mem_mb or 0
+    return Growth(min((mb for mb in sizes_mb if mb >= request_mb), default=request_mb))
+
+
 def size_under(
-    terms: Terms, predictor: Predictor, job: Job, now: int, tasks: int
+    terms: Terms, predictor: Predictor, job: Job, now: int, tasks: int, if_short: Growth | Rerun
 ) -> tuple[int | None, str]:
     """The job's size a node, if it is to have one of ours, and why."""
-    estimate = predictor.size(job, now, tasks, terms.oom_budget)
+    estimate = predictor.size(job, now, tasks, terms.oom_budget, if_short)
     size_mb, bound = terms.bounded(estimate.size_mb, job.req_mem_mb or 0)
     return size_mb, bound or estimate.why
 

@@ -52,6 +52,8 @@ class Decision:
     may_resize: bool = False
     grows: bool = False
     """If it is cut, it grows in place. Otherwise it is rerun."""
+    nodes_can_grow: bool = False
+    """Its partitions let a job grow, if Slurm puts it on one node."""
     has_requeue_option: bool = False
     """Its owner gave --requeue, and so agreed to a rerun."""
     least_mb: int = 0

@@ -20,8 +20,8 @@ from tests.predictor.workloads import (
 
 
 def test_too_little_history_is_a_clear_message(site):
-    site.add(pipeline(4))
-    with pytest.raises(PredictorError, match=r"needs 10 completed jobs.* has 4; add more"):
+    site.add(replace(one, peak_mem_mb=None) for one in pipeline(4))
+    with pytest.raises(PredictorError, match=r"needs 1 completed job .* has 0; add more"):
         site.train()
 
 

@@ -2,11 +2,12 @@ from dataclasses import replace
 from functools import cache
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from predictor import Job, Settings, replay
+from predictor import Growth, Job, Rerun, Settings, replay
 from predictor.model import fitting, trees
 from predictor.workload_replay import decided_at
 from tests.predictor.workloads import REQUEST_MB, START, job, pipeline, ran
@@ -20,6 +21,15 @@ WORKLOAD = [
 ] + [ran(job(), 1000, START + 150 * number + 1, 100) for number in range(15)]
 
 
+def grows_or_is_rerun(asked):
+    return Rerun() if asked.name.startswith("count") else Growth(8 * REQUEST_MB)
+
+
+def waits_if_short(ended):
+    is_short = ended.could_grow and (ended.peak_mem_mb or 0) > ended.given_mem_mb
+    return [replace(ended, waited_s=600, end=ended.end + 600) if is_short else ended]
+
+
 @cache
 def replayed_in_full(jobs, at):
     """With thresholds so low that these few jobs also fit trees and tune the networks."""
@@ -27,7 +37,7 @@ def replayed_in_full(jobs, at):
         mock.patch.multiple(fitting, LEAST_TO_FIT=20, EXAMPLES_PER_STEP=10),
         mock.patch.object(trees, "ROUNDS", 5),
     ):
-        return replay(jobs, Settings(), at)
+        return list(replay(jobs, Settings(), at, rules=grows_or_is_rerun, waits=waits_if_short))
 
 
 def decisions(jobs, at, before):
@@ -60,7 +70,7 @@ def test_a_killed_job_shows_its_peak_only_after_its_rerun():
         steady = [ran(job(), 1000, START + at) for at in (0, 10, 20)]
         killed = ran(job(), peak_mb, START + 100, seconds=100)
         probes = [ran(job(), None, START + at) for at in (150, 250, 350)]
-        return [one.estimate for one in replay([*steady, killed, *probes], Settings())[4:]]
+        return [one.estimate for one in replay([*steady, killed, *probes], Settings())][4:]
 
     running, rerunning, ended = later_decisions(5000)
     assert later_decisions(9000)[:2] == [running, rerunning]
@@ -77,11 +87,11 @@ def test_sizing_at_start_learns_from_siblings_that_ended_meanwhile():
 def test_every_job_gets_an_answer_in_the_order_of_deciding():
     jobs = [*pipeline(30), Job(job_id="bare"), job(job_id="pending", submit=START + 1)]
     reports = []
-    replayed = replay(reversed(jobs), Settings(), progress=lambda *done: reports.append(done))
+    replayed = list(replay(reversed(jobs), Settings(), progress=lambda *done: reports.append(done)))
     assert [one.job for one in replayed] == [jobs[30], jobs[0], jobs[31], *jobs[1:30]]
     assert replayed[0].estimate.size_mb is replayed[2].estimate.size_mb is None
     assert reports[-1] == (32, 32)
-    assert replay([], Settings()) == []
+    assert list(replay([], Settings())) == []
 
 
 @pytest.mark.slow
@@ -97,3 +107,27 @@ def test_the_budget_holds_through_drift(oom_budget):
     sizes = [(one.estimate.size_mb or REQUEST_MB, one.job.peak_mem_mb) for one in replayed]
     assert sum(size < peak for size, peak in sizes) <= 2 * oom_budget * len(jobs)
     assert sum(size for size, _ in sizes) < 0.6 * REQUEST_MB * len(jobs)
+
+
+@pytest.mark.slow
+def test_jobs_that_grow_are_booked_near_their_use_until_nodes_report_waits():
+    jobs = list(pipeline(400, spread=0.25))
+
+    def later_half(**nodes):
+        replayed = replay(jobs, Settings(encoder="none"), rules=lambda _: Growth(64_000), **nodes)
+        return np.array(
+            [(one.estimate.size_mb or REQUEST_MB, one.job.peak_mem_mb) for one in replayed][200:]
+        ).T
+
+    booked, used = later_half()
+    assert booked.sum() < 1.2 * used.sum()
+    booked_after_waits, _ = later_half(waits=waits_if_short)
+    assert (booked_after_waits < used).sum() < (booked < used).sum() / 3
+
+
+def test_a_job_that_the_rules_leave_alone_is_not_cut_but_is_learned_from():
+    runs = [ran(job(), 1000, START + 60 * turn, job_id=str(turn)) for turn in range(5)]
+    replayed = replay(
+        runs, Settings(), rules=lambda one: Growth(64_000) if one.job_id == "4" else None
+    )
+    assert [one.estimate.size_mb for one in replayed] == [None, None, None, None, 1050]

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 from itertools import count
 
-from predictor import History, Job, Predictor, Settings, train
+from predictor import Growth, History, Job, Predictor, Rerun, Settings, train
 
 REQUEST_MB = 16_000
 START = 1_700_000_000
@@ -69,11 +69,13 @@ class Site:
         self.predictor.refresh()
         return training
 
-    def estimate(self, asked, tasks=1):
-        return self.predictor.size(asked, self.now, tasks)
+    def estimate(self, asked, tasks=1, grows=False):
+        return self.predictor.size(
+            asked, self.now, tasks, if_short=Growth(8 * REQUEST_MB) if grows else Rerun()
+        )
 
-    def size(self, asked, tasks=1):
-        return self.estimate(asked, tasks).size_mb
+    def size(self, asked, tasks=1, grows=False):
+        return self.estimate(asked, tasks, grows).size_mb
 
     def close(self):
         self.predictor.close()

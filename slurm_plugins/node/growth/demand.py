@@ -9,7 +9,10 @@ from typing import NamedTuple
 # Enough to start a script and see what it does.
 START_MB = 48
 # A job is given more once it is within this share, or this many MB, of what is backed.
-NEAR_SHARE, NEAR_MB = 0.1, 24
+# It is less than the margin of a steady script's booking, so such a job asks for nothing.
+NEAR_SHARE, NEAR_MB = 0.04, 24
+# A job that has stopped growing keeps this share above its use, or this many MB.
+HEADROOM_SHARE, HEADROOM_MB = 0.1, 64
 # A job that has stopped rising for this long no longer counts as growing.
 GROWING_FOR_S = 5
 # A job is rising if it gains RISING_SHARE of its booking within this time. It then counts as rising
@@ -18,8 +21,9 @@ RISING_FOR_S = 5
 RISING_SHARE = 0.05
 # A job's last peak stays booked this long, since many jobs rise and fall repeatedly.
 PEAK_KEPT_S = 60
-# A job needs more page cache if it re-reads this share of its backing within this time.
-REFAULTED_SHARE, REFAULTED_WITHIN_S = 0.25, 30
+# A job needs more page cache if its backing is this full, and it re-reads this share of it within
+# this time.
+FULL_SHARE, REFAULTED_SHARE, REFAULTED_WITHIN_S = 0.9, 0.25, 30
 STEP_MB = 8
 
 
@@ -103,7 +107,8 @@ class Demand:
         least = self.least(backed)
         with_headroom = max(least, self._peak)
         with_headroom = min(
-            self._rounded(with_headroom + max(with_headroom // 4, 64)), max(self.booked, backed)
+            self._rounded(with_headroom + max(int(HEADROOM_SHARE * with_headroom), HEADROOM_MB)),
+            max(self.booked, backed),
         )
         ahead = self._ahead * self.is_growing(now)
         for_cache = self._for_cache * (now < self._lacks_cache_until)
@@ -117,7 +122,7 @@ class Demand:
             self._rising_until = now + RISING_FOR_S
 
     def _take_refaults(self, usage: MemoryUsage, backed: int, now: float) -> None:
-        is_full = usage.used + usage.cache > (1 - NEAR_SHARE) * backed
+        is_full = usage.used + usage.cache > FULL_SHARE * backed
         if is_full and now < self._refaulted_until:
             if usage.refaulted - self._refaulted < REFAULTED_SHARE * backed:
                 return

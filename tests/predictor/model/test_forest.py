@@ -15,4 +15,4 @@ def test_it_agrees_with_lightgbm_also_on_missing_values(signal):
     target = signal * (np.nan_to_num(table, nan=2) ** 2).sum(1)
     booster = lightgbm.train(PARAMETERS, lightgbm.Dataset(table[:1000], target[:1000]), 60)
     forest = Forest(booster.model_to_string())
-    assert [forest.predict(row) for row in table] == pytest.approx(booster.predict(table))
+    assert forest.predict(table) == pytest.approx(booster.predict(table))

@@ -54,7 +54,8 @@ def test_tuning_learns_which_candidate_to_believe():
     layers = tune(
         untrained(FEATURES, random), samples(500, random), TrainingSchedule(300, 0.01), random
     )
-    forecast = Mixture.of([layers]).forecast(candidates_of([1000, 9000, 5000], random))
+    one_job = Candidates(*(part[None] for part in candidates_of([1000, 9000, 5000], random)))
+    (forecast,) = Mixture.of([layers]).forecasts(one_job)
     assert forecast.median_mb == pytest.approx(1000, rel=0.05)
     assert forecast.seconds == pytest.approx(100, rel=0.2)
     assert forecast.risk(np.array([700, 1500])) == pytest.approx([1, 0], abs=0.02)

@@ -32,3 +32,18 @@ def test_a_peak_that_falls_with_a_booking_does_not_follow_a_limit(site):
     site.run(SCRIPT, 4000, 4000, 4000)
     site.run(SCRIPT, 3200, given_mem_mb=12_800, could_grow=True)
     assert site.size(SCRIPT) == pytest.approx(4800, abs=2)
+
+
+def test_a_steady_script_that_can_grow_is_booked_just_above_its_peak(site):
+    site.run(SCRIPT, 950, 1000, 980)
+    assert (site.size(SCRIPT, grows=True), site.size(SCRIPT)) == (1050, pytest.approx(1200, abs=2))
+    site.predictor.note_grown(SCRIPT, 4000)
+    assert site.size(SCRIPT, grows=True) == 4200
+
+
+def test_one_finished_job_is_enough_to_book_jobs_that_grow_but_not_to_risk_a_kill(site):
+    site.run(SCRIPT, 1000)
+    assert site.size(SCRIPT, grows=True) is None
+    site.train()
+    assert 1000 < site.size(SCRIPT, grows=True) < REQUEST_MB / 2
+    assert site.size(SCRIPT) is None

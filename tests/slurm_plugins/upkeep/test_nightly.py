@@ -67,7 +67,7 @@ def test_a_step_that_fails_is_one_line_and_stops_no_other(state):
 
 def test_a_new_site_is_not_told_each_night_that_training_failed(tmp_path):
     (tmp_path / "c.toml").touch()
-    assert "train: skipped: training needs 10" in upkeep(tmp_path / "new").stdout
+    assert "train: skipped: training needs 1 completed" in upkeep(tmp_path / "new").stdout
 
 
 def test_a_second_run_stands_down(state):
