@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
-from staging import lease
+from staging import lease, processes
+from staging.calls.failed_writes import FailedWrites
 from staging.changes import Changes
 from staging.errors import StagingError
 from staging.journal import Journal, Mark
@@ -22,6 +24,8 @@ PAUSE_FACTOR, EARLY_PAUSE_FACTOR, LONGEST_PAUSE_S = 20, 3, 120
 # time so far.
 EARLY_SHARE, FIRST_PAUSE_S, FEW_FILES = 0.1, 0.03, 100
 RETRY_S, WATCH_EVERY_S = 1, 0.25
+# A write sets its file's time as it begins, and may fail this much later.
+LONGEST_WRITE_NS = 5 * 10**9
 SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR = 10.0, 50
 
 IsDue = Callable[[Changes], bool]
@@ -59,20 +63,29 @@ class TierWatch:
     def __init__(self, copies: Callable[[], list[Copy]]) -> None:
         self._copies, self._lock, self._looked_ns = copies, threading.Lock(), time.time_ns()
         self._full_since_ns: dict[str, int] = {}
+        self.failed_writes = FailedWrites()
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.wait(WATCH_EVERY_S):
             self.look()
+
+    def look_for_damage(self) -> None:
+        """Before a flush. No other flush may be under way."""
         self.look()
+        for copy in self._copies():
+            copy.look_for_clean_up()
 
     def look(self) -> None:
         with self._lock:
             before_ns, self._looked_ns = self._looked_ns, time.time_ns()
+            has_failed = self.failed_writes.have_risen()
             for journal in (copy.journal for copy in self._copies()):
                 with suppress(OSError):
                     if is_full := journal.tier.is_full():
                         self._full_since_ns.setdefault(journal.name, before_ns)
                     since_ns = self._full_since_ns.get(journal.name)
+                    if has_failed:
+                        since_ns = (since_ns or before_ns) - LONGEST_WRITE_NS
                     if since_ns and _has_changed(journal, since_ns):
                         journal.mark(Mark.FILLED)
                     if not is_full:
@@ -83,7 +96,9 @@ def _has_changed(journal: Journal, since_ns: int) -> bool:
     with opened(journal.data, DIRECTORY) as local:
         submounts = journal.header.holes if journal.header else ()
         entries = scan(local, 1, lambda path: path not in submounts).values()
-    return any(entry.ctime_ns > since_ns - FINE_TICK_S * 10**9 for entry in entries)
+    deleted = processes.deleted_files_in(journal.header.shared) if journal.header else ()
+    times_ns = chain((entry.ctime_ns for entry in entries), (one.st_ctime_ns for one in deleted))
+    return any(time_ns > since_ns - FINE_TICK_S * 10**9 for time_ns in times_ns)
 
 
 def repeat(work: Callable[[], None], stopping: threading.Event) -> None:

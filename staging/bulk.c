@@ -4,6 +4,7 @@
  * It only ever reports success. Whatever it could not do, Python does again and explains.
  */
 #define _GNU_SOURCE
+#include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -68,13 +69,29 @@ static bool look(const struct batch *batch, int index)
                  answer) == 0;
 }
 
-/* Those that attributes.py carries. */
+/* Whether its NFS 4 ACL may say more than its mode does. A name such as OWNER@ ends with the @. */
+static bool may_have_nfs4_acl(int file)
+{
+    uint32_t words[256];
+    ssize_t length = fgetxattr(file, "system.nfs4_acl", words, sizeof words);
+    for (size_t at = 1, count = length < 0 ? 0 : length / 4; at + 4 <= count;) {
+        size_t name_bytes = ntohl(words[at + 3]);
+        const char *name = (const char *)(words + at + 4);
+        if (!name_bytes || name_bytes > 4 * (count - at - 4) || name[name_bytes - 1] != '@')
+            return true;
+        at += 4 + (name_bytes + 3) / 4;
+    }
+    return length < 0 && errno == ERANGE;
+}
+
+/* Those that attributes.py carries, or refuses. */
 static bool has_attributes(int file)
 {
     char names[1024];
     ssize_t length = flistxattr(file, names, sizeof names);
     for (ssize_t at = 0; at < length; at += strlen(names + at) + 1)
-        if (!strncmp(names + at, "user.", 5) || !strncmp(names + at, "system.posix_acl", 16))
+        if (!strncmp(names + at, "user.", 5) || !strncmp(names + at, "system.posix_acl", 16) ||
+            (!strcmp(names + at, "system.nfs4_acl") && may_have_nfs4_acl(file)))
             return true;
     return length < 0 && errno == ERANGE;
 }

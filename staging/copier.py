@@ -81,7 +81,7 @@ def _make_mount_points(local: int, submounts: Submounts) -> None:
 def copy_file(source: int, target: int, mover: Mover, hashed: bool = True) -> tuple[Entry, str]:
     entry = look_at(source)
     digest = mover.copy(source, entry, target, hashed=hashed)
-    attributes.give_to_copy(target, attributes.read(source))
+    attributes.give_to_copy(target, attributes.for_a_copy(source))
     set_attributes(target, entry, entry._replace(mode=0, gid=os.getegid()))
     return entry, digest
 
@@ -140,7 +140,7 @@ def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name
 def _copy_attributes(shared: int, local: int, path: str) -> None:
     """Call it after the directory is filled, so that its files do not inherit a default ACL."""
     with suppress(OSError), opened(path, DIRECTORY, shared) as source:
-        if found := attributes.read(source):
+        if found := attributes.for_a_copy(source):
             with opened(path, DIRECTORY, local) as target:
                 attributes.give_to_copy(target, found)
                 os.fchmod(target, look_at(target).mode | 0o700)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from staging import attributes
 from staging.contents import Mover
 from staging.errors import StagingError
 from staging.linux import DIRECTORY, opened
@@ -30,6 +31,8 @@ def real(path: Path, directories: Sequence[Staged]) -> Path:
 
 def move_file(old: Path, new: Path) -> None:
     """Moves a file by copying it. It is renamed first, so that only one of two jobs can take it."""
+    if attributes.has_nfs4_acls(str(old)):
+        raise StagingError("a copy would lose its ACL")
     taken, temp = (one.with_name(f"{TEMPORARY}{os.urandom(8).hex()}") for one in (old, new))
     old.rename(taken)
     try:

@@ -43,6 +43,8 @@ class Mark(StrEnum):
     """The copy was synced to disk after the job's last write, so a power cut cannot damage it."""
     FILLED = "filled"
     """The tier was seen full, so the job's writes may have failed."""
+    CLEANED = "cleaned"
+    """Something other than the job deleted files from the copy."""
     RELEASED = "released"
     """The process that kept it between job steps no longer needs it."""
     SUPERSEDED = "superseded"
@@ -135,8 +137,8 @@ class Journal:
 
     def is_whole(self) -> bool:
         """False if something, such as a site's clean-up, has been deleting from the folder."""
-        needed = self.folder / "header.json", self.baseline
-        return all(map(Path.exists, needed)) and self.has_oldest_file()
+        needed = self.folder / "header.json", self.baseline, self._oldest_file
+        return all(map(Path.exists, needed)) and not self.has(Mark.CLEANED)
 
     def has_oldest_file(self) -> bool:
         return self._oldest_file.exists()

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from staging import linux, view
-from staging.calls import seccomp
+from staging.calls import failed_writes, seccomp
 from staging.calls.listener import Listener
 from staging.linux import close_all_but, on_interrupt
 from staging.outcome import Outcome
-from staging.plan import Plan, needs_held_calls
+from staging.plan import Directory, Plan, needs_held_calls
 from staging.stage import Stage
 from staging.supervisor import UNSAVED_STATUS, Supervisor
 from staging.view import Mount, Mounter
@@ -36,7 +36,7 @@ class RunResult(NamedTuple):
 
 def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> RunResult:
     """It forks, takes over signals and reaps children, so it needs a process of its own."""
-    supervisor, mounter, calls = _fork_job(command, holds_calls=needs_held_calls(plan.directories))
+    supervisor, mounter, calls = _fork_job(command, plan.directories)
     stage = Stage(plan, f"run-{os.getpid()}-{os.urandom(2).hex()}", say)
     try:
         stage.prepare(mounter, calls)
@@ -62,11 +62,11 @@ def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> RunRe
 
 
 def _fork_job(
-    command: Sequence[str], *, holds_calls: bool
+    command: Sequence[str], directories: Sequence[Directory]
 ) -> tuple[Supervisor, Mounter | None, socket.socket | None]:
     ways = (way for way in (_unshare_mounts, _unshare_as_self) if _works(way))
     unshare = next(ways, None)
-    flags = seccomp.usable_flags() if unshare and holds_calls else 0
+    flags = seccomp.usable_flags() if unshare and needs_held_calls(directories) else 0
     to_mounter, for_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
     to_listener, for_listener = socket.socketpair(type=socket.SOCK_SEQPACKET)
     waiting, env_pipe = os.pipe()
@@ -79,7 +79,8 @@ def _fork_job(
                 unshare()
                 mounter_pid = _fork_helper(partial(_serve_mounts, for_mounter), [for_mounter])
                 if flags:
-                    _hold_calls(flags, for_listener, mounter_pid)
+                    is_asked = all(one.is_asked for one in directories)
+                    _hold_calls(flags, for_listener, mounter_pid, is_asked)
             for_mounter.close()
             for_listener.close()
             _exec_job(command, waiting)
@@ -155,7 +156,7 @@ def _serve_mounts(link: socket.socket) -> None:
     view.serve(link, mount | {"unmount": mounts.unmount})
 
 
-def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int) -> None:
+def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int, is_asked: bool) -> None:
     """Starts the listener before installing the filter, or its own calls would be held too."""
     job, (ours, theirs) = os.getpid(), socket.socketpair()
 
@@ -163,11 +164,13 @@ def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int) -> None:
         _, (calls,), *_ = socket.recv_fds(theirs, 1, 1)
         listener = Listener(stage, os.geteuid(), [mounter_pid])
         listener.add_task(job, calls)
+        counter = failed_writes.counter(job)
         stage.send(b".")
+        listener.pass_on(counter, job)
         listener.run()
 
     _fork_helper(listen, [stage, theirs])
-    socket.send_fds(ours, [b"."], [calls := seccomp.install(flags)])
+    socket.send_fds(ours, [b"."], [calls := seccomp.install(flags, is_asked=is_asked)])
     os.close(calls)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_REMOUNT, MS_BIND, MS_MOVE, MS_REC, MS_SLAVE = 0x20, 0x1000, 0x2000, 0x4000, 0x80000
 PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 36, 38
-CAP_SYS_PTRACE, CAP_SYS_ADMIN = 19, 21
+CAP_DAC_OVERRIDE, CAP_SYS_PTRACE, CAP_SYS_ADMIN = 1, 19, 21
 AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_STATX_FORCE_SYNC = 0x100, 0x1000, 0x2000
 
 _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
@@ -34,6 +34,12 @@ LONG_PATH_CHARS, NAMES_AT_A_TIME = 900, 12
 def _check(result: int, path: str | None = None) -> None:
     if result < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+
+
+def syscall(*arguments: int | bytes) -> int:
+    words = (ctypes.c_long(one) if isinstance(one, int) else one for one in arguments)
+    _check(result := _libc.syscall(*words))
+    return int(result)
 
 
 def unshare(flags: int) -> None:
@@ -99,13 +105,21 @@ def repeat_call(thread: int) -> None:
 
 def is_one_open_file(pid: int, other_pid: int, descriptor: int, other_descriptor: int) -> bool:
     """As after `dup` or `fork`. Only on x86-64."""
-    kcmp = 312, pid, other_pid, 0, descriptor, other_descriptor
-    _check(order := _libc.syscall(*map(ctypes.c_long, kcmp)))
-    return not order
+    kcmp = 312
+    return not syscall(kcmp, pid, other_pid, 0, descriptor, other_descriptor)
 
 
 def text_in(process: int, address: int) -> str:
     """The C string at that address in another process, if it is no longer than a path."""
+    return os.fsdecode(_memory(process, address).value)
+
+
+def bytes_in(process: int, address: int, length: int) -> bytes:
+    """At most a page of another process's memory."""
+    return _memory(process, address).raw[:length]
+
+
+def _memory(process: int, address: int) -> ctypes.Array[ctypes.c_char]:
     buffer, page = ctypes.create_string_buffer(4096), 4096
     ours = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), page - 1)
     # In two parts, as the next page may not be mapped.
@@ -113,15 +127,14 @@ def text_in(process: int, address: int) -> str:
     theirs = (ctypes.c_size_t * 4)(address, first, address + first, page - first)
     one, two, none = map(ctypes.c_ulong, (1, 2, 0))
     _check(_libc.process_vm_readv(process, ours, one, theirs, two, none))
-    return os.fsdecode(buffer.value)
+    return buffer
 
 
 def add_seccomp_filter(call: int, flags: int, program: bytes) -> int:
     """`call` is the number of seccomp() on this architecture."""
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
-    _check(result := _libc.syscall(*map(ctypes.c_long, (call, 1, flags)), header))
-    return int(result)
+    return syscall(call, 1, flags, header)
 
 
 def set_command_line(text: str) -> None:
@@ -154,10 +167,12 @@ def acting_as(uid: int, gid: int, capability: int) -> Iterator[None]:
 
 
 @contextmanager
-def without_capabilities() -> Iterator[None]:
+def with_only(*wanted: int) -> Iterator[None]:
+    """Acts with these capabilities, and no others."""
     header, capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
     _check(_libc.capget(header, capabilities))
-    effective, capabilities[0], capabilities[3] = (capabilities[0], capabilities[3]), 0, 0
+    effective = capabilities[0], capabilities[3]
+    capabilities[0], capabilities[3] = sum(1 << one for one in wanted), 0
     _check(_libc.capset(header, capabilities))
     try:
         yield

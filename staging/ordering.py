@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import NamedTuple
 
 from staging.listing import Entry
@@ -11,7 +12,27 @@ MARKER_BYTES = 512
 SINGLE_WRITE_NS = 20_000_000
 _NUMBERS = re.compile("[0-9]+")
 
-Moment = tuple[int, int]
+# Enough for the calls between two flushes, at a few hundred bytes each.
+MOST_CALLS = 50_000
+
+Moment = tuple[int, int, int]
+
+
+class CallOrder:
+    """The order of a job's latest calls. File times cannot show it within one clock tick."""
+
+    def __init__(self) -> None:
+        self._turns: dict[str, int] = {}
+        self._older: dict[str, int] = {}
+        self._counter = count(1)
+
+    def note(self, path: str) -> None:
+        if len(self._turns) >= MOST_CALLS:
+            self._older, self._turns = self._turns, {}
+        self._turns[path] = next(self._counter)
+
+    def turn_of(self, path: str) -> int:
+        return self._turns.get(path) or self._older.get(path, 0)
 
 
 class SaveStep(NamedTuple):
@@ -32,14 +53,14 @@ class SaveStep(NamedTuple):
         return self.is_marker or self.is_append or self.is_tree
 
 
-def moment_of(entry: Entry, *, is_new: bool) -> Moment:
-    """When the job made the change. Within one clock tick, the lower inode is the older.
+def moment_of(entry: Entry, turn: int, *, is_new: bool) -> Moment:
+    """When the job made the change. Within one clock tick, its `turn` decides, or else its inode.
 
     A new file counts from its creation, unless it was renamed, because markers may refer to its
     first rows.
     """
     is_as_born = is_new and entry.birth_ns and entry.ctime_ns == entry.mtime_ns
-    return entry.birth_ns if is_as_born else entry.ctime_ns, entry.inode
+    return entry.birth_ns if is_as_born else entry.ctime_ns, turn, entry.inode
 
 
 def is_marker(entry: Entry) -> bool:

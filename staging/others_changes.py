@@ -63,6 +63,7 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
             mover.check()
             if staged.saving is not saving or staged.directory.path != top:
                 return
+            staged.start_watch_again()
             copier = _ChangeCopier(staged, saving, shared, local, mover)
             try:
                 for path in sorted(due, key=lambda p: (_is_marker(due[p]), due[p].ctime_ns)):

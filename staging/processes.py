@@ -16,6 +16,7 @@ STOP_TIMEOUT_S = 5
 # The numbers of clone, clone3 and vfork.
 _FORKS = (b"56", b"435", b"58") if os.uname().machine == "x86_64" else (b"220", b"435")
 _WRITABLE_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ (\d+) ", re.MULTILINE)
+_WATCHED = re.compile(rb"^inotify wd:\w+ ino:(\w+)", re.MULTILINE)
 _MAPPED_PATH = re.compile(rb"^(?:\S+ +){5}(/.*)$", re.MULTILINE)
 
 
@@ -66,6 +67,25 @@ def is_open_for_writing(path: str, entry: Entry) -> bool:
             if is_written and (found := descriptor.stat()).st_ino == entry.inode:
                 return os.minor(found.st_dev) == entry.device >> 32
     return False
+
+
+def deleted_files_in(top: str) -> Iterator[os.stat_result]:
+    """The deleted files that this user's processes still have open below that path."""
+    for descriptor in (one for pid in own_pids() for one in Path(f"/proc/{pid}/fd").glob("*")):
+        with suppress(OSError):
+            if os.readlink(descriptor).startswith(f"{top}/") and not descriptor.stat().st_nlink:
+                yield descriptor.stat()
+
+
+def watched_inodes(pid: int) -> set[int]:
+    """What it watches with inotify, on any file system."""
+    inodes: set[int] = set()
+    for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
+        with suppress(OSError):
+            if os.readlink(descriptor) == "anon_inode:inotify":
+                watches = _WATCHED.findall(_read(f"{pid}/fdinfo/{descriptor.name}"))
+                inodes.update(int(inode, 16) for inode in watches)
+    return inodes
 
 
 def inodes_mapped_for_writing() -> set[int]:

@@ -12,17 +12,21 @@ from pathlib import Path
 from staging import crossing, others_changes, processes, saving
 from staging.background import TierWatch
 from staging.baseline import Record
-from staging.calls.needs import ON_THE_SHARED_SIDE, Action, CopyState, Need
+from staging.calls.needs import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
 from staging.contents import Mover
 from staging.copier import copy_file
 from staging.errors import StagingError
 from staging.journal import Mark
 from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import look_at
+from staging.ordering import CallOrder
 from staging.plan import MOST_DIRECTORIES, Role
 from staging.stage_in import record_of
 from staging.staged import CHANGED_MEANWHILE, Staged
 from staging.view import MESSAGE_BYTES, Mounter
+
+# With these, we remove files from a copy ourselves.
+_REMOVING = (Action.MOVE, *ON_THE_SHARED_SIDE)
 
 
 @dataclass
@@ -34,23 +38,44 @@ class Restaging:
     mounter: Mounter | None
     mover: Mover
     tiers: TierWatch
+    order: CallOrder
 
     def serve(self, link: socket.socket, lock: threading.Lock) -> None:
         with suppress(OSError), link:
-            while message := link.recv(MESSAGE_BYTES):
-                need, answer = Need(*json.loads(message)), False
+            while (received := socket.recv_fds(link, MESSAGE_BYTES, 1))[0]:
+                need, answer = Need(*json.loads(received[0])), False
+                if need.action in UNANSWERED:
+                    self._note(need, received[1])
+                    continue
                 if need.action == Action.UNSTAGE_IF_SHARED:  # frequent, so do not wait for a flush
                     answer = self._is_shared(need)
                 elif need.action == Action.CHECK_TIERS:
                     self.tiers.look()
                 else:
                     with lock, suppress(OSError, StagingError):
-                        answer = self._carry_out(need)
+                        try:
+                            answer = self._carry_out(need)
+                        finally:
+                            for one in self.all if need.action in _REMOVING else ():
+                                one.start_watch_again()
                 self.tell(link, answer)
 
     def tell(self, link: socket.socket, answer: bool) -> None:
         places = [s.as_place() for s in self.all if s.state and not s.directory.shown_at]
         link.send(json.dumps([answer, places]).encode())
+
+    def _note(self, need: Need, descriptors: list[int]) -> None:
+        if need.action == Action.CHANGES:
+            self.order.note(need.path)
+        elif need.action == Action.COUNTER:
+            for descriptor in descriptors:
+                self.tiers.failed_writes.add(descriptor, int(need.other))
+        self.tiers.failed_writes.are_expected |= need.action == Action.OPENS_DEV_FULL
+        for watch in (one.copy.removals for one in self.all if one.copy and one.copy.removals):
+            watch.is_blind |= need.action == Action.REMOVES_UNSEEN
+            if need.action == Action.REMOVES:
+                inode, birth_ns = map(int, need.other.split())
+                watch.note_removed((inode, birth_ns))
 
     def _at(self, path: str) -> Staged:
         if found := [one for one in self.all if one.state and str(one.directory.path) == path]:
@@ -59,13 +84,18 @@ class Restaging:
 
     def _is_shared(self, need: Need) -> bool:
         with suppress(StagingError):
-            if (staged := self._at(need.place)).directory.role is Role.IN:
+            staged = self._at(need.place)
+            if not need.path:
+                return not staged.has_to_stay
+            if staged.directory.role is Role.IN:
                 changed = [
                     path for path in (need.path, Path(need.path).parent) if os.path.exists(path)
                 ]
                 return any(os.access(path, os.W_OK) for path in changed)
             if staged.saving and not staged.has_to_stay:
                 known = staged.saving.baseline.records.get(os.path.relpath(need.path, need.place))
+                if known and known.local.is_directory:
+                    return known.shared is not None  # it was there before the job
                 return known is not None and not known.is_new
         return False
 
@@ -88,7 +118,8 @@ class Restaging:
             why = need.why or "the job removes it"
             staged.outcome.harm = f"{why}, which a copy that is in use cannot follow"
         elif need.action == Action.SAVE_EARLY and not os.path.exists(need.path):
-            saving.save_early([one.saving for one in self.all if one.saving], self.tiers.look, bool)
+            savings = [one.saving for one in self.all if one.saving]
+            saving.save_early(savings, self.tiers.look_for_damage, bool)
         elif need.action == Action.MOVE:
             crossing.move_file(*(crossing.real(Path(p), self.all) for p in (need.path, need.other)))
         elif need.action == Action.MOVE_FOLDER:
@@ -111,7 +142,7 @@ class Restaging:
 
     def _save_all(self) -> None:
         """Not for a job that will fail: each such flush would leave more versions of its files."""
-        self.tiers.look()  # a write may have failed a moment ago
+        self.tiers.look_for_damage()  # a write may have failed a moment ago
         savings = [one.saving for one in self.all if one.saving]
         if any(one.is_damaged or one.conflicts for one in savings):
             raise StagingError("its files cannot be saved under their own names")

@@ -15,11 +15,13 @@ from staging.baseline import Baseline, Record
 from staging.changes import Changes, at_one_moment, find_changes, readable_listing
 from staging.contents import Mover
 from staging.errors import StagingError, cause
-from staging.flusher import Flusher, Saved, Trust, flush
+from staging.file_saver import Saved, Trust
+from staging.flusher import Flusher, flush
 from staging.journal import Journal, Mark
 from staging.lease import Lease, renewed
 from staging.linux import DIRECTORY, opened
 from staging.listing import Entry, Listing, look_at
+from staging.ordering import CallOrder
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
 from staging.shared_dir import ASIDE, SharedDir
@@ -35,11 +37,17 @@ class Saving:
     """Saves one staged output, and keeps the state between its flushes."""
 
     def __init__(
-        self, journal: Journal, baseline: Baseline, outcome: Outcome, mover: Mover
+        self,
+        journal: Journal,
+        baseline: Baseline,
+        outcome: Outcome,
+        mover: Mover,
+        order: CallOrder | None = None,
     ) -> None:
         assert journal.header
         self.journal, self.baseline, self.outcome = journal, baseline, outcome
         self.header, self._mover = journal.header, mover
+        self._order = order or CallOrder()
         self.lease = Lease(Path(self.header.shared), journal.run)
         self.conflicts: list[str] = []
         """The conflicts of all its flushes so far."""
@@ -119,6 +127,7 @@ class Saving:
                 mover=self._mover,
                 trust=trust,
                 listed_ns=listed_ns,
+                turn_of=lambda name: self._order.turn_of(f"{path}/{name}"),
             )
             try:
                 yield flusher

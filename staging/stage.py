@@ -18,6 +18,7 @@ from staging.errors import StagingError, cause
 from staging.journal import RUN_VARIABLE, Mark
 from staging.lease import Lease
 from staging.linux import DIRECTORY, opened
+from staging.ordering import CallOrder
 from staging.outcome import Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Plan, Role
@@ -51,6 +52,7 @@ class Stage:
         self._deadline = time.monotonic() + plan.patience_s
         # Held by whatever saves or mounts while the job runs.
         self._lock = threading.Lock()
+        self._call_order = CallOrder()
         logs = mount_list.files_being_written()
         self._all = [
             Staged(one, mount_list.submounts_in(one, plan.directories, logs))
@@ -82,7 +84,9 @@ class Stage:
             self._mount(mounter, self._all)
         self._deadline = 0
         self._tiers = background.TierWatch(self._written_copies)
-        self._restaging = Restaging(self._all, self._stage_now, mounter, self._mover, self._tiers)
+        self._restaging = Restaging(
+            self._all, self._stage_now, mounter, self._mover, self._tiers, self._call_order
+        )
         if calls:
             self._restaging.tell(calls, False)
 
@@ -139,14 +143,16 @@ class Stage:
                 self._calls.shutdown(socket.SHUT_RDWR)
             for thread in threads:
                 thread.join()
+            self._tiers.look_for_damage()
 
     def save_early(self, is_due: background.IsDue = bool) -> bool:
         """Returns whether the shared directories now match a recent state of the copies."""
         with self._lock, suppress(OSError, StagingError):  # the final flush will report it
             for copy in self._written_copies() if is_due is bool else ():
-                copy.shrink_claim()
+                with suppress(PermissionError):
+                    copy.look_over()
             early = [s.saving for s in self._all if s.saving and s.directory.saves_early]
-            return not early or saving.save_early(early, self._tiers.look, is_due)
+            return not early or saving.save_early(early, self._tiers.look_for_damage, is_due)
         return False
 
     def stop_saving(self) -> None:
@@ -282,6 +288,8 @@ class Stage:
                 raise StagingError(f"{next(iter(staged.submounts))} in it needs a mount of its own")
             staged.shared = os.open(one.path, DIRECTORY)
             copy = staged.copy = stage_in.copy_from(staged.shared)
+            if copy.removals:
+                copy.removals.is_blind = not can_fetch
         except (OSError, StagingError) as error:
             is_late = mover is self._staging_in and mover.cancelled.is_set()
             self._give_up(staged, "copying it took too long" if is_late else cause(error))
@@ -292,7 +300,9 @@ class Stage:
         )
         if copy.baseline:
             copy.journal.mark(Mark.ALIVE)
-            staged.saving = Saving(copy.journal, copy.baseline, staged.outcome, self._mover)
+            staged.saving = Saving(
+                copy.journal, copy.baseline, staged.outcome, self._mover, self._call_order
+            )
 
     def _stage_now(self, staged: Staged) -> None:
         self._stage_in(staged, self._mover)

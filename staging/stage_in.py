@@ -5,13 +5,14 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from staging import attributes, lease, linux, shared_dir
 from staging.baseline import Baseline, Record
 from staging.cache import Cache, Seal, key_for, outline_of
+from staging.clean_ups import InputWatch, RemovalWatch
 from staging.contents import Mover
 from staging.copier import Copied, copy_tree
 from staging.errors import StagingError
@@ -38,12 +39,18 @@ class Copy:
     most_bytes: int = 0
     """What it was expected to grow to."""
     lease: Lease | None = None
+    input_watch: InputWatch | None = None
+    removals: RemovalWatch | None = None
 
-    def shrink_claim(self) -> None:
-        """Reduces the reservation by what has been written, so that it is not counted twice."""
-        if self.claim:
-            with opened(self.journal.data, DIRECTORY) as local:
-                self.claim.set(self.most_bytes - space_for(scan(local, 1)))
+    def look_over(self) -> None:
+        """Looks for a clean-up, and reduces the reservation by what has been written."""
+        if self.claim and self.removals:
+            self.claim.set(self.most_bytes - space_for(self.removals.look()))
+
+    def look_for_clean_up(self) -> None:
+        with suppress(OSError):
+            if self.removals and self.removals.may_be_cleaned():
+                self.removals.look()
 
     def discard(self) -> None:
         self.release_claim()
@@ -92,6 +99,11 @@ class StageIn:
                     times = (entry.mtime_ns for entry in listing.values() if entry.is_file)
                     copy.journal.add_oldest_file(min(times, default=time.time_ns()))
                 copy.journal.begin(self._header(shared))
+                if role is not Role.IN:
+                    records = copy.baseline.records.values() if copy.baseline else ()
+                    copy.removals = RemovalWatch(copy.journal, (one.local for one in records))
+                elif self.is_mounted:
+                    copy.input_watch = InputWatch(copy.journal, listing)
         except BaseException:
             if self._lease:
                 self._lease.release()

@@ -9,6 +9,7 @@ from pathlib import Path
 from staging.cache import outline_of
 from staging.calls.needs import CopyState, JobDirectory
 from staging.changes import readable_listing
+from staging.journal import Mark
 from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, scan
 from staging.outcome import Outcome
@@ -80,10 +81,21 @@ class Staged:
         return copied != outline_of(scan(self.shared, LOOKING_THREADS, is_wanted, afresh=True))
 
     def note_clean_up(self) -> None:
-        """For an input that the job has been using until now."""
-        is_used = self.state and self.directory.role is Role.IN
-        if is_used and self.copy and not self.copy.journal.has_oldest_file():
+        """For an input or scratch directory that the job has been using until now."""
+        if not (self.state and (copy := self.copy)) or self.directory.role is Role.OUT:
+            return
+        if self.directory.role is Role.SCRATCH:
+            is_cleaned = copy.journal.has(Mark.CLEANED)
+        else:
+            watch = copy.input_watch
+            is_cleaned = watch.has_changed() if watch else not copy.journal.has_oldest_file()
+        if is_cleaned:
             self.outcome.harm = f"something deleted files from its copy on {self.outcome.tier}"
+
+    def start_watch_again(self) -> None:
+        """Call it when we remove files from the copy ourselves."""
+        if self.copy and self.copy.removals:
+            self.copy.removals.start_again()
 
     def has_files_that_are_never_saved(self) -> bool:
         """The job would miss them in the shared directory. A socket is one."""

@@ -19,6 +19,9 @@ from staging.plan import MIB
 AREA_PREFIX = "slurmfit-"
 # Left free for journals, and for whatever else uses the tier.
 SPARE_SHARE, SPARE_INODES = 0.02, 8
+# An output leaves its tier while this much is free, or this share of a small tier. That is more
+# than other jobs can write before we have noticed, and paused the job.
+MARGIN_BYTES, MARGIN_SHARE = 2048 * MIB, 0.1
 # Any user can lock a tier. After this long, we count the claims without the lock.
 LOCK_TIMEOUT_S = 3
 
@@ -117,6 +120,12 @@ class Tier:
         with opened(self.path, DIRECTORY) as descriptor:
             try_lock(descriptor, LOCK_TIMEOUT_S)
             return RoomClaim(self.area / "claims", size) if size <= self.room() else None
+
+
+def is_filling(path: str) -> bool:
+    disk = os.statvfs(path)
+    margin = min(MARGIN_BYTES, MARGIN_SHARE * disk.f_blocks * disk.f_frsize)
+    return disk.f_bavail * disk.f_frsize < margin or is_nearly_full(path)
 
 
 def is_nearly_full(path: str) -> bool:

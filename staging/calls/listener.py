@@ -1,7 +1,7 @@
 """Answers a job's held system calls, from a separate process in the job's mount namespace.
 
-It changes no file, but sends requests to the job's `Stage`. It outlives the job. If the `Stage` has
-gone, or anything fails, each call continues as usual.
+It changes no named file, but sends requests to the job's `Stage`. It outlives the job. If the
+`Stage` has gone, or anything fails, each call continues as usual.
 """
 
 import json
@@ -12,12 +12,12 @@ import signal
 import socket
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from staging import linux, processes
+from staging import attributes, linux, processes
 from staging.calls import open_files, seccomp, tracee
 from staging.calls.needs import (
     ON_THE_SHARED_SIDE,
@@ -30,11 +30,13 @@ from staging.calls.needs import (
 )
 from staging.calls.numbers import CALLS, Kind, start_of
 from staging.calls.unstaged_inputs import UnstagedInputs
+from staging.clean_ups import identity
 from staging.errors import StagingError, cause
-from staging.linux import path_to
+from staging.linux import DIRECTORY, opened, path_to
+from staging.listing import look_at, scan
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
-from staging.tiers import is_nearly_full
+from staging.tiers import is_filling, is_nearly_full
 
 MESSAGE_BYTES = 1 << 20
 # Before Linux 5.8 there is no event when a filter's last process exits, so we poll.
@@ -44,6 +46,7 @@ ROOM_TIMEOUT_S = 30
 # Writes to an open file are not held, so we also look at the tiers this often.
 ROOM_EVERY_MS, ROOM_PAUSE_FACTOR = 100, 20
 _NO_LINK = os.O_NOFOLLOW | os.O_EXCL
+_FOLLOWING = (Kind.CHDIR, Kind.CHANGE, Kind.WATCH)
 _OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
 
 
@@ -63,6 +66,7 @@ class Listener:
         """The call that we have yet to answer, and its filter."""
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self._filters: set[int] = set()
+        self._has_counter = False
         self.when_ready(stage.fileno(), lambda events: self._receive())
 
     def when_ready(self, descriptor: int, handle: Callable[[int], object]) -> None:
@@ -79,6 +83,14 @@ class Listener:
             seccomp.wake_on_this_cpu(calls)
             self._filters.add(calls)
             self.when_ready(calls, lambda events: self._handle_call(calls, events))
+
+    def pass_on(self, counter: int | None, pid: int) -> None:
+        """The first counter stays open here too, since closing the last one takes a while."""
+        if counter is not None:
+            self._tell(Need(Action.COUNTER, "", other=str(pid)), [counter])
+            if self._has_counter:
+                os.close(counter)
+            self._has_counter = True
 
     def run(self) -> None:
         """Blocks all signals: the job's own signal handlers may need us to save files."""
@@ -97,7 +109,7 @@ class Listener:
         began = time.monotonic()
         for place in [one for one in self._places if one.is_mounted and one.role == Role.OUT]:
             with suppress(Exception):
-                if is_nearly_full(place.path) and self._job():
+                if is_filling(place.path) and self._job():
                     self._unstage(Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL), place, 0)
         pause_s = ROOM_PAUSE_FACTOR * (time.monotonic() - began)
         self._room_due = began + max(pause_s, ROOM_EVERY_MS / 2000)
@@ -127,12 +139,18 @@ class Listener:
         """Returns whether the call has been carried out."""
         call, arguments, thread = CALLS[notice.number], notice.arguments, notice.thread
         flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
-        texts = [linux.text_in(thread, arguments[text or 0]) for _, text in call.paths]
-        starts = [start_of(thread, None if at is None else arguments[at]) for at, _ in call.paths]
-        with self._as_the_user():
-            named = [_named(thread, *pair) for pair in zip(starts, texts, strict=True)]
-            if self._follows_link(call.kind, flags, named[-1].path):
-                named = [_named(thread, "", os.path.realpath(named[-1].path))]
+        if call.kind is Kind.SET_ATTRIBUTE and not _sets_nfs4_acl(thread, *arguments[1:4]):
+            return False
+        removes = call.kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME)
+        try:
+            named = self._paths_of(notice, flags)
+            self._report(call.kind, named[-1].path, removes)
+        except OSError:
+            named = []
+        if removes and not (named and self._may_ask(thread)):
+            self._tell(Need(Action.REMOVES_UNSEEN, ""))
+        if not named:
+            return False
         owners = filter(None, (owner_of(one.path, self._places) for one in named))
         full = [one for one in owners if one.role != Role.IN and is_nearly_full(one.path)]
         if full:  # this call may free some room, and so hide that a write has failed
@@ -146,16 +164,40 @@ class Listener:
             self._make_room(full[0], thread)
         return False
 
+    def _paths_of(self, notice: seccomp.Notice, flags: int) -> list[CallPath]:
+        call, arguments, thread = CALLS[notice.number], notice.arguments, notice.thread
+        texts = ["" if at is None else linux.text_in(thread, arguments[at]) for _, at in call.paths]
+        starts = [start_of(thread, None if at is None else arguments[at]) for at, _ in call.paths]
+        with self._as_the_user():
+            if call.paths[0][1] is None:  # it names an open file
+                texts = [os.readlink(starts[0])]
+            named = [_named(thread, *pair) for pair in zip(starts, texts, strict=True)]
+            if self._follows_link(call.kind, flags, named[-1].path):
+                return [_named(thread, "", os.path.realpath(named[-1].path))]
+        return named
+
+    def _report(self, kind: Kind, path: str, removes: bool) -> None:
+        """Tells the `Stage` what it could not see in the copy later."""
+        if path == "/dev/full":
+            self._tell(Need(Action.OPENS_DEV_FULL, ""))
+        if not (owner := owner_of(path, self._places)):
+            return
+        if removes:
+            with suppress(FileNotFoundError), opened(path, os.O_PATH | os.O_NOFOLLOW) as file:
+                self._tell(Need(Action.REMOVES, "", other="{} {}".format(*identity(look_at(file)))))
+        if owner.role == Role.OUT and kind not in (Kind.REMOVE, Kind.RMDIR, Kind.CHDIR, Kind.LOCK):
+            self._tell(Need(Action.CHANGES, "", path))
+
     def _as_the_user(self) -> AbstractContextManager[None]:
         """Drops our capabilities, as a path could lead through another user's /proc/PID.
 
         They are kept for root's jobs, whose /proc/PID cannot be read without them.
         """
-        return linux.without_capabilities() if self._uid else nullcontext()
+        return linux.with_only() if self._uid else nullcontext()
 
     def _follows_link(self, kind: Kind, flags: int, path: str) -> bool:
         """This costs a stat, so it is checked only if the owner did not ask for some copy."""
-        follows = kind in (Kind.CHDIR, Kind.CHANGE) or (kind is Kind.OPEN and not flags & _NO_LINK)
+        follows = kind in _FOLLOWING or (kind is Kind.OPEN and not flags & _NO_LINK)
         return follows and not all(one.is_asked for one in self._places) and os.path.islink(path)
 
     def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
@@ -218,11 +260,12 @@ class Listener:
         return is_mv and not self._copy_would_differ(need)
 
     def _copy_would_differ(self, need: Need) -> bool:
-        """Whether a copy of the renamed file would miss writes to an open descriptor or link."""
+        """Whether a copy of the renamed file would lose an ACL, or miss writes to the old one."""
         if not need.other:
             return False
         found = os.lstat(need.other)
-        return self._uses(need.other) or (stat.S_ISREG(found.st_mode) and found.st_nlink > 1)
+        has_links = stat.S_ISREG(found.st_mode) and found.st_nlink > 1
+        return has_links or self._uses(need.other) or attributes.has_nfs4_acls(need.other)
 
     def _unstage(self, need: Need, place: JobDirectory, thread: int) -> None:
         """Unstages a directory, unless a process would go on writing to the copy."""
@@ -231,7 +274,8 @@ class Listener:
             # A removed directory accepts no new files.
             if not need.why and not os.listdir(place.path):
                 return False
-            return self._uses(place.path, but=list(place.submounts)) or self._has_containers()
+            is_open = self._uses(place.path, but=list(place.submounts))
+            return is_open or self._has_containers() or self._is_watched(place)
 
         if not need.why and os.listdir(place.path):  # the rmdir would fail anyway
             need = need._replace(is_harmful=False)
@@ -255,6 +299,8 @@ class Listener:
         caller = self._held[1].thread if self._held else 0
         paused = {thread for pid in self._job() for thread in processes.threads(pid)} - {caller}
         if any(map(processes.is_still_working, paused)) or self._has_containers():
+            return False
+        if self._is_watched(place):
             return False
         files = open_files.in_copy(place, self._pausable(), self._as_the_user)
         pids = {file.pid for file in files}
@@ -298,11 +344,13 @@ class Listener:
             time.sleep(0.1)
 
     def _ask(self, need: Need) -> bool:
-        if not self._stage:
-            return False
+        self._tell(need)
+        return self._stage is not None and self._receive()
+
+    def _tell(self, need: Need, descriptors: Sequence[int] = ()) -> None:
         with suppress(OSError):
-            self._stage.send(json.dumps(need).encode())
-        return self._receive()
+            if self._stage:
+                socket.send_fds(self._stage, [json.dumps(need).encode()], descriptors)
 
     def _receive(self) -> bool:
         """Each message holds an answer, and the job's directories as they now are."""
@@ -337,6 +385,13 @@ class Listener:
         """Whether the job runs a container, whose own mounts would not follow our changes."""
         return any(processes.mount_namespace(p) not in (self._view, None) for p in self._job())
 
+    def _is_watched(self, place: JobDirectory) -> bool:
+        """Whether a program such as `tail -f` waits for changes to the copy, and would get none."""
+        if not (watched := {one for pid in self._job() for one in processes.watched_inodes(pid)}):
+            return False
+        with opened(place.path, DIRECTORY) as top:
+            return any(entry.inode in watched for entry in scan(top, 1).values())
+
     def _uses(self, top: str, but: list[str] | None = None) -> bool:
         paths = {path for pid in self._job() for path in processes.paths_in_use(pid)}
         return any(f"{path}/".startswith(f"{top}/") for path in paths.difference(but or ()))
@@ -355,6 +410,11 @@ def _named(thread: int, start: str, text: str) -> CallPath:
         return CallPath(os.path.normpath(path), os.fstat(found).st_dev)
     finally:
         os.close(found)
+
+
+def _sets_nfs4_acl(thread: int, name: int, value: int, length: int) -> bool:
+    is_acl = linux.text_in(thread, name) == attributes.NFS4_ACL
+    return is_acl and attributes.is_more_than_a_mode(linux.bytes_in(thread, value, length))
 
 
 def _mode(thread: int, asked: int, need: Need) -> str:

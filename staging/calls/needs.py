@@ -1,6 +1,7 @@
 """What has to happen to a job's staged directories before one of its calls may go on."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
@@ -14,6 +15,7 @@ from staging.plan import ANY_NEW, LARGE_BYTES, Role
 SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY = (
     f"/proc/slurmfit-{one}" for one in ("now", "later", "in")
 )
+LOCK_NAME = re.compile(r"(^|[._-])(lock|lck|lockfile)$|-(journal|wal)$", re.IGNORECASE)
 NO_REPLACE, REMOVES_DIRECTORY = 1, 0x200
 
 
@@ -74,7 +76,8 @@ class Action(StrEnum):
     """Deletes a file that was left in place. The call goes on if it puts another there."""
     UNSTAGE = "unstage"
     UNSTAGE_IF_SHARED = "unstage if shared"
-    """Unstages if the job may write that path of an input, or the output had that file before."""
+    """Unstages if the job may write that path of an input, or the output had that path before.
+    With no path, it unstages unless that has been refused before."""
     REFUSED = "refused"
     """It should be unstaged, but the job is using the copy."""
     FAILED = "failed"
@@ -83,10 +86,26 @@ class Action(StrEnum):
     """Saves everything, with the job paused."""
     SAVE_EARLY = "save early"
     """Saves while the job runs. If a path is given, only if it is not saved yet."""
+    CHANGES = "changes"
+    """The job is about to make or change this path."""
+    REMOVES = "removes"
+    """The job is about to remove the file with this inode and birth time."""
+    REMOVES_UNSEEN = "removes unseen"
+    """It removes files in a container or a setuid program, where we cannot tell which."""
+    COUNTER = "counter"
+    """The message carries a counter of this process's failed writes."""
+    OPENS_DEV_FULL = "opens /dev/full"
 
 
 # These carry out the call in the shared directory, with the job paused and its files saved.
 ON_THE_SHARED_SIDE = (Action.MOVE_FOLDER, Action.LINK, Action.MOVE_LINK, Action.UNLINK)
+UNANSWERED = (
+    Action.CHANGES,
+    Action.REMOVES,
+    Action.REMOVES_UNSEEN,
+    Action.COUNTER,
+    Action.OPENS_DEV_FULL,
+)
 
 
 class Need(NamedTuple):
@@ -96,7 +115,7 @@ class Need(NamedTuple):
     place: str
     path: str = ""
     other: str = ""
-    """Where to move it; what is being renamed; or the mode and umask to make it with."""
+    """Where to move it; what is being renamed; the mode and umask; or other numbers."""
     why: str = ""
     is_crossing: bool = False
     """Without our help, the call would fail with EXDEV, as between two file systems."""
@@ -120,6 +139,9 @@ def needs_of(
     paths, last = [one.path for one in named], named[-1].path
     if last.startswith((SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY)):
         yield from _to_share(last, places)
+        return
+    if kind in (Kind.LOCK, Kind.WATCH, Kind.SET_ATTRIBUTE):
+        yield from _for_what_a_copy_lacks(kind, last, places)
         return
     keeps_others = kind is Kind.LINK or (kind is Kind.RENAME and flags == NO_REPLACE)
     if keeps_others and os.path.lexists(last):
@@ -151,6 +173,32 @@ def needs_of(
         if is_input or (kind is Kind.OPEN and _updates(last, flags)):
             why = f"the job changes {last}"
             yield Need(Action.UNSTAGE_IF_SHARED, owner.path, last, why=why, is_harmful=is_input)
+        if not is_input:
+            yield from _for_new_lock(kind, last, flags, owner)
+
+
+def _for_new_lock(kind: Kind, path: str, flags: int, owner: JobDirectory) -> Iterator[Need]:
+    """Unstages before the job makes a lock or a database, as others must be able to see it."""
+    why, (folder, name) = f"the job makes {path}, which may be a lock", os.path.split(path)
+    is_for_writing_only = flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND)
+    if kind is Kind.OPEN and flags & os.O_CREAT and not is_for_writing_only:
+        yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=why)
+    elif kind not in (Kind.REMOVE, Kind.RMDIR) and LOCK_NAME.search(name):
+        yield Need(Action.UNSTAGE_IF_SHARED, owner.path, folder, why=why)
+
+
+def _for_what_a_copy_lacks(kind: Kind, path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
+    """In a copy, a lock keeps nobody else out, a watch sees only the job, and NFS 4 ACLs fail."""
+    owner = owner_of(f"{path}/", places)
+    if not owner or path in owner.submounts:
+        return
+    if kind is Kind.SET_ATTRIBUTE:
+        if owner.role == Role.OUT:
+            why = f"the job gives {path} an NFS 4 ACL"
+            yield Need(Action.UNSTAGE, owner.path, why=why, is_harmful=True)
+    elif not owner.is_asked and (kind is Kind.WATCH or owner.role == Role.OUT):
+        why = f"the job {'locks' if kind is Kind.LOCK else 'watches'} {path}"
+        yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=why)
 
 
 def _to_enter(path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:

@@ -23,6 +23,8 @@ class Kind(StrEnum):
     WRITE = "write"
     CLOSE = "close"
     LOCK = "lock"
+    WATCH = "watch"
+    SET_ATTRIBUTE = "set attribute"
 
 
 class Call(NamedTuple):
@@ -32,7 +34,7 @@ class Call(NamedTuple):
     paths: tuple[tuple[int | None, int | None], ...]
     """For each path, the positions of its directory descriptor and of its string."""
     flags: int | None = None
-    """Which argument holds its flags, or a new directory's mode."""
+    """Which argument holds its flags, its command, or a new directory's mode."""
 
 
 _PLAIN, _AT, _OPEN_FILE = ((None, 0),), ((0, 1),), ((0, None),)
@@ -84,7 +86,11 @@ _TABLE = (
     (93, 55, Call(Kind.WRITE, _OPEN_FILE)),  # fchown
     (3, 57, Call(Kind.CLOSE, ())),  # close
     (73, 32, Call(Kind.LOCK, _OPEN_FILE)),  # flock
-    (72, 25, Call(Kind.LOCK, _OPEN_FILE)),  # fcntl, which blocks only for locks
+    (72, 25, Call(Kind.LOCK, _OPEN_FILE, 1)),  # fcntl, which blocks only for locks
+    (254, 27, Call(Kind.WATCH, ((None, 1),))),  # inotify_add_watch
+    (188, 5, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # setxattr
+    (189, 6, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # lsetxattr
+    (190, 7, Call(Kind.SET_ATTRIBUTE, _OPEN_FILE)),  # fsetxattr
 )
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
 

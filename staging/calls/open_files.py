@@ -13,15 +13,16 @@ from staging import linux, processes
 from staging.calls import seccomp
 from staging.calls.needs import JobDirectory
 from staging.calls.tracee import CHDIR, CLOSE, FCHDIR, Tracee
+from staging.contents import Mover
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, opened, path_to
+from staging.linux import DIRECTORY, NEW_FILE, opened, path_to
+from staging.listing import look_at
+from staging.shared_dir import TEMPORARY
 
 _POSITION_AND_FLAGS = re.compile(rb"pos:\s+(\d+)\s+flags:\s+(\d+)")
 # A shared mapping, and the rings of asynchronous I/O, go on using a file without its descriptor.
 _SHARED_MAPPING = re.compile(r"(?m)^\S+ ...s (?:\S+ +){3}(.*)$")
 _RINGS = ("/[aio]", "anon_inode:[io_uring]")
-# A program that waits for a file to change, such as `tail -f`, would go on watching the copy.
-_WATCHER = "anon_inode:inotify"
 # SQLite refuses to write once its path has another inode. A new database is still empty.
 _SQLITE = b"SQLite format 3\0"
 CWD = -1
@@ -37,6 +38,8 @@ class OpenFile(NamedTuple):
     position: int = 0
     twin: tuple[int, int] = (0, 0)
     """The pid and number of the first descriptor that shares its position, as after `fork`."""
+    deleted: int = 0
+    """Its inode, if it has no name any more. `path` is then the staged directory."""
 
     @classmethod
     def read(cls, pid: int, number: int, path: str) -> "OpenFile":
@@ -60,10 +63,31 @@ class OpenFile(NamedTuple):
             is_folder = stat.S_ISDIR(mode := os.fstat(found).st_mode)
             if os.readlink(path_to(found)) != self.path or not (is_folder or stat.S_ISREG(mode)):
                 raise StagingError("it is not a plain file or folder")
-            with opened(path_to(found), self.flags & ~(os.O_PATH | os.O_NOFOLLOW)) as new:
-                if self.position:
-                    _read_to_end(new) if is_folder else os.lseek(new, self.position, os.SEEK_SET)
+            with self.opened_like_this(found, is_folder) as new:
                 yield new
+
+    @contextmanager
+    def opened_like_this(self, file: int, is_folder: bool = False) -> Iterator[int]:
+        with opened(path_to(file), self.flags & ~(os.O_PATH | os.O_NOFOLLOW | os.O_TMPFILE)) as new:
+            if self.position:
+                _read_to_end(new) if is_folder else os.lseek(new, self.position, os.SEEK_SET)
+            yield new
+
+    @contextmanager
+    def copied(self) -> Iterator[int]:
+        """A file with this deleted one's content, and no name, in the directory at `path`."""
+        with ExitStack() as stack:
+            top = stack.enter_context(OpenFile(self.pid, CWD, self.path).reopened())
+            try:
+                new = stack.enter_context(opened(".", os.O_TMPFILE | os.O_RDWR, top))
+            except OSError:
+                name = f"{TEMPORARY}{os.urandom(8).hex()}"
+                new = stack.enter_context(opened(name, NEW_FILE, top))
+                os.unlink(name, dir_fd=top)
+            with opened(f"/proc/{self.pid}/fd/{self.number}", os.O_RDONLY) as old:
+                Mover().copy(old, entry := look_at(old), new, hashed=False)
+            os.fchmod(new, entry.mode & 0o777 | 0o600)
+            yield new
 
 
 def in_copy(
@@ -78,16 +102,20 @@ def in_copy(
     for pid in pids:
         for number in (CWD, *map(int, os.listdir(f"/proc/{pid}/fd"))):
             link = f"/proc/{pid}/cwd" if number == CWD else f"/proc/{pid}/fd/{number}"
-            if is_in_copy(path := os.readlink(link)) and os.stat(link).st_nlink:
-                file = OpenFile.read(pid, number, path)
+            if not is_in_copy(path := os.readlink(link)):
+                continue
+            file, facts = OpenFile.read(pid, number, path), os.stat(link)
+            if facts.st_nlink:
                 with as_user(), file.reopened() as same:
                     if file.flags & os.O_RDWR and os.pread(same, len(_SQLITE), 0) in (_SQLITE, b""):
                         raise StagingError("it may be a database")
-                twins = (other.twin for other in found if _share_a_position(file, other))
-                found.append(file._replace(twin=next(twins, (pid, number))))
-        has_files = any(file.pid == pid and file.number != CWD for file in found)
-        if has_files and _WATCHER in processes.paths_in_use(pid):
-            raise StagingError("it is watched")
+            elif stat.S_ISREG(facts.st_mode):
+                with as_user(), opened(link, os.O_RDONLY):
+                    file = file._replace(path=place.path, deleted=facts.st_ino)
+            else:
+                continue
+            twins = (other.twin for other in found if _share_a_position(file, other))
+            found.append(file._replace(twin=next(twins, (pid, number))))
         for path in _SHARED_MAPPING.findall(os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes())):
             if is_in_copy(path) or (path.startswith(_RINGS) and any(f.pid == pid for f in found)):
                 raise StagingError("it is mapped")
@@ -102,9 +130,12 @@ def tracee_of(pid: int) -> Tracee:
 def reopen_all(files: list[OpenFile], stack: ExitStack) -> dict[OpenFile, int]:
     """Once the copy is unmounted. Descriptors that shared one position go on sharing it."""
     new: dict[tuple[int, int], int] = {}
+    deleted = {file.deleted: file for file in files if file.deleted}
+    copies = {inode: stack.enter_context(file.copied()) for inode, file in deleted.items()}
     for file in files:
         if file.twin not in new:
-            new[file.twin] = stack.enter_context(file.reopened())
+            same = file.opened_like_this(copies[file.deleted]) if file.deleted else file.reopened()
+            new[file.twin] = stack.enter_context(same)
     return {file: new[file.twin] for file in files}
 
 

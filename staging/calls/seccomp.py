@@ -12,7 +12,9 @@ from typing import NamedTuple
 from staging import linux
 from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Kind
 
-HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR}
+HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE}
+HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH}
+_LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
@@ -34,8 +36,9 @@ class Notice(NamedTuple):
     arguments: list[int]
 
 
-def program() -> bytes:
-    """An `open` is held only if it could write."""
+def program(*, is_asked: bool) -> bytes:
+    """An `open` is held only if it could write, and an `fcntl` only if it locks."""
+    held = HELD if is_asked else HELD | HELD_IF_UNASKED
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():
@@ -43,7 +46,10 @@ def program() -> bytes:
         if call.kind is Kind.OPEN:
             test = [(_LOAD, 0, 0, 16 + 8 * (call.flags or 0)), (_IF_ANY_BIT, 0, 1, WRITING_FLAGS)]
             then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
-        rules += [(_IF_EQUAL, 0, len(then), number), *then] if call.kind in HELD else []
+        elif call.kind is Kind.LOCK and call.flags:
+            test = [(_IF_EQUAL, len(_LOCKING) - at, 0, one) for at, one in enumerate(_LOCKING)]
+            then = [(_LOAD, 0, 0, 16 + 8 * call.flags), *test, (_RETURN, 0, 0, _ALLOW), *then]
+        rules += [(_IF_EQUAL, 0, len(then), number), *then] if call.kind in held else []
     return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (_RETURN, 0, 0, _ALLOW)])
 
 
@@ -70,9 +76,9 @@ def usable_flags() -> int:
     return found[0] if found and CALLS else 0
 
 
-def install(flags: int) -> int:
+def install(flags: int, *, is_asked: bool) -> int:
     """Filters this process and its children. Returns the descriptor that reports their calls."""
-    return linux.add_seccomp_filter(SECCOMP, flags, program())
+    return linux.add_seccomp_filter(SECCOMP, flags, program(is_asked=is_asked))
 
 
 def wake_on_this_cpu(calls: int) -> None:

@@ -8,11 +8,14 @@ import time
 import pytest
 
 from benchmarks import slowfs
+from staging.calls import failed_writes
 from staging.calls.needs import SHARES_NOW
-from staging.journal import RUN_VARIABLE, Header, Journal
+from staging.journal import RUN_VARIABLE, Header, Journal, Mark
 from staging.plan import Role
 from staging.tiers import Tier
-from tests.staging.conftest import Site
+from tests.cluster.harness import until
+from tests.staging.conftest import AS_USER, Site
+from tests.staging.test_nothing_is_lost import patched
 from tests.staging.test_recovery import kill
 from tests.staging.trees import put, texts
 
@@ -42,6 +45,69 @@ def test_a_clean_up_of_an_input_fails_the_job(site, which):
     subprocess.run(["find", site.tier, *which, "-delete"], check=True)
     assert "something deleted files" in job.finish(status=74).complaints
     assert site.run("ls in", "--in=in").stdout == "old\n"
+
+
+@pytest.mark.parametrize("which", [["-name", "*.dat"], ["-type", "f", "-size", "+50k"]])
+@pytest.mark.parametrize("role", ["in", "out"])
+def test_a_clean_up_by_name_or_size_fails_the_job_and_deletes_nothing_shared(site, role, which):
+    put(site.out, files := {"d/old.dat": "o" * 60_000})
+    job = site.start("pause; ls out/d", f"--{role}=out").until_paused()
+    subprocess.run(["find", site.tier, *which, "-delete"], check=True)
+    assert "something deleted files" in job.finish(status=74).complaints
+    assert texts(site.out) == files
+
+
+@pytest.mark.slow
+def test_a_clean_up_of_a_scratch_directory_fails_the_job(site):
+    job = site.start("head -c 1M /dev/zero >tmp/f; pause", "--scratch=tmp", "--flush-every=0.05")
+    job.until_paused()
+    (claim,) = site.tier.glob("*/claims/*")
+    until(lambda: int(claim.read_text()) % (1 << 30) == 1023 << 20)  # so the file has been seen
+    subprocess.run(["find", site.tier, "-name", "f", "-delete"], check=True)
+    assert "something deleted files" in job.finish(status=74).complaints
+
+
+def test_a_job_may_delete_its_files_while_someone_looks_through_the_tier(site):
+    put(site.out, dict.fromkeys(("a", "b", "c", "d/e", "moved"), ""))
+    job = site.start("cd out; pause; rm -r a d; mv b c; mv moved ..").until_paused()
+    subprocess.run(["du", "-s", site.tier], check=True, capture_output=True)
+    job.finish()
+    assert texts(site.shared) == {"out/c": "", "moved": ""}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "status"), [("out/f", 74), ("/dev/full", 0)])
+def test_a_failed_write_is_noticed_although_the_tier_is_never_seen_full(
+    site, small_tier, file, status
+):
+    if (counter := failed_writes.counter(os.getpid())) is None:
+        pytest.skip("the kernel has no tracepoints")
+    os.close(counter)
+    site.tier = small_tier
+    never_full = """from staging import tiers
+tiers.Tier.is_full = tiers.is_nearly_full = tiers.is_filling = lambda _: False"""
+    script = f"touch out/done; head -c 30M /dev/zero >{file} || true"
+    site.run(script, status=status, prefix=patched(never_full)[len(AS_USER) :])
+    assert (site.out / "done").exists() == (not status)
+
+
+@pytest.mark.slow
+def test_a_job_leaves_a_tier_that_another_is_filling_before_it_is_full(site, small_tier):
+    site.tier = small_tier
+    job = site.start("exec 3>out/f; echo 1 >&3; pause; head -c 30M /dev/zero >&3").until_paused()
+    put(small_tier, {"filler": bytes(37 << 19)})
+    until(lambda: not site.journals)
+    job.finish()
+    assert (site.out / "f").read_bytes() == b"1\n" + bytes(30 << 20)
+
+
+@pytest.mark.slow
+def test_a_failed_write_to_a_deleted_file_is_noticed(site, small_tier):
+    site.tier = small_tier
+    fill = "exec 3>tmp/f; rm tmp/f; sleep 0.6; head -c 30M /dev/zero >&3 || true; pause"
+    job = site.start(fill, "--scratch=tmp").until_paused()
+    until(lambda: (site.journals[0] / Mark.FILLED).exists())
+    assert "was full" in job.finish(status=74).complaints
 
 
 def test_copies_do_not_look_unused_to_a_purge_by_access_time(site):

@@ -37,6 +37,9 @@ os.rename("log", "../log")
 assert os.wait()[1] == 0
 """
 SHARE = f"rmdir {SHARES_NOW} 2>/dev/null || true"
+WATCH = """import ctypes, os, signal; signal.alarm(60); libc = ctypes.CDLL(None)
+libc.inotify_add_watch(events := libc.inotify_init(), b'out', 0x100)"""
+EVENT = "print(os.read(events, 99)[16:17].decode())"
 TWO_TABLES = "db.executescript('CREATE TABLE b (x); CREATE TABLE c (x)')"
 SCRIPTS = {
     "remade": "echo 1 >out/f; rm -rf out; mkdir out; echo 2 >out/g",
@@ -64,6 +67,10 @@ SCRIPTS = {
     "open file moved out": "exec 3>out/log; echo 1 >&3; mv out/log log; echo 2 >&3; cat log",
     "open file linked out": "exec 3>>out/old; ln out/old f; echo 2 >&3; cat f",
     "own log moved out": "exec >out/d/log 2>&1; echo 1; mv out/d d; echo 2 >&2; sh -c 'echo 3'",
+    "deleted file in use": (
+        f"exec 3>out/t 4<out/t; rm out/t; echo 1 >&3; {SHARE}; echo 2 >&3; cat <&4; "
+        f"[ $({WHERE} -L /dev/fd/3) = $({WHERE} .) ]"
+    ),
     "half-read file moved out": "seq 3 >out/f; exec <out/f; read; mv out/f f; echo 4 >>f; cat",
     "working directory moved out": "cd out/d; mv ../d ../../d; echo 1 >f; cat ../d/e ../d/f",
     "link moved out from within": "cd out; >a; ln a b; mv b ..; echo 1 >>a; cat ../b",
@@ -215,6 +222,11 @@ def test_a_log_can_still_be_followed_after_the_job_starts_other_work(site):
     follow = "echo 1 >out/log; exec 3< <(exec tail -f out/log); trap 'kill $!' EXIT"
     is_watching = "until grep -qs ^inotify /proc/$!/fdinfo/*; do sleep 0.01; done"
     site.run(f"{follow}; {is_watching}; {SHARE}; echo 2 >>out/log; timeout 60 grep -qm1 2 <&3")
+
+
+def test_a_folder_can_still_be_watched_after_the_job_starts_other_work(site):
+    (site.shared / "job.py").write_text(f"{WATCH}; os.system('{SHARE}; touch out/f'); {EVENT}")
+    assert site.run(f"{sys.executable} job.py").stdout == "f\n"
 
 
 @pytest.mark.parametrize("before", ["rm -f asm/done", "cd asm || :; cd $OLDPWD"])

@@ -279,3 +279,14 @@ def test_a_line_that_says_done_is_withheld_if_the_data_cannot_be_saved(site):
     script = "ulimit -S -f unlimited; yes | head -c 3M >out/data; echo done >>out/progress"
     site.run(script, status=74, prefix=["prlimit", "--fsize=1000000:unlimited"])
     assert texts(site.out) == {"progress": "begun\n"}
+
+
+@pytest.mark.slow
+def test_markers_of_one_clock_tick_appear_in_the_jobs_order(site):
+    """The clock stands still, and the later file has the lower inode."""
+    one_tick = """import sys; from staging import file_saver, shared_dir
+moment_of, put = file_saver.moment_of, shared_dir.SharedDir.put
+file_saver.moment_of = lambda *a, **k: (1, *moment_of(*a, **k)[1:])
+shared_dir.SharedDir.put = lambda *a: print(a[2], file=sys.stderr) or put(*a)"""
+    script = "cd out; echo ok >t; echo 5 >result; mv t done"
+    assert site.run(script, prefix=patched(one_tick)).stderr.split() == ["result", "done"]

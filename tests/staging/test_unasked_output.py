@@ -1,12 +1,15 @@
 """A job that did not ask for a copy of its output, while others work in the shared one."""
 
+import fcntl
 import socket
+import sqlite3
 import sys
 from types import MethodType
 
 import pytest
 
 from tests.staging.conftest import AS_USER
+from tests.staging.test_edges import EVENT, WATCH
 from tests.staging.trees import put, texts
 
 pytestmark = pytest.mark.slow
@@ -81,3 +84,45 @@ def test_after_their_change_it_still_takes_its_locks_on_the_shared_side(site):
     job.until_paused()
     put(site.out, {"note": ""})
     assert job.finish().said != "tmpfs\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "flock out/f bash -c 'echo paused; read -r _'",
+        "exec 3>out/f; flock 3; pause",
+        f'exec 3>out/f; {sys.executable} -c \'import fcntl; fcntl.lockf(3, 2); print("paused", '
+        "flush=True); input()'",
+    ],
+)
+def test_others_see_its_lock_on_a_new_file(site, script):
+    job = site.start(script).until_paused()
+    lock = fcntl.lockf if "lockf" in script else fcntl.flock
+    with (site.out / "f").open("r+") as file, pytest.raises(BlockingIOError):
+        lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    job.finish()
+
+
+def test_others_see_a_folder_that_it_makes_as_a_lock(site):
+    script = "mkdir -p out/own/x.lock; [ $(stat -fc %T out) = tmpfs ]; mkdir out/x.lock; pause"
+    job = site.start(script).until_paused()
+    with pytest.raises(FileExistsError):
+        (site.out / "x.lock").mkdir()
+    job.finish()
+
+
+def test_it_shares_a_new_database(site):
+    (site.shared / "job.py").write_text("""import sqlite3; db = sqlite3.connect("out/db")
+db.execute("CREATE TABLE t (x)"); print("paused", flush=True); input()
+print(*db.execute("SELECT x FROM t").fetchone())""")
+    job = site.start(f"{sys.executable} job.py").until_paused()
+    sqlite3.connect(site.out / "db").executescript("INSERT INTO t VALUES (7)").connection.close()
+    assert job.finish().said == "7\n"
+
+
+def test_its_watch_sees_what_others_add(site):
+    (site.shared / "job.py").write_text(f"{WATCH}; print('paused', flush=True); {EVENT}")
+    job = site.start(f"{sys.executable} job.py; stat -fc %T out").until_paused()
+    put(site.out, {"f": ""})
+    name, file_system = job.finish().said.split()
+    assert (name, file_system == "tmpfs") == ("f", False)

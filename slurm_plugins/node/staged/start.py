@@ -82,7 +82,7 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
     with joining.join_socket(spool, job) as listening:
         _fork(
             lambda: joining.listen(
-                listening, to_stage, job, guard.view, flags, guard.allows_setuid
+                listening, to_stage, job, guard.view, flags, guard.allows_setuid, directories
             ),
             [listening.fileno(), to_stage.fileno(), *guard.view],
         )

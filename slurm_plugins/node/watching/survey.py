@@ -5,7 +5,6 @@ It runs as the job's user, once the job has ended.
 
 import json
 import os
-import re
 import stat
 import sys
 import time
@@ -20,6 +19,7 @@ from slurm_plugins import node_config
 from slurm_plugins.policy.staging_request import StagingRequest
 from slurm_plugins.policy.watched_run import MOST_DIRECTORIES, DirectoryUsage, are_related
 from slurm_plugins.slurm.patterns import Ids
+from staging.calls.needs import LOCK_NAME
 from staging.errors import StagingError, cause
 from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, Listing, look, name_of, parent_of, scan
@@ -33,7 +33,7 @@ LEAST_SHARE, MOST_OF_IT, CLEARLY_MORE = 0.05, 0.8, 0.25
 # A file's times come from a clock that lags ours by up to a tick.
 TICK_S = 0.01
 TRIPS_TO_PUBLISH = 2
-_LOCK_NAME = re.compile(r"(^|[._-])(lock|lck|lockfile)$|-(journal|wal)$", re.IGNORECASE)
+
 
 _real = cache(lambda path: Path(os.path.realpath(path)))
 
@@ -179,7 +179,7 @@ class Survey:
         files = {path: entry for path, entry in listing.items() if not entry.is_directory}
         names = Counter(entry.inode for entry in files.values())
         during = [e for e in files.values() if self._began < e.ctime_ns / 1e9 < self._ended]
-        has_lock_file = any(_LOCK_NAME.search(name_of(path)) for path in files)
+        has_lock_file = any(LOCK_NAME.search(name_of(path)) for path in files)
         if has_lock_file or any(top in path.parents for path in self._locked):
             return "it holds a lock, so other jobs may use it"
         if any(entry.uid != os.geteuid() for entry in during):
