@@ -1,28 +1,43 @@
-"""Show what slurmfit would have saved on your past jobs.
+"""Show whether your past jobs would have started sooner with slurmfit.
 
-It needs no Slurm, and stores nothing.
+With no FILE, it asks this cluster's sacct and sinfo. With one, it needs no Slurm. It changes
+nothing, and stores nothing.
 """
 
 import json
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_plugins.cli.options import CommandLine, add_jobs_file, print_remarks, progress_bar
-from slurm_plugins.cli.parser import Parser
+from slurm_plugins.cli.options import CommandLine, print_remarks, progress_bar
+from slurm_plugins.cli.parser import Parser, positive
 from slurm_plugins.errors import SfitError
+from slurm_plugins.exits import say
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from predictor import Replayed
     from slurm_plugins.report.workload import Workload
+    from slurm_plugins.slurm.accounting import Attempt
+    from slurm_plugins.slurm.site import Site
 
 # A replay holds all its jobs in memory.
 MOST_JOBS = 1_000_000
+DAYS, MOST_DAYS = 30, 366
 
 
 def define(parser: Parser) -> None:
-    add_jobs_file(parser)
+    about = "Saved sacct output or job records, gzipped or not. With -, standard input."
+    parser.option("path", "FILE", about, nargs="?")
+    parser.option("--columns", "LIST", "sacct's --format list, for a file without a header.")
+    about = "Saved output of sinfo or `scontrol show nodes`, or a slurm.conf. It may be repeated."
+    parser.option("--nodes", "FILE", about, type=Path, action="append")
+    about = f"With no FILE, how many days to ask sacct for. [default: {DAYS}]"
+    parser.option("--days", "N", about, type=positive)
     about = "Size each job only when it is submitted, or again just before it starts."
     parser.option("--at", None, about, choices=("submit", "start"), default="start")
     parser.option(
@@ -32,36 +47,58 @@ def define(parser: Parser) -> None:
 
 
 def run(args: CommandLine) -> None:
-    from predictor import replay
-    from slurm_plugins.report import replay as reporting
-    from slurm_plugins.report.replay_page import replay_page
-    from slurm_plugins.report.workload import Workload
-    from slurm_plugins.slurm.accounting import SavedFile
-
     settings = args.config.sizing
-    decisions, html = args.decisions, args.html
-    _check_outputs(Path(args.path), [out for out in (decisions, html) if out])
-    file = SavedFile(args.path, args.columns, MOST_JOBS)
-    with progress_bar("Reading") as progress:
-        workload = Workload.read(file, progress)
-    print_remarks(file)
-    with progress_bar("Replaying") as progress:
-        replayed = list(replay(workload.jobs, settings, args.at, progress))
-    report = reporting.report_on(workload, replayed, settings, args.at)
-    if decisions:
-        _write_decisions(decisions, replayed, workload)
-    args.show(reporting.as_json(report), reporting.as_text(report))
-    if html:
-        with progress_bar("Trying other budgets") as progress:
-            curve = reporting.budget_curve(report, progress)
-        html.write_text(replay_page(report, curve), encoding="utf-8")
+    _check_options(args)
+    notes: list[str] = []
+    site = _site(args, notes)
+    workload = _from_file(args, site) if args.path else _from_sacct(args.days or DAYS, site)
+
+    from slurm_plugins.report import replay_text
+    from slurm_plugins.report.replay import report_on
+    from slurm_plugins.report.replay_page import replay_page
+    from slurm_plugins.simulation.bookings import decisions
+    from slurm_plugins.simulation.submissions import Submissions
+
+    submissions = Submissions.of(workload.table, site)
+    if submissions.jobs.empty:
+        names = ", ".join(submissions.left_out)
+        raise SfitError(
+            f"no job fits the nodes of its partition ({names:.200}); "
+            "give --nodes for the cluster that ran these jobs"
+        )
+    if workload.table["gpus"].any() and not submissions.cluster.sizes[2].any():
+        notes.append("the nodes show no GPUs, so waits for GPUs are not simulated")
+    for note in notes:
+        say(note)
+        workload.remarks.note(note)
+    with progress_bar("Sizing") as progress:
+        on = submissions.cluster, settings, args.at, progress
+        replayed = decisions(workload.jobs, workload.verdict_of, *on)
+        decided = _gather(replayed, workload, args.decisions)
+    workload.drop_records()
+    with progress_bar("Simulating the queue") as progress:
+        report = report_on(workload, submissions, decided, settings, args.at, progress)
+    args.show(replay_text.as_json(report), replay_text.as_text(report))
+    if args.html:
+        args.html.write_text(replay_page(report), encoding="utf-8")
         if not args.json:
-            print(f"\nWrote the web page to {html}.")
+            print(f"\nWrote the web page to {args.html}.")
 
 
-def _check_outputs(source: Path, outputs: list[Path]) -> None:
+def _check_options(args: CommandLine) -> None:
+    if args.path and args.days:
+        raise SfitError("--days is for asking sacct; leave out either it or the file")
+    if args.columns and not args.path:
+        raise SfitError("--columns describes a file; name the file too")
+    if (args.days or 0) > MOST_DAYS:
+        raise SfitError(f"--days can be at most {MOST_DAYS}")
+    sources = [Path(args.path or "-"), *(args.nodes or ())]
+    _check_outputs(sources, [out for out in (args.decisions, args.html) if out])
+
+
+def _check_outputs(sources: list[Path], outputs: list[Path]) -> None:
     """Finds a mistake in these paths now, and not after minutes of work."""
-    taken = {source.resolve()}
+    taken = {source.resolve() for source in sources}
     for output in outputs:
         if output.resolve() in taken:
             raise SfitError(f"{output}: named twice, so it would be overwritten; choose another")
@@ -74,18 +111,77 @@ def _check_outputs(source: Path, outputs: list[Path]) -> None:
             raise SfitError(f"{output}: you may not write there; choose another place")
 
 
-def _write_decisions(path: Path, replayed: Iterable["Replayed"], workload: "Workload") -> None:
-    """What the default rules would book."""
-    from slurm_plugins.report.workload import key_of
+def _site(args: CommandLine, notes: list[str]) -> "Site | None":
+    """A file may come from another cluster, so this one's nodes are not assumed for it."""
+    from shutil import which
 
-    with path.open("w", encoding="utf-8") as lines:
+    from slurm_plugins.slurm.saved_site import read_saved_site, site_by_sinfo
+
+    if not (args.path or which("sacct")):
+        raise SfitError("sacct is not on the PATH; run this on a login node, or name a saved file")
+    if args.nodes:
+        return read_saved_site(args.nodes, notes.append)
+    try:
+        return None if args.path else site_by_sinfo(notes.append)
+    except SfitError as error:  # PrivateData can hide the nodes
+        notes.append(f"the nodes could not be read: {error}")
+        return None
+
+
+def _from_file(args: CommandLine, site: "Site | None") -> "Workload":
+    from slurm_plugins.policy.past_submission import DefaultRules
+    from slurm_plugins.report.workload import NEEDED_COLUMNS, Workload
+    from slurm_plugins.slurm.accounting import SavedFile
+
+    file = SavedFile(args.path, args.columns, MOST_JOBS)
+    with progress_bar("Reading") as progress:
+        attempts = file.attempts(NEEDED_COLUMNS, progress)
+        workload = Workload.of(file.name, attempts, file.remarks, DefaultRules(site))
+    print_remarks(file)
+    return workload
+
+
+def _from_sacct(days: int, site: "Site | None") -> "Workload":
+    from slurm_plugins.policy.past_submission import DefaultRules
+    from slurm_plugins.report.plain_text import counted
+    from slurm_plugins.report.workload import Workload
+    from slurm_plugins.slurm.accounting import Remarks
+    from slurm_plugins.slurm.accounting.past_days import attempts_of_days
+
+    name = f"the last {counted(days, 'day')}"
+
+    def up_to_the_limit(attempts: Iterable["Attempt"]) -> Iterator["Attempt"]:
+        for number, attempt in enumerate(attempts):
+            if number == MOST_JOBS:
+                raise SfitError(f"{name} had over {MOST_JOBS:,} jobs; ask for fewer with --days")
+            yield attempt
+
+    with progress_bar("Asking sacct") as progress:
+        attempts = up_to_the_limit(attempts_of_days(days, int(time.time()), progress))
+        return Workload.of(name, attempts, Remarks(), DefaultRules(site))
+
+
+def _gather(
+    replayed: Iterable["Replayed"], workload: "Workload", path: Path | None
+) -> "pd.DataFrame":
+    """Each job's size and its source. The rest of a decision is only written to the file."""
+    import pandas as pd
+
+    sizes: list[int | None] = [None] * len(workload.jobs)
+    sources = ["none"] * len(workload.jobs)
+    with ExitStack() as stack:
+        lines = path and stack.enter_context(path.open("w", encoding="utf-8"))
         for decision in replayed:
-            estimate, reason = decision.estimate, workload.left_alone.get(key_of(decision.job))
-            record = {
-                "job_id": decision.job.job_id,
-                "mem_mb": None if reason else estimate.size_mb,
-                "expected_mb": estimate.expected_mb,
-                "source": estimate.source,
-                "why": reason.value if reason else estimate.why,
-            }
-            print(json.dumps(record), file=lines)
+            estimate, row = decision.estimate, workload.row_of(decision.job)
+            sizes[row], sources[row] = estimate.size_mb, estimate.source
+            if lines:
+                record = {
+                    "job_id": decision.job.job_id,
+                    "mem_mb": estimate.size_mb,
+                    "expected_mb": estimate.expected_mb,
+                    "source": estimate.source,
+                    "why": estimate.why,
+                }
+                print(json.dumps(record), file=lines)
+    columns = {"size_mb": pd.Series(sizes, dtype=float), "source": pd.Categorical(sources)}
+    return pd.DataFrame(columns)

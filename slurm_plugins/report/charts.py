@@ -99,26 +99,17 @@ def stacks(
     return chart
 
 
-def budget_bars(outcomes: Mapping[float, tuple[float, float]], chosen: float) -> Chart:
-    """A bar for each budget: the share of waste removed, and below it the share of jobs killed."""
-    removed = [waste_removed for waste_removed, _ in outcomes.values()]
-    ticks = _ticks(min(0, *removed), max(0.01, *removed))
-    chart = Chart({_height(tick, ticks): f"{tick * 100:g}%" for tick in ticks})
-    slot = 100 / len(outcomes)
-    for number, (budget, (waste_removed, oom_rate)) in enumerate(outcomes.items()):
-        middle, css = slot * (number + 0.5), "chosen" if budget == chosen else "other"
-        top, bottom = sorted(_height(value, ticks) for value in (waste_removed, 0))
-        chart.bars.append(ChartBar(css, middle - slot / 4, top, slot / 2, bottom - top))
-        chart.labels += [
-            ChartLabel(f"{waste_removed:.1%}", middle, top, "middle value", dy=-6),
-            ChartLabel(f"{budget * 100:g}%", middle, 100, "middle value", dy=20),
-            ChartLabel(f"{oom_rate:.2%}", middle, 100, "middle", dy=40),
-        ]
-    chart.labels += [
-        ChartLabel("budget", 0, 100, "end", 20),
-        ChartLabel("killed", 0, 100, "end", 40),
-    ]
-    return chart
+def courses(series: Mapping[tuple[str, str], Sequence[float]], first: int, last: int) -> Chart:
+    """Amounts over time. Each key is a CSS class and a name, and the first is drawn as an area."""
+    ticks = _ticks(0, max(1, *(max(values) for values in series.values())))
+    (area, below), *lines = ((css, _points(values, ticks)) for (css, _), values in series.items())
+    return Chart(
+        grid={_height(tick, ticks): _short(tick) for tick in ticks},
+        areas={area: ["0,100", *below, "100,100"]},
+        lines=dict(lines),
+        labels=_dates(first, last),
+        legend=dict(series.keys()),
+    )
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -1,27 +1,25 @@
-"""Scores a replay's decisions in GB-hours, and gives the result as text and as JSON."""
+"""The figures of `sfit replay`: the two simulated queues, and the GB-hours."""
 
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from predictor import Job, Replayed, Settings, replay
+from predictor import Settings
 from predictor.workload_replay import At, Progress
 from slurm_plugins.policy.leave_alone import Reason
-from slurm_plugins.printable import printable
-from slurm_plugins.report.figures import MB_SECONDS_A_GB_HOUR, UNKNOWN, share
-from slurm_plugins.report.plain_text import amount, counted, dates, percent
-from slurm_plugins.report.workload import Workload, can_be_scored, key_of
+from slurm_plugins.report.figures import MB_SECONDS_A_GB_HOUR, share
+from slurm_plugins.report.workload import Workload
+from slurm_plugins.simulation.bookings import with_bookings
+from slurm_plugins.simulation.cluster import Cluster
+from slurm_plugins.simulation.gauges import FullQueue
+from slurm_plugins.simulation.queue import Outcome, simulate
+from slurm_plugins.simulation.submissions import Submissions
 
-OTHER_BUDGETS = (0.001, 0.005, 0.02, 0.05)
-# Each budget is a replay of its own, so only the first jobs of a large file are used.
-MOST_JOBS_A_BUDGET = 10_000
-# `align (sample7)` and `run_12` are the families `align` and `run_#`.
-_SAMPLE_TAG = re.compile(r"(?<=.)[ _]?\(.*", re.DOTALL)
-HEADINGS = ("Every job, rerun", "Default rules")
+TIME_SLICES = 240
+# A job has queued if it waited for room for more than this share of its run time.
+QUEUED_SHARE = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +28,17 @@ class ReplayScore:
 
     jobs: int
     cut: int
+    grew: int
+    delayed: int
     killed: int
     asked: float
     given: float
-    """Includes the reruns of jobs that a cut would have killed."""
+    """Includes what jobs grew into, and the reruns of jobs that a cut would have killed."""
     used: float
 
     @classmethod
     def of(cls, costs: pd.DataFrame) -> Self:
-        counts = costs[["cut", "killed"]].sum().tolist()
+        counts = costs[["cut", "grew", "delayed", "killed"]].sum().tolist()
         return cls(len(costs), *counts, *costs[["asked", "given", "used"]].sum().tolist())
 
     @property
@@ -50,13 +50,78 @@ class ReplayScore:
         """The share saved of what was asked and not used. Reruns can make it negative."""
         return share(self.saved, self.asked - self.used)
 
-    @property
-    def oom_rate(self) -> float:
-        return share(self.killed, self.jobs)
+
+class Waits(NamedTuple):
+    """How long the jobs waited, in the record or in one simulation."""
+
+    median_s: float
+    p95_s: float
+    mean_s: float
+    finish_s: float
+    """From the first submission to the last end."""
+    waiting: list[float]
+    """The mean number of waiting jobs in each of `TIME_SLICES` parts of the period."""
+
+    @classmethod
+    def of(cls, wait_s: pd.Series, submit: pd.Series, end: pd.Series, edges: np.ndarray) -> Self:
+        waited_s = _seconds_since(submit, edges) - _seconds_since(submit + wait_s, edges)
+        return cls(
+            float(wait_s.median()),
+            float(wait_s.quantile(0.95)),
+            float(wait_s.mean()),
+            float(end.max() - submit.min()),
+            np.maximum(np.diff(waited_s) / np.diff(edges), 0).tolist(),
+        )
+
+
+@dataclass(frozen=True)
+class QueueFigures:
+    """The queue as it was, and as it is simulated without slurmfit and with it."""
+
+    cluster: Cluster
+    jobs: int
+    left_out: dict[str, int]
+    period: tuple[int, int]
+    recorded: Waits
+    stock: Waits
+    ours: Waits
+    stock_full: FullQueue
+    ours_full: FullQueue
+    queued_share: float
+    """Of the jobs, without slurmfit."""
+    held_share: float
+    """Of the recorded waits: the part that was not for room, and so stays in both simulations."""
 
     @property
-    def cut_share(self) -> float:
-        return share(self.cut, self.jobs)
+    def wait_cut(self) -> float:
+        return share(self.stock.mean_s - self.ours.mean_s, self.stock.mean_s)
+
+    @property
+    def work_gain(self) -> float:
+        """How much more work the same nodes do while jobs wait. 1 is twice as much.
+
+        The work that was done then ties up its own cores, and those that it strands.
+        """
+        work = self.stock_full.working_core_s
+        before, after = (work + one.stranded_core_s for one in (self.stock_full, self.ours_full))
+        return share(before - after, after)
+
+    @property
+    def nodes_worth(self) -> float:
+        """The nodes that would have to be added, for stock Slurm to do as much while jobs wait."""
+        return self.work_gain * share(self.stock_full.node_s, self.stock_full.seconds)
+
+
+class Sample(NamedTuple):
+    """How much the jobs can say of their cluster."""
+
+    jobs: int
+    scored: int
+    seconds: float
+    """In which all but the first and last hundredth of the jobs started or ended."""
+    users: int
+    scored_share: float
+    """Of the memory-hours asked."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +131,13 @@ class ReplayReport:
     workload: Workload
     settings: Settings
     at: At
+    sample: Sample
+    queue: QueueFigures
     costs: pd.DataFrame
     """The rows that `default_rules` sums, one for each scored job."""
-    every_job: ReplayScore
-    """If any job may be cut, and is rerun when it needs more."""
     default_rules: ReplayScore
-    """For the same jobs, if those on one node grow and some are left alone."""
+    every_job: ReplayScore
+    """With the same bookings, if no job could grow."""
     left_alone: list[tuple[Reason, ReplayScore]]
     cut_from: dict[str, int]
     """How many cuts came from `history`, and how many from the `model`."""
@@ -80,81 +146,78 @@ class ReplayReport:
     def period(self) -> tuple[int, int]:
         return int(self.costs["start"].min()), int(self.costs["end"].max())
 
-    def running_total(self, column: str, slices: int) -> list[float]:
+    def running_total(self, column: str, slices: int = TIME_SLICES) -> list[float]:
         """The GB-hours so far at `slices + 1` even moments. A job's add up evenly as it runs."""
-        start, end, gb_hours = (self.costs[name].to_numpy() for name in ("start", "end", column))
-        return [
-            float((gb_hours * np.clip((moment - start) / (end - start), 0, 1)).sum())
-            for moment in np.linspace(*self.period, slices + 1)
-        ]
+        start, end = self.costs["start"], self.costs["end"]
+        rate, edges = self.costs[column] / (end - start), np.linspace(*self.period, slices + 1)
+        return list(_seconds_since(start, edges, rate) - _seconds_since(end, edges, rate))
 
-    def best_savers(
-        self, name_of: Callable[[Job], str | None], most: int
-    ) -> tuple[dict[str, ReplayScore], int]:
+    def best_savers(self, column: str, most: int) -> tuple[dict[str, ReplayScore], int]:
         """The scores of the `most` names that saved most, and the number of names in all."""
-        # pandas cannot group by text that is not valid Unicode, so it gets the printable form.
-        names = self.costs["job"].map(lambda job: printable(name_of(job) or UNKNOWN))
-        sums = self.costs[["asked", "given"]].groupby(names, sort=False).sum()
+        names = self.costs[column]
+        sums = self.costs[["asked", "given"]].groupby(names, observed=True).sum()
         sums["saved"] = sums["asked"] - sums["given"]
         best = sums.sort_values(["saved", "asked"], ascending=False).index[:most]
         return {name: ReplayScore.of(self.costs[names == name]) for name in best}, len(sums)
 
 
-@dataclass(frozen=True)
-class BudgetCurve:
-    """The score of a replay at each of several OOM budgets."""
-
-    scores: dict[float, ReplayScore]
-    jobs_replayed: int
-
-
 def report_on(
-    workload: Workload, replayed: Iterable[Replayed], settings: Settings, at: At
+    workload: Workload,
+    submissions: Submissions,
+    decided: pd.DataFrame,
+    settings: Settings,
+    at: At,
+    progress: Progress = lambda done, total: None,
 ) -> ReplayReport:
-    jobs = _scored_jobs(replayed)
-    every_job = _costs(jobs, jobs["size_mb"])
-    reasons = pd.Series([workload.left_alone.get(key_of(job)) for job in jobs["job"]], dtype=object)
-    by_default = _costs(jobs, jobs["size_mb"].where(reasons.isna()), grows=jobs["nodes"] == 1)
+    """`decided` has the `size_mb` and `source` of each row of the workload's table."""
+    jobs = with_bookings(submissions.jobs, decided["size_mb"], at)
+    on = jobs, submissions.cluster, submissions.turnaround_s
+    stock = simulate(*on, False, lambda done, total: progress(done, 2 * total))
+    ours = simulate(*on, True, lambda done, total: progress(total + done, 2 * total))
+    table = workload.table
+    kept = ["start", "end", "seconds", "nodes", "asked_mb", "peak_mb", "grows"]
+    scored = table.loc[table["is_scored"], [*kept, "user", "account", "family", "reason"]]
+    size_mb = decided.loc[scored.index, "size_mb"]
+    costs = _costs(scored, size_mb, scored["grows"])
+    simulated = ours.jobs.loc[costs.index.intersection(ours.jobs.index)]
+    simulated["given"] = simulated["given_mb_s"] * scored["nodes"] / MB_SECONDS_A_GB_HOUR
+    for name in ("given", "cut", "grew", "delayed", "killed"):
+        costs.loc[simulated.index, name] = simulated[name]
     left_alone = [
-        (Reason(reason), ReplayScore.of(costs))
-        for reason, costs in by_default.groupby(reasons, sort=False)
+        (Reason[str(name)], ReplayScore.of(some))
+        for name, some in costs.groupby("reason", observed=True)
+        if name
     ]
+    sources = decided.loc[scored.index[costs["cut"]], "source"].value_counts(sort=False)
     return ReplayReport(
         workload,
         settings,
         at,
-        by_default,
-        ReplayScore.of(every_job),
-        ReplayScore.of(by_default),
+        _sample(table),
+        _queue_figures(submissions, stock, ours),
+        costs,
+        ReplayScore.of(costs),
+        ReplayScore.of(_costs(scored, size_mb, grows=False)),
         sorted(left_alone, key=lambda item: -item[1].jobs),
-        jobs["source"][every_job["cut"]].value_counts(sort=False).to_dict(),
+        sources[sources > 0].to_dict(),
     )
 
 
-def _scored_jobs(replayed: Iterable[Replayed]) -> pd.DataFrame:
-    rows = (
-        (job, job.start, job.end, job.nodes or 1, job.req_mem_mb, job.peak_mem_mb,
-         one.estimate.size_mb or np.nan, one.estimate.source)
-        for one in replayed
-        if can_be_scored(job := one.job)
-    )  # fmt: skip
-    columns = ["job", "start", "end", "nodes", "asked_mb", "peak_mb", "size_mb", "source"]
-    return pd.DataFrame(rows, columns=columns)
-
-
-def _costs(jobs: pd.DataFrame, size_mb: pd.Series, grows: pd.Series | bool = False) -> pd.DataFrame:
-    """What each job costs at its size. With no size, it keeps its request.
+def _costs(jobs: pd.DataFrame, size_mb: pd.Series, grows: pd.Series | bool) -> pd.DataFrame:
+    """What each job costs at its size, on a node of its own. With no size, it keeps its request.
 
     A job given less than its peak is charged its whole run at that size, and again as asked.
     If it grows instead, it is charged its peak.
     """
-    asked_mb = jobs["asked_mb"]
-    booked_mb, used_mb = np.fmin(size_mb, asked_mb), np.fmin(jobs["peak_mb"], asked_mb)
+    asked_mb, used_mb = jobs["asked_mb"], jobs["peak_mb"]
+    booked_mb = np.fmin(size_mb, asked_mb)
     held_mb = np.maximum(booked_mb, used_mb * grows)
     killed = held_mb < used_mb
-    gb_hours_a_mb = (jobs["end"] - jobs["start"]) * jobs["nodes"] / MB_SECONDS_A_GB_HOUR
-    return jobs[["job", "start", "end"]].assign(
+    gb_hours_a_mb = jobs["seconds"] * jobs["nodes"] / MB_SECONDS_A_GB_HOUR
+    return jobs[["start", "end", "user", "account", "family", "reason"]].assign(
         cut=booked_mb < asked_mb,
+        grew=held_mb > booked_mb,
+        delayed=killed,
         killed=killed,
         asked=asked_mb * gb_hours_a_mb,
         given=(held_mb + asked_mb * killed) * gb_hours_a_mb,
@@ -162,93 +225,51 @@ def _costs(jobs: pd.DataFrame, size_mb: pd.Series, grows: pd.Series | bool = Fal
     )
 
 
-def budget_curve(report: ReplayReport, progress: Progress) -> BudgetCurve:
-    """Replays the workload from no history at each of a few budgets."""
-    ran = [job for job in report.workload.jobs if job.submit and job.start and job.end]
-    is_whole = len(ran) <= MOST_JOBS_A_BUDGET
-    first = sorted(ran, key=lambda job: job.submit or 0)[:MOST_JOBS_A_BUDGET]
-    jobs = report.workload.jobs if is_whole else first
-    scores = {report.settings.oom_budget: report.every_job} if is_whole else {}
-    budgets = sorted({*OTHER_BUDGETS, report.settings.oom_budget} - scores.keys())
-    for number, budget in enumerate(budgets):
-
-        def advance(done: int, total: int, before: int = number) -> None:
-            progress(before * total + done, len(budgets) * total)
-
-        replayed = replay(jobs, replace(report.settings, oom_budget=budget), report.at, advance)
-        scored = _scored_jobs(replayed)
-        scores[budget] = ReplayScore.of(_costs(scored, scored["size_mb"]))
-    return BudgetCurve(dict(sorted(scores.items())), len(jobs))
+def _sample(table: pd.DataFrame) -> Sample:
+    ran, is_scored = table["ran"], table["is_scored"]
+    asked = (table["asked_mb"] * table["seconds"] * table["nodes"])[ran]
+    return Sample(
+        len(table),
+        int(is_scored.sum()),
+        table.loc[ran, "end"].quantile(0.99, "higher")
+        - table.loc[ran, "start"].quantile(0.01, "lower"),
+        table.loc[ran, "user"].nunique(),
+        share(asked[is_scored].sum(), asked.sum()),
+    )
 
 
-def name_family(job: Job) -> str:
-    return re.sub(r"(?<![A-Za-z\d])\d+|\d{2,}", "#", _SAMPLE_TAG.sub("", job.name or ""))
+def _queue_figures(submissions: Submissions, stock: Outcome, ours: Outcome) -> QueueFigures:
+    jobs = submissions.jobs
+    submit, held_s = jobs["submit"], jobs["ready"] - jobs["submit"]
+    period = int(jobs["start"].min()), int(max(jobs["end"].max(), jobs["start"].min() + 1))
+    edges = np.linspace(*period, TIME_SLICES + 1)
+    recorded_s = jobs["end"] - jobs["seconds"] - submit
+    queued_s = stock.jobs["wait_s"] - held_s - submissions.turnaround_s
+    return QueueFigures(
+        submissions.cluster,
+        len(jobs),
+        submissions.left_out,
+        period,
+        Waits.of(recorded_s, submit, jobs["end"], edges),
+        Waits.of(stock.jobs["wait_s"], submit, stock.jobs["ended"], edges),
+        Waits.of(ours.jobs["wait_s"], submit, ours.jobs["ended"], edges),
+        stock.full,
+        ours.full,
+        float((queued_s > QUEUED_SHARE * jobs["seconds"] + 1).mean()),
+        share(held_s.sum(), recorded_s.sum()),
+    )
 
 
-def _figures(score: ReplayScore) -> dict[str, str]:
-    return {
-        "GB-hours asked": amount(score.asked),
-        "GB-hours given": amount(score.given),
-        "GB-hours used": amount(score.used),
-        "Waste removed": f"{score.waste_removed:.1%}",
-        "Jobs cut": f"{score.cut:,} ({score.cut_share:.0%})",
-        "Jobs killed and rerun": f"{score.killed:,} ({score.oom_rate:.2%})",
-    }
-
-
-def comparison(report: ReplayReport) -> list[tuple[str, str, str]]:
-    """Each figure's name, and its value under each of HEADINGS."""
-    every_job, by_default = _figures(report.every_job), _figures(report.default_rules)
-    return [(name, every_job[name], by_default[name]) for name in every_job]
-
-
-def as_text(report: ReplayReport) -> str:
-    rows = [("", *HEADINGS), *comparison(report)]
-    lines = [
-        f"{counted(len(report.workload.jobs), 'job')}, {dates(*report.period)}. "
-        f"Scored: the {report.every_job.jobs:,} that completed and were measured.",
-        f"Sized at {report.at}, from no history, "
-        f"with an OOM budget of {percent(report.settings.oom_budget)} of jobs.",
-        "",
-        *(f"{name:22}{first:>18}{second:>18}" for name, first, second in rows),
-        "",
-    ]
-    if not report.left_alone:
-        return "\n".join([*lines, "The file shows no job that the default rules leave alone."])
-    lines.append("The default rules leave alone:")
-    for reason, alone in report.left_alone:
-        of_asked = f"{share(alone.asked, report.every_job.asked):.0%} of GB-hours asked"
-        lines.append(f"  {counted(alone.jobs, 'job')}, {of_asked}: {reason.value}")
-    return "\n".join(lines)
-
-
-def as_json(report: ReplayReport) -> dict[str, Any]:
-    first_start, last_end = report.period
-    return {
-        "jobs": len(report.workload.jobs),
-        "scored": report.every_job.jobs,
-        "first_start": first_start,
-        "last_end": last_end,
-        "at": report.at,
-        "oom_budget": report.settings.oom_budget,
-        "every_job": _score_as_json(report.every_job),
-        "default_rules": _score_as_json(report.default_rules),
-        "left_alone": {reason.name.lower(): alone.jobs for reason, alone in report.left_alone},
-        "cut_from": report.cut_from,
-        "reading": asdict(report.workload.remarks),
-    }
-
-
-def _score_as_json(score: ReplayScore) -> dict[str, float]:
-    return {
-        "asked_gb_hours": score.asked,
-        "given_gb_hours": score.given,
-        "used_gb_hours": score.used,
-        "cut": score.cut,
-        "killed": score.killed,
-        "waste_removed": score.waste_removed,
-        "oom_rate": score.oom_rate,
-        "oom_rate_of_cut": share(score.killed, score.cut),
-        "cut_share": score.cut_share,
-        "slack": 1 - share(score.used, score.given),
-    }
+def _seconds_since(
+    moments: pd.Series, edges: np.ndarray, weights: pd.Series | None = None
+) -> np.ndarray:
+    """For each edge, the weighted sum of the time since each of the moments that came before it."""
+    since_first, each = (
+        moments.to_numpy() - edges[0],
+        1.0 if weights is None else weights.to_numpy(),
+    )
+    slot, slots = np.searchsorted(edges - edges[0], since_first), len(edges) + 1
+    counts = np.bincount(slot, each * np.ones(len(slot)), slots).cumsum()[:-1]
+    sums = np.bincount(slot, each * since_first, slots).cumsum()[:-1]
+    seconds: np.ndarray = counts * (edges - edges[0]) - sums
+    return seconds

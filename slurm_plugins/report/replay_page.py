@@ -1,36 +1,36 @@
 """The page of `sfit replay --html`."""
 
-from collections.abc import Callable
-from operator import attrgetter
 from pathlib import PurePath
 
-from predictor import Job
 from slurm_plugins.printable import printable
-from slurm_plugins.report import charts, replay
+from slurm_plugins.report import charts, replay_text
 from slurm_plugins.report.html import TEMPLATES
-from slurm_plugins.report.replay import BudgetCurve, ReplayReport
+from slurm_plugins.report.replay import ReplayReport
+from slurm_plugins.report.replay_verdict import duration, verdict_on
 
-REPLAY_NAMES_SHOWN, LONGEST_NAME = 8, 50
-TIME_SLICES = 240
+NAMES_SHOWN, LONGEST_NAME = 8, 50
+GROUPINGS = {"User": "user", "Account": "account", "Job name": "family"}
 
 
-def replay_page(report: ReplayReport, curve: BudgetCurve) -> str:
-    totals = {name: report.running_total(name, TIME_SLICES) for name in ("asked", "given", "used")}
-    outcomes = {budget: (one.waste_removed, one.oom_rate) for budget, one in curve.scores.items()}
-    groupings: dict[str, Callable[[Job], str | None]] = {
-        "User": attrgetter("user"),
-        "Account": attrgetter("account"),
-        "Job name": replay.name_family,
+def replay_page(report: ReplayReport) -> str:
+    queue = report.queue
+    totals = {name: report.running_total(name) for name in ("asked", "given", "used")}
+    waiting = {
+        ("recorded", "recorded"): queue.recorded.waiting,
+        ("asked", "simulated, as asked"): queue.stock.waiting,
+        ("given", "simulated, with slurmfit"): queue.ours.waiting,
     }
     return TEMPLATES.get_template("replay.html").render(
         report=report,
+        queue=queue,
         total=report.default_rules,
-        curve=curve,
-        replay=replay,
+        verdict=verdict_on(report),
+        words=replay_text,
+        duration=duration,
         file=printable(PurePath(report.workload.name).name),
+        waiting=charts.courses(waiting, *queue.period),
         timeline=charts.timeline(totals, *report.period),
-        budget_bars=charts.budget_bars(outcomes, report.settings.oom_budget),
-        savers={by: report.best_savers(name, REPLAY_NAMES_SHOWN) for by, name in groupings.items()},
+        savers={by: report.best_savers(column, NAMES_SHOWN) for by, column in GROUPINGS.items()},
         shortened=_shortened,
     )
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.sandbox.files import PATH, ROOT, Accounts, Enforcement, lay_out
+from slurm_plugins.sandbox.files import NODE_MB, PATH, ROOT, Accounts, Enforcement, lay_out
 from slurm_plugins.sandbox.namespaces import Namespaces
 
 PROGRAMS = ("munged", "mariadbd", "slurmdbd", "slurmctld", "slurmd", "sbatch", "ip", "unshare")
@@ -48,8 +48,8 @@ RUN_BY_SLURM_USER = ("slurmdbd", "slurmctld", "sfit")
 class Sandbox:
     """One throw-away cluster, which lives in one folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
+    def __init__(self, folder: Path, node_mb: int = NODE_MB) -> None:
+        self.folder, self.node_mb = folder.resolve(), node_mb
         self.home = self.folder / "home"
         self.daemons = dict(DAEMONS)
         self.accounts = Accounts.of_caller()
@@ -63,7 +63,13 @@ class Sandbox:
                 self.daemons[node] = IN_OWN_CGROUP.format(node=node, command=command), is_ready
         umask = os.umask(0o022)
         try:
-            lay_out(self.folder, self.accounts, stock=stock, enforcement=enforcement)
+            lay_out(
+                self.folder,
+                self.accounts,
+                stock=stock,
+                enforcement=enforcement,
+                node_mb=self.node_mb,
+            )
             Namespaces.create(self.folder, hide_cgroups=enforcement is not Enforcement.CGROUPS)
             try:
                 self._start_all(stock)

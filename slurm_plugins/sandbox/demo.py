@@ -11,13 +11,12 @@ from predictor import History
 from slurm_plugins.errors import SfitError
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.driving import call, have_ended, sandbox, states, submit, wait_for
-from slurm_plugins.sandbox.files import ROOT, with_settings
+from slurm_plugins.sandbox.files import NODE_MB, ROOT, with_settings
 from slurm_plugins.sandbox.invented_past import TASKS, invented_jobs, script_for, work_program
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 QUEUE_JOBS = 24
 PAST_JOBS = 1200
-NODE_MB = 16000
 QUEUE = "squeue --all --Format=JobID:7,Name:10,UserName:7,State:11,MinMemory"
 SCRIPT = """#!/bin/sh
 #SBATCH --mem=4G
@@ -35,7 +34,7 @@ def heading(text: str) -> None:
 def show(cluster: Sandbox, command: str, user: str | None = None) -> None:
     print(f"  $ {command}")
     for line in call(cluster, "sh", "-c", command, user=user).splitlines():
-        print(f"    {line}")
+        print(f"    {line}".rstrip())
 
 
 def finish(cluster: Sandbox, job_ids: list[str]) -> None:
@@ -48,10 +47,12 @@ def action(cluster: Sandbox, *question: str) -> str:
     return str(json.loads(call(cluster, "sfit", *question, "--json"))["action"])
 
 
-def learn(ours: Sandbox) -> None:
+def learn(stock: Sandbox, ours: Sandbox) -> None:
     heading("1. A script asks for 4 GB and uses about 100 MB. Its first three runs get 4 GB.")
     show(ours, "cat job.sh")
+    on_stock = submit(stock, "job.sh", 3)
     finish(ours, submit(ours, "job.sh", 3))
+    finish(stock, on_stock)
     wait_for("the history", lambda: action(ours, "predict", "job.sh") == "cut")
     show(ours, "sfit predict job.sh")
 
@@ -80,8 +81,15 @@ def race(stock: Sandbox, ours: Sandbox) -> None:
         print(f"  {name:15}{request:>9}{most[name]:>10}{took_s[name]:>9.0f} s")
 
 
+def replay(stock: Sandbox) -> None:
+    heading("3. Before you install: the stock cluster's own accounting predicts that gain.")
+    states_shown = ("sacct", "--noheader", "--format=State")
+    wait_for("accounting", lambda: set(call(stock, *states_shown).split()) == {"COMPLETED"})
+    show(stock, "sfit replay")
+
+
 def grow(ours: Sandbox) -> None:
-    heading("3. The input grows, and the job outgrows its booking. It gets more as it runs.")
+    heading("4. The input grows, and the job outgrows its booking. It gets more as it runs.")
     show(ours, "echo 700 >input-mb")
     (job_id,) = submit(ours, "job.sh")
     wait_for("a holder", lambda: "SUSPENDED" in call(ours, "sh", "-c", QUEUE, user=ours.admin))
@@ -93,7 +101,7 @@ def grow(ours: Sandbox) -> None:
 
 
 def wait(ours: Sandbox) -> None:
-    heading("4. The same on a full node. The job waits for memory, and gets that time back.")
+    heading("5. The same on a full node. The job waits for memory, and gets that time back.")
     show(ours, "echo 2000 >input-mb")
     print("  slurmfit has learned from that run, so here an admin keeps the booking small.")
     show(ours, f"sfit override add --pin={PINNED_MB}M --name=waits --reason=demo", ours.admin)
@@ -107,7 +115,7 @@ def wait(ours: Sandbox) -> None:
 
 
 def size_a_new_script(ours: Sandbox) -> None:
-    heading(f"5. A script that has never run, sized from {PAST_JOBS:,} invented past jobs.")
+    heading(f"6. A script that has never run, sized from {PAST_JOBS:,} invented past jobs.")
     install_encoder(ours)
     (ours.folder / "opt/bin/work").write_text(work_program())
     (ours.folder / "opt/bin/work").chmod(0o755)
@@ -153,8 +161,9 @@ def main() -> None:
     ):
         for cluster in (stock, ours):
             call(cluster, "sh", "-c", "cat >job.sh; echo 100 >input-mb", stdin=SCRIPT)
-        learn(ours)
+        learn(stock, ours)
         race(stock, ours)
+        replay(stock)
         grow(ours)
         wait(ours)
         size_a_new_script(ours)

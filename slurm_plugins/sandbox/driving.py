@@ -8,16 +8,20 @@ from pathlib import Path
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.sandbox.cluster import Sandbox
-from slurm_plugins.sandbox.files import Enforcement
+from slurm_plugins.sandbox.files import NODE_MB, Enforcement
 
 POLL_S = 0.5
 
 
 @contextmanager
 def sandbox(
-    folder: Path, *, stock: bool = False, enforcement: Enforcement = Enforcement.NONE
+    folder: Path,
+    *,
+    stock: bool = False,
+    enforcement: Enforcement = Enforcement.NONE,
+    node_mb: int = NODE_MB,
 ) -> Iterator[Sandbox]:
-    cluster = Sandbox(folder)
+    cluster = Sandbox(folder, node_mb)
     cluster.up(stock=stock, enforcement=enforcement)
     try:
         yield cluster

@@ -28,6 +28,7 @@ SITE_PATHS = {
     "/var/spool/slurmfit": ROOT / "spool/slurmfit",
 }
 RAM_TIER = "/run/ram"
+NODE_MB = 16000
 
 POLLING = """\
 ProctrackType=proctrack/linuxproc
@@ -82,11 +83,18 @@ class Accounts:
         return cls(name, name, (name,), {name: os.geteuid()})
 
 
-def lay_out(folder: Path, accounts: Accounts, *, stock: bool, enforcement: Enforcement) -> None:
+def lay_out(
+    folder: Path,
+    accounts: Accounts,
+    *,
+    stock: bool,
+    enforcement: Enforcement,
+    node_mb: int = NODE_MB,
+) -> None:
     """`extra.conf` in the folder is added to slurm.conf. An edited slurmfit.toml is kept."""
     for name in ("etc", "log", "state", "spool/n1", "spool/n2", "db", "dev", "home", "opt/bin"):
         (folder / name).mkdir(parents=True, exist_ok=True)
-    _write_slurm(folder, accounts, enforcement)
+    _write_slurm(folder, accounts, enforcement, node_mb)
     _write_accounts(folder, accounts)
     for name in ("sfit", "sfit-node"):
         _link(folder / "opt/bin" / name, _own_command().with_name(name))
@@ -99,11 +107,13 @@ def lay_out(folder: Path, accounts: Accounts, *, stock: bool, enforcement: Enfor
     _set_owners(folder, accounts)
 
 
-def _write_slurm(folder: Path, accounts: Accounts, enforcement: Enforcement) -> None:
+def _write_slurm(folder: Path, accounts: Accounts, enforcement: Enforcement, node_mb: int) -> None:
     etc, cgroups = folder / "etc", enforcement is Enforcement.CGROUPS
     values = {"root": ROOT, "admin": accounts.admin, "slurm_user": accounts.slurm_user}
     for template in TEMPLATES.glob("*.conf"):
-        (etc / template.name).write_text(Template(template.read_text()).substitute(values))
+        (etc / template.name).write_text(
+            Template(template.read_text()).substitute(values, node_mb=node_mb)
+        )
     _append(etc / "slurm.conf", enforcement.value)
     (etc / "cgroup.conf").write_text(CGROUP_LIMITS if cgroups else _inert_cgroup_plugin())
     for number, device in enumerate(("null", "zero", "full", "urandom")):

@@ -23,11 +23,10 @@ class Run(Generic[Owner]):
     """One attempt at a job. Sizes are in MB a node. `owner` is the caller's record of the job."""
 
     __slots__ = (
-        "booked", "claim", "grows", "is_given_back", "left_s", "node", "owner", "paused_at",
+        "booked", "claim", "grows", "is_given_back", "left_s", "owner", "paused_at",
         "peak", "request", "seconds", "used", "waited_s",
     )  # fmt: skip
 
-    node: "Node[Owner]"
     claim: MemoryClaim
     """What it asks of the pool, for the memory that it uses now or waits to use."""
     used: int
@@ -89,7 +88,8 @@ class Node(Generic[Owner]):
         self._clock = clock
         self._shares: dict[Run[Owner], int] = {}
         """What each job of the pool holds, and no other can have."""
-        self._waiting: list[Run[Owner]] = []
+        self.waiting: list[Run[Owner]] = []
+        """The jobs that wait for memory, in line."""
         self._outside_mb = self._booked_mb = self._wanted_mb = self._taken_mb = self._held_mb = 0
         self._counted_at, self._is_gated = 0.0, False
 
@@ -106,7 +106,6 @@ class Node(Generic[Owner]):
             self.free_mb += mb
 
     def start(self, run: Run[Owner]) -> None:
-        run.node = self
         if not run.grows:
             self.book(run.booked)
             self._clock.after(run.seconds, self._end, run)
@@ -116,7 +115,7 @@ class Node(Generic[Owner]):
         self._booked_mb += run.booked
         self._wanted_mb += run.claim.wanted
         self._shares[run] = 0
-        if self._waiting or not self._resume(run):
+        if self.waiting or not self._resume(run):
             # Slurm starts all the jobs that fit before the agent can close the gate.
             self._pause(run)
             self._clock.after(0, self._look, run)
@@ -152,21 +151,21 @@ class Node(Generic[Owner]):
         return False
 
     def _give_back(self, run: Run[Owner]) -> bool:
-        if run in self._waiting and not self._shares[run]:
+        if run in self.waiting and not self._shares[run]:
             self._share_among_waiters()
-        if run not in self._waiting or self._shares[run]:
+        if run not in self.waiting or self._shares[run]:
             return self._look(run)
-        self._waiting.remove(run)
+        self.waiting.remove(run)
         run.is_given_back = True
         return self._end(run)
 
     def _pause(self, run: Run[Owner]) -> None:
         run.paused_at = self._clock.now
-        self._waiting.append(run)
+        self.waiting.append(run)
 
     def _share(self) -> None:
         """`share_out` serves the first in line first, so it is needed only if others wait too."""
-        waiting = self._waiting
+        waiting = self.waiting
         while waiting:
             if self._resume(waiting[0]):
                 run = waiting.pop(0)
@@ -178,7 +177,7 @@ class Node(Generic[Owner]):
 
     def _share_among_waiters(self) -> bool:
         """Returns whether any of them got all that it needs."""
-        waiting, shares = self._waiting, self._shares
+        waiting, shares = self.waiting, self._shares
         claims = [_waiting_claim(run, shares[run]) for run in waiting]
         # The others' room to grow is shared out last, so it changes nothing for those that wait.
         claims += [

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,17 +41,22 @@ class SlurmConf:
     """slurm.conf and each file that it includes."""
 
     @classmethod
-    def read(cls, path: Path) -> "SlurmConf":
-        conf = cls(path, {path: read_text(path)})
+    def read(cls, path: Path, text_of: Callable[[Path], str] | None = None) -> "SlurmConf":
+        text_of = text_of or read_text
+        conf = cls(path, {path: text_of(path)})
         while unread := next((file for file in conf._includes() if file not in conf.texts), None):
-            conf = conf.with_text(unread, read_text(unread))
+            conf = conf.with_text(unread, text_of(unread))
         return conf
 
     def with_text(self, file: Path, text: str) -> "SlurmConf":
         return replace(self, texts={**self.texts, file: text})
 
+    def lines(self) -> Iterator[ConfLine]:
+        """With each included file in the place of its Include line."""
+        return self._lines(self.path)
+
     def lines_with(self, key: str) -> list[ConfLine]:
-        return [line for line in self._lines(self.path) if setting(key).search(line.text)]
+        return [line for line in self.lines() if setting(key).search(line.text)]
 
     def values(self, key: str) -> list[str]:
         found = (one for line in self.lines_with(key) for one in setting(key).findall(line.text))

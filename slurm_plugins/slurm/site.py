@@ -114,17 +114,30 @@ class Site:
 
 def read_site() -> Site:
     config = read_config()
-    nodes = {n["NodeName"]: _node(n) for n in commands.show_all("nodes") if "RealMemory" in n}
+    enforces_limits = "limits" in config.get("AccountingStorageEnforce", "")
+    return replace(
+        site_from(config, commands.show_all("nodes"), commands.show_all("partitions")),
+        is_federated="Federation:" in commands.run("scontrol", "show", "federation"),
+        limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
+    )
+
+
+def site_from(
+    config: Mapping[str, str],
+    node_records: Iterable[Mapping[str, str]],
+    partition_records: Iterable[Mapping[str, str]],
+) -> Site:
+    """All three have the keys that `scontrol show` prints."""
+    nodes = {n["NodeName"]: _node(n) for n in node_records if "RealMemory" in n}
     members: dict[str, list[Node]] = defaultdict(list)
     for node in nodes.values():
         for partition in node.partitions:
             members[partition].append(node)
     polls = "overmemorykill" in config.get("JobAcctGatherParams", "").lower()
-    enforces_limits = "limits" in config.get("AccountingStorageEnforce", "")
     return Site(
         partitions={
             (name := record["PartitionName"]): _partition(record, members[name], config)
-            for record in commands.show_all("partitions")
+            for record in partition_records
             if record.get("PartitionName") not in (None, holders.PARTITION)
         },
         default_memory=_memory(config, "DefMemPer"),
@@ -133,9 +146,7 @@ def read_site() -> Site:
         enforces_memory=polls or _cgroups_limit_memory(config),
         kills_leave_a_sign=not polls or config.get("SlurmdLogFile", "(null)") != "(null)",
         limits_virtual_memory=not config.get("VSizeFactor", "0").startswith("0"),
-        is_federated="Federation:" in commands.run("scontrol", "show", "federation"),
         counted=_counted(config),
-        limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
         polls_memory=polls,
         suspends_jobs="GANG" in config.get("PreemptMode", "").upper(),
         epilog_timeout_s=_epilog_timeout_s(config),

@@ -1,4 +1,4 @@
-"""Whatever form the real sacct prints jobs in, `sfit import` learns what `sfit sync` does."""
+"""Whatever form the real Slurm prints its jobs and nodes in, we read the same from it."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 from slurm_plugins.slurm.accounting import SavedFile
 from slurm_plugins.slurm.accounting.live import COLUMNS
+from slurm_plugins.slurm.saved_site import SINFO_COMMAND, read_saved_site
 
 KILLS = True  # so that one of the jobs runs out of memory
 FORMAT = ",".join(COLUMNS)
@@ -59,3 +60,33 @@ def test_each_form(cluster, synced, tmp_path, options, time_format, columns, rou
         assert job.out_of_memory == live["out_of_memory"]
         assert job.req_mem_mb == pytest.approx(live["req_mem_mb"], abs=rounding_mb + 0.01)
         assert job.peak_mem_mb == pytest.approx(live["peak_mem_mb"], abs=rounding_mb + 0.01)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        SINFO_COMMAND.partition(">")[0],
+        "sinfo -ao %all",
+        "sinfo -aNO NodeList,Partition,CPUsState,Memory,Gres:60",
+        "scontrol show nodes",
+        "scontrol -o show nodes; scontrol show partitions; scontrol show config",
+        "cat /etc/slurm/slurm.conf",
+    ],
+)
+def test_each_form_of_the_nodes(cluster, tmp_path, command):
+    (tmp_path / "nodes").write_text(cluster.run("sh", "-c", command))
+    site = read_saved_site([tmp_path / "nodes"], pytest.fail)
+    assert {
+        name: (node.kind.cpus, node.kind.memory_mb, dict(node.kind.gpus), set(node.partitions))
+        for name, node in site.nodes.items()
+    } == {
+        "n1": (16, 16000, {"a100_40gb": 2}, {"main"}),
+        "n2": (16, 16000, {"a100_80gb": 2}, {"main", "big"}),
+    }
+
+
+def test_replay_with_no_file_asks_this_cluster(cluster, synced):
+    report = json.loads(cluster.run("sfit", "replay", "--days=2", "--json"))
+    assert (report["jobs"], report["queue"]["jobs"]) == (len(synced), len(synced))
+    assert (report["nodes"]["source"], report["nodes"]["count"]) == ("given", 2)
+    assert report["left_alone"]["cannot_grow"] >= 3  # since this cluster has OverMemoryKill

@@ -85,15 +85,37 @@ def test_replay_reports_its_decisions_and_stores_nothing(sfit, tmp_path):
     report = json.loads(done.stdout)
     sizes = [json.loads(line)["mem_mb"] for line in (tmp_path / "out").read_text().splitlines()]
     given = sum(size or 8192 for size in sizes) / 1024
-    assert report["default_rules"]["given_gb_hours"] == pytest.approx(given)
-    assert report["every_job"]["given_gb_hours"] < given < 30 * 8
+    assert report["every_job"]["given_gb_hours"] == pytest.approx(given)
+    assert given <= report["default_rules"]["given_gb_hours"] < 30 * 4
+    assert (len(sizes), sizes[-1]) == (30, None)
     assert "--exclusive" in (tmp_path / "page").read_text()
     assert (done.stderr, (tmp_path / "state").exists()) == ("", False)
 
 
 def test_replay_prints_a_short_table(sfit):
     table = sfit("replay", "-", "--at", "submit", piped=HEADER + rows(1) + rows(2)).stdout
-    assert ["GB-hours", "asked", "16", "16"] in map(str.split, table.splitlines())
+    assert ["GB-hours", "asked", "16"] in map(str.split, table.splitlines())
+    assert table.startswith("This sample is too small to judge by: 2 measured jobs of 1 user")
+
+
+def test_replay_takes_the_nodes_from_several_files_and_says_what_it_assumed(sfit, tmp_path):
+    (tmp_path / "a.conf").write_text("NodeName=a[1-3] CPUs=4 RealMemory=9000\n")
+    (tmp_path / "b.txt").write_text("NODELIST CPUS MEMORY\nb 8 9000\n")
+    done = sfit("replay", "-", "--nodes=a.conf", "--nodes=b.txt", piped=HEADER + rows(1))
+    assert "on 4 nodes with 20 cores." in done.stdout
+    assert "it has no partitions, so any job may use any node" in done.stderr
+
+
+def test_replay_refuses_nodes_that_no_job_fits(sfit, tmp_path):
+    (tmp_path / "nodes").write_text("NodeName=a CPUs=1 RealMemory=9000\n")
+    done = sfit("replay", "-", "--nodes=nodes", piped=HEADER + rows(1))
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "no job fits the nodes" in done.stderr
+
+
+def test_replay_with_no_file_and_no_slurm_says_what_to_do(sfit, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "run this on a login node, or name a saved file" in sfit("replay").stderr
 
 
 @pytest.mark.parametrize(
@@ -108,6 +130,9 @@ def test_replay_prints_a_short_table(sfit):
             "cells for",
         ),
         (["replay", "-", "--html", "absent/page"], "", "no such folder"),
+        (["replay", "-", "--days", "3"], "", "leave out either it or the file"),
+        (["replay", "-", "--nodes", "absent"], "", "absent: No such file"),
+        (["replay", "-", "--nodes", "empty.toml", "--html", "empty.toml"], "", "overwritten"),
         (["replay", "empty.toml", "--decisions", "empty.toml"], "", "would be overwritten"),
     ],
 )

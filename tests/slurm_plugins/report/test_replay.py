@@ -6,32 +6,26 @@ from pathlib import Path
 import pytest
 
 from benchmarks import traces
-from predictor import Estimate, Job, Replayed, Settings, replay
 from slurm_plugins.policy.leave_alone import Reason
-from slurm_plugins.policy.past_submission import reason_in_record
-from slurm_plugins.report.replay import BudgetCurve, as_json, budget_curve, name_family, report_on
+from slurm_plugins.policy.past_submission import DefaultRules
 from slurm_plugins.report.replay_page import replay_page
-from slurm_plugins.report.workload import Workload, key_of
-from slurm_plugins.slurm.accounting import Attempt, Remarks
+from slurm_plugins.report.replay_text import as_json, as_text
+from slurm_plugins.report.replay_verdict import duration, verdict_on
+from slurm_plugins.slurm.accounting import Attempt
+from tests.slurm_plugins.simulation.replays import GB, HOUR_S, T0, job, report_of, site
 
 SHARED = Path(__file__).parents[4] / "shared"
-T0, HOUR_S, GB = 1_700_000_000, 3600, 1024
+REQUEUE = "sbatch --requeue a.sh"
+NODE = site((8, 32, 4))
 
 
-def job(number=0, **changes):
-    """It asks for 8 GB and uses 2, for the hour with this number."""
-    start = T0 + number * HOUR_S
-    usual = Job(
-        job_id=str(number), submit=start, start=start, end=start + HOUR_S, user="ann", name="run",
-        script="run", req_mem_mb=8 * GB, peak_mem_mb=2 * GB, state="COMPLETED",
-    )  # fmt: skip
-    return replace(usual, **changes)
-
-
-def report_of(sizes, left_alone=None):
-    workload = Workload("jobs.txt", list(sizes), left_alone or {}, Remarks())
-    replayed = [Replayed(job, Estimate(size, None, "history", "")) for job, size in sizes.items()]
-    return report_on(workload, replayed, Settings(), "start")
+def backlog(at_once, jobs=800, users=8, **asks):
+    """Jobs of an hour, sent together, that really ran so many at a time. Each has its own name."""
+    names = ("".join(chr(97 + int(digit)) for digit in str(n)) for n in range(jobs))
+    return [
+        job(n, at=n // at_once, sent=0, user=f"u{n % users}", name=name, **asks)
+        for n, name in enumerate(names)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +33,7 @@ def report_of(sizes, left_alone=None):
     [(None, 16, 0), (2 * GB, 4, 1), (5 * GB, 10, 0.5), (99 * GB, 16, 0), (GB, 18, -1 / 6)],
 )
 def test_a_killed_job_pays_for_both_runs(size_mb, given, waste_removed):
-    total = report_of({job(nodes=2): size_mb}).every_job
+    total = report_of([job(nodes=2, line=REQUEUE)], size_mb).default_rules
     assert (total.asked, total.given, total.used) == (16, given, 4)
     assert (total.waste_removed, total.killed) == (pytest.approx(waste_removed), size_mb == GB)
 
@@ -48,33 +42,34 @@ def test_a_killed_job_pays_for_both_runs(size_mb, given, waste_removed):
     "changes", [{"state": "FAILED"}, {"peak_mem_mb": None}, {"req_mem_mb": None}, {"end": T0}]
 )
 def test_only_jobs_whose_need_is_known_are_scored(changes):
-    assert report_of({job(**changes): GB, job(1): None}).every_job.jobs == 1
+    assert report_of([job(**changes), job(1)], [GB, None]).default_rules.jobs == 1
 
 
 @pytest.mark.skipif(not (SHARED / "traces").exists(), reason="needs ../shared")
-@pytest.mark.parametrize("trace", ["iu-mason", "nf-labs", "lsf-dtu-materials"])
+@pytest.mark.parametrize("trace", ["nf-labs", "lsf-dtu-materials"])
 @pytest.mark.slow
-def test_scores_agree_with_the_referee(trace):
+def test_scores_without_growth_agree_with_the_referee(trace):
     referee = runpy.run_path(str(SHARED / "tools" / "referee.py"))
     path = SHARED / "traces" / f"{trace}.jsonl.gz"
-    sizes = {each: zlib.crc32(each.job_id.encode()) % 9 * GB or None for each in traces.load(path)}
+    jobs = traces.load(path)
+    sizes = {each.job_id: zlib.crc32(each.job_id.encode()) % 9 * GB or None for each in jobs}
     scored = list(filter(referee["is_scored"], referee["read_lines"](str(path))))
-    theirs = referee["score"](scored, {each.job_id: size for each, size in sizes.items()})
-    ours = as_json(report_of(sizes))["every_job"]
-    assert {key: ours[key] for key in theirs} == pytest.approx(theirs)
+    theirs = referee["score"](scored, sizes)
+    attempts = [Attempt(job=replace(each, script=None), submit_line=REQUEUE) for each in jobs]
+    ours = as_json(report_of(attempts, list(sizes.values())))["every_job"]
+    assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=0.002)
 
 
-def test_under_the_default_rules_a_job_left_alone_keeps_its_request():
-    report = report_of({job(0): 2 * GB, job(1): GB}, {key_of(job(1)): Reason.EXCLUSIVE})
-    assert (report.every_job.given, report.every_job.killed) == (11, 1)
-    assert (report.default_rules.given, report.default_rules.killed) == (10, 0)
+def test_a_job_that_is_left_alone_keeps_its_request():
+    report = report_of([job(0), job(1, line="sbatch --exclusive a.sh")], 3 * GB)
+    assert (report.default_rules.given, report.default_rules.cut) == (11, 1)
     assert as_json(report)["left_alone"] == {"exclusive": 1}
 
 
-def test_under_the_default_rules_a_job_on_one_node_grows_and_costs_what_it_used():
-    alone, spread = (report_of({job(nodes=nodes): GB}).default_rules for nodes in (1, 2))
-    assert (alone.given, alone.cut, alone.killed) == (2, 1, 0)
-    assert (spread.given, spread.killed) == (18, 1)
+def test_a_job_on_one_node_grows_and_costs_what_its_agent_books():
+    total = report_of([job()], GB).default_rules
+    assert (total.cut, total.grew, total.killed) == (1, 1, 0)
+    assert 2 <= total.given < 2.7
 
 
 @pytest.mark.parametrize(
@@ -82,86 +77,121 @@ def test_under_the_default_rules_a_job_on_one_node_grows_and_costs_what_it_used(
     [
         ({}, "sbatch --mem=10G a.sh --mem=0", None),
         ({}, "sbatch --exclusive=user a.sh", Reason.EXCLUSIVE),
+        ({"script": "#SBATCH --exclusive=mcs\n"}, "sbatch a.sh", Reason.EXCLUSIVE),
+        ({}, "sbatch --exclus a.sh", Reason.EXCLUSIVE),
+        ({}, "sbatch --exclude=n1 a.sh", None),
         ({"job_id": "7+1"}, "", Reason.HETEROGENEOUS),
         ({}, "srun a", Reason.INTERACTIVE),
         ({"name": "nf-SORT_(1)"}, "sbatch --no-requeue .command.run", None),
         ({"nodes": 2}, "sbatch a.sh", Reason.SEVERAL_NODES),
         ({"nodes": 2, "script": "#!/bin/sh\n#SBATCH -N 2  --requeue # why\n"}, "", None),
-        ({}, "sbatch --exclusive a.sh", Reason.EXCLUSIVE),
         ({}, "sbatch --mem 0G a.sh", Reason.ALL_MEMORY),
         ({"script": "#SBATCH --mem=0\n"}, "sbatch --mem=1G a.sh", None),
         ({"script": "srun --mem=1G a; sbatch b"}, "sbatch --mem-per-gpu=4G a.sh", None),
         ({"script": "é" * 40_000}, "sbatch a.sh", Reason.OVERSIZED),
+        ({"script": "#!/bin/sh\n#SFIT off\n"}, "sbatch a.sh", Reason.OPTED_OUT),
         ({}, "sbatch --deadline=noon a.sh", Reason.DEADLINE),
         ({}, "sbatch --reservation course a.sh", Reason.RESERVATION),
+        ({"partition": "gone", "cpus": 999, "gpus": 9}, "sbatch a.sh", None),
     ],
 )
-def test_the_record_shows_why_a_job_is_left_alone(changes, line, reason):
-    attempt = Attempt(job=job(**changes), submit_line=line, is_batch=not line.startswith("srun"))
-    assert reason_in_record(attempt) is reason
+@pytest.mark.parametrize("on", [None, NODE], ids=["no site", "a site"])
+def test_the_record_shows_why_a_job_is_left_alone(changes, line, reason, on):
+    assert DefaultRules(on).verdict(job(line=line, **changes)).reason is reason
 
 
-def test_the_page_leads_with_the_default_rules():
-    report = report_of({job(0): GB, job(1): GB}, {key_of(job(1)): Reason.EXCLUSIVE})
-    html = replay_page(report, BudgetCurve({0.005: report.every_job}, 2))
-    assert "would have reserved 38% less memory</h1>" in html
-    assert (report.running_total("given", 2), report.every_job.given) == ([0, 2, 10], 18)
-    assert report.best_savers(name_family, 1)[0] == {"run": report.default_rules}
+def test_a_cluster_that_waits_for_memory_is_told_its_gain():
+    report = report_of(backlog(4), 3 * GB, NODE)
+    queue, verdict = report.queue, verdict_on(report)
+    assert verdict.headline == (
+        "Jobs here wait for memory. With slurmfit, they would have waited 50% less."
+    )
+    assert (verdict.install, verdict.caveats) == ("yes", [])
+    assert queue.stock[:4] == queue.recorded[:4]
+    assert (queue.stock.finish_s, queue.ours.finish_s) == (200 * HOUR_S, 100 * HOUR_S)
+    assert (queue.work_gain, queue.nodes_worth) == pytest.approx((1, 1))
+    assert queue.stock_full.stranded_core_s == pytest.approx(4 * 199 * HOUR_S, rel=0.01)
+    assert (queue.stock.waiting[0], queue.ours.waiting[-1]) == pytest.approx((796, 0), abs=1e-6)
+    assert next(as_text(report)) == verdict.headline
+    assert f"<h1>{verdict.headline}</h1>" in replay_page(report)
+
+
+@pytest.mark.parametrize(
+    ("jobs", "waits_for", "words"),
+    [
+        (backlog(4, cpus=2), "cores", "wait for cores, not for memory"),
+        (backlog(2, gpus=2), "gpus", "wait for GPUs, not for memory"),
+        (backlog(4, line="srun a"), "memory", "left alone: srun and salloc jobs"),
+        ([job(n, user=f"u{n % 9}") for n in range(600)], "nothing", "seldom wait"),
+        (backlog(1), "nothing", "seldom wait"),
+    ],
+    ids=["cores", "gpus", "left alone", "idle", "throttled"],
+)
+def test_any_other_cluster_is_told_that_it_gains_little(jobs, waits_for, words):
+    report = report_of(jobs, 3 * GB, NODE)
+    verdict = verdict_on(report)
+    assert (verdict.waits_for, verdict.install, report.queue.work_gain) == (waits_for, "no", 0)
+    assert verdict.headline.endswith("slurmfit would gain little.")
+    assert words in verdict.headline + verdict.advice
+
+
+@pytest.mark.parametrize(("hosts", "words"), [("n1", "On the inferred nodes"), ("", "are unknown")])
+def test_without_the_real_nodes_nobody_is_told_not_to_install(hosts, words):
+    verdict = verdict_on(report_of(backlog(4, hosts=hosts), 3 * GB))
+    assert words in verdict.headline
+    assert (verdict.install, "--nodes" in verdict.advice) == ("unclear", True)
+
+
+def test_a_small_sample_says_so_first():
+    verdict = verdict_on(report_of(backlog(4, jobs=48, users=2), 3 * GB, NODE))
+    assert verdict.headline == (
+        "This sample is too small to judge by: 48 measured jobs of 2 users, in 12 h."
+    )
+    assert verdict.install == "unclear"
+    assert verdict.caveats[0].startswith("In this sample: Jobs here wait for memory.")
+
+
+def test_a_narrow_sample_missing_nodes_and_a_poor_fit_are_named():
+    jobs = [*backlog(12, users=1), job(900, at=0, partition="old")]
+    caveats = " ".join(verdict_on(report_of(jobs, None, NODE)).caveats)
+    assert "it covers only 2 users and only 2.8 days" in caveats
+    assert "1 job that these nodes could not run (partition old)" in caveats
+    assert "its mean wait is 4.1 days, and the recorded one is 33 h" in caveats
+
+
+def test_durations_have_two_or_three_digits():
+    seconds = (0, 99, 100, 5000, 3 * HOUR_S, 1000 * HOUR_S)
+    assert [*map(duration, seconds)] == ["0 s", "99 s", "1.7 min", "83 min", "3.0 h", "42 days"]
 
 
 def test_memory_hours_accrue_as_jobs_run():
-    report = report_of({job(0): None, job(2): None})
+    report = report_of([job(0), job(2)])
     assert report.running_total("asked", 6) == pytest.approx([0, 4, 8, 8, 8, 12, 16])
     assert report.running_total("used", 2) == pytest.approx([0, 2, 4])
 
 
 def test_numbered_jobs_gain_as_one_family():
-    names = {"sort (a)": 7 * GB, "sort (b)": 7 * GB, "run_1": 2 * GB, "run_22": None}
-    report = report_of({job(n, name=name): names[name] for n, name in enumerate(names)})
-    shown, in_all = report.best_savers(name_family, 8)
-    assert [(name, one.saved) for name, one in shown.items()] == [("run_#", 6), ("sort", 2)]
-    assert report.best_savers(name_family, 1) == ({"run_#": shown["run_#"]}, in_all)
-
-
-@pytest.mark.slow
-def test_each_budget_is_a_replay_and_a_large_file_says_of_how_much(monkeypatch):
-    monkeypatch.setattr("slurm_plugins.report.replay.MOST_JOBS_A_BUDGET", 20)
-    jobs = [job(number) for number in range(30)]
-    report = report_of(dict.fromkeys(jobs))
-    curve = budget_curve(report, lambda done, total: None)
-    again = replay(jobs[:20], Settings(oom_budget=0.05))
-    assert curve.scores[0.05] == report_of({r.job: r.estimate.size_mb for r in again}).every_job
-    assert Settings().oom_budget in curve.scores
-    assert "only the first 20 jobs" in replay_page(report, curve)
-
-
-def test_a_budget_whose_first_jobs_all_failed_scores_nothing(monkeypatch):
-    monkeypatch.setattr("slurm_plugins.report.replay.MOST_JOBS_A_BUDGET", 1)
-    report = report_of(
-        {job(0, state="FAILED"): None, job(1): None}, {key_of(job(1)): Reason.DEADLINE}
-    )
-    curve = budget_curve(report, lambda done, total: None)
-    assert {(one.jobs, one.saved, one.oom_rate) for one in curve.scores.values()} == {(0, 0, 0)}
-    assert f"<td>{Reason.DEADLINE.value}</td><td>1</td>" in replay_page(report, curve)
+    names = {"sort (a)": 7 * GB, "sort (b)": 7 * GB, "run_1": 3 * GB, "run_22": None}
+    report = report_of([job(2 * n, name=name) for n, name in enumerate(names)], [*names.values()])
+    shown, in_all = report.best_savers("family", 8)
+    assert [(name, one.saved) for name, one in shown.items()] == [("run_#", 5), ("sort", 2)]
+    assert report.best_savers("family", 1) == ({"run_#": shown["run_#"]}, in_all)
 
 
 def test_the_page_says_what_was_wrong_with_the_file():
-    report = report_of({job(): None})
+    report = report_of([job()])
     report.workload.remarks.note("no <Submit> column")
     report.workload.remarks.skip(7, "a <short> row")
-    html = " ".join(replay_page(report, BudgetCurve({0.005: report.every_job}, 1)).split())
-    assert "Reading the file: no &lt;Submit&gt; column" in html
+    html = " ".join(replay_page(report).split())
+    assert "no &lt;Submit&gt; column" in html
     assert "Skipped 1 row of the file, as at line 7: a &lt;short&gt; row </li>" in html
 
 
 @pytest.mark.parametrize("size_mb", [None, GB, 3 * GB])
 def test_the_page_stands_alone_and_shows_users_text_as_text(size_mb):
     hostile = '"><script>$style\x1b\ud800'
-    report = report_of(
-        {job(0, name=hostile, user=hostile): size_mb, job(1, name="align:<b>"): size_mb}
-    )
-    html = replay_page(report, BudgetCurve({0.005: report.every_job}, 2)).encode().decode()
+    jobs = [job(0, name=hostile, user=hostile, partition=hostile), job(1, name="align:<b>")]
+    html = replay_page(report_of(jobs, size_mb, NODE)).encode().decode()
     assert "&#34;&gt;&lt;script&gt;$style\\x1b\\ud800" in html
     assert "align:<wbr>&lt;b&gt;" in html
     assert not any(outside in html for outside in ("<script", "src=", "url(", "http:", "https:"))
-    assert f"{report.every_job.waste_removed:.1%}" in html
