@@ -1,23 +1,21 @@
 """Runs inside a sandbox, and times one submission of each script that stdin names."""
 
-import contextlib
 import json
 import os
 import socket
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 
 def time_sbatch(files: dict[str, str]) -> float:
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for name, text in files.items():
-            Path(name).write_text(text)
-        argv = ["sbatch", "--quiet", "--hold", "--mem=8000", "job.sh"]
-        began = time.perf_counter()
-        _, status = os.waitpid(os.posix_spawnp("sbatch", argv, os.environ), 0)
-        took = time.perf_counter() - began
+    for name, text in files.items():
+        Path(name).unlink(missing_ok=True)
+        Path(name).write_text(text)
+    argv = ["sbatch", "--quiet", "--hold", "--mem=8000", "job.sh"]
+    began = time.perf_counter()
+    _, status = os.waitpid(os.posix_spawnp("sbatch", argv, os.environ), 0)
+    took = time.perf_counter() - began
     assert status == 0, "a job was refused"
     return took
 

@@ -3,7 +3,6 @@
 import math
 import re
 import zlib
-from array import array
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -41,10 +40,11 @@ def _vector(text: str) -> Vectors:
     singles = list(map(zlib.crc32, words))
     # A word counts once, so that a hundred input paths do not outweigh the program's name.
     distinct = {*singles, *[a * _MIXER + b & 0xFFFFFFFF for a, b in pairwise(singles)]}
-    vector = array("f", bytes(4 * DIMENSIONS))
-    for value in distinct:
-        mixed = value * _MIXER
-        vector[(mixed >> 16) % DIMENSIONS] += 1 if mixed & 0x8000 else -1
-    if not (length := math.hypot(*vector)):  # every sign cancelled
+    # Bit 15 of a mixed value is its sign, and the bits above it are its bucket.
+    slots = np.fromiter(distinct, np.int64, len(distinct)) * _MIXER >> 15 & 2 * DIMENSIONS - 1
+    counts = np.bincount(slots, minlength=2 * DIMENSIONS)
+    vector = counts[1::2] - counts[::2]
+    if not (length := math.sqrt(vector.dot(vector))):  # every sign cancelled
         vector[0] = length = 1
-    return np.frombuffer(vector, np.float32) / np.float32(length)
+    scaled: Vectors = vector.astype(np.float32) / np.float32(length)
+    return scaled

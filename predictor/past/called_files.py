@@ -42,11 +42,12 @@ _SEED = re.compile(
     r"(seed|seed_everything|random_?state|rng)[\"']?[ \t]*+(?::[ \t]*+int[ \t]*+)?"
     r"(?:[=:(]|<-|,[ \t]*+(?:type=int,[ \t]*+)?default=)?[ \t]*+[\"']?-?\d++"
 )
-_NAME_OR_NUMBER = re.compile(
-    r"""([a-z_][\w.]*+) | (\d[\d_]{0,24}+ (?:\.\d*+)? (?:[ed][+-]?\d{1,3}+)?)
-    (?: [ ]?(\*\*|\^|<<)[ ]?(\d{1,2}+) | ([kmgt])i?b? | l )? (?![\w.]) | \d[\w.]*+""",
+_NUMBER = re.compile(
+    r"""(\d (?<![\w.]\d) [\d_]{0,24}+ (?:\.\d*+)? (?:[ed][+-]?\d{1,3}+)?)
+    (?: [ ]?(\*\*|\^|<<)[ ]?(\d{1,2}+) | ([kmgt])i?b? | l )? (?![\w.])""",
     re.VERBOSE,
 )
+_NAME = re.compile(r"\w[\w.]*+")
 _DIGIT = re.compile(r"\d")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
@@ -131,14 +132,13 @@ def _to_embed(text: str) -> str:
 def _numbers(text: str) -> list[float]:
     """As in a script, a number is named by the word before it, and how far back that is."""
     numbers = [0.0] * NUMBER_BUCKETS
-    name, distance = "", 0
-    for word, digits, operator, power, unit in _NAME_OR_NUMBER.findall(text):
-        if word:
-            name, distance = word, 0
-        elif digits:
-            distance += 1
-            bucket = zlib.crc32(f"{name} {distance}".encode()) % NUMBER_BUCKETS
-            numbers[bucket] += _doublings(digits, operator, power, unit)
+    name, distance, end = "", 0, 0
+    for number in _NUMBER.finditer(text):
+        if backwards := _NAME.search(text[end : number.start()][::-1]):
+            name, distance = backwards[0][::-1], 0
+        distance, end = distance + 1, number.end()
+        bucket = zlib.crc32(f"{name} {distance}".encode()) % NUMBER_BUCKETS
+        numbers[bucket] += _doublings(*number.groups(""))
     return numbers
 
 

@@ -21,10 +21,10 @@ from slurm_plugins.chores import Complaints
 from slurm_plugins.controller.counters import Counters
 from slurm_plugins.controller.explanation import advice
 from slurm_plugins.errors import SfitError
-from slurm_plugins.policy.decide import Assessment, DecisionContext, Retries, assess, decide
+from slurm_plugins.policy.decide import Assessment, DecisionContext, Retries, assess_fields, decide
 from slurm_plugins.policy.decision import Decision
 from slurm_plugins.policy.leave_alone import Reason
-from slurm_plugins.policy.submission import NO_VAL, submission_from
+from slurm_plugins.policy.submission import NO_VAL
 from slurm_plugins.slurm.commands import as_text
 from slurm_plugins.slurm.token import Cause, State, Token
 from slurm_plugins.store.decisions import DecisionStore, DecisionWriter, RequestChange
@@ -153,7 +153,7 @@ class SubmitHandler:
 
     def _submit(self, fields: Mapping[str, str]) -> Reply:
         now, context = time.time(), self.context
-        assessment = assess(submission_from(fields), context)
+        assessment = assess_fields(fields, context)
         submission = assessment.submission
         # In time order, so that new rows go at the end of their table.
         decision_id = f"{int(now * 1000):011x}{random.getrandbits(24):06x}"

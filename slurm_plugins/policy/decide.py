@@ -5,8 +5,9 @@ predictor for a size, and for a smaller GPU.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from predictor import Growth, Job, Predictor, Rerun, Resource
@@ -19,8 +20,8 @@ from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.node_fit import least_cut_mb
 from slurm_plugins.policy.overrides import OverrideFacts, OverridesInForce, Terms
 from slurm_plugins.policy.staging_plans import StagingPlanner
-from slurm_plugins.policy.staging_request import NOTHING
-from slurm_plugins.policy.submission import FORMS_KEPT, Submission
+from slurm_plugins.policy.staging_request import NOTHING, StagingRequest
+from slurm_plugins.policy.submission import FORMS_KEPT, Submission, naming_period, submission_from
 from slurm_plugins.slurm.site import Memory, Site
 from slurm_plugins.slurm.token import Per, State
 from slurm_plugins.slurm.workflows import with_task
@@ -34,6 +35,8 @@ ADVISED = frozenset({
 TEMPORARY = frozenset({Reason.UNGUARDED, Reason.PAUSED})
 KEPT_OFF_SMALL_NODES = "with less it could start on a node too small for its request"
 MOST_NAMES = 100_000
+# Each may hold 128 KiB of text.
+JOBS_KEPT = 64
 # Longer than a job waits and runs.
 KEPT_S = 14 * 86_400
 
@@ -59,6 +62,9 @@ class DecisionContext:
     outcomes: Recent[Hashable, RulesOutcome] = field(
         default_factory=lambda: Recent(FORMS_KEPT), init=False, compare=False
     )
+    assessments: Recent[Hashable, "Assessment"] = field(
+        default_factory=lambda: Recent(JOBS_KEPT), init=False, compare=False
+    )
 
 
 class Assessment(NamedTuple):
@@ -74,6 +80,7 @@ class Assessment(NamedTuple):
     is_retried_by_others: bool
     offer: Offer | None
     reason_not_to_move: Reason | None
+    staging: StagingRequest
 
 
 class Retries:
@@ -96,6 +103,14 @@ class Retries:
 
     def may_be_one(self, user: str, name: str | None, now: int) -> bool:
         return now < self._cut.get((user, name), (None, -KEPT_S))[1] + KEPT_S
+
+
+def assess_fields(fields: Mapping[str, str], context: DecisionContext) -> Assessment:
+    """For what job_submit.lua has sent. A loop often sends the very same again."""
+    key = naming_period(), *fields.items()
+    if not (assessment := context.assessments.get(key)):
+        context.assessments.put(key, assessment := assess(submission_from(fields), context))
+    return assessment
 
 
 def assess(job: Submission, context: DecisionContext, usual_nodes: int = 1) -> Assessment:
@@ -132,6 +147,7 @@ def assess(job: Submission, context: DecisionContext, usual_nodes: int = 1) -> A
         is_retried_by_others=is_retried,
         offer=offer,
         reason_not_to_move=reason_not_to_move,
+        staging=context.planner.added_to(job, terms),
     )
 
 
@@ -171,7 +187,7 @@ def decide(
         reason = assessment.reason
     if assessment.is_retried_by_others and retries.may_be_one(job.user or "", job.name, now):
         reason = reason or Reason.RETRY
-    added = context.planner.added_to(submission, terms)
+    added = assessment.staging
     safe_mb, staging_mb, why, state = None, 0, "", State.LEFT
     if request and job.req_mem_mb and reason is not Reason.RETRY:
         if_short = growth_or_rerun(job, assessment.grows, context.site)
@@ -202,7 +218,7 @@ def decide(
         nodes_can_grow=leave_alone.can_grow_in(submission.partitions, context.site),
         has_requeue_option=bool(submission.requeue),
         least_mb=assessment.least_mb,
-        plan="" if added is NOTHING else str(added),
+        plan="" if added is NOTHING else _as_text(added),
         staging_mb=staging_mb,
         qos=submission.qos or "",
         path=submission.path,
@@ -212,6 +228,11 @@ def decide(
         gpu=gpu,
     )
     return decision, rewrite
+
+
+@lru_cache(FORMS_KEPT)
+def _as_text(plan: StagingRequest) -> str:
+    return str(plan)
 
 
 def growth_or_rerun(job: Job, grows: bool, site: Site) -> Growth | Rerun:

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from slurm_plugins.slurm import gres
@@ -48,7 +48,7 @@ class PartitionSettings:
     """These two are read only for a job with generic resources."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Submission:
     """One job, as it is being submitted."""
 
@@ -114,8 +114,9 @@ class Submission:
 def submission_from(fields: Mapping[str, str]) -> Submission:
     form = tuple([pair for pair in fields.items() if pair[0] not in TEXT_FIELDS])
     size, _, task_inputs = fields.get("SLURM_SFIT_INPUT", "").partition(" ")
-    return replace(
-        _without_text(form, int(time.monotonic() / NAMES_KEPT_S)),
+    submission = object.__new__(Submission)  # `replace` would take a tenth of the service's time
+    vars(submission).update(
+        vars(_without_text(form, naming_period())),
         name=fields.get("name"),
         workdir=fields.get("work_dir"),
         script=fields.get("script"),
@@ -126,6 +127,12 @@ def submission_from(fields: Mapping[str, str]) -> Submission:
         task_inputs=task_inputs,
         ticket=fields.get("SLURM_SFIT_PREDICT"),
     )
+    return submission
+
+
+def naming_period() -> int:
+    """A user's name is looked up again when this changes."""
+    return int(time.monotonic() / NAMES_KEPT_S)
 
 
 def bytes_in(size: str) -> int | None:

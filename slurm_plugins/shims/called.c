@@ -27,8 +27,8 @@
 
 bool sends_called = true;
 static struct sent {
-    char path[PATH_MAX];
-    const char *text, *folder; /* the job's directory when it named the file */
+    const char *path, *text;
+    const char *folder; /* the job's directory when it named the file */
     enum kind kind;
     bool names_inputs;
 } sent[MOST_SENT], *following;
@@ -73,16 +73,23 @@ static bool has_room_for(enum kind kind)
     return sent_count < MOST_SENT && (kind == SETTINGS || code_count < MOST_CODE);
 }
 
+/* A copy that outlasts the pass. */
+static const char *kept(const char *path)
+{
+    static char paths[2 * MOST_SENT * PATH_MAX], *end = paths;
+    const char *start = end;
+    end = (char *)mempcpy(end, path, strnlen(path, PATH_MAX - 1)) + 1;
+    return start;
+}
+
 static void add_file(const char *path, const char *text, enum kind kind)
 {
     const char *home = value_of("SLURM_SUBMIT_DIR") ?: "", *suffix = strrchr(path, '.') ?: "";
-    if (!has_room_for(kind) || strlen(path) >= PATH_MAX / 2)
+    if (!has_room_for(kind))
         return;
     code_count += kind != SETTINGS;
     struct sent *entry = &sent[sent_count++];
-    char *folder = stpcpy(entry->path, path) + 1;
-    snprintf(folder, PATH_MAX / 2, "%s", directory);
-    entry->text = text, entry->folder = folder, entry->kind = kind;
+    entry->path = kept(path), entry->folder = kept(directory), entry->text = text, entry->kind = kind;
     /* A workflow's files name the inputs of all its jobs. */
     entry->names_inputs = kind != SNAKEFILE && (!following || following->names_inputs);
     const char *name = strstr(path, "/../") ? without_dots(path) : path;
@@ -226,13 +233,13 @@ void follow_called(void)
     for (; followed_count < sent_count; followed_count++) {
         following = &sent[followed_count];
         directory = following->folder;
-        const char *text = following->kind == SHELL ? "" : without_comments(following->text, false);
-        for (size_t length; *text && allocate(1); text += length + 1) {
+        const char *text = following->kind == SHELL ? "" : following->text;
+        for (size_t length; *(text += strspn(text, BLANKS)) && allocate(1); text += strcspn(text, "\r\n")) {
             bool is_import = !strncmp(text, "import ", 7) || !strncmp(text, "from ", 5);
-            length = strcspn(text, "\n");
+            length = before_comment(text);
             if (is_import && following->kind != SETTINGS && memmem(text, length, "import ", 7))
                 follow_import(copy(text, length));
-            else if (memchr(text, '.', length))
+            else if (following->kind == SETTINGS || memchr(text, '"', length) || memchr(text, '\'', length))
                 follow_paths(copy(text, length));
         }
     }

@@ -133,7 +133,7 @@ static const char *carry_out(struct command *command, bool is_substituted)
     if (is_substituted && (output = filter(command)))
         return output;
     if (is_among(*words, " cd pushd ")) {
-        change_directory(last);
+        change_directory(words[1] ? last : value_of("HOME") ?: UNKNOWN);
     } else if (is_among(*words, " mapfile readarray ")) {
         define(last, standard_input(command));
     } else if (!strcmp(*words, "read")) {

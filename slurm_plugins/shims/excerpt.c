@@ -14,6 +14,15 @@
 #define MOST_DIGITS 12
 #define DIGEST_BYTES 24
 
+/* The length of a line without its `#` comment. */
+size_t before_comment(const char *line)
+{
+    size_t length = strcspn(line, "#\r\n");
+    while (line[length] == '#' && length && !isblank((unsigned char)line[length - 1]))
+        length += 1 + strcspn(line + length + 1, "#\r\n");
+    return length;
+}
+
 /* Its lines, less blanks at their ends and `#` comments. One cannot be taken for a file's heading. */
 const char *without_comments(const char *text, bool keeps_hash_lines)
 {
@@ -21,12 +30,8 @@ const char *without_comments(const char *text, bool keeps_hash_lines)
     if (!kept)
         return "";
     for (const char *next; *(text += strspn(text, BLANKS)); text = next) {
-        const char *stop = next = text + strcspn(text, "\r\n");
-        for (const char *at = text; !keeps_hash_lines && (at = memchr(at, '#', stop - at)); at++)
-            if (at == text || isblank((unsigned char)at[-1])) {
-                stop = at;
-                break;
-            }
+        next = text + strcspn(text, "\r\n");
+        const char *stop = keeps_hash_lines ? next : text + before_comment(text);
         while (stop > text && isblank((unsigned char)stop[-1]))
             stop--;
         if (stop > text && strncmp(text, "==> ", 4))

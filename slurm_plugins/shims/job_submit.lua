@@ -63,14 +63,18 @@ if site_changed() then load_site() end
 
 local paused_until, pause_s, slow_answers = 0, FIRST_PAUSE_S, 0
 
+-- Lua copies and later collects each string that is made, so a script is joined only once.
 local function encode(fields)
-    local parts = {}
+    local parts, count, length = {""}, 1, 0
     for key, value in pairs(fields) do
-        value = type(value) == "number" and string.format("%.0f", value) or tostring(value)
-        parts[#parts + 1] = key .. "\0" .. value .. "\0"
+        if type(value) ~= "string" then
+            value = type(value) == "number" and string.format("%.0f", value) or tostring(value)
+        end
+        parts[count + 1], parts[count + 2], parts[count + 3], parts[count + 4] = key, "\0", value, "\0"
+        count, length = count + 4, length + #key + #value + 2
     end
-    local body = table.concat(parts)
-    return string.format("sfit1 %09d\n", #body) .. body
+    parts[1] = string.format("sfit1 %09d\n", length)
+    return table.concat(parts)
 end
 
 local function exchange(describe, deadline)

@@ -95,6 +95,7 @@ void follow_called(void);
 const char *called_text(void);
 
 /* excerpt.c */
+size_t before_comment(const char *line);
 const char *without_comments(const char *text, bool keeps_hash_lines);
 size_t excerpt(const char *text, char *out, size_t room);
 

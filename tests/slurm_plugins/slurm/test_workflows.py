@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from predictor import Job, Settings
+from predictor import History, Job, Predictor, Settings
 from predictor.past.similarity import profile
-from predictor.sizing.cascade import Cascade
 from slurm_plugins.slurm.accounting.live import attempts_in
 from slurm_plugins.slurm.workflows import with_task
 
@@ -43,15 +42,14 @@ def test_a_rule_is_a_family_across_runs_and_samples_and_its_digits_count():
     assert keys("x", "step1 (a)").family != keys("x", "step2 (a)").family
 
 
-def test_a_dask_worker_is_sized_from_its_cancelled_runs():
+def test_a_dask_worker_is_sized_from_its_cancelled_runs(tmp_path):
     def worker(port):
         return with_task(Job(user="ann", name="w", script=WORKER.format(port), req_mem_mb=4000))
 
-    cascade = Cascade(Settings())
-    for port in range(3):
-        ended = replace(worker(port), start=1, end=9, state="CANCELLED", peak_mem_mb=1000)
-        assert ended.is_complete
-        assert not replace(ended, is_worker=False).is_complete
-        cascade.learn(profile(ended))
-    assert profile(ended).heap_mb == pytest.approx(2 * 1.86 * 1024)
-    assert 1000 < cascade.by_history(profile(worker(40000)), 10, 0).size_mb < 1500
+    ran = {"start": 1, "end": 9, "state": "CANCELLED", "peak_mem_mb": 1000}
+    ended = [replace(worker(port), job_id=str(port), **ran) for port in range(3)]
+    assert not replace(ended[0], is_worker=False).is_complete
+    assert profile(ended[0]).heap_mb == pytest.approx(2 * 1.86 * 1024)
+    with History(tmp_path) as history:
+        history.add(ended)
+    assert 1000 < Predictor(tmp_path, Settings()).size(worker(40000), 10).size_mb < 1500
