@@ -11,7 +11,7 @@ from predictor.past.called_files import names_in
 from predictor.past.similarity import profile
 from slurm_plugins.slurm.token import Token
 from slurm_plugins.store.decisions import DecisionStore
-from tests.cluster.harness import FLOOR_MB, until
+from tests.cluster.harness import until
 
 EXTRA_CONF = "AccountingStoreFlags=job_script,job_comment,job_env\nSlurmctldDebug=debug3\n"
 
@@ -121,16 +121,16 @@ def test_a_tenfold_size_in_the_middle_of_a_long_file_is_seen(cluster, separator)
     assert sum(numbers("1e6")) - sum(numbers("100000")) == pytest.approx(3.32, abs=0.01)
 
 
-def test_a_comment_and_a_seed_keep_the_history_and_a_tenfold_size_is_not_cut_to_it(cluster):
-    folder = folder_with(cluster, {"job.sh": "bash @HERE/hold.sh", "hold.sh": "MB=40\nseed=1\n"})
+def test_a_comment_and_a_seed_keep_the_history_and_a_tenfold_size_is_seen_at_once(cluster):
+    folder = folder_with(cluster, {"job.sh": ". @HERE/a.sh; hog $MB 1", "a.sh": "MB=40\nseed=1\n"})
     options = "--mem=2000", folder / "job.sh"
     cluster.teach(options)
-    (folder / "hold.sh").write_text("# tried again\nMB=40  # as before\nseed=77777\n")
-    assert cluster.predict(*options)["given_mb"] == FLOOR_MB
-    (folder / "hold.sh").write_text("MB=400\nseed=1\n")
+    (folder / "a.sh").write_text("# tried again\nMB=40  # as before\nseed=77777\n")
     lines = cluster.run("sfit", "predict", *options)
-    assert "Given:   what it asked for" in lines
-    assert f"Read:    {folder.name}/hold.sh " in lines
+    assert "3 steady runs of this script" in lines
+    assert f"Read:    {folder.name}/a.sh " in lines
+    (folder / "a.sh").write_text("MB=400\nseed=1\n")
+    assert cluster.predict(*options)["given_mb"] > 400
 
 
 def test_the_text_is_in_the_history_less_its_secrets_and_nowhere_else(cluster):
