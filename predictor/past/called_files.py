@@ -23,6 +23,8 @@ from predictor.scrubbing import scrub
 
 # An encoder gets this much of each file, and of all of them. More would drown the settings.
 EMBEDDED_CHARS_A_FILE, EMBEDDED_CHARS = 600, 2400
+# A smaller number is embedded as it is.
+LEAST_DOUBLINGS = 4
 # No size is larger than this power of two.
 MOST_DOUBLINGS = 64
 
@@ -48,6 +50,7 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _NAME = re.compile(r"\w[\w.]*+")
+_STEPS = ("a", 2), ("b", 1), ("c", 0.5)
 _DIGIT = re.compile(r"\d")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
@@ -122,11 +125,19 @@ def _file(name: str, text: str) -> _File:
 
 def _to_embed(text: str) -> str:
     """Of a long file: its start, which names its libraries, and then its lines with numbers."""
-    if len(text) <= EMBEDDED_CHARS_A_FILE:
-        return text
-    start = text[: EMBEDDED_CHARS_A_FILE // 3]
-    rest = filter(_DIGIT.search, text[len(start) :].splitlines())
-    return "\n".join([start, *rest])[:EMBEDDED_CHARS_A_FILE]
+    if len(text) > EMBEDDED_CHARS_A_FILE:
+        start = text[: EMBEDDED_CHARS_A_FILE // 3]
+        rest = filter(_DIGIT.search, text[len(start) :].splitlines())
+        text = "\n".join([start, *rest])[:EMBEDDED_CHARS_A_FILE]
+    return _NUMBER.sub(_magnitude, text)
+
+
+def _magnitude(number: re.Match[str]) -> str:
+    """Words of which near sizes share more. To an encoder, 9900 and 1e4 would be unrelated."""
+    doublings = _doublings(*number.groups(""))
+    if doublings < LEAST_DOUBLINGS:
+        return number[0]
+    return " ".join([f"{letter}{doublings // step:.0f}" for letter, step in _STEPS])
 
 
 def _numbers(text: str) -> list[float]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from predictor import Job
+from predictor.encoders.hashed import HashedEncoder
 from predictor.past.called_files import called_without_secrets, names_in, read_called
 from predictor.past.similarity import profile, text_to_embed
 
@@ -73,3 +74,12 @@ def test_what_is_stored_or_embedded_has_no_secret_and_reads_the_same():
     assert "rows = 7" in text_to_embed(replace(JOB, called=called))
     assert names_in(stored) == ["-", "a.toml", "b.py"]
     assert (called_without_secrets(stored), read_called(stored)) == (stored, read_called(called))
+
+
+def test_the_nearer_two_sizes_the_nearer_their_embeddings():
+    sizes = "100000", "1e5", "150_000", "9000000"
+    jobs = [replace(JOB, called=f"==> a.yaml <==\nrows: {rows}\n") for rows in sizes]
+    vectors = HashedEncoder().encode(list(map(text_to_embed, jobs)))
+    same, near, far = vectors[1:] @ vectors[0]
+    assert same == pytest.approx(1)
+    assert same > near > far
