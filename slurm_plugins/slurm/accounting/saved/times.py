@@ -52,10 +52,16 @@ def time_reader(head: str, remarks: Remarks) -> ReadTime:
     orders, latest = _possible_orders(head, stated, horizon), horizon.timestamp()
     has_days = cache(partial(_DAYS_TO_THE_SECOND.search, head))
 
-    @lru_cache(maxsize=4096)  # a job's steps, and an array's tasks, repeat its times
+    # Texts of ten digits compare as their numbers do.
+    first_unix, last_unix = "1000000000", "" if stated else f"{latest:.0f}"
+
     def read_time(text: str) -> int | None:
-        if len(text) == 10 and text.isdecimal() and not stated and 0 < int(text) < latest:
+        if len(text) == 10 and first_unix <= text < last_unix and text.isdecimal():
             return int(text)
+        return read_any(text)
+
+    @lru_cache(maxsize=4096)  # a job's steps, and an array's tasks, repeat its times
+    def read_any(text: str) -> int | None:
         if text.lower() in UNKNOWN or text == "0":
             return None
         moment = _as_stated(text, stated) or _iso(text)
