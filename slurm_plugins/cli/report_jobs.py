@@ -195,17 +195,13 @@ def _advice(ask: AskForPage, question: JobsQuestion, shown: list[StoredRun]) -> 
         return []
     first = min(run.job.end or LAST_SECOND for run in shown)
     recent = int(datetime.now().timestamp()) - sbatch_advice.EVIDENCE_S
-    users = {user for user, _, _ in scripts}
+    names = tuple({(user or "", name or "") for user, name, _ in scripts})
     evidence = JobsQuestion(
-        since=min(first, recent),
-        until=LAST_SECOND,
-        user=users.pop() if len(users) == 1 else question.user,
-        names=tuple({name for _, name, _ in scripts if name and len(name) <= 256}),
+        since=min(first, recent), until=LAST_SECOND, user=question.user, names=names
     )
     runs: list[StoredRun] = []
     try:
-        if evidence.names:
-            _add_stored(ask, evidence, runs)
+        _add_stored(ask, evidence, runs)
     except TooManyRuns:
         say(f"no #SBATCH lines are advised, as these scripts have over {MOST_RUNS:,} runs")
         return []
@@ -216,8 +212,8 @@ def _advice_lines(advice: Sequence[Advice], rows: Sequence[JobRow]) -> Iterator[
     yield ""
     if not advice:
         yield (
-            "No #SBATCH line to change. A smaller request is advised only after "
-            f"{sbatch_advice.LEAST_RUNS} completed runs of a script."
+            "No #SBATCH line to change. The requests fit, or the runs are too few or too unlike "
+            "to tell."
         )
         return
     yield "#SBATCH lines to change, if your next runs are like the earlier ones:"

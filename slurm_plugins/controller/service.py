@@ -355,12 +355,13 @@ class Service:
 
     def _count(self, job: Job, decision: Decision | None) -> None:
         budget = (decision and decision.oom_budget) or self._config.oom_budget
+        factor = budget / self._config.oom_budget  # an override scales both budgets
         with self._counts_lock:
             self._handler.retries.note_ended(job)
             self._handler.counters.count_ended(job)
             now = int(time.time())
             self._kills.count(job, was_our_doing(job), budget, now)
-            self._delays.count(job, job.was_delayed, self._config.delay_budget, now)
+            self._delays.count(job, job.was_delayed, self._config.delay_budget * factor, now)
 
     def _pause_if_due(self, now: int) -> None:
         until = now + round(3600 * self._config.pause_hours)

@@ -11,6 +11,7 @@ from slurm_plugins.errors import SfitError
 from slurm_plugins.printable import printable
 from slurm_plugins.report.figures import NOTICED_WAIT_S
 from slurm_plugins.report.job_figures import JobRow
+from slurm_plugins.report.job_selection import STATE_CODES
 from slurm_plugins.report.plain_text import not_a_formula
 from slurm_plugins.report.table import aligned
 
@@ -41,6 +42,12 @@ def _states(states: dict[str, int]) -> str:
     if sum(states.values()) == 1:
         return next(iter(states))
     return ", ".join(f"{count} {state}" for state, count in states.items())
+
+
+def _brief_states(states: dict[str, int]) -> str:
+    """Several states go by squeue's codes, so that one array does not widen the whole table."""
+    codes = {state: code for code, state in STATE_CODES.items()} if len(states) > 1 else {}
+    return _states({codes.get(state, state): count for state, count in states.items()})
 
 
 def notes(row: JobRow) -> str:
@@ -92,7 +99,7 @@ COLUMNS = {
     "JobID": Column("job_id"),
     "User": Column("user"),
     "JobName": Column("name", _shortened),
-    "State": Column("states", _states, _states),
+    "State": Column("states", _brief_states, _states),
     "Elapsed": _duration("elapsed_s"),
     "TimeEff": _share("time_efficiency"),
     "CPUEff": _share("cpu_efficiency"),

@@ -48,7 +48,8 @@ class JobsQuestion(Question, frozen=True):
     """Selects a page of runs for `sfit report --jobs`. An empty list matches any."""
 
     job_ids: tuple[JobId, ...] = Field(default=(), max_length=MOST_IDS)
-    names: tuple[Name, ...] = Field(default=(), max_length=MOST_IDS)
+    names: tuple[tuple[str, str], ...] = Field(default=(), max_length=MOST_IDS)
+    """Pairs of a user and a job name."""
     after: int = Field(default=0, ge=0, lt=2**62)
     """The row id at which the page before this one ended."""
 

@@ -16,7 +16,8 @@ from slurm_plugins.store.job_rows import StoredRun
 
 LEAST_RUNS = 3
 EVIDENCE_S = 90 * 86_400
-MOST_SCRIPTS = 20
+# So many names, of this length, fit in one question to the service.
+MOST_SCRIPTS, LONGEST_NAME = 20, 150
 # Times the largest peak. Slurm's samples miss spikes, and peaks that vary may go higher yet.
 AGENT_MARGIN, SAMPLED_MARGIN, VARIED_MARGIN, VARIED = 1.25, 1.5, 2, 1.5
 LEAST_MB = 256
@@ -61,7 +62,8 @@ def worth_a_look(runs: Iterable[StoredRun]) -> list[ScriptKey]:
     for run in runs:
         job, key = run.job, script_of(run)
         # A workflow manager writes its jobs' scripts itself.
-        if job.name and job.start and not job.task and (key[2] or job.name not in UNNAMED):
+        has_script = not job.task and (key[2] or job.name not in UNNAMED)
+        if has_script and job.start and 0 < len(job.name or "") <= LONGEST_NAME:
             held = (job.req_mem_mb or 1) * (job.nodes or 1) * (working_s(job) + 1)
             weights[key] += math.inf if _outgrew_its_request(job) else held
     return sorted(weights, key=lambda key: -weights[key])[:MOST_SCRIPTS]

@@ -67,6 +67,9 @@ _WITH_IDS = """jobs.id IN (
     UNION SELECT named.id FROM json_each(:job_ids) CROSS JOIN jobs AS named
         ON named.job_id > value || '+' AND named.job_id < value || ','
 )"""
+_WITH_NAMES = """(ifnull(jobs.user, ''), jobs.name) IN (
+    SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]') FROM json_each(:names)
+)"""
 # Jobs are stored roughly as they end, so a period is a short range of ids.
 _IN_RANGE = """jobs.id BETWEEN
     max(:after, (SELECT min(id + 0) FROM jobs WHERE "end" >= :since AND "end" < :until))
@@ -82,7 +85,7 @@ def page_of_runs(state_dir: Path, question: Mapping[str, Any], most: int) -> lis
         *(f'jobs."{by}" = :{by}' for by in ("user", "account", "partition") if question[by]),
     ]
     if question["names"]:
-        conditions.append("jobs.name IN (SELECT value FROM json_each(:names))")
+        conditions.append(_WITH_NAMES)
     query = f"""SELECT jobs.id, {columns}, {_EXTRAS} FROM jobs WHERE {" AND ".join(conditions)}
         ORDER BY jobs.id LIMIT {most}"""
     values = {**question, **{key: json.dumps(question[key]) for key in ("job_ids", "names")}}

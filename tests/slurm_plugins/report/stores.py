@@ -29,7 +29,15 @@ class Site:
         self._ids = count(1)
 
     def run(
-        self, hours=1, end=NOON, mode=Mode.ENFORCE, safe_mb=None, reason=None, grows=False, **facts
+        self,
+        hours=1,
+        end=NOON,
+        mode=Mode.ENFORCE,
+        safe_mb=None,
+        reason=None,
+        grows=False,
+        nodes_can_grow=False,
+        **facts,
     ):
         """A job that asked for 8 GB and used 1, unless told otherwise. No mode is no decision."""
         number, start = next(self._ids), end - int(hours * HOUR)
@@ -42,6 +50,7 @@ class Site:
                 "safe_mb": safe_mb,
                 "reason": reason,
                 "grows": grows,
+                "nodes_can_grow": nodes_can_grow,
             }
             decision = Decision(id=job.decision_id, uid=0, mode=mode, job=job, why="", **sizes)
             self.decisions.record(decision)

@@ -82,7 +82,7 @@ def test_a_rerun_is_one_row_and_an_id_that_is_used_again_is_two(site, run, jobs)
     assert (first["out_of_memory"], second["reruns"], second["requeues"]) == (0, 0, 0)
 
 
-def test_an_array_is_one_row_with_its_largest_task(run, jobs, queue):
+def test_an_array_is_one_row_with_its_largest_task(site, run, jobs, queue, sfit_report):
     for task, (peak_gb, cpu_hours) in enumerate([(1, 1), (6, 2), (2, 3)], 8):
         state = "FAILED" if task == 8 else "COMPLETED"
         run(job_id=f"7_{task}", peak_mem_mb=peak_gb * GB, cpu_s=cpu_hours * HOUR, state=state)
@@ -91,6 +91,7 @@ def test_an_array_is_one_row_with_its_largest_task(run, jobs, queue):
     assert (row["job_id"], row["states"]) == ("7_*", {"PENDING": 10, "COMPLETED": 2, "FAILED": 1})
     assert (row["memory_efficiency"], row["cpu_efficiency"], row["end"]) == (0.75, 0.5, None)
     assert ids(jobs("--tasks")) == ["7_8", "7_9", "7_10", "7_[11-20]"]
+    assert " 10 PD, 2 CD, 1 F " in sfit_report(site.folder, "--jobs").stdout
     assert ids(jobs("7_12")) == ["7_[11-20]"]
 
 
@@ -234,6 +235,7 @@ LESS_TIME, LESS_MEMORY = "--time=02:00:00", "--mem=1300M"
     ],
 )
 def test_advice_would_have_held_every_run_even_one_that_is_not_shown(run, jobs, other, lines):
+    run(**WASTEFUL | {"user": "ada", "peak_mem_mb": 8 * GB, "job_id": "90", "mode": None})
     run(**WASTEFUL | other | {"end": NOW - 20 * 86_400})
     for _ in range(2):
         run(**WASTEFUL)

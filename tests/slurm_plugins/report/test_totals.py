@@ -91,9 +91,10 @@ def test_an_observed_job_that_would_grow_would_not_be_rerun(site):
 def test_an_observed_job_grows_only_on_one_node(site):
     outgrown = {"mode": Mode.OBSERVE, "safe_mb": 2 * GB, "peak_mem_mb": 3 * GB, "nodes": 2}
     site.run(grows=True, **outgrown)  # it would have been given back, uncut
-    site.run(**outgrown)
+    for nodes in (1, 2):  # it may be rerun, and grows if Slurm puts it on one node
+        site.run(nodes_can_grow=True, **outgrown | {"nodes": nodes})
     total = site.report().total
-    assert (total.would_cut, total.would_grow, total.would_kill) == (1, 0, 1)
+    assert (total.would_cut, total.would_grow, total.would_kill) == (2, 1, 1)
 
 
 @pytest.mark.parametrize(
