@@ -63,7 +63,7 @@ class FileSaver:
     trust: Trust = Trust.DELETE
     listed_ns: int = 0
     """When the changes were listed, if the job is still running."""
-    turn_of: Callable[[str], int] = lambda path: 0
+    turn_of: Callable[[str], int]
     """A path's place in the order of the job's calls."""
 
     def __post_init__(self) -> None:
@@ -138,7 +138,7 @@ class FileSaver:
         if not self.shared_dir.if_unchanged(old, known):
             # With a new time, the job may have written it anew, with the same content.
             return not new_names and entry.mtime_ns == known.local.mtime_ns
-        moment = moment_of(entry, max(map(self.turn_of, file.names)), is_new=False)
+        moment = moment_of(entry, self.turn_of(file.names[0]), is_new=False)
         try:
             for name in new_names:
                 link(self._shared, old, self._temp_files.begin(name, moment, is_marker(entry)))

@@ -1,5 +1,6 @@
 """Runs a command on staged directories, with no scheduler and no root."""
 
+import gc
 import os
 import signal
 import socket
@@ -36,6 +37,7 @@ class RunResult(NamedTuple):
 
 def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> RunResult:
     """It forks, takes over signals and reaps children, so it needs a process of its own."""
+    gc.freeze()  # or Python would search all that it has imported for garbage as it exits
     supervisor, mounter, calls = _fork_job(command, plan.directories)
     stage = Stage(plan, f"run-{os.getpid()}-{os.urandom(2).hex()}", say)
     try:
@@ -45,6 +47,8 @@ def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> RunRe
         raise
     if not mounter and any(outcome.tier for outcome in stage.outcomes):
         say(NO_NAMESPACE)
+    if calls:
+        calls.recv(1)  # the listener, which started during stage-in, has been reparented
     supervisor.start(stage.variables())
     with stage.working():
         status = supervisor.wait()
@@ -90,8 +94,6 @@ def _fork_job(
     for_listener.close()
     os.close(waiting)
     mounter = Mounter(to_mounter) if unshare else None
-    if flags:
-        to_listener.recv(1)  # wait until the listener has been reparented
     return Supervisor(job, env_pipe), mounter, to_listener if flags else None
 
 

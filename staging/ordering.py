@@ -1,6 +1,7 @@
 """The order in which a job's changes appear on the shared side: never a marker before its data."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import NamedTuple
@@ -32,7 +33,8 @@ class CallOrder:
         self._turns[path] = next(self._counter)
 
     def turn_of(self, path: str) -> int:
-        return self._turns.get(path) or self._older.get(path, 0)
+        """One that we have not heard of yet is the latest."""
+        return self._turns.get(path) or self._older.get(path, sys.maxsize)
 
 
 class SaveStep(NamedTuple):
@@ -101,5 +103,9 @@ def _split(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
     yield group
 
 
+def without_numbers(path: str) -> str:
+    return _NUMBERS.sub("0", path)
+
+
 def _are_alike(*steps: SaveStep) -> bool:
-    return len({(step.is_marker, _NUMBERS.sub("0", step.path)) for step in steps}) == 1
+    return len({(step.is_marker, without_numbers(step.path)) for step in steps}) == 1

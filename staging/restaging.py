@@ -66,7 +66,8 @@ class Restaging:
 
     def _note(self, need: Need, descriptors: list[int]) -> None:
         if need.action == Action.CHANGES:
-            self.order.note(need.path)
+            for path in need.path.split("\0"):
+                self.order.note(path)
         elif need.action == Action.COUNTER:
             for descriptor in descriptors:
                 self.tiers.failed_writes.add(descriptor, int(need.other))

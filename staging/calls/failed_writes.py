@@ -48,6 +48,7 @@ class FailedWrites:
         """The job has opened /dev/full."""
 
     def add(self, descriptor: int, pid: int) -> None:
+        os.set_inheritable(descriptor, False)
         self._counters[descriptor] = pid, 0
 
     def have_risen(self) -> bool:

@@ -34,11 +34,12 @@ from staging.clean_ups import identity
 from staging.errors import StagingError, cause
 from staging.linux import DIRECTORY, opened, path_to
 from staging.listing import look_at, scan
+from staging.ordering import without_numbers
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
 from staging.tiers import is_filling, is_nearly_full
 
-MESSAGE_BYTES = 1 << 20
+MESSAGE_BYTES, PATHS_A_MESSAGE = 1 << 20, 32
 # Before Linux 5.8 there is no event when a filter's last process exits, so we poll.
 LOOK_EVERY_MS = 2000
 # How long a call waits, once, for space on a full tier if its directory cannot be unstaged.
@@ -67,6 +68,7 @@ class Listener:
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self._filters: set[int] = set()
         self._has_counter = False
+        self._changed, self._last_shape = list[str](), ""
         self.when_ready(stage.fileno(), lambda events: self._receive())
 
     def when_ready(self, descriptor: int, handle: Callable[[int], object]) -> None:
@@ -186,7 +188,12 @@ class Listener:
             with suppress(FileNotFoundError), opened(path, os.O_PATH | os.O_NOFOLLOW) as file:
                 self._tell(Need(Action.REMOVES, "", other="{} {}".format(*identity(look_at(file)))))
         if owner.role == Role.OUT and kind not in (Kind.REMOVE, Kind.RMDIR, Kind.CHDIR, Kind.LOCK):
-            self._tell(Need(Action.CHANGES, "", path))
+            self._changed.append(path)
+            # Names that are alike may be saved in any order, so their message can wait.
+            is_alike = self._last_shape == (shape := without_numbers(path))
+            if not is_alike or len(self._changed) >= PATHS_A_MESSAGE:
+                self._tell(Need(Action.CHANGES, "", "\0".join(self._changed)))
+                self._changed, self._last_shape = [], shape
 
     def _as_the_user(self) -> AbstractContextManager[None]:
         """Drops our capabilities, as a path could lead through another user's /proc/PID.

@@ -87,7 +87,7 @@ class Action(StrEnum):
     SAVE_EARLY = "save early"
     """Saves while the job runs. If a path is given, only if it is not saved yet."""
     CHANGES = "changes"
-    """The job is about to make or change this path."""
+    """The job makes or changes these paths, in this order. NULs separate them."""
     REMOVES = "removes"
     """The job is about to remove the file with this inode and birth time."""
     REMOVES_UNSEEN = "removes unseen"

@@ -126,8 +126,6 @@ def test_acls_and_attributes_are_as_without_staging(site, tmp_path, change):
     site.tier = tmp_path / "disk"
     site.tier.mkdir()
     plain = site.shared / "plain"
-    if site.backing != site.shared and change.startswith("cp"):
-        pytest.skip("a local copy cannot hold an NFS 4 ACL")
     out, same = site.backing / "out", site.backing / "plain"
     for top in (out, same):
         put(top, {"f": "1", "d/f": "2"})
