@@ -21,6 +21,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import mean
 from typing import Any, NamedTuple
 
 from slurm_plugins.sandbox.cluster import Sandbox
@@ -128,11 +129,13 @@ def run_all(names: list[str], kept: Path) -> None:
 
 
 def replayed(name: str, folder: Path) -> Any:
-    """The replay's JSON, with the time of the first runs taken off each finish time."""
+    """The replay's JSON, with the mean run time, and finish times less the first runs."""
     files: list[str | Path] = [folder / "jobs.txt", "--nodes", folder / "nodes.txt"]
     output = subprocess.check_output([SFIT, "--config", os.devnull, "replay", "--json", *files])
     report = json.loads(output)
-    submits = sorted(one.job.submit or 0 for one in SavedFile(str(files[0])).attempts())
+    jobs = [attempt.job for attempt in SavedFile(str(files[0])).attempts()]
+    submits = sorted(job.submit or 0 for job in jobs)
+    report["mean_run_s"] = mean((job.end or 0) - (job.start or 0) for job in jobs)
     for side in ("recorded", "as_asked", "with_slurmfit"):
         report["queue"][side]["finish_s"] -= submits[FIRST_RUNS * len(WORKLOADS[name])] - submits[0]
     return report
@@ -142,6 +145,8 @@ def compare(name: str, folder: Path) -> bool:
     """Prints a row for each side. Returns whether all predictions were close enough."""
     report, real = replayed(name, folder / "stock"), replayed(name, folder / "slurmfit")
     queue, is_close = report["queue"], True
+    # A predicted wait includes pauses for memory, which accounting shows as a longer run.
+    real["queue"]["recorded"]["mean_wait_s"] += real["mean_run_s"] - report["mean_run_s"]
     sides = {
         "stock": (queue["recorded"], queue["as_asked"]),
         "slurmfit": (real["queue"]["recorded"], queue["with_slurmfit"]),

@@ -72,6 +72,7 @@ class FullNodes:
                 node.resize(node_mb)
             if run.booked <= node.free_mb:
                 node.start(run)
+                self._clock.begin_scripts()
                 return True
         return False
 

@@ -15,6 +15,8 @@ from slurm_plugins.node.growth.shares import MemoryClaim, is_safe, share_out
 
 # The agent's own figures: cgroup.py's `margin_mb`, and loop.py's START_TIMEOUT_S.
 MARGIN_MB, START_TIMEOUT_S = 16, 30
+# Jobs that rise together are stopped at a multiple of one part in this many of their use.
+STEPS = 16
 
 Owner = TypeVar("Owner")
 
@@ -66,10 +68,17 @@ class Clock(Generic[Owner]):
         self.now = 0.0
         self.chance = Random(0).random
         self.due: list[tuple[float, int, Step[Owner], Run[Owner]]] = []
+        self.starting: list[Node[Owner]] = []
+        """The nodes with cut jobs whose scripts have yet to begin."""
         self._order = count()
 
     def after(self, seconds: float, step: Step[Owner], run: Run[Owner]) -> None:
         heapq.heappush(self.due, (self.now + seconds, next(self._order), step, run))
+
+    def begin_scripts(self) -> None:
+        """Call it after starting jobs. Slurm starts all that fit before an agent can act."""
+        while self.starting:
+            self.starting.pop().begin_scripts()
 
     def advance(self) -> tuple[Run[Owner], bool]:
         """Moves on to the next event. Returns its run, and whether that has left its node."""
@@ -90,6 +99,7 @@ class Node(Generic[Owner]):
         """What each job of the pool holds, and no other can have."""
         self.waiting: list[Run[Owner]] = []
         """The jobs that wait for memory, in line."""
+        self._starting: list[Run[Owner]] = []
         self._outside_mb = self._booked_mb = self._wanted_mb = self._taken_mb = self._held_mb = 0
         self._counted_at, self._is_gated = 0.0, False
 
@@ -115,12 +125,24 @@ class Node(Generic[Owner]):
         self._booked_mb += run.booked
         self._wanted_mb += run.claim.wanted
         self._shares[run] = 0
-        if self.waiting or not self._resume(run):
-            # Slurm starts all the jobs that fit before the agent can close the gate.
-            self._pause(run)
-            self._clock.after(0, self._look, run)
-            self._clock.after(START_TIMEOUT_S, self._give_back, run)
+        if not self._starting:
+            self._clock.starting.append(self)
+        self._starting.append(run)
         self._count()
+
+    def begin_scripts(self) -> None:
+        """Jobs that start together gain memory together, until the pool may give no more."""
+        runs, self._starting = self._starting, []
+        if self._raise_to(1, runs):
+            for run in runs:
+                self._go_on(run)
+            return
+        if len(runs) > 1:
+            any(self._raise_to(step / STEPS, runs) for step in range(STEPS - 1, 0, -1))
+        for run in runs:
+            self._pause(run)
+            self._clock.after(START_TIMEOUT_S, self._give_back, run)
+        self._share()
 
     def resize(self, memory_mb: int) -> None:
         """Changes the node's size, unless its jobs could then not all finish."""
@@ -144,9 +166,6 @@ class Node(Generic[Owner]):
         run.need(run.peak)
         self._wanted_mb += run.claim.wanted
         self._pause(run)
-        return self._look(run)
-
-    def _look(self, _: Run[Owner]) -> bool:
         self._share()
         return False
 
@@ -154,7 +173,8 @@ class Node(Generic[Owner]):
         if run in self.waiting and not self._shares[run]:
             self._share_among_waiters()
         if run not in self.waiting or self._shares[run]:
-            return self._look(run)
+            self._share()
+            return False
         self.waiting.remove(run)
         run.is_given_back = True
         return self._end(run)
@@ -167,9 +187,8 @@ class Node(Generic[Owner]):
         """`share_out` serves the first in line first, so it is needed only if others wait too."""
         waiting = self.waiting
         while waiting:
-            if self._resume(waiting[0]):
-                run = waiting.pop(0)
-                run.waited_s += self._clock.now - run.paused_at
+            if self._raise_to(1, waiting[:1]):
+                self._resume(waiting[0])
             elif len(waiting) == 1 or not self._share_among_waiters():
                 break
         self._is_gated = bool(waiting)
@@ -190,25 +209,28 @@ class Node(Generic[Owner]):
             self._set_share(run, min(mb, run.claim.least))
         served = [run for run in waiting if shares[run] == run.claim.least]
         for run in served:
-            waiting.remove(run)
-            run.waited_s += self._clock.now - run.paused_at
-            self._go_on(run)
+            self._resume(run)
         return bool(served)
 
-    def _resume(self, run: Run[Owner]) -> bool:
-        """Gives the job all that it needs, if the pool has that much and stays safe."""
-        before, least = self._shares[run], run.claim.least
-        left_by_others = self.memory_mb - self._taken_mb + before
-        if least > left_by_others - self._outside_mb:
-            return False
-        self._set_share(run, least)
-        # The pool was safe. So it still is, if this job could reach its request before any other.
-        if run.request <= left_by_others or is_safe(
-            self._claims(), [*self._shares.values()], self.memory_mb
+    def _resume(self, run: Run[Owner]) -> None:
+        self.waiting.remove(run)
+        run.waited_s += self._clock.now - run.paused_at
+        self._go_on(run)
+
+    def _raise_to(self, part: float, runs: list[Run[Owner]]) -> bool:
+        """Gives each job this part of what it needs, if the pool has that much and stays safe."""
+        shares, before = self._shares, [self._shares[run] for run in runs]
+        for run in runs:
+            self._set_share(run, int(part * run.claim.least))
+        free_mb = self.memory_mb - self._taken_mb
+        # The pool was safe. So it still is, if each of these could reach its request before others.
+        if free_mb >= self._outside_mb and (
+            all(run.request - shares[run] <= free_mb for run in runs)
+            or is_safe(self._claims(), [*shares.values()], self.memory_mb)
         ):
-            self._go_on(run)
             return True
-        self._set_share(run, before)
+        for run, mb in zip(runs, before, strict=True):
+            self._set_share(run, mb)
         return False
 
     def _go_on(self, run: Run[Owner]) -> None:

@@ -17,7 +17,7 @@ from slurm_plugins.simulation.bookings import RUNS_TO_LEARN
 from slurm_plugins.simulation.cluster import Cluster
 from slurm_plugins.simulation.gauges import FullQueue, Gauge
 from slurm_plugins.simulation.node import Clock, Run
-from slurm_plugins.simulation.scheduler import Queued, Scheduler
+from slurm_plugins.simulation.scheduler import BusyHost, Queued, Scheduler
 
 # Slurm plans with this for a job that has no time limit.
 NO_LIMIT_S = 365 * 86_400
@@ -125,6 +125,10 @@ class _Simulation:
                 self._submit(job)
                 arrives_at, job = next(arrivals)
             scheduler.schedule()
+            if started := clock.starting[:]:
+                clock.begin_scripts()
+                for host in started:
+                    scheduler.note_gate(cast(BusyHost, host))
             if self._done >= shown:
                 progress(self._done, len(self.results))
                 shown += JOBS_A_BATCH

@@ -167,8 +167,12 @@ class Scheduler:
             job.queue.note_in_front(job)
             self._untried.append(job)
 
-    def note_changed(self, host: BusyHost) -> None:
+    def note_gate(self, host: BusyHost) -> None:
+        """The node may have less room than before, but not more."""
         self.free_mb[host.number] = host.free_mb
+
+    def note_changed(self, host: BusyHost) -> None:
+        self.note_gate(host)
         self._changed[host] = None
 
     def release(self, job: Queued) -> None:

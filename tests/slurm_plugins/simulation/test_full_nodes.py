@@ -26,6 +26,7 @@ def reports(jobs, node_mb=None):
 def ends(clock):
     """When each run leaves its node, by its owner."""
     left = {}
+    clock.begin_scripts()
     while clock.due:
         run, has_left = clock.advance()
         if has_left:
@@ -53,6 +54,7 @@ def test_an_uncut_jobs_memory_is_never_lent_and_the_node_is_closed_meanwhile():
     one = Node(8 * GB, clock)
     one.start(Run("uncut", 6 * GB, 6 * GB, 100, 1000, False))
     one.start(grows := Run("grows", 4 * GB, GB, 4 * GB, 100, True))
+    clock.begin_scripts()
     clock.advance()
     assert one.free_mb < 0
     assert 1000 < ends(clock)["grows"] == pytest.approx(100 + grows.waited_s)
@@ -65,8 +67,23 @@ def test_jobs_that_each_ask_for_the_whole_node_do_not_run_together():
     runs = [Run(name, 8 * GB, GB, 500, 100, True) for name in "ab"]
     for run in runs:
         one.start(run)
+        clock.begin_scripts()
     assert ends(clock) == {"a": 100, "b": node.START_TIMEOUT_S}
     assert [run.is_given_back for run in runs] == [False, True]
+
+
+def test_on_a_crowded_node_more_jobs_wait_if_they_start_together():
+    def waiting(are_together):
+        clock = Clock()
+        one = Node(3000, clock)
+        for name in range(9):
+            one.start(Run(name, 1000, 300, 260, 100, True))
+            if not are_together:
+                clock.begin_scripts()
+        clock.begin_scripts()
+        return len(one.waiting)
+
+    assert 0 < 2 * waiting(are_together=False) < waiting(are_together=True)
 
 
 def test_jobs_inside_their_bookings_never_wait_and_siblings_that_miss_do():
