@@ -15,6 +15,7 @@ from predictor.errors import PredictorError
 from predictor.estimate import RERUN, Estimate, Growth, Rerun
 from predictor.gpu.sizer import GpuSizer
 from predictor.job import Job, Resource
+from predictor.past.called_files import forget_called
 from predictor.past.evidence import Neighbours
 from predictor.past.run import Run
 from predictor.past.script_features import read, without_secrets
@@ -175,6 +176,7 @@ class Predictor:
         self._rebuild_neighbours()
         read.cache_clear()
         without_secrets.cache_clear()
+        forget_called()
         self._forgettings = forgettings
         log.info("learned the history anew, as a user was forgotten")
         return True

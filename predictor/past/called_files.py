@@ -6,6 +6,7 @@ This runs under slurmctld's locks. Each file is cached, so an edit to one reread
 
 import math
 import re
+import time
 import zlib
 from functools import lru_cache
 from typing import NamedTuple
@@ -25,6 +26,10 @@ from predictor.scrubbing import scrub
 EMBEDDED_CHARS_A_FILE, EMBEDDED_CHARS = 600, 2400
 # A smaller number is embedded as it is.
 LEAST_DOUBLINGS = 4
+# sbatch sends 4,000 bytes of a file, and one that is not UTF-8 becomes four characters.
+LONGEST_FILE_CHARS = 16_000
+# Of CPU time. Sixteen ordinary files that are all new take less.
+READING_S = 0.015
 # No size is larger than this power of two.
 MOST_DOUBLINGS = 64
 
@@ -94,15 +99,31 @@ def called_to_embed(called: str) -> str:
     return "\n".join([file.to_embed for file in files])[:EMBEDDED_CHARS]
 
 
+def is_read_in_time(called: str) -> bool:
+    """Fills the cache, for as long as slurmctld can wait. Users can forge what sbatch sends."""
+    deadline = time.thread_time() + READING_S
+    for name, text in _split(called):
+        if len(text) > LONGEST_FILE_CHARS or time.thread_time() > deadline:
+            return False
+        _file(name, text)
+    return True
+
+
 def forget_called() -> None:
+    _split.cache_clear()
     read_called.cache_clear()
     _file.cache_clear()
 
 
 def _files(called: str) -> list[_File]:
+    return [_file(name, text) for name, text in _split(called)]
+
+
+@lru_cache(4)  # a new job's text is needed three times
+def _split(called: str) -> list[tuple[str, str]]:
     nameless, *parts = _HEADING.split("\n" + called.removeprefix("\ufeff").rstrip())
-    files = list(map(_file, parts[::2], parts[1::2]))
-    return [_file("-", nameless), *files] if nameless.strip() else files
+    files = list(zip(parts[::2], parts[1::2], strict=True))
+    return [("-", nameless), *files] if nameless.strip() else files
 
 
 @lru_cache(4 * CACHED_TEXTS)

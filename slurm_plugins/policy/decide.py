@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from predictor import Growth, Job, Predictor, Rerun, Resource
+from predictor.past.called_files import is_read_in_time
 from predictor.recent import Recent
 from slurm_plugins.config import Gpus, Mode
 from slurm_plugins.policy import leave_alone
@@ -108,8 +109,11 @@ class Retries:
 def assess_fields(fields: Mapping[str, str], context: DecisionContext) -> Assessment:
     """For what job_submit.lua has sent. A loop often sends the very same again."""
     key = naming_period(), *fields.items()
-    if not (assessment := context.assessments.get(key)):
-        context.assessments.put(key, assessment := assess(submission_from(fields), context))
+    if assessment := context.assessments.get(key):
+        return assessment
+    if "called" in fields and not is_read_in_time(fields["called"]):
+        return assess(submission_from({**fields, "called": ""}), context)
+    context.assessments.put(key, assessment := assess(submission_from(fields), context))
     return assessment
 
 

@@ -87,7 +87,7 @@ static int weight(const char *text, size_t length)
 
 /*
  * All of the text if it fits. Or else its start, its pieces with the largest numbers, and a digest of
- * the rest, so that any edit shows. The text ends in a newline.
+ * the rest, so that any edit shows, except to a seed. The text ends in a newline.
  */
 size_t excerpt(const char *text, char *out, size_t room)
 {
@@ -117,8 +117,10 @@ size_t excerpt(const char *text, char *out, size_t room)
             continue;
         }
         dropped = at;
+        bool is_seed = memmem(at, length, "seed", 4) || memmem(at, length, "SEED", 4);
         for (size_t i = 0; i < length; i++)
-            hash = (hash ^ (unsigned char)at[i]) * 0x100000001b3;
+            if (!is_seed || !isdigit((unsigned char)at[i]))
+                hash = (hash ^ (unsigned char)at[i]) * 0x100000001b3;
     }
     return end - out + sprintf(end, "\n... x%016llx\n", hash);
 }

@@ -184,3 +184,12 @@ def test_a_second_service_does_not_take_the_socket(call):
     with pytest.raises(SfitError, match="another sfit serve"):
         listen(call.path, os.geteuid())
     assert call(message_of(SUBMITTED))
+
+
+def test_called_files_that_slurmctld_could_not_wait_for_are_left_out(handler, monkeypatch):
+    called = "==> a.yaml <==\nrows: 5\n"
+    assert submit(handler, called=called + "x" * 20_000)[1].job.called is None
+    with monkeypatch.context() as slow:
+        slow.setattr("predictor.past.called_files.READING_S", -1)
+        assert submit(handler, called=called)[1].job.called is None
+    assert submit(handler, called=called)[1].job.called == called
