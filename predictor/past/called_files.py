@@ -28,8 +28,8 @@ EMBEDDED_CHARS_A_FILE, EMBEDDED_CHARS = 600, 2400
 LEAST_DOUBLINGS = 4
 # sbatch sends 4,000 bytes of a file, and one that is not UTF-8 becomes four characters.
 LONGEST_FILE_CHARS = 16_000
-# Of CPU time. Sixteen ordinary files that are all new take less.
-READING_S = 0.015
+# Of CPU time. A new file takes up to a millisecond.
+READING_S = 0.01
 # No size is larger than this power of two.
 MOST_DOUBLINGS = 64
 

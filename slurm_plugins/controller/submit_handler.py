@@ -182,7 +182,7 @@ class SubmitHandler:
             self.predictor.note_cut(decision.job, node_mb, now, assessment.submission.array_tasks)
             if assessment.is_retried_by_others:
                 self.retries.note_cut(decision.job)
-        elif decision.state is State.OPEN:
+        elif decision.state is State.OPEN and not assessment.is_unread:
             self.predictor.note_uncut(decision.job)
 
     def _update(self, event: str, job_id: str, token: Token) -> None:

@@ -35,6 +35,7 @@ ADVISED = frozenset({
 # These reasons can end while the job waits, and it may then be cut.
 TEMPORARY = frozenset({Reason.UNGUARDED, Reason.PAUSED})
 KEPT_OFF_SMALL_NODES = "with less it could start on a node too small for its request"
+UNREAD = "its called files were too much to read during sbatch; it is sized if it has to wait"
 MOST_NAMES = 100_000
 # Each may hold 128 KiB of text.
 JOBS_KEPT = 64
@@ -82,6 +83,8 @@ class Assessment(NamedTuple):
     offer: Offer | None
     reason_not_to_move: Reason | None
     staging: StagingRequest
+    is_unread: bool = False
+    """Its called files would keep slurmctld waiting. They are read when the job is sized again."""
 
 
 class Retries:
@@ -112,7 +115,7 @@ def assess_fields(fields: Mapping[str, str], context: DecisionContext) -> Assess
     if assessment := context.assessments.get(key):
         return assessment
     if "called" in fields and not is_read_in_time(fields["called"]):
-        return assess(submission_from({**fields, "called": ""}), context)
+        return assess(submission_from(fields), context)._replace(is_unread=True)
     context.assessments.put(key, assessment := assess(submission_from(fields), context))
     return assessment
 
@@ -187,7 +190,7 @@ def decide(
     is_sized = bool(request and request.mb and (not reason or reason in ADVISED))
     job = _job_of(decision_id, assessment, request if is_sized else None, predictor, now)
     if assessment.grows and job.nodes and job.nodes > 1:  # Slurm has spread its earlier runs
-        assessment = assess(submission, context, job.nodes)
+        assessment = assess(submission, context, job.nodes)._replace(is_unread=assessment.is_unread)
         reason = assessment.reason
     if assessment.is_retried_by_others and retries.may_be_one(job.user or "", job.name, now):
         reason = reason or Reason.RETRY
@@ -195,7 +198,11 @@ def decide(
     safe_mb, staging_mb, why, state = None, 0, "", State.LEFT
     if request and job.req_mem_mb and reason is not Reason.RETRY:
         if_short = growth_or_rerun(job, assessment.grows, context.site)
-        size_mb, why = size_under(terms, predictor, job, now, submission.array_tasks, if_short)
+        size_mb, why = (
+            (None, UNREAD)
+            if assessment.is_unread
+            else size_under(terms, predictor, job, now, submission.array_tasks, if_short)
+        )
         added, staging_mb = context.planner.with_ram(submission, added, job.req_mem_mb, size_mb)
         shares = shares_a_node(request.per, job.cpus, job.nodes, job.gpus)
         safe_mb = in_own_form(size_mb, staging_mb, request.mb, shares, assessment.least_mb)
@@ -270,7 +277,7 @@ def _state(safe_mb: int | None, request: Memory, submission: Submission, site: S
 def _gpu(
     assessment: Assessment, job: Job, gpus: Gpus, predictor: Predictor, now: int
 ) -> tuple[GpuChoice | None, Rewrite | None]:
-    if not (offer := assessment.offer):
+    if assessment.is_unread or not (offer := assessment.offer):
         return None, None
     estimate = predictor.size_other(Resource.VRAM, job, now)
     choice = GpuChoice(asked=offer.asked, need_mb=estimate.size_mb, why=estimate.why)
@@ -317,6 +324,8 @@ def _job_of(
         input_bytes=submission.input_bytes,
     )
     job = with_task(job)
-    if submission.nodes_are_fixed or not (nodes := predictor.usual_nodes(job)):
+    if submission.nodes_are_fixed or assessment.is_unread:
+        return job
+    if not (nodes := predictor.usual_nodes(job)):
         return job
     return replace(job, nodes=nodes, req_mem_mb=request_mb(nodes))

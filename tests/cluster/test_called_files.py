@@ -138,6 +138,7 @@ def test_the_text_is_in_the_history_less_its_secrets_and_nowhere_else(cluster):
     files = {"job.sh": "/usr/bin/env; : a.yaml", "a.yaml": f"name: {mark}\npassword: hunter22\n"}
     folder = folder_with(cluster, files)
     options = "-D", folder, "-o", "../slurm-%j.out", folder / "job.sh"
+    cluster.sbatch("--hold", "-n1", ":", "-n1", "--wrap", f": {folder}/a.yaml")
     for job_id in [cluster.sbatch(f"--export={kind}", *options) for kind in ("ALL", "NONE")]:
         (job,) = cluster.learned(job_id)
         assert job["called"].endswith(f"/a.yaml <==\nname: {mark}\npassword: REDACTED\n")

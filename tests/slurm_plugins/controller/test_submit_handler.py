@@ -186,10 +186,11 @@ def test_a_second_service_does_not_take_the_socket(call):
     assert call(message_of(SUBMITTED))
 
 
-def test_called_files_that_slurmctld_could_not_wait_for_are_left_out(handler, monkeypatch):
+def test_a_job_whose_called_files_would_hold_up_slurmctld_is_sized_later(handler, monkeypatch):
     called = "==> a.yaml <==\nrows: 5\n"
-    assert submit(handler, called=called + "x" * 20_000)[1].job.called is None
     with monkeypatch.context() as slow:
         slow.setattr("predictor.past.called_files.READING_S", -1)
-        assert submit(handler, called=called)[1].job.called is None
-    assert submit(handler, called=called)[1].job.called == called
+        token, decision = submit(handler, called=called)
+    assert (token.state, decision.may_resize, decision.job.called) == (State.OPEN, True, called)
+    assert submit(handler, called=called + "x" * 20_000)[0].state is State.OPEN
+    assert submit(handler, called=called)[0].state is State.CUT
