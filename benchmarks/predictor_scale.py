@@ -95,7 +95,8 @@ def decisions(cluster: Sandbox) -> Figures:
     known, new = [small_script("known")] * DECISIONS, list(map(new_script, range(DECISIONS)))
     for source, scripts in (("history", known), ("model", new)):
         check_source(cluster, scripts[0], source)
-        quantiles = statistics.quantiles(stopwatch(cluster, "service", scripts), n=100)
+        jobs = [{"job.sh": script} for script in scripts]
+        quantiles = statistics.quantiles(stopwatch(cluster, "service", jobs), n=100)
         figures |= {f"by_{source}_p{rank}_ms": 1000 * quantiles[rank - 1] for rank in (50, 99)}
     return figures
 

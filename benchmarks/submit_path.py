@@ -27,6 +27,7 @@ ROUNDS, JOBS_A_ROUND = 30, 10
 HUNG_ROUNDS, HUNG_JOBS_A_ROUND = 10, 200
 SERVICE_CALLS = 2000
 LONG_QUEUE = 5000
+COMMAND = "python train.py --config train.yaml\n"
 STEP = """
 
 def step{number}{revision}(table, width=256, rate=0.01):
@@ -45,7 +46,7 @@ def project(script: str, label: str, revision: str = "") -> Files:
     """Each `label` has its own settings, and each `revision` its own code."""
     steps = "".join(STEP.format(number=number, revision=revision) for number in range(14))
     return {
-        "job.sh": f"{script}python train.py --config train.yaml\n",
+        "job.sh": f"{script}{COMMAND}",
         "train.py": f"import argparse\nimport numpy as np\nimport torch\nimport layers\n{steps}",
         "train.yaml": f"label: {label}\nrows: 100000\nbatch: 64\nrate: 0.001\nseed: 1\n",
         "layers.py": f"import torch\n{steps.replace('step', 'layer')}",
@@ -122,10 +123,9 @@ def fill_history(cluster: Sandbox, count: int) -> Files:
     """Returns a script that the test user has run steadily."""
     users = [cluster.user, *(f"colleague{number}" for number in range(199))]
     jobs = list(invented_jobs(count, users, int(time.time())))
-    projects = {job.script: project(job.script or "", "same") for job in jobs}
-    called = as_sbatch_reads(project("", "same"))
-    known = next(projects[job.script] for job in reversed(jobs) if job.user == cluster.user)
-    jobs = [replace(job, script=projects[job.script]["job.sh"], called=called) for job in jobs]
+    last = next(job for job in reversed(jobs) if job.user == cluster.user)
+    called = as_sbatch_reads(known := project(last.script or "", "same"))
+    jobs = [replace(job, script=f"{job.script}{COMMAND}", called=called) for job in jobs]
     cluster.stop("sfit")
     with History(cluster.folder / "slurmfit") as history:
         history.add(jobs)
