@@ -8,6 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from predictor.model.scale import Flags, Floats, to_log
+from predictor.model.scaling import scale_peaks
 from predictor.past.evidence import Evidence
 from predictor.past.run import Table, as_table, pack
 
@@ -24,6 +25,7 @@ class Batch(NamedTuple):
     jobs: Table
     """Each job as one run that ends now, and whose outcome is unknown."""
     runs: Table
+    """Their peaks are scaled to the job, where that has been shown to work."""
     log_peaks: Floats
     similar: Flags
     """(job, level, run): whether the run matches the job at that level."""
@@ -41,6 +43,7 @@ class Batch(NamedTuple):
         unknown = np.full(runs.shape[1], np.nan, np.float32)
         distances = [unknown if one.distances is None else one.distances for one in evidence]
         similar = (runs["keys"] == jobs["keys"]).swapaxes(1, 2)
+        scale_peaks(jobs, runs, similar)
         return cls(evidence, jobs, runs, to_log(runs["peak_mb"]), similar, np.array(distances))
 
 

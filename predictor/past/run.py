@@ -22,6 +22,8 @@ ROW = np.dtype(
         *[(name, "f8") for name in ("end", "seconds", "peak_mb", "complete", "killed")],
     ]
 )
+# Smaller inputs are scripts and settings, which say nothing of memory.
+LEAST_INPUT_BYTES = 1 << 20
 Table = NDArray[Any]
 """An array of `ROW`."""
 _PACK = struct.Struct(f"{ROW.itemsize // 8}d").pack

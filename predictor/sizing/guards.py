@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from predictor.past.run import Run, as_table
+import numpy as np
+
+from predictor.model.scale import Floats
+from predictor.past.run import LEAST_INPUT_BYTES, Run, as_table
 from predictor.past.run_groups import RECENT_RUNS, RunGroups
 from predictor.past.similarity import Profile
 from predictor.recent import Recent
@@ -17,6 +20,10 @@ HEAP_OVERHEAD = 1.25
 AFTER_KILL = 2
 # Inputs are taken to be alike up to this ratio, and numbers in a script up to this many doublings.
 LIKE_INPUT, LIKE_DOUBLINGS = 1.1, 1.5
+# For a job that grows, a rise of up to this ratio is left to the forecast and to the pool.
+POOL_ABSORBS = 2
+# Sizes must have varied by about this many squared doublings to show that memory does not follow.
+SLOPE_DOUBT = 0.5
 # Beyond this many, a number is a seed or a date, and its script is as good as new.
 MOST_DOUBLINGS = 20
 # A program follows its limit if a cut of a tenth or more left its share of the limit this near...
@@ -27,8 +34,6 @@ FOLLOWING_SHARE = 0.15
 DEATHS_TO_RAISE, MOST_RAISED = 2, 4
 # After this long, a family that a cut slowed down is given another try.
 SLOWED_FOR_S = 180 * 86_400
-# Smaller inputs are scripts and settings, which say nothing of memory.
-LEAST_INPUT_BYTES = 1 << 20
 # Scripts remembered as killed, as grown, and as following their limit.
 MOST_MARKED = 50_000
 
@@ -96,7 +101,7 @@ class Guards:
 
     def limit(self, asked: Profile, grows: bool = False) -> LeastSize:
         """The highest of the limits that apply. A job that grows needs fewer, and no margin."""
-        limits = list(self._limits(asked, GROWTH_MARGIN if grows else MARGIN))
+        limits = list(self._limits(asked, grows))
         if not grows:
             limits += self._limits_against_kills(asked)
         return max(limits, default=NO_LIMIT)
@@ -109,7 +114,8 @@ class Guards:
         why = f"this script ran out of memory {kill.deaths} times at its own request or more"
         return LeastSize(min(AFTER_KILL * kill.limit_mb, MOST_RAISED * request_mb), why)
 
-    def _limits(self, asked: Profile, margin: float) -> Iterator[LeastSize]:
+    def _limits(self, asked: Profile, grows: bool) -> Iterator[LeastSize]:
+        margin = GROWTH_MARGIN if grows else MARGIN
         if kill := self._kills.get(asked.work):
             why = f"this script recently ran out of memory at {kill.limit_mb:.0f} MB"
             yield LeastSize(AFTER_KILL * kill.limit_mb, why)
@@ -119,7 +125,9 @@ class Guards:
         own, alike = self._groups[asked.keys.exact].recent, self._groups[asked.keys.outline].recent
         if asked.job.input_bytes:
             runs = own or alike or self._groups[asked.keys.family].recent
-            yield from _larger_input(asked.job.input_bytes, runs, margin)
+            yield from _larger_input(
+                asked.job.input_bytes, runs, margin, POOL_ABSORBS if grows else LIKE_INPUT
+            )
         if alike and not own and any(asked.numbers):
             yield from _larger_number(asked.numbers, alike)
 
@@ -166,19 +174,37 @@ def _follows_limit(cut: Run, earlier: list[Run]) -> bool:
     return all(abs(other / share - 1) < FOLLOWING_TOLERANCE for other in shares)
 
 
-def _larger_input(input_bytes: int, runs: list[Run], margin: float) -> Iterator[LeastSize]:
-    """Until it has been seen, memory is taken to grow in step with the input."""
+def _larger_input(
+    input_bytes: int, runs: list[Run], margin: float, like: float
+) -> Iterator[LeastSize]:
+    """Until runs have shown otherwise, memory is taken to grow in step with the input."""
     known = [run for run in runs if run.input_bytes is not None]
     sized = [(max(run.input_bytes or 0, LEAST_INPUT_BYTES), run.peak_mb) for run in known]
-    if sized and (growth := input_bytes / max(sized)[0]) > LIKE_INPUT:
+    if sized and (growth := input_bytes / max(sized)[0]) > like:
+        sizes, peaks = np.log2(sized).T
         why = f"its input is {growth:.1f} times the largest of its recent runs"
-        yield LeastSize(margin * growth * max(sized)[1], why)
+        if (factor := growth ** _slope(sizes, peaks)) > like:
+            yield LeastSize(margin * factor * max(sized)[1], why)
 
 
 def _larger_number(numbers: tuple[float, ...], runs: list[Run]) -> Iterator[LeastSize]:
     """The same for a number in the script, as when a batch size goes from 8 to 512."""
     table = as_table([run.row for run in runs])
-    doublings = float((numbers - table["numbers"].max(0)).max())
+    rises = numbers - table["numbers"].max(0)
+    if rises.max() <= LIKE_DOUBLINGS:
+        return
+    peaks = np.log2(table["peak_mb"])
+    doublings = max(
+        rise * _slope(seen, peaks)
+        for rise, seen in zip(rises, table["numbers"].T, strict=True)
+        if rise > 0
+    )
     if doublings > LIKE_DOUBLINGS:
         why = "a number in its script or arguments is far larger than in any recent run like it"
         yield LeastSize(2 ** min(doublings, MOST_DOUBLINGS) * float(table["peak_mb"].max()), why)
+
+
+def _slope(sizes: Floats, peaks: Floats) -> float:
+    """How far peaks follow sizes, both in log2. It is 1 until the sizes have varied."""
+    apart = sizes - sizes.mean()
+    return float(np.clip((apart @ peaks + SLOPE_DOUBT) / (apart @ apart + SLOPE_DOUBT), 0, 1))
