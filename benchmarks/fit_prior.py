@@ -19,6 +19,7 @@ from predictor.model.candidates import Candidates
 from predictor.model.mixture import PRIOR, Mixture
 from predictor.model.network import OUTPUTS, Layers
 from predictor.model.train_network import TrainingSchedule, TrainingSet, tune
+from predictor.model.trees import Trees, features_of
 from predictor.past.similarity import profile
 from predictor.training import examples
 
@@ -49,7 +50,9 @@ def _draw(found: list[fitting.Example], count: int, random: np.random.Generator)
     if len(found) < fitting.LEAST_TO_FIT:
         return []
     seen = len(found) // 2
-    trees = fitting.validated_trees(found, seen, embedded=found[0].evidence.vector is not None)
+    embedded = found[0].evidence.vector is not None
+    features = features_of([example.evidence for example in found], embedded)
+    trees = Trees.validated(features, fitting.log_peaks(found), seen, embedded)
     return fitting.draw_samples(found, trees, seen, count, random)
 
 

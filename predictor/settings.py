@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Training tries the hashed encoder, and a pretrained one if the `embed` extra is installed.
+AUTO = "auto"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -13,7 +16,7 @@ class Settings:
     """The share of jobs that a cut may kill, where they cannot."""
     floor_mb: int = 256
     """No job is cut below this, a node."""
-    encoder: str = "hashed"
-    """`hashed`, `none`, or a sentence-transformers model by name or folder."""
+    encoder: str = AUTO
+    """`auto`, `hashed`, `none`, or a sentence-transformers model by name or folder."""
     raise_failing: bool = False
     """Whether a script that keeps dying at its own request is given more than it asks."""

@@ -1,17 +1,15 @@
 """Trains a model on the stored history, and puts it to use if it is no worse than the last."""
 
-import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from predictor import encoders, model_check
+from predictor import encoder_choice, encoders, model_check
 from predictor.embeddings import Embeddings
 from predictor.encoders.hashed import HASHED
 from predictor.errors import PredictorError
@@ -36,19 +34,9 @@ from predictor.store.models import ModelDraft, Models
 from predictor.store.recent_jobs import RecentJobs
 from predictor.workload_replay import EventQueue, Progress, decided_at
 
-log = logging.getLogger(__name__)
-
 
 class TooFewJobs(PredictorError):
     """The history is too short to train on."""
-
-
-class _EncoderFit(NamedTuple):
-    """The model that was fitted with one encoder, or with none."""
-
-    embeddings: Embeddings | None
-    adapted: bool
-    fitted: Fitted
 
 
 def train(
@@ -74,7 +62,12 @@ def train(
         in_use = _model_in_use(models, draft.in_use.version)
         jobs = model_check.split(usable, in_use.training if in_use else None)
         if adapt:
-            _adapt(settings.encoder, jobs.train, draft.folder / ADAPTER, progress)
+            _adapt(
+                encoder_choice.pretrained_for(settings.encoder),
+                jobs.train,
+                draft.folder / ADAPTER,
+                progress,
+            )
         # If a user was forgotten since the last training, its vectors and adapter are not reused.
         previous = in_use if in_use and in_use.training.forgettings == forgettings else None
         known = ended[: ended.index(jobs.test[0])] if jobs.unseen else ended
@@ -121,22 +114,20 @@ def _fit(
     progress: Progress | None,
 ) -> Training:
     """Fills the draft's folder."""
-    fits = [
-        _EncoderFit(
-            embeddings, adapted, fit(examples(ended, embeddings, progress, usable), prior())
-        )
-        for embeddings, adapted in _encoders(encoder, previous, draft.folder)
-    ]
-    best = min(fits, key=lambda one: one.fitted.embedded_error or 0)
+
+    def fit_with(embeddings: Embeddings | None, jobs: Sequence[Profile]) -> Fitted:
+        return fit(examples(ended, embeddings, progress, jobs), prior())
+
+    best, errors = encoder_choice.choose(encoder, usable, fit_with, previous, draft.folder)
     kept = best.embeddings if best.fitted.model.uses_encoder else None
     now = int(time.time())
     training = Training(
         version=draft.version,
         trained_at=now,
         jobs=len(usable),
-        encoder=encoder if kept else NO_ENCODER,
+        encoder=best.encoder if kept else NO_ENCODER,
         adapted=bool(kept and best.adapted),
-        errors=_errors(encoder, fits),
+        errors=errors,
         through=min(usable[-1].job.end or 0, now),
     )
     if not training.adapted:
@@ -247,30 +238,3 @@ def _adapt(base: str, usable: Sequence[Profile], folder: Path, progress: Progres
     jobs = [past.job for past in hold_out(usable)[0]]
     peaks = np.log2([needed_mb(job) or 1 for job in jobs])
     encoders.adapt(base, [text_to_embed(job) for job in jobs], peaks, folder, progress=progress)
-
-
-def _encoders(
-    name: str, last: Stored | None, draft: Path
-) -> Iterator[tuple[Embeddings | None, bool]]:
-    """Those to try, and whether each is adapted. The last model's vectors are not made again."""
-    if name == NO_ENCODER:
-        yield None, False
-        return
-    saved = last.vectors if last else {}
-    adapted_label = model_files.label(name, adapted=True)
-    if last and last.training.label == adapted_label and not (draft / ADAPTER).exists():
-        shutil.copytree(last.folder / ADAPTER, draft / ADAPTER)
-    yield Embeddings.resumed(encoders.load_encoder(name), saved), False
-    if (draft / ADAPTER).exists():
-        try:
-            yield Embeddings.resumed(encoders.load_encoder(str(draft / ADAPTER)), saved), True
-        except PredictorError as error:  # its base model has changed since
-            log.warning("the adapted encoder is dropped: %s", error)
-
-
-def _errors(encoder: str, fits: list[_EncoderFit]) -> dict[str, float]:
-    errors = {NO_ENCODER: fits[0].fitted.plain_error}
-    for embeddings, adapted, fitted in fits:
-        if embeddings:
-            errors[model_files.label(encoder, adapted)] = fitted.embedded_error
-    return {name: error for name, error in errors.items() if error is not None}

@@ -9,6 +9,7 @@ from typing import Generic, Literal, TypeVar
 
 from predictor.embeddings import Embeddings
 from predictor.encoders import load_encoder
+from predictor.encoders.hashed import HASHED
 from predictor.estimate import RERUN, Estimate, Growth, Replayed, Rerun
 from predictor.job import Job
 from predictor.model.fitting import MOST_EXAMPLES, Example, Model, fit
@@ -16,17 +17,20 @@ from predictor.model.mixture import prior
 from predictor.past.evidence import Evidence
 from predictor.past.run import needed_mb
 from predictor.past.similarity import Profile, profile
-from predictor.settings import Settings
+from predictor.settings import AUTO, Settings
 from predictor.sizing.cascade import NO_REQUEST, Cascade, Question, Risk
 from predictor.store.model_files import NO_ENCODER
 
 # A pending job is last sized again this long before it starts.
 RESIZE_LEAD_S = 10
-# The model is fitted again whenever the finished jobs have grown by this share.
-RETRAIN_GROWTH = 0.5
+# The model is fitted again whenever the finished jobs have grown by this factor; and less often
+# once a training has as many jobs as it can use.
+RETRAIN_AT, RETRAIN_LATER_AT = 1.5, 3
 # The model answers for this share of the jobs so far at once, up to a limit. Only the nodes'
 # reports of waits are held back meanwhile.
 BATCH_SHARE, MOST_IN_BATCH = 0.05, 2000
+# Simulating nodes is slow. Once batches are that large, they get the jobs of one in so many.
+REPORTED_EVERY = 4
 
 NO_TIMES = Estimate(None, None, "none", "its record does not say when it ran")
 LEFT_ALONE = Estimate(None, None, "none", "it may not be cut")
@@ -37,7 +41,7 @@ Progress = Callable[[int, int], None]
 Rules = Callable[[Job], Growth | Rerun | None]
 """What happens if the job needs more than its size. None leaves it alone."""
 Waits = Callable[[Job], Iterable[Job]]
-"""Stands in for the nodes. It gets each job that ends, and reports jobs with their `waited_s`."""
+"""Stands in for the nodes. It gets jobs as they end, and reports jobs with their `waited_s`."""
 Trainer = Callable[[Sequence[Example]], Model | None]
 Event = TypeVar("Event")
 
@@ -83,8 +87,8 @@ def replay(
 
     It starts with no history. `progress` gets the number of jobs done and the number in all.
     """
-    encoder = None if settings.encoder == NO_ENCODER else load_encoder(settings.encoder)
-    embeddings = Embeddings(encoder) if encoder else None
+    encoder = HASHED if settings.encoder == AUTO else settings.encoder
+    embeddings = None if encoder == NO_ENCODER else Embeddings(load_encoder(encoder))
     simulation = Simulation(
         settings, embeddings, lambda examples: fit(examples, prior()).model, rules, waits
     )
@@ -141,7 +145,9 @@ class Simulation:
             batch.append(self._ask(profile(job), now))
             if len(batch) >= min(BATCH_SHARE * done, MOST_IN_BATCH) or done == len(ordered):
                 self._answer()
-                self._report_waits()
+                if len(batch) < MOST_IN_BATCH or done // MOST_IN_BATCH % REPORTED_EVERY == 0:
+                    self._report_waits()
+                self._unreported.clear()
                 yield from (Replayed(sized.job, sized.estimate) for sized in batch)
                 batch.clear()
                 if progress:
@@ -159,7 +165,8 @@ class Simulation:
         if self._finished >= self._next_training:
             self._answer()
             self._cascade.model = self._trainer(list(self._examples))
-            self._next_training = self._finished + round(RETRAIN_GROWTH * self._finished) + 1
+            factor = RETRAIN_AT if self._finished < MOST_EXAMPLES else RETRAIN_LATER_AT
+            self._next_training = round(factor * self._finished) + 1
 
     def _ask(self, asked: Profile, now: int) -> _Sized:
         job, cascade = asked.job, self._cascade
@@ -201,7 +208,6 @@ class Simulation:
                 job = replace(job, given_mem_mb=cut_mb, could_grow=True, waited_s=job.waited_s or 0)
             for reported in self._waits(job):
                 self._cascade.learn_wait(reported)
-        self._unreported.clear()
 
 
 def _cut_mb(job: Job, estimate: Estimate) -> int | None:

@@ -17,8 +17,12 @@ _LIBRARY_LOGGERS = ("huggingface_hub", "peft", "sentence_transformers", "transfo
 _DOWNLOADED = ["*.json", "*.txt", "*.model", "*.safetensors"]
 
 
+def has_extra() -> bool:
+    return all(map(find_spec, _EXTRA_MODULES))
+
+
 def require_extra(name: str) -> None:
-    if not all(map(find_spec, _EXTRA_MODULES)):
+    if not has_extra():
         raise PredictorError(
             f"encoder {name!r} needs the embed extra; run pip install 'slurmfit[embed]'"
         )

@@ -1,7 +1,7 @@
 """A site's model, and how it is fitted and checked on jobs later than those it has seen."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from predictor.model.candidates import Candidates, candidates_for
 from predictor.model.mixture import Forecast, Mixture
 from predictor.model.scale import Floats, to_log
 from predictor.model.train_network import TrainingSchedule, TrainingSet, tune
-from predictor.model.trees import Trees, baselines, features_of
+from predictor.model.trees import Trees, features_of, log_error
 from predictor.past.evidence import Evidence
 
 # With fewer finished jobs, nothing can be both fitted and checked, and the prior decides alone.
@@ -73,20 +73,21 @@ def fit(examples: Sequence[Example], prior: Mixture) -> Fitted:
         return Fitted(Model(prior, uses_encoder=has_encoder))
     earlier, later = hold_out(examples)
     seen = len(earlier)
-    best = Model(prior, validated_trees(examples, seen, embedded=False))
+    features, peaks = (
+        features_of([one.evidence for one in examples], has_encoder),
+        log_peaks(examples),
+    )
+    best = Model(prior, Trees.validated(features, peaks, seen, embedded=False))
     plain_error, embedded_error = _error(best, later), None
     if has_encoder:
-        with_encoder = Model(
-            prior, best.plain, validated_trees(examples, seen, embedded=True), True
-        )
+        embedded = Trees.validated(features, peaks, seen, embedded=True)
+        with_encoder = Model(prior, best.plain, embedded, uses_encoder=True)
         embedded_error = _error(with_encoder, later)
         best = with_encoder if embedded_error < plain_error else best
-    model = Model(
-        _tuned(best, examples, seen),
-        _refitted(best.plain, examples),
-        _refitted(best.embedded, examples),
-        best.uses_encoder,
+    plain, with_vectors = (
+        one and one.refitted(features, peaks) for one in (best.plain, best.embedded)
     )
+    model = Model(_tuned(best, examples, seen), plain, with_vectors, best.uses_encoder)
     return Fitted(model, plain_error, embedded_error)
 
 
@@ -98,17 +99,6 @@ def hold_out(jobs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
         jobs, train_size=round(len(jobs) * (1 - HELD_OUT)), shuffle=False
     )
     return earlier, later
-
-
-def validated_trees(examples: Sequence[Example], seen: int, embedded: bool) -> Trees:
-    """Trees fitted on the first `seen` examples, with their error measured on the rest."""
-    features, peaks = _features(examples, embedded), _log_peaks(examples)
-    trees = Trees.fit(features[:seen], peaks[:seen], embedded)
-    return replace(
-        trees,
-        error=_log_error(examples[seen:], trees.predict_from(features[seen:])),
-        baseline_error=_log_error(examples[seen:], baselines(features[seen:])),
-    )
 
 
 def draw_samples(
@@ -153,19 +143,7 @@ def _each_jobs_candidates(trees: Trees | None, batch: Batch) -> Iterable[Candida
     return map(Candidates, *candidates_for(batch, trees))
 
 
-def _refitted(validated: Trees | None, examples: Sequence[Example]) -> Trees | None:
-    if not validated:
-        return None
-    embedded = validated.embedded
-    refitted = Trees.fit(_features(examples, embedded), _log_peaks(examples), embedded)
-    return replace(validated, forest=refitted.forest)
-
-
-def _features(examples: Sequence[Example], embedded: bool) -> Floats:
-    return features_of([example.evidence for example in examples], embedded)
-
-
-def _log_peaks(examples: Sequence[Example]) -> Floats:
+def log_peaks(examples: Sequence[Example]) -> Floats:
     peaks: Floats = to_log(np.array([example.peak_mb for example in examples]))
     return peaks
 
@@ -173,10 +151,4 @@ def _log_peaks(examples: Sequence[Example]) -> Floats:
 def _error(model: Model, examples: Sequence[Example]) -> float:
     compared = examples[:: 1 + len(examples) // MOST_COMPARED]
     forecasts = model.forecasts([example.evidence for example in compared])
-    return _log_error(compared, to_log(np.array([one.median_mb for one in forecasts])))
-
-
-def _log_error(examples: Sequence[Example], log_estimates: Floats) -> float:
-    from sklearn.metrics import mean_absolute_error
-
-    return float(mean_absolute_error(_log_peaks(examples), log_estimates))
+    return log_error(log_peaks(compared), to_log(np.array([one.median_mb for one in forecasts])))

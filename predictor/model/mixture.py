@@ -10,7 +10,7 @@ import numpy as np
 
 from predictor.errors import PredictorError
 from predictor.model.candidates import Candidates
-from predictor.model.network import ForwardPass, Layers
+from predictor.model.network import Curves, ForwardPass, Layers
 from predictor.model.scale import Floats, to_log, to_mb
 
 PRIOR = Path(__file__).with_name("prior.npz")
@@ -18,6 +18,8 @@ PRIOR = Path(__file__).with_name("prior.npz")
 FORMAT = 1
 
 _GRID = np.linspace(0, 1, 13, dtype=np.float32)
+# The sizes are closest near the median.
+_UPPER_HALF = _GRID**2
 
 
 class Forecast(NamedTuple):
@@ -29,10 +31,23 @@ class Forecast(NamedTuple):
     median_mb: float
     seconds: float
     """How long the job is expected to run."""
+    upper_half: list[tuple[float, float]]
+    """Sizes from the median up to the request, each with its `risk`."""
 
     def risk(self, sizes_mb: Floats) -> Floats:
         """The chance that the peak exceeds each size."""
         return _above(self.weights, self.centres, self.widths, to_log(sizes_mb).astype(np.float32))
+
+
+def forecasts_of(curves: Curves, log_requests: Floats) -> list[Forecast]:
+    """From arrays of (job, curve)."""
+    weights, centres, widths, log_seconds = curves
+    medians = _medians(weights, centres, widths)[:, None]
+    sizes = medians + np.maximum(log_requests - medians, 0) * _UPPER_HALF
+    sizes_mb, risks = to_mb(sizes).tolist(), _above(weights, centres, widths, sizes).tolist()
+    halves = [list(zip(*job, strict=True)) for job in zip(sizes_mb, risks, strict=True)]
+    medians_mb, seconds = [half[0][0] for half in halves], np.exp(log_seconds).tolist()
+    return list(map(Forecast, weights, centres, widths, medians_mb, seconds, halves))
 
 
 @dataclass(frozen=True)
@@ -66,15 +81,15 @@ class Mixture:
         *curves, log_seconds = ForwardPass(self.stacked, for_each_network).curves
         jobs, networks = log_seconds.shape
         weights, centres, widths = (part.reshape(jobs, -1) for part in curves)
-        weights = weights / networks
-        medians_mb = to_mb(_medians(weights, centres, widths)).tolist()
-        seconds = np.exp(log_seconds.sum(1) / networks).tolist()
-        return list(map(Forecast, weights, centres, widths, medians_mb, seconds))
+        mean = Curves(weights / networks, centres, widths, log_seconds.sum(1) / networks)
+        return forecasts_of(mean, candidates.log_peaks[:, :1])  # the first is the request
 
 
 def _above(weights: Floats, centres: Floats, widths: Floats, log_sizes: Floats) -> Floats:
     """For one job's curves and sizes, or for many jobs'."""
-    each = np.tanh((centres[..., None, :] - log_sizes[..., None]) * (0.5 / widths[..., None, :]))
+    each = centres[..., None, :] - log_sizes[..., None]
+    each *= 0.5 / widths[..., None, :]
+    np.tanh(each, out=each)
     above: Floats = 0.5 + 0.5 * (each @ weights[..., None])[..., 0]
     return above
 

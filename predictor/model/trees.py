@@ -1,7 +1,7 @@
 """The site's own model: boosted trees that say how far a job will be from its history."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from predictor.model.batch import Batch, in_batches
 from predictor.model.forest import LEAVES, Forest
 from predictor.model.scale import Flags, Floats, to_log
 from predictor.past.evidence import Evidence
+from predictor.past.script_features import NUMBER_BUCKETS
 from predictor.past.similarity import Keys
 
 # Trees may move history's estimate by this many doublings, up or down, and no further.
@@ -37,6 +38,8 @@ _CLOSEST_FIRST = np.array(
     [Keys._fields.index(one) for one in ("exact", "outline", "family", "tool")]
 )
 _LATEST, _NEAREST = 5, 3
+# Those that need no encoder come first.
+_PLAIN_COLUMNS = 8 + NUMBER_BUCKETS + 3 * len(Keys._fields)
 
 
 @dataclass(frozen=True)
@@ -52,19 +55,25 @@ class Trees:
     """The same for history's estimate alone."""
 
     @classmethod
-    def fit(cls, features: Floats, log_peaks: Floats, embedded: bool) -> Self:
-        import lightgbm
+    def validated(cls, features: Floats, log_peaks: Floats, seen: int, embedded: bool) -> Self:
+        """Fitted on the first `seen` jobs, with their error measured on the rest."""
+        trees = cls(_forest(features[:seen], log_peaks[:seen], embedded), embedded)
+        later, peaks = features[seen:], log_peaks[seen:]
+        return replace(
+            trees,
+            error=log_error(peaks, trees.predict_from(later)),
+            baseline_error=log_error(peaks, _baselines(later)),
+        )
 
-        shifts = (log_peaks - baselines(features)).clip(-RADIUS, RADIUS)
-        booster = lightgbm.train(PARAMETERS, lightgbm.Dataset(features, shifts), ROUNDS)
-        return cls(Forest(booster.model_to_string()), embedded)
+    def refitted(self, features: Floats, log_peaks: Floats) -> Self:
+        return replace(self, forest=_forest(features, log_peaks, self.embedded))
 
     def predict(self, batch: Batch) -> Floats:
         return self.predict_from(_features(batch, self.embedded))
 
     def predict_from(self, features: Floats) -> Floats:
         """Each job's peak, in log2."""
-        peaks: Floats = baselines(features) + self.forest.predict(features).clip(-RADIUS, RADIUS)
+        peaks: Floats = _baselines(features) + self.forest.predict(features).clip(-RADIUS, RADIUS)
         return peaks
 
 
@@ -72,13 +81,25 @@ def features_of(evidence: Sequence[Evidence], embedded: bool) -> Floats:
     return np.array(in_batches(evidence, lambda batch: _features(batch, embedded)))
 
 
-def baselines(features: Floats) -> Floats:
+def log_error(log_peaks: Floats, log_estimates: Floats) -> float:
+    return float(np.abs(log_peaks - log_estimates).mean())
+
+
+def _forest(features: Floats, log_peaks: Floats, embedded: bool) -> Forest:
+    import lightgbm
+
+    shifts = (log_peaks - _baselines(features)).clip(-RADIUS, RADIUS)
+    table = lightgbm.Dataset(features if embedded else features[:, :_PLAIN_COLUMNS].copy(), shifts)
+    return Forest(lightgbm.train(PARAMETERS, table, ROUNDS).model_to_string())
+
+
+def _baselines(features: Floats) -> Floats:
     """History's own estimate: the median of the last few runs at the closest level with any."""
     return features[:, 0]
 
 
 def _features(batch: Batch, embedded: bool) -> Floats:
-    """A row for each job. Stored trees refer to the columns, so add new ones only at the end."""
+    """A row for each job. Stored trees refer to the columns by their place."""
     (jobs, runs), request = batch.runs.shape, to_log(batch.jobs["request_mb"])
     is_matched = np.arange(runs) < [[one.similar_count] for one in batch.evidence]
     similar = batch.similar & (is_matched & (batch.runs["complete"] > 0))[:, None]

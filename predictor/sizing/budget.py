@@ -17,6 +17,10 @@ class Budget:
     def __init__(self, share: float, burst: int) -> None:
         """`burst` is how many misses one piece of bad luck usually brings."""
         self.share, self._burst = share, burst
+        self.allowance = share * LEAST_HORIZON
+        """The misses allowed over the horizon."""
+        self.pressure = 1.0
+        """What the price is multiplied by. It is 1 while misses match the budget."""
         self._jobs = 0
         self._excess = 0.0
         """Misses less the misses allowed."""
@@ -24,23 +28,11 @@ class Budget:
     def count(self, misses: float) -> None:
         """One more job has ended."""
         self._jobs += 1
-        step = self._step()
-        self._excess = min(
-            max(self._excess + misses - self.share, LEAST_STEPS * step), MOST_STEPS * step
-        )
-
-    @property
-    def pressure(self) -> float:
-        """What the price is multiplied by. It is 1 while misses match the budget."""
-        return math.exp(self._excess / self._step())
-
-    @property
-    def allowance(self) -> float:
-        """The misses allowed over the horizon."""
-        return self.share * min(max(self._jobs, LEAST_HORIZON), HORIZON)
-
-    def _step(self) -> float:
-        return self._burst + SHARE_PER_STEP * self.allowance
+        if LEAST_HORIZON < self._jobs <= HORIZON:
+            self.allowance = self.share * self._jobs
+        step = self._burst + SHARE_PER_STEP * self.allowance
+        steps = min(max((self._excess + misses - self.share) / step, LEAST_STEPS), MOST_STEPS)
+        self._excess, self.pressure = steps * step, math.exp(steps)
 
 
 class SiteMeans:

@@ -8,8 +8,6 @@ that it may cause. The cheapest booking is then the one that the job exceeds wit
 import math
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from predictor.job import DELAY_S, DELAY_SHARE, Job
 from predictor.model.mixture import Forecast
 from predictor.sizing.budget import HORIZON, SiteMeans
@@ -37,9 +35,6 @@ LEAST_MARGIN = 1.03
 UNSURE_CUT = 0.3
 # A pool keeps about this share above what its jobs use, so a smaller cut saves nothing.
 LEAST_CUT = 0.05
-
-# Sizes to try, from the least booking (0) to the most (1). They are closest near the least.
-_STEPS = np.linspace(0, 1, 12) ** 2
 
 
 class GrowthRule(NamedTuple):
@@ -76,14 +71,22 @@ class GrowthRule(NamedTuple):
         request_mb = job.req_mem_mb or 0
         least_mb = max(LEAST_MARGIN * forecast.median_mb, floor_mb)
         most_mb = max((1 - UNSURE_CUT / max(self.pressure, 1)) * request_mb, least_mb)
-        sizes = least_mb * (most_mb / least_mb) ** _STEPS
-        if_wrong = (request_mb - sizes) / max(request_mb - forecast.median_mb, 1)
-        risks = (1 - self.doubt) * forecast.risk(sizes) + self.doubt * if_wrong
         chance = 1 / (1 + self._cost_of_shortfall(job, forecast))
-        size_mb = math.ceil(np.interp(-chance, -risks, sizes))
+        size_mb = math.ceil(min(max(self._size_with(chance, forecast), least_mb), most_mb))
         if size_mb > (1 - LEAST_CUT) * request_mb:
             return None, "so a cut would save next to nothing"
         return size_mb, f"and it can grow if it needs more than {size_mb} MB"
+
+    def _size_with(self, chance: float, forecast: Forecast) -> float:
+        """If the forecast is wrong, the peak may be anywhere from its median up to the request."""
+        request_mb, below_mb, risk_below = forecast.upper_half[-1][0], forecast.median_mb, 1.0
+        doubt_per_mb = self.doubt / max(request_mb - below_mb, 1)
+        for size_mb, if_right in forecast.upper_half:
+            risk = (1 - self.doubt) * if_right + doubt_per_mb * (request_mb - size_mb)
+            if risk <= chance:
+                return size_mb - (size_mb - below_mb) * (chance - risk) / (risk_below - risk)
+            below_mb, risk_below = size_mb, risk
+        return request_mb
 
     def _cost_of_shortfall(self, job: Job, forecast: Forecast) -> float:
         # Forecasts of run time are poor, so the site's mean counts as much.

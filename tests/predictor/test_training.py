@@ -61,7 +61,7 @@ def test_an_encoder_that_misleads_is_dropped(site):
 
 @pytest.mark.slow
 def test_numbers_in_the_arguments_are_learned(site):
-    batches = random.Random(0).choices(range(8, 512), k=900)
+    batches = random.Random(0).choices(range(8, 512), k=30)
     site.add(
         ran(job(arguments=f"--batch {batch}"), 20 * batch, START + 100 * number, 50)
         for number, batch in enumerate(batches)
@@ -70,7 +70,7 @@ def test_numbers_in_the_arguments_are_learned(site):
     unseen = sorted(set(range(50, 500)) - set(batches))
     for batch in (unseen[0], unseen[-1]):
         estimate = site.estimate(job(arguments=f"--batch {batch}"))
-        assert estimate.expected_mb == pytest.approx(20 * batch, rel=0.3)
+        assert estimate.expected_mb == pytest.approx(20 * batch, rel=0.2)
 
 
 def test_gpu_memory_takes_the_same_path(site):

@@ -46,7 +46,7 @@ def told_apart_by_words(jobs):
 
 class Site:
     def __init__(self, state_dir, **settings):
-        self.state_dir, self.settings = state_dir, Settings(**settings)
+        self.state_dir, self.settings = state_dir, Settings(**{"encoder": "hashed"} | settings)
         self.history = History(state_dir)
         self.predictor = Predictor(state_dir, self.settings)
         self.now = START + 10**6

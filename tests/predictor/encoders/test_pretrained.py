@@ -4,6 +4,7 @@ They share one file, and start only one other process, because importing torch t
 """
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -16,11 +17,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from predictor import encoder_choice, train
 from predictor.encoders import adapt, adapting, embedding_worker, load_encoder
 from predictor.encoders.adapter import MANIFEST, WEIGHTS
 from predictor.errors import PredictorError
 from predictor.past.similarity import profile
-from tests.predictor.workloads import job, told_apart_by_words
+from tests.predictor.workloads import START, job, ran, told_apart_by_words
 
 pytestmark = pytest.mark.slow
 
@@ -338,3 +340,36 @@ def test_an_adapter_is_tried_beside_its_base_and_again_by_later_trainings(open_s
     assert first.errors[first.label] == min(first.errors.values())
     assert (site.state_dir / "models/1/adapter").exists() == first.adapted
     assert site.train().label == first.label
+
+
+def told_apart_by_parts_of_words(jobs):
+    """No word comes twice, so hashing finds nothing in common."""
+    chance = random.Random(0)
+    for number in range(jobs):
+        tool, peak_mb = chance.choice([("genomeassembly", 9000), ("wordcount", 300)])
+        script = tool + "".join(chance.choices("ghijklmn", k=6))
+        yield ran(job(script), peak_mb, START + 100 * number, 50)
+
+
+@pytest.mark.parametrize(
+    ("workload", "kept"), [(told_apart_by_parts_of_words, MINILM), (told_apart_by_words, "hashed")]
+)
+def test_by_default_a_pretrained_model_is_kept_only_if_it_helps(
+    pretrained, open_site, monkeypatch, workload, kept
+):
+    pretrained(MINILM)
+    monkeypatch.setattr(encoder_choice, "TRIAL_JOBS", 110)
+    site = open_site(encoder="auto")
+    site.history.add(workload(120))
+    training = train(site.state_dir, site.settings)
+    assert (training.encoder, training.errors.keys()) == (kept, {"none", "hashed", kept})
+
+
+def test_by_default_training_goes_on_if_the_pretrained_model_cannot_be_had(
+    embed, open_site, monkeypatch, caplog
+):
+    monkeypatch.setattr(encoder_choice, "PRETRAINED", "/no/such/model")
+    site = open_site(encoder="auto")
+    site.add(told_apart_by_words(120))
+    assert site.train().encoder == "hashed"
+    assert "training goes on with the hashed encoder" in caplog.text

@@ -37,7 +37,7 @@ def test_the_nearest_of_a_users_latest_scripts_are_found(monkeypatch):
     for run, vector in zip(runs, vectors, strict=True):
         index.add(1, run, vector)
     assert index.near(1, vectors[15]).runs[0] is runs[15]
-    assert np.isnan(index.near(1, vectors[3]).of(runs[3]))
+    assert np.isnan(index.near(1, vectors[3]).of(runs[3:4])[0])
     assert index.near(2, vectors[15]) is None
     for run, vector in zip(runs[:3], vectors, strict=False):
         index.add(2, run, vector)

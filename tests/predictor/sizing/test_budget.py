@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 
 from predictor import Growth, Settings
-from predictor.model.mixture import Forecast
+from predictor.model.mixture import forecasts_of
+from predictor.model.network import Curves
 from predictor.model.scale import to_log
 from predictor.past.similarity import profile
 from predictor.sizing.cascade import Cascade, Risk
@@ -26,7 +27,10 @@ def budget_after(usual, *jobs, **budgets):
 
 
 def size(cascade, seconds=HOUR_S, width=0.2, asked=None, **risk):
-    forecast = Forecast(np.ones(1), to_log(np.array([2000.0])), np.array([width]), 2000, seconds)
+    curves = Curves(
+        np.ones((1, 1)), to_log(np.array([[2000]])), np.array([[width]]), np.log([seconds])
+    )
+    (forecast,) = forecasts_of(curves, to_log(np.array([[REQUEST_MB]])))
     question = cascade.question(
         cascade.evidence(profile(asked or job()), START, None), Risk(**risk)
     )
