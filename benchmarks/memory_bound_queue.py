@@ -16,7 +16,8 @@ from pathlib import Path
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.driving import call, have_ended, sandbox, states, submit, wait_for
 
-JOBS, HOLD_S = 72, 10
+# With 4, 12 or 14 jobs at once, the last round is as full as the others.
+JOBS, HOLD_S = 84, 10
 DATA_MB, PYTHON_MB = 490, 10
 ASKED_MB = 4 * (DATA_MB + PYTHON_MB)
 NODE_MB, STOCK_JOBS_A_NODE = 16000, 2

@@ -36,6 +36,29 @@ def share_out(claims: Sequence[MemoryClaim], pool: int, node: int) -> list[int]:
     `pool` is the memory to share now. `node` is the most that the pool could grow to, once the
     node's other jobs have ended.
     """
+    held_back = _held_back(claims, node)
+    shares = iter(_share_out([c for i, c in enumerate(claims) if i not in held_back], pool, node))
+    return [0 if index in held_back else next(shares) for index in range(len(claims))]
+
+
+def _held_back(claims: Sequence[MemoryClaim], node: int) -> set[int]:
+    """The jobs that may not begin yet, because not all could then safely fill their bookings.
+
+    Most jobs use nearly all of their booking. If too many began, each would be paused halfway.
+    """
+    full = [max(claim.booked, claim.taken) for claim in claims]
+    if all(claim.backed for claim in claims) or is_safe(claims, full, node):
+        return set()
+    shares, held_back = [mb * bool(c.backed) for c, mb in zip(claims, full, strict=True)], set()
+    for index in (index for index, claim in enumerate(claims) if not claim.backed):
+        shares[index] = full[index]
+        if not is_safe(claims, shares, node):
+            shares[index] = 0
+            held_back.add(index)
+    return held_back
+
+
+def _share_out(claims: Sequence[MemoryClaim], pool: int, node: int) -> list[int]:
     wanted = [max(claim.wanted, claim.taken) for claim in claims]
     ample = [max(claim.booked, size) for claim, size in zip(claims, wanted, strict=True)]
     shares = [claim.taken for claim in claims]

@@ -22,7 +22,7 @@ from predictor.encoders import adapt, adapting, embedding_worker, load_encoder
 from predictor.encoders.adapter import MANIFEST, WEIGHTS
 from predictor.errors import PredictorError
 from predictor.past.similarity import profile
-from tests.predictor.workloads import START, job, ran, told_apart_by_words
+from tests.predictor.workloads import START, job, pipeline, ran, told_apart_by_words
 
 pytestmark = pytest.mark.slow
 
@@ -351,18 +351,22 @@ def told_apart_by_parts_of_words(jobs):
         yield ran(job(script), peak_mb, START + 100 * number, 50)
 
 
-@pytest.mark.parametrize(
-    ("workload", "kept"), [(told_apart_by_parts_of_words, MINILM), (told_apart_by_words, "hashed")]
-)
-def test_by_default_a_pretrained_model_is_kept_only_if_it_helps(
-    pretrained, open_site, monkeypatch, workload, kept
+def test_by_default_a_pretrained_model_is_kept_if_it_helps(pretrained, open_site):
+    pretrained(MINILM)
+    site = open_site(encoder="auto")
+    site.history.add(told_apart_by_parts_of_words(110))
+    training = train(site.state_dir, site.settings)
+    assert (training.encoder, training.errors.keys()) == (MINILM, {"none", "hashed", MINILM})
+
+
+def test_one_that_does_not_help_on_the_latest_jobs_is_not_run_on_the_rest(
+    pretrained, open_site, monkeypatch
 ):
     pretrained(MINILM)
-    monkeypatch.setattr(encoder_choice, "TRIAL_JOBS", 110)
+    monkeypatch.setattr(encoder_choice, "TRIAL_JOBS", 100)
     site = open_site(encoder="auto")
-    site.history.add(workload(120))
-    training = train(site.state_dir, site.settings)
-    assert (training.encoder, training.errors.keys()) == (kept, {"none", "hashed", kept})
+    site.history.add(pipeline(110, spread=0.5))
+    assert train(site.state_dir, site.settings).errors.keys() == {"none", "hashed"}
 
 
 def test_by_default_training_goes_on_if_the_pretrained_model_cannot_be_had(

@@ -40,6 +40,14 @@ def test_no_job_gets_what_another_would_need_to_finish():
     assert not is_safe(claims, [1100, 1100], node=4000)
 
 
+def test_only_as_many_jobs_begin_as_can_all_fill_their_bookings():
+    """Nine bookings fit the node, but one job must be able to reach its request."""
+    new = MemoryClaim(booked=330, request=1200, backed=0, used=0, least=48, wanted=112)
+    assert share_out([new] * 9, pool=2970, node=3000) == [330] * 6 + [0] * 3
+    begun = new._replace(backed=330, used=10)
+    assert share_out([begun] * 6 + [new], pool=2310, node=3000) == [330] * 6 + [0]
+
+
 def test_a_job_that_got_ahead_of_its_backing_stays_held_until_there_is_more():
     demand = Demand(booked=256, request=2000, margin=1)
     demand.take(MemoryUsage(400), 256, now=0)
