@@ -57,7 +57,7 @@ class Chart:
 
 def timeline(totals: Mapping[str, Sequence[float]], first: int, last: int) -> Chart:
     """Running totals, from `asked` down to `used`. Their names are labels and CSS classes."""
-    ticks = _ticks(0, max(values[-1] for values in totals.values()))
+    ticks = _ticks(0, max(values[-1] for values in totals.values()) or 1)
     lines = {name: _points(values, ticks) for name, values in totals.items()}
     bands = {lower: lines[upper] + lines[lower][::-1] for upper, lower in pairwise([*lines][:-1])}
     ends = {name: _height(values[-1], ticks) for name, values in totals.items()}

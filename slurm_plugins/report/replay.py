@@ -113,7 +113,7 @@ class QueueFigures:
 
 
 class Sample(NamedTuple):
-    """How much the jobs can say of their cluster."""
+    """How much the jobs can say of their cluster. All but `jobs` is about the scored ones."""
 
     jobs: int
     scored: int
@@ -226,22 +226,22 @@ def _costs(jobs: pd.DataFrame, size_mb: pd.Series, grows: pd.Series | bool) -> p
 
 
 def _sample(table: pd.DataFrame) -> Sample:
-    ran, is_scored = table["ran"], table["is_scored"]
-    asked = (table["asked_mb"] * table["seconds"] * table["nodes"])[ran]
+    asked = (table["asked_mb"] * table["seconds"] * table["nodes"])[table["ran"]]
+    scored = table.loc[table["is_scored"], ["start", "end", "user"]]
     return Sample(
         len(table),
-        int(is_scored.sum()),
-        table.loc[ran, "end"].quantile(0.99, "higher")
-        - table.loc[ran, "start"].quantile(0.01, "lower"),
-        table.loc[ran, "user"].nunique(),
-        share(asked[is_scored].sum(), asked.sum()),
+        len(scored),
+        scored["end"].quantile(0.99, "higher") - scored["start"].quantile(0.01, "lower"),
+        scored["user"].nunique(),
+        share(asked[scored.index].sum(), asked.sum()),
     )
 
 
 def _queue_figures(submissions: Submissions, stock: Outcome, ours: Outcome) -> QueueFigures:
     jobs = submissions.jobs
     submit, held_s = jobs["submit"], jobs["ready"] - jobs["submit"]
-    period = int(jobs["start"].min()), int(max(jobs["end"].max(), jobs["start"].min() + 1))
+    first = int(jobs["start"].quantile(0.002, "lower"))  # a few began long before the dump's period
+    period = first, int(max(jobs["end"].max(), first + 1))
     edges = np.linspace(*period, TIME_SLICES + 1)
     recorded_s = jobs["end"] - jobs["seconds"] - submit
     queued_s = stock.jobs["wait_s"] - held_s - submissions.turnaround_s

@@ -22,7 +22,7 @@ def scope(report: ReplayReport) -> str:
     nodes = (
         f"{counted(len(cluster.hosts), 'node')} with {counted(int(cluster.sizes[0].sum()), 'core')}"
     )
-    jobs = f"{counted(report.sample.jobs, 'job')} of {counted(report.sample.users, 'user')}"
+    jobs = counted(report.sample.jobs, "job")
     return f"{jobs}, {dates(*report.period)}, on {nodes}{SOURCES[cluster.source]}"
 
 
@@ -92,7 +92,8 @@ def as_text(report: ReplayReport) -> Iterator[str]:
     headings = [("", "", "Simulated,", "Simulated,"), ("", "Recorded", "as asked", "with slurmfit")]
     yield from aligned([*headings, *queue_rows(queue)], "<>>>")
     yield f"\n{lacks(queue)}"
-    yield f"The gain is worth {nodes_worth(queue)}: {work_gain(queue)}."
+    if queue.cluster.source != "guessed":
+        yield f"The gain is worth {nodes_worth(queue)}: {work_gain(queue)}."
     yield (
         f"\nFor the {counted(total.jobs, 'job')} that completed and were measured, sized at "
         f"{report.at} with a delay budget of {percent(report.settings.delay_budget)}:"

@@ -119,8 +119,8 @@ def _caveats(report: ReplayReport) -> Iterator[str]:
         yield f"This sample is narrow: it covers {covered}, so it may not be typical."
     if sample.scored_share < FEW_SCORED:
         yield (
-            f"Only {sample.scored_share:.0%} of the memory-hours belong to jobs that completed "
-            "and were measured."
+            f"Jobs that completed and were measured have only {sample.scored_share:.1%} of the "
+            "memory-hours."
         )
     if queue.cluster.source == "inferred":
         yield (

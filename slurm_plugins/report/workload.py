@@ -27,7 +27,9 @@ MOST_PARTITIONS = 200
 # A petabyte, or a billion CPUs. No sum of such numbers overflows.
 LARGEST_AMOUNT = 2**30
 # Many jobs have the same text in these, and each reader makes a copy for each job.
-SHARED_TEXTS = ("user", "account", "partition", "name", "workdir", "script", "arguments", "state")
+SHARED_TEXTS = (
+    "user", "account", "partition", "name", "workdir", "script", "arguments", "called", "state",
+)  # fmt: skip
 # `align (sample7)` and `run_12` are the families `align` and `run_#`.
 _SAMPLE_TAG = re.compile(r"(?<=.)[ _]?\(.*", re.DOTALL)
 _NUMBER = re.compile(r"(?<![A-Za-z\d])\d+|\d{2,}")
@@ -70,7 +72,7 @@ class Workload:
             values = (
                 job,
                 rules.verdict(attempt if job is attempt.job else replace(attempt, job=job)),
-                attempt.alloc_cpus or job.cpus or 1,
+                attempt.alloc_cpus or job.given_cpus or job.cpus or 1,
                 _checked(attempt.node_list, job.nodes or 1),
             )
             row = rows.setdefault((job.job_id, job.start), len(rows))
