@@ -1,11 +1,13 @@
 """The loops that run beside a job, each in a thread of its own, until `stopping` is set."""
 
+import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 from staging import lease, processes
 from staging.calls.failed_writes import FailedWrites
@@ -16,6 +18,7 @@ from staging.linux import DIRECTORY, opened
 from staging.listing import FINE_TICK_S, scan
 from staging.plan import MIB
 from staging.stage_in import Copy
+from staging.tiers import is_nearly_full
 
 # After a flush, pause for this many times the CPU time that it took. That limits the cost for a
 # copy with very many files.
@@ -26,6 +29,7 @@ EARLY_SHARE, FIRST_PAUSE_S, FEW_FILES = 0.1, 0.03, 100
 RETRY_S, WATCH_EVERY_S = 1, 0.25
 # A write sets its file's time as it begins, and may fail this much later.
 LONGEST_WRITE_NS = 5 * 10**9
+USUAL_LOCAL_STORAGE = ("/tmp", "/var/tmp", "/dev/shm")
 SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR = 10.0, 50
 
 IsDue = Callable[[Changes], bool]
@@ -60,7 +64,8 @@ class TierWatch:
     the file's time, so if no time has changed, nothing was lost.
     """
 
-    def __init__(self, copies: Callable[[], list[Copy]]) -> None:
+    def __init__(self, copies: Callable[[], list[Copy]], tiers: Iterable[Path]) -> None:
+        self._local_storage = [*map(str, tiers), *USUAL_LOCAL_STORAGE]
         self._copies, self._lock, self._looked_ns = copies, threading.Lock(), time.time_ns()
         self._full_since_ns: dict[str, int] = {}
         self.failed_writes = FailedWrites()
@@ -79,17 +84,23 @@ class TierWatch:
         with self._lock:
             before_ns, self._looked_ns = self._looked_ns, time.time_ns()
             has_failed = self.failed_writes.have_risen()
+            explaining = self._full_devices() if has_failed else set()
             for journal in (copy.journal for copy in self._copies()):
                 with suppress(OSError):
                     if is_full := journal.tier.is_full():
                         self._full_since_ns.setdefault(journal.name, before_ns)
                     since_ns = self._full_since_ns.get(journal.name)
-                    if has_failed:
+                    if has_failed and (is_full or not explaining - {journal.folder.stat().st_dev}):
                         since_ns = (since_ns or before_ns) - LONGEST_WRITE_NS
                     if since_ns and _has_changed(journal, since_ns):
                         journal.mark(Mark.FILLED)
                     if not is_full:
                         self._full_since_ns.pop(journal.name, None)
+
+    def _full_devices(self) -> set[int]:
+        """A failed write may have been to one of these, and not to a copy."""
+        there = filter(os.path.isdir, self._local_storage)
+        return {os.stat(path).st_dev for path in there if is_nearly_full(path)}
 
 
 def _has_changed(journal: Journal, since_ns: int) -> bool:

@@ -83,7 +83,7 @@ class Stage:
         if mounter:
             self._mount(mounter, self._all)
         self._deadline = 0
-        self._tiers = background.TierWatch(self._written_copies)
+        self._tiers = background.TierWatch(self._written_copies, self._plan.tiers)
         self._restaging = Restaging(
             self._all, self._stage_now, mounter, self._mover, self._tiers, self._call_order
         )
