@@ -10,13 +10,11 @@ from itertools import count
 from random import Random
 from typing import Generic, TypeVar
 
-from slurm_plugins.node.growth.demand import START_MB, Demand, MemoryUsage
+from slurm_plugins.node.growth.demand import Demand, MemoryUsage
 from slurm_plugins.node.growth.shares import MemoryClaim, is_safe, share_out
 
 # The agent's own figures: cgroup.py's `margin_mb`, and loop.py's START_TIMEOUT_S.
 MARGIN_MB, START_TIMEOUT_S = 16, 30
-# Jobs that rise together are stopped at a multiple of one part in this many of their use.
-STEPS = 16
 
 Owner = TypeVar("Owner")
 
@@ -101,6 +99,8 @@ class Node(Generic[Owner]):
         """The jobs that wait for memory, in line."""
         self._starting: list[Run[Owner]] = []
         self._outside_mb = self._booked_mb = self._wanted_mb = self._taken_mb = self._held_mb = 0
+        self._largest_mb = 0
+        """No request in the pool is larger."""
         self._counted_at, self._is_gated = 0.0, False
 
     def book(self, mb: int) -> None:
@@ -124,6 +124,7 @@ class Node(Generic[Owner]):
         run.need(min(run.peak, run.booked))
         self._booked_mb += run.booked
         self._wanted_mb += run.claim.wanted
+        self._largest_mb = max(self._largest_mb if self._shares else 0, run.request)
         self._shares[run] = 0
         if not self._starting:
             self._clock.starting.append(self)
@@ -131,18 +132,15 @@ class Node(Generic[Owner]):
         self._count()
 
     def begin_scripts(self) -> None:
-        """Jobs that start together gain memory together, until the pool may give no more."""
-        runs, self._starting = self._starting, []
-        if self._raise_to(1, runs):
-            for run in runs:
+        for run in self._starting:
+            if not self.waiting and self._grant(run):
                 self._go_on(run)
-            return
-        if len(runs) > 1:
-            any(self._raise_to(step / STEPS, runs) for step in range(STEPS - 1, 0, -1))
-        for run in runs:
-            self._pause(run)
-            self._clock.after(START_TIMEOUT_S, self._give_back, run)
-        self._share()
+            else:
+                self._pause(run)
+                self._clock.after(START_TIMEOUT_S, self._give_back, run)
+        self._starting.clear()
+        if self.waiting:
+            self._share()
 
     def resize(self, memory_mb: int) -> None:
         """Changes the node's size, unless its jobs could then not all finish."""
@@ -170,10 +168,7 @@ class Node(Generic[Owner]):
         return False
 
     def _give_back(self, run: Run[Owner]) -> bool:
-        if run in self.waiting and not self._shares[run]:
-            self._share_among_waiters()
-        if run not in self.waiting or self._shares[run]:
-            self._share()
+        if run not in self.waiting or self._shares[run] or self._may_begin(run):
             return False
         self.waiting.remove(run)
         run.is_given_back = True
@@ -184,54 +179,66 @@ class Node(Generic[Owner]):
         self.waiting.append(run)
 
     def _share(self) -> None:
-        """`share_out` serves the first in line first, so it is needed only if others wait too."""
-        waiting = self.waiting
-        while waiting:
-            if self._raise_to(1, waiting[:1]):
-                self._resume(waiting[0])
-            elif len(waiting) == 1 or not self._share_among_waiters():
-                break
-        self._is_gated = bool(waiting)
+        while self.waiting and (served := self._serve()):
+            for run in served:
+                self._resume(run)
+        self._is_gated = bool(self.waiting)
         self._count()
 
-    def _share_among_waiters(self) -> bool:
-        """Returns whether any of them got all that it needs."""
-        waiting, shares = self.waiting, self._shares
-        claims = [_waiting_claim(run, shares[run]) for run in waiting]
+    def _serve(self) -> list[Run[Owner]]:
+        """Returns the waiting jobs that now have all that they need."""
+        shares = self._shares
+        if not (begun := [run for run in self.waiting if shares[run]]):
+            return next(([run] for run in self.waiting if self._grant(run)), [])
+        # `share_out` serves the first in line first, so it is needed only if others wait too.
+        if self._grant(begun[0]):
+            return begun[:1]
+        if len(begun) == 1:
+            return []
+        claims = [
+            MemoryClaim(run.booked, run.request, held, held, held, run.claim.least, True, True)
+            for run in begun
+            if (held := shares[run])
+        ]
         # The others' room to grow is shared out last, so it changes nothing for those that wait.
         claims += [
             MemoryClaim(mb, run.request, mb, mb, mb, mb)
             for run, mb in shares.items()
-            if run not in waiting
+            if mb and run not in begun
         ]
         given = share_out(claims, self.memory_mb - self._outside_mb, self.memory_mb)
-        for run, mb in zip(waiting, given, strict=False):
+        for run, mb in zip(begun, given, strict=False):
             self._set_share(run, min(mb, run.claim.least))
-        served = [run for run in waiting if shares[run] == run.claim.least]
-        for run in served:
-            self._resume(run)
-        return bool(served)
+        return [run for run in begun if shares[run] == run.claim.least]
 
     def _resume(self, run: Run[Owner]) -> None:
         self.waiting.remove(run)
         run.waited_s += self._clock.now - run.paused_at
         self._go_on(run)
 
-    def _raise_to(self, part: float, runs: list[Run[Owner]]) -> bool:
-        """Gives each job this part of what it needs, if the pool has that much and stays safe."""
-        shares, before = self._shares, [self._shares[run] for run in runs]
-        for run in runs:
-            self._set_share(run, int(part * run.claim.least))
-        free_mb = self.memory_mb - self._taken_mb
-        # The pool was safe. So it still is, if each of these could reach its request before others.
-        if free_mb >= self._outside_mb and (
-            all(run.request - shares[run] <= free_mb for run in runs)
-            or is_safe(self._claims(), [*shares.values()], self.memory_mb)
+    def _grant(self, run: Run[Owner]) -> bool:
+        """Gives the job all that it needs, if the pool has that much and stays safe."""
+        before, least = self._shares[run], run.claim.least
+        left_by_others = self.memory_mb - self._taken_mb + before
+        if least > left_by_others - self._outside_mb or not (before or self._may_begin(run)):
+            return False
+        self._set_share(run, least)
+        # The pool was safe. So it still is, if this job could reach its request before any other.
+        if run.request <= left_by_others or is_safe(
+            self._claims(), [*self._shares.values()], self.memory_mb
         ):
             return True
-        for run, mb in zip(runs, before, strict=True):
-            self._set_share(run, mb)
+        self._set_share(run, before)
         return False
+
+    def _may_begin(self, run: Run[Owner]) -> bool:
+        """Whether it and the jobs that have begun could all safely fill their bookings."""
+        # Often the pool is so small that any job could reach its request at once.
+        if self._booked_mb + self._taken_mb + self._largest_mb <= self.memory_mb:
+            return True
+        full = [max(mb, one.booked) if mb or one is run else 0 for one, mb in self._shares.items()]
+        is_roomy = sum(full) + self._largest_mb <= self.memory_mb
+        return is_roomy or is_safe(self._claims(), full, self.memory_mb)
 
     def _go_on(self, run: Run[Owner]) -> None:
         if run.used < run.peak:
@@ -255,11 +262,3 @@ class Node(Generic[Owner]):
         self._held_mb = max(min(self._wanted_mb - self._booked_mb, unbooked_mb), 0)
         self.free_mb = -1 if self._is_gated else unbooked_mb - self._held_mb
         self._counted_at = now
-
-
-def _waiting_claim(run: Run[Owner], share: int) -> MemoryClaim:
-    least = share or min(START_MB, run.request)
-    is_started = share > 0
-    return MemoryClaim(
-        run.booked, run.request, share, share, least, run.claim.least, is_started, is_started
-    )

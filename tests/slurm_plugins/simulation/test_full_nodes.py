@@ -4,6 +4,7 @@ import pytest
 
 from predictor import Job
 from slurm_plugins.node.growth import cgroup, loop
+from slurm_plugins.node.growth.shares import MemoryClaim, share_out
 from slurm_plugins.simulation import node
 from slurm_plugins.simulation.full_nodes import FullNodes
 from slurm_plugins.simulation.node import Clock, Node, Run
@@ -44,8 +45,8 @@ def test_the_figures_are_the_agents():
 def test_a_job_grows_into_what_another_cut_job_leaves_idle():
     clock = Clock()
     one = Node(8 * GB, clock)
-    one.start(Run("idle", 7 * GB, 6 * GB, 100, 1000, True))
-    one.start(Run("grows", 4 * GB, 2 * GB, 4 * GB, 100, True))
+    one.start(Run("idle", 6 * GB + 200, 6 * GB, 100, 1000, True))
+    one.start(Run("grows", 4 * GB, GB, 4 * GB, 100, True))
     assert ends(clock) == pytest.approx({"grows": 100, "idle": 1000})
 
 
@@ -72,18 +73,15 @@ def test_jobs_that_each_ask_for_the_whole_node_do_not_run_together():
     assert [run.is_given_back for run in runs] == [False, True]
 
 
-def test_on_a_crowded_node_more_jobs_wait_if_they_start_together():
-    def waiting(are_together):
-        clock = Clock()
-        one = Node(3000, clock)
-        for name in range(9):
-            one.start(Run(name, 1000, 300, 260, 100, True))
-            if not are_together:
-                clock.begin_scripts()
-        clock.begin_scripts()
-        return len(one.waiting)
-
-    assert 0 < 2 * waiting(are_together=False) < waiting(are_together=True)
+@pytest.mark.parametrize("request_mb", [400, 1000, 1400, 3000])
+def test_as_many_jobs_begin_on_a_crowded_node_as_the_agent_would_let(request_mb):
+    clock = Clock()
+    one = Node(3000, clock)
+    for name in range(10):
+        one.start(Run(name, request_mb, 300, 260, 100, True))
+    clock.begin_scripts()
+    shares = share_out([MemoryClaim(300, request_mb, 0, 0, 48, 112)] * 10, 3000, 3000)
+    assert len(one.waiting) == shares.count(0) > 0
 
 
 def test_jobs_inside_their_bookings_never_wait_and_siblings_that_miss_do():

@@ -67,7 +67,7 @@ def test_partitions_have_their_own_nodes_and_share_the_common_ones():
 
 
 def test_smaller_bookings_let_more_jobs_run_at_once():
-    assert hours_waited(queued(*[{}] * 4), ONE_NODE, 3 * GB) == [0, 0, 0, 0]
+    assert hours_waited(queued(*[{}] * 4), ONE_NODE, 2300) == [0, 0, 0, 0]
 
 
 def test_a_cut_waits_for_the_runs_that_it_was_learned_from():
