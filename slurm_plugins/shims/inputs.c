@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -238,6 +239,11 @@ void inputs_begin(int argc, char **argv)
     pthread_attr_t own_stack;
     pthread_attr_init(&own_stack);
     pthread_attr_setstack(&own_stack, stack, sizeof stack);
+    /* sbatch will soon wait for the thread. To wake another CPU can take longer than the reading. */
+    cpu_set_t this_cpu = {0};
+    CPU_SET(sched_getcpu(), &this_cpu);
+    if (CPU_COUNT(&this_cpu))
+        pthread_attr_setaffinity_np(&own_stack, sizeof this_cpu, &this_cpu);
     is_reading = pthread_create(&reader, &own_stack, read_job, NULL) == 0;
     pthread_attr_destroy(&own_stack);
 }
