@@ -16,6 +16,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <slurm/slurm.h>
+
 #include "reading.h"
 #include "shim.h"
 
@@ -27,6 +29,8 @@
 #define NO_LETTER "-\n"
 #define MOST_TASKS 1000
 #define STACK_BYTES (1 << 20)
+
+extern slurm_conf_t slurm_conf __attribute__((weak)); /* as sbatch has read it */
 
 static char line[SCRIPT_BYTES], script[SCRIPT_BYTES + 1], submit_directory[PATH_MAX];
 static const char *words[MOST_WORDS + 1], *const *arguments = words + MOST_WORDS;
@@ -221,6 +225,8 @@ void inputs_begin(int argc, char **argv)
 {
     static char stack[STACK_BYTES] __attribute__((aligned(64)));
     setenv(INPUT_VARIABLE, "", 1);
+    /* With no hook to take the text out again, Slurm would save it with the job. */
+    sends_called = &slurm_conf && strstr(slurm_conf.job_submit_plugins ?: "", "lua");
     for (int i = 0; i < argc; i++) {
         counts_inputs &= strcmp(argv[i], "inputs=no") != 0;
         sends_called &= strcmp(argv[i], "called=no") != 0;

@@ -222,6 +222,13 @@ def test_a_site_can_turn_it_off(cluster):
     assert (job.called, job.input_bytes) == (None, 1)
 
 
+def test_nothing_is_read_where_slurm_conf_names_no_hook_to_take_the_text(cluster):
+    folder = folder_with(cluster, {"job.sh": "python a.py", "a.py": "1"})
+    conf = (cluster.folder / "etc/slurm.conf").read_text()
+    (folder / "slurm.conf").write_text(f"{conf}\nJobSubmitPlugins=throttle\n")
+    assert decided(cluster, folder, before=f"SLURM_CONF={folder}/slurm.conf").job.called is None
+
+
 def test_a_script_that_only_mentions_sbatch_may_be_cut(cluster):
     folder = folder_with(cluster, {"job.sh": "echo 'Usage: sbatch job.sh'"})
     assert decided(cluster, folder).reason is None
