@@ -139,6 +139,7 @@ class Stage:
         finally:
             stopping.set()
             self._while_running.cancelled.set()
+            self._tiers.look()  # it closes spent counters, which is quick while the listener lives
             if self._calls:
                 self._calls.shutdown(socket.SHUT_RDWR)
             for thread in threads:
