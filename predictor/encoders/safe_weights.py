@@ -15,6 +15,7 @@ _EXTRA_MODULES = ("peft", "sentence_transformers", "torch")
 _LIBRARY_LOGGERS = ("huggingface_hub", "peft", "sentence_transformers", "transformers")
 # Configuration, vocabularies and weights. Never Python files or pickles.
 _DOWNLOADED = ["*.json", "*.txt", "*.model", "*.safetensors"]
+HUB_TIMEOUT_S = 10
 
 
 def has_extra() -> bool:
@@ -69,7 +70,7 @@ def weights_digest(folder: Path) -> str:
 
 
 def _from_hub(name: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import model_info, snapshot_download
 
     if not name or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise PredictorError(f"encoder {name!r} is not a folder; check the path")
@@ -79,6 +80,7 @@ def _from_hub(name: str) -> Path:
         if any(Path(cached).rglob("*.safetensors")):
             return Path(cached)
     try:
+        model_info(repository, timeout=HUB_TIMEOUT_S)  # the download would wait for this for ever
         return Path(snapshot_download(repository, allow_patterns=_DOWNLOADED))
     except Exception as error:  # the HTTP client's errors have no base in common with the hub's
         raise PredictorError(

@@ -16,7 +16,7 @@ from predictor.past.run_groups import RunGroups
 from predictor.past.similarity import Profile, has_called_files, profile
 from predictor.recent import Recent
 from predictor.settings import Settings
-from predictor.sizing.budget import Budget, SiteMeans
+from predictor.sizing.budget import Budget, DelayBudget, SiteMeans
 from predictor.sizing.growth_size import GrowthRule
 from predictor.sizing.guards import Guards, LeastSize
 from predictor.sizing.open_cuts import OpenCuts
@@ -24,19 +24,17 @@ from predictor.sizing.rerun_size import LEAST_JOBS, LONG_S, MOST_SIBLINGS, Rerun
 from predictor.sizing.steady_history import (
     DOUBTFUL_MARGIN,
     GROWTH_HEADROOM_MB,
-    GROWTH_MARGIN,
     LEAST_HEADROOM_MB,
     MARGIN,
     STEADY_RUNS,
     Margin,
     Steady,
+    growth_margin,
     steady,
 )
 
 # Scripts whose node count is remembered.
 MOST_SCRIPTS = 100_000
-# Only a few jobs of a family are put at risk of a kill at once, but a whole node may have to wait.
-KILLS_IN_A_BURST, DELAYS_IN_A_BURST = 3, 30
 
 NO_REQUEST = Estimate(None, None, "none", "it does not say how much memory it wants")
 
@@ -75,9 +73,8 @@ class Cascade:
         self.guards = Guards(self.groups)
         self._margin = Margin(settings.oom_budget)
         self._site = SiteMeans()
-        self._kills = Budget(settings.oom_budget, KILLS_IN_A_BURST)
-        self._delays = Budget(settings.delay_budget, DELAYS_IN_A_BURST)
-        self._pauses = Budget(settings.delay_budget, DELAYS_IN_A_BURST)
+        self._kills = Budget(settings.oom_budget)
+        self._delays = DelayBudget(settings.delay_budget)
         self._nodes = Recent[Hashable, tuple[int, int]](MOST_SCRIPTS)
 
     def learn(self, ended: Profile, vector: Vectors | None = None) -> Run | None:
@@ -102,10 +99,7 @@ class Cascade:
         return run
 
     def learn_wait(self, ended: Job) -> None:
-        """The delay budget limits both the share of jobs and the share of their time."""
-        if ended.could_grow:
-            self._delays.count(ended.was_delayed)
-            self._pauses.count(min((ended.waited_s or 0) / max(self._site.seconds, 1), 1))
+        self._delays.count(ended, self._site.seconds)
 
     def usual_nodes(self, asked: Profile) -> int | None:
         return self._nodes.get((asked.work, asked.job.cpus), (0, None))[1]
@@ -140,7 +134,9 @@ class Cascade:
         if own and asked.has_script and own.is_reliable(now):
             caution = risk.siblings / MOST_SIBLINGS + group.recent[0].seconds / LONG_S
             margin = (
-                GROWTH_MARGIN if risk.grows else self._margin.value(caution, risk.budget_factor)
+                growth_margin(self._delays.pressure(asked.job.user) / risk.budget_factor)
+                if risk.grows
+                else self._margin.value(caution, risk.budget_factor)
             )
             return self._from_steady(asked, own, margin, risk.grows, "this script")
         if has_model:
@@ -163,7 +159,7 @@ class Cascade:
         siblings, finished = risk.siblings, evidence.counts.family
         rule: GrowthRule | RerunRule
         if isinstance(risk.if_short, Growth):
-            pressure = max(self._delays.pressure, self._pauses.pressure)
+            pressure = self._delays.pressure(evidence.asked.job.user)
             share, node_mb = self._delays.share * risk.budget_factor, risk.if_short.node_mb
             rule = GrowthRule.of(node_mb, pressure, share, self._site, siblings, finished)
         else:

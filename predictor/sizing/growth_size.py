@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from predictor.job import DELAY_S, DELAY_SHARE, Job
 from predictor.model.mixture import Forecast
 from predictor.sizing.budget import HORIZON, SiteMeans
+from predictor.sizing.steady_history import GROWTH_HEADROOM_MB
 
 # The part of `k` that holds even where no job waits: a node must book what the job grows into.
 COST_OF_GROWING = 0.75
@@ -19,6 +20,8 @@ COST_OF_GROWING = 0.75
 PRICE_SCALE = 0.06
 # Each sibling that may share the job's node adds this share to its shortfall.
 SIBLING_SHARE = 0.1
+# Further siblings are on other nodes, or in the queue, where they are sized again.
+MOST_SIBLINGS = 24
 # A job that can wait for this share of the time that a full node takes to empty is half as likely
 # to be delayed.
 SAFE_WAIT_SHARE = 0.1
@@ -62,6 +65,7 @@ class GrowthRule(NamedTuple):
         finished: int,
     ) -> Self:
         """`siblings` of its family are cut and have not ended, and `finished` have completed."""
+        siblings = min(siblings, MOST_SIBLINGS)
         doubt = BURST_DOUBT * siblings / (siblings + SIBLINGS_PER_RUN * (finished + LEAST_RUNS))
         means = site.jobs, site.wasted_mb_s, site.seconds, site.turnover_s
         return cls(node_mb, siblings, doubt, pressure, PRICE_SCALE / share * pressure, *means)
@@ -69,7 +73,9 @@ class GrowthRule(NamedTuple):
     def choose(self, job: Job, forecast: Forecast, floor_mb: int) -> tuple[int | None, str]:
         """The booking, and why."""
         request_mb = job.req_mem_mb or 0
-        least_mb = max(LEAST_MARGIN * forecast.median_mb, floor_mb)
+        least_mb = max(
+            LEAST_MARGIN * forecast.median_mb, forecast.median_mb + GROWTH_HEADROOM_MB, floor_mb
+        )
         most_mb = max((1 - UNSURE_CUT / max(self.pressure, 1)) * request_mb, least_mb)
         chance = 1 / (1 + self._cost_of_shortfall(job, forecast))
         size_mb = math.ceil(min(max(self._size_with(chance, forecast), least_mb), most_mb))

@@ -1,5 +1,6 @@
 """Judges whether a script's own history is reliable enough to size it with no model."""
 
+import math
 from bisect import insort
 from collections import deque
 from typing import NamedTuple
@@ -18,8 +19,9 @@ DOUBTFUL_MARGIN = 1.5
 WIDEST_MARGIN = 2.0
 # A fifth of a small peak is less than one more interpreter or buffer.
 LEAST_HEADROOM_MB = 128
-# For a job that can grow: just enough that a run like the last ones needs nothing more.
-GROWTH_MARGIN, GROWTH_HEADROOM_MB = 1.05, 32
+# For a job that can grow: just enough that a run like the last ones needs nothing more, and has
+# some page cache.
+GROWTH_MARGIN, GROWTH_HEADROOM_MB = 1.05, 64
 # Software and data are likely to have changed since.
 STALE_S = 90 * 86_400
 # Calibration looks at this many runs of steady scripts: ten kills' worth at the default budget.
@@ -53,6 +55,11 @@ def steady(group: RunGroup, floor_mb: int) -> Steady | None:
     outlier_mb = max(peaks[-1], *[run.peak_mb for run in group.highest + group.bounds])
     typical_mb = peaks[len(peaks) // 2]
     return Steady(len(peaks), peaks[0], typical_mb, peaks[-1], outlier_mb, recent[0].end)
+
+
+def growth_margin(pressure: float) -> float:
+    """It widens only once delays are well over their budget, as other jobs cause most of them."""
+    return min(GROWTH_MARGIN + max(math.log(pressure) - 1, 0) / 10, MARGIN)
 
 
 class Margin:

@@ -33,6 +33,8 @@ LISTING_SHARE = 0.02
 # Each update takes slurmctld's write lock. A smaller step down or up is not worth one.
 WORTH_LOWERING = 0.85
 WORTH_RAISING = 1.05
+# A job that can grow takes a small shortfall from its pool.
+WORTH_RAISING_IF_IT_GROWS = 1.25
 # Unused calls are saved up for this long, so that a burst of siblings is served at once.
 BURST_S = 10
 # Only the head of a long queue is looked at. The rest gets there before it starts.
@@ -223,6 +225,7 @@ def _resize(
     size_mb = min(own_mb or asked_mb, asked_mb)
     is_restored = size_mb == asked_mb != job.token.given_mb
     is_ordered = size_mb != job.memory_mb and node_mb in {terms.pin_mb, terms.floor_mb} - {None}
-    if is_restored or is_ordered or not WORTH_LOWERING < size_mb / job.memory_mb < WORTH_RAISING:
+    worth_raising = WORTH_RAISING_IF_IT_GROWS if job.token.grows else WORTH_RAISING
+    if is_restored or is_ordered or not WORTH_LOWERING < size_mb / job.memory_mb < worth_raising:
         return Resize(job, decision, size_mb, why)
     return None

@@ -112,6 +112,6 @@ def test_sizing_is_safe_beside_a_refresh(trained_site):
 def test_runs_that_were_stored_without_called_files_size_a_job_until_one_has_them(site):
     small, large = (job(called=f"==> a.yaml <==\nrows: {rows}\n") for rows in (1000, 10_000))
     site.run(job(), 1000, 1000, 1000)
-    assert site.size(small, grows=True) == 1050
+    assert site.size(small, grows=True) == 1064
     site.run(small, 1000, 1000, 1000)
-    assert (site.size(small, grows=True), site.size(large, grows=True)) == (1050, None)
+    assert (site.size(small, grows=True), site.size(large, grows=True)) == (1064, None)

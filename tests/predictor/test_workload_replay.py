@@ -130,4 +130,4 @@ def test_a_job_that_the_rules_leave_alone_is_not_cut_but_is_learned_from():
     replayed = replay(
         runs, Settings(), rules=lambda one: Growth(64_000) if one.job_id == "4" else None
     )
-    assert [one.estimate.size_mb for one in replayed] == [None, None, None, None, 1050]
+    assert [one.estimate.size_mb for one in replayed] == [None, None, None, None, 1064]

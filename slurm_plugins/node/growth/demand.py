@@ -9,8 +9,8 @@ from typing import NamedTuple
 # Enough to start a script and see what it does.
 START_MB = 48
 # A job is given more once it is within this share, or this many MB, of what is backed.
-# It is less than the margin of a steady script's booking, so such a job asks for nothing.
-NEAR_SHARE, NEAR_MB = 0.04, 24
+# It is less than any booking's margin, so a job that was predicted well asks for nothing.
+NEAR_SHARE, NEAR_MB = 0.02, 24
 # A job that has stopped growing keeps this share above its use, or this many MB.
 HEADROOM_SHARE, HEADROOM_MB = 0.1, 64
 # A job that has stopped rising for this long no longer counts as growing.

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from predictor import Growth, Settings
 from predictor.model.mixture import forecasts_of
@@ -106,6 +107,22 @@ def test_delays_raise_bookings_until_other_jobs_have_paid_for_them():
     assert booking(budget_after(SAFE, *[GROWN] * 10)) <= usual
     assert booking(budget_after(SAFE, *[DELAYED] * 50)) > 1.3 * usual
     assert booking(budget_after(SAFE, *[DELAYED] * 50, *[GROWN] * 10_000)) <= usual
+
+
+def test_one_users_delays_raise_the_bookings_of_others_only_so_far():
+    few, many = (budget_after(SAFE, *[replace(DELAYED, user="bob")] * n) for n in (40, 400))
+    assert booking(many) <= booking(few) < booking(many, asked=job(user="bob"))
+
+
+def test_uncut_jobs_pay_off_delays_but_do_not_lower_bookings_further():
+    usual = booking(budget_after(SAFE, delay_budget=0.05))
+    later = booking(budget_after(SAFE, *[DELAYED] * 400, *[SAFE] * 10_000, delay_budget=0.05))
+    assert later == pytest.approx(usual, rel=0.01)
+
+
+def test_a_long_queue_of_siblings_is_booked_like_a_node_full_of_them():
+    cascade = budget_after(SAFE, *[SAFE] * 50)
+    assert booking(cascade, siblings=1000) == booking(cascade, siblings=30) < REQUEST_MB / 2
 
 
 def test_waits_too_short_to_be_delays_count_if_they_add_up():

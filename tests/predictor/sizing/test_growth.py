@@ -36,7 +36,7 @@ def test_a_peak_that_falls_with_a_booking_does_not_follow_a_limit(site):
 
 def test_a_steady_script_that_can_grow_is_booked_just_above_its_peak(site):
     site.run(SCRIPT, 950, 1000, 980)
-    assert (site.size(SCRIPT, grows=True), site.size(SCRIPT)) == (1050, pytest.approx(1200, abs=2))
+    assert (site.size(SCRIPT, grows=True), site.size(SCRIPT)) == (1064, pytest.approx(1200, abs=2))
     site.predictor.note_grown(SCRIPT, 4000)
     assert site.size(SCRIPT, grows=True) == 4200
 
@@ -47,3 +47,10 @@ def test_one_finished_job_is_enough_to_book_jobs_that_grow_but_not_to_risk_a_kil
     site.train()
     assert 1000 < site.size(SCRIPT, grows=True) < REQUEST_MB / 2
     assert site.size(SCRIPT) is None
+
+
+def test_a_steady_scripts_margin_widens_while_its_jobs_keep_being_delayed(site):
+    site.run(SCRIPT, *[10_000] * 3)
+    assert site.size(SCRIPT, grows=True) == 10_500
+    site.run(SCRIPT, *[10_000] * 90, seconds=200, could_grow=True, waited_s=100)
+    assert site.size(SCRIPT, grows=True) == 12_000

@@ -64,16 +64,16 @@ def test_a_job_that_stays_clear_of_its_booking_asks_for_no_more():
 
 def test_memory_is_asked_for_ahead_of_need_and_given_up_when_the_need_has_passed():
     demand = Demand(booked=1000, request=8000, margin=16)
-    demand.take(MemoryUsage(950), 1000, now=0)
-    assert demand.wanted(1000, now=0) == 1000  # as a steady script uses its booking
-    demand = Demand(booked=1000, request=8000, margin=16)
     demand.take(MemoryUsage(970), 1000, now=0)
+    assert demand.wanted(1000, now=0) == 1000  # as a job that was predicted well
+    demand = Demand(booked=1000, request=8000, margin=16)
+    demand.take(MemoryUsage(980), 1000, now=0)
     assert not demand.is_blocked(1000)
-    assert demand.wanted(1000, now=0) == 1940
+    assert demand.wanted(1000, now=0) == 1960
     demand.take(MemoryUsage(100), 1900, now=GROWING_FOR_S + 1)
-    assert demand.wanted(1900, now=GROWING_FOR_S + 1) == 1072
-    demand.take(MemoryUsage(100), 1072, now=PEAK_KEPT_S + 1)
-    assert demand.wanted(1072, now=PEAK_KEPT_S + 1) < 1000
+    assert demand.wanted(1900, now=GROWING_FOR_S + 1) == 1080
+    demand.take(MemoryUsage(100), 1080, now=PEAK_KEPT_S + 1)
+    assert demand.wanted(1080, now=PEAK_KEPT_S + 1) < 1000
 
 
 def test_a_job_that_reads_its_dropped_cache_again_asks_for_twice_as_much():
