@@ -90,6 +90,7 @@ def _localised(text: str, host: Host) -> str:
         SOCKET: host.submit_socket,
         os.path.dirname(SOCKET): host.submit_socket.parent,
         USUAL_PATH: _path(),
+        f"HF_HOME={STATE}": f"HF_HOME={host.state_dir}",
     }
     return re.sub("|".join(map(re.escape, here)), lambda found: str(here[found[0]]), text)
 
