@@ -5,7 +5,7 @@ of its cues, and none reads the same text more than a bounded number of times.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 REDACTED = "REDACTED"
 
@@ -119,6 +119,25 @@ _LIKELY = re.compile(
 )
 _REFERENCE = re.compile(r"\$[{(]|\$[A-Z_0-9]++(?![a-z])|\$[a-z_]+$|`|\{\w+\}?$|os\.(?:get)?env")
 
+# Programs and their settings give a name its value in more ways than a shell does.
+_STRING = r"""[fbru]{0,2}+ (?P<secret>
+    "{3}(?:[^"]++|"(?!""))*+(?:"{3})? | '{3}(?:[^']++|'(?!''))*+(?:'{3})?
+  | "(?:[^"\\\n]|\\.)*+"? | '[^'\n]*+'? )"""
+_SECRET_NAME = r"""(?: pass(?:word|wd|phrase) | pwd | secret | (?:api|access|secret)[_.-]?key
+  | token (?<![eb]os_token) (?<!pad_token) )"""
+_IN_CODE = [
+    _rule("pass, pwd, secret, key, token", _SECRET_NAME + rest)
+    for rest in (
+        rf"""(?: ["']?\]? (?:[ ]*+:[ ]*+[\w\[\]|. ]{{1,40}}+(?==))?
+                \s{{0,40}}+ (?:=>?|<<?-|:) [\s(]{{0,40}}+
+          | ["'], [^\n()]{{0,80}}? default= | ["'], \s{{0,40}}+ (?=["'][^"'\n]{{1,200}}+["']\))
+        ) {_STRING}""",
+        # YAML's value on the next line, and XML.
+        r"""(?: :[ ]*+(?:[|>][-+]?)?\r?\n[ ]*+ (?![^\n]{0,200}:\s) | > )
+        (?P<secret> [^\s<"'][^\n<]*+ )""",
+    )
+] + [_rule("auth", rf"""auth (?:[ ]?=[ ]?)? \( [^\n(),]{{1,80}}+ , \s{{0,40}}+ {_STRING}""")]
+
 _CUES = [*(cue for cues, _ in (*_SHAPES, *_OPTIONS) for cue in cues), *_NAME_CUES]
 # On a few words, one search for all the cues is several times quicker than a search for each.
 _ANY_CUE = re.compile("|".join(map(re.escape, _CUES)))
@@ -137,6 +156,18 @@ def scrub(text: str) -> str:
     return REDACTED
 
 
+def scrub_code(text: str) -> str:
+    """The same for a program or its settings."""
+    matches = _shaped(text, _lowered(text), _IN_CODE)
+    spans = sorted(_unquoted(match) for match in matches)
+    return scrub(_redact(text, [(start, end) for start, end in spans if start < end]))
+
+
+def _unquoted(match: re.Match[str]) -> Span:
+    value, (start, end) = match["secret"], match.span("secret")
+    return end - len(value.lstrip("\"'")), start + len(value.rstrip("\"'\r"))
+
+
 def _lowered(text: str) -> str:
     return text.encode("ascii", "replace").lower().decode()  # str.lower() may shift offsets
 
@@ -150,8 +181,8 @@ def _secrets(text: str) -> Iterator[Span]:
                 yield start, end
 
 
-def _shaped(_: str, lowered: str) -> Iterator[re.Match[str]]:
-    for cues, pattern in _SHAPES:
+def _shaped(_: str, lowered: str, rules: Sequence[Rule] = _SHAPES) -> Iterator[re.Match[str]]:
+    for cues, pattern in rules:
         if any(map(lowered.__contains__, cues)):
             yield from pattern.finditer(lowered)
 

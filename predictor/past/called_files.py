@@ -20,7 +20,7 @@ from predictor.past.script_features import (
     heap_mb_in,
     valid_unicode,
 )
-from predictor.scrubbing import scrub
+from predictor.scrubbing import scrub_code
 
 # An encoder gets this much of each file, and of all of them. More would drown the settings.
 EMBEDDED_CHARS_A_FILE, EMBEDDED_CHARS = 600, 2400
@@ -129,7 +129,8 @@ def _split(called: str) -> list[tuple[str, str]]:
 @lru_cache(4 * CACHED_TEXTS)
 def _file(name: str, text: str) -> _File:
     """`text` begins with the newline that ends its heading."""
-    name, text = valid_unicode(name), scrub(valid_unicode(text.replace("\ufeff", ""))).strip()
+    name = valid_unicode(name)
+    text = scrub_code(valid_unicode(text.replace("\ufeff", ""))).strip()
     comment = next(pattern for ends, pattern in _COMMENTS.items() if name.endswith(ends))
     code = _DOCSTRING.sub("", f"\n{text}") if name.endswith(".py") else f"\n{text}"
     lines = [" ".join(line.split()) for line in comment.sub("", code).splitlines()]

@@ -116,7 +116,9 @@ class Install:
             if host.conf.is_cached:
                 raise SfitError("a controller has a slurm.conf of its own; name it in SLURM_CONF")
             appends = self._append_output or bool(self.why_append_stays)
-            self._new_conf = wiring.wired(host, append_output=appends, epilog=self._epilog)
+            self._new_conf = wiring.wired(
+                host, append_output=appends, epilog=self._epilog, called=self._hook_takes_called
+            )
             changes += wiring.conf_changes(host, self._new_conf)
         return changes
 
@@ -133,6 +135,17 @@ class Install:
         except SlurmError:
             return "slurmctld does not say whether jobs that were cut before the upgrade are left"
         return f"jobs that were cut before the upgrade may be rerun ({some_of(jobs)})" * bool(jobs)
+
+    @cached_property
+    def _hook_takes_called(self) -> bool:
+        """sbatch reads a new slurm.conf at once, but slurmctld loads lua only when it is told to.
+
+        A federation's other clusters get a job as it was sent, before the hook has changed it.
+        """
+        try:
+            return "lua" in local.running_conf().submit_plugins and not local.is_federated()
+        except SlurmError:
+            return wiring.sends_called(self._host.conf)
 
     @property
     def _is_node(self) -> bool:
@@ -209,8 +222,8 @@ class Install:
             yield f"SlurmUser cannot run {own_program('sfit')} ({why}); {rights.OPEN_IT}"
         if lack := lua.Lua(host.conf).lack():
             yield "; ".join(lack)
-        adds_a_hook = self._adds("JobSubmitPlugins") or self._adds("EpilogSlurmctld")
-        if adds_a_hook and not self._options.backup_ready:
+        hooks = "JobSubmitPlugins", "EpilogSlurmctld", wiring.CALLED_KEY
+        if any(map(self._adds, hooks)) and not self._options.backup_ready:
             for backup in host.conf.controllers[1:]:
                 way_out = "run sfit install there first, then add --backup-ready"
                 yield f"slurmctld on {backup.name} would lack the hooks in slurm.conf; {way_out}"
@@ -284,6 +297,8 @@ class Install:
             yield "Restart slurmd, which loads the plugin as it starts. Running jobs carry on."
         if edited:
             yield "Run `scontrol reconfigure`."
+        if self._adds("JobSubmitPlugins") and not wiring.sends_called(self._new_conf):
+            yield "Then run `sfit install` here again, to let sbatch read the files that jobs call."
         if wiring.sets_append(host.conf) and not wiring.sets_append(self._new_conf):
             yield "Tell users that JobFileAppend=1 is gone: a job now replaces an old output file."
         yield "Run `sfit doctor`."

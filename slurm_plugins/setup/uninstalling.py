@@ -127,6 +127,9 @@ class Uninstall:
         for key in wiring.epilogs_run_on(host) + ["Epilog"] * self._is_controller:
             if wiring.names_ours(left, key, host):
                 raise SfitError(f"{left.lines_with(key)[-1].file} names our {key}; {way_out}")
+        if self._is_controller and wiring.sends_called(left):
+            where = left.lines_with(wiring.CALLED_KEY)[-1].file
+            raise SfitError(f"{where} has {wiring.CALLED_MARK}, which needs our hook; take it out")
         is_in_use = wiring.names_ours(left, "EpilogSlurmctld", host) and not self._options.force
         touched = [host.plugin, *(change.path for change in wiring.plugstack_undoing(host))]
         for path in filter(Path.exists, touched if is_in_use else []):
@@ -182,6 +185,7 @@ class Uninstall:
                 return self._stop_unfinished(COPY_CONF, "Run `scontrol reconfigure`.")
             local.reconfigure()
             self.plan.actions.append("scontrol reconfigure")
+            self.plan.next_steps.append(COPY_CONF)
         elif stale := self._stale_slurmds():
             if not self._options.reconfigure:
                 why = "slurmd is older than slurm.conf, so it may still call our Epilog"

@@ -18,16 +18,21 @@ OUR_SCRIPT = b"-- slurmfit's hook"
 # it; the second if not.
 CHAINED, UNUSED = "job_submit.site.lua", "job_submit.lua.before-slurmfit"
 EDITED = "job_submit.lua.slurmfit-edited"
+# sbatch sends the text of called files only if slurm.conf has this. Slurm ignores the word.
+CALLED_KEY, CALLED_MARK = "PrEpParameters", "slurmfit_called"
 
 
 # slurm.conf --------------------------------------------------------------------------------------
 
 
-def wired(host: Host, *, append_output: bool, epilog: bool) -> SlurmConf:
+def wired(host: Host, *, append_output: bool, epilog: bool, called: bool = False) -> SlurmConf:
     """slurm.conf as it should be with slurmfit installed."""
     conf = with_partition(marks.without_ours(host.conf))
     if "lua" not in conf.submit_plugins:
         conf = marks.with_set(conf, "JobSubmitPlugins", ",".join([*conf.submit_plugins, "lua"]))
+    if called and not sends_called(conf):
+        value = f"{conf.value(CALLED_KEY)},{CALLED_MARK}".lstrip(",")
+        conf = marks.with_set(conf, CALLED_KEY, f'"{value}"' if " " in value else value)
     if append_output and conf.value("JobFileAppend", "0") == "0":
         conf = marks.with_set(conf, "JobFileAppend", "1")
     for key in ["EpilogSlurmctld"] + ["Epilog"] * epilog:
@@ -55,6 +60,10 @@ def with_partition(conf: SlurmConf) -> SlurmConf:
 
 def partition_lines(lines: list[str]) -> list[str]:
     return [line for line in lines if PARTITION in setting("PartitionName").findall(line)]
+
+
+def sends_called(conf: SlurmConf) -> bool:
+    return CALLED_MARK in conf.value(CALLED_KEY)
 
 
 def sets_append(conf: SlurmConf) -> bool:

@@ -187,7 +187,7 @@ static void follow_import(const char *line)
     for (size_t length; *(line += strspn(line, " \t,()")) && *line != ';'; line += length) {
         const char *word = copy(line, length = strcspn(line, " \t,();"));
         if (!strcmp(before, "from"))
-            find_module(word, "/__init__.py"), package = concatenate(word, word[length - 1] == '.' ? "" : ".", "");
+            find_module(word, "/__init__.py"), package = concatenate(word, line[length - 1] == '.' ? "" : ".", "");
         else if (!is_among(word, " from import as ") && strcmp(before, "as"))
             find_module(concatenate(package, word, ""), "/__init__.py");
         before = word;

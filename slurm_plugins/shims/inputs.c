@@ -29,6 +29,8 @@
 #define NO_LETTER "-\n"
 #define MOST_TASKS 1000
 #define STACK_BYTES (1 << 20)
+/* In slurm.conf's PrEpParameters, once `sfit install` has seen that slurmctld runs our hook. */
+#define CALLED_MARK "slurmfit_called"
 
 extern slurm_conf_t slurm_conf __attribute__((weak)); /* as sbatch has read it */
 
@@ -99,14 +101,21 @@ static bool find_script(void)
     return wrapped ? strcpy(script, wrapped) != NULL : read_script(STDIN_FILENO);
 }
 
+/* --clusters, also shortened, or -M, also after other letters as in -QM. */
+static bool names_clusters(const char *word)
+{
+    if (!strncmp(word, "--", 2))
+        return !strncmp(word, "--clu", 5) && strncmp(word, "--cluster-", 10);
+    return *word == '-' && word[1 + strspn(word + 1, "HOQWsv")] == 'M';
+}
+
 static void take_option(const char *word, const char *before, const char **input)
 {
     const char *value;
     if ((value = value_for(word, before, "--chdir", "-D")))
         directory = submit_directory, change_directory(value);
     tasks = value_for(word, before, "--array", "-a") ?: tasks;
-    if (value_for(word, before, "--clusters", "-M") || value_for(word, before, "--cluster", "-M"))
-        sends_called = false; /* that cluster may have no hook to take the text out again */
+    sends_called &= !names_clusters(word); /* another cluster may have no hook */
     *input = value_for(word, before, "--input", "-i") ?: *input;
     value = value_for(word, before, "--export", NO_LETTER) ?: "";
     for (size_t length; *value; value += length + (value[length] == ',')) {
@@ -139,7 +148,6 @@ static const char *take_options(void)
     for (int i = 0; i < option_count; i++)
         take_option(words[i], i ? words[i - 1] : "", &input);
     take_choice(value_of("SFIT") ?: "");
-    sends_called &= !value_of("SLURM_CLUSTERS") && !value_of("SBATCH_CLUSTERS");
     return input;
 }
 
@@ -216,6 +224,7 @@ static void *read_job(void *unused)
 static void abandon(pthread_t thread)
 {
     Dl_info plugin;
+    is_abandoned = true;
     if (dladdr(line, &plugin))
         dlopen(plugin.dli_fname, RTLD_NOW | RTLD_NODELETE);
     pthread_detach(thread);
@@ -226,7 +235,10 @@ void inputs_begin(int argc, char **argv)
     static char stack[STACK_BYTES] __attribute__((aligned(64)));
     setenv(INPUT_VARIABLE, "", 1);
     /* With no hook to take the text out again, Slurm would save it with the job. */
-    sends_called = &slurm_conf && strstr(slurm_conf.job_submit_plugins ?: "", "lua");
+    sends_called = &slurm_conf && strstr(slurm_conf.prep_params ?: "", CALLED_MARK) &&
+                   strstr(slurm_conf.job_submit_plugins ?: "", "lua") && !getenv("SLURM_CLUSTERS") &&
+                   !getenv("SBATCH_CLUSTERS");
+    take_choice(getenv("SFIT") ?: ""); /* the thread sees only the start of a large environment */
     for (int i = 0; i < argc; i++) {
         counts_inputs &= strcmp(argv[i], "inputs=no") != 0;
         sends_called &= strcmp(argv[i], "called=no") != 0;

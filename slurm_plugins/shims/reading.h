@@ -59,6 +59,7 @@ const char *next_word(const char **cursor);
 const char *expanded(const char *text);
 bool calculate(const char *expression, long *result);
 extern bool uses_task_id;
+extern _Atomic bool is_abandoned; /* then no memory is left, which ends every loop */
 
 /* commands.c */
 void run_script(const char *text, const char *const *arguments);

@@ -14,6 +14,7 @@
 #define WORD_ENDS BLANKS ";|&()<>"
 
 bool uses_task_id;
+_Atomic bool is_abandoned;
 static char arena[ARENA_BYTES];
 static size_t arena_used;
 static const char *environment[MOST_VARIABLES + 1];
@@ -34,7 +35,7 @@ void words_begin_pass(void)
 
 char *allocate(size_t size)
 {
-    return size > ARENA_BYTES - arena_used ? NULL : arena + (arena_used += size) - size;
+    return is_abandoned || size > ARENA_BYTES - arena_used ? NULL : arena + (arena_used += size) - size;
 }
 
 static const char *join(const char *start, const char *more, size_t length)

@@ -54,6 +54,10 @@ def running_conf() -> SlurmConf:
     return SlurmConf(path, {path: "\n".join(line for line in lines if '"(null)"' not in line)})
 
 
+def is_federated() -> bool:
+    return "Federation:" in commands.run("scontrol", "show", "federation", timeout_s=TIMEOUT_S)
+
+
 def find_conf() -> SlurmConf:
     """This host's files. A configless host may have none, and then slurmctld is asked."""
     if named := os.environ.get("SLURM_CONF"):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from slurm_plugins.slurm import commands, holders
+from slurm_plugins.slurm import commands, holders, local
 from slurm_plugins.slurm.limits import Limits, read_limits
 from slurm_plugins.slurm.release import release_in
 from slurm_plugins.slurm.token import Per
@@ -117,7 +117,7 @@ def read_site() -> Site:
     enforces_limits = "limits" in config.get("AccountingStorageEnforce", "")
     return replace(
         site_from(config, commands.show_all("nodes"), commands.show_all("partitions")),
-        is_federated="Federation:" in commands.run("scontrol", "show", "federation"),
+        is_federated=local.is_federated(),
         limits=read_limits(config["ClusterName"]) if enforces_limits else Limits(),
     )
 

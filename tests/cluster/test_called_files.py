@@ -31,7 +31,7 @@ def folder_with(cluster, files):
 def decided(cluster, folder, options="job.sh", before=""):
     """The decision for a job that is held."""
     held = f"sbatch --parsable --hold {options}"
-    line = f"cd {folder}; id=$({before} {held}) && squeue -hj ${{id}} -O admin_comment:200"
+    line = f"cd {folder}; id=$({before} {held}) && squeue -hj ${{id%;*}} -O admin_comment:200"
     decision_id = Token.find(cluster.run("bash", "-c", line)).decision_id
     store = DecisionStore(cluster.state_dir)
     time.sleep(0.06)  # as long as the service lingers, which saves a round of `until`
@@ -222,11 +222,22 @@ def test_a_site_can_turn_it_off(cluster):
     assert (job.called, job.input_bytes) == (None, 1)
 
 
-def test_nothing_is_read_where_slurm_conf_names_no_hook_to_take_the_text(cluster):
+@pytest.mark.parametrize("line", ["JobSubmitPlugins=throttle", "PrEpParameters=other"])
+def test_nothing_is_read_unless_slurm_conf_says_that_our_hook_takes_the_text(cluster, line):
     folder = folder_with(cluster, {"job.sh": "python a.py", "a.py": "1"})
     conf = (cluster.folder / "etc/slurm.conf").read_text()
-    (folder / "slurm.conf").write_text(f"{conf}\nJobSubmitPlugins=throttle\n")
+    (folder / "slurm.conf").write_text(f"{conf}\n{line}\n")
     assert decided(cluster, folder, before=f"SLURM_CONF={folder}/slurm.conf").job.called is None
+
+
+@pytest.mark.parametrize(
+    ("before", "option"),
+    [("", "-HMsandbox"), ("env $(seq -f V%g=1 2000) SLURM_CLUSTERS=sandbox", "")],
+    ids=["after a letter", "in a large environment"],
+)
+def test_nothing_is_read_for_a_job_that_may_go_to_another_cluster(cluster, before, option):
+    folder = folder_with(cluster, {"job.sh": "python a.py", "a.py": "1"})
+    assert decided(cluster, folder, f"{option} job.sh", before).job.called is None
 
 
 def test_a_script_that_only_mentions_sbatch_may_be_cut(cluster):

@@ -88,6 +88,7 @@ def test_a_dry_run_shows_each_change_and_makes_none(cluster):
     diffs = {Path(change["path"]).name: change["diff"] for change in plan["changes"]}
     assert diffs["slurm.conf"][0].startswith("+PartitionName=slurmfit Nodes=ALL")
     assert "JobFileAppend" not in str(diffs["slurm.conf"])
+    assert "+PrEpParameters=slurmfit_called" in str(diffs["slurm.conf"])
     order = [name for name in diffs if name != "hooks.conf"]
     assert order[-4:] == ["job_submit.site.lua", "job_submit.lua", "plugstack.conf", "slurm.conf"]
 
@@ -227,6 +228,13 @@ def test_doctor_names_each_broken_setting(cluster):
     assert "VSizeFactor" in found["enforcement"]
     assert "must not have PriorityTier=5" in found["partition"]
     assert "AssocMaxSubmitJobLimit" in found["holders"]
+
+
+def test_doctor_says_if_called_files_are_not_read_or_not_taken_out(cluster):
+    with edited(cluster.folder / "etc/slurm.conf", "=slurmfit_called", "=other"):
+        assert "lacks PrEpParameters=slurmfit_called" in cluster.root("sh", "-c", "sfit doctor; :")
+    with edited(cluster.folder / "etc/job_submit.lua", "-- slurmfit's hook", "-- the site's"):
+        assert "Slurm may save it" in problems(cluster)["called"]
 
 
 def test_doctor_names_each_broken_file(cluster):

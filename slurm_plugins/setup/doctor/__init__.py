@@ -24,6 +24,7 @@ CHECKS: tuple[tuple[set[HostRole], tuple[Check, ...]], ...] = (
     (PRIMARY, (cluster_checks.accounting, cluster_checks.peaks, cluster_checks.enforcement)),
     (PRIMARY, (cluster_checks.requeue, cluster_checks.output, cluster_checks.billing)),
     (CONTROLLERS, (controller_checks.hook, controller_checks.fallback, controller_checks.sweep)),
+    (CONTROLLERS, (controller_checks.called,)),
     (PRIMARY, (controller_checks.submission, controller_checks.mode, controller_checks.nodes)),
     (PRIMARY, (growth_checks.partition, growth_checks.holders)),
     (PRIMARY, (growth_checks.leftovers, growth_checks.growth)),

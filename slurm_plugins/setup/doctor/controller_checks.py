@@ -58,6 +58,20 @@ def hook(probes: HostProbes) -> Iterator[Finding]:
         yield ok(f"slurmctld runs our job_submit.lua{', after yours' * chained.exists()}.")
 
 
+def called(probes: HostProbes) -> Iterator[Finding]:
+    host, mark = probes.host, f"{wiring.CALLED_KEY}={wiring.CALLED_MARK}"
+    script = host.conf.job_submit
+    is_taken = wiring.is_our_script(script) and b"SLURM_SFIT_CALLED" in script.read_bytes()
+    if not wiring.sends_called(host.conf):
+        says = f"slurm.conf lacks {mark}, so sbatch does not read the files that jobs call."
+        yield note(says, "Run `sfit install` on the controller, unless it is in a federation.")
+    elif not is_taken or "lua" not in probes.running.submit_plugins or local.is_federated():
+        says = "sbatch sends the text of called files, and Slurm may save it with each job."
+        yield problem(says, f"Take {mark} out of slurm.conf, or run `sfit install`.")
+    else:
+        yield ok("sbatch may read the files that jobs call, as our hook takes their text.")
+
+
 def fallback(probes: HostProbes) -> Iterator[Finding]:
     host, key = probes.host, "EpilogSlurmctld"
     script = host.libexec / wiring.EPILOGS[key]

@@ -76,6 +76,38 @@ def test_what_is_stored_or_embedded_has_no_secret_and_reads_the_same():
     assert (called_without_secrets(stored), read_called(stored)) == (stored, read_called(called))
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        'password: str = "hunter22"',
+        'api_key: str | None = "hunter22"',
+        'password <- "hunter22"',
+        "my $password = 'hunter22';",
+        "{'password' => 'hunter22'}",
+        'TOKEN = f"hunter22"',
+        'secret = b"hunter22"',
+        'password = """hunter22"""',
+        'API_KEY = (\n"hunter22"\n)',
+        'add_argument("--password", type=str, default="hunter22")',
+        'os.getenv("DB_PASSWORD", "hunter22")',
+        'get(url, auth=("ann", "hunter22"))',
+        "password: >-\nhunter22",
+        "password:\r\n  hunter22",
+        "<password>hunter22</password>",
+    ],
+)
+def test_a_secret_is_removed_however_its_language_assigns_it(code):
+    stored = called_without_secrets(f"==> a <==\n{code}\nrows = 7\n")
+    assert "hunter22" not in stored
+    assert stored.endswith("\nrows = 7\n")
+    assert called_without_secrets(stored) == stored
+
+
+def test_settings_that_only_sound_like_secrets_stay():
+    called = '==> a <==\ntokenizer: str = "bert"\nmax_tokens <- "4096"\ntoken:\nrows: 7\n'
+    assert called_without_secrets(called) == called
+
+
 def test_the_nearer_two_sizes_the_nearer_their_embeddings():
     sizes = "100000", "1e5", "150_000", "9000000"
     jobs = [replace(JOB, called=f"==> a.yaml <==\nrows: {rows}\n") for rows in sizes]

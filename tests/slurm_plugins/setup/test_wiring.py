@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.setup import systemd, templates, wiring
+from slurm_plugins.setup import marks, systemd, templates, wiring
 from slurm_plugins.setup.host import HostRole, own_program
+from slurm_plugins.setup.installing import Install, InstallOptions
+from slurm_plugins.slurm import local
 
 
 def wire(host):
@@ -69,6 +71,26 @@ def test_a_partition_of_our_name_is_refused_unless_it_was_written_for_us(host_wi
         wire(host_with("PartitionName=slurmfit Nodes=n1 Hidden=YES"))
     host = wire(host_with(templates.partition_line()))
     assert host.conf.values("PartitionName") == ["slurmfit"]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [("", "slurmfit_called"), ('PrEpParameters="a b"', "a b,slurmfit_called")],
+)
+def test_the_mark_for_called_files_joins_the_sites_words_and_is_undone(host_with, theirs, ours):
+    host = host_with(theirs)
+    conf = wiring.wired(host, append_output=False, epilog=False, called=True)
+    assert conf.values("PrEpParameters") == [ours]
+    assert marks.without_ours(conf) == host.conf
+
+
+@pytest.mark.parametrize(("running", "is_marked"), [("throttle", False), ("lua", True)])
+def test_the_mark_waits_until_slurmctld_runs_lua(host_with, monkeypatch, running, is_marked):
+    loaded = host_with(f"JobSubmitPlugins={running}").conf
+    monkeypatch.setattr(local, "running_conf", lambda: loaded)
+    monkeypatch.setattr(local, "is_federated", lambda: False)
+    *_, edit = Install(host_with(), InstallOptions()).wiring()
+    assert (b"slurmfit_called" in edit.after.data) == is_marked
 
 
 def test_a_glob_of_epilogs_runs_backwards_until_one_fails(host_with, tmp_path):
