@@ -50,13 +50,13 @@ _SEED = re.compile(
     r"(?:[=:(]|<-|,[ \t]*+(?:type=int,[ \t]*+)?default=)?[ \t]*+[\"']?-?\d++"
 )
 _NUMBER = re.compile(
-    r"""(\d (?<![\w.]\d) [\d_]{0,24}+ (?:\.\d*+)? (?:[ed][+-]?\d{1,3}+)?)
+    r"""([0-9] (?<![\w.]\d) [\d_]{0,24}+ (?:\.\d*+)? (?:[ed][+-]?\d{1,3}+)?)
     (?: [ ]?(\*\*|\^|<<)[ ]?(\d{1,2}+) | ([kmgt])i?b? | l )? (?![\w.])""",
     re.VERBOSE,
 )
 _NAME = re.compile(r"\w[\w.]*+")
 _STEPS = ("a", 2), ("b", 1), ("c", 0.5)
-_DIGIT = re.compile(r"\d")
+_DIGIT = re.compile(r"[0-9]")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
 

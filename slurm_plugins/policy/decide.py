@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from predictor import Growth, Job, Predictor, Rerun, Resource
 from predictor.past.called_files import is_read_in_time
+from predictor.quick_records import quick
 from predictor.recent import Recent
 from slurm_plugins.config import Gpus, Mode
 from slurm_plugins.policy import leave_alone
@@ -41,6 +42,8 @@ MOST_NAMES = 100_000
 JOBS_KEPT = 64
 # Longer than a job waits and runs.
 KEPT_S = 14 * 86_400
+
+_new_job, _new_decision = quick(Job), quick(Decision)
 
 
 class RulesOutcome(NamedTuple):
@@ -213,7 +216,7 @@ def decide(
         elif terms.mode is Mode.ENFORCE and reason in TEMPORARY:
             state = State.OPEN
     gpu, rewrite = _gpu(assessment, job, context.gpus, predictor, now)
-    decision = Decision(
+    decision = _new_decision(
         id=decision_id,
         uid=submission.uid,
         mode=terms.mode,
@@ -304,7 +307,7 @@ def _job_of(
 
     is_ignored = assessment.reason in (Reason.OFF, Reason.EXEMPT, Reason.OPTED_OUT)
     keeps_called = submission.script and not (is_ignored or submission.hides_called)
-    job = Job(
+    job = _new_job(
         decision_id=decision_id,
         submit=now,
         user=submission.user,
