@@ -20,7 +20,7 @@ from predictor.past.script_features import (
     heap_mb_in,
     valid_unicode,
 )
-from predictor.scrubbing import scrub
+from predictor.scrubbing import scrub_code
 
 # An encoder gets this much of each file, and of all of them. More would drown the settings.
 EMBEDDED_CHARS_A_FILE, EMBEDDED_CHARS = 600, 2400
@@ -50,13 +50,13 @@ _SEED = re.compile(
     r"(?:[=:(]|<-|,[ \t]*+(?:type=int,[ \t]*+)?default=)?[ \t]*+[\"']?-?\d++"
 )
 _NUMBER = re.compile(
-    r"""(\d (?<![\w.]\d) [\d_]{0,24}+ (?:\.\d*+)? (?:[ed][+-]?\d{1,3}+)?)
+    r"""([0-9] (?<![\w.]\d) [\d_]{0,24}+ (?:\.\d*+)? (?:[ed][+-]?\d{1,3}+)?)
     (?: [ ]?(\*\*|\^|<<)[ ]?(\d{1,2}+) | ([kmgt])i?b? | l )? (?![\w.])""",
     re.VERBOSE,
 )
 _NAME = re.compile(r"\w[\w.]*+")
 _STEPS = ("a", 2), ("b", 1), ("c", 0.5)
-_DIGIT = re.compile(r"\d")
+_DIGIT = re.compile(r"[0-9]")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
 
@@ -129,7 +129,8 @@ def _split(called: str) -> list[tuple[str, str]]:
 @lru_cache(4 * CACHED_TEXTS)
 def _file(name: str, text: str) -> _File:
     """`text` begins with the newline that ends its heading."""
-    name, text = valid_unicode(name), scrub(valid_unicode(text.replace("\ufeff", ""))).strip()
+    name = valid_unicode(name)
+    text = scrub_code(valid_unicode(text.replace("\ufeff", ""))).strip()
     comment = next(pattern for ends, pattern in _COMMENTS.items() if name.endswith(ends))
     code = _DOCSTRING.sub("", f"\n{text}") if name.endswith(".py") else f"\n{text}"
     lines = [" ".join(line.split()) for line in comment.sub("", code).splitlines()]
