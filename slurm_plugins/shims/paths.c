@@ -127,14 +127,16 @@ bool may_be_read(const char *path)
            !strstr(path, "/secrets/") && !strstr(path, "/credentials/");
 }
 
-/* A link is judged by its target too. */
+/* A link, to the file or to a folder on the way, is judged by its target too. */
 static int open_allowed(const char *path)
 {
     int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY; /* it may have become a FIFO */
     char target[PATH_MAX];
     if (!may_be_read(path))
         return -1;
-    int fd = open(path, flags | O_NOFOLLOW);
+    size_t folder = strlen(directory);
+    bool is_beside = !strncmp(path, directory, folder) && base_name(path) == path + folder + 1;
+    int fd = is_beside ? open(path, flags | O_NOFOLLOW) : -1;
     return fd < 0 && realpath(path, target) && may_be_read(target) ? open(target, flags) : fd;
 }
 

@@ -53,7 +53,7 @@ PYTHON_READS = "src/train.py conf/a.yaml src/model.py src/lib/__init__.py src/li
 PYTHON_READS += "conf/b.yml src/extra.toml src/lib/more.py"
 CREDENTIALS = {
     "job.sh": "source .env; . prod.env; . .hidden/a.sh; tool api_keys.json id.json secrets.yaml"
-    " link.yaml pipe.py binary.json closed/a.py tokenizer.py",
+    " link.yaml linked/a.sh pipe.py binary.json closed/a.py tokenizer.py",
     **dict.fromkeys([".env", "prod.env", ".hidden/a.sh", "api_keys.json", "secrets.yaml"], "A=1"),
     **{"id.json": '"-----BEGIN PRIVATE KEY-----"', "binary.json": 10, "closed/a.py": ""},
     "tokenizer.py": "",
@@ -93,9 +93,19 @@ def test_the_files_that_a_job_calls_are_read(cluster, files, options, names):
 def test_credentials_pipes_and_what_its_user_may_not_read_are_not_read(cluster):
     folder = folder_with(cluster, CREDENTIALS)
     (folder / "link.yaml").symlink_to(".env")
+    (folder / "linked").symlink_to(".hidden")
     (folder / "closed").chmod(0o700)
     os.mkfifo(folder / "pipe.py")
     assert names_in(decided(cluster, folder).job.called) == ["tokenizer.py"]
+
+
+def test_a_script_that_takes_too_long_to_go_through_costs_no_cpu_while_sbatch_waits(cluster):
+    files = {"job.sh": "exit\n" + ". ./b.sh\n" * 3000, "b.sh": "x y.z\n" * 100_000}
+    folder = folder_with(cluster, files)
+    line = f"""cd {folder}; read < <(exec sbatch --hold --wait job.sh) || exit
+        timeout 5 sh -c "while ls /proc/$!/task | sed 1d | grep -q .; do sleep 0.1; done"
+        echo $?; kill $!"""
+    assert cluster.run("bash", "-c", line) == "0"
 
 
 def test_a_large_project_stays_within_the_limits_and_keeps_its_settings(cluster):
