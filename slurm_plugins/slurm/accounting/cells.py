@@ -16,6 +16,8 @@ MOST_DIGITS = 16
 NO_VALUE = "184467440737095516"
 UNKNOWN = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "partition_limit"})
 LARGEST_USE_MB = 2**40
+# Slurm keeps counts in 32 bits.
+LARGEST_COUNT = 2**32
 # Texts recur, so parsing is cached: a site has few distinct requests.
 _cached = lru_cache(maxsize=4096)
 
@@ -82,7 +84,10 @@ def count(text: str) -> int | None:
     """A positive count. Large ones read "2K", and a pending job's nodes "2-4"."""
     if text.startswith(("0.", "0,")):  # --units=K makes 0.01K of 6 requested nodes, and of 15
         return None
-    return round(_quantity(text.partition("-")[0] or text, 1, "a count") or 0) or None
+    number = round(_quantity(text.partition("-")[0] or text, 1, "a count") or 0)
+    if number > LARGEST_COUNT:
+        raise ValueError(f"{text!r} is too large for a count")
+    return number or None
 
 
 @_cached

@@ -175,6 +175,8 @@ class Delimited:
     def _readings(self, cells: list[str], is_closed: bool) -> list[tuple[str, ...]]:
         """Up to two ways to share the cells among the columns so that each has its proper shape."""
         columns = self._named if self._is_padded else len(self.names)
+        if not 0 <= len(cells) - columns <= MOST_EXTRA_CELLS:
+            return []
 
         @cache
         def readings(column: int, first: int) -> list[tuple[str, ...]]:
@@ -193,7 +195,7 @@ class Delimited:
                     break
             return list(found)[:2]
 
-        return readings(0, 0) if 0 <= len(cells) - columns <= MOST_EXTRA_CELLS else []
+        return readings(0, 0)
 
     def _takes(self, column: int, cells: list[str], first: int, end: int, is_closed: bool) -> bool:
         """Whether the cells from `first` up to `end` can together be this column's value."""

@@ -4,7 +4,7 @@ import json
 import math
 import sqlite3
 from bisect import bisect_right
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -65,8 +65,7 @@ def attempts_from(
         held += 1
         family.size += 1
         if family.size > MOST_ROWS_A_JOB:
-            problem = f"job {owner} has over {MOST_ROWS_A_JOB:,} rows; save a shorter period"
-            raise Unreadable(problem, line)
+            raise _too_many_rows(owner, line)
         if isinstance(row, BadRow):
             family.lost_a_step = True
             continue
@@ -76,6 +75,12 @@ def attempts_from(
             family.lost_a_step |= not _add_mended(family, line, row, error, read_time, remarks)
     for family in families.values():
         yield from _attempts(family, read_time, remarks)
+
+
+def _too_many_rows(job_id: str, line: int) -> Unreadable:
+    return Unreadable(
+        f"job {job_id} has over {MOST_ROWS_A_JOB:,} rows; save a shorter period", line
+    )
 
 
 def _mended(
@@ -226,6 +231,7 @@ def _is_as_printed(rows: Sequence[Located]) -> bool:
 
 
 def _sorted(rows: Iterable[Located]) -> Iterator[Located]:
+    recent = Counter[str]()  # so that a job with too many rows is refused before all are sorted
     try:
         with closing(sqlite3.connect("")) as spill:  # a private file, which is gone once closed
             spill.execute("CREATE TABLE rows (job_id, line, cells)")
@@ -233,7 +239,13 @@ def _sorted(rows: Iterable[Located]) -> Iterator[Located]:
                 if isinstance(row, BadRow):
                     values = row.step_of(""), line, json.dumps([row.why, row.text[:100]])
                 else:
-                    values = row["JobID"].partition(".")[0], line, json.dumps(row)
+                    job_id = row["JobID"].partition(".")[0]
+                    values = job_id, line, json.dumps(row)
+                    recent[job_id] += 1
+                    if recent[job_id] > MOST_ROWS_A_JOB:
+                        raise _too_many_rows(job_id, line)
+                    if len(recent) > OPEN_ROWS:
+                        recent.clear()
                 spill.execute("INSERT INTO rows VALUES (?, ?, ?)", values)
             for line, text in spill.execute("SELECT line, cells FROM rows ORDER BY job_id, line"):
                 cells = json.loads(text)

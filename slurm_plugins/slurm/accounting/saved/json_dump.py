@@ -155,11 +155,15 @@ def _job_row(job: Any) -> Row:
 
 
 def _total_cpu(job: Any) -> str:
-    whole, part = _cell(job, "time/total/seconds"), _cell(job, "time/total/microseconds")
-    if not (whole.isdecimal() and part.isdecimal()):
-        return ""
-    seconds, microseconds = divmod(int(whole) * 10**6 + int(part), 10**6)
+    """22.05 gives the job zero, and has the time only on its steps."""
+    total = _cpu_microseconds(job) or sum(map(_cpu_microseconds, job.get("steps") or ()))
+    seconds, microseconds = divmod(total, 10**6)
     return f"{seconds // 60}:{seconds % 60:02}.{microseconds:06}"
+
+
+def _cpu_microseconds(record: Any) -> int:
+    whole, part = _cell(record, "time/total/seconds"), _cell(record, "time/total/microseconds")
+    return int(whole) * 10**6 + int(part) if whole.isdecimal() and part.isdecimal() else 0
 
 
 def _step_row(job_id: str, step: Any) -> Row:

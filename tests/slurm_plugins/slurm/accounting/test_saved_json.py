@@ -144,3 +144,12 @@ def test_job_records_are_told_from_sacct_and_their_bad_lines_located(read):
     assert jobs == [Job(job_id="1"), Job(job_id="2")]
     assert [line for line, _ in remarks.located] == [2, 5]
     assert remarks.notes == ["keys that are not read: peak"]
+
+
+@pytest.mark.parametrize("of_job_s", [0, 5])
+def test_cpu_time_is_the_jobs_own_or_else_that_of_its_steps(read, of_job_s):
+    record = job_of(22.05)
+    record["time"]["total"] = {"seconds": of_job_s, "microseconds": 0}
+    record["steps"][0]["time"]["total"] = {"seconds": 3, "microseconds": 250_000}
+    (job,), _ = read(dump(record))
+    assert job.cpu_s == (of_job_s or 3.25)

@@ -9,7 +9,7 @@ import pytest
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting import SavedFile
-from slurm_plugins.slurm.accounting.saved import saved_file, size_limits, text
+from slurm_plugins.slurm.accounting.saved import families, saved_file, size_limits, text
 
 TABLE, RECORD, DUMP = "JobID|State\n1|FAILED\n", '{"job_id": "1"}\n', '{"jobs": ['
 SHAPES = {
@@ -106,3 +106,11 @@ def test_a_pipe_is_measured_and_then_read(tmp_path):
     content = gzip.compress(f"{TABLE}2|FAILED\n".encode("utf-16"))
     threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
     assert [attempt.job.job_id for attempt in SavedFile(str(pipe)).attempts()] == ["1", "2"]
+
+
+def test_a_job_with_too_many_rows_is_refused_before_the_rest_is_sorted(monkeypatch):
+    monkeypatch.setattr(families, "MOST_ROWS_A_JOB", families.ROWS_JUDGED)
+    rows = ((line, {"JobID": str(line % 2), "MaxRSS": ""}) for line in range(50_000))
+    with pytest.raises(text.Unreadable, match="job 0 has over 5,000 rows"):
+        next(families.job_by_job(rows))
+    assert next(rows)[0] == 10_001

@@ -81,6 +81,7 @@ NO_PEAK = {"peak_mem_mb": None, "peak_source": None}
         ("|700M|", "|lots|", "MaxRSS", NO_PEAK),
         ("|700M|", "|16384P|", "MaxRSS", NO_PEAK),
         ("|2|700M", "|two|700M", "NTasks", NO_PEAK),
+        ("|2|700M", "|16384P|700M", "NTasks", NO_PEAK),
     ],
 )
 def test_one_bad_cell_costs_that_field_and_not_the_job(read, tmp_path, good, bad, column, lost):
