@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ MOST_RUNS = 200_000
 IDS_NAMED = 5
 AskForPage = Callable[[JobsQuestion], Mapping[str, Any]]
 """Its answer has `rows`, `has_more`, and the `user` to whom the question was narrowed."""
+ReadQueue = Callable[[str | None], list[Job]]
 Named = dict[str, Path | None]
 
 
@@ -52,9 +54,10 @@ def show_jobs(args: CommandLine, ask: AskForPage, has_queue: bool) -> None:
     selectors = {by: getattr(args, by) for by in ("user", "account", "partition")}
     question = JobsQuestion.checked({"since": since, "until": until, **selectors})
 
-    runs, question = _runs(ask, question, named, has_queue)
+    queue = cache(_read_queue) if has_queue else None
+    runs, question = _runs(ask, question, named, queue)
     if named:
-        runs += _runs_by_raw_id(ask, question, named, runs, has_queue)
+        runs += _runs_by_raw_id(ask, question, named, runs, queue)
     elif not runs:
         warn_if_unknown(args.user)
     jobs = [
@@ -70,7 +73,8 @@ def show_jobs(args: CommandLine, ask: AskForPage, has_queue: bool) -> None:
     for row in rows:
         row.file = str(file) if (file := named.get(row.job_id)) else None
     rows.sort(key=job_text.sort_key("JobID"))
-    rows.sort(key=order, reverse=args.reverse)
+    rows.sort(key=lambda row: order(row)[1], reverse=args.reverse)
+    rows.sort(key=lambda row: order(row)[0])  # what is unknown comes last, either way
     if is_a_list and columns == ["JobID"]:  # for xargs, as reportseff does
         rows = [replace(row, job_id=row.file or row.job_id) for row in rows]
     if not args.format or args.format.startswith("+"):
@@ -79,7 +83,7 @@ def show_jobs(args: CommandLine, ask: AskForPage, has_queue: bool) -> None:
 
     shown = [run for attempts in jobs for run in attempts]
     if args.json:
-        advice = [asdict(one) for one in _advice(ask, question, shown)]
+        advice = [asdict(one) for one in _advice(ask, question, shown, queue)]
         period_and_names = question.model_dump(include={"since", "until", *selectors})
         print(json.dumps(period_and_names | {"jobs": list(map(asdict, rows)), "advice": advice}))
     elif delimiter:
@@ -89,7 +93,9 @@ def show_jobs(args: CommandLine, ask: AskForPage, has_queue: bool) -> None:
         when = "" if named else f" ended {plain_text.dates(since, until - 1)}, or is in the queue"
         say(f"no such job{when}; see --since, --state and the other options")
     else:
-        advice_lines = [] if is_a_list else _advice_lines(_advice(ask, question, shown), rows)
+        advice_lines = (
+            [] if is_a_list else _advice_lines(_advice(ask, question, shown, queue), rows)
+        )
         print("\n".join([*job_text.as_table(rows, columns), *advice_lines]))
 
 
@@ -108,16 +114,16 @@ def _order(sort: str | None) -> Callable[[JobRow], Any]:
     if (sort or "").lower() != "mtime":
         return job_text.sort_key(job_text.column_named("--sort", sort or "JobID"))
 
-    def changed(row: JobRow) -> float:
+    def changed(row: JobRow) -> tuple[bool, float]:
         with suppress(OSError):
-            return -os.stat(row.file or "").st_mtime
-        return -(row.end or LAST_SECOND)
+            return False, -os.stat(row.file or "").st_mtime
+        return False, -(row.end or LAST_SECOND)
 
     return changed
 
 
 def _runs(
-    ask: AskForPage, question: JobsQuestion, named: Named, has_queue: bool
+    ask: AskForPage, question: JobsQuestion, named: Named, queue: ReadQueue | None
 ) -> tuple[list[StoredRun], JobsQuestion]:
     """Stored and in the queue; and the question, narrowed to the user who may be seen."""
     ids = sorted({base_id(job_id) for job_id in named} if len(named) > MOST_IDS else named)
@@ -125,10 +131,10 @@ def _runs(
     for first in range(0, len(ids) or 1, MOST_IDS):
         part = question.model_copy(update={"job_ids": tuple(ids[first : first + MOST_IDS])})
         question = question.model_copy(update={"user": _add_stored(ask, part, runs)})
-    if has_queue:
+    if queue:
         stored = {(run.job.job_id, run.job.submit) for run in runs}
-        queued = (job for job in _in_queue(question) if (job.job_id, job.submit) not in stored)
-        runs += map(StoredRun, queued)
+        queued = _matching(queue(question.user), question)
+        runs += (StoredRun(job) for job in queued if (job.job_id, job.submit) not in stored)
     arrays = set(map(base_id, named))
 
     def is_named(job_id: str) -> bool:
@@ -149,13 +155,16 @@ def _add_stored(ask: AskForPage, question: JobsQuestion, runs: list[StoredRun]) 
         question = question.model_copy(update={"after": page["rows"][-1][0]})
 
 
-def _in_queue(question: JobsQuestion) -> Iterator[Job]:
+def _read_queue(user: str | None) -> list[Job]:
     try:
-        jobs = job_list.jobs_in_queue(question.user)
+        return job_list.jobs_in_queue(user)
     except SlurmError as error:
         if "Invalid user" not in str(error):
             say(f"jobs that have not ended are left out: {error}")
-        return
+        return []
+
+
+def _matching(jobs: list[Job], question: JobsQuestion) -> Iterator[Job]:
     for job in jobs:
         began, ended = job.start or job.submit or 0, job.end or LAST_SECOND
         if (
@@ -169,32 +178,40 @@ def _in_queue(question: JobsQuestion) -> Iterator[Job]:
 
 
 def _runs_by_raw_id(
-    ask: AskForPage, question: JobsQuestion, named: Named, runs: list[StoredRun], has_queue: bool
+    ask: AskForPage,
+    question: JobsQuestion,
+    named: Named,
+    runs: list[StoredRun],
+    queue: ReadQueue | None,
 ) -> list[StoredRun]:
     """Looks the ids that matched nothing up as tasks' own numbers, and says which are left."""
     found = {name for run in runs for name in (run.job.job_id, base_id(run.job.job_id))}
     waiting = {base_id(job_id) for job_id in found if "[" in job_id}
     missing = [one for one in named if one not in found and base_id(one) not in waiting]
     names: dict[str, str] = {}
-    if has_queue and (numbers := set(filter(str.isdecimal, missing[:MOST_IDS]))):
+    if queue and (numbers := set(filter(str.isdecimal, missing[:MOST_IDS]))):
         with suppress(SlurmError):
             names = job_list.task_names(numbers)
     tasks = {name: named[number] for number, name in names.items()}
-    more = _runs(ask, question, tasks, has_queue)[0] if tasks else []
+    more = _runs(ask, question, tasks, queue)[0] if tasks else []
     named |= tasks
     have = {run.job.job_id for run in more}
     if lost := [job_id for job_id in missing if names.get(job_id) not in have]:
         others = f" and {len(lost) - IDS_NAMED:,} more" if len(lost) > IDS_NAMED else ""
         whose = f" of {question.user}" if question.user else ""
-        say(f"not among the jobs{whose} that are stored: {', '.join(lost[:IDS_NAMED])}{others}")
+        listed = ", ".join(lost[:IDS_NAMED])
+        say(f"not among the stored jobs{whose} that match the options: {listed}{others}")
     return [run for run in more if run.job.job_id not in found]
 
 
-def _advice(ask: AskForPage, question: JobsQuestion, shown: list[StoredRun]) -> list[Advice]:
+def _advice(
+    ask: AskForPage, question: JobsQuestion, shown: list[StoredRun], queue: ReadQueue | None
+) -> list[Advice]:
     if not (scripts := sbatch_advice.worth_a_look(shown)):
         return []
     first = min(run.job.end or LAST_SECOND for run in shown)
-    recent = int(datetime.now().timestamp()) - sbatch_advice.EVIDENCE_S
+    now = int(datetime.now().timestamp())
+    recent = now - sbatch_advice.EVIDENCE_S
     names = tuple({(user or "", name or "") for user, name, _ in scripts})
     evidence = JobsQuestion(
         since=min(first, recent), until=LAST_SECOND, user=question.user, names=names
@@ -205,7 +222,8 @@ def _advice(ask: AskForPage, question: JobsQuestion, shown: list[StoredRun]) -> 
     except TooManyRuns:
         say(f"no #SBATCH lines are advised, as these scripts have over {MOST_RUNS:,} runs")
         return []
-    return sbatch_advice.advise(scripts, runs)
+    runs += (StoredRun(job) for job in (queue(question.user) if queue else ()) if not job.end)
+    return sbatch_advice.advise(scripts, runs, now)
 
 
 def _advice_lines(advice: Sequence[Advice], rows: Sequence[JobRow]) -> Iterator[str]:

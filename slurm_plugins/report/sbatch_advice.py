@@ -69,25 +69,31 @@ def worth_a_look(runs: Iterable[StoredRun]) -> list[ScriptKey]:
     return sorted(weights, key=lambda key: -weights[key])[:MOST_SCRIPTS]
 
 
-def advise(scripts: Sequence[ScriptKey], stored: Iterable[StoredRun]) -> list[Advice]:
-    """`stored` must not be narrowed by state, id or partition, or a large run could be missed."""
+def advise(scripts: Sequence[ScriptKey], known: Iterable[StoredRun], now: int) -> list[Advice]:
+    """`known` must not be narrowed by state, id or partition, or a large run could be missed."""
     by_script = defaultdict(list)
-    for run in stored:
+    running_s: dict[ScriptKey, float] = defaultdict(float)
+    for run in known:
+        key = script_of(run)
         if run.job.start and run.job.end:
-            by_script[script_of(run)].append(run)
+            by_script[key].append(run)
+        else:
+            running_s[key] = max(running_s[key], working_s(run.job, now))
     advice = []
     for runs in filter(None, map(by_script.get, scripts)):
         latest = max(runs, key=lambda run: run.job.submit or 0)
-        if lines := list(_lines(latest, runs)):
+        if lines := list(_lines(latest, runs, running_s[script_of(latest)])):
             job = latest.job
             advice.append(Advice(job.user, job.name, job.job_id, len(runs), lines))
     return advice
 
 
-def _lines(latest: StoredRun, runs: list[StoredRun]) -> Iterator[SbatchLine]:
+def _lines(latest: StoredRun, runs: list[StoredRun], running_s: float) -> Iterator[SbatchLine]:
     # A run that a cut stopped says nothing of the request. Its rerun does.
     jobs = [run.job for run in runs if not was_our_doing(run.job)]
-    is_settled = sum(job.is_complete for job in jobs) >= LEAST_RUNS
+    # Small runs end first, so one that is still going may need more than any of them.
+    is_outlasted = running_s > max([LONGEST_UNSAMPLED_S, *map(working_s, jobs)])
+    is_settled = sum(job.is_complete for job in jobs) >= LEAST_RUNS and not is_outlasted
     may_lower = is_settled and not any(run.depends_on_request for run in runs)
     memory = _memory(latest.job, jobs, may_lower)
     is_serial = is_settled and _is_serial(latest, jobs, has_memory_line=bool(memory))
@@ -96,7 +102,7 @@ def _lines(latest: StoredRun, runs: list[StoredRun]) -> Iterator[SbatchLine]:
     if is_serial:
         why = f"now {latest.job.cpus} CPUs in all; no run kept more than one busy, on average"
         yield SbatchLine("#SBATCH --cpus-per-task=1", why)
-    if is_settled:
+    if is_settled and not any(run.depends_on_time_limit for run in runs):
         yield from _time(latest.job, jobs, is_serial)
 
 

@@ -31,6 +31,8 @@ class StoredRun(NamedTuple):
     staging_saved_s: float | None = None
     depends_on_request: bool = False
     """Its script reads its memory request, or names sizes of its own that must fit in it."""
+    depends_on_time_limit: bool = False
+    """Its script reads its time limit, or names times of its own that must fit in it."""
 
     @classmethod
     def of(cls, row: list[Any]) -> "StoredRun":
@@ -57,8 +59,12 @@ _GAINS = (
         WHERE saved_s NOT NULL AND (:user IS NULL OR user = :user)""",
     "CREATE INDEX temp.gains_by_job ON gains (job_id)",
 )
-_DEPENDING_ON_REQUEST = """SELECT id FROM scripts WHERE id IN (SELECT value FROM json_each(?))
-    AND (instr(text, 'SLURM_MEM_PER') OR instr(text, '-Xmx') OR text GLOB '*srun*--mem*')"""
+_SCRIPTS = "SELECT id FROM scripts WHERE id IN (SELECT value FROM json_each(?))"
+# On the memory request, and on the time limit.
+_DEPENDING = (
+    "instr(text, 'SLURM_MEM_PER') OR instr(text, '-Xmx') OR text GLOB '*srun*--mem*'",
+    "instr(text, 'SLURM_JOB_END_TIME') OR instr(text, '--signal') OR instr(text, '--time-min')",
+)
 # `12` stands for `12_3` and `12+1` too. In ASCII, `,` follows `+`, and the backtick follows `_`.
 _WITH_IDS = """jobs.id IN (
     SELECT named.id FROM json_each(:job_ids) CROSS JOIN jobs AS named ON named.job_id = value
@@ -95,5 +101,8 @@ def page_of_runs(state_dir: Path, question: Mapping[str, Any], most: int) -> lis
         rows = database.execute(query, values).fetchall()
         at = 1 + len(JOB_FIELDS)
         scripts = json.dumps(list({script for row in rows for script in row[at : at + 2]}))
-        depending = {script for (script,) in database.execute(_DEPENDING_ON_REQUEST, [scripts])}
-    return [[*row, not depending.isdisjoint(row[at : at + 2])] for row in rows]
+        depending = [
+            {script for (script,) in database.execute(f"{_SCRIPTS} AND ({sign})", [scripts])}
+            for sign in _DEPENDING
+        ]
+    return [[*row, *(not ids.isdisjoint(row[at : at + 2]) for ids in depending)] for row in rows]

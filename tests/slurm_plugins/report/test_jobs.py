@@ -153,7 +153,7 @@ def test_a_task_is_found_by_its_own_number(several, jobs, monkeypatch):
 def test_a_lone_column_of_ids_lists_the_files_for_xargs(several, site, queue, sfit_report):
     done = sfit_report(site.folder, "slurm-11_1.out", "slurm-11_2.out", "10", "5", "--format=jobid")
     assert done.stdout == "10\nslurm-11_1.out\nslurm-11_2.out\n"
-    assert done.stderr == "sfit: not among the jobs that are stored: 5\n"
+    assert done.stderr == "sfit: not among the stored jobs that match the options: 5\n"
 
 
 @pytest.mark.parametrize(("option", "delimiter"), [("-p", "|"), ("--csv", ","), ("-d;", ";")])
@@ -231,6 +231,8 @@ LESS_TIME, LESS_MEMORY = "--time=02:00:00", "--mem=1300M"
         ({"hours": 7}, [LESS_MEMORY]),
         ({"script": "java -Xmx$((SLURM_MEM_PER_NODE - 2048))m"}, [LESS_TIME]),
         ({"called": "srun --mem=6G tool"}, [LESS_TIME]),
+        ({"script": "#!/bin/sh\n#SBATCH --signal=B:USR1@7200\nrun"}, [LESS_MEMORY]),
+        ({"script": "#!/bin/sh\n#SBATCH --time-min=12:00:00\nrun"}, [LESS_MEMORY]),
         ({"state": "OUT_OF_MEMORY"}, ["--mem=16G"]),
     ],
 )
@@ -272,3 +274,25 @@ def test_advice_keeps_the_form_of_the_request(site, run, jobs, sfit_report, per,
             site.decisions.record(made)
     printed = sfit_report(site.folder, "--jobs").stdout.splitlines()
     assert [line.split()[1] for line in printed if line.startswith("  #SBATCH")] == lines
+
+
+@pytest.mark.parametrize(("hours", "lines"), [(0.5, [LESS_MEMORY, LESS_TIME]), (3, [])])
+def test_a_task_that_outlasts_the_ended_ones_holds_the_advice_back(run, jobs, queue, hours, lines):
+    for task in range(3):
+        run(**WASTEFUL, job_id=f"7_{task}")
+    start = NOW - int(hours * HOUR)
+    queue.append(Job(job_id="7_3", user="root", name="job.sh", start=start, state="RUNNING"))
+    found = [line["line"] for one in jobs("7_1", "-s", "CD", key="advice") for line in one["lines"]]
+    assert found == [f"#SBATCH {line}" for line in lines]
+
+
+def test_unknown_values_come_last_in_either_order(run, jobs):
+    for peak_mb in (None, 100, 200):
+        run(peak_mem_mb=peak_mb)
+    assert ids(jobs("--sort", "Used")) == ["2", "3", "1"]
+    assert ids(jobs("--sort", "Used", "--reverse")) == ["3", "2", "1"]
+
+
+def test_a_job_that_an_option_hides_is_not_said_to_be_missing(several, site, queue, sfit_report):
+    done = sfit_report(site.folder, "9", "10", "--partition=gpu")
+    assert done.stderr == "sfit: not among the stored jobs that match the options: 9\n"
