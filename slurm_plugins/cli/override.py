@@ -3,13 +3,15 @@
 import re
 import time
 from argparse import ArgumentTypeError, BooleanOptionalAction
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from slurm_plugins.cli.options import CommandLine, warn_if_unknown
+from slurm_plugins.cli.options import NOTIFY_TIMEOUT_S, CommandLine, warn_if_unknown
 from slurm_plugins.cli.override_text import as_options, moment, option_for
 from slurm_plugins.cli.parser import Parser, positive, size_mb
 from slurm_plugins.errors import SfitError
+from slurm_plugins.exits import say
 from slurm_plugins.printable import printable
 
 SPAN_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
@@ -93,9 +95,21 @@ def add(args: CommandLine) -> None:
     }
     given = {key: value for key, value in fields.items() if value is not None}
     added = args.as_admin(action="add", override=given)
-    if not set(args.user or "") & set("*?["):
-        warn_if_unknown(args.user)
+    _warn_of_typos(args)
     args.show(added, f"Override {added['id']}: {as_options(added)}")
+
+
+def _warn_of_typos(args: CommandLine) -> None:
+    from slurm_plugins import api
+
+    given = {kind: getattr(args, kind) for kind in ("user", "account", "partition", "qos")}
+    names = {kind: name for kind, name in given.items() if name and not set(name) & set("*?[")}
+    warn_if_unknown(names.pop("user", None))
+    if names:
+        with suppress(SfitError):  # an override can be added while the service is down
+            answer = api.ask(args.config.endpoint, {"unknown": names}, NOTIFY_TIMEOUT_S)
+            for kind in answer["unknown"]:
+                say(f"this cluster has no {kind} {names[kind]!r}; check the spelling")
 
 
 def list_overrides(args: CommandLine) -> None:

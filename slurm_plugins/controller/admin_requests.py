@@ -1,6 +1,7 @@
 """The requests of `sfit override` and `sfit mode`, whether they come by the API or directly."""
 
 import time
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
@@ -9,7 +10,7 @@ from slurm_plugins.api import Message
 from slurm_plugins.config import Mode
 from slurm_plugins.errors import SfitError
 from slurm_plugins.policy.overrides import Override
-from slurm_plugins.slurm.site import user_name
+from slurm_plugins.slurm.site import Site, user_name
 from slurm_plugins.store.overrides import OverrideStore
 
 
@@ -51,6 +52,16 @@ def carry_out(message: object, uid: int, store: OverrideStore, default: Mode) ->
             order.mode if isinstance(order.mode, Mode) else None, author, order.reason, now
         )
     return {"mode": mode_in_force(store.mode(), default), "configured": default}
+
+
+def unknown_names(site: Site, names: Mapping[str, object]) -> list[str]:
+    """Those of `partition`, `account` and `qos` whose name in `names` the cluster does not have."""
+    known = {
+        "partition": set(site.partitions),
+        "account": {account for account, _ in site.limits.by_association},
+        "qos": set(site.limits.by_qos),
+    }
+    return [kind for kind, name in names.items() if known.get(kind) and name not in known[kind]]
 
 
 def mode_in_force(by_hand: Mode | None, configured: Mode) -> Mode:

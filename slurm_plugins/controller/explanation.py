@@ -23,6 +23,7 @@ LAST_DEFENCE = {UNCUT_AFTER_FAILURE: "uncut_after_failure", STOPPED: "stopped"}
 # An array may have a hundred thousand. Those that ran out of memory are shown first.
 MOST_ROWS = 50
 UNSEEN = "it was submitted while slurmfit was off or did not answer in time"
+LOST = "the reason is not among the stored decisions"
 
 
 def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[str, Any]:
@@ -107,7 +108,7 @@ def explain(
         if tokens
         else decision_behind(attempts[-1], decisions)
     )
-    answer: dict[str, Any] = {"action": "left", "why": UNSEEN}
+    answer: dict[str, Any] = {"action": "left", "why": LOST if tokens else UNSEEN}
     changes = []
     if decision:
         answer = describe(decision, store, is_admin) | watching(decision, learner)

@@ -19,7 +19,7 @@ from slurm_plugins.api import Message
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.config import Config, Mode
 from slurm_plugins.controller import api_server, explanation, node_status, submit_handler
-from slurm_plugins.controller.admin_requests import carry_out, mode_in_force
+from slurm_plugins.controller.admin_requests import carry_out, mode_in_force, unknown_names
 from slurm_plugins.controller.auto_pause import AutoPause
 from slurm_plugins.controller.completing import Completing
 from slurm_plugins.controller.counters import Counters
@@ -198,6 +198,8 @@ class Service:
                 heard, since = self._learner.measured.nodes, time.time() - SILENT_AFTER_S
                 live_nodes = {node for node, status in heard.items() if status.time > since}
                 return {"runs": self._learner.staged.unsaved.among(ids, owner, name, live_nodes)}
+            case {"unknown": dict(names)} if is_admin:
+                return {"unknown": unknown_names(self._handler.context.site, names)}
             case {"order": order}:
                 answer = carry_out(order, uid, self._overrides, self._config.mode)
                 self._reload_overrides()

@@ -94,7 +94,7 @@ def test_a_user_gets_a_row_for_each_of_their_own_jobs(cluster, jobs):
     (cluster.home / f"slurm-{jobs['theirs']}.out").touch()
     done = cluster.call("sfit", "report", "--jobs", "--format=JobID")
     assert done.stdout.split() == [f"slurm-{job_id}.out" for job_id in list(rows)[:5]]
-    assert done.stderr.endswith(f"jobs of user1 that are stored: {jobs['theirs']}\n")
+    assert done.stderr.endswith(f"of user1 that match the options: {jobs['theirs']}\n")
     cluster.root("scancel", "--state=PENDING")
     until(lambda: not cluster.root("squeue", "-h"))
 
@@ -128,3 +128,16 @@ def test_a_rerun_that_fails_on_its_leftovers_is_reported_as_failed(cluster, jobs
     told = cluster.run("sfit", "explain", job_id)
     assert "its rerun failed" in told
     assert "Rescued" not in told
+
+
+def test_an_override_for_a_mistyped_partition_gets_a_warning(cluster, jobs):
+    add = "sfit", "override", "add", "--exempt", "--name=none", "--reason=test", "--partition"
+    known, mistyped = (cluster.call(*add, name, user="root") for name in ("main", "mian"))
+    assert mistyped.stderr == "sfit: this cluster has no partition 'mian'; check the spelling\n"
+    assert (mistyped.returncode, known.stderr) == (0, "")
+
+
+def test_a_cut_job_whose_decision_is_lost_is_not_said_to_be_unseen(cluster, jobs):
+    with cluster.stopped("sfit"):
+        cluster.root("truncate", "--size=100", "/run/sandbox/slurmfit/decisions.db")
+    assert "not among the stored decisions" in cluster.root("sfit", "explain", jobs["cut"])
