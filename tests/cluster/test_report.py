@@ -28,7 +28,7 @@ def gb_hours(size_mb, seconds):
 @pytest.fixture(scope="module")
 def jobs(cluster):
     """After three runs of user1's as asked: one cut, one cut too far, and one job of user2's."""
-    script = cluster.script("job.sh", CONSENT + "sleep 1; hog ${MB:-20} 2")
+    script = cluster.script("job.sh", CONSENT + "#SBATCH --time=60\nsleep 1; hog ${MB:-20} 2")
     theirs = cluster.sbatch(MEM, "--no-requeue", "--output=/dev/null", script, user="user2")
     cluster.teach([MEM, script])
     cut = cluster.sbatch(MEM, script)
