@@ -100,7 +100,8 @@ def test_credentials_pipes_and_what_its_user_may_not_read_are_not_read(cluster):
 
 
 def test_a_script_that_takes_too_long_to_go_through_costs_no_cpu_while_sbatch_waits(cluster):
-    files = {"job.sh": "exit\n" + ". ./b.sh\n" * 3000, "b.sh": "x y.z\n" * 100_000}
+    slow = "x $(tail -n 1 list.txt)\n" * 20_000
+    files = {"job.sh": "#SBATCH -a 1\n. ./b.sh", "b.sh": slow, "list.txt": "\n" * 1_000_000}
     folder = folder_with(cluster, files)
     line = f"""cd {folder}; read < <(exec sbatch --hold --wait job.sh) || exit
         timeout 5 sh -c "while ls /proc/$!/task | sed 1d | grep -q .; do sleep 0.1; done"
