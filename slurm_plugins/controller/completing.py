@@ -4,7 +4,7 @@ Dependents wait for that script, but the job's nodes do not. The other end is et
 The service locks the folder while it runs. In the folder:
 
 JOB.ATTEMPT.NODE   empty; renewed at each report of that node, until the files are saved
-JOB                locked by the script while it waits
+slot-N             holds a job's id, and is locked while the script waits for that job
 limit_s            the longest that it may wait
 """
 
@@ -15,6 +15,9 @@ from pathlib import Path
 
 from slurm_plugins.store.unsaved_jobs import Unsaved
 from staging.linux import DIRECTORY, opened, try_lock
+
+# The most scripts that wait at once, each with a thread in slurmscriptd. The script has this too.
+SLOTS = 128
 
 
 class Completing:
@@ -51,8 +54,9 @@ class Completing:
             (self._folder / os.path.basename(_name(run))).unlink()
 
     def _is_held(self, job_id: str) -> bool:
-        with suppress(OSError), opened(self._folder / job_id, os.O_RDONLY) as lock:
-            return not try_lock(lock, shared=True)
+        path = self._folder / f"slot-{int(job_id) % SLOTS}"
+        with suppress(OSError), opened(path, os.O_RDONLY) as slot:
+            return os.read(slot, 32) == f"{job_id}\n".encode() and not try_lock(slot, shared=True)
         return False
 
 

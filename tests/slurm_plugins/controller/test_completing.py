@@ -2,12 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
 import time
 
 import pytest
 
-from slurm_plugins.controller.completing import Completing
+from slurm_plugins.controller.completing import SLOTS, Completing
 from slurm_plugins.node.spool import Spool, StagedAttempt
 from slurm_plugins.setup.host import SOCKET
 from slurm_plugins.setup.templates import SITE_FILES
@@ -29,7 +30,9 @@ def completing(tmp_path):
 @pytest.fixture
 def epilog(tmp_path):
     script = (SITE_FILES / "epilog-slurmctld").read_text().replace(SOCKET, f"{tmp_path}/socket")
-    return lambda job_id: subprocess.Popen(["sh", "-c", script], env={"SLURM_JOB_ID": job_id})
+    return lambda job_id: subprocess.Popen(
+        ["sh", "-c", script], env={"SLURM_JOB_ID": job_id}, process_group=0
+    )
 
 
 def test_a_job_is_held_until_each_node_has_saved_or_given_up(completing, epilog, tmp_path):
@@ -37,12 +40,38 @@ def test_a_job_is_held_until_each_node_has_saved_or_given_up(completing, epilog,
     script = epilog("7")
     until(lambda: len(completing.take(ON_TWO_NODES, 1000)) == 2)
     completing.take({"n.2": []}, 1000)
-    assert sorted(os.listdir(tmp_path / "socket.unsaved")) == ["7", "7.0.n1", "limit_s"]
+    assert [one.name for one in tmp_path.glob("socket.unsaved/7.*")] == ["7.0.n1"]
     (spool := Spool(tmp_path / "spool")).take()
     spool.unsaved_marker(attempt := StagedAttempt(7, 0, "n1")).write_text(json.dumps(WHOSE))
     spool.give_up(attempt)
     assert completing.take({"n1": [Unsaved(**one) for one in spool.unsaved()]}, 1000) == []
-    assert (script.wait(60), os.listdir(tmp_path / "socket.unsaved")) == (0, ["limit_s"])
+    assert (script.wait(60), list(tmp_path.glob("socket.unsaved/7*"))) == (0, [])
+
+
+def test_a_job_is_no_longer_held_once_slurm_has_killed_the_script(completing, epilog):
+    """slurmctld kills the process group when it stops, and newer releases when they reconfigure."""
+    script = epilog("7")
+    until(lambda: completing.take(ON_TWO_NODES, 1000))
+    time.sleep(0.1)  # so that it has started its children
+    os.killpg(script.pid, signal.SIGKILL)
+    script.wait()
+    until(lambda: not completing.take(ON_TWO_NODES, 1000), 5)
+
+
+def test_a_job_whose_slot_is_taken_is_left_to_its_node(completing, epilog):
+    both = {"n1": [Unsaved(run=f"job{job_id}.0.n1", **WHOSE) for job_id in (7, 7 + SLOTS)]}
+    completing.take(both | {"n.2": []}, 1000)
+    first = epilog("7")
+    until(lambda: completing.take(both, 1000))
+    assert epilog(f"{7 + SLOTS}").wait(5) == 0
+    assert completing.take(both, 1000) == ["job7.0.n1"]
+    completing.take({"n1": []}, 1000)
+    assert first.wait(60) == 0
+
+
+def test_a_job_is_held_no_longer_than_the_limit(completing, epilog):
+    completing.take(ON_TWO_NODES, 1)
+    assert epilog("7").wait(60) == 0
 
 
 def test_a_node_that_is_down_holds_no_job(completing, epilog, tmp_path):
