@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from staging import lease, processes
-from staging.calls.failed_writes import FailedWrites
+from staging.calls.failed_writes import STOP_MARGINS, FailedWrites
 from staging.changes import Changes
 from staging.errors import StagingError
 from staging.journal import Journal, Mark
@@ -18,7 +18,7 @@ from staging.linux import DIRECTORY, opened
 from staging.listing import FINE_TICK_S, scan
 from staging.plan import MIB
 from staging.stage_in import Copy
-from staging.tiers import is_nearly_full
+from staging.tiers import could_fill_unseen, is_nearly_full
 
 # After a flush, pause for this many times the CPU time that it took. That limits the cost for a
 # copy with very many files.
@@ -68,6 +68,8 @@ class TierWatch:
         self._local_storage = [*map(str, tiers), *USUAL_LOCAL_STORAGE]
         self._copies, self._lock, self._looked_ns = copies, threading.Lock(), time.time_ns()
         self._full_since_ns: dict[str, int] = {}
+        self._low: set[Path] = set()
+        """The tiers that had little room at the last look."""
         self.failed_writes = FailedWrites()
 
     def run(self, stopping: threading.Event) -> None:
@@ -80,17 +82,21 @@ class TierWatch:
         for copy in self._copies():
             copy.look_for_clean_up()
 
-    def look(self) -> None:
+    def look(self, *, stops_counting: bool = False) -> None:
         with self._lock:
             before_ns, self._looked_ns = self._looked_ns, time.time_ns()
-            has_failed = self.failed_writes.have_risen()
+            has_failed = self.failed_writes.have_risen(stops_counting)
             explaining = self._full_devices() if has_failed else set()
+            were_low, self._low = self._low, set()
             for journal in (copy.journal for copy in self._copies()):
                 with suppress(OSError):
+                    if could_fill_unseen(tier := journal.tier.path, STOP_MARGINS):
+                        self._low.add(tier)
                     if is_full := journal.tier.is_full():
                         self._full_since_ns.setdefault(journal.name, before_ns)
                     since_ns = self._full_since_ns.get(journal.name)
-                    if has_failed and (is_full or not explaining - {journal.folder.stat().st_dev}):
+                    is_suspect = has_failed and tier in were_low | self._low
+                    if is_suspect and (is_full or not explaining - {journal.folder.stat().st_dev}):
                         since_ns = (since_ns or before_ns) - LONGEST_WRITE_NS
                     if since_ns and _has_changed(journal, since_ns):
                         journal.mark(Mark.FILLED)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from staging import linux, view
-from staging.calls import failed_writes, seccomp
+from staging.calls import seccomp
 from staging.calls.listener import Listener
 from staging.linux import close_all_but, on_interrupt
 from staging.outcome import Outcome
@@ -166,9 +166,7 @@ def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int, is_asked: bo
         _, (calls,), *_ = socket.recv_fds(theirs, 1, 1)
         listener = Listener(stage, os.geteuid(), [mounter_pid])
         listener.add_task(job, calls)
-        counter = failed_writes.counter(job)
         stage.send(b".")
-        listener.pass_on(counter, job)
         listener.run()
 
     _fork_helper(listen, [stage, theirs])

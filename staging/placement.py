@@ -6,8 +6,8 @@ from pathlib import Path
 
 from staging.cache import Cache
 from staging.errors import StagingError, cause
-from staging.plan import MIB, Plan, Role
-from staging.tiers import RoomClaim, Speed, Tier, available_ram
+from staging.plan import MIB, Directory, Plan, Role
+from staging.tiers import MARGIN_BYTES, RoomClaim, Speed, Tier, available_ram
 
 # The default for how much an output may grow: this, or this share of the tier if that is less.
 USUAL_ROOM, USUAL_ROOM_SHARE = 1024 * MIB, 0.1
@@ -44,10 +44,12 @@ class Placement:
             return self._plan.room_mb * MIB
         return min(USUAL_ROOM, int(USUAL_ROOM_SHARE * tier.capacity))
 
-    def claim(self, tiers: list[Tier], role: Role, size: int, files: int) -> tuple[Tier, RoomClaim]:
+    def claim(
+        self, tiers: list[Tier], directory: Directory, size: int, files: int
+    ) -> tuple[Tier, RoomClaim]:
         """Reserves space on the first tier that has it, evicting our idle inputs if needed."""
         refusals = []
-        share = self._plan.node_ram_share
+        share, role = self._plan.node_ram_share, directory.role
         for tier in tiers:
             needed, cache = size + self.growth(tier, role), Cache(tier)
             needs = f"{tier.path}: {'with room to grow, ' * (needed > size)}it needs"
@@ -64,7 +66,9 @@ class Placement:
                     continue
             if 0 < short <= idle_bytes:
                 cache.free(short)
-            if not tier.has_inodes(files):
+            if role is not Role.IN and not directory.is_asked and tier.free - needed < MARGIN_BYTES:
+                refusals.append(f"{needs}, and {MARGIN_BYTES // MIB:,} more must stay free")
+            elif not tier.has_inodes(files):
                 refusals.append(f"{tier.path}: it cannot take {files:,} more files")
             elif claim := tier.claim(needed):
                 self._ram -= own_ram

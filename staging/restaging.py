@@ -71,6 +71,8 @@ class Restaging:
         elif need.action == Action.COUNTER:
             for descriptor in descriptors:
                 self.tiers.failed_writes.add(descriptor, int(need.other))
+        elif need.action == Action.STOP_COUNTING:
+            self.tiers.look(stops_counting=True)
         self.tiers.failed_writes.are_expected |= need.action == Action.OPENS_DEV_FULL
         for watch in (one.copy.removals for one in self.all if one.copy and one.copy.removals):
             watch.is_blind |= need.action == Action.REMOVES_UNSEEN

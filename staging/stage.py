@@ -139,11 +139,11 @@ class Stage:
         finally:
             stopping.set()
             self._while_running.cancelled.set()
-            self._tiers.look()  # it closes spent counters, which is quick while the listener lives
             if self._calls:
                 self._calls.shutdown(socket.SHUT_RDWR)
             for thread in threads:
                 thread.join()
+            self._tiers.look(stops_counting=True)
             self._tiers.look_for_damage()
 
     def save_early(self, is_due: background.IsDue = bool) -> bool:

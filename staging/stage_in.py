@@ -242,8 +242,7 @@ class StageIn:
 
     @contextmanager
     def _new_copy(self, listing: Listing, tiers: list[Tier]) -> Iterator[tuple[Copy, int]]:
-        role = self.directory.role
-        tier, claim = self.placement.claim(tiers, role, space_for(listing), len(listing))
+        tier, claim = self.placement.claim(tiers, self.directory, space_for(listing), len(listing))
         try:
             copy = Copy(Journal.create(tier, self.run, self.number), claim=claim)
         except BaseException:

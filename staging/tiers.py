@@ -122,6 +122,12 @@ class Tier:
             return RoomClaim(self.area / "claims", size) if size <= self.room() else None
 
 
+def could_fill_unseen(path: str | Path, margins: int = 1) -> bool:
+    """Whether it has so little room that it could fill, and be freed, between two looks."""
+    disk = os.statvfs(path)
+    return disk.f_bavail * disk.f_frsize < margins * MARGIN_BYTES or is_nearly_full(str(path))
+
+
 def is_filling(path: str) -> bool:
     disk = os.statvfs(path)
     margin = min(MARGIN_BYTES, MARGIN_SHARE * disk.f_blocks * disk.f_frsize)

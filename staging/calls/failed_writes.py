@@ -1,6 +1,7 @@
 """Has the kernel count a job's writes that fail for lack of space. It needs root.
 
-Polling a tier misses one that fills and is freed between two looks. This counter does not.
+Polling a tier misses one that fills and is freed between two looks. A counter does not. But it
+slows every system call on the node, so it is open only while a copy's tier has little room.
 """
 
 import fcntl
@@ -9,9 +10,18 @@ import struct
 from contextlib import suppress
 from functools import cache
 
-from staging import linux
+from staging import linux, processes
+from staging.calls.job import Job
+from staging.calls.needs import Action, Need
+from staging.calls.stage_link import StageLink
 from staging.linux import opened
+from staging.plan import Role
+from staging.tiers import could_fill_unseen
 
+# Counting stops at this many times the room at which it starts.
+STOP_MARGINS = 2
+# Each thread takes one descriptor of the process that saves the files.
+MOST_COUNTERS = 256
 _IS_X86 = os.uname().machine == "x86_64"
 # write, pwrite64, writev, pwritev, pwritev2, sendfile, splice and copy_file_range
 _WRITES = (1, 18, 20, 296, 328, 40, 275, 326) if _IS_X86 else (64, 68, 66, 70, 287, 71, 76, 285)
@@ -23,8 +33,8 @@ _ATTRIBUTES = struct.Struct("=IIQ24xQ16x")
 
 
 def counter(pid: int) -> int | None:
-    """A descriptor that counts for this process and its future children, if the kernel allows."""
-    with suppress(OSError), linux.with_only(linux.CAP_SYS_ADMIN):
+    """A descriptor that counts for this thread and its future children, if the kernel allows."""
+    with suppress(OSError), linux.with_only(linux.CAP_SYS_ADMIN, linux.CAP_SYS_PTRACE):
         event = _TRACEPOINT, _ATTRIBUTES.size, _end_of_a_call(), _DISABLED_AND_INHERITED
         made = linux.syscall(
             _PERF_EVENT_OPEN, _ATTRIBUTES.pack(*event), pid, -1, -1, _CLOSE_ON_EXEC
@@ -38,12 +48,48 @@ def counter(pid: int) -> int | None:
     return None
 
 
+class Counting:
+    """In the listener: opens counters while they can matter, and passes them to the `Stage`."""
+
+    def __init__(self, job: Job, stage: StageLink) -> None:
+        self._job, self._stage, self._is_on = job, stage, False
+
+    def start(self) -> None:
+        if not self._is_on and os.geteuid() == 0:
+            self._is_on, counted = True, set[int]()
+            for _ in range(2):  # the second pass finds what was started during the first
+                pids = self._job.pids()
+                threads = dict.fromkeys(pids + [t for pid in pids for t in processes.threads(pid)])
+                new = [one for one in threads if one not in counted]
+                for thread in new[: MOST_COUNTERS - len(counted)]:
+                    counted.add(thread)
+                    self._count(thread, until_end_of=os.getpid())  # its children may outlive it
+
+    def add_task(self, pid: int) -> None:
+        for one in processes.with_descendants([pid]) if self._is_on else ():
+            self._count(one, until_end_of=pid)
+
+    def follow_tiers(self) -> None:
+        written = [one.path for one in self._stage.places if one.is_mounted and one.role != Role.IN]
+        with suppress(OSError):
+            if any(map(could_fill_unseen, written)):
+                self.start()
+            elif self._is_on and not any(could_fill_unseen(one, STOP_MARGINS) for one in written):
+                self._is_on = False
+                self._stage.tell(Need(Action.STOP_COUNTING, ""))
+
+    def _count(self, thread: int, until_end_of: int) -> None:
+        if (made := counter(thread)) is not None:
+            self._stage.tell(Need(Action.COUNTER, "", other=str(until_end_of)), [made])
+            os.close(made)
+
+
 class FailedWrites:
-    """The counters of a job's tasks."""
+    """In the `Stage`: reads the counters."""
 
     def __init__(self) -> None:
         self._counters: dict[int, tuple[int, int]] = {}
-        """Each one's process, and its last reading."""
+        """The process with which each one ends, and its last reading."""
         self.are_expected = False
         """The job has opened /dev/full."""
 
@@ -51,11 +97,11 @@ class FailedWrites:
         os.set_inheritable(descriptor, False)
         self._counters[descriptor] = pid, 0
 
-    def have_risen(self) -> bool:
-        """Whether a write has failed since the last call."""
+    def have_risen(self, is_last: bool) -> bool:
+        """Whether a write has failed since the last call. The last call closes the counters."""
         have_risen = False
         for descriptor, (pid, before) in list(self._counters.items()):
-            has_ended = not os.path.exists(f"/proc/{pid}")
+            has_ended = is_last or not os.path.exists(f"/proc/{pid}")
             self._counters[descriptor] = pid, (count := int.from_bytes(os.read(descriptor, 8)))
             have_risen |= count != before
             if has_ended:

@@ -93,7 +93,8 @@ class Action(StrEnum):
     REMOVES_UNSEEN = "removes unseen"
     """It removes files in a container or a setuid program, where we cannot tell which."""
     COUNTER = "counter"
-    """The message carries a counter of this process's failed writes."""
+    """The message carries a counter of failed writes, to be read until this process ends."""
+    STOP_COUNTING = "stop counting"
     OPENS_DEV_FULL = "opens /dev/full"
 
 
@@ -104,6 +105,7 @@ UNANSWERED = (
     Action.REMOVES,
     Action.REMOVES_UNSEEN,
     Action.COUNTER,
+    Action.STOP_COUNTING,
     Action.OPENS_DEV_FULL,
 )
 

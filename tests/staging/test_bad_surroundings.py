@@ -4,6 +4,8 @@ import errno
 import os
 import subprocess
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -75,14 +77,54 @@ def test_a_job_may_delete_its_files_while_someone_looks_through_the_tier(site):
     assert texts(site.shared) == {"out/c": "", "moved": ""}
 
 
+def need_counters():
+    if (counter := failed_writes.counter(os.getpid())) is None:
+        pytest.skip("the kernel has no tracepoints")
+    os.close(counter)
+
+
+def counters_of(job):
+    links = []
+    for descriptor in Path(f"/proc/{job.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            links.append(os.readlink(descriptor))
+    return links.count("anon_inode:[perf_event]")
+
+
+def resize(tier, size):
+    subprocess.run(["mount", "-o", f"remount,size={size}", tier], check=True)
+
+
+def test_a_failed_write_elsewhere_does_not_fail_a_job_whose_tier_has_room(site, small_tier):
+    need_counters()
+    site.tier = small_tier
+    resize(small_tier, "8G")
+    (site.shared / "elsewhere").symlink_to("/dev/full")
+    site.run("echo 1 >out/f; echo 2 >elsewhere || true", prefix=[])
+    assert texts(site.out) == {"f": "1\n"}
+
+
+@pytest.mark.slow
+def test_failed_writes_are_counted_only_while_the_tier_has_little_room(site, small_tier):
+    need_counters()
+    site.tier = small_tier
+    resize(small_tier, "8G")
+    (site.shared / "elsewhere").symlink_to("/dev/full")
+    script = "exec 3>out/f; pause; echo 1 >&3; /bin/echo 2 >elsewhere || true"
+    job = site.start(script, prefix=[]).until_paused()
+    assert not counters_of(job)
+    for size, is_counting in (("1G", True), ("8G", False), ("1G", True)):
+        resize(small_tier, size)
+        until(lambda wanted=is_counting: bool(counters_of(job)) == wanted)
+    assert "was full" in job.finish(status=74).complaints
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("file", "status"), [("out/f", 74), ("/dev/full", 0)])
 def test_a_failed_write_is_noticed_although_the_tier_is_never_seen_full(
     site, small_tier, file, status
 ):
-    if (counter := failed_writes.counter(os.getpid())) is None:
-        pytest.skip("the kernel has no tracepoints")
-    os.close(counter)
+    need_counters()
     site.tier = small_tier
     never_full = """from staging import tiers
 tiers.Tier.is_full = tiers.is_nearly_full = tiers.is_filling = lambda _: False"""

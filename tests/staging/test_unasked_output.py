@@ -9,6 +9,7 @@ from types import MethodType
 import pytest
 
 from tests.staging.conftest import AS_USER
+from tests.staging.test_bad_surroundings import resize
 from tests.staging.test_edges import EVENT, WATCH
 from tests.staging.trees import put, texts
 
@@ -126,3 +127,15 @@ def test_its_watch_sees_what_others_add(site):
     put(site.out, {"f": ""})
     name, file_system = job.finish().said.split()
     assert (name, file_system == "tmpfs") == ("f", False)
+
+
+def test_it_does_not_use_a_tier_on_which_a_failed_write_could_be_blamed(site, small_tier):
+    site.tier = small_tier
+    where = f"[ $(stat -c %d out) = {site.out.stat().st_dev} ]"
+    assert site.run(f"{where}; echo 1 >out/f").stderr == ""
+    resize(small_tier, "8G")
+    job = site.start(f"exec 3>out/f; pause; await '{where}'; echo 2 >&3").until_paused()
+    assert site.journals
+    resize(small_tier, "1G")
+    job.finish()
+    assert texts(site.out) == {"f": "2\n"}

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from slurm_plugins.node.spool import Spool
 from slurm_plugins.node.staged.job_start import JobStart
 from staging import linux
-from staging.calls import failed_writes, seccomp
+from staging.calls import seccomp
 from staging.calls.listener import Listener
-from staging.plan import Directory, Role
+from staging.plan import Directory
 
 JOIN_TIMEOUT_S = 30
 
@@ -51,7 +51,6 @@ def listen(
     """
     program = seccomp.program(is_asked=all(one.is_asked for one in directories)) if flags else b""
     settings = struct.pack("II", not allows_setuid, flags) + program
-    writes = flags and any(one.role is not Role.IN for one in directories)
     is_first = True
 
     def let_in(events: int) -> None:
@@ -59,7 +58,6 @@ def listen(
         with suppress(OSError), listening.accept()[0] as task:
             task.settimeout(JOIN_TIMEOUT_S)
             (pid,) = struct.unpack("i", task.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
-            listener.pass_on(failed_writes.counter(pid) if writes else None, pid)
             socket.send_fds(task, [settings], view)
             _, calls, *_ = socket.recv_fds(task, 1, 1)
             listener.add_task(pid, next(iter(calls), None), is_ours=is_first)

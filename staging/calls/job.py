@@ -1,0 +1,70 @@
+"""A job's processes as the listener sees them, and what they use."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from staging import linux, processes
+from staging.calls import seccomp
+from staging.calls.needs import JobDirectory
+from staging.errors import StagingError
+from staging.linux import DIRECTORY, opened
+from staging.listing import scan
+
+
+class Job:
+    """The processes in our mount namespace, the job's tasks, and their children."""
+
+    def __init__(self, uid: int, besides: list[int]) -> None:
+        """`besides` are our own processes in the view."""
+        self._uid, self._besides = uid, {os.getpid(), *besides}
+        self._view = processes.mount_namespace(os.getpid())
+        self._tasks: set[int] = set()
+        self.filters: set[int] = set()
+        self.held: tuple[int, seccomp.Notice] | None = None
+        """The call that we have yet to answer, and its filter."""
+
+    def add_task(self, pid: int, *, is_ours: bool) -> None:
+        (self._besides if is_ours else self._tasks).add(pid)
+
+    def pids(self) -> list[int]:
+        self._tasks = {pid for pid in self._tasks if os.path.exists(f"/proc/{pid}")}
+        in_view = [p for p in processes.all_pids() if processes.mount_namespace(p) == self._view]
+        members = processes.with_descendants(self._tasks.union(in_view) - self._besides)
+        return [
+            pid for pid in members if pid not in self._besides and processes.mount_namespace(pid)
+        ]
+
+    def pausable(self) -> list[int]:
+        job = self.pids()
+        for pid in job:
+            with suppress(FileNotFoundError):
+                if os.stat(f"/proc/{pid}/cwd", follow_symlinks=False).st_uid != self._uid:
+                    raise StagingError("a setuid program is running")
+        return job
+
+    def may_ask(self, thread: int) -> bool:
+        """Nothing is done for a setuid program, or in a container."""
+        is_users = os.stat(f"/proc/{thread}/cwd", follow_symlinks=False).st_uid == self._uid
+        return is_users and processes.mount_namespace(thread) == self._view
+
+    def as_the_user(self) -> AbstractContextManager[None]:
+        """Drops our capabilities, as a path could lead through another user's /proc/PID.
+
+        They are kept for root's jobs, whose /proc/PID cannot be read without them.
+        """
+        return linux.with_only() if self._uid else nullcontext()
+
+    def has_containers(self) -> bool:
+        """Whether the job runs a container, whose own mounts would not follow our changes."""
+        return any(processes.mount_namespace(p) not in (self._view, None) for p in self.pids())
+
+    def is_watched(self, place: JobDirectory) -> bool:
+        """Whether a program such as `tail -f` waits for changes to the copy, and would get none."""
+        if not (watched := {one for pid in self.pids() for one in processes.watched_inodes(pid)}):
+            return False
+        with opened(place.path, DIRECTORY) as top:
+            return any(entry.inode in watched for entry in scan(top, 1).values())
+
+    def uses(self, top: str, but: list[str] | None = None) -> bool:
+        paths = {path for pid in self.pids() for path in processes.paths_in_use(pid)}
+        return any(f"{path}/".startswith(f"{top}/") for path in paths.difference(but or ()))

@@ -1,0 +1,145 @@
+"""Has the `Stage` meet a held call's needs, where that is safe for the job's open files."""
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from staging import attributes, linux, processes
+from staging.calls import open_files, seccomp, tracee
+from staging.calls.job import Job
+from staging.calls.needs import ON_THE_SHARED_SIDE, Action, JobDirectory, Need, owner_of
+from staging.calls.stage_link import StageLink
+from staging.errors import StagingError, cause
+from staging.plan import Role
+
+
+class Switching:
+    """Switches a job between its copies and the shared directories, pausing it if it must."""
+
+    def __init__(self, job: Job, stage: StageLink) -> None:
+        self._job, self._stage = job, stage
+
+    def carry_out(self, need: Need, thread: int, flags: int) -> bool:
+        """Returns whether the call has been carried out."""
+        if not (place := next((one for one in self._stage.places if one.path == need.place), None)):
+            return False
+        match need.action:
+            case Action.MAKE if place.is_mounted or not self._job.has_containers():
+                return self._stage.ask(need._replace(other=_mode(thread, flags, need)))
+            case Action.MOVE:
+                found = os.lstat(need.path)
+                is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
+                return is_plain and not self._job.uses(need.path) and self._stage.ask(need)
+            case Action.UNSTAGE if self._mv_can_copy(need, thread):
+                pass
+            case action if action in ON_THE_SHARED_SIDE:
+                owner = owner_of(need.path, self._stage.places)
+                is_in_a_copy = owner is not None and need.path not in owner.submounts
+                return self._ask_while_paused(
+                    need, thread, lambda: is_in_a_copy and self._job.uses(need.path)
+                )
+            case Action.REFUSED if self._mv_can_copy(need, thread):
+                self._stage.ask(need._replace(is_harmful=False))
+            case Action.REFUSED if place.is_mounted:
+                is_harmful = need.is_harmful or self._copy_would_differ(need)
+                self._move_or_refuse(need._replace(is_harmful=is_harmful), place, thread)
+            case Action.DROP | Action.SAVE_EARLY:
+                return self._stage.ask(need)
+            case Action.SAVE | Action.RENAME:
+                return self._ask_while_paused(need, thread, lambda: False)
+            case Action.FETCH if place.role == Role.OUT and (
+                submounts := place.submounts_at(need.path)
+            ):
+                self._ask_while_paused(need, thread, lambda: any(map(self._job.uses, submounts)))
+            case Action.UNSTAGE_IF_SHARED if self._stage.ask(need):
+                self.unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
+            case Action.UNSTAGE if not need.path or place.submounts_at(need.path):
+                self.unstage(need, place, thread)
+        return False
+
+    def unstage(self, need: Need, place: JobDirectory, thread: int) -> None:
+        """Unstages a directory, unless a process would go on writing to the copy."""
+
+        def is_in_use() -> bool:
+            # A removed directory accepts no new files.
+            if not need.why and not os.listdir(place.path):
+                return False
+            is_open = self._job.uses(place.path, but=list(place.submounts))
+            return is_open or self._job.has_containers() or self._job.is_watched(place)
+
+        if not need.why and os.listdir(place.path):  # the rmdir would fail anyway
+            need = need._replace(is_harmful=False)
+        if place.role == Role.IN:
+            if not any(processes.works_in(pid, place.path) for pid in self._job.pids()):
+                self._stage.ask(need)
+        elif place.role == Role.OUT or not need.why:
+            self._ask_while_paused(need, thread, is_in_use)
+        if self._stage.is_mounted(place) and not need.is_crossing:  # a crossing has other fallbacks
+            self._move_or_refuse(need, place, thread)
+
+    def _mv_can_copy(self, need: Need, thread: int) -> bool:
+        """Whether the caller is mv, which copies a file if its rename is refused."""
+        is_mv = need.is_crossing and Path(f"/proc/{thread}/comm").read_bytes() == b"mv\n"
+        return is_mv and not self._copy_would_differ(need)
+
+    def _copy_would_differ(self, need: Need) -> bool:
+        """Whether a copy of the renamed file would lose an ACL, or miss writes to the old one."""
+        if not need.other:
+            return False
+        found = os.lstat(need.other)
+        has_links = stat.S_ISREG(found.st_mode) and found.st_nlink > 1
+        return has_links or self._job.uses(need.other) or attributes.has_nfs4_acls(need.other)
+
+    def _move_or_refuse(self, need: Need, place: JobDirectory, thread: int) -> None:
+        """The last resort for an output that is in use: it is unstaged, open files and all."""
+        can_move = place.role == Role.OUT and need.why and tracee.IS_POSSIBLE and seccomp.can_give()
+        move = partial(self._move_open_files, need, place)
+        if not (can_move and processes.while_paused(self._job.pausable, thread, move)):
+            self._stage.ask(need._replace(action=Action.REFUSED))
+
+    def _move_open_files(self, need: Need, place: JobDirectory) -> bool:
+        """All that could go wrong is checked first, as there is no way back after the unmount."""
+        caller = self._job.held[1].thread if self._job.held else 0
+        paused = {thread for pid in self._job.pids() for thread in processes.threads(pid)} - {
+            caller
+        }
+        if any(map(processes.is_still_working, paused)) or self._job.has_containers():
+            return False
+        if self._job.is_watched(place):
+            return False
+        files = open_files.in_copy(place, self._job.pausable(), self._job.as_the_user)
+        pids = {file.pid for file in files}
+        callers = {pid for pid in pids if caller in processes.threads(pid)}
+        tracees = {pid: open_files.tracee_of(pid) for pid in pids - callers}
+        self._stage.ask(need._replace(action=Action.UNSTAGE))
+        if self._stage.is_mounted(place):
+            return False
+        try:
+            if self._job.held and callers:  # its own call must start from the shared directory too
+                linux.trace_and_stop(caller)
+                seccomp.have_repeated(*self._job.held)
+                self._job.held, tracees[callers.pop()] = None, tracee.Tracee(caller)
+            with ExitStack() as stack:
+                with self._job.as_the_user():
+                    new = open_files.reopen_all(files, stack)
+                for pid, one in tracees.items():
+                    open_files.replace(pid, one, new, self._job.filters)
+        except (OSError, StagingError) as error:
+            why = f"its open files could not be moved to the shared directory ({cause(error)})"
+            self._stage.ask(Need(Action.FAILED, place.path, why=why))
+        return True
+
+    def _ask_while_paused(self, need: Need, thread: int, is_in_use: Callable[[], bool]) -> bool:
+        return not is_in_use() and processes.while_paused(
+            self._job.pausable, thread, lambda: not is_in_use() and self._stage.ask(need)
+        )
+
+
+def _mode(thread: int, asked: int, need: Need) -> str:
+    """The mode that it asks for, and its umask."""
+    with open(f"/proc/{thread}/status", "rb") as status:
+        umask = int(status.read().partition(b"Umask:")[2].split()[0], 8)
+    return f"{asked & 0o7777 if need.path else 0o777} {umask}"
