@@ -200,7 +200,7 @@ def _larger_number(numbers: tuple[float, ...], runs: list[Run]) -> Iterator[Leas
         if rise > 0
     )
     if doublings > LIKE_DOUBLINGS:
-        why = "a number in its script or arguments is far larger than in any recent run like it"
+        why = "a number in its script or called files is far larger than in recent runs like it"
         yield LeastSize(2 ** min(doublings, MOST_DOUBLINGS) * float(table["peak_mb"].max()), why)
 
 
