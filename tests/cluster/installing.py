@@ -65,7 +65,8 @@ def assert_doctor_is_soon_content(cluster):
 def start_unit(cluster, name):
     """As systemd would: by the unit's own user, environment and command."""
     unit = (cluster.folder / "system/etc/systemd/system" / name).read_text()
-    words = " ".join(re.findall(r"(?m)^(?:Environment|ExecStart)=(.*)", unit))
+    keys = "Environment", "ExecStart"
+    words = " ".join(line for key in keys for line in re.findall(f"(?m)^{key}=(.*)", unit))
     user = "".join(re.findall(r"(?m)^User=(.*)", unit)) or "root"
     start = f"cd /; setsid env -i PATH=/usr/bin {words} >>{INSIDE}/log/{name}.out 2>&1 &"
     if not (store := cluster.folder / "slurmfit").is_symlink():  # where the harness reads it
