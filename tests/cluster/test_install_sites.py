@@ -87,9 +87,11 @@ def test_the_backup_comes_first_and_a_configless_node_gets_its_line_from_the_con
             one["path"] for one in sfit(cluster, "install", role, *where, env=env)["changes"]
         ]
         assert not [path for path in changed if CACHE in path or path.endswith("/slurm.conf")]
-    sfit(cluster, "install", "--backup-ready")
-    copy_to_spare(cluster)
-    restart_slurm(cluster)
+    for is_marked in (False, True):  # only once slurmctld runs lua
+        sfit(cluster, "install", "--backup-ready")
+        assert ("slurmfit_called" in (cluster.folder / "etc/slurm.conf").read_text()) == is_marked
+        copy_to_spare(cluster)
+        restart_slurm(cluster)
     assert "slurmfit.so" in (cluster.folder / CACHE / "plugstack.conf").read_text()
     start_unit(cluster, "slurmfit.service")
     start_unit(cluster, "slurmfit-node.service")

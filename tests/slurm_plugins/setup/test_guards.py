@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from slurm_plugins.errors import SfitError
 from slurm_plugins.setup import installing, uninstalling, wiring
 from slurm_plugins.setup.host import HostRole
 from slurm_plugins.setup.manifest import Manifest
@@ -60,6 +61,13 @@ def test_code_that_others_can_change_is_refused(host_with, tmp_path):
 
 def test_a_forced_uninstall_says_how_to_free_the_jobs_that_it_leaves(host_with):
     assert "Run `sfit sweep` each minute" in uninstall(installed(host_with()), force=True)
+
+
+def test_the_hook_stays_while_a_line_of_the_sites_has_sbatch_send_called_files(host_with):
+    host = installed(host_with("PrEpParameters=slurmfit_called"))
+    with pytest.raises(SfitError, match="slurmfit_called, which needs our hook"):
+        uninstall(host, force=True)
+    assert wiring.is_our_script(host.conf.job_submit)
 
 
 def test_rules_that_slurm_would_stop_running_are_pointed_out(host_with, tmp_path):
