@@ -1,4 +1,4 @@
-"""Show whether your past jobs would have started sooner with slurmfit.
+"""Show whether slurmfit would have started past jobs sooner.
 
 With no FILE, it asks this cluster's sacct and sinfo. With one, it needs no Slurm. It changes
 nothing, and stores nothing.
