@@ -1,7 +1,7 @@
 """Show whether slurmfit would have started past jobs sooner.
 
-With no FILE, it asks this cluster's sacct and sinfo. With one, it needs no Slurm. It changes
-nothing, and stores nothing.
+With no FILE, it asks this cluster's sacct and sinfo. With one, it needs no
+Slurm. It changes nothing, and stores nothing.
 """
 
 import json
