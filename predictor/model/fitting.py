@@ -125,6 +125,8 @@ def draw_samples(
 
 def _tuned(best: Model, examples: Sequence[Example], seen: int) -> Mixture:
     """The first network stays as it was, to keep the tail that this site has not met yet."""
+    from threadpoolctl import threadpool_limits
+
     trees = best.embedded or best.plain
     assert trees
     random = np.random.default_rng(0)
@@ -132,7 +134,8 @@ def _tuned(best: Model, examples: Sequence[Example], seen: int) -> Mixture:
     drawn = TrainingSet.of(draw_samples(examples, trees, seen, count, random))
     schedule = TrainingSchedule(min(MOST_STEPS, len(examples) // EXAMPLES_PER_STEP), LEARNING_RATE)
     first, *others = best.mixture.networks()
-    return Mixture.of([first, *(tune(layers, drawn, schedule, random) for layers in others)])
+    with threadpool_limits(1):  # on a busy host, BLAS's threads make this ten times slower
+        return Mixture.of([first, *(tune(layers, drawn, schedule, random) for layers in others)])
 
 
 def _as_read(evidence: Sequence[Evidence], uses_encoder: bool) -> Sequence[Evidence]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from predictor import Replayed
+    from slurm_plugins.policy.past_submission import DefaultRules
     from slurm_plugins.report.workload import Workload
     from slurm_plugins.slurm.accounting import Attempt
     from slurm_plugins.slurm.site import Site
@@ -40,6 +41,7 @@ def define(parser: Parser) -> None:
     parser.option("--days", "N", about, type=positive)
     about = "Size each job only when it is submitted, or again just before it starts."
     parser.option("--at", None, about, choices=("submit", "start"), default="start")
+    parser.switch("--reruns", "Size jobs as if none could grow, and all allowed a rerun.")
     parser.option(
         "--decisions", "OUT", "Also write each job's size to this file, as JSON Lines.", type=Path
     )
@@ -51,7 +53,11 @@ def run(args: CommandLine) -> None:
     _check_options(args)
     notes: list[str] = []
     site = _site(args, notes)
-    workload = _from_file(args, site) if args.path else _from_sacct(args.days or DAYS, site)
+
+    from slurm_plugins.policy.past_submission import DefaultRules
+
+    rules = DefaultRules(site, args.reruns)
+    workload = _from_file(args, rules) if args.path else _from_sacct(args.days or DAYS, rules)
 
     from slurm_plugins.report import replay_text
     from slurm_plugins.report.replay import report_on
@@ -128,21 +134,19 @@ def _site(args: CommandLine, notes: list[str]) -> "Site | None":
         return None
 
 
-def _from_file(args: CommandLine, site: "Site | None") -> "Workload":
-    from slurm_plugins.policy.past_submission import DefaultRules
+def _from_file(args: CommandLine, rules: "DefaultRules") -> "Workload":
     from slurm_plugins.report.workload import NEEDED_COLUMNS, Workload
     from slurm_plugins.slurm.accounting import SavedFile
 
     file = SavedFile(args.path, args.columns, MOST_JOBS)
     with progress_bar("Reading") as progress:
         attempts = file.attempts(NEEDED_COLUMNS, progress)
-        workload = Workload.of(file.name, attempts, file.remarks, DefaultRules(site))
+        workload = Workload.of(file.name, attempts, file.remarks, rules)
     print_remarks(file)
     return workload
 
 
-def _from_sacct(days: int, site: "Site | None") -> "Workload":
-    from slurm_plugins.policy.past_submission import DefaultRules
+def _from_sacct(days: int, rules: "DefaultRules") -> "Workload":
     from slurm_plugins.report.plain_text import counted
     from slurm_plugins.report.workload import Workload
     from slurm_plugins.slurm.accounting import Remarks
@@ -158,7 +162,7 @@ def _from_sacct(days: int, site: "Site | None") -> "Workload":
 
     with progress_bar("Asking sacct") as progress:
         attempts = up_to_the_limit(attempts_of_days(days, int(time.time()), progress))
-        return Workload.of(name, attempts, Remarks(), DefaultRules(site))
+        return Workload.of(name, attempts, Remarks(), rules)
 
 
 def _gather(

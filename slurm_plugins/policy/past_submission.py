@@ -59,8 +59,9 @@ class _Shape(NamedTuple):
 class DefaultRules:
     """The rules as installed, on one site. Without it, on a site with Slurm's defaults."""
 
-    def __init__(self, site: Site | None = None) -> None:
-        site = site or Site()
+    def __init__(self, site: Site | None = None, reruns: bool = False) -> None:
+        """With `reruns`, no job can grow, and each has --requeue."""
+        site, self._reruns = site or Site(), reruns
         all_nodes = Partition(
             Counter(node.kind for node in site.nodes.values()),
             not site.partitions or any(p.schedules_memory for p in site.partitions.values()),
@@ -119,7 +120,8 @@ class DefaultRules:
             has_deadline="--deadline" in options,
             has_reservation="--reservation" in options,
             has_mem_update="--mem-update" in options,
-            requeue=False if "--no-requeue" in options else "--requeue" in options or None,
+            requeue=self._reruns
+            or (False if "--no-requeue" in options else "--requeue" in options or None),
         )
         found = assess(submission, self._context)
         # It did run as it did, so the nodes have changed since, or do not show their GPUs.
@@ -128,7 +130,7 @@ class DefaultRules:
         )
         if is_misfit and shape.partition != ANY_JOB:
             return self._assess(shape._replace(partition=ANY_JOB))
-        return Verdict(found.reason, found.grows, found.least_mb)
+        return Verdict(found.reason, found.grows and not self._reruns, found.least_mb)
 
 
 @lru_cache(256)

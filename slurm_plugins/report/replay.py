@@ -31,6 +31,7 @@ class ReplayScore:
     grew: int
     delayed: int
     killed: int
+    given_back: int
     asked: float
     given: float
     """Includes what jobs grew into, and the reruns of jobs that a cut would have killed."""
@@ -38,7 +39,7 @@ class ReplayScore:
 
     @classmethod
     def of(cls, costs: pd.DataFrame) -> Self:
-        counts = costs[["cut", "grew", "delayed", "killed"]].sum().tolist()
+        counts = costs[["cut", "grew", "delayed", "killed", "given_back"]].sum().tolist()
         return cls(len(costs), *counts, *costs[["asked", "given", "used"]].sum().tolist())
 
     @property
@@ -181,7 +182,7 @@ def report_on(
     costs = _costs(scored, size_mb, scored["grows"])
     simulated = ours.jobs.loc[costs.index.intersection(ours.jobs.index)]
     simulated["given"] = simulated["given_mb_s"] * scored["nodes"] / MB_SECONDS_A_GB_HOUR
-    for name in ("given", "cut", "grew", "delayed", "killed"):
+    for name in ("given", "cut", "grew", "delayed", "killed", "given_back"):
         costs.loc[simulated.index, name] = simulated[name]
     left_alone = [
         (Reason[str(name)], ReplayScore.of(some))
@@ -219,6 +220,7 @@ def _costs(jobs: pd.DataFrame, size_mb: pd.Series, grows: pd.Series | bool) -> p
         grew=held_mb > booked_mb,
         delayed=killed,
         killed=killed,
+        given_back=False,
         asked=asked_mb * gb_hours_a_mb,
         given=(held_mb + asked_mb * killed) * gb_hours_a_mb,
         used=used_mb * gb_hours_a_mb,

@@ -82,6 +82,7 @@ def memory_rows(score: ReplayScore) -> list[tuple[str, str]]:
         ("Jobs cut", jobs(score.cut, 0)),
         ("Jobs that grew", jobs(score.grew, 1)),
         ("Jobs delayed by a cut", jobs(score.delayed, 2)),
+        ("Jobs given back", jobs(score.given_back, 2)),
         ("Jobs killed and rerun", jobs(score.killed, 2)),
     ]
 
@@ -175,6 +176,7 @@ def _score_as_json(score: ReplayScore) -> dict[str, float]:
         "cut": score.cut,
         "grew": score.grew,
         "delayed": score.delayed,
+        "given_back": score.given_back,
         "killed": score.killed,
         "waste_removed": score.waste_removed,
         "oom_rate": share(score.killed, score.jobs),

@@ -25,7 +25,16 @@ NO_LIMIT_S = 365 * 86_400
 LEARNING_S = 3
 # Only this many jobs are turned into Python objects at a time.
 JOBS_A_BATCH = 10_000
-RESULTS = ("ended", "booked_mb", "paused_s", "grown_s", "headroom_mb_s", "killed", "delayed")
+RESULTS = (
+    "ended",
+    "given_back",
+    "booked_mb",
+    "paused_s",
+    "grown_s",
+    "headroom_mb_s",
+    "killed",
+    "delayed",
+)
 
 
 @dataclass(frozen=True)
@@ -34,8 +43,8 @@ class Outcome:
 
     jobs: pd.DataFrame
     """For each job: `wait_s`, all the time from submit to end in which it did no lasting work;
-    `given_mb_s`, what was booked for it on a node; and `ended`, `cut`, `grew`, `delayed` and
-    `killed`."""
+    `given_mb_s`, what was booked for it on a node; and `ended`, `cut`, `grew`, `delayed`,
+    `killed` and `given_back`."""
     full: FullQueue
 
 
@@ -85,6 +94,7 @@ def simulate(
         "grew": results["grown_s"] > 0,
         "delayed": results["delayed"] > 0,
         "killed": killed,
+        "given_back": results["given_back"] > 0,
     }
     return Outcome(pd.DataFrame(figures), simulation.gauge.sums)
 
@@ -192,10 +202,11 @@ class _Simulation:
             grown_s = run.left_s if run.grows and run.peak > run.booked else 0
             headroom = run.grows and max(run.claim.wanted - run.booked, 0) * run.left_s
             is_delayed = is_killed or run.was_delayed
-            self.results[job.priority, 1:] = (
+            self.results[job.priority, 2:] = (
                 run.booked, run.waited_s, grown_s, headroom, is_killed, is_delayed,
             )  # fmt: skip
         if is_killed or run.is_given_back:
+            self.results[job.priority, 1] = run.is_given_back
             job.mb = job.size_mb = job.asked_mb
             self.scheduler.submit(job)
             return

@@ -58,6 +58,7 @@ def test_each_form(cluster, synced, tmp_path, options, time_format, columns, rou
         live = synced[job_id]
         assert [getattr(job, fact) for fact in FACTS] == [live[fact] for fact in FACTS]
         assert job.out_of_memory == live["out_of_memory"]
+        assert (job.cpu_s or 0) == pytest.approx(live["cpu_s"] or 0, abs=0.01)
         assert job.req_mem_mb == pytest.approx(live["req_mem_mb"], abs=rounding_mb + 0.01)
         assert job.peak_mem_mb == pytest.approx(live["peak_mem_mb"], abs=rounding_mb + 0.01)
 

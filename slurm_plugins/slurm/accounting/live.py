@@ -18,10 +18,12 @@ log = logging.getLogger(__name__)
 # Every release from 22.05 to 26.05 has all of these.
 COLUMNS = (
     "JobID", "User", "Account", "Partition", "State", "ExitCode", "Submit", "Start", "End",
-    "TimelimitRaw", "ReqCPUS", "ReqMem", "ReqTRES", "AllocTRES", "NodeList", "NTasks", "MaxRSS",
-    "TRESUsageInTot", "TRESUsageInMax", "JobIDRaw", "AdminComment", "JobName", "WorkDir",
+    "TimelimitRaw", "TotalCPU", "ReqCPUS", "ReqMem", "ReqTRES", "AllocTRES", "NodeList", "NTasks",
+    "MaxRSS", "TRESUsageInTot", "TRESUsageInMax", "JobIDRaw", "AdminComment", "JobName", "WorkDir",
     "SubmitLine",
 )  # fmt: skip
+# Those that we also get through pyslurm, so that one job reads the same either way.
+_OF_ONE_JOB = tuple(column for column in COLUMNS if column != "TotalCPU")
 # sacct refuses a time in the first days of 1970.
 EARLIEST_TIME = 1_000_000
 # A finished job can be requeued until slurmctld forgets it. An id is reused only much later.
@@ -34,7 +36,7 @@ def ended_attempts(since: int, until: int) -> list[Attempt]:
 
     Always from sacct. pyslurm cannot select by state, so it would load the whole live queue too.
     """
-    attempts = attempts_in(sacct_rows((*COLUMNS, "TotalCPU"), *ended_between(since, until)))
+    attempts = attempts_in(sacct_rows(COLUMNS, *ended_between(since, until)))
     # sacct stretches a window by a second if it ends now, or where it starts.
     return [one for one in attempts if since <= (one.job.end or 0) <= until and not one.is_holder]
 
@@ -45,7 +47,7 @@ def attempts_of(job_id: str) -> list[Attempt]:
         raise SfitError(f"{job_id!r} is not a job id; write it as 1234, or 1234_5 for a task")
     rows: Iterable[Row] | None = via_pyslurm.ask("attempts", job_id)
     if rows is None:
-        rows = sacct_rows(COLUMNS, "--duplicates", f"--jobs={job_id}")
+        rows = sacct_rows(_OF_ONE_JOB, "--duplicates", f"--jobs={job_id}")
     return of_latest_job(attempts_in(rows))
 
 

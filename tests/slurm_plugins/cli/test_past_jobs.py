@@ -92,6 +92,15 @@ def test_replay_reports_its_decisions_and_stores_nothing(sfit, tmp_path):
     assert (done.stderr, (tmp_path / "state").exists()) == ("", False)
 
 
+def test_replay_books_more_for_jobs_that_would_be_rerun(sfit, tmp_path):
+    def last_size(*options):
+        dump = HEADER + "".join(rows(n, line="sbatch --no-requeue run.sh") for n in range(1, 7))
+        sfit("replay", "-", "--decisions", "out", *options, piped=dump)
+        return json.loads((tmp_path / "out").read_text().splitlines()[-1])["mem_mb"]
+
+    assert 1024 < last_size() < last_size("--reruns") == 1.5 * 1024
+
+
 def test_replay_prints_a_short_table(sfit):
     table = sfit("replay", "-", "--at", "submit", piped=HEADER + rows(1) + rows(2)).stdout
     assert ["GB-hours", "asked", "16"] in map(str.split, table.splitlines())
