@@ -16,6 +16,8 @@ LEAST_HORIZON, HORIZON = 200, 5000
 KILLS_IN_A_BURST, DELAYS_IN_A_BURST = 3, 30
 # A delay harms no result, so its price need not rise as far.
 MOST_DELAY_STEPS = 4
+# The budget is a limit, and delays swing widely about their mean. So this share of it is aimed at.
+DELAYS_AIMED_AT = 2 / 3
 MOST_USERS = 10_000
 
 
@@ -72,7 +74,7 @@ class DelayBudget:
         return self._site.pressure * max(own.pressure / math.e if own else 1, 1)
 
     def _new_budget(self) -> Budget:
-        return Budget(self.share, DELAYS_IN_A_BURST, MOST_DELAY_STEPS)
+        return Budget(DELAYS_AIMED_AT * self.share, DELAYS_IN_A_BURST, MOST_DELAY_STEPS)
 
 
 class SiteMeans:

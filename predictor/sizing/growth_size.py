@@ -15,6 +15,9 @@ from predictor.sizing.steady_history import GROWTH_HEADROOM_MB
 
 # The part of `k` that holds even where no job waits: a node must book what the job grows into.
 COST_OF_GROWING = 0.75
+# A large job is hard for a node's pool to absorb, and waits longest. One that asks for the whole
+# node adds this.
+COST_OF_SIZE = 2
 # While delays match the budget, a shortfall of a whole node is priced at this over the budget,
 # times the waste of a mean job.
 PRICE_SCALE = 0.06
@@ -108,4 +111,5 @@ class GrowthRule(NamedTuple):
             1 + can_wait_s / (SAFE_WAIT_SHARE * max(self.turnover_s, seconds, LEAST_TURNOVER_S))
         )
         delays = together * impatience / self.node_mb
-        return COST_OF_GROWING + self.price * wasted_mb_s * delays / seconds
+        size = COST_OF_SIZE * (job.req_mem_mb or 0) / self.node_mb
+        return COST_OF_GROWING + size + self.price * wasted_mb_s * delays / seconds

@@ -106,7 +106,7 @@ def test_delays_raise_bookings_until_other_jobs_have_paid_for_them():
     usual = booking(budget_after(SAFE))
     assert booking(budget_after(SAFE, *[GROWN] * 10)) <= usual
     assert booking(budget_after(SAFE, *[DELAYED] * 50)) > 1.3 * usual
-    assert booking(budget_after(SAFE, *[DELAYED] * 50, *[GROWN] * 10_000)) <= usual
+    assert booking(budget_after(SAFE, *[DELAYED] * 50, *[GROWN] * 15_000)) <= usual
 
 
 def test_one_users_delays_raise_the_bookings_of_others_only_so_far():
