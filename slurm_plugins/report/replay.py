@@ -98,6 +98,11 @@ class QueueFigures:
         return share(self.stock.mean_s - self.ours.mean_s, self.stock.mean_s)
 
     @property
+    def stranded_share(self) -> float:
+        """The cores that memory strands without slurmfit, for each one that works."""
+        return share(self.stock_full.stranded_core_s, self.stock_full.working_core_s)
+
+    @property
     def work_gain(self) -> float:
         """How much more work the same nodes do while jobs wait. 1 is twice as much.
 
@@ -114,7 +119,7 @@ class QueueFigures:
 
 
 class Sample(NamedTuple):
-    """How much the jobs can say of their cluster. All but `jobs` is about the scored ones."""
+    """How much the jobs can say of their cluster. `seconds` and `users` are of the scored ones."""
 
     jobs: int
     scored: int
@@ -123,6 +128,8 @@ class Sample(NamedTuple):
     users: int
     scored_share: float
     """Of the memory-hours asked."""
+    left_out_share: float
+    """Of the core-hours of all the jobs: the part that the nodes could not run."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +188,8 @@ def report_on(
     size_mb = decided.loc[scored.index, "size_mb"]
     costs = _costs(scored, size_mb, scored["grows"])
     simulated = ours.jobs.loc[costs.index.intersection(ours.jobs.index)]
-    simulated["given"] = simulated["given_mb_s"] * scored["nodes"] / MB_SECONDS_A_GB_HOUR
+    nodes = scored.loc[simulated.index, "nodes"]
+    simulated["given"] = simulated["given_mb_s"] * nodes / MB_SECONDS_A_GB_HOUR
     for name in ("given", "cut", "grew", "delayed", "killed", "given_back"):
         costs.loc[simulated.index, name] = simulated[name]
     left_alone = [
@@ -194,7 +202,7 @@ def report_on(
         workload,
         settings,
         at,
-        _sample(table),
+        _sample(table, jobs.index),
         _queue_figures(submissions, stock, ours),
         costs,
         ReplayScore.of(costs),
@@ -227,7 +235,8 @@ def _costs(jobs: pd.DataFrame, size_mb: pd.Series, grows: pd.Series | bool) -> p
     )
 
 
-def _sample(table: pd.DataFrame) -> Sample:
+def _sample(table: pd.DataFrame, queued: pd.Index) -> Sample:
+    core_s = (table["cpus"] * table["seconds"] * table["nodes"])[table["ran"]]
     asked = (table["asked_mb"] * table["seconds"] * table["nodes"])[table["ran"]]
     scored = table.loc[table["is_scored"], ["start", "end", "user"]]
     return Sample(
@@ -236,6 +245,7 @@ def _sample(table: pd.DataFrame) -> Sample:
         scored["end"].quantile(0.99, "higher") - scored["start"].quantile(0.01, "lower"),
         scored["user"].nunique(),
         share(asked[scored.index].sum(), asked.sum()),
+        share(core_s.drop(queued).sum(), core_s.sum()),
     )
 
 

@@ -8,7 +8,13 @@ from typing import Any
 from slurm_plugins.report.figures import share
 from slurm_plugins.report.plain_text import amount, counted, dates, percent
 from slurm_plugins.report.replay import QueueFigures, ReplayReport, ReplayScore, Waits
-from slurm_plugins.report.replay_verdict import LACKS, duration, is_too_small, verdict_on
+from slurm_plugins.report.replay_verdict import (
+    LACKS,
+    duration,
+    is_in_doubt,
+    is_too_small,
+    verdict_on,
+)
 from slurm_plugins.report.table import aligned
 from slurm_plugins.simulation.cluster import Cluster
 from slurm_plugins.simulation.gauges import FullQueue
@@ -35,8 +41,8 @@ def queue_rows(queue: QueueFigures) -> list[tuple[str, ...]]:
     }
     full: dict[str, Callable[[FullQueue], str]] = {
         "Time with a full queue": lambda one: duration(one.seconds),
-        "Core-hours of work an hour then": lambda one: amount(
-            share(one.working_core_s, one.seconds)
+        "Core-hours of work an hour then": lambda one: (
+            amount(one.working_core_s / one.seconds) if one.seconds else "-"
         ),
         "Share of cores at work then": lambda one: (
             f"{one.working_core_s / one.core_s:.0%}" if one.core_s else "-"
@@ -67,7 +73,12 @@ def lack_shares(queue: QueueFigures) -> dict[str, float]:
 
 def lacks(queue: QueueFigures) -> str:
     shares = [f"{LACKS[lack]} {part:.0%}" for lack, part in lack_shares(queue).items() if part]
-    return f"As asked, queued jobs lacked: {', '.join(shares)}." if shares else "No job queued."
+    if not shares:
+        return "No job queued."
+    lacked = f"As asked, queued jobs lacked: {', '.join(shares)}."
+    if not queue.stranded_share:
+        return lacked
+    return f"{lacked} Memory stranded {100 * queue.stranded_share:,.1f} cores for each 100 at work."
 
 
 def memory_rows(score: ReplayScore) -> list[tuple[str, str]]:
@@ -93,7 +104,7 @@ def as_text(report: ReplayReport) -> Iterator[str]:
     headings = [("", "", "Simulated,", "Simulated,"), ("", "Recorded", "as asked", "with slurmfit")]
     yield from aligned([*headings, *queue_rows(queue)], "<>>>")
     yield f"\n{lacks(queue)}"
-    if queue.cluster.source != "guessed":
+    if not is_in_doubt(report):
         yield f"The gain is worth {nodes_worth(queue)}: {work_gain(queue)}."
     yield (
         f"\nFor the {counted(total.jobs, 'job')} that completed and were measured, sized at "

@@ -20,6 +20,11 @@ LEAST_QUEUED = 0.05
 STRANDED, SOME_STRANDED, LARGE_WAIT_CUT = 0.05, 0.01, 0.2
 # A gain is worth having from either of these.
 WORK_GAIN, WAIT_CUT = 0.03, 0.1
+LEAST_WAIT_CUT = 0.01
+# Below this share of the time in the queue, jobs are said not to wait for memory.
+SOME_LACK = 0.1
+# The nodes are not those of these jobs if they could not run this share of the core-hours.
+MOST_LEFT_OUT = 0.1
 # The simulated mean wait is far off if it differs from the record by this factor and this much.
 FAR_OFF, FAR_OFF_S = 2, 60
 LEFT_OUT_NAMED = 3
@@ -52,14 +57,14 @@ def is_too_small(report: ReplayReport) -> bool:
 def verdict_on(report: ReplayReport) -> ReplayVerdict:
     queue, sample, total = report.queue, report.sample, report.default_rules
     lack, source = _lack(queue), queue.cluster.source
-    gains = lack == "memory" and (queue.work_gain >= WORK_GAIN or queue.wait_cut >= WAIT_CUT)
-    gains = gains and queue.wait_cut > 0
+    is_large = queue.work_gain >= WORK_GAIN or queue.wait_cut >= WAIT_CUT
+    gains = is_large if _strands_cores(queue) else queue.wait_cut >= LARGE_WAIT_CUT
+    gains = gains and lack == "memory" and queue.wait_cut >= LEAST_WAIT_CUT
     finding, caveats = _finding(queue, lack, gains), list(_caveats(report))
-    if source == "guessed":
+    remedy = "Give the real nodes with --nodes before you decide."
+    if doubt := _doubt(report):
         saving = less_memory(share(total.saved, total.asked))
-        finding = (
-            f"These jobs would have booked {saving}. Their nodes are unknown, and so is the gain."
-        )
+        finding, remedy = f"These jobs would have booked {saving}. {doubt[0]}", doubt[1] or remedy
     if is_too_small(report):
         size = f"{counted(sample.scored, 'measured job')} of {counted(sample.users, 'user')}"
         headline = f"This sample is too small to judge by: {size}, in {duration(sample.seconds)}."
@@ -67,24 +72,57 @@ def verdict_on(report: ReplayReport) -> ReplayVerdict:
         return ReplayVerdict(
             headline, "unclear", advice, [f"In this sample: {finding}", *caveats], lack
         )
-    if source == "guessed" or (source == "inferred" and not gains):
-        advice = "Give the real nodes with --nodes before you decide."
-        return ReplayVerdict(finding, "unclear", advice, caveats, lack)
+    if doubt or (source == "inferred" and not gains):
+        return ReplayVerdict(finding, "unclear", remedy, caveats, lack)
     if gains:
         advice = "Worth installing. It starts in observe mode, which changes no job."
         return ReplayVerdict(finding, "yes", advice, caveats, lack)
-    advice = f"Not worth installing to shorten the queue.{_why_not(report) * (lack == 'memory')}"
+    why = _why_not(report) if lack == "memory" and _strands_cores(queue) else ""
+    advice = f"Not worth installing to shorten the queue.{why}"
     return ReplayVerdict(finding, "no", advice, caveats, lack)
 
 
+def is_in_doubt(report: ReplayReport) -> bool:
+    return _doubt(report) is not None
+
+
+def _doubt(report: ReplayReport) -> tuple[str, str | None] | None:
+    """Why the simulated queue is no ground for advice, and any remedy other than --nodes."""
+    queue = report.queue
+    if missing := " or ".join(report.workload.missing):
+        remedy = "Save the jobs with Submit and AllocTRES before you decide."
+        return f"The file has no {missing}, so the gain is unknown.", remedy
+    if queue.cluster.source == "guessed":
+        return "Their nodes are unknown, and so is the gain.", None
+    if report.sample.left_out_share > MOST_LEFT_OUT:
+        part = f"{report.sample.left_out_share:.0%}"
+        remedy = "Give all the nodes that ran these jobs with --nodes before you decide."
+        return f"These nodes could not run {part} of their work, so the gain is unknown.", remedy
+    if _fits_poorly(queue):
+        remedy = (
+            "Check that these are the nodes that ran the jobs, and that no user's jobs are "
+            "missing. If both hold, a replay cannot judge this cluster."
+        )
+        why = "The simulated waits do not match the record, so the gain is unknown."
+        return why, remedy if queue.cluster.source == "given" else None
+    return None
+
+
+def _fits_poorly(queue: QueueFigures) -> bool:
+    low, high = sorted((queue.recorded.mean_s, queue.stock.mean_s))
+    return high > max(FAR_OFF * low, low + FAR_OFF_S)
+
+
+def _strands_cores(queue: QueueFigures) -> bool:
+    return queue.stranded_share >= (SOME_STRANDED if queue.wait_cut >= LARGE_WAIT_CUT else STRANDED)
+
+
 def _lack(queue: QueueFigures) -> str:
-    full = queue.stock_full
     if queue.queued_share < LEAST_QUEUED:
         return "nothing"
-    stranded = share(full.stranded_core_s, full.working_core_s)
-    if stranded >= (SOME_STRANDED if queue.wait_cut >= LARGE_WAIT_CUT else STRANDED):
+    if _strands_cores(queue):
         return "memory"
-    return max(("cores", "gpus"), key=full.waited_s.__getitem__)
+    return max(("cores", "gpus", "memory"), key=queue.stock_full.waited_s.__getitem__)
 
 
 def _finding(queue: QueueFigures, lack: str, gains: bool) -> str:
@@ -93,10 +131,15 @@ def _finding(queue: QueueFigures, lack: str, gains: bool) -> str:
     if gains:
         cut = f"{min(queue.wait_cut, 0.99):.0%}"
         return f"{jobs} wait for memory. With slurmfit, they would have waited {cut} less."
-    if lack == "memory":
+    if lack == "memory" and _strands_cores(queue):
         return f"{jobs} wait for memory, but slurmfit would gain little."
+    if lack == "memory":
+        return f"{jobs} wait for memory, but it idles few cores, so slurmfit would gain little."
     if lack == "nothing":
         return f"{jobs} seldom wait for memory or for cores, so slurmfit would gain little."
+    waited_s = queue.stock_full.waited_s
+    if share(waited_s["memory"], sum(waited_s.values())) >= SOME_LACK:
+        return f"{jobs} wait more for {LACKS[lack]} than for memory, so slurmfit would gain little."
     return f"{jobs} wait for {LACKS[lack]}, not for memory, so slurmfit would gain little."
 
 
@@ -135,8 +178,7 @@ def _caveats(report: ReplayReport) -> Iterator[str]:
             f"Left out of the queue: {counted(left_out, 'job')} that these nodes could not run "
             f"(partition {names})."
         )
-    low, high = sorted((queue.recorded.mean_s, queue.stock.mean_s))
-    if high > max(FAR_OFF * low, low + FAR_OFF_S) and queue.cluster.source != "guessed":
+    if _fits_poorly(queue) and queue.cluster.source != "guessed":
         yield (
             f"The model fits this cluster poorly: its mean wait is {duration(queue.stock.mean_s)}, "
             f"and the recorded one is {duration(queue.recorded.mean_s)}."

@@ -58,6 +58,8 @@ class Workload:
     table: pd.DataFrame
     """`cpus`, `gpus` and all sizes are for each node. `recorded_mb` is what Slurm did book, and
     `scheduled_mb` is the request, or 0 where Slurm does not schedule memory."""
+    missing: list[str]
+    """What the queue depends on, and no job's record has."""
 
     @classmethod
     def of(
@@ -72,14 +74,16 @@ class Workload:
             values = (
                 job,
                 rules.verdict(attempt if job is attempt.job else replace(attempt, job=job)),
-                attempt.alloc_cpus or job.given_cpus or job.cpus or 1,
+                attempt.alloc_cpus or job.given_cpus or job.cpus or 0,
                 _checked(attempt.node_list, job.nodes or 1),
             )
             row = rows.setdefault((job.job_id, job.start), len(rows))
             for column, value in zip(columns, values, strict=True):
                 column[row : row + 1] = [value]
         jobs, verdicts, cpus, node_lists = columns
+        missing = [] if any(cpus) else ["CPU counts"]
         if jobs and not any(job.submit for job in jobs):
+            missing.append("submit times")
             remarks.note("without submit times, each job is sized as it starts")
             for row, job in enumerate(jobs):
                 jobs[row] = replace(job, submit=job.start)
@@ -93,7 +97,7 @@ class Workload:
         is_scheduled = table["partition"].map(rules.schedules_memory).astype(bool)
         table["scheduled_mb"] = table["asked_mb"] * is_scheduled
         table["recorded_mb"] *= is_scheduled
-        return cls(name, remarks, jobs, verdicts, rows, table)
+        return cls(name, remarks, jobs, verdicts, rows, table, missing)
 
     def row_of(self, job: Job) -> int:
         return self.rows[job.job_id, job.start]

@@ -34,7 +34,7 @@ def decisions(
     @lru_cache(REQUESTS_KEPT)
     def nodes_for(partition: str | None, asked_mb: float | None) -> FullNodes:
         """Of the partition's middle size, among those that could hold the request."""
-        if cluster.source == "guessed":  # that guess was made from all the jobs
+        if cluster.source != "given":  # such nodes were worked out from later jobs too
             return by_size(None)
         able = cluster.able(members(partition or ""), 0, int(asked_mb or 0), 0)
         sizes = np.sort(cluster.sizes[1, able])

@@ -10,7 +10,7 @@ from slurm_plugins.slurm.site import Site, site_from
 
 SINFO_OPTIONS = ("--all", "--Node", "--format=%N|%R|%c|%m|%G|%T|%h")
 SINFO_COMMAND = "sinfo -aN -o '%N|%R|%c|%m|%G|%T|%h' > nodes.txt"
-MOST_NODES = 20_000
+MOST_NODES, MOST_PARTITIONS = 20_000, 2000
 # Each mention of a node counts, as in each of its partitions.
 MOST_MENTIONS = 50 * MOST_NODES
 # The settings that decide what may be cut, and what we assume where no file shows them.
@@ -49,10 +49,25 @@ class Records:
         if not _HOST_LIST.fullmatch(host_list):
             raise ValueError(f"{host_list!r:.60} is not a whole list of hosts")
         count = host_count(host_list) or 0
-        self._mentions += abs(count)
-        if max(count, len(self.nodes)) > MOST_NODES or self._mentions > MOST_MENTIONS:
-            raise ValueError(f"a replay takes at most {MOST_NODES:,} nodes")
+        self._count(abs(count))
         return hosts_in(host_list) if count > 0 else []
+
+    def all_names(self) -> list[str]:
+        self._count(len(self.nodes))
+        return list(self.nodes)
+
+    def _count(self, mentions: int) -> None:
+        self._mentions += mentions
+        if max(mentions, len(self.nodes)) > MOST_NODES:
+            raise ValueError(f"a replay takes at most {MOST_NODES:,} nodes")
+        if self._mentions > MOST_MENTIONS:
+            raise ValueError(f"nodes are named over {MOST_MENTIONS:,} times, too many for a replay")
+
+    def partition(self, name: str) -> dict[str, str]:
+        values = self.partitions.setdefault(name, {})
+        if len(self.partitions) > MOST_PARTITIONS:
+            raise ValueError(f"a replay takes at most {MOST_PARTITIONS:,} partitions")
+        return values
 
     def add_nodes(self, host_list: str, values: dict[str, str], partitions: str = "") -> None:
         for key in values.keys() & {"RealMemory", "MemSpecLimit", "CPUTot", "CPUEfctv"}:
@@ -63,13 +78,14 @@ class Records:
             raise ValueError(f"{values['Gres']!r:.60} has no count of GPUs; it may be cut short")
         names = [name for name in partitions.split(",") if name]
         for name in names:
-            self.partitions.setdefault(name, {})
+            self.partition(name)
         for host in self.names_in(host_list):
             self.nodes.setdefault(host, {}).update(values)
             self.members[host].update(names)
 
     def site(self) -> Site:
         """With no partition at all, any job may use any node."""
+        self._count(0)
         sized = {
             name: values | {"NodeName": name, "Partitions": ",".join(sorted(self.members[name]))}
             for name, values in self.nodes.items()

@@ -36,7 +36,8 @@ class SettingsReader:
             self.end_record()
             self._shown = kind, values
         elif self._shown and not _LINE_OF_CONFIG.match(line) and self._goes_on(kind):
-            self._shown = self._shown[0], values | self._shown[1]
+            for key, value in values.items():
+                self._shown[1].setdefault(key, value)
         else:
             self.end_record()
             self._records.settings |= {_SETTINGS[k]: v for k, v in pairs if k in _SETTINGS}
@@ -51,7 +52,7 @@ class SettingsReader:
     def _goes_on(self, first_key: str) -> bool:
         """In slurm.conf a record is one line. The second lines of scontrol's begin like this."""
         assert self._shown
-        return bool({"cpualloc", "allowgroups"} & {first_key, *self._shown[1]})
+        return any(key == first_key or key in self._shown[1] for key in ("cpualloc", "allowgroups"))
 
     def end_record(self) -> None:
         if not self._shown:
@@ -67,7 +68,7 @@ class SettingsReader:
         else:
             values = self._defaults[kind] | values
             values.setdefault("oversubscribe", values.get("shared", ""))
-            self._records.partitions.setdefault(name, {}).update(_only(_PARTITION_KEYS, values))
+            self._records.partition(name).update(_only(_PARTITION_KEYS, values))
             self._partition_nodes[name] = values.get("nodes", "").replace("(null)", "")
 
     def _add_nodes(self, names: str, values: dict[str, str]) -> None:
@@ -84,7 +85,7 @@ class SettingsReader:
 
     def _hosts_of(self, nodes: str) -> list[str]:
         if nodes.upper() == "ALL":
-            return list(self._records.nodes)
+            return self._records.all_names()
         hosts: list[str] = []
         for name in self._records.names_in(nodes):
             if node_set := self._node_sets.get(name):
@@ -92,8 +93,10 @@ class SettingsReader:
                     node_set.get("nodes", ""),
                     *self._features.get(node_set.get("feature", "?"), []),
                 ]
-                is_all = lists[0].upper() == "ALL"
-                hosts += self._records.nodes if is_all else self._records.names_in(",".join(lists))
+                if lists[0].upper() == "ALL":
+                    hosts += self._records.all_names()
+                else:
+                    hosts += self._records.names_in(",".join(lists))
             else:
                 hosts.append(name)
         return hosts

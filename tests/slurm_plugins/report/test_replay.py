@@ -9,7 +9,7 @@ from benchmarks import traces
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.past_submission import DefaultRules
 from slurm_plugins.report.replay_page import replay_page
-from slurm_plugins.report.replay_text import as_json, as_text
+from slurm_plugins.report.replay_text import as_json, as_text, queue_rows
 from slurm_plugins.report.replay_verdict import duration, verdict_on
 from slurm_plugins.slurm.accounting import Attempt
 from tests.slurm_plugins.simulation.replays import GB, HOUR_S, T0, job, report_of, site
@@ -157,6 +157,41 @@ def test_a_narrow_sample_missing_nodes_and_a_poor_fit_are_named():
     assert "it covers only 2 users and only 2.8 days" in caveats
     assert "1 job that these nodes could not run (partition old)" in caveats
     assert "its mean wait is 4.1 days, and the recorded one is 33 h" in caveats
+
+
+@pytest.mark.parametrize(
+    ("jobs", "words"),
+    [
+        (backlog(12), "do not match the record"),
+        ([*backlog(4), job(900, at=0, hours=200, partition="old")], "could not run 20% of"),
+        ([replace(one, job=replace(one.job, submit=None)) for one in backlog(4)], "no submit"),
+        (backlog(4, cpus=None), "no CPU counts"),
+    ],
+    ids=["poor fit", "missing nodes", "no submit times", "no CPUs"],
+)
+def test_a_queue_that_cannot_be_trusted_gives_no_advice_and_no_gain(jobs, words):
+    report = report_of(jobs, 3 * GB, NODE)
+    verdict = verdict_on(report)
+    assert (verdict.install, words in verdict.headline) == ("unclear", True)
+    assert "gain is worth" not in "".join([*as_text(report), replay_page(report)])
+
+
+def test_the_finding_agrees_with_what_the_jobs_lacked():
+    report = report_of(backlog(32, jobs=1600), 3 * GB, site((33, 256, 0)))
+    text = "\n".join(as_text(report))
+    assert text.startswith("Jobs here wait for memory, but it idles few cores, so slurmfit would")
+    assert "lacked: memory 100%. Memory stranded 3.1 cores for each 100 at work." in text
+    assert verdict_on(report).install == "no"
+
+
+def test_no_rate_of_work_is_given_for_a_queue_that_was_never_full():
+    rows = {name: cells for name, *cells in queue_rows(report_of([job()], GB, NODE).queue)}
+    assert rows["Core-hours of work an hour then"] == ["", "-", "-"]
+
+
+def test_the_nodes_may_fit_none_of_the_measured_jobs():
+    report = report_of([job(partition="old"), job(1, state="FAILED")], 3 * GB, NODE)
+    assert (report.default_rules.given, report.queue.left_out) == (3, {"old": 1})
 
 
 def test_durations_have_two_or_three_digits():

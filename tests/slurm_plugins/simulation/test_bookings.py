@@ -15,9 +15,11 @@ def sizes_of(jobs, on=None):
     return [one.estimate.size_mb for one in decisions(workload.jobs, workload.verdict_of, *on)]
 
 
-def test_later_jobs_change_no_earlier_decision():
-    first = [job(n, peak_mem_mb=2 * GB + 90 * (n % 7)) for n in range(40)]
-    later = [job(n, hours=99, req_mem_mb=900 * GB, peak_mem_mb=800 * GB) for n in range(40, 45)]
+@pytest.mark.parametrize("hosts", ["", "n1"], ids=["guessed nodes", "inferred nodes"])
+def test_later_jobs_change_no_earlier_decision(hosts):
+    first = [job(n, hosts=hosts, peak_mem_mb=2 * GB + 90 * (n % 7)) for n in range(40)]
+    large = {"req_mem_mb": 900 * GB, "peak_mem_mb": 800 * GB}
+    later = [job(n, hours=99, hosts=hosts, **large) for n in range(40, 45)]
     sizes = sizes_of(first)
     assert sizes[-1] < 8 * GB
     assert sizes_of(first + later)[:40] == sizes

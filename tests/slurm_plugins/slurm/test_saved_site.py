@@ -130,6 +130,18 @@ def test_the_sites_settings_decide_what_is_left_alone(read, setting, reason):
         (PIPED.replace("|32|", "|"), "line 2: 4 cells for 5 columns"),
         (f"{CONF}PartitionName=x Nodes=lost", "it lacks the size of node lost"),
         ("NodeName=n[1-99999999][1-99999999] CPUs=1", "at most 20,000 nodes"),
+        ("NodeName=a[1-10001] CPUs=1\nNodeName=b[1-10000] CPUs=1", "at most 20,000 nodes"),
+        pytest.param(
+            "NodeName=n[1-1000]\n"
+            + "".join(f"PartitionName=p{n} Nodes=ALL\n" for n in range(1001)),
+            "named over 1,000,000 times",
+            id="mentions",
+        ),
+        pytest.param(
+            CONF + "".join(f"PartitionName=p{n}\n" for n in range(2001)),
+            "at most 2,000 partitions",
+            id="partitions",
+        ),
         pytest.param(gzip.compress(b"\n" * 700_000, mtime=0), "over 600,000 lines", id="lines"),
     ],
 )
