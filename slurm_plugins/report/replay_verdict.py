@@ -25,6 +25,8 @@ LEAST_WAIT_CUT = 0.01
 SOME_LACK = 0.1
 # The nodes are not those of these jobs if they could not run this share of the core-hours.
 MOST_LEFT_OUT = 0.1
+# The reader is told if over this share of the recorded waiting was not for room.
+MOSTLY_HELD = 0.5
 # The simulated mean wait is far off if it differs from the record by this factor and this much.
 FAR_OFF, FAR_OFF_S = 2, 60
 LEFT_OUT_NAMED = 3
@@ -105,7 +107,15 @@ def _doubt(report: ReplayReport) -> tuple[str, str | None] | None:
         )
         why = "The simulated waits do not match the record, so the gain is unknown."
         return why, remedy if queue.cluster.source == "given" else None
+    if _is_mostly_held(queue) and report.sample.users < FEW_USERS and _lack(queue) == "nothing":
+        remedy = "Check that the file has all users' jobs before you decide."
+        return "They waited for something that the file does not show.", remedy
     return None
+
+
+def _is_mostly_held(queue: QueueFigures) -> bool:
+    is_long = queue.recorded.mean_s > FAR_OFF_S
+    return is_long and queue.held_share > MOSTLY_HELD and queue.cluster.source != "guessed"
 
 
 def _fits_poorly(queue: QueueFigures) -> bool:
@@ -177,6 +187,11 @@ def _caveats(report: ReplayReport) -> Iterator[str]:
         yield (
             f"Left out of the queue: {counted(left_out, 'job')} that these nodes could not run "
             f"(partition {names})."
+        )
+    if _is_mostly_held(queue):
+        yield (
+            f"{queue.held_share:.0%} of the recorded waiting happened beside plenty of room, as "
+            "for a dependency or a user's limit. slurmfit does not shorten such waits."
         )
     if _fits_poorly(queue) and queue.cluster.source != "guessed":
         yield (

@@ -166,8 +166,9 @@ def test_a_narrow_sample_missing_nodes_and_a_poor_fit_are_named():
         ([*backlog(4), job(900, at=0, hours=200, partition="old")], "could not run 20% of"),
         ([replace(one, job=replace(one.job, submit=None)) for one in backlog(4)], "no submit"),
         (backlog(4, cpus=None), "no CPU counts"),
+        (backlog(1, users=1), "something that the file does not show"),
     ],
-    ids=["poor fit", "missing nodes", "no submit times", "no CPUs"],
+    ids=["poor fit", "missing nodes", "no submit times", "no CPUs", "own jobs only"],
 )
 def test_a_queue_that_cannot_be_trusted_gives_no_advice_and_no_gain(jobs, words):
     report = report_of(jobs, 3 * GB, NODE)
@@ -187,6 +188,11 @@ def test_the_finding_agrees_with_what_the_jobs_lacked():
 def test_no_rate_of_work_is_given_for_a_queue_that_was_never_full():
     rows = {name: cells for name, *cells in queue_rows(report_of([job()], GB, NODE).queue)}
     assert rows["Core-hours of work an hour then"] == ["", "-", "-"]
+
+
+def test_long_waits_that_are_not_for_room_are_explained():
+    (caveat,) = verdict_on(report_of(backlog(1), 3 * GB, NODE)).caveats
+    assert caveat.startswith("100% of the recorded waiting happened beside plenty of room")
 
 
 def test_the_nodes_may_fit_none_of_the_measured_jobs():
