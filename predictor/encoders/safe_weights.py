@@ -70,7 +70,7 @@ def weights_digest(folder: Path) -> str:
 
 
 def _from_hub(name: str) -> Path:
-    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub import HfApi, snapshot_download
 
     if not name or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise PredictorError(f"encoder {name!r} is not a folder; check the path")
@@ -80,7 +80,7 @@ def _from_hub(name: str) -> Path:
         if any(Path(cached).rglob("*.safetensors")):
             return Path(cached)
     try:
-        model_info(repository, timeout=HUB_TIMEOUT_S)  # the download would wait for this for ever
+        HfApi().model_info(repository, timeout=HUB_TIMEOUT_S)  # the download sets no limit on this
         return Path(snapshot_download(repository, allow_patterns=_DOWNLOADED))
     except Exception as error:  # the HTTP client's errors have no base in common with the hub's
         raise PredictorError(

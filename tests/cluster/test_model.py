@@ -16,6 +16,7 @@ OPTIONS = ("--hold", "--job-name=job.sh", "--mem=8000")
 
 @pytest.fixture(scope="module", autouse=True)
 def past(cluster):
+    cluster.configure(encoder="hashed")
     with History(cluster.folder / "slurmfit") as history:
         history.add(invented_jobs(800, ["user1", "user2"], int(time.time())))
 

@@ -120,7 +120,7 @@ def test_jobs_that_grow_are_booked_near_their_use_until_nodes_report_waits():
         ).T
 
     booked, used = later_half()
-    assert booked.sum() < 1.2 * used.sum()
+    assert booked.sum() < 1.25 * used.sum()
     booked_after_waits, _ = later_half(waits=waits_if_short)
     assert (booked_after_waits < used).sum() < (booked < used).sum() / 2
 

@@ -19,6 +19,9 @@ GROWING_FOR_S = 5
 # for as long again.
 RISING_FOR_S = 5
 RISING_SHARE = 0.05
+# A job has levelled off as predicted if it uses this share of its booking, and has been free to
+# rise for this long without doing so.
+LEVEL_SHARE, LEVEL_FOR_S = 0.75, 0.5
 # A job's last peak stays booked this long, since many jobs rise and fall repeatedly.
 PEAK_KEPT_S = 60
 # A job needs more page cache if its backing is this full, and it re-reads this share of it within
@@ -54,6 +57,7 @@ class Demand:
     _rising_from: int = 0
     _rising_since: float = 0
     _rising_until: float = 0
+    _level_since: float = 0
     _peak: int = 0
     _peak_until: float = 0
     _refaulted: int = 0
@@ -75,6 +79,8 @@ class Demand:
             self._ahead = max(ahead, self._ahead * self.is_growing(now))
             self._ahead_until = now + GROWING_FOR_S
         self._take_rise(usage.used - rise, now)
+        if self.is_blocked(backed):
+            self._level_since = now
         self._take_refaults(usage, backed, now)
 
     def slack(self, backed: int) -> int:
@@ -93,6 +99,10 @@ class Demand:
 
     def is_rising(self, now: float) -> bool:
         return now < self._rising_until
+
+    def is_level(self, now: float) -> bool:
+        is_as_predicted = LEVEL_SHARE * self.booked <= self.used < self.booked
+        return is_as_predicted and now >= self._level_since + LEVEL_FOR_S
 
     def least(self, backed: int) -> int:
         """The backing that the job needs in order to keep running."""
@@ -119,7 +129,7 @@ class Demand:
             self._rising_from, self._rising_since = before, now
         if self.used - self._rising_from > RISING_SHARE * self.booked:
             self._rising_from, self._rising_since = self.used, now
-            self._rising_until = now + RISING_FOR_S
+            self._rising_until, self._level_since = now + RISING_FOR_S, now
 
     def _take_refaults(self, usage: MemoryUsage, backed: int, now: float) -> None:
         is_full = usage.used + usage.cache > FULL_SHARE * backed

@@ -104,7 +104,7 @@ class GrowingJob:
             beyond = max(min(demand.used, note.request_mb) - note.booked_mb, 0)
             return MemoryClaim(0, beyond, beyond, beyond, beyond, beyond)
         needs = demand.used * bool(backed), demand.least(backed), demand.wanted(backed, now)
-        trend = demand.is_growing(now), demand.is_rising(now)
+        trend = demand.is_growing(now), demand.is_rising(now), demand.is_level(now)
         return MemoryClaim(note.booked_mb, note.request_mb, backed, *needs, *trend)
 
     def back_with(self, backed_mb: int, now: float) -> None:

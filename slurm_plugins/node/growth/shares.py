@@ -23,6 +23,8 @@ class MemoryClaim(NamedTuple):
     """It is near its backing, and has been rising or waiting."""
     is_rising: bool = False
     """It is gaining memory fast, however far from its backing."""
+    is_level: bool = False
+    """It has stopped rising a little below its booking."""
 
     @property
     def taken(self) -> int:
@@ -62,8 +64,11 @@ def _share_out(claims: Sequence[MemoryClaim], pool: int, node: int) -> list[int]
     wanted = [max(claim.wanted, claim.taken) for claim in claims]
     ample = [max(claim.booked, size) for claim, size in zip(claims, wanted, strict=True)]
     shares = [claim.taken for claim in claims]
-    # If no job is rising or over its booking, all of them may well stay inside their bookings.
-    may_outgrow = any(claim.is_rising or claim.least > claim.booked for claim in claims)
+    # A rising job may well stay inside its booking, if one with the same sizes has.
+    fitting = {(claim.booked, claim.request) for claim in claims if claim.is_level}
+    may_outgrow = any(
+        c.least > c.booked or (c.is_rising and (c.booked, c.request) not in fitting) for c in claims
+    )
     first, kept = _first_to_finish(claims, pool) if may_outgrow else (0, 0)
     is_crowded = kept and sum(ample) - ample[first] + kept > pool
     if sum(ample) <= pool and not is_crowded and is_safe(claims, ample, node):

@@ -4,12 +4,13 @@ import json
 
 import pytest
 
-from predictor import History
+from predictor import History, encoder_choice
 from tests.predictor.workloads import pipeline
 
 
 @pytest.mark.slow
-def test_train_list_and_roll_back(sfit, tmp_path):
+def test_train_list_and_roll_back(sfit, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoder_choice, "has_extra", lambda: False)
     with History(tmp_path / "state") as history:
         history.add(pipeline(20))
         assert json.loads(sfit("train", "--json").stdout)["jobs"] == 20

@@ -33,6 +33,18 @@ def test_siblings_that_rise_together_leave_one_of_them_room_to_finish():
     assert share_out([claim(200, 256, request=900), *held_up], pool=2048, node=16000) == [256] * 8
 
 
+def test_once_one_sibling_has_levelled_off_inside_its_booking_the_others_get_theirs():
+    demand = Demand(booked=256, request=900, margin=16)
+    demand.take(MemoryUsage(200), 256, now=10)
+    assert (demand.is_level(now=10.1), demand.is_level(now=11)) == (False, True)
+    first = claim(200, 256, request=900)._replace(is_rising=True)
+    held_up = [
+        claim(120, 400, request=900, backed=144, is_growing=True)._replace(is_rising=True)
+    ] * 7
+    assert min(share_out([first, *held_up], pool=2048, node=16000)) < 200
+    assert share_out([first._replace(is_level=True), *held_up], pool=2048, node=16000) == [256] * 8
+
+
 def test_no_job_gets_what_another_would_need_to_finish():
     claims = [claim(1000, 2000, backed=1024, request=3000)] * 2
     shares = share_out(claims, pool=4000, node=4000)
