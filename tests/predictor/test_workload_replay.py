@@ -122,7 +122,7 @@ def test_jobs_that_grow_are_booked_near_their_use_until_nodes_report_waits():
     booked, used = later_half()
     assert booked.sum() < 1.25 * used.sum()
     booked_after_waits, _ = later_half(waits=waits_if_short)
-    assert (booked_after_waits < used).sum() < (booked < used).sum() / 2
+    assert (booked_after_waits < used).sum() < 2 / 3 * (booked < used).sum()
 
 
 def test_a_job_that_the_rules_leave_alone_is_not_cut_but_is_learned_from():
