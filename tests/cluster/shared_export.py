@@ -107,6 +107,11 @@ class Work:
         raw_id = self.cluster.show(job_id, "JobID")
         until(is_stored)
 
+    def known_as_unsaved(self, job_id):
+        """The agent tells the service a moment after the job's start."""
+        marks = f"ls /run/slurmfit/submit.sock.unsaved/{job_id}.*"
+        until(lambda: self.cluster.call("sh", "-c", marks, user="root").stdout)
+
     def staged(self, job_id):
         """The role of each directory that it had a copy of."""
         rows = self.cluster.explain(job_id)["staged"]

@@ -65,6 +65,7 @@ def test_a_stopped_jobs_files_are_saved_without_holding_up_the_node(cluster, wor
     job_id = work.sbatch(body, "--stage-out=out", "-wn1")
     with work.paused():
         until(lambda: any(work.backing.glob("out/.sfit-tmp-*")))
+        work.known_as_unsaved(job_id)
         cluster.run(*ending.split(), job_id)
         assert cluster.finish(cluster.sbatch("-wn1", "--wrap=true")) == "COMPLETED"
     assert not (work.backing / "out/big").exists()

@@ -2,7 +2,7 @@
 
 import sqlite3
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
@@ -24,12 +24,6 @@ def start_one_that_saves_when_stopped(work):
     job_id = work.sbatch(f"trap '{save}; exit 1' TERM; pause", "--stage-out=out", "-Jchain", "-wn1")
     until(work.gate.exists)
     return job_id
-
-
-def is_known_as_unsaved(cluster, job_id):
-    """The agent tells the service a moment after the job's start."""
-    with closing(sqlite3.connect(cluster.state_dir / "staging.db")) as database:
-        return database.execute("SELECT 1 FROM unsaved WHERE job_id = ?", (job_id,)).fetchone()
 
 
 @pytest.mark.skipif(not NFS, reason="needs the guest; run `make test-nfs`")
@@ -81,7 +75,7 @@ def test_a_job_that_stages_a_stopped_ones_output_resumes_from_its_last_checkpoin
 def test_a_singleton_waits_for_the_files_of_a_job_that_is_stopped(cluster, work):
     """Slurm starts it without waiting for the first one's epilog."""
     first = start_one_that_saves_when_stopped(work)
-    until(lambda: is_known_as_unsaved(cluster, first))
+    work.known_as_unsaved(first)
     second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", "-dsingleton")
     cluster.run("scancel", first)
     until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{second}.out", ""))
@@ -96,7 +90,7 @@ def is_saving(work):
 
 def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not(cluster, work):
     first = start_one_that_saves_when_stopped(work)
-    until(lambda: is_known_as_unsaved(cluster, first))
+    work.known_as_unsaved(first)
     cluster.run("scancel", first)
     until(lambda: is_saving(work))
     assert cluster.finish(cluster.sbatch("-wn1", "--wrap=true")) == "COMPLETED"
