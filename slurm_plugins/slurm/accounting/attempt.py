@@ -10,7 +10,7 @@ from predictor.quick_records import quick
 from slurm_plugins.slurm import holders
 from slurm_plugins.slurm.accounting import cells
 from slurm_plugins.slurm.accounting.cells import ReadTime, Row
-from slurm_plugins.slurm.accounting.steps import OOM_EXIT_CODE, Allocation, Step
+from slurm_plugins.slurm.accounting.steps import OOM_EXIT_CODE, UNENDED_STATES, Allocation, Step
 from slurm_plugins.slurm.accounting.submit_line import SubmitLine, parse_submit_line
 from slurm_plugins.slurm.token import Token
 from slurm_plugins.slurm.workflows import with_task
@@ -19,7 +19,6 @@ ENDED_STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "REQUEUED", "RESIZING", "REVOKED", "TIMEOUT",
 )  # fmt: skip
-UNENDED_STATES = ("PENDING", "RUNNING", "SUSPENDED")
 STATES = (*ENDED_STATES, *UNENDED_STATES)
 
 
@@ -103,7 +102,7 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
     is_oom = (
         state == "OUT_OF_MEMORY"
         or OOM_EXIT_CODE in (row.get("ExitCode"), row.get("DerivedExitCode"))
-        or allocation.ran_out_of_memory()
+        or allocation.ran_out_of_memory
     )
     seems_oom = allocation.was_killed_when_full(peak_mb, limit_mb) and not _could_grow(row)
     job = _quick_job(
@@ -139,10 +138,10 @@ def attempt_from(row: Row, steps: Sequence[Step], read_time: ReadTime) -> Attemp
         mem_per_cpu=_is_per_cpu(row, line),
         alloc_cpus=cpus,
         peak_per_cpu_mb=allocation.peak_per_cpu_mb(peak_mb),
-        fewest_cpus_a_node=allocation.fewest_cpus_a_node(),
+        fewest_cpus_a_node=allocation.fewest_cpus_a_node,
         raw_id=int(raw_id) if (raw_id := row.get("JobIDRaw", "")).isdecimal() else None,
         node_list=row.get("NodeList", ""),
-        step_nodes=tuple([step.node_list for step in steps if step.name != "extern"]),
+        step_nodes=tuple(allocation.step_nodes),
         oom_is_inferred=seems_oom and not is_oom,
         is_batch=line.command == "sbatch" or allocation.batch is not None,
         submit_line=row.get("SubmitLine", ""),
@@ -216,7 +215,7 @@ def _time_limit_s(row: Row) -> int | None:
 
 def _is_settled(job: Job, line: SubmitLine, allocation: Allocation) -> bool:
     """Whether the record is final: the job has ended, and all its steps' rows have arrived."""
-    if job.state not in ENDED_STATES or any(step.is_running for step in allocation.steps):
+    if job.state not in ENDED_STATES or allocation.has_running_step:
         return False
     # When a short job's end overtakes its start, slurmdbd first writes a row with no name and
     # no script. That row may be in its owner's name or in root's.

@@ -97,17 +97,18 @@ def duration_s(text: str) -> int | None:
     match = _DURATION.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} is not a duration, [days-][hours:]minutes:seconds")
-    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    return _whole_seconds(*match.groups("0"))
+
+
+def _whole_seconds(days: str, hours: str, minutes: str, seconds: str) -> int:
+    return ((int(days) * 24 + int(hours)) * 60 + int(minutes)) * 60 + int(seconds)
 
 
 def cpu_s(text: str) -> float | None:
     """TotalCPU, which has a fraction below an hour. Zero means that none was recorded."""
     if not text or not (match := _DURATION.fullmatch(text)):
         return None
-    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-    fraction = float(f"0.{text.partition('.')[2]}")
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds + fraction or None
+    return _whole_seconds(*match.groups("0")) + float(f"0.{text.partition('.')[2]}") or None
 
 
 @_cached
@@ -119,9 +120,9 @@ def tres(text: str) -> Mapping[str, str]:
     return {name: amount for name, _, amount in pairs}
 
 
-def tres_used_mb(text: str, name: str = "mem") -> float | None:
+def tres_used_mb(text: str, key: str = ",mem=") -> float | None:
     """One size in a TRESUsage column, in lower case. These never repeat, so only that is read."""
-    return used_mb(f",{text}".partition(f",{name}=")[2].partition(",")[0])
+    return used_mb(f",{text}".partition(key)[2].partition(",")[0])
 
 
 def first_count(row: Row, *columns: str) -> int | None:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 from slurm_plugins.slurm.accounting import cells
@@ -16,6 +16,8 @@ LONGEST_UNSAMPLED_S = 60
 # `sacct --units` rounds, so a peak this near to the limit is at it.
 AT_THE_LIMIT = 0.98
 OOM_EXIT_CODE = "0:125"
+UNENDED_STATES = ("PENDING", "RUNNING", "SUSPENDED")
+GPU_MEMORY = ",gres/gpumem="
 # Signal 9. A spreadsheet takes 0:9 for a time of day, and saves it as 0:09.
 KILLED = (":9", ":09")
 
@@ -43,11 +45,6 @@ class Step:
     """The same for GPU memory. Each task's figure is a sum over its GPUs."""
     largest_gpu_task_mb: float | None = None
     lost_its_gpu_peak: bool = False
-
-    @property
-    def is_running(self) -> bool:
-        # Its End cannot tell: sacct prints the job's End for a step that has none yet.
-        return self.state in ("RUNNING", "SUSPENDED", "PENDING")
 
     @property
     def lost_its_peak(self) -> bool:
@@ -78,9 +75,9 @@ def step_from(row: Row, name: str, read_time: ReadTime) -> Step:
     )
     if "gpumem" in totals:  # Slurm has it from 23.02, and records 0 on MIG
         try:
-            step.all_gpus_mb = cells.tres_used_mb(totals, "gres/gpumem")
+            step.all_gpus_mb = cells.tres_used_mb(totals, GPU_MEMORY)
             largest = cell("TRESUsageInMax", "").lower()
-            step.largest_gpu_task_mb = cells.tres_used_mb(largest, "gres/gpumem")
+            step.largest_gpu_task_mb = cells.tres_used_mb(largest, GPU_MEMORY)
         except ValueError:  # where the driver has no figure, Slurm stores "infinite"
             step.lost_its_gpu_peak = True
     return step
@@ -94,21 +91,29 @@ def _held(alloc_tres: str) -> tuple[int | None, int | None, float | None]:
     return nodes, cpus, cells.limit_mb(held.get("mem", ""))
 
 
-@dataclass(slots=True)
 class Allocation:
     """One attempt's nodes and CPUs, and the steps that ran on them."""
 
-    nodes: int
-    cpus: int | None
-    steps: Sequence[Step]
-    batch: Step | None = field(default=None, init=False)
-    _measured: list[Step] = field(default_factory=list, init=False)
-    _lost_a_peak: bool = field(default=False, init=False)
-
-    def __post_init__(self) -> None:
-        for step in self.steps:
+    def __init__(self, nodes: int, cpus: int | None, steps: Sequence[Step]) -> None:
+        self.nodes, self.cpus, self.steps = nodes, cpus, steps
+        self.batch: Step | None = None
+        self.step_nodes: list[str] = []
+        """The host list of each step that runs something."""
+        self.fewest_cpus_a_node: float | None = None
+        """The fewest of any step. Under --mem-per-cpu, that step has the least memory."""
+        self.has_running_step = self.ran_out_of_memory = self._lost_a_peak = False
+        self._measured: list[Step] = []
+        for step in steps:
+            if step.name != "extern":
+                self.step_nodes.append(step.node_list)
+                if step.cpus and step.cpus / step.nodes < (self.fewest_cpus_a_node or math.inf):
+                    self.fewest_cpus_a_node = step.cpus / step.nodes
             if step.name == "batch" and not self.batch:
                 self.batch = step
+            # Its End cannot tell: sacct prints the job's End for a step that has none yet.
+            self.has_running_step |= step.state in UNENDED_STATES
+            if step.exit_code == OOM_EXIT_CODE or step.state.startswith("OUT_OF_ME"):
+                self.ran_out_of_memory = True
             if not step.largest_task_mb:
                 self._lost_a_peak |= step.lost_its_peak
             elif step.name != "extern" or step.largest_task_mb > IDLE_EXTERN_MB:
@@ -152,17 +157,6 @@ class Allocation:
         used = [step for step in self.steps if step.all_gpus_mb]
         return self._most_at_once(used, on_one_gpu) or None
 
-    def fewest_cpus_a_node(self) -> float | None:
-        """The fewest of any step. Under --mem-per-cpu, that step has the least memory."""
-        counts = [one.cpus / one.nodes for one in self.steps if one.cpus and one.name != "extern"]
-        return min(counts) if counts else None
-
-    def ran_out_of_memory(self) -> bool:
-        for step in self.steps:
-            if step.exit_code == OOM_EXIT_CODE or step.state.startswith("OUT_OF_ME"):
-                return True
-        return False
-
     def was_killed_when_full(self, peak_mb: float | None, limit_mb: float | None) -> bool:
         """OverMemoryKill leaves no trace but a SIGKILL from root."""
         for step in self.steps:
@@ -196,7 +190,7 @@ class Allocation:
         """An upper bound on what the step held on any one node."""
         tasks = step.tasks if step.nodes == 1 else self._most_tasks_on_a_node(step)
         bound = (step.largest_task_mb or 0) * tasks
-        return min(bound, step.all_tasks_mb or math.inf)
+        return step.all_tasks_mb if step.all_tasks_mb and step.all_tasks_mb < bound else bound
 
     def _most_tasks_on_a_node(self, step: Step) -> int:
         """Accounting has no task layout, but the batch step's CPUs show if it was uneven."""

@@ -5,8 +5,8 @@ in it reads as the script's name followed by arguments.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 # sbatch's options that take no value, or take one only after "=". All others take the next word.
 LONG_FLAGS = (
@@ -20,8 +20,7 @@ SHORT_FLAGS = "HkOQsvW"
 _ABRIDGED_FLAGS = {flag[:end] for flag in LONG_FLAGS for end in range(2, len(flag) + 1)}
 
 
-@dataclass(frozen=True, slots=True)
-class SubmitLine:
+class SubmitLine(NamedTuple):
     """The command that submitted a job, its long options, and the script's arguments."""
 
     command: str

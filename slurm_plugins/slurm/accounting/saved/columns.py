@@ -8,7 +8,7 @@ from slurm_plugins.slurm.accounting.live import COLUMNS
 
 DUMP_COMMAND = f"SLURM_TIME_FORMAT=%s sacct -aDP -S now-30days -o {','.join(COLUMNS)} > jobs.txt"
 
-JOB_ID = re.compile(r"\d+(_\d+|_\[[^|]*|\+\d+)?(\.(\d+|[A-Za-z]+)(\+\d+)?)?")
+JOB_ID = re.compile(r"\d++(?:_\d++|_\[[^|]*+|\+\d++)?+(?:\.(?:\d++|[A-Za-z]++)(?:\+\d++)?+)?+")
 _WORD = r"[^\s|]*"
 _NUMBER = r"(\d[\d.,-]*[KMGTP]?[nc?]?)?"
 _TIME = r"Unknown|None|[\w ,@]*\d[\w :./,+-]*"

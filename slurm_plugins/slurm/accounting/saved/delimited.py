@@ -76,6 +76,7 @@ class Delimited:
         gathered: list[Line] = []
         first: list[str] = []
         room, delimiter, width = 0, self._delimiter, len(self.names)
+        id_at, is_job_id, is_padded = self._id_at, JOB_ID.fullmatch, self._is_padded
         for line in lines:
             text = line[1]
             cells = split(text, delimiter) if '"' in text else text.split(delimiter)
@@ -84,7 +85,8 @@ class Delimited:
                 gathered.append(line)
                 room = room - len(text) if len(gathered) < MOST_LINES_A_ROW else 0
                 continue
-            if len(gathered) == 1 and self._is_plain(first):
+            is_whole = len(gathered) == 1 and len(first) == width and not is_padded
+            if is_whole and is_job_id(first[id_at]):  # nearly every row
                 yield gathered[0][0], self._row(first)
             else:
                 yield from self._rows_in(gathered, self._is_step_of(cells, first), remarks)

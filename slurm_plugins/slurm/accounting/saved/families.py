@@ -106,7 +106,7 @@ def _add(family: _Family, line: int, row: Row, read_time: ReadTime) -> None:
     elif family.rows and _has_usage(row) and not _has_usage(family.rows[-1][1]):
         family.steps.append((line, step_from(row, "0", read_time)))  # a spreadsheet's 123.0
     else:
-        if used_mb(row.get("MaxRSS", "")):  # a script folded the steps into their job's row
+        if (peak := row.get("MaxRSS")) and used_mb(peak):  # a script folded the steps into this row
             family.steps.append((line, step_from(row, "batch", read_time)))
         family.rows.append((line, row))
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from predictor import Job
 from predictor.records import KEYS, decode_record, from_record
-from slurm_plugins.slurm.accounting.attempt import UNENDED_STATES, Attempt
+from slurm_plugins.slurm.accounting.attempt import Attempt
 from slurm_plugins.slurm.accounting.saved.json_dump import TOO_MANY_VALUES
 from slurm_plugins.slurm.accounting.saved.remarks import Remarks
 from slurm_plugins.slurm.accounting.saved.size_limits import MOST_JSON_VALUES, json_values
 from slurm_plugins.slurm.accounting.saved.text import LONGEST_RECORD_CHARS, Lines, Unreadable
+from slurm_plugins.slurm.accounting.steps import UNENDED_STATES
 
 # Every stored peak says where it came from, and a record need not.
 UNNAMED_SOURCE = "import"

@@ -52,15 +52,22 @@ def time_reader(head: str, remarks: Remarks) -> ReadTime:
     orders, latest = _possible_orders(head, stated, horizon), horizon.timestamp()
     has_days = cache(partial(_DAYS_TO_THE_SECOND.search, head))
 
-    # Texts of ten digits compare as their numbers do.
-    first_unix, last_unix = "1000000000", "" if stated else f"{latest:.0f}"
+    # sacct's two usual forms are read first. Such texts compare as their times do.
+    last_unix, last_day = ("", "") if stated else (f"{latest:.0f}", f"{horizon:%Y-%m-%d}")
 
+    @lru_cache(maxsize=2**14)  # a job's steps, and an array's tasks, repeat its times
     def read_time(text: str) -> int | None:
-        if len(text) == 10 and first_unix <= text < last_unix and text.isdecimal():
+        if len(text) == 10 and "1" <= text < last_unix and text.isdecimal():
             return int(text)
+        if len(text) == 19 and "2" <= text < last_day and text[10::3] == "T::":
+            try:
+                unix_s = int(datetime.fromisoformat(text).timestamp())
+            except ValueError:
+                return read_any(text)
+            remarks.assumed_zone = time.tzname[0]
+            return unix_s
         return read_any(text)
 
-    @lru_cache(maxsize=4096)  # a job's steps, and an array's tasks, repeat its times
     def read_any(text: str) -> int | None:
         if text.lower() in UNKNOWN or text == "0":
             return None
