@@ -31,6 +31,9 @@ def status_of(command: Callable[[], int]) -> int:
     except (SfitError, StagingError, OSError) as error:
         say(cause(error))
         return 2
+    except MemoryError:
+        say("out of memory; raise the limit (ulimit -v, or the job's --mem), or give fewer jobs")
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status

@@ -164,12 +164,12 @@ def as_bytes(text: str) -> bytes:
 
 
 def _joined(file: Path, text: str) -> Iterator[ConfLine]:
-    first, joined = 0, ""
-    for number, physical in enumerate(text.split("\n")):
-        joined += COMMENT.sub("", physical).rstrip()
-        if joined.endswith("\\"):
-            joined = joined[:-1]
+    parts: list[str] = []
+    for end, physical in enumerate(text.split("\n"), 1):
+        part = COMMENT.sub("", physical).rstrip()
+        parts.append(part.removesuffix("\\"))
+        if part.endswith("\\"):
             continue
-        if joined.strip():
-            yield ConfLine(file, range(first, number + 1), joined)
-        first, joined = number + 1, ""
+        if (joined := "".join(parts)).strip():
+            yield ConfLine(file, range(end - len(parts), end), joined)
+        parts = []

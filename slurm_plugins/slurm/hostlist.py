@@ -1,18 +1,34 @@
 """Lists of hosts: Slurm's short form of them, and hosts that share a problem."""
 
+import math
 import re
 import zlib
+from collections.abc import Iterator
 from itertools import product
+
+_PATTERN = re.compile(r"(?:\[[^][]*+]|[^,[])++")
+_RANGES = re.compile(r"\[(.*?)]")
 
 
 def hosts_in(node_list: str) -> list[str]:
     """`a[08-10],b` is a08, a09, a10 and b."""
     hosts: list[str] = []
-    for pattern in re.findall(r"(?:\[[^]]*]|[^,[])+", node_list):
-        parts = re.split(r"\[(.*?)]", pattern)
+    for pattern in _PATTERN.findall(node_list):
+        parts = _RANGES.split(pattern)
         choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
         hosts += map("".join, product(*choices))
     return hosts
+
+
+def count(node_list: str) -> int:
+    """How many hosts it names, without listing them. Raises ValueError for a bad range."""
+    return sum(
+        math.prod(
+            sum(last - first + 1 for first, last, _ in _bounds(ranges))
+            for ranges in _RANGES.findall(pattern)
+        )
+        for pattern in _PATTERN.findall(node_list)
+    )
 
 
 def fingerprint(node_list: str) -> int:
@@ -29,9 +45,14 @@ def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
 
 
 def _numbers(ranges: str) -> list[str]:
-    bounds = (part.split("-") for part in ranges.split(","))
-    return [
-        f"{number:0{len(ends[0])}}"
-        for ends in bounds
-        for number in range(int(ends[0]), int(ends[-1]) + 1)
-    ]
+    bounds = _bounds(ranges)
+    return [f"{n:0{digits}}" for first, last, digits in bounds for n in range(first, last + 1)]
+
+
+def _bounds(ranges: str) -> Iterator[tuple[int, int, int]]:
+    """The first and last number of each range, and how many digits its names have."""
+    for ends in (part.split("-") for part in ranges.split(",")):
+        if not (ends[0].isdecimal() and ends[-1].isdecimal()):
+            raise ValueError(f"{ranges!r:.60} is not a range of hosts")
+        first, last = sorted((int(ends[0]), int(ends[-1])))
+        yield first, last, len(ends[0])

@@ -75,7 +75,7 @@ class Move:
                 (per, _from_hex(was), _from_hex(put)) for per, (was, put) in pairs.items()
             ),
             gpus=int(values.get("gpus", 1)),
-            minutes=int(values.get("minutes", 0)),
+            minutes=_number(values, "minutes", 2**32),
             stretched=int(values.get("stretched", 0)),
             apart=int(values.get("apart", 0)),
             unseen="unseen" in values,
@@ -128,8 +128,8 @@ class Token:
                 decision_id=values["id"],
                 state=State(values["state"]),
                 per=Per(values.get("per", Per.NODE)),
-                asked_mb=int(values.get("asked", 0)),
-                given_mb=int(values.get("given", 0)),
+                asked_mb=_number(values, "asked", 2**63),
+                given_mb=_number(values, "given", 2**63),
                 restarts=int(values.get("restarts", 0)),
                 held="held" in values,
                 late="late" in values,
@@ -165,6 +165,13 @@ class Token:
         """The comment with this token in place of its last one, and all else as it was."""
         old = list(PATTERN.finditer(admin_comment))[-1]
         return f"{admin_comment[: old.start()]}{self}{admin_comment[old.end() :]}"
+
+
+def _number(values: Mapping[str, str], key: str, most: int) -> int:
+    """`most` is what Slurm's own field can hold."""
+    if (number := int(values.get(key, 0))) > most:
+        raise ValueError(f"{key} is too large")
+    return number
 
 
 def _counts(**counts: int) -> str:

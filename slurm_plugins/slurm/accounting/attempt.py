@@ -82,6 +82,8 @@ def _request(node_list: str, *texts: str | None) -> _Request:
     row = {column: text or "" for column, text in zip(_REQUEST_COLUMNS, texts, strict=True)}
     held, asked = cells.tres(row["AllocTRES"]), cells.tres(row["ReqTRES"])
     nodes = _nodes(row, held, asked) or cells.host_count(node_list)
+    if nodes and nodes > cells.LARGEST_COUNT:
+        raise ValueError(f"{node_list!r} names more nodes than a job can have")
     cpus = cells.count(held.get("cpu", "")) or cells.first_count(row, "AllocCPUS", "NCPUS")
     asked_cpus = cells.first_count(row, "ReqCPUS") or cells.count(asked.get("cpu", "")) or cpus
     limit_mb = _limit_mb(row, held, asked, nodes or 1, cpus or asked_cpus)

@@ -1,9 +1,10 @@
 """Reads single values as sacct prints them. None is unknown; nonsense raises ValueError."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+
+from slurm_plugins.slurm import hostlist
 
 Row = Mapping[str, str]
 """One line of sacct, by column name. A column that was not asked for is absent."""
@@ -18,6 +19,7 @@ UNKNOWN = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "part
 LARGEST_USE_MB = 2**40
 # Slurm keeps counts in 32 bits.
 LARGEST_COUNT = 2**32
+LONGEST_TRES_CHARS = 2000
 # Texts recur, so parsing is cached: a site has few distinct requests.
 _cached = lru_cache(maxsize=4096)
 
@@ -114,6 +116,8 @@ def cpu_s(text: str) -> float | None:
 @_cached
 def tres(text: str) -> Mapping[str, str]:
     """`cpu=2,mem=4G` by resource."""
+    if len(text) > LONGEST_TRES_CHARS:
+        raise ValueError(f"{text!r} is too long for a list of resources")
     pairs = [item.partition("=") for item in text.lower().split(",") if item]
     if not all(equals for _, equals, _ in pairs):
         raise ValueError(f"{text!r} is not a list of resources, such as cpu=2,mem=4G")
@@ -122,6 +126,8 @@ def tres(text: str) -> Mapping[str, str]:
 
 def tres_used_mb(text: str, key: str = ",mem=") -> float | None:
     """One size in a TRESUsage column, in lower case. These never repeat, so only that is read."""
+    if text and "=" not in text:
+        raise ValueError(f"{text!r} is not a list of resources, such as cpu=2,mem=4G")
     return used_mb(f",{text}".partition(key)[2].partition(",")[0])
 
 
@@ -142,10 +148,4 @@ def host_count(node_list: str) -> int | None:
     """How many nodes `a[1-3,7],b2` names."""
     if node_list.lower() in UNKNOWN or " " in node_list:  # "None assigned"
         return None
-    hosts = re.findall(r"(?:\[[^]]*]|[^,[])+", node_list)
-    return sum(math.prod(map(_range_size, re.findall(r"\[(.*?)]", host))) for host in hosts)
-
-
-def _range_size(ranges: str) -> int:
-    bounds = (part.split("-") for part in ranges.split(","))
-    return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in bounds)
+    return hostlist.count(node_list)

@@ -15,6 +15,8 @@ IDLE_EXTERN_MB = 16
 LONGEST_UNSAMPLED_S = 60
 # `sacct --units` rounds, so a peak this near to the limit is at it.
 AT_THE_LIMIT = 0.98
+# The steps on several nodes are added to each node's own. This bounds that work for one job.
+MOST_STEPS_ADDED = 100_000
 OOM_EXIT_CODE = "0:125"
 UNENDED_STATES = ("PENDING", "RUNNING", "SUSPENDED")
 GPU_MEMORY = ",gres/gpumem="
@@ -130,6 +132,9 @@ class Allocation:
             by_node[step.node_list if step.nodes == 1 else ""].append(step)
         everywhere = by_node.pop("", [])
         nodes = [[], *by_node.values()]
+        if len(nodes) * len(everywhere) > MOST_STEPS_ADDED:  # take their peaks to coincide
+            most_mb = max(self._most_at_once(own, self._node_mb) for own in nodes)
+            return most_mb + self._most_at_once(everywhere, self._node_mb)
         return max(self._most_at_once(everywhere + own, self._node_mb) for own in nodes) or None
 
     def peak_per_cpu_mb(self, peak_mb: float | None) -> float | None:

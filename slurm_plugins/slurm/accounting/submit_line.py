@@ -30,7 +30,7 @@ class SubmitLine(NamedTuple):
     arguments: str
 
 
-@lru_cache(maxsize=1024)  # an array's tasks share one line
+@lru_cache(maxsize=32)  # an array's tasks share one line
 def parse_submit_line(line: str) -> SubmitLine:
     words = iter(line.split(" "))
     command = next(words).rpartition("/")[2]

@@ -1,5 +1,7 @@
 """Reads the files that describe a cluster. They may be of several kinds, and so may each one."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -14,18 +16,25 @@ from slurm_plugins.slurm.site import Site
 
 # `scontrol show nodes` prints about 1 KB and 20 lines for a node.
 LARGEST_MB, MOST_LINES, LONGEST_LINE_CHARS = 32, 600_000, 2**16
+# What all the files together may hold, and what counts as one of each.
+_LIMITS = {
+    "lines": (MOST_LINES, re.compile("\n")),
+    "values": (3_000_000, re.compile("[|;,\t]| +")),
+    "Include lines": (100, re.compile(r"(?im)^[ \t]*+include\s")),
+}
 
 
 def read_saved_site(paths: Sequence[Path], note: Callable[[str], None]) -> Site:
     """`note` is told of each assumption."""
+    held = Counter[str]()
 
     def text_of(path: Path) -> str:
         if path in paths:
-            return _text(path)
+            return _text(path, held)
         # A copy of slurm.conf may name the place that an included file had on the cluster.
         for place in (paths[0].with_name(path.name), path):
             if place.is_file():
-                return _text(place)
+                return _text(place, held)
         note(f"the included file {path} is missing; if it has nodes, give it with --nodes too")
         return ""
 
@@ -42,16 +51,20 @@ def site_by_sinfo(note: Callable[[str], None]) -> Site:
     return _site_in([SlurmConf(Path(n), {Path(n): text}) for n, text in texts.items()], note)
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, held: Counter[str]) -> str:
+    """`held` is what the files before it held."""
     text = ""
     try:
         with path.open("rb") as raw:
             for piece in pieces(raw.fileno()):
                 text += piece
-                if len(text) > LARGEST_MB << 20:
-                    raise Unreadable(f"it is over {LARGEST_MB} MB, too much for a list of nodes")
-        if text.count("\n") > MOST_LINES:
-            raise Unreadable(f"it has over {MOST_LINES:,} lines, too many for a list of nodes")
+                held["chars"] += len(piece)
+                if held["chars"] > LARGEST_MB << 20:
+                    raise Unreadable(f"over {LARGEST_MB} MB is too much for a list of nodes")
+                for what, (most, pattern) in _LIMITS.items():
+                    held[what] += len(pattern.findall(piece))
+                    if held[what] > most:
+                        raise Unreadable(f"over {most:,} {what} are too many for a list of nodes")
         if text.lstrip().startswith("{"):
             raise Unreadable(f"it is JSON; save the nodes with: {SINFO_COMMAND}")
     except Unreadable as error:
@@ -77,10 +90,12 @@ def _site_in(files: Iterable[SlurmConf], note: Callable[[str], None]) -> Site:
         for file in files:
             names.append(str(file.path))
             table = None
-            for line in file.lines():
+            for count, line in enumerate(file.lines()):
                 place = f"{line.file} line {line.span.start + 1}"
                 if len(line.text) > LONGEST_LINE_CHARS:
                     raise ValueError(f"longer than {LONGEST_LINE_CHARS:,} characters")
+                if count > MOST_LINES:
+                    raise ValueError(f"with its includes, it has over {MOST_LINES:,} lines")
                 if settings.read(line.text):
                     table = None
                 elif headed := SinfoTable.headed_by(line.text):

@@ -12,7 +12,7 @@ SINFO_OPTIONS = ("--all", "--Node", "--format=%N|%R|%c|%m|%G|%T|%h")
 SINFO_COMMAND = "sinfo -aN -o '%N|%R|%c|%m|%G|%T|%h' > nodes.txt"
 MOST_NODES, MOST_PARTITIONS = 20_000, 2000
 # Each mention of a node counts, as in each of its partitions.
-MOST_MENTIONS = 50 * MOST_NODES
+MOST_MENTIONS, MOST_ROWS = 50 * MOST_NODES, 10 * MOST_NODES
 # The settings that decide what may be cut, and what we assume where no file shows them.
 SETTINGS = {
     "SelectType": "select/cons_tres",
@@ -26,7 +26,8 @@ SETTINGS = {
     "SlurmdLogFile": "slurmd.log",
     "VSizeFactor": "0",
 }
-_HOST_LIST = re.compile(r"(?:[\w.,-]|\[\d{1,9}(?:[-,]\d{1,9})*])*")
+_HOSTS = r"(?:[\w.-]|\[\d{1,9}(?:[-,]\d{1,9})*+]){0,255}+"  # no host has a longer name
+_HOST_LIST = re.compile(rf"{_HOSTS}(?:,{_HOSTS})*+")
 _GPU_WITHOUT_COUNT = re.compile(r"(?:^|,)gpu:(?![^,(]*\b\d+(?:$|[,(]))")
 
 
@@ -44,21 +45,22 @@ class Records:
     """Each node's partitions."""
     notes: list[str] = field(default_factory=list)
     _mentions: int = 0
+    _rows: int = 0
 
-    def names_in(self, host_list: str) -> list[str]:
+    def names_in(self, host_list: str, times: int = 1) -> list[str]:
         if not _HOST_LIST.fullmatch(host_list):
             raise ValueError(f"{host_list!r:.60} is not a whole list of hosts")
         count = host_count(host_list) or 0
-        self._count(abs(count))
-        return hosts_in(host_list) if count > 0 else []
+        self._count(count, times)
+        return hosts_in(host_list) if count else []
 
     def all_names(self) -> list[str]:
         self._count(len(self.nodes))
         return list(self.nodes)
 
-    def _count(self, mentions: int) -> None:
-        self._mentions += mentions
-        if max(mentions, len(self.nodes)) > MOST_NODES:
+    def _count(self, nodes: int, times: int = 1) -> None:
+        self._mentions += nodes * times
+        if max(nodes, len(self.nodes)) > MOST_NODES:
             raise ValueError(f"a replay takes at most {MOST_NODES:,} nodes")
         if self._mentions > MOST_MENTIONS:
             raise ValueError(f"nodes are named over {MOST_MENTIONS:,} times, too many for a replay")
@@ -70,6 +72,9 @@ class Records:
         return values
 
     def add_nodes(self, host_list: str, values: dict[str, str], partitions: str = "") -> None:
+        self._rows += 1
+        if self._rows > MOST_ROWS:
+            raise ValueError(f"a replay takes at most {MOST_ROWS:,} rows of nodes")
         for key in values.keys() & {"RealMemory", "MemSpecLimit", "CPUTot", "CPUEfctv"}:
             if not re.fullmatch("[0-9]{1,12}", values[key]):
                 what = "a number of CPUs" if "CPU" in key else "a memory size in MB"
@@ -79,7 +84,7 @@ class Records:
         names = [name for name in partitions.split(",") if name]
         for name in names:
             self.partition(name)
-        for host in self.names_in(host_list):
+        for host in self.names_in(host_list, len(names) or 1):
             self.nodes.setdefault(host, {}).update(values)
             self.members[host].update(names)
 

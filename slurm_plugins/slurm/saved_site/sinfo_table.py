@@ -75,8 +75,10 @@ class SinfoTable:
     def _split(self, line: str) -> list[str]:
         if not self._separator:
             return line.split()
+        if not re.search(r'["[(]', line):
+            return [text.strip() for text in line.split(self._separator)]
         mark = re.escape(self._separator)
-        cell = rf'(?:^|{mark})((?:"[^"]*"|\[[^]]*]|\([^)]*\)|[^{mark}])*)'
+        cell = rf'(?:^|{mark})((?:"[^"]*"|\[[^][]*+]|\([^()]*+\)|[^{mark}])*)'
         return [text.strip().strip('"').strip() for text in re.findall(cell, line)]
 
 
@@ -88,7 +90,9 @@ def _column(heading: str) -> str:
 
 def _is_remark(line: str) -> bool:
     """The date above `sinfo -l`, or a shell's prompt in a pasted session."""
-    return bool(re.match(r"\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}|CLUSTER: |\S+@.*[$%>]( |$)", line))
+    return bool(
+        re.match(r"\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}|CLUSTER: |[^\s@]++@.*[$%>]( |$)", line)
+    )
 
 
 def _cpus(row: dict[str, str]) -> str | None:

@@ -11,7 +11,7 @@ DUMP_COMMAND = f"SLURM_TIME_FORMAT=%s sacct -aDP -S now-30days -o {','.join(COLU
 JOB_ID = re.compile(r"\d++(?:_\d++|_\[[^|]*+|\+\d++)?+(?:\.(?:\d++|[A-Za-z]++)(?:\+\d++)?+)?+")
 _WORD = r"[^\s|]*"
 _NUMBER = r"(\d[\d.,-]*[KMGTP]?[nc?]?)?"
-_TIME = r"Unknown|None|[\w ,@]*\d[\w :./,+-]*"
+_TIME = r"Unknown|None|(?:[^\W\d]|[ ,@])*+\d[\w :./,+-]*"
 _DURATION = r"([\d:.-]*|UNLIMITED|Partition_Limit|INVALID)"
 _TRES = r"([\w/:.-]+=[^\s,=|]+(,[\w/:.-]+=[^\s,=|]+)*)?"
 _TEXT = r".*"

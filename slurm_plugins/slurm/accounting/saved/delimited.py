@@ -20,11 +20,16 @@ from slurm_plugins.slurm.accounting.saved.columns import (
     column_names,
 )
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
+from slurm_plugins.slurm.accounting.saved.size_limits import MOST_COLUMNS, MOST_EXTRA_CELLS
 from slurm_plugins.slurm.accounting.saved.text import LONGEST_LINE_CHARS, Line, Unreadable
 
 # A row that goes on for longer than this is taken for damage.
 MOST_LINES_A_ROW = 1000
-MOST_EXTRA_CELLS = 200
+# The same, for a row that follows one with which it was gathered.
+MOST_LINES_A_LATER_ROW = 20
+# Finding the cells of a row that has too many takes tries, of a few microseconds each.
+SPARE_TRIES, TRIES_A_LINE, CHARS_A_TRY = 1_000_000, 500, 200
+COST_OF_FAILURE = 4
 SPREADSHEET_DELIMITERS = (",", ";", "\t")
 _RESOURCE = re.compile(r"(cpu|mem|vmem|node|energy|pages|\w+/[\w:.-]+)=")
 
@@ -47,35 +52,37 @@ class Delimited:
 
     def __init__(self, names: list[str], delimiter: str) -> None:
         self.names = names
-        self._delimiter = delimiter
+        self.delimiter = delimiter
         self._id_at = names.index("JobID")
         self._id_may_shift = any(map(self._may_hold_delimiter, names[: self._id_at]))
         self._read = [(name, at) for at, name in enumerate(names) if name in SHAPES]
         self._named = max(at for at, name in enumerate(names, 1) if name)
         # A spreadsheet pads all rows to the widest, so that a split name no longer adds a cell.
         self._is_padded = self._named < len(names) and delimiter in SPREADSHEET_DELIMITERS
+        self.columns = self._named if self._is_padded else len(names)
         self._has_joined = False
+        self._tries = 0
         self._job_cells = _picker(self._read)
         self._step_cells = _picker([pair for pair in self._read if pair[0] not in ONLY_FOR_JOBS])
 
     @property
     def row_start(self) -> re.Pattern[str]:
         """Finds rows without reading them. Its group is the dot in a step's id."""
-        mark = re.escape(self._delimiter)
+        mark = re.escape(self.delimiter)
         most = self._id_at + MOST_EXTRA_CELLS * self._id_may_shift
         quoted = rf'(?:"[^"\n]*+"{mark}|.*?{mark})'
         before = rf"(?>{quoted}){{{self._id_at},{most}}}?" if most else ""
         return re.compile(rf'\n{before}[ "]*+\d[\d_+]*+(?:(\.)|\[|[ "]*+(?:{mark}|(?=\n)))')
 
     def is_row(self, text: str) -> bool:
-        cells = split(text, self._delimiter)
+        cells = split(text, self.delimiter)
         return len(cells) >= len(self.names) and self._has_id(cells)
 
     def rows(self, lines: Iterable[Line], remarks: Remarks) -> Iterator[Located]:
         """Parses each line that starts a row, together with the lines that continue it."""
         gathered: list[Line] = []
         first: list[str] = []
-        room, delimiter, width = 0, self._delimiter, len(self.names)
+        room, delimiter, width = 0, self.delimiter, len(self.names)
         id_at, is_job_id, is_padded = self._id_at, JOB_ID.fullmatch, self._is_padded
         for line in lines:
             text = line[1]
@@ -130,7 +137,14 @@ class Delimited:
             number, text = lines[at]
             taken = 1
             if not self._is_filler(number, text):
-                taken, row = self._first_row(texts[at:], is_closed)
+                end = at + MOST_LINES_A_LATER_ROW if at else None
+                taken, row = self._first_row(texts[at:end], is_closed)
+                if self._tries > SPARE_TRIES + TRIES_A_LINE * number:
+                    raise Unreadable(
+                        f"over {TRIES_A_LINE} tries a line are needed to split its rows, as cells "
+                        f"hold {self.delimiter!r}; save the jobs with another --delimiter",
+                        number,
+                    )
                 if taken > 1 and not self._has_joined:
                     self._has_joined = True
                     remarks.note(f"rows that go on over several lines, as at {number}, were joined")
@@ -139,31 +153,32 @@ class Delimited:
 
     def _is_filler(self, number: int, text: str) -> bool:
         """An empty row, a comment, or the header again where two files were joined."""
-        cells = split(text, self._delimiter)
+        cells = split(text, self.delimiter)
         if text.startswith("#") or not "".join(cells).strip(" \t-\x1a"):
             return True
-        names = column_names(cells) if "jobid" in text.lower() else []
+        may_be_header = "jobid" in text.lower() and sum(map(bool, cells)) <= MOST_COLUMNS
+        names = column_names(cells) if may_be_header else []
         if "JobID" in names and len(names) > 1 and names != self.names:
             raise Unreadable.at_new_columns(number)
         return names == self.names
 
     def _first_row(self, texts: list[str], is_closed: bool) -> tuple[int, Row | BadRow]:
         """The first row in `texts`, and how many lines it takes: all, or enough for its columns."""
-        own = split(texts[0], self._delimiter)
+        own = split(texts[0], self.delimiter)
         if not (self._has_id(own) or self._id_may_shift):
             return 1, BadRow(self._fault(own), texts[0])
         enough, width = 0, 1
         while enough < len(texts) and width < len(self.names):
-            width += texts[enough].count(self._delimiter)
+            width += texts[enough].count(self.delimiter)
             enough += 1
         for taken in sorted({len(texts), enough, 1}, reverse=True):
             if taken == 1 and self._is_plain(own):
                 return 1, self._row(own)
-            ways = self._readings(split("\n".join(texts[:taken]), self._delimiter), is_closed)
+            ways = self._readings(split("\n".join(texts[:taken]), self.delimiter), is_closed)
             if len(ways) == 1:
                 return taken, self._row(ways[0])
         if ways:
-            why = f"a name or a command holds {self._delimiter!r}, so it can be read in two ways"
+            why = f"a name or a command holds {self.delimiter!r}, so it can be read in two ways"
             return 1, BadRow(f"{why}; save the jobs with another --delimiter", texts[0])
         if len(own) == len(self.names) and self._has_id(own):
             return 1, self._row(own)  # padded, with a cell of an odd shape that is judged later
@@ -176,7 +191,8 @@ class Delimited:
 
     def _readings(self, cells: list[str], is_closed: bool) -> list[tuple[str, ...]]:
         """Up to two ways to share the cells among the columns so that each has its proper shape."""
-        columns = self._named if self._is_padded else len(self.names)
+        columns, tried = self.columns, self._tries
+        most_tries = tried + SPARE_TRIES
         if not 0 <= len(cells) - columns <= MOST_EXTRA_CELLS:
             return []
 
@@ -189,19 +205,26 @@ class Delimited:
             may_stretch = self._may_hold_delimiter(name) and cells[first]
             spare = (len(cells) - first) - (columns - column)
             found = set()
-            for end in range(first + 1, first + (spare if may_stretch else 0) + 2):
+            ends = range(first + 1, first + (spare if may_stretch else 0) + 2)
+            takes_the_rest = column == columns - 1 and not self._is_padded
+            for end in ends[-1:] if takes_the_rest else ends:
                 if self._takes(column, cells, first, end, is_closed):
-                    kept = self._delimiter.join(cells[first:end]) if name in SHAPES else ""
+                    kept = self.delimiter.join(cells[first:end]) if name in SHAPES else ""
                     found |= {(kept, *rest) for rest in readings(column + 1, end)}
-                if len(found) > 1:
+                if len(found) > 1 or self._tries > most_tries:
                     break
             return list(found)[:2]
 
-        return readings(0, 0)
+        ways = readings(0, 0)
+        if len(ways) == 1 and self._tries <= most_tries:
+            return ways
+        self._tries += (self._tries - tried) * COST_OF_FAILURE
+        return ways if len(ways) > 1 else []
 
     def _takes(self, column: int, cells: list[str], first: int, end: int, is_closed: bool) -> bool:
         """Whether the cells from `first` up to `end` can together be this column's value."""
-        name, value = self.names[column], self._delimiter.join(cells[first:end])
+        name, value = self.names[column], self.delimiter.join(cells[first:end])
+        self._tries += 1 + len(value) // CHARS_A_TRY
         if "\n" in value:
             # Nothing marks the end of the last cell, so only one that often has lines takes more.
             is_open_ended = column == len(self.names) - 1 and not is_closed
@@ -217,11 +240,11 @@ class Delimited:
 
     def _may_hold_delimiter(self, name: str) -> bool:
         is_list = "tres" in name.lower() or name in ("NodeList", "flags")
-        return name in FREE_TEXT or (is_list and self._delimiter == ",")
+        return name in FREE_TEXT or (is_list and self.delimiter == ",")
 
     def _splits_list(self, name: str, cells: list[str], first: int, end: int) -> bool:
         """Between commas, a list of resources goes on until one of them comes again."""
-        if self._delimiter != "," or "tres" not in name.lower() or not cells[first]:
+        if self.delimiter != "," or "tres" not in name.lower() or not cells[first]:
             return False
         taken = [cell.partition("=")[0] for cell in cells[first:end]]
         following = _RESOURCE.match(cells[end]) if end < len(cells) else None

@@ -15,7 +15,11 @@ from slurm_plugins.slurm.accounting.attempt import Attempt, attempt_from
 from slurm_plugins.slurm.accounting.cells import ReadTime, Row, used_mb
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
 from slurm_plugins.slurm.accounting.saved.repairs import bad_cell, with_both_times
-from slurm_plugins.slurm.accounting.saved.size_limits import MOST_ROWS_A_JOB
+from slurm_plugins.slurm.accounting.saved.size_limits import (
+    FEW_ROWS,
+    MOST_CHARS_A_JOB,
+    MOST_ROWS_A_JOB,
+)
 from slurm_plugins.slurm.accounting.saved.text import Unreadable
 from slurm_plugins.slurm.accounting.saved.times import DateInDoubt
 from slurm_plugins.slurm.accounting.steps import Step, step_from
@@ -40,6 +44,7 @@ class _Family:
     lost_a_step: bool = False
     lost_a_peak: bool = False
     size: int = 0
+    chars: int = 0
 
 
 def attempts_from(
@@ -64,8 +69,8 @@ def attempts_from(
             family = families[owner] = _Family()
         held += 1
         family.size += 1
-        if family.size > MOST_ROWS_A_JOB:
-            raise _too_many_rows(owner, line)
+        if family.size > FEW_ROWS:
+            _check_size(family, owner, line, row)
         if isinstance(row, BadRow):
             family.lost_a_step = True
             continue
@@ -77,9 +82,18 @@ def attempts_from(
         yield from _attempts(family, read_time, remarks)
 
 
+def _check_size(family: _Family, job_id: str, line: int, row: Row | BadRow) -> None:
+    family.chars += 0 if isinstance(row, BadRow) else sum(map(len, row.values()))
+    if family.size > MOST_ROWS_A_JOB:
+        raise _too_many_rows(job_id, line)
+    if family.chars > MOST_CHARS_A_JOB:
+        limit = f"{MOST_CHARS_A_JOB >> 20} MB of rows"
+        raise Unreadable(f"job {job_id:.40} has over {limit}; save a shorter period", line)
+
+
 def _too_many_rows(job_id: str, line: int) -> Unreadable:
     return Unreadable(
-        f"job {job_id} has over {MOST_ROWS_A_JOB:,} rows; save a shorter period", line
+        f"job {job_id:.40} has over {MOST_ROWS_A_JOB:,} rows; save a shorter period", line
     )
 
 

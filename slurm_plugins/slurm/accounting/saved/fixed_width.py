@@ -41,8 +41,11 @@ _WIDTHS = {
 class FixedWidth:
     """A table whose columns have fixed widths, as the dashes under its header show."""
 
+    delimiter = ""
+
     def __init__(self, names: list[str], ruler: str, header: str = "") -> None:
         self.names = names
+        self.columns = len(names)
         self._spans = _spans(ruler)
         self._heading = (header.rstrip(), ruler.rstrip())
         self._width = self._spans[-1][1] + 1

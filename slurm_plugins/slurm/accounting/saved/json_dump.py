@@ -12,6 +12,7 @@ from slurm_plugins.slurm.accounting.saved.size_limits import MOST_JSON_VALUES, j
 from slurm_plugins.slurm.accounting.saved.text import Unreadable
 
 SACCT_FAILED = "sacct met an error, so jobs may be missing"
+MOST_ERRORS = 100_000
 # Python's decoder stops at its recursion limit.
 TOO_DEEP = "one job's JSON is nested over 900 levels deep"
 TOO_MANY_VALUES = f"one job's JSON has over {MOST_JSON_VALUES:,} values"
@@ -30,6 +31,7 @@ _NEXT_ITEM = re.compile(r"[^\s,]")
 _LONGEST_LITERAL_CHARS = 32
 # So much of the text between two jobs or lists is held while the next one is looked for.
 _LONGEST_GAP_CHARS = 2**16
+_MISSHAPEN = (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError)
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -41,13 +43,17 @@ def json_rows(text: Iterator[str], remarks: Remarks) -> Iterator[Located]:
     for line, job in _JobStream(text, remarks):
         try:
             row = _job_row(job)
-            rows = [row, *(_step_row(row["JobID"], step) for step in job.get("steps") or [])]
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError):
+        except _MISSHAPEN:
             yield line, BadRow("not a job as sacct --json writes one")
-        else:
-            if "submit_line" not in job:
-                remarks.note("this release's JSON has no submit lines; sacct -P prints them")
-            yield from ((line, row) for row in rows)
+            continue
+        if "submit_line" not in job:
+            remarks.note("this release's JSON has no submit lines; sacct -P prints them")
+        yield line, row
+        try:
+            for step in job.get("steps") or ():
+                yield line, _step_row(row["JobID"], step)
+        except _MISSHAPEN:
+            yield line, BadRow("not a step as sacct --json writes one", f"{row['JobID']}.")
 
 
 class _JobStream:
@@ -63,10 +69,13 @@ class _JobStream:
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         if bare := _BARE_JOBS.match(self._buffer):
             yield from self._items(bare.end(), is_list=bool(bare[1]))
+        errors = 0
         while opening := self._find(_LIST):
             for line, item in self._items(opening.end(), is_list=True):
                 if opening[1] == "jobs":
                     yield line, item
+                elif (errors := errors + 1) > MOST_ERRORS:
+                    raise Unreadable(f"it lists over {MOST_ERRORS:,} errors; save it again", line)
                 else:
                     fault = _cell(item, "description") or _cell(item, "error") or item
                     self._remarks.note(f"{SACCT_FAILED}: {fault!s:.200}")
@@ -156,7 +165,8 @@ def _job_row(job: Any) -> Row:
 
 def _total_cpu(job: Any) -> str:
     """22.05 gives the job zero, and has the time only on its steps."""
-    total = _cpu_microseconds(job) or sum(map(_cpu_microseconds, job.get("steps") or ()))
+    steps = job["steps"] if isinstance(job.get("steps"), list) else ()
+    total = _cpu_microseconds(job) or sum(map(_cpu_microseconds, steps))
     seconds, microseconds = divmod(total, 10**6)
     return f"{seconds // 60}:{seconds % 60:02}.{microseconds:06}"
 
@@ -168,7 +178,7 @@ def _cpu_microseconds(record: Any) -> int:
 
 def _step_row(job_id: str, step: Any) -> Row:
     # "batch" in 22.05, an object in 23.02, "123.batch" since.
-    step_id = _cell(step, "step/id/step_id") or _cell(step, "step/id")
+    step_id = _cell(step["step"], "id/step_id") or _cell(step["step"], "id")
     return _shared_cells(step) | {
         "JobID": f"{job_id}.{step_id.rpartition('.')[2]}",
         "NodeList": _cell(step, "nodes/range"),
@@ -225,8 +235,12 @@ def _cell(record: Any, path: str) -> str:
 
 
 def _tres(record: Any, path: str) -> str:
-    return ",".join(
-        f"{'/'.join(filter(None, (item['type'], item.get('name'))))}={item['count']}"
-        for item in _value(record, path) or []
-        if item["count"] and not str(item["count"]).startswith("-")
-    )
+    items = _value(record, path) or []
+    try:
+        return ",".join(
+            f"{'/'.join(filter(None, (item['type'], item.get('name'))))}={item['count']}"
+            for item in items
+            if item["count"] and not str(item["count"]).startswith("-")
+        )
+    except _MISSHAPEN:
+        return "damaged"  # which is then judged as any bad cell is

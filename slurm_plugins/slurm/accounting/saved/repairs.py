@@ -42,6 +42,9 @@ def bad_cell(row: Row, read_time: ReadTime) -> tuple[str, str] | None:
                 read({"JobID": row["JobID"], column: text})
             except ValueError as error:
                 faults[column] = error
+    if not faults and with_both_times(row, read_time) is not row:
+        column = "ElapsedRaw" if row.get("ElapsedRaw") else "Elapsed"
+        return column, "it gives a time at which no job can have run"
     if len(faults) != 1:
         return None
     column, fault = faults.popitem()

@@ -94,8 +94,12 @@ class SavedFile:
         if _JSON_OBJECT.match(head):
             return attempts_in_records(checked(size_limits.RECORDS), self.remarks)
         table, lines_before = find_table(head, self._columns)
+        if table.columns > size_limits.MOST_COLUMNS:
+            limit = f"{size_limits.MOST_COLUMNS} columns"
+            raise Unreadable(f"it has over {limit}; save the jobs with: {DUMP_COMMAND}")
         self._check_columns(table.names, needs)
-        lines = Lines(checked(size_limits.table_format(table.row_start)))
+        form = size_limits.table_format(table.row_start, table.delimiter, len(table.names))
+        lines = Lines(checked(form))
         rows = job_by_job(rows_of(table, lines, lines_before, self.remarks))
         return attempts_from(rows, time_reader(head, self.remarks), self.remarks)
 

@@ -10,6 +10,7 @@ from slurm_plugins.slurm.accounting.saved.columns import DUMP_COMMAND, JOB_ID, S
 from slurm_plugins.slurm.accounting.saved.delimited import Delimited, split
 from slurm_plugins.slurm.accounting.saved.fixed_width import RULER, FixedWidth
 from slurm_plugins.slurm.accounting.saved.remarks import BadRow, Located, Remarks
+from slurm_plugins.slurm.accounting.saved.size_limits import MOST_COLUMNS
 from slurm_plugins.slurm.accounting.saved.text import Lines, Unreadable
 
 # Titles, a shell's prompt and sacct's warnings may come before the header, but not pages of them.
@@ -78,7 +79,7 @@ def _headed_by(line: str) -> Delimited | None:
         return None
 
     def known_names(delimiter: str) -> int:
-        names = column_names(split(line, delimiter))
+        names = column_names(split(line, delimiter)[:MOST_COLUMNS])
         return sum(name in SHAPES for name in names) if "JobID" in names else 0
 
     punctuation = [run for run, _ in Counter(_PUNCTUATION.findall(line)).most_common(3)]

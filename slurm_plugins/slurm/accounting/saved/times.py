@@ -11,6 +11,7 @@ from slurm_plugins.slurm.accounting.cells import UNKNOWN, ReadTime, SavedBadly
 from slurm_plugins.slurm.accounting.saved.remarks import Remarks
 
 YEAR = timedelta(days=365)
+LONGEST_TIME_CHARS = 100
 
 # A spreadsheet's own form of a time: days since this, with five decimals or more for the seconds.
 _DAY_ZERO = datetime(1899, 12, 30)
@@ -71,6 +72,8 @@ def time_reader(head: str, remarks: Remarks) -> ReadTime:
     def read_any(text: str) -> int | None:
         if text.lower() in UNKNOWN or text == "0":
             return None
+        if len(text) > LONGEST_TIME_CHARS:
+            raise ValueError(f"{text!r} is not a time")
         moment = _as_stated(text, stated) or _iso(text)
         if not moment and _DAYS.fullmatch(text) and has_days():
             remarks.note("its times are a spreadsheet's day numbers, taken to count from 1900")

@@ -242,5 +242,6 @@ def test_a_huge_bad_cell_is_not_quoted_whole(read):
 
 def test_a_job_with_endless_rows_is_refused(read, monkeypatch):
     monkeypatch.setattr(families, "MOST_ROWS_A_JOB", 10)
+    monkeypatch.setattr(families, "FEW_ROWS", 5)
     with pytest.raises(SfitError, match="line 12: job 1 has over 10 rows"):
         read("JobID|MaxRSS\n" + "1.0|1M\n" * 20)

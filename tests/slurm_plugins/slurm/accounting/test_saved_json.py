@@ -67,6 +67,15 @@ def test_each_release_gives_the_same_job(read, release):
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize(
+    ("damage", "lost"),
+    [({"tres": {"allocated": [7]}}, "req_mem_mb"), ({"steps": [{}]}, "peak_mem_mb")],
+)
+def test_a_misshapen_part_costs_that_part_and_not_the_job(read, damage, lost):
+    (job,), _ = read(dump(job_of(26.05) | damage))
+    assert (job.user, getattr(job, lost)) == ("ann", None)
+
+
 def test_a_requeue_is_a_flag_beside_the_state(read):
     job = job_of(26.05) | {"state": {"current": ["PENDING", "REQUEUED"]}}
     assert read(dump(job))[0][0].state == "REQUEUED"

@@ -9,7 +9,7 @@ import pytest
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.accounting import SavedFile
-from slurm_plugins.slurm.accounting.saved import families, saved_file, size_limits, text
+from slurm_plugins.slurm.accounting.saved import delimited, families, saved_file, size_limits, text
 
 TABLE, RECORD, DUMP = "JobID|State\n1|FAILED\n", '{"job_id": "1"}\n', '{"jobs": ['
 SHAPES = {
@@ -20,7 +20,10 @@ SHAPES = {
     "an endless line": (TABLE, "x", "over 8 MB of it holds no job"),
     "an endless record": (RECORD + '{"name": "', "x", "over 8 MB of it holds no job"),
     "blanks in JSON": (DUMP, " ", "over 8 MB of it holds no job"),
-    "long rows": (TABLE, f"2|{'x' * 10**5}\n", "rows of over 32 kB"),
+    "long rows": (TABLE, f"2|{'x' * 10**5}\n", "rows of over 8 kB"),
+    "wide rows": (TABLE, f"2{'|' * 7000}\n", "over 200 cells more than its 2 columns"),
+    "wide header": (f"JobID|State{'|a' * 200}\n", f"2{'|' * 201}\n", "over 200 columns"),
+    "wide ruler": (f"JobID{' a' * 200}\n-----{' -' * 200}\n", "2\n", "over 200 columns"),
     "many jobs": (TABLE, "2|FAILED\n", "over 1,000 jobs"),
     "many records": ("", RECORD, "over 1,000 jobs"),
     "many jobs in JSON": (DUMP, '{"time": {"submission": 1}},', "over 1,000 jobs"),
@@ -99,6 +102,18 @@ def test_bad_rows_end_the_reading_even_after_a_good_job(read, monkeypatch):
     monkeypatch.setattr(saved_file, "MOST_SKIPPED_IN_VAIN", 100)
     with pytest.raises(SfitError, match=r"line 2: .*gave up after over 100 bad rows"):
         read(RECORD + "{\n" * 5000)
+
+
+def test_rows_that_take_many_tries_to_split_end_the_reading(read, monkeypatch):
+    monkeypatch.setattr(delimited, "SPARE_TRIES", 1000)
+    with pytest.raises(SfitError, match="line 2: over 500 tries a line"):
+        read(f"JobID|Comment|JobName|Extra|State\n2{'|a' * 190}|nonsense\n")
+
+
+def test_one_jobs_rows_have_a_limit_on_their_size(read, monkeypatch):
+    monkeypatch.setattr(families, "MOST_CHARS_A_JOB", 2**20)
+    with pytest.raises(SfitError, match="job 1 has over 1 MB of rows"):
+        read(TABLE + f"1.0|{'X' * 1000}\n" * 2100)
 
 
 def test_a_pipe_is_measured_and_then_read(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from slurm_plugins.slurm.accounting import SavedFile
+from slurm_plugins.slurm.token import Token
 
 T0 = 1_700_000_000
 
@@ -90,6 +91,23 @@ def test_one_bad_cell_costs_that_field_and_not_the_job(read, tmp_path, good, bad
     assert (job, remarks.skipped, remarks.bad_values) == (replace(whole, **lost), 0, 1)
     assert remarks.notes[-1].startswith(f"{column} in line ")
     assert next(SavedFile(str(tmp_path / "jobs.txt")).attempts()).settled
+
+
+@pytest.mark.parametrize("hosts", ["n[1-99999999999][1-99999999999]", "n[a-b]", "n[]"])
+def test_an_absurd_node_list_costs_only_the_count_of_nodes(read, hosts):
+    (job,), remarks = read(f"JobID|State|NodeList\n1|FAILED|{hosts}\n")
+    assert (job.nodes, job.state, remarks.bad_values) == (None, "FAILED", 1)
+
+
+def test_an_absurd_elapsed_costs_only_the_time_that_it_would_give(read):
+    (job,), remarks = read(steps_in_turn("Start|ElapsedRaw").replace("|3600", "|4294967294", 1))
+    assert (job.peak_mem_mb, remarks.skipped, remarks.bad_values) == (2006, 0, 1)
+
+
+@pytest.mark.parametrize("key", ["asked", "given", "minutes"])
+def test_a_token_with_an_absurd_number_is_passed_over(key):
+    assert Token.find(f"sfit1:id=1,state=cut,moved=type,{key}=9")
+    assert not Token.find(f"sfit1:id=1,state=cut,moved=type,{key}={'9' * 400}")
 
 
 @pytest.mark.parametrize("infinite", ["18446744073709551614", "16E", "16384P", "16777216T", "x"])
