@@ -49,6 +49,8 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
         yield f"Trouble:   the agent has stopped reporting on {_some(status['silent_nodes'])}"
     for consequence, cause in status["troubles"].items():
         yield f"Trouble:   {consequence}: {cause}"
+    for what, meaning in status.get("notes", {}).items():
+        yield f"Note:      {what}: {meaning}"
 
 
 def _stopped_lines(status: dict[str, Any]) -> Iterator[str]:

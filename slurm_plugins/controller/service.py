@@ -40,7 +40,7 @@ from slurm_plugins.report.figures import Budgets
 from slurm_plugins.report.remote import ReportRunner
 from slurm_plugins.slurm import stranded
 from slurm_plugins.slurm.site import Site, read_site, user_name
-from slurm_plugins.store.damage import damage_found, set_damaged_aside
+from slurm_plugins.store.damage import DISPENSABLE, NEEDED, damage_found, set_damaged_aside
 from slurm_plugins.store.decisions import DecisionStore, DecisionWriter
 from slurm_plugins.store.overrides import OverrideStore
 from slurm_plugins.store.peak_reports import GrowthStatus, PeakReports
@@ -263,8 +263,9 @@ class Service:
             | {"delayed": counters.delayed},
             "growth_troubles": {name: pool.trouble for name, pool in pools.items() if pool.trouble},
             "peaks": attempts.MEANINGS[site.counted] if site.release else None,
+            "notes": damage_found(self._state_dir, DISPENSABLE),
             "troubles": Complaints.current
-            | damage_found(self._state_dir)
+            | damage_found(self._state_dir, NEEDED)
             | {f"last night's {step.name} failed": step.outcome for step in steps if step.failed},
         }
 

@@ -1,6 +1,7 @@
 """Sets damaged databases aside when the service starts, so that it can run with new ones."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from predictor.store.history import HISTORY
@@ -14,18 +15,21 @@ from slurm_plugins.store.staging_reports import STAGING
 SUFFIX = ".damaged-"
 _RESTORE = "stop the service and run sfit restore BACKUP"
 _RESUME = "then set the mode again with sfit mode, which was turned off"
-# What was lost with each file, and what to do. The first two say which jobs must not be cut, so
-# their loss turns the mode off. The mode is kept in overrides.db, so that comes first.
-REMEDIES = {
+# What was lost with each file, and what to do. These two say which jobs must not be cut, so their
+# loss turns the mode off. The mode is kept in overrides.db, so that comes first.
+NEEDED = {
     OVERRIDES.file: f"the overrides are lost; {_RESTORE}, or add them again and {_RESUME}",
     HISTORY.file: (
         f"past jobs, stopped scripts and who was forgotten are lost; {_RESTORE}, or run "
         f"sfit sync --since 90d and sfit forget as needed, and {_RESUME}"
     ),
+}
+DISPENSABLE = {
     DECISIONS.file: "sfit explain and sfit report know less of earlier jobs; nothing need be done",
     PEAKS.file: "the latest jobs get Slurm's peaks, not the agents'; nothing need be done",
     STAGING.file: "scripts are watched again before they are staged; nothing need be done",
 }
+REMEDIES = NEEDED | DISPENSABLE
 
 
 def set_damaged_aside(state_dir: Path, seconds_each: float) -> bool:
@@ -47,12 +51,12 @@ def _turn_off(state_dir: Path, name: str) -> None:
     OverrideStore(state_dir).set_mode(Mode.OFF, "slurmfit", f"{name} was damaged", int(time.time()))
 
 
-def damage_found(state_dir: Path) -> dict[str, str]:
+def damage_found(state_dir: Path, among: Mapping[str, str] = REMEDIES) -> dict[str, str]:
     """For each file that was set aside and is still there: what happened, and what to do."""
     return {
         f"{name} was damaged, and a new one is in use": (
             f"{remedy}. Delete {kept} to end this message"
         )
-        for name, remedy in REMEDIES.items()
+        for name, remedy in among.items()
         for kept in sorted(state_dir.glob(f"{name}{SUFFIX}*[0-9]"))
     }

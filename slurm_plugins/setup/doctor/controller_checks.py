@@ -133,6 +133,8 @@ def mode(probes: HostProbes) -> Iterator[Finding]:
         yield ok(f"It is in {status['mode']} mode.")
     for consequence, cause in status.get("troubles", {}).items():
         yield problem(f"The service says that {consequence}: {cause}.", "See its journal.")
+    for what, meaning in status.get("notes", {}).items():
+        yield note(f"{what}: {meaning}.")
     if stopped := status.get("stopped_script_count"):
         says = f"Scripts that failed when cut, and are no longer cut: {stopped:,}."
         yield note(says, "See `sfit stopped`, and ask their owners what the scripts do.")

@@ -6,6 +6,7 @@ import re
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +17,7 @@ from slurm_plugins.cli.status import _lines
 from slurm_plugins.config import Config, Mode
 from slurm_plugins.controller import service as service_module
 from slurm_plugins.controller.metrics import Metrics
+from slurm_plugins.setup.doctor import controller_checks
 from slurm_plugins.store.damage import damage_found
 from slurm_plugins.store.decisions import DECISIONS
 from slurm_plugins.store.overrides import OVERRIDES
@@ -52,6 +54,11 @@ def test_a_truncated_database_is_kept_and_the_service_runs(state, name, left):
     assert status["mode"] == ("enforce" if can_be_spared else "off")
     (line,) = (line for line in _lines(status) if f"{name} was damaged" in line)
     assert ("nothing need be done" if can_be_spared else "sfit restore BACKUP") in line
+    findings = controller_checks.mode(SimpleNamespace(status=status))
+    (level,) = (one.level for one in findings if f"{name} was damaged" in one.says)
+    assert (level, line.split()[0]) == (
+        ("note", "Note:") if can_be_spared else ("problem", "Trouble:")
+    )
     kept.unlink()
     assert not damage_found(state)
 
