@@ -90,13 +90,16 @@ def show_jobs(args: CommandLine, ask: AskForPage, has_queue: bool) -> None:
         text = job_text.as_delimited(rows, columns, delimiter)
         sys.stdout.buffer.write(text.encode())
     elif not rows:
-        when = "" if named else f" ended {plain_text.dates(since, until - 1)}, or is in the queue"
-        say(f"no such job{when}; see --since, --state and the other options")
+        when = "" if named else f" in the queue, or ended {plain_text.dates(since, until - 1)}"
+        say(f"found no job{when}; see --since, --state and the other options")
     else:
         advice_lines = (
             [] if is_a_list else _advice_lines(_advice(ask, question, shown, queue), rows)
         )
         print("\n".join([*job_text.as_table(rows, columns), *advice_lines]))
+        if named and not args.named and not is_a_list:
+            sys.stdout.flush()
+            say(f"only jobs with an output file here are shown; for all, add --since {USUAL_SINCE}")
 
 
 def _named(args: CommandLine) -> Named:

@@ -6,7 +6,7 @@ from slurm_plugins.printable import printable
 from slurm_plugins.report import charts, replay_text
 from slurm_plugins.report.html import TEMPLATES
 from slurm_plugins.report.replay import ReplayReport
-from slurm_plugins.report.replay_verdict import duration, is_in_doubt, verdict_on
+from slurm_plugins.report.replay_verdict import duration, is_in_doubt, saving, verdict_on
 
 NAMES_SHOWN, LONGEST_NAME = 8, 50
 GROUPINGS = {"User": "user", "Account": "account", "Job name": "family"}
@@ -26,6 +26,7 @@ def replay_page(report: ReplayReport) -> str:
         total=report.default_rules,
         verdict=verdict_on(report),
         is_in_doubt=is_in_doubt(report),
+        saving=saving(report),
         words=replay_text,
         duration=duration,
         file=printable(PurePath(report.workload.name).name),

@@ -20,6 +20,7 @@ from slurm_plugins.simulation.cluster import Cluster
 from slurm_plugins.simulation.gauges import FullQueue
 
 HOUR_S = 3600
+LEAST_COPIED = 0.05
 SOURCES = {"given": "", "inferred": ", inferred from the jobs", "guessed": ", guessed"}
 
 
@@ -81,6 +82,16 @@ def lacks(queue: QueueFigures) -> str:
     return f"{lacked} Memory stranded {100 * queue.stranded_share:,.1f} cores for each 100 at work."
 
 
+def copied_waits(queue: QueueFigures) -> str | None:
+    """That much of the simulated waits matches the record, however poor the model is."""
+    if queue.held_share < LEAST_COPIED:
+        return None
+    return (
+        f"Both simulations copy {queue.held_share:.0%} of the recorded waiting, in which there was "
+        "room for the job."
+    )
+
+
 def memory_rows(score: ReplayScore) -> list[tuple[str, str]]:
     def jobs(count: int, decimals: int) -> str:
         return f"{count:,} ({share(count, score.jobs):.{decimals}%})"
@@ -103,7 +114,7 @@ def as_text(report: ReplayReport) -> Iterator[str]:
     yield from (verdict.headline, verdict.advice, *verdict.caveats, "", f"{scope(report)}.", "")
     headings = [("", "", "Simulated,", "Simulated,"), ("", "Recorded", "as asked", "with slurmfit")]
     yield from aligned([*headings, *queue_rows(queue)], "<>>>")
-    yield f"\n{lacks(queue)}"
+    yield from ("", *filter(None, [copied_waits(queue)]), lacks(queue))
     if not is_in_doubt(report):
         yield f"The gain is worth {nodes_worth(queue)}: {work_gain(queue)}."
     yield (

@@ -57,7 +57,7 @@ def is_too_small(report: ReplayReport) -> bool:
 
 
 def verdict_on(report: ReplayReport) -> ReplayVerdict:
-    queue, sample, total = report.queue, report.sample, report.default_rules
+    queue, sample = report.queue, report.sample
     lack, source = _lack(queue), queue.cluster.source
     is_large = queue.work_gain >= WORK_GAIN or queue.wait_cut >= WAIT_CUT
     gains = is_large if _strands_cores(queue) else queue.wait_cut >= LARGE_WAIT_CUT
@@ -65,8 +65,7 @@ def verdict_on(report: ReplayReport) -> ReplayVerdict:
     finding, caveats = _finding(queue, lack, gains), list(_caveats(report))
     remedy = "Give the real nodes with --nodes before you decide."
     if doubt := _doubt(report):
-        saving = less_memory(share(total.saved, total.asked))
-        finding, remedy = f"These jobs would have booked {saving}. {doubt[0]}", doubt[1] or remedy
+        finding, remedy = f"{saving(report)} {doubt[0]}", doubt[1] or remedy
     if is_too_small(report):
         size = f"{counted(sample.scored, 'measured job')} of {counted(sample.users, 'user')}"
         headline = f"This sample is too small to judge by: {size}, in {duration(sample.seconds)}."
@@ -82,6 +81,13 @@ def verdict_on(report: ReplayReport) -> ReplayVerdict:
     why = _why_not(report) if lack == "memory" and _strands_cores(queue) else ""
     advice = f"Not worth installing to shorten the queue.{why}"
     return ReplayVerdict(finding, "no", advice, caveats, lack)
+
+
+def saving(report: ReplayReport) -> str:
+    """It is known only for the jobs that completed and were measured."""
+    total = report.default_rules
+    jobs = "These jobs" if total.jobs == report.sample.jobs else "The measured jobs"
+    return f"{jobs} would have booked {less_memory(share(total.saved, total.asked))}."
 
 
 def is_in_doubt(report: ReplayReport) -> bool:
@@ -171,10 +177,8 @@ def _caveats(report: ReplayReport) -> Iterator[str]:
         covered = " and ".join(filter(is_narrow.get, is_narrow))
         yield f"This sample is narrow: it covers {covered}, so it may not be typical."
     if sample.scored_share < FEW_SCORED:
-        yield (
-            f"Jobs that completed and were measured have only {sample.scored_share:.1%} of the "
-            "memory-hours."
-        )
+        part = f"only {sample.scored_share:.0%}" if sample.scored_share >= 0.01 else "under 1%"
+        yield f"Jobs that completed and were measured have {part} of the memory-hours."
     if queue.cluster.source == "inferred":
         yield (
             "The nodes are inferred from the jobs. Real ones may have idle cores that no job "

@@ -44,6 +44,8 @@ class SinfoTable:
         # Of two columns with one heading, as in `-o %all`, the first counts.
         row = dict(reversed([*zip(self._names, cells, strict=False)]))
         hosts = row.get("NODELIST", row.get("HOSTNAMES"))
+        if hosts in ("Total", "TOTAL"):  # a spreadsheet's sum
+            return
         if hosts is None:
             self._rows += 1
             hosts = f"row{self._rows}-[1-{row['NODES']}]"

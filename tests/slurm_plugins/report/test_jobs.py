@@ -6,6 +6,7 @@ import json
 import os
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +144,14 @@ def test_output_files_name_jobs(several, jobs, tmp_path, files, options, found):
         (tmp_path / name).touch()
         os.utime(name, (age, age))
     assert ids(jobs(*options.split())) == found.split()
+
+
+def test_a_table_of_this_folders_jobs_says_that_there_may_be_more(
+    several, site, queue, sfit_report
+):
+    assert sfit_report(site.folder, "--jobs").stderr == ""
+    Path("slurm-10.out").touch()
+    assert "for all, add --since 7d" in sfit_report(site.folder, "--jobs").stderr
 
 
 def test_a_task_is_found_by_its_own_number(several, jobs, monkeypatch):

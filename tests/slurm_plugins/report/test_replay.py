@@ -10,7 +10,7 @@ from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.policy.past_submission import DefaultRules
 from slurm_plugins.report.replay_page import replay_page
 from slurm_plugins.report.replay_text import as_json, as_text, queue_rows
-from slurm_plugins.report.replay_verdict import duration, verdict_on
+from slurm_plugins.report.replay_verdict import duration, saving, verdict_on
 from slurm_plugins.slurm.accounting import Attempt
 from tests.slurm_plugins.simulation.replays import GB, HOUR_S, T0, job, report_of, site
 
@@ -193,6 +193,18 @@ def test_no_rate_of_work_is_given_for_a_queue_that_was_never_full():
 def test_long_waits_that_are_not_for_room_are_explained():
     (caveat,) = verdict_on(report_of(backlog(1), 3 * GB, NODE)).caveats
     assert caveat.startswith("100% of the recorded waiting happened beside plenty of room")
+
+
+def test_waits_that_both_simulations_copy_are_not_passed_off_as_a_good_fit():
+    copied, modelled = (report_of(backlog(n, jobs=40), 3 * GB, NODE) for n in (1, 4))
+    for shown in ("\n".join(as_text(copied)), replay_page(copied)):
+        assert "Both simulations copy 100% of the recorded waiting" in shown
+    assert "copy" not in "\n".join(as_text(modelled))
+
+
+def test_a_saving_is_claimed_only_for_the_jobs_that_were_measured():
+    assert saving(report_of([job()], 3 * GB)).startswith("These jobs would")
+    assert saving(report_of([job(), job(1, state="TIMEOUT")], 3 * GB)).startswith("The measured")
 
 
 def test_the_nodes_may_fit_none_of_the_measured_jobs():

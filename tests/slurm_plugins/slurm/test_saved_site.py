@@ -151,3 +151,7 @@ def test_the_sites_settings_decide_what_is_left_alone(read, setting, reason):
 def test_a_file_that_would_be_misread_is_refused(read, text, message):
     with pytest.raises(SfitError, match=message):
         read(text)
+
+
+def test_a_row_of_totals_is_no_node(read):
+    assert list(read("NODELIST,PARTITION,CPUS,MEMORY\nn1,p,8,900\nTotal,,8,900\n").nodes) == ["n1"]
