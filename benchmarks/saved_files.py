@@ -59,7 +59,7 @@ COSTLY = {
     "rows of 30,000 cells": (TABLE, f"2|FAILED{'|' * 30_000}\n"),
     "rows of 3,000 cells": (TABLE, f"2|FAILED{'|a' * 3000}\n"),
     "rows of 200 cells": ("JobID|State|Start|End|ReqMem|MaxRSS\n", f"2|FAILED{'|a' * 198}\n"),
-    "rows that can be split in 10,000 ways": (TEXTS, f"2||||{'|a' * 190}|nonsense\n"),
+    "rows that can be split in 10,000 ways": (TEXTS, f"2|1|1||{'|a' * 190}|nonsense\n"),
     "rows of 45 lines": (TABLE, "2|FAILED|||||a\n" + "x\n" * 45),
     "tiny rows": (TABLE, "2|F\n"),
     "tiny steps of one job": (TABLE, "1.0|FAILED|||||\n"),

@@ -49,7 +49,8 @@ class Records:
 
     def names_in(self, host_list: str, times: int = 1) -> list[str]:
         if not _HOST_LIST.fullmatch(host_list):
-            raise ValueError(f"{host_list!r:.60} is not a whole list of hosts")
+            or_long = ", or has a name of over 255 characters" * (len(host_list) > 255)
+            raise ValueError(f"{host_list!r:.60} is not a whole list of hosts{or_long}")
         count = host_count(host_list) or 0
         self._count(count, times)
         return hosts_in(host_list) if count else []

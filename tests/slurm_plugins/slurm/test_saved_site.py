@@ -131,7 +131,7 @@ def test_the_sites_settings_decide_what_is_left_alone(read, setting, reason):
         (f"{CONF}PartitionName=x Nodes=lost", "it lacks the size of node lost"),
         ("NodeName=n[1-99999999][1-99999999] CPUs=1", "at most 20,000 nodes"),
         ("NodeName=n[1-99999999,99999999-1] CPUs=1", "at most 20,000 nodes"),
-        pytest.param(f"NodeName={'n' * 300} CPUs=1", "not a whole list of hosts", id="long name"),
+        pytest.param(f"NodeName={'n' * 300} CPUs=1", "over 255 characters", id="long name"),
         pytest.param("Include more.conf\n" * 101, "over 100 Include lines", id="includes"),
         ("NodeName=a[1-10001] CPUs=1\nNodeName=b[1-10000] CPUs=1", "at most 20,000 nodes"),
         pytest.param(

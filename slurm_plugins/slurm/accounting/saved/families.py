@@ -33,6 +33,8 @@ Identity = tuple[str | None, str | None]
 """What tells apart the attempts under one job id."""
 # This many rows show whether a file was sorted. A shorter file is grouped in memory.
 ROWS_JUDGED = 5000
+# To split many rows in one go is faster than to split each as it is needed.
+ROWS_A_BATCH = 256
 
 
 @dataclass(slots=True)
@@ -231,8 +233,10 @@ def _as_far_as_known(attempt: Attempt, has_steps: bool, family: _Family) -> Atte
 def job_by_job(rows: Iterator[Located]) -> Iterator[Located]:
     """Puts each job's rows next to each other again, on disk, if a large file has been sorted."""
     first = list(islice(rows, ROWS_JUDGED))
-    needs_sorting = len(first) == ROWS_JUDGED and not _is_as_printed(first)
-    return _sorted(chain(first, rows)) if needs_sorting else chain(first, rows)
+    if len(first) == ROWS_JUDGED and not _is_as_printed(first):
+        return _sorted(chain(first, rows))
+    batches = iter(lambda: list(islice(rows, ROWS_A_BATCH)), [])
+    return chain(first, chain.from_iterable(batches))
 
 
 def _is_as_printed(rows: Sequence[Located]) -> bool:
