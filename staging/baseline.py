@@ -31,6 +31,8 @@ class Record(NamedTuple):
     """A digest of each extended attribute that the copy has."""
     is_being_written: bool = False
     """We have begun to write to the shared file in place."""
+    snapshot: str = ""
+    """The temporary file that we are writing it from, if any."""
 
 
 class Baseline:

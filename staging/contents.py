@@ -59,6 +59,14 @@ class Mover:
             while block:
                 block = block[os.write(target, block) :]
 
+    def rewrite(self, source: int, entry: Entry, target: int) -> None:
+        """Empties `target`, and then writes it in order, with the holes of `source`."""
+        os.ftruncate(target, 0)
+        for start in range(0, entry.size, SPAN_BYTES):
+            self._span(source, entry, target, start, hashed=False)
+        if entry.stored < entry.size:
+            os.ftruncate(target, entry.size)
+
     def digest_of_start(self, source: int, entry: Entry, size: int) -> str:
         return self.copy(source, entry._replace(size=size), None)
 

@@ -15,6 +15,7 @@ from staging.baseline import Baseline, Record
 from staging.changes import ChangedFile
 from staging.contents import Mover, set_attributes
 from staging.copier import copy_special, link
+from staging.errors import StagingError
 from staging.linux import FILE, NEW_FILE, opened, reach
 from staging.listing import (
     FINE_TICK_S,
@@ -27,7 +28,7 @@ from staging.ordering import SaveStep, is_marker, moment_of
 from staging.shared_dir import SharedDir
 from staging.temp_files import TempFiles
 
-# The most that an early flush may hold in memory for files that it rewrites in place.
+# The most that an early flush holds in memory for small files that it rewrites in place.
 MOST_HELD_BYTES = 32 << 20
 
 
@@ -74,6 +75,8 @@ class FileSaver:
             self.shared_dir, self.baseline, self._publish, self.saved.conflicts
         )
         self._held_bytes = 0
+        self.removes_markers = False
+        """This flush removes a marker, here or in another directory, or puts a new one there."""
         has_default_acl = any(
             attributes.DEFAULT_ACL in r.attributes for r in self._records.values()
         )
@@ -183,30 +186,37 @@ class FileSaver:
         """Returns False if the file should be replaced instead."""
         entry = file.entry
         with opened(path, FILE, self.local) as source:
-            update = in_place.plan(source, entry, path, known, self.shared_dir, self.mover)
+            update = in_place.plan(
+                source, entry, path, known, self.shared_dir, self.mover, self.removes_markers
+            )
             if not update:
                 if not look(self._shared, path):
                     self.saved.undeleted.append(path)
                 return False
-            digest, values = self.mover.copy(source, entry, None), attributes.read(source)
+            if self.is_early and not update.start:
+                update, digest = self._with_snapshot(update, source, entry)
+            else:
+                digest = self.mover.copy(source, entry, None)
+            values = attributes.read(source)
             if self.is_early:
-                if not update.start:
-                    self._held_bytes += entry.size
-                    if self._held_bytes > MOST_HELD_BYTES:
-                        raise OSError(errno.EFBIG, "it is too large to save while the job runs")
-                    update = update._replace(content=os.pread(source, entry.size, 0))
                 _check_unchanged(source, entry, may_have_grown=bool(update.start))
         record = self._record(entry, digest, values, known.is_new)
 
         def write() -> None:
-            self.baseline.set(path, known._replace(is_being_written=True))
+            self.baseline.set(path, known._replace(is_being_written=True, snapshot=update.snapshot))
             self.baseline.write()
-            with opened(path, FILE, self.local) as source, update.opened(self._shared) as target:
-                is_whole = update.write(source, entry, target, self.mover)
-                attributes.save_changes(values, known.attributes, target)
-                set_attributes(target, entry, look_at(target))
-                os.fsync(target)
-                stamp = look_at(target).stamp
+            name, top = (update.snapshot, self._shared) if update.snapshot else (path, self.local)
+            try:
+                with opened(name, FILE, top) as source, update.opened(self._shared) as target:
+                    is_whole = update.write(source, entry, target, self.mover)
+                    attributes.save_changes(values, known.attributes, target)
+                    set_attributes(target, entry, look_at(target))
+                    os.fsync(target)
+                    stamp = look_at(target).stamp
+            except (OSError, StagingError):
+                if update.snapshot:
+                    in_place.note_partial_write(self._shared, path, self.baseline, Mover())
+                raise
             if not is_whole:
                 self.saved.conflicts.append(path)
             self.saved.sizes.append(entry.size - update.start)
@@ -219,6 +229,18 @@ class FileSaver:
             [SaveStep(moment, is_marker(entry), write, is_append, until_ns=moment[0] * is_append)],
         )
         return True
+
+    def _with_snapshot(
+        self, update: in_place.Update, source: int, entry: Entry
+    ) -> tuple[in_place.Update, str]:
+        """The job may change its file before the update's turn comes. Also returns the digest."""
+        if entry.size <= min(in_place.SMALL_BYTES, MOST_HELD_BYTES - self._held_bytes):
+            self._held_bytes += entry.size
+            digest = self.mover.copy(source, entry, None)
+            return update._replace(content=os.pread(source, entry.size, 0)), digest
+        name = self._temp_files.snapshot_for(update.path)
+        with opened(name, NEW_FILE, self._shared) as target:
+            return update._replace(snapshot=name), self.mover.copy(source, entry, target)
 
     def _copy(self, file: ChangedFile) -> None:
         entry, (first, *others) = file.entry, file.names

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import TypeVar
 
 from staging import attributes
@@ -24,8 +25,9 @@ from staging.listing import (
     parent_of,
     with_ancestors,
 )
-from staging.ordering import in_groups, moment_of
+from staging.ordering import in_groups, is_marker, moment_of
 from staging.parallel import in_parallel
+from staging.plan import MIB
 from staging.temp_files import unfinished
 
 Item = TypeVar("Item", str, ChangedFile)
@@ -41,8 +43,10 @@ def flush(flushers: Sequence["Flusher"]) -> None:
     def has_failed() -> bool:
         return any(flusher.saved.failures for flusher in flushers)
 
+    removes_markers = any(flusher.has_old_markers() for flusher in flushers)
     try:
         for flusher in flushers:
+            flusher.removes_markers = removes_markers
             flusher.write_temp_files()
         if has_failed() and any(flusher.is_early for flusher in flushers):
             return
@@ -76,6 +80,12 @@ class Flusher(FileSaver):
         """Sends this flush to a new folder of that name."""
         self._temp_files.places[TOP] = self.shared_dir.make_directory(name, 0o700)[0]
 
+    def has_old_markers(self) -> bool:
+        """Whether the shared directory still has a marker that the job has removed."""
+        renewed = (name for file in self.changes.files if not file.old_names for name in file.names)
+        gone = map(self._records.get, (*self.changes.deleted, *self.changes.replaced, *renewed))
+        return any(known and is_marker(known.local) for known in gone)
+
     def write_temp_files(self) -> None:
         changes, listing = self.changes, self.changes.listing
         names = [name for file in changes.files for name in file.names]
@@ -87,7 +97,7 @@ class Flusher(FileSaver):
         self._temp_files.prepare_for(
             name for file in changes.files if not file.old_names for name in file.names
         )
-        self._each(self._prepare_file, changes.files)
+        self._each(self._prepare_file, _with_large_ones_spread(changes.files))
 
     def remove_replaced(self) -> None:
         self._remove(self.changes.replaced)
@@ -174,6 +184,14 @@ class Flusher(FileSaver):
 
         for level in reversed(by_depth(paths)):
             self._each(remove, interleaved(level))
+
+
+def _with_large_ones_spread(files: list[ChangedFile]) -> list[ChangedFile]:
+    """Large files then use the network while small ones wait for their round trips."""
+    large = [file for file in files if file.entry.size >= MIB]
+    small = [file for file in files if file.entry.size < MIB]
+    turns = [(at / len(kind), file) for kind in (large, small) for at, file in enumerate(kind)]
+    return [file for _, file in sorted(turns, key=itemgetter(0))]
 
 
 def _dated(has: Entry, entry: Entry) -> Entry:

@@ -1,21 +1,17 @@
-"""Updates a shared file in place, where replacing it would harm others who use it.
-
-That applies to an append, which `tail -f` and other writers must see, and to a small file, which
-takes one write. A large file is replaced in one step, unless it has another owner, hard link or
-writer.
-"""
+"""Writes a shared file in place if the job did, since a program on any node may have it open."""
 
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from staging import processes
-from staging.baseline import Record
+from staging.baseline import Baseline, Record
 from staging.contents import Mover
-from staging.linux import opened, path_to
+from staging.linux import FILE, opened, path_to
 from staging.listing import Entry, look, look_at
+from staging.plan import LARGE_BYTES
 from staging.shared_dir import SharedDir
 
 SMALL_BYTES = 1 << 16
@@ -30,6 +26,8 @@ class Update(NamedTuple):
     """How many bytes of the shared file are kept."""
     content: bytes | None = None
     """The whole new content, if the job could change its copy before this is written."""
+    snapshot: str = ""
+    """Or else a temporary file on the shared side that holds it."""
 
     @contextmanager
     def opened(self, shared: int) -> Iterator[int]:
@@ -41,15 +39,15 @@ class Update(NamedTuple):
 
     def write(self, source: int, entry: Entry, target: int, mover: Mover) -> bool:
         """Returns False if someone else appended to the file at the same time."""
-        if not self.start and entry.size > SMALL_BYTES:
-            os.ftruncate(target, 0)
-        if self.content is None:
-            if look_at(source).inode != entry.inode:
-                raise OSError(errno.EAGAIN, "the job replaced it while it was being saved")
-            mover.append(source, self.start, entry.size, target)
-        else:
+        if self.content is not None:
             with open(target, "wb", closefd=False) as file:
                 file.write(self.content)
+        elif not self.snapshot and look_at(source).inode != entry.inode:
+            raise OSError(errno.EAGAIN, "the job replaced it while it was being saved")
+        elif self.start or entry.size <= SMALL_BYTES:
+            mover.append(source, self.start, entry.size, target)
+        else:
+            mover.rewrite(source, entry, target)
         if not self.start and entry.size < self.found.size:  # last, in case the write fails
             os.ftruncate(target, entry.size)
         return not self.start or look_at(target).size == entry.size
@@ -62,7 +60,10 @@ def plan(
     known: Record,
     shared_dir: SharedDir,
     mover: Mover,
+    removes_markers: bool,
 ) -> Update | None:
+    """None if the file should be replaced in one step."""
+
     def starts_with(size: int, digest: str) -> bool:
         return size <= entry.size and mover.digest_of_start(source, entry, size) == digest
 
@@ -80,8 +81,28 @@ def plan(
         return Update(path, found, found.size)
     if not known.local.birth_ns:  # then the job may have deleted it, and made another
         return None
-    if is_ours and found.links == 1 and not (entry.size <= SMALL_BYTES and shared_dir.is_alone):
+    # The file is incomplete while it is written. That must not last long, or contradict a marker.
+    most_bytes = SMALL_BYTES if removes_markers else LARGE_BYTES - 1
+    if is_ours and found.links == 1 and not (entry.size <= most_bytes and shared_dir.is_alone):
         whole_path = f"{os.readlink(path_to(shared_dir.top))}/{path}"
         if not processes.is_open_for_writing(whole_path, found):
             return None
     return Update(path, found, 0)
+
+
+def note_partial_write(shared: int, path: str, baseline: Baseline, mover: Mover) -> None:
+    """Records what a write from a snapshot left when it stopped, so that it is no conflict.
+
+    The job's copy cannot show that those bytes are ours, as it may have changed since.
+    """
+    known = baseline.records[path]
+    with suppress(OSError), opened(known.snapshot, FILE, shared) as source:
+        snapshot, found = look_at(source), look(shared, path)
+        if found and found.is_file and found.size <= snapshot.size:
+            digest = mover.digest_of_start(source, snapshot, found.size)
+            if digest == mover.digest(shared, path, found):
+                local = known.local._replace(size=found.size, ctime_ns=0)
+                baseline.set(
+                    path, Record(local, digest, found.stamp, known.is_new, known.attributes)
+                )
+                baseline.write()

@@ -5,12 +5,12 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from staging import linux, processes
+from staging import in_place, linux, processes
 from staging.baseline import Baseline, Record
 from staging.changes import Changes, at_one_moment, find_changes, readable_listing
 from staging.contents import Mover
@@ -136,6 +136,9 @@ class Saving:
 
     @contextmanager
     def last_flusher(self, trust: Trust, doubt: str, after_crash: bool) -> Iterator[Flusher]:
+        for path in [path for path, known in self.baseline.records.items() if known.snapshot]:
+            with suppress(OSError), opened(self.header.shared, DIRECTORY) as shared:
+                in_place.note_partial_write(shared, path, self.baseline, self._mover)
         with (
             opened(self.journal.data, DIRECTORY) as local,
             readable_listing(local, self.header) as listing,

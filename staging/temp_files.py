@@ -47,6 +47,7 @@ class TempFiles:
         """For each temporary file, its name in its directory."""
         self._trees: dict[str, _Tree] = {}
         self._busy_directory, self._folders = "", list[str]()
+        self._snapshots: list[str] = []
 
     def place(self, path: str) -> str:
         """Its name on the shared side, once it is published."""
@@ -92,6 +93,11 @@ class TempFiles:
             self._trees[path] = tree
         return []
 
+    def snapshot_for(self, path: str) -> str:
+        """A temporary path that is never published. It is deleted when the flush ends."""
+        self._snapshots.append(name := below(parent_of(path), self._shared_dir.temporary_name()))
+        return name
+
     def abandon(self, path: str) -> None:
         if path in self._names:
             self._shared_dir.drop(self._at(path))
@@ -100,6 +106,8 @@ class TempFiles:
     def drop_unpublished(self) -> None:
         for path in reversed([path for path, name in self._names.items() if is_ours(name)]):
             self.abandon(path)
+        while self._snapshots:
+            self._shared_dir.drop(self._snapshots.pop())
         while self._folders:
             self._shared_dir.drop(below(self.places[self._busy_directory], self._folders.pop()))
 

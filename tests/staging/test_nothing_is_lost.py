@@ -64,6 +64,13 @@ def test_a_quota_error_fails_the_job_and_says_where_the_data_is(slow_site):
     assert slow_site.journals == []
 
 
+def test_a_marker_that_the_job_removed_never_stands_beside_half_a_file(site):
+    put(site.out, old := {"data": "old\n" * 50_000, "done": ""})
+    script = "ulimit -S -f unlimited; cd out; rm done; yes | head -c 3M >data; touch done"
+    site.run(script, status=74, prefix=["prlimit", "--fsize=1000000:unlimited"])
+    assert texts(site.out) == old
+
+
 def test_a_growing_log_is_followed_from_outside(site):
     script = "exec 3>out/log; echo 1 >&3; pause; echo 2 >&3; pause; echo 3 >&3"
     job = site.start(script, *EARLY).until_paused()

@@ -15,6 +15,7 @@ from staging.contents import Mover
 from staging.journal import Journal
 from staging.tiers import Tier
 from tests.staging.conftest import AS_USER, SFIT, Job
+from tests.staging.test_nothing_is_lost import EARLY, patched
 from tests.staging.trees import put, texts, until
 
 pytestmark = pytest.mark.slow
@@ -112,6 +113,26 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
     assert (out / "large").read_bytes() == large
     (out / "large").unlink()
     assert texts(out) == {str(n): str(n) for n in small}
+
+
+@pytest.mark.parametrize("stop", ["os.kill(os.getpid(), 9)", "raise StagingError('cancelled')"])
+def test_a_rewrite_that_stops_halfway_is_no_conflict_with_the_jobs_next_version(site, stop):
+    stops_once = f"""import os; from staging.contents import Mover, StagingError
+def rewrite(mover, source, entry, target, whole=Mover.rewrite):
+    Mover.rewrite = whole
+    whole(mover, source, entry._replace(size=1000), target)
+    while not os.path.exists("is_newer"): pass
+    {stop}
+Mover.rewrite = rewrite"""
+    put(site.out, {"state": "old\n" * 50_000})
+    script = "cp a out/state; pause; cp b out/state; touch is_newer; pause"
+    put(site.shared, {"a": "a" * 100_000, "b": "b" * 100_000})
+    job = site.start(script, *EARLY, prefix=patched(stops_once)).until_paused()
+    until(lambda: (site.out / "state").stat().st_size == 1000)
+    job.resume().until_paused().communicate("\n")
+    kill(site, job)
+    assert site.stage("recover").stderr == ""
+    assert texts(site.out) == {"state": "b" * 100_000}
 
 
 def test_recovery_outwaits_a_brief_lock(site, monkeypatch):

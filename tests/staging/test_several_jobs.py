@@ -11,7 +11,7 @@ import pytest
 
 from staging import lease
 from staging.calls.needs import SHARES_NOW
-from tests.staging.trees import put, texts
+from tests.staging.trees import put, texts, until
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +69,20 @@ def test_a_file_that_another_job_has_open_is_not_replaced(site, ours):
         print("three", file=theirs, flush=True)
     lines = texts(site.out)["log"].split()
     assert (lines[0], lines[-1], len(lines) > 2) == ("one", "three", True)
+
+
+@pytest.mark.parametrize("flush_every_s", [0.1, 1000])
+def test_a_file_that_another_node_has_open_is_rewritten_in_place(slow_site, flush_every_s):
+    put(out := slow_site.backing / "out", {"log": "old\n" * 50_000})
+    script = "yes new | head -c 100k >out/log; truncate -s 1M out/log; pause"
+    ours = b"new\n" * 25_600 + bytes(924 << 10)
+    with (out / "log").open("ab") as theirs:
+        job = slow_site.start(script, "--out=out", f"--flush-every={flush_every_s}").until_paused()
+        until(lambda: flush_every_s > 1 or (out / "log").read_bytes() == ours)
+        job.finish()
+        theirs.write(b"theirs")
+    assert (os.listdir(out), (out / "log").read_bytes()) == (["log"], ours + b"theirs")
+    assert (out / "log").stat().st_blocks < 1000
 
 
 def test_a_colleagues_file_in_a_sticky_folder_can_be_appended_to(slow_site):
