@@ -5,10 +5,15 @@
 Each job runs once with SFIT=off, four times as it is, and three times with hand-written options if
 it has any. Every run has a fresh mount, empty outputs and an empty cache, and its time runs from
 slurmd's launch to the end of the flush. It needs root, pandas and Pillow.
+
+The cost of watching is the mean of the first two runs. *Sampling* is the agent's CPU time, less
+what it took for the run with SFIT=off, as a share of the job's time. *Counting* is the CPU time of
+the process that counts the job's files after it has ended.
 """
 
 import argparse
 import json
+import os
 import random
 import re
 import shutil
@@ -20,8 +25,9 @@ import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from datetime import datetime
+from operator import sub
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 from benchmarks import io_jobs, slowfs
@@ -114,6 +120,13 @@ JOBS = {
 }
 
 
+class Run(NamedTuple):
+    seconds: float
+    staged: str
+    agent_cpu_s: float
+    counting_cpu_s: float
+
+
 class Bench:
     def __init__(self, cluster: Sandbox, backing: Path, name: str) -> None:
         self._cluster, self._backing, self._name, self._job = cluster, backing, name, JOBS[name]
@@ -124,8 +137,7 @@ class Bench:
         self._job.prepare(self._top)
         self._give_to_user(self._top)
 
-    def run(self, options: str = "", sfit: str = "on") -> tuple[float, str]:
-        """Its seconds, and what was staged."""
+    def run(self, options: str = "", sfit: str = "on") -> Run:
         cluster, self._runs = self._cluster, self._runs + 1
         for name in ("out", "work"):
             shutil.rmtree(self._top / name, ignore_errors=True)
@@ -142,6 +154,7 @@ class Bench:
             *options.split(),
             f"--wrap=set -e; {self._job.script}",
         )
+        before = self._agent_cpu_s()
         job_id = call(cluster, "env", f"SFIT={sfit}", *sbatch)
         wait_for("the job", lambda: have_ended(states(cluster, [job_id])))
         assert states(cluster, [job_id]) == ["COMPLETED"], (
@@ -149,13 +162,21 @@ class Bench:
         ).read_text()
         if sfit == "on":
             wait_for("its report", lambda: self._is_reported(job_id))
+        own_s, childrens_s = map(sub, self._agent_cpu_s(), before)
         wait_for("the unmount", lambda: not self._as_admin(f"umount {AT} 2>&1 || :"))
         self.explanation = json.loads(call(cluster, "sfit", "explain", "--json", job_id))
         rows = (row for row in self.explanation["staged"] if row["tier"])
         staged = [
             f"{row['role']} {row['path'].removeprefix(f'{AT}/{self._name}/')}" for row in rows
         ]
-        return self._seconds(job_id), ", ".join(staged)
+        return Run(self._seconds(job_id), ", ".join(staged), own_s, childrens_s)
+
+    def _agent_cpu_s(self) -> tuple[float, float]:
+        """Of its threads, and of its children that have ended."""
+        read = "cd /proc/$(cat /run/pids/agent.pid); cat stat task/*/schedstat"
+        status, *threads = self._as_admin(read).splitlines()
+        ticks = sum(map(int, status.rpartition(")")[2].split()[13:15]))
+        return sum(int(one.split()[0]) for one in threads) / 1e9, ticks / os.sysconf("SC_CLK_TCK")
 
     def _is_reported(self, job_id: str) -> bool:
         """A script that has nothing to gain is no longer watched."""
@@ -193,22 +214,23 @@ def main() -> None:
         slowfs.build(cluster.folder / "opt/bin")
         (cluster.folder / "export").mkdir()
         print(
-            "| Job | Unstaged | Watched | Fourth run | By hand | Staged by itself |\n|---"
-            + "|--:" * 4
-            + "|---|"
+            "| Job | Unstaged | Watched | Sampling | Counting | Fourth run | By hand |",
+            f"Staged by itself |\n|---{'|--:' * 6}|---|",
         )
         for name in names:
             bench, by_hand = Bench(cluster, Path(ram), name), JOBS[name].by_hand
-            direct = bench.run(sfit="off")[0]
-            (first, _), (second, _), _, (fourth, staged) = (bench.run() for _ in range(4))
+            direct, _, unwatched_cpu_s, _ = bench.run(sfit="off")
+            *runs, _, (fourth, staged, _, _) = (bench.run() for _ in range(4))
+            sampling = mean((one.agent_cpu_s - unwatched_cpu_s) / one.seconds for one in runs)
+            counting_s = mean(one.counting_cpu_s for one in runs)
             verdict = bench.explanation["auto_staging"]
             reasons = {one["obstacle"] for one in verdict["directories"]} or {verdict["why"]}
             hand = f"{median(bench.run(by_hand)[0] for _ in range(3)):.2f} s" if by_hand else ""
-            watched, gain = (first + second) / 2 / direct, direct / fourth
+            watched, gain = mean(one.seconds for one in runs) / direct, direct / fourth
             what = staged or f"nothing: {'; '.join(reasons) or verdict['why']}"
             print(
-                f"| {name} | {direct:.2f} s | {watched:.3f}x | {fourth:.2f} s ({gain:.2f}x) |",
-                f"{hand} | {what} |",
+                f"| {name} | {direct:.2f} s | {watched:.3f}x | {sampling:.2%} |",
+                f"{counting_s:.2f} s | {fourth:.2f} s ({gain:.2f}x) | {hand} | {what} |",
                 flush=True,
             )
             shutil.rmtree(Path(ram, name))

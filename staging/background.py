@@ -18,7 +18,7 @@ from staging.linux import DIRECTORY, opened
 from staging.listing import FINE_TICK_S, scan
 from staging.plan import MIB
 from staging.stage_in import Copy
-from staging.tiers import could_fill_unseen, is_nearly_full
+from staging.tiers import WATCH_EVERY_S, could_fill_unseen, is_nearly_full
 
 # After a flush, pause for this many times the CPU time that it took. That limits the cost for a
 # copy with very many files.
@@ -26,7 +26,7 @@ PAUSE_FACTOR, EARLY_PAUSE_FACTOR, LONGEST_PAUSE_S = 20, 3, 120
 # A job that has just started may be short, so its large files are saved after this share of its run
 # time so far.
 EARLY_SHARE, FIRST_PAUSE_S, FEW_FILES = 0.1, 0.03, 100
-RETRY_S, WATCH_EVERY_S = 1, 0.25
+RETRY_S = 1
 # A write sets its file's time as it begins, and may fail this much later.
 LONGEST_WRITE_NS = 5 * 10**9
 USUAL_LOCAL_STORAGE = ("/tmp", "/var/tmp", "/dev/shm")
@@ -38,12 +38,20 @@ IsDue = Callable[[Changes], bool]
 def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threading.Event) -> None:
     """Flushes while the job runs. `save` returns False if it failed, as when the job was busy."""
     started, pause_s, retry_s = time.monotonic(), min(every_s, FIRST_PAUSE_S), RETRY_S
+    has_many_files = False
+
+    def is_worth_it(wait_s: float, changes: Changes) -> bool:
+        nonlocal has_many_files
+        has_many_files |= len(changes.files) > FEW_FILES
+        return not has_many_files and _has_large_finished_files(wait_s, changes)
+
     while not stopping.wait(pause_s):
         began, age_s = time.thread_time(), time.monotonic() - started
         if age_s < every_s:
             wait_s = max(FIRST_PAUSE_S, EARLY_SHARE * age_s)
-            save(partial(_has_large_finished_files, wait_s))
-            wait_s, factor = min(wait_s, every_s - age_s), EARLY_PAUSE_FACTOR
+            save(partial(is_worth_it, wait_s))
+            wait_s = every_s - age_s if has_many_files else min(wait_s, every_s - age_s)
+            factor = EARLY_PAUSE_FACTOR
         elif save(bool):
             wait_s, factor, retry_s = every_s, PAUSE_FACTOR, RETRY_S
         else:
@@ -54,7 +62,7 @@ def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threadin
 def _has_large_finished_files(wait_s: float, changes: Changes) -> bool:
     large = [file.entry for file in changes.files if file.is_written and file.entry.size >= MIB]
     are_finished = all(time.time_ns() - entry.ctime_ns > wait_s * 10**9 for entry in large)
-    return bool(large) and are_finished and len(changes.files) <= FEW_FILES
+    return bool(large) and are_finished
 
 
 class TierWatch:
@@ -98,7 +106,7 @@ class TierWatch:
                     is_suspect = has_failed and tier in were_low | self._low
                     if is_suspect and (is_full or not explaining - {journal.folder.stat().st_dev}):
                         since_ns = (since_ns or before_ns) - LONGEST_WRITE_NS
-                    if since_ns and _has_changed(journal, since_ns):
+                    if since_ns and has_changed(journal, since_ns):
                         journal.mark(Mark.FILLED)
                     if not is_full:
                         self._full_since_ns.pop(journal.name, None)
@@ -109,7 +117,7 @@ class TierWatch:
         return {os.stat(path).st_dev for path in there if is_nearly_full(path)}
 
 
-def _has_changed(journal: Journal, since_ns: int) -> bool:
+def has_changed(journal: Journal, since_ns: int) -> bool:
     with opened(journal.data, DIRECTORY) as local:
         submounts = journal.header.holes if journal.header else ()
         entries = scan(local, 1, lambda path: path not in submounts).values()

@@ -5,6 +5,7 @@ Otherwise the job would miss those files, and a flush would delete the shared on
 
 import os
 import time
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -51,9 +52,13 @@ class RemovalWatch:
     def __init__(self, journal: Journal, entries: Iterable[Entry]) -> None:
         self._journal, self._seen = journal, set(map(identity, entries))
         self._removed: set[Identity] = set()
+        self._made = deque[Identity]()
         self.is_blind = False
         """The job removes files in a way that the listener cannot follow."""
         os.utime(journal.folder, (0, journal.folder.stat().st_mtime))
+
+    def note_made(self, files: Iterable[Identity]) -> None:
+        self._made.extend(files)
 
     def note_removed(self, file: Identity) -> None:
         self._removed.add(file)
@@ -61,9 +66,13 @@ class RemovalWatch:
     def start_again(self) -> None:
         """Call it when we remove files from the copy ourselves."""
         self._seen = set()
+        self._made.clear()
 
     def look(self) -> Listing:
         """Marks the journal if files have gone. Returns what the copy holds."""
+        removed = set(self._removed)  # first, as we hear of a file's making before its removal
+        while self._made:
+            self._seen.add(self._made.popleft())
         listing, before = self._listing(), self._seen
         self._seen = set(map(identity, listing.values()))
         if missed := before - self._seen - self._removed:
@@ -71,7 +80,7 @@ class RemovalWatch:
             self._seen |= set(map(identity, self._listing().values()))
             if self.may_be_cleaned() and not self._are_explained(missed - self._seen):
                 self._journal.mark(Mark.CLEANED)
-        self._removed &= self._seen
+        self._removed -= removed - self._seen
         return listing
 
     def may_be_cleaned(self) -> bool:

@@ -20,6 +20,7 @@ CAP_DAC_OVERRIDE, CAP_SYS_PTRACE, CAP_SYS_ADMIN = 1, 19, 21
 AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_STATX_FORCE_SYNC = 0x100, 0x1000, 0x2000
 
 _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
+_OPENAT2, _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 437, 0x04, 0x10
 _CAPABILITY_VERSION = 0x20080522
 _Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -194,6 +195,16 @@ def statx(directory: int, path: str, flags: int) -> bytes:
         _libc.statx(directory, os.fsencode(path), flags, _STATX_BASIC_STATS_AND_BIRTH, answer), path
     )
     return answer.raw
+
+
+def open_as_from(top: int, path: str) -> int:
+    """Finds a path of another mount namespace. `top` is its root, or a relative path's start.
+
+    A symbolic link in a relative path is an error, as it could lead to our own root.
+    """
+    rule = _RESOLVE_IN_ROOT if path.startswith("/") else _RESOLVE_NO_SYMLINKS
+    how = struct.pack("3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, rule)
+    return syscall(_OPENAT2, top, os.fsencode(path), how, len(how))
 
 
 def read_directory(descriptor: int) -> int:

@@ -13,6 +13,7 @@ from staging import crossing, others_changes, processes, saving
 from staging.background import TierWatch
 from staging.baseline import Record
 from staging.calls.needs import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
+from staging.clean_ups import Identity
 from staging.contents import Mover
 from staging.copier import copy_file
 from staging.errors import StagingError
@@ -74,11 +75,13 @@ class Restaging:
         elif need.action == Action.STOP_COUNTING:
             self.tiers.look(stops_counting=True)
         self.tiers.failed_writes.are_expected |= need.action == Action.OPENS_DEV_FULL
-        for watch in (one.copy.removals for one in self.all if one.copy and one.copy.removals):
-            watch.is_blind |= need.action == Action.REMOVES_UNSEEN
-            if need.action == Action.REMOVES:
-                inode, birth_ns = map(int, need.other.split())
-                watch.note_removed((inode, birth_ns))
+        for one in self.all:
+            if (copy := one.copy) and (watch := copy.removals):
+                watch.is_blind |= need.action == Action.REMOVES_UNSEEN
+                if need.action == Action.REMOVES:
+                    watch.note_removed(_identity(need.other))
+                elif need.action == Action.MADE and need.place == str(one.directory.path):
+                    watch.note_made(map(_identity, need.other.split(",")))
 
     def _at(self, path: str) -> Staged:
         if found := [one for one in self.all if one.state and str(one.directory.path) == path]:
@@ -108,6 +111,9 @@ class Restaging:
             for one in (one for one in self.all if str(one.directory.path) == need.place):
                 one.outcome.harm = need.why
             return False
+        if need.action == Action.SAVE_FIRST:
+            early = [one.saving for one in self.all if one.saving and one.directory.saves_early]
+            return saving.save_early(early, self.tiers.look_for_damage, bool)
         staged = self._at(need.place)
         if need.action == Action.MAKE:
             return self._make(staged, need) and bool(need.path)
@@ -264,3 +270,8 @@ class Restaging:
             staged.outcome.remarks.append(f"the job carried on without its local copy, as {why}")
         elif role is not Role.IN:
             staged.state = CopyState.REMOVED
+
+
+def _identity(text: str) -> Identity:
+    inode, birth_ns = map(int, text.split())
+    return inode, birth_ns

@@ -58,7 +58,10 @@ class Staged:
         with suppress(OSError):
             device = os.stat(one.path).st_dev
         submounts = [str(one.path / submount) for submount in self.submounts]
-        return JobDirectory(str(one.path), one.role, state, one.is_asked, device, submounts)
+        is_saved_first = one.role is Role.OUT and one.saves_early and not one.is_asked
+        return JobDirectory(
+            str(one.path), one.role, state, one.is_asked, device, submounts, is_saved_first
+        )
 
     def follow(self, path: Path) -> None:
         """Records the new path of an output that was renamed."""

@@ -22,6 +22,8 @@ SPARE_SHARE, SPARE_INODES = 0.02, 8
 # An output leaves its tier while this much is free, or this share of a small tier. That is more
 # than other jobs can write before we have noticed, and paused the job.
 MARGIN_BYTES, MARGIN_SHARE = 2048 * MIB, 0.1
+# How often a tier is checked for being full.
+WATCH_EVERY_S = 0.25
 # Any user can lock a tier. After this long, we count the claims without the lock.
 LOCK_TIMEOUT_S = 3
 

@@ -8,6 +8,7 @@ ended/JOB.ATTEMPT.NODE       moved here by the epilog, and removed once all is s
 written/JOB.ATTEMPT.NODE     says whose unsaved copy is here, even if its tier is wiped
 completing/JOB.ATTEMPT.NODE  the job is being kept COMPLETING: by the epilog if this is empty, or
                              else by the controller
+full/JOB.ATTEMPT.NODE        when each tier was first seen full while the job was staged here
 epilog_s                     the longest that the epilog may wait, as the service last said
 views/JOB.NODE               see staged/joining.py
 ready/KEY                    empty; the service may have directories to stage for that script
@@ -82,13 +83,14 @@ class Spool:
         self.steps, self.outbox = self.folder / "steps", self.folder / "outbox"
         self.views, self.ready = self.folder / "views", self.folder / "ready"
         self.completing, self._agent = self.folder / "completing", self.folder / "agent"
+        self.full = self.folder / "full"
         self.on_post: Callable[[], None] = lambda: None
 
     def take(self) -> None:
         """Makes the folders, and locks out any other agent until this process ends."""
         for mode, folders in {
             0o755: (self.folder, self.anchor),
-            0o711: (self.written, self.completing),
+            0o711: (self.written, self.completing, self.full),
             0o700: (self.running, self.ended, self.steps, self.outbox, self.views, self.ready),
         }.items():
             for folder in folders:
@@ -155,6 +157,18 @@ class Spool:
     def completing_marker(self, attempt: StagedAttempt) -> Path:
         """The file that exists while this attempt is kept COMPLETING."""
         return self.completing / attempt.run.removeprefix("job")
+
+    def note_full(self, tier: str) -> None:
+        """Tells each running staged job when it first met this tier full."""
+        for name in os.listdir(self.running):
+            if tier not in (noted := self.full_since_ns(StagedAttempt.of(f"job{name}"))):
+                self.put(f"full/{name}", json.dumps(noted | {tier: time.time_ns()}))
+                (self.full / name).chmod(0o644)
+
+    def full_since_ns(self, attempt: StagedAttempt) -> dict[str, int]:
+        with suppress(FileNotFoundError):
+            return dict(json.loads((self.full / attempt.run.removeprefix("job")).read_bytes()))
+        return {}
 
     def unsaved(self) -> list[dict[str, Any]]:
         """The attempts with unsaved output. Jobs that depend on them have to wait."""

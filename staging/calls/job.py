@@ -44,8 +44,10 @@ class Job:
 
     def may_ask(self, thread: int) -> bool:
         """Nothing is done for a setuid program, or in a container."""
-        is_users = os.stat(f"/proc/{thread}/cwd", follow_symlinks=False).st_uid == self._uid
-        return is_users and processes.mount_namespace(thread) == self._view
+        return self.is_users(thread) and processes.mount_namespace(thread) == self._view
+
+    def is_users(self, thread: int) -> bool:
+        return os.stat(f"/proc/{thread}/cwd", follow_symlinks=False).st_uid == self._uid
 
     def as_the_user(self) -> AbstractContextManager[None]:
         """Drops our capabilities, as a path could lead through another user's /proc/PID.
@@ -64,6 +66,14 @@ class Job:
             return False
         with opened(place.path, DIRECTORY) as top:
             return any(entry.inode in watched for entry in scan(top, 1).values())
+
+    def has_files_open(self, place: JobDirectory) -> bool:
+        """Whether it could change the copy with no call that we hold. A container may."""
+        paths = {path for pid in self.pids() for path in processes.paths_in_use(pid)}
+        inside = (path for path in paths if place.holds(path) and not place.leaves_shared(path))
+        with self.as_the_user():
+            is_open = not all(map(os.path.isdir, inside))
+        return is_open or self.has_containers()
 
     def uses(self, top: str, but: list[str] | None = None) -> bool:
         paths = {path for pid in self.pids() for path in processes.paths_in_use(pid)}

@@ -26,12 +26,12 @@ from staging.calls.needs import (
     owner_of,
 )
 from staging.calls.numbers import CALLS, Kind, start_of
+from staging.calls.outside_changes import OutsideChanges
+from staging.calls.removals import Removals
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
-from staging.clean_ups import identity
 from staging.errors import StagingError
-from staging.linux import opened, path_to
-from staging.listing import look_at
+from staging.linux import path_to
 from staging.ordering import without_numbers
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
@@ -56,6 +56,8 @@ class Listener:
         """`besides` are our own processes in the view."""
         self._job, self._stage = Job(uid, besides), StageLink(stage, self.forget)
         self._switching = Switching(self._job, self._stage)
+        self._removals = Removals(self._job, self._stage)
+        self._outside = OutsideChanges(self._job, self._stage, self._switching)
         self._counting = Counting(self._job, self._stage)
         self._room_timeout_s, self._room_due = ROOM_TIMEOUT_S, 0.0
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
@@ -89,6 +91,7 @@ class Listener:
                 if handle := self._handlers.get(descriptor):
                     handle(events)
             if time.monotonic() >= self._room_due:
+                self._removals.tell_made()
                 self._leave_full_tiers()
 
     def _leave_full_tiers(self) -> None:
@@ -130,15 +133,17 @@ class Listener:
         flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
         if call.kind is Kind.SET_ATTRIBUTE and not _sets_nfs4_acl(thread, *arguments[1:4]):
             return False
-        removes = call.kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME)
         try:
             named = self._paths_of(notice, flags)
-            self._report(call.kind, named[-1].path, removes)
         except OSError:
             named = []
-        if removes and not (named and self._job.may_ask(thread)):
-            self._stage.tell(Need(Action.REMOVES_UNSEEN, ""))
+        if call.kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME):
+            self._removals.tell_removal(notice, named[-1].path if named else None)
         if not named:
+            return False
+        self._report(call.kind, named[-1].path)
+        self._outside.prepare_for(call.kind, named, thread)
+        if not self._job.held:  # it will be made again
             return False
         owners = filter(None, (owner_of(one.path, self._stage.places) for one in named))
         if low := [one for one in owners if one.role != Role.IN and could_fill_unseen(one.path)]:
@@ -167,18 +172,15 @@ class Listener:
                 return [_named(thread, "", os.path.realpath(named[-1].path))]
         return named
 
-    def _report(self, kind: Kind, path: str, removes: bool) -> None:
+    def _report(self, kind: Kind, path: str) -> None:
         """Tells the `Stage` what it could not see in the copy later."""
         if path == "/dev/full":
             self._stage.tell(Need(Action.OPENS_DEV_FULL, ""))
-        if not (owner := owner_of(path, self._stage.places)):
+        owner = owner_of(path, self._stage.places)
+        if not owner or kind in (Kind.REMOVE, Kind.RMDIR, Kind.CHDIR, Kind.LOCK):
             return
-        if removes:
-            with suppress(FileNotFoundError), opened(path, os.O_PATH | os.O_NOFOLLOW) as file:
-                self._stage.tell(
-                    Need(Action.REMOVES, "", other="{} {}".format(*identity(look_at(file))))
-                )
-        if owner.role == Role.OUT and kind not in (Kind.REMOVE, Kind.RMDIR, Kind.CHDIR, Kind.LOCK):
+        self._removals.note_making(path)
+        if owner.role == Role.OUT:
             self._changed.append(path)
             # Names that are alike may be saved in any order, so their message can wait.
             is_alike = self._last_shape == (shape := without_numbers(path))

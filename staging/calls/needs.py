@@ -42,6 +42,8 @@ class JobDirectory(NamedTuple):
     """The device of the shared file system."""
     submounts: Sequence[str] = ()
     """The absolute paths of the shared files that are mounted inside the copy."""
+    is_saved_first: bool = False
+    """It is saved before the job changes a shared file outside it."""
 
     @property
     def is_mounted(self) -> bool:
@@ -49,6 +51,9 @@ class JobDirectory(NamedTuple):
 
     def holds(self, path: str) -> bool:
         return path.startswith(f"{self.path}/")
+
+    def leaves_shared(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{submount}/") for submount in self.submounts)
 
     def submounts_at(self, path: str) -> list[str]:
         return [submount for submount in self.submounts if f"{submount}/".startswith(f"{path}/")]
@@ -86,12 +91,16 @@ class Action(StrEnum):
     """Saves everything, with the job paused."""
     SAVE_EARLY = "save early"
     """Saves while the job runs. If a path is given, only if it is not saved yet."""
+    SAVE_FIRST = "save first"
+    """Saves while the job runs, as a periodic flush does. The answer says whether it could."""
     CHANGES = "changes"
     """The job makes or changes these paths, in this order. NULs separate them."""
+    MADE = "made"
+    """The copy has files with these inodes and birth times. Commas separate them."""
     REMOVES = "removes"
     """The job is about to remove the file with this inode and birth time."""
     REMOVES_UNSEEN = "removes unseen"
-    """It removes files in a container or a setuid program, where we cannot tell which."""
+    """It removes a file that we cannot identify, as in a setuid program."""
     COUNTER = "counter"
     """The message carries a counter of failed writes, to be read until this process ends."""
     STOP_COUNTING = "stop counting"
@@ -102,6 +111,7 @@ class Action(StrEnum):
 ON_THE_SHARED_SIDE = (Action.MOVE_FOLDER, Action.LINK, Action.MOVE_LINK, Action.UNLINK)
 UNANSWERED = (
     Action.CHANGES,
+    Action.MADE,
     Action.REMOVES,
     Action.REMOVES_UNSEEN,
     Action.COUNTER,

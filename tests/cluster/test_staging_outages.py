@@ -114,6 +114,24 @@ def test_a_job_whose_copies_were_wiped_on_another_node_does_not_complete(cluster
     assert "something deleted the job's local copies on n2" in work.output(job_id)
 
 
+def test_a_tier_that_filled_and_was_freed_on_another_node_fails_the_job(cluster, work):
+    """The scratch directory doubles the RAM that the job lends, so that the output fits there."""
+    body = "srun -N1 -n1 -wn2 bash -c 'head -c 30M /dev/zero >out/f || :'; pause"
+    cluster.root("mount", "-o", "remount,size=20M", "/run/ram")
+    try:
+        cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*")
+        options = "-N2", "--mem=500M", "--stage-out=out", "--stage-per-node", "--stage-room=1M"
+        job_id = work.sbatch(body, *options, "--stage-scratch=tmp")
+        until(work.gate.exists)
+        until(lambda: list((cluster.folder / "spool/slurmfit/full").glob(f"{job_id}.0.n2")))
+    finally:
+        cluster.root("mount", "-o", "remount,size=2G", "/run/ram")
+    work.gate.unlink()
+    assert cluster.finish(job_id) == "FAILED"
+    assert "/run/ram on n2 was full" in work.output(job_id)
+    assert not (work.backing / "out/f").exists()
+
+
 def test_a_preempted_job_finds_its_checkpoint_when_it_runs_again(cluster, work):
     body = """[ ! -e out/checkpoint ] || { cp out/checkpoint out/result; exit; }
 exec 3>out/checkpoint; echo half >&3; pause"""

@@ -69,9 +69,21 @@ def test_a_clean_up_of_a_scratch_directory_fails_the_job(site):
     assert "something deleted files" in job.finish(status=74).complaints
 
 
+@pytest.mark.slow
+def test_a_clean_up_of_a_new_file_is_noticed_also_after_a_removal_in_a_container(site):
+    put(site.out, {"old": ""})
+    noting = """from staging.clean_ups import RemovalWatch as Watch
+Watch.note_made = lambda *a, note=Watch.note_made: (note(*a), print("paused", flush=True))"""
+    script = "unshare -rm rm out/old; echo 1 >out/new; read -r _"
+    job = site.start(script, prefix=patched(noting)).until_paused()
+    subprocess.run(["find", site.tier, "-name", "new", "-delete"], check=True)
+    assert "something deleted files" in job.finish(status=74).complaints
+
+
 def test_a_job_may_delete_its_files_while_someone_looks_through_the_tier(site):
-    put(site.out, dict.fromkeys(("a", "b", "c", "d/e", "moved"), ""))
-    job = site.start("cd out; pause; rm -r a d; mv b c; mv moved ..").until_paused()
+    put(site.out, dict.fromkeys(("a", "b", "c", "d/e", "moved", "f", "g"), ""))
+    contained = "unshare -rm sh -c 'mount --rbind . /mnt; rm /mnt/f g'"
+    job = site.start(f"cd out; pause; rm -r a d; mv b c; mv moved ..; {contained}").until_paused()
     subprocess.run(["du", "-s", site.tier], check=True, capture_output=True)
     job.finish()
     assert texts(site.shared) == {"out/c": "", "moved": ""}

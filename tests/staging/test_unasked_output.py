@@ -129,6 +129,19 @@ def test_its_watch_sees_what_others_add(site):
     assert (name, file_system == "tmpfs") == ("f", False)
 
 
+def test_a_marker_outside_it_never_comes_before_its_data(site):
+    script = "exec 3>out/f; echo 1 >&3; touch begun; echo 2 >&3; touch done; stat -fc %T out >fs"
+    job = site.start(f"{script}; pause").until_paused()
+    assert texts(site.shared) == {"out/f": "1\n2\n", "begun": "", "done": "", "fs": "tmpfs\n"}
+    job.finish()
+
+
+@pytest.mark.parametrize(("files", "is_staged"), [("out/0 $n", False), ("$n", True)])
+def test_it_is_unstaged_if_the_job_keeps_writing_on_both_sides(site, files, is_staged):
+    done = site.run(f": >out/0; for n in {{1..99}}; do touch {files}; done; stat -fc %T out")
+    assert (done.stdout == "tmpfs\n", "outside it" in done.stderr) == (is_staged, not is_staged)
+
+
 def test_it_does_not_use_a_tier_on_which_a_failed_write_could_be_blamed(site, small_tier):
     site.tier = small_tier
     where = f"[ $(stat -c %d out) = {site.out.stat().st_dev} ]"

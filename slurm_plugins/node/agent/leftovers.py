@@ -22,7 +22,7 @@ from slurm_plugins.node.users import as_user
 from slurm_plugins.slurm import job_state
 from staging import linux
 from staging.plan import MIB
-from staging.tiers import Tier
+from staging.tiers import WATCH_EVERY_S, Tier
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,14 @@ class Leftovers:
     def start(self) -> None:
         Chore("running jobs were not checked", self._find_ended_jobs, FIND_ENDED_EVERY_S).start()
         Chore("a job's files are not saved yet", self._salvage, LOOK_EVERY_S).start()
+        Chore("full tiers are not noticed", self._note_full_tiers, WATCH_EVERY_S).start()
         self._trimmer.start()
+
+    def _note_full_tiers(self) -> None:
+        """On a job's other nodes, no process of its own stays to look."""
+        for path in filter(os.path.isdir, self._tiers()) if os.listdir(self._spool.running) else ():
+            if (tier := Tier(Path(path))).is_full():
+                self._spool.note_full(str(tier.path))
 
     def _find_ended_jobs(self) -> None:
         notes = sorted(self._spool.running.iterdir())
@@ -101,6 +108,7 @@ class Leftovers:
         if status == 0:
             self._spool.unsaved_marker(attempt).unlink(missing_ok=True)
             self._spool.completing_marker(attempt).unlink(missing_ok=True)
+            (self._spool.full / path.name).unlink(missing_ok=True)
             path.unlink()
             del self._salvages[path.name], self._complaints[path.name]
             self._trimmer.wake()

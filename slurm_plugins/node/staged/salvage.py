@@ -15,7 +15,7 @@ from slurm_plugins.exits import say
 from slurm_plugins.node.spool import Spool, StagedAttempt
 from slurm_plugins.node.staged.task import StagingReporter, view_note, view_note_path
 from slurm_plugins.slurm import job_state
-from staging import recovery
+from staging import background, recovery
 from staging.contents import Mover
 from staging.errors import StagingError
 from staging.journal import Journal, Mark
@@ -68,10 +68,11 @@ def finish(key: str) -> int:
     if is_wiped := _is_wiped(attempt, config.staging):
         say(f"something deleted the job's local copies on {attempt.node}, or their tier has gone")
     journals = _journals(attempt, list(config.staging.tiers))
-    full = [journal for journal in journals if journal.tier.is_full()]
+    noted = Spool(config.staging.spool_dir).full_since_ns(attempt)
+    full = [journal for journal in journals if _may_have_filled(journal, noted)]
     for journal in full:
         journal.mark(Mark.FILLED)
-        say(f"{journal.tier.path} on {attempt.node} is full, so what was written may be incomplete")
+        say(f"{journal.tier.path} on {attempt.node} was full, so the job's files may be incomplete")
     cleaned = [journal for journal in journals if _is_output(journal) and not journal.is_whole()]
     for journal in cleaned:
         say(f"something deleted files from {journal.folder} on {attempt.node}")
@@ -84,6 +85,15 @@ def finish(key: str) -> int:
     status, outcomes = _save(journals, Mover())
     StagingReporter(config, job_name, attempt, by="step").send(outcomes)
     return UNSAVED_STATUS if full or cleaned or is_wiped else status
+
+
+def _may_have_filled(journal: Journal, full_since_ns: dict[str, int]) -> bool:
+    """Whether its tier is full, or the copy has changed since the agent saw it full."""
+    with suppress(KeyError, OSError, StagingError):
+        since_ns = full_since_ns[str(journal.tier.path)] - background.LONGEST_WRITE_NS
+        if journal.header and journal.header.role is not Role.IN:
+            return journal.tier.is_full() or background.has_changed(journal, since_ns)
+    return journal.tier.is_full()
 
 
 def _is_wiped(attempt: StagedAttempt, staging: node_config.Staging) -> bool:

@@ -23,7 +23,7 @@ from slurm_plugins.policy.watched_run import WatchedRun
 CPU_SHARE, IDLE_CPU_SHARE, SHORTEST_REST_S, LONGEST_REST_S = 0.005, 0.001, 0.02, 1.0
 IDLE_AFTER_S = 5
 # A short job has few samples to show where it waits, so a job's first ones get a larger share.
-FIRST_CPU_SHARE, FIRST_WAITS = 0.015, 300
+FIRST_CPU_SHARE, FIRST_WAITS = 0.012, 300
 # A job that waited less than this, or than this share of its time, has nothing to gain.
 LEAST_WAIT_S, LEAST_SHARE = 1, 0.1
 SURVEY_TIMEOUT_S, MOST_WAITING, MOST_ANSWER_BYTES = 120, 1000, 16_384
