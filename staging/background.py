@@ -12,6 +12,7 @@ from pathlib import Path
 from staging import lease, processes
 from staging.calls.failed_writes import STOP_MARGINS, FailedWrites
 from staging.changes import Changes
+from staging.contents import SPAN_BYTES
 from staging.errors import StagingError
 from staging.journal import Journal, Mark
 from staging.linux import DIRECTORY, opened
@@ -43,7 +44,7 @@ def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threadin
     def is_worth_it(wait_s: float, changes: Changes) -> bool:
         nonlocal has_many_files
         has_many_files |= len(changes.files) > FEW_FILES
-        return not has_many_files and _has_large_finished_files(wait_s, changes)
+        return not has_many_files and _has_large_files(wait_s, changes)
 
     while not stopping.wait(pause_s):
         began, age_s = time.thread_time(), time.monotonic() - started
@@ -59,10 +60,11 @@ def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threadin
         pause_s = max(wait_s, min(factor * (time.thread_time() - began), LONGEST_PAUSE_S))
 
 
-def _has_large_finished_files(wait_s: float, changes: Changes) -> bool:
+def _has_large_files(wait_s: float, changes: Changes) -> bool:
+    """Whether some are finished, or so large that copying can begin while the job writes them."""
     large = [file.entry for file in changes.files if file.is_written and file.entry.size >= MIB]
     are_finished = all(time.time_ns() - entry.ctime_ns > wait_s * 10**9 for entry in large)
-    return bool(large) and are_finished
+    return bool(large) and (are_finished or any(entry.size > SPAN_BYTES for entry in large))
 
 
 class TierWatch:

@@ -21,6 +21,9 @@ THREADS_A_FILE, LARGE_FILES_AT_ONCE = 3, 4
 HOLE_BYTES = 1 << 16
 _ZEROS = bytes(BLOCK_BYTES)
 
+Blocks = dict[int, int]
+"""The hash of each block that a file holds, by offset."""
+
 
 class Mover:
     """Copies and hashes files. It can be cancelled, or given a deadline."""
@@ -31,18 +34,27 @@ class Mover:
         self.spares_page_cache = spares_page_cache
         self._large_files = threading.Semaphore(LARGE_FILES_AT_ONCE)
 
-    def copy(self, source: int, entry: Entry, target: int | None, *, hashed: bool = True) -> str:
+    def copy(
+        self,
+        source: int,
+        entry: Entry,
+        target: int | None,
+        *,
+        hashed: bool = True,
+        held: Blocks | None = None,
+    ) -> str:
         """Returns the digest, which is the same wherever the file's holes are.
 
-        It is a sum over the blocks that are not all zeros, so they may come in any order.
+        It is a sum over the blocks that are not all zeros, so they may come in any order. Blocks
+        that `target` has already, by `held`, are not written again. The others are added to `held`.
         """
         self.check()
         if entry.size <= SPAN_BYTES:
-            total = self._span(source, entry, target, 0, hashed)
+            total = self._span(source, entry, target, 0, hashed, held)
         else:
             with self._large_files:
                 sums = in_parallel(
-                    lambda start: self._large_span(source, entry, target, start, hashed),
+                    lambda start: self._large_span(source, entry, target, start, hashed, held),
                     range(0, entry.size, SPAN_BYTES),
                     THREADS_A_FILE,
                 )
@@ -63,7 +75,7 @@ class Mover:
         """Empties `target`, and then writes it in order, with the holes of `source`."""
         os.ftruncate(target, 0)
         for start in range(0, entry.size, SPAN_BYTES):
-            self._span(source, entry, target, start, hashed=False)
+            self._span(source, entry, target, start, False, None)
         if entry.stored < entry.size:
             os.ftruncate(target, entry.size)
 
@@ -85,9 +97,15 @@ class Mover:
             raise StagingError("copying it took too long")
 
     def _large_span(
-        self, source: int, entry: Entry, target: int | None, start: int, hashed: bool
+        self,
+        source: int,
+        entry: Entry,
+        target: int | None,
+        start: int,
+        hashed: bool,
+        held: Blocks | None,
     ) -> int:
-        total = self._span(source, entry, target, start, hashed)
+        total = self._span(source, entry, target, start, hashed, held)
         if self.spares_page_cache:
             os.posix_fadvise(source, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
             if target is not None:
@@ -95,20 +113,35 @@ class Mover:
                 os.posix_fadvise(target, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
         return total
 
-    def _span(self, source: int, entry: Entry, target: int | None, start: int, hashed: bool) -> int:
+    def _span(
+        self,
+        source: int,
+        entry: Entry,
+        target: int | None,
+        start: int,
+        hashed: bool,
+        held: Blocks | None,
+    ) -> int:
         end, is_sparse, total = min(start + SPAN_BYTES, entry.size), entry.stored < entry.size, 0
         if is_sparse and entry.size > BLOCK_BYTES:
             start = _next_block_with_data(source, start, end)
         for offset in range(start, end, BLOCK_BYTES):
             self.check()
             block = _read(source, offset, min(BLOCK_BYTES, end - offset))
-            if target is not None:
+            total += (value := _hash(offset, block) if hashed else 0)
+            if target is not None and not (value and held and held.get(offset) == value):
                 (_write_around_zeros if is_sparse else _write)(target, offset, block)
-            if hashed and not _ZEROS.startswith(block):
-                digest = hashlib.sha256(offset.to_bytes(8))
-                digest.update(block)
-                total += int.from_bytes(digest.digest())
+                if held is not None:
+                    held[offset] = value
         return total
+
+
+def _hash(offset: int, block: bytes) -> int:
+    if _ZEROS.startswith(block):
+        return 0
+    digest = hashlib.sha256(offset.to_bytes(8))
+    digest.update(block)
+    return int.from_bytes(digest.digest())
 
 
 def set_attributes(target: int, entry: Entry, has: Entry) -> None:

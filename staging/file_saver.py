@@ -13,9 +13,10 @@ from functools import partial
 from staging import attributes, in_place
 from staging.baseline import Baseline, Record
 from staging.changes import ChangedFile
-from staging.contents import Mover, set_attributes
+from staging.contents import SPAN_BYTES, Blocks, Mover, set_attributes
 from staging.copier import copy_special, link
 from staging.errors import StagingError
+from staging.head_starts import HeadStarts
 from staging.linux import FILE, NEW_FILE, opened, reach
 from staging.listing import (
     FINE_TICK_S,
@@ -61,6 +62,7 @@ class FileSaver:
     shared_dir: SharedDir
     baseline: Baseline
     mover: Mover
+    head_starts: HeadStarts
     trust: Trust = Trust.DELETE
     listed_ns: int = 0
     """When the changes were listed, if the job is still running."""
@@ -270,11 +272,17 @@ class FileSaver:
         with opened(path, FILE, self.local) as source:
             values, old = attributes.read(source), next(iter(file.old_names), None)
             mode = 0o600 if values or old else entry.mode & 0o777
-            with opened(temp, NEW_FILE, self._shared, mode) as target:
+            held = self.head_starts.take(self.shared_dir, path, temp) if _can_resume(entry) else {}
+            with opened(
+                temp, os.O_WRONLY | os.O_NOFOLLOW if held else NEW_FILE, self._shared, mode
+            ) as target:
                 has, before = look_at(target), self._inherited
-                digest = self.mover.copy(source, entry, target)
+                if has.size > entry.size:
+                    os.ftruncate(target, entry.size)
+                    held = {offset: one for offset, one in held.items() if offset < entry.size}
+                digest = self.mover.copy(source, entry, target, held=held)
                 if self.is_early:
-                    _check_unchanged(source, entry, b"\0" not in os.pread(source, 4096, 0))
+                    self._check_or_keep(source, file, target, temp, held)
                 if old:
                     self._inherit(old, FILE, target)
                     before = before | dict.fromkeys(self._records[old].attributes, "")
@@ -286,6 +294,18 @@ class FileSaver:
                 stamp = look_at(target).stamp if self.is_early else None
         self.saved.sizes.append(entry.size)
         return self._record(entry, digest, values, False)._replace(shared=stamp)
+
+    def _check_or_keep(
+        self, source: int, file: ChangedFile, target: int, temp: str, held: Blocks
+    ) -> None:
+        try:
+            _check_unchanged(source, file.entry, b"\0" not in os.pread(source, 4096, 0))
+        except BlockingIOError:
+            if _can_resume(file.entry):
+                os.fchmod(target, 0o600)  # its own folder may have kept others out
+                os.fsync(target)
+                self.head_starts.keep(self.shared_dir, file.names[0], temp, held)
+            raise
 
     def _inherit(self, old: str, flags: int, target: int, but: str = "") -> None:
         with suppress(OSError), opened(old, flags, self._shared) as source:
@@ -318,6 +338,11 @@ class FileSaver:
             )
         elif name != place:
             self.saved.conflicts.append(name)
+
+
+def _can_resume(entry: Entry) -> bool:
+    """Not if it has holes, which could not be made again in what is already written."""
+    return entry.stored >= entry.size >= SPAN_BYTES and bool(entry.mode & stat.S_IWUSR)
 
 
 def _check_unchanged(source: int, entry: Entry, may_have_grown: bool) -> None:

@@ -89,6 +89,7 @@ class Flusher(FileSaver):
     def write_temp_files(self) -> None:
         changes, listing = self.changes, self.changes.listing
         names = [name for file in changes.files for name in file.names]
+        self.head_starts.drop(self.shared_dir, but=names)
         altered = [*names, *changes.replaced, *changes.deleted, *changes.directories]
         self._make_writable({*map(parent_of, altered), *changes.directories})
         needed = with_ancestors([*map(parent_of, altered), *changes.directories]) - {TOP}
@@ -98,6 +99,8 @@ class Flusher(FileSaver):
             name for file in changes.files if not file.old_names for name in file.names
         )
         self._each(self._prepare_file, _with_large_ones_spread(changes.files))
+        if not (self.is_early and self.saved.failures):
+            self.head_starts.drop(self.shared_dir)
 
     def remove_replaced(self) -> None:
         self._remove(self.changes.replaced)

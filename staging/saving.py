@@ -17,6 +17,7 @@ from staging.contents import Mover
 from staging.errors import StagingError, cause
 from staging.file_saver import Saved, Trust
 from staging.flusher import Flusher, flush
+from staging.head_starts import HeadStarts
 from staging.journal import Journal, Mark
 from staging.lease import Lease, renewed
 from staging.linux import DIRECTORY, opened
@@ -48,6 +49,7 @@ class Saving:
         self.journal, self.baseline, self.outcome = journal, baseline, outcome
         self.header, self._mover = journal.header, mover
         self._order = order or CallOrder()
+        self._head_starts = HeadStarts()
         self.lease = Lease(Path(self.header.shared), journal.run)
         self.conflicts: list[str] = []
         """The conflicts of all its flushes so far."""
@@ -125,6 +127,7 @@ class Saving:
                 baseline=self.baseline,
                 changes=changes,
                 mover=self._mover,
+                head_starts=self._head_starts,
                 trust=trust,
                 listed_ns=listed_ns,
                 turn_of=lambda name: self._order.turn_of(f"{path}/{name}"),

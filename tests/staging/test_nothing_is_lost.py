@@ -12,7 +12,7 @@ from benchmarks import slowfs
 from staging.calls.needs import SHARES_NOW
 from staging.journal import Mark
 from tests.staging.conftest import AS_USER
-from tests.staging.trees import put, texts, until
+from tests.staging.trees import put, snapshot, texts, until
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +69,25 @@ def test_a_marker_that_the_job_removed_never_stands_beside_half_a_file(site):
     script = "ulimit -S -f unlimited; cd out; rm done; yes | head -c 3M >data; touch done"
     site.run(script, status=74, prefix=["prlimit", "--fsize=1000000:unlimited"])
     assert texts(site.out) == old
+
+
+@pytest.mark.parametrize("then", ["head -c 1500k b 1<>$f", "head -c 17000k a >$f", "rm $f"])
+def test_a_large_file_is_copied_while_it_is_written_and_only_once(slow_site, then):
+    """The job changes the file just as each early flush has read it."""
+    interrupting = """import os; from staging import file_saver
+def check(source, entry, _):
+    while entry.size == 24 << 20 and not os.path.exists("changed"):
+        os.path.exists("read") or open("read", "w").close()
+    raise BlockingIOError(11, "changed")
+file_saver._check_unchanged = check"""
+    put(top := slow_site.backing, {"a": BIG, "b": BIG[::-1], "expected/f": BIG})
+    subprocess.run(f"f=expected/f; {then}", shell=True, cwd=top, check=True)
+    script = f"""cd {top}; mkdir $OLDPWD/out/d; f=$OLDPWD/out/d/f; cp a $f
+until [ -e read ]; do sleep 0.02; done; {then}; touch changed"""
+    slow_site.run(script, *EARLY, prefix=patched(interrupting))
+    assert snapshot(top / "out/d") == snapshot(top / "expected")
+    assert os.listdir(top / "out") == ["d"]
+    assert slowfs.counts(slow_site.shared)["written"] < 1.5 * len(BIG)
 
 
 def test_a_growing_log_is_followed_from_outside(site):
@@ -234,7 +253,7 @@ def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, sma
     # The tier is not polled, so an early flush must notice by itself. None is due before then.
     flush_when_full = patched(f"""import os; from staging import background
 background.WATCH_EVERY_S = 1000
-background._has_large_finished_files = lambda *_: not os.statvfs("{small_tier}").f_bavail""")
+background._has_large_files = lambda *_: not os.statvfs("{small_tier}").f_bavail""")
     script = f"""exec 3>out/result; flock 3; head -c 30M /dev/zero >&3 || {then}
 until [ -e {small_tier}/*/runs/*/{Mark.FILLED} ]; do sleep 0.05; done
 rm out/input; ln -s . out/done"""
