@@ -7,7 +7,7 @@ from pathlib import Path
 from staging.cache import Cache
 from staging.errors import StagingError, cause
 from staging.plan import MIB, Directory, Plan, Role
-from staging.tiers import MARGIN_BYTES, RoomClaim, Speed, Tier, available_ram
+from staging.tiers import MARGIN_BYTES, RoomClaim, Speed, Tier, available_ram, logout_empties_shm
 
 # The default for how much an output may grow: this, or this share of the tier if that is less.
 USUAL_ROOM, USUAL_ROOM_SHARE = 1024 * MIB, 0.1
@@ -22,10 +22,10 @@ class Placement:
         self._broken: list[str] = []
         self.tiers = [tier for path in plan.tiers if (tier := self._prepared(path))]
 
-    def faster_than(self, source: int, role: Role) -> list[Tier]:
+    def faster_than(self, source: int, directory: Directory) -> list[Tier]:
         tiers, refusals = [], [*self._broken]
         for tier in self.tiers:
-            if refusal := self._refusal(tier, source, role):
+            if refusal := self._refusal(tier, source, directory):
                 refusals.append(f"{tier.path}: {refusal}")
             else:
                 tiers.append(tier)
@@ -86,11 +86,14 @@ class Placement:
             return None
         return tier
 
-    def _refusal(self, tier: Tier, source: int, role: Role) -> str | None:
+    def _refusal(self, tier: Tier, source: int, directory: Directory) -> str | None:
+        role = directory.role
         if tier.speed <= Speed.of(source) and not self._plan.always:
             return "it is no faster than where the directory is"
         if tier.speed is Speed.RAM and role is not Role.IN and not self._plan.writes_in_ram:
             return "it is RAM, and no size was given for what the job will write"
+        if not directory.is_asked and tier.path.is_relative_to("/dev/shm") and logout_empties_shm():
+            return "logind empties it when the user logs out (RemoveIPC=yes)"
         with suppress(OSError):
             if os.statvfs(tier.path).f_flag & ~os.statvfs(source).f_flag & os.ST_NOEXEC:
                 return "programs may not be run from it"

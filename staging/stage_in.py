@@ -85,7 +85,7 @@ class StageIn:
         role = self.directory.role
         if any(tier.path.is_relative_to(self.directory.path) for tier in self.placement.tiers):
             raise StagingError("a tier is inside it; stage a subdirectory, or use another tier")
-        tiers = self.placement.faster_than(shared, role)
+        tiers = self.placement.faster_than(shared, self.directory)
         is_exclusive = role is Role.OUT and not self.directory.is_separate
         self._lease = Lease(self.directory.path, self.run) if is_exclusive else None
         began, waited_s = time.monotonic(), self.outcome.waited_s

@@ -9,6 +9,7 @@ import os
 import stat
 from contextlib import suppress
 from enum import IntEnum
+from functools import cache
 from pathlib import Path
 
 from staging import linux
@@ -26,6 +27,8 @@ MARGIN_BYTES, MARGIN_SHARE = 2048 * MIB, 0.1
 WATCH_EVERY_S = 0.25
 # Any user can lock a tier. After this long, we count the claims without the lock.
 LOCK_TIMEOUT_S = 3
+# It exists where logind runs.
+LOGIND_SEATS = "/run/systemd/seats"
 
 _RAM = {0x01021994, 0x858458F6}  # tmpfs, ramfs
 # ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, overlayfs
@@ -143,6 +146,20 @@ def is_nearly_full(path: str) -> bool:
     spare = disk.f_blocks * disk.f_frsize * SPARE_SHARE
     least = max(spare / 2, min(2 * MIB, spare))  # always more than in `Tier.is_full`
     return bool(has_few_inodes) or disk.f_bavail * disk.f_frsize < least
+
+
+@cache
+def logout_empties_shm() -> bool:
+    """Whether logind deletes a user's files in /dev/shm at their last logout, as by default."""
+    import subprocess  # it is slow to import, and only automatic staging needs it
+
+    if not os.path.isdir(LOGIND_SEATS):
+        return False
+    name, path = "org.freedesktop.login1", "/org/freedesktop/login1"
+    ask = ["busctl", "get-property", name, path, f"{name}.Manager", "RemoveIPC"]
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(ask, capture_output=True, timeout=2).stdout != b"b false\n"
+    return True
 
 
 def available_ram() -> int:

@@ -19,9 +19,10 @@ UNASKED = """
 import sys
 from pathlib import Path
 from staging import launching
-from staging import background
+from staging import background, tiers
 from staging.plan import Directory, Plan, Role
 background.SHORTEST_LOOK_AGAIN_S, background.LOOK_AGAIN_FACTOR = 0.1, 1
+tiers.LOGIND_SEATS = "seats"
 out = Directory(Role.OUT, Path.cwd() / "out", is_asked=False)
 plan = Plan((out,), (Path(sys.argv[1]),), always=True)
 sys.exit(launching.run(plan, sys.argv[2:], lambda line: print(line, file=sys.stderr)).status)
@@ -140,6 +141,16 @@ def test_a_marker_outside_it_never_comes_before_its_data(site):
 def test_it_is_unstaged_if_the_job_keeps_writing_on_both_sides(site, files, is_staged):
     done = site.run(f": >out/0; for n in {{1..99}}; do touch {files}; done; stat -fc %T out")
     assert (done.stdout == "tmpfs\n", "outside it" in done.stderr) == (is_staged, not is_staged)
+
+
+@pytest.mark.parametrize(("removes", "is_staged"), [("true", False), ("false", True)])
+def test_it_keeps_out_of_dev_shm_if_a_logout_would_empty_that(
+    site, monkeypatch, removes, is_staged
+):
+    put(site.shared, {"seats/seat0": "", "bin/busctl": f"#!/bin/sh\necho b {removes}"})
+    (site.shared / "bin/busctl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(site.shared / "bin"), prepend=":")
+    assert (site.run("stat -fc %T out").stdout == "tmpfs\n") == is_staged
 
 
 def test_it_does_not_use_a_tier_on_which_a_failed_write_could_be_blamed(site, small_tier):
