@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import time
 
 KIB, MIB = 1 << 10, 1 << 20
 NOISE = random.Random(0).randbytes(MIB)
@@ -42,6 +43,14 @@ def large() -> None:
     fill("out", 1, 1, 256 * MIB)
 
 
+def steady() -> None:
+    """Writes 256 MiB to one file, with a pause of 10 ms after each MiB, as if it computed."""
+    with open("out/0", "wb", buffering=0) as file:
+        for _ in range(256):
+            file.write(NOISE)
+            time.sleep(0.01)
+
+
 def fmri() -> None:
     """4 subjects by 8 stages. Each reads the last one's image of 16 MiB and its 40 side files."""
     for subject in range(4):
@@ -74,6 +83,7 @@ def busy() -> None:
 JOBS = {
     "small": (small, (0, 0, 0), (5000, 5000 * 4 * KIB)),
     "large": (large, (1, 1, 256 * MIB), (1, 256 * MIB)),
+    "steady": (steady, (0, 0, 0), (1, 256 * MIB)),
     "fmri": (fmri, (4, 1, 16 * MIB), (4, 64 * MIB)),
     "epochs": (epochs, (20, 100, 64 * KIB), (0, 0)),
 }

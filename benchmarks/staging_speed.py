@@ -23,7 +23,7 @@ from benchmarks.io_jobs import JOBS, KIB, MIB, fill
 
 SFIT = str(Path(sys.executable).with_name("sfit"))
 ROLES = ["--in", "in", "--out", "out", "--scratch", "work"]
-CASES = [("small", 1), ("large", 1), ("fmri", 1), ("epochs", 1), ("fmri", 5)]
+CASES = [("small", 1), ("large", 1), ("steady", 1), ("fmri", 1), ("epochs", 1), ("fmri", 5)]
 
 
 class Bench:
@@ -86,7 +86,7 @@ def jobs(bench: Bench, with_peers: bool) -> None:
         seconds = []
         staged = [[*bench.stage, *ROLES, *more, "--", *job] for more in ([], ["--prefetch"])]
         for command in (*ways, *staged):
-            is_slow = command in ways and name != "large"
+            is_slow = command in ways and name not in ("large", "steady")
             seconds.append(bench.median(command, latency_ms, rounds=1 if is_slow else 0))
             assert bench.kept() == kept
         cells = (f"{one:.2f} s ({seconds[0] / one:.2f}x)" for one in seconds)
