@@ -1,6 +1,6 @@
 """Each script's vector, made once: on the spot, or by a worker if the encoder is slow."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import numpy as np
@@ -52,6 +52,15 @@ class Embeddings:
         else:
             self._vectors.put(key, self._source.encode([text_to_embed(asked.job)])[0])
         return self._vectors.get(key)
+
+    def prepare(self, jobs: Iterable[Profile]) -> None:
+        """Encodes these jobs together, which is quicker than one at a time."""
+        if not isinstance(self._source, EmbeddingWorker):
+            at_hand = (one for one in jobs if one.job.script or not one.has_script)
+            new = {one.text_key: one.job for one in at_hand if one.text_key not in self._vectors}
+            vectors = self._source.encode([*map(text_to_embed, new.values())]) if new else ()
+            for key, vector in zip(new, vectors, strict=True):
+                self._vectors.put(key, vector.copy())
 
     def collect(self) -> list[tuple[str, Vectors]]:
         """Take in what the worker has finished, unless its model was swapped for another shape."""

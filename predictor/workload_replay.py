@@ -1,11 +1,14 @@
 """Runs a past workload through the cascade, showing it only what was known at each moment."""
 
 import heapq
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from predictor.embeddings import Embeddings
 from predictor.encoders import load_encoder
@@ -18,7 +21,7 @@ from predictor.past.evidence import Evidence
 from predictor.past.run import needed_mb
 from predictor.past.similarity import Profile, profile
 from predictor.settings import AUTO, Settings
-from predictor.sizing.cascade import NO_REQUEST, Cascade, Question, Risk
+from predictor.sizing.cascade import NO_REQUEST, Cascade, Question, Risk, answers
 from predictor.store.model_files import NO_ENCODER
 
 # A pending job is last sized again this long before it starts.
@@ -29,6 +32,9 @@ RETRAIN_AT, RETRAIN_LATER_AT = 1.5, 3
 # The model answers for this share of the jobs so far at once, up to a limit. Only the nodes'
 # reports of waits are held back meanwhile.
 BATCH_SHARE, MOST_IN_BATCH = 0.05, 2000
+# Equal jobs of one batch, such as an array's tasks, share a forecast for this long, or until their
+# finished runs have grown by more than this factor. Jobs that may be killed never do.
+SHARED_FOR_S, SHARED_UP_TO = 600, 1.1
 # Simulating nodes is slow. Once batches are that large, they get the jobs of one in so many.
 REPORTED_EVERY = 4
 
@@ -82,17 +88,19 @@ def replay(
     *,
     rules: Rules = always_rerun,
     waits: Waits = as_recorded,
+    executor: Executor | None = None,
 ) -> Iterator[Replayed]:
     """What would have been decided for each job, in the order of deciding.
 
     It starts with no history. `progress` gets the number of jobs done and the number in all.
+    An `executor` with another process speeds up a large replay, and changes no decision.
     """
     encoder = HASHED if settings.encoder == AUTO else settings.encoder
     embeddings = None if encoder == NO_ENCODER else Embeddings(load_encoder(encoder))
     simulation = Simulation(
         settings, embeddings, lambda examples: fit(examples, prior()).model, rules, waits
     )
-    return simulation.run(jobs, at, progress)
+    return simulation.run(jobs, at, progress, executor)
 
 
 @dataclass(slots=True, eq=False)
@@ -105,9 +113,23 @@ class _Sized:
     grows: bool = False
 
     @property
+    def question(self) -> Question:
+        assert isinstance(self.answer, Question)
+        return self.answer
+
+    @property
     def estimate(self) -> Estimate:
         assert isinstance(self.answer, Estimate)
         return self.answer
+
+
+class _Batch(NamedTuple):
+    """Jobs that were asked about together, and those that ended meanwhile."""
+
+    asked: list[_Sized]
+    unanswered: list[_Sized]
+    answers: Callable[[], list[Estimate]]
+    ended: list[tuple[Job, _Sized]]
 
 
 class Simulation:
@@ -125,39 +147,64 @@ class Simulation:
         rules: Rules = always_rerun,
         waits: Waits = as_recorded,
     ) -> None:
-        self._cascade = Cascade(settings)
+        self._cascade, self._floor_mb = Cascade(settings), settings.floor_mb
         self._embeddings = embeddings
         self._trainer, self._rules, self._waits = trainer, rules, waits
         self._endings = EventQueue[tuple[Profile, _Sized]]()
         self._examples: deque[Example] = deque(maxlen=MOST_EXAMPLES)
         self._finished, self._next_training = 0, 1
-        self._questions: list[_Sized] = []
-        self._unreported: list[tuple[Job, _Sized]] = []
+        self._unanswered: list[_Sized] = []
+        self._ended: list[tuple[Job, _Sized]] = []
+        self._shared: dict[Hashable, Evidence] = {}
 
     def run(
-        self, jobs: Iterable[Job], at: At, progress: Progress | None = None
+        self,
+        jobs: Iterable[Job],
+        at: At,
+        progress: Progress | None = None,
+        executor: Executor | None = None,
     ) -> Iterator[Replayed]:
-        ordered = sorted(jobs, key=lambda job: decided_at(job, at))
-        batch: list[_Sized] = []
-        for done, job in enumerate(ordered, 1):
-            now = decided_at(job, at)
-            self._catch_up(now)
-            batch.append(self._ask(profile(job), now))
-            if len(batch) >= min(BATCH_SHARE * done, MOST_IN_BATCH) or done == len(ordered):
-                self._answer()
-                if len(batch) < MOST_IN_BATCH or done // MOST_IN_BATCH % REPORTED_EVERY == 0:
-                    self._report_waits()
-                self._unreported.clear()
-                yield from (Replayed(sized.job, sized.estimate) for sized in batch)
-                batch.clear()
-                if progress:
-                    progress(done, len(ordered))
+        """It keeps no job for longer than it needs it."""
+        waiting = deque(sorted(jobs, key=lambda job: decided_at(job, at)))
+        batches, done, total = deque[_Batch](), 0, len(waiting)
+        while waiting:
+            size = min(math.ceil(BATCH_SHARE * done) or 1, MOST_IN_BATCH, len(waiting))
+            done, is_full = done + size, size == MOST_IN_BATCH
+            asked = [profile(waiting.popleft()) for _ in range(size)]
+            batches.append(batch := self._batch_of(asked, at, executor if is_full else None))
+            if is_full and done // MOST_IN_BATCH % REPORTED_EVERY:
+                batch.ended.clear()
+            # A full batch is answered while the next is asked about.
+            while len(batches) > (is_full and done < total):
+                yield from self._finish(batches.popleft())
+            if progress:
+                progress(done, total)
+
+    def _batch_of(self, jobs: list[Profile], at: At, executor: Executor | None) -> _Batch:
+        if self._embeddings:
+            self._embeddings.prepare(jobs)
+        asked = []
+        for one in jobs:
+            self._catch_up(now := decided_at(one.job, at))
+            asked.append(self._ask(one, now))
+        unanswered, ended = self._unanswered, self._ended
+        self._unanswered, self._ended, self._shared = [], [], {}
+        if not (unanswered and (model := self._cascade.model)):
+            return _Batch(asked, unanswered, list, ended)
+        work = partial(answers, model, [one.question for one in unanswered], self._floor_mb)
+        return _Batch(asked, unanswered, executor.submit(work).result if executor else work, ended)
+
+    def _finish(self, batch: _Batch) -> Iterator[Replayed]:
+        _fill_in(batch.unanswered, batch.answers())
+        for job, sized in batch.ended:
+            self._report_wait(job, sized)
+        return (Replayed(sized.job, sized.estimate) for sized in batch.asked)
 
     def _catch_up(self, now: int) -> None:
         for attempt, sized in self._endings.until(now):
             evidence = sized.evidence
             self._cascade.open_cuts.close(sized, None)
-            self._unreported.append((attempt.job, sized))
+            self._ended.append((attempt.job, sized))
             run = self._cascade.learn(attempt, evidence.vector if evidence else None)
             if evidence and run and run.complete:
                 self._examples.append(Example(evidence, run.peak_mb, run.seconds))
@@ -175,17 +222,18 @@ class Simulation:
             if job.end:
                 self._endings.add(job.end, (asked, sized))
             return sized
-        vector = self._embeddings.of(asked) if self._embeddings else None
-        sized = _Sized(job, LEFT_ALONE, evidence := cascade.evidence(asked, now, vector))
-        attempts = [asked]
-        if if_short := self._rules(job):
+        if_short = self._rules(job)
+        evidence = self._evidence(asked, now, may_share=not isinstance(if_short, Rerun))
+        sized, attempts = _Sized(job, LEFT_ALONE, evidence), [asked]
+        if if_short:
             risk = Risk(if_short, cascade.siblings(asked, sized))
             sized.grows = risk.grows
             sized.answer = cascade.by_history(asked, now, risk) or cascade.question(evidence, risk)
-            if isinstance(sized.answer, Question):
-                self._questions.append(sized)
+            if isinstance(sized.answer, Question) and sized.grows:
+                self._unanswered.append(sized)
+            elif isinstance(sized.answer, Question):
+                (sized.answer,) = cascade.by_model([sized.answer])
             if not sized.grows:
-                self._answer()
                 attempts = [replace(asked, job=one) for one in _attempts(job, sized.estimate)]
             # The model cuts nearly every job that grows.
             if isinstance(sized.answer, Question) or _cut_mb(job, sized.answer):
@@ -194,20 +242,38 @@ class Simulation:
             self._endings.add(attempt.job.end or 0, (attempt, sized))
         return sized
 
+    def _evidence(self, asked: Profile, now: int, may_share: bool) -> Evidence:
+        key, groups = (
+            (asked.keys, asked.job.time_limit_s, asked.job.input_bytes),
+            self._cascade.groups,
+        )
+        earlier = self._shared.get(key) if may_share else None
+        if (
+            earlier
+            and now - earlier.now <= SHARED_FOR_S
+            and groups[asked.keys.exact].count <= SHARED_UP_TO * earlier.counts.exact
+            and groups[asked.keys.family].count <= SHARED_UP_TO * earlier.counts.family
+        ):
+            return earlier
+        vector = self._embeddings.of(asked) if self._embeddings else None
+        self._shared[key] = evidence = self._cascade.evidence(asked, now, vector)
+        return evidence
+
     def _answer(self) -> None:
-        if waiting := self._questions:
-            questions = [one.answer for one in waiting if isinstance(one.answer, Question)]
-            for sized, estimate in zip(waiting, self._cascade.by_model(questions), strict=True):
-                sized.answer = estimate
+        if waiting := self._unanswered:
+            _fill_in(waiting, self._cascade.by_model([one.question for one in waiting]))
             waiting.clear()
 
-    def _report_waits(self) -> None:
-        for ended, sized in self._unreported:
-            job = ended
-            if sized.grows and (cut_mb := _cut_mb(job, sized.estimate)):
-                job = replace(job, given_mem_mb=cut_mb, could_grow=True, waited_s=job.waited_s or 0)
-            for reported in self._waits(job):
-                self._cascade.learn_wait(reported)
+    def _report_wait(self, job: Job, sized: _Sized) -> None:
+        if sized.grows and (cut_mb := _cut_mb(job, sized.estimate)):
+            job = replace(job, given_mem_mb=cut_mb, could_grow=True, waited_s=job.waited_s or 0)
+        for reported in self._waits(job):
+            self._cascade.learn_wait(reported)
+
+
+def _fill_in(unanswered: list[_Sized], estimates: list[Estimate]) -> None:
+    for sized, estimate in zip(unanswered, estimates, strict=True):
+        sized.answer = estimate
 
 
 def _cut_mb(job: Job, estimate: Estimate) -> int | None:

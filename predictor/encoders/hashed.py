@@ -1,10 +1,9 @@
 """An encoder that needs no download: words and pairs of words, hashed into buckets."""
 
-import math
 import re
 import zlib
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -21,6 +20,7 @@ CHUNK_CHARS = 512
 _WORD = re.compile(rb"[a-z0-9]+")
 # Odd, with well-mixed bits (2**32 over the golden ratio): makes (a, b) hash unlike (b, a).
 _MIXER = 0x9E3779B1
+_SLOTS = 2 * DIMENSIONS
 
 
 class HashedEncoder:
@@ -29,22 +29,18 @@ class HashedEncoder:
     name = HASHED
 
     def encode(self, scripts: Sequence[str]) -> Vectors:
-        vectors = np.empty((len(scripts), DIMENSIONS), np.float32)
-        for row, script in enumerate(scripts):
-            vectors[row] = _vector(" ".join(chunks(script, CHUNK_CHARS)))
+        terms = [_terms(" ".join(chunks(script, CHUNK_CHARS))) for script in scripts]
+        # Bit 15 of a mixed value is its sign, and the bits above it are its bucket.
+        slots = np.fromiter(chain.from_iterable(terms), np.int64) * _MIXER >> 15 & _SLOTS - 1
+        slots += np.arange(0, len(terms) * _SLOTS, _SLOTS).repeat([len(some) for some in terms])
+        counts = np.bincount(slots, minlength=len(terms) * _SLOTS).reshape(-1, _SLOTS)
+        vectors: Vectors = np.subtract(counts[:, 1::2], counts[:, ::2], dtype=np.float32)
+        vectors[:, 0] += ~vectors.any(1)  # every sign cancelled
+        vectors /= np.sqrt(np.vecdot(vectors, vectors))[:, None]
         return vectors
 
 
-def _vector(text: str) -> Vectors:
-    words = _WORD.findall(text.encode().lower()) or [b""]
-    singles = list(map(zlib.crc32, words))
-    # A word counts once, so that a hundred input paths do not outweigh the program's name.
-    distinct = {*singles, *[a * _MIXER + b & 0xFFFFFFFF for a, b in pairwise(singles)]}
-    # Bit 15 of a mixed value is its sign, and the bits above it are its bucket.
-    slots = np.fromiter(distinct, np.int64, len(distinct)) * _MIXER >> 15 & 2 * DIMENSIONS - 1
-    counts = np.bincount(slots, minlength=2 * DIMENSIONS)
-    vector = counts[1::2] - counts[::2]
-    if not (length := math.sqrt(vector.dot(vector))):  # every sign cancelled
-        vector[0] = length = 1
-    scaled: Vectors = vector.astype(np.float32) / np.float32(length)
-    return scaled
+def _terms(text: str) -> set[int]:
+    """A word counts once, so that a hundred input paths do not outweigh the program's name."""
+    singles = list(map(zlib.crc32, _WORD.findall(text.encode().lower()) or [b""]))
+    return {*singles, *[a * _MIXER + b & 0xFFFFFFFF for a, b in pairwise(singles)]}

@@ -47,11 +47,12 @@ class ForwardPass:
     def __init__(self, layers: Layers, candidates: Candidates) -> None:
         self._layers, self._candidates = layers, candidates
         padding = np.where(candidates.log_peaks > 0, np.float32(0), np.float32(-1e4))[..., None]
-        self._alone = np.maximum(self._apply("alone", candidates.features), 0)
+        self._alone = _rectified(self._apply("alone", candidates.features))
         self._attention = _softmax(self._apply("attention", self._alone) + padding)
         self._pooled = self._attention.swapaxes(-1, -2) @ self._alone
-        mixed = self._apply("beside", self._alone) + self._apply("consensus", self._pooled)
-        self._mixed = np.maximum(mixed, 0)
+        mixed = self._alone @ layers["beside"]
+        mixed += self._apply("consensus", self._pooled) + layers["beside_bias"]
+        self._mixed = _rectified(mixed)
         outputs = self._apply("votes", self._mixed)
         self._bounded = bounded = np.tanh(outputs)
         self._time_weights = _softmax(outputs[..., _TIME_WEIGHT, None] + padding)[..., 0]
@@ -70,18 +71,25 @@ class ForwardPass:
         """Of a loss that has these slopes, with respect to every layer."""
         gradient: dict[str, Floats] = {}
 
-        def back(name: str, inputs: Floats, slope: Floats) -> Floats:
+        def note(name: str, inputs: Floats, slope: Floats) -> Floats:
             rows = slope.reshape(-1, slope.shape[-1])
             gradient[name] = inputs.reshape(len(rows), -1).T @ rows
-            gradient[f"{name}_bias"] = rows.sum(0, keepdims=True)
-            return (rows @ self._layers[name].T).reshape(inputs.shape)
+            gradient[f"{name}_bias"] = np.ones((1, len(rows)), rows.dtype) @ rows
+            return rows
 
-        mixed = back("votes", self._mixed, self._output_slopes(slopes)) * (self._mixed > 0)
+        def back(name: str, inputs: Floats, slope: Floats) -> Floats:
+            through: Floats = np.dot(note(name, inputs, slope), self._layers[name].T)
+            return through.reshape(inputs.shape)
+
+        mixed = back("votes", self._mixed, self._output_slopes(slopes))
+        mixed *= self._mixed > 0
         pooled = back("consensus", self._pooled, mixed.sum(1, keepdims=True))
         attention = _through_softmax(self._attention, self._alone @ pooled.swapaxes(1, 2))
-        alone = back("beside", self._alone, mixed) + back("attention", self._alone, attention)
+        alone = back("beside", self._alone, mixed)
+        alone += back("attention", self._alone, attention)
         alone += self._attention * pooled
-        back("alone", self._candidates.features, alone * (self._alone > 0))
+        alone *= self._alone > 0
+        note("alone", self._candidates.features, alone)
         return gradient
 
     def _output_slopes(self, slopes: Curves) -> Floats:
@@ -97,12 +105,18 @@ class ForwardPass:
         return outputs
 
     def _apply(self, name: str, inputs: Floats) -> Floats:
-        return inputs @ self._layers[name] + self._layers[f"{name}_bias"]
+        outputs = inputs @ self._layers[name]
+        outputs += self._layers[f"{name}_bias"]
+        return outputs
 
 
 def logistic(values: Floats) -> Floats:
     bounded: Floats = np.tanh(0.5 * values)
     return 0.5 + 0.5 * bounded
+
+
+def _rectified(values: Floats) -> Floats:
+    return np.maximum(values, 0, out=values)
 
 
 def _softmax(values: Floats) -> Floats:

@@ -47,7 +47,7 @@ def _slopes(sizes: Floats, peaks: Floats, group: Flags) -> Floats:
         (values - (values * inside).sum(1, keepdims=True) / count) * inside
         for values in (sizes, peaks[..., None])
     )
-    solved = np.linalg.solve(x.mT @ x + RIDGE * np.eye(x.shape[2]), x.mT)
+    solved = np.linalg.inv(x.mT @ x + RIDGE * np.eye(x.shape[2])) @ x.mT
     slopes: Floats = solved @ y
     kept = 1 - 1 / count
     errors = (y - x @ slopes) / (kept - (x * solved.mT).sum(2, keepdims=True))

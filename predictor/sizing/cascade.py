@@ -168,15 +168,7 @@ class Cascade:
 
     def by_model(self, questions: Sequence[Question]) -> list[Estimate]:
         assert self.model
-        forecasts = self.model.forecasts([question.evidence for question in questions])
-        return list(map(self._from_forecast, questions, forecasts))
-
-    def _from_forecast(self, question: Question, forecast: Forecast) -> Estimate:
-        job, expected_mb = question.evidence.asked.job, round(forecast.median_mb, 1)
-        size_mb, remark = question.rule.choose(job, forecast, self._settings.floor_mb)
-        why = f"{_basis(question.evidence)} suggest a peak near {expected_mb:.0f} MB, {remark}"
-        estimate = Estimate(size_mb, expected_mb, "model", why)
-        return guarded(job, estimate, question.least) if size_mb else estimate
+        return answers(self.model, questions, self._settings.floor_mb)
 
     def _learn_nodes(self, ended: Profile) -> None:
         job, key = ended.job, (ended.work, ended.job.cpus)
@@ -202,6 +194,21 @@ class Cascade:
         if len(group.recent) < STEADY_RUNS:
             group = self.groups[keys.outline]
         return steady(group, self._settings.floor_mb)
+
+
+def answers(model: Model, questions: Sequence[Question], floor_mb: int) -> list[Estimate]:
+    """Questions that have one object for their evidence share a forecast."""
+    distinct = {id(one.evidence): one.evidence for one in questions}
+    forecasts = dict(zip(distinct, model.forecasts([*distinct.values()]), strict=True))
+    return [_from_forecast(one, forecasts[id(one.evidence)], floor_mb) for one in questions]
+
+
+def _from_forecast(question: Question, forecast: Forecast, floor_mb: int) -> Estimate:
+    job, expected_mb = question.evidence.asked.job, round(forecast.median_mb, 1)
+    size_mb, remark = question.rule.choose(job, forecast, floor_mb)
+    why = f"{_basis(question.evidence)} suggest a peak near {expected_mb:.0f} MB, {remark}"
+    estimate = Estimate(size_mb, expected_mb, "model", why)
+    return guarded(job, estimate, question.least) if size_mb else estimate
 
 
 def guarded(job: Job, estimate: Estimate, least: LeastSize) -> Estimate:

@@ -49,6 +49,13 @@ def define(parser: Parser) -> None:
 
 
 def run(args: CommandLine) -> None:
+    from predictor.store.recent_jobs import collector_paused
+
+    with collector_paused():
+        _replay(args)
+
+
+def _replay(args: CommandLine) -> None:
     settings = args.config.sizing
     _check_options(args)
     notes: list[str] = []
@@ -63,6 +70,7 @@ def run(args: CommandLine) -> None:
     from slurm_plugins.report.replay import report_on
     from slurm_plugins.report.replay_page import replay_page
     from slurm_plugins.simulation.bookings import decisions
+    from slurm_plugins.simulation.second_process import second_process
     from slurm_plugins.simulation.submissions import Submissions
 
     submissions = Submissions.of(workload.table, site)
@@ -77,13 +85,14 @@ def run(args: CommandLine) -> None:
     for note in notes:
         say(note)
         workload.remarks.note(note)
-    with progress_bar("Sizing") as progress:
-        on = submissions.cluster, settings, args.at, progress
-        replayed = decisions(workload.jobs, workload.verdict_of, *on)
-        decided = _gather(replayed, workload, args.decisions)
-    workload.drop_records()
-    with progress_bar("Simulating the queue") as progress:
-        report = report_on(workload, submissions, decided, settings, args.at, progress)
+    with second_process(len(workload.table)) as executor:
+        with progress_bar("Sizing") as progress:
+            on = submissions.cluster, settings, args.at, progress, executor
+            replayed = decisions(workload.take_jobs(), workload.verdict_of, *on)
+            decided = _gather(replayed, workload, args.decisions)
+        with progress_bar("Simulating the queue") as progress:
+            sized = workload, submissions, decided, settings, args.at
+            report = report_on(*sized, progress, executor)
     args.show(replay_text.as_json(report), replay_text.as_text(report))
     if args.html:
         args.html.write_text(replay_page(report), encoding="utf-8")
@@ -171,12 +180,12 @@ def _gather(
     """Each job's size and its source. The rest of a decision is only written to the file."""
     import pandas as pd
 
-    sizes: list[int | None] = [None] * len(workload.jobs)
-    sources = ["none"] * len(workload.jobs)
+    sizes: list[int | None] = [None] * len(workload.table)
+    sources = ["none"] * len(workload.table)
     with ExitStack() as stack:
         lines = path and stack.enter_context(path.open("w", encoding="utf-8"))
         for decision in replayed:
-            estimate, row = decision.estimate, workload.row_of(decision.job)
+            estimate, row = decision.estimate, workload.take_row_of(decision.job)
             sizes[row], sources[row] = estimate.size_mb, estimate.source
             if lines:
                 record = {

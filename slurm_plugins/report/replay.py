@@ -1,5 +1,6 @@
 """The figures of `sfit replay`: the two simulated queues, and the GB-hours."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -176,12 +177,14 @@ def report_on(
     settings: Settings,
     at: At,
     progress: Progress = lambda done, total: None,
+    executor: Executor | None = None,
 ) -> ReplayReport:
     """`decided` has the `size_mb` and `source` of each row of the workload's table."""
     jobs = with_bookings(submissions.jobs, decided["size_mb"], at)
     on = jobs, submissions.cluster, submissions.turnaround_s
-    stock = simulate(*on, False, lambda done, total: progress(done, 2 * total))
-    ours = simulate(*on, True, lambda done, total: progress(total + done, 2 * total))
+    elsewhere = executor and executor.submit(simulate, *on, False)
+    ours = simulate(*on, True, progress)
+    stock = elsewhere.result() if elsewhere else simulate(*on, False, progress)
     table = workload.table
     kept = ["start", "end", "seconds", "nodes", "asked_mb", "peak_mb", "grows"]
     scored = table.loc[table["is_scored"], [*kept, "user", "account", "family", "reason"]]

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from operator import attrgetter
@@ -99,16 +99,17 @@ class Workload:
         table["recorded_mb"] *= is_scheduled
         return cls(name, remarks, jobs, verdicts, rows, table, missing)
 
-    def row_of(self, job: Job) -> int:
-        return self.rows[job.job_id, job.start]
-
     def verdict_of(self, job: Job) -> Verdict:
-        return self.verdicts[self.row_of(job)]
+        return self.verdicts[self.rows[job.job_id, job.start]]
 
-    def drop_records(self) -> None:
-        """Frees most of the memory. Only `table` is of use afterwards."""
-        for records in (self.jobs, self.verdicts, self.rows):
-            records.clear()
+    def take_jobs(self) -> Iterator[Job]:
+        """Hands the records over, so that each can be freed as soon as it has been replayed."""
+        yield from self.jobs
+        self.jobs.clear()
+
+    def take_row_of(self, job: Job) -> int:
+        """For the last use of a job."""
+        return self.rows.pop((job.job_id, job.start))
 
 
 def _share_texts(job: Job) -> None:

@@ -1,6 +1,7 @@
 """Has the predictor decide each past job's booking, under the default rules and on these nodes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import lru_cache
 
@@ -20,12 +21,13 @@ REQUESTS_KEPT = 4096
 
 
 def decisions(
-    jobs: Sequence[Job],
+    jobs: Iterable[Job],
     verdict_of: Callable[[Job], Verdict],
     cluster: Cluster,
     settings: Settings,
     at: At,
     progress: Progress,
+    executor: Executor | None = None,
 ) -> Iterator[Replayed]:
     """In order of deciding, on the recorded timeline, so that no decision sees the future."""
     members = lru_cache(None)(cluster.members)
@@ -50,14 +52,14 @@ def decisions(
     def waits(job: Job) -> list[Job]:
         return nodes_for(job.partition, job.req_mem_mb).waits(job)
 
-    for one in replay(jobs, settings, at, progress, rules=rules, waits=waits):
+    for one in replay(jobs, settings, at, progress, rules=rules, waits=waits, executor=executor):
         estimate, verdict = one.estimate, verdict_of(one.job)
         if verdict.reason:
             estimate = replace(estimate, size_mb=None, why=verdict.reason.value)
         elif estimate.size_mb and estimate.size_mb < verdict.least_mb:
             why = f"{estimate.why}; {KEPT_OFF_SMALL_NODES}"
             estimate = replace(estimate, size_mb=verdict.least_mb, why=why)
-        yield Replayed(one.job, estimate)
+        yield one if estimate is one.estimate else Replayed(one.job, estimate)
 
 
 def with_bookings(jobs: pd.DataFrame, size_mb: pd.Series, at: At) -> pd.DataFrame:

@@ -1,5 +1,7 @@
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
+from multiprocessing import get_context
 from unittest import mock
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from predictor import Growth, Job, Rerun, Settings, replay
+from predictor import Growth, Job, Rerun, Settings, replay, workload_replay
 from predictor.model import fitting, trees
 from predictor.workload_replay import decided_at
 from tests.predictor.workloads import REQUEST_MB, START, job, pipeline, ran
@@ -63,6 +65,26 @@ def test_the_future_changes_no_decision(elapsed_s, at, data):
         return replace(one, end=max(now, one.start) + data.draw(st.integers(0, 500)))
 
     assert decisions(map(changed, WORKLOAD), at, now) == decisions(WORKLOAD, at, now)
+
+
+def test_a_second_process_changes_no_decision(monkeypatch):
+    monkeypatch.setattr(workload_replay, "MOST_IN_BATCH", 2)
+    on = {"rules": grows_or_is_rerun, "waits": waits_if_short}
+    with ProcessPoolExecutor(1, get_context("spawn")) as executor:
+        counted = mock.Mock(wraps=executor)
+        elsewhere = list(replay(WORKLOAD, Settings(), executor=counted, **on))
+    assert counted.submit.called
+    assert elsewhere == list(replay(WORKLOAD, Settings(), **on))
+
+
+def test_equal_jobs_share_a_forecast_only_until_more_is_known(monkeypatch):
+    monkeypatch.setattr(workload_replay, "BATCH_SHARE", 100)
+    scriptless = job(script=None)
+    ended = [ran(scriptless, 1000, START, 100), ran(scriptless, 4000, START + 1, 330)]
+    tasks = [ran(scriptless, 1000, START + at, 5000) for at in (200, 300, 350, 1000)]
+    replayed = replay(ended + tasks, Settings(), "submit", rules=lambda _: Growth(64_000))
+    first, soon, after_a_run, much_later = [one.estimate.expected_mb for one in replayed][2:]
+    assert first == soon != after_a_run != much_later
 
 
 def test_a_killed_job_shows_its_peak_only_after_its_rerun():
