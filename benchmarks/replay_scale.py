@@ -8,15 +8,18 @@ queue grows to tens of thousands of jobs. The page is written in a second run.
 
 import argparse
 import json
+import mmap
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import busy_site
-from benchmarks.import_speed import SFIT, cost_of
+from benchmarks.import_speed import SFIT, Cost, cost_of
 from predictor import Job
+from slurm_plugins.node.agent.gauges import text_of, threads_below
 from slurm_plugins.slurm.accounting.live import COLUMNS
 
 FIRST_SUBMIT, GAP_S = 1_700_000_000, 2.6
@@ -61,13 +64,33 @@ def write_dump(path: Path, how_many: int) -> None:
                 print(*(row.get(column, "") for column in COLUMNS), sep="|", file=file)
 
 
+def cost_with_children(*argv: str | Path) -> Cost:
+    """The peak is the highest sum of its processes' memory, looked at ten times a second."""
+    sums_mb, done = [0.0], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.1):
+            fields = (
+                text_of(f"/proc/{pid}/statm").split() for pid, _ in threads_below([os.getpid()])
+            )
+            sums_mb.append(sum(int(one[1]) for one in fields if one) * mmap.PAGESIZE / 2**20)
+
+    threading.Thread(target=sample, daemon=True).start()
+    cost = cost_of(*argv)
+    done.set()
+    return cost._replace(peak_mb=max(cost.peak_mb, *sums_mb))
+
+
 def measure(folder: Path, how_many: int) -> dict[str, object]:
     dump, nodes = folder / f"jobs-{how_many}.txt", folder / "nodes.txt"
     if not dump.exists():
         write_dump(dump, how_many)
     nodes.write_text(NODES)
     command: list[str | Path] = [SFIT, "--config", os.devnull, "replay", dump, "--nodes", nodes]
-    costs = {"text": cost_of(*command), "html": cost_of(*command, "--html", folder / "page.html")}
+    costs = {
+        "text": cost_with_children(*command),
+        "html": cost_with_children(*command, "--html", folder / "page.html"),
+    }
     figures: dict[str, object] = {"jobs": how_many, "mb": dump.stat().st_size >> 20}
     for name, cost in costs.items():
         figures[name] = {what: round(figure, 1) for what, figure in cost._asdict().items()}

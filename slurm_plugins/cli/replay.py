@@ -67,7 +67,7 @@ def _replay(args: CommandLine) -> None:
     workload = _from_file(args, rules) if args.path else _from_sacct(args.days or DAYS, rules)
 
     from slurm_plugins.report import replay_text
-    from slurm_plugins.report.replay import report_on
+    from slurm_plugins.report.replay import report_on, simulate_as_asked
     from slurm_plugins.report.replay_page import replay_page
     from slurm_plugins.simulation.bookings import decisions
     from slurm_plugins.simulation.second_process import second_process
@@ -85,14 +85,14 @@ def _replay(args: CommandLine) -> None:
     for note in notes:
         say(note)
         workload.remarks.note(note)
-    with second_process(len(workload.table)) as executor:
-        with progress_bar("Sizing") as progress:
-            on = submissions.cluster, settings, args.at, progress, executor
-            replayed = decisions(workload.take_jobs(), workload.verdict_of, *on)
-            decided = _gather(replayed, workload, args.decisions)
-        with progress_bar("Simulating the queue") as progress:
-            sized = workload, submissions, decided, settings, args.at
-            report = report_on(*sized, progress, executor)
+    with second_process(len(workload.table)) as executor, progress_bar("Sizing") as progress:
+        stock = executor and executor.submit(simulate_as_asked, submissions)
+        on = submissions.cluster, settings, args.at, progress, executor
+        replayed = decisions(workload.take_jobs(), workload.verdict_of, *on)
+        decided = _gather(replayed, workload, args.decisions)
+        as_asked = stock.result() if stock else None
+    with progress_bar("Simulating the queue") as progress:
+        report = report_on(workload, submissions, decided, settings, args.at, progress, as_asked)
     args.show(replay_text.as_json(report), replay_text.as_text(report))
     if args.html:
         args.html.write_text(replay_page(report), encoding="utf-8")

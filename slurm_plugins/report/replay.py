@@ -1,6 +1,5 @@
 """The figures of `sfit replay`: the two simulated queues, and the GB-hours."""
 
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -170,6 +169,10 @@ class ReplayReport:
         return {name: ReplayScore.of(self.costs[names == name]) for name in best}, len(sums)
 
 
+def simulate_as_asked(submissions: Submissions) -> Outcome:
+    return simulate(submissions.jobs, submissions.cluster, submissions.turnaround_s, False)
+
+
 def report_on(
     workload: Workload,
     submissions: Submissions,
@@ -177,14 +180,15 @@ def report_on(
     settings: Settings,
     at: At,
     progress: Progress = lambda done, total: None,
-    executor: Executor | None = None,
+    stock: Outcome | None = None,
 ) -> ReplayReport:
-    """`decided` has the `size_mb` and `source` of each row of the workload's table."""
+    """`decided` has the `size_mb` and `source` of each row of the workload's table.
+
+    `stock` is the result of `simulate_as_asked`, if that is at hand.
+    """
+    stock = stock or simulate_as_asked(submissions)
     jobs = with_bookings(submissions.jobs, decided["size_mb"], at)
-    on = jobs, submissions.cluster, submissions.turnaround_s
-    elsewhere = executor and executor.submit(simulate, *on, False)
-    ours = simulate(*on, True, progress)
-    stock = elsewhere.result() if elsewhere else simulate(*on, False, progress)
+    ours = simulate(jobs, submissions.cluster, submissions.turnaround_s, True, progress)
     table = workload.table
     kept = ["start", "end", "seconds", "nodes", "asked_mb", "peak_mb", "grows"]
     scored = table.loc[table["is_scored"], [*kept, "user", "account", "family", "reason"]]

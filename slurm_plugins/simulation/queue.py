@@ -68,7 +68,9 @@ def simulate(
     with_bookings: bool,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Outcome:
-    """`jobs` is `Submissions.jobs`, with the columns that `with_bookings` adds."""
+    """`jobs` is `Submissions.jobs`, with the columns that `with_bookings` adds, if it applies."""
+    if not with_bookings:
+        jobs = jobs.assign(size_mb=jobs["scheduled_mb"], family_number=0, learns_from=0)
     simulation = _Simulation(jobs, cluster, turnaround_s, with_bookings)
     simulation.run(progress)
     results = pd.DataFrame(simulation.results, jobs.index, RESULTS)
@@ -156,7 +158,7 @@ class _Simulation:
                 *(some[name] for name in ("nodes", "cpus", "gpus", "scheduled_mb")),
                 np.maximum(some["limit_s"].fillna(NO_LIMIT_S), seconds),
                 seconds,
-                some["size_mb" if self._with_bookings else "scheduled_mb"],
+                some["size_mb"],
                 *(some[name] for name in ("peak_mb", "grows", "family_number", "learns_from")),
             )
             jobs = map(_Job, zip(*(column.tolist() for column in columns), strict=True))
