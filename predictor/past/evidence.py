@@ -47,21 +47,22 @@ class _UserScripts:
     def __init__(self, dimensions: int) -> None:
         self.slots: dict[str, int] = {}
         self.runs: list[Run] = []
-        self.vectors = np.empty((1, dimensions), np.float32)
+        self.vectors = np.zeros((dimensions, 1), np.float32)
+        """A column each, so that a search reads only the rows in which its vector is not 0."""
 
     def add(self, run: Run, vector: Vectors) -> None:
         slot = self.slots.pop(run.text_key, None)
         if slot is None:
             slot = self._free_slot(run)
-            self.vectors[slot] = vector
+            self.vectors[:, slot] = vector
         self.slots[run.text_key] = slot
         self.runs[slot] = run
 
     def _free_slot(self, run: Run) -> int:
         if len(self.runs) == SCRIPTS_PER_USER:
             return self.slots.pop(next(iter(self.slots)))
-        if len(self.runs) == len(self.vectors):
-            self.vectors = np.concatenate([self.vectors, self.vectors])
+        if len(self.runs) == self.vectors.shape[1]:
+            self.vectors = np.concatenate([self.vectors, self.vectors], 1)
         self.runs.append(run)
         return len(self.runs) - 1
 
@@ -85,11 +86,12 @@ class Neighbours:
     def near(self, user: int, vector: Vectors) -> Nearness | None:
         if not (scripts := self._by_user.get(user)):
             return None
-        count = len(scripts.runs)
-        distances = np.full(count + 1, np.nan, np.float32)
+        count, (used,) = len(scripts.runs), vector.nonzero()
         # Not `@`, which may wake a pool of BLAS threads beside slurmctld.
-        known = distances[:count]
-        np.subtract(1 + LEAST_DISTANCE, np.vecdot(scripts.vectors[:count], vector), out=known)
+        products = np.einsum("i,ij->j", vector[used], scripts.vectors.take(used, 0))
+        distances = np.empty(count + 1, np.float32)
+        distances[count], known = np.nan, distances[:count]
+        np.subtract(1 + LEAST_DISTANCE, products[:count], out=known)
         runs = [scripts.runs[slot] for slot in known.argsort()[:NEAREST].tolist()]
         known *= count / known.sum()
         return Nearness(runs, scripts.slots, distances)
