@@ -85,11 +85,15 @@ def _replay(args: CommandLine) -> None:
     for note in notes:
         say(note)
         workload.remarks.note(note)
-    with second_process(len(workload.table)) as executor, progress_bar("Sizing") as progress:
-        stock = executor and executor.submit(simulate_as_asked, submissions)
-        on = submissions.cluster, settings, args.at, progress, executor
-        replayed = decisions(workload.take_jobs(), workload.verdict_of, *on)
-        decided = _gather(replayed, workload, args.decisions)
+    jobs = len(workload.table)
+    with second_process(jobs) as for_stock, second_process(jobs) as executor:
+        stock = for_stock and for_stock.submit(simulate_as_asked, submissions)
+        if for_stock:
+            for_stock.shutdown(wait=False)  # which frees its memory once it is done
+        with progress_bar("Sizing") as progress:
+            on = submissions.cluster, settings, args.at, progress, executor
+            replayed = decisions(workload.take_jobs(), workload.verdict_of, *on)
+            decided = _gather(replayed, workload, args.decisions)
         as_asked = stock.result() if stock else None
     with progress_bar("Simulating the queue") as progress:
         report = report_on(workload, submissions, decided, settings, args.at, progress, as_asked)

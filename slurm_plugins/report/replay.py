@@ -122,6 +122,7 @@ class Sample(NamedTuple):
     """How much the jobs can say of their cluster. `seconds` and `users` are of the scored ones."""
 
     jobs: int
+    pending: int
     scored: int
     seconds: float
     """In which all but the first and last hundredth of the jobs started or ended."""
@@ -248,6 +249,7 @@ def _sample(table: pd.DataFrame, queued: pd.Index) -> Sample:
     scored = table.loc[table["is_scored"], ["start", "end", "user"]]
     return Sample(
         len(table),
+        int(table["is_pending"].sum()),
         len(scored),
         scored["end"].quantile(0.99, "higher") - scored["start"].quantile(0.01, "lower"),
         scored["user"].nunique(),

@@ -42,7 +42,7 @@ def queue_rows(queue: QueueFigures) -> list[tuple[str, ...]]:
     }
     full: dict[str, Callable[[FullQueue], str]] = {
         "Time with a full queue": lambda one: duration(one.seconds),
-        "Core-hours of work an hour then": lambda one: (
+        "Cores at work then": lambda one: (
             amount(one.working_core_s / one.seconds) if one.seconds else "-"
         ),
         "Share of cores at work then": lambda one: (

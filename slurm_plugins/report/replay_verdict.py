@@ -27,6 +27,8 @@ SOME_LACK = 0.1
 MOST_LEFT_OUT = 0.1
 # The reader is told if over this share of the recorded waiting was not for room.
 MOSTLY_HELD = 0.5
+# And if over this share of the jobs were still pending, as their run times are unknown.
+MANY_PENDING = 0.02
 # The simulated mean wait is far off if it differs from the record by this factor and this much.
 FAR_OFF, FAR_OFF_S = 2, 60
 LEFT_OUT_NAMED = 3
@@ -185,12 +187,17 @@ def _caveats(report: ReplayReport) -> Iterator[str]:
             "shows, so the gain may be larger."
         )
     if queue.cluster.source == "guessed":
-        yield "The jobs name no nodes, so the queue is simulated on guessed ones."
+        yield "The jobs name no nodes, or too many, so the queue is simulated on guessed ones."
     if left_out := sum(queue.left_out.values()):
         names = ", ".join(name or "none" for name in [*queue.left_out][:LEFT_OUT_NAMED])
         yield (
             f"Left out of the queue: {counted(left_out, 'job')} that these nodes could not run "
             f"(partition {names})."
+        )
+    if sample.pending > MANY_PENDING * sample.jobs:
+        yield (
+            f"Left out of the queue: {counted(sample.pending, 'job')} that had not started yet. "
+            "So the real queue is longer."
         )
     if _is_mostly_held(queue):
         yield (

@@ -21,6 +21,7 @@ from slurm_plugins.report.plain_text import counted
 from slurm_plugins.slurm.accounting import Attempt, Remarks
 from slurm_plugins.slurm.accounting.cells import host_count
 from slurm_plugins.slurm.saved_site import MOST_NODES
+from slurm_plugins.slurm.saved_site.records import HOST_LIST
 
 NEEDED_COLUMNS = ("State", "Start", "End", "ReqMem", "MaxRSS")
 MOST_PARTITIONS = 200
@@ -122,7 +123,7 @@ def _share_texts(job: Job) -> None:
 @lru_cache(MOST_NODES)
 def _checked(node_list: str, nodes: int) -> str:
     """The list, unless it was cut short or names no host."""
-    is_whole = re.fullmatch(r"(?:[\w.,-]|\[\d{1,9}(?:[-,]\d{1,9})*])+", node_list)
+    is_whole = HOST_LIST.fullmatch(node_list)
     return node_list if is_whole and host_count(node_list) == nodes <= MOST_NODES else ""
 
 
@@ -146,6 +147,7 @@ def _table(
     columns = {
         # A job that is cancelled in the queue gets a start time too.
         "ran": (end > start) | ((end == start) & (state != "CANCELLED")),
+        "is_pending": state == "PENDING",
         "is_scored": np.fromiter(map(can_be_scored, jobs), bool),
         "submit": np.fmin(numbers("submit"), start),
         "start": start,

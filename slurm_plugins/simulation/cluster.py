@@ -25,6 +25,8 @@ HELD = ["cpus", "recorded_mb", "gpus"]
 LEAST_NAMING = 0.9
 # A job on more nodes than this seldom shares them, so one on each list of hosts is enough.
 MOST_SHARED_NODES = 8
+# Nor are they inferred if the jobs that count name this many in all, which would take over 1 GB.
+MOST_NAMED = 3_000_000
 
 
 class Host(NamedTuple):
@@ -48,7 +50,7 @@ class Cluster:
         """A node that is out of use now counts only if a job shows that it was in use then."""
         is_any_down = not all(node.is_in_use for node in site.nodes.values())
         lists = jobs["node_list"].unique() if is_any_down else []
-        used = {name for node_list in lists for name in hosts_in(node_list)}
+        used = {name for text in lists for name in hosts_in(text) if name in site.nodes}
         hosts = (
             Host(
                 node.kind.cpus,
@@ -115,10 +117,14 @@ def _named_hosts(jobs: pd.DataFrame) -> list[Host]:
     """Each host that a job names, with the most that it ever held at once. None if too many."""
     is_repeat = jobs.duplicated(["node_list", "partition", *HELD])
     jobs = jobs[~is_repeat | (jobs["nodes"] <= MOST_SHARED_NODES)]
-    numbers: dict[str, int] = defaultdict(lambda: len(numbers))
-    on_list = {text: [numbers[n] for n in hosts_in(text)] for text in jobs["node_list"].unique()}
-    if len(numbers) > MOST_NODES:  # as in a cloud, where each job gets a new host
+    if jobs["nodes"].sum() > MOST_NAMED:
         return []
+    numbers: dict[str, int] = defaultdict(lambda: len(numbers))
+    on_list = {}
+    for text in jobs["node_list"].unique():
+        on_list[text] = [numbers[name] for name in hosts_in(text)]
+        if len(numbers) > MOST_NODES:  # as in a cloud, where each job gets a new host
+            return []
     on_job = [on_list[text] for text in jobs["node_list"]]
     parts = jobs[["start", "end", "partition", *HELD]].iloc[
         np.repeat(np.arange(len(jobs)), list(map(len, on_job)))

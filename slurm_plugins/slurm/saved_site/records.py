@@ -27,7 +27,7 @@ SETTINGS = {
     "VSizeFactor": "0",
 }
 _HOSTS = r"(?:[\w.-]|\[\d{1,9}(?:[-,]\d{1,9})*+]){0,255}+"  # no host has a longer name
-_HOST_LIST = re.compile(rf"{_HOSTS}(?:,{_HOSTS})*+")
+HOST_LIST = re.compile(rf"{_HOSTS}(?:,{_HOSTS})*+")
 _GPU_WITHOUT_COUNT = re.compile(r"(?:^|,)gpu:(?![^,(]*\b\d+(?:$|[,(]))")
 
 
@@ -48,7 +48,7 @@ class Records:
     _rows: int = 0
 
     def names_in(self, host_list: str, times: int = 1) -> list[str]:
-        if not _HOST_LIST.fullmatch(host_list):
+        if not HOST_LIST.fullmatch(host_list):
             or_long = ", or has a name of over 255 characters" * (len(host_list) > 255)
             raise ValueError(f"{host_list!r:.60} is not a whole list of hosts{or_long}")
         count = host_count(host_list) or 0

@@ -153,8 +153,10 @@ def test_a_small_sample_says_so_first():
 
 def test_a_narrow_sample_missing_nodes_and_a_poor_fit_are_named():
     jobs = [*backlog(12, users=1), job(900, at=0, partition="old")]
+    jobs += [job(1000 + number, state="PENDING", start=None, end=None) for number in range(30)]
     caveats = " ".join(verdict_on(report_of(jobs, None, NODE)).caveats)
     assert "it covers only 2 users and only 2.8 days" in caveats
+    assert "30 jobs that had not started yet" in caveats
     assert "1 job that these nodes could not run (partition old)" in caveats
     assert "its mean wait is 4.1 days, and the recorded one is 33 h" in caveats
 
@@ -187,7 +189,7 @@ def test_the_finding_agrees_with_what_the_jobs_lacked():
 
 def test_no_rate_of_work_is_given_for_a_queue_that_was_never_full():
     rows = {name: cells for name, *cells in queue_rows(report_of([job()], GB, NODE).queue)}
-    assert rows["Core-hours of work an hour then"] == ["", "-", "-"]
+    assert rows["Cores at work then"] == ["", "-", "-"]
 
 
 def test_long_waits_that_are_not_for_room_are_explained():
