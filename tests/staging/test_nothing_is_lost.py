@@ -76,15 +76,15 @@ def test_a_large_file_is_copied_while_it_is_written_and_only_once(slow_site, the
     """The job changes the file just as each early flush has read it."""
     interrupting = """import os; from staging import file_saver
 def check(source, entry, _):
-    while entry.size == 24 << 20 and not os.path.exists("changed"):
+    while not os.path.exists("changed"):
         os.path.exists("read") or open("read", "w").close()
     raise BlockingIOError(11, "changed")
 file_saver._check_unchanged = check"""
     put(top := slow_site.backing, {"a": BIG, "b": BIG[::-1], "expected/f": BIG})
     subprocess.run(f"f=expected/f; {then}", shell=True, cwd=top, check=True)
-    script = f"""cd {top}; mkdir $OLDPWD/out/d; f=$OLDPWD/out/d/f; cp a $f
+    script = f"""cd {top}; mkdir $OLDPWD/out/d; f=$OLDPWD/out/d/f; cp a $f.part; mv $f.part $f
 until [ -e read ]; do sleep 0.02; done; {then}; touch changed"""
-    slow_site.run(script, *EARLY, prefix=patched(interrupting))
+    slow_site.run(script, *EARLY, "--skip=*.part", prefix=patched(interrupting))
     assert snapshot(top / "out/d") == snapshot(top / "expected")
     assert os.listdir(top / "out") == ["d"]
     assert slowfs.counts(slow_site.shared)["written"] < 1.5 * len(BIG)
