@@ -3,7 +3,8 @@
     python -m benchmarks.replay_scale [--jobs 100000 1000000] [--keep DIR]
 
 A million jobs are a month. The site has too little memory for its load, so that the simulated
-queue grows to tens of thousands of jobs. The page is written in a second run.
+queue grows to tens of thousands of jobs. Its recorded waits are invented, so the replay's verdict
+means nothing. Each run writes the page. The first size is also run without it.
 """
 
 import argparse
@@ -81,20 +82,20 @@ def cost_with_children(*argv: str | Path) -> Cost:
     return cost._replace(peak_mb=max(cost.peak_mb, *sums_mb))
 
 
-def measure(folder: Path, how_many: int) -> dict[str, object]:
+def measure(folder: Path, how_many: int, is_first: bool) -> dict[str, object]:
     dump, nodes = folder / f"jobs-{how_many}.txt", folder / "nodes.txt"
     if not dump.exists():
         write_dump(dump, how_many)
     nodes.write_text(NODES)
     command: list[str | Path] = [SFIT, "--config", os.devnull, "replay", dump, "--nodes", nodes]
-    costs = {
-        "text": cost_with_children(*command),
-        "html": cost_with_children(*command, "--html", folder / "page.html"),
-    }
+    costs = {"html": cost_with_children(*command, "--html", folder / "page.html")}
     figures: dict[str, object] = {"jobs": how_many, "mb": dump.stat().st_size >> 20}
+    if is_first:
+        costs["text"] = cost_with_children(*command)
+        figures["html_over_text"] = round(costs["html"].cpu_s / costs["text"].cpu_s, 2)
     for name, cost in costs.items():
         figures[name] = {what: round(figure, 1) for what, figure in cost._asdict().items()}
-    return figures | {"html_over_text": round(costs["html"].cpu_s / costs["text"].cpu_s, 2)}
+    return figures
 
 
 def main() -> None:
@@ -106,7 +107,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for how_many in options.jobs:
-            print(json.dumps(measure(options.keep or Path(folder), how_many)), flush=True)
+            figures = measure(options.keep or Path(folder), how_many, how_many == options.jobs[0])
+            print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":
