@@ -14,7 +14,7 @@ from predictor.past.similarity import Keys, Profile
 # How many recent runs each level gives. Levels overlap, so a job gets about 25 in all.
 RECENT = Keys(exact=6, named=3, outline=8, family=12, tool=4, request=4, user=2)
 USER_EARLY_RUNS, SITE_EARLY_RUNS = 8, 4
-# A search of this many takes some 30 microseconds, however long the history is.
+# A search of this many takes under 60 microseconds, however long the history is.
 SCRIPTS_PER_USER = 512
 # About 100 MB of vectors. Past it, the user who has been idle longest is forgotten.
 MAX_SCRIPTS = 65_536
@@ -87,8 +87,9 @@ class Neighbours:
         if not (scripts := self._by_user.get(user)):
             return None
         count, (used,) = len(scripts.runs), vector.nonzero()
+        rows = used if 2 * len(used) < len(vector) else slice(None)  # picking rows copies them
         # Not `@`, which may wake a pool of BLAS threads beside slurmctld.
-        products = np.einsum("i,ij->j", vector[used], scripts.vectors.take(used, 0))
+        products = np.einsum("i,ij->j", vector[rows], scripts.vectors[rows])
         distances = np.empty(count + 1, np.float32)
         distances[count], known = np.nan, distances[:count]
         np.subtract(1 + LEAST_DISTANCE, products[:count], out=known)

@@ -4,6 +4,7 @@ With no FILE, it asks this cluster's sacct and sinfo. With one, it needs no
 Slurm. It changes nothing, and stores nothing.
 """
 
+import gc
 import json
 import os
 import time
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 # A replay holds all its jobs in memory.
 MOST_JOBS = 1_000_000
 DAYS, MOST_DAYS = 30, 366
+# Or the garbage collector would walk all the jobs again and again.
+ONLY_NEW_OBJECTS = (20_000, 2**30)
 
 
 def define(parser: Parser) -> None:
@@ -49,10 +52,12 @@ def define(parser: Parser) -> None:
 
 
 def run(args: CommandLine) -> None:
-    from predictor.store.recent_jobs import collector_paused
-
-    with collector_paused():
+    usual = gc.get_threshold()
+    gc.set_threshold(*ONLY_NEW_OBJECTS)
+    try:
         _replay(args)
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _replay(args: CommandLine) -> None:
@@ -87,9 +92,10 @@ def _replay(args: CommandLine) -> None:
         workload.remarks.note(note)
     jobs = len(workload.table)
     with second_process(jobs) as for_stock, second_process(jobs) as executor:
-        stock = for_stock and for_stock.submit(simulate_as_asked, submissions)
+        stock = None
         if for_stock:
-            for_stock.shutdown(wait=False)  # which frees its memory once it is done
+            stock = for_stock.submit(simulate_as_asked, submissions)
+            stock.add_done_callback(lambda _: for_stock.process.kill())  # to free its memory
         with progress_bar("Sizing") as progress:
             on = submissions.cluster, settings, args.at, progress, executor
             replayed = decisions(workload.take_jobs(), workload.verdict_of, *on)

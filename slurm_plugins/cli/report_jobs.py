@@ -97,9 +97,9 @@ def show_jobs(args: CommandLine, ask: AskForPage, has_queue: bool) -> None:
             [] if is_a_list else _advice_lines(_advice(ask, question, shown, queue), rows)
         )
         print("\n".join([*job_text.as_table(rows, columns), *advice_lines]))
-        if named and not args.named and not is_a_list:
-            sys.stdout.flush()
-            say(f"only jobs with an output file here are shown; for all, add --since {USUAL_SINCE}")
+    if named and not (args.named or is_a_list or args.json or delimiter):
+        sys.stdout.flush()
+        say(f"only jobs with an output file here are shown; for all, add --since {USUAL_SINCE}")
 
 
 def _named(args: CommandLine) -> Named:

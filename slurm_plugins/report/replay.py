@@ -251,7 +251,7 @@ def _sample(table: pd.DataFrame, queued: pd.Index) -> Sample:
         len(table),
         int(table["is_pending"].sum()),
         len(scored),
-        scored["end"].quantile(0.99, "higher") - scored["start"].quantile(0.01, "lower"),
+        float(scored["end"].quantile(0.99, "higher") - scored["start"].quantile(0.01, "lower")),
         scored["user"].nunique(),
         share(asked[scored.index].sum(), asked.sum()),
         share(core_s.drop(queued).sum(), core_s.sum()),

@@ -87,8 +87,8 @@ def copied_waits(queue: QueueFigures) -> str | None:
     if queue.held_share < LEAST_COPIED:
         return None
     return (
-        f"Both simulations copy {queue.held_share:.0%} of the recorded waiting, in which there was "
-        "room for the job."
+        f"{queue.held_share:.0%} of the recorded waiting was not for room. Both simulations keep "
+        "that part as it was."
     )
 
 

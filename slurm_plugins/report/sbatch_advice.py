@@ -127,7 +127,7 @@ def _memory(latest: Job, jobs: list[Job], may_lower: bool) -> tuple[float, str] 
     if max(peaks) > VARIED * median(completed):
         margin = VARIED_MARGIN
     size_mb = _rounded_up(max(margin * max(peaks), 2 * killed_mb, LEAST_MB))
-    why = f"now {size(asked_mb)}; the most that a run needed was {size(max(peaks))}"
+    why = f"now {size(asked_mb)}; the most that a run needed was {size(max(*peaks, 1))}"
     return (size_mb, why) if size_mb <= MOST_OF_MEMORY * asked_mb else None
 
 

@@ -67,6 +67,7 @@ def test_each_form(cluster, synced, tmp_path, options, time_format, columns, rou
     "command",
     [
         SINFO_COMMAND.partition(">")[0],
+        f"{SINFO_COMMAND.partition('>')[0]}; scontrol show config",
         "sinfo -ao %all",
         "sinfo -aNO NodeList,Partition,CPUsState,Memory,Gres:60",
         "scontrol show nodes",

@@ -91,10 +91,9 @@ def _column(heading: str) -> str:
 
 
 def _is_remark(line: str) -> bool:
-    """The date above `sinfo -l`, or a shell's prompt in a pasted session."""
-    return bool(
-        re.match(r"\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}|CLUSTER: |[^\s@]++@.*[$%>]( |$)", line)
-    )
+    """The date above `sinfo -l` or `scontrol show config`, or a prompt in a pasted session."""
+    date = r"\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}|Configuration data as of "
+    return bool(re.match(rf"{date}|CLUSTER: |[^\s@]++@.*[$%>]( |$)", line))
 
 
 def _cpus(row: dict[str, str]) -> str | None:

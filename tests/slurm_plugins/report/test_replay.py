@@ -1,3 +1,4 @@
+import json
 import runpy
 import zlib
 from dataclasses import replace
@@ -113,6 +114,7 @@ def test_a_cluster_that_waits_for_memory_is_told_its_gain():
     assert queue.stock_full.stranded_core_s == pytest.approx(4 * 199 * HOUR_S, rel=0.01)
     assert (queue.stock.waiting[0], queue.ours.waiting[-1]) == pytest.approx((796, 0), abs=1e-6)
     assert next(as_text(report)) == verdict.headline
+    assert json.loads(json.dumps(as_json(report), allow_nan=False))["verdict"]["install"] == "yes"
     assert f"<h1>{verdict.headline}</h1>" in replay_page(report)
 
 
@@ -200,8 +202,8 @@ def test_long_waits_that_are_not_for_room_are_explained():
 def test_waits_that_both_simulations_copy_are_not_passed_off_as_a_good_fit():
     copied, modelled = (report_of(backlog(n, jobs=40), 3 * GB, NODE) for n in (1, 4))
     for shown in ("\n".join(as_text(copied)), replay_page(copied)):
-        assert "Both simulations copy 100% of the recorded waiting" in shown
-    assert "copy" not in "\n".join(as_text(modelled))
+        assert "100% of the recorded waiting was not for room" in shown
+    assert "not for room" not in "\n".join(as_text(modelled))
 
 
 def test_a_saving_is_claimed_only_for_the_jobs_that_were_measured():
