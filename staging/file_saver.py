@@ -78,7 +78,7 @@ class FileSaver:
         )
         self._held_bytes = 0
         self.removes_markers = False
-        """This flush removes a marker, here or in another directory, or puts a new one there."""
+        """This flush removes or changes a marker, here or in another directory."""
         has_default_acl = any(
             attributes.DEFAULT_ACL in r.attributes for r in self._records.values()
         )
@@ -302,7 +302,6 @@ class FileSaver:
             _check_unchanged(source, file.entry, b"\0" not in os.pread(source, 4096, 0))
         except BlockingIOError:
             if _can_resume(file.entry):
-                os.fchmod(target, 0o600)  # its own folder may have kept others out
                 os.fsync(target)
                 self.head_starts.keep(self.shared_dir, file.names[0], temp, held)
             raise

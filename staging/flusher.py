@@ -81,8 +81,9 @@ class Flusher(FileSaver):
         self._temp_files.places[TOP] = self.shared_dir.make_directory(name, 0o700)[0]
 
     def has_old_markers(self) -> bool:
-        """Whether the shared directory still has a marker that the job has removed."""
-        renewed = (name for file in self.changes.files if not file.old_names for name in file.names)
+        """Whether the shared directory still has a marker that the job has removed or changed."""
+        files = (one for one in self.changes.files if not one.old_names or is_marker(one.entry))
+        renewed = (name for file in files for name in file.names)
         gone = map(self._records.get, (*self.changes.deleted, *self.changes.replaced, *renewed))
         return any(known and is_marker(known.local) for known in gone)
 

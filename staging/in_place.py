@@ -82,7 +82,8 @@ def plan(
     if not known.local.birth_ns:  # then the job may have deleted it, and made another
         return None
     # The file is incomplete while it is written. That must not last long, or contradict a marker.
-    most_bytes = SMALL_BYTES if removes_markers else LARGE_BYTES - 1
+    # A program may be running, and cannot be opened for writing then.
+    most_bytes = SMALL_BYTES if removes_markers or found.mode & 0o111 else LARGE_BYTES - 1
     if is_ours and found.links == 1 and not (entry.size <= most_bytes and shared_dir.is_alone):
         whole_path = f"{os.readlink(path_to(shared_dir.top))}/{path}"
         if not processes.is_open_for_writing(whole_path, found):

@@ -94,7 +94,12 @@ def inodes_mapped_for_writing() -> set[int]:
     return {int(inode) for text in texts for inode in _WRITABLE_MAPPING.findall(text)}
 
 
-def while_paused(find: Callable[[], list[int]], caller: int, work: Callable[[], bool]) -> bool:
+def while_paused(
+    find: Callable[[], list[int]],
+    caller: int,
+    work: Callable[[], bool],
+    when_stopping: Callable[[set[int]], None],
+) -> bool:
     """Pauses all their threads but `caller`, which is waiting for us, and does the work.
 
     False if either fails. They resume when the thread that paused them ends, so also if we die.
@@ -103,7 +108,7 @@ def while_paused(find: Callable[[], list[int]], caller: int, work: Callable[[], 
 
     def pause_and_work() -> None:
         with suppress(OSError, StagingError):
-            _stop_all(find, caller)
+            _stop_all(find, caller, when_stopping)
             results.append(work())
 
     (tracer := threading.Thread(target=pause_and_work)).start()
@@ -111,7 +116,9 @@ def while_paused(find: Callable[[], list[int]], caller: int, work: Callable[[], 
     return any(results)
 
 
-def _stop_all(find: Callable[[], list[int]], caller: int) -> None:
+def _stop_all(
+    find: Callable[[], list[int]], caller: int, when_stopping: Callable[[set[int]], None]
+) -> None:
     held, deadline = {caller}, time.monotonic() + STOP_TIMEOUT_S
     while new := {thread for pid in find() for thread in threads(pid)} - held:
         for thread in new:
@@ -121,6 +128,7 @@ def _stop_all(find: Callable[[], list[int]], caller: int) -> None:
                 if _state(thread) not in (b"", b"Z", b"X"):
                     raise
         held |= new
+        when_stopping(new)
         while any(_state(thread) == b"R" for thread in new):
             if time.monotonic() > deadline:
                 raise StagingError("a thread does not stop")

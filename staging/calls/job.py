@@ -1,6 +1,8 @@
 """A job's processes as the listener sees them, and what they use."""
 
 import os
+import select
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from staging import linux, processes
@@ -22,6 +24,33 @@ class Job:
         self.filters: set[int] = set()
         self.held: tuple[int, seccomp.Notice] | None = None
         """The call that we have yet to answer, and its filter."""
+        self.queue: list[tuple[int, seccomp.Notice]] = []
+        """The calls that came while we waited for the `Stage`."""
+        self.queued = 0
+        """How many there have been."""
+
+    def receive_until_ready(self, descriptor: int) -> None:
+        """Queues calls meanwhile. A signal would fail a call that we have not received."""
+        poll = select.poll()
+        for one in (descriptor, *self.filters):
+            poll.register(one, select.POLLIN)
+        while descriptor not in (ready := dict(poll.poll())):
+            for calls, events in ready.items():
+                self.queued += 1
+                if not events & select.POLLIN:
+                    poll.unregister(calls)
+                elif notice := seccomp.receive(calls):
+                    self.queue.append((calls, notice))
+
+    def while_paused(self, caller: int, work: Callable[[], bool]) -> bool:
+        return processes.while_paused(self.pausable, caller, work, self._give_back)
+
+    def _give_back(self, stopping: set[int]) -> None:
+        """A thread cannot stop in a queued call. So it makes the call again when it resumes."""
+        for call in [call for call in self.queue if call[1].thread in stopping]:
+            self.queue.remove(call)
+            with suppress(OSError):
+                seccomp.have_repeated(*call)
 
     def add_task(self, pid: int, *, is_ours: bool) -> None:
         (self._besides if is_ours else self._tasks).add(pid)

@@ -54,7 +54,8 @@ class Listener:
 
     def __init__(self, stage: socket.socket, uid: int, besides: list[int]) -> None:
         """`besides` are our own processes in the view."""
-        self._job, self._stage = Job(uid, besides), StageLink(stage, self.forget)
+        self._job = Job(uid, besides)
+        self._stage = StageLink(stage, self.forget, self._job.receive_until_ready)
         self._switching = Switching(self._job, self._stage)
         self._removals = Removals(self._job, self._stage)
         self._outside = OutsideChanges(self._job, self._stage, self._switching)
@@ -84,12 +85,16 @@ class Listener:
         """Blocks all signals: the job's own signal handlers may need us to save files."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while self._stage.link or self._job.filters:
-            ready = self._poll.poll(ROOM_EVERY_MS if self._stage.places else LOOK_EVERY_MS)
+            wait_ms = ROOM_EVERY_MS if self._stage.places else LOOK_EVERY_MS
+            ready, received = self._poll.poll(0 if self._job.queue else wait_ms), self._job.queued
             if not ready and not self._stage.link and not self._job.pids():
                 return
             for descriptor, events in ready[:1] if self._is_stage(ready) else ready:
-                if handle := self._handlers.get(descriptor):
+                # Once a call has been queued, `ready` is out of date, and receiving could block.
+                if (handle := self._handlers.get(descriptor)) and received == self._job.queued:
                     handle(events)
+            if self._job.queue and seccomp.is_waiting(*(call := self._job.queue.pop(0))):
+                self._answer(*call)
             if time.monotonic() >= self._room_due:
                 self._removals.tell_made()
                 self._leave_full_tiers()
@@ -116,16 +121,19 @@ class Listener:
             self._job.filters.remove(calls)
             os.close(calls)
         elif notice := seccomp.receive(calls):
-            is_done, self._job.held = False, (calls, notice)
-            with suppress(Exception):  # no fault of ours may fail the job's call
+            self._answer(calls, notice)
+
+    def _answer(self, calls: int, notice: seccomp.Notice) -> None:
+        is_done, self._job.held = False, (calls, notice)
+        with suppress(Exception):  # no fault of ours may fail the job's call
+            self._leave_copies(calls, notice)
+            places = self._stage.places
+            is_done = bool(places) and self._prepare_for(notice)
+            if self._stage.places != places:
                 self._leave_copies(calls, notice)
-                places = self._stage.places
-                is_done = bool(places) and self._prepare_for(notice)
-                if self._stage.places != places:
-                    self._leave_copies(calls, notice)
-            if self._job.held:
-                seccomp.answer(*self._job.held, is_done=is_done)
-            self._job.held = None
+        if self._job.held:
+            seccomp.answer(*self._job.held, is_done=is_done)
+        self._job.held = None
 
     def _prepare_for(self, notice: seccomp.Notice) -> bool:
         """Returns whether the call has been carried out."""
@@ -138,7 +146,7 @@ class Listener:
         except OSError:
             named = []
         if call.kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME):
-            self._removals.tell_removal(notice, named[-1].path if named else None)
+            self._removals.tell_removal(notice, [one.path for one in named])
         if not named:
             return False
         self._report(call.kind, named[-1].path)

@@ -35,7 +35,9 @@ class OutsideChanges:
         is_outside = not owner_of(named[-1].path, self._stage.places)
         if self._may_have_changed and is_outside and self._is_shared(named[-1], copies):
             self._save(copies, named[-1].path, thread)
-        self._may_have_changed |= any(owner_of(one.path, copies) for one in named)
+        if not self._may_have_changed:  # a container may know a copy by another path
+            is_inside = any(owner_of(one.path, copies) for one in named)
+            self._may_have_changed = is_inside or not self._job.may_ask(thread)
 
     def _is_shared(self, named: CallPath, copies: list[JobDirectory]) -> bool:
         if any(named.device == one.device for one in copies):
@@ -50,9 +52,13 @@ class OutsideChanges:
     def _save(self, copies: list[JobDirectory], path: str, thread: int) -> None:
         self._saves += 1
         need = Need(Action.SAVE_FIRST, copies[0].path)
-        if not self._stage.ask(need) and self._job.may_ask(thread):  # it is too busy, so pause it
+        had_files_open = any(map(self._job.has_files_open, copies))  # it may close them meanwhile
+        is_saved = self._stage.ask(need)
+        if not is_saved and self._job.may_ask(thread):  # it is too busy, so pause it
             self._switching.carry_out(need._replace(action=Action.SAVE), thread, 0)
-        self._may_have_changed = any(map(self._job.has_files_open, copies))
+        self._may_have_changed = (
+            had_files_open or not is_saved or any(map(self._job.has_files_open, copies))
+        )
         if self._saves > FIRST_SAVES + (time.monotonic() - self._began) / INTERVAL_S:
             why = f"it often changes shared files outside it, such as {path}"
             for one in copies if self._job.may_ask(thread) else ():

@@ -8,14 +8,14 @@ from staging import linux
 from staging.calls import seccomp
 from staging.calls.job import Job
 from staging.calls.needs import Action, Need, owner_of
-from staging.calls.numbers import CALLS, start_of
+from staging.calls.numbers import CALLS, Kind, start_of
 from staging.calls.stage_link import StageLink
 from staging.clean_ups import identity
 from staging.linux import opened
 from staging.listing import look_at, look_at_each
 from staging.plan import Role
 
-FILES_A_MESSAGE = 500
+FILES_A_MESSAGE, MOST_THREADS = 500, 256
 
 
 class Removals:
@@ -24,6 +24,8 @@ class Removals:
     def __init__(self, job: Job, stage: StageLink) -> None:
         self._job, self._stage = job, stage
         self._made, self._just_made = set[str](), set[str]()
+        self._latest: dict[int, tuple[str, str]] = {}
+        """For each thread, the last name that it removed, and the file that it renamed to it."""
 
     def note_making(self, path: str) -> None:
         self._just_made.add(path)
@@ -45,34 +47,60 @@ class Removals:
                     some = ",".join(files[at : at + FILES_A_MESSAGE])
                     self._stage.tell(Need(Action.MADE, place, other=some))
 
-    def tell_removal(self, notice: seccomp.Notice, path: str | None) -> None:
-        """`path` is what the call names, as we see it. A container may see another file there."""
+    def tell_removal(self, notice: seccomp.Notice, paths: list[str]) -> None:
+        """`paths` are what the call names, as we see them. A container may see other files."""
+        thread, is_rename = notice.thread, CALLS[notice.number].kind is Kind.RENAME
+        self._latest.pop(thread, None)
         try:
-            if path and self._job.may_ask(notice.thread):
-                if not owner_of(path, self._stage.places):
-                    return
-                file = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-            else:
-                file = self._as_the_caller_sees_it(notice)
-        except (FileNotFoundError, NotADirectoryError):
-            return
+            if not self._job.may_ask(thread):
+                paths = []
+            elif paths and not owner_of(paths[-1], self._stage.places):
+                return
+            removed = [self._identify(notice, paths, -1)]
+            arriving = self._identify(notice, paths, 0) if is_rename else ""
+            path = paths[-1] if paths else linux.text_in(thread, _text_address(notice, -1))
         except OSError:
             self._stage.tell(Need(Action.REMOVES_UNSEEN, ""))
             return
+        self._made.discard(path)  # or we might tell of its making after its removal
+        name = os.path.basename(path)
+        # Another thread's call for this name may be under way. Then either may remove what the
+        # other puts there.
+        for other, (its_name, its_file) in self._latest.items():
+            if its_name == name and os.path.exists(f"/proc/{other}"):
+                removed += [its_file, arriving]
+        self._latest[thread] = name, arriving
+        if len(self._latest) > MOST_THREADS:
+            del self._latest[next(iter(self._latest))]
+        for file in set(filter(None, removed)):
+            self._stage.tell(Need(Action.REMOVES, "", other=file))
+
+    def _identify(self, notice: seccomp.Notice, paths: list[str], which: int) -> str:
+        """Empty if there is no such file."""
         try:
-            removed = "{} {}".format(*identity(look_at(file)))
+            if paths:
+                file = os.open(paths[which], os.O_PATH | os.O_NOFOLLOW)
+            else:
+                file = self._as_the_caller_sees_it(notice, which)
+        except (FileNotFoundError, NotADirectoryError):
+            return ""
+        try:
+            return "{} {}".format(*identity(look_at(file)))
         finally:
             os.close(file)
-        self._stage.tell(Need(Action.REMOVES, "", other=removed))
 
-    def _as_the_caller_sees_it(self, notice: seccomp.Notice) -> int:
-        thread, (at, text_at) = notice.thread, CALLS[notice.number].paths[-1]
-        if text_at is None or not self._job.is_users(thread):
+    def _as_the_caller_sees_it(self, notice: seccomp.Notice, which: int) -> int:
+        thread, (at, _) = notice.thread, CALLS[notice.number].paths[which]
+        if not self._job.is_users(thread):
             raise PermissionError
-        text = linux.text_in(thread, notice.arguments[text_at])
+        text = linux.text_in(thread, _text_address(notice, which))
         start = start_of(thread, None if at is None else notice.arguments[at])
         with (
             self._job.as_the_user(),
             opened(f"/proc/{thread}/root" if text.startswith("/") else start, os.O_PATH) as top,
         ):
             return linux.open_as_from(top, text)
+
+
+def _text_address(notice: seccomp.Notice, which: int) -> int:
+    return notice.arguments[CALLS[notice.number].paths[which][1] or 0]

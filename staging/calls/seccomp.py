@@ -22,6 +22,7 @@ _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
 # 5.19, a signal cannot interrupt a call that we have received.
 _NEW_LISTENER, _SPEC_ALLOW, _WAIT_KILLABLE = 8, 4, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
+_IS_VALID = 0x80082102  # its first number, which later kernels also accept
 _CONTINUE = _WAKE_ON_THIS_CPU = _AT_THIS_NUMBER = 1
 _RESTART = 513  # the kernel's ERESTARTNOINTR
 _NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
@@ -94,6 +95,14 @@ def receive(calls: int) -> Notice | None:
         )
         return Notice(notice_id, thread, number, arguments)
     return None
+
+
+def is_waiting(calls: int, notice: Notice) -> bool:
+    """False if its thread has been killed or interrupted since we received it."""
+    with suppress(OSError):
+        fcntl.ioctl(calls, _IS_VALID, struct.pack("=Q", notice.id))
+        return True
+    return False
 
 
 def can_give() -> bool:

@@ -14,14 +14,18 @@ MESSAGE_BYTES = 1 << 20
 class StageLink:
     """Sends requests to the `Stage`, and keeps what it last said about the job's directories."""
 
-    def __init__(self, link: socket.socket, when_gone: Callable[[int], None]) -> None:
+    def __init__(
+        self, link: socket.socket, when_gone: Callable[[int], None], wait_for: Callable[[int], None]
+    ) -> None:
         self.link: socket.socket | None = link
         self.places: list[JobDirectory] = []
         self.unstaged_inputs = UnstagedInputs()
-        self._when_gone = when_gone
+        self._when_gone, self._wait_for = when_gone, wait_for
 
     def ask(self, need: Need) -> bool:
         self.tell(need)
+        if self.link:
+            self._wait_for(self.link.fileno())
         return self.receive()
 
     def tell(self, need: Need, descriptors: Sequence[int] = ()) -> None:

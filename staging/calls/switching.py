@@ -97,7 +97,7 @@ class Switching:
         """The last resort for an output that is in use: it is unstaged, open files and all."""
         can_move = place.role == Role.OUT and need.why and tracee.IS_POSSIBLE and seccomp.can_give()
         move = partial(self._move_open_files, need, place)
-        if not (can_move and processes.while_paused(self._job.pausable, thread, move)):
+        if not (can_move and self._job.while_paused(thread, move)):
             self._stage.ask(need._replace(action=Action.REFUSED))
 
     def _move_open_files(self, need: Need, place: JobDirectory) -> bool:
@@ -133,8 +133,8 @@ class Switching:
         return True
 
     def _ask_while_paused(self, need: Need, thread: int, is_in_use: Callable[[], bool]) -> bool:
-        return not is_in_use() and processes.while_paused(
-            self._job.pausable, thread, lambda: not is_in_use() and self._stage.ask(need)
+        return not is_in_use() and self._job.while_paused(
+            thread, lambda: not is_in_use() and self._stage.ask(need)
         )
 
 

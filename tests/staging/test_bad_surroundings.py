@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -74,10 +75,26 @@ def test_a_clean_up_of_a_new_file_is_noticed_also_after_a_removal_in_a_container
     put(site.out, {"old": ""})
     noting = """from staging.clean_ups import RemovalWatch as Watch
 Watch.note_made = lambda *a, note=Watch.note_made: (note(*a), print("paused", flush=True))"""
-    script = "unshare -rm rm out/old; echo 1 >out/new; read -r _"
+    script = "unshare -rm rm out/old; echo 1 >out/new; until read -rt 1; do touch -c out/new; done"
     job = site.start(script, prefix=patched(noting)).until_paused()
     subprocess.run(["find", site.tier, "-name", "new", "-delete"], check=True)
     assert "something deleted files" in job.finish(status=74).complaints
+
+
+@pytest.mark.slow
+def test_renames_that_race_for_one_name_are_no_clean_up(site):
+    racing = """import os
+names = os.listdir()
+for rank in range(4):
+    if not os.fork():
+        for name in names[rank::4]: os.rename(name, "last")
+        os._exit(0)
+for rank in range(4): os.wait()"""
+    put(site.out, dict.fromkeys(map(str, range(600)), ""))
+    job = site.start(f"cd out; pause; {sys.executable} -c '{racing}'").until_paused()
+    subprocess.run(["du", "-s", site.tier], check=True, capture_output=True)
+    job.finish()
+    assert os.listdir(site.out) == ["last"]
 
 
 def test_a_job_may_delete_its_files_while_someone_looks_through_the_tier(site):

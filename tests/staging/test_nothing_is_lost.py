@@ -64,9 +64,10 @@ def test_a_quota_error_fails_the_job_and_says_where_the_data_is(slow_site):
     assert slow_site.journals == []
 
 
-def test_a_marker_that_the_job_removed_never_stands_beside_half_a_file(site):
-    put(site.out, old := {"data": "old\n" * 50_000, "done": ""})
-    script = "ulimit -S -f unlimited; cd out; rm done; yes | head -c 3M >data; touch done"
+@pytest.mark.parametrize("first", ["rm done", "echo no >done"])
+def test_a_marker_that_the_job_withdrew_never_stands_beside_half_a_file(site, first):
+    put(site.out, old := {"data": "old\n" * 50_000, "done": "yes\n"})
+    script = f"ulimit -S -f unlimited; cd out; {first}; yes | head -c 3M >data; echo yes >done"
     site.run(script, status=74, prefix=["prlimit", "--fsize=1000000:unlimited"])
     assert texts(site.out) == old
 

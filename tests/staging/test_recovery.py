@@ -124,8 +124,8 @@ def rewrite(mover, source, entry, target, whole=Mover.rewrite):
     while not os.path.exists("is_newer"): pass
     {stop}
 Mover.rewrite = rewrite"""
-    put(site.out, {"state": "old\n" * 50_000})
-    script = "cp a out/state; pause; cp b out/state; touch is_newer; pause"
+    put(site.out, {"state": "old\n" * 25_000})
+    script = "cat a 1<>out/state; pause; cat b 1<>out/state; touch is_newer; pause"
     put(site.shared, {"a": "a" * 100_000, "b": "b" * 100_000})
     job = site.start(script, *EARLY, prefix=patched(stops_once)).until_paused()
     until(lambda: (site.out / "state").stat().st_size == 1000)

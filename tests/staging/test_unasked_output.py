@@ -1,6 +1,9 @@
 """A job that did not ask for a copy of its output, while others work in the shared one."""
 
 import fcntl
+import os
+import re
+import signal
 import socket
 import sqlite3
 import sys
@@ -11,18 +14,30 @@ import pytest
 from tests.staging.conftest import AS_USER
 from tests.staging.test_bad_surroundings import resize
 from tests.staging.test_edges import EVENT, WATCH
-from tests.staging.trees import put, texts
+from tests.staging.trees import put, texts, until
 
 pytestmark = pytest.mark.slow
 
 UNASKED = """
 import sys
 from pathlib import Path
-from staging import launching
+from staging import launching, saving
 from staging import background, tiers
+from staging.calls import seccomp
 from staging.plan import Directory, Plan, Role
 background.SHORTEST_LOOK_AGAIN_S, background.LOOK_AGAIN_FACTOR = 0.1, 1
 tiers.LOGIND_SEATS = "seats"
+def flush(flushers, whole=saving.flush):
+    whole(flushers)
+    if Path("saving").is_fifo():  # the job decides when this save ends
+        Path("saving").read_text()
+        Path("saving").unlink()
+def receive(calls, whole=seccomp.receive, note=Path("received").absolute()):
+    notice = whole(calls)
+    if note.exists():
+        note.write_text("a call")
+    return notice
+saving.flush, seccomp.receive = flush, receive
 out = Directory(Role.OUT, Path.cwd() / "out", is_asked=False)
 plan = Plan((out,), (Path(sys.argv[1]),), always=True)
 sys.exit(launching.run(plan, sys.argv[2:], lambda line: print(line, file=sys.stderr)).status)
@@ -135,6 +150,43 @@ def test_a_marker_outside_it_never_comes_before_its_data(site):
     job = site.start(f"{script}; pause").until_paused()
     assert texts(site.shared) == {"out/f": "1\n2\n", "begun": "", "done": "", "fs": "tmpfs\n"}
     job.finish()
+
+
+def test_what_is_written_during_a_save_also_comes_before_the_next_marker(site):
+    os.mkfifo(site.shared / "saving")
+    writer = "exec 3>out/f 4<&0; { read -r _ <&4; echo late >&3; exec 3>&-; echo paused; } &"
+    job = site.start(f"{writer} exec 3>&-; touch begun; wait; touch done; pause")
+    with (site.shared / "saving").open("w"):
+        job.resume().until_paused()
+    job.until_paused()
+    assert (site.out / "f").read_text() == "late\n"
+    job.finish()
+
+
+def test_what_a_container_wrote_also_comes_before_a_marker(site):
+    script = "unshare -rm sh -c 'mount --rbind out /mnt; echo 1 >/mnt/f'; touch done; pause"
+    job = site.start(script).until_paused()
+    assert texts(site.out) == {"f": "1\n"}
+    job.finish()
+
+
+@pytest.mark.parametrize("call", ["touch begun", "ln out/f linked"])  # a link then pauses the job
+def test_a_signal_during_a_save_does_not_fail_another_process_s_call(site, call):
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 19):
+        pytest.skip("needs Linux 5.19")
+    os.mkfifo(site.shared / "saving")
+    other = """import os, signal; signal.signal(signal.SIGUSR1, lambda *_: None)
+input(f"{os.getpid()}\\n"); os.mkdir("out/new")"""
+    script = f"{sys.executable} -BS -c '{other}' <&0 & echo 1 >out/f; {call}; wait $!"
+    job = site.start(script)
+    with (site.shared / "saving").open("w"):
+        pid = int(job.stdout.readline())
+        (site.shared / "received").touch()
+        job.resume()
+        until((site.shared / "received").read_text)
+        os.kill(pid, signal.SIGUSR1)
+    job.finish()
+    assert sorted(os.listdir(site.out)) == ["f", "new"]
 
 
 @pytest.mark.parametrize(("files", "is_staged"), [("out/0 $n", False), ("$n", True)])
