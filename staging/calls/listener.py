@@ -45,7 +45,7 @@ ROOM_TIMEOUT_S = 30
 # Writes to an open file are not held, so we also look at the tiers this often.
 ROOM_EVERY_MS, ROOM_PAUSE_FACTOR = 100, 20
 _NO_LINK = os.O_NOFOLLOW | os.O_EXCL
-_FOLLOWING = (Kind.CHDIR, Kind.CHANGE, Kind.WATCH)
+_FOLLOWING = (Kind.CHDIR, Kind.CHANGE, Kind.WATCH, Kind.LOOK)
 _OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
 
 
@@ -185,7 +185,7 @@ class Listener:
         if path == "/dev/full":
             self._stage.tell(Need(Action.OPENS_DEV_FULL, ""))
         owner = owner_of(path, self._stage.places)
-        if not owner or kind in (Kind.REMOVE, Kind.RMDIR, Kind.CHDIR, Kind.LOCK):
+        if not owner or kind in (Kind.REMOVE, Kind.RMDIR, Kind.CHDIR, Kind.LOCK, Kind.LOOK):
             return
         self._removals.note_making(path)
         if owner.role == Role.OUT:

@@ -152,6 +152,9 @@ def needs_of(
     if last.startswith((SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY)):
         yield from _to_share(last, places)
         return
+    if kind is Kind.LOOK:
+        yield from _before_a_write(last, f"the job asks whether it may write {last}", places)
+        return
     if kind in (Kind.LOCK, Kind.WATCH, Kind.SET_ATTRIBUTE):
         yield from _for_what_a_copy_lacks(kind, last, places)
         return
@@ -165,7 +168,7 @@ def needs_of(
     owners = [owner_of(path, places) for path in paths]
     owner = owners[-1]
     if kind is Kind.CHDIR:
-        yield from _to_enter(last, places)
+        yield from _before_a_write(last, f"the job enters {last}", places)
     if kind is Kind.CHDIR or (kind is Kind.MKDIR and (not owner or os.path.lexists(last))):
         return
     if owner and owner.role == Role.OUT and last in owner.submounts:
@@ -213,13 +216,14 @@ def _for_what_a_copy_lacks(kind: Kind, path: str, places: Sequence[JobDirectory]
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=why)
 
 
-def _to_enter(path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
-    """Unstages an input that the job enters: it could not be unstaged later, for a write."""
+def _before_a_write(path: str, why: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
+    """Unstages an input that the job may write, if the write itself would come too late.
+
+    It cannot be unstaged once the job has entered it, and `test -w` finds the copy read-only.
+    """
     owner = owner_of(f"{path}/", places)
     if owner and owner.role == Role.IN and not owner.is_asked:
-        yield Need(
-            Action.UNSTAGE_IF_SHARED, owner.path, f"{path}/any", why=f"the job enters {path}"
-        )
+        yield Need(Action.UNSTAGE_IF_SHARED, owner.path, f"{path}/any", why=why)
 
 
 def _for_large_file(

@@ -34,7 +34,7 @@ class Call(NamedTuple):
     paths: tuple[tuple[int | None, int | None], ...]
     """For each path, the positions of its directory descriptor and of its string."""
     flags: int | None = None
-    """Which argument holds its flags, its command, or a new directory's mode."""
+    """Which argument holds its flags, its command, or a mode."""
 
 
 _PLAIN, _AT, _OPEN_FILE = ((None, 0),), ((0, 1),), ((0, None),)
@@ -63,12 +63,12 @@ _TABLE = (
     (80, 49, Call(Kind.CHDIR, _PLAIN)),  # chdir
     (4, None, Call(Kind.LOOK, _PLAIN)),  # stat
     (6, None, Call(Kind.LOOK, _PLAIN)),  # lstat
-    (21, None, Call(Kind.LOOK, _PLAIN)),  # access
+    (21, None, Call(Kind.LOOK, _PLAIN, 1)),  # access
     (89, None, Call(Kind.LOOK, _PLAIN)),  # readlink
     (262, 79, Call(Kind.LOOK, _AT)),  # newfstatat
     (267, 78, Call(Kind.LOOK, _AT)),  # readlinkat
-    (269, 48, Call(Kind.LOOK, _AT)),  # faccessat
-    (439, 439, Call(Kind.LOOK, _AT)),  # faccessat2
+    (269, 48, Call(Kind.LOOK, _AT, 2)),  # faccessat
+    (439, 439, Call(Kind.LOOK, _AT, 2)),  # faccessat2
     (332, 291, Call(Kind.LOOK, _AT)),  # statx
     (5, 80, Call(Kind.LOOK, _OPEN_FILE)),  # fstat
     (217, 61, Call(Kind.LIST, _OPEN_FILE)),  # getdents64

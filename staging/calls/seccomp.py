@@ -13,7 +13,7 @@ from staging import linux
 from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Kind
 
 HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE}
-HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH}
+HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -38,14 +38,17 @@ class Notice(NamedTuple):
 
 
 def program(*, is_asked: bool) -> bytes:
-    """An `open` is held only if it could write, and an `fcntl` only if it locks."""
+    """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks."""
     held = HELD if is_asked else HELD | HELD_IF_UNASKED
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():
         then = [(_RETURN, 0, 0, _NOTIFY)]
-        if call.kind is Kind.OPEN:
-            test = [(_LOAD, 0, 0, 16 + 8 * (call.flags or 0)), (_IF_ANY_BIT, 0, 1, WRITING_FLAGS)]
+        if call.kind is Kind.LOOK and call.flags is None:
+            continue
+        if call.kind in (Kind.OPEN, Kind.LOOK):
+            bits = WRITING_FLAGS if call.kind is Kind.OPEN else os.W_OK
+            test = [(_LOAD, 0, 0, 16 + 8 * (call.flags or 0)), (_IF_ANY_BIT, 0, 1, bits)]
             then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
         elif call.kind is Kind.LOCK and call.flags:
             test = [(_IF_EQUAL, len(_LOCKING) - at, 0, one) for at, one in enumerate(_LOCKING)]

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import sqlite3
+import subprocess
 import sys
 from types import MethodType
 
@@ -38,8 +39,9 @@ def receive(calls, whole=seccomp.receive, note=Path("received").absolute()):
         note.write_text("a call")
     return notice
 saving.flush, seccomp.receive = flush, receive
-out = Directory(Role.OUT, Path.cwd() / "out", is_asked=False)
-plan = Plan((out,), (Path(sys.argv[1]),), always=True)
+roles = [role for role in (Role.OUT, Role.IN) if Path(role.name.lower()).exists()]
+unasked = tuple(Directory(one, Path.cwd() / one.name.lower(), is_asked=False) for one in roles)
+plan = Plan(unasked, (Path(sys.argv[1]),), always=True)
 sys.exit(launching.run(plan, sys.argv[2:], lambda line: print(line, file=sys.stderr)).status)
 """
 AWAIT = 'await() { until eval "$1"; do sleep 0.02; done; }'
@@ -143,6 +145,18 @@ def test_its_watch_sees_what_others_add(site):
     put(site.out, {"f": ""})
     name, file_system = job.finish().said.split()
     assert (name, file_system == "tmpfs") == ("f", False)
+
+
+def test_copies_list_their_files_in_the_shared_order(site):
+    put(site.shared, {f"{top}/{n % 3}/{n}": "" for top in ("in", "out") for n in range(60)})
+    unstaged = subprocess.check_output(["find", "in", "out"], cwd=site.shared, text=True)
+    assert site.run("stat -fc %T in out; find in out").stdout == "tmpfs\n" * 2 + unstaged
+
+
+@pytest.mark.parametrize("path", ["in", "in/f"])
+def test_an_input_that_it_may_write_does_not_look_read_only(site, path):
+    put(site.shared, {"in/f": ""})
+    assert site.run(f"[ -r {path} ]; stat -fc %T in; [ -w {path} ]").stdout == "tmpfs\n"
 
 
 def test_a_marker_outside_it_never_comes_before_its_data(site):
