@@ -6,7 +6,6 @@ process of a pid namespace dies the kernel ends all the others, so nothing can b
 
 import json
 import os
-import select
 import shlex
 import signal
 import stat
@@ -14,6 +13,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
@@ -70,9 +70,9 @@ class Namespaces:
             for handle in handles:
                 stack.callback(os.close, handle)
             signal.pidfd_send_signal(handles[0], signal.SIGKILL)
-            select.select(handles[:1], [], [], 30)
+            wait(handles[:1], 30)
             for handle in handles[1:]:
-                select.select([handle], [], [], 2)
+                wait([handle], 2)
 
 
 def _status(pid: int) -> list[str]:

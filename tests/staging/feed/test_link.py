@@ -4,7 +4,7 @@ import os
 import socket
 from contextlib import ExitStack, suppress
 from itertools import count
-from select import select
+from multiprocessing.connection import wait
 
 import numpy as np
 import pytest
@@ -235,7 +235,7 @@ def test_a_client_that_stalls_loses_its_place(
 
         def _receive(self, expected, out):
             if expected == JSON or stalls_in == "reading":
-                select([self._socket.socket], [], [], PATIENCE_S)
+                wait([self._socket.socket], PATIENCE_S)
             return super()._receive(expected, out)
 
     monkeypatch.setattr(server, "Link", GatedLink)
