@@ -133,8 +133,6 @@ class Cache:
         with suppress(OSError), opened(journal.data, DIRECTORY) as local:
             if outline_of(held := scan(local, 1, lambda path: path not in submounts)) == outline:
                 return held
-        journal.data.unlink()
-        self.evict(key)
         return None
 
     def keep(self, key: str, journal: Journal, size: int) -> None:

@@ -24,9 +24,8 @@ from staging.listing import (
     seconds_to_settle,
     with_ancestors,
 )
+from staging.listing_order import Orders, put_in_order
 from staging.parallel import THREADS, in_parallel
-from staging.shared_dir import TEMPORARY
-from staging.tiers import Speed
 
 SMALL_BYTES = 1 << 16
 
@@ -37,7 +36,14 @@ Copied = dict[str, tuple[Entry, str]]
 
 
 def copy_tree(
-    shared: int, local: int, listing: Listing, submounts: Submounts, mover: Mover, *, writable: bool
+    shared: int,
+    local: int,
+    listing: Listing,
+    submounts: Submounts,
+    mover: Mover,
+    orders: Orders,
+    *,
+    writable: bool,
 ) -> Copied:
     """Only a copy that the job may change needs digests."""
     time.sleep(seconds_to_settle((e for e in listing.values() if e.is_file), time.time()))
@@ -61,40 +67,13 @@ def copy_tree(
         if path != first and first in copied:
             link(local, first, path)
             copied[path] = copied[first]
-    if Speed.of(local) is Speed.RAM:
-        _put_in_order(shared, local, directories)
+    put_in_order(local, orders)
     in_parallel(lambda path: _copy_attributes(shared, local, path), directories)
     for path in reversed(directories):
         with opened(path, DIRECTORY, local) as directory:
             set_attributes(directory, listing[path], look_at(directory))
         copied[path] = listing[path], ""
     return copied
-
-
-def _put_in_order(shared: int, local: int, directories: list[str]) -> None:
-    """Has each folder list its names as the shared one does, since `find` and `glob` do not sort.
-
-    tmpfs lists them by when they got their names. Which end comes first depends on the kernel.
-    """
-    step, spare = -1, f"{TEMPORARY}order"
-    orders = in_parallel(lambda path: _names_in(shared, path), directories)
-    for path, order in zip(directories, orders, strict=True):
-        with opened(path, DIRECTORY, local) as folder:
-            copied = set(os.listdir(folder))
-            wanted = [name for name in order if name in copied]
-            for is_retry in (False, True):
-                if len(wanted) < len(copied) or os.listdir(folder) == wanted:
-                    break
-                step = -step if is_retry else step
-                for name in wanted[::step]:
-                    os.rename(name, spare, src_dir_fd=folder, dst_dir_fd=folder)
-                    os.rename(spare, name, src_dir_fd=folder, dst_dir_fd=folder)
-
-
-def _names_in(top: int, path: str) -> list[str]:
-    with suppress(OSError), opened(path, DIRECTORY, top) as folder:
-        return os.listdir(folder)
-    return []
 
 
 def _make_mount_points(local: int, submounts: Submounts) -> None:

@@ -91,7 +91,7 @@ def copy_folder_in(saving: Saving, folder: str, mover: Mover) -> None:
         _check_room(saving, space_for(listing))
         os.mkdir("folder", 0o700, dir_fd=incoming)
         with opened("folder", DIRECTORY, incoming) as local:
-            copied = copy_tree(shared, local, listing, {}, mover, writable=True)
+            copied = copy_tree(shared, local, listing, {}, mover, {}, writable=True)
             made = scan(local, 1).items()
             records = {path: record_of(local, path, one, *copied[path]) for path, one in made}
     with opened(saving.journal.folder, DIRECTORY) as journal:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from staging.plan import Role
 
 TIER_IS_FULL = "the node's own storage is nearly full"
+OUT_OF_ORDER = "a copy listed its files in another order than the shared directory"
+TOO_MANY_NAMES = "a folder has so many files that `find` would list a copy in another order"
 
 
 @dataclass(kw_only=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from staging.cache import Cache
 from staging.errors import StagingError, cause
+from staging.listing_order import has_an_order
 from staging.plan import MIB, Directory, Plan, Role
 from staging.tiers import MARGIN_BYTES, RoomClaim, Speed, Tier, available_ram, logout_empties_shm
 
@@ -20,6 +21,8 @@ class Placement:
         self._plan = plan
         self._ram = available_ram() // 2 if plan.ram_mb is None else plan.ram_mb * MIB
         self._broken: list[str] = []
+        self._refused: dict[Path, list[str]] = {}
+        """Why an unasked directory may not go to the other tiers."""
         self.tiers = [tier for path in plan.tiers if (tier := self._prepared(path))]
 
     def faster_than(self, source: int, directory: Directory) -> list[Tier]:
@@ -31,6 +34,7 @@ class Placement:
                 tiers.append(tier)
         if not tiers:
             raise StagingError("; ".join(refusals) or "there is no tier to stage to")
+        self._refused[directory.path] = [] if directory.is_asked else refusals
         return tiers
 
     def is_jobs_memory(self, tier: Tier) -> bool:
@@ -75,7 +79,7 @@ class Placement:
                 return tier, claim
             else:
                 refusals.append(f"{needs}, and {max(tier.room(), 0) // MIB:,} are free")
-        raise StagingError("; ".join(refusals))
+        raise StagingError("; ".join(refusals + self._refused.get(directory.path, [])))
 
     def _prepared(self, path: Path) -> Tier | None:
         try:
@@ -94,6 +98,8 @@ class Placement:
             return "it is RAM, and no size was given for what the job will write"
         if not directory.is_asked and tier.path.is_relative_to("/dev/shm") and logout_empties_shm():
             return "logind empties it when the user logs out (RemoveIPC=yes)"
+        if not directory.is_asked and tier.speed is not Speed.RAM and has_an_order(source):
+            return "a disk would list the files in another order, which can change a result"
         with suppress(OSError):
             if os.statvfs(tier.path).f_flag & ~os.statvfs(source).f_flag & os.ST_NOEXEC:
                 return "programs may not be run from it"

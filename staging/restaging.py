@@ -52,6 +52,8 @@ class Restaging:
                     answer = self._is_shared(need)
                 elif need.action == Action.CHECK_TIERS:
                     self.tiers.look()
+                elif need.action == Action.OPENS_DEV_FULL:
+                    self.tiers.failed_writes.are_expected = True
                 else:
                     with lock, suppress(OSError, StagingError):
                         try:
@@ -74,7 +76,6 @@ class Restaging:
                 self.tiers.failed_writes.add(descriptor, int(need.other))
         elif need.action == Action.STOP_COUNTING:
             self.tiers.look(stops_counting=True)
-        self.tiers.failed_writes.are_expected |= need.action == Action.OPENS_DEV_FULL
         for one in self.all:
             if (copy := one.copy) and (watch := copy.removals):
                 watch.is_blind |= need.action == Action.REMOVES_UNSEEN

@@ -20,7 +20,8 @@ from staging.journal import Header, Journal
 from staging.lease import Lease
 from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, scan, space_for
-from staging.outcome import Outcome
+from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
+from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
 from staging.tiers import RoomClaim, Speed, Tier
@@ -128,7 +129,7 @@ class StageIn:
         for tier in tiers if self._is_sealed else ():
             for key, seal in Cache(tier).seals(self.directory.path).items():
                 is_intact = seal.is_intact(shared, self._context)
-                if is_intact and (reused := self._cached(key, seal.outline, [tier])):
+                if is_intact and (reused := self._cached(shared, key, seal.outline, [tier])):
                     return reused
         return None
 
@@ -136,6 +137,7 @@ class StageIn:
         """Stats every file, and then copies the directory or finds it in the cache."""
         role, listed_at = self.directory.role, time.time()
         listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
+        self._check_folder_sizes(shared, listing)
         self._leave_large_files(listing)
         try:
             return self._copied(shared, listing, listed_at, tiers), listing
@@ -152,6 +154,10 @@ class StageIn:
         if self._is_sealed and (seal := Seal.of(listing, listed_at, outline, self._context)):
             Cache(copy.journal.tier).seal(key, seal)
         return copy
+
+    def _check_folder_sizes(self, shared: int, listing: Listing) -> None:
+        if not self.directory.is_asked and is_sorted_by_find(shared, listing):
+            raise StagingError(TOO_MANY_NAMES)
 
     def _leave_large_files(self, listing: Listing) -> None:
         """Leaves large files shared. Copying gains nothing if the job reads them at most once."""
@@ -196,37 +202,56 @@ class StageIn:
     def _input(
         self, shared: int, key: str, listing: Listing, outline: str, tiers: list[Tier]
     ) -> Copy:
-        if reused := self._cached(key, outline, tiers):
+        if reused := self._cached(shared, key, outline, tiers):
             return reused[0]
         with Cache(tiers[0]).copy_lock(self.directory.path, self.mover):
-            if reused := self._cached(key, outline, tiers):
+            if reused := self._cached(shared, key, outline, tiers):
                 return reused[0]
             for tier in tiers:
                 Cache(tier).drop_older_copies(key)
             with self._new_copy(listing, tiers) as (copy, local):
-                copied = copy_tree(
-                    shared, local, listing, self.submounts, self.mover, writable=False
-                )
+                copied = self._fill(shared, local, listing)
                 if not self.is_mounted:
                     _make_read_only(local, copied)
                 Cache(copy.journal.tier).keep(key, copy.journal, space_for(listing))
         copy.release_claim()
         return copy
 
-    def _cached(self, key: str, outline: str, tiers: list[Tier]) -> tuple[Copy, Listing] | None:
+    def _cached(
+        self, shared: int, key: str, outline: str, tiers: list[Tier]
+    ) -> tuple[Copy, Listing] | None:
         for tier in (tier for tier in tiers if Cache(tier).has(key)):
             copy = Copy(Journal.create(tier, self.run, self.number))
             with _discarded_on_error(copy):
                 held = Cache(tier).reuse(key, copy.journal, outline, self.submounts)
-            if held:
-                self.outcome.cached = True
-                return copy, held
+                if held and self._may_reuse(shared, copy, held):
+                    self.outcome.cached = True
+                    return copy, held
             copy.discard()
+            Cache(tier).evict(key)
         return None
+
+    def _may_reuse(self, shared: int, copy: Copy, held: Listing) -> bool:
+        if self.directory.is_asked:
+            return True
+        self._check_folder_sizes(shared, held)
+        with opened(copy.journal.data, DIRECTORY) as local:
+            return is_in_order(local, orders_in(shared, held))
+
+    def _fill(self, shared: int, local: int, listing: Listing) -> Copied:
+        is_asked, is_in_ram = self.directory.is_asked, Speed.of(local) is Speed.RAM
+        orders = orders_in(shared, listing) if is_in_ram or not is_asked else {}
+        writable = self.directory.role is not Role.IN
+        copied = copy_tree(
+            shared, local, listing, self.submounts, self.mover, orders, writable=writable
+        )
+        if not (is_asked or is_in_order(local, orders)):
+            raise StagingError(OUT_OF_ORDER)
+        return copied
 
     def _writable(self, shared: int, listing: Listing, tiers: list[Tier]) -> Copy:
         with self._new_copy(listing, tiers) as (copy, local):
-            copied = copy_tree(shared, local, listing, self.submounts, self.mover, writable=True)
+            copied = self._fill(shared, local, listing)
             if self.directory.role is Role.OUT:
                 records = {
                     path: record_of(local, path, entry, *copied[path])

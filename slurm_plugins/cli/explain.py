@@ -165,9 +165,15 @@ def _rescue_lines(answer: dict[str, Any]) -> Iterator[str]:
         yield "Note:    it ran out of memory after the cut, and was not rerun. Submit it again."
 
 
+def _amount(size: int) -> str:
+    if size < 2**10:
+        return f"{size:,} byte{'s' * (size != 1)}"
+    return f"{size / 2**10:,.0f} KB" if size < 2**20 else f"{size / 2**20:,.1f} MB"
+
+
 def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
     def moved(way: str) -> str:
-        return f"{row[f'bytes_{way}'] / 2**20:,.1f} MB in {row[f'seconds_{way}']:.1f} s"
+        return f"{_amount(row[f'bytes_{way}'])} in {row[f'seconds_{way}']:.1f} s"
 
     attempt = f", attempt {row['attempt'] + 1}" if row["attempt"] else ""
     what = f"Staged:  {row['role']} {row['path']} ({row['job_id']} on {row['node']}{attempt})"

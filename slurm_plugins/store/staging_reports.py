@@ -13,7 +13,7 @@ from predictor.store.sqlite import Database
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.site import Counted, user_name
 from slurm_plugins.store import service_schema, unsaved_jobs, watched_runs
-from staging.outcome import TIER_IS_FULL, Outcome
+from staging.outcome import OUT_OF_ORDER, TIER_IS_FULL, TOO_MANY_NAMES, Outcome
 from staging.plan import MIB
 
 TABLES = """
@@ -69,8 +69,11 @@ class StagingReport(BaseModel):
         added = [one for one in self.directories if not one.is_asked]
         if any(one.waited_s for one in added):
             return "two jobs used one of its directories at the same time"
+        for why in (OUT_OF_ORDER, TOO_MANY_NAMES):
+            if any(one.unstaged == why for one in added):
+                return why
         is_crossed = any(one.harm or one.crossed not in (None, TIER_IS_FULL) for one in added)
-        return "a staged run shared files with another job, program or folder" * is_crossed
+        return "a staged run needed the shared directory itself, not a copy" * is_crossed
 
     def held_mb(self) -> float:
         """The same for the agent's reading of its cgroup, which has our copies on tmpfs."""
@@ -104,7 +107,8 @@ class StagingReports:
                    ORDER BY time DESC LIMIT -1 OFFSET ?)""",
                 (user, REPORTS_A_USER),
             )
-        if report.key and any(one.tier and not one.is_asked for one in report.directories):
+        is_staged = any(one.tier and not one.is_asked for one in report.directories)
+        if report.key and (is_staged or report.trouble()):
             self.watched.note_staged(user, report.key, report.raw_id, report.trouble(), now)
 
     def of(self, user: str, job_id: str, since: int, most: int) -> list[dict[str, Any]]:
@@ -121,6 +125,7 @@ class StagingReports:
                 if sender != "job":
                     of_saving = ("bytes_out", "seconds_out", "remarks", "unsaved")
                     row |= {key: one[key] for key in of_saving} | where
+                    row["tier"] = row["tier"] or one["tier"]  # made after the job's last report
         return [row for _, row in sorted(rows.items())][:most]
 
     def without_overhead(self, job: Job) -> Job:

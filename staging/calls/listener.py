@@ -183,7 +183,7 @@ class Listener:
     def _report(self, kind: Kind, path: str) -> None:
         """Tells the `Stage` what it could not see in the copy later."""
         if path == "/dev/full":
-            self._stage.tell(Need(Action.OPENS_DEV_FULL, ""))
+            self._stage.ask(Need(Action.OPENS_DEV_FULL, ""))
         owner = owner_of(path, self._stage.places)
         if not owner or kind in (Kind.REMOVE, Kind.RMDIR, Kind.CHDIR, Kind.LOCK, Kind.LOOK):
             return

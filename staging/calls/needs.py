@@ -105,6 +105,7 @@ class Action(StrEnum):
     """The message carries a counter of failed writes, to be read until this process ends."""
     STOP_COUNTING = "stop counting"
     OPENS_DEV_FULL = "opens /dev/full"
+    """The call waits for the answer, or its failed write could be counted first."""
 
 
 # These carry out the call in the shared directory, with the job paused and its files saved.
@@ -116,7 +117,6 @@ UNANSWERED = (
     Action.REMOVES_UNSEEN,
     Action.COUNTER,
     Action.STOP_COUNTING,
-    Action.OPENS_DEV_FULL,
 )
 
 

@@ -138,6 +138,13 @@ def test_a_cancelled_job_leaves_what_it_would_have_left_unstaged(cluster, work):
     until(lambda: texts(work.backing / "out") == {"done/item": "i", "done/other": "o"})
 
 
+def test_a_cancelled_job_is_explained_as_saved_if_it_made_its_output_itself(cluster, work):
+    job_id = work.sbatch("mkdir new; echo 1 >new/f; pause", "--stage-out=new")
+    until(work.gate.exists)
+    cluster.run("scancel", job_id)
+    until(lambda: "after the job ended" in cluster.run("sfit", "explain", job_id))
+
+
 def test_a_killed_job_that_is_rerun_finds_a_row_for_each_marker(cluster, work):
     body = """exec 3>>out/rows.csv; for n in 1 2 3; do [ ! -e out/$n.done ] || continue
 echo $n >&3; touch out/$n.done; [ $n != 2 ] || pause; done"""

@@ -137,7 +137,7 @@ def test_a_job_that_does_what_its_watched_runs_did_not_still_completes(cluster, 
     (work.backing / "surprise").touch()
     job_id = work.run(body, "-Jruled")
     assert (work.output(job_id).split()[0], texts(work.backing / "out")) == ("local", {"f": "2\n"})
-    assert "shared files with another" in verdict(cluster, job_id)["why"]
+    assert "needed the shared directory itself" in verdict(cluster, job_id)["why"]
 
 
 def test_a_job_that_waits_for_someone_to_add_to_its_input_sees_that(cluster, work):

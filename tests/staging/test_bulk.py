@@ -38,7 +38,7 @@ def test_the_copy_is_the_same_either_way(tree, tmp_path, monkeypatch, is_compile
     shared, local = tree
     listing = scan(shared)
     (tmp_path / "shared/empty").write_bytes(b"it grew")
-    copy_tree(shared, local, listing, {}, Mover(), writable=False)
+    copy_tree(shared, local, listing, {}, Mover(), {}, writable=False)
     for name, content in (CONTENTS | {"empty": b"it grew"}).items():
         ours, theirs = ((tmp_path / top / name).stat() for top in ("local", "shared"))
         assert (ours.st_mode, ours.st_mtime_ns) == (theirs.st_mode, theirs.st_mtime_ns)

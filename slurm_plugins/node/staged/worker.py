@@ -102,6 +102,7 @@ class Worker:
                 self._stage.stop_saving()  # the node takes no job until we have answered
                 if self._stage.has_unsaved():
                     say("the job is being stopped; slurmfit will still save its files")
+                self._report(self._stage)
                 return status or UNSAVED_STATUS * self._stage.has_unsaved()
         return None
 

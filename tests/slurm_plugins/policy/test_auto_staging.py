@@ -9,8 +9,10 @@ from slurm_plugins.policy.auto_staging import AutoStagingState, StagedRun, judge
 from slurm_plugins.policy.path_templates import expanded
 from slurm_plugins.policy.watched_run import DirectoryUsage, WatchedRun
 from slurm_plugins.slurm.patterns import Ids
+from slurm_plugins.slurm.site import Counted
 from slurm_plugins.store.staging_reports import StagingReports
 from slurm_plugins.upkeep import prune
+from staging.outcome import OUT_OF_ORDER
 
 SMALL_FILES = {"waited_s": 30, "files": 5000, "bytes": 20e6, "look_s": 0.3}
 
@@ -115,6 +117,16 @@ def store(tmp_path):
     assert watched.take(reports, 2000) == ["kept", "ended"]
     watched.note_staged("root", "ended", 103, "it crossed an edge", 3000)
     return watched
+
+
+def test_a_copy_that_was_made_in_vain_is_not_made_again(store, tmp_path):
+    dropped = {"role": "in", "path": "/w/secret", "is_asked": False, "unstaged": OUT_OF_ORDER}
+    report = {"job_id": "103", "attempt": 0, "node": "n1", "by": "job", "key": "abc"}
+    runs = json.loads(json.dumps([asdict(replace(run(n), key="abc")) for n in (1, 2)]))
+    assert store.take(runs, 2000) == ["abc"]
+    StagingReports(tmp_path).add(0, report | {"directories": [dropped]}, Counted.RESIDENT, 3000)
+    verdict = store.verdict("root", "abc")
+    assert (verdict.state, verdict.why) == (AutoStagingState.STOPPED, OUT_OF_ORDER)
 
 
 def test_paths_are_pruned_with_scripts_but_a_stop_lasts(store, tmp_path):

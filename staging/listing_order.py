@@ -1,0 +1,71 @@
+"""The order in which a folder lists its names. `find`, `tar` and `glob` pass it on unsorted."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+
+from staging.linux import DIRECTORY, file_system_magic, opened
+from staging.listing import TOP, Listing, below, parent_of
+from staging.parallel import in_parallel
+from staging.shared_dir import TEMPORARY, is_ours
+
+# GNU find sorts a larger folder by inode, except on tmpfs, NFS and CIFS.
+MOST_UNSORTED, _NEVER_SORTED = 10_000, (0x01021994, 0x6969, 0xFF534D42)
+
+Orders = dict[str, list[str]]
+"""Each folder's names, as it lists them."""
+
+
+def has_an_order(top: int) -> bool:
+    """Whether any folder of a tree holds two names."""
+    path = TOP
+    while len(names := [name for name in _names_in(top, path) if not is_ours(name)]) == 1:
+        path = below(path, names[0])
+    return bool(names)
+
+
+def is_sorted_by_find(shared: int, listing: Listing) -> bool:
+    """Whether `find` and `glob` see a folder in two orders. A copy in RAM has only one."""
+    if len(listing) <= MOST_UNSORTED or file_system_magic(shared) in _NEVER_SORTED:
+        return False
+    return max(Counter(parent_of(path) for path in listing if path != TOP).values()) > MOST_UNSORTED
+
+
+def orders_in(top: int, listing: Listing) -> Orders:
+    folders = [path for path, entry in listing.items() if entry.is_directory]
+    return dict(zip(folders, in_parallel(lambda path: _names_in(top, path), folders), strict=True))
+
+
+def is_in_order(local: int, orders: Orders) -> bool:
+    return all(_agree(_names_in(local, path), order) for path, order in orders.items())
+
+
+def put_in_order(local: int, orders: Orders) -> None:
+    """tmpfs lists files by when they got their names. The kernel decides which end comes first."""
+    step, spare = -1, f"{TEMPORARY}order"
+    for path, order in orders.items():
+        with opened(path, DIRECTORY, local) as folder:
+            for is_retry in (False, True):
+                if _agree(names := os.listdir(folder), order):
+                    break
+                step = -step if is_retry else step
+                for name in _among(order, names)[::step]:
+                    os.rename(name, spare, src_dir_fd=folder, dst_dir_fd=folder)
+                    os.rename(spare, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _agree(names: list[str], order: list[str]) -> bool:
+    return _among(names, order) == _among(order, names)
+
+
+def _among(names: list[str], others: list[str]) -> list[str]:
+    return list(filter(set(others).__contains__, names))
+
+
+def _names_in(top: int, path: str) -> list[str]:
+    with (
+        suppress(FileNotFoundError, NotADirectoryError),
+        opened(path, DIRECTORY | os.O_NOFOLLOW, top) as folder,
+    ):
+        return os.listdir(folder)
+    return []
