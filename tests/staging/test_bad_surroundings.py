@@ -160,7 +160,7 @@ tiers.Tier.is_full = tiers.is_nearly_full = tiers.is_filling = lambda _: False
 import time
 from staging.calls.failed_writes import FailedWrites as F
 F.add = lambda *given, add=F.add: (add(*given), time.sleep(0.3))  # the next message is read late"""
-    script = f"touch out/done; head -c 30M /dev/zero >{file} || true"
+    script = f"touch out/done; head -c 30M /dev/zero >{file} || sleep 0.3"
     site.run(script, status=status, prefix=patched(never_full)[len(AS_USER) :])
     assert (site.out / "done").exists() == (not status)
 
