@@ -29,6 +29,8 @@ SITE_PATHS = {
 }
 RAM_TIER = "/run/ram"
 NODE_MB = 16000
+# As with a node's /dev/shm. Only what it holds takes memory.
+RAM_TIER_MB = NODE_MB // 2
 
 POLLING = """\
 ProctrackType=proctrack/linuxproc

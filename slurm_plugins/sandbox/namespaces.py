@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
-from slurm_plugins.sandbox.files import PATH, RAM_TIER, ROOT, SITE_FILES, TEMPLATES
+from slurm_plugins.sandbox.files import PATH, RAM_TIER, RAM_TIER_MB, ROOT, SITE_FILES, TEMPLATES
 
 IDLE = "echo ready; exec >/dev/null 2>&1; while :; do sleep 3600 & wait; done"  # reaps orphans too
 
@@ -116,7 +116,7 @@ def _set_up(folder: Path, hide_cgroups: bool) -> list[list[str]]:
         ["ip", "address", "add", "192.0.2.1/32", "dev", "lo"],
         ["mount", "-t", "tmpfs", "-o", "mode=755", "none", "/run"],
         ["mkdir", "-m", "1777", "/run/pids"],
-        ["mount", "--mkdir", "-t", "tmpfs", "-o", "size=2G", "none", RAM_TIER],
+        ["mount", "--mkdir", "-t", "tmpfs", "-o", f"size={RAM_TIER_MB}M", "none", RAM_TIER],
         ["mkdir", "/run/munge", str(ROOT)],
         ["mount", "--bind", str(folder), str(ROOT)],
         ["mount", "--bind", str(ROOT / "etc"), "/etc/slurm"],

@@ -17,6 +17,8 @@ from staging.linux import prctl
 # With fewer jobs, it would take longer to start than it saves.
 LEAST_JOBS = 40_000
 _PR_SET_PDEATHSIG = 1
+# Earlier ones copy each array once more, at both ends.
+_PROTOCOL = 5
 
 Result = TypeVar("Result")
 
@@ -37,7 +39,7 @@ class SecondProcess(ThreadPoolExecutor):
         assert self.process.stdin
         assert self.process.stdout
         try:
-            self.process.stdin.write(pickle.dumps(work))
+            self.process.stdin.write(pickle.dumps(work, _PROTOCOL))
             self.process.stdin.flush()
             return pickle.load(self.process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
@@ -65,5 +67,5 @@ if __name__ == "__main__":
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with suppress(EOFError):
         while True:
-            pickle.dump(pickle.load(sys.stdin.buffer)(), sys.stdout.buffer)
+            pickle.dump(pickle.load(sys.stdin.buffer)(), sys.stdout.buffer, _PROTOCOL)
             sys.stdout.flush()
