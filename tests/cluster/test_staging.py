@@ -218,8 +218,8 @@ def test_our_copying_counts_neither_in_the_jobs_peak_nor_against_its_limit(clust
 
 
 def test_the_agent_evicts_the_least_recently_used_input_of_any_user(cluster, work):
-    """The sandbox's tier in RAM may keep 205 MB of idle inputs."""
-    cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*")
+    """A tier of 2 GB in RAM may keep 205 MB of idle inputs."""
+    cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*; mount -o remount,size=2G /run/ram")
     put(work.backing, {"in/f": os.urandom(1 << 20) * 120})
     work.control(bw_mb=0)
     stage = "sfit", "stage", "run", "--json", f"--in={work.path}/in", "true"
