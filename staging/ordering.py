@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
+from enum import StrEnum
 from itertools import count
 from typing import NamedTuple
 
@@ -19,6 +20,16 @@ MOST_CALLS = 50_000
 Moment = tuple[int, int, int]
 
 
+class Act(StrEnum):
+    """What one of the job's calls does to a name."""
+
+    CREATES, RENAMES_TO, CHANGES, REMOVES = "ntcr"
+
+    def on(self, path: str, folder_inode: int) -> str:
+        """The text for `CallOrder.note`. A folder keeps its inode when it is renamed."""
+        return f"{self}{folder_inode}{path}"
+
+
 class CallOrder:
     """The order of a job's latest calls. File times cannot show it within one clock tick."""
 
@@ -27,7 +38,8 @@ class CallOrder:
         self._older: dict[str, int] = {}
         self._counter = count(1)
 
-    def note(self, path: str) -> None:
+    def note(self, call: str) -> None:
+        path = call[call.index("/") :]
         if len(self._turns) >= MOST_CALLS:
             self._older, self._turns = self._turns, {}
         self._turns[path] = next(self._counter)

@@ -49,7 +49,7 @@ class Saving:
         self.journal, self.baseline, self.outcome = journal, baseline, outcome
         self.header, self._mover = journal.header, mover
         self._order = order or CallOrder()
-        self._head_starts = HeadStarts()
+        self.head_starts = HeadStarts()
         self.lease = Lease(Path(self.header.shared), journal.run)
         self.conflicts: list[str] = []
         """The conflicts of all its flushes so far."""
@@ -127,7 +127,7 @@ class Saving:
                 baseline=self.baseline,
                 changes=changes,
                 mover=self._mover,
-                head_starts=self._head_starts,
+                head_starts=self.head_starts,
                 trust=trust,
                 listed_ns=listed_ns,
                 turn_of=lambda name: self._order.turn_of(f"{path}/{name}"),
