@@ -189,15 +189,19 @@ class Service:
                 raise SfitError(f"only root and {self._config.slurm_user} may do that")
             case {"saved": str(run)} if is_admin:
                 self._completing.note_saved(run)
+                self._learner.staged.unsaved.note_saved(run)
                 return {}
             case {"node": sent}:
                 return self._take_from_agent(sent)
             case {"directories": fields}:
                 return {"directories": self._directories(StartingJob.model_validate(fields))}
             case {"unsaved": {"ids": ids, "uid": owner, "job_name": name}}:
-                heard, since = self._learner.measured.nodes, time.time() - SILENT_AFTER_S
-                live_nodes = {node for node, status in heard.items() if status.time > since}
-                return {"runs": self._learner.staged.unsaved.among(ids, owner, name, live_nodes)}
+                unsaved = self._learner.staged.unsaved
+                return {"runs": unsaved.among(ids, owner, name, self._live_nodes())}
+            case {"saving": {"job_name": str(name)}}:
+                return self._being_saved(uid, name, None)
+            case {"saving": {"ticket": str(ticket)}}:
+                return self._being_saved(uid, None, ticket)
             case {"unknown": dict(names)} if is_admin:
                 return {"unknown": unknown_names(self._handler.context.site, names)}
             case {"order": order}:
@@ -209,6 +213,24 @@ class Service:
     @property
     def _budgets(self) -> Budgets:
         return Budgets(self._config.oom_budget, self._config.delay_budget)
+
+    @property
+    def _completing_s(self) -> int:
+        """The longest that a job is kept COMPLETING for its files."""
+        return int(EPILOG_SHARE * self._handler.context.site.epilog_timeout_s)
+
+    def _live_nodes(self) -> set[str]:
+        heard, since = self._learner.measured.nodes, time.time() - SILENT_AFTER_S
+        return {node for node, status in heard.items() if status.time > since}
+
+    def _being_saved(self, uid: int, job_name: str | None, ticket: str | None) -> Message:
+        """For `sfit-node wait`. Users learn only of their own jobs."""
+        runs = self._learner.staged.unsaved.of_user(uid, job_name, ticket, self._live_nodes())
+        return {
+            "runs": [run for run, is_given_up in runs.items() if not is_given_up],
+            "given_up": [run for run, is_given_up in runs.items() if is_given_up],
+            "limit_s": self._completing_s,
+        }
 
     def _directories(self, job: StartingJob) -> list[dict[str, Any]]:
         verdict = self._learner.staged.watched.verdict(user_name(job.uid), job.key)
@@ -281,10 +303,9 @@ class Service:
             self._update_site(None)
             self._site_reader.wake()  # it may be back in use
         self._learner.staged.unsaved.take(sent.unsaved)
-        allowed_s = EPILOG_SHARE * self._handler.context.site.epilog_timeout_s
         return {
-            "completing": self._completing.take(sent.unsaved, int(allowed_s)),
-            "epilog_s": int(min(allowed_s, 60 * self._config.staging.flush_minutes)),
+            "completing": self._completing.take(sent.unsaved, self._completing_s),
+            "epilog_s": min(self._completing_s, 60 * self._config.staging.flush_minutes),
             "ready": self._learner.staged.watched.take(sent.reports, int(time.time())),
         }
 

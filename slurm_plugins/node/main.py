@@ -22,6 +22,7 @@ COMMANDS = {
     "survey": ("watching.survey", "run"),
     "step": ("staged.other_steps", "enter"),
     "finish": ("staged.salvage", "finish"),
+    "wait": ("staged.waiting", "run"),
     "salvage": ("staged.salvage", "run"),
     "cache": ("agent.eviction", "run_as_user"),
 }

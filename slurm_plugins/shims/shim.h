@@ -15,6 +15,8 @@
 #define ADDED_VARIABLE "SLURM_SFIT_PLAN"
 #define STAGED_VARIABLE "SLURM_SFIT_STAGED"
 #define DIRECTORY_VARIABLE "SLURM_SFIT_CWD"
+/* See waiting.c. */
+#define WAIT_VARIABLE "SLURM_SFIT_WAIT"
 /* From sbatch to job_submit.lua. */
 #define INPUT_VARIABLE "SLURM_SFIT_INPUT"
 #define CALLED_VARIABLE "SLURM_SFIT_CALLED"
@@ -155,8 +157,18 @@ void stage_announce_submission(void);
 /* view.c: as root, in a task. False if the job has no view on this node. */
 bool view_join(spank_t spank, bool enters);
 
-/* stage.c: in slurmstepd, in this order. */
-void stage_configure(spank_t spank, bool batch, int argc, char **argv);
+/* waiting.c. The first two are for sbatch, salloc and srun, and the others for slurmstepd. */
+void waiting_read_options(void);
+void waiting_at_exit(void);
+void waiting_begin_step(spank_t spank);
+void waiting_in_task(spank_t spank);
+
+/* stage.c. `stage_call` runs a command of sfit-node, which ends if its caller does. */
+void stage_find_program(int argc, char **argv);
+int stage_call(char **argv, bool is_quiet); /* fills in argv[0], and returns the wait status */
+bool stage_is_on(void);
+/* In slurmstepd, in this order. */
+void stage_configure(spank_t spank, bool batch);
 void stage_note_workdir(void);
 void stage_prepare_task(spank_t spank);
 void stage_start_task(spank_t spank);

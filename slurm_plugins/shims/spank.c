@@ -307,6 +307,7 @@ static void init_sbatch(void)
 int slurm_spank_init(spank_t spank, int argc, char **argv)
 {
     notes_configure(argc, argv);
+    stage_find_program(argc, argv);
     if (spank_context() == S_CTX_REMOTE) {
         stepd = getpid();
         spank_get_item(spank, S_JOB_ID, &job_id);
@@ -314,7 +315,8 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
         growth_configure(spank, argc, argv);
         init_step(spank);
         stage_offer_options(spank);
-        stage_configure(spank, step_id == SLURM_BATCH_SCRIPT, argc, argv);
+        stage_configure(spank, step_id == SLURM_BATCH_SCRIPT);
+        waiting_begin_step(spank);
     } else if (spank_context() == S_CTX_ALLOCATOR) {
         init_sbatch();
         stage_forget_parent();
@@ -338,6 +340,8 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
     (void)spank, (void)argc, (void)argv;
     if (spank_context() == S_CTX_LOCAL)
         srun_fit_step();
+    if (spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR)
+        waiting_read_options();
     inputs_hand_over();
     return ESPANK_SUCCESS;
 }
@@ -411,6 +415,7 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
         spank_getenv(spank, RESTARTS_VARIABLE, restarts, sizeof restarts) == ESPANK_SUCCESS)
         tell_of_restarts(spank, atoi(restarts));
     gpu_note_output();
+    waiting_in_task(spank);
     if (step_id != SLURM_EXTERN_CONT)
         stage_start_task(spank);
     return ESPANK_SUCCESS;
@@ -441,5 +446,6 @@ int slurm_spank_exit(spank_t spank, int argc, char **argv)
     if (spank_context() == S_CTX_REMOTE)
         growth_end(last_status, step_id == SLURM_BATCH_SCRIPT || step_id == SLURM_EXTERN_CONT);
     inputs_hand_over(); /* after a bad option, the thread must not outlive the plugin */
+    waiting_at_exit();
     return ESPANK_SUCCESS;
 }

@@ -35,7 +35,7 @@ enum { LINK, HOME_NAMESPACE, HOME_ROOT, DESCRIPTORS };
 /* What the mounter is told of the job. See node/staged/job_start.py. */
 static const char *const told[] = {
     "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_HET_SIZE",      "SLURM_JOB_DEPENDENCY",
-    "SLURM_JOB_NAME",     "SLURM_JOB_NUM_NODES", "SLURM_RESTART_COUNT",
+    "SLURM_JOB_NAME",     "SLURM_JOB_NUM_NODES", "SLURM_RESTART_COUNT", WAIT_VARIABLE,
 };
 #define TOLD (sizeof told / sizeof *told)
 
@@ -46,7 +46,7 @@ static int descriptors[DESCRIPTORS] = {-1, -1, -1};
 static int roll[2] = {-1, -1};
 static bool is_batch, nothing_is_here, has_joined;
 
-void stage_configure(spank_t spank, bool batch, int argc, char **argv)
+void stage_find_program(int argc, char **argv)
 {
     for (int i = 0; i < argc; i++) {
         if (!strncmp(argv[i], "node=", 5))
@@ -54,6 +54,10 @@ void stage_configure(spank_t spank, bool batch, int argc, char **argv)
         if (!strncmp(argv[i], "config=", 7) && asprintf(&config, "SFIT_CONFIG=%s", argv[i] + 7) < 0)
             config = NULL;
     }
+}
+
+void stage_configure(spank_t spank, bool batch)
+{
     is_batch = batch;
     if (spank_getenv(spank, batch ? ASKED_VARIABLE : STAGED_VARIABLE, asked, sizeof asked))
         *asked = '\0';
@@ -97,6 +101,23 @@ static int wait_for_child(pid_t child)
     while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR)
         continue;
     return status;
+}
+
+/* With vfork, since fork may not be called from one of its own handlers. */
+int stage_call(char **argv, bool is_quiet)
+{
+    if (!(argv[0] = program) || access(program, X_OK))
+        return -1;
+    int null = open("/dev/null", O_RDWR | O_CLOEXEC), streams[] = {null, null, is_quiet ? null : STDERR_FILENO};
+    char **variables = environment(NULL);
+    pid_t child = vfork();
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        execute(argv, variables, streams, 0, 3);
+        _exit(1);
+    }
+    close(null);
+    return wait_for_child(child);
 }
 
 /* Our copying must not count against the job's memory, but it keeps to the job's cores. */
@@ -196,6 +217,11 @@ static bool is_in_spool(const char *folder, const char *name, int length)
     return access(path, F_OK) == 0;
 }
 
+bool stage_is_on(void)
+{
+    return is_in_spool("stages", "", 0);
+}
+
 /* The service marks the job ready at submit. If it became ready later, the agent leaves a file. */
 static bool may_be_staged_unasked(void)
 {
@@ -212,7 +238,7 @@ static bool may_follow_a_stopped_job(spank_t spank)
     if (spank_getenv(spank, "SLURM_JOB_DEPENDENCY", text, sizeof text) == ESPANK_SUCCESS)
         for (char *rest = text, *one; (one = strsep(&rest, ",?"));) /* a bare id means afterany */
             follows |= *one && strncasecmp(one, "afterok:", 8) && strncasecmp(one, "aftercorr:", 10);
-    return follows && is_in_spool("stages", "", 0);
+    return follows && stage_is_on();
 }
 
 void stage_prepare_task(spank_t spank)

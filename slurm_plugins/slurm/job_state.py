@@ -58,6 +58,12 @@ def of(job_id: int) -> JobState | None:
     return None
 
 
+def running_of(uid: int) -> set[int]:
+    selection = f"--user={uid}", "--states=RUNNING,SUSPENDED"
+    rows = commands.squeue_rows(("JobID",), *selection, timeout_s=TIMEOUT_S)
+    return {int(row["JobID"]) for row in rows}
+
+
 def attempts_in_accounting(job_id: int) -> int:
     options = ["--noheader", "--allocations", "--duplicates", "--parsable2", "--format=JobIDRaw"]
     return commands.run("sacct", *options, f"--jobs={job_id}").split().count(str(job_id))

@@ -30,7 +30,10 @@ STAGING = service_schema(
     file="staging.db",
     first_format=2,
     tables=TABLES,
-    migrations=(f"DROP TABLE ram; {watched_runs.TABLES} {unsaved_jobs.TABLES}",),
+    migrations=(
+        f"DROP TABLE ram; {watched_runs.TABLES} {unsaved_jobs.TABLES}",
+        unsaved_jobs.WAITERS,
+    ),
 )
 # What our staging adds to a peak, by its source. To Slurm's own it adds `overhead_mb`.
 OURS = {

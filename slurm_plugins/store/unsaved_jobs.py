@@ -13,6 +13,10 @@ CREATE TABLE unsaved (
 );
 CREATE INDEX unsaved_by_node ON unsaved (node);
 """
+WAITERS = """
+ALTER TABLE unsaved ADD COLUMN ticket TEXT NOT NULL DEFAULT '';
+ALTER TABLE unsaved ADD COLUMN is_given_up INTEGER NOT NULL DEFAULT 0;
+"""
 
 
 class Unsaved(BaseModel):
@@ -22,6 +26,8 @@ class Unsaved(BaseModel):
     uid: int = Field(ge=0, lt=2**32)
     job_id: str
     job_name: str
+    ticket: str = ""
+    """By which `sbatch --wait` knows the job."""
     is_given_up: bool = False
     """Saving has failed for so long that the job is no longer kept COMPLETING."""
 
@@ -37,15 +43,28 @@ class UnsavedJobs:
         with self._database.writing() as database:
             for node, jobs in by_node.items():
                 database.execute("DELETE FROM unsaved WHERE node = ?", (node,))
-                rows = [(node, one.run, one.uid, one.job_id, one.job_name) for one in jobs]
-                database.executemany("INSERT INTO unsaved VALUES (?, ?, ?, ?, ?)", rows)
+                rows = [(node, *one.model_dump().values()) for one in jobs]
+                database.executemany("INSERT INTO unsaved VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def note_saved(self, run: str) -> None:
+        with self._database.writing() as database:
+            database.execute("DELETE FROM unsaved WHERE run = ?", (run,))
+
+    def of_user(
+        self, uid: int, job_name: str | None, ticket: str | None, live_nodes: Collection[str]
+    ) -> dict[str, bool]:
+        """That user's runs with that name or ticket, and whether it is no use to wait for each."""
+        query = """SELECT node, run, is_given_up FROM unsaved
+            WHERE uid = ? AND (job_name = ? OR ticket = ?)"""
+        rows = self._database.query(query, uid, job_name, ticket)
+        return {run: bool(is_given_up) or node not in live_nodes for node, run, is_given_up in rows}
 
     def among(
         self, ids: Collection[str], uid: int, job_name: str | None, live_nodes: Collection[str]
     ) -> dict[str, bool]:
         """Each run, and whether it is among `ids`. The others are that user's of that name."""
         found = {}
-        for node, run, owner, job_id, name in self._database.query("SELECT * FROM unsaved"):
+        for node, run, owner, job_id, name, *_ in self._database.query("SELECT * FROM unsaved"):
             is_named = any(one in ids for one in _ids(run, job_id))
             if node in live_nodes and (is_named or (owner, name) == (uid, job_name)):
                 found[run] = is_named

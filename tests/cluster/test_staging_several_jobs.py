@@ -16,12 +16,17 @@ def tasks_end(cluster, job_id, count):
     return [cluster.finish(f"{job_id}_{task}") for task in range(count)]
 
 
-def start_one_that_saves_when_stopped(work):
+def one_that_saves_when_stopped(work):
     work.control(bw_mb=1)
     put(work.backing, {"out/checkpoint": "1\n"})
     work.give_to_user()
     save = "yes 2 | head -c 50M >out/new; mv out/new out/checkpoint"
-    job_id = work.sbatch(f"trap '{save}; exit 1' TERM; pause", "--stage-out=out", "-Jchain", "-wn1")
+    script = work.script(f"#SBATCH --stage-out=out -Jchain -wn1\ntrap '{save}; exit 1' TERM; pause")
+    return f"-D{work.path}", script
+
+
+def start_one_that_saves_when_stopped(work):
+    job_id = work.cluster.sbatch(*one_that_saves_when_stopped(work))
     until(work.gate.exists)
     return job_id
 
@@ -72,15 +77,55 @@ def test_a_job_that_stages_a_stopped_ones_output_resumes_from_its_last_checkpoin
     assert found["result"] == "2\n"
 
 
-def test_a_singleton_waits_for_the_files_of_a_job_that_is_stopped(cluster, work):
-    """Slurm starts it without waiting for the first one's epilog."""
-    first = start_one_that_saves_when_stopped(work)
-    work.known_as_unsaved(first)
-    second = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", "-dsingleton")
-    cluster.run("scancel", first)
-    until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{second}.out", ""))
-    work.control(bw_mb=0)
-    assert cluster.finish(second) == "COMPLETED"
+def waits(cluster, kind):
+    return cluster.call("pgrep", "-cf", f"sfit-node wait {kind}=").stdout.strip()
+
+
+def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopped(cluster, work):
+    """Slurm lets them go on while that job is COMPLETING."""
+
+    def spawn(*argv):
+        stack.callback((process := stack.enter_context(cluster.spawn(*argv))).kill)
+        return process
+
+    def singleton(command, *options):
+        spawned = spawn(command, "-Q", "-dsingleton", "-Jchain", f"-D{work.path}", *options)
+        assert "waiting for the files of a stopped job" in spawned.stderr.readline()
+        return spawned
+
+    def rename():
+        """So that Slurm starts the next singleton beside the one that is waiting."""
+        running = cluster.run("squeue", "-ho%i", "-nchain", "-tRUNNING")
+        cluster.run("scontrol", "update", f"JobId={running}", "Name=other")
+
+    read = "sh", "-c", "head -1 out/checkpoint; exit 3"
+    with ExitStack() as stack:
+        waiting = spawn("sbatch", "--wait", *one_that_saves_when_stopped(work))
+        until(work.gate.exists)
+        work.known_as_unsaved(first := cluster.run("squeue", "-ho%i", "-nchain"))
+        cluster.run("scancel", first)
+        cancelled = [singleton("salloc", *read)]
+        cluster.run("scancel", "-nchain", "-tRUNNING")
+        cancelled.append(singleton("srun", *read))
+        cluster.run("scancel", "-nchain", "-tRUNNING")
+        cancelled[-1].wait(60)
+        srun = singleton("srun", "-n2", "-wn2", *read)
+        rename()
+        salloc = singleton("salloc", *read)
+        rename()
+        batch = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", "-dsingleton")
+        until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{batch}.out", ""))
+        until(lambda: waits(cluster, "ticket") == "1")
+        assert (waiting.poll(), waits(cluster, "name")) == (None, "3")
+        work.control(bw_mb=0)
+        assert waiting.communicate(timeout=60) == (f"Submitted batch job {first}\n", "")
+        assert (work.backing / "out/checkpoint").stat().st_size == 50 << 20
+        assert [(one.stdout.read(), one.wait()) for one in (srun, salloc)] == [
+            ("2\n2\n", 3),
+            ("2\n", 3),
+        ]
+        assert [one.stdout.read() for one in cancelled] == ["", ""]
+    assert (waiting.returncode, cluster.finish(batch)) == (1, "COMPLETED")
     assert texts(work.backing / "out")["result"] == "2\n"
 
 
@@ -122,6 +167,7 @@ def test_with_no_service_the_nodes_epilog_keeps_a_stopped_job_completing(cluster
         cluster.run("scancel", first)
         until(lambda: is_saving(work))
         assert [cluster.show(one, "State") for one in (first, second)] == ["COMPLETING", "PENDING"]
+        assert cluster.run("srun", "-dsingleton", "-Jchain", "-wn2", "echo", "1") == "1"
         work.control(bw_mb=0)
         assert cluster.finish(second) == "COMPLETED"
     assert texts(work.backing / "out")["result"] == "2\n"

@@ -1,5 +1,6 @@
 """What the SPANK plugin says of a job that is starting. Only its ids and its node are trusted."""
 
+import re
 from dataclasses import dataclass
 
 from slurm_plugins.policy.staging_request import StagingRequest
@@ -32,7 +33,13 @@ class JobStart:
 
     @property
     def job_name(self) -> str:
-        return ascii(self.variables.get("SLURM_JOB_NAME", ""))[:60]
+        return shortened(self.variables.get("SLURM_JOB_NAME", ""))
+
+    @property
+    def ticket(self) -> str:
+        """By which `sbatch --wait` knows its job. See shims/waiting.c."""
+        found = self.variables.get("SLURM_SFIT_WAIT", "")
+        return found if re.fullmatch("[0-9a-f]{12}", found) else ""
 
     @property
     def nodes(self) -> int:
@@ -41,3 +48,8 @@ class JobStart:
     def number(self, variable: str, default: int) -> int:
         text = self.variables.get(variable, "")
         return int(text) if text.isdecimal() and len(text) <= 10 else default
+
+
+def shortened(job_name: str) -> str:
+    """A job's name as the service knows it."""
+    return ascii(job_name)[:60]

@@ -95,6 +95,7 @@ class Guard:
         wanted = [Mount(str(a), str(b), bool(c), bool(d)) for a, b, c, d in mounts]
         if self._attempt and any(mount.is_written for mount in wanted):
             whose = {"uid": self._uid, "job_id": self._job.name, "job_name": self._job.job_name}
+            whose |= {"ticket": self._job.ticket} if self._job.ticket else {}
             (draft := self._spool.folder / f"draft-{os.getpid()}").touch(0o600)
             draft.write_text(json.dumps(whose))
             draft.replace(self._spool.unsaved_marker(self._attempt))
