@@ -85,11 +85,12 @@ def _watching_lines(watched: dict[str, Any], mode: str) -> Iterator[str]:
         saving = f"{watched['gain_s']:,.0f} s of its {watched['unstaged_s']:,.0f} s"
         yield f"Script:  staging {verb} save {saving}"
     for one in watched["directories"]:
-        held = f"{one['files']:,} files, {one['bytes'] / 2**20:,.0f} MB"
+        # Files are counted after the run. By then the job may have renamed or removed them all.
+        held = f"{one['files']:,} files, {one['bytes'] / 2**20:,.0f} MB, " if one["files"] else ""
         waited = f"{one['waited_s']:,.1f} s spent waiting"
         verdict = f"; not staged: {one['obstacle']}" if one["obstacle"] else ""
         path = _readable_path(one["template"])
-        yield f"         {one['role']}put {path}: {held}, {waited}{verdict}"
+        yield f"         {one['role']}put {path}: {held}{waited}{verdict}"
 
 
 def _readable_path(template: str) -> str:

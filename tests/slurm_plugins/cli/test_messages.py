@@ -99,3 +99,13 @@ def test_a_wrong_tier_does_not_pass_for_an_empty_node(sfit, monkeypatch, command
     monkeypatch.setattr("slurm_plugins.cli.stage.on_interrupt", mock.Mock())
     assert " in state; leave --tier out" in sfit("stage", command, "--tier=state").stdout
     assert "typo: No such file" in sfit("stage", command, "--tier=typo").stderr
+
+
+def test_a_folder_that_the_job_renamed_is_not_said_to_have_held_no_files():
+    folder = {"role": "out", "template": "out/tmp", "waited_s": 14.9, "obstacle": ""}
+    folders = [folder | {"files": 0, "bytes": 0}, folder | {"files": 250, "bytes": 2**20}]
+    watched = {"state": "watched", "why": "", "directories": folders}
+    assert [line.strip() for line in decision_lines(LEFT | {"auto_staging": watched})][-2:] == [
+        "output out/tmp: 14.9 s spent waiting",
+        "output out/tmp: 250 files, 1 MB, 14.9 s spent waiting",
+    ]
