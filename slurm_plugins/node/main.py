@@ -24,6 +24,7 @@ COMMANDS = {
     "finish": ("staged.salvage", "finish"),
     "wait": ("staged.waiting", "run"),
     "salvage": ("staged.salvage", "run"),
+    "unchanged": ("agent.full_tiers", "stays_unchanged"),
     "cache": ("agent.eviction", "run_as_user"),
 }
 

@@ -8,7 +8,7 @@ ended/JOB.ATTEMPT.NODE       moved here by the epilog, and removed once all is s
 written/JOB.ATTEMPT.NODE     says whose unsaved copy is here, even if its tier is wiped
 completing/JOB.ATTEMPT.NODE  the job is being kept COMPLETING: by the epilog if this is empty, or
                              else by the controller
-full/JOB.ATTEMPT.NODE        when each tier was first seen full while the job was staged here
+full/JOB.ATTEMPT.NODE        when each tier filled, unless the job wrote nothing while it was full
 epilog_s                     the longest that the epilog may wait, as the service last said
 views/JOB.NODE               see staged/joining.py
 ready/KEY                    empty; the service may have directories to stage for that script
@@ -158,12 +158,27 @@ class Spool:
         """The file that exists while this attempt is kept COMPLETING."""
         return self.completing / attempt.run.removeprefix("job")
 
-    def note_full(self, tier: str) -> None:
-        """Tells each running staged job when it first met this tier full."""
-        for name in os.listdir(self.running):
-            if tier not in (noted := self.full_since_ns(StagedAttempt.of(f"job{name}"))):
-                self.put(f"full/{name}", json.dumps(noted | {tier: time.time_ns()}))
-                (self.full / name).chmod(0o644)
+    def writing_with_no_script_here(self) -> dict[StagedAttempt, StagedJobNote]:
+        """The running jobs that write to a copy here, and whose script is on another node."""
+        found = {}
+        for name in os.listdir(self.written):
+            with suppress(FileNotFoundError, SfitError):
+                attempt = StagedAttempt.of(f"job{name}")
+                if not (self.views / f"{attempt.job_id}.{attempt.node}").exists():
+                    found[attempt] = StagedJobNote.read(self.running / name)
+        return found
+
+    def note_full(self, attempt: StagedAttempt, tier: str, since_ns: int) -> int:
+        """Returns the time that is noted. An earlier note stays."""
+        self._put_full(attempt, noted := {tier: since_ns} | self.full_since_ns(attempt))
+        return noted[tier]
+
+    def forget_full(self, attempt: StagedAttempt, tier: str) -> None:
+        self._put_full(attempt, {k: v for k, v in self.full_since_ns(attempt).items() if k != tier})
+
+    def _put_full(self, attempt: StagedAttempt, since_ns: dict[str, int]) -> None:
+        self.put(name := f"full/{attempt.run.removeprefix('job')}", json.dumps(since_ns))
+        (self.folder / name).chmod(0o644)
 
     def full_since_ns(self, attempt: StagedAttempt) -> dict[str, int]:
         with suppress(FileNotFoundError):

@@ -1,11 +1,13 @@
 """A staged job on a node where something else is wrong."""
 
+import time
 from contextlib import contextmanager
 
 import pytest
 
-from slurm_plugins.node.spool import Spool
-from tests.cluster.harness import until
+from slurm_plugins.node.spool import Spool, StagedAttempt
+from staging.tiers import WATCH_EVERY_S
+from tests.cluster.harness import SLOWDOWN, until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import texts
 
@@ -114,22 +116,52 @@ def test_a_job_whose_copies_were_wiped_on_another_node_does_not_complete(cluster
     assert "something deleted the job's local copies on n2" in work.output(job_id)
 
 
-def test_a_tier_that_filled_and_was_freed_on_another_node_fails_the_job(cluster, work):
-    """The scratch directory doubles the RAM that the job lends, so that the output fits there."""
-    body = "srun -N1 -n1 -wn2 bash -c 'head -c 30M /dev/zero >out/f || :'; pause"
-    cluster.root("mount", "-o", "remount,size=20M", "/run/ram")
+@contextmanager
+def with_20_mb_in_ram(cluster):
+    cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*; mount -o remount,size=20M /run/ram")
     try:
-        cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*")
-        options = "-N2", "--mem=500M", "--stage-out=out", "--stage-per-node", "--stage-room=1M"
-        job_id = work.sbatch(body, *options, "--stage-scratch=tmp")
-        until(work.gate.exists)
-        until(lambda: list((cluster.folder / "spool/slurmfit/full").glob(f"{job_id}.0.n2")))
+        yield
     finally:
-        cluster.root("mount", "-o", "remount,size=2G", "/run/ram")
-    work.gate.unlink()
-    assert cluster.finish(job_id) == "FAILED"
-    assert "/run/ram on n2 was full" in work.output(job_id)
+        cluster.root("sh", "-c", "rm -f /run/ram/filler; mount -o remount,size=2G /run/ram")
+
+
+def on_n2_in_ram(work, before, after=":"):
+    """The scratch directory doubles the RAM that the job lends, so that the output fits there."""
+    options = "-N2", "--mem=500M", "--stage-out=out", "--stage-per-node", "--stage-room=1M"
+    step = "srun -N1 -n1 -wn2 bash -c"
+    body = f"{step} '{before}'; pause; {step} '{after}'"
+    job_id = work.sbatch(body, *options, "--stage-scratch=tmp")
+    until(work.gate.exists)
+    return job_id
+
+
+def noted_as_full(cluster, job_id):
+    spool = Spool(str(cluster.folder / "spool/slurmfit"))
+    return spool.full_since_ns(StagedAttempt(int(job_id), 0, "n2"))
+
+
+@pytest.mark.parametrize("state", ["FAILED", "CANCELLED"])
+def test_a_write_to_a_full_tier_on_another_node_replaces_no_file(cluster, work, state):
+    with with_20_mb_in_ram(cluster):
+        job_id = on_n2_in_ram(work, "head -c 30M /dev/zero >out/f || :")
+        until(lambda: noted_as_full(cluster, job_id))
+    cluster.run("scancel", job_id) if state == "CANCELLED" else work.gate.unlink()
+    assert cluster.finish(job_id) == state
+    assert state == "CANCELLED" or "/run/ram on n2 was full" in work.output(job_id)
+    until(lambda: list(work.backing.glob("out/.sfit-aside-*/f")))
     assert not (work.backing / "out/f").exists()
+
+
+def test_a_tier_that_others_filled_between_its_writes_does_not_fail_a_job(cluster, work):
+    with with_20_mb_in_ram(cluster):
+        job_id = on_n2_in_ram(work, "stat -fc %T out >out/f", "echo later >>out/f")
+        time.sleep(4 * WATCH_EVERY_S * SLOWDOWN)  # a tier is taken as full from the look before
+        cluster.call("sh", "-c", "cat /dev/zero >/run/ram/filler", user="root")
+        until(lambda: noted_as_full(cluster, job_id))
+    until(lambda: not noted_as_full(cluster, job_id))
+    work.gate.unlink()
+    assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert texts(work.backing / "out") == {"f": "tmpfs\nlater\n"}
 
 
 def test_a_preempted_job_finds_its_checkpoint_when_it_runs_again(cluster, work):

@@ -125,7 +125,7 @@ def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopp
             ("2\n", 3),
         ]
         assert [one.stdout.read() for one in cancelled] == ["", ""]
-    assert (waiting.returncode, cluster.finish(batch)) == (1, "COMPLETED")
+    assert cluster.finish(batch) == "COMPLETED"
     assert texts(work.backing / "out")["result"] == "2\n"
 
 

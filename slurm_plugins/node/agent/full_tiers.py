@@ -4,7 +4,6 @@ No process of the job's stays there to look. So when a tier fills, each such job
 process of its user's watches its copies. The note is removed only if they did not change.
 """
 
-import os
 import select
 import subprocess
 import sys
@@ -12,8 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from slurm_plugins.errors import SfitError
-from slurm_plugins.node.spool import Spool, StagedAttempt, StagedJobNote
+from slurm_plugins.node.spool import Spool, StagedAttempt
 from slurm_plugins.node.users import as_user
 from staging.journal import Journal
 from staging.plan import Role
@@ -31,9 +29,11 @@ class FullTiers:
 
     def look(self) -> None:
         before_ns, self._looked_ns = self._looked_ns, time.time_ns()
-        jobs = dict(self._spool.writing_away_from_their_scripts())
+        jobs = self._spool.writing_with_no_script_here()
         tiers = {tier for note in jobs.values() for tier in note.tiers if _is_full(tier)}
-        full = {(one, tier) for one, note in jobs.items() for tier in tiers.intersection(note.tiers)}
+        full = {
+            (one, tier) for one, note in jobs.items() for tier in tiers.intersection(note.tiers)
+        }
         for key, watch in list(self._watches.items()):
             assert watch.stdin
             if key not in full:
@@ -47,7 +47,8 @@ class FullTiers:
         since_ns = {key: self._spool.note_full(*key, before_ns) for key in full - {*self._watches}}
         for (attempt, tier), time_ns in since_ns.items():
             note = jobs[attempt]
-            options = as_user(note.uid, note.gid, note.groups) | {"stdin": subprocess.PIPE}
+            options = as_user(note.uid, note.gid, note.groups)
+            options["stdin"] = subprocess.PIPE
             command = [sys.argv[0], "unchanged", attempt.run, tier, str(time_ns)]
             self._watches[attempt, tier] = subprocess.Popen(command, **options)
 

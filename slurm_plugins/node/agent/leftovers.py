@@ -17,6 +17,7 @@ from pathlib import Path
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node.agent import eviction
+from slurm_plugins.node.agent.full_tiers import FullTiers
 from slurm_plugins.node.spool import Spool, StagedAttempt, StagedJobNote
 from slurm_plugins.node.users import as_user
 from slurm_plugins.slurm import job_state
@@ -61,14 +62,8 @@ class Leftovers:
     def start(self) -> None:
         Chore("running jobs were not checked", self._find_ended_jobs, FIND_ENDED_EVERY_S).start()
         Chore("a job's files are not saved yet", self._salvage, LOOK_EVERY_S).start()
-        Chore("full tiers are not noticed", self._note_full_tiers, WATCH_EVERY_S).start()
+        Chore("full tiers are not noticed", FullTiers(self._spool).look, WATCH_EVERY_S).start()
         self._trimmer.start()
-
-    def _note_full_tiers(self) -> None:
-        """On a job's other nodes, no process of its own stays to look."""
-        for path in filter(os.path.isdir, self._tiers()) if os.listdir(self._spool.running) else ():
-            if (tier := Tier(Path(path))).is_full():
-                self._spool.note_full(str(tier.path))
 
     def _find_ended_jobs(self) -> None:
         notes = sorted(self._spool.running.iterdir())

@@ -42,6 +42,7 @@ def run(name: str, tiers: str) -> int:
         journal.mark(Mark.RELEASED)
     if not any(map(_is_output, journals)):
         return _save(journals, Mover())[0]
+    _mark_filled(journals, Spool(node_config.load(None).staging.spool_dir).full_since_ns(attempt))
     is_leased = all(_has_lease(one) for one in journals if _is_output(one))
     job_name, is_superseded = _name_and_is_superseded(attempt, is_leased)
     mover = Mover()
@@ -69,9 +70,8 @@ def finish(key: str) -> int:
         say(f"something deleted the job's local copies on {attempt.node}, or their tier has gone")
     journals = _journals(attempt, list(config.staging.tiers))
     noted = Spool(config.staging.spool_dir).full_since_ns(attempt)
-    full = [journal for journal in journals if _may_have_filled(journal, noted)]
-    for journal in full:
-        journal.mark(Mark.FILLED)
+    unnoticed = {str(one.tier.path): 0 for one in journals if one.tier.is_full()}
+    for journal in (full := _mark_filled(journals, unnoticed | noted)):
         say(f"{journal.tier.path} on {attempt.node} was full, so the job's files may be incomplete")
     cleaned = [journal for journal in journals if _is_output(journal) and not journal.is_whole()]
     for journal in cleaned:
@@ -87,13 +87,21 @@ def finish(key: str) -> int:
     return UNSAVED_STATUS if full or cleaned or is_wiped else status
 
 
-def _may_have_filled(journal: Journal, full_since_ns: dict[str, int]) -> bool:
-    """Whether its tier is full, or the copy has changed since the agent saw it full."""
-    with suppress(KeyError, OSError, StagingError):
-        since_ns = full_since_ns[str(journal.tier.path)] - background.LONGEST_WRITE_NS
-        if journal.header and journal.header.role is not Role.IN:
-            return journal.tier.is_full() or background.has_changed(journal, since_ns)
-    return journal.tier.is_full()
+def _mark_filled(journals: list[Journal], full_since_ns: dict[str, int]) -> list[Journal]:
+    """Marks and returns the copies that the job has changed since their tier filled."""
+    filled = [one for one in journals if _has_changed(one, full_since_ns.get(str(one.tier.path)))]
+    for journal in filled:
+        journal.mark(Mark.FILLED)
+    return filled
+
+
+def _has_changed(journal: Journal, since_ns: int | None) -> bool:
+    if since_ns is None:
+        return False
+    with suppress(OSError, StagingError):
+        is_written = journal.header is not None and journal.header.role is not Role.IN
+        return is_written and background.has_changed(journal, since_ns)
+    return True
 
 
 def _is_wiped(attempt: StagedAttempt, staging: node_config.Staging) -> bool:

@@ -242,7 +242,8 @@ class Worker:
         return True
 
     def _finish_other_nodes(self, stage: Stage) -> bool:
-        if self._job.nodes == 1 or not (steps := self._for_steps(stage)).outputs:
+        steps = self._for_steps(stage)
+        if self._job.nodes == 1 or not (steps.outputs or steps.scratch):
             return True
         finish = sys.argv[0], "finish", steps.key
         command = job_state.run_on_each_node(self._job.job_id, self._job.nodes, *finish)
