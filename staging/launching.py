@@ -15,7 +15,7 @@ from staging.calls import seccomp
 from staging.calls.listener import Listener
 from staging.linux import close_all_but, on_interrupt
 from staging.outcome import Outcome
-from staging.plan import Directory, Plan, needs_held_calls
+from staging.plan import Directory, Plan
 from staging.stage import Stage
 from staging.supervisor import UNSAVED_STATUS, Supervisor
 from staging.view import Mount, Mounter
@@ -70,7 +70,7 @@ def _fork_job(
 ) -> tuple[Supervisor, Mounter | None, socket.socket | None]:
     ways = (way for way in (_unshare_mounts, _unshare_as_self) if _works(way))
     unshare = next(ways, None)
-    flags = seccomp.usable_flags() if unshare and needs_held_calls(directories) else 0
+    flags = seccomp.usable_flags() if unshare else 0
     to_mounter, for_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
     to_listener, for_listener = socket.socketpair(type=socket.SOCK_SEQPACKET)
     waiting, env_pipe = os.pipe()
@@ -83,8 +83,7 @@ def _fork_job(
                 unshare()
                 mounter_pid = _fork_helper(partial(_serve_mounts, for_mounter), [for_mounter])
                 if flags:
-                    is_asked = all(one.is_asked for one in directories)
-                    _hold_calls(flags, for_listener, mounter_pid, is_asked)
+                    _hold_calls(flags, for_listener, mounter_pid, directories)
             for_mounter.close()
             for_listener.close()
             _exec_job(command, waiting)
@@ -158,7 +157,9 @@ def _serve_mounts(link: socket.socket) -> None:
     view.serve(link, mount | {"unmount": mounts.unmount})
 
 
-def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int, is_asked: bool) -> None:
+def _hold_calls(
+    flags: int, stage: socket.socket, mounter_pid: int, directories: Sequence[Directory]
+) -> None:
     """Starts the listener before installing the filter, or its own calls would be held too."""
     job, (ours, theirs) = os.getpid(), socket.socketpair()
 
@@ -170,7 +171,7 @@ def _hold_calls(flags: int, stage: socket.socket, mounter_pid: int, is_asked: bo
         listener.run()
 
     _fork_helper(listen, [stage, theirs])
-    socket.send_fds(ours, [b"."], [calls := seccomp.install(flags, is_asked=is_asked)])
+    socket.send_fds(ours, [b"."], [calls := seccomp.install(flags, directories)])
     os.close(calls)
 
 

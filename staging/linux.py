@@ -21,7 +21,7 @@ AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_STATX_FORCE_SYNC = 0x100, 0x1000, 0x2000
 
 _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
 _OPENAT2, _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 437, 0x04, 0x10
-_CAPABILITY_VERSION = 0x20080522
+_CAPABILITY_VERSION, _PIDFD_GETFD = 0x20080522, 438
 _Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
 _libc = ctypes.CDLL(None, use_errno=True)
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
@@ -207,11 +207,27 @@ def open_as_from(top: int, path: str) -> int:
     return syscall(_OPENAT2, top, os.fsencode(path), how, len(how))
 
 
-def read_directory(descriptor: int) -> int:
-    """Skips its next entries, and returns their bytes. `os.listdir` would go back to the start."""
-    entries = ctypes.create_string_buffer(1 << 15)
-    _check(length := _libc.getdents64(descriptor, entries, len(entries)))
-    return int(length)
+def read_directory(descriptor: int) -> bytes:
+    """Its remaining entries, as the kernel gives them. `os.listdir` would go back to the start."""
+    buffer, parts = ctypes.create_string_buffer(1 << 15), []
+    while length := _libc.getdents64(descriptor, buffer, len(buffer)):
+        _check(length)
+        parts.append(buffer[:length])
+    return b"".join(parts)  # type: ignore[arg-type]
+
+
+@contextmanager
+def descriptor_of(pid: int, number: int) -> Iterator[int]:
+    """Another process's open file, with the same position. It needs Linux 5.6."""
+    process = os.pidfd_open(pid)
+    try:
+        descriptor = syscall(_PIDFD_GETFD, process, number, 0)
+    finally:
+        os.close(process)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def file_system_magic(descriptor: int) -> int:

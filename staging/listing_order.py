@@ -9,8 +9,8 @@ from staging.listing import TOP, Listing, below, parent_of
 from staging.parallel import in_parallel
 from staging.shared_dir import TEMPORARY, is_ours
 
-# GNU find sorts a larger folder by inode, except on tmpfs, NFS and CIFS.
-MOST_UNSORTED, _NEVER_SORTED = 10_000, (0x01021994, 0x6969, 0xFF534D42)
+# GNU find sorts a larger folder by inode, in batches, except on tmpfs, NFS and CIFS.
+MOST_UNSORTED, _BATCH, _NEVER_SORTED = 10_000, 100_000, (0x01021994, 0x6969, 0xFF534D42)
 
 Orders = dict[str, list[str]]
 """Each folder's names, as it lists them."""
@@ -19,7 +19,7 @@ Orders = dict[str, list[str]]
 def has_an_order(top: int) -> bool:
     """Whether any folder of a tree holds two names."""
     path = TOP
-    while len(names := [name for name in _names_in(top, path) if not is_ours(name)]) == 1:
+    while len(names := [name for name in names_in(top, path) if not is_ours(name)]) == 1:
         path = below(path, names[0])
     return bool(names)
 
@@ -31,13 +31,24 @@ def is_sorted_by_find(shared: int, listing: Listing) -> bool:
     return max(Counter(parent_of(path) for path in listing if path != TOP).values()) > MOST_UNSORTED
 
 
+def as_listed(shared: int, path: str, *, by_find: bool) -> list[str]:
+    """The names in a folder, in the order in which a program would get them there."""
+    if not by_find or file_system_magic(shared) in _NEVER_SORTED:
+        return names_in(shared, path)
+    with opened(path, DIRECTORY | os.O_NOFOLLOW, shared) as folder, os.scandir(folder) as listed:
+        entries = [(one.inode(), one.name) for one in listed if not is_ours(one.name)]
+    batches = (entries[at : at + _BATCH] for at in range(0, len(entries), _BATCH))
+    in_order = (sorted(one) if len(one) > MOST_UNSORTED else one for one in batches)
+    return [name for batch in in_order for _, name in batch]
+
+
 def orders_in(top: int, listing: Listing) -> Orders:
     folders = [path for path, entry in listing.items() if entry.is_directory]
-    return dict(zip(folders, in_parallel(lambda path: _names_in(top, path), folders), strict=True))
+    return dict(zip(folders, in_parallel(lambda path: names_in(top, path), folders), strict=True))
 
 
 def is_in_order(local: int, orders: Orders) -> bool:
-    return all(_agree(_names_in(local, path), order) for path, order in orders.items())
+    return all(_agree(names_in(local, path), order) for path, order in orders.items())
 
 
 def put_in_order(local: int, orders: Orders) -> None:
@@ -62,7 +73,7 @@ def _among(names: list[str], others: list[str]) -> list[str]:
     return list(filter(set(others).__contains__, names))
 
 
-def _names_in(top: int, path: str) -> list[str]:
+def names_in(top: int, path: str) -> list[str]:
     with (
         suppress(FileNotFoundError, NotADirectoryError),
         opened(path, DIRECTORY | os.O_NOFOLLOW, top) as folder,

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -120,11 +119,6 @@ class Plan:
         views = [directory.view for directory in self.directories]
         if twice := next((view for view in views if views.count(view) > 1), None):
             raise StagingError(f"{twice} is named twice; give each directory one role")
-
-
-def needs_held_calls(directories: Iterable[Directory]) -> bool:
-    """Whether the seccomp listener is needed. Inputs that the owner asked for do not need it."""
-    return any(one.role is not Role.IN or not one.is_asked for one in directories)
 
 
 def megabytes(size: str) -> int | None:

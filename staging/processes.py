@@ -17,6 +17,7 @@ STOP_TIMEOUT_S = 5
 _FORKS = (b"56", b"435", b"58") if os.uname().machine == "x86_64" else (b"220", b"435")
 _WRITABLE_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ (\d+) ", re.MULTILINE)
 _WATCHED = re.compile(rb"^inotify wd:\w+ ino:(\w+)", re.MULTILINE)
+_OCTAL = re.compile(rb"\\([0-7]{3})")
 _MAPPED_PATH = re.compile(rb"^(?:\S+ +){5}(/.*)$", re.MULTILINE)
 
 
@@ -51,6 +52,35 @@ def paths_in_use(pid: int) -> set[str]:
                 paths.add(os.readlink(f"/proc/{pid}/{name}"))
         paths |= set(map(os.fsdecode, _MAPPED_PATH.findall(_read(f"{pid}/maps"))))
     return paths
+
+
+def process_of(thread: int) -> int:
+    return _number(f"{thread}/status", b"Tgid")
+
+
+def program_of(thread: int) -> str:
+    return os.path.basename(os.readlink(f"/proc/{thread}/exe"))
+
+
+def position_of(thread: int, descriptor: int) -> int:
+    return _number(f"{thread}/fdinfo/{descriptor}", b"pos")
+
+
+def mounts_of(pid: int) -> dict[int, tuple[Path, str]]:
+    """By id: what each mount shows, as a device and a path from its top, and where it shows it."""
+    mounts = {}
+    for line in _read(f"{pid}/mountinfo").splitlines():
+        fields = (os.fsdecode(_OCTAL.sub(_character, one)) for one in line.split(b" ")[:5])
+        number, _, device, shown, at = fields
+        mounts[int(number)] = Path(device + shown), at
+    return mounts
+
+
+def path_on_device(thread: int, descriptor: int) -> Path:
+    """An open file's device, and its path there. These are the same in every container."""
+    shown, at = mounts_of(thread)[_number(f"{thread}/fdinfo/{descriptor}", b"mnt_id")]
+    path, root = (os.readlink(f"/proc/{thread}/{one}") for one in (f"fd/{descriptor}", "root"))
+    return shown / Path(path).relative_to(Path(root, at[1:]))
 
 
 def works_in(pid: int, top: str) -> bool:
@@ -171,6 +201,14 @@ def _state(thread: int) -> bytes:
 
 def _status_fields(of: str) -> list[bytes]:
     return _read(f"{of}/stat").rpartition(b")")[2].split()
+
+
+def _number(file: str, field: bytes) -> int:
+    return int(_read(file).partition(field + b":\t")[2].partition(b"\n")[0])
+
+
+def _character(escape: re.Match[bytes]) -> bytes:
+    return bytes([int(escape[1], 8)])
 
 
 def _read(name: str) -> bytes:

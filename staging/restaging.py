@@ -4,12 +4,12 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from staging import crossing, others_changes, processes, saving
+from staging import crossing, listing_order, others_changes, processes, saving
 from staging.background import TierWatch
 from staging.baseline import Record
 from staging.calls.needs import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
@@ -44,12 +44,14 @@ class Restaging:
     def serve(self, link: socket.socket, lock: threading.Lock) -> None:
         with suppress(OSError), link:
             while (received := socket.recv_fds(link, MESSAGE_BYTES, 1))[0]:
-                need, answer = Need(*json.loads(received[0])), False
+                need, answer, files = Need(*json.loads(received[0])), False, list[int]()
                 if need.action in UNANSWERED:
                     self._note(need, received[1])
                     continue
                 if need.action == Action.UNSTAGE_IF_SHARED:  # frequent, so do not wait for a flush
                     answer = self._is_shared(need)
+                elif need.action == Action.ORDER:
+                    answer, files = self._order(need)
                 elif need.action == Action.CHECK_TIERS:
                     self.tiers.look()
                 elif need.action == Action.OPENS_DEV_FULL:
@@ -61,11 +63,24 @@ class Restaging:
                         finally:
                             for one in self.all if need.action in _REMOVING else ():
                                 one.start_watch_again()
-                self.tell(link, answer)
+                self.tell(link, answer, files)
 
-    def tell(self, link: socket.socket, answer: bool) -> None:
+    def tell(self, link: socket.socket, answer: bool, files: Sequence[int] = ()) -> None:
         places = [s.as_place() for s in self.all if s.state and not s.directory.shown_at]
-        link.send(json.dumps([answer, places]).encode())
+        socket.send_fds(link, [json.dumps([answer, places]).encode()], files)
+        for file in files:
+            os.close(file)
+
+    def _order(self, need: Need) -> tuple[bool, list[int]]:
+        is_saved = True
+        with suppress(OSError, StagingError):
+            staged, folder = self._at(need.place), os.path.relpath(need.path, need.place)
+            is_saved = staged.has_saved_names(folder)
+            if staged.shared is not None:
+                names = listing_order.as_listed(staged.shared, folder, by_find=bool(need.other))
+                os.pwrite(file := os.memfd_create("names"), os.fsencode("/".join(names)), 0)
+                return is_saved, [file]
+        return is_saved, []
 
     def _note(self, need: Need, descriptors: list[int]) -> None:
         if need.action == Action.CHANGES:
@@ -113,7 +128,8 @@ class Restaging:
                 one.outcome.harm = need.why
             return False
         if need.action == Action.SAVE_FIRST:
-            early = [one.saving for one in self.all if one.saving and one.directory.saves_early]
+            due = (one for one in self.all if need.path or one.directory.saves_early)
+            early = [one.saving for one in due if one.saving]
             return saving.save_early(early, self.tiers.look_for_damage, bool)
         staged = self._at(need.place)
         if need.action == Action.MAKE:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from staging import background, lease, linux, mount_list, recovery, saving
 from staging.cache import Cache
+from staging.calls import seccomp
 from staging.calls.needs import CopyState
 from staging.contents import Mover
 from staging.errors import StagingError, cause
@@ -140,7 +141,7 @@ class Stage:
             stopping.set()
             self._while_running.cancelled.set()
             if self._calls:
-                self._calls.shutdown(socket.SHUT_RDWR)
+                self._calls.shutdown(socket.SHUT_WR)  # the listener says what it has left, and ends
             for thread in threads:
                 thread.join()
             self._tiers.look(stops_counting=True)
@@ -282,6 +283,7 @@ class Stage:
             kept=self._kept,
             is_mounted=self._mounter is not None,
             leaves_large=can_fetch and (one.role is Role.OUT or not one.is_asked),
+            answers_listings=can_fetch and seccomp.can_give(),
             wait=partial(self._wait, staged),
         )
         try:

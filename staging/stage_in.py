@@ -42,6 +42,8 @@ class Copy:
     lease: Lease | None = None
     input_watch: InputWatch | None = None
     removals: RemovalWatch | None = None
+    is_in_order: bool = False
+    """For an input in RAM: it lists its files as the shared directory does."""
 
     def look_over(self) -> None:
         """Looks for a clean-up, and reduces the reservation by what has been written."""
@@ -80,13 +82,15 @@ class StageIn:
     kept: bool
     is_mounted: bool
     leaves_large: bool
+    answers_listings: bool
+    """The listener gives the job the shared order, whatever order the copy has."""
     wait: lease.Wait
 
     def copy_from(self, shared: int) -> Copy:
         role = self.directory.role
         if any(tier.path.is_relative_to(self.directory.path) for tier in self.placement.tiers):
             raise StagingError("a tier is inside it; stage a subdirectory, or use another tier")
-        tiers = self.placement.faster_than(shared, self.directory)
+        tiers = self.placement.faster_than(shared, self.directory, self._needs_order)
         is_exclusive = role is Role.OUT and not self.directory.is_separate
         self._lease = Lease(self.directory.path, self.run) if is_exclusive else None
         began, waited_s = time.monotonic(), self.outcome.waited_s
@@ -110,6 +114,7 @@ class StageIn:
                 self._lease.release()
             raise
         copy.lease, self.outcome.tier = self._lease, str(copy.journal.tier.path)
+        copy.is_in_order = role is Role.IN and copy.journal.tier.speed is Speed.RAM
         self.outcome.bytes_in = sum(entry.size for entry in listing.values() if entry.is_file)
         self.outcome.seconds_in = time.monotonic() - began - (self.outcome.waited_s - waited_s)
         if self.placement.is_jobs_memory(copy.journal.tier) and not self.outcome.cached:
@@ -119,6 +124,10 @@ class StageIn:
     @property
     def _is_sealed(self) -> bool:
         return self.directory.is_sealed and self.directory.role is Role.IN
+
+    @property
+    def _needs_order(self) -> bool:
+        return not (self.directory.is_asked or self.answers_listings)
 
     @property
     def _context(self) -> object:
@@ -156,7 +165,7 @@ class StageIn:
         return copy
 
     def _check_folder_sizes(self, shared: int, listing: Listing) -> None:
-        if not self.directory.is_asked and is_sorted_by_find(shared, listing):
+        if self._needs_order and is_sorted_by_find(shared, listing):
             raise StagingError(TOO_MANY_NAMES)
 
     def _leave_large_files(self, listing: Listing) -> None:
@@ -232,20 +241,20 @@ class StageIn:
         return None
 
     def _may_reuse(self, shared: int, copy: Copy, held: Listing) -> bool:
-        if self.directory.is_asked:
+        if self.directory.is_asked or copy.journal.tier.speed is not Speed.RAM:
             return True
         self._check_folder_sizes(shared, held)
         with opened(copy.journal.data, DIRECTORY) as local:
             return is_in_order(local, orders_in(shared, held))
 
     def _fill(self, shared: int, local: int, listing: Listing) -> Copied:
-        is_asked, is_in_ram = self.directory.is_asked, Speed.of(local) is Speed.RAM
-        orders = orders_in(shared, listing) if is_in_ram or not is_asked else {}
         writable = self.directory.role is not Role.IN
+        is_put_in_order = Speed.of(local) is Speed.RAM and not (writable and self.answers_listings)
+        orders = orders_in(shared, listing) if is_put_in_order else {}
         copied = copy_tree(
             shared, local, listing, self.submounts, self.mover, orders, writable=writable
         )
-        if not (is_asked or is_in_order(local, orders)):
+        if not (self.directory.is_asked or is_in_order(local, orders)):
             raise StagingError(OUT_OF_ORDER)
         return copied
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from staging.cache import outline_of
 from staging.calls.needs import CopyState, JobDirectory
 from staging.changes import readable_listing
+from staging.clean_ups import identity
 from staging.journal import Mark
 from staging.linux import DIRECTORY, opened
-from staging.listing import TOP, scan
+from staging.listing import TOP, below, look_at_each, scan
+from staging.listing_order import names_in
 from staging.outcome import Outcome
 from staging.plan import Directory, Role
 from staging.saving import Saving
@@ -58,9 +60,24 @@ class Staged:
         with suppress(OSError):
             device = os.stat(one.path).st_dev
         submounts = [str(one.path / submount) for submount in self.submounts]
-        is_saved_first = one.role is Role.OUT and one.saves_early and not one.is_asked
         return JobDirectory(
-            str(one.path), one.role, state, one.is_asked, device, submounts, is_saved_first
+            *(str(one.path), one.role, state, one.is_asked, device, submounts),
+            is_saved_first=one.role is Role.OUT and one.saves_early,
+            is_in_order=bool(self.copy and self.copy.is_in_order),
+        )
+
+    def has_saved_names(self, folder: str) -> bool:
+        """Whether the shared folder has each name that the job has made in it."""
+        if not (saving := self.saving):
+            return True
+        with opened(saving.journal.data, DIRECTORY) as local:
+            paths = (below(folder, name) for name in names_in(local, folder))
+            found = look_at_each(local, filter(self.directory.rules.saves_early, paths), 1)
+        return all(
+            identity(known.local) == identity(entry)
+            if (known := saving.baseline.records.get(path))
+            else path in self.submounts or stat.S_ISSOCK(entry.mode)
+            for path, entry in found.items()
         )
 
     def follow(self, path: Path) -> None:

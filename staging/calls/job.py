@@ -2,12 +2,13 @@
 
 import os
 import select
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from staging import linux, processes
 from staging.calls import seccomp
-from staging.calls.needs import JobDirectory
+from staging.calls.needs import JobDirectory, owner_of
+from staging.calls.numbers import start_of
 from staging.errors import StagingError
 from staging.linux import DIRECTORY, opened
 from staging.listing import scan
@@ -84,6 +85,39 @@ class Job:
         They are kept for root's jobs, whose /proc/PID cannot be read without them.
         """
         return linux.with_only() if self._uid else nullcontext()
+
+    def staged_path(
+        self, thread: int, descriptor: int, places: Sequence[JobDirectory]
+    ) -> tuple[JobDirectory, str] | None:
+        """The copy that holds a thread's open file, and the file's path outside any container."""
+        path = os.readlink(start_of(thread, descriptor)) if self.may_ask(thread) else ""
+        if not path and self.is_users(thread):
+            theirs, tops = processes.path_on_device(thread, descriptor), {p.path for p in places}
+            for shown, at in processes.mounts_of(os.getpid()).values():
+                if at in tops and theirs.is_relative_to(shown):
+                    path = str(at / theirs.relative_to(shown))
+        owner = owner_of(f"{path}/", places)
+        return (owner, path) if owner and not owner.leaves_shared(path) else None
+
+    @contextmanager
+    def callers_file(self, descriptor: int) -> Iterator[int]:
+        """An open file of the thread whose call is held."""
+        assert self.held
+        with linux.descriptor_of(processes.process_of(self.held[1].thread), descriptor) as file:
+            self._check_caller(*self.held)
+            yield file
+
+    def write_to_caller(self, address: int, data: bytes) -> None:
+        assert self.held
+        with opened(f"/proc/{self.held[1].thread}/mem", os.O_WRONLY) as memory:
+            self._check_caller(*self.held)
+            if os.pwrite(memory, data, address) != len(data):
+                raise StagingError("the caller's buffer is too short")
+
+    def _check_caller(self, calls: int, notice: seccomp.Notice) -> None:
+        """While its call is held, its id cannot have passed to another user's process."""
+        if not (self.is_users(notice.thread) and seccomp.is_waiting(calls, notice)):
+            raise StagingError("the caller has gone")
 
     def has_containers(self) -> bool:
         """Whether the job runs a container, whose own mounts would not follow our changes."""

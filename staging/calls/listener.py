@@ -9,14 +9,17 @@ import re
 import select
 import signal
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from staging import attributes, linux
-from staging.calls import seccomp
+from staging import attributes, linux, processes
+from staging.calls import allocations, seccomp
+from staging.calls.early_saves import EarlySaves
 from staging.calls.failed_writes import Counting
 from staging.calls.job import Job
+from staging.calls.listings import Listings
 from staging.calls.needs import (
     Action,
     CallPath,
@@ -26,24 +29,23 @@ from staging.calls.needs import (
     owner_of,
 )
 from staging.calls.numbers import CALLS, Kind, start_of
-from staging.calls.outside_changes import OutsideChanges
 from staging.calls.removals import Removals
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.errors import StagingError
 from staging.linux import path_to
-from staging.ordering import without_numbers
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
 from staging.tiers import could_fill_unseen, is_filling, is_nearly_full
 
-PATHS_A_MESSAGE = 32
 # Before Linux 5.8 there is no event when a filter's last process exits, so we poll.
 LOOK_EVERY_MS = 2000
 # How long a call waits, once, for space on a full tier if its directory cannot be unstaged.
 ROOM_TIMEOUT_S = 30
 # Writes to an open file are not held, so we also look at the tiers this often.
 ROOM_EVERY_MS, ROOM_PAUSE_FACTOR = 100, 20
+# In the kernel's `struct sigaction`.
+_FLAGS, _FLAGS_AT, _SA_RESTART = struct.Struct("=Q"), 8, 0x10000000
 _NO_LINK = os.O_NOFOLLOW | os.O_EXCL
 _FOLLOWING = (Kind.CHDIR, Kind.CHANGE, Kind.WATCH, Kind.LOOK)
 _OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
@@ -58,11 +60,11 @@ class Listener:
         self._stage = StageLink(stage, self.forget, self._job.receive_until_ready)
         self._switching = Switching(self._job, self._stage)
         self._removals = Removals(self._job, self._stage)
-        self._outside = OutsideChanges(self._job, self._stage, self._switching)
+        self._saves = EarlySaves(self._job, self._stage, self._switching)
+        self._listings = Listings(self._job, self._stage, self._saves)
         self._counting = Counting(self._job, self._stage)
         self._room_timeout_s, self._room_due = ROOM_TIMEOUT_S, 0.0
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
-        self._changed, self._last_shape = list[str](), ""
         self.when_ready(stage.fileno(), lambda events: self._stage.receive())
 
     def when_ready(self, descriptor: int, handle: Callable[[int], object]) -> None:
@@ -96,6 +98,7 @@ class Listener:
             if self._job.queue and seccomp.is_waiting(*(call := self._job.queue.pop(0))):
                 self._answer(*call)
             if time.monotonic() >= self._room_due:
+                self._stage.tell_changes()
                 self._removals.tell_made()
                 self._leave_full_tiers()
 
@@ -124,16 +127,27 @@ class Listener:
             self._answer(calls, notice)
 
     def _answer(self, calls: int, notice: seccomp.Notice) -> None:
-        is_done, self._job.held = False, (calls, notice)
+        result, self._job.held = None, (calls, notice)
         with suppress(Exception):  # no fault of ours may fail the job's call
-            self._leave_copies(calls, notice)
-            places = self._stage.places
-            is_done = bool(places) and self._prepare_for(notice)
-            if self._stage.places != places:
+            if (kind := CALLS[notice.number].kind) is Kind.LIST:
+                result = self._listings.result_for(notice)
+            elif kind is Kind.SET_HANDLER:
+                self._have_dash_repeat_calls(notice.thread, notice.arguments[1])
+            else:
                 self._leave_copies(calls, notice)
+                places = self._stage.places
+                result = 0 if places and self._prepare_for(notice) else None
+                if self._stage.places != places:
+                    self._leave_copies(calls, notice)
         if self._job.held:
-            seccomp.answer(*self._job.held, is_done=is_done)
+            seccomp.answer(*self._job.held, result)
         self._job.held = None
+
+    def _have_dash_repeat_calls(self, thread: int, action: int) -> None:
+        """Adds SA_RESTART to its handler, or a child's end could fail a held `cd`, or a glob."""
+        if action and processes.program_of(thread) == "dash":
+            (flags,) = _FLAGS.unpack(linux.bytes_in(thread, action + _FLAGS_AT, _FLAGS.size))
+            self._job.write_to_caller(action + _FLAGS_AT, _FLAGS.pack(flags | _SA_RESTART))
 
     def _prepare_for(self, notice: seccomp.Notice) -> bool:
         """Returns whether the call has been carried out."""
@@ -141,6 +155,8 @@ class Listener:
         flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
         if call.kind is Kind.SET_ATTRIBUTE and not _sets_nfs4_acl(thread, *arguments[1:4]):
             return False
+        if call.kind is Kind.ALLOCATE:
+            return allocations.leave_sparse(self._job, notice, self._stage.places)
         try:
             named = self._paths_of(notice, flags)
         except OSError:
@@ -150,7 +166,7 @@ class Listener:
         if not named:
             return False
         self._report(call.kind, named[-1].path)
-        self._outside.prepare_for(call.kind, named, thread)
+        self._saves.before_a_change(call.kind, named, thread)
         if not self._job.held:  # it will be made again
             return False
         owners = filter(None, (owner_of(one.path, self._stage.places) for one in named))
@@ -189,12 +205,7 @@ class Listener:
             return
         self._removals.note_making(path)
         if owner.role == Role.OUT:
-            self._changed.append(path)
-            # Names that are alike may be saved in any order, so their message can wait.
-            is_alike = self._last_shape == (shape := without_numbers(path))
-            if not is_alike or len(self._changed) >= PATHS_A_MESSAGE:
-                self._stage.tell(Need(Action.CHANGES, "", "\0".join(self._changed)))
-                self._changed, self._last_shape = [], shape
+            self._stage.note_change(path)
 
     def _follows_link(self, kind: Kind, flags: int, path: str) -> bool:
         """This costs a stat, so it is checked only if the owner did not ask for some copy."""

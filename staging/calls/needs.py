@@ -44,6 +44,8 @@ class JobDirectory(NamedTuple):
     """The absolute paths of the shared files that are mounted inside the copy."""
     is_saved_first: bool = False
     """It is saved before the job changes a shared file outside it."""
+    is_in_order: bool = False
+    """Each of its folders lists its names as the shared one does."""
 
     @property
     def is_mounted(self) -> bool:
@@ -92,7 +94,10 @@ class Action(StrEnum):
     SAVE_EARLY = "save early"
     """Saves while the job runs. If a path is given, only if it is not saved yet."""
     SAVE_FIRST = "save first"
-    """Saves while the job runs, as a periodic flush does. The answer says whether it could."""
+    """Saves while the job runs, as a periodic flush does. The answer says whether it could.
+    If a path is given, it also saves the outputs that periodic flushes leave out."""
+    ORDER = "order"
+    """Sends a shared folder's names, between slashes. It answers whether the job's are saved."""
     CHANGES = "changes"
     """The job makes or changes these paths, in this order. NULs separate them."""
     MADE = "made"

@@ -21,10 +21,12 @@ class Kind(StrEnum):
     LIST = "list"
     READ = "read"
     WRITE = "write"
+    ALLOCATE = "allocate"
     CLOSE = "close"
     LOCK = "lock"
     WATCH = "watch"
     SET_ATTRIBUTE = "set attribute"
+    SET_HANDLER = "set handler"
 
 
 class Call(NamedTuple):
@@ -84,6 +86,7 @@ _TABLE = (
     (77, 46, Call(Kind.WRITE, _OPEN_FILE)),  # ftruncate
     (91, 52, Call(Kind.WRITE, _OPEN_FILE)),  # fchmod
     (93, 55, Call(Kind.WRITE, _OPEN_FILE)),  # fchown
+    (285, 47, Call(Kind.ALLOCATE, _OPEN_FILE)),  # fallocate
     (3, 57, Call(Kind.CLOSE, ())),  # close
     (73, 32, Call(Kind.LOCK, _OPEN_FILE)),  # flock
     (72, 25, Call(Kind.LOCK, _OPEN_FILE, 1)),  # fcntl, which blocks only for locks
@@ -91,6 +94,7 @@ _TABLE = (
     (188, 5, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # setxattr
     (189, 6, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # lsetxattr
     (190, 7, Call(Kind.SET_ATTRIBUTE, _OPEN_FILE)),  # fsetxattr
+    (13, 134, Call(Kind.SET_HANDLER, ())),  # rt_sigaction
 )
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
 

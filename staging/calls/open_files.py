@@ -159,7 +159,7 @@ def replace(pid: int, tracee: Tracee, new: dict[OpenFile, int], filters: Collect
                     number = None if file.number == CWD else file.number
                     given = seccomp.give(calls, notice, new[file], number, file.flags)
                     directories.extend([given] * (number is None))
-                seccomp.answer(calls, notice, is_done=True)
+                seccomp.answer(calls, notice, 0)
 
     with tracee.borrowed():
         tracee.call(CHDIR, 0, serve)
@@ -170,6 +170,5 @@ def replace(pid: int, tracee: Tracee, new: dict[OpenFile, int], filters: Collect
 
 def _read_to_end(directory: int) -> int:
     """Returns the position at the end of the directory."""
-    while linux.read_directory(directory):
-        pass
+    linux.read_directory(directory)
     return os.lseek(directory, 0, os.SEEK_CUR)

@@ -4,16 +4,20 @@ import errno
 import fcntl
 import os
 import re
+import signal
 import struct
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
 from staging import linux
 from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Kind
+from staging.plan import Directory, Role
 
-HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE}
-HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
+HELD = {Kind.LIST, Kind.SET_HANDLER}
+HELD_IF_WRITTEN = {*HELD, *CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
+HELD_IF_UNASKED = {*HELD_IF_WRITTEN, Kind.LOCK, Kind.WATCH, Kind.LOOK}
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -37,9 +41,13 @@ class Notice(NamedTuple):
     arguments: list[int]
 
 
-def program(*, is_asked: bool) -> bytes:
-    """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks."""
-    held = HELD if is_asked else HELD | HELD_IF_UNASKED
+def program(directories: Collection[Directory]) -> bytes:
+    """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks.
+
+    A `sigaction` is held only for SIGCHLD.
+    """
+    held = HELD if all(one.role is Role.IN for one in directories) else HELD_IF_WRITTEN
+    held = held if all(one.is_asked for one in directories) else HELD_IF_UNASKED
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():
@@ -53,6 +61,9 @@ def program(*, is_asked: bool) -> bytes:
         elif call.kind is Kind.LOCK and call.flags:
             test = [(_IF_EQUAL, len(_LOCKING) - at, 0, one) for at, one in enumerate(_LOCKING)]
             then = [(_LOAD, 0, 0, 16 + 8 * call.flags), *test, (_RETURN, 0, 0, _ALLOW), *then]
+        elif call.kind is Kind.SET_HANDLER:
+            test = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 0, 1, signal.SIGCHLD)]
+            then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
         rules += [(_IF_EQUAL, 0, len(then), number), *then] if call.kind in held else []
     return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (_RETURN, 0, 0, _ALLOW)])
 
@@ -80,9 +91,9 @@ def usable_flags() -> int:
     return found[0] if found and CALLS else 0
 
 
-def install(flags: int, *, is_asked: bool) -> int:
+def install(flags: int, directories: Collection[Directory]) -> int:
     """Filters this process and its children. Returns the descriptor that reports their calls."""
-    return linux.add_seccomp_filter(SECCOMP, flags, program(is_asked=is_asked))
+    return linux.add_seccomp_filter(SECCOMP, flags, program(directories))
 
 
 def wake_on_this_cpu(calls: int) -> None:
@@ -124,7 +135,8 @@ def have_repeated(calls: int, notice: Notice) -> None:
     fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, -_RESTART, 0))
 
 
-def answer(calls: int, notice: Notice, *, is_done: bool) -> None:
-    """Lets the call continue, or makes it return 0 if we have carried it out."""
+def answer(calls: int, notice: Notice, result: int | None) -> None:
+    """Lets the call continue, unless we have carried it out. An error is a negative result."""
+    value, flags = result or 0, _CONTINUE * (result is None)
     with suppress(OSError):
-        fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, 0, 0 if is_done else _CONTINUE))
+        fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, max(value, 0), min(value, 0), flags))

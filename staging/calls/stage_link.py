@@ -5,10 +5,11 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from staging.calls.needs import JobDirectory, Need
+from staging.calls.needs import Action, JobDirectory, Need
 from staging.calls.unstaged_inputs import UnstagedInputs
+from staging.ordering import without_numbers
 
-MESSAGE_BYTES = 1 << 20
+MESSAGE_BYTES, PATHS_A_MESSAGE = 1 << 20, 32
 
 
 class StageLink:
@@ -21,8 +22,13 @@ class StageLink:
         self.places: list[JobDirectory] = []
         self.unstaged_inputs = UnstagedInputs()
         self._when_gone, self._wait_for = when_gone, wait_for
+        self._changed, self._last_shape = list[str](), ""
 
     def ask(self, need: Need) -> bool:
+        return self.ask_for_bytes(need)[0]
+
+    def ask_for_bytes(self, need: Need) -> tuple[bool, bytes]:
+        self.tell_changes()
         self.tell(need)
         if self.link:
             self._wait_for(self.link.fileno())
@@ -33,19 +39,39 @@ class StageLink:
             if self.link:
                 socket.send_fds(self.link, [json.dumps(need).encode()], descriptors)
 
-    def receive(self) -> bool:
-        """Each message holds an answer, and the job's directories as they now are."""
+    def note_change(self, path: str) -> None:
+        """A marker may appear before others whose names are alike, so their message can wait."""
+        self._changed.append(path)
+        is_alike = self._last_shape == (shape := without_numbers(path))
+        if not is_alike or len(self._changed) >= PATHS_A_MESSAGE:
+            self._last_shape = shape
+            self.tell_changes()
+
+    def tell_changes(self) -> None:
+        if self._changed:
+            self.tell(Need(Action.CHANGES, "", "\0".join(self._changed)))
+            self._changed = []
+
+    def receive(self) -> tuple[bool, bytes]:
+        """Each message holds an answer, the job's directories as they now are, and maybe a file."""
         if not self.link:
-            return False
+            return False, b""
         try:
-            answer, places = json.loads(self.link.recv(MESSAGE_BYTES))
+            message, files, *_ = socket.recv_fds(self.link, MESSAGE_BYTES, 1)
+            answer, places = json.loads(message)
         except (OSError, ValueError):
+            self.tell_changes()  # the last flush waits for them, until we shut down our end
+            with suppress(OSError):
+                self.link.shutdown(socket.SHUT_RDWR)
             self._when_gone(self.link.fileno())
             self.link, self.places = None, []
-            return False
+            return False, b""
         self.places = [JobDirectory(*place) for place in places]
         self.unstaged_inputs.follow(self.places)
-        return bool(answer)
+        if not files:
+            return bool(answer), b""
+        with open(files[0], "rb") as file:
+            return bool(answer), file.read()
 
     def is_mounted(self, place: JobDirectory) -> bool:
         return any(one.path == place.path and one.is_mounted for one in self.places)

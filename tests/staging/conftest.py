@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import slowfs
+from staging import tiers
 from tests.staging.preloaded import PreloadedSfit
 
 PATIENCE_S = int(os.environ.get("PATIENCE_S", 120))
@@ -98,6 +99,14 @@ def own_state(tmp_path, monkeypatch):
 def ram():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         yield Path(folder)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    (path := tmp_path / "disk").mkdir(0o700)
+    if tiers.Tier(path).speed is tiers.Speed.RAM:
+        pytest.skip("needs temporary files on a disk")
+    return path
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A directory that the job did not ask to stage lists as the shared one does, or is not staged."""
+"""Where no calls are held, an unasked copy lists as the shared directory does, or is not used."""
 
 import os
 from contextlib import ExitStack, contextmanager
@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from slurm_plugins.store.staging_reports import StagingReport
-from staging import copier, tiers
+from staging import copier
 from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES
 from staging.plan import Directory, Plan, Role
 from staging.stage import Stage
@@ -18,14 +18,6 @@ FILES = {f"only/{number}": "x" for number in range(40)}
 @pytest.fixture(autouse=True)
 def _no_logind(monkeypatch):
     monkeypatch.setattr("staging.placement.logout_empties_shm", lambda: False)
-
-
-@pytest.fixture
-def disk(tmp_path):
-    (path := tmp_path / "disk").mkdir(0o700)
-    if tiers.Tier(path).speed is tiers.Speed.RAM:
-        pytest.skip("needs temporary files on a disk")
-    return path
 
 
 @contextmanager

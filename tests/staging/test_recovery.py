@@ -121,11 +121,11 @@ def test_a_rewrite_that_stops_halfway_is_no_conflict_with_the_jobs_next_version(
 def rewrite(mover, source, entry, target, whole=Mover.rewrite):
     Mover.rewrite = whole
     whole(mover, source, entry._replace(size=1000), target)
-    while not os.path.exists("is_newer"): pass
+    while not os.path.exists("{site.tier}/is_newer"): pass
     {stop}
 Mover.rewrite = rewrite"""
     put(site.out, {"state": "old\n" * 25_000})
-    script = "cat a 1<>out/state; pause; cat b 1<>out/state; touch is_newer; pause"
+    script = f"cat a 1<>out/state; pause; cat b 1<>out/state; touch {site.tier}/is_newer; pause"
     put(site.shared, {"a": "a" * 100_000, "b": "b" * 100_000})
     job = site.start(script, *EARLY, prefix=patched(stops_once)).until_paused()
     until(lambda: (site.out / "state").stat().st_size == 1000)

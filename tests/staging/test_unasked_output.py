@@ -191,8 +191,8 @@ def test_a_signal_during_a_save_does_not_fail_another_process_s_call(site, call)
     os.mkfifo(site.shared / "saving")
     other = """import os, signal; signal.signal(signal.SIGUSR1, lambda *_: None)
 input(f"{os.getpid()}\\n"); os.mkdir("out/new")"""
-    script = f"{sys.executable} -BS -c '{other}' <&0 & echo 1 >out/f; {call}; wait $!"
-    job = site.start(script)
+    then = f"read pid; echo $pid; echo 1 >out/f; {call}"
+    job = site.start(f"set -o pipefail; {sys.executable} -BS -c '{other}' | ({then})")
     with (site.shared / "saving").open("w"):
         pid = int(job.stdout.readline())
         (site.shared / "received").touch()

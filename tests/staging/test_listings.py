@@ -1,0 +1,103 @@
+"""A staged job gets the names in a folder in the order that the shared directory gives."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from staging.listing_order import MOST_UNSORTED
+from tests.staging.conftest import Site
+from tests.staging.trees import put, texts
+
+pytestmark = pytest.mark.slow
+
+PYTHON = f"{sys.executable} -IS -c"
+LISTS = f"""
+find data; ls -U data/a; tar cf - data | tar tf -
+{PYTHON} 'import glob; print(glob.glob("data/**", recursive=True))'
+"""
+MAKES = """
+mkdir data/a data/b
+for n in $(seq 40); do seq 1000 > data/a/$((n * 7 % 41)); : > data/b/x$((n * 11 % 41)); done
+"""
+FILES = {f"{folder}/{number * 7 % 41}": "x" for folder in "ab" for number in range(40)}
+
+
+@pytest.fixture(params=["a disk", "RAM"])
+def site(request, site, disk):
+    """The tier and the shared directory are on file systems with different orders."""
+    return site if request.param == "RAM" else Site(site.tier, disk)
+
+
+def plainly(site, script):
+    command = ["bash", "-ec", script]
+    return subprocess.run(command, cwd=site.shared, check=True, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("role", ["--in", "--out"])
+def test_files_that_were_there(site, role):
+    put(site.shared / "data", FILES)
+    where, listed = site.run(f"stat -c %d data; {LISTS}", f"{role}=data").stdout.split("\n", 1)
+    assert (int(where), listed) == (site.tier.stat().st_dev, plainly(site, LISTS).stdout)
+
+
+@pytest.mark.xfail(reason="a flush gives names in any order")
+def test_files_that_the_job_makes(site):
+    script = f"{MAKES}\n{LISTS}\nrm data/a/1*; : > data/a/new; {LISTS}"
+    wanted = plainly(site, f"mkdir data; {script}").stdout
+    plainly(site, "rm -r data; mkdir data")
+    done = site.run(script, "--out=data")
+    assert (done.stdout, done.stderr) == (wanted, "")
+
+
+def test_a_program_that_needs_no_order_causes_no_save(site):
+    script = f"mkdir data; {MAKES}\nls -l data/a data/b/* >/dev/null; rm -r data/b; pause"
+    job = site.start(script, "--out=data").until_paused()
+    assert texts(site.shared / "data") == {}
+    job.finish()
+
+
+def test_a_long_listing_survives_removals_a_fork_and_a_rewind(site):
+    put(site.shared / "data", {f"{number:0200}": "" for number in range(700)})
+    wanted = os.listdir(site.shared / "data")
+    program = """
+import os
+folder = os.open("data", os.O_RDONLY)
+assert os.listdir(folder) == os.listdir(folder)
+listing = os.scandir("data")
+print(next(listing).name, flush=True)
+if not os.fork():
+    print(*(one.name for one in listing), flush=True)
+    os._exit(0)
+os.wait()
+for one in os.scandir("data"):
+    os.unlink(one)
+    if one.name.endswith("07"):
+        os.listdir("data")
+    print(one.name)
+"""
+    assert site.run(f"{PYTHON} '{program}'", "--out=data").stdout.split() == wanted * 2
+    assert os.listdir(site.shared / "data") == []
+
+
+def test_a_folder_that_find_sorts_by_inode_on_some_file_systems(site):
+    (site.shared / "data").mkdir()
+    for number in range(MOST_UNSORTED + 1):
+        os.mknod(site.shared / f"data/{number}")
+    script = f"find data; {PYTHON} 'import os; print(os.listdir(\"data\"))'"
+    assert site.run(script, "--in=data").stdout == plainly(site, script).stdout
+
+
+def test_a_container_that_has_the_folder_at_another_path(site):
+    put(site.shared / "data", FILES)
+    (site.shared / "a view").mkdir()
+    script = """unshare -Urm sh -ec 'mount --bind data/a "a view"; find "a view"'"""
+    assert site.run(script, "--out=data").stdout == plainly(site, script).stdout
+
+
+def test_a_job_that_keeps_listing_new_files_goes_back_to_the_shared_directory(site):
+    script = ": > out/a; for n in $(seq 60); do : > out/$n; find out | wc -l; done"
+    done = site.run(script)
+    assert done.stdout.split() == [str(count) for count in range(3, 63)]
+    assert "it often lists new files" in done.stderr
