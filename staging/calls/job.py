@@ -30,7 +30,9 @@ class Job:
         self.queued = 0
         """How many there have been."""
 
-    def receive_until_ready(self, descriptor: int) -> None:
+    def receive_until_ready(
+        self, answer_at_once: Callable[[int, seccomp.Notice], bool], descriptor: int
+    ) -> None:
         """Queues calls meanwhile. A signal would fail a call that we have not received."""
         poll = select.poll()
         for one in (descriptor, *self.filters):
@@ -40,7 +42,7 @@ class Job:
                 self.queued += 1
                 if not events & select.POLLIN:
                     poll.unregister(calls)
-                elif notice := seccomp.receive(calls):
+                elif (notice := seccomp.receive(calls)) and not answer_at_once(calls, notice):
                     self.queue.append((calls, notice))
 
     def while_paused(self, caller: int, work: Callable[[], bool]) -> bool:
@@ -107,10 +109,11 @@ class Job:
             self._check_caller(*self.held)
             yield file
 
-    def write_to_caller(self, address: int, data: bytes) -> None:
-        assert self.held
-        with opened(f"/proc/{self.held[1].thread}/mem", os.O_WRONLY) as memory:
-            self._check_caller(*self.held)
+    def write_to_caller(
+        self, calls: int, notice: seccomp.Notice, address: int, data: bytes
+    ) -> None:
+        with opened(f"/proc/{notice.thread}/mem", os.O_WRONLY) as memory:
+            self._check_caller(calls, notice)
             if os.pwrite(memory, data, address) != len(data):
                 raise StagingError("the caller's buffer is too short")
 

@@ -13,6 +13,7 @@ import struct
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from staging import attributes, linux, processes
 from staging.calls import allocations, seccomp
@@ -21,6 +22,7 @@ from staging.calls.failed_writes import Counting
 from staging.calls.job import Job
 from staging.calls.listings import Listings
 from staging.calls.needs import (
+    NO_REPLACE,
     Action,
     CallPath,
     JobDirectory,
@@ -28,12 +30,13 @@ from staging.calls.needs import (
     needs_of,
     owner_of,
 )
-from staging.calls.numbers import CALLS, Kind, start_of
+from staging.calls.numbers import CALLS, CHANGING, Kind, start_of
 from staging.calls.removals import Removals
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.errors import StagingError
 from staging.linux import path_to
+from staging.ordering import Act
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
 from staging.tiers import could_fill_unseen, is_filling, is_nearly_full
@@ -57,7 +60,8 @@ class Listener:
     def __init__(self, stage: socket.socket, uid: int, besides: list[int]) -> None:
         """`besides` are our own processes in the view."""
         self._job = Job(uid, besides)
-        self._stage = StageLink(stage, self.forget, self._job.receive_until_ready)
+        wait_for = partial(self._job.receive_until_ready, self._answer_at_once)
+        self._stage = StageLink(stage, self.forget, wait_for)
         self._switching = Switching(self._job, self._stage)
         self._removals = Removals(self._job, self._stage)
         self._saves = EarlySaves(self._job, self._stage, self._switching)
@@ -123,16 +127,26 @@ class Listener:
             self.forget(calls)
             self._job.filters.remove(calls)
             os.close(calls)
-        elif notice := seccomp.receive(calls):
+        elif (notice := seccomp.receive(calls)) and not self._answer_at_once(calls, notice):
             self._answer(calls, notice)
+
+    def _answer_at_once(self, calls: int, notice: seccomp.Notice) -> bool:
+        """For a call that needs nothing of the `Stage`, and so need not wait for a save."""
+        if (kind := CALLS[notice.number].kind) not in (Kind.LIST, Kind.SET_HANDLER):
+            return False
+        with suppress(Exception):
+            if kind is Kind.SET_HANDLER:
+                self._have_dash_repeat_calls(calls, notice)
+            elif self._listings.is_of_a_copy(notice):
+                return False
+        seccomp.answer(calls, notice, None)
+        return True
 
     def _answer(self, calls: int, notice: seccomp.Notice) -> None:
         result, self._job.held = None, (calls, notice)
         with suppress(Exception):  # no fault of ours may fail the job's call
-            if (kind := CALLS[notice.number].kind) is Kind.LIST:
-                result = self._listings.result_for(notice)
-            elif kind is Kind.SET_HANDLER:
-                self._have_dash_repeat_calls(notice.thread, notice.arguments[1])
+            if CALLS[notice.number].kind is Kind.LIST:
+                result = self._listings.result_for(calls, notice)
             else:
                 self._leave_copies(calls, notice)
                 places = self._stage.places
@@ -143,11 +157,12 @@ class Listener:
             seccomp.answer(*self._job.held, result)
         self._job.held = None
 
-    def _have_dash_repeat_calls(self, thread: int, action: int) -> None:
+    def _have_dash_repeat_calls(self, calls: int, notice: seccomp.Notice) -> None:
         """Adds SA_RESTART to its handler, or a child's end could fail a held `cd`, or a glob."""
-        if action and processes.program_of(thread) == "dash":
-            (flags,) = _FLAGS.unpack(linux.bytes_in(thread, action + _FLAGS_AT, _FLAGS.size))
-            self._job.write_to_caller(action + _FLAGS_AT, _FLAGS.pack(flags | _SA_RESTART))
+        if notice.arguments[1] and processes.program_of(notice.thread) == "dash":
+            at = notice.arguments[1] + _FLAGS_AT
+            (flags,) = _FLAGS.unpack(linux.bytes_in(notice.thread, at, _FLAGS.size))
+            self._job.write_to_caller(calls, notice, at, _FLAGS.pack(flags | _SA_RESTART))
 
     def _prepare_for(self, notice: seccomp.Notice) -> bool:
         """Returns whether the call has been carried out."""
@@ -165,7 +180,7 @@ class Listener:
             self._removals.tell_removal(notice, [one.path for one in named])
         if not named:
             return False
-        self._report(call.kind, named[-1].path)
+        self._report(call.kind, named, flags)
         self._saves.before_a_change(call.kind, named, thread)
         if not self._job.held:  # it will be made again
             return False
@@ -196,16 +211,21 @@ class Listener:
                 return [_named(thread, "", os.path.realpath(named[-1].path))]
         return named
 
-    def _report(self, kind: Kind, path: str) -> None:
+    def _report(self, kind: Kind, named: list[CallPath], flags: int) -> None:
         """Tells the `Stage` what it could not see in the copy later."""
-        if path == "/dev/full":
+        if named[-1].path == "/dev/full":
             self._stage.ask(Need(Action.OPENS_DEV_FULL, ""))
-        owner = owner_of(path, self._stage.places)
-        if not owner or kind in (Kind.REMOVE, Kind.RMDIR, Kind.CHDIR, Kind.LOCK, Kind.LOOK):
+        if kind not in (*CHANGING, Kind.OPEN, Kind.SET_ATTRIBUTE):
             return
-        self._removals.note_making(path)
-        if owner.role == Role.OUT:
-            self._stage.note_change(path)
+        for one in named[-1:] if kind is Kind.LINK else named:
+            if owner := owner_of(one.path, self._stage.places):
+                is_removed = kind in (Kind.REMOVE, Kind.RMDIR) or one is not named[-1]
+                if not is_removed:
+                    self._removals.note_making(one.path)
+                if owner.role == Role.OUT and (
+                    act := Act.REMOVES if is_removed else _act_of(kind, flags, one.path)
+                ):
+                    self._stage.note_change(act.on(one.path, one.folder))
 
     def _follows_link(self, kind: Kind, flags: int, path: str) -> bool:
         """This costs a stat, so it is checked only if the owner did not ask for some copy."""
@@ -249,9 +269,18 @@ def _named(thread: int, start: str, text: str) -> CallPath:
         return CallPath(os.path.realpath(whole), 0)
     try:
         path = f"{os.readlink(path_to(found)).rstrip('/')}/{name}"
-        return CallPath(os.path.normpath(path), os.fstat(found).st_dev)
+        return CallPath(os.path.normpath(path), (facts := os.fstat(found)).st_dev, facts.st_ino)
     finally:
         os.close(found)
+
+
+def _act_of(kind: Kind, flags: int, path: str) -> Act | None:
+    """What a call does to the last name that it has. None if it will fail."""
+    if kind is Kind.RENAME and flags != NO_REPLACE:
+        return Act.RENAMES_TO
+    if not os.access(path, os.F_OK, follow_symlinks=False):
+        return Act.RENAMES_TO if kind in (Kind.RENAME, Kind.LINK) else Act.CREATES
+    return None if kind in (Kind.RENAME, Kind.LINK, Kind.MKDIR) else Act.CHANGES
 
 
 def _sets_nfs4_acl(thread: int, name: int, value: int, length: int) -> bool:

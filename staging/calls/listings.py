@@ -37,13 +37,17 @@ class Listings:
         self._half_read: dict[tuple[int, int], list[bytes]] = {}
         """The entries of each listing that needs more calls, by process and descriptor."""
 
-    def result_for(self, notice: seccomp.Notice) -> int | None:
+    def is_of_a_copy(self, notice: seccomp.Notice) -> bool:
+        """False if the call can simply continue."""
+        thread, number = notice.thread, notice.arguments[0] & 0xFFFFFFFF
+        if position := processes.position_of(thread, number):
+            return position in _POSITIONS
+        return self._job.staged_path(thread, number, self._stage.places) is not None
+
+    def result_for(self, calls: int, notice: seccomp.Notice) -> int | None:
         """What the call returns, if we have carried it out."""
         thread, number = notice.thread, notice.arguments[0] & 0xFFFFFFFF
-        position = processes.position_of(thread, number)
-        if position and position not in _POSITIONS:
-            return None
-        pid = processes.process_of(thread)
+        pid, position = processes.process_of(thread), processes.position_of(thread, number)
         earlier = self._half_read.pop((pid, number), None)
         if not (entries := earlier if position and earlier else self._in_order(thread, number)):
             return None
@@ -51,7 +55,7 @@ class Listings:
         if not (some := _fitting(entries, first, notice.arguments[2] & 0xFFFFFFFF)):
             return -errno.EINVAL if first < len(entries) else 0
         with self._job.callers_file(number) as folder:
-            self._job.write_to_caller(notice.arguments[1], listed := b"".join(some))
+            self._job.write_to_caller(calls, notice, notice.arguments[1], listed := b"".join(some))
             if (following := first + len(some)) < len(entries):
                 os.lseek(folder, _POSITIONS[following], os.SEEK_SET)
                 self._forget_ended()

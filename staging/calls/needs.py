@@ -99,7 +99,7 @@ class Action(StrEnum):
     ORDER = "order"
     """Sends a shared folder's names, between slashes. It answers whether the job's are saved."""
     CHANGES = "changes"
-    """The job makes or changes these paths, in this order. NULs separate them."""
+    """The job does these `Act`s, in this order. NULs separate them."""
     MADE = "made"
     """The copy has files with these inodes and birth times. Commas separate them."""
     REMOVES = "removes"
@@ -147,6 +147,8 @@ class CallPath(NamedTuple):
     """Absolute, with no symbolic link before its last name."""
     device: int
     """The device of its directory, or 0 if that is missing."""
+    folder: int = 0
+    """The inode of its directory."""
 
 
 def needs_of(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -260,3 +261,20 @@ def test_a_write_to_a_large_old_result_does_not_overtake_the_removal_of_its_mark
 def test_many_files_reach_one_folder(site):
     site.run("for n in {1..100}; do echo $n >out/$n; done")
     assert sorted(os.listdir(site.out), key=int) == [str(n) for n in range(1, 101)]
+
+
+def test_children_that_end_do_not_fail_a_glob_or_a_cd_in_dash(site):
+    if not shutil.which("dash"):
+        pytest.skip("needs dash")
+    checks = "set -- o*; [ $1 = out ]; cd .;" * 6
+    site.run(f"dash -ec 'for n in $(seq 300); do : >out/x & {checks} done; wait'")
+
+
+@pytest.mark.parametrize("role", ["--out", "--scratch"])
+def test_a_fallocate_takes_no_room_from_other_jobs_on_a_small_tier(site, small_tier, role):
+    site.tier = small_tier
+    script = "fallocate -l 100M out/f; echo start 1<>out/f; stat -c %s out/f; pause; rm out/f"
+    job = site.start(script, f"{role}=out")
+    assert job.stdout.readline() == f"{100 << 20}\n"
+    assert shutil.disk_usage(small_tier).used < 1 << 20
+    job.until_paused().finish()

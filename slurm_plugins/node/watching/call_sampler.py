@@ -61,6 +61,8 @@ class Waits:
             if self._last_written:
                 self.seconds[self._last_written] += weight_s
             return True
+        if not call.paths:
+            return False
         arguments = [int(word, 16) for word in words]
         paths = []
         for at, text in call.paths:
@@ -76,7 +78,7 @@ class Waits:
         if call.kind is Kind.LIST:
             folder = path
         is_opened_to_write = call.kind is Kind.OPEN and arguments[call.flags or 0] & WRITING_FLAGS
-        writes = call.kind in {*CHANGING, Kind.WRITE} or bool(is_opened_to_write)
+        writes = call.kind in {*CHANGING, Kind.WRITE, Kind.ALLOCATE} or bool(is_opened_to_write)
         moves_bytes = call.kind in (Kind.READ, Kind.WRITE) and len(self.seconds) < MOST_PATHS / 2
         key = folder, name if moves_bytes else "", writes
         while key not in self.seconds and len(self.seconds) >= MOST_PATHS and key[0] != "/":
