@@ -278,7 +278,7 @@ def _act_of(kind: Kind, flags: int, path: str) -> Act | None:
     """What a call does to the last name that it has. None if it will fail."""
     if kind is Kind.RENAME and flags != NO_REPLACE:
         return Act.RENAMES_TO
-    if not os.access(path, os.F_OK, follow_symlinks=False):
+    if not os.path.lexists(path):
         return Act.RENAMES_TO if kind in (Kind.RENAME, Kind.LINK) else Act.CREATES
     return None if kind in (Kind.RENAME, Kind.LINK, Kind.MKDIR) else Act.CHANGES
 

@@ -1,6 +1,7 @@
 """Staging that finds its own work, and the admin's rules, which pass the same test."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -138,6 +139,16 @@ def test_a_job_that_does_what_its_watched_runs_did_not_still_completes(cluster, 
     job_id = work.run(body, "-Jruled")
     assert (work.output(job_id).split()[0], texts(work.backing / "out")) == ("local", {"f": "2\n"})
     assert "needed the shared directory itself" in verdict(cluster, job_id)["why"]
+
+
+def test_an_output_with_old_files_goes_to_disk_and_lists_as_the_shared_one(cluster, work):
+    put(work.backing / "out", FILES)
+    work.give_to_user()
+    body = f"{WHERE} out; mkdir out/$$; touch out/$$/{{c,a,d,b,e}}; find out; srun find out"
+    job_id = [work.run(body, "-Jruled") for _ in range(3)][-1]
+    listed = subprocess.check_output(["find", "out"], cwd=work.backing, text=True)
+    assert work.output(job_id) == f"local\n{listed}{listed}"
+    assert "ram" not in cluster.explain(job_id)["staged"][0]["tier"]
 
 
 def test_a_job_that_waits_for_someone_to_add_to_its_input_sees_that(cluster, work):
