@@ -95,6 +95,16 @@ def test_a_data_set_is_staged_after_watched_runs_and_gives_way_to_a_job_that_cha
     assert verdict(cluster, job_id)["state"] == "stopped"
 
 
+def test_a_jobs_other_nodes_read_a_data_set_from_the_shared_file_system(cluster, work):
+    """Their copies would not be checked, so each task could list the files in another order."""
+    put(work.backing, {"roots/a": "1"})
+    cluster.configure(data_sets=[f"{work.path}/roots"])
+    body, arguments = f'srun -l {WHERE} "$1" | sort', [f"{work.path}/roots"]
+    for job_id in [work.sbatch(body, "-N2", arguments=arguments) for _ in range(2)]:
+        work.watched(job_id)
+    assert work.output(work.run(body, "-N2", arguments=arguments)) == "0: local\n1: shared\n"
+
+
 HARMS = {
     "it holds a lock": "flock out/lock true",
     "links files across its edge": "touch $$; ln $$ out/$$",

@@ -200,7 +200,8 @@ class Worker:
     def _could_write_unseen(self, directory: Directory) -> bool:
         """Such a write would fail in an input's copy, which is read-only."""
         works_in_it = Path(self._job.workdir).resolve().is_relative_to(directory.path)
-        is_unseen = works_in_it or self._job.nodes > 1 or not self._calls
+        has_other_nodes = self._job.nodes > 1 or "SLURM_HET_SIZE" in self._job.variables
+        is_unseen = works_in_it or has_other_nodes or not self._calls
         return is_unseen and os.access(directory.path, os.W_OK)
 
     def _is_shared_by_tasks(self, directory: Directory) -> bool:
@@ -214,11 +215,13 @@ class Worker:
         """The request that later steps find in their environment.
 
         Tasks on other nodes stage by it. A task on this node stops if it cannot see a written
-        directory.
+        directory. Inputs that the job did not ask for are left out, since on other nodes nothing
+        would check the order of their files, or follow other people's changes.
         """
 
         def paths(role: Role) -> tuple[str, ...]:
             outcomes = [one for one in stage.outcomes if one.role is role]
+            outcomes = [one for one in outcomes if one.is_asked or role is not Role.IN]
             return tuple(one.path for one in outcomes if self._job.nodes > 1 or not one.unstaged)
 
         return replace(
