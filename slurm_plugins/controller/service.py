@@ -14,6 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from predictor import History, Job, Models, Predictor, PredictorError
 from slurm_plugins.api import Message
 from slurm_plugins.chores import Chore, Complaints
@@ -45,6 +47,7 @@ from slurm_plugins.store.decisions import DecisionStore, DecisionWriter
 from slurm_plugins.store.overrides import OverrideStore
 from slurm_plugins.store.peak_reports import GrowthStatus, PeakReports
 from slurm_plugins.store.staging_reports import StagingReports
+from slurm_plugins.store.unsaved_jobs import Awaited
 from slurm_plugins.upkeep import last_run
 
 log = logging.getLogger(__name__)
@@ -198,10 +201,9 @@ class Service:
             case {"unsaved": {"ids": ids, "uid": owner, "job_name": name}}:
                 unsaved = self._learner.staged.unsaved
                 return {"runs": unsaved.among(ids, owner, name, self._live_nodes())}
-            case {"saving": {"job_name": str(name)}}:
-                return self._being_saved(uid, name, None)
-            case {"saving": {"ticket": str(ticket)}}:
-                return self._being_saved(uid, None, ticket)
+            case {"saving": fields}:
+                with suppress(ValidationError):
+                    return self._being_saved(uid, Awaited.model_validate(fields))
             case {"unknown": dict(names)} if is_admin:
                 return {"unknown": unknown_names(self._handler.context.site, names)}
             case {"order": order}:
@@ -223,9 +225,9 @@ class Service:
         heard, since = self._learner.measured.nodes, time.time() - SILENT_AFTER_S
         return {node for node, status in heard.items() if status.time > since}
 
-    def _being_saved(self, uid: int, job_name: str | None, ticket: str | None) -> Message:
+    def _being_saved(self, uid: int, which: Awaited) -> Message:
         """For `sfit-node wait`. Users learn only of their own jobs."""
-        runs = self._learner.staged.unsaved.of_user(uid, job_name, ticket, self._live_nodes())
+        runs = self._learner.staged.unsaved.of_user(uid, which, self._live_nodes())
         return {
             "runs": [run for run, is_given_up in runs.items() if not is_given_up],
             "given_up": [run for run, is_given_up in runs.items() if is_given_up],

@@ -32,6 +32,14 @@ class Unsaved(BaseModel):
     """Saving has failed for so long that the job is no longer kept COMPLETING."""
 
 
+class Awaited(BaseModel):
+    """The jobs that `sfit-node wait` asks about: those that match any of these."""
+
+    ids: frozenset[str]
+    job_name: str | None
+    ticket: str | None
+
+
 class UnsavedJobs:
     """Each node's list of them."""
 
@@ -50,14 +58,14 @@ class UnsavedJobs:
         with self._database.writing() as database:
             database.execute("DELETE FROM unsaved WHERE run = ?", (run,))
 
-    def of_user(
-        self, uid: int, job_name: str | None, ticket: str | None, live_nodes: Collection[str]
-    ) -> dict[str, bool]:
-        """That user's runs with that name or ticket, and whether it is no use to wait for each."""
-        query = """SELECT node, run, is_given_up FROM unsaved
-            WHERE uid = ? AND (job_name = ? OR ticket = ?)"""
-        rows = self._database.query(query, uid, job_name, ticket)
-        return {run: bool(is_given_up) or node not in live_nodes for node, run, is_given_up in rows}
+    def of_user(self, uid: int, which: Awaited, live_nodes: Collection[str]) -> dict[str, bool]:
+        """That user's runs that are awaited, and whether it is no use to wait for each."""
+        rows = self._database.query("SELECT * FROM unsaved WHERE uid = ?", uid)
+        return {
+            run: bool(is_given_up) or node not in live_nodes
+            for node, run, _, job_id, name, ticket, is_given_up in rows
+            if name == which.job_name or ticket == which.ticket or which.ids & {*_ids(run, job_id)}
+        }
 
     def among(
         self, ids: Collection[str], uid: int, job_name: str | None, live_nodes: Collection[str]

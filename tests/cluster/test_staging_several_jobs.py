@@ -77,8 +77,8 @@ def test_a_job_that_stages_a_stopped_ones_output_resumes_from_its_last_checkpoin
     assert found["result"] == "2\n"
 
 
-def waits(cluster, kind):
-    return cluster.call("pgrep", "-cf", f"sfit-node wait {kind}=").stdout.strip()
+def waits(cluster):
+    return int(cluster.call("pgrep", "-cf", "sfit-node wait").stdout)
 
 
 def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopped(cluster, work):
@@ -115,8 +115,11 @@ def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopp
         rename()
         batch = work.sbatch("head -1 out/checkpoint >out/result", "-Jchain", "-wn2", "-dsingleton")
         until(lambda: "waiting for" in texts(work.backing).get(f"slurm-{batch}.out", ""))
-        until(lambda: waits(cluster, "ticket") == "1")
-        assert (waiting.poll(), waits(cluster, "name")) == (None, "3")
+        early = spawn("srun", "-Q", f"-dafterany:{first}", "-Jearly", f"-D{work.path}", *read)
+        pending = until(lambda: cluster.run("squeue", "-ho%i", "-nearly"))
+        cluster.run("scontrol", "update", f"JobId={pending}", "Dependency=")  # as a restart may
+        assert "waiting for" in early.stderr.readline()
+        until(lambda: waits(cluster) == 5)  # sbatch, both sallocs, and the two sruns that are left
         work.control(bw_mb=0)
         assert waiting.communicate(timeout=60) == (f"Submitted batch job {first}\n", "")
         assert (work.backing / "out/checkpoint").stat().st_size == 50 << 20
@@ -124,7 +127,7 @@ def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopp
             ("2\n2\n", 3),
             ("2\n", 3),
         ]
-        assert [one.stdout.read() for one in cancelled] == ["", ""]
+        assert [one.stdout.read() for one in (early, *cancelled)] == ["2\n", "", ""]
     assert cluster.finish(batch) == "COMPLETED"
     assert texts(work.backing / "out")["result"] == "2\n"
 

@@ -13,6 +13,7 @@ from slurm_plugins.exits import say
 from slurm_plugins.node.spool import StagedAttempt
 from slurm_plugins.node.staged.job_start import shortened
 from slurm_plugins.slurm import job_state
+from slurm_plugins.slurm.dependency import jobs_that_may_fail
 
 ASK_TIMEOUT_S = 2
 OWN_JOB_ENDED = 3
@@ -22,17 +23,19 @@ LONGEST_SILENCE_S = 30
 PAUSE_SHARE, SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 0.5, 20
 
 
-def run(which: str, own_job: str) -> int:
-    """`which` is `ticket=...` for the job of one sbatch, or `name=...` for a singleton.
+def run(ticket: str, dependency: str, name: str, own_job: str) -> int:
+    """sbatch gives a `ticket`. srun and salloc give their `dependency`, and `name=NAME`.
 
     `own_job` is given by salloc, whose command Slurm does not stop when its job is cancelled.
     """
-    kind, _, value = which.partition("=")
-    question = {"saving": {"job_name": shortened(value)} if kind == "name" else {"ticket": value}}
+    job_name = shortened(name.removeprefix("name=")) if "singleton" in dependency.lower() else None
+    if not (ids := jobs_that_may_fail(dependency)) and not ticket and not job_name:
+        return 0
+    question = {"saving": {"ids": ids, "job_name": job_name, "ticket": ticket or None}}
     with suppress(SfitError):
         service = api.Endpoint(**node_config.load(None).api)
         answer = api.ask(service, question, ASK_TIMEOUT_S)
-        running = job_state.running_of(os.getuid()) if answer["runs"] and kind == "name" else ()
+        running = job_state.running_of(os.getuid()) if answer["runs"] and not ticket else ()
         if runs := {one for one in answer["runs"] if StagedAttempt.of(one).job_id not in running}:
             say("waiting for the files of a stopped job, which its node is still saving")
             if not _are_saved_within(answer["limit_s"], runs, service, question):
