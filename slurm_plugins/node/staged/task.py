@@ -7,7 +7,7 @@ import re
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class Task:
     def stage(self, directories: list[Directory], request: StagingRequest, **more: Any) -> Stage:
         """`more` holds further fields of `Plan`."""
         plan = Plan(
-            tuple(replace(d, is_sealed=self.config.staging.is_sealed(d.path)) for d in directories),
+            tuple(directories),
             self.tiers,
             room_mb=request.room,
             ram_mb=request.ram,

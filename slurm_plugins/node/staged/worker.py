@@ -146,8 +146,10 @@ class Worker:
         self._reporter = StagingReporter(
             task.config, self._job_state.name, task.attempt, key=job.added.key
         )
+        allowed = filter(self._may_stage, self._directories)
         stage = self._stage = task.stage(
-            list(filter(self._may_stage, self._directories)),
+            # Only here: on other nodes nothing runs beside the job to check a sealed input in full.
+            [replace(one, is_sealed=staging.is_sealed(one.path)) for one in allowed],
             self._request,
             node_ram_share=staging.ram_percent / 100,
             makes_outputs=job.nodes > 1,
