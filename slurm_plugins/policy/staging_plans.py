@@ -43,7 +43,8 @@ class StagingPlanner:
         inputs, outputs, scratch = proposals = self._proposals(job, override)
         if not (self.settings.auto or any(proposals)):
             return NOTHING
-        identity = ascii((job.uid, job.script, proposals)).encode()
+        # A run with --stage options of its own does not show how the script runs without them.
+        identity = (ascii((job.uid, job.script, proposals)) + job.staging).encode(errors="replace")
         key = hashlib.blake2b(identity, digest_size=8).hexdigest()
         state = self.states.get((job.user, key))
         if state in (AutoStagingState.NO_GAIN, AutoStagingState.STOPPED):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from slurm_plugins.config import Mode
@@ -26,3 +28,9 @@ def test_a_rule_needs_all_of_its_patterns(patterns, matches):
         )
     )
     assert planner.added_to(JOB, Terms(mode=Mode.ENFORCE)).outputs == ("out",) * matches
+
+
+def test_runs_with_their_own_stage_options_are_watched_apart():
+    planner = StagingPlanner(Staging(roots=("/scratch",), tiers=("/local",)))
+    jobs = [replace(JOB, staging=options) for options in ("", "&in=data", "&out=results")]
+    assert len({planner.added_to(job, Terms(mode=Mode.ENFORCE)).key for job in jobs}) == 3
