@@ -4,8 +4,10 @@ It is stored as JSON Lines, and a later line replaces an earlier one. If a line 
 compared again or kept in two versions. No data is lost.
 """
 
+import ctypes
 import json
 import os
+import struct
 import threading
 from collections import deque
 from collections.abc import Mapping
@@ -13,9 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from staging.linux import AT_EMPTY_PATH
 from staging.listing import Entry
 
 Stamp = tuple[int, int, int]
+MOST_HANDLE_BYTES = 128
 
 
 class Record(NamedTuple):
@@ -33,6 +37,19 @@ class Record(NamedTuple):
     """We have begun to write to the shared file in place."""
     snapshot: str = ""
     """The temporary file that we are writing it from, if any."""
+    handle: str = ""
+    """On a tier without birth times, this tells it from a later file with its inode number."""
+
+
+def handle_of(file: int, entry: Entry) -> str:
+    """For `Record.handle`. A file handle holds the inode's generation, which changes at reuse."""
+    if entry.birth_ns or not entry.is_file:
+        return ""
+    answer = ctypes.create_string_buffer(struct.pack("I", MOST_HANDLE_BYTES), 8 + MOST_HANDLE_BYTES)
+    mount_id = ctypes.byref(ctypes.c_int())
+    if ctypes.CDLL(None).name_to_handle_at(file, b"", answer, mount_id, AT_EMPTY_PATH):
+        return ""
+    return answer.raw[4 : 8 + struct.unpack_from("I", answer)[0]].hex()
 
 
 class Baseline:

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from staging.baseline import Record
+from staging.baseline import Record, handle_of
 from staging.contents import Mover
 from staging.journal import Header
-from staging.linux import reach
+from staging.linux import opened, reach
 from staging.listing import (
     TOP,
     Entry,
@@ -41,6 +41,7 @@ class ChangedFile(NamedTuple):
     old_names: list[str]
     """The names that this same file has in the shared directory. A new file has none."""
     is_written: bool
+    handle: str = ""
 
 
 @dataclass
@@ -138,20 +139,29 @@ def find_changes(
     for path, known in records.items():
         by_inode[known.local.inode].append(path)
 
-    def old_names(path: str, entry: Entry) -> list[str]:
+    def old_names(path: str, entry: Entry, handle: str = "") -> list[str]:
         numbered = by_inode.get(entry.inode, ())
-        return [p for p in numbered if _is_same(records[p].local, entry, p == path)]
+        return [p for p in numbered if _is_same(records[p], entry, handle, p == path)]
 
     def if_changed(path: str) -> ChangedFile | None:
-        entry, names = files[path], groups.get(path, [path])
-        if not (old := old_names(path, entry)):
-            return ChangedFile(entry, names, [], True)
+        entry, names, handle = files[path], groups.get(path, [path]), ""
+        if entry.is_file and not entry.birth_ns:
+            with opened(path, os.O_PATH | os.O_NOFOLLOW, local) as file:
+                handle = handle_of(file, entry)
+        if not (old := old_names(path, entry, handle)):
+            return ChangedFile(entry, names, [], True, handle)
         known = records[old[0]]
         is_touched = _facts(known.local) != _facts(entry) or not set(names) <= set(old)
-        is_written = known.local.size != entry.size or (
-            (is_touched or must_hash(entry)) and mover.digest(local, path, entry) != known.digest
+        is_written = (
+            known.is_being_written
+            or known.local.size != entry.size
+            or (
+                (is_touched or must_hash(entry))
+                and mover.digest(local, path, entry) != known.digest
+            )
         )
-        return ChangedFile(entry, names, old, is_written) if is_written or is_touched else None
+        is_changed = is_written or is_touched
+        return ChangedFile(entry, names, old, is_written, handle) if is_changed else None
 
     firsts = interleaved(path for path in files if groups.get(path, [path])[0] == path)
     changes.files = list(filter(None, in_parallel(if_changed, firsts, HASHING_THREADS)))
@@ -178,12 +188,14 @@ def _find_deleted(
         (changes.replaced if is_replaced else changes.deleted).append(path)
 
 
-def _is_same(was: Entry, now: Entry, has_same_name: bool) -> bool:
+def _is_same(known: Record, now: Entry, handle: str, has_same_name: bool) -> bool:
     """Whether two entries with one inode number are one file. Disks reuse free numbers at once."""
-    if stat.S_IFMT(was.mode) != stat.S_IFMT(now.mode):
+    if stat.S_IFMT((was := known.local).mode) != stat.S_IFMT(now.mode):
         return False
     if was.birth_ns:
         return was.birth_ns == now.birth_ns
+    if known.handle:
+        return known.handle == handle
     return has_same_name or (was.size, was.mtime_ns) == (now.size, now.mtime_ns)
 
 

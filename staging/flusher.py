@@ -5,15 +5,16 @@ import os
 import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import TypeVar
 
-from staging import attributes
+from staging import attributes, in_place
+from staging.calls.needs import LOCK_NAME
 from staging.changes import ChangedFile, Changes
+from staging.clean_ups import identity
 from staging.contents import set_attributes
-from staging.file_saver import FileSaver, Trust
+from staging.file_saver import Given, Trust
+from staging.file_updater import FileUpdater
 from staging.linux import DIRECTORY, opened, reach
 from staging.listing import (
     TOP,
@@ -22,15 +23,17 @@ from staging.listing import (
     interleaved,
     look,
     look_at,
+    name_of,
     parent_of,
     with_ancestors,
 )
-from staging.ordering import in_groups, is_marker, moment_of
+from staging.ordering import CallOrder, is_marker
 from staging.parallel import in_parallel
 from staging.plan import MIB
+from staging.steps import Rewrite, in_groups, run_group
 from staging.temp_files import unfinished
-
-Item = TypeVar("Item", str, ChangedFile)
+from staging.timeline import Change, Timeline, plan_new_folders
+from staging.turns import Turn, in_turns
 
 
 def flush(flushers: Sequence["Flusher"]) -> None:
@@ -43,19 +46,23 @@ def flush(flushers: Sequence["Flusher"]) -> None:
     def has_failed() -> bool:
         return any(flusher.saved.failures for flusher in flushers)
 
-    removes_markers = any(flusher.has_old_markers() for flusher in flushers)
     try:
         for flusher in flushers:
-            flusher.removes_markers = removes_markers
+            flusher.order_renamed_folders()
+        plan_new_folders([flusher.timeline for flusher in flushers])
+        may_rewrite = any(_may_be_rewritten(f) for one in flushers for f in one.changes.files)
+        for flusher in flushers:
+            flusher.may_rewrite = may_rewrite
             flusher.write_temp_files()
         if has_failed() and any(flusher.is_early for flusher in flushers):
             return
         for flusher in flushers if not has_failed() else ():
             flusher.remove_replaced()
         for group in in_groups([step for flusher in flushers for step in flusher.steps]):
-            withheld = has_failed()
-            due = [step for step in group if not (withheld and step.may_be_a_signal)]
-            in_parallel(lambda step: step.run(), due)
+            if not has_failed() and (rewrites := [one.rewrites for one in group if one.rewrites]):
+                for flusher in flushers:
+                    flusher.withdraw_markers(rewrites)
+            run_group([one for one in group if one.is_plain_data] if has_failed() else group)
         for flusher in flushers:
             flusher.finish(deletes=not has_failed())
     finally:
@@ -64,65 +71,166 @@ def flush(flushers: Sequence["Flusher"]) -> None:
 
 
 @dataclass(kw_only=True)
-class Flusher(FileSaver):
+class Flusher(FileUpdater):
     """One flush of one directory: its folders, its files in parallel, and its deletions."""
 
     changes: Changes
+    path: str
+    order: CallOrder
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.trust is not Trust.DELETE:
-            self.changes = Changes(
-                self.changes.listing, self.changes.files, self.changes.directories
-            )
+            self.changes = replace(self.changes, replaced=[], deleted=[])
+        changes, listing = self.changes, self.changes.listing
+        self._files = {name: file for file in changes.files for name in file.names}
+        altered = [*self._files, *changes.replaced, *changes.deleted, *changes.directories]
+        self._altered_folders = {*map(parent_of, altered), *changes.directories}
+        self._going_first = set(changes.replaced)
+        needed = with_ancestors(self._altered_folders) - {TOP}
+        self._old_folders, new_folders = list[str](), dict[str, None]()
+        for path in (p for p, entry in listing.items() if entry.is_directory and p in needed):
+            known = self._records.get(path)
+            if known and known.local.is_directory and parent_of(path) not in new_folders:
+                self._old_folders.append(path)
+            else:
+                new_folders[path] = None
+        self.timeline = Timeline(self.path, changes, self._records, [*new_folders], self.order)
+        self._old_markers: dict[str, Entry] | None = None
 
     def set_aside(self, name: str) -> None:
         """Sends this flush to a new folder of that name."""
         self._temp_files.places[TOP] = self.shared_dir.make_directory(name, 0o700)[0]
 
-    def has_old_markers(self) -> bool:
-        """Whether the shared directory still has a marker that the job has removed or changed."""
-        files = (one for one in self.changes.files if not one.old_names or is_marker(one.entry))
-        renewed = (name for file in files for name in file.names)
-        gone = map(self._records.get, (*self.changes.deleted, *self.changes.replaced, *renewed))
-        return any(known and is_marker(known.local) for known in gone)
+    def order_renamed_folders(self) -> None:
+        """Each is made anew, so its old names have to be given in their old order."""
+
+        def old_names(path: str) -> list[str]:
+            with opened(renamed[path], DIRECTORY, self._shared) as folder:
+                return os.listdir(folder)
+
+        olds = {path: self.changes.directories.get(path) for path in self.timeline.new_folders}
+        renamed = {path: old for path, old in olds.items() if old}
+        with suppress(OSError):
+            step = -1 if renamed and self.shared_dir.lists_newest_first() else 1
+            for path, names in zip(renamed, in_parallel(old_names, [*renamed]), strict=True):
+                self.timeline.put_in_order(path, names[::step])
 
     def write_temp_files(self) -> None:
-        changes, listing = self.changes, self.changes.listing
-        names = [name for file in changes.files for name in file.names]
-        self.head_starts.drop(self.shared_dir, but=names)
-        altered = [*names, *changes.replaced, *changes.deleted, *changes.directories]
-        self._make_writable({*map(parent_of, altered), *changes.directories})
-        needed = with_ancestors([*map(parent_of, altered), *changes.directories]) - {TOP}
-        for level in by_depth(p for p in needed if p in listing and listing[p].is_directory):
-            self._each(self._prepare_directory, interleaved(level))
-        self._temp_files.prepare_for(
-            name for file in changes.files if not file.old_names for name in file.names
-        )
-        self._each(self._prepare_file, _with_large_ones_spread(changes.files))
+        self.head_starts.drop(self.shared_dir, but=self._files)
+        self._make_writable(self._altered_folders)
+        for level in by_depth(self._old_folders):
+            self._each(self._keep_directory, interleaved(level))
+        self._temp_files.prepare_for(name for name, f in self._files.items() if not f.old_names)
+        self._prepare_all()
         if not (self.is_early and self.saved.failures):
             self.head_starts.drop(self.shared_dir)
 
     def remove_replaced(self) -> None:
         self._remove(self.changes.replaced)
 
+    def withdraw_markers(self, rewrites: list[Rewrite]) -> None:
+        """Removes or empties the old markers that did not stand while the job wrote these files."""
+        if self._old_markers is None:
+            self._old_markers = self._find_old_markers()
+
+        def is_due(path: str) -> bool:
+            calls = self.timeline.calls_on(path)
+            is_lock = LOCK_NAME.search(name_of(path))
+            return not is_lock and not all(one.began_before(calls) for one in rewrites)
+
+        now = ((self._records.get(path), path, was) for path, was in self._old_markers.items())
+        self._old_markers = {path: was for known, path, was in now if known and known.local is was}
+        self._remove(list(filter(is_due, self._old_markers)))
+        self._each(lambda path: self._emptiers.pop(path)(), list(filter(is_due, self._emptiers)))
+
     def finish(self, *, deletes: bool) -> None:
         if deletes:
-            self._remove(self.changes.deleted)
+            self._remove([path for path in self.changes.deleted if path in self._records])
         self._temp_files.drop_unpublished()
+        self.snapshots.drop()
         for level in reversed(by_depth(self._temp_files.places)):
             self._each(self._finish_directory, level)
+        if deletes:
+            self.timeline.note_saved([*self.changes.deleted, *self.changes.replaced])
 
     def close(self) -> None:
         self._temp_files.drop_unpublished()
+        self.snapshots.drop()
         self.baseline.write()
 
-    def _each(self, work: Callable[[Item], None], items: Sequence[Item]) -> None:
-        def attempt(item: Item) -> None:
-            if not (self.is_early and self.saved.failures):
-                self._attempt(item if isinstance(item, str) else item.names[0], partial(work, item))
+    def _find_old_markers(self) -> dict[str, Entry]:
+        """Those that the job has removed or replaced, unless this flush has done so already."""
+        written = {name for f in self.changes.files if f.is_written for name in f.old_names}
+        renewed = (name for name, file in self._files.items() if name not in file.old_names)
+        gone = {*self.changes.deleted, *renewed} - written
+        olds = {path: self._records[path].local for path in gone & self._records.keys()}
+        listing = self.changes.listing
+        return {
+            path: was
+            for path, was in olds.items()
+            if is_marker(was) and (path not in listing or identity(listing[path]) != identity(was))
+        }
 
-        in_parallel(attempt, items)
+    def _each(self, work: Callable[[str], None], paths: Sequence[str]) -> None:
+        in_parallel(lambda path: self._try(path, work, path), paths)
+
+    def _try(self, path: str, work: Callable[[*Given], None], *given: *Given) -> None:
+        if not (self.is_early and self.saved.failures):
+            self._attempt(path, work, *given)
+
+    def _prepare_all(self) -> None:
+        """Only the names that appear with a new folder take turns. The others are temporary."""
+        turns, latest, firsts = dict[str, Turn](), dict[str, Turn](), dict[int, str]()
+        befores, changes = dict[str, Turn | None](), list[Change]()
+        for change in self._with_large_ones_spread(self.timeline.in_waves()):
+            path, file = change.path, self._files.get(change.path)
+            before = latest.get(change.folder) if change.goes_with_folder else None
+            if file and len(file.names) == 1:
+                turns[path] = Turn(before)
+            elif not file or firsts.setdefault(file.entry.inode, path) == path or change.rank >= 0:
+                # Its contents or its links need more than its name, so its turn lasts to the end.
+                turns[path], befores[path] = Turn(), before
+            else:
+                continue
+            changes.append(change)
+            if change.goes_with_folder:
+                latest[change.folder] = turns[path]
+
+        def prepare(change: Change) -> None:
+            path, file = change.path, self._files.get(change.path)
+            if change.folder in turns:
+                turns[change.folder].wait()
+            turn = Turn(befores[path]) if path in befores else turns[path]
+            if not file:
+                self._try(path, self._prepare_directory, change, turn)
+            elif (first := firsts.get(file.entry.inode, path)) == path:
+                self._try(path, self._prepare_file, file, path, turn)
+            else:
+                turns[first].wait()
+                self._try(path, lambda: self._add(self._link(file, path, turn)))
+
+        in_turns(prepare, changes, [*turns.values()])
+
+    def _with_large_ones_spread(self, changes: list[Change]) -> list[Change]:
+        """Large files then use the network while small ones wait for their round trips."""
+        large, rest = list[Change](), list[Change]()
+        for change in changes:
+            file = self._files.get(change.path)
+            is_large = file and file.entry.size >= MIB and len(file.names) == 1
+            is_free = is_large and change.folder in self._temp_files.places
+            (large if is_free else rest).append(change)
+        if not large:
+            return rest
+        places = [(at / len(kind), one) for kind in (large, rest) for at, one in enumerate(kind)]
+        return [change for _, change in sorted(places, key=itemgetter(0))]
+
+    def _prepare_file(self, file: ChangedFile, first: str, turn: Turn) -> None:
+        may_reuse = file.old_names and self.trust is not Trust.SET_ASIDE
+        if not (may_reuse and self._reuse(file, first, turn)):
+            if self.is_early:
+                self._check_that_names_are_ours(file)
+            self._add(self._copy(file, first, turn))
 
     def _make_writable(self, directories: set[str]) -> None:
         """Makes shared directories writable: a job may write in a read-only one between chmods."""
@@ -138,17 +246,17 @@ class Flusher(FileSaver):
                     mode = stat.S_IMODE(found.mode) | 0o700
                     os.chmod(reach(self._shared, path), mode, dir_fd=self._shared)
 
-    def _prepare_directory(self, path: str) -> None:
-        entry, known = self.changes.listing[path], self._records.get(path)
-        if known and known.local.is_directory and not self._temp_files.is_in_temp_directory(path):
-            self._temp_files.make_directory(path, entry)
-            return
-        moment = moment_of(entry, self.turn_of(path), is_new=True)
+    def _keep_directory(self, path: str) -> None:
+        self._temp_files.make_directory(path, self.changes.listing[path])
+
+    def _prepare_directory(self, change: Change, turn: Turn) -> None:
+        path, entry = change.path, self.changes.listing[change.path]
         with opened(path, DIRECTORY, self.local) as source:
-            is_empty, has_acl = not os.listdir(source), attributes.ACL in attributes.read(source)
-        temp = self._temp_files.begin(path, moment, is_empty)
+            has_acl = attributes.ACL in attributes.read(source)
+        temp = self._temp_files.begin(change)
         mode = 0o700 if has_acl else stat.S_IMODE(entry.mode) | 0o700
-        os.mkdir(reach(self._shared, temp), mode, dir_fd=self._shared)
+        with turn:
+            os.mkdir(reach(self._shared, temp), mode, dir_fd=self._shared)
         record = unfinished(entry)._replace(attributes=self._inherited)
         if old := self.changes.directories.get(path):
             with opened(temp, DIRECTORY, self._shared) as target:
@@ -156,7 +264,7 @@ class Flusher(FileSaver):
                 os.fchmod(target, look_at(target).mode | 0o700)
             before = {**self._records[old].attributes, attributes.DEFAULT_ACL: ""}
             record = record._replace(attributes=self._inherited | before)
-        self._add(path, self._temp_files.end(path, moment, is_empty, record))
+        self._add(self._temp_files.end(change, record))
 
     def _finish_directory(self, path: str) -> None:
         entry, known = self.changes.listing[path], self._records.get(path)
@@ -190,12 +298,8 @@ class Flusher(FileSaver):
             self._each(remove, interleaved(level))
 
 
-def _with_large_ones_spread(files: list[ChangedFile]) -> list[ChangedFile]:
-    """Large files then use the network while small ones wait for their round trips."""
-    large = [file for file in files if file.entry.size >= MIB]
-    small = [file for file in files if file.entry.size < MIB]
-    turns = [(at / len(kind), file) for kind in (large, small) for at, file in enumerate(kind)]
-    return [file for _, file in sorted(turns, key=itemgetter(0))]
+def _may_be_rewritten(file: ChangedFile) -> bool:
+    return bool(file.old_names) and file.is_written and file.entry.size > in_place.SMALL_BYTES
 
 
 def _dated(has: Entry, entry: Entry) -> Entry:

@@ -5,6 +5,7 @@
     decoy         as old as the oldest file, so a clean-up by age deletes it too and is noticed
     baseline      see baseline.py
     data          the copy; for an input, a link to the cache's
+    .sfit-tmp-*   see snapshots.py
     ended, ...    marks. They are empty files, so a full tier can still take them.
 
 Whoever works on the folder holds a lock on it, which also keeps systemd-tmpfiles out.
@@ -27,7 +28,7 @@ from staging.listing import remove_tree
 from staging.plan import Role, Rules
 from staging.tiers import Tier
 
-FORMAT = 2
+FORMAT = 3
 RUN_VARIABLE = "SFIT_STAGE_RUN"
 TRASH = "trash"
 

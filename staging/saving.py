@@ -26,6 +26,7 @@ from staging.ordering import CallOrder
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
 from staging.shared_dir import ASIDE, SharedDir
+from staging.snapshots import Snapshots
 
 # If a flush takes this long, the copy is synced to disk in case of a power cut.
 DURABLE_AFTER_S = 5
@@ -130,7 +131,9 @@ class Saving:
                 head_starts=self.head_starts,
                 trust=trust,
                 listed_ns=listed_ns,
-                turn_of=lambda name: self._order.turn_of(f"{path}/{name}"),
+                snapshots=Snapshots(self.journal, shared_dir),
+                path=path,
+                order=self._order,
             )
             try:
                 yield flusher

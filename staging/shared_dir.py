@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 
 from staging import lease, linux
@@ -14,9 +14,11 @@ from staging.baseline import Record
 from staging.contents import Mover
 from staging.linux import reach
 from staging.listing import Entry, below, children, look, name_of, parent_of, remove_tree
+from staging.turns import Turn
 
 TEMPORARY, ASIDE = ".sfit-tmp-", ".sfit-aside-"
-# The lock file of `_replace` exists for a few round trips. One this old was left by a dead node.
+LOCK = f"{TEMPORARY}turn-"
+# A lock is needed only until its file begins to change. One this old was left by a dead node.
 STALE_LOCK_S = 3600
 NAME_BYTES = 255
 
@@ -50,7 +52,8 @@ class SharedDir:
     def sweep(self, directory: str) -> None:
         """Removes the temporary files that a killed flush of this same journal left."""
         for path in children(self.top, directory):
-            if name_of(path).startswith(self._prefix):
+            is_lock = name_of(path).startswith(LOCK) and self.holds(path, f"link:{self._prefix}")
+            if is_lock or name_of(path).startswith(self._prefix):
                 self.drop(path)
 
     def drop(self, temporary: str) -> None:
@@ -70,11 +73,13 @@ class SharedDir:
                 return name, False
         raise AssertionError
 
-    def put_directory(self, temporary: str, path: str) -> bool:
+    def put_directory(self, temporary: str, path: str, turn: Turn) -> bool:
         """False if something has that name."""
         try:
-            if is_free := not look(self.top, path):
-                self.rename(temporary, path)
+            is_free = not look(self.top, path)
+            with turn:
+                if is_free:
+                    self.rename(temporary, path)
         except OSError as error:
             if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
                 raise
@@ -86,16 +91,27 @@ class SharedDir:
         is_same = found and (found.stamp == known.shared or self.holds(path, known.digest))
         return found if is_same else None
 
-    def put(self, temporary: str, path: str, digest: str, known: Record | None) -> str:
+    def put(
+        self,
+        temporary: str,
+        path: str,
+        digest: str,
+        known: Record | None,
+        turn: Turn,
+        *,
+        removes_first: bool = False,
+    ) -> str:
         """Renames a complete file to `path`, or to a conflict name if someone else changed `path`.
 
         If two jobs both change a 0 to a 1, that is a conflict, although their results are equal.
+        A name that is removed first gets a new place in its folder's listing.
         """
-        if known and self._replace(temporary, path, digest, known):
+        if known and self._replace(temporary, path, digest, known, turn, removes_first):
             return path
         for name in self._names(path):
-            if self._rename_if_free(temporary, name):
-                return name
+            with turn:
+                if self._rename_if_free(temporary, name):
+                    return name
             may_agree = name != path or self._after_crash or not (known or self.is_alone)
             if may_agree and self.holds(name, digest):
                 self._unlink(temporary)
@@ -118,7 +134,7 @@ class SharedDir:
                 return False
             taken = look(self.top, temporary)
             if taken and taken.stamp[:2] != found.stamp[:2]:  # it was replaced just then
-                self.put(temporary, path, "", None)
+                self.put(temporary, path, "", None, Turn())
                 return False
             self._unlink(temporary)
         return True
@@ -145,23 +161,56 @@ class SharedDir:
         top = self.top
         os.rename(reach(top, old), reach(top, new), src_dir_fd=top, dst_dir_fd=top)
 
-    def _replace(self, temporary: str, path: str, digest: str, known: Record) -> bool:
+    @contextmanager
+    def locked(self, path: str, known: Record) -> Iterator[bool]:
+        """Keeps other staged jobs from that version of a file. False if one of them came first."""
+        lock_name, is_held, is_ours = _lock_name(path, known), False, True
+        try:
+            if not self.is_alone:
+                os.symlink(self._prefix, reach(self.top, lock_name), dir_fd=self.top)
+                is_held = True
+        except FileExistsError:
+            is_held = is_ours = self._is_abandoned(lock_name, "")
+        except OSError:  # the folder takes no new name, but the file may still be written
+            pass
+        try:
+            yield is_ours
+        finally:
+            if is_held:
+                self.drop(lock_name)
+
+    def lists_newest_first(self) -> bool:
+        """It differs between file systems, and between releases of tmpfs."""
+        folder = self.temporary_name()
+        try:
+            for path in (folder, f"{folder}/old", f"{folder}/new"):
+                os.mkdir(path, 0o700, dir_fd=self.top)
+            with linux.opened(folder, linux.DIRECTORY, self.top) as descriptor:
+                return os.listdir(descriptor)[0] == "new"
+        finally:
+            self.drop(folder)
+
+    def _replace(
+        self, temporary: str, path: str, digest: str, known: Record, turn: Turn, removes_first: bool
+    ) -> bool:
         """Replaces a file, unless another job that started from the same version does so first.
 
         The new file is first renamed to a lock name made from that version. Only one job can do
         that.
         """
-        lock_name = below(
-            parent_of(path), f"{TEMPORARY}turn-{_short(name_of(path) + known.digest)}"
-        )
+        lock_name = _lock_name(path, known)
         if not self._rename_if_free(temporary, lock_name):
             if not self._is_abandoned(lock_name, digest):
                 return False
             self.drop(lock_name)
             self.rename(temporary, lock_name)
         try:
-            if self.if_unchanged(path, known):
-                self.rename(lock_name, path)
+            with turn:
+                if is_unchanged := bool(self.if_unchanged(path, known)):
+                    if removes_first:
+                        self._unlink(path)
+                    self.rename(lock_name, path)
+            if is_unchanged:
                 if self._after_crash or known.digest == digest:
                     self.drop(lock_name)  # a rename does nothing if both are names of one file
                 return True
@@ -190,6 +239,10 @@ class SharedDir:
 
     def _unlink(self, path: str) -> None:
         os.unlink(reach(self.top, path), dir_fd=self.top)
+
+
+def _lock_name(path: str, known: Record) -> str:
+    return below(parent_of(path), LOCK + _short(name_of(path) + known.digest))
 
 
 def _short(text: str) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from staging import attributes, lease, linux, shared_dir
-from staging.baseline import Baseline, Record
+from staging.baseline import Baseline, Record, handle_of
 from staging.cache import Cache, Seal, key_for, outline_of
 from staging.clean_ups import InputWatch, RemovalWatch
 from staging.contents import Mover
@@ -293,8 +293,8 @@ def record_of(local: int, path: str, entry: Entry, shared: Entry, digest: str) -
     if not (entry.is_file or entry.is_directory):
         return Record(entry, digest, shared.stamp)
     with opened(path, FILE, local) as file:
-        values = attributes.read(file)
-    return Record(entry, digest, shared.stamp, attributes=attributes.digests(values))
+        values, handle = attributes.read(file), handle_of(file, entry)
+    return Record(entry, digest, shared.stamp, attributes=attributes.digests(values), handle=handle)
 
 
 def _make_read_only(local: int, copied: Copied) -> None:

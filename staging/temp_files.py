@@ -14,14 +14,16 @@ from functools import partial
 
 from staging.baseline import Baseline, Record
 from staging.listing import TOP, Entry, below, children, name_of, parent_of
-from staging.ordering import Moment, SaveStep, grew_until_ns
 from staging.shared_dir import SharedDir, is_ours
+from staging.steps import SaveStep
+from staging.timeline import Change
+from staging.turns import Turn
 
 # The kernel creates one name at a time in a directory. So if this many new files, and most of them,
 # go to one directory, they are first written to several temporary folders.
 MANY_FILES, SPREAD_FOLDERS = 32, 8
 
-Publish = Callable[[str, str, Record], None]
+Publish = Callable[[str, str, Record, Turn], None]
 """Renames a temporary file, the first argument, to the second."""
 
 
@@ -29,8 +31,9 @@ Publish = Callable[[str, str, Record], None]
 class _Tree:
     """A temporary directory that is published in one step. Its files have their final names."""
 
-    moment: Moment
-    records: dict[str, Record] = field(default_factory=dict)
+    records: dict[str, Record]
+    later: list[Change] = field(default_factory=list)
+    """Those in it that have temporary names."""
 
 
 class TempFiles:
@@ -47,16 +50,15 @@ class TempFiles:
         """For each temporary file, its name in its directory."""
         self._trees: dict[str, _Tree] = {}
         self._busy_directory, self._folders = "", list[str]()
-        self._snapshots: list[str] = []
+        self._ranks: dict[str, int] = {}
+        self._written_at: dict[str, str] = {}
+        """Each new directory's path, until the first is published."""
 
     def place(self, path: str) -> str:
         """Its name on the shared side, once it is published."""
         if parent_of(path) not in self.places:
             raise OSError(errno.ENOENT, "its directory could not be made")
         return below(self.places[parent_of(path)], name_of(path))
-
-    def is_in_temp_directory(self, path: str) -> bool:
-        return parent_of(path) in self._trees
 
     def prepare_for(self, new_files: Iterable[str]) -> None:
         counts = Counter(map(parent_of, new_files))
@@ -68,35 +70,37 @@ class TempFiles:
                         self._shared_dir.make_directory(below(self.places[directory], name), 0o700)
                         self._busy_directory, self._folders = directory, [*self._folders, name]
 
-    def begin(self, path: str, moment: Moment, is_marker: bool) -> str:
+    def begin(self, change: Change) -> str:
         """Returns the temporary path to write it to."""
-        tree = self._trees.get(parent_of(path))
-        goes_with_tree = tree and (not is_marker or moment <= tree.moment)
-        if not tree and parent_of(path) not in self.places:
+        path, folder = change.path, change.folder
+        if not (tree := self._trees.get(folder)) and folder not in self.places:
             raise OSError(errno.ENOENT, "its directory could not be made")
-        self._names[path] = name_of(path) if goes_with_tree else self._shared_dir.temporary_name()
-        if parent_of(path) == self._busy_directory:
+        if change.goes_with_folder:
+            self._names[path], self._ranks[path] = (name := name_of(path)), change.rank
+            return f"{self._written_at[folder]}/{name}"
+        self._names[path] = self._shared_dir.temporary_name()
+        if tree:
+            tree.later.append(change)
+        elif folder == self._busy_directory:
             self._names[path] = f"{random.choice(self._folders)}/{self._names[path]}"
         return self._at(path)
 
-    def end(self, path: str, moment: Moment, is_marker: bool, record: Record) -> list[SaveStep]:
+    def end(self, change: Change, record: Record) -> list[SaveStep]:
         """Returns the step that publishes it, or none if it is published with its directory."""
-        is_directory = record.local.is_directory
-        if is_ours(self._names[path]):
-            if is_directory:
-                self._trees[path] = _Tree(moment, {path: record})
-            put, is_tree = partial(self._put, path, record), is_directory and not is_marker
-            return [SaveStep(moment, is_marker, put, False, is_tree, grew_until_ns(record.local))]
-        tree = self._trees[parent_of(path)]
-        tree.records[path] = record
+        path, is_directory = change.path, record.local.is_directory
         if is_directory:
-            self._trees[path] = tree
-        return []
-
-    def snapshot_for(self, path: str) -> str:
-        """A temporary path that is never published. It is deleted when the flush ends."""
-        self._snapshots.append(name := below(parent_of(path), self._shared_dir.temporary_name()))
-        return name
+            self._written_at[path] = self._at(path)
+        if change.goes_with_folder:
+            tree = self._trees[change.folder]
+            tree.records[path] = record
+            if is_directory:
+                self._trees[path] = tree
+            return []
+        step = SaveStep(change, partial(self._put, path, record), gives_name=True)
+        if is_directory:
+            tree = self._trees[path] = _Tree({path: record})
+            step.is_tree, step.precedes = not change.is_marker, tree.later
+        return [step]
 
     def abandon(self, path: str) -> None:
         if path in self._names:
@@ -106,8 +110,6 @@ class TempFiles:
     def drop_unpublished(self) -> None:
         for path in reversed([path for path, name in self._names.items() if is_ours(name)]):
             self.abandon(path)
-        while self._snapshots:
-            self._shared_dir.drop(self._snapshots.pop())
         while self._folders:
             self._shared_dir.drop(below(self.places[self._busy_directory], self._folders.pop()))
 
@@ -129,14 +131,15 @@ class TempFiles:
             path = parent_of(path)
         return below(self.places[path], "/".join(reversed(names)))
 
-    def _put(self, path: str, record: Record) -> None:
+    def _put(self, path: str, record: Record, turn: Turn) -> None:
         if not record.local.is_directory:
-            self._publish(self._at(path), path, record)
-        elif self._shared_dir.put_directory(self._at(path), self.place(path)):
+            self._publish(self._at(path), path, record, turn)
+        elif self._shared_dir.put_directory(self._at(path), self.place(path), turn):
+            has_own_name = self.place(path) == path
             for inner, known in self._trees[path].records.items():
                 if known.local.is_directory:
                     self.places[inner] = self.place(inner)
-                if self.place(inner) == inner:
+                if has_own_name:
                     self._baseline.set(inner, known)
         else:
             if self._shared_dir.expects_nobody and not children(
@@ -149,14 +152,15 @@ class TempFiles:
     def _merge(self, temp: str, path: str, records: dict[str, Record]) -> None:
         """Moves our files into a directory of the same name that someone else made meanwhile."""
         self.make_directory(path, records[path].local)
-        for child in children(self._shared_dir.top, temp):
-            inner = below(path, name_of(child))
+        moves = {below(path, name_of(one)): one for one in children(self._shared_dir.top, temp)}
+        for inner in sorted(moves, key=lambda inner: self._ranks.get(inner, 0)):
+            child = moves[inner]
             if is_ours(child):
                 self._shared_dir.rename(child, self.place(inner))
             elif records[inner].local.is_directory:
                 self._merge(child, inner, records)
             else:
-                self._publish(child, inner, records[inner]._replace(shared=None))
+                self._publish(child, inner, records[inner]._replace(shared=None), Turn())
         self._shared_dir.remove_directory(temp)
 
 

@@ -42,7 +42,6 @@ def test_files_that_were_there(site, role):
     assert (int(where), listed) == (site.tier.stat().st_dev, plainly(site, LISTS).stdout)
 
 
-@pytest.mark.xfail(reason="a flush gives names in any order")
 def test_files_that_the_job_makes(site):
     script = f"{MAKES}\n{LISTS}\nrm data/a/1*; : > data/a/new; {LISTS}"
     wanted = plainly(site, f"mkdir data; {script}").stdout

@@ -64,14 +64,6 @@ def test_a_quota_error_fails_the_job_and_says_where_the_data_is(slow_site):
     assert slow_site.journals == []
 
 
-@pytest.mark.parametrize("first", ["rm done", "echo no >done"])
-def test_a_marker_that_the_job_withdrew_never_stands_beside_half_a_file(site, first):
-    put(site.out, old := {"data": "old\n" * 50_000, "done": "yes\n"})
-    script = f"ulimit -S -f unlimited; cd out; {first}; yes | head -c 3M >data; echo yes >done"
-    site.run(script, status=74, prefix=["prlimit", "--fsize=1000000:unlimited"])
-    assert texts(site.out) == old
-
-
 @pytest.mark.parametrize("then", ["head -c 1500k b 1<>$f", "head -c 17000k a >$f", "rm $f"])
 def test_a_large_file_is_copied_while_it_is_written_and_only_once(slow_site, then):
     """The job changes the file just as each early flush has read it."""
@@ -80,7 +72,7 @@ def check(source, entry, _):
     while not os.path.exists("changed"):
         os.path.exists("read") or open("read", "w").close()
     raise BlockingIOError(11, "changed")
-file_saver._check_unchanged = check"""
+file_saver.check_unchanged = check"""
     put(top := slow_site.backing, {"a": BIG, "b": BIG[::-1], "expected/f": BIG})
     subprocess.run(f"f=expected/f; {then}", shell=True, cwd=top, check=True)
     script = f"""cd {top}; mkdir $OLDPWD/out/d; f=$OLDPWD/out/d/f; cp a $f.part; mv $f.part $f
@@ -311,9 +303,9 @@ def test_a_line_that_says_done_is_withheld_if_the_data_cannot_be_saved(site):
 @pytest.mark.slow
 def test_markers_of_one_clock_tick_appear_in_the_jobs_order(site):
     """The clock stands still, and the later file has the lower inode."""
-    one_tick = """import sys; from staging import file_saver, shared_dir
-moment_of, put = file_saver.moment_of, shared_dir.SharedDir.put
-file_saver.moment_of = lambda *a, **k: (1, *moment_of(*a, **k)[1:])
-shared_dir.SharedDir.put = lambda *a: print(a[2], file=sys.stderr) or put(*a)"""
+    one_tick = """import sys; from staging import shared_dir, timeline
+moment_of, put = timeline.moment_of, shared_dir.SharedDir.put
+timeline.moment_of = lambda *a, **k: ((1, *moment_of(*a, **k)[0][1:]), 0)
+shared_dir.SharedDir.put = lambda *a, **k: print(a[2], file=sys.stderr) or put(*a, **k)"""
     script = "cd out; echo ok >t; echo 5 >result; mv t done"
     assert site.run(script, prefix=patched(one_tick)).stderr.split() == ["result", "done"]

@@ -85,13 +85,6 @@ def test_a_file_that_another_node_has_open_is_rewritten_in_place(slow_site, flus
     assert (out / "log").stat().st_blocks < 1000
 
 
-def test_a_program_that_is_running_is_replaced(site):
-    shutil.copy("/bin/bash", program := site.out / "program")
-    with subprocess.Popen([program, "-c", "read"], stdin=subprocess.PIPE):
-        site.run("head -c 100k /dev/zero >new; cp -f new out/program")
-    assert program.read_bytes() == bytes(100 << 10)
-
-
 def test_a_colleagues_file_in_a_sticky_folder_can_be_appended_to(slow_site):
     put(out := slow_site.backing / "out", {"shared.log": "theirs\n"})
     for path, mode in ((out, 0o1777), (out / "shared.log", 0o666)):

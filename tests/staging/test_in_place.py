@@ -1,0 +1,159 @@
+"""A file that the job rewrote in place is never replaced, as another node may have it open."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from benchmarks import slowfs
+from staging import listing, recovery
+from staging.contents import Mover
+from staging.journal import Journal
+from staging.plan import LARGE_BYTES, Directory, Plan, Role
+from staging.stage import Stage
+from staging.tiers import Tier
+from tests.staging.conftest import AS_USER
+from tests.staging.test_nothing_is_lost import EARLY, patched
+from tests.staging.trees import put, snapshot, texts, until
+
+pytestmark = pytest.mark.slow
+
+OLD = {"f": "old\n" * 50_000, "done": "yes\n"}
+NEW = "yes new | head -c 100k"
+# Each script, and the name that the file has in the end.
+SCRIPTS = {
+    "large": (f"{NEW} >f; truncate -s {LARGE_BYTES} f", "f"),
+    "its marker goes": (f"rm done; {NEW} >f", "f"),
+    "executable": (f"{NEW} >f", "f"),
+    "read-only": (f"chmod u+w f; {NEW} >f; chmod u-w f", "f"),
+    "renamed": (f"{NEW} >f; mv f g", "g"),
+    "rotated": ("mv f g; echo next >f; echo last >>g", "g"),
+    "its folder is made": (f"{NEW} >f; mkdir d; mv f d; mv d e; ln e/f e/g", "e/f"),
+    "a folder takes its name": (f"mv f g; mkdir f; {NEW} >g", "g"),
+    "separate": (f"{NEW} >f", "f"),
+}
+NO_ROOM = ["prlimit", "--fsize=1000000:unlimited", *AS_USER]
+TOO_MUCH = "ulimit -S -f unlimited; yes | head -c 3M"
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_whoever_has_the_file_open_keeps_writing_to_it(site, tmp_path, name, is_early):
+    script, last_name = SCRIPTS[name]
+    for top in (site.out, plain := tmp_path / "plain"):
+        put(top, OLD)
+        (top / "f").chmod({"executable": 0o755, "read-only": 0o444}.get(name, 0o644))
+    subprocess.run([*AS_USER, "bash", "-ec", script], cwd=plain, check=True)
+    options = [*(EARLY if is_early else ["--out=out"]), *["--separate"] * (name == "separate")]
+    with (site.out / "f").open("rb") as theirs:
+        if is_early:
+            job = site.start(f"cd out; {script}; touch ended; pause; rm ended", *options)
+            job.until_paused()
+            until((site.out / "ended").exists)
+            job.finish()
+        else:
+            site.run(f"cd out; {script}", *options)
+        assert os.path.samestat(os.fstat(theirs.fileno()), (site.out / last_name).stat())
+    assert snapshot(site.out) == snapshot(plain)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "left"),
+    [
+        ("rm done", "echo yes >done", {}),
+        ("mv done running", "mv running done2", {}),
+        ("echo no >done", "echo yes >done", {"done": ""}),
+        ("echo no >done", "echo finished >done", {"done": ""}),
+        ("exec 3<>f; rm done; sleep 0.03", ":", {}),
+        ("echo no >done", ":", {"done": "no\n"}),
+        (":", "rm done", {"done": "yes\n"}),
+        (":", "echo again >new; mv new done", {"done": "yes\n"}),
+    ],
+)
+def test_a_marker_stands_beside_half_a_file_only_if_it_did_for_the_job(site, before, after, left):
+    put(site.out, OLD)
+    site.run(f"cd out; {before}; {TOO_MUCH} >f; {after}", status=74, prefix=NO_ROOM)
+    found = texts(site.out)
+    assert (found.pop("f"), found.pop("running", ""), found) == ("y\n" * 500_000, "", left)
+    assert site.stage("recover").stderr == ""
+    assert (site.out / "f").stat().st_size == 3 << 20
+
+
+def test_no_file_is_cut_short_once_another_has_failed(site):
+    put(site.out, OLD)
+    site.run(f"cd out; rm done; {TOO_MUCH} >new; {NEW} >f", status=74, prefix=NO_ROOM)
+    assert texts(site.out) == OLD
+
+
+def test_a_program_that_runs_on_this_node_is_replaced(site):
+    shutil.copy("/bin/bash", program := site.out / "program")
+    with subprocess.Popen([program, "-c", "read"], stdin=subprocess.PIPE):
+        site.run(f"cd out; {NEW} >program")
+    assert program.read_bytes() == b"new\n" * 25_600
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_file_in_a_folder_that_cannot_be_written_is_saved_while_the_job_runs(site, has_room):
+    put(site.out / "closed", OLD)
+    (site.out / "closed").chmod(0o555)
+    as_anothers = f"""from staging import flusher, snapshots
+flusher.Flusher._make_writable = lambda *_: None
+snapshots.SMALL_SHARE *= {has_room}"""
+    job = site.start(f"{NEW} >out/closed/f; pause", *EARLY, prefix=patched(as_anothers))
+    job.until_paused()
+    until(lambda: texts(site.out).get("closed/f") == "new\n" * 25_600)
+    assert job.finish().complaints == ""
+
+
+def test_a_file_that_is_rewritten_while_the_job_runs_is_sent_once(slow_site, tmp_path):
+    put(out := slow_site.backing / "out", OLD)
+    (tmp_path / "new").write_bytes(new := os.urandom(1 << 20) * 40)
+    slow_site.tier = tmp_path / "disk"
+    slow_site.tier.mkdir()
+    script = f"pause; cat {tmp_path}/new >out/f; touch out/ended; pause"
+    no_margin = "from staging import snapshots; snapshots.MARGIN_BYTES = 0"
+    job = slow_site.start(script, *EARLY, prefix=patched(no_margin)).until_paused()
+    job.resume().until_paused()
+    until((out / "ended").exists)
+    job.finish()
+    assert (out / "f").read_bytes() == new
+    assert slowfs.counts(slow_site.shared)["written"] < 1.5 * len(new)
+
+
+def test_jobs_that_wrongly_say_that_they_write_separate_files_never_write_one_at_once(slow_site):
+    put(out := slow_site.backing / "out", {"f": OLD["f"]})
+    slowfs.control(slow_site.shared, "latency_us", 10_000)
+    script = "yes {} | head -c 100k >out/f; pause"
+    jobs = [slow_site.start(script.format(n), "--out=out", "--separate") for n in "123"]
+    for job in [job.until_paused() for job in jobs]:
+        job.resume()
+    assert sorted(job.wait() for job in jobs) == [0, 74, 74]
+    assert sorted(texts(out).values()) == [f"{n}\n" * 51_200 for n in "123"]
+
+
+@pytest.mark.parametrize("tier", ["/dev/shm", None])
+@pytest.mark.parametrize("after_crash", [False, True])
+def test_without_birth_times_a_rewritten_file_is_told_from_a_new_one(
+    site, monkeypatch, tier, after_crash
+):
+    """ext4 gives the new file the inode number of the one that was just removed."""
+    entry = listing._entry
+    monkeypatch.setattr(listing, "_entry", lambda *fields: entry(*fields)._replace(birth_ns=0))
+    put(site.out, {"rewritten": "old", "replaced": "old"})
+    for name in ("rewritten", "replaced"):
+        os.link(site.out / name, site.shared / name)
+    with tempfile.TemporaryDirectory(dir=tier) as folder:
+        plan = Plan((Directory(Role.OUT, site.out),), (Path(folder),), always=True, room_mb=1)
+        (stage := Stage(plan, "job", print)).prepare(None)
+        (local := Path(stage.variables()["SFIT_OUT"])).joinpath("replaced").unlink()
+        put(local, {"replaced": "new", "rewritten": "new"})
+        if after_crash:
+            stage.leave()
+            recovery.recover(list(Journal.all_on(Tier(Path(folder)))), Mover())
+        else:
+            assert stage.finish()
+    new = dict.fromkeys(("out/rewritten", "out/replaced", "rewritten"), "new")
+    assert texts(site.shared) == new | {"replaced": "old"}
