@@ -2,9 +2,9 @@
 
     python -m benchmarks.staging_unasked [JOB]...
 
-Each job runs once with SFIT=off, four times as it is, and three times with hand-written options if
-it has any. Every run has a fresh mount, empty outputs and an empty cache, and its time runs from
-slurmd's launch to the end of the flush. It needs root, pandas and Pillow.
+Each job runs once with SFIT=off, four times as it is, and three times with each set of hand-written
+options that it has. Every run has a fresh mount, empty outputs and an empty cache, and its time
+runs from slurmd's launch to the end of the flush. It needs root, pandas and Pillow.
 
 The cost of watching is the mean of the first two runs. *Sampling* is the agent's CPU time, less
 what it took for the run with SFIT=off, as a share of the job's time. *Counting* is the CPU time of
@@ -37,7 +37,9 @@ from slurm_plugins.sandbox.driving import call, have_ended, sandbox, states, wai
 
 AT = "/run/sandbox/export"
 CACHES = "/run/ram/*/cache/* /run/sandbox/local/*/cache/*"
-BY_HAND = "--stage-in=in --stage-out=out --stage-scratch=work"
+BY_HAND = ("--stage-in=in --stage-out=out --stage-scratch=work",)
+# For a job that leaves files in work/. These options give the same files as automatic staging does.
+SAVING_WORK = "--stage-in=in --stage-out=out,work"
 IO_JOB = f"{sys.executable} -IS ../io_jobs.py"
 PACKAGES = (
     "cloudpickle dateutil joblib narwhals numpy numpy.libs pandas"
@@ -95,14 +97,14 @@ def shaped(name: str) -> Callable[[Path], object]:
 class Job(NamedTuple):
     script: str
     prepare: Callable[[Path], object]
-    by_hand: str = ""
+    by_hand: tuple[str, ...] = ()
     is_array: bool = False
 
 
 JOBS = {
     "small": Job(f"{IO_JOB} small", shaped("small"), BY_HAND),
     "fmri": Job(f"{IO_JOB} fmri; rm -r work/*", shaped("fmri"), BY_HAND),
-    "fmri-untidy": Job(f"{IO_JOB} fmri", shaped("fmri"), BY_HAND),
+    "fmri-untidy": Job(f"{IO_JOB} fmri", shaped("fmri"), (*BY_HAND, SAVING_WORK)),
     "epochs": Job(f"{IO_JOB} epochs", shaped("epochs"), BY_HAND),
     "large": Job(f"{IO_JOB} large", shaped("large")),
     "venv": Job("env/bin/python -c 'import pandas, sklearn.ensemble'", make_venv),
@@ -225,7 +227,9 @@ def main() -> None:
             counting_s = mean(one.counting_cpu_s for one in runs)
             verdict = bench.explanation["auto_staging"]
             reasons = {one["obstacle"] for one in verdict["directories"]} or {verdict["why"]}
-            hand = f"{median(bench.run(by_hand)[0] for _ in range(3)):.2f} s" if by_hand else ""
+            hand = ", or ".join(
+                f"{median(bench.run(way)[0] for _ in range(3)):.2f} s" for way in by_hand
+            )
             watched, gain = mean(one.seconds for one in runs) / direct, direct / fourth
             what = staged or f"nothing: {'; '.join(reasons) or verdict['why']}"
             print(

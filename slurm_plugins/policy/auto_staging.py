@@ -130,14 +130,19 @@ def _has_failed(run: WatchedRun, unstaged_s: float) -> bool:
 def _choose(
     runs: Sequence[WatchedRun], run_s: float, others: Sequence[WatchedRun]
 ) -> StagingVerdict:
-    found = (_choice(usage, runs, others) for usage in runs[-1].directories)
-    choices = list({one.template: one for one in found}.values())
+    def choose(*, beside_an_output: bool) -> list[ChosenDirectory]:
+        found = (_choice(usage, runs, others, beside_an_output) for usage in runs[-1].directories)
+        return list({one.template: one for one in found}.values())
+
+    choices = choose(beside_an_output=False)
     gain_s = sum(one.gain_s for one in choices if not one.obstacle) - START_S
     if gain_s < max(LEAST_GAIN_S, LEAST_GAIN_SHARE * run_s):
         unclear = "it would gain too little"
         choices = [
             c if c.is_proposed else replace(c, obstacle=c.obstacle or unclear) for c in choices
         ]
+    elif any(one.role is Role.OUT and not one.obstacle for one in choices):
+        choices = choose(beside_an_output=True)
     has_any = any(not one.obstacle for one in choices)
     if len(runs) < LEAST_RUNS:
         why = f"it has {len(runs)} of the {LEAST_RUNS} watched runs that are needed"
@@ -153,8 +158,16 @@ def _choose(
 
 
 def _choice(
-    last: DirectoryUsage, runs: Sequence[WatchedRun], others: Sequence[WatchedRun]
+    last: DirectoryUsage,
+    runs: Sequence[WatchedRun],
+    others: Sequence[WatchedRun],
+    beside_an_output: bool,
 ) -> ChosenDirectory:
+    """`beside_an_output`: another directory that the job writes is staged.
+
+    A folder of a few large results is then staged too. They are saved while the job goes on, and
+    the other output need not be saved before each of them is written.
+    """
     matched = _same_in_each(last, runs) or _overlapping_in_each(last, runs)
     template, usages = matched or (last.path, [replace(last, obstacle=UNFOLLOWED)])
     gain_s = median(one.waited_s - one.cost_s for one in usages)
@@ -167,7 +180,10 @@ def _choice(
     if any(run.has_setuid for run in runs) and not all(one.is_own for one in usages):
         obstacle = obstacle or "it is another user's, and the job runs a setuid program"
     if gain_s < (-MOST_LOSS_S if last.is_proposed else LEAST_GAIN_A_DIRECTORY_S):
-        obstacle = obstacle or "copying it would take as long as the job waits for it"
+        if beside_an_output and all(one.is_free_to_save for one in usages):
+            gain_s = max(gain_s, 0)
+        else:
+            obstacle = obstacle or "copying it would take as long as the job waits for it"
     return ChosenDirectory(
         template=template,
         role=Role.OUT if is_written else Role.IN,
@@ -264,6 +280,8 @@ def directories_for(
         path = expanded(one.template, job.ids, job.workdir, job.arguments)
         if path and (settings.auto or one.is_proposed) and not (one.role is Role.OUT and is_shared):
             patience_s = max(one.waited_s, LEAST_COPY_PATIENCE_S)
+            if one.gain_s < LEAST_GAIN_A_DIRECTORY_S and not one.is_proposed:
+                patience_s = LEAST_GAIN_A_DIRECTORY_S  # it cannot repay copying old results in
             chosen = {"path": path, "role": one.role, "saves_early": one.saves_early}
             found.append(chosen | {"copy_patience_s": patience_s})
     return found

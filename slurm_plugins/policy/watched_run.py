@@ -35,9 +35,18 @@ class DirectoryUsage:
     @property
     def cost_s(self) -> float:
         """To copy it in, and to save what was written."""
+        return self.round_trips_s + (self.bytes + self.written_bytes) / BYTES_A_SECOND
+
+    @property
+    def round_trips_s(self) -> float:
         looks = LOOKS_TO_COPY + LOOKS_TO_SAVE * self.written_files / max(self.files, 1)
-        transfer_s = (self.bytes + self.written_bytes) / BYTES_A_SECOND
-        return looks * self.look_s + self.crowd_s + transfer_s
+        return looks * self.look_s + self.crowd_s
+
+    @property
+    def is_free_to_save(self) -> bool:
+        """It holds only this run's results, which take about as long to save as to write there."""
+        has_only_results = self.is_written and self.files == self.written_files
+        return has_only_results and self.round_trips_s < self.waited_s / 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 It runs as the job's user, once the job has ended.
 """
 
+import heapq
 import json
 import os
 import stat
@@ -30,6 +31,8 @@ MOST_FILES = 500_000
 # A directory is split into the subdirectories that each have LEAST_SHARE of its waits. Together
 # they must have MOST_OF_IT, and staging them must save more time, by CLEARLY_MORE of its waits.
 LEAST_SHARE, MOST_OF_IT, CLEARLY_MORE = 0.05, 0.8, 0.25
+# With a smaller share, a subdirectory still counts if the job writes there and waits this long.
+LEAST_WRITING_S = 0.1
 # A file's times come from a clock that lags ours by up to a tick.
 TICK_S = 0.01
 TRIPS_TO_PUBLISH = 2
@@ -98,6 +101,12 @@ class Survey:
         is_too_wide = not self._staging.allows(top) or top in self.workdir.parents
         is_too_wide |= not self._is_written(top) and self._works_in(top)
         if is_too_wide or (can_split and (len(children) == 1 or is_mixed or top == self.workdir)):
+            lesser = heapq.nlargest(MOST_DIRECTORIES, by_child, by_child.__getitem__)[
+                len(children) :
+            ]
+            children += [
+                p for p in lesser if by_child[p] >= LEAST_WRITING_S and self._is_written(p)
+            ]
             return [one for child in children for one in self._below(child)]
         whole = self._usage(top, None)
         if can_split and not whole.is_written:

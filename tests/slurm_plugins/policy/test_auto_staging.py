@@ -5,7 +5,14 @@ import pytest
 
 from predictor import History
 from slurm_plugins.config import Config
-from slurm_plugins.policy.auto_staging import AutoStagingState, StagedRun, judge
+from slurm_plugins.node_config import Staging
+from slurm_plugins.policy.auto_staging import (
+    AutoStagingState,
+    StagedRun,
+    StartingJob,
+    directories_for,
+    judge,
+)
 from slurm_plugins.policy.path_templates import expanded
 from slurm_plugins.policy.watched_run import DirectoryUsage, WatchedRun
 from slurm_plugins.slurm.patterns import Ids
@@ -83,6 +90,31 @@ def test_what_is_not_safe_or_gains_little_is_left_shared(runs, why):
     verdict = judge(runs, [], runs)
     assert (verdict.staged, verdict.gain_s) == ([], 0)
     assert why in verdict.choices[0].obstacle
+
+
+@pytest.mark.parametrize(
+    ("other_is_written", "usage", "is_staged"),
+    [
+        (True, {}, True),
+        (False, {}, False),
+        (True, {"files": 5}, False),
+        (True, {"crowd_s": 0.4}, False),
+        (True, {"obstacle": "a lock"}, False),
+    ],
+)
+def test_a_few_large_results_are_staged_only_beside_another_output(
+    other_is_written, usage, is_staged
+):
+    sizes = {"files": 4, "written_files": 4, "bytes": 64e6, "written_bytes": 64e6} | usage
+    results = DirectoryUsage(
+        path="/w/results", is_written=True, waited_s=0.45, look_s=0.005, **sizes
+    )
+    runs = [run(number, "/w/work", usage={"is_written": other_is_written}) for number in (1, 2)]
+    runs = [replace(one, directories=(*one.directories, results)) for one in runs]
+    job = StartingJob(uid=0, key="k", ids=Ids(9, 9, -1), nodes=1, workdir="/w", arguments=[])
+    found = directories_for(job, judge(runs, [], runs), Staging())
+    patience_s = {one["path"]: one["copy_patience_s"] for one in found}
+    assert patience_s == {"/w/work": 30} | ({"/w/results": 0.2} if is_staged else {})
 
 
 def test_inputs_that_follow_nothing_are_not_guessed():
