@@ -8,6 +8,7 @@ import stat
 import threading
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from staging.errors import StagingError
 from staging.linux import FILE, opened, reach
@@ -49,16 +50,14 @@ class Mover:
         that `target` has already, by `held`, are not written again. The others are added to `held`.
         """
         self.check()
+        file = FileCopy(self, source, entry, target, hashed, held)
         if entry.size <= SPAN_BYTES:
-            total = self._span(source, entry, target, 0, hashed, held)
+            total = file.blocks(0, entry.size)
         else:
+            # Spans that need writing go first, so that the others are hashed meanwhile.
+            starts = sorted(range(0, entry.size, SPAN_BYTES), key=file.holds_span)
             with self._large_files:
-                sums = in_parallel(
-                    lambda start: self._large_span(source, entry, target, start, hashed, held),
-                    range(0, entry.size, SPAN_BYTES),
-                    THREADS_A_FILE,
-                )
-            total = sum(sums)
+                total = sum(in_parallel(file.span, starts, THREADS_A_FILE))
         if target is not None and entry.stored < entry.size:
             os.ftruncate(target, entry.size)
         return f"{entry.size}:{total % 2**128:x}"
@@ -74,8 +73,9 @@ class Mover:
     def rewrite(self, source: int, entry: Entry, target: int) -> None:
         """Empties `target`, and then writes it in order, with the holes of `source`."""
         os.ftruncate(target, 0)
+        file = FileCopy(self, source, entry, target, hashed=False)
         for start in range(0, entry.size, SPAN_BYTES):
-            self._span(source, entry, target, start, False, None)
+            file.blocks(start, start + SPAN_BYTES)
         if entry.stored < entry.size:
             os.ftruncate(target, entry.size)
 
@@ -96,37 +96,39 @@ class Mover:
         if time.monotonic() > self.deadline:
             raise StagingError("copying it took too long")
 
-    def _large_span(
-        self,
-        source: int,
-        entry: Entry,
-        target: int | None,
-        start: int,
-        hashed: bool,
-        held: Blocks | None,
-    ) -> int:
-        total = self._span(source, entry, target, start, hashed, held)
-        if self.spares_page_cache:
-            os.posix_fadvise(source, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
-            if target is not None:
-                os.fdatasync(target)
-                os.posix_fadvise(target, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
+
+class FileCopy(NamedTuple):
+    """The copying of one file, part by part. Each part returns the sum of its blocks' hashes."""
+
+    mover: Mover
+    source: int
+    entry: Entry
+    target: int | None
+    hashed: bool = True
+    held: Blocks | None = None
+
+    def holds_span(self, start: int) -> bool:
+        return start + SPAN_BYTES - BLOCK_BYTES in (self.held or ())
+
+    def span(self, start: int) -> int:
+        total = self.blocks(start, start + SPAN_BYTES)
+        self.spare_page_cache(start)
         return total
 
-    def _span(
-        self,
-        source: int,
-        entry: Entry,
-        target: int | None,
-        start: int,
-        hashed: bool,
-        held: Blocks | None,
-    ) -> int:
-        end, is_sparse, total = min(start + SPAN_BYTES, entry.size), entry.stored < entry.size, 0
+    def spare_page_cache(self, start: int) -> None:
+        if self.mover.spares_page_cache:
+            os.posix_fadvise(self.source, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
+            if self.target is not None:
+                os.fdatasync(self.target)
+                os.posix_fadvise(self.target, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
+
+    def blocks(self, start: int, end: int) -> int:
+        mover, source, entry, target, hashed, held = self
+        end, is_sparse, total = min(end, entry.size), entry.stored < entry.size, 0
         if is_sparse and entry.size > BLOCK_BYTES:
             start = _next_block_with_data(source, start, end)
         for offset in range(start, end, BLOCK_BYTES):
-            self.check()
+            mover.check()
             block = _read(source, offset, min(BLOCK_BYTES, end - offset))
             total += (value := _hash(offset, block) if hashed else 0)
             if target is not None and not (value and held and held.get(offset) == value):
