@@ -12,12 +12,15 @@ from pathlib import Path
 from staging import lease, processes
 from staging.calls.failed_writes import STOP_MARGINS, FailedWrites
 from staging.changes import Changes
-from staging.contents import SPAN_BYTES
+from staging.clean_ups import identity
+from staging.contents import SPAN_BYTES, Mover
 from staging.errors import StagingError
 from staging.journal import Journal, Mark
 from staging.linux import DIRECTORY, opened
-from staging.listing import FINE_TICK_S, scan
+from staging.listing import FINE_TICK_S, TOP, parent_of, scan
 from staging.plan import MIB
+from staging.saving import Saving
+from staging.shared_dir import SharedDir
 from staging.stage_in import Copy
 from staging.tiers import WATCH_EVERY_S, could_fill_unseen, is_nearly_full
 
@@ -25,8 +28,10 @@ from staging.tiers import WATCH_EVERY_S, could_fill_unseen, is_nearly_full
 # copy with very many files.
 PAUSE_FACTOR, EARLY_PAUSE_FACTOR, LONGEST_PAUSE_S = 20, 3, 120
 # A job that has just started may be short, so its large files are saved after this share of its run
-# time so far.
+# time so far. One counts as finished once it has not changed for as long.
 EARLY_SHARE, FIRST_PAUSE_S, FEW_FILES = 0.1, 0.03, 100
+# Growing files are looked for this many times as often, since the network is idle until then.
+FOLLOW_FACTOR = 6
 RETRY_S = 1
 # A write sets its file's time as it begins, and may fail this much later.
 LONGEST_WRITE_NS = 5 * 10**9
@@ -41,16 +46,15 @@ def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threadin
     started, pause_s, retry_s = time.monotonic(), min(every_s, FIRST_PAUSE_S), RETRY_S
     has_many_files = False
 
-    def is_worth_it(wait_s: float, changes: Changes) -> bool:
+    def is_worth_it(quiet_s: float, changes: Changes) -> bool:
         nonlocal has_many_files
         has_many_files |= len(changes.files) > FEW_FILES
-        return not has_many_files and _has_large_files(wait_s, changes)
+        return not has_many_files and _has_finished_large_files(quiet_s, changes)
 
     while not stopping.wait(pause_s):
         began, age_s = time.thread_time(), time.monotonic() - started
         if age_s < every_s:
-            wait_s = max(FIRST_PAUSE_S, EARLY_SHARE * age_s)
-            save(partial(is_worth_it, wait_s))
+            save(partial(is_worth_it, wait_s := _quiet_s(age_s)))
             wait_s = every_s - age_s if has_many_files else min(wait_s, every_s - age_s)
             factor = EARLY_PAUSE_FACTOR
         elif save(bool):
@@ -60,11 +64,47 @@ def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threadin
         pause_s = max(wait_s, min(factor * (time.thread_time() - began), LONGEST_PAUSE_S))
 
 
-def _has_large_files(wait_s: float, changes: Changes) -> bool:
-    """Whether some are finished, or so large that copying can begin while the job writes them."""
+def follow_early(
+    follow: Callable[[float], None], until_s: float, stopping: threading.Event
+) -> None:
+    """Until the periodic flushes begin, looks for large files that the job is writing."""
+    started, pause_s = time.monotonic(), FIRST_PAUSE_S / FOLLOW_FACTOR
+    while not stopping.wait(pause_s) and (age_s := time.monotonic() - started) < until_s:
+        began = time.thread_time()
+        follow(quiet_s := _quiet_s(age_s))
+        pause_s = max(quiet_s / FOLLOW_FACTOR, PAUSE_FACTOR * (time.thread_time() - began))
+
+
+def _quiet_s(age_s: float) -> float:
+    return max(FIRST_PAUSE_S, EARLY_SHARE * age_s)
+
+
+def _has_finished_large_files(quiet_s: float, changes: Changes) -> bool:
     large = [file.entry for file in changes.files if file.is_written and file.entry.size >= MIB]
-    are_finished = all(time.time_ns() - entry.ctime_ns > wait_s * 10**9 for entry in large)
-    return bool(large) and (are_finished or any(entry.size > SPAN_BYTES for entry in large))
+    return bool(large) and all(time.time_ns() - entry.ctime_ns > quiet_s * 10**9 for entry in large)
+
+
+def follow_growing_files(saving: Saving, mover: Mover, quiet_s: float) -> None:
+    """Starts to copy the new large files that the job is writing. No flush may be under way."""
+    header, records = saving.header, saving.baseline.records
+    since_ns = time.time_ns() - quiet_s * 10**9
+    with opened(saving.journal.data, DIRECTORY) as local:
+        for path, entry in scan(local, 1, lambda path: path not in header.holes).items():
+            is_growing = entry.stored >= entry.size > SPAN_BYTES and entry.mtime_ns > since_ns
+            if not (is_growing and entry.is_file and header.rules.saves_early(path)):
+                continue
+            is_new = path not in records or identity(records[path].local) != identity(entry)
+            if is_new and saving.head_starts.can_follow(path):
+                within = parent_of(path)
+                while not (
+                    within == TOP or (within in records and records[within].local.is_directory)
+                ):
+                    within = parent_of(within)
+                with opened(header.shared, DIRECTORY) as top:
+                    shared = SharedDir(
+                        top, saving.journal.name, mover, after_crash=False, is_alone=False
+                    )
+                    saving.head_starts.follow(shared, within, local, path, mover)
 
 
 class TierWatch:

@@ -1,6 +1,5 @@
 """Inputs that stay on the node for the same user's next job. No other user can reach them."""
 
-import hashlib
 import heapq
 import json
 import os
@@ -15,6 +14,7 @@ from staging.copier import Submounts
 from staging.journal import TRASH, Journal
 from staging.linux import DIRECTORY, locked, opened, try_lock
 from staging.listing import Listing, digest_of, look_at_each, scan, seconds_to_settle
+from staging.read_ahead import cache_name
 from staging.tiers import Speed, Tier
 
 # A seal also checks this many of the newest files, which may have been incomplete when copied.
@@ -28,13 +28,16 @@ class Seal(NamedTuple):
     """A quick check that an input has not changed, for inputs that were staged as sealed.
 
     Their files are never rewritten in place. Making, deleting or renaming a file changes its
-    directory's stamp, so only the directories and the newest files are checked.
+    directory's stamp, so only the directories and the newest files are checked before the job.
     """
 
     watched: list[str]
     stamps: str
     outline: str
     """What the copy must hold."""
+    inodes: list[int]
+    ctimes_ns: list[int]
+    """These two are of each file, in the listing's order. See seal_check.py."""
 
     @classmethod
     def of(cls, listing: Listing, listed_at: float, outline: str, context: object) -> "Seal | None":
@@ -45,7 +48,9 @@ class Seal(NamedTuple):
         files = (path for path in listing if path not in directories)
         newest = heapq.nlargest(NEWEST_FILES, files, lambda path: listing[path].ctime_ns)
         watched = directories | {path: listing[path] for path in newest}
-        return cls(list(watched), _stamps(watched, context), outline)
+        each = [entry for entry in listing.values() if entry.is_file]
+        inodes, ctimes_ns = [one.inode for one in each], [one.ctime_ns for one in each]
+        return cls(list(watched), _stamps(watched, context), outline, inodes, ctimes_ns)
 
     @classmethod
     def read(cls, path: Path) -> "Seal | None":
@@ -81,7 +86,7 @@ def key_for(source: Path, listing: Listing, context: object) -> str:
     Inodes are included, because two directories that swap names keep their files' stamps.
     """
     facts = ((path, e.mode, e.inode, e.is_directory or e.stamp) for path, e in listing.items())
-    return f"{_source_id(source)}-{digest_of(chain([context], facts))}"
+    return f"{cache_name(source)}-{digest_of(chain([context], facts))}"
 
 
 def outline_of(listing: Listing) -> str:
@@ -102,7 +107,7 @@ class Cache:
     @contextmanager
     def copy_lock(self, source: Path, mover: Mover) -> Iterator[None]:
         """Array tasks that start together wait here for the first one's copy."""
-        with opened(self._tier.cache / f"turn{_source_id(source)[:3]}", os.O_CREAT) as lock:
+        with opened(self._tier.cache / f"turn{cache_name(source)[:3]}", os.O_CREAT) as lock:
             while not try_lock(lock, 0.1):
                 mover.check()
             yield
@@ -111,14 +116,14 @@ class Cache:
         return (self._tier.cache / key).exists()
 
     def has_copy_of(self, source: Path) -> bool:
-        return any(self._tier.cache.glob(f"{_source_id(source)}-*"))
+        return any(self._tier.cache.glob(f"{cache_name(source)}-*"))
 
     def seals(self, source: Path) -> dict[str, Seal]:
-        paths = self._tier.cache.glob(f"{_source_id(source)}-*/seal")
+        paths = self._tier.cache.glob(f"{cache_name(source)}-*/seal")
         return {path.parent.name: seal for path in paths if (seal := Seal.read(path))}
 
-    def seal(self, key: str, seal: Seal) -> None:
-        seal.write(self._tier.cache / key / "seal")
+    def seal_file(self, key: str) -> Path:
+        return self._tier.cache / key / "seal"
 
     def reuse(
         self, key: str, journal: Journal, outline: str, submounts: Submounts
@@ -195,7 +200,3 @@ def _size(entry: Path) -> int:
     with suppress(OSError, ValueError):
         return int((entry / "size").read_text())
     return 0
-
-
-def _source_id(source: Path) -> str:
-    return hashlib.sha256(bytes(source)).hexdigest()[:16]

@@ -35,16 +35,24 @@ class RunResult(NamedTuple):
     outcomes: list[Outcome]
 
 
-def run(plan: Plan, command: Sequence[str], say: Callable[[str], None]) -> RunResult:
+def run(
+    plan: Plan,
+    command: Sequence[str],
+    say: Callable[[str], None],
+    stop_reading_ahead: Callable[[], None] = lambda: None,
+) -> RunResult:
     """It forks, takes over signals and reaps children, so it needs a process of its own."""
     gc.freeze()  # or Python would search all that it has imported for garbage as it exits
     supervisor, mounter, calls = _fork_job(command, plan.directories)
-    stage = Stage(plan, f"run-{os.getpid()}-{os.urandom(2).hex()}", say)
+    name = f"run-{os.getpid()}-{os.urandom(2).hex()}"
+    stage = Stage(plan, name, say, stop_reading_ahead=stop_reading_ahead)
     try:
         stage.prepare(mounter, calls)
     except BaseException:
         stage.discard()
         raise
+    finally:
+        stop_reading_ahead()
     if not mounter and any(outcome.tier for outcome in stage.outcomes):
         say(NO_NAMESPACE)
     if calls:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from staging import background, lease, linux, mount_list, recovery, saving
+from staging import background, lease, linux, mount_list, recovery, saving, seal_check
 from staging.cache import Cache
 from staging.calls import seccomp
 from staging.calls.needs import CopyState
@@ -44,10 +44,12 @@ class Stage:
         *,
         kept: bool = False,
         mover: Mover | None = None,
+        stop_reading_ahead: Callable[[], None] = lambda: None,
     ) -> None:
         self._plan, self._run, self._say, self._kept = plan, run, say, kept
         self._mover, self._while_running = mover or Mover(), Mover()
         self._staging_in = Mover(spares_page_cache=self._mover.spares_page_cache)
+        self._stop_reading_ahead = stop_reading_ahead
         self._mounter: Mounter | None = None
         self._calls: socket.socket | None = None
         self._deadline = time.monotonic() + plan.patience_s
@@ -121,10 +123,12 @@ class Stage:
     @contextmanager
     def working(self, when_ready: Callable[[], None] = lambda: None) -> Iterator[None]:
         """While the job runs: prefetches, saves early, watches tiers and serves the listener."""
-        stopping = threading.Event()
+        stopping, every_s = threading.Event(), self._plan.flush_every_s
         loops = [
             partial(self._prefetch, when_ready),
-            partial(background.save_early, self.save_early, self._plan.flush_every_s, stopping),
+            partial(seal_check.run, self._seal_checks, stopping),
+            partial(background.save_early, self.save_early, every_s, stopping),
+            partial(background.follow_early, self._follow, every_s, stopping),
             partial(self._tiers.run, stopping),
             partial(background.send_heartbeats, self._written_copies, stopping),
         ]
@@ -157,6 +161,12 @@ class Stage:
             return not early or saving.save_early(early, self._tiers.look_for_damage, is_due)
         return False
 
+    def _follow(self, quiet_s: float) -> None:
+        with self._lock, suppress(OSError, StagingError):
+            for staged in self._all:
+                if staged.saving and staged.directory.saves_early:
+                    background.follow_growing_files(staged.saving, self._mover, quiet_s)
+
     def stop_saving(self) -> None:
         """Stops saving, even in the middle of a file. `recovery` saves the rest."""
         self._mover.cancelled.set()
@@ -177,16 +187,16 @@ class Stage:
         self._all = [s for s in self._all if s.outcome.tier or s.state is not CopyState.REMOVED]
         moved = [(staged, _moved_submounts(staged)) for staged in self._all if staged.saving]
         spent = [staged for staged in self._all if not staged.saving]
-        freeing = threading.Thread(target=_discard, args=[spent], daemon=True)
+        freeing = threading.Thread(target=self._free, args=[spent], daemon=True)
         freeing.start()
         saving.save_all([staged.saving for staged, _ in moved if staged.saving])
         for staged, problem in moved:
             staged.outcome.unsaved = staged.outcome.unsaved or problem
             if staged.saving and (keep or not staged.saving.is_saved):
                 staged.release()
+        freeing.join()
         for line in (line for outcome in self.outcomes for line in outcome.lines()):
             self._say(line)
-        freeing.join()
         self.discard()
         return not any(outcome.unsaved or outcome.harm for outcome in self.outcomes)
 
@@ -195,13 +205,24 @@ class Stage:
             staged.release()
 
     def discard(self) -> None:
-        _discard(self._all)
+        for staged in self._all:
+            staged.discard()
         for tier in self.placement.tiers:
             with suppress(OSError):
                 Cache(tier).trim()
 
     def _written_copies(self) -> list[Copy]:
         return [copy for staged in self._all if (copy := staged.copy) and staged.is_written]
+
+    def _seal_checks(self) -> list[seal_check.SealCheck]:
+        return [copy.seal_check for one in self._all if (copy := one.copy) and copy.seal_check]
+
+    def _free(self, spent: list[Staged]) -> None:
+        """Ends the job's use of the copies that need no saving."""
+        for staged in spent:
+            if staged.copy and staged.copy.seal_check:
+                staged.copy.seal_check.finish(staged.outcome, self._mover)
+            staged.discard()
 
     def _note_end(self) -> None:
         for staged in self._all:
@@ -285,6 +306,8 @@ class Stage:
             leaves_large=can_fetch and (one.role is Role.OUT or not one.is_asked),
             answers_listings=can_fetch and seccomp.can_give(),
             wait=partial(self._wait, staged),
+            has_waited=any(one.outcome.waited_s for one in self._all),
+            before_copying=self._stop_reading_ahead,
         )
         try:
             if staged.submounts and not self._mounter:
@@ -351,11 +374,6 @@ def _is_automounted(path: Path) -> bool:
     with suppress(OSError), opened(path, os.O_PATH) as found:
         return linux.file_system_magic(found) == AUTOFS
     return False
-
-
-def _discard(some: list[Staged]) -> None:
-    for staged in some:
-        staged.discard()
 
 
 def _are_nested(one: Directory, other: Directory) -> bool:

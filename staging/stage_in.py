@@ -4,7 +4,7 @@ import heapq
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
 from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
+from staging.seal_check import SealCheck
 from staging.tiers import RoomClaim, Speed, Tier
 
 # The most large files that stay shared instead of being copied, as each needs a mount.
@@ -44,6 +45,7 @@ class Copy:
     removals: RemovalWatch | None = None
     is_in_order: bool = False
     """For an input in RAM: it lists its files as the shared directory does."""
+    seal_check: SealCheck | None = None
 
     def look_over(self) -> None:
         """Looks for a clean-up, and reduces the reservation by what has been written."""
@@ -57,6 +59,8 @@ class Copy:
 
     def discard(self) -> None:
         self.release_claim()
+        if self.seal_check:
+            self.seal_check.close()
         if self.lease:
             self.lease.release()
         self.journal.discard()
@@ -85,6 +89,9 @@ class StageIn:
     answers_listings: bool
     """The listener gives the job the shared order, whatever order the copy has."""
     wait: lease.Wait
+    has_waited: bool = False
+    """For another job, which may have changed files since they were read ahead."""
+    before_copying: Callable[[], None] = lambda: None
 
     def copy_from(self, shared: int) -> Copy:
         role = self.directory.role
@@ -139,6 +146,10 @@ class StageIn:
             for key, seal in Cache(tier).seals(self.directory.path).items():
                 is_intact = seal.is_intact(shared, self._context)
                 if is_intact and (reused := self._cached(shared, key, seal.outline, [tier])):
+                    copy, held = reused
+                    with _discarded_on_error(copy):
+                        seal_file, local = Cache(tier).seal_file(key), copy.journal.data
+                        copy.seal_check = SealCheck(seal, seal_file, shared, local, held)
                     return reused
         return None
 
@@ -161,7 +172,7 @@ class StageIn:
         key = key_for(self.directory.path, listing, self._context)
         copy = self._input(shared, key, listing, outline := outline_of(listing), tiers)
         if self._is_sealed and (seal := Seal.of(listing, listed_at, outline, self._context)):
-            Cache(copy.journal.tier).seal(key, seal)
+            seal.write(Cache(copy.journal.tier).seal_file(key))
         return copy
 
     def _check_folder_sizes(self, shared: int, listing: Listing) -> None:
@@ -189,7 +200,7 @@ class StageIn:
             return path not in self.submounts and not shared_dir.is_ours(path)
 
         is_cached = any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
-        listing = scan(shared, wanted=is_wanted, afresh=is_cached)
+        listing = scan(shared, wanted=is_wanted, afresh=is_cached or self.has_waited)
         while self._lease and self._lease.other_among(leased):
             for other in iter(partial(self._lease.other_among, leased), None):
                 self.wait(other)
@@ -251,6 +262,8 @@ class StageIn:
         writable = self.directory.role is not Role.IN
         is_put_in_order = Speed.of(local) is Speed.RAM and not (writable and self.answers_listings)
         orders = orders_in(shared, listing) if is_put_in_order else {}
+        if not writable:
+            self.before_copying()
         copied = copy_tree(
             shared, local, listing, self.submounts, self.mover, orders, writable=writable
         )

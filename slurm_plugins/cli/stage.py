@@ -12,22 +12,20 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser, size_mb
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import say
 from slurm_plugins.printable import printable
-from staging import launching, recovery, sea
-from staging.cache import Cache
-from staging.contents import Mover
+from staging import read_ahead
 from staging.errors import StagingError
-from staging.journal import Journal
-from staging.linux import on_interrupt
 from staging.plan import MIB, Directory, Plan, Role, Rules
-from staging.supervisor import UNSAVED_STATUS
 from staging.tiers import Tier
+
+if TYPE_CHECKING:
+    from staging.journal import Journal
 
 ROLES = {
     Role.IN: "An input folder. It is copied to the node, and is read-only. May be repeated.",
@@ -78,7 +76,10 @@ def _run(args: CommandLine) -> int:
     for tier in filterfalse(os.path.isdir, args.tier):  # no error, as only some nodes may have it
         say(f"--tier {tier} is not a folder, so it is not used")
     _remember(plan.tiers)
-    status, outcomes = launching.run(plan, command, say)
+    stop_reading = read_ahead.start(plan)
+    from staging import launching  # it is slow to load, and the inputs are being read meanwhile
+
+    status, outcomes = launching.run(plan, command, say, stop_reading)
     if args.json:
         print(json.dumps([asdict(outcome) for outcome in outcomes]), file=sys.stderr)
     return status
@@ -101,6 +102,8 @@ def _plan(args: CommandLine) -> Plan:
     if directories:
         plan = Plan(directories, () if args.tier else _usual_tiers(args), writes_in_ram=False)
     elif home := os.environ.get("SEA_HOME"):
+        from staging import sea
+
         plan = sea.read_plan(Path(home))
     else:
         raise SfitError("name a directory with --in, --out or --scratch, or set SEA_HOME")
@@ -158,6 +161,9 @@ def _where(args: CommandLine) -> str:
 
 def _status(args: CommandLine) -> None:
     """List your staged folders on this node, and cached inputs not in use."""
+    from staging.cache import Cache
+    from staging.journal import Journal
+
     rows: list[dict[str, Any]] = []
     for tier in _tiers(args):
         rows += filter(None, map(_row, Journal.all_on(tier)))
@@ -169,7 +175,9 @@ def _status(args: CommandLine) -> None:
     args.show(rows, lines or f"Nothing of yours is staged {_where(args)}.")
 
 
-def _row(journal: Journal) -> dict[str, Any] | None:
+def _row(journal: "Journal") -> dict[str, Any] | None:
+    from staging import recovery
+
     local = str(journal.data)
     try:
         status, header = recovery.status(journal), journal.header
@@ -182,6 +190,12 @@ def _row(journal: Journal) -> dict[str, Any] | None:
 
 def _recover(args: CommandLine) -> int:
     """Save the output that your killed jobs left on this node."""
+    from staging import recovery
+    from staging.contents import Mover
+    from staging.journal import Journal
+    from staging.linux import on_interrupt
+    from staging.supervisor import UNSAVED_STATUS
+
     outcomes, problems, mover = [], [], Mover()
     on_interrupt(mover.cancelled.set)
     runs = defaultdict(list)

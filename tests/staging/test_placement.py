@@ -126,12 +126,12 @@ def test_a_file_that_lustre_has_released_to_tape_counts_in_full():
 
 @pytest.mark.slow
 def test_tasks_that_start_together_copy_an_input_once(slow_site):
-    put(slow_site.backing, {f"in/{number}": os.urandom(MB) for number in range(8)})
-    slowfs.control(slow_site.shared, "bw_mb", 8)
+    put(slow_site.backing, {f"in/{number}": os.urandom(MB // 64) for number in range(64)})
+    slowfs.control(slow_site.shared, "bw_mb", 1)
     jobs = [slow_site.start("cat in/* >/dev/null", "--in=in", "--json") for _ in range(4)]
     cached = [json.loads(job.finish().complaints)[0]["cached"] for job in jobs]
     assert sorted(cached) == [False, True, True, True]
-    assert slowfs.counts(slow_site.shared)["read"] == 8 * MB
+    assert slowfs.counts(slow_site.shared)["read"] == MB  # such small files are not read ahead
 
 
 @pytest.mark.slow

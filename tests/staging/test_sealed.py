@@ -1,5 +1,6 @@
 """Inputs that are checked by their directories."""
 
+import json
 import subprocess
 
 import pytest
@@ -8,6 +9,8 @@ from benchmarks import slowfs
 from staging.cache import NEWEST_FILES, Seal
 from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, Entry, scan, seconds_to_settle
+from tests.staging.conftest import AS_USER
+from tests.staging.test_nothing_is_lost import patched
 from tests.staging.test_placement import outcomes
 from tests.staging.trees import put, until
 
@@ -50,10 +53,14 @@ def change(site, script):
 
 
 @pytest.mark.parametrize("old_files", [4 * NEWEST_FILES])
-def test_the_server_is_not_asked_about_each_file(site):
+def test_a_job_does_not_wait_for_each_file_to_be_checked(site):
+    """The check beside the job is left out, so this counts what the job has to wait for."""
+    only_waits = patched("from staging import seal_check; seal_check.run = lambda *_: None")
+
     def trips(*options):
         before = slowfs.counts(site.shared)["trips"]
-        (outcome,) = outcomes(site, *options)
+        done = site.run("cat in/old/deep/7", "--json", *options, prefix=only_waits)
+        (outcome,) = json.loads(done.stderr)
         assert (outcome["cached"], outcome["bytes_in"]) == (True, 5 * NEWEST_FILES)
         return slowfs.counts(site.shared)["trips"] - before
 
@@ -76,11 +83,45 @@ def test_a_change_is_noticed(site, script):
     assert outcomes(site, *SEALED)[0]["cached"]
 
 
-def test_a_rewrite_in_place_shows_once_its_directory_is_touched(site):
+@pytest.mark.parametrize(
+    "script",
+    [
+        "printf 22 >old/deep/7",
+        "touch -r old/deep/7 ../time; printf 2 >old/deep/7; touch -r ../time old/deep/7",
+        "chmod +x old/deep/7",
+    ],
+)
+def test_a_job_that_read_a_file_that_was_changed_in_place_fails_and_the_next_is_right(site, script):
+    change(site, script)
+    said = site.run("cat in/old/deep/7", *SEALED, status=74).stderr
+    assert "old/deep/7 was changed in place, and the job was given the old file" in said
+    assert not outcomes(site, *SEALED, script=f"diff -r in {site.backing}/in")[0]["cached"]
+
+
+def test_a_change_in_place_is_found_while_a_job_that_does_not_open_the_file_runs(site):
     change(site, "printf 2 >old/deep/7")
-    assert site.run("cat in/old/deep/7", *SEALED).stdout == "1"
-    change(site, "touch old/deep")
+    job = site.start("cat in/old/deep/6 >/dev/null; pause", *SEALED).until_paused()
+    until(lambda: not list(site.tier.glob("*/cache/*/seal")))
     assert site.run("cat in/old/deep/7", *SEALED).stdout == "2"
+    assert "old/deep/7 was changed in place" in job.finish(status=0).complaints
+
+
+def test_a_new_hard_link_to_a_file_fails_no_job(site):
+    change(site, "ln old/deep/7 ../link")
+    assert site.run("cat in/old/deep/7", *SEALED).stderr == ""
+
+
+def test_a_file_that_is_replaced_after_the_job_began_fails_no_job(site):
+    replace = f"cd {site.backing}; printf 2 >draft; mv draft in/old/deep/7"
+    assert site.run(f"cat in/old/deep/7; {replace}", *SEALED).stderr == ""
+
+
+def test_every_file_is_checked_where_inotify_is_used_up(site):
+    change(site, "printf 2 >old/deep/7")
+    limit = 'echo 1 >/proc/sys/user/max_inotify_watches; exec "$@"'
+    site.run(
+        "true", *SEALED, prefix=["unshare", "-r", "sh", "-ec", limit, "-", *AS_USER], status=74
+    )
 
 
 def test_a_job_that_does_not_say_sealed_is_not_given_a_stale_copy(site):

@@ -1,0 +1,81 @@
+"""Reads the start of a job's inputs into the page cache, before they can be copied.
+
+The network would otherwise be idle while Python imports, outputs are leased and inputs are listed.
+The copy does not depend on it: that opens and checks each file as usual.
+"""
+
+import hashlib
+import os
+import signal
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from staging.parallel import in_parallel
+from staging.plan import MIB, Plan, Role
+from staging.tiers import Tier
+
+# It is stopped when the copying begins, so it only uses the network while that would be idle.
+MOST_BYTES, MOST_SECONDS = 32 * MIB, 1
+# A smaller file costs more in round trips, which the copy must repeat, than in bytes.
+LEAST_BYTES = 32 << 10
+THREADS = 16
+
+
+def start(plan: Plan) -> Callable[[], None]:
+    """Forks a reader for the inputs that have no cached copy. Returns a function that stops it."""
+    inputs = [one.path for one in plan.directories if one.role is Role.IN]
+    if not (inputs := [path for path in inputs if not _is_cached(path, plan)]):
+        return lambda: None
+    if reader := os.fork():
+        return cache(lambda: os.kill(reader, signal.SIGKILL))  # once, as its PID will be reused
+    try:
+        signal.alarm(MOST_SECONDS)
+        _read(inputs)
+    finally:
+        os._exit(0)
+
+
+def cache_name(source: Path) -> str:
+    """How the names of a directory's cached copies begin. cache.py is too slow to load here."""
+    return hashlib.sha256(bytes(source)).hexdigest()[:16]
+
+
+def _is_cached(source: Path, plan: Plan) -> bool:
+    for path in plan.tiers:
+        with suppress(OSError):
+            if any(Tier(path).cache.glob(f"{cache_name(source)}-*")):
+                return True
+    return False
+
+
+def _read(inputs: list[Path]) -> None:
+    left_bytes, nowhere = MOST_BYTES, os.open(os.devnull, os.O_WRONLY)
+
+    def read(path: str) -> None:
+        nonlocal left_bytes
+        with suppress(OSError):
+            if left_bytes > 0 and _is_worth_reading(found := os.lstat(path)):
+                size = min(found.st_size, left_bytes)
+                left_bytes -= size
+                file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                os.sendfile(nowhere, file, 0, size)
+                os.close(file)
+
+    for paths in _files_by_folder(inputs):
+        in_parallel(read, paths, THREADS)
+        if left_bytes <= 0:
+            return
+
+
+def _files_by_folder(inputs: list[Path]) -> Iterator[list[str]]:
+    for top in inputs:
+        for folder, _, names in os.walk(top):
+            yield [f"{folder}/{name}" for name in names]
+
+
+def _is_worth_reading(found: os.stat_result) -> bool:
+    """Not a file that Lustre has moved to tape, which has only one block."""
+    return stat.S_ISREG(found.st_mode) and min(found.st_size, found.st_blocks * 512) >= LEAST_BYTES

@@ -1,0 +1,78 @@
+"""The network is used before an input can be copied, and while the job writes a large file."""
+
+import os
+import subprocess
+
+import pytest
+
+from benchmarks import slowfs
+from staging import read_ahead
+from staging.contents import SPAN_BYTES
+from staging.plan import Directory, Plan, Role
+from tests.staging.test_nothing_is_lost import BIG, patched
+from tests.staging.trees import put, snapshot, until
+
+pytestmark = pytest.mark.slow
+
+# However slow the machine, a file then counts as growing, and no early flush takes it.
+STILL_GROWING = patched("""from staging import background
+background.FIRST_PAUSE_S, background.FOLLOW_FACTOR = 1000, 100_000""")
+
+
+def written(site):
+    return slowfs.counts(site.shared)["written"]
+
+
+def until_followed(site):
+    put(site.backing, {"a": BIG, "b": BIG[::-1]})
+    script = f'mkdir out/d; f=$PWD/out/d/f; cd {site.backing}; cp a $f; pause; eval "$(cat then)"'
+    job = site.start(script, prefix=STILL_GROWING).until_paused()
+    until(lambda: written(site) > SPAN_BYTES)
+    return job
+
+
+@pytest.mark.parametrize(
+    "then",
+    ["cat b >>$f", "head -c 1500k b 1<>$f", "truncate -s 17000k $f", "truncate -s 9 $f", "rm $f"],
+)
+def test_a_large_file_is_copied_before_any_flush_and_saved_as_the_job_left_it(slow_site, then):
+    put(top := slow_site.backing, {"then": then, "expected/f": BIG})
+    job = until_followed(slow_site)
+    assert not (top / "out/d").exists()
+    subprocess.run(f"f=expected/f; {then}", shell=True, cwd=top, check=True)
+    job.finish()
+    assert snapshot(top / "out/d") == snapshot(top / "expected")
+    assert os.listdir(top / "out") == ["d"]
+    assert written(slow_site) < len(BIG) * (2.2 if ">>" in then else 1.2)
+
+
+def test_recovery_leaves_no_part_of_a_file_that_was_being_followed(slow_site):
+    until_followed(slow_site).kill_all()
+    until(lambda: "running" not in slow_site.stage("status", "--tier", slow_site.tier).stdout)
+    slow_site.stage("recover", "--tier", slow_site.tier)
+    assert (slow_site.backing / "out/d/f").read_bytes() == BIG
+    assert os.listdir(slow_site.backing / "out") == ["d"]
+
+
+def test_a_file_is_saved_whole_after_following_it_failed(slow_site):
+    put(top := slow_site.backing, {"a": BIG})
+    slowfs.control(slow_site.shared, "write_errno", 122)
+    job = slow_site.start(f"cp {top}/a out/f; pause", prefix=STILL_GROWING).until_paused()
+    until(lambda: list(top.glob("out/.sfit-tmp-*/file")))
+    slowfs.control(slow_site.shared, "write_errno", 0)
+    job.finish()
+    assert ((top / "out/f").read_bytes(), os.listdir(top / "out")) == (BIG, ["f"])
+
+
+def test_only_an_input_with_no_cached_copy_is_read_ahead(slow_site, monkeypatch):
+    put(slow_site.backing, {"old/f": BIG[: 1 << 20], "new/d/f": BIG[: 2 << 20]})
+    slow_site.run("true", "--in=old")
+    os.mkfifo(slow_site.backing / "new/pipe")
+    (area,) = slow_site.tier.iterdir()
+    area.rename(area.with_name(f"slurmfit-{os.geteuid()}"))
+    inputs = tuple(Directory(Role.IN, slow_site.shared / name) for name in ("old", "new"))
+    before = slowfs.counts(slow_site.shared)["read"]
+    monkeypatch.setattr(read_ahead, "MOST_SECONDS", 100)
+    monkeypatch.setattr(os, "kill", lambda reader, _: os.waitpid(reader, 0))
+    read_ahead.start(Plan(inputs, (slow_site.tier,)))()
+    assert slowfs.counts(slow_site.shared)["read"] - before == 2 << 20
