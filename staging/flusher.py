@@ -90,7 +90,7 @@ class Flusher(FileUpdater):
         needed = with_ancestors(self._altered_folders) - {TOP}
         self._old_folders, new_folders = list[str](), dict[str, None]()
         for path in (p for p, entry in listing.items() if entry.is_directory and p in needed):
-            known = self._records.get(path)
+            known = None if path in self._going_first else self._records.get(path)
             if known and known.local.is_directory and parent_of(path) not in new_folders:
                 self._old_folders.append(path)
             else:
@@ -128,6 +128,7 @@ class Flusher(FileUpdater):
 
     def remove_replaced(self) -> None:
         self._remove(self.changes.replaced)
+        self.baseline.write()  # or a recovery would take our new files for someone else's
 
     def withdraw_markers(self, rewrites: list[Rewrite]) -> None:
         """Removes or empties the old markers that did not stand while the job wrote these files."""

@@ -4,7 +4,7 @@ import os
 import shutil
 import struct
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import combinations, count
 from pathlib import Path
 
@@ -111,6 +111,24 @@ def site_with(before):
         yield Site(folder, before)
 
 
+@contextmanager
+def old_files(top):
+    """Holds its files open, as another program may. Yields what tells each one's later names."""
+
+    def inodes():
+        files = (path for path in top.rglob("*") if path.is_file() and not path.is_symlink())
+        return {str(path.relative_to(top)): path.stat().st_ino for path in files}
+
+    def names():
+        now = inodes()
+        return {old: {name for name in now if now[name] == before[old]} for old in before}
+
+    with ExitStack() as stack:
+        for name in (before := inodes()):
+            stack.enter_context((top / name).open())
+        yield names
+
+
 @many
 @given(before=OPERATIONS, during=OPERATIONS)
 def test_one_job_leaves_the_same_tree(before, during):
@@ -118,8 +136,10 @@ def test_one_job_leaves_the_same_tree(before, during):
         stage, local = site.stage()
         assert local.is_relative_to(site.tier)
         assert snapshot(local) == snapshot(site.plain)
-        site.run(stage, local, during)
-        assert stage.finish()
+        with old_files(site.shared) as staged, old_files(site.plain) as unstaged:
+            site.run(stage, local, during)
+            assert stage.finish()
+            assert staged() == unstaged()
         assert (snapshot(site.shared), site.said) == (snapshot(site.plain), [])
 
 
