@@ -40,6 +40,8 @@ class Calls:
     """Its file has had no other name."""
     renamed_ns: int = 0
     """When we heard that its file got this name."""
+    is_gone: bool = False
+    """The job has removed it, or has tried to."""
     removed: int = 0
     """Its last removal, unless a flush has saved that."""
     first: int = 0
@@ -66,13 +68,13 @@ class CallOrder:
         self.turn = calls.last = self.turn + 1
         if not calls.first:
             calls.first, calls.first_ns = self.turn, now_ns
-        if act == Act.CREATES:
-            calls.named, calls.is_created, calls.renamed_ns = self.turn, True, 0
-        elif act == Act.RENAMES_TO:
-            calls.named, calls.is_created = calls.named or self.turn, False
-            calls.renamed_ns = now_ns
-        elif act == Act.REMOVES:
-            calls.named, calls.removed = 0, self.turn
+        if act == Act.REMOVES:
+            calls.is_gone, calls.removed = True, self.turn
+        elif act != Act.CHANGES:
+            calls.is_created = act == Act.CREATES
+            if calls.is_created or calls.is_gone or not calls.named:
+                calls.named = self.turn
+            calls.is_gone, calls.renamed_ns = False, 0 if calls.is_created else now_ns
 
     def on(self, name: str, folder_inode: int) -> Calls:
         key = f"{folder_inode}/{name}"

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from staging import attributes, processes, recovery
+from staging.baseline import Baseline
 from staging.contents import Mover
 from staging.journal import Journal
 from staging.plan import Directory, Plan, Role
@@ -149,7 +150,7 @@ class Killed(BaseException):
 
 @contextmanager
 def killed_after(changes):
-    """From then on no name changes on the shared side, so not even our own clean-up runs."""
+    """From then on neither the shared names nor the baseline change, not even in our clean-up."""
     left, originals = iter(range(changes)), {}
 
     def until_killed(method):
@@ -160,19 +161,20 @@ def killed_after(changes):
 
         return call
 
-    for name in ("rename", "_rename_if_free", "_unlink", "remove_directory", "drop"):
-        originals[name] = getattr(SharedDir, name)
-        setattr(SharedDir, name, until_killed(originals[name]))
+    names = "rename", "_rename_if_free", "_unlink", "remove_directory", "drop"
+    for place in (*((SharedDir, name) for name in names), (Baseline, "write")):
+        originals[place] = getattr(*place)
+        setattr(*place, until_killed(originals[place]))
     try:
         with suppress(Killed):
             yield
     finally:
-        for name, method in originals.items():
-            setattr(SharedDir, name, method)
+        for place, method in originals.items():
+            setattr(*place, method)
 
 
 @many
-@given(before=OPERATIONS, during=OPERATIONS, changes=st.integers(0, 12))
+@given(before=OPERATIONS, during=OPERATIONS, changes=st.integers(0, 16))
 def test_a_job_that_is_stopped_at_any_moment_is_recovered_whole(before, during, changes):
     with site_with(before) as site:
         stage, local = site.stage()
