@@ -3,6 +3,7 @@
 import heapq
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -22,6 +23,8 @@ NEWEST_FILES = 256
 # The share of a tier that idle inputs may fill. It is lower for RAM, because Slurm counts that
 # memory as free and gives it to jobs.
 IDLE_SHARE, IDLE_SHARE_OF_RAM = 0.5, 0.1
+# An input that fitted no tier may have shrunk after this long, so it is then listed again.
+MISFIT_LASTS_S = 86_400
 
 
 class Seal(NamedTuple):
@@ -117,6 +120,22 @@ class Cache:
 
     def has_copy_of(self, source: Path) -> bool:
         return any(self._tier.cache.glob(f"{cache_name(source)}-*"))
+
+    def note_misfit(self, source: Path, size: int, files: int) -> None:
+        with suppress(OSError):
+            self._misfit_file(source).write_text(f"{cache_name(source)} {size} {files}")
+
+    def misfit(self, source: Path) -> tuple[int, int] | None:
+        """The bytes and files of an input, if it has lately fitted no tier."""
+        with suppress(OSError, ValueError):
+            name, size, files = (path := self._misfit_file(source)).read_text().split()
+            if name == cache_name(source) and time.time() < path.stat().st_mtime + MISFIT_LASTS_S:
+                return int(size), int(files)
+        return None
+
+    def _misfit_file(self, source: Path) -> Path:
+        """Inputs share these files, so that there are never many."""
+        return self._tier.cache / f"misfit{cache_name(source)[:2]}"
 
     def seals(self, source: Path) -> dict[str, Seal]:
         paths = self._tier.cache.glob(f"{cache_name(source)}-*/seal")

@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy as copy_of
 from dataclasses import dataclass
 from functools import partial
 
@@ -155,6 +156,7 @@ class StageIn:
 
     def _checked(self, shared: int, tiers: list[Tier]) -> tuple[Copy, Listing]:
         """Stats every file, and then copies the directory or finds it in the cache."""
+        self._check_that_it_may_fit(tiers)
         role, listed_at = self.directory.role, time.time()
         listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
         self._check_folder_sizes(shared, listing)
@@ -165,6 +167,17 @@ class StageIn:
             if not (on_disk := [tier for tier in tiers if tier.speed is not Speed.RAM]):
                 raise
         return self._copied(shared, listing, listed_at, on_disk), listing
+
+    def _check_that_it_may_fit(self, tiers: list[Tier]) -> None:
+        """Or each run of a script would list its whole input, only to leave it shared."""
+        if self.directory.is_asked or self._is_cached(tiers):
+            return
+        if misfit := Cache(tiers[0]).misfit(self.directory.path):
+            trial = copy_of(self.placement)  # a claim counts against the job's RAM
+            trial.claim(tiers, self.directory, *misfit)[1].release()
+
+    def _is_cached(self, tiers: list[Tier]) -> bool:
+        return any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
 
     def _copied(self, shared: int, listing: Listing, listed_at: float, tiers: list[Tier]) -> Copy:
         if self.directory.role is not Role.IN:
@@ -199,8 +212,7 @@ class StageIn:
                 leased.append(self.directory.path / parent_of(path))
             return path not in self.submounts and not shared_dir.is_ours(path)
 
-        is_cached = any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
-        listing = scan(shared, wanted=is_wanted, afresh=is_cached or self.has_waited)
+        listing = scan(shared, wanted=is_wanted, afresh=self.has_waited or self._is_cached(tiers))
         while self._lease and self._lease.other_among(leased):
             for other in iter(partial(self._lease.other_among, leased), None):
                 self.wait(other)
@@ -289,7 +301,13 @@ class StageIn:
 
     @contextmanager
     def _new_copy(self, listing: Listing, tiers: list[Tier]) -> Iterator[tuple[Copy, int]]:
-        tier, claim = self.placement.claim(tiers, self.directory, space_for(listing), len(listing))
+        size = space_for(listing), len(listing)
+        try:
+            tier, claim = self.placement.claim(tiers, self.directory, *size)
+        except StagingError:
+            if self.directory.role is Role.IN:
+                Cache(tiers[0]).note_misfit(self.directory.path, *size)
+            raise
         try:
             copy = Copy(Journal.create(tier, self.run, self.number), claim=claim)
         except BaseException:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,6 +11,8 @@ from benchmarks import slowfs
 from staging import listing
 from staging.contents import SPAN_BYTES, Mover
 from staging.listing import look_at, space_for
+from staging.plan import Directory, Plan, Role
+from staging.stage import Stage
 from tests.staging.conftest import AS_USER, SFIT
 from tests.staging.trees import put, texts
 
@@ -122,6 +125,25 @@ def test_a_file_that_lustre_has_released_to_tape_counts_in_full():
     size = 5 << 30
     fields = 1, os.geteuid(), 0, 0o100644, 1, size, 1, *[0] * 7
     assert space_for({"released": listing._entry(*fields)}) == size
+
+
+@pytest.mark.slow
+def test_an_unasked_input_that_fitted_no_tier_is_not_listed_again_until_it_may_fit(
+    site, monkeypatch
+):
+    put(site.out, {"f": bytes(2 * MB)})
+    monkeypatch.setattr("staging.placement.logout_empties_shm", lambda: False)
+    scan = Mock(wraps=listing.scan)
+    monkeypatch.setattr("staging.stage_in.scan", scan)
+
+    def is_staged(ram_mb):
+        inputs = (Directory(Role.IN, site.out, is_asked=False),)
+        plan = Plan(inputs, (site.tier,), always=True, ram_mb=ram_mb)
+        (stage := Stage(plan, "run", print)).prepare(None)
+        stage.discard()
+        return bool(stage.outcomes[0].tier), scan.call_count
+
+    assert [is_staged(mb) for mb in (1, 1, 3)] == [(False, 1), (False, 1), (True, 2)]
 
 
 @pytest.mark.slow
