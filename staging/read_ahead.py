@@ -1,33 +1,31 @@
 """Reads the start of a job's inputs into the page cache, before they can be copied.
 
 The network would otherwise be idle while Python imports, outputs are leased and inputs are listed.
-The copy does not depend on it: that opens and checks each file as usual.
+The copy does not depend on it: that opens and checks each file as usual. This module
+imports little, so that it can start early.
 """
 
 import hashlib
 import os
 import signal
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from staging.parallel import in_parallel
-from staging.plan import MIB, Plan, Role
-from staging.tiers import Tier
 
 # It is stopped when the copying begins, so it only uses the network while that would be idle.
-MOST_BYTES, MOST_SECONDS = 32 * MIB, 1
+MOST_BYTES, MOST_SECONDS = 32 << 20, 1
 # A smaller file costs more in round trips, which the copy must repeat, than in bytes.
 LEAST_BYTES = 32 << 10
 THREADS = 16
 
 
-def start(plan: Plan) -> Callable[[], None]:
+def start(inputs: Iterable[str], tiers: Sequence[Path]) -> Callable[[], None]:
     """Forks a reader for the inputs that have no cached copy. Returns a function that stops it."""
-    inputs = [one.path for one in plan.directories if one.role is Role.IN]
-    if not (inputs := [path for path in inputs if not _is_cached(path, plan)]):
+    if not (inputs := [path for path in inputs if not _is_cached(path, tiers)]):
         return lambda: None
     if reader := os.fork():
         return cache(lambda: os.kill(reader, signal.SIGKILL))  # once, as its PID will be reused
@@ -39,19 +37,18 @@ def start(plan: Plan) -> Callable[[], None]:
 
 
 def cache_name(source: Path) -> str:
-    """How the names of a directory's cached copies begin. cache.py is too slow to load here."""
+    """How the names of a directory's cached copies begin."""
     return hashlib.sha256(bytes(source)).hexdigest()[:16]
 
 
-def _is_cached(source: Path, plan: Plan) -> bool:
-    for path in plan.tiers:
-        with suppress(OSError):
-            if any(Tier(path).cache.glob(f"{cache_name(source)}-*")):
-                return True
+def _is_cached(source: str, tiers: Sequence[Path]) -> bool:
+    pattern = f"slurmfit-{os.geteuid()}/cache/{cache_name(Path(os.path.realpath(source)))}-*"
+    with suppress(OSError):
+        return any(any(tier.glob(pattern)) for tier in tiers)
     return False
 
 
-def _read(inputs: list[Path]) -> None:
+def _read(inputs: list[str]) -> None:
     left_bytes, nowhere = MOST_BYTES, os.open(os.devnull, os.O_WRONLY)
 
     def read(path: str) -> None:
@@ -70,7 +67,7 @@ def _read(inputs: list[Path]) -> None:
             return
 
 
-def _files_by_folder(inputs: list[Path]) -> Iterator[list[str]]:
+def _files_by_folder(inputs: list[str]) -> Iterator[list[str]]:
     for top in inputs:
         for folder, _, names in os.walk(top):
             yield [f"{folder}/{name}" for name in names]

@@ -1,7 +1,7 @@
 """argparse, with one-line errors and with commands that are loaded only when they are named."""
 
 import argparse
-import inspect
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -15,7 +15,8 @@ class Parser(argparse.ArgumentParser):
     """The options of one command, and either the function that it runs or its subcommands."""
 
     def __init__(self, prog: str, about: str | None) -> None:
-        self.about = inspect.cleandoc(about or "")
+        summary, _, rest = (about or "").partition("\n")  # inspect.cleandoc takes 7 ms to import
+        self.about = f"{summary}\n{textwrap.dedent(rest)}".strip()
         super().__init__(
             prog,
             description=self.about,

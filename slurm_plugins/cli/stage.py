@@ -9,7 +9,6 @@ import os
 import sys
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import asdict, replace
 from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,16 +20,17 @@ from slurm_plugins.exits import say
 from slurm_plugins.printable import printable
 from staging import read_ahead
 from staging.errors import StagingError
-from staging.plan import MIB, Directory, Plan, Role, Rules
-from staging.tiers import Tier
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these are slow to load, and a job's inputs can be read meanwhile
     from staging.journal import Journal
+    from staging.plan import Plan
+    from staging.tiers import Tier
 
+FLUSH_EVERY_S = 10  # as in `Plan`
 ROLES = {
-    Role.IN: "An input folder. It is copied to the node, and is read-only. May be repeated.",
-    Role.OUT: "An output folder. It is copied to the node, and changes are saved back.",
-    Role.SCRATCH: "A scratch folder. It starts empty, and is never saved.",
+    "in": "An input folder. It is copied to the node, and is read-only. May be repeated.",
+    "out": "An output folder. It is copied to the node, and changes are saved back.",
+    "scratch": "A scratch folder. It starts empty, and is never saved.",
 }
 SWITCHES = {
     "--prefetch": "Start the command at once, and copy the inputs while it runs.",
@@ -49,7 +49,7 @@ def define(parser: Parser) -> None:
     run.option("--skip", "GLOB", "Do not save files that match this.", action="append", default=[])
     run.option("--room", "SIZE", "How much each output or scratch folder may grow.", type=size_mb)
     about = "How often changes are saved while the command runs."
-    run.option("--flush-every", "SECONDS", about, type=_seconds, default=Plan.flush_every_s)
+    run.option("--flush-every", "SECONDS", about, type=_seconds, default=FLUSH_EVERY_S)
     for flag, about in SWITCHES.items():
         run.switch(flag, about)
     run.option("command", "-- CMD", "The command and its arguments.", nargs=argparse.REMAINDER)
@@ -72,24 +72,33 @@ def _run(args: CommandLine) -> int:
     """
     if not (command := args.command[args.command[:1] == ["--"] :]):
         raise SfitError("name a command after --, as in: sfit stage run --out results -- ./job.sh")
-    plan = _plan(args)
-    for tier in filterfalse(os.path.isdir, args.tier):  # no error, as only some nodes may have it
-        say(f"--tier {tier} is not a folder, so it is not used")
-    _remember(plan.tiers)
-    stop_reading = read_ahead.start(plan)
-    from staging import launching  # it is slow to load, and the inputs are being read meanwhile
+    stop_reading = read_ahead.start(getattr(args, "in"), [*map(Path, args.tier)] or _remembered())
+    try:
+        from dataclasses import asdict
 
-    status, outcomes = launching.run(plan, command, say, stop_reading)
+        from staging import launching
+
+        plan = _plan(args)
+        for tier in filterfalse(os.path.isdir, args.tier):  # no error: only some nodes may have it
+            say(f"--tier {tier} is not a folder, so it is not used")
+        _remember(plan.tiers)
+        status, outcomes = launching.run(plan, command, say, stop_reading)
+    finally:
+        stop_reading()
     if args.json:
         print(json.dumps([asdict(outcome) for outcome in outcomes]), file=sys.stderr)
     return status
 
 
-def _plan(args: CommandLine) -> Plan:
+def _plan(args: CommandLine) -> "Plan":
+    from dataclasses import replace
+
+    from staging.plan import Directory, Plan, Role, Rules
+
     rules = Rules.skipping(args.skip)
     directories = tuple(
         Directory(
-            role,
+            Role(role),
             _directory(role, path),
             rules,
             args.prefetch,
@@ -114,8 +123,8 @@ def _plan(args: CommandLine) -> Plan:
     return replace(plan, always=args.always, flush_every_s=args.flush_every)
 
 
-def _directory(role: Role, path: str) -> Path:
-    if not path or (not os.path.isdir(path) and (role is Role.IN or os.path.lexists(path))):
+def _directory(role: str, path: str) -> Path:
+    if not path or (not os.path.isdir(path) and (role == "in" or os.path.lexists(path))):
         raise SfitError(f"--{role} {path}: not a directory")
     return Path(os.path.realpath(path))
 
@@ -148,7 +157,9 @@ def _remember(tiers: tuple[Path, ...]) -> None:
                 file.write(b"".join(bytes(tier) + b"\0" for tier in new))
 
 
-def _tiers(args: CommandLine) -> list[Tier]:
+def _tiers(args: CommandLine) -> list["Tier"]:
+    from staging.tiers import Tier
+
     found = [path for path in (*_usual_tiers(args), *_remembered()) if os.path.isdir(path)]
     tiers = map(Tier, map(Path, args.tier) if args.tier else found)
     return list({tier.path: tier for tier in tiers if tier.is_ours()}.values())
@@ -163,6 +174,7 @@ def _status(args: CommandLine) -> None:
     """List your staged folders on this node, and cached inputs not in use."""
     from staging.cache import Cache
     from staging.journal import Journal
+    from staging.plan import MIB
 
     rows: list[dict[str, Any]] = []
     for tier in _tiers(args):
@@ -190,10 +202,13 @@ def _row(journal: "Journal") -> dict[str, Any] | None:
 
 def _recover(args: CommandLine) -> int:
     """Save the output that your killed jobs left on this node."""
+    from dataclasses import asdict
+
     from staging import recovery
     from staging.contents import Mover
     from staging.journal import Journal
     from staging.linux import on_interrupt
+    from staging.plan import MIB, Role
     from staging.supervisor import UNSAVED_STATUS
 
     outcomes, problems, mover = [], [], Mover()

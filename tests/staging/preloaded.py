@@ -64,6 +64,7 @@ def run_in_fork(main, argv, cwd, environment, timeout_s):
 
 if __name__ == "__main__":
     import_module("slurm_plugins.cli.stage")
+    import_module("staging.launching")
     main = import_module("slurm_plugins.cli.main").main
     for line in sys.stdin:
         print(json.dumps(run_in_fork(main, *json.loads(line))), flush=True)

@@ -8,7 +8,6 @@ import pytest
 from benchmarks import slowfs
 from staging import read_ahead
 from staging.contents import SPAN_BYTES
-from staging.plan import Directory, Plan, Role
 from tests.staging.test_nothing_is_lost import BIG, patched
 from tests.staging.trees import put, snapshot, until
 
@@ -70,9 +69,9 @@ def test_only_an_input_with_no_cached_copy_is_read_ahead(slow_site, monkeypatch)
     os.mkfifo(slow_site.backing / "new/pipe")
     (area,) = slow_site.tier.iterdir()
     area.rename(area.with_name(f"slurmfit-{os.geteuid()}"))
-    inputs = tuple(Directory(Role.IN, slow_site.shared / name) for name in ("old", "new"))
+    inputs = [str(slow_site.shared / name) for name in ("old", "new")]
     before = slowfs.counts(slow_site.shared)["read"]
     monkeypatch.setattr(read_ahead, "MOST_SECONDS", 100)
     monkeypatch.setattr(os, "kill", lambda reader, _: os.waitpid(reader, 0))
-    read_ahead.start(Plan(inputs, (slow_site.tier,)))()
+    read_ahead.start(inputs, [slow_site.tier])()
     assert slowfs.counts(slow_site.shared)["read"] - before == 2 << 20

@@ -96,7 +96,7 @@ def test_a_job_that_is_staged_on_request_is_not_called_unstaged(staged, is_said)
 
 @pytest.mark.parametrize("command", ["status", "recover"])
 def test_a_wrong_tier_does_not_pass_for_an_empty_node(sfit, monkeypatch, command):
-    monkeypatch.setattr("slurm_plugins.cli.stage.on_interrupt", mock.Mock())
+    monkeypatch.setattr("staging.linux.on_interrupt", mock.Mock())
     assert " in state; leave --tier out" in sfit("stage", command, "--tier=state").stdout
     assert "typo: No such file" in sfit("stage", command, "--tier=typo").stderr
 
