@@ -22,6 +22,7 @@ from staging.listing import look
 from staging.ordering import is_marker
 from staging.snapshots import Snapshots
 from staging.steps import Rewrite, SaveStep
+from staging.timeline import Change
 from staging.turns import Turn
 
 
@@ -39,6 +40,10 @@ class FileUpdater(FileSaver):
         """For each marker that is still to be rewritten, what empties the shared file."""
         self._going_first: set[str] = set()
         """The names that are removed before any file is written in place."""
+        self._left: set[str] = set()
+        """The names that the job's files had, and have no more."""
+        self._still_needed: set[str] = set()
+        """Those of them through which a file is going to be written or renamed."""
 
     def _reuse(self, file: ChangedFile, first: str, turn: Turn) -> bool:
         """False if the file has to be copied. `first` is its first new name, if it has any."""
@@ -61,13 +66,31 @@ class FileUpdater(FileSaver):
                     link(self._shared, old, temp)
             except OSError:  # another user owns it, or BeeGFS refuses links across directories
                 self._temp_files.abandon(new)
-                return False
+                return self._rename_later(file, old, change, record)
             self._add(self._temp_files.end(change, record))
             self._sources[file.entry.inode] = old, record
             if found := look(self._shared, old):  # a link changes its stamp
                 for name in file.old_names:
                     self.baseline.set(name, self._records[name]._replace(shared=found.stamp))
         return True
+
+    def _rename_later(self, file: ChangedFile, old: str, change: Change, record: Record) -> bool:
+        """Without a link, a file has no temporary name to wait under. False if it needs one."""
+        has_one_name = len(file.names) == len(file.old_names) == 1
+        is_in_the_way = old in self._going_first or change.path in self._left
+        if not has_one_name or is_in_the_way or change.goes_with_folder:
+            return False
+
+        def rename(turn: Turn) -> None:
+            self._publish(old, change.path, record, turn)
+            self.baseline.set(old, None)
+
+        self._still_needed.add(old)
+        self._add([SaveStep(change, rename, gives_name=True, precedes=self._steps_naming([old]))])
+        return True
+
+    def _steps_naming(self, paths: list[str]) -> list[Change]:
+        return [self.timeline.published_with(one) for one in paths if one in self.timeline.changes]
 
     def _keep(self, file: ChangedFile, old: str, first: str, turn: Turn) -> bool:
         """Gives an unchanged file its new names and attributes."""
@@ -144,10 +167,9 @@ class FileUpdater(FileSaver):
             timeline.changes[old if old in file.names else new[0]],
             partial(self._update, file, old, update, record),
             is_append=bool(update.start) and not new,
-            precedes=[
-                timeline.published_with(one) for one in new + left if one in timeline.changes
-            ],
+            precedes=self._steps_naming(new + left),
         )
+        self._still_needed.update(left)
         if not update.start and entry.size > in_place.SMALL_BYTES:
             step.rewrites = Rewrite(timeline.calls_on(old), entry.ctime_ns)
         elif not update.start and is_marker(self._records[old].local):

@@ -87,6 +87,7 @@ class Flusher(FileUpdater):
         altered = [*self._files, *changes.replaced, *changes.deleted, *changes.directories]
         self._altered_folders = {*map(parent_of, altered), *changes.directories}
         self._going_first = set(changes.replaced)
+        self._left = {old for f in changes.files for old in f.old_names if old not in f.names}
         needed = with_ancestors(self._altered_folders) - {TOP}
         self._old_folders, new_folders = list[str](), dict[str, None]()
         for path in (p for p, entry in listing.items() if entry.is_directory and p in needed):
@@ -162,9 +163,8 @@ class Flusher(FileUpdater):
 
     def _find_old_markers(self) -> dict[str, Entry]:
         """Those that the job has removed or replaced, unless this flush has done so already."""
-        written = {name for f in self.changes.files if f.is_written for name in f.old_names}
         renewed = (name for name, file in self._files.items() if name not in file.old_names)
-        gone = {*self.changes.deleted, *renewed} - written
+        gone = {*self.changes.deleted, *renewed} - self._still_needed
         olds = {path: self._records[path].local for path in gone & self._records.keys()}
         listing = self.changes.listing
         return {

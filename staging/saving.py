@@ -119,9 +119,9 @@ class Saving:
                 is_alone=not self.header.is_separate,
             )
             if after_crash:
-                entries = {path: known.local for path, known in self.baseline.records.items()}
-                folders = [p for p, e in (entries | changes.listing).items() if e.is_directory]
-                in_parallel(shared_dir.sweep, folders)
+                were = ((path, known.local) for path, known in self.baseline.records.items())
+                folders = {p for p, e in (*were, *changes.listing.items()) if e.is_directory}
+                in_parallel(shared_dir.sweep, [*folders])
             flusher = Flusher(
                 local=local,
                 shared_dir=shared_dir,

@@ -114,7 +114,9 @@ class SharedDir:
                     return name
             may_agree = name != path or self._after_crash or not (known or self.is_alone)
             if may_agree and self.holds(name, digest):
-                self._unlink(temporary)
+                if self._after_crash and (ours := look(self.top, temporary)) and ours.links > 1:
+                    self.rename(temporary, name)  # so that its names are of one file
+                self.drop(temporary)
                 return name
         raise AssertionError
 

@@ -9,7 +9,7 @@ from itertools import combinations, count
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from staging import attributes, processes, recovery
@@ -175,6 +175,12 @@ def killed_after(changes):
 
 @many
 @given(before=OPERATIONS, during=OPERATIONS, changes=st.integers(0, 16))
+@example(
+    before=[], during=[("write", "a", "", b"1", True), ("link", "a", "b", b"", False)], changes=2
+)
+@example(
+    before=[("write", "a/a", "", b"", False)], during=[("write", "a", "", b"", True)], changes=1
+)
 def test_a_job_that_is_stopped_at_any_moment_is_recovered_whole(before, during, changes):
     with site_with(before) as site:
         stage, local = site.stage()

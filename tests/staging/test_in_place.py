@@ -60,6 +60,20 @@ def test_whoever_has_the_file_open_keeps_writing_to_it(site, tmp_path, name, is_
     assert snapshot(site.out) == snapshot(plain)
 
 
+@pytest.mark.parametrize("name", ["renamed", "rotated"])
+def test_so_also_where_links_are_refused(site, name):
+    put(site.out, OLD)
+    refusing = (
+        "import os; from staging import file_updater as f; f.link = lambda *_: os.link('', '')"
+    )
+    with (site.out / "f").open("rb") as theirs:
+        site.run(f"cd out; {SCRIPTS[name][0]}", prefix=patched(refusing))
+        assert os.path.samestat(os.fstat(theirs.fileno()), (site.out / "g").stat())
+    rotated = {"f": "next\n", "g": OLD["f"] + "last\n"}
+    wanted = rotated if name == "rotated" else {"g": "new\n" * 25_600}
+    assert texts(site.out) == wanted | {"done": OLD["done"]}
+
+
 @pytest.mark.parametrize(
     ("before", "after", "left"),
     [
