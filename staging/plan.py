@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -80,6 +81,9 @@ class Directory:
     is_separate: bool = False
     """For an output: the jobs that share it write separate files."""
     saves_early: bool = True
+    holds_listings: bool = False
+    """The job's `getdents64` is held, to give it the shared order. A signal could fail that call,
+    and `glob` would hide the failure. So it is only for jobs whose watched runs expected none."""
     copy_patience_s: float = math.inf
     """It stays shared if copying it in takes longer."""
 
@@ -119,6 +123,11 @@ class Plan:
         views = [directory.view for directory in self.directories]
         if twice := next((view for view in views if views.count(view) > 1), None):
             raise StagingError(f"{twice} is named twice; give each directory one role")
+
+
+def needs_held_calls(directories: Iterable[Directory]) -> bool:
+    """Whether the seccomp listener is needed. Inputs that the owner asked for do not need it."""
+    return any(one.role is not Role.IN or not one.is_asked for one in directories)
 
 
 def megabytes(size: str) -> int | None:

@@ -304,7 +304,7 @@ class Stage:
             kept=self._kept,
             is_mounted=self._mounter is not None,
             leaves_large=can_fetch and (one.role is Role.OUT or not one.is_asked),
-            answers_listings=can_fetch and seccomp.can_give(),
+            answers_listings=one.holds_listings and can_fetch and seccomp.can_give(),
             wait=partial(self._wait, staged),
             has_waited=any(one.outcome.waited_s for one in self._all),
             before_copying=self._stop_reading_ahead,

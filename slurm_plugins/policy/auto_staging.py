@@ -29,6 +29,7 @@ MOST_LEVELS_UP = 3
 HUNG_FACTOR = 1.5
 # A copy is given up once it has taken as long as the job would have waited, or this long.
 LEAST_COPY_PATIENCE_S = 5
+EXPECTS_SIGNALS = "the job handles SIGCHLD or a timer, so the order of its files could not be kept"
 UNFOLLOWED, CHANGED = "earlier runs used no path like it", "it changed between runs"
 
 
@@ -57,6 +58,7 @@ class ChosenDirectory:
     saves_early: bool
     """Not if the job leaves it empty."""
     obstacle: str
+    holds_listings: bool = False
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,8 @@ def _choice(
         obstacle = obstacle or _against_output(template, usages, runs, others)
     elif len({(one.path, one.changed_at) for one in usages}) > len({one.path for one in usages}):
         obstacle = obstacle or CHANGED
+    if (expects_signals := any(run.expects_signals for run in runs)) and is_written:
+        obstacle = obstacle or EXPECTS_SIGNALS
     if any(run.has_setuid for run in runs) and not all(one.is_own for one in usages):
         obstacle = obstacle or "it is another user's, and the job runs a setuid program"
     if gain_s < (-MOST_LOSS_S if last.is_proposed else LEAST_GAIN_A_DIRECTORY_S):
@@ -194,6 +198,7 @@ def _choice(
         is_proposed=last.is_proposed,
         saves_early=any(one.files for one in usages),
         obstacle=obstacle,
+        holds_listings=not expects_signals,
     )
 
 
@@ -283,5 +288,7 @@ def directories_for(
             if one.gain_s < LEAST_GAIN_A_DIRECTORY_S and not one.is_proposed:
                 patience_s = LEAST_GAIN_A_DIRECTORY_S  # it cannot repay copying old results in
             chosen = {"path": path, "role": one.role, "saves_early": one.saves_early}
-            found.append(chosen | {"copy_patience_s": patience_s})
+            found.append(
+                chosen | {"holds_listings": one.holds_listings, "copy_patience_s": patience_s}
+            )
     return found

@@ -3,7 +3,9 @@
 The file gets its size, but no blocks. If the job then fills it, outputs have time to leave.
 """
 
+import errno
 import os
+import shutil
 from collections.abc import Sequence
 
 from staging.calls import seccomp
@@ -14,19 +16,20 @@ from staging.tiers import MARGIN_BYTES
 _KEEP_SIZE = 1
 
 
-def leave_sparse(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory]) -> bool:
-    """Returns whether the call has been carried out."""
+def result_for(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory]) -> int | None:
+    """What the call returns, if we have carried it out."""
     number, mode, start, length = notice.arguments[:4]
     number, mode = number & 0xFFFFFFFF, mode & 0xFFFFFFFF
-    if mode & ~_KEEP_SIZE or not (found := job.staged_path(notice.thread, number, places)):
-        return False
-    disk = os.statvfs(found[0].path)
-    if not length or length + 2 * MARGIN_BYTES < disk.f_bavail * disk.f_frsize:
-        return False
-    with (
-        job.callers_file(number) as file,
-        job.as_the_user(),
-    ):
-        if not mode and os.fstat(file).st_size < start + length:
-            os.ftruncate(file, start + length)
-    return True
+    is_plain = not mode & ~_KEEP_SIZE and length and start + length < 1 << 63
+    if not (is_plain and (found := job.staged_path(notice.thread, number, places))):
+        return None
+    if length + 2 * MARGIN_BYTES < shutil.disk_usage(top := found[0].path).free:
+        return None
+    with job.as_the_user():
+        room = max(shutil.disk_usage(one).free for one in (top, os.path.dirname(top)))
+    with job.callers_file(number) as file, job.as_the_user():
+        if length - 512 * os.fstat(file).st_blocks > room:  # the shared side lacks it too
+            return -errno.ENOSPC
+        if not mode:  # unlike ftruncate, this cannot cut off another process's write
+            os.posix_fallocate(file, start + length - 1, 1)
+    return 0

@@ -4,6 +4,7 @@ import os
 import select
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 
 from staging import linux, processes
 from staging.calls import seccomp
@@ -140,6 +141,14 @@ class Job:
         with self.as_the_user():
             is_open = not all(map(os.path.isdir, inside))
         return is_open or self.has_containers()
+
+    def has_folders_open(self, top: str) -> bool:
+        """As `find` and `tar` have. They fail if a folder that they are in gets another inode."""
+        for link in (one for pid in self.pids() for one in Path(f"/proc/{pid}/fd").glob("*")):
+            with suppress(OSError):
+                if f"{os.readlink(link)}/".startswith(f"{top}/") and link.is_dir():
+                    return True
+        return False
 
     def uses(self, top: str, but: list[str] | None = None) -> bool:
         paths = {path for pid in self.pids() for path in processes.paths_in_use(pid)}

@@ -145,8 +145,10 @@ class Listener:
     def _answer(self, calls: int, notice: seccomp.Notice) -> None:
         result, self._job.held = None, (calls, notice)
         with suppress(Exception):  # no fault of ours may fail the job's call
-            if CALLS[notice.number].kind is Kind.LIST:
+            if (kind := CALLS[notice.number].kind) is Kind.LIST:
                 result = self._listings.result_for(calls, notice)
+            elif kind is Kind.ALLOCATE:
+                result = allocations.result_for(self._job, notice, self._stage.places)
             else:
                 self._leave_copies(calls, notice)
                 places = self._stage.places
@@ -170,8 +172,6 @@ class Listener:
         flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
         if call.kind is Kind.SET_ATTRIBUTE and not _sets_nfs4_acl(thread, *arguments[1:4]):
             return False
-        if call.kind is Kind.ALLOCATE:
-            return allocations.leave_sparse(self._job, notice, self._stage.places)
         try:
             named = self._paths_of(notice, flags)
         except OSError:

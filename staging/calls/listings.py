@@ -4,7 +4,9 @@ import errno
 import os
 import re
 import struct
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from staging import linux, processes
@@ -12,21 +14,39 @@ from staging.calls import seccomp
 from staging.calls.early_saves import EarlySaves
 from staging.calls.job import Job
 from staging.calls.needs import Action, Need
-from staging.calls.numbers import start_of
 from staging.calls.stage_link import StageLink
 from staging.linux import DIRECTORY, opened
+from staging.listing import FINE_TICK_S
 from staging.listing_order import MOST_UNSORTED
-from staging.plan import Role
 
 # These sort the names themselves, or do the same in any order.
 _NEED_NO_ORDER = {"bash", "dash", "zsh", "ls", "rm", "cp", "mv", "git", "rsync"}
 _UNSORTED_LS = re.compile(rb"\0(-[a-zA-Z1]*[fU]|--sort)")
 # These sort only a very large folder, by inode.
-_SORT_BY_INODE = {"find", "du", "grep"}
+_SORT_BY_INODE, _USES_INODES = {"find", "du", "grep"}, re.compile(rb"\0-(inum|samefile|f?ls)\0|%i")
 # The start of a `struct linux_dirent64`: inode, next position and length. Then a type, and a name.
 _HEADER, _NAME_AT = struct.Struct("=QqH"), 19
-# The positions of a listing that we answer. Each tier's file system can seek to them.
+# The positions in the listings that we answer. Each tier's file system can seek to them.
 _POSITIONS = range(1 << 30, (1 << 31) - 1)
+# Listings that nobody is reading are kept up to this many entries, for the next reader.
+MOST_KEPT = 200_000
+
+
+@dataclass(eq=False)
+class _Listing:
+    """A folder's entries at one moment. They never change, so a position always means one entry."""
+
+    positions: range
+    entries: list[bytes]
+    version: tuple[int, bool] | None
+    """The folder's ctime, and whether it is sorted for `find`. None if it was changing."""
+    readers: int = 0
+
+    def from_on(self, first: int, room: int) -> list[bytes]:
+        last = first
+        while last < len(self.entries) and (room := room - len(self.entries[last])) >= 0:
+            last += 1
+        return self.entries[first:last]
 
 
 class Listings:
@@ -34,8 +54,8 @@ class Listings:
 
     def __init__(self, job: Job, stage: StageLink, saves: EarlySaves) -> None:
         self._job, self._stage, self._saves = job, stage, saves
-        self._half_read: dict[tuple[int, int], list[bytes]] = {}
-        """The entries of each listing that needs more calls, by process and descriptor."""
+        self._by_folder: dict[tuple[int, int], list[_Listing]] = {}
+        self._given_out = self._kept = 0
 
     def is_of_a_copy(self, notice: seccomp.Notice) -> bool:
         """False if the call can simply continue."""
@@ -46,60 +66,86 @@ class Listings:
 
     def result_for(self, calls: int, notice: seccomp.Notice) -> int | None:
         """What the call returns, if we have carried it out."""
-        thread, number = notice.thread, notice.arguments[0] & 0xFFFFFFFF
-        pid, position = processes.process_of(thread), processes.position_of(thread, number)
-        earlier = self._half_read.pop((pid, number), None)
-        if not (entries := earlier if position and earlier else self._in_order(thread, number)):
-            return None
-        first = position and _POSITIONS.index(position)
-        if not (some := _fitting(entries, first, notice.arguments[2] & 0xFFFFFFFF)):
-            return -errno.EINVAL if first < len(entries) else 0
-        with self._job.callers_file(number) as folder:
-            self._job.write_to_caller(calls, notice, notice.arguments[1], listed := b"".join(some))
-            if (following := first + len(some)) < len(entries):
-                os.lseek(folder, _POSITIONS[following], os.SEEK_SET)
-                self._forget_ended()
-                self._half_read[pid, number] = entries
+        number, address, room = notice.arguments[:3]
+        with self._job.callers_file(number := number & 0xFFFFFFFF) as folder:
+            if position := processes.position_of(notice.thread, number):
+                listing = next((o for o in self._of(folder) if position in o.positions), None)
+            else:
+                listing = self._begin(notice.thread, number, folder)
+            if not listing:
+                return None
+            first = position and listing.positions.index(position)
+            some = listing.from_on(first, room & 0xFFFFFFFF)
+            if not some:
+                return -errno.EINVAL if first < len(listing.entries) else 0
+            self._job.write_to_caller(calls, notice, address, listed := b"".join(some))
+            if has_more := first + len(some) < len(listing.entries):
+                os.lseek(folder, listing.positions[first + len(some)], os.SEEK_SET)
             else:  # the kernel answers the next call
                 os.lseek(folder, 0, os.SEEK_SET)
                 linux.read_directory(folder)
+        listing.readers = max(listing.readers + has_more - bool(position), 0)
         return len(listed)
 
-    def _in_order(self, thread: int, number: int) -> list[bytes] | None:
+    def _of(self, folder: int) -> list[_Listing]:
+        return self._by_folder.get(_identity(folder), [])
+
+    def _begin(self, thread: int, number: int, folder: int) -> _Listing | None:
         """None if the kernel's own order will do."""
         found = self._job.staged_path(thread, number, self._stage.places)
-        if not found or found[0].role == Role.SCRATCH:
+        if not found or found[0].is_asked:
             return None
-        (place, folder), program = found, processes.program_of(thread)
-        if not _needs_order(program, thread) or (
-            place.is_in_order and program not in _SORT_BY_INODE
-        ):
+        (place, path), program = found, processes.program_of(thread)
+        is_find, command = program in _SORT_BY_INODE, Path(f"/proc/{thread}/cmdline").read_bytes()
+        is_sorted = program in _NEED_NO_ORDER and not (
+            program == "ls" and _UNSORTED_LS.search(command)
+        )
+        if is_sorted or (place.is_in_order and not is_find):
             return None
-        with self._job.as_the_user(), opened(start_of(thread, number), DIRECTORY) as copy:
+        is_find &= not _USES_INODES.search(command)
+        version = os.fstat(folder).st_ctime_ns, is_find
+        if same := next((one for one in self._of(folder) if one.version == version), None):
+            return same
+        is_settled = time.time_ns() - version[0] > FINE_TICK_S * 10**9
+        with self._job.as_the_user(), opened(linux.path_to(folder), DIRECTORY) as copy:
             entries = dict(_named_entries(linux.read_directory(copy)))
         dots = [entries.pop(name) for name in (b".", b"..") if name in entries]
-        is_by_inode = program in _SORT_BY_INODE and len(entries) > MOST_UNSORTED
+        is_by_inode = is_find and len(entries) > MOST_UNSORTED
         if len(entries) < 2 or (place.is_in_order and not is_by_inode):
             return None
-        need = Need(Action.ORDER, place.path, folder, "by inode" * is_by_inode)
+        need = Need(Action.ORDER, place.path, path, "by inode" * is_by_inode)
         is_saved, names = self._stage.ask_for_bytes(need)
         if not is_saved:
-            self._saves.before_a_listing(place, folder, thread)
+            self._saves.before_a_listing(place, path, thread)
             names = self._stage.ask_for_bytes(need)[1]
         known = [entries.pop(name) for name in names.split(b"/") if name in entries]
-        ordered = [*dots, *known, *entries.values()]
-        return list(_numbered(ordered, is_by_inode))
+        listing = self._numbered([*dots, *known, *entries.values()], is_by_inode)
+        listing.version = version if is_settled else None
+        self._keep(folder, listing)
+        return listing
 
-    def _forget_ended(self) -> None:
-        for pid, number in list(self._half_read):
-            if not os.path.lexists(start_of(pid, number)):
-                del self._half_read[pid, number]
+    def _numbered(self, entries: list[bytes], is_by_inode: bool) -> _Listing:
+        """A program that sorts by inode is given numbers that leave the order as it is."""
+        start = self._given_out if self._given_out + len(entries) < len(_POSITIONS) else 0
+        self._given_out = start + len(entries) + 1
+        listing = _Listing(_POSITIONS[start : self._given_out], [], None)
+        for count, entry in enumerate(entries, 1):
+            inode, _, length = _HEADER.unpack_from(entry)
+            header = _HEADER.pack(count if is_by_inode else inode, listing.positions[count], length)
+            listing.entries.append(header + entry[_HEADER.size :])
+        return listing
+
+    def _keep(self, folder: int, listing: _Listing) -> None:
+        self._kept += len(listing.entries)
+        if self._kept > MOST_KEPT:
+            in_use = {key: [o for o in some if o.readers] for key, some in self._by_folder.items()}
+            self._by_folder, self._kept = {key: some for key, some in in_use.items() if some}, 0
+        self._by_folder.setdefault(_identity(folder), []).append(listing)
 
 
-def _needs_order(program: str, thread: int) -> bool:
-    if program == "ls":
-        return bool(_UNSORTED_LS.search(Path(f"/proc/{thread}/cmdline").read_bytes()))
-    return program not in _NEED_NO_ORDER
+def _identity(folder: int) -> tuple[int, int]:
+    found = os.fstat(folder)
+    return found.st_dev, found.st_ino
 
 
 def _named_entries(listed: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -107,18 +153,3 @@ def _named_entries(listed: bytes) -> Iterator[tuple[bytes, bytes]]:
     while at < len(listed):
         entry = listed[at : (at := at + _HEADER.unpack_from(listed, at)[2])]
         yield entry[_NAME_AT : entry.index(0, _NAME_AT)], entry
-
-
-def _numbered(entries: list[bytes], is_by_inode: bool) -> Iterator[bytes]:
-    """A program that sorts by inode is given numbers that leave the order as it is."""
-    for following, entry in enumerate(entries, 1):
-        inode, _, length = _HEADER.unpack_from(entry)
-        header = _HEADER.pack(following if is_by_inode else inode, _POSITIONS[following], length)
-        yield header + entry[_HEADER.size :]
-
-
-def _fitting(entries: list[bytes], first: int, room: int) -> list[bytes]:
-    last = first
-    while last < len(entries) and (room := room - len(entries[last])) >= 0:
-        last += 1
-    return entries[first:last]

@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 from staging import linux
 from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Kind
-from staging.plan import Directory, Role
+from staging.plan import Directory
 
-HELD = {Kind.LIST, Kind.SET_HANDLER}
-HELD_IF_WRITTEN = {*HELD, *CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
-HELD_IF_UNASKED = {*HELD_IF_WRITTEN, Kind.LOCK, Kind.WATCH, Kind.LOOK}
+HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE, Kind.SET_HANDLER}
+HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -46,8 +45,8 @@ def program(directories: Collection[Directory]) -> bytes:
 
     A `sigaction` is held only for SIGCHLD.
     """
-    held = HELD if all(one.role is Role.IN for one in directories) else HELD_IF_WRITTEN
-    held = held if all(one.is_asked for one in directories) else HELD_IF_UNASKED
+    held = HELD if all(one.is_asked for one in directories) else HELD | HELD_IF_UNASKED
+    held = held | {Kind.LIST} if any(one.holds_listings for one in directories) else held
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():

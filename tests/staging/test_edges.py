@@ -273,8 +273,30 @@ def test_children_that_end_do_not_fail_a_glob_or_a_cd_in_dash(site):
 @pytest.mark.parametrize("role", ["--out", "--scratch"])
 def test_a_fallocate_takes_no_room_from_other_jobs_on_a_small_tier(site, small_tier, role):
     site.tier = small_tier
-    script = "fallocate -l 100M out/f; echo start 1<>out/f; stat -c %s out/f; pause; rm out/f"
+    script = "if fallocate -l 9P out/f; then exit 1; fi; fallocate -l 100M out/f\n"
+    script += "echo start 1<>out/f; stat -c %s out/f; pause; rm out/f"
     job = site.start(script, f"{role}=out")
     assert job.stdout.readline() == f"{100 << 20}\n"
     assert shutil.disk_usage(small_tier).used < 1 << 20
     job.until_paused().finish()
+
+
+def test_an_output_is_saved_before_a_marker_outside_it(site):
+    job = site.start("echo 1 >out/f; touch done; pause").until_paused()
+    assert texts(site.out) == {"f": "1\n"}
+    job.finish()
+
+
+def test_a_copy_that_cannot_be_left_is_not_saved_before_each_of_many_outside_changes(site):
+    script = "exec 3>out/lock; flock 3; for n in {1..99}; do : >out/$n; : >progress; done; pause"
+    job = site.start(script).until_paused()
+    assert "1" in texts(site.out)
+    assert "99" not in texts(site.out)
+    job.finish()
+
+
+def test_calls_outside_that_change_nothing_cause_no_save(site):
+    job = site.start("echo 1 >out/f; mkdir -p $PWD/out/new; rm -f done; chmod 700 out; pause")
+    job.until_paused()
+    assert texts(site.out) == {}
+    job.finish()

@@ -1,17 +1,25 @@
-"""A staged job gets the names in a folder in the order that the shared directory gives."""
+"""A job that did not ask for a copy gets its names in the order that the shared directory gives."""
 
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from staging.listing_order import MOST_UNSORTED
 from tests.staging.conftest import Site
+from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put, texts
 
 pytestmark = pytest.mark.slow
 
+UNASKED = """from dataclasses import replace; from staging import launching, tiers
+def run(plan, *more, whole=launching.run):
+    unasked = (replace(one, is_asked=False, holds_listings=True) for one in plan.directories)
+    return whole(replace(plan, directories=tuple(unasked)), *more)
+launching.run, tiers.LOGIND_SEATS = run, "none"
+"""
 PYTHON = f"{sys.executable} -IS -c"
 LISTS = f"""
 find data; ls -U data/a; tar cf - data | tar tf -
@@ -27,7 +35,9 @@ FILES = {f"{folder}/{number * 7 % 41}": "x" for folder in "ab" for number in ran
 @pytest.fixture(params=["a disk", "RAM"])
 def site(request, site, disk):
     """The tier and the shared directory are on file systems with different orders."""
-    return site if request.param == "RAM" else Site(site.tier, disk)
+    site = site if request.param == "RAM" else Site(site.tier, disk)
+    site.run, site.start = (partial(one, prefix=patched(UNASKED)) for one in (site.run, site.start))
+    return site
 
 
 def plainly(site, script):
@@ -65,18 +75,20 @@ import os
 folder = os.open("data", os.O_RDONLY)
 assert os.listdir(folder) == os.listdir(folder)
 listing = os.scandir("data")
-print(next(listing).name, flush=True)
+print(first := next(listing).name, flush=True)
+os.rename(f"data/{first}", "data/moved")
 if not os.fork():
     print(*(one.name for one in listing), flush=True)
     os._exit(0)
 os.wait()
+os.unlink("data/moved")
 for one in os.scandir("data"):
     os.unlink(one)
     if one.name.endswith("07"):
         os.listdir("data")
     print(one.name)
 """
-    assert site.run(f"{PYTHON} '{program}'", "--out=data").stdout.split() == wanted * 2
+    assert site.run(f"{PYTHON} '{program}'", "--out=data").stdout.split() == wanted + wanted[1:]
     assert os.listdir(site.shared / "data") == []
 
 
@@ -96,7 +108,10 @@ def test_a_container_that_has_the_folder_at_another_path(site):
 
 
 def test_a_job_that_keeps_listing_new_files_goes_back_to_the_shared_directory(site):
-    script = ": > out/a; for n in $(seq 60); do : > out/$n; find out | wc -l; done"
-    done = site.run(script)
-    assert done.stdout.split() == [str(count) for count in range(3, 63)]
+    deep = "out/$n/a/b/c/d/e/f"
+    each = (
+        f"mkdir -p {deep}; touch {deep}/{{x.tmp,y}} out/$n/z.tmp; find out/$n -name *.tmp -delete"
+    )
+    done = site.run(f"for n in $(seq 25); do {each}; done")
+    assert [path[-1] for path in texts(site.out)] == ["y"] * 25
     assert "it often lists new files" in done.stderr

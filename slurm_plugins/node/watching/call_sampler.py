@@ -4,18 +4,22 @@ It reads only /proc and the job's memory. It never stops the job, and opens none
 """
 
 import os
+import signal
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from slurm_plugins.node.agent import gauges
-from staging import linux
+from staging import linux, processes
 from staging.calls.numbers import CALLS, CHANGING, WRITING_FLAGS, Kind, start_of
 
 MOST_PATHS, MOST_NOTED = 2000, 50
 # In a process with more threads than this, each sample covers only some of them.
 MOST_THREADS = 64
+# These signals come again and again. Unless their handler restarts calls, they can fail a held one.
+_RECURRING = signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF
+_RESTARTING_PROGRAMS, SIGNALS_EVERY = {"bash", "dash", "git", "make", "timeout"}, 5
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
@@ -33,16 +37,20 @@ class Waits:
     logs: set[str] = field(default_factory=set)
     workdirs: set[str] = field(default_factory=set)
     has_setuid: bool = False
+    expects_signals: bool = False
+    _samples: int = 0
     _last_written: tuple[str, str, bool] | None = None
 
     def sample(self, stepds: Iterable[int], uid: int, weight_s: float) -> bool:
         """Returns whether any thread was waiting for a file."""
-        found = False
+        found, self._samples = False, self._samples + 1
         for pid, threads in gauges.threads_below(stepds):
             with suppress(OSError):
                 if os.lstat(f"/proc/{pid}/cwd").st_uid != uid:
                     self.has_setuid |= _is_setuid(pid, uid)
                     continue
+                if self._samples % SIGNALS_EVERY == 1 and not self.expects_signals:
+                    self.expects_signals = _expects_signals(pid)
                 if len(self.workdirs) < MOST_NOTED:
                     self.workdirs.add(os.readlink(f"/proc/{pid}/cwd"))
                 if not self.logs:
@@ -90,6 +98,13 @@ class Waits:
         if len(paths) == 2 and len(self.moves) < MOST_NOTED:
             self.moves.add((os.path.dirname(paths[0]), folder))
         return True
+
+
+def _expects_signals(pid: str) -> bool:
+    """/proc does not show which handlers restart calls. All of Go's do, and Go catches SIGURG."""
+    mask = gauges.text_of(f"/proc/{pid}/status").partition("\nSigCgt:\t")[2][:16]
+    is_go, *caught = (int(mask or "0", 16) >> one - 1 & 1 for one in (signal.SIGURG, *_RECURRING))
+    return any(caught) and not is_go and processes.program_of(int(pid)) not in _RESTARTING_PROGRAMS
 
 
 def _is_setuid(pid: str, uid: int) -> bool:
