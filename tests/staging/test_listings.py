@@ -112,6 +112,6 @@ def test_a_job_that_keeps_listing_new_files_goes_back_to_the_shared_directory(si
     each = (
         f"mkdir -p {deep}; touch {deep}/{{x.tmp,y}} out/$n/z.tmp; find out/$n -name *.tmp -delete"
     )
-    done = site.run(f"for n in $(seq 25); do {each}; done")
-    assert [path[-1] for path in texts(site.out)] == ["y"] * 25
+    done = site.run(f"for n in $(seq 40); do {each}; done")
+    assert [path[-1] for path in texts(site.out)] == ["y"] * 40
     assert "it often lists new files" in done.stderr
