@@ -166,7 +166,7 @@ class FileUpdater(FileSaver):
         step = SaveStep(
             timeline.changes[old if old in file.names else new[0]],
             partial(self._update, file, old, update, record),
-            is_append=bool(update.start) and not new,
+            append=timeline.appends.get(old) if update.start and not new else None,
             precedes=self._steps_naming(new + left),
         )
         self._still_needed.update(left)

@@ -47,6 +47,8 @@ class Calls:
     first: int = 0
     """The first call that no flush has saved."""
     first_ns: int = 0
+    is_first_ever: bool = False
+    """If so, the job cannot have had the file open before `first`."""
 
 
 NO_CALLS = Calls()
@@ -56,15 +58,17 @@ class CallOrder:
     """The order of a job's latest calls. File times cannot show it within one clock tick."""
 
     def __init__(self) -> None:
-        self.turn = 0
+        self.turn, self._has_forgotten = 0, False
         self._calls: dict[str, Calls] = {}
         self._older: dict[str, Calls] = {}
 
     def note(self, call: str) -> None:
         act, name, now_ns = call[0], call[1:], time.time_ns()
         if len(self._calls) >= MOST_NAMES:
+            self._has_forgotten |= bool(self._older)
             self._older, self._calls = self._calls, {}
-        calls = self._calls[name] = self._calls.get(name) or self._older.get(name) or Calls()
+        known = self._calls.get(name) or self._older.get(name)
+        calls = self._calls[name] = known or Calls(is_first_ever=not self._has_forgotten)
         self.turn = calls.last = self.turn + 1
         if not calls.first:
             calls.first, calls.first_ns = self.turn, now_ns

@@ -35,7 +35,8 @@ class SaveStep:
     change: Change
     run: Callable[[Turn], None]
     gives_name: bool = False
-    is_append: bool = False
+    append: Change | None = None
+    """If it appends to a file, when the job may have begun to."""
     is_tree: bool = False
     """A new directory with files in it."""
     rewrites: Rewrite | None = None
@@ -50,7 +51,7 @@ class SaveStep:
 
     @property
     def may_be_a_signal(self) -> bool:
-        return self.change.is_marker or self.is_append or self.is_tree
+        return self.change.is_marker or self.is_tree or self.append is not None
 
     @property
     def folder(self) -> str:
@@ -93,11 +94,10 @@ def _with_logs_in_order(steps: list[SaveStep]) -> list[SaveStep]:
     So it goes before the markers that came while it grew, and after all data up to its last line.
     """
     steps = sorted(steps, key=lambda step: step.change.moment)
-    data = deque(step for step in steps if not (step.change.is_marker or step.is_append))
-    appends = [step for step in steps if step.is_append]
+    data = deque(step for step in steps if step.append or not step.change.is_marker)
     ordered = []
-    for step in (*appends, *steps):
-        until_ns = appends[-1].change.moment[0] if step.is_append else step.change.until_ns
+    for step in sorted(steps, key=lambda step: (step.append or step.change).moment):
+        until_ns = (step.append or step.change).until_ns
         while data and data[0].change.moment[0] <= until_ns:
             ordered.append(data.popleft())
         ordered.append(step)

@@ -8,12 +8,12 @@ import heapq
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import attrgetter
 
 from staging.baseline import Record
-from staging.changes import Changes
+from staging.changes import ChangedFile, Changes
 from staging.listing import TOP, below, name_of, parent_of
 from staging.ordering import NO_CALLS, CallOrder, Calls, Moment, is_marker, moment_of
 
@@ -29,7 +29,7 @@ class Change:
     moment: Moment
     is_marker: bool
     until_ns: int
-    """The time of its last write, if it is a new marker that was written gradually."""
+    """The time of its last write, if it was written gradually and may be a signal, like a log."""
     rank: int = -1
     """If it is a new name, its place among those of its folder."""
     goes_with_folder: bool = False
@@ -56,7 +56,9 @@ class Timeline:
         self.changes: dict[str, Change] = {}
         self.names = defaultdict[str, list[Change]](list)
         """The new names of each folder, in order."""
-        self.new_folders, self.appended_ns = new_folders, 0
+        self.new_folders = new_folders
+        self.appends: dict[str, Change] = {}
+        """For each old file that has grown, when the job may have begun to append to it."""
         in_use, are_new = (
             set(map(parent_of, changes.listing if new_folders else ())),
             {*new_folders},
@@ -69,8 +71,8 @@ class Timeline:
                 is_new_name = name not in file.old_names or parent_of(name) in are_new
                 self._add(name, is_new, is_marker(file.entry), is_new_name)
             if file.old_names and file.entry.size > records[file.old_names[0]].local.size:
-                self.appended_ns = max(self.appended_ns, file.entry.ctime_ns)
-        self._date_renames()
+                self._add_appends(file)
+        self._date_by_turns()
         for folder in self.names:
             self.put_in_order(folder)
 
@@ -115,7 +117,7 @@ class Timeline:
     def note_saved(self, paths: Sequence[str]) -> None:
         for calls in (*(one.calls for one in self.changes.values()), *map(self.calls_on, paths)):
             calls.removed *= calls.removed > self._turn
-            calls.first = self._turn * (calls.last > self._turn)
+            calls.first, calls.is_first_ever = self._turn * (calls.last > self._turn), False
 
     def fill_new_folders(self) -> None:
         """Data appears with its folder, unless it would overtake a name that has to wait."""
@@ -128,11 +130,15 @@ class Timeline:
                 if one.goes_with_folder and one.complete_at:
                     one.complete_at = complete_at
 
-    def _date_renames(self) -> None:
-        """A file that changed after its rename has lost that time. The names before it bound it."""
+    def _date_by_turns(self) -> None:
+        """No file time shows when a file was opened, or renamed and then changed.
+
+        Such a call is dated like the last name before it.
+        """
         latest_ns = 0
         named = [one for one in self.changes.values() if one.moment[1] == one.calls.named > 0]
-        for change in sorted(named, key=attrgetter("calls.named")):
+        opened = [one for one in self.appends.values() if one.moment[1]]
+        for change in sorted(named + opened, key=lambda change: change.moment[1]):
             if change.moment[0] > latest_ns:
                 latest_ns = change.moment[0]
             elif not change.calls.is_created:
@@ -150,6 +156,12 @@ class Timeline:
         if is_new_name:
             self.names[folder].append(change)
 
+    def _add_appends(self, file: ChangedFile) -> None:
+        for change in (self.changes[name] for name in file.names if name in file.old_names):
+            is_known = change.calls.is_first_ever and len(file.names) == len(file.old_names) == 1
+            began = 0, change.calls.first * is_known, 0
+            self.appends[change.path] = replace(change, moment=began, until_ns=file.entry.ctime_ns)
+
 
 def plan_new_folders(timelines: Sequence[Timeline]) -> None:
     """Decides what each new folder holds when it appears.
@@ -158,8 +170,9 @@ def plan_new_folders(timelines: Sequence[Timeline]) -> None:
     """
     changes = [change for timeline in timelines for change in timeline.changes.values()]
     if any(change.is_marker for change in changes):
+        changes += [change for timeline in timelines for change in timeline.appends.values()]
         changes.sort(key=attrgetter("moment"))
-        growing_until_ns = max(timeline.appended_ns for timeline in timelines)
+        growing_until_ns = 0
         for at, change in enumerate(changes):
             change.goes_early = change.moment[0] <= growing_until_ns
             if change.complete_at and not change.goes_early:

@@ -46,6 +46,7 @@ SAVE = f"rmdir {SHARES_LATER} 2>&- || :"
 SCRIPTS = {
     "an old folder": "fill old",
     "a new folder": "mkdir new; fill new",
+    "a last line in an old log": "fill old; mkdir new; fill new; echo done >>old/x",
     "two new folders in turn": """mkdir p q; for n in 5 2 8 1 9 3; do
 echo $n >p/m$n; head -c 1k /dev/zero | tee q/d$n >p/d$n; mkdir q/s$n; touch q/s$n/{y,x}; done""",
     "many alike": "for n in {40..1}; do head -c 1k /dev/zero >$((n * 7 % 41)); done",
@@ -89,3 +90,27 @@ def test_each_folder_lists_as_without_staging(ram, tmp_path, name, tier):
     assert site.run(script, prefix=patched(NO_LOGS)).stderr == ""
     assert orders(site.out) == orders(plain)
     assert snapshot(site.out) == snapshot(plain)
+
+
+@pytest.mark.parametrize(
+    ("script", "order"),
+    [
+        ("touch a; data b; touch c; echo 1 >>log", "a b c log"),
+        ("touch a; echo 1 >>log; touch c; data b; echo 2 >>log", "a b log c"),
+        ("echo 1 >>log; echo 1 >>rows; echo 2 >>log; touch a", "rows log a"),
+        (f"exec 3>>log; echo 1 >&3; {SAVE}; echo 2 >&3; touch a; echo 3 >>log", "log log a"),
+    ],
+)
+def test_a_log_goes_after_its_data_and_before_the_markers_that_came_while_it_grew(
+    site, script, order
+):
+    put(site.out, {"log": "0\n", "rows": "0\n"})
+    telling = """import os; from staging.in_place import Update
+from staging.shared_dir import SharedDir
+def put(*a, put=SharedDir.put, **k):
+    with a[5]: os.write(1, a[2].encode() + b" ")
+    return put(*a, **k)
+SharedDir.put = put
+Update.run = lambda *a, run=Update.run: os.write(1, a[0].path.encode() + b" ") and run(*a)"""
+    script = f"cd out; data() {{ head -c 1k /dev/zero >$1; }}; {script}"
+    assert site.run(script, prefix=patched(f"{NO_LOGS}\n{telling}")).stdout.split() == order.split()
