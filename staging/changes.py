@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from staging.baseline import Record, handle_of
+from staging.clean_ups import identity
 from staging.contents import Mover
 from staging.journal import Header
 from staging.linux import opened, reach
@@ -195,7 +196,7 @@ def _find_made_again(changes: Changes, records: Mapping[str, Record]) -> None:
     def is_made_again(path: str) -> bool:
         was = records[path].local if path in records else None
         is_known = was is not None and was.is_directory and was.birth_ns > 0
-        return is_known and not _is_same(records[path], changes.listing[path], "", True)
+        return is_known and identity(records[path].local) != identity(changes.listing[path])
 
     if not (folders := set(filter(is_made_again, changes.directories)) - {TOP}):
         return
