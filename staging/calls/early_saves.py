@@ -18,8 +18,8 @@ from staging.tiers import Speed
 
 # A job that needs more saves than these, and one more in each interval, is faster with no copy.
 FIRST_SAVES, INTERVAL_S = 30, 10
-# A save that takes longer than this counts as several, up to that many.
-USUAL_SAVE_S, MOST_FOR_ONE = 0.1, 5
+# A slow save counts as several if files are open, since each save may have to copy them again.
+USUAL_SAVE_S, MOST_FOR_ONE = 0.05, 12
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
@@ -34,6 +34,8 @@ class EarlySaves:
         """The copies that need too many saves, and why."""
         self._given_up: set[str] = set()
         """Those of them that the job asked for, and cannot do without."""
+        self._put_off_for = 0
+        """This thread need not try again to switch back, until the next save."""
 
     def before_a_change(self, kind: Kind, named: Sequence[CallPath], thread: int) -> None:
         if not (kind is Kind.OPEN or kind in CHANGING):
@@ -42,22 +44,22 @@ class EarlySaves:
         if due := [one for one in mounted if one.is_saved_first and one.path not in self._given_up]:
             self._save_if_outside(due, kind, named, thread)
         for place in (one for one in mounted if one.path in self._too_often):
-            self._switch_back(place, thread)
+            if thread != self._put_off_for and self._job.held:
+                self._switch_back(place, thread)
 
     def _switch_back(self, place: JobDirectory, thread: int) -> None:
-        why = self._too_often.pop(place.path)  # if it cannot be done now, the next save asks again
-        if self._job.held and self._job.may_ask(thread):
-            if self._job.has_folders_open(place.path):
-                return
-            self._switching.carry_out(
-                Need(Action.UNSTAGE_IF_SHARED, place.path, why=why), thread, 0
-            )
+        if self._job.has_folders_open(place.path):
+            self._put_off_for = thread
+            return
+        need = Need(Action.UNSTAGE_IF_SHARED, place.path, why=self._too_often.pop(place.path))
+        if self._job.may_ask(thread):
+            self._switching.carry_out(need, thread, 0)
         if place.is_asked and self._stage.is_mounted(place):
             self._given_up.add(place.path)
 
     def before_a_listing(self, place: JobDirectory, folder: str, thread: int) -> None:
-        need = Need(Action.SAVE_FIRST, place.path, folder)
-        self._save(need, [place], f"it often lists new files, as in {folder}", thread)
+        why = f"it often lists new files, as in {folder}"
+        self._save(Need(Action.SAVE_FIRST, place.path, folder, why=why), [place], thread, 1)
 
     def _save_if_outside(
         self, copies: list[JobDirectory], kind: Kind, named: Sequence[CallPath], thread: int
@@ -68,7 +70,8 @@ class EarlySaves:
         if is_due and not self._will_fail(kind, last.path):
             why = f"it often changes shared files outside it, such as {last.path}"
             had_files_open = any(map(self._job.has_files_open, copies))  # it may close them now
-            is_saved = self._save(Need(Action.SAVE_FIRST, copies[0].path), copies, why, thread)
+            need = Need(Action.SAVE_FIRST, copies[0].path, why=why)
+            is_saved = self._save(need, copies, thread, MOST_FOR_ONE if had_files_open else 1)
             self._may_have_changed = (
                 had_files_open or not is_saved or any(map(self._job.has_files_open, copies))
             )
@@ -78,10 +81,10 @@ class EarlySaves:
 
     def _will_fail(self, kind: Kind, path: str) -> bool:
         """As most calls of `mkdir -p` and `rm -f` do."""
+        if kind not in (Kind.MKDIR, Kind.REMOVE):
+            return False
         with self._job.as_the_user():
-            return kind in (Kind.MKDIR, Kind.REMOVE) and os.path.lexists(path) == (
-                kind is Kind.MKDIR
-            )
+            return os.path.lexists(path) == (kind is Kind.MKDIR)
 
     def _is_shared(self, named: CallPath, copies: list[JobDirectory]) -> bool:
         if any(named.device == one.device for one in copies):
@@ -93,12 +96,12 @@ class EarlySaves:
                 self._is_network[named.device] = Speed.of(folder) is Speed.NETWORK
         return self._is_network[named.device]
 
-    def _save(self, need: Need, copies: list[JobDirectory], why: str, thread: int) -> bool:
+    def _save(self, need: Need, copies: list[JobDirectory], thread: int, most_counted: int) -> bool:
         """Returns False if the job was too busy to be saved without a pause."""
-        began = time.monotonic()
+        began, self._put_off_for = time.monotonic(), 0
         if not (is_saved := self._stage.ask(need)) and self._job.may_ask(thread):
             self._switching.carry_out(Need(Action.SAVE, need.place), thread, 0)
-        self._saves += min(max((time.monotonic() - began) / USUAL_SAVE_S, 1), MOST_FOR_ONE)
+        self._saves += min(max((time.monotonic() - began) / USUAL_SAVE_S, 1), most_counted)
         if self._saves > FIRST_SAVES + (time.monotonic() - self._began) / INTERVAL_S:
-            self._too_often |= {one.path: why for one in copies}
+            self._too_often |= {one.path: need.why for one in copies}
         return is_saved
