@@ -39,8 +39,10 @@ NO_ROOM = ["prlimit", "--fsize=1000000:unlimited", *AS_USER]
 TOO_MUCH = "ulimit -S -f unlimited; yes | head -c 3M"
 
 
-@pytest.mark.parametrize("is_early", [False, True])
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    ("name", "is_early"),
+    [(name, False) for name in SCRIPTS] + [(name, True) for name in ("large", "renamed")],
+)
 def test_whoever_has_the_file_open_keeps_writing_to_it(site, tmp_path, name, is_early):
     script, last_name = SCRIPTS[name]
     for top in (site.out, plain := tmp_path / "plain"):

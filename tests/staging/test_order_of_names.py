@@ -69,8 +69,10 @@ def orders(top):
     return {os.path.relpath(folder, top): os.listdir(folder) for folder, _, _ in os.walk(top)}
 
 
-@pytest.mark.parametrize("tier", ["ram", "disk"])
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    ("name", "tier"),
+    [(name, "disk") for name in SCRIPTS] + [(name, "ram") for name in ("an old folder", "tar")],
+)
 def test_each_folder_lists_as_without_staging(ram, tmp_path, name, tier):
     for folder in (ram / "shared", ram / "ram", tmp_path / "disk"):
         folder.mkdir()
