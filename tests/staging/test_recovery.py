@@ -97,7 +97,8 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
 
     def is_saving_it():
         with suppress(FileNotFoundError):
-            return any(one.stat().st_size > 100 for one in out.glob(".sfit-tmp-*"))
+            files = (one for one in out.glob(".sfit-tmp-*") if one.is_file())  # not a head start
+            return any(one.stat().st_size > 100 for one in files)
 
     def interrupt(saver):
         until(is_saving_it)
