@@ -40,10 +40,11 @@ def run(
     command: Sequence[str],
     say: Callable[[str], None],
     stop_reading_ahead: Callable[[], None] = lambda: None,
+    job_ignores_sigchld: bool = False,
 ) -> RunResult:
     """It forks, takes over signals and reaps children, so it needs a process of its own."""
     gc.freeze()  # or Python would search all that it has imported for garbage as it exits
-    supervisor, mounter, calls = _fork_job(command, plan.directories)
+    supervisor, mounter, calls = _fork_job(command, plan.directories, job_ignores_sigchld)
     name = f"run-{os.getpid()}-{os.urandom(2).hex()}"
     stage = Stage(plan, name, say, stop_reading_ahead=stop_reading_ahead)
     try:
@@ -74,7 +75,7 @@ def run(
 
 
 def _fork_job(
-    command: Sequence[str], directories: Sequence[Directory]
+    command: Sequence[str], directories: Sequence[Directory], ignores_sigchld: bool
 ) -> tuple[Supervisor, Mounter | None, socket.socket | None]:
     ways = (way for way in (_unshare_mounts, _unshare_as_self) if _works(way))
     unshare = next(ways, None)
@@ -94,7 +95,7 @@ def _fork_job(
                     _hold_calls(flags, for_listener, mounter_pid, directories)
             for_mounter.close()
             for_listener.close()
-            _exec_job(command, waiting)
+            _exec_job(command, waiting, ignores_sigchld)
         finally:
             os._exit(1)
     for_mounter.close()
@@ -183,7 +184,7 @@ def _hold_calls(
     os.close(calls)
 
 
-def _exec_job(command: Sequence[str], waiting: int) -> NoReturn:
+def _exec_job(command: Sequence[str], waiting: int, ignores_sigchld: bool) -> NoReturn:
     with open(waiting, "rb") as env_pipe:
         message = env_pipe.read()
     if not message.endswith(b"\0\0"):
@@ -191,6 +192,8 @@ def _exec_job(command: Sequence[str], waiting: int) -> NoReturn:
     os.environb.update(line.split(b"=", 1) for line in message.split(b"\0") if line)  # type: ignore[misc]
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
+    if ignores_sigchld:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:
         _enter_working_directory_again()
         os.execvp(command[0], list(command))

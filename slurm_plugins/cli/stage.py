@@ -6,6 +6,7 @@ It needs neither Slurm nor root. Compute nodes have it as sfit-node stage.
 import argparse
 import json
 import os
+import signal
 import sys
 from collections import defaultdict
 from contextlib import suppress
@@ -72,6 +73,8 @@ def _run(args: CommandLine) -> int:
     """
     if not (command := args.command[args.command[:1] == ["--"] :]):
         raise SfitError("name a command after --, as in: sfit stage run --out results -- ./job.sh")
+    # While it is ignored, our children vanish as they end, and their exit statuses with them.
+    ignores_sigchld = signal.signal(signal.SIGCHLD, signal.SIG_DFL) is signal.SIG_IGN
     stop_reading = read_ahead.start(getattr(args, "in"), [*map(Path, args.tier)] or _remembered())
     try:
         from dataclasses import asdict
@@ -82,7 +85,7 @@ def _run(args: CommandLine) -> int:
         for tier in filterfalse(os.path.isdir, args.tier):  # no error: only some nodes may have it
             say(f"--tier {tier} is not a folder, so it is not used")
         _remember(plan.tiers)
-        status, outcomes = launching.run(plan, command, say, stop_reading)
+        status, outcomes = launching.run(plan, command, say, stop_reading, ignores_sigchld)
     finally:
         stop_reading()
     if args.json:

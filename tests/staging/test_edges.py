@@ -12,6 +12,7 @@ from benchmarks import slowfs
 from staging.calls.needs import SHARES_NOW
 from staging.plan import LARGE_BYTES
 from tests.staging.conftest import AS_USER
+from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put, snapshot, texts
 
 WHERE = "stat -fc %T"
@@ -300,3 +301,11 @@ def test_calls_outside_that_change_nothing_cause_no_save(site):
     job.until_paused()
     assert texts(site.out) == {}
     job.finish()
+
+
+def test_a_command_inherits_an_ignored_sigchld_and_keeps_its_exit_status(site):
+    put(site.shared, {"in/f": "1"})
+    ignoring = patched("import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)")
+    script = "cp in/f out; trap -p CHLD; exit 3"
+    done = site.run(script, "--in=in", "--out=out", status=3, prefix=ignoring)
+    assert (done.stdout, texts(site.out)) == ("trap -- '' SIGCHLD\n", {"f": "1"})
