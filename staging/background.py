@@ -3,8 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -85,26 +85,37 @@ def _has_finished_large_files(quiet_s: float, changes: Changes) -> bool:
 
 
 def follow_growing_files(saving: Saving, mover: Mover, quiet_s: float) -> None:
-    """Starts to copy the new large files that the job is writing. No flush may be under way."""
-    header, records = saving.header, saving.baseline.records
+    """Starts to copy the new large files that the job is writing. No flush may be under way.
+
+    The copies of those that the job has deleted or emptied since are dropped, as they use quota.
+    """
+    header, records, head_starts = saving.header, saving.baseline.records, saving.head_starts
     since_ns = time.time_ns() - quiet_s * 10**9
+
+    @contextmanager
+    def shared_dir() -> Iterator[SharedDir]:
+        with opened(header.shared, DIRECTORY) as top:
+            yield SharedDir(top, saving.journal.name, mover, after_crash=False, is_alone=False)
+
     with opened(saving.journal.data, DIRECTORY) as local:
-        for path, entry in scan(local, 1, lambda path: path not in header.holes).items():
+        listing = scan(local, 1, lambda path: path not in header.holes)
+        large = {path: entry for path, entry in listing.items() if entry.size >= SPAN_BYTES}
+        if head_starts.paths - large.keys():
+            with shared_dir() as shared:
+                head_starts.drop(shared, but=large)
+        for path, entry in large.items():
             is_growing = entry.stored >= entry.size > SPAN_BYTES and entry.mtime_ns > since_ns
             if not (is_growing and entry.is_file and header.rules.saves_early(path)):
                 continue
             is_new = path not in records or identity(records[path].local) != identity(entry)
-            if is_new and saving.head_starts.can_follow(path):
+            if is_new and head_starts.can_follow(path):
                 within = parent_of(path)
                 while not (
                     within == TOP or (within in records and records[within].local.is_directory)
                 ):
                     within = parent_of(within)
-                with opened(header.shared, DIRECTORY) as top:
-                    shared = SharedDir(
-                        top, saving.journal.name, mover, after_crash=False, is_alone=False
-                    )
-                    saving.head_starts.follow(shared, within, local, path, mover)
+                with shared_dir() as shared:
+                    head_starts.follow(shared, within, local, path, mover)
 
 
 class TierWatch:

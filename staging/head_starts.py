@@ -74,6 +74,10 @@ class HeadStarts:
     def __init__(self) -> None:
         self._kept: dict[str, _HeadStart] = {}
 
+    @property
+    def paths(self) -> set[str]:
+        return set(self._kept)
+
     def can_follow(self, path: str) -> bool:
         busy = sum(bool(one.follower and one.follower.is_alive()) for one in self._kept.values())
         return path not in self._kept and busy < MOST_FOLLOWED

@@ -45,6 +45,15 @@ def test_a_large_file_is_copied_before_any_flush_and_saved_as_the_job_left_it(sl
     assert written(slow_site) < len(BIG) * (2.2 if ">>" in then else 1.2)
 
 
+def test_the_copy_of_a_file_that_the_job_deletes_is_dropped_before_any_flush(site):
+    put(site.shared, {"a": BIG})
+    job = site.start("cp a out/f; pause; rm out/f; pause", prefix=STILL_GROWING).until_paused()
+    until(lambda: list(site.out.glob(".sfit-tmp-*")))
+    job.resume().until_paused()
+    until(lambda: not list(site.out.glob(".sfit-tmp-*")))
+    job.finish()
+
+
 def test_recovery_leaves_no_part_of_a_file_that_was_being_followed(slow_site):
     until_followed(slow_site).kill_all()
     until(lambda: "running" not in slow_site.stage("status", "--tier", slow_site.tier).stdout)
