@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from staging.baseline import Record, handle_of
-from staging.clean_ups import identity
 from staging.contents import Mover
 from staging.journal import Header
 from staging.linux import opened, reach
@@ -55,7 +54,7 @@ class Changes:
     directories: dict[str, str | None] = field(default_factory=dict)
     """New or changed, each with the name that it has on the shared side."""
     replaced: list[str] = field(default_factory=list)
-    """Deleted, and another directory or type of file now has their name or their directory's."""
+    """Deleted, and a file of another type now has their name or their directory's name."""
     deleted: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
@@ -171,7 +170,6 @@ def find_changes(
         if entry.is_directory and not (was and _facts(was.local) == _facts(entry)):
             changes.directories[path] = next(iter(old_names(path, entry)), None)
     _find_deleted(changes, listing, records, saves)
-    _find_made_again(changes, records)
     return changes
 
 
@@ -188,24 +186,6 @@ def _find_deleted(
             nearest = parent_of(nearest)
         is_replaced = nearest == path or not listing[nearest].is_directory
         (changes.replaced if is_replaced else changes.deleted).append(path)
-
-
-def _find_made_again(changes: Changes, records: Mapping[str, Record]) -> None:
-    """A directory that the job removed and made again is replaced, unless something in it stays."""
-
-    def is_made_again(path: str) -> bool:
-        was = records[path].local if path in records else None
-        is_known = was is not None and was.is_directory and was.birth_ns > 0
-        return is_known and identity(records[path].local) != identity(changes.listing[path])
-
-    if not (folders := set(filter(is_made_again, changes.directories)) - {TOP}):
-        return
-    renewed = (name for file in changes.files for name in file.names if name not in file.old_names)
-    gone = {*changes.deleted, *changes.replaced, *renewed, *folders}
-    folders -= with_ancestors(records.keys() - gone)
-    inside = {path for path in gone & records.keys() if with_ancestors([path]) & folders}
-    changes.replaced = [*inside.union(changes.replaced)]
-    changes.deleted = [path for path in changes.deleted if path not in inside]
 
 
 def _is_same(known: Record, now: Entry, handle: str, has_same_name: bool) -> bool:

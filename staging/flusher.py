@@ -30,7 +30,7 @@ from staging.listing import (
 from staging.ordering import CallOrder, is_marker
 from staging.parallel import in_parallel
 from staging.plan import MIB
-from staging.steps import Rewrite, in_groups, run_group
+from staging.steps import Rewrites, in_groups, run_group
 from staging.temp_files import unfinished
 from staging.timeline import Change, Timeline, plan_new_folders
 from staging.turns import Turn, in_turns
@@ -61,7 +61,7 @@ def flush(flushers: Sequence["Flusher"]) -> None:
         for group in in_groups([step for flusher in flushers for step in flusher.steps]):
             if not has_failed() and (rewrites := [one.rewrites for one in group if one.rewrites]):
                 for flusher in flushers:
-                    flusher.withdraw_markers(rewrites)
+                    flusher.withdraw_markers(Rewrites(rewrites))
             run_group([one for one in group if one.is_plain_data] if has_failed() else group)
         for flusher in flushers:
             flusher.finish(deletes=not has_failed())
@@ -91,7 +91,7 @@ class Flusher(FileUpdater):
         needed = with_ancestors(self._altered_folders) - {TOP}
         self._old_folders, new_folders = list[str](), dict[str, None]()
         for path in (p for p, entry in listing.items() if entry.is_directory and p in needed):
-            known = None if path in self._going_first else self._records.get(path)
+            known = self._records.get(path)
             if known and known.local.is_directory and parent_of(path) not in new_folders:
                 self._old_folders.append(path)
             else:
@@ -131,15 +131,14 @@ class Flusher(FileUpdater):
         self._remove(self.changes.replaced)
         self.baseline.write()  # or a recovery would take our new files for someone else's
 
-    def withdraw_markers(self, rewrites: list[Rewrite]) -> None:
+    def withdraw_markers(self, rewrites: Rewrites) -> None:
         """Removes or empties the old markers that did not stand while the job wrote these files."""
         if self._old_markers is None:
             self._old_markers = self._find_old_markers()
 
         def is_due(path: str) -> bool:
-            calls = self.timeline.calls_on(path)
             is_lock = LOCK_NAME.search(name_of(path))
-            return not is_lock and not all(one.began_before(calls) for one in rewrites)
+            return not is_lock and not rewrites.began_before(self.timeline.calls_on(path))
 
         now = ((self._records.get(path), path, was) for path, was in self._old_markers.items())
         self._old_markers = {path: was for known, path, was in now if known and known.local is was}

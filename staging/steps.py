@@ -18,14 +18,28 @@ class Rewrite(NamedTuple):
     calls: Calls
     written_ns: int
 
+
+class Rewrites:
+    """The rewrites of one group of steps."""
+
+    def __init__(self, rewrites: Sequence[Rewrite]) -> None:
+        self._last_opened = max(one.calls.first for one in rewrites)
+        self._end_of_all = _end(rewrites)
+        self._end_of_unheard = _end([one for one in rewrites if not one.calls.first])
+
     def began_before(self, marker: Calls) -> bool:
         """Whether that marker still stood while the job wrote. False if the calls do not tell.
 
         A job may remove a marker after it has opened a file, and write the file only then.
         """
-        if marker.first > self.calls.last and marker.first_ns >= self.written_ns:
-            return True
-        return not marker.removed and 0 < self.calls.first < marker.first
+        last, written_ns = self._end_of_all if marker.removed else self._end_of_unheard
+        return marker.first > max(last, self._last_opened) and marker.first_ns >= written_ns
+
+
+def _end(rewrites: Sequence[Rewrite]) -> tuple[int, int]:
+    """The turn of their last call, and the time of their last write."""
+    last = max((one.calls.last for one in rewrites), default=0)
+    return last, max((one.written_ns for one in rewrites), default=0)
 
 
 @dataclass(slots=True, eq=False)

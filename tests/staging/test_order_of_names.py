@@ -54,8 +54,6 @@ echo $n >p/m$n; head -c 1k /dev/zero | tee q/d$n >p/d$n; mkdir q/s$n; touch q/s$
     "a folder that is renamed": "mkdir part; fill part; mv part whole; mv old moved; touch moved/z",
     "a flush meanwhile": f"""mkdir part; touch part/{{e,a,d}}; {SAVE}
 touch part/{{c,f}} x; mv part whole; fill whole""",
-    "a folder that is made again": f"""mv old older; mkdir old; touch n old/{{y,k1,x}}
-{SAVE}; rm -r older; mkdir older; touch older/{{x,k3,y}}""",
     "names that are given again": """rm old/k1; touch old/n; echo 1 >old/k1; sed -i s/o/0/ old/k2
 echo 2 >old/k3; echo 1 >u; head -c 1k /dev/zero | tee v >w; sed -i s/x/y/ v; chmod 600 v""",
 }
