@@ -39,6 +39,8 @@ class Record(NamedTuple):
     """The temporary file that we are writing it from, if any."""
     handle: str = ""
     """On a tier without birth times, this tells it from a later file with its inode number."""
+    snapshot_start: int = 0
+    """Where in the shared file the snapshot's first byte goes."""
 
 
 def handle_of(file: int, entry: Entry) -> str:

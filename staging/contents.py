@@ -60,7 +60,33 @@ class Mover:
                 total = sum(in_parallel(file.span, starts, THREADS_A_FILE))
         if target is not None and entry.stored < entry.size:
             os.ftruncate(target, entry.size)
-        return f"{entry.size}:{total % 2**128:x}"
+        return _digest(entry.size, total)
+
+    def copy_end(self, source: int, entry: Entry, start: int, target: int) -> tuple[str, str]:
+        """Copies what follows `start`. Returns the digests up to `start` and of the whole file.
+
+        Each byte is read once, so they agree with `target` even if `source` is changing.
+        """
+        first = start - start % BLOCK_BYTES
+        total = int(self.digest_of_start(source, entry, first).partition(":")[2], 16)
+        kept = _read(source, first, start - first)
+        before = _digest(start, total + _hash(first, kept))
+        for offset in range(first, entry.size, BLOCK_BYTES):
+            self.check()
+            at = offset + len(kept)
+            block = _read(source, at, min(offset + BLOCK_BYTES, entry.size) - at)
+            _write(target, at - start, block)
+            total, kept = total + _hash(offset, kept + block), b""
+        return before, _digest(entry.size, total)
+
+    def has_at(self, target: int, start: int, source: int, size: int) -> bool:
+        """Whether `target` has the first `size` bytes of `source` at `start`."""
+        for offset in range(0, size, BLOCK_BYTES):
+            self.check()
+            length = min(BLOCK_BYTES, size - offset)
+            if _read(source, offset, length) != _read(target, start + offset, length):
+                return False
+        return True
 
     def append(self, source: int, start: int, end: int, target: int) -> None:
         """Writes in order, so that a reader of `target` always sees a prefix of `source`."""
@@ -136,6 +162,10 @@ class FileCopy(NamedTuple):
                 if held is not None:
                     held[offset] = value
         return total
+
+
+def _digest(size: int, total: int) -> str:
+    return f"{size}:{total % 2**128:x}"
 
 
 def _hash(offset: int, block: bytes) -> int:

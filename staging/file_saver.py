@@ -25,6 +25,7 @@ from staging.timeline import Timeline
 from staging.turns import Turn
 
 Given = TypeVarTuple("Given")
+LINK_REFUSED = errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS
 
 
 class Trust(IntEnum):
@@ -140,10 +141,13 @@ class FileSaver:
         (source, record), change = self._sources[file.entry.inode], self.timeline.changes[name]
         temp = self._temp_files.begin(change)
         try:
-            with suppress(OSError), turn:
-                link(self._shared, source, temp)
-                return self._temp_files.end(change, record)
-            self._write(file, temp, turn)
+            try:
+                with turn:
+                    link(self._shared, source, temp)
+            except OSError as error:
+                if error.errno not in LINK_REFUSED:
+                    raise
+                self._write(file, temp, turn)
         except BaseException:
             self._temp_files.abandon(name)
             raise

@@ -140,8 +140,9 @@ class FileUpdater(FileSaver):
                 self.saved.undeleted.append(old)
             return False
         with opened(file.names[0], FILE, self.local) as source:
-            if self.is_early and not update.start:  # the job may change it before its turn comes
-                update.snapshot, digest = self.snapshots.take(source, file.entry, old, self.mover)
+            if self.is_early:  # the job may change it before its turn comes, or during it
+                write = partial(update.write_snapshot, source, self.mover)
+                update.snapshot, digest = self.snapshots.take(update.size, old, write)
             else:
                 digest = self.mover.copy(source, file.entry, None)
             update.values = attributes.read(source)
@@ -188,5 +189,5 @@ class FileUpdater(FileSaver):
             return
         if not is_whole:
             self.saved.conflicts.append(old)
-        self.saved.sizes.append(file.entry.size - update.start)
+        self.saved.sizes.append(update.size)
         update.note(self.baseline, record._replace(shared=stamp))

@@ -38,9 +38,22 @@ class Update:
     start: int
     """How many bytes of the shared file are kept."""
     snapshot: str = ""
-    """A file that holds the new content, if the job could change its own before it is written."""
+    """A file that holds the bytes to write, if the job could change its own meanwhile."""
     values: dict[str, bytes] = field(default_factory=dict)
     """Its extended attributes."""
+
+    @property
+    def size(self) -> int:
+        return self.file.entry.size - self.start
+
+    def write_snapshot(self, source: int, mover: Mover, target: int) -> str:
+        """Returns the digest that the shared file will have."""
+        if not self.start:
+            return mover.copy(source, self.file.entry, target)
+        kept, digest = mover.copy_end(source, self.file.entry, self.start, target)
+        if kept != self.known.digest:
+            raise OSError(errno.EAGAIN, "the job changed it while it was being read")
+        return digest
 
     def run(
         self, local: int, shared_dir: SharedDir, baseline: Baseline, mover: Mover
@@ -53,7 +66,8 @@ class Update:
                 raise OSError(errno.EAGAIN, "the job replaced it while it was being saved")
             with self._opened(shared_dir, baseline) as target:
                 if self.start or entry.size <= SMALL_BYTES:
-                    mover.append(source, self.start, entry.size, target)
+                    at = 0 if self.snapshot else self.start
+                    mover.append(source, at, at + self.size, target)
                 else:
                     mover.rewrite(source, entry, target)
                 if not self.start and entry.size < self.found.size:  # last, as the write may fail
@@ -85,7 +99,8 @@ class Update:
             found = look(shared, self.path)
             if not (is_ours and found and found.stamp[:2] == self.found.stamp[:2]):
                 raise ChangedMeanwhileError
-            self.note(baseline, self.known._replace(is_being_written=True, snapshot=self.snapshot))
+            known = self.known._replace(snapshot=self.snapshot, snapshot_start=self.start)
+            self.note(baseline, known._replace(is_being_written=True))
             try:
                 if found.uid == os.geteuid() and not found.mode & stat.S_IWUSR:  # as the job did
                     mode = stat.S_IMODE(found.mode) | stat.S_IWUSR
@@ -103,20 +118,15 @@ def plan(
 ) -> Update | None:
     """None if someone else has changed the shared file, or the job could not have written it."""
     entry, shared = file.entry, shared_dir.top
-
-    def starts_with(size: int, digest: str) -> bool:
-        with opened(file.names[0], FILE, local) as source:
-            return size <= entry.size and mover.digest_of_start(source, entry, size) == digest
-
-    if found := shared_dir.if_unchanged(path, known):
-        is_append = file.is_written and starts_with(found.size, known.digest)
-    elif known.is_being_written and (found := look(shared, path)) and found.is_file:
-        if not (is_append := starts_with(found.size, mover.digest(shared, path, found))):
+    with opened(file.names[0], FILE, local) as source:
+        found = shared_dir.if_unchanged(path, known)
+        if not found and known.is_being_written:
+            known = _left_by_a_write(shared, path, known, source, 0, mover) or known
+            found = shared_dir.if_unchanged(path, known)
+        if not (found and _can_write(shared, path, found)):
             return None
-    else:
-        return None
-    if not _can_write(shared, path, found):
-        return None
+        may_append = file.is_written and found.size <= entry.size
+        is_append = may_append and mover.digest_of_start(source, entry, found.size) == known.digest
     if is_append and found.size and entry.stored >= entry.size:
         return Update(file, path, known, found, found.size)
     is_surely_the_same_file = known.local.birth_ns or known.handle
@@ -142,12 +152,27 @@ def note_partial_write(shared: int, path: str, baseline: Baseline, mover: Mover)
     if not (known := baseline.records.get(path)):
         return
     with suppress(OSError), opened(known.snapshot, FILE, shared) as source:
-        snapshot, found = look_at(source), look(shared, path)
-        if found and found.is_file and found.size <= snapshot.size:
-            digest = mover.digest_of_start(source, snapshot, found.size)
-            if digest == mover.digest(shared, path, found):
-                baseline.set(path, _cut_short(known, found, digest))
-                baseline.write()
+        if left := _left_by_a_write(shared, path, known, source, known.snapshot_start, mover):
+            baseline.set(path, left)
+            baseline.write()
+
+
+def _left_by_a_write(
+    shared: int, path: str, known: Record, source: int, start: int, mover: Mover
+) -> Record | None:
+    """The shared file's record, if an unfinished write of `source` at `start` explains it."""
+    if not ((found := look(shared, path)) and found.is_file):
+        return None
+    size, written = look_at(source).size, found.size - start
+    if not start and found.size == known.local.size and 0 < size <= SMALL_BYTES:
+        written = min(written, size)  # the rest of the old content was still to be cut off
+    if not 0 <= written <= size:
+        return None
+    with opened(path, FILE, shared) as target:
+        digest = mover.copy(target, found, None)
+        is_kept = not start or mover.digest_of_start(target, found, start) == known.digest
+        is_ours = is_kept and mover.has_at(target, start, source, written)
+    return _cut_short(known, found, digest) if is_ours else None
 
 
 def _cut_short(known: Record, found: Entry, digest: str) -> Record:

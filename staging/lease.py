@@ -97,10 +97,11 @@ class Lease:
                 os.utime(self._path)
 
     def release(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError), _keeping_time(self._directory):
             if self.is_held():
-                with _keeping_time(self._directory):
-                    _remove(self._path)
+                _remove(self._path)
+            else:
+                self._path.rmdir()  # if a release was killed halfway, it is empty
 
     def _other_at(self, directory: Path) -> str | None:
         """Who else holds a lease on that directory. An expired lease on ours is removed."""

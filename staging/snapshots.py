@@ -1,12 +1,12 @@
 """Holds a running job's file still, from when a flush reads it until it is written in place."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
-from staging.contents import Mover
 from staging.journal import Journal
 from staging.linux import NEW_FILE, opened
-from staging.listing import TOP, Entry, below, parent_of
+from staging.listing import TOP, below, parent_of
 from staging.plan import MIB
 from staging.shared_dir import SharedDir
 from staging.tiers import MARGIN_BYTES, Speed
@@ -28,21 +28,21 @@ class Snapshots:
         """Relative to the shared directory, or absolute."""
         self._small_bytes, self._counting = 0, threading.Lock()
 
-    def take(self, source: int, entry: Entry, path: str, mover: Mover) -> tuple[str, str]:
-        """Returns its name and its digest. `path` is the shared file that it is for."""
+    def take(self, size: int, path: str, write: Callable[[int], str]) -> tuple[str, str]:
+        """Returns its name and the digest from `write`. `path` is the file that it is for."""
         tier, on_tier = self._journal.tier, str(self._journal.folder)
-        if self._is_small(entry.size):
-            return self._copy(source, entry, on_tier, mover)
-        if tier.speed is Speed.DISK and (claim := tier.claim(entry.size + 2 * MARGIN_BYTES)):
+        if self._is_small(size):
+            return self._write_in(on_tier, write)
+        if tier.speed is Speed.DISK and (claim := tier.claim(size + 2 * MARGIN_BYTES)):
             try:
-                claim.set(entry.size)
-                return self._copy(source, entry, on_tier, mover)
+                claim.set(size)
+                return self._write_in(on_tier, write)
             finally:
                 claim.release()
         while (path := parent_of(path)) != TOP:
             with suppress(PermissionError):
-                return self._copy(source, entry, path, mover)
-        return self._copy(source, entry, TOP, mover)
+                return self._write_in(path, write)
+        return self._write_in(TOP, write)
 
     def spare_name(self, folder: str = TOP) -> str:
         self._names.append(name := below(folder, self._shared_dir.temporary_name()))
@@ -59,6 +59,6 @@ class Snapshots:
             self._small_bytes += size * is_small
         return is_small
 
-    def _copy(self, source: int, entry: Entry, folder: str, mover: Mover) -> tuple[str, str]:
+    def _write_in(self, folder: str, write: Callable[[int], str]) -> tuple[str, str]:
         with opened(name := self.spare_name(folder), NEW_FILE, self._shared_dir.top) as target:
-            return name, mover.copy(source, entry, target)
+            return name, write(target)

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import slowfs
 from staging import listing, recovery
-from staging.contents import Mover
+from staging.contents import BLOCK_BYTES, Mover
 from staging.journal import Journal
 from staging.plan import LARGE_BYTES, Directory, Plan, Role
 from staging.stage import Stage
@@ -102,6 +102,66 @@ def test_no_file_is_cut_short_once_another_has_failed(site):
     put(site.out, OLD)
     site.run(f"cd out; rm done; {TOO_MUCH} >new; {NEW} >f", status=74, prefix=NO_ROOM)
     assert texts(site.out) == OLD
+
+
+def test_a_marker_that_is_renamed_and_touched_around_a_rewrite_keeps_its_content(site):
+    put(site.out, OLD)
+    site.run(f"cd out; mv done running; {NEW} >f; touch -d tomorrow running")
+    assert texts(site.out) == {"f": "new\n" * 25_600, "running": OLD["done"]}
+
+
+def test_a_folder_that_is_made_again_keeps_its_old_files_if_a_write_fails(site):
+    put(site.out, {"f": OLD["f"], "d/w": OLD["f"]})
+    script = f"cd out; {TOO_MUCH} >f; mv d d.old; mkdir d; echo new >d/w"
+    site.run(script, status=74, prefix=NO_ROOM)
+    assert OLD["f"] in texts(site.out).values()
+
+
+@pytest.mark.parametrize(
+    ("step", "meanwhile", "then"),
+    [
+        ("append", "echo bad | dd of=f bs=1 seek=9 conv=notrunc status=none", "cp ../good f"),
+        ("append", "truncate -s 1100k f", "echo short >f"),
+        ("copy_end", "sed s/old/bad/ ../good ../good 1<>f", "sed s/old/bad/ ../good >f"),
+    ],
+)
+def test_a_file_that_the_job_changes_during_an_append_is_saved_right(site, step, meanwhile, then):
+    """The job writes `f` while the flush waits before that step, and again while it waits after."""
+    waits_once = f"""import os, time; from staging.contents import Mover
+def pause(name):
+    os.mkdir(path := "{site.tier}/" + name)
+    while os.path.exists(path): time.sleep(0.01)
+def step(*given, whole=Mover.{step}):
+    Mover.{step} = whole
+    pause("before")
+    try: return whole(*given)
+    finally: pause("after")
+Mover.{step} = step"""
+    put(site.shared, {"out/f": "old\n", "good": "old\n" + "new\n" * 300_000})
+    script = f"""cd out; at() {{ until [ -e {site.tier}/$1 ]; do sleep 0.01; done; }}
+tail -n+2 ../good >>f; at before; {meanwhile}; rmdir {site.tier}/before
+at after; {then}; cat f; rmdir {site.tier}/after"""
+    done = site.run(script, *EARLY, prefix=patched(waits_once))
+    assert texts(site.out) == {"f": done.stdout}
+
+
+@pytest.mark.parametrize("start", [1, BLOCK_BYTES, BLOCK_BYTES + 7, 2 * BLOCK_BYTES + 9])
+def test_the_snapshot_for_an_append_holds_only_the_new_bytes(tmp_path, start):
+    put(tmp_path, {"log": (log := os.urandom(2 * BLOCK_BYTES + 9))})
+    with (tmp_path / "log").open() as source, (tmp_path / "end").open("w") as target:
+        file, mover = (source.fileno(), listing.look_at(source.fileno())), Mover()
+        digests = mover.digest_of_start(*file, start), mover.copy(*file, None)
+        assert mover.copy_end(*file, start, target.fileno()) == digests
+    assert (tmp_path / "end").read_bytes() == log[start:]
+
+
+def test_a_hard_link_is_not_split_because_the_quota_is_used_up(site):
+    over_quota = """from staging import file_saver
+def link(*_): raise OSError(122, "over quota")
+file_saver.link = link"""
+    site.run("cd out; echo 1 >a; ln a b", status=74, prefix=patched(over_quota))
+    site.stage("recover")
+    assert (site.out / "a").samefile(site.out / "b")
 
 
 def test_a_program_that_runs_on_this_node_is_replaced(site):

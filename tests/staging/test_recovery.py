@@ -136,6 +136,49 @@ Mover.rewrite = rewrite"""
     assert texts(site.out) == {"state": "b" * 100_000}
 
 
+@pytest.mark.parametrize("theirs", ["", "OLD\n"])
+def test_an_append_that_is_killed_is_told_from_a_change_by_someone_else(site, theirs):
+    dies = f"""import os; from staging.contents import Mover
+def append(mover, source, start, end, target, whole=Mover.append):
+    whole(mover, source, start, start + 2, target)
+    while not os.path.exists("{site.tier}/is_newer"): os.sched_yield()
+    os.kill(os.getpid(), 9)
+Mover.append = append"""
+    put(site.out, {"log": "old\n"})
+    script = f"echo more >>out/log; pause; echo next >out/log; touch {site.tier}/is_newer; pause"
+    job = site.start(script, *EARLY, prefix=patched(dies)).until_paused()
+    until(lambda: texts(site.out) == {"log": "old\nmo"})
+    job.resume().until_paused().communicate("\n")
+    kill(site, job)
+    with (site.out / "log").open("r+") as log:
+        log.write(theirs)
+    site.stage("recover", status=74 if theirs else 0)
+    assert sorted(texts(site.out).values()) == ["OLD\nmo"] * bool(theirs) + ["next\n"]
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_kill_before_a_small_file_is_cut_to_its_new_size_is_no_conflict(site, is_early):
+    dies = patched("import os; os.ftruncate = lambda *_: os.kill(os.getpid(), 9)")
+    put(site.out, {"f": "old\n" * 9})
+    # With `>`, a flush could find the file empty.
+    script = f"echo new 1<>out/f; truncate -s 4 out/f; {'pause' * is_early}"
+    job = site.start(script, *EARLY * is_early, prefix=dies)
+    until(lambda: job.poll() is not None)
+    job.communicate("\n")
+    kill(site, job)
+    assert texts(site.out) == {"f": "new\n" + "old\n" * 8}
+    assert site.stage("recover").stderr == ""
+    assert texts(site.out) == {"f": "new\n"}
+
+
+def test_recovery_removes_a_lease_that_was_half_released(site):
+    kill(site, site.start("pause").until_paused())
+    (holder,) = (site.out / lease.NAME).iterdir()
+    holder.rmdir()
+    site.stage("recover")
+    assert os.listdir(site.out) == []
+
+
 def test_recovery_outwaits_a_brief_lock(site, monkeypatch):
     command = site.command("printf 1 >out/new; kill -9 $PPID", prefix=[])
     subprocess.run(command, cwd=site.shared, capture_output=True, timeout=120)
