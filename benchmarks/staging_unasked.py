@@ -110,6 +110,7 @@ JOBS = {
     "venv": Job("env/bin/python -c 'import pandas, sklearn.ensemble'", make_venv),
     "loader": Job(f"{sys.executable} train.py", make_images),
     "untar": Job("tar xf sources.tar -C out", make_sources),
+    "untar-find": Job("tar xf sources.tar -C out; find out -type f | xargs cat | wc", make_sources),
     "tar": Job("tar cf out/all.tar in", make_sources),
     "git": Job(
         "git clone -q file://$PWD/repository out/clone; git -C out/clone status -s", make_sources

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from contextlib import suppress
+from enum import StrEnum
 
 from staging.linux import DIRECTORY, file_system_magic, opened
 from staging.listing import TOP, Listing, below, parent_of
@@ -14,6 +15,12 @@ MOST_UNSORTED, _BATCH, _NEVER_SORTED = 10_000, 100_000, (0x01021994, 0x6969, 0xF
 
 Orders = dict[str, list[str]]
 """Each folder's names, as it lists them."""
+
+
+class Sorter(StrEnum):
+    """A program that sorts a folder's names by inode."""
+
+    NONE, CP, FIND = "", "cp", "find"
 
 
 def has_an_order(top: int) -> bool:
@@ -31,12 +38,14 @@ def is_sorted_by_find(shared: int, listing: Listing) -> bool:
     return max(Counter(parent_of(path) for path in listing if path != TOP).values()) > MOST_UNSORTED
 
 
-def as_listed(shared: int, path: str, *, by_find: bool) -> list[str]:
+def as_listed(shared: int, path: str, sorter: Sorter) -> list[str]:
     """The names in a folder, in the order in which a program would get them there."""
-    if not by_find or file_system_magic(shared) in _NEVER_SORTED:
+    if not sorter or (sorter is Sorter.FIND and file_system_magic(shared) in _NEVER_SORTED):
         return names_in(shared, path)
     with opened(path, DIRECTORY | os.O_NOFOLLOW, shared) as folder, os.scandir(folder) as listed:
         entries = [(one.inode(), one.name) for one in listed if not is_ours(one.name)]
+    if sorter is Sorter.CP:
+        return [name for _, name in sorted(entries)]
     batches = (entries[at : at + _BATCH] for at in range(0, len(entries), _BATCH))
     in_order = (sorted(one) if len(one) > MOST_UNSORTED else one for one in batches)
     return [name for batch in in_order for _, name in batch]

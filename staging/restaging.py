@@ -77,7 +77,9 @@ class Restaging:
             staged, folder = self._at(need.place), os.path.relpath(need.path, need.place)
             is_saved = staged.has_saved_names(folder)
             if staged.shared is not None:
-                names = listing_order.as_listed(staged.shared, folder, by_find=bool(need.other))
+                names = listing_order.as_listed(
+                    staged.shared, folder, listing_order.Sorter(need.other)
+                )
                 os.pwrite(file := os.memfd_create("names"), os.fsencode("/".join(names)), 0)
                 return is_saved, [file]
         return is_saved, []

@@ -29,7 +29,6 @@ MOST_LEVELS_UP = 3
 HUNG_FACTOR = 1.5
 # A copy is given up once it has taken as long as the job would have waited, or this long.
 LEAST_COPY_PATIENCE_S = 5
-EXPECTS_SIGNALS = "the job handles SIGCHLD or a timer, so the order of its files could not be kept"
 UNFOLLOWED, CHANGED = "earlier runs used no path like it", "it changed between runs"
 
 
@@ -179,8 +178,9 @@ def _choice(
         obstacle = obstacle or _against_output(template, usages, runs, others)
     elif len({(one.path, one.changed_at) for one in usages}) > len({one.path for one in usages}):
         obstacle = obstacle or CHANGED
-    if (expects_signals := any(run.expects_signals for run in runs)) and is_written:
-        obstacle = obstacle or EXPECTS_SIGNALS
+    if (expects_signals := max(run.expects_signals for run in runs)) and is_written:
+        why = "handles SIGCHLD or a timer, which could interrupt a listing of the copy"
+        obstacle = obstacle or f"the job's program {expects_signals} {why}"
     if any(run.has_setuid for run in runs) and not all(one.is_own for one in usages):
         obstacle = obstacle or "it is another user's, and the job runs a setuid program"
     if gain_s < (-MOST_LOSS_S if last.is_proposed else LEAST_GAIN_A_DIRECTORY_S):

@@ -67,8 +67,8 @@ class WatchedRun:
     workdir: str = "/"
     arguments: tuple[str, ...] = ()
     has_setuid: bool = False
-    expects_signals: bool = False
-    """One of its programs had a handler for SIGCHLD or for a timer."""
+    expects_signals: str = ""
+    """A program of its that had a handler for SIGCHLD or for a timer."""
     directories: tuple[DirectoryUsage, ...] = ()
 
     @property

@@ -5,7 +5,6 @@ It changes no named file, but sends requests to the job's `Stage`. It outlives t
 """
 
 import os
-import re
 import select
 import signal
 import socket
@@ -17,6 +16,7 @@ from functools import partial
 
 from staging import attributes, linux, processes
 from staging.calls import allocations, seccomp
+from staging.calls.call_paths import CallPaths
 from staging.calls.early_saves import EarlySaves
 from staging.calls.failed_writes import Counting
 from staging.calls.job import Job
@@ -30,12 +30,11 @@ from staging.calls.needs import (
     needs_of,
     owner_of,
 )
-from staging.calls.numbers import CALLS, CHANGING, Kind, start_of
+from staging.calls.numbers import CALLS, CHANGING, Kind
 from staging.calls.removals import Removals
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.errors import StagingError
-from staging.linux import path_to
 from staging.ordering import Act
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
@@ -49,9 +48,6 @@ ROOM_TIMEOUT_S = 30
 ROOM_EVERY_MS, ROOM_PAUSE_FACTOR = 100, 20
 # In the kernel's `struct sigaction`.
 _FLAGS, _FLAGS_AT, _SA_RESTART = struct.Struct("=Q"), 8, 0x10000000
-_NO_LINK = os.O_NOFOLLOW | os.O_EXCL
-_FOLLOWING = (Kind.CHDIR, Kind.CHANGE, Kind.WATCH, Kind.LOOK)
-_OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
 
 
 class Listener:
@@ -62,6 +58,7 @@ class Listener:
         self._job = Job(uid, besides)
         wait_for = partial(self._job.receive_until_ready, self._answer_at_once)
         self._stage = StageLink(stage, self.forget, wait_for)
+        self._paths = CallPaths(self._job)
         self._switching = Switching(self._job, self._stage)
         self._removals = Removals(self._job, self._stage)
         self._saves = EarlySaves(self._job, self._stage, self._switching)
@@ -172,8 +169,9 @@ class Listener:
         flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
         if call.kind is Kind.SET_ATTRIBUTE and not _sets_nfs4_acl(thread, *arguments[1:4]):
             return False
-        try:
-            named = self._paths_of(notice, flags)
+        try:  # a link costs a lookup, so it is followed only if the owner did not ask for some copy
+            is_asked = all(one.is_asked for one in self._stage.places)
+            named = self._paths.of(notice, flags, follows_links=not is_asked)
         except OSError:
             named = []
         if call.kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME):
@@ -199,18 +197,6 @@ class Listener:
             self._make_room(full[0], thread)
         return False
 
-    def _paths_of(self, notice: seccomp.Notice, flags: int) -> list[CallPath]:
-        call, arguments, thread = CALLS[notice.number], notice.arguments, notice.thread
-        texts = ["" if at is None else linux.text_in(thread, arguments[at]) for _, at in call.paths]
-        starts = [start_of(thread, None if at is None else arguments[at]) for at, _ in call.paths]
-        with self._job.as_the_user():
-            if call.paths[0][1] is None:  # it names an open file
-                texts = [os.readlink(starts[0])]
-            named = [_named(thread, *pair) for pair in zip(starts, texts, strict=True)]
-            if self._follows_link(call.kind, flags, named[-1].path):
-                return [_named(thread, "", os.path.realpath(named[-1].path))]
-        return named
-
     def _report(self, kind: Kind, named: list[CallPath], flags: int) -> None:
         """Tells the `Stage` what it could not see in the copy later."""
         if named[-1].path == "/dev/full":
@@ -226,13 +212,6 @@ class Listener:
                     act := Act.REMOVES if is_removed else _act_of(kind, flags, one.path)
                 ):
                     self._stage.note_change(act.on(one.path, one.folder))
-
-    def _follows_link(self, kind: Kind, flags: int, path: str) -> bool:
-        """This costs a stat, so it is checked only if the owner did not ask for some copy."""
-        follows = kind in _FOLLOWING or (kind is Kind.OPEN and not flags & _NO_LINK)
-        return (
-            follows and not all(one.is_asked for one in self._stage.places) and os.path.islink(path)
-        )
 
     def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
         starts = (at for at, _ in CALLS[notice.number].paths if at is not None)
@@ -257,21 +236,6 @@ class Listener:
                 self._room_timeout_s = 0
                 return
             time.sleep(0.1)
-
-
-def _named(thread: int, start: str, text: str) -> CallPath:
-    text = _OWN_PROCESS.sub(f"/proc/{thread}/", text).rstrip("/")
-    whole = text if text.startswith("/") else f"{start}/{text}"
-    folder, _, name = whole.rpartition("/")
-    try:
-        found = os.open(folder or "/", os.O_PATH)
-    except FileNotFoundError:
-        return CallPath(os.path.realpath(whole), 0)
-    try:
-        path = f"{os.readlink(path_to(found)).rstrip('/')}/{name}"
-        return CallPath(os.path.normpath(path), (facts := os.fstat(found)).st_dev, facts.st_ino)
-    finally:
-        os.close(found)
 
 
 def _act_of(kind: Kind, flags: int, path: str) -> Act | None:

@@ -17,13 +17,16 @@ from staging.calls.needs import Action, Need
 from staging.calls.stage_link import StageLink
 from staging.linux import DIRECTORY, opened
 from staging.listing import FINE_TICK_S
-from staging.listing_order import MOST_UNSORTED
+from staging.listing_order import MOST_UNSORTED, Sorter
 
 # These sort the names themselves, or do the same in any order.
-_NEED_NO_ORDER = {"bash", "dash", "zsh", "ls", "rm", "cp", "mv", "git", "rsync"}
+_NEED_NO_ORDER = {"bash", "dash", "zsh", "ls", "rm", "git", "rsync"}
 _UNSORTED_LS = re.compile(rb"\0(-[a-zA-Z1]*[fU]|--sort)")
-# These sort only a very large folder, by inode.
-_SORT_BY_INODE, _USES_INODES = {"find", "du", "grep"}, re.compile(rb"\0-(inum|samefile|f?ls)\0|%i")
+# These sort a folder by inode: the first two always, and the others if it is very large.
+_SORTERS = dict.fromkeys(("cp", "mv"), Sorter.CP) | dict.fromkeys(
+    ("find", "du", "grep"), Sorter.FIND
+)
+_USES_INODES = re.compile(rb"\0-(inum|samefile|f?ls)\0|%i")
 # The start of a `struct linux_dirent64`: inode, next position and length. Then a type, and a name.
 _HEADER, _NAME_AT = struct.Struct("=QqH"), 19
 # The positions in the listings that we answer. Each tier's file system can seek to them.
@@ -38,8 +41,8 @@ class _Listing:
 
     positions: range
     entries: list[bytes]
-    version: tuple[int, bool] | None
-    """The folder's ctime, and whether it is sorted for `find`. None if it was changing."""
+    version: tuple[int, Sorter] | None
+    """The folder's ctime, and whom it is sorted for. None if it was changing."""
     readers: int = 0
 
     def from_on(self, first: int, room: int) -> list[bytes]:
@@ -96,30 +99,29 @@ class Listings:
         if not found or found[0].is_asked:
             return None
         (place, path), program = found, processes.program_of(thread)
-        is_find, command = program in _SORT_BY_INODE, Path(f"/proc/{thread}/cmdline").read_bytes()
-        is_sorted = program in _NEED_NO_ORDER and not (
-            program == "ls" and _UNSORTED_LS.search(command)
-        )
-        if is_sorted or (place.is_in_order and not is_find):
+        command = Path(f"/proc/{thread}/cmdline").read_bytes()
+        if program in _NEED_NO_ORDER and not (program == "ls" and _UNSORTED_LS.search(command)):
             return None
-        is_find &= not _USES_INODES.search(command)
-        version = os.fstat(folder).st_ctime_ns, is_find
+        sorter = Sorter.NONE if _USES_INODES.search(command) else _SORTERS.get(program, Sorter.NONE)
+        if place.is_in_order and not sorter:
+            return None
+        version = os.fstat(folder).st_ctime_ns, sorter
         if same := next((one for one in self._of(folder) if one.version == version), None):
             return same
         is_settled = time.time_ns() - version[0] > FINE_TICK_S * 10**9
         with self._job.as_the_user(), opened(linux.path_to(folder), DIRECTORY) as copy:
             entries = dict(_named_entries(linux.read_directory(copy)))
         dots = [entries.pop(name) for name in (b".", b"..") if name in entries]
-        is_by_inode = is_find and len(entries) > MOST_UNSORTED
-        if len(entries) < 2 or (place.is_in_order and not is_by_inode):
+        sorter = Sorter.NONE if sorter is Sorter.FIND and len(entries) <= MOST_UNSORTED else sorter
+        if len(entries) < 2 or (place.is_in_order and not sorter):
             return None
-        need = Need(Action.ORDER, place.path, path, "by inode" * is_by_inode)
+        need = Need(Action.ORDER, place.path, path, sorter)
         is_saved, names = self._stage.ask_for_bytes(need)
         if not is_saved:
             self._saves.before_a_listing(place, path, thread)
             names = self._stage.ask_for_bytes(need)[1]
         known = [entries.pop(name) for name in names.split(b"/") if name in entries]
-        listing = self._numbered([*dots, *known, *entries.values()], is_by_inode)
+        listing = self._numbered([*dots, *known, *entries.values()], bool(sorter))
         listing.version = version if is_settled else None
         self._keep(folder, listing)
         return listing

@@ -54,6 +54,9 @@ class JobDirectory(NamedTuple):
     def holds(self, path: str) -> bool:
         return path.startswith(f"{self.path}/")
 
+    def is_related_to(self, path: str) -> bool:
+        return self.holds(path) or f"{self.path}/".startswith(f"{path}/")
+
     def leaves_shared(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{submount}/") for submount in self.submounts)
 
@@ -164,6 +167,8 @@ def needs_of(
         return
     if kind in (Kind.LOCK, Kind.WATCH, Kind.SET_ATTRIBUTE):
         yield from _for_what_a_copy_lacks(kind, last, places)
+        return
+    if len(paths) == 2 and not any(one.is_related_to(path) for one in places for path in paths):
         return
     keeps_others = kind is Kind.LINK or (kind is Kind.RENAME and flags == NO_REPLACE)
     if keeps_others and os.path.lexists(last):

@@ -107,7 +107,7 @@ def test_a_jobs_other_nodes_read_a_data_set_from_the_shared_file_system(cluster,
 
 HARMS = {
     "it holds a lock": "flock out/lock true",
-    "links files across its edge": "touch $$; ln $$ out/$$",
+    "links files into it": "touch $$; ln $$ out/$$",
     "handles SIGCHLD": "perl -e '$SIG{CHLD} = sub {}; sleep 1'",
     "would take as long": "true",
 }

@@ -21,8 +21,10 @@ def run(plan, *more, whole=launching.run):
 launching.run, tiers.LOGIND_SEATS = run, "none"
 """
 PYTHON = f"{sys.executable} -IS -c"
+COPIES = 'to=$(mktemp -d); cp -rv data $to | cut -d" " -f1; rm -r $to'
 LISTS = f"""
-find data; ls -U data/a; tar cf - data | tar tf -
+find data; ls -U data/a; {COPIES}
+tar cf - data | tar tf -
 {PYTHON} 'import glob; print(glob.glob("data/**", recursive=True))'
 """
 MAKES = """
@@ -53,7 +55,8 @@ def test_files_that_were_there(site, role):
 
 
 def test_files_that_the_job_makes(site):
-    script = f"{MAKES}\n{LISTS}\nrm data/a/1*; : > data/a/new; {LISTS}"
+    lists = LISTS.replace(COPIES, "")  # a disk does not give the same inodes twice
+    script = f"{MAKES}\n{lists}\nrm data/a/1*; : > data/a/new; {lists}"
     wanted = plainly(site, f"mkdir data; {script}").stdout
     plainly(site, "rm -r data; mkdir data")
     done = site.run(script, "--out=data")

@@ -229,3 +229,9 @@ def test_it_does_not_use_a_tier_on_which_a_failed_write_could_be_blamed(site, sm
     resize(small_tier, "1G")
     job.finish()
     assert texts(site.out) == {"f": "2\n"}
+
+
+def test_a_write_through_a_new_link_in_a_busy_folder_reaches_the_input(site):
+    put(site.shared, {"in/f": "1\n"})
+    site.run("for n in {1..30}; do : >$n; done; ln -s in/f link; echo 2 >link")
+    assert texts(site.shared / "in") == {"f": "2\n"}

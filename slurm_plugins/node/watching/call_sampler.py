@@ -17,8 +17,8 @@ from staging.calls.numbers import CALLS, CHANGING, WRITING_FLAGS, Kind, start_of
 MOST_PATHS, MOST_NOTED = 2000, 50
 # In a process with more threads than this, each sample covers only some of them.
 MOST_THREADS = 64
-# These signals come again and again. Unless their handler restarts calls, they can fail a held one.
-_RECURRING = signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF
+# Unless its handler restarts calls, a signal that keeps coming can fail a held one.
+_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
 _RESTARTING_PROGRAMS, SIGNALS_EVERY = {"bash", "dash", "git", "make", "timeout"}, 5
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
@@ -37,7 +37,7 @@ class Waits:
     logs: set[str] = field(default_factory=set)
     workdirs: set[str] = field(default_factory=set)
     has_setuid: bool = False
-    expects_signals: bool = False
+    expects_signals: str = ""
     _samples: int = 0
     _last_written: tuple[str, str, bool] | None = None
 
@@ -50,7 +50,7 @@ class Waits:
                     self.has_setuid |= _is_setuid(pid, uid)
                     continue
                 if self._samples % SIGNALS_EVERY == 1 and not self.expects_signals:
-                    self.expects_signals = _expects_signals(pid)
+                    self.expects_signals = _program_if_it_expects_signals(pid)
                 if len(self.workdirs) < MOST_NOTED:
                     self.workdirs.add(os.readlink(f"/proc/{pid}/cwd"))
                 if not self.logs:
@@ -100,11 +100,18 @@ class Waits:
         return True
 
 
-def _expects_signals(pid: str) -> bool:
-    """/proc does not show which handlers restart calls. All of Go's do, and Go catches SIGURG."""
+def _program_if_it_expects_signals(pid: str) -> str:
+    """/proc does not show which handlers restart calls. All of Go's do, and Go catches SIGURG.
+
+    A program that catches all three timers, as `sort` does, only cleans up before it dies.
+    """
     mask = gauges.text_of(f"/proc/{pid}/status").partition("\nSigCgt:\t")[2][:16]
-    is_go, *caught = (int(mask or "0", 16) >> one - 1 & 1 for one in (signal.SIGURG, *_RECURRING))
-    return any(caught) and not is_go and processes.program_of(int(pid)) not in _RESTARTING_PROGRAMS
+    caught = {bit + 1 for bit in range(32) if int(mask or "0", 16) >> bit & 1}
+    has_a_timer = 0 < len(caught & _TIMERS) < len(_TIMERS)
+    if signal.SIGURG in caught or not (has_a_timer or signal.SIGCHLD in caught):
+        return ""
+    program = processes.program_of(int(pid))
+    return "" if program in _RESTARTING_PROGRAMS else ascii(program)[1:-1][:40]
 
 
 def _is_setuid(pid: str, uid: int) -> bool:

@@ -194,9 +194,9 @@ class Survey:
         if any(entry.uid != os.geteuid() for entry in during):
             return "another user wrote in it while the job ran"
         if any(entry.links > names[entry.inode] for entry in during):
-            return "the job links files across its edge, into or out of it"
+            return "the job links files into it or out of it"
         if any(old.is_relative_to(top) != new.is_relative_to(top) for old, new in self._moves):
-            return "the job renames or links files across its edge, into or out of it"
+            return "the job renames or links files into it or out of it"
         return "it holds a socket" * any(stat.S_ISSOCK(entry.mode) for entry in files.values())
 
 

@@ -107,5 +107,5 @@ def test_a_folder_that_the_job_renamed_is_not_said_to_have_held_no_files():
     watched = {"state": "watched", "why": "", "directories": folders}
     assert [line.strip() for line in decision_lines(LEFT | {"auto_staging": watched})][-2:] == [
         "output out/tmp: 14.9 s spent waiting",
-        "output out/tmp: 250 files, 1 MB, 14.9 s spent waiting",
+        "output out/tmp: 250 files, 1.0 MB, 14.9 s spent waiting",
     ]
