@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from contextlib import suppress
 from enum import StrEnum
+from operator import itemgetter
 
 from staging.linux import DIRECTORY, file_system_magic, opened
 from staging.listing import TOP, Listing, below, parent_of
@@ -45,9 +46,11 @@ def as_listed(shared: int, path: str, sorter: Sorter) -> list[str]:
     with opened(path, DIRECTORY | os.O_NOFOLLOW, shared) as folder, os.scandir(folder) as listed:
         entries = [(one.inode(), one.name) for one in listed if not is_ours(one.name)]
     if sorter is Sorter.CP:
-        return [name for _, name in sorted(entries)]
+        return [name for _, name in sorted(entries, key=itemgetter(0))]
     batches = (entries[at : at + _BATCH] for at in range(0, len(entries), _BATCH))
-    in_order = (sorted(one) if len(one) > MOST_UNSORTED else one for one in batches)
+    in_order = (
+        sorted(one, key=itemgetter(0)) if len(one) > MOST_UNSORTED else one for one in batches
+    )
     return [name for batch in in_order for _, name in batch]
 
 

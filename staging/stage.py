@@ -249,8 +249,9 @@ class Stage:
     def _is_there(self, staged: Staged) -> bool:
         """Whether to stage it now. A missing output is not created: the job's mkdir could fail."""
         one = staged.directory
-        if one.role is not Role.IN and not one.is_asked and not self._calls:
-            self._give_up(staged, "this kernel cannot intercept the job's renames and links")
+        is_followed = self._answers_listings(one) if one.holds_listings else self._calls
+        if one.role is not Role.IN and not one.is_asked and not is_followed:
+            self._give_up(staged, "this kernel cannot intercept the job's renames and listings")
             return False
         if one.role is Role.IN or (os.path.lexists(one.path) and not one.shown_at):
             return True
@@ -281,6 +282,10 @@ class Stage:
             self._give_up(staged, "it does not exist yet")
         return False
 
+    def _answers_listings(self, one: Directory) -> bool:
+        is_wanted = one.holds_listings and self._calls is not None
+        return is_wanted and seccomp.can_hold_listings(seccomp.usable_flags())
+
     def _wait(self, staged: Staged, other: str) -> None:
         if time.monotonic() >= self._deadline or self._staging_in.cancelled.is_set():
             raise StagingError(f"{other} still has a private copy of it")
@@ -304,7 +309,7 @@ class Stage:
             kept=self._kept,
             is_mounted=self._mounter is not None,
             leaves_large=can_fetch and (one.role is Role.OUT or not one.is_asked),
-            answers_listings=one.holds_listings and can_fetch and seccomp.can_give(),
+            answers_listings=self._answers_listings(one),
             wait=partial(self._wait, staged),
             has_waited=any(one.outcome.waited_s for one in self._all),
             before_copying=self._stop_reading_ahead,

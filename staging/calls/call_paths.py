@@ -18,9 +18,8 @@ from staging.linux import path_to
 # After this many lookups in one folder, it is listed once for its symbolic links, unless it has too
 # many names. The list is trusted for that long, as others may add a link.
 FEW_LOOKUPS, MOST_NAMES, TRUSTED_S = 10, 5000, 10
-_NO_LINK = os.O_NOFOLLOW | os.O_EXCL
+_NO_LINK, _AT_SYMLINK_FOLLOW = os.O_NOFOLLOW | os.O_EXCL, 0x400
 _FOLLOWING = (Kind.CHDIR, Kind.CHANGE, Kind.WATCH, Kind.LOOK)
-_MAY_MAKE_A_LINK = (Kind.CHANGE, Kind.RENAME, Kind.LINK)
 _OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
 # The inode and the device's two numbers, from a `struct statx`.
 _STATX = struct.Struct("=32xQ96xII")
@@ -43,21 +42,24 @@ class CallPaths:
         self._job, self._trusted_until = job, 0.0
         self._folders: dict[tuple[int, int], _Folder] = {}
 
-    def of(self, notice: seccomp.Notice, flags: int, *, follows_links: bool) -> list[CallPath]:
-        """`follows_links`: whether to follow the last name too, if the call would."""
+    def of(self, notice: seccomp.Notice, flags: int) -> list[CallPath]:
+        """A last name that is a symbolic link is followed if the call would follow it."""
         call, arguments, thread = CALLS[notice.number], notice.arguments, notice.thread
         texts = ["" if at is None else linux.text_in(thread, arguments[at]) for _, at in call.paths]
         starts = [start_of(thread, None if at is None else arguments[at]) for at, _ in call.paths]
+        link_flags = 0 if call.link_flags is None else arguments[call.link_flags]
         follows = call.kind in _FOLLOWING or (call.kind is Kind.OPEN and not flags & _NO_LINK)
+        follows &= not (call.makes_a_link or link_flags & linux.AT_SYMLINK_NOFOLLOW)
         with self._job.as_the_user():
             if call.paths[0][1] is None:  # it names an open file
                 texts = [os.readlink(starts[0])]
             named = [_named(thread, *pair) for pair in zip(starts, texts, strict=True)]
-            is_link = follows_links and follows and self._is_link(named[-1])
-            known = self._folders.get((named[-1].device, named[-1].folder))
-            if known and call.kind in _MAY_MAKE_A_LINK:
-                known.links.add(os.path.basename(named[-1].path))
-            return [_named(thread, "", os.path.realpath(named[-1].path))] if is_link else named
+            if (follows or link_flags & _AT_SYMLINK_FOLLOW) and self._is_link(named[0]):
+                named[0] = _named(thread, "", os.path.realpath(named[0].path))
+        known = self._folders.get((named[-1].device, named[-1].folder))
+        if known and (call.makes_a_link or len(named) == 2):
+            known.links.add(os.path.basename(named[-1].path))
+        return named
 
     def _is_link(self, named: CallPath) -> bool:
         """To look up each new file's name would slow the job's writes to a shared folder."""
@@ -84,6 +86,8 @@ def _named(thread: int, start: str, text: str) -> CallPath:
         return CallPath(os.path.realpath(whole), 0)
     try:
         path = f"{os.readlink(path_to(found)).rstrip('/')}/{name}"
+        if name in (".", "..") and (path := os.path.normpath(path)) != "/":
+            return _named(thread, "", path)
         facts = linux.statx(found, "", linux.AT_EMPTY_PATH | linux.AT_STATX_DONT_SYNC)
         inode, *device = _STATX.unpack_from(facts)
         return CallPath(os.path.normpath(path), os.makedev(*device), inode)

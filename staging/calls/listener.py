@@ -31,6 +31,7 @@ from staging.calls.needs import (
     owner_of,
 )
 from staging.calls.numbers import CALLS, CHANGING, Kind
+from staging.calls.open_files import OpenFile
 from staging.calls.removals import Removals
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
@@ -169,9 +170,8 @@ class Listener:
         flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
         if call.kind is Kind.SET_ATTRIBUTE and not _sets_nfs4_acl(thread, *arguments[1:4]):
             return False
-        try:  # a link costs a lookup, so it is followed only if the owner did not ask for some copy
-            is_asked = all(one.is_asked for one in self._stage.places)
-            named = self._paths.of(notice, flags, follows_links=not is_asked)
+        try:
+            named = self._paths.of(notice, flags)
         except OSError:
             named = []
         if call.kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME):
@@ -220,11 +220,24 @@ class Listener:
         ):
             with suppress(OSError, StagingError), ExitStack() as stack:
                 with self._job.as_the_user():
-                    if not (file := self._stage.unstaged_inputs.left_behind(notice.thread, number)):
+                    found = self._stage.unstaged_inputs.left_behind(notice.thread, number)
+                    if not (file := found and self._as_open_file(notice, number, *found)):
                         continue
                     shared = stack.enter_context(file.reopened())
                 if self._job.may_ask(notice.thread):
                     seccomp.give(calls, notice, shared, number, file.flags)
+
+    def _as_open_file(
+        self, notice: seccomp.Notice, number: int, top: str, path: str
+    ) -> OpenFile | None:
+        """None if it is half listed. A change through it then fails, as the copy is read-only."""
+        with suppress(StagingError):
+            return OpenFile.read(notice.thread, number, path)
+        if CALLS[notice.number].kind in (*CHANGING, Kind.OPEN):
+            self._stage.ask(
+                Need(Action.FAILED, top, why=f"the job changes {path} while it lists it")
+            )
+        return None
 
     def _make_room(self, place: JobDirectory, thread: int) -> None:
         """Whoever has filled the tier, the job must not fail for it."""

@@ -26,7 +26,7 @@ _UNSORTED_LS = re.compile(rb"\0(-[a-zA-Z1]*[fU]|--sort)")
 _SORTERS = dict.fromkeys(("cp", "mv"), Sorter.CP) | dict.fromkeys(
     ("find", "du", "grep"), Sorter.FIND
 )
-_USES_INODES = re.compile(rb"\0-(inum|samefile|f?ls)\0|%i")
+_USES_INODES = re.compile(rb"\0-(inum|samefile|f?ls)\0|%[-+ #0-9.]*i")
 # The start of a `struct linux_dirent64`: inode, next position and length. Then a type, and a name.
 _HEADER, _NAME_AT = struct.Struct("=QqH"), 19
 # The positions in the listings that we answer. Each tier's file system can seek to them.
@@ -75,8 +75,11 @@ class Listings:
                 listing = next((o for o in self._of(folder) if position in o.positions), None)
             else:
                 listing = self._begin(notice.thread, number, folder)
-            if not listing:
-                return None
+            if not listing:  # the kernel would misread a position in one that we have forgotten
+                is_ours = position and self._job.staged_path(
+                    notice.thread, number, self._stage.places
+                )
+                return -errno.ESTALE if is_ours else None
             first = position and listing.positions.index(position)
             some = listing.from_on(first, room & 0xFFFFFFFF)
             if not some:

@@ -37,6 +37,9 @@ class Call(NamedTuple):
     """For each path, the positions of its directory descriptor and of its string."""
     flags: int | None = None
     """Which argument holds its flags, its command, or a mode."""
+    link_flags: int | None = None
+    """Which argument holds AT_SYMLINK_FOLLOW or AT_SYMLINK_NOFOLLOW."""
+    makes_a_link: bool = False
 
 
 _PLAIN, _AT, _OPEN_FILE = ((None, 0),), ((0, 1),), ((0, None),)
@@ -55,13 +58,13 @@ _TABLE = (
     (264, 38, Call(Kind.RENAME, _TWO_AT)),  # renameat
     (316, 276, Call(Kind.RENAME, _TWO_AT, 4)),  # renameat2
     (86, None, Call(Kind.LINK, _TWO)),  # link
-    (265, 37, Call(Kind.LINK, _TWO_AT)),  # linkat
-    (88, None, Call(Kind.CHANGE, ((None, 1),))),  # symlink
-    (266, 36, Call(Kind.CHANGE, ((1, 2),))),  # symlinkat
+    (265, 37, Call(Kind.LINK, _TWO_AT, link_flags=4)),  # linkat
+    (88, None, Call(Kind.CHANGE, ((None, 1),), makes_a_link=True)),  # symlink
+    (266, 36, Call(Kind.CHANGE, ((1, 2),), makes_a_link=True)),  # symlinkat
     (76, 45, Call(Kind.CHANGE, _PLAIN)),  # truncate
     (90, None, Call(Kind.CHANGE, _PLAIN)),  # chmod
     (268, 53, Call(Kind.CHANGE, _AT)),  # fchmodat
-    (280, 88, Call(Kind.CHANGE, _AT)),  # utimensat
+    (280, 88, Call(Kind.CHANGE, _AT, link_flags=3)),  # utimensat
     (80, 49, Call(Kind.CHDIR, _PLAIN)),  # chdir
     (4, None, Call(Kind.LOOK, _PLAIN)),  # stat
     (6, None, Call(Kind.LOOK, _PLAIN)),  # lstat

@@ -40,13 +40,14 @@ class Notice(NamedTuple):
     arguments: list[int]
 
 
-def program(directories: Collection[Directory]) -> bytes:
+def program(flags: int, directories: Collection[Directory]) -> bytes:
     """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks.
 
     A `sigaction` is held only for SIGCHLD.
     """
     held = HELD if all(one.is_asked for one in directories) else HELD | HELD_IF_UNASKED
-    held = held | {Kind.LIST} if any(one.holds_listings for one in directories) else held
+    if can_hold_listings(flags) and any(one.holds_listings for one in directories):
+        held = held | {Kind.LIST}
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():
@@ -90,9 +91,14 @@ def usable_flags() -> int:
     return found[0] if found and CALLS else 0
 
 
+def can_hold_listings(flags: int) -> bool:
+    """If a signal could interrupt a call that we are answering, its entries would be skipped."""
+    return bool(flags & _WAIT_KILLABLE)
+
+
 def install(flags: int, directories: Collection[Directory]) -> int:
     """Filters this process and its children. Returns the descriptor that reports their calls."""
-    return linux.add_seccomp_filter(SECCOMP, flags, program(directories))
+    return linux.add_seccomp_filter(SECCOMP, flags, program(flags, directories))
 
 
 def wake_on_this_cpu(calls: int) -> None:

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from staging.calls.needs import JobDirectory
 from staging.calls.numbers import start_of
-from staging.calls.open_files import OpenFile
 from staging.plan import Role
 
 
@@ -31,14 +30,14 @@ class UnstagedInputs:
                 self._tops[_identity(path)] = path
         self._mounted = inputs
 
-    def left_behind(self, thread: int, descriptor: int) -> OpenFile | None:
-        """That descriptor, if it leads into a copy that is no longer mounted."""
+    def left_behind(self, thread: int, descriptor: int) -> tuple[str, str] | None:
+        """The input and the folder's path, if it leads into a copy that is no longer mounted."""
         start = start_of(thread, descriptor)
         if start.endswith("/cwd") or not os.path.isdir(start):
             return None
         below = os.readlink(start)  # in an unmounted copy, this is relative to its top
         top = self._tops.get(_identity(start + "/.." * below.count("/")))
-        return OpenFile.read(thread, descriptor, top + below.rstrip("/")) if top else None
+        return (top, top + below.rstrip("/")) if top else None
 
 
 def _identity(path: str) -> tuple[int, int]:

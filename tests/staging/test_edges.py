@@ -282,9 +282,10 @@ def test_a_fallocate_takes_no_room_from_other_jobs_on_a_small_tier(site, small_t
     job.until_paused().finish()
 
 
-def test_an_output_is_saved_before_a_marker_outside_it(site):
-    job = site.start("echo 1 >out/f; touch done; pause").until_paused()
-    assert texts(site.out) == {"f": "1\n"}
+@pytest.mark.parametrize("marker", ["touch done", "ln -s ../done out/link; : >out/link"])
+def test_an_output_is_saved_before_a_marker_outside_it(site, marker):
+    job = site.start(f"echo 1 >out/f; {marker}; pause").until_paused()
+    assert (site.out / "f").read_text() == "1\n"
     job.finish()
 
 

@@ -7,12 +7,14 @@ from functools import partial
 
 import pytest
 
+from staging.calls import seccomp
 from staging.listing_order import MOST_UNSORTED
 from tests.staging.conftest import Site
 from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put, texts
 
-pytestmark = pytest.mark.slow
+can_hold = seccomp.can_hold_listings(seccomp.usable_flags())
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_hold, reason="needs Linux 5.19")]
 
 UNASKED = """from dataclasses import replace; from staging import launching, tiers
 def run(plan, *more, whole=launching.run):

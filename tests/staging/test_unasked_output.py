@@ -231,7 +231,29 @@ def test_it_does_not_use_a_tier_on_which_a_failed_write_could_be_blamed(site, sm
     assert texts(site.out) == {"f": "2\n"}
 
 
-def test_a_write_through_a_new_link_in_a_busy_folder_reaches_the_input(site):
+@pytest.mark.parametrize(
+    "script",
+    [
+        "for n in {1..30}; do : >$n; done; ln -s in/f link; echo 2 >link",
+        "ln -s in/f link; for n in {1..30}; do touch .; done; echo 2 >link",
+        "ln -s in/f link; ln -L link hard; echo 2 >hard",
+    ],
+)
+def test_a_write_through_a_link_reaches_the_input(site, script):
     put(site.shared, {"in/f": "1\n"})
-    site.run("for n in {1..30}; do : >$n; done; ln -s in/f link; echo 2 >link")
+    site.run(script)
     assert texts(site.shared / "in") == {"f": "2\n"}
+
+
+def test_links_to_an_input_leave_it_staged(site):
+    put(site.shared, {"in/f": "1\n"})
+    script = "ln -s in/f a; ln -sf in/f a; cp -a a b; touch -h a; stat -fc %T in"
+    assert site.run(script).stdout == "tmpfs\n"
+
+
+def test_a_change_that_fails_in_a_half_listed_input_fails_the_job(site):
+    put(site.shared, {f"in/{number:0200}": "" for number in range(300)})
+    program = """import contextlib, os; folder = os.open("in", os.O_RDONLY)
+for one in os.scandir(folder):
+    with contextlib.suppress(OSError): os.unlink(one.name, dir_fd=folder)"""
+    assert "while it lists it" in site.run(f"{sys.executable} -c '{program}'", status=74).stderr

@@ -49,7 +49,7 @@ def listen(
 
     In the view a path may lead to the user's copy, so nothing may be imported from here on.
     """
-    program = seccomp.program(directories) if flags else b""
+    program = seccomp.program(flags, directories) if flags else b""
     settings = struct.pack("II", not allows_setuid, flags) + program
     is_first = True
 
