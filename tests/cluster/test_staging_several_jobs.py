@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from slurm_plugins.slurm.release import release_in
 from tests.cluster.harness import until
 from tests.cluster.shared_export import NFS, WHERE, Work
 from tests.staging.test_several_jobs import INSERT
@@ -156,11 +157,15 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
             stack.enter_context(cluster.spawn(command, *options, "sh", "-c", read))
         names = ("sbatch", "scontrol", "srun", "salloc")
         queue = "squeue", "-ho%T %r", f"-n{','.join(names)}"
-        until(lambda: cluster.run(*queue).splitlines() == ["PENDING Dependency"] * 4)
-        assert cluster.show(first, "State") == "COMPLETING"
+        if release_in(cluster.run("sinfo", "--version")) < (26, 5):
+            until(lambda: cluster.run(*queue).splitlines() == ["PENDING Dependency"] * 4)
+            assert cluster.show(first, "State") == "COMPLETING"
+        else:  # the restart has ended COMPLETING, and no node knows what scontrol added
+            names = ("sbatch", "srun", "salloc")
+            until(lambda: cluster.run(*queue).splitlines() == ["RUNNING None"] * 3)
         work.control(bw_mb=0)
         until(lambda: not cluster.run(*queue))
-    assert [(work.backing / f"result.{name}").read_text() for name in names] == ["2\n"] * 4
+    assert {(work.backing / f"result.{name}").read_text() for name in names} == {"2\n"}
 
 
 def test_with_no_service_the_nodes_epilog_keeps_a_stopped_job_completing(cluster, work):

@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks import slowfs
 from staging import listing, recovery
+from staging.baseline import handle_of
 from staging.contents import BLOCK_BYTES, Mover
 from staging.journal import Journal
 from staging.plan import LARGE_BYTES, Directory, Plan, Role
@@ -223,6 +224,9 @@ def test_without_birth_times_a_rewritten_file_is_told_from_a_new_one(
     for name in ("rewritten", "replaced"):
         os.link(site.out / name, site.shared / name)
     with tempfile.TemporaryDirectory(dir=tier) as folder:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            if not handle_of(file.fileno(), listing.look_at(file.fileno())):
+                pytest.skip("needs a file system with file handles")
         plan = Plan((Directory(Role.OUT, site.out),), (Path(folder),), always=True, room_mb=1)
         (stage := Stage(plan, "job", print)).prepare(None)
         (local := Path(stage.variables()["SFIT_OUT"])).joinpath("replaced").unlink()
