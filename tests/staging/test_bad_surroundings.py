@@ -138,9 +138,9 @@ def test_failed_writes_are_counted_only_while_the_tier_has_little_room(site, sma
     need_counters()
     site.tier = small_tier
     resize(small_tier, "8G")
-    (site.shared / "elsewhere").symlink_to("/dev/full")
-    script = "exec 3>out/f; pause; echo 1 >&3; /bin/echo 2 >elsewhere || true"
-    job = site.start(script, prefix=[]).until_paused()
+    script = "exec 3>out/f; pause; echo 1 >&3; /bin/echo 2 >&4 || true"
+    opened_before = ["sh", "-c", 'exec "$@" 4>/dev/full', "sh"]
+    job = site.start(script, prefix=opened_before).until_paused()
     assert not counters_of(job)
     for size, is_counting in (("1G", True), ("8G", False), ("1G", True)):
         resize(small_tier, size)

@@ -91,14 +91,15 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
     out, large = slow_site.backing / "out", random.Random(0).randbytes(30 << 20)
     (tmp_path / "large").write_bytes(large)
     small = range(FEW_FILES + 1)  # with fewer, the large one could be saved while the job runs
-    script = f"for n in {{0..{FEW_FILES}}}; do printf $n >out/$n; done; cp {tmp_path}/large out"
+    script = f"for n in {{0..{FEW_FILES}}}; do printf $n >out/$n; done\n"
+    # With a hole at its end, it is not copied while it is written.
+    script += f"truncate -s 31M out/large; cat {tmp_path}/large 1<>out/large"
     slowfs.control(slow_site.shared, "bw_mb", 2)
     job = slow_site.start(f"pause; {script}", "--out=out", "--flush-every=1000").until_paused()
 
     def is_saving_it():
         with suppress(FileNotFoundError):
-            files = (one for one in out.glob(".sfit-tmp-*") if one.is_file())  # not a head start
-            return any(one.stat().st_size > 100 for one in files)
+            return any(one.stat().st_size > 100 for one in out.glob(".sfit-tmp-*"))
 
     def interrupt(saver):
         until(is_saving_it)
@@ -111,7 +112,7 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
     interrupt(Job([*AS_USER, SFIT, "stage", "recover"], text=True, **pipes))
     slowfs.control(slow_site.shared, "bw_mb", 1000)
     slow_site.stage("recover")
-    assert (out / "large").read_bytes() == large
+    assert (out / "large").read_bytes() == large + bytes(1 << 20)
     (out / "large").unlink()
     assert texts(out) == {str(n): str(n) for n in small}
 
