@@ -73,12 +73,15 @@ class Outbox:
             return
         message: dict[str, Any] = state | {
             "reports": [report for path in paths if (report := _read(path))],
-            "has_more": len(names) > len(paths),
             "strained": list(thrashing.values())[:REPORTS_A_CALL],
         }
-        answer = api.ask(
-            self._service(), lambda: {"node": message | {"sent": time.time()}}, TIMEOUT_S
-        )
+
+        def once_heard() -> dict[str, Any]:
+            """Reports may have come while a stalled service kept us waiting."""
+            message["has_more"] = len(os.listdir(self._spool.outbox)) > len(paths)
+            return {"node": message | {"sent": time.time()}}
+
+        answer = api.ask(self._service(), once_heard, TIMEOUT_S)
         for key in filter(str.isalnum, answer.get("ready", ())):
             (self._spool.ready / key).touch()
         self._spool.put("epilog_s", f"{answer.get('epilog_s', 0)}\n")
@@ -90,7 +93,7 @@ class Outbox:
             del self._thrashing[job_id]
         for path in paths:
             path.unlink()
-        if message["has_more"]:
+        if message.get("has_more"):
             self._chore.wake()
 
     def _plugins(self) -> dict[str, str]:
