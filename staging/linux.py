@@ -4,6 +4,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import signal
 import struct
 import time
@@ -64,9 +65,9 @@ class Place(NamedTuple):
         os.chroot(".")
 
 
-def mount(source: str, target: str, flags: int) -> None:
-    paths = os.fsencode(source), os.fsencode(target)
-    _check(_libc.mount(*paths, None, ctypes.c_ulong(flags), None))
+def mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
+    names = map(os.fsencode, (source, target, kind))
+    _check(_libc.mount(*names, ctypes.c_ulong(flags), options.encode() or None))
 
 
 def copy_of_mount(path: str) -> int:
@@ -266,6 +267,11 @@ def _link_and_unlink(directory: int, old: str, new: str) -> None:
         os.rename(old, new, src_dir_fd=directory, dst_dir_fd=directory)
     else:
         os.unlink(old, dir_fd=directory)
+
+
+def is_at_least(major: int, minor: int) -> bool:
+    """Whether the kernel is."""
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (major, minor)
 
 
 @cache

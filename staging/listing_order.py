@@ -7,15 +7,13 @@ from enum import StrEnum
 from operator import itemgetter
 
 from staging.linux import DIRECTORY, file_system_magic, opened
-from staging.listing import TOP, Listing, below, parent_of
+from staging.listing import TOP, Listing, parent_of
+from staging.order_layer import Orders
 from staging.parallel import in_parallel
 from staging.shared_dir import TEMPORARY, is_ours
 
 # GNU find sorts a larger folder by inode, in batches, except on tmpfs, NFS and CIFS.
 MOST_UNSORTED, _BATCH, _NEVER_SORTED = 10_000, 100_000, (0x01021994, 0x6969, 0xFF534D42)
-
-Orders = dict[str, list[str]]
-"""Each folder's names, as it lists them."""
 
 
 class Sorter(StrEnum):
@@ -24,17 +22,9 @@ class Sorter(StrEnum):
     NONE, CP, FIND = "", "cp", "find"
 
 
-def has_an_order(top: int) -> bool:
-    """Whether any folder of a tree holds two names."""
-    path = TOP
-    while len(names := [name for name in names_in(top, path) if not is_ours(name)]) == 1:
-        path = below(path, names[0])
-    return bool(names)
-
-
-def is_sorted_by_find(shared: int, listing: Listing) -> bool:
-    """Whether `find` and `glob` see a folder in two orders. A copy in RAM has only one."""
-    if len(listing) <= MOST_UNSORTED or file_system_magic(shared) in _NEVER_SORTED:
+def is_sorted_by_find(listing: Listing, *tops: int) -> bool:
+    """Whether `find` sorts one of its folders by inode, on one of these file systems."""
+    if len(listing) <= MOST_UNSORTED or set(map(file_system_magic, tops)) <= set(_NEVER_SORTED):
         return False
     return max(Counter(parent_of(path) for path in listing if path != TOP).values()) > MOST_UNSORTED
 
@@ -57,6 +47,11 @@ def as_listed(shared: int, path: str, sorter: Sorter) -> list[str]:
 def orders_in(top: int, listing: Listing) -> Orders:
     folders = [path for path, entry in listing.items() if entry.is_directory]
     return dict(zip(folders, in_parallel(lambda path: names_in(top, path), folders), strict=True))
+
+
+def held_in(local: int, orders: Orders) -> Orders:
+    """Leaves out the names that were not copied."""
+    return {path: _among(order, names_in(local, path)) for path, order in orders.items()}
 
 
 def is_in_order(local: int, orders: Orders) -> bool:

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from staging.copier import Submounts
 from staging.linux import path_to
 from staging.plan import Directory, Role
+from staging.staged import Staged
 from staging.view import Mount
 
 
@@ -33,17 +33,18 @@ def submounts_in(
     }
 
 
-def mounts_for(directories: Iterable[tuple[Directory, Submounts, Path | None]]) -> list[Mount]:
+def mounts_for(directories: Iterable[Staged]) -> list[Mount]:
     """The mounts for these directories. A submount shows the shared path, or its own copy."""
     real: dict[Path, Mount] = {}
     copies: dict[Path, Mount] = {}
-    for directory, submounts, copy in directories:
-        path, view = directory.path, directory.view
-        if copy:
-            copies[view] = Mount(str(copy), str(view), True, directory.role is Role.IN)
+    for one in directories:
+        path, view = one.directory.path, one.directory.view
+        if one.copy:
+            is_input = one.directory.role is Role.IN
+            copies[view] = Mount(str(one.local), str(view), True, is_input, one.copy.has_order_file)
             real |= {
                 view / submount: Mount(str(path / submount), str(view / submount))
-                for submount in submounts
+                for submount in one.submounts
             }
         elif view != path:
             real[view] = Mount(str(path), str(view))

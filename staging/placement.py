@@ -6,7 +6,6 @@ from pathlib import Path
 
 from staging.cache import Cache
 from staging.errors import StagingError, cause
-from staging.listing_order import has_an_order
 from staging.plan import MIB, Directory, Plan, Role
 from staging.tiers import MARGIN_BYTES, RoomClaim, Speed, Tier, available_ram, logout_empties_shm
 
@@ -25,10 +24,10 @@ class Placement:
         """Why an unasked directory may not go to the other tiers."""
         self.tiers = [tier for path in plan.tiers if (tier := self._prepared(path))]
 
-    def faster_than(self, source: int, directory: Directory, needs_order: bool) -> list[Tier]:
+    def faster_than(self, source: int, directory: Directory) -> list[Tier]:
         tiers, refusals = [], [*self._broken]
         for tier in self.tiers:
-            if refusal := self._refusal(tier, source, directory, needs_order):
+            if refusal := self._refusal(tier, source, directory):
                 refusals.append(f"{tier.path}: {refusal}")
             else:
                 tiers.append(tier)
@@ -90,9 +89,7 @@ class Placement:
             return None
         return tier
 
-    def _refusal(
-        self, tier: Tier, source: int, directory: Directory, needs_order: bool
-    ) -> str | None:
+    def _refusal(self, tier: Tier, source: int, directory: Directory) -> str | None:
         role = directory.role
         if tier.speed <= Speed.of(source) and not self._plan.always:
             return "it is no faster than where the directory is"
@@ -100,8 +97,6 @@ class Placement:
             return "it is RAM, and no size was given for what the job will write"
         if not directory.is_asked and tier.path.is_relative_to("/dev/shm") and logout_empties_shm():
             return "logind empties it when the user logs out (RemoveIPC=yes)"
-        if needs_order and tier.speed is not Speed.RAM and has_an_order(source):
-            return "a disk would list the files in another order, which can change a result"
         with suppress(OSError):
             if os.statvfs(tier.path).f_flag & ~os.statvfs(source).f_flag & os.ST_NOEXEC:
                 return "programs may not be run from it"

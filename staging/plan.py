@@ -81,9 +81,8 @@ class Directory:
     is_separate: bool = False
     """For an output: the jobs that share it write separate files."""
     saves_early: bool = True
-    holds_listings: bool = False
-    """The job's `getdents64` is held, to give it the shared order. A signal could fail that call,
-    and `glob` would hide the failure. So it is only for jobs whose watched runs expected none."""
+    expects_signals: bool = False
+    """For an input that was not asked for: a signal could fail the job's calls, so none is held."""
     copy_patience_s: float = math.inf
     """It stays shared if copying it in takes longer."""
 
@@ -91,6 +90,15 @@ class Directory:
     def is_any_new(self) -> bool:
         """Whether this is a pattern for each new directory whose name starts with this prefix."""
         return not self.is_asked and self.path.name.endswith(ANY_NEW)
+
+    @property
+    def holds_listings(self) -> bool:
+        """Whether the job's `getdents64` is held, to give it the shared order.
+
+        A signal could fail that call, and `glob` would hide the failure. Only watched runs can show
+        that none will come.
+        """
+        return not (self.is_asked or self.expects_signals)
 
     @property
     def view(self) -> Path:
@@ -127,7 +135,7 @@ class Plan:
 
 def needs_held_calls(directories: Iterable[Directory]) -> bool:
     """Whether the seccomp listener is needed. Inputs that the owner asked for do not need it."""
-    return any(one.role is not Role.IN or not one.is_asked for one in directories)
+    return any(one.role is not Role.IN or one.holds_listings for one in directories)
 
 
 def megabytes(size: str) -> int | None:

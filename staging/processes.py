@@ -62,6 +62,15 @@ def program_of(thread: int) -> str:
     return os.path.basename(os.readlink(f"/proc/{thread}/exe"))
 
 
+def signals_caught(pid: int) -> int:
+    """A mask of those that have a handler."""
+    return int(_read(f"{pid}/status").partition(b"\nSigCgt:\t")[2][:16] or "0", 16)
+
+
+def has_loaded(pid: int, library: bytes) -> bool:
+    return library in _read(f"{pid}/maps")
+
+
 def position_of(thread: int, descriptor: int) -> int:
     return _number(f"{thread}/fdinfo/{descriptor}", b"pos")
 

@@ -70,6 +70,7 @@ class SealCheck:
             outcome.remarks.append(f"{path} was changed in place; the job read no old contents")
 
     def close(self) -> None:
+        """From now on, every file counts as opened."""
         self._opens.close()
 
     def _check(self, paths: list[str], threads: int) -> None:

@@ -20,7 +20,7 @@ from staging.journal import RUN_VARIABLE, Mark
 from staging.lease import Lease
 from staging.linux import DIRECTORY, opened
 from staging.ordering import CallOrder
-from staging.outcome import Outcome
+from staging.outcome import OUT_OF_ORDER, Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Plan, Role
 from staging.restaging import Restaging
@@ -31,6 +31,7 @@ from staging.view import Mount, Mounter
 
 ASK_AGAIN_S = 0.5
 AUTOFS = 0x0187
+NO_OVERLAY = "overlayfs could not be used here, so the copy listed its files in another order"
 
 
 class Stage:
@@ -118,7 +119,7 @@ class Stage:
         return variables
 
     def mounts(self) -> list[Mount]:
-        return _mounts_of(self._all)
+        return mount_list.mounts_for(self._all)
 
     @contextmanager
     def working(self, when_ready: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -249,8 +250,7 @@ class Stage:
     def _is_there(self, staged: Staged) -> bool:
         """Whether to stage it now. A missing output is not created: the job's mkdir could fail."""
         one = staged.directory
-        is_followed = self._answers_listings(one) if one.holds_listings else self._calls
-        if one.role is not Role.IN and not one.is_asked and not is_followed:
+        if one.role is not Role.IN and not (one.is_asked or self._answers_listings(one)):
             self._give_up(staged, "this kernel cannot intercept the job's renames and listings")
             return False
         if one.role is Role.IN or (os.path.lexists(one.path) and not one.shown_at):
@@ -349,12 +349,19 @@ class Stage:
 
     def _mount(self, mounter: Mounter, some: list[Staged]) -> None:
         try:
-            mounter.mount(_mounts_of(some))
+            out_of_order = mounter.mount(mount_list.mounts_for(some))
         except (OSError, StagingError) as error:
             self._do_without_mounts(cause(error))
             for staged in some:
                 if staged.copy:
                     self._give_up(staged, f"it could not be mounted ({cause(error)})")
+            return
+        for staged in (one for one in some if str(one.mounted_at) in out_of_order):
+            if staged.directory.is_asked:
+                staged.outcome.remarks.append(NO_OVERLAY)
+            else:
+                mounter.unmount(str(staged.mounted_at))
+                self._give_up(staged, OUT_OF_ORDER)
 
     def _do_without_mounts(self, why: str) -> None:
         """Raises an error if a directory must appear at another path, or writes would be lost."""
@@ -392,7 +399,3 @@ def _moved_submounts(staged: Staged) -> str | None:
         if local and not os.path.lexists(local / submount):
             problem = f"the job moved a folder above {submount}, which stays at its old path"
     return problem
-
-
-def _mounts_of(some: list[Staged]) -> list[Mount]:
-    return mount_list.mounts_for((one.directory, one.submounts, one.local) for one in some)

@@ -10,7 +10,7 @@ from copy import copy as copy_of
 from dataclasses import dataclass
 from functools import partial
 
-from staging import attributes, lease, linux, shared_dir
+from staging import attributes, lease, linux, order_layer, shared_dir
 from staging.baseline import Baseline, Record, handle_of
 from staging.cache import Cache, Seal, key_for, outline_of
 from staging.clean_ups import InputWatch, RemovalWatch
@@ -21,7 +21,7 @@ from staging.journal import Header, Journal
 from staging.lease import Lease
 from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, scan, space_for
-from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
+from staging.listing_order import held_in, is_in_order, is_sorted_by_find, orders_in
 from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
@@ -46,6 +46,8 @@ class Copy:
     removals: RemovalWatch | None = None
     is_in_order: bool = False
     """For an input in RAM: it lists its files as the shared directory does."""
+    has_order_file: bool = False
+    """For an input on a disk: it is mounted so that it does."""
     seal_check: SealCheck | None = None
 
     def look_over(self) -> None:
@@ -98,7 +100,7 @@ class StageIn:
         role = self.directory.role
         if any(tier.path.is_relative_to(self.directory.path) for tier in self.placement.tiers):
             raise StagingError("a tier is inside it; stage a subdirectory, or use another tier")
-        tiers = self.placement.faster_than(shared, self.directory, self._needs_order)
+        tiers = self.placement.faster_than(shared, self.directory)
         is_exclusive = role is Role.OUT and not self.directory.is_separate
         self._lease = Lease(self.directory.path, self.run) if is_exclusive else None
         began, waited_s = time.monotonic(), self.outcome.waited_s
@@ -123,6 +125,9 @@ class StageIn:
             raise
         copy.lease, self.outcome.tier = self._lease, str(copy.journal.tier.path)
         copy.is_in_order = role is Role.IN and copy.journal.tier.speed is Speed.RAM
+        copy.has_order_file = role is Role.IN and not (copy.is_in_order or self.answers_listings)
+        if copy.seal_check and copy.has_order_file and not linux.is_at_least(6, 5):
+            copy.seal_check.close()  # overlayfs hides its opens from inotify
         self.outcome.bytes_in = sum(entry.size for entry in listing.values() if entry.is_file)
         self.outcome.seconds_in = time.monotonic() - began - (self.outcome.waited_s - waited_s)
         if self.placement.is_jobs_memory(copy.journal.tier) and not self.outcome.cached:
@@ -159,7 +164,7 @@ class StageIn:
         self._check_that_it_may_fit(tiers)
         role, listed_at = self.directory.role, time.time()
         listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
-        self._check_folder_sizes(shared, listing)
+        self._check_folder_sizes(listing, shared)
         self._leave_large_files(listing)
         try:
             return self._copied(shared, listing, listed_at, tiers), listing
@@ -188,8 +193,8 @@ class StageIn:
             seal.write(Cache(copy.journal.tier).seal_file(key))
         return copy
 
-    def _check_folder_sizes(self, shared: int, listing: Listing) -> None:
-        if self._needs_order and is_sorted_by_find(shared, listing):
+    def _check_folder_sizes(self, listing: Listing, *tops: int) -> None:
+        if self._needs_order and is_sorted_by_find(listing, *tops):
             raise StagingError(TOO_MANY_NAMES)
 
     def _leave_large_files(self, listing: Listing) -> None:
@@ -245,6 +250,8 @@ class StageIn:
                 copied = self._fill(shared, local, listing)
                 if not self.is_mounted:
                     _make_read_only(local, copied)
+                if copy.journal.tier.speed is not Speed.RAM:
+                    order_layer.write(copy.journal.data, held_in(local, orders_in(shared, listing)))
                 Cache(copy.journal.tier).keep(key, copy.journal, space_for(listing))
         copy.release_claim()
         return copy
@@ -264,13 +271,14 @@ class StageIn:
         return None
 
     def _may_reuse(self, shared: int, copy: Copy, held: Listing) -> bool:
-        if self.directory.is_asked or copy.journal.tier.speed is not Speed.RAM:
-            return True
-        self._check_folder_sizes(shared, held)
         with opened(copy.journal.data, DIRECTORY) as local:
-            return is_in_order(local, orders_in(shared, held))
+            self._check_folder_sizes(held, shared, local)
+            if copy.journal.tier.speed is not Speed.RAM:
+                return order_layer.file_for(copy.journal.data).exists()
+            return self.directory.is_asked or is_in_order(local, orders_in(shared, held))
 
     def _fill(self, shared: int, local: int, listing: Listing) -> Copied:
+        self._check_folder_sizes(listing, local)
         writable = self.directory.role is not Role.IN
         is_put_in_order = Speed.of(local) is Speed.RAM and not (writable and self.answers_listings)
         orders = orders_in(shared, listing) if is_put_in_order else {}

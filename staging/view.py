@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
-from staging import linux
+from staging import linux, order_layer
 from staging.errors import StagingError, cause
 from staging.linux import opened, path_to
 
@@ -29,6 +29,8 @@ class Mount(NamedTuple):
     is_copy: bool = False
     """If not, the source is a shared path, and is mounted with its own flags."""
     read_only: bool = False
+    has_order_file: bool = False
+    """See order_layer.py."""
 
     @property
     def is_written(self) -> bool:
@@ -49,8 +51,12 @@ class Mounts:
         self._covered: dict[str, int] = {}
         """The shared directory under each copy."""
 
-    def mount(self, mounts: Sequence[Mount]) -> None:
-        """Mounts all or none. Sources are opened first, as one mount may hide another's source."""
+    def mount(self, mounts: Sequence[Mount]) -> list[str]:
+        """Mounts all or none. Returns the targets whose order file could not be used.
+
+        Sources are opened first, as one mount may hide another's source.
+        """
+        out_of_order = []
         with ExitStack() as descriptors, ExitStack() as undoing:
             sources = [descriptors.enter_context(self._source(m)) for m in mounts]
             for mount, source in zip(mounts, sources, strict=True):
@@ -59,10 +65,12 @@ class Mounts:
                         self._check(mount, source, target)
                     if mount.is_copy:
                         undoing.callback(self.unmount, mount.target)
-                        self._mount_copy(mount, source, target)
+                        is_in_order = self._mount_copy(mount, source, target)
+                        out_of_order += [mount.target] * (mount.has_order_file and not is_in_order)
                     else:
                         self._show(mount, source, target)
             undoing.pop_all()
+        return out_of_order
 
     def unmount(self, target: str) -> None:
         """Also unmounts whatever is mounted below it."""
@@ -80,15 +88,22 @@ class Mounts:
             return opened(mount.source, os.O_PATH)
         return opened(os.path.relpath(mount.source, min(tops)), os.O_PATH, self._covered[min(tops)])
 
-    def _mount_copy(self, mount: Mount, source: int, target: int) -> None:
-        at = self._anchor or mount.source
-        linux.mount(path_to(source), at, linux.MS_BIND)
-        mounted = self._mounted[mount.target] = os.open(at, os.O_PATH)
-        flags = os.statvfs(mounted).f_flag & _KEPT_FLAGS | os.ST_NOSUID | os.ST_NODEV
+    def _mount_copy(self, mount: Mount, source: int, target: int) -> bool:
+        at, is_in_order = self._anchor or mount.source, False
+        flags = os.statvfs(source).f_flag & _KEPT_FLAGS | os.ST_NOSUID | os.ST_NODEV
         flags |= os.ST_RDONLY if mount.read_only else 0
-        linux.mount("", path_to(mounted), linux.MS_REMOUNT | linux.MS_BIND | flags)
-        linux.mount(path_to(mounted), path_to(target), linux.MS_MOVE)
+        with ExitStack() as stack:
+            if mount.has_order_file:
+                with suppress(OSError, ValueError, TypeError, AttributeError):
+                    stack.enter_context(order_layer.mounted(source, at))
+                    is_in_order = True
+            if not is_in_order:
+                linux.mount(path_to(source), at, linux.MS_BIND)
+            mounted = self._mounted[mount.target] = os.open(at, os.O_PATH)
+            linux.mount("", path_to(mounted), linux.MS_REMOUNT | linux.MS_BIND | flags)
+            linux.mount(path_to(mounted), path_to(target), linux.MS_MOVE)
         self._covered[mount.target] = os.dup(target)
+        return is_in_order
 
     def _show(self, mount: Mount, source: int, target: int) -> None:
         linux.mount(path_to(source), path_to(target), linux.MS_BIND | linux.MS_REC)
@@ -116,8 +131,8 @@ class Mounter:
     def __init__(self, link: socket.socket) -> None:
         self._link, self._lock = link, threading.Lock()
 
-    def mount(self, mounts: Sequence[Mount]) -> None:
-        self.ask("mount", mounts)
+    def mount(self, mounts: Sequence[Mount]) -> list[str]:
+        return list(self.ask("mount", mounts))
 
     def unmount(self, target: str) -> None:
         self.ask("unmount", target)

@@ -57,7 +57,7 @@ class ChosenDirectory:
     saves_early: bool
     """Not if the job leaves it empty."""
     obstacle: str
-    holds_listings: bool = False
+    expects_signals: bool = False
 
 
 @dataclass(frozen=True)
@@ -178,8 +178,9 @@ def _choice(
         obstacle = obstacle or _against_output(template, usages, runs, others)
     elif len({(one.path, one.changed_at) for one in usages}) > len({one.path for one in usages}):
         obstacle = obstacle or CHANGED
-    if (expects_signals := max(run.expects_signals for run in runs)) and is_written:
-        why = "handles SIGCHLD or a timer, which could interrupt a listing of the copy"
+    expects_signals = max(run.expects_signals for run in runs)
+    if expects_signals and (is_written or any(one.is_own for one in usages)):
+        why = "handles SIGCHLD or a timer, which could fail a call that slurmfit has to check"
         obstacle = obstacle or f"the job's program {expects_signals} {why}"
     if any(run.has_setuid for run in runs) and not all(one.is_own for one in usages):
         obstacle = obstacle or "it is another user's, and the job runs a setuid program"
@@ -198,7 +199,7 @@ def _choice(
         is_proposed=last.is_proposed,
         saves_early=any(one.files for one in usages),
         obstacle=obstacle,
-        holds_listings=not expects_signals,
+        expects_signals=bool(expects_signals),
     )
 
 
@@ -289,6 +290,6 @@ def directories_for(
                 patience_s = LEAST_GAIN_A_DIRECTORY_S  # it cannot repay copying old results in
             chosen = {"path": path, "role": one.role, "saves_early": one.saves_early}
             found.append(
-                chosen | {"holds_listings": one.holds_listings, "copy_patience_s": patience_s}
+                chosen | {"expects_signals": one.expects_signals, "copy_patience_s": patience_s}
             )
     return found

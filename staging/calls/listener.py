@@ -8,14 +8,13 @@ import os
 import select
 import signal
 import socket
-import struct
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from staging import attributes, linux, processes
-from staging.calls import allocations, seccomp
+from staging import attributes, linux
+from staging.calls import allocations, seccomp, signals
 from staging.calls.call_paths import CallPaths
 from staging.calls.early_saves import EarlySaves
 from staging.calls.failed_writes import Counting
@@ -47,8 +46,6 @@ LOOK_EVERY_MS = 2000
 ROOM_TIMEOUT_S = 30
 # Writes to an open file are not held, so we also look at the tiers this often.
 ROOM_EVERY_MS, ROOM_PAUSE_FACTOR = 100, 20
-# In the kernel's `struct sigaction`.
-_FLAGS, _FLAGS_AT, _SA_RESTART = struct.Struct("=Q"), 8, 0x10000000
 
 
 class Listener:
@@ -134,7 +131,8 @@ class Listener:
             return False
         with suppress(Exception):
             if kind is Kind.SET_HANDLER:
-                self._have_dash_repeat_calls(calls, notice)
+                if flags := signals.restarting_flags(notice.thread, notice.arguments[1]):
+                    self._job.write_to_caller(calls, notice, *flags)
             elif self._listings.is_of_a_copy(notice):
                 return False
         seccomp.answer(calls, notice, None)
@@ -156,13 +154,6 @@ class Listener:
         if self._job.held:
             seccomp.answer(*self._job.held, result)
         self._job.held = None
-
-    def _have_dash_repeat_calls(self, calls: int, notice: seccomp.Notice) -> None:
-        """Adds SA_RESTART to its handler, or a child's end could fail a held `cd`, or a glob."""
-        if notice.arguments[1] and processes.program_of(notice.thread) == "dash":
-            at = notice.arguments[1] + _FLAGS_AT
-            (flags,) = _FLAGS.unpack(linux.bytes_in(notice.thread, at, _FLAGS.size))
-            self._job.write_to_caller(calls, notice, at, _FLAGS.pack(flags | _SA_RESTART))
 
     def _prepare_for(self, notice: seccomp.Notice) -> bool:
         """Returns whether the call has been carried out."""

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import re
 import signal
 import struct
 import threading
@@ -122,10 +121,6 @@ def is_waiting(calls: int, notice: Notice) -> bool:
         fcntl.ioctl(calls, _IS_VALID, struct.pack("=Q", notice.id))
         return True
     return False
-
-
-def can_give() -> bool:
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 9)
 
 
 def give(calls: int, notice: Notice, ours: int, theirs: int | None, flags: int) -> int:

@@ -95,7 +95,8 @@ class Switching:
 
     def _move_or_refuse(self, need: Need, place: JobDirectory, thread: int) -> None:
         """The last resort for an output that is in use: it is unstaged, open files and all."""
-        can_move = place.role == Role.OUT and need.why and tracee.IS_POSSIBLE and seccomp.can_give()
+        is_possible = tracee.IS_POSSIBLE and linux.is_at_least(5, 9)
+        can_move = place.role == Role.OUT and need.why and is_possible
         move = partial(self._move_open_files, need, place)
         if not (can_move and self._job.while_paused(thread, move)):
             self._stage.ask(need._replace(action=Action.REFUSED))

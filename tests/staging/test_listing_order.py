@@ -1,15 +1,20 @@
-"""Where no calls are held, an unasked copy lists as the shared directory does, or is not used."""
+"""An input's copy lists as the shared directory does, even where no calls are held."""
 
+import json
 import os
+import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from slurm_plugins.store.staging_reports import StagingReport
-from staging import copier
+from staging import copier, linux
 from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES
 from staging.plan import Directory, Plan, Role
 from staging.stage import Stage
+from tests.staging.conftest import Site
+from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put
 
 FILES = {f"only/{number}": "x" for number in range(40)}
@@ -21,10 +26,10 @@ def _no_logind(monkeypatch):
 
 
 @contextmanager
-def staged(path, *on, more=None, **options):
+def staged(path, *on, **options):
     """The input's outcome, and how its copy lists the folder `only`."""
     one = Directory(Role.IN, path, **{"is_asked": False} | options)
-    stage = Stage(Plan((one,), on, always=True, **more or {}), os.urandom(4).hex(), print)
+    stage = Stage(Plan((one,), on, always=True), os.urandom(4).hex(), print)
     stage.prepare(None)
     try:
         yield stage.outcomes[0], os.listdir(f"{stage.variables()['SFIT_IN']}/only")
@@ -32,22 +37,58 @@ def staged(path, *on, more=None, **options):
         stage.discard()
 
 
-def test_a_disk_is_passed_over_before_anything_is_copied(site, disk):
-    put(site.out, FILES)
-    with staged(site.out, disk, site.tier) as (outcome, names):
-        assert (outcome.tier, names) == (str(site.tier), os.listdir(site.out / "only"))
-    put(site.out, {"new": ""})
-    for on in ([disk], [site.tier, disk]):
-        with staged(site.out, *on, more={"ram_mb": 0}) as (outcome, _):
-            assert f"{disk}: a disk would list the files in another order" in outcome.unstaged
-    assert not list(disk.glob("*/cache/*"))
+LISTS = f"find data; {sys.executable} -ISc 'import os; print(*os.walk(\"data\"))'; cat data/only/7"
+UNASKED = """from dataclasses import replace; from staging import launching
+def run(plan, *more, whole=launching.run):
+    unasked = (replace(one, is_asked=False, expects_signals=True) for one in plan.directories)
+    return whole(replace(plan, directories=tuple(unasked)), *more)
+launching.run = run
+"""
+NO_OVERLAY = """from staging import linux
+def mount(*asked, whole=linux.mount):
+    whole(*("none" if one == "overlay" else one for one in asked))
+linux.mount = mount
+"""
 
 
-@pytest.mark.parametrize(("files", "is_asked"), [(FILES, True), ({"only/one": ""}, False)])
-def test_a_disk_is_used_on_request_or_if_there_is_no_order(site, disk, files, is_asked):
-    put(site.out, files)
-    with staged(site.out, disk, is_asked=is_asked) as (outcome, _):
-        assert outcome.tier == str(disk)
+@pytest.fixture
+def on_disk(ram, disk):
+    """The shared directory is in RAM, so that its order is not the disk's."""
+    put(ram / "data", FILES | {f"{name}/{name}/f": "" for name in "bdac"})
+    (ram / "data/link").symlink_to("only")
+    return Site(ram, disk)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not linux.is_at_least(5, 11), reason="a user needs Linux 5.11 for overlayfs")
+@pytest.mark.parametrize("patch", ["", UNASKED], ids=["asked", "unasked"])
+def test_an_input_on_a_disk_lists_as_the_shared_one(on_disk, patch):
+    wanted = subprocess.check_output(LISTS, shell=True, cwd=on_disk.shared, text=True)
+    for is_cached in (False, True):
+        done = on_disk.run(LISTS, "--in=data", "--json", prefix=patched(patch))
+        (outcome,) = json.loads(done.stderr)
+        assert (outcome["tier"], outcome["cached"]) == (str(on_disk.tier), is_cached)
+        assert done.stdout == wanted
+
+
+@pytest.mark.slow
+def test_without_overlayfs_the_job_is_told_or_is_not_staged(on_disk):
+    where = "stat -c %d data"
+    asked = on_disk.run(where, "--in=data", prefix=patched(NO_OVERLAY))
+    assert int(asked.stdout) == on_disk.tier.stat().st_dev
+    assert "listed its files in another order" in asked.stderr
+    unasked = on_disk.run(where, "--in=data", prefix=patched(NO_OVERLAY + UNASKED))
+    assert int(unasked.stdout) == on_disk.shared.stat().st_dev
+
+
+@pytest.mark.slow
+def test_a_sealed_file_that_is_read_through_the_overlay_is_checked(on_disk):
+    code = "from staging import cache as c; c.seconds_to_settle, c.NEWEST_FILES = lambda *_: 0, 0"
+    settled = patched(code)
+    on_disk.run("true", "--in=data", "--sealed", prefix=settled)
+    (on_disk.shared / "data/only/7").write_text("y")
+    done = on_disk.run("cat data/only/7", "--in=data", "--sealed", prefix=settled, status=74)
+    assert "only/7 was changed in place" in done.stderr
 
 
 @pytest.mark.parametrize("is_sealed", [False, True])

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_hold, reason="needs L
 
 UNASKED = """from dataclasses import replace; from staging import launching, tiers
 def run(plan, *more, whole=launching.run):
-    unasked = (replace(one, is_asked=False, holds_listings=True) for one in plan.directories)
+    unasked = (replace(one, is_asked=False) for one in plan.directories)
     return whole(replace(plan, directories=tuple(unasked)), *more)
 launching.run, tiers.LOGIND_SEATS = run, "none"
 """

@@ -88,11 +88,11 @@ class Guard:
         )
         return {"tiers": self._tiers}
 
-    def mount(self, mounts: list[list[object]]) -> None:
+    def mount(self, mounts: list[list[object]]) -> list[str]:
         self._mount_count += len(mounts)
         if self._mount_count > MOST_MOUNTS:
             raise StagingError("too many mounts")
-        wanted = [Mount(str(a), str(b), bool(c), bool(d)) for a, b, c, d in mounts]
+        wanted = [Mount(str(source), str(target), *map(bool, on)) for source, target, *on in mounts]
         if self._attempt and any(mount.is_written for mount in wanted):
             whose = {"uid": self._uid, "job_id": self._job.name, "job_name": self._job.job_name}
             whose |= {"ticket": self._job.ticket} if self._job.ticket else {}
@@ -100,7 +100,7 @@ class Guard:
             draft.write_text(json.dumps(whose))
             draft.replace(self._spool.unsaved_marker(self._attempt))
         with self._in_view():
-            self._mounts.mount(wanted)
+            return self._mounts.mount(wanted)
 
     def unmount(self, target: str) -> None:
         with self._in_view():

@@ -131,7 +131,7 @@ def _directories(
             role, path = Role(one["role"]), Path(os.path.realpath(one["path"]))
             is_clear = not any(path.is_relative_to(d.path) or path in d.path.parents for d in own)
             if is_clear and (role is not Role.IN or path.is_dir()):
-                names = "saves_early", "holds_listings", "copy_patience_s"
+                names = "saves_early", "expects_signals", "copy_patience_s"
                 more = {name: one[name] for name in names}
                 own.append(Directory(role, path, is_asked=False, **more))
     return own

@@ -4,7 +4,6 @@ It reads only /proc and the job's memory. It never stops the job, and opens none
 """
 
 import os
-import signal
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,14 +11,13 @@ from dataclasses import dataclass, field
 
 from slurm_plugins.node.agent import gauges
 from staging import linux, processes
+from staging.calls import signals
 from staging.calls.numbers import CALLS, CHANGING, WRITING_FLAGS, Kind, start_of
 
 MOST_PATHS, MOST_NOTED = 2000, 50
 # In a process with more threads than this, each sample covers only some of them.
 MOST_THREADS = 64
-# Unless its handler restarts calls, a signal that keeps coming can fail a held one.
-_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
-_RESTARTING_PROGRAMS, SIGNALS_EVERY = {"bash", "dash", "git", "make", "timeout"}, 5
+SIGNALS_EVERY = 5
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
@@ -39,6 +37,7 @@ class Waits:
     has_setuid: bool = False
     expects_signals: str = ""
     _samples: int = 0
+    _handlers: dict[int, frozenset[int]] = field(default_factory=dict)
     _last_written: tuple[str, str, bool] | None = None
 
     def sample(self, stepds: Iterable[int], uid: int, weight_s: float) -> bool:
@@ -50,7 +49,7 @@ class Waits:
                     self.has_setuid |= _is_setuid(pid, uid)
                     continue
                 if self._samples % SIGNALS_EVERY == 1 and not self.expects_signals:
-                    self.expects_signals = _program_if_it_expects_signals(pid)
+                    self._look_at_handlers(int(pid))
                 if len(self.workdirs) < MOST_NOTED:
                     self.workdirs.add(os.readlink(f"/proc/{pid}/cwd"))
                 if not self.logs:
@@ -60,6 +59,15 @@ class Waits:
                 with suppress(OSError, ValueError):
                     found |= self._sample_thread(int(thread), weight_s * stride)
         return found
+
+    def _look_at_handlers(self, pid: int) -> None:
+        if (caught := signals.caught_by(pid)) == self._handlers.get(pid):
+            return
+        if len(self._handlers) >= MOST_PATHS:
+            self._handlers.clear()
+        self._handlers[pid] = caught
+        if signals.could_be_interrupted(pid, caught):
+            self.expects_signals = ascii(processes.program_of(pid))[1:-1][:40]
 
     def _sample_thread(self, thread: int, weight_s: float) -> bool:
         number, *words = gauges.text_of(f"/proc/{thread}/syscall").split() or [""]
@@ -98,20 +106,6 @@ class Waits:
         if len(paths) == 2 and len(self.moves) < MOST_NOTED:
             self.moves.add((os.path.dirname(paths[0]), folder))
         return True
-
-
-def _program_if_it_expects_signals(pid: str) -> str:
-    """/proc does not show which handlers restart calls. All of Go's do, and Go catches SIGURG.
-
-    A program that catches all three timers, as `sort` does, only cleans up before it dies.
-    """
-    mask = gauges.text_of(f"/proc/{pid}/status").partition("\nSigCgt:\t")[2][:16]
-    caught = {bit + 1 for bit in range(32) if int(mask or "0", 16) >> bit & 1}
-    has_a_timer = 0 < len(caught & _TIMERS) < len(_TIMERS)
-    if signal.SIGURG in caught or not (has_a_timer or signal.SIGCHLD in caught):
-        return ""
-    program = processes.program_of(int(pid))
-    return "" if program in _RESTARTING_PROGRAMS else ascii(program)[1:-1][:40]
 
 
 def _is_setuid(pid: str, uid: int) -> bool:
