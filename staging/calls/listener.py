@@ -205,30 +205,28 @@ class Listener:
                     self._stage.note_change(act.on(one.path, one.folder))
 
     def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
+        """A change through an open folder of an unstaged input would fail, as it is read-only."""
         starts = (at for at, _ in CALLS[notice.number].paths if at is not None)
-        for number in (
-            notice.arguments[at] & 0xFFFFFFFF for at in starts if self._stage.unstaged_inputs
-        ):
-            with suppress(OSError, StagingError), ExitStack() as stack:
-                with self._job.as_the_user():
-                    found = self._stage.unstaged_inputs.left_behind(notice.thread, number)
-                    if not (file := found and self._as_open_file(notice, number, *found)):
-                        continue
-                    shared = stack.enter_context(file.reopened())
-                if self._job.may_ask(notice.thread):
-                    seccomp.give(calls, notice, shared, number, file.flags)
+        for at in starts if self._stage.unstaged_inputs else ():
+            with suppress(OSError, StagingError):
+                self._leave_copy(calls, notice, notice.arguments[at] & 0xFFFFFFFF)
 
-    def _as_open_file(
-        self, notice: seccomp.Notice, number: int, top: str, path: str
-    ) -> OpenFile | None:
-        """None if it is half listed. A change through it then fails, as the copy is read-only."""
-        with suppress(StagingError):
-            return OpenFile.read(notice.thread, number, path)
-        if CALLS[notice.number].kind in (*CHANGING, Kind.OPEN):
-            self._stage.ask(
-                Need(Action.FAILED, top, why=f"the job changes {path} while it lists it")
-            )
-        return None
+    def _leave_copy(self, calls: int, notice: seccomp.Notice, number: int) -> None:
+        with ExitStack() as stack:
+            with self._job.as_the_user():
+                if not (found := self._stage.unstaged_inputs.left_behind(notice.thread, number)):
+                    return
+                top, path = found
+                file = OpenFile.read(notice.thread, number, path)
+                shared = stack.enter_context(file.reopened())
+                if (is_half_listed := file.is_half_listed()) and self._listings.are_held:
+                    self._listings.carry_over(file.link, file.position, shared)
+            if is_half_listed and not self._listings.are_held:
+                if CALLS[notice.number].kind in (*CHANGING, Kind.OPEN):
+                    why = f"the job changes {path} while it lists it"
+                    self._stage.ask(Need(Action.FAILED, top, why=why))
+            elif self._job.may_ask(notice.thread):
+                seccomp.give(calls, notice, shared, number, file.flags)
 
     def _make_room(self, place: JobDirectory, thread: int) -> None:
         """Whoever has filled the tier, the job must not fail for it."""

@@ -59,10 +59,11 @@ class Listings:
         self._job, self._stage, self._saves = job, stage, saves
         self._by_folder: dict[tuple[int, int], list[_Listing]] = {}
         self._given_out = self._kept = 0
+        self.are_held = False
 
     def is_of_a_copy(self, notice: seccomp.Notice) -> bool:
         """False if the call can simply continue."""
-        thread, number = notice.thread, notice.arguments[0] & 0xFFFFFFFF
+        thread, number, self.are_held = notice.thread, notice.arguments[0] & 0xFFFFFFFF, True
         if position := processes.position_of(thread, number):
             return position in _POSITIONS
         return self._job.staged_path(thread, number, self._stage.places) is not None
@@ -92,6 +93,18 @@ class Listings:
                 linux.read_directory(folder)
         listing.readers = max(listing.readers + has_more - bool(position), 0)
         return len(listed)
+
+    def carry_over(self, theirs: str, position: int, shared: int) -> None:
+        """Lets a listing that has reached `position` in a copy go on in the shared folder."""
+        with opened(theirs, DIRECTORY) as copy:
+            if begun := next((one for one in self._of(copy) if position in one.positions), None):
+                rest = begun.entries[begun.positions.index(position) :]
+            else:
+                os.lseek(copy, position, os.SEEK_SET)
+                rest = [entry for _, entry in _named_entries(linux.read_directory(copy))]
+        (listing := self._numbered(rest, False)).readers = 1
+        self._keep(shared, listing)
+        os.lseek(shared, listing.positions[0], os.SEEK_SET)
 
     def _of(self, folder: int) -> list[_Listing]:
         return self._by_folder.get(_identity(folder), [])

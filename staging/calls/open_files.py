@@ -43,18 +43,24 @@ class OpenFile(NamedTuple):
 
     @classmethod
     def read(cls, pid: int, number: int, path: str) -> "OpenFile":
-        """Raises an error if another file could not take its place."""
+        """Raises an error if it is locked, as another file could then not take its place."""
         if number == CWD:
             return cls(pid, number, path)
         facts = Path(f"/proc/{pid}/fdinfo/{number}").read_bytes()
         ((position, flags),) = _POSITION_AND_FLAGS.findall(facts)
         if b"\nlock:" in facts:
             raise StagingError("it is locked")
-        if int(position) and os.path.isdir(link := f"/proc/{pid}/fd/{number}"):
-            with opened(link, DIRECTORY) as directory:
-                if _read_to_end(directory) != int(position):
-                    raise StagingError("a half-read listing cannot be resumed")
         return cls(pid, number, path, int(flags, 8), int(position))
+
+    @property
+    def link(self) -> str:
+        return f"/proc/{self.pid}/{'cwd' if self.number == CWD else f'fd/{self.number}'}"
+
+    def is_half_listed(self) -> bool:
+        if not (self.position and os.path.isdir(self.link)):
+            return False
+        with opened(self.link, DIRECTORY) as folder:
+            return _read_to_end(folder) != self.position
 
     @contextmanager
     def reopened(self) -> Iterator[int]:
@@ -84,7 +90,7 @@ class OpenFile(NamedTuple):
                 name = f"{TEMPORARY}{os.urandom(8).hex()}"
                 new = stack.enter_context(opened(name, NEW_FILE, top))
                 os.unlink(name, dir_fd=top)
-            with opened(f"/proc/{self.pid}/fd/{self.number}", os.O_RDONLY) as old:
+            with opened(self.link, os.O_RDONLY) as old:
                 Mover().copy(old, entry := look_at(old), new, hashed=False)
             os.fchmod(new, entry.mode & 0o777 | 0o600)
             yield new
@@ -101,10 +107,12 @@ def in_copy(
     found: list[OpenFile] = []
     for pid in pids:
         for number in (CWD, *map(int, os.listdir(f"/proc/{pid}/fd"))):
-            link = f"/proc/{pid}/cwd" if number == CWD else f"/proc/{pid}/fd/{number}"
+            link = OpenFile(pid, number, "").link
             if not is_in_copy(path := os.readlink(link)):
                 continue
             file, facts = OpenFile.read(pid, number, path), os.stat(link)
+            if file.is_half_listed():
+                raise StagingError("a half-read listing cannot be resumed")
             if facts.st_nlink:
                 with as_user(), file.reopened() as same:
                     if file.flags & os.O_RDWR and os.pread(same, len(_SQLITE), 0) in (_SQLITE, b""):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 
@@ -142,6 +143,16 @@ def test_on_several_nodes_outputs_are_staged_only_if_each_writes_its_own(cluster
     assert ("--stage-per-node" in work.output(job_id)) != per_node
     assert {row["node"] for row in cluster.explain(job_id)["staged"]} == {"n1", "n2"}
     until(lambda: not work.journals())
+
+
+def test_every_node_lists_an_input_on_its_disk_as_the_shared_one(cluster, work):
+    put(work.backing / "in", {f"{number % 3}/{number}": "x" * 99_999 for number in range(30)})
+    cluster.configure(ram_percent=0)
+    body = "srun -N2 -n4 bash -c '{ stat -fc %T in; find in; } >out/$SLURM_PROCID'"
+    assert cluster.finish(work.sbatch(body, "-N2", "-n4", "--stage-in=in")) == "COMPLETED"
+    cluster.configure(ram_percent=10)
+    listed = subprocess.check_output(["find", "in"], cwd=work.backing, text=True)
+    assert texts(work.backing / "out") == dict.fromkeys("0123", f"overlayfs\n{listed}")
 
 
 def test_a_failed_flush_on_another_node_fails_the_job(cluster, work):

@@ -105,6 +105,15 @@ def test_a_jobs_other_nodes_read_a_data_set_from_the_shared_file_system(cluster,
     assert work.output(work.run(body, "-N2", arguments=arguments)) == "0: local\n1: shared\n"
 
 
+def test_no_call_is_held_in_a_job_whose_timer_could_fail_it(cluster, work):
+    put(work.backing, {"timed/a": "1"})
+    cluster.configure(data_sets=[f"{work.path}/timed"])
+    body = f"""perl -e '$SIG{{ALRM}} = sub {{}}; select undef, undef, undef, 0.5'
+{WHERE} "$1"; grep Seccomp_filters /proc/self/status"""
+    seen = [work.output(work.run(body, arguments=[f"{work.path}/timed"])) for _ in range(3)]
+    assert seen[2] == seen[0].replace("shared", "local") != seen[0]
+
+
 HARMS = {
     "it holds a lock": "flock out/lock true",
     "links files into it": "touch $$; ln $$ out/$$",

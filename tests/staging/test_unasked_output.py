@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import signal
 import socket
 import sqlite3
@@ -12,12 +11,13 @@ from types import MethodType
 
 import pytest
 
-from tests.staging.conftest import AS_USER
+from tests.staging.conftest import AS_USER, run_to_end
 from tests.staging.test_bad_surroundings import resize
 from tests.staging.test_edges import EVENT, WATCH
+from tests.staging.test_listings import pytestmark as needs_listings
 from tests.staging.trees import put, texts, until
 
-pytestmark = pytest.mark.slow
+pytestmark = needs_listings
 
 UNASKED = """
 import sys
@@ -186,8 +186,6 @@ def test_what_a_container_wrote_also_comes_before_a_marker(site):
 
 @pytest.mark.parametrize("call", ["touch begun", "ln out/f linked"])  # a link then pauses the job
 def test_a_signal_during_a_save_does_not_fail_another_process_s_call(site, call):
-    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 19):
-        pytest.skip("needs Linux 5.19")
     os.mkfifo(site.shared / "saving")
     other = """import os, signal; signal.signal(signal.SIGUSR1, lambda *_: None)
 input(f"{os.getpid()}\\n"); os.mkdir("out/new")"""
@@ -251,9 +249,31 @@ def test_links_to_an_input_leave_it_staged(site):
     assert site.run(script).stdout == "tmpfs\n"
 
 
-def test_a_change_that_fails_in_a_half_listed_input_fails_the_job(site):
-    put(site.shared, {f"in/{number:0200}": "" for number in range(300)})
-    program = """import contextlib, os; folder = os.open("in", os.O_RDONLY)
-for one in os.scandir(folder):
-    with contextlib.suppress(OSError): os.unlink(one.name, dir_fd=folder)"""
-    assert "while it lists it" in site.run(f"{sys.executable} -c '{program}'", status=74).stderr
+HALF_LISTED = """import ctypes, os
+libc, folder = ctypes.CDLL(None), os.open("in", os.O_RDONLY)
+libc.fdopendir.restype = libc.readdir.restype = ctypes.c_void_p
+listing = ctypes.c_void_p(libc.fdopendir(folder))
+while entry := libc.readdir(listing):
+    if (name := ctypes.string_at(entry + 19).decode()).isdecimal():
+        print(name)
+        libc.unlinkat(folder, name.encode(), 0)
+"""
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_a_job_that_empties_its_input_while_it_lists_it(site, disk, is_on_disk):
+    if is_on_disk:
+        site.shared, site.tier = site.tier, disk
+    put(site.shared, {f"in/{number:0200}": "" for number in range(400)})
+    names = os.listdir(site.shared / "in")
+    assert site.run(f"{sys.executable} -ISc '{HALF_LISTED}'").stdout.split() == names
+    assert os.listdir(site.shared / "in") == []
+
+
+def test_it_fails_loudly_for_that_where_listings_are_not_held(site):
+    put(site.shared, {f"in/{number:0200}": "" for number in range(400)})
+    script = f"{sys.executable} -ISc '{HALF_LISTED}'"
+    command = site.command(script)
+    command[-5] = command[-5].replace("plan = ", "seccomp.can_hold_listings = lambda _: 0\nplan = ")
+    done = run_to_end(command, site.shared)
+    assert (done.returncode, "while it lists it" in done.stderr) == (74, True)

@@ -30,15 +30,16 @@ def enter() -> int:
             raise SfitError("the job's staged directories are no longer mounted on this node")
         task.begin(batch.number)
         with task.view_note() as note:
-            if (mounts := note.read()) is not None:
-                task.mounter.mount(mounts)
-                return 0
-            if Spool(task.config.staging.spool_dir).unsaved_marker(task.attempt).exists():
-                raise SfitError(f"something deleted the job's local copies on {task.node}")
-            stage = task.stage(staged.directories("/"), staged, makes_outputs=True)
-            stage.prepare(task.mounter)
-            note.write(stage.mounts())
-            stage.leave()
+            if (mounts := note.read()) is None:
+                if Spool(task.config.staging.spool_dir).unsaved_marker(task.attempt).exists():
+                    raise SfitError(f"something deleted the job's local copies on {task.node}")
+                stage = task.stage(staged.directories("/"), staged, makes_outputs=True)
+                stage.prepare(task.mounter)
+                note.write(stage.mounts())
+                stage.leave()
+        if mounts is not None:  # an input of many files takes a while, so the tasks do it at once
+            task.mounter.mount(mounts)
+            return 0
     except (SfitError, StagingError, OSError):
         if staged.outputs or staged.scratch:
             raise
