@@ -25,6 +25,7 @@ from slurm_plugins.controller.admin_requests import carry_out, mode_in_force, un
 from slurm_plugins.controller.auto_pause import AutoPause
 from slurm_plugins.controller.completing import Completing
 from slurm_plugins.controller.counters import Counters
+from slurm_plugins.controller.dependents import Dependent, Dependents
 from slurm_plugins.controller.early_warnings import EarlyWarnings
 from slurm_plugins.controller.learner import FURTHEST_S, Learner, LookBack
 from slurm_plugins.controller.rerun_chores import Rerunner
@@ -47,7 +48,6 @@ from slurm_plugins.store.decisions import DecisionStore, DecisionWriter
 from slurm_plugins.store.overrides import OverrideStore
 from slurm_plugins.store.peak_reports import GrowthStatus, PeakReports
 from slurm_plugins.store.staging_reports import StagingReports
-from slurm_plugins.store.unsaved_jobs import Awaited
 from slurm_plugins.upkeep import last_run
 
 log = logging.getLogger(__name__)
@@ -96,6 +96,7 @@ class Service:
         self._overrides_stamp: object = None
         self._rerunner = Rerunner(learner.decisions)
         self._completing = Completing(config.submit_socket)
+        self._dependents = Dependents(learner.staged.unsaved)
         self._kills = AutoPause("rescues", "oom_budget")
         self._delays = AutoPause("jobs delayed by a wait for memory", "delay_budget")
         self._reporter = ReportRunner(state_dir)
@@ -119,6 +120,7 @@ class Service:
             on_kill=self._note_kill,
             on_change_by_hand=lambda: self._resizer.chore.wake(),
             on_unknown_partition=self._site_reader.wake,
+            on_dependency=self._note_dependency,
         )
         self._resizer: Resizer = Resizer(self._handler, config.resize_calls_per_minute)
         self._warnings = EarlyWarnings(
@@ -144,6 +146,7 @@ class Service:
         self._completing.start()
         api_server.start(questions, config.endpoint, self._answer)
         self._rerunner.start()
+        self._dependents.chore.start()
         for chore in (self._resizer.chore, self._site_reader, self._syncer, self._warnings.chore):
             chore.start()
         Chore("no jobs were learned", self._learn, LEARN_EVERY_S).start()
@@ -188,7 +191,7 @@ class Service:
                 counted = self._handler.context.site.counted
                 self._learner.staged.add(uid, report, counted, int(time.time()))
                 return {}
-            case {"node": _} | {"order": _} | {"directories": _} | {"unsaved": _} if not is_admin:
+            case {"node": _} | {"order": _} | {"directories": _} if not is_admin:
                 raise SfitError(f"only root and {self._config.slurm_user} may do that")
             case {"saved": str(run)} if is_admin:
                 self._completing.note_saved(run)
@@ -198,12 +201,11 @@ class Service:
                 return self._take_from_agent(sent)
             case {"directories": fields}:
                 return {"directories": self._directories(StartingJob.model_validate(fields))}
-            case {"unsaved": {"ids": ids, "uid": owner, "job_name": name}}:
-                unsaved = self._learner.staged.unsaved
-                return {"runs": unsaved.among(ids, owner, name, self._live_nodes())}
-            case {"saving": fields}:
+            case {"awaited": dict(fields)}:
                 with suppress(ValidationError):
-                    return self._being_saved(uid, Awaited.model_validate(fields))
+                    job = Dependent.model_validate(fields | ({} if is_admin else {"uid": uid}))
+                    awaited = self._dependents.awaited_by(job, self._live_nodes())
+                    return {"awaited": awaited, "limit_s": self._completing_s}
             case {"unknown": dict(names)} if is_admin:
                 return {"unknown": unknown_names(self._handler.context.site, names)}
             case {"order": order}:
@@ -225,14 +227,13 @@ class Service:
         heard, since = self._learner.measured.nodes, time.time() - SILENT_AFTER_S
         return {node for node, status in heard.items() if status.time > since}
 
-    def _being_saved(self, uid: int, which: Awaited) -> Message:
-        """For `sfit-node wait`. Users learn only of their own jobs."""
-        runs = self._learner.staged.unsaved.of_user(uid, which, self._live_nodes())
-        return {
-            "runs": [run for run, is_given_up in runs.items() if not is_given_up],
-            "given_up": [run for run, is_given_up in runs.items() if is_given_up],
-            "limit_s": self._completing_s,
-        }
+    def _note_dependency(self, sender: int, owner: int, job_id: str, dependency: str) -> bool:
+        """Before 23.02, Slurm asks the hook before it checks that the sender may change the job."""
+        if not self._config.staging.is_on:
+            return False
+        is_checked = self._handler.context.site.release >= (23, 2)
+        is_trusted = is_checked or sender in {owner, *self._admin_uids}
+        return not is_trusted or self._dependents.note_update(owner, job_id, dependency)
 
     def _directories(self, job: StartingJob) -> list[dict[str, Any]]:
         verdict = self._learner.staged.watched.verdict(user_name(job.uid), job.key)

@@ -123,7 +123,7 @@ def _at_least(size: int, received: bytes, connection: socket.socket) -> bytes:
     return received
 
 
-UNCHANGED = Reply("-")
+UNCHANGED, MARK_DEPENDENT = Reply("-"), Reply("mark")
 
 
 @dataclass(kw_only=True)
@@ -139,11 +139,17 @@ class SubmitHandler:
     on_kill: Callable[[str], None]
     on_change_by_hand: Callable[[], None]
     on_unknown_partition: Callable[[], None]
+    on_dependency: Callable[[int, int, str, str], bool]
+    """Takes who sent an update, the job's owner, its id and its new dependency."""
     _predictions: OrderedDict[tuple[int, str], Decision] = field(default_factory=OrderedDict)
 
     def answer(self, fields: Mapping[str, str]) -> Reply:
         if fields["event"] == "submit":
             return self._submit(fields)
+        if fields["event"] == "dependency":
+            uids = int(fields["sender"]), int(fields["user_id"])
+            may_wait = self.on_dependency(*uids, _job_id(fields), fields["dependency"])
+            return MARK_DEPENDENT if may_wait else UNCHANGED
         if token := Token.find(fields["token"]):
             self._update(fields["event"], _job_id(fields), token)
         return UNCHANGED

@@ -283,16 +283,26 @@ local function size_job(job, partitions, own_requeue, called)
     if advice ~= "" then slurm.log_user("%s", advice) end
 end
 
+-- Only sbatch tells a job of its dependency. slurmrestd, a library or the site's script may set one too.
+local function pass_on_dependency(job)
+    local dependency = job.script and job.dependency
+    if dependency and dependency ~= job.environment.SLURM_JOB_DEPENDENCY then
+        job.environment.SLURM_SFIT_AFTER = dependency:sub(1, MAX_TEXT_BYTES)
+    end
+end
+
 function slurm_job_submit(job, partitions, uid)
     local called = guarded(take_called, job)
     if uid == ROOT and job.partition == HOLDERS_PARTITION then return slurm.SUCCESS end
     local own_requeue = job.requeue
     local verdict = ask_site("slurm_job_submit", job, partitions, uid)
-    if verdict == slurm.SUCCESS then guarded(size_job, job, partitions, own_requeue, called) end
-    return verdict
+    if verdict ~= slurm.SUCCESS then return verdict end
+    guarded(size_job, job, partitions, own_requeue, called)
+    guarded(pass_on_dependency, job)
+    return slurm.SUCCESS
 end
 
--- Updates to a job that carries our token -------------------------------------------------------
+-- Updates ---------------------------------------------------------------------------------------
 
 local SHAPE_FIELDS = {
     "cpus_per_task", "max_nodes", "min_cpus", "min_nodes", "ntasks_per_node", "num_tasks",
@@ -436,6 +446,20 @@ local function is_for_growth(update, job, uid)
         and (update.time_limit ~= NO_VAL or update.requeue == 1)
 end
 
+-- Slurm tells no node of a dependency that an update sets. So the service remembers it, and the job
+-- gets a mark that makes its node ask: a DelayBoot of whole minutes and one second. AdminComment will
+-- not do, since an array's tasks share one update, and Slurm refuses a user's update that has one.
+local function mark_dependent(update, job, uid)
+    local is_marked, delay = job.delay_boot % 60 == 1, update.delay_boot
+    local must_mark = (update.dependency or "") ~= "" and "-" ~= ask_service(function()
+        return {event = "dependency", dependency = update.dependency:sub(1, MAX_TEXT_BYTES),
+                sender = uid, user_id = job.user_id, job_id = job.job_id,
+                array_job_id = job.array_job_id, array_task_id = job.array_task_id}
+    end)
+    if delay == NO_VAL then delay = must_mark and job.delay_boot end
+    if delay and (must_mark or is_marked) then update.delay_boot = delay + (1 - delay) % 60 end
+end
+
 function slurm_job_modify(update, job, partitions, uid)
     if uid == ROOT and job.partition == HOLDERS_PARTITION then return slurm.SUCCESS end
     guarded(as_it_was_sent, update, job)
@@ -446,6 +470,7 @@ function slurm_job_modify(update, job, partitions, uid)
     end
     if guarded(is_stale, update, job) then return slurm.ERROR end
     guarded(follow_update, update, job)
+    guarded(mark_dependent, update, job, uid)
     return slurm.SUCCESS
 end
 

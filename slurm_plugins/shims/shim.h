@@ -17,6 +17,7 @@
 #define DIRECTORY_VARIABLE "SLURM_SFIT_CWD"
 /* See waiting.c. */
 #define WAIT_VARIABLE "SLURM_SFIT_WAIT"
+#define AFTER_VARIABLE "SLURM_SFIT_AFTER"
 /* From sbatch to job_submit.lua. */
 #define INPUT_VARIABLE "SLURM_SFIT_INPUT"
 #define CALLED_VARIABLE "SLURM_SFIT_CALLED"
@@ -46,6 +47,7 @@ enum move { MOVED = 1, MOVED_TO_SHARDS = 2, MOVED_UNSEEN = 4 };
 /* What slurmctld says of a job. */
 struct facts {
     bool are_known, must_grow, was_given_back;
+    bool is_updated; /* `scontrol update` has changed its dependency */
     struct cut cut;
     int moved; /* of enum move */
     uint32_t nodes;
@@ -157,10 +159,12 @@ void stage_announce_submission(void);
 /* view.c: as root, in a task. False if the job has no view on this node. */
 bool view_join(spank_t spank, bool enters);
 
-/* waiting.c. The first two are for sbatch, salloc and srun, and the others for slurmstepd. */
+/* waiting.c. The first three are for sbatch, salloc and srun, and the others for slurmstepd. */
 void waiting_read_options(void);
+void waiting_before_launch(spank_t spank);
 void waiting_at_exit(void);
-void waiting_begin_step(spank_t spank);
+void waiting_begin_step(spank_t spank, bool is_batch, bool is_updated);
+const char *waiting_dependency(void); /* NULL unless the step may follow a stopped job */
 void waiting_in_task(spank_t spank);
 
 /* stage.c. `stage_call` runs a command of sfit-node, which ends if its caller does. */

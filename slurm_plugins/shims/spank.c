@@ -316,7 +316,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
         init_step(spank);
         stage_offer_options(spank);
         stage_configure(spank, step_id == SLURM_BATCH_SCRIPT);
-        waiting_begin_step(spank);
+        waiting_begin_step(spank, step_id == SLURM_BATCH_SCRIPT, facts.is_updated || !facts.are_known);
     } else if (spank_context() == S_CTX_ALLOCATOR) {
         init_sbatch();
         stage_forget_parent();
@@ -343,6 +343,14 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
     if (spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR)
         waiting_read_options();
     inputs_hand_over();
+    return ESPANK_SUCCESS;
+}
+
+/* In srun, once its job has started. */
+int slurm_spank_local_user_init(spank_t spank, int argc, char **argv)
+{
+    (void)argc, (void)argv;
+    waiting_before_launch(spank);
     return ESPANK_SUCCESS;
 }
 

@@ -34,8 +34,8 @@
 enum { LINK, HOME_NAMESPACE, HOME_ROOT, DESCRIPTORS };
 /* What the mounter is told of the job. See node/staged/job_start.py. */
 static const char *const told[] = {
-    "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_HET_SIZE",      "SLURM_JOB_DEPENDENCY",
-    "SLURM_JOB_NAME",     "SLURM_JOB_NUM_NODES", "SLURM_RESTART_COUNT", WAIT_VARIABLE,
+    "SLURM_ARRAY_JOB_ID",  "SLURM_ARRAY_TASK_ID", "SLURM_HET_SIZE", "SLURM_JOB_NAME",
+    "SLURM_JOB_NUM_NODES", "SLURM_RESTART_COUNT", WAIT_VARIABLE,
 };
 #define TOLD (sizeof told / sizeof *told)
 
@@ -155,11 +155,13 @@ static void become_mounter(spank_t spank, int link)
     for (int fd = 0; fd < 3; fd++)
         dup2(null, fd);
     char *step = is_batch ? "batch" : "step", *node = getenv("SLURMD_NODENAME") ?: "";
-    char *argv[12 + TOLD] = {program, "mounter", step, node, job, user, group, others, workdir, asked, added};
+    char *argv[13 + TOLD] = {program, "mounter", step, node, job, user, group, others, workdir, asked, added};
     char value[4096], **next = argv + 11;
     for (size_t i = 0; i < TOLD; i++)
         if (!spank_getenv(spank, told[i], value, sizeof value) && asprintf(next, "%s=%s", told[i], value) > 0)
             next++;
+    if (waiting_dependency() && asprintf(next, AFTER_VARIABLE "=%s", waiting_dependency()) > 0)
+        next++;
     *next = NULL;
     if (is_batch)
         leave_job();
@@ -230,17 +232,6 @@ static bool may_be_staged_unasked(void)
     return length && strstr(added, "may_stage=") && (strstr(added, "ready=") || is_in_spool("ready/", key, length));
 }
 
-/* A job that COMPLETED has saved its files. One that was stopped may not have. */
-static bool may_follow_a_stopped_job(spank_t spank)
-{
-    char text[4096] = "";
-    bool follows = spank_getenv(spank, "SLURM_RESTART_COUNT", text, sizeof text) == ESPANK_SUCCESS;
-    if (spank_getenv(spank, "SLURM_JOB_DEPENDENCY", text, sizeof text) == ESPANK_SUCCESS)
-        for (char *rest = text, *one; (one = strsep(&rest, ",?"));) /* a bare id means afterany */
-            follows |= *one && strncasecmp(one, "afterok:", 8) && strncasecmp(one, "aftercorr:", 10);
-    return follows && stage_is_on();
-}
-
 void stage_prepare_task(spank_t spank)
 {
     if (!getcwd(directory, sizeof directory))
@@ -248,7 +239,7 @@ void stage_prepare_task(spank_t spank)
     if (!is_batch && (has_joined = view_join(spank, true)))
         return;
     bool is_asked = names_directories(asked);
-    if (!is_asked && !(is_batch && (may_be_staged_unasked() || may_follow_a_stopped_job(spank))))
+    if (!is_asked && !(is_batch && (may_be_staged_unasked() || waiting_dependency())))
         return;
     const char *why_not = start_mounter(spank);
     if (!why_not && is_batch && !view_join(spank, false))

@@ -21,7 +21,9 @@
 #include "shim.h"
 
 #define OWN_JOB_ENDED 3
+/* What srun tells its step in WAIT_VARIABLE. UPDATED is also in slurm/dependency.py. */
 #define IN_STEP "step"
+#define UPDATED "updated"
 
 /* The options of sbatch, salloc or srun, from all their sources. These are in no header of Slurm's. */
 extern char opt[] __attribute__((weak));
@@ -31,7 +33,7 @@ extern char *slurm_option_get(void *options, const char *name) __attribute__((we
 /* SPANK does not tell sbatch its job's id. So the job is known by a ticket, in WAIT_VARIABLE. */
 static char ticket[16];
 static char *job_name = "", *dependency, *outer_job;
-static bool has_no_command;
+static bool has_no_command, makes_job;
 static int turn = -1; /* a file that one task locks while it waits, and then marks for the others */
 
 static bool is_set(const char *option)
@@ -40,11 +42,16 @@ static bool is_set(const char *option)
     return options && slurm_option_isset && slurm_option_get && slurm_option_isset(options, option);
 }
 
+static char *value_of(const char *option)
+{
+    return (is_set(option) ? slurm_option_get(opt, option) : NULL) ?: "";
+}
+
 /*
- * Meanwhile, a signal ends this process as it would end a command. Returns false if `own_job` is
- * named, and has ended during the wait.
+ * `job` is sbatch's ticket, or else the job's id. Meanwhile, a signal ends this process as it would
+ * end a command. Returns false if salloc's job has ended during the wait.
  */
-static bool wait_for_files(char *own_job, bool is_quiet)
+static bool wait_for_files(char *caller, char *job, bool is_quiet)
 {
     static const int endings[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
     sigset_t allowed, before;
@@ -57,7 +64,7 @@ static bool wait_for_files(char *own_job, bool is_quiet)
     pthread_sigmask(SIG_UNBLOCK, &allowed, &before);
     char name[512]; /* with a prefix, since a name may look like an option */
     snprintf(name, sizeof name, "name=%s", job_name);
-    int status = stage_call((char *[]){NULL, "wait", ticket, dependency ?: "", name, own_job, NULL}, is_quiet);
+    int status = stage_call((char *[]){NULL, "wait", caller, job, dependency ?: "", name, NULL}, is_quiet);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return !WIFEXITED(status) || WEXITSTATUS(status) != OWN_JOB_ENDED;
 }
@@ -66,7 +73,7 @@ static bool wait_for_files(char *own_job, bool is_quiet)
 static void after_fork(void)
 {
     char *job = getenv("SLURM_JOB_ID");
-    if (job && strcmp(job, outer_job) && !wait_for_files(job, false))
+    if (job && strcmp(job, outer_job) && !wait_for_files("salloc", job, false))
         _exit(1); /* as salloc does if its job is cancelled before the command starts */
 }
 
@@ -79,41 +86,83 @@ void waiting_read_options(void)
             snprintf(ticket, sizeof ticket, "%012llx", number >> 16);
             setenv(WAIT_VARIABLE, ticket, 1);
         }
-    } else if (is_set("dependency") && spank_context() == S_CTX_LOCAL) {
-        setenv(WAIT_VARIABLE, IN_STEP, 1); /* on the node, signals and scancel reach the wait */
-    } else if (is_set("dependency") && !outer_job && (outer_job = strdup(getenv("SLURM_JOB_ID") ?: ""))) {
-        dependency = slurm_option_get(opt, "dependency");
-        job_name = slurm_option_get(opt, "job-name") ?: "";
+    } else if (spank_context() == S_CTX_LOCAL) {
+        makes_job = !getenv("SLURM_JOB_ID") && !is_set("jobid");
+        if (is_set("dependency"))
+            setenv(WAIT_VARIABLE, IN_STEP, 1); /* on the node, signals and scancel reach the wait */
+    } else if (!outer_job && (outer_job = strdup(getenv("SLURM_JOB_ID") ?: ""))) {
+        dependency = value_of("dependency");
+        job_name = value_of("job-name");
         has_no_command = is_set("no-shell");
         pthread_atfork(NULL, NULL, after_fork);
     }
 }
 
-void waiting_at_exit(void)
+void waiting_before_launch(spank_t spank)
 {
-    if (*ticket || has_no_command) /* programs parse sbatch's stderr too */
-        wait_for_files("", *ticket && !isatty(STDERR_FILENO));
+    uint32_t job_id;
+    struct facts facts = {0};
+    if (makes_job && !spank_get_item(spank, S_JOB_ID, &job_id))
+        ask_for_facts(job_id, &facts);
+    if (facts.is_updated)
+        setenv(WAIT_VARIABLE, UPDATED, 1);
 }
 
-void waiting_begin_step(spank_t spank)
+void waiting_at_exit(void)
 {
-    char text[16];
-    if (!spank_getenv(spank, WAIT_VARIABLE, text, sizeof text) && !strcmp(text, IN_STEP) && stage_is_on())
+    if (*ticket) /* programs parse sbatch's stderr too */
+        wait_for_files("sbatch", ticket, !isatty(STDERR_FILENO));
+    else if (has_no_command)
+        wait_for_files("salloc", "", false);
+}
+
+/* A job that COMPLETED has saved its files. One that was stopped may not have. */
+static bool may_name_a_stopped_job(char *text)
+{
+    for (char *one; (one = strsep(&text, ",?"));) /* a bare id means afterany */
+        if (*one && strncasecmp(one, "afterok:", 8) && strncasecmp(one, "aftercorr:", 10))
+            return true;
+    return false;
+}
+
+void waiting_begin_step(spank_t spank, bool is_batch, bool is_updated)
+{
+    static char text[128 * 1024]; /* Slurm's own limit */
+    char told[16] = "", restarts[16];
+    spank_getenv(spank, WAIT_VARIABLE, told, sizeof told);
+    if (spank_getenv(spank, AFTER_VARIABLE, text, sizeof text))
+        spank_getenv(spank, "SLURM_JOB_DEPENDENCY", text, sizeof text);
+    spank_unsetenv(spank, AFTER_VARIABLE);
+    if (!is_batch)
+        is_updated = !strcmp(told, UPDATED);
+    if (!(is_batch || is_updated || !strcmp(told, IN_STEP)) || !stage_is_on())
+        return;
+    bool is_rerun = is_batch && !spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts);
+    if (asprintf(&dependency, "%s,%s", text, is_updated ? UPDATED : "") < 0 ||
+        !(is_updated || is_rerun || may_name_a_stopped_job(text)))
+        dependency = NULL;
+    if (dependency && !is_batch)
         turn = memfd_create("slurmfit", MFD_CLOEXEC);
+}
+
+const char *waiting_dependency(void)
+{
+    return dependency;
 }
 
 void waiting_in_task(spank_t spank)
 {
-    static char name[4096], after[65536];
+    static char name[4096], job[16];
     spank_unsetenv(spank, WAIT_VARIABLE);
-    if (turn < 0 || spank_getenv(spank, "SLURM_JOB_DEPENDENCY", dependency = after, sizeof after))
+    if (turn < 0)
         return;
     spank_getenv(spank, "SLURM_JOB_NAME", job_name = name, sizeof name);
+    spank_getenv(spank, "SLURM_JOB_ID", job, sizeof job);
     prctl(PR_SET_NAME, "sfit-starting"); /* proctrack/linuxproc signals no process that is named slurmstepd */
     while (lockf(turn, F_LOCK, 0) && errno == EINTR)
         continue;
     if (pread(turn, &(char){0}, 1, 0) == 0)
-        wait_for_files("", false);
+        wait_for_files("srun", job, false);
     dprintf(turn, ".");
     close(turn);
 }

@@ -1,11 +1,15 @@
 """The current state of one job, as a compute node needs to know it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from slurm_plugins.slurm import commands
 from slurm_plugins.slurm.token import State, Token
 
-COLUMNS = ("JobID", "JobArrayID", "State", "RestartCnt", "EndTime", "TimeLimit", "admin_comment")
+COLUMNS = (
+    "JobID", "JobArrayID", "State", "RestartCnt", "EndTime", "TimeLimit", "admin_comment",
+    "Name", "AllocSID", "DelayBoot",
+)  # fmt: skip
 WAITING = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT"})
 ENDED = frozenset(
     {"CANCELLED", "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
@@ -23,6 +27,11 @@ class JobState:
     restarts: int
     deadline: int | None
     token: Token | None
+    job_name: str
+    session: str
+    """The id of the session that submitted it."""
+    is_updated: bool
+    """`scontrol update` has changed its dependency. See `mark_dependent` in job_submit.lua."""
 
     def is_running(self, attempt: int) -> bool:
         return self.state in ("RUNNING", "SUSPENDED") and self.restarts == attempt
@@ -43,25 +52,37 @@ class JobState:
 
 
 def of(job_id: int) -> JobState | None:
-    """None once slurmctld has forgotten the job. An array's last task has the array's own id."""
-    selection = "--states=all", f"--jobs={job_id}"
-    for row in commands.squeue_rows(COLUMNS, *selection, timeout_s=TIMEOUT_S):
-        if row["JobID"] == str(job_id):
-            has_limit = row["EndTime"].isdecimal() and row["TimeLimit"] != "UNLIMITED"
-            return JobState(
-                name=row["JobArrayID"],
-                state=row["State"],
-                restarts=int(row["RestartCnt"]),
-                deadline=int(row["EndTime"]) if has_limit else None,
-                token=Token.find(row["admin_comment"]),
-            )
-    return None
+    """None once slurmctld has forgotten the job."""
+    return of_each([job_id]).get(job_id)
 
 
-def running_of(uid: int) -> set[int]:
-    selection = f"--user={uid}", "--states=RUNNING,SUSPENDED"
-    rows = commands.squeue_rows(("JobID",), *selection, timeout_s=TIMEOUT_S)
-    return {int(row["JobID"]) for row in rows}
+def of_each(job_ids: Collection[int], timeout_s: float = TIMEOUT_S) -> dict[int, JobState]:
+    """An array's last task has the array's own id, so this may have the other tasks too."""
+    jobs = f"--jobs={','.join(map(str, job_ids))}"
+    return _selected("--states=all", jobs, timeout_s=timeout_s) if job_ids else {}
+
+
+def of_user(uid: int, states: str) -> dict[int, JobState]:
+    return _selected(f"--user={uid}", f"--states={states}", timeout_s=TIMEOUT_S)
+
+
+def _selected(*options: str, timeout_s: float) -> dict[int, JobState]:
+    rows = commands.squeue_rows(COLUMNS, *options, timeout_s=timeout_s)
+    return {int(row["JobID"]): _state_in(row) for row in rows}
+
+
+def _state_in(row: dict[str, str]) -> JobState:
+    has_limit = row["EndTime"].isdecimal() and row["TimeLimit"] != "UNLIMITED"
+    return JobState(
+        name=row["JobArrayID"],
+        state=row["State"],
+        restarts=int(row["RestartCnt"]),
+        deadline=int(row["EndTime"]) if has_limit else None,
+        token=Token.find(row["admin_comment"]),
+        job_name=row["Name"],
+        session=row["AllocSID"],
+        is_updated=row["DelayBoot"].endswith(":01"),
+    )
 
 
 def attempts_in_accounting(job_id: int) -> int:

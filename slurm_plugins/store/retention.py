@@ -48,7 +48,8 @@ def _remove_reports(eraser: Eraser, forgotten: Forgotten, before: int, scripts_b
     """Watched paths go with scripts. A script whose staging is stopped names none, and stays so."""
     eraser.define("forgotten_until", forgotten.until)
     old, paths_before = "time < :before", "time < max(:before, :scripts_before)"
-    expired = {"reports": old, "growth": old, "gains": old, "watched": paths_before}
+    expired = {"reports": old, "growth": old, "gains": old, "dependencies": old}
+    expired["watched"] = paths_before
     expired["verdicts"] = f"({paths_before} AND state != 'stopped')"
     removed, times = 0, {"before": before, "scripts_before": scripts_before}
     for table in expired.keys() & eraser.find("SELECT name FROM sqlite_master"):

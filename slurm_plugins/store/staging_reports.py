@@ -33,6 +33,7 @@ STAGING = service_schema(
     migrations=(
         f"DROP TABLE ram; {watched_runs.TABLES} {unsaved_jobs.TABLES}",
         unsaved_jobs.WAITERS,
+        unsaved_jobs.DEPENDENCIES,
     ),
 )
 # What our staging adds to a peak, by its source. To Slurm's own it adds `overhead_mb`.

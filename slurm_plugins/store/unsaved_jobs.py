@@ -1,10 +1,11 @@
-"""In staging.db: the attempts whose files each node has yet to save, for their dependents."""
+"""In staging.db: the attempts whose files each node has yet to save, and who follows them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 
 from pydantic import BaseModel, Field
 
 from predictor.store.sqlite import Database
+from slurm_plugins.slurm.site import user_name
 
 TABLES = """
 CREATE TABLE unsaved (
@@ -17,6 +18,15 @@ WAITERS = """
 ALTER TABLE unsaved ADD COLUMN ticket TEXT NOT NULL DEFAULT '';
 ALTER TABLE unsaved ADD COLUMN is_given_up INTEGER NOT NULL DEFAULT 0;
 """
+# Only those that `scontrol update` has set. `follows` is a job's id, or `singleton`.
+DEPENDENCIES = """
+CREATE TABLE dependencies (
+    user TEXT NOT NULL, job_id TEXT NOT NULL, follows TEXT NOT NULL, time INTEGER NOT NULL,
+    UNIQUE (user, job_id, follows)
+);
+"""
+# Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
+DEPENDENCIES_A_USER = 50_000
 
 
 class Unsaved(BaseModel):
@@ -32,16 +42,8 @@ class Unsaved(BaseModel):
     """Saving has failed for so long that the job is no longer kept COMPLETING."""
 
 
-class Awaited(BaseModel):
-    """The jobs that `sfit-node wait` asks about: those that match any of these."""
-
-    ids: frozenset[str]
-    job_name: str | None
-    ticket: str | None
-
-
 class UnsavedJobs:
-    """Each node's list of them."""
+    """Each node's list of them, and the dependencies that were set after a job's submission."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -58,27 +60,36 @@ class UnsavedJobs:
         with self._database.writing() as database:
             database.execute("DELETE FROM unsaved WHERE run = ?", (run,))
 
-    def of_user(self, uid: int, which: Awaited, live_nodes: Collection[str]) -> dict[str, bool]:
-        """That user's runs that are awaited, and whether it is no use to wait for each."""
-        rows = self._database.query("SELECT * FROM unsaved WHERE uid = ?", uid)
-        return {
-            run: bool(is_given_up) or node not in live_nodes
-            for node, run, _, job_id, name, ticket, is_given_up in rows
-            if name == which.job_name or ticket == which.ticket or which.ids & {*_ids(run, job_id)}
-        }
-
-    def among(
-        self, ids: Collection[str], uid: int, job_name: str | None, live_nodes: Collection[str]
-    ) -> dict[str, bool]:
-        """Each run, and whether it is among `ids`. The others are that user's of that name."""
-        found = {}
-        for node, run, owner, job_id, name, *_ in self._database.query("SELECT * FROM unsaved"):
-            is_named = any(one in ids for one in _ids(run, job_id))
-            if node in live_nodes and (is_named or (owner, name) == (uid, job_name)):
-                found[run] = is_named
+    def related_to(self, uid: int, ids: Set[str]) -> list[tuple[Unsaved, bool]]:
+        """That user's attempts, and others' that `ids` names. Each with whether it is named."""
+        keys, found = list(Unsaved.model_fields), []
+        for row in self._database.query(f"SELECT {', '.join(keys)} FROM unsaved"):
+            run, owner, job_id, *_ = row
+            if (is_named := not ids.isdisjoint(_names(run, job_id))) or owner == uid:
+                found.append((Unsaved(**dict(zip(keys, row, strict=True))), is_named))
         return found
 
+    def add_dependencies(self, updates: Collection[tuple[int, str, set[str]]], now: int) -> None:
+        """Each is a uid, its job, and what that now follows.
 
-def _ids(run: str, job_id: str) -> tuple[str, str, str]:
+        A job's earlier dependencies stay, because Slurm may yet refuse the update.
+        """
+        users = {uid: user_name(uid) for uid, _, _ in updates}
+        rows = ((users[uid], job, one, now) for uid, job, after in updates for one in after)
+        with self._database.writing() as database:
+            database.executemany("REPLACE INTO dependencies VALUES (?, ?, ?, ?)", rows)
+            database.executemany(
+                """DELETE FROM dependencies WHERE rowid IN (SELECT rowid FROM dependencies
+                   WHERE user = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)""",
+                [(user, DEPENDENCIES_A_USER) for user in users.values()],
+            )
+
+    def added_to(self, uid: int, job_ids: Collection[str]) -> set[str]:
+        query = "SELECT follows FROM dependencies WHERE user = ? AND job_id = ?"
+        rows = (row for one in job_ids for row in self._database.query(query, user_name(uid), one))
+        return {follows for (follows,) in rows}
+
+
+def _names(run: str, job_id: str) -> tuple[str, str, str]:
     """What a dependency may call it: its own id, `ARRAY_TASK`, or its array's id."""
     return run.removeprefix("job").partition(".")[0], job_id, job_id.partition("_")[0]

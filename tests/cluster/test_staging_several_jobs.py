@@ -142,42 +142,75 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
     work.known_as_unsaved(first)
     cluster.run("scancel", first)
     until(lambda: is_saving(work))
-    assert cluster.finish(cluster.sbatch("-wn1", "--wrap=true")) == "COMPLETED"
+    beside = cluster.sbatch("-wn1", "--wrap=true")
+    assert cluster.finish(beside) == "COMPLETED"
     cluster.root("scontrol", "reconfigure")
     with cluster.stopped("slurmctld"):
         pass  # it kills its epilog, and runs it again when it starts
-    after, read = f"afterany:{first}", "head -1 out/checkpoint >result.$SLURM_JOB_NAME"
-    work.sbatch(read, f"-d{after}", "-Jsbatch")
-    updated = work.sbatch(read, "--hold", "-Jscontrol")
-    cluster.run("scontrol", "update", f"JobId={updated}", f"Dependency={after}")
-    cluster.run("scontrol", "release", updated)
+    after, read = f"afterany:{first}", "head -1 out/checkpoint"
     with ExitStack() as stack:
-        for command in ("srun", "salloc"):
-            options = f"-d{after}", f"-D{work.path}", f"-J{command}"
-            stack.enter_context(cluster.spawn(command, *options, "sh", "-c", read))
-        names = ("sbatch", "scontrol", "srun", "salloc")
-        queue = "squeue", "-ho%T %r", f"-n{','.join(names)}"
-        if release_in(cluster.run("sinfo", "--version")) < (26, 5):
+
+        def spawn(command, *options, user="user1"):
+            argv = command, "-Q", f"-D{work.path}", *options, "sh", "-c", read
+            stack.callback((process := stack.enter_context(cluster.spawn(*argv, user=user))).kill)
+            return process
+
+        def update(job_id, dependency=after):
+            cluster.run("scontrol", "update", f"JobId={job_id}", f"Dependency={dependency}")
+            cluster.run("scontrol", "release", job_id)
+            return job_id
+
+        batch = [work.sbatch(read, f"-d{after}"), update(work.sbatch(read, "--hold"))]
+        others = [spawn(command, f"-d{after}") for command in ("srun", "salloc")]
+        if release_in(cluster.run("sinfo", "--version")) < (26, 5):  # there, the restart did this
+            queue = "squeue", "-ho%T %r", "-tPENDING,RUNNING"
             until(lambda: cluster.run(*queue).splitlines() == ["PENDING Dependency"] * 4)
             assert cluster.show(first, "State") == "COMPLETING"
-        else:  # the restart has ended COMPLETING, and no node knows what scontrol added
-            names = ("sbatch", "srun", "salloc")
-            until(lambda: cluster.run(*queue).splitlines() == ["RUNNING None"] * 3)
+            cluster.root("kill", *cluster.root("pgrep", "-f", "/epilog-slurmctld").split())
+        assert cluster.finish(first) == "CANCELLED"
+
+        for command in ("srun", "salloc"):
+            others += spawn(command, f"-d{after}", user="user2"), spawn(command, "-H", "-Jheld")
+        until(lambda: len(cluster.run("squeue", "-ho%i", "-nheld").split()) == 2)
+        for job_id in cluster.run("squeue", "-ho%i", "-nheld").split():
+            update(job_id)
+        array = work.sbatch(read, "--hold", "--array=0-1")
+        cluster.run("scontrol", "update", f"JobId={array}_0", "Nice=1")  # so it has two records
+        batch += f"{update(array)}_0", f"{array}_1"
+        # As from slurmrestd, whose jobs are not told of their dependency.
+        batch.append(work.sbatch(read, f"-d{after}", "--export=ALL,SLURM_JOB_DEPENDENCY="))
+        unrelated = update(work.sbatch("true", "--hold"), f"afterany:{beside}")
+        assert all("waiting for the files" in one.stderr.readline() for one in others)
+        logs = [work.backing / f"slurm-{job_id}.out" for job_id in batch]
+        until(lambda: all(log.exists() and "waiting for" in log.read_text() for log in logs))
+        assert (cluster.finish(unrelated), work.output(unrelated)) == ("COMPLETED", "")
         work.control(bw_mb=0)
-        until(lambda: not cluster.run(*queue))
-    assert {(work.backing / f"result.{name}").read_text() for name in names} == {"2\n"}
+        assert [one.communicate(timeout=60)[0] for one in others] == ["2\n"] * 6
+    assert [cluster.finish(job_id) for job_id in batch] == ["COMPLETED"] * 5
+    assert [work.output(job_id).splitlines()[-1] for job_id in batch] == ["2"] * 5
 
 
 def test_with_no_service_the_nodes_epilog_keeps_a_stopped_job_completing(cluster, work):
-    first = start_one_that_saves_when_stopped(work)
-    second = work.sbatch("head -1 out/checkpoint >out/result", "-wn2", f"-dafterany:{first}")
-    with cluster.stopped("sfit"):
-        cluster.run("scancel", first)
-        until(lambda: is_saving(work))
-        assert [cluster.show(one, "State") for one in (first, second)] == ["COMPLETING", "PENDING"]
-        assert cluster.run("srun", "-dsingleton", "-Jchain", "-wn2", "echo", "1") == "1"
-        work.control(bw_mb=0)
-        assert cluster.finish(second) == "COMPLETED"
+    read = "head -1 out/checkpoint"
+    with cluster.spawn("sbatch", "--wait", *one_that_saves_when_stopped(work)) as waiting:
+        until(work.gate.exists)
+        first = cluster.run("squeue", "-ho%i", "-nchain")
+        second = work.sbatch(f"{read} >out/result", "-wn2", f"-dafterany:{first}")
+        with cluster.stopped("sfit"):
+            cluster.run("scancel", first)
+            until(lambda: is_saving(work))
+            states = [cluster.show(one, "State") for one in (first, second)]
+            assert states == ["COMPLETING", "PENDING"]
+            assert cluster.run("srun", "-dsingleton", "-Jother", "-wn2", "echo", "1") == "1"
+            options = "-Q", "-dsingleton", "-Jchain", "-wn2", f"-D{work.path}"
+            with cluster.spawn("srun", *options, "sh", "-c", read) as singleton:
+                assert "waiting for the files" in singleton.stderr.readline()
+                until(lambda: waits(cluster) == 2)
+                work.control(bw_mb=0)
+                waiting.wait(60)
+                assert (work.backing / "out/checkpoint").stat().st_size == 50 << 20
+                assert singleton.stdout.read() == "2\n"
+            assert cluster.finish(second) == "COMPLETED"
     assert texts(work.backing / "out")["result"] == "2\n"
 
 

@@ -18,7 +18,7 @@ from slurm_plugins import api, node_config
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node.spool import Spool
 from slurm_plugins.node.staged import joining, worker
-from slurm_plugins.node.staged.dependencies import Dependencies
+from slurm_plugins.node.staged.dependencies import Dependencies, Dependent
 from slurm_plugins.node.staged.job_start import JobStart
 from slurm_plugins.node.staged.mounter import Guard
 from slurm_plugins.node_config import NodeConfig
@@ -71,7 +71,7 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
     service, spool = api.Endpoint(**config.api), Spool(config.staging.spool_dir)
     why = FORBIDDEN if job.added.forbidden else guard.reason_not_to_stage()
     directories = [] if why else _directories(job, guard, service, spool)
-    dependencies = Dependencies(job, service)
+    dependencies = Dependencies(config, Dependent.of(job))
     if not directories and not dependencies.are_unsaved_after_a_moment():
         link.send(NOT_HERE + (why or "").encode())
         return 0

@@ -92,6 +92,8 @@ def test_a_service_that_is_down_holds_no_job(epilog, tmp_path):
         ("afterok:1,afterany:2", ["2"]),
         ("after:1+10?afternotok:2_3", ["2_3"]),
         ("afterany:1:2,singleton", ["1", "2"]),
+        ("afterany:1_*:2_[1,3-5]:4_6", ["1", "2", "4_6"]),
+        ("0", []),
     ],
 )
 def test_dependencies_as_users_write_them(text, ids):

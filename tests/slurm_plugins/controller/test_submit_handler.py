@@ -59,6 +59,7 @@ def handler(tmp_path):
         on_kill=Mock(),
         on_change_by_hand=Mock(),
         on_unknown_partition=Mock(),
+        on_dependency=Mock(),
     )
 
 
