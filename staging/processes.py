@@ -1,20 +1,13 @@
-"""Finds what this machine's processes have open, and pauses a job's processes."""
+"""Reads from /proc what this machine's processes have open, and what they are doing."""
 
 import os
 import re
-import threading
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from staging import linux
-from staging.errors import StagingError
 from staging.listing import Entry
 
-STOP_TIMEOUT_S = 5
-# The numbers of clone, clone3 and vfork.
-_FORKS = (b"56", b"435", b"58") if os.uname().machine == "x86_64" else (b"220", b"435")
 _WRITABLE_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ (\d+) ", re.MULTILINE)
 _WATCHED = re.compile(rb"^inotify wd:\w+ ino:(\w+)", re.MULTILINE)
 _OCTAL = re.compile(rb"\\([0-7]{3})")
@@ -133,59 +126,6 @@ def inodes_mapped_for_writing() -> set[int]:
     return {int(inode) for text in texts for inode in _WRITABLE_MAPPING.findall(text)}
 
 
-def while_paused(
-    find: Callable[[], list[int]],
-    caller: int,
-    work: Callable[[], bool],
-    when_stopping: Callable[[set[int]], None],
-) -> bool:
-    """Pauses all their threads but `caller`, which is waiting for us, and does the work.
-
-    False if either fails. They resume when the thread that paused them ends, so also if we die.
-    """
-    results = []
-
-    def pause_and_work() -> None:
-        with suppress(OSError, StagingError):
-            _stop_all(find, caller, when_stopping)
-            results.append(work())
-
-    (tracer := threading.Thread(target=pause_and_work)).start()
-    tracer.join()
-    return any(results)
-
-
-def _stop_all(
-    find: Callable[[], list[int]], caller: int, when_stopping: Callable[[set[int]], None]
-) -> None:
-    held, deadline = {caller}, time.monotonic() + STOP_TIMEOUT_S
-    while new := {thread for pid in find() for thread in threads(pid)} - held:
-        for thread in new:
-            try:
-                linux.trace_and_stop(thread)
-            except OSError:
-                if _state(thread) not in (b"", b"Z", b"X"):
-                    raise
-        held |= new
-        when_stopping(new)
-        while any(_state(thread) == b"R" for thread in new):
-            if time.monotonic() > deadline:
-                raise StagingError("a thread does not stop")
-            time.sleep(0.001)
-    deadline = time.monotonic() + STOP_TIMEOUT_S
-    while any(map(is_still_working, held - {caller})) and time.monotonic() < deadline:
-        time.sleep(0.001)
-
-
-def is_still_working(thread: int) -> bool:
-    """Whether a paused thread has yet to finish a call that cannot be interrupted, such as a write.
-
-    After vfork, a parent only waits for its child, which is paused too.
-    """
-    is_busy = _state(thread) in (b"R", b"D")
-    return is_busy and _read(f"{thread}/syscall").partition(b" ")[0] not in _FORKS
-
-
 def own_pids() -> Iterator[int]:
     for pid in all_pids():
         with suppress(OSError):
@@ -199,13 +139,14 @@ def threads(pid: int) -> list[int]:
     return []
 
 
-def is_stopped_in_a_call(thread: int) -> tuple[bool, bool]:
-    """As a sort key: whether we have stopped it, and whether it was in a system call."""
-    return _state(thread) == b"t", not _read(f"{thread}/syscall").startswith(b"-1")
-
-
-def _state(thread: int) -> bytes:
+def state_of(thread: int) -> bytes:
+    """A letter, as in `ps`. Empty if it has gone."""
     return next(iter(_status_fields(f"{thread}/task/{thread}")), b"")
+
+
+def call_of(thread: int) -> bytes:
+    """The number of the system call that it waits in, or -1."""
+    return _read(f"{thread}/syscall").partition(b" ")[0]
 
 
 def _status_fields(of: str) -> list[bytes]:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from staging import linux, processes
-from staging.calls import seccomp
+from staging.calls import pausing, seccomp
 from staging.calls.needs import JobDirectory, owner_of
 from staging.calls.numbers import start_of
 from staging.errors import StagingError
@@ -47,7 +47,7 @@ class Job:
                     self.queue.append((calls, notice))
 
     def while_paused(self, caller: int, work: Callable[[], bool]) -> bool:
-        return processes.while_paused(self.pausable, caller, work, self._give_back)
+        return pausing.while_paused(self.pausable, caller, work, self._give_back)
 
     def _give_back(self, stopping: set[int]) -> None:
         """A thread cannot stop in a queued call. So it makes the call again when it resumes."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from staging import linux, processes
-from staging.calls import seccomp
+from staging.calls import pausing, seccomp
 from staging.calls.needs import JobDirectory
 from staging.calls.tracee import CHDIR, CLOSE, FCHDIR, Tracee
 from staging.contents import Mover
@@ -132,7 +132,7 @@ def in_copy(
 
 def tracee_of(pid: int) -> Tracee:
     """It takes a thread that is in a system call, as one may not be interrupted just anywhere."""
-    return Tracee(max(processes.threads(pid), key=processes.is_stopped_in_a_call))
+    return Tracee(max(processes.threads(pid), key=pausing.is_stopped_in_a_call))
 
 
 def reopen_all(files: list[OpenFile], stack: ExitStack) -> dict[OpenFile, int]:

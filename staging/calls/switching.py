@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from staging import attributes, linux, processes
-from staging.calls import open_files, seccomp, tracee
+from staging.calls import open_files, pausing, seccomp, tracee
 from staging.calls.job import Job
 from staging.calls.needs import ON_THE_SHARED_SIDE, Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
@@ -107,7 +107,7 @@ class Switching:
         paused = {thread for pid in self._job.pids() for thread in processes.threads(pid)} - {
             caller
         }
-        if any(map(processes.is_still_working, paused)) or self._job.has_containers():
+        if any(map(pausing.is_still_working, paused)) or self._job.has_containers():
             return False
         if self._job.is_watched(place):
             return False

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from staging import linux
+from staging.calls.pausing import STOP_TIMEOUT_S
 from staging.errors import StagingError
-from staging.processes import STOP_TIMEOUT_S
 
 IS_POSSIBLE = os.uname().machine == "x86_64"
 CHDIR, FCHDIR, CLOSE = 80, 81, 3
