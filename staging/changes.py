@@ -1,5 +1,6 @@
 """What a job has done to its copy, found by comparing the copy with the baseline."""
 
+import errno
 import os
 import stat
 import time
@@ -7,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from staging.baseline import Record, handle_of
@@ -33,15 +35,35 @@ BUSY_NS = 2 * 10**9
 LOOKS = 5
 
 
+class ChangedByJobError(BlockingIOError):
+    """The running job has changed a file since a flush listed it. The next flush tries again."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.EAGAIN, "the job changed it while it was being read")
+
+
 class ChangedFile(NamedTuple):
     """A file that the job made or changed, with all of its hard links."""
 
     entry: Entry
-    names: list[str]
-    old_names: list[str]
+    names: Sequence[str]
+    old_names: Sequence[str]
     """The names that this same file has in the shared directory. A new file has none."""
     is_written: bool
     handle: str = ""
+
+    @property
+    def new_names(self) -> list[str]:
+        return [name for name in self.names if name not in self.old_names]
+
+    @property
+    def lost_names(self) -> list[str]:
+        return [name for name in self.old_names if name not in self.names]
+
+    @property
+    def shared_name(self) -> str:
+        """The old name through which it is reached: one that it keeps, if there is any."""
+        return next((name for name in self.old_names if name in self.names), self.old_names[0])
 
 
 @dataclass
@@ -59,6 +81,11 @@ class Changes:
 
     def __bool__(self) -> bool:
         return bool(self.files or self.directories or self.replaced or self.deleted)
+
+    def altered_folders(self) -> set[str]:
+        names = (name for file in self.files for name in file.names)
+        altered = chain(names, self.replaced, self.deleted, self.directories)
+        return {*map(parent_of, altered), *self.directories}
 
 
 @contextmanager
@@ -144,12 +171,12 @@ def find_changes(
         return [p for p in numbered if _is_same(records[p], entry, handle, p == path)]
 
     def if_changed(path: str) -> ChangedFile | None:
-        entry, names, handle = files[path], groups.get(path, [path]), ""
+        entry, names, handle = files[path], groups.get(path, (path,)), ""
         if entry.is_file and not entry.birth_ns:
             with opened(path, os.O_PATH | os.O_NOFOLLOW, local) as file:
                 handle = handle_of(file, entry)
         if not (old := old_names(path, entry, handle)):
-            return ChangedFile(entry, names, [], True, handle)
+            return ChangedFile(entry, names, (), True, handle)
         known = records[old[0]]
         is_touched = _facts(known.local) != _facts(entry) or not set(names) <= set(old)
         is_written = (

@@ -159,8 +159,8 @@ class FileCopy(NamedTuple):
             total += (value := _hash(offset, block) if hashed else 0)
             if target is not None and not (value and held and held.get(offset) == value):
                 (_write_around_zeros if is_sparse else _write)(target, offset, block)
-                if held is not None:
-                    held[offset] = value
+            if held is not None:
+                held[offset] = value
         return total
 
 

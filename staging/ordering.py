@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -99,6 +100,25 @@ def moment_of(entry: Entry, calls: Calls, *, is_new: bool) -> tuple[Moment, int]
     written_ns = entry.mtime_ns if has_own_time else entry.ctime_ns
     has_grown = written_ns > entry.birth_ns + SINGLE_WRITE_NS and entry.is_file
     return (entry.birth_ns, calls.named or unheard, entry.inode), written_ns * has_grown
+
+
+def stood_during(writes: Sequence[tuple[Calls, int]]) -> Callable[[Calls], bool]:
+    """Tells whether a marker was still unchanged when the job wrote those files, at those times.
+
+    A job may remove a marker after it has opened a file, and write the file only then.
+    """
+    opened = max(calls.first for calls, _ in writes)
+
+    def end(some: Sequence[tuple[Calls, int]]) -> tuple[int, int]:
+        return max([opened, *(calls.last for calls, _ in some)]), max([0, *(ns for _, ns in some)])
+
+    of_all, of_unheard = end(writes), end([one for one in writes if not one[0].first])
+
+    def stood(marker: Calls) -> bool:
+        turn, written_ns = of_all if marker.removed else of_unheard
+        return marker.first > turn and marker.first_ns >= written_ns
+
+    return stood
 
 
 def is_marker(entry: Entry) -> bool:

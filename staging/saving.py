@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 
@@ -15,24 +16,34 @@ from staging.baseline import Baseline, Record
 from staging.changes import Changes, at_one_moment, find_changes, readable_listing
 from staging.contents import Mover
 from staging.errors import StagingError, cause
-from staging.file_saver import Saved, Trust
+from staging.file_saver import FileSaver, Saved
 from staging.flusher import Flusher, flush
 from staging.head_starts import HeadStarts
 from staging.journal import Journal, Mark
 from staging.lease import Lease, renewed
 from staging.linux import DIRECTORY, opened
-from staging.listing import Entry, Listing, look_at
+from staging.listing import Entry, look_at
 from staging.ordering import CallOrder
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
 from staging.shared_dir import ASIDE, SharedDir
 from staging.snapshots import Snapshots
+from staging.timeline import Timeline
 
 # If a flush takes this long, the copy is synced to disk in case of a power cut.
 DURABLE_AFTER_S = 5
 # Sites clean local disks by age. After this long, a clean-up may have deleted a missing file.
 CLEANED_AFTER_S = 86_400
 CONFLICTS_NAMED = 3
+
+
+class Trust(IntEnum):
+    """The most that a flush may do. It is less if the copy may be damaged.
+
+    A damaged copy's files get no real names, as a marker could stand beside data that is cut short.
+    """
+
+    SET_ASIDE, REPLACE, DELETE = range(3)
 
 
 class Saving:
@@ -48,7 +59,7 @@ class Saving:
     ) -> None:
         assert journal.header
         self.journal, self.baseline, self.outcome = journal, baseline, outcome
-        self.header, self._mover = journal.header, mover
+        self.header, self.mover = journal.header, mover
         self._order = order or CallOrder()
         self.head_starts = HeadStarts()
         self.lease = Lease(Path(self.header.shared), journal.run)
@@ -84,21 +95,9 @@ class Saving:
         self.journal.begin(header := replace(self.header, shared=str(path)))
         self.header, self.lease = header, Lease(path, self.journal.run)
 
-    def changes(self, local: int, listing: Listing, must_hash: Callable[[Entry], bool]) -> Changes:
-        saves = self.header.rules.saves
-        return find_changes(local, listing, self.baseline.records, saves, self._mover, must_hash)
-
-    def early_changes(
-        self, local: int, listing: Listing, mapped: Callable[[], set[int]]
-    ) -> Changes:
-        saves, records = self.header.rules.saves_early, self.baseline.records
-        return find_changes(
-            local, listing, records, saves, self._mover, lambda e: e.inode in mapped()
-        )
-
     @contextmanager
     def flusher(
-        self, local: int, changes: Changes, trust: Trust, after_crash: bool, listed_ns: int = 0
+        self, local: int, changes: Changes, *, after_crash: bool = False, listed_ns: int = 0
     ) -> Iterator[Flusher]:
         written = (name for file in changes.files if file.is_written for name in file.names)
         if both := self.others_files.intersection(written):
@@ -111,49 +110,38 @@ class Saving:
             if is_missing or look_at(shared).inode != self.header.inode:
                 self._check_that_it_is_mounted()
                 self._remark("it was moved or deleted meanwhile; changes are saved at its old path")
-            shared_dir = SharedDir(
-                shared,
-                self.journal.name,
-                self._mover,
-                after_crash=after_crash,
-                is_alone=not self.header.is_separate,
-            )
+            name, mover, is_alone = self.journal.name, self.mover, not self.header.is_separate
+            shared_dir = SharedDir(shared, name, mover, after_crash=after_crash, is_alone=is_alone)
             if after_crash:
                 were = ((path, known.local) for path, known in self.baseline.records.items())
                 folders = {p for p, e in (*were, *changes.listing.items()) if e.is_directory}
                 in_parallel(shared_dir.sweep, [*folders])
-            flusher = Flusher(
-                local=local,
-                shared_dir=shared_dir,
-                baseline=self.baseline,
-                changes=changes,
-                mover=self._mover,
-                head_starts=self.head_starts,
-                trust=trust,
-                listed_ns=listed_ns,
-                snapshots=Snapshots(self.journal, shared_dir),
-                path=path,
-                order=self._order,
+            timeline = Timeline(path, changes, self.baseline.records, self._order)
+            saver = FileSaver(
+                local, shared_dir, self.baseline, mover, self.head_starts, timeline, listed_ns
             )
             try:
-                yield flusher
+                yield Flusher(changes, saver, Snapshots(self.journal, shared_dir))
             finally:
-                self.outcome.bytes_out += sum(flusher.saved.sizes)
+                self.outcome.bytes_out += sum(saver.saved.sizes)
 
     @contextmanager
     def last_flusher(self, trust: Trust, doubt: str, after_crash: bool) -> Iterator[Flusher]:
         for path in [path for path, known in self.baseline.records.items() if known.snapshot]:
             with suppress(OSError), opened(self.header.shared, DIRECTORY) as shared:
-                in_place.note_partial_write(shared, path, self.baseline, self._mover)
+                in_place.note_partial_write(shared, path, self.baseline, self.mover)
         with (
             opened(self.journal.data, DIRECTORY) as local,
             readable_listing(local, self.header) as listing,
         ):
-            changes = self.changes(local, listing, lambda entry: True)
+            records, saves = self.baseline.records, self.header.rules.saves
+            changes = find_changes(local, listing, records, saves, self.mover, lambda entry: True)
             missing = len(changes.deleted + changes.replaced)
             if trust is Trust.SET_ASIDE:
                 changes = Changes(changes.listing, [f for f in changes.files if f.is_written])
-            with self.flusher(local, changes, trust, after_crash) as flusher:
+            elif trust is Trust.REPLACE:
+                changes = replace(changes, replaced=[], deleted=[])
+            with self.flusher(local, changes, after_crash=after_crash) as flusher:
                 if trust is Trust.SET_ASIDE and changes:
                     flusher.set_aside(name := ASIDE + self.journal.run)
                     self._remark(f"{doubt}, so the files that were not saved yet are in {name}")
@@ -169,15 +157,11 @@ class Saving:
             self.outcome.unsaved = f"something deleted the local copy, {self.journal.data}"
             self.is_saved = True
             return
-        self.make_durable()
+        _make_durable([self])
         tier, host = str(self.journal.tier.path), os.uname().nodename
         command = shlex.join(["sfit", "stage", "recover", "--tier", tier])
         where = f"It is all in {self.journal.data} on {host}; to save it, run there: {command}"
         self.outcome.unsaved = f"{problem}. {where}"
-
-    def make_durable(self) -> None:
-        if self.header.boot == linux.boot_id():
-            self.journal.make_durable()
 
     def _check_that_it_is_mounted(self) -> None:
         """Files that were saved under a bare mount point would vanish when it is mounted again."""
@@ -228,6 +212,10 @@ def save_early(
 ) -> bool:
     """Saves a consistent snapshot of a running job's outputs. False if it must be tried again."""
     mapped = cache(processes.inodes_mapped_for_writing)
+
+    def is_mapped(entry: Entry) -> bool:
+        return entry.inode in mapped()
+
     with ExitStack() as stack:
         copies = [
             (stack.enter_context(opened(s.journal.data, DIRECTORY)), s.header) for s in savings
@@ -239,13 +227,15 @@ def save_early(
         if any(one.is_damaged for one in savings):
             return False
         changes = [
-            saving.early_changes(local, listing, mapped)
-            for saving, (local, _), listing in zip(savings, copies, listings, strict=True)
+            find_changes(
+                local, listing, s.baseline.records, h.rules.saves_early, s.mover, is_mapped
+            )
+            for s, (local, h), listing in zip(savings, copies, listings, strict=True)
         ]
         if not any(map(is_due, changes)):
             return True
         flushers = [
-            stack.enter_context(saving.flusher(local, found, Trust.DELETE, False, listed_ns))
+            stack.enter_context(saving.flusher(local, found, listed_ns=listed_ns))
             for saving, (local, _), found in zip(savings, copies, changes, strict=True)
         ]
         flush(flushers)
@@ -292,7 +282,8 @@ def save_all(savings: Sequence[Saving], *, after_crash: bool = False) -> None:
 
 def _make_durable(savings: Sequence[Saving]) -> None:
     for saving in savings:
-        saving.make_durable()
+        if saving.header.boot == linux.boot_id():
+            saving.journal.make_durable()
 
 
 def _some(names: list[str]) -> str:

@@ -14,7 +14,7 @@ from staging.baseline import Record
 from staging.contents import Mover
 from staging.linux import reach
 from staging.listing import Entry, below, children, look, name_of, parent_of, remove_tree
-from staging.turns import Turn
+from staging.steps import Turn
 
 TEMPORARY, ASIDE = ".sfit-tmp-", ".sfit-aside-"
 LOCK = f"{TEMPORARY}turn-"

@@ -1,11 +1,12 @@
 """Holds a running job's file still, from when a flush reads it until it is written in place."""
 
+import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from staging.journal import Journal
-from staging.linux import NEW_FILE, opened
+from staging.linux import NEW_FILE, opened, reach
 from staging.listing import TOP, below, parent_of
 from staging.plan import MIB
 from staging.shared_dir import SharedDir
@@ -28,21 +29,19 @@ class Snapshots:
         """Relative to the shared directory, or absolute."""
         self._small_bytes, self._counting = 0, threading.Lock()
 
-    def take(self, size: int, path: str, write: Callable[[int], str]) -> tuple[str, str]:
-        """Returns its name and the digest from `write`. `path` is the file that it is for."""
-        tier, on_tier = self._journal.tier, str(self._journal.folder)
-        if self._is_small(size):
-            return self._write_in(on_tier, write)
-        if tier.speed is Speed.DISK and (claim := tier.claim(size + 2 * MARGIN_BYTES)):
-            try:
-                claim.set(size)
-                return self._write_in(on_tier, write)
-            finally:
-                claim.release()
-        while (path := parent_of(path)) != TOP:
-            with suppress(PermissionError):
-                return self._write_in(path, write)
-        return self._write_in(TOP, write)
+    @contextmanager
+    def create(self, size: int, path: str) -> Iterator[tuple[str, int]]:
+        """Yields the name and the descriptor of a new one. `path` is the file that it is for."""
+        tier, folder = self._journal.tier, str(self._journal.folder)
+        with ExitStack() as stack:
+            if not self._is_small(size):
+                if tier.speed is Speed.DISK and (claim := tier.claim(size + 2 * MARGIN_BYTES)):
+                    stack.callback(claim.release)
+                    claim.set(size)
+                else:
+                    folder = self._writable_folder_above(path)
+            with opened(name := self.spare_name(folder), NEW_FILE, self._shared_dir.top) as target:
+                yield name, target
 
     def spare_name(self, folder: str = TOP) -> str:
         self._names.append(name := below(folder, self._shared_dir.temporary_name()))
@@ -59,6 +58,8 @@ class Snapshots:
             self._small_bytes += size * is_small
         return is_small
 
-    def _write_in(self, folder: str, write: Callable[[int], str]) -> tuple[str, str]:
-        with opened(name := self.spare_name(folder), NEW_FILE, self._shared_dir.top) as target:
-            return name, write(target)
+    def _writable_folder_above(self, path: str) -> str:
+        top, folder = self._shared_dir.top, parent_of(path)
+        while folder != TOP and not os.access(reach(top, folder), os.W_OK, dir_fd=top):
+            folder = parent_of(folder)
+        return folder

@@ -1,45 +1,70 @@
-"""The order in which a flush makes its changes visible: never a marker before its data."""
+"""The order in which a flush makes its changes visible: never a marker before its data.
 
+Threads work at once, but take turns to give the names of one folder.
+"""
+
+import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import TypeVar
 
-from staging.listing import parent_of
 from staging.ordering import Calls, without_numbers
+from staging.parallel import in_parallel
 from staging.timeline import Change
-from staging.turns import Turn, in_turns
+
+Task = TypeVar("Task")
 
 
-class Rewrite(NamedTuple):
-    """A write in place that leaves a file incomplete for a while."""
+class Turn:
+    """`with turn:` waits for the turn before it.
 
-    calls: Calls
-    written_ns: int
+    It then ends this one, unless the block fails, or the turn `lasts` to the end of its task.
+    """
+
+    __slots__ = ("_before", "_lasts", "_running")
+
+    def __init__(self, before: "Turn | None" = None, *, lasts: bool = False) -> None:
+        self._before, self._lasts, self._running = before, lasts, threading.Lock()
+        self._running.acquire()
+
+    def __enter__(self) -> None:
+        if self._before:
+            self._before.wait()
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if not (error or self._lasts):
+            self.end()
+
+    def wait(self) -> None:
+        self._running.acquire()
+        self.end()
+
+    def end(self) -> None:
+        if self._running.locked():
+            try:  # noqa: SIM105 (`suppress` would cost more than all the rest)
+                self._running.release()
+            except RuntimeError:  # another thread has just ended it
+                pass
 
 
-class Rewrites:
-    """The rewrites of one group of steps."""
-
-    def __init__(self, rewrites: Sequence[Rewrite]) -> None:
-        self._last_opened = max(one.calls.first for one in rewrites)
-        self._end_of_all = _end(rewrites)
-        self._end_of_unheard = _end([one for one in rewrites if not one.calls.first])
-
-    def began_before(self, marker: Calls) -> bool:
-        """Whether that marker still stood while the job wrote. False if the calls do not tell.
-
-        A job may remove a marker after it has opened a file, and write the file only then.
-        """
-        last, written_ns = self._end_of_all if marker.removed else self._end_of_unheard
-        return marker.first > max(last, self._last_opened) and marker.first_ns >= written_ns
+Run = Callable[[Turn], None]
 
 
-def _end(rewrites: Sequence[Rewrite]) -> tuple[int, int]:
-    """The turn of their last call, and the time of their last write."""
-    last = max((one.calls.last for one in rewrites), default=0)
-    return last, max((one.written_ns for one in rewrites), default=0)
+def in_turns(work: Callable[[Task], None], turns: Mapping[Task, Turn]) -> None:
+    """Runs the tasks at once. One may wait only for the turns of those before it."""
+
+    def run(task: Task) -> None:
+        try:
+            work(task)
+        except BaseException:  # some tasks will never begin now
+            for turn in turns.values():
+                turn.end()
+            raise
+        turns[task].end()
+
+    in_parallel(run, [*turns])
 
 
 @dataclass(slots=True, eq=False)
@@ -47,13 +72,14 @@ class SaveStep:
     """Makes one change visible."""
 
     change: Change
-    run: Callable[[Turn], None]
+    run: Run
     gives_name: bool = False
     append: Change | None = None
     """If it appends to a file, when the job may have begun to."""
     is_tree: bool = False
     """A new directory with files in it."""
-    rewrites: Rewrite | None = None
+    rewrites: tuple[Calls, int] | None = None
+    """If it leaves a file incomplete for a while, the job's calls on it and its last write."""
     precedes: Sequence[Change] = ()
     """It has to end before the steps that give these names begin."""
     is_preceded: bool = False
@@ -69,7 +95,7 @@ class SaveStep:
 
     @property
     def folder(self) -> str:
-        return parent_of(self.change.whole_path)
+        return f"{self.change.top}/{self.change.folder}"
 
 
 def in_groups(steps: list[SaveStep]) -> Iterator[list[SaveStep]]:
@@ -98,8 +124,8 @@ def run_group(group: list[SaveStep]) -> None:
         queue = folders[step.folder if step.gives_name else ""]
         turns[step] = Turn(turns[queue[-1]] if queue and step.gives_name else None)
         queue.append(step)
-    steps = [step for row in zip_longest(*folders.values()) for step in row if step]
-    in_turns(lambda step: step.run(turns[step]), steps, [turns[step] for step in steps])
+    turns = {step: turns[step] for row in zip_longest(*folders.values()) for step in row if step}
+    in_turns(lambda step: step.run(turns[step]), turns)
 
 
 def _with_logs_in_order(steps: list[SaveStep]) -> list[SaveStep]:

@@ -7,17 +7,16 @@ import errno
 import random
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from staging.baseline import Baseline, Record
 from staging.listing import TOP, Entry, below, children, name_of, parent_of
 from staging.shared_dir import SharedDir, is_ours
-from staging.steps import SaveStep
+from staging.steps import SaveStep, Turn
 from staging.timeline import Change
-from staging.turns import Turn
 
 # The kernel creates one name at a time in a directory. So if this many new files, and most of them,
 # go to one directory, they are first written to several temporary folders.
@@ -51,8 +50,6 @@ class TempFiles:
         self._trees: dict[str, _Tree] = {}
         self._busy_directory, self._folders = "", list[str]()
         self._ranks: dict[str, int] = {}
-        self._written_at: dict[str, str] = {}
-        """Each new directory's path, until the first is published."""
 
     def place(self, path: str) -> str:
         """Its name on the shared side, once it is published."""
@@ -70,29 +67,30 @@ class TempFiles:
                         self._shared_dir.make_directory(below(self.places[directory], name), 0o700)
                         self._busy_directory, self._folders = directory, [*self._folders, name]
 
-    def begin(self, change: Change) -> str:
-        """Returns the temporary path to write it to."""
+    @contextmanager
+    def writing(self, change: Change) -> Iterator[str]:
+        """Yields the temporary path to write it to. If that fails, nothing is left there."""
         path, folder = change.path, change.folder
         if not (tree := self._trees.get(folder)) and folder not in self.places:
             raise OSError(errno.ENOENT, "its directory could not be made")
-        if change.goes_with_folder:
-            self._names[path], self._ranks[path] = (name := name_of(path)), change.rank
-            return f"{self._written_at[folder]}/{name}"
-        self._names[path] = self._shared_dir.temporary_name()
-        if tree:
+        name = name_of(path) if change.goes_with_folder else self._shared_dir.temporary_name()
+        if tree and not change.goes_with_folder:
             tree.later.append(change)
         elif folder == self._busy_directory:
-            self._names[path] = f"{random.choice(self._folders)}/{self._names[path]}"
-        return self._at(path)
+            name = f"{random.choice(self._folders)}/{name}"
+        self._names[path] = name
+        try:
+            yield self._at(path)
+        except BaseException:
+            self._abandon(path)
+            raise
 
-    def end(self, change: Change, record: Record) -> list[SaveStep]:
+    def steps_for(self, change: Change, record: Record) -> list[SaveStep]:
         """Returns the step that publishes it, or none if it is published with its directory."""
         path, is_directory = change.path, record.local.is_directory
-        if is_directory:
-            self._written_at[path] = self._at(path)
         if change.goes_with_folder:
             tree = self._trees[change.folder]
-            tree.records[path] = record
+            tree.records[path], self._ranks[path] = record, change.rank
             if is_directory:
                 self._trees[path] = tree
             return []
@@ -102,14 +100,9 @@ class TempFiles:
             step.is_tree, step.precedes = not change.is_marker, tree.later
         return [step]
 
-    def abandon(self, path: str) -> None:
-        if path in self._names:
-            self._shared_dir.drop(self._at(path))
-            del self._names[path]
-
     def drop_unpublished(self) -> None:
         for path in reversed([path for path, name in self._names.items() if is_ours(name)]):
-            self.abandon(path)
+            self._abandon(path)
         while self._folders:
             self._shared_dir.drop(below(self.places[self._busy_directory], self._folders.pop()))
 
@@ -123,6 +116,10 @@ class TempFiles:
             self._conflicts.append(place)
         elif place == path and (is_new or not known or not known.local.is_directory):
             self._baseline.set(path, unfinished(entry) if is_new else Record(entry, ""))
+
+    def _abandon(self, path: str) -> None:
+        self._shared_dir.drop(self._at(path))
+        del self._names[path]
 
     def _at(self, path: str) -> str:
         names: list[str] = []
@@ -142,9 +139,8 @@ class TempFiles:
                 if has_own_name:
                     self._baseline.set(inner, known)
         else:
-            if self._shared_dir.expects_nobody and not children(
-                self._shared_dir.top, self._at(path)
-            ):
+            is_empty = not children(self._shared_dir.top, self._at(path))
+            if is_empty and self._shared_dir.expects_nobody:
                 self._conflicts.append(path)  # someone else made it too, perhaps as a lock
             self._merge(self._at(path), path, self._trees[path].records)
         del self._names[path]

@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from staging.baseline import Record
 from staging.changes import ChangedFile, Changes
-from staging.listing import TOP, below, name_of, parent_of
+from staging.listing import TOP, below, name_of, parent_of, with_ancestors
 from staging.ordering import NO_CALLS, CallOrder, Calls, Moment, is_marker, moment_of
 
 
@@ -22,9 +22,9 @@ from staging.ordering import NO_CALLS, CallOrder, Calls, Moment, is_marker, mome
 class Change:
     """What the job did to one path."""
 
+    top: str
     path: str
     folder: str
-    whole_path: str
     calls: Calls
     moment: Moment
     is_marker: bool
@@ -39,36 +39,40 @@ class Change:
     goes_early: bool = False
     """A log may refer to it, so it appears before markers that are older."""
 
+    @property
+    def whole_path(self) -> str:
+        return f"{self.top}/{self.path}"
+
 
 class Timeline:
     """The changes of one flush of one directory."""
 
     def __init__(
-        self,
-        top: str,
-        changes: Changes,
-        records: Mapping[str, Record],
-        new_folders: Sequence[str],
-        order: CallOrder,
+        self, top: str, changes: Changes, records: Mapping[str, Record], order: CallOrder
     ) -> None:
         self._listing, self._records = changes.listing, records
         self._top, self._order, self._turn = top, order, order.turn
         self.changes: dict[str, Change] = {}
         self.names = defaultdict[str, list[Change]](list)
         """The new names of each folder, in order."""
-        self.new_folders = new_folders
         self.appends: dict[str, Change] = {}
         """For each old file that has grown, when the job may have begun to append to it."""
-        in_use, are_new = (
-            set(map(parent_of, changes.listing if new_folders else ())),
-            {*new_folders},
-        )
-        for path in new_folders:
+        self.old_folders, self.new_folders = list[str](), dict[str, None]()
+        """Those that hold a change, at any depth."""
+        needed = with_ancestors(changes.altered_folders()) - {TOP}
+        for path in (p for p, entry in self._listing.items() if entry.is_directory and p in needed):
+            known = records.get(path)
+            if known and known.local.is_directory and parent_of(path) not in self.new_folders:
+                self.old_folders.append(path)
+            else:
+                self.new_folders[path] = None
+        in_use = set(map(parent_of, self._listing if self.new_folders else ()))
+        for path in self.new_folders:
             self._add(path, True, path not in in_use, is_new_name=True)
         for file in changes.files:
             is_new = not file.old_names and records.keys().isdisjoint(file.names)
             for name in file.names:
-                is_new_name = name not in file.old_names or parent_of(name) in are_new
+                is_new_name = name not in file.old_names or parent_of(name) in self.new_folders
                 self._add(name, is_new, is_marker(file.entry), is_new_name)
             if file.old_names and file.entry.size > records[file.old_names[0]].local.size:
                 self._add_appends(file)
@@ -98,12 +102,12 @@ class Timeline:
 
     def in_waves(self) -> list[Change]:
         """All changes, each after its folder and after the name before it. Folders take turns."""
-        waves = dict.fromkeys(
-            self.changes, sys.maxsize
-        )  # a file's new names go before its old ones
+        waves = dict.fromkeys(self.changes, sys.maxsize)  # a file's old names go after its new ones
         for folder in sorted(self.names, key=lambda path: -1 if path == TOP else path.count("/")):
             # Those that get temporary names can be written in any order. Folders go first.
-            names = sorted(self.names[folder], key=_is_a_file_of_its_own)
+            names = sorted(
+                self.names[folder], key=lambda c: not (c.goes_with_folder or c.complete_at)
+            )
             for wave, change in enumerate(names, waves.get(folder, 0) + 1):
                 waves[change.path] = wave
         return [self.changes[path] for path in sorted(waves, key=waves.__getitem__)]
@@ -145,12 +149,11 @@ class Timeline:
                 change.moment = latest_ns, *change.moment[1:]
 
     def _add(self, path: str, is_new: bool, is_marker: bool, is_new_name: bool) -> None:
-        entry, (folder, _, name) = self._listing[path], path.rpartition("/")
-        calls = self._order.on(name, self._listing[folder := folder or TOP].inode)
+        entry, folder = self._listing[path], sys.intern(parent_of(path))
+        calls = self._order.on(name_of(path), self._listing[folder].inode)
         moment, until_ns = moment_of(entry, calls, is_new=is_new)
-        change = self.changes[path] = Change(
-            path, folder, f"{self._top}/{path}", calls, moment, is_marker, until_ns * is_marker
-        )
+        change = Change(self._top, path, folder, calls, moment, is_marker, until_ns * is_marker)
+        self.changes[path] = change
         if entry.is_directory:
             change.complete_at = moment
         if is_new_name:
@@ -190,7 +193,3 @@ def _end_of_run(changes: list[Change], start: int) -> Moment:
     outside_ns = changes[end].moment[0] if end < len(changes) else sys.maxsize
     *_, last = takewhile(lambda change: change.until_ns < outside_ns, changes[start:end])
     return last.moment
-
-
-def _is_a_file_of_its_own(change: Change) -> bool:
-    return not (change.goes_with_folder or change.complete_at)

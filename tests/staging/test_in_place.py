@@ -63,18 +63,42 @@ def test_whoever_has_the_file_open_keeps_writing_to_it(site, tmp_path, name, is_
     assert snapshot(site.out) == snapshot(plain)
 
 
-@pytest.mark.parametrize("name", ["renamed", "rotated"])
-def test_so_also_where_links_are_refused(site, name):
-    put(site.out, OLD)
+@pytest.mark.parametrize("name", ["renamed", "rotated", "into a new folder", "with its folder"])
+def test_so_also_where_links_are_refused(site, tmp_path, name):
+    script, first_name, last_name = {
+        "into a new folder": (f"{NEW} >f; mkdir d; mv f d", "f", "d/f"),
+        "with its folder": ("chmod 600 old/f; mv old d", "old/f", "d/f"),
+    }.get(name) or (SCRIPTS[name][0], "f", "g")
+    for top in (site.out, plain := tmp_path / "plain"):
+        put(top, OLD | {"old/f": OLD["f"]})
+    subprocess.run([*AS_USER, "bash", "-ec", script], cwd=plain, check=True)
     refusing = (
         "import os; from staging import file_updater as f; f.link = lambda *_: os.link('', '')"
     )
-    with (site.out / "f").open("rb") as theirs:
-        site.run(f"cd out; {SCRIPTS[name][0]}", prefix=patched(refusing))
-        assert os.path.samestat(os.fstat(theirs.fileno()), (site.out / "g").stat())
-    rotated = {"f": "next\n", "g": OLD["f"] + "last\n"}
-    wanted = rotated if name == "rotated" else {"g": "new\n" * 25_600}
-    assert texts(site.out) == wanted | {"done": OLD["done"]}
+    with (site.out / first_name).open("rb") as theirs:
+        site.run(f"cd out; {script}", prefix=patched(refusing))
+        assert os.path.samestat(os.fstat(theirs.fileno()), (site.out / last_name).stat())
+    assert snapshot(site.out) == snapshot(plain)
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        ("mv running done; echo x >done", "done"),
+        ("echo x >running; mv running done", "running"),
+        ("echo x >running; mv running done; chmod 600 done", "running"),
+    ],
+)
+def test_a_renamed_file_is_written_under_the_name_that_the_job_used(site, script, name):
+    telling = """import os; from staging.contents import Mover
+def append(*given, whole=Mover.append):
+    print(*(name for name in os.listdir("out") if name[0] != "."), flush=True)
+    whole(*given)
+Mover.append = append"""
+    put(site.out, {"running": "old\n"})
+    inode = (site.out / "running").stat().st_ino
+    assert site.run(f"cd out; {script}", prefix=patched(telling)).stdout.split() == [name]
+    assert (texts(site.out), (site.out / "done").stat().st_ino) == ({"done": "x\n"}, inode)
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,8 @@ def test_a_large_file_is_copied_while_it_is_written_and_only_once(slow_site, the
 def check(source, entry, _):
     while not os.path.exists("changed"):
         os.path.exists("read") or open("read", "w").close()
-    raise BlockingIOError(11, "changed")
-file_saver.check_unchanged = check"""
+    return True
+file_saver.has_changed = check"""
     put(top := slow_site.backing, {"a": BIG, "b": BIG[::-1], "expected/f": BIG})
     subprocess.run(f"f=expected/f; {then}", shell=True, cwd=top, check=True)
     script = f"""cd {top}; mkdir $OLDPWD/out/d; f=$OLDPWD/out/d/f; cp a $f.part; mv $f.part $f
