@@ -1,10 +1,13 @@
 """Counts kills and delays against their budgets, and pauses cutting when one is clearly over."""
 
 import math
+import threading
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from predictor import Job
+from slurm_plugins.config import Config
+from slurm_plugins.policy.kills import was_our_doing
 from slurm_plugins.policy.overrides import Override
 
 HOUR_S, WINDOW_HOURS = 3600, 24
@@ -89,6 +92,35 @@ class AutoPause:
     def _pause(self, user: str | None, found: int, allowed: float, until: int) -> Override:
         reason = f"{found} {self._what} within a day, where {self._setting} allows {allowed:.1f}"
         return Override(user=user, paused=True, reason=reason, expires=until)
+
+
+class Budgeting:
+    """The two budgets, of kills and of delays. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._kills = AutoPause("rescues", "oom_budget")
+        self._delays = AutoPause("jobs delayed by a wait for memory", "delay_budget")
+        self._lock = threading.Lock()
+
+    def count(self, job: Job, own_budget: float | None, config: Config, now: int) -> None:
+        """`own_budget` is an override's `oom_budget`, which scales both budgets."""
+        budget = own_budget or config.oom_budget
+        factor = budget / config.oom_budget
+        with self._lock:
+            self._kills.count(job, was_our_doing(job), budget, now)
+            self._delays.count(job, job.was_delayed, config.delay_budget * factor, now)
+
+    def last_day(self, config: Config, now: int) -> dict[str, dict[str, float]]:
+        with self._lock:
+            return {
+                "kills": self._kills.last_day(now) | {"budget": config.oom_budget},
+                "delays": self._delays.last_day(now) | {"budget": config.delay_budget},
+            }
+
+    def pauses(self, config: Config, now: int) -> list[Override]:
+        least, until = config.pause_after_rescues, now + round(3600 * config.pause_hours)
+        with self._lock:
+            return self._kills.pauses(least, until) + self._delays.pauses(least, until)
 
 
 def _is_over(found: float, allowed: float, least: int) -> bool:

@@ -30,6 +30,8 @@ class Counters:
     grew: int = 0
     waited_s: float = 0
     delayed: int = 0
+    stranded_cores: int = 0
+    """At the latest count."""
 
     def count_decision(self, decision: Decision, seconds: float) -> None:
         state = State.LEFT if decision.state is State.OPEN else decision.state

@@ -3,10 +3,14 @@
 If an agent stops reporting, its last status is used, since the plugin works without the agent.
 """
 
+import time
 from collections.abc import Callable, Mapping
 
 from slurm_plugins.slurm.site import Site
 from slurm_plugins.store.peak_reports import NodeStatus
+
+# An idle agent reports once a minute.
+SILENT_AFTER_S = 300
 
 NEVER_HEARD = "no agent has reported from it; start sfit-node agent there"
 EARLIER_RELEASE = "it runs an earlier release; upgrade slurmfit there, and restart its agent"
@@ -55,3 +59,9 @@ def _why_no_growth(site: Site, status: NodeStatus | None) -> str:
 def _reasons(site: Site, why: Callable[[str], str]) -> dict[str, str]:
     in_use = (name for name, node in site.nodes.items() if node.is_in_use)
     return {name: reason for name in in_use if (reason := why(name))}
+
+
+def live(heard: Mapping[str, NodeStatus]) -> set[str]:
+    """The nodes whose agents still report."""
+    since = time.time() - SILENT_AFTER_S
+    return {node for node, status in heard.items() if status.time > since}

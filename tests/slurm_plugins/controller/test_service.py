@@ -30,7 +30,7 @@ DASHBOARD = Path(__file__).parents[3] / "etc/grafana-dashboard.json"
 
 def started(folder):
     service = service_module.start_service(folder, lambda: Config(mode=Mode.ENFORCE))
-    service._reload_overrides()
+    service._updater.reload_overrides()
     return service
 
 
@@ -47,7 +47,7 @@ def state(tmp_path, monkeypatch):
 def test_a_truncated_database_is_kept_and_the_service_runs(state, name, left):
     os.truncate(state / name, left)
     content = (state / name).read_bytes()
-    status = started(state)._status()
+    status = started(state)._status.of()
     (kept,) = state.glob("*.damaged-*[0-9]")
     assert (kept.name.startswith(name), kept.read_bytes()) == (True, content)
     can_be_spared = name not in ("history.db", "overrides.db")
@@ -72,11 +72,11 @@ def test_damage_that_the_quick_check_misses_is_found_when_it_stops_the_start(sta
         file.seek(-20 * 4096, os.SEEK_END)
         file.write(bytes(20 * 4096))
     monkeypatch.setattr(service_module, "QUICK_CHECK_S", -1)
-    assert started(state)._status()["mode"] == "off"
+    assert started(state)._status.of()["mode"] == "off"
 
 
 def test_sound_databases_stay(state):
-    assert (started(state)._status()["mode"], damage_found(state)) == ("enforce", {})
+    assert (started(state)._status.of()["mode"], damage_found(state)) == ("enforce", {})
 
 
 def after(state, **counts):
@@ -93,7 +93,7 @@ def after(state, **counts):
         for _ in range(count):
             service._count(Job(**cut | kinds[kind]), None)
     service._pause_if_due(now)
-    service._reload_overrides()
+    service._updater.reload_overrides()
     return service
 
 
@@ -110,13 +110,13 @@ def after(state, **counts):
 def test_kills_and_delays_each_have_their_budget_and_growth_has_none(
     state, counts, said, is_paused
 ):
-    status = after(state, **counts)._status()
+    status = after(state, **counts)._status.of()
     assert re.findall(r"\d+ times \w+", "\n".join(_lines(status))) == said
     assert status["paused"] == ["ann"] * is_paused
 
 
 def samples(service):
-    families = Metrics(service._handler.counters, service._status).collect()
+    families = Metrics(service._handler.counters, service._status.of).collect()
     return [sample for family in families for sample in family.samples]
 
 
