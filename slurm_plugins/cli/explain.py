@@ -11,6 +11,7 @@ from slurm_plugins.cli.parser import Parser
 from slurm_plugins.printable import printable
 
 NOTICED_WAIT_S = 1
+ROLES = {"in": "input", "out": "output", "scratch": "scratch directory"}
 BY_HAND = {"sized": "its memory was set by hand", "reshaped": "it was changed by hand"}
 RESCUED_FOR = {
     "memory": "it needed more memory than slurmfit gave it",
@@ -90,7 +91,7 @@ def _watching_lines(watched: dict[str, Any], mode: str) -> Iterator[str]:
         waited = f"{one['waited_s']:,.1f} s spent waiting"
         verdict = f"; not staged: {one['obstacle']}" if one["obstacle"] else ""
         path = _readable_path(one["template"])
-        yield f"         {one['role']}put {path}: {held}{waited}{verdict}"
+        yield f"         {ROLES[one['role']]} {path}: {held}{waited}{verdict}"
 
 
 def _readable_path(template: str) -> str:
@@ -172,22 +173,37 @@ def _amount(size: int) -> str:
     return f"{size / 2**10:,.0f} KB" if size < 2**20 else f"{size / 2**20:,.1f} MB"
 
 
-def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
-    def moved(way: str) -> str:
-        return f"{_amount(row[f'bytes_{way}'])} in {row[f'seconds_{way}']:.1f} s"
+def _duration(seconds: float) -> str:
+    return "under 0.1 s" if seconds < 0.1 else f"{seconds:,.1f} s"
 
-    attempt = f", attempt {row['attempt'] + 1}" if row["attempt"] else ""
-    what = f"Staged:  {row['role']} {row['path']} ({row['job_id']} on {row['node']}{attempt})"
-    if not row["tier"]:
-        yield f"{what}: {'no, ' + row['unstaged'] if row['unstaged'] else 'not copied yet'}"
-        return
-    how = "found in the cache," if row["cached"] else "copied"
-    facts = [f"to {row['tier']}", f"{how} {moved('in')}"]
+
+def _copying_facts(row: dict[str, Any]) -> Iterator[str]:
+    tier, size, took = row["tier"], _amount(row["bytes_in"]), _duration(row["seconds_in"])
     if row.get("waited_s"):
-        facts.insert(0, f"waited {row['waited_s']:,.0f} s for another job's copy")
+        yield f"waited {row['waited_s']:,.0f} s for another job to save it"
+    if row["cached"]:
+        yield f"{size} was already in {tier}, and checking it took {took}"
+    else:
+        yield f"copied {size} to {tier} in {took}" if row["bytes_in"] else f"kept in {tier}"
     if row["seconds_out"]:
-        facts.append(f"saved {moved('out')}{' after the job ended' * (row['saved_by'] == 'agent')}")
-    yield f"{what}: {'; '.join(facts)}"
+        size, took = _amount(row["bytes_out"]), _duration(row["seconds_out"])
+        saved = f"saved {size} to the shared directory"
+        if row["saved_by"] == "agent":
+            yield f"{saved} after the job ended, in {took}"
+        else:
+            yield (
+                f"{saved}, which added {took} to the job" if row["bytes_out"] else "nothing to save"
+            )
+
+
+def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
+    attempt = f", attempt {row['attempt'] + 1}" if row["attempt"] else ""
+    what = f"{ROLES[row['role']]} {row['path']} (job {row['job_id']} on {row['node']}{attempt})"
+    if not row["tier"]:
+        why = f"was not staged: {row['unstaged']}" if row["unstaged"] else "is not copied yet"
+        yield f"Staging: {what} {why}"
+        return
+    yield f"Staged:  {what}: {'; '.join(_copying_facts(row))}"
     yield from (f"         {remark}" for remark in row["remarks"] if remark)
     if row["unsaved"]:
         yield f"         not saved: {row['unsaved']}"

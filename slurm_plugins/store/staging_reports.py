@@ -43,6 +43,10 @@ OURS = {
     "proc": "anonymous_mb",
     "jobstats": "anonymous_mb",
 }
+WENT_BACK = (
+    "a local copy was not enough for one of its runs, as when the job links, locks or moves files "
+    "there, or someone else changes them"
+)
 # Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
 REPORTS_A_USER = 5000
 MOST_STORED_CHARS = 16_384
@@ -76,8 +80,9 @@ class StagingReport(BaseModel):
         for why in (OUT_OF_ORDER, TOO_MANY_NAMES):
             if any(one.unstaged == why for one in added):
                 return why
-        is_crossed = any(one.harm or one.crossed not in (None, TIER_IS_FULL) for one in added)
-        return "a staged run needed the shared directory itself, not a copy" * is_crossed
+        if any(one.harm for one in added):
+            return "a staged run may have got another result than it would have without staging"
+        return WENT_BACK * any(one.crossed not in (None, TIER_IS_FULL) for one in added)
 
     def held_mb(self) -> float:
         """The same for the agent's reading of its cgroup, which has our copies on tmpfs."""

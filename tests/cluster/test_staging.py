@@ -41,7 +41,7 @@ cd ..; printf 2 >>checkpoint; rm stale; touch x.part junk; echo last"""
     assert texts(work.backing / "tmp") == {}
     (row,) = (row for row in cluster.explain(job_id)["staged"] if row["role"] == "out")
     assert (row["bytes_in"], row["bytes_out"], row["seconds_out"] > 0) == (1, 6, True)
-    assert re.search(r"Staged: +out .* saved 6 bytes in", cluster.run("sfit", "explain", job_id))
+    assert re.search(r"Staged: +output .* saved 6 bytes to", cluster.run("sfit", "explain", job_id))
     until(lambda: not work.journals())
 
 
