@@ -16,7 +16,8 @@ from predictor.past.similarity import Profile
 from predictor.service import EMBEDDED_JOBS
 from predictor.settings import Settings
 from predictor.store.model_files import ModelCheck, ModelScore, Training
-from predictor.workload_replay import EventQueue, Progress, Simulation, decided_at
+from predictor.timeline import EventQueue, Progress, decided_at
+from predictor.workload_replay import Simulation
 
 # The upper limit bounds the check's time. At the default budget, it allows ten kills.
 LEAST_JOBS, MOST_JOBS = 20, 2000

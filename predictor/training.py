@@ -32,7 +32,7 @@ from predictor.store import model_files
 from predictor.store.model_files import ADAPTER, NO_ENCODER, ModelCheck, Stored, Training
 from predictor.store.models import ModelDraft, Models
 from predictor.store.recent_jobs import RecentJobs
-from predictor.workload_replay import EventQueue, Progress, decided_at
+from predictor.timeline import EventQueue, Progress, decided_at
 
 
 class TooFewJobs(PredictorError):

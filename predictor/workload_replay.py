@@ -1,15 +1,14 @@
 """Runs a past workload through the cascade, showing it only what was known at each moment."""
 
-import heapq
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import NamedTuple
 
+from predictor.cut_attempts import attempts_at, cut_mb_of
 from predictor.embeddings import Embeddings
 from predictor.encoders import load_encoder
 from predictor.encoders.hashed import HASHED
@@ -18,14 +17,14 @@ from predictor.job import Job
 from predictor.model.fitting import MOST_EXAMPLES, Example, Model, fit
 from predictor.model.mixture import prior
 from predictor.past.evidence import Evidence
-from predictor.past.run import needed_mb
 from predictor.past.similarity import Profile, profile
 from predictor.settings import AUTO, Settings
 from predictor.sizing.cascade import NO_REQUEST, Cascade, Question, Risk, answers
 from predictor.store.model_files import NO_ENCODER
+from predictor.timeline import At, EventQueue, Progress, decided_at
 
-# A pending job is last sized again this long before it starts.
-RESIZE_LEAD_S = 10
+__all__ = ["At", "EventQueue", "Simulation", "decided_at", "replay"]
+
 # The model is fitted again whenever the finished jobs have grown by this factor; and less often
 # once a training has as many jobs as it can use.
 RETRAIN_AT, RETRAIN_LATER_AT = 1.5, 3
@@ -41,35 +40,11 @@ REPORTED_EVERY = 4
 NO_TIMES = Estimate(None, None, "none", "its record does not say when it ran")
 LEFT_ALONE = Estimate(None, None, "none", "it may not be cut")
 
-At = Literal["start", "submit"]
-Progress = Callable[[int, int], None]
-"""Is told the work done, and the work in all."""
 Rules = Callable[[Job], Growth | Rerun | None]
 """What happens if the job needs more than its size. None leaves it alone."""
 Waits = Callable[[Job], Iterable[Job]]
 """Stands in for the nodes. It gets jobs as they end, and reports jobs with their `waited_s`."""
 Trainer = Callable[[Sequence[Example]], Model | None]
-Event = TypeVar("Event")
-
-
-def decided_at(job: Job, at: At) -> int:
-    submit = job.submit or job.start or job.end or 0
-    return max(submit, (job.start or 0) - RESIZE_LEAD_S) if at == "start" else submit
-
-
-class EventQueue(Generic[Event]):
-    """Holds each event back until its time. Events of one second keep their order."""
-
-    def __init__(self) -> None:
-        self._events: list[tuple[float, int, Event]] = []
-        self._order = count()
-
-    def add(self, at: float, event: Event) -> None:
-        heapq.heappush(self._events, (at, next(self._order), event))
-
-    def until(self, now: float) -> Iterator[Event]:
-        while self._events and self._events[0][0] <= now:
-            yield heapq.heappop(self._events)[2]
 
 
 def always_rerun(_: Job) -> Rerun:
@@ -234,9 +209,9 @@ class Simulation:
             elif isinstance(sized.answer, Question):
                 (sized.answer,) = cascade.by_model([sized.answer])
             if not sized.grows:
-                attempts = [replace(asked, job=one) for one in _attempts(job, sized.estimate)]
+                attempts = [replace(asked, job=one) for one in attempts_at(job, sized.estimate)]
             # The model cuts nearly every job that grows.
-            if isinstance(sized.answer, Question) or _cut_mb(job, sized.answer):
+            if isinstance(sized.answer, Question) or cut_mb_of(job, sized.answer):
                 cascade.open_cuts.open(sized, asked.keys.family, 1, now)
         for attempt in attempts:
             self._endings.add(attempt.job.end or 0, (attempt, sized))
@@ -265,7 +240,7 @@ class Simulation:
             waiting.clear()
 
     def _report_wait(self, job: Job, sized: _Sized) -> None:
-        if sized.grows and (cut_mb := _cut_mb(job, sized.estimate)):
+        if sized.grows and (cut_mb := cut_mb_of(job, sized.estimate)):
             job = replace(job, given_mem_mb=cut_mb, could_grow=True, waited_s=job.waited_s or 0)
         for reported in self._waits(job):
             self._cascade.learn_wait(reported)
@@ -274,30 +249,3 @@ class Simulation:
 def _fill_in(unanswered: list[_Sized], estimates: list[Estimate]) -> None:
     for sized, estimate in zip(unanswered, estimates, strict=True):
         sized.answer = estimate
-
-
-def _cut_mb(job: Job, estimate: Estimate) -> int | None:
-    return estimate.size_mb if (estimate.size_mb or 0) < (job.req_mem_mb or 0) else None
-
-
-def _attempts(job: Job, estimate: Estimate) -> list[Job]:
-    """How a job that cannot grow would have gone at that size.
-
-    A trace does not say when the peak came, so a kill is put at the very end of the run.
-    """
-    assert job.start
-    assert job.end
-    if not (size_mb := _cut_mb(job, estimate)):
-        return [job]
-    if (needed_mb(job) or 0) <= size_mb:
-        return [job if job.out_of_memory else replace(job, given_mem_mb=size_mb, could_grow=False)]
-    killed = replace(
-        job,
-        given_mem_mb=size_mb,
-        could_grow=False,
-        state="REQUEUED",
-        out_of_memory=True,
-        peak_mem_mb=None,
-        needed_mem_mb=None,
-    )
-    return [killed, replace(job, start=job.end, end=job.end + max(0, job.end - job.start))]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from predictor import Settings
-from predictor.workload_replay import At, Progress
+from predictor.timeline import At, Progress
 from slurm_plugins.policy.leave_alone import Reason
 from slurm_plugins.report.figures import MB_SECONDS_A_GB_HOUR, share
 from slurm_plugins.report.workload import Workload

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from predictor import Growth, Job, Replayed, Rerun, Settings, replay
-from predictor.workload_replay import RESIZE_LEAD_S, At, Progress
+from predictor.timeline import RESIZE_LEAD_S, At, Progress
 from slurm_plugins.policy.decide import KEPT_OFF_SMALL_NODES
 from slurm_plugins.policy.past_submission import Verdict
 from slurm_plugins.simulation.cluster import Cluster

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from predictor import Growth, Job, Rerun, Settings, replay, workload_replay
 from predictor.model import fitting, trees
-from predictor.workload_replay import decided_at
+from predictor.timeline import decided_at
 from tests.predictor.workloads import REQUEST_MB, START, job, pipeline, ran
 
 PEAKS = st.none() | st.sampled_from([5, 900, 1000, 1100, 4000, 20_000])
