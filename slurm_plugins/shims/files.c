@@ -1,9 +1,8 @@
-/* Reads and writes small files, such as a cgroup's, and hands open ones to a program. */
+/* Reads and writes small files, such as a cgroup's. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "shim.h"
@@ -33,20 +32,4 @@ void read_from(int dir, const char *name, char *text, size_t size)
 int open_dir(int parent, const char *path)
 {
     return openat(parent, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-}
-
-void execute(char **argv, char **variables, const int *passed, int first, int count)
-{
-    int parked[count], end = first + count;
-    for (int i = 0; i < count; i++)
-        parked[i] = fcntl(passed[i], F_DUPFD_CLOEXEC, end);
-    for (int i = 0; i < count; i++)
-        dup2(parked[i], first + i);
-    bool closed = false;
-#ifdef SYS_close_range
-    closed = syscall(SYS_close_range, end, ~0U, 0) == 0;
-#endif
-    for (int fd = end; !closed && fd < 65536; fd++)
-        close(fd);
-    execve(argv[0], argv, variables);
 }

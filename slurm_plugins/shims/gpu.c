@@ -7,11 +7,13 @@
 #include <fcntl.h>
 #include <grp.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "shim.h"
@@ -19,7 +21,7 @@
 /* A launcher's own report of the failure comes after the message, and may be long. */
 #define TAIL_BYTES (4 << 20)
 
-#define COUNT(array) (sizeof array / sizeof *array)
+enum sign { SIGN_UNREADABLE, SIGN_NONE, SIGN_VAGUE, SIGN_SURE };
 
 /* Sure signs can only come from a GPU. Vague ones count only if the job has failed. */
 static const char *const sure_signs[] = {
@@ -105,7 +107,7 @@ static bool become_user(spank_t spank)
 }
 
 /* Call this in a child that then exits: it gives up root, and frees nothing. */
-enum sign gpu_read_output(spank_t spank)
+static enum sign read_output(spank_t spank)
 {
     if (!outputs || !become_user(spank))
         return SIGN_UNREADABLE;
@@ -118,4 +120,25 @@ void gpu_forget_request(spank_t spank)
 {
     spank_unsetenv(spank, "SLURM_GPUS");
     spank_unsetenv(spank, "SLURM_GPUS_PER_NODE");
+}
+
+/* Slurm's fatal() exits with 1, which must not read as an answer. */
+#define ANSWERED 64
+
+static int answer_with_sign(spank_t spank)
+{
+    return ANSWERED + read_output(spank);
+}
+
+/*
+ * If the job's output cannot be read, any failure may come from our move, except SIGKILL and
+ * SIGTERM.
+ */
+void gpu_rescue_if_out_of_memory(spank_t spank, int status)
+{
+    int sign = call_within(START_PATIENCE_S, answer_with_sign, spank) - ANSWERED;
+    int signal = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
+    bool failed = status && signal != SIGKILL && signal != SIGTERM;
+    if (sign == SIGN_SURE || (failed && (sign != SIGN_NONE || this_step.facts.moved & MOVED_UNSEEN)))
+        requeue_if_cut(this_step.job_id, KILL_GPU);
 }

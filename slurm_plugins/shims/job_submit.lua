@@ -3,6 +3,8 @@
 --
 -- A site's own script belongs beside this one, as job_submit.site.lua. It runs first, and its
 -- decision holds, except for slurmfit's own holder jobs, reruns and raised time limits.
+-- This is one file because Slurm reloads only this one, and only when it changes. Parts beside it
+-- could be missing, or of another release.
 -- Works with Lua 5.1 to 5.4. docs/design/formats.md has the messages.
 
 local SOCKET = "/run/slurmfit/submit.sock"
@@ -109,6 +111,14 @@ local function ask_service(describe)
         paused_until, pause_s = clock() + pause_s, math.min(2 * pause_s, LONGEST_PAUSE_S)
     end
     return answer
+end
+
+local function tell_service(event, job, fields)
+    return ask_service(function()
+        fields.event, fields.job_id = event, job.job_id
+        fields.array_job_id, fields.array_task_id = job.array_job_id, job.array_task_id
+        return fields
+    end)
 end
 
 local last_complaint
@@ -414,11 +424,7 @@ local function follow_update(update, job)
         -- An array's tasks share one update, and those that run would refuse a size in it.
         if changes_shape(update) or job.array_job_id == 0 then undo_cut(update, job, old) end
     end
-    if not event then return end
-    ask_service(function()
-        return {event = event, token = new or old, job_id = job.job_id,
-                array_job_id = job.array_job_id, array_task_id = job.array_task_id}
-    end)
+    if event then tell_service(event, job, {token = new or old}) end
 end
 
 -- Only an admin's AdminComment gets this far. A release has none, so it counts as ours only if it
@@ -451,11 +457,9 @@ end
 -- not do, since an array's tasks share one update, and Slurm refuses a user's update that has one.
 local function mark_dependent(update, job, uid)
     local is_marked, delay = job.delay_boot % 60 == 1, update.delay_boot
-    local must_mark = (update.dependency or "") ~= "" and "-" ~= ask_service(function()
-        return {event = "dependency", dependency = update.dependency:sub(1, MAX_TEXT_BYTES),
-                sender = uid, user_id = job.user_id, job_id = job.job_id,
-                array_job_id = job.array_job_id, array_task_id = job.array_task_id}
-    end)
+    local dependency = (update.dependency or ""):sub(1, MAX_TEXT_BYTES)
+    local must_mark = dependency ~= "" and "-" ~= tell_service("dependency", job,
+        {dependency = dependency, sender = uid, user_id = job.user_id})
     if delay == NO_VAL then delay = must_mark and job.delay_boot end
     if delay and (must_mark or is_marked) then update.delay_boot = delay + (1 - delay) % 60 end
 end

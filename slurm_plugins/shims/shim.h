@@ -10,6 +10,8 @@
 
 #include <slurm/spank.h>
 
+#define COUNT(array) (sizeof array / sizeof *array)
+
 /* See policy/staging_request.py. */
 #define ASKED_VARIABLE "SLURM_SFIT_STAGE"
 #define ADDED_VARIABLE "SLURM_SFIT_PLAN"
@@ -33,6 +35,10 @@
  * then inherit them, with their count of kills, and end OUT_OF_MEMORY. So we wait, up to this long.
  */
 #define PARTING_PATIENCE_MS 5000
+/* The longest that a question to slurmctld may delay the start of a job that is not cut. */
+#define START_PATIENCE_S 5
+/* The name of a task that may wait. proctrack/linuxproc signals no process that is named slurmstepd. */
+#define WAITING_TASK "sfit-starting"
 
 /* How a job's memory was cut. Every field is 0 for a job that is not cut. */
 struct cut {
@@ -56,17 +62,50 @@ struct facts {
     char name[32];   /* 12, or 12_3 */
 };
 
+/* The step that this slurmstepd runs. */
+struct step {
+    uint32_t job_id, id;
+    struct facts facts; /* a later step fills in only `cut` */
+};
+
 #pragma GCC visibility push(hidden)
+
+extern struct step this_step;
 
 /* files.c. Reading leaves `text` empty if there is no such file. */
 bool write_to(int dir, const char *name, const char *format, ...) __attribute__((format(printf, 3, 4)));
 void read_from(int dir, const char *name, char *text, size_t size);
 int open_dir(int parent, const char *path);
+
 /*
- * Runs a program with `passed` as its descriptors from `first` on, and no higher ones. Returns only
- * if that fails.
+ * children.c. Runs a program with `passed` as its descriptors from `first` on, and no higher ones.
+ * Returns only if that fails.
  */
 void execute(char **argv, char **variables, const int *passed, int first, int count);
+int wait_for_child(pid_t child); /* returns its wait status */
+/* Runs `call` in a child, so that the job starts even if it hangs. Returns 0 on a timeout. */
+int call_within(unsigned seconds, int (*call)(spank_t), spank_t spank);
+extern char *node_program; /* sfit-node, or NULL */
+void node_find(int argc, char **argv);
+char **node_environment(char **job);
+/* Fills in argv[0], and returns the wait status. The command ends if its caller does. */
+int node_call(char **argv, bool is_quiet);
+
+/* sbatch.c. The first is for sbatch and salloc, and the second for the batch step. */
+void sbatch_tell_hook(void);
+void sbatch_forget(spank_t spank);
+
+/* batch.c. The first fills in `this_step.facts`. */
+void batch_ask_slurmctld(spank_t spank);
+void batch_tell_of_restarts(spank_t spank);
+
+/* watcher.c: in slurmstepd, in this order. */
+void watcher_start(bool has_joined_growth);
+bool watcher_is_on(void);
+void watcher_note_fork(void);
+bool watcher_lets_task_start(void); /* waits; false if the step has ended first */
+bool watcher_handle_kill(void);     /* whether this step has dealt with a kill, now or earlier */
+void watcher_stop(void);
 
 /* request.c: a cut job sees what it asked for. */
 void cut_print(char *text, size_t size, uint32_t job_id, const struct cut *cut);
@@ -122,10 +161,9 @@ bool requeue_if_cut(uint32_t job_id, enum kill kill);
 void print_if_rerun(uint32_t job_id);
 
 /* gpu.c: a moved job that runs out of GPU memory. */
-enum sign { SIGN_UNREADABLE, SIGN_NONE, SIGN_VAGUE, SIGN_SURE };
 void gpu_expect_output(void);
 void gpu_note_output(void);
-enum sign gpu_read_output(spank_t spank);
+void gpu_rescue_if_out_of_memory(spank_t spank, int status);
 void gpu_forget_request(spank_t spank);
 
 /*
@@ -163,13 +201,11 @@ bool view_join(spank_t spank, bool enters);
 void waiting_read_options(void);
 void waiting_before_launch(spank_t spank);
 void waiting_at_exit(void);
-void waiting_begin_step(spank_t spank, bool is_batch, bool is_updated);
+void waiting_begin_step(spank_t spank, bool is_batch);
 const char *waiting_dependency(void); /* NULL unless the step may follow a stopped job */
 void waiting_in_task(spank_t spank);
 
-/* stage.c. `stage_call` runs a command of sfit-node, which ends if its caller does. */
-void stage_find_program(int argc, char **argv);
-int stage_call(char **argv, bool is_quiet); /* fills in argv[0], and returns the wait status */
+/* stage.c. */
 bool stage_is_on(void);
 /* In slurmstepd, in this order. */
 void stage_configure(spank_t spank, bool batch);

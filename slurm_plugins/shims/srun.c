@@ -16,8 +16,6 @@
 
 #include "shim.h"
 
-#define COUNT(array) (sizeof array / sizeof *array)
-
 static const struct form {
     const char *option, *shortest, *variable;
 } forms[] = {

@@ -19,14 +19,12 @@
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "shim.h"
 
 #define MOUNTER_PATIENCE_MS 30000
 #define WISHES_BYTES 32768
-#define MOST_VARIABLES 512
 /*
  * The descriptors that sfit-node gets, from 3 on. The mounter gets all three; `batch` and `step`
  * get LINK.
@@ -37,24 +35,13 @@ static const char *const told[] = {
     "SLURM_ARRAY_JOB_ID",  "SLURM_ARRAY_TASK_ID", "SLURM_HET_SIZE", "SLURM_JOB_NAME",
     "SLURM_JOB_NUM_NODES", "SLURM_RESTART_COUNT", WAIT_VARIABLE,
 };
-#define TOLD (sizeof told / sizeof *told)
 
-static char *program, *config, workdir[PATH_MAX] = "/", directory[PATH_MAX];
+static char workdir[PATH_MAX] = "/", directory[PATH_MAX];
 static char asked[WISHES_BYTES], added[WISHES_BYTES], refusal[512];
 static int descriptors[DESCRIPTORS] = {-1, -1, -1};
 /* A pipe, by which each mounter that stays in the job gives slurmstepd its pid. */
 static int roll[2] = {-1, -1};
 static bool is_batch, nothing_is_here, has_joined;
-
-void stage_find_program(int argc, char **argv)
-{
-    for (int i = 0; i < argc; i++) {
-        if (!strncmp(argv[i], "node=", 5))
-            program = argv[i] + 5;
-        if (!strncmp(argv[i], "config=", 7) && asprintf(&config, "SFIT_CONFIG=%s", argv[i] + 7) < 0)
-            config = NULL;
-    }
-}
 
 void stage_configure(spank_t spank, bool batch)
 {
@@ -75,51 +62,6 @@ void stage_note_workdir(void)
         strcpy(workdir, "/");
 }
 
-/*
- * The environment for sfit-node: a few of root's variables. With `job`, also its SLURM ones, but
- * none that could load code.
- */
-static char **environment(char **job)
-{
-    static char *variables[MOST_VARIABLES + 1];
-    int count = 0;
-    if (config)
-        variables[count++] = config;
-    for (char **own = environ; *own && count < MOST_VARIABLES; own++)
-        if (!strncmp(*own, "PATH=", 5) || !strncmp(*own, "SLURM_CONF=", 11))
-            variables[count++] = *own;
-    for (; job && *job && count < MOST_VARIABLES; job++)
-        if (!strncmp(*job, "SLURM", 5) && strncmp(*job, "SLURM_CONF=", 11))
-            variables[count++] = *job;
-    variables[count] = NULL;
-    return variables;
-}
-
-static int wait_for_child(pid_t child)
-{
-    int status = -1;
-    while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR)
-        continue;
-    return status;
-}
-
-/* With vfork, since fork may not be called from one of its own handlers. */
-int stage_call(char **argv, bool is_quiet)
-{
-    if (!(argv[0] = program) || access(program, X_OK))
-        return -1;
-    int null = open("/dev/null", O_RDWR | O_CLOEXEC), streams[] = {null, null, is_quiet ? null : STDERR_FILENO};
-    char **variables = environment(NULL);
-    pid_t child = vfork();
-    if (child == 0) {
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-        execute(argv, variables, streams, 0, 3);
-        _exit(1);
-    }
-    close(null);
-    return wait_for_child(child);
-}
-
 /* Our copying must not count against the job's memory, but it keeps to the job's cores. */
 static void leave_job(void)
 {
@@ -132,17 +74,15 @@ static void leave_job(void)
 
 static void become_mounter(spank_t spank, int link)
 {
-    uint32_t job_id;
     uid_t uid;
     gid_t gid, *groups;
     int count = 0;
     char job[16], user[16], group[16], *others = NULL;
     size_t length;
-    if (spank_get_item(spank, S_JOB_ID, &job_id) || spank_get_item(spank, S_JOB_UID, &uid) ||
-        spank_get_item(spank, S_JOB_GID, &gid) ||
+    if (spank_get_item(spank, S_JOB_UID, &uid) || spank_get_item(spank, S_JOB_GID, &gid) ||
         spank_get_item(spank, S_JOB_SUPPLEMENTARY_GIDS, &groups, &count))
         return;
-    snprintf(job, sizeof job, "%u", job_id);
+    snprintf(job, sizeof job, "%u", this_step.job_id);
     snprintf(user, sizeof user, "%u", uid);
     snprintf(group, sizeof group, "%u", gid);
     FILE *list = open_memstream(&others, &length);
@@ -155,9 +95,9 @@ static void become_mounter(spank_t spank, int link)
     for (int fd = 0; fd < 3; fd++)
         dup2(null, fd);
     char *step = is_batch ? "batch" : "step", *node = getenv("SLURMD_NODENAME") ?: "";
-    char *argv[13 + TOLD] = {program, "mounter", step, node, job, user, group, others, workdir, asked, added};
+    char *argv[13 + COUNT(told)] = {node_program, "mounter", step, node, job, user, group, others, workdir, asked, added};
     char value[4096], **next = argv + 11;
-    for (size_t i = 0; i < TOLD; i++)
+    for (size_t i = 0; i < COUNT(told); i++)
         if (!spank_getenv(spank, told[i], value, sizeof value) && asprintf(next, "%s=%s", told[i], value) > 0)
             next++;
     if (waiting_dependency() && asprintf(next, AFTER_VARIABLE "=%s", waiting_dependency()) > 0)
@@ -166,7 +106,7 @@ static void become_mounter(spank_t spank, int link)
     if (is_batch)
         leave_job();
     if (is_batch || write(roll[1], &(pid_t){getpid()}, sizeof(pid_t)) > 0)
-        execute(argv, environment(NULL), descriptors, 3, DESCRIPTORS);
+        execute(argv, node_environment(NULL), descriptors, 3, DESCRIPTORS);
 }
 
 /* Returns why not, or NULL. */
@@ -174,7 +114,7 @@ static const char *start_mounter(spank_t spank)
 {
     static char answer[sizeof refusal];
     int pair[2];
-    if (!program || access(program, X_OK))
+    if (!node_program || access(node_program, X_OK))
         return "sfit-node is not installed on this node";
     descriptors[HOME_NAMESPACE] = open("/proc/self/ns/mnt", O_RDONLY | O_CLOEXEC);
     descriptors[HOME_ROOT] = open_dir(AT_FDCWD, "/");
@@ -207,9 +147,9 @@ static void close_descriptors(void)
             descriptors[i] = -1;
 }
 
-static bool names_directories(const char *request)
+static bool asks_to_write(void)
 {
-    return strstr(request, "in=") || strstr(request, "out=") || strstr(request, "scratch=");
+    return strstr(asked, "out=") || strstr(asked, "scratch=");
 }
 
 static bool is_in_spool(const char *folder, const char *name, int length)
@@ -238,7 +178,7 @@ void stage_prepare_task(spank_t spank)
         *directory = '\0';
     if (!is_batch && (has_joined = view_join(spank, true)))
         return;
-    bool is_asked = names_directories(asked);
+    bool is_asked = strstr(asked, "in=") || asks_to_write();
     if (!is_asked && !(is_batch && (may_be_staged_unasked() || waiting_dependency())))
         return;
     const char *why_not = start_mounter(spank);
@@ -287,8 +227,8 @@ static void supervise(spank_t spank, char **variables)
     } else if (script > 0) {
         char pid[16];
         snprintf(pid, sizeof pid, "%d", script);
-        execute((char *[]){program, "batch", pid, NULL}, variables, (int[]){descriptors[LINK], gate[1]}, 3, 2);
-        dprintf(STDERR_FILENO, "sfit: nothing is staged: %s: %s\n", program, strerror(errno));
+        execute((char *[]){node_program, "batch", pid, NULL}, variables, (int[]){descriptors[LINK], gate[1]}, 3, 2);
+        dprintf(STDERR_FILENO, "sfit: nothing is staged: %s: %s\n", node_program, strerror(errno));
         kill(script, SIGKILL);
         wait_for_child(script);
     }
@@ -298,7 +238,7 @@ static bool set_up_view(char **variables)
 {
     pid_t child = fork();
     if (child == 0) {
-        execute((char *[]){program, "step", NULL}, variables, descriptors, 3, 1);
+        execute((char *[]){node_program, "step", NULL}, variables, descriptors, 3, 1);
         _exit(1);
     }
     return wait_for_child(child) == 0;
@@ -320,8 +260,8 @@ void stage_start_task(spank_t spank)
         stage_make_scratch(asked);
     if (has_view && !has_joined && spank_get_item(spank, S_JOB_ENV, &job) == ESPANK_SUCCESS) {
         if (is_batch)
-            supervise(spank, environment(job));
-        else if ((has_view = set_up_view(environment(job))))
+            supervise(spank, node_environment(job));
+        else if ((has_view = set_up_view(node_environment(job))))
             stage_for_each(asked, "out=", keep_in_use);
         close_descriptors();
     }
@@ -331,8 +271,7 @@ void stage_start_task(spank_t spank)
      * A task with no view would miss the files that the script has written, and could give a wrong
      * result.
      */
-    bool writes = strstr(asked, "out=") || strstr(asked, "scratch=");
-    if (!is_batch && !has_view && writes && !nothing_is_here) {
+    if (!is_batch && !has_view && asks_to_write() && !nothing_is_here) {
         dprintf(STDERR_FILENO, "sfit: this task cannot see the job's staged files, so it stops\n");
         _exit(1);
     }
@@ -341,14 +280,10 @@ void stage_start_task(spank_t spank)
 /* A zombie has left its cgroup. */
 static bool has_left(pid_t pid)
 {
-    char path[32], state = 'Z';
+    char path[32], status[64], state;
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    FILE *status = fopen(path, "re");
-    if (!status)
-        return true;
-    bool is_read = fscanf(status, "%*d (%*[^)]) %c", &state) == 1;
-    fclose(status);
-    return !is_read || state == 'Z';
+    read_from(AT_FDCWD, path, status, sizeof status);
+    return sscanf(status, "%*d (%*[^)]) %c", &state) != 1 || state == 'Z';
 }
 
 /* A mounter is detached, so Slurm does not wait for it. */

@@ -1,8 +1,8 @@
 /*
  * Slurm lets `sbatch --wait` return, and a singleton start, while a stopped job is still COMPLETING.
- * A restart of slurmctld may let other dependents start too. So these run `sfit-node wait` first
- * (node/staged/waiting.py), which ends once that job's files are saved. A dependent from sbatch waits
- * in its worker instead.
+ * Other dependents start too if that job leaves COMPLETING early, as at a restart of slurmctld. So
+ * these run `sfit-node wait` first (node/staged/waiting.py), which ends once that job's files are
+ * saved. A dependent from sbatch waits in its worker instead, which can add to its time limit.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -56,7 +56,7 @@ static bool wait_for_files(char *caller, char *job, bool is_quiet)
     static const int endings[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
     sigset_t allowed, before;
     sigemptyset(&allowed);
-    for (size_t i = 0; i < sizeof endings / sizeof *endings; i++) {
+    for (size_t i = 0; i < COUNT(endings); i++) {
         if (signal(endings[i], SIG_DFL) == SIG_IGN)
             signal(endings[i], SIG_IGN);
         sigaddset(&allowed, endings[i]);
@@ -64,7 +64,7 @@ static bool wait_for_files(char *caller, char *job, bool is_quiet)
     pthread_sigmask(SIG_UNBLOCK, &allowed, &before);
     char name[512]; /* with a prefix, since a name may look like an option */
     snprintf(name, sizeof name, "name=%s", job_name);
-    int status = stage_call((char *[]){NULL, "wait", caller, job, dependency ?: "", name, NULL}, is_quiet);
+    int status = node_call((char *[]){NULL, "wait", caller, job, dependency ?: "", name, NULL}, is_quiet);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return !WIFEXITED(status) || WEXITSTATUS(status) != OWN_JOB_ENDED;
 }
@@ -125,7 +125,7 @@ static bool may_name_a_stopped_job(char *text)
     return false;
 }
 
-void waiting_begin_step(spank_t spank, bool is_batch, bool is_updated)
+void waiting_begin_step(spank_t spank, bool is_batch)
 {
     static char text[128 * 1024]; /* Slurm's own limit */
     char told[16] = "", restarts[16];
@@ -133,8 +133,7 @@ void waiting_begin_step(spank_t spank, bool is_batch, bool is_updated)
     if (spank_getenv(spank, AFTER_VARIABLE, text, sizeof text))
         spank_getenv(spank, "SLURM_JOB_DEPENDENCY", text, sizeof text);
     spank_unsetenv(spank, AFTER_VARIABLE);
-    if (!is_batch)
-        is_updated = !strcmp(told, UPDATED);
+    bool is_updated = is_batch ? this_step.facts.is_updated || !this_step.facts.are_known : !strcmp(told, UPDATED);
     if (!(is_batch || is_updated || !strcmp(told, IN_STEP)) || !stage_is_on())
         return;
     bool is_rerun = is_batch && !spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts);
@@ -157,8 +156,8 @@ void waiting_in_task(spank_t spank)
     if (turn < 0)
         return;
     spank_getenv(spank, "SLURM_JOB_NAME", job_name = name, sizeof name);
-    spank_getenv(spank, "SLURM_JOB_ID", job, sizeof job);
-    prctl(PR_SET_NAME, "sfit-starting"); /* proctrack/linuxproc signals no process that is named slurmstepd */
+    snprintf(job, sizeof job, "%u", this_step.job_id);
+    prctl(PR_SET_NAME, WAITING_TASK);
     while (lockf(turn, F_LOCK, 0) && errno == EINTR)
         continue;
     if (pread(turn, &(char){0}, 1, 0) == 0)

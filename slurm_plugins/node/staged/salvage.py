@@ -42,9 +42,11 @@ def run(name: str, tiers: str) -> int:
         journal.mark(Mark.RELEASED)
     if not any(map(_is_output, journals)):
         return _save(journals, Mover())[0]
-    _mark_filled(journals, Spool(node_config.load(None).staging.spool_dir).full_since_ns(attempt))
+    config = node_config.load(None)
+    spool = Spool(config.staging.spool_dir)
+    _mark_filled(journals, spool.full_since_ns(attempt))
     is_leased = all(_has_lease(one) for one in journals if _is_output(one))
-    job_name, is_superseded = _name_and_is_superseded(attempt, is_leased)
+    job_name, is_superseded = _name_and_is_superseded(attempt, is_leased, spool)
     mover = Mover()
     if is_superseded:
         _set_aside(journals)
@@ -55,7 +57,7 @@ def run(name: str, tiers: str) -> int:
     status, outcomes = _save(journals, mover)
     if mover.cancelled.is_set() and any(one.has(Mark.SUPERSEDED) for one in journals):
         status, outcomes = _save(journals, Mover())
-    StagingReporter(node_config.load(None), job_name, attempt, by="agent").send(outcomes)
+    StagingReporter(config, job_name, attempt, by="agent").send(outcomes)
     return status
 
 
@@ -162,18 +164,18 @@ def _supersedes(job: job_state.JobState, attempt: StagedAttempt, is_leased: bool
     return job.was_rescued(attempt.number) if is_leased else job.supersedes(attempt.number)
 
 
-def _name_and_is_superseded(attempt: StagedAttempt, is_leased: bool) -> tuple[str, bool]:
+def _name_and_is_superseded(
+    attempt: StagedAttempt, is_leased: bool, spool: Spool
+) -> tuple[str, bool]:
     """The job's name, and whether its files must be set aside because of a later attempt."""
-    completing = Spool(node_config.load(None).staging.spool_dir).completing_marker(attempt)
     for _ in range(EXIT_TIMEOUT_S):
         if not (job := job_state.of(attempt.job_id)):
             with suppress(SlurmError):  # even then, no file that has changed is overwritten
                 attempts = job_state.attempts_in_accounting(attempt.job_id)
                 return str(attempt.job_id), attempts > attempt.number + 1
             return str(attempt.job_id), False
-        if (
-            is_superseded := _supersedes(job, attempt, is_leased)
-        ) is not None or completing.exists():
+        is_superseded = _supersedes(job, attempt, is_leased)
+        if is_superseded is not None or spool.completing_marker(attempt).exists():
             return job.name, bool(is_superseded)
         time.sleep(1)
     raise SfitError(f"job {attempt.job_id} is still completing")

@@ -43,14 +43,11 @@ def run(script_pid: str) -> int:
         supervisor.stop_stragglers(STRAGGLER_TIMEOUT_S)
         return _as_the_script_ended(worker.ask("finish", status))
     except (OSError, StagingError):
-        if f"/runs/job{os.environ['SLURM_JOB_ID']}." not in os.fsdecode(_mounts()):
+        mounts = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
+        if f"/runs/job{os.environ['SLURM_JOB_ID']}." not in mounts:
             return _as_the_script_ended(status)
         say("the process that saves this job's files has died; the node's agent takes over")
         return _as_the_script_ended(status or UNSAVED_STATUS)
-
-
-def _mounts() -> bytes:
-    return Path("/proc/self/mountinfo").read_bytes()
 
 
 def _as_the_script_ended(status: int) -> int:
