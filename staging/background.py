@@ -31,7 +31,7 @@ PAUSE_FACTOR, EARLY_PAUSE_FACTOR, LONGEST_PAUSE_S = 20, 3, 120
 # time so far. One counts as finished once it has not changed for as long.
 EARLY_SHARE, FIRST_PAUSE_S, FEW_FILES = 0.1, 0.03, 100
 # Growing files are looked for this many times as often, since the network is idle until then.
-FOLLOW_FACTOR = 6
+FOLLOW_FACTOR = 12
 RETRY_S = 1
 # A write sets its file's time as it begins, and may fail this much later.
 LONGEST_WRITE_NS = 5 * 10**9
@@ -39,6 +39,11 @@ USUAL_LOCAL_STORAGE = ("/tmp", "/var/tmp", "/dev/shm")
 SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR = 10.0, 50
 
 IsDue = Callable[[Changes], bool]
+
+
+def start(work: Callable[[], None]) -> threading.Thread:
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    return thread
 
 
 def save_early(save: Callable[[IsDue], bool], every_s: float, stopping: threading.Event) -> None:

@@ -8,6 +8,8 @@ import stat
 import threading
 import time
 from contextlib import suppress
+from functools import partial
+from operator import call
 from typing import NamedTuple
 
 from staging.errors import StagingError
@@ -19,6 +21,8 @@ BLOCK_BYTES = 1 << 20
 # A large file is moved in spans by a few threads, so that reading, hashing and writing overlap.
 SPAN_BYTES = 16 * BLOCK_BYTES
 THREADS_A_FILE, LARGE_FILES_AT_ONCE = 3, 4
+# Threads that write to one file take turns, and the network is idle between two turns.
+LARGE_WRITE_BYTES = 4 * BLOCK_BYTES
 HOLE_BYTES = 1 << 16
 _ZEROS = bytes(BLOCK_BYTES)
 
@@ -137,7 +141,9 @@ class FileCopy(NamedTuple):
         return start + SPAN_BYTES - BLOCK_BYTES in (self.held or ())
 
     def span(self, start: int) -> int:
-        total = self.blocks(start, start + SPAN_BYTES)
+        saves_memory = self.target is None or self.mover.spares_page_cache
+        step = BLOCK_BYTES if saves_memory else LARGE_WRITE_BYTES
+        total = self.blocks(start, start + SPAN_BYTES, step)
         self.spare_page_cache(start)
         return total
 
@@ -148,27 +154,47 @@ class FileCopy(NamedTuple):
                 os.fdatasync(self.target)
                 os.posix_fadvise(self.target, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
 
-    def blocks(self, start: int, end: int) -> int:
-        mover, source, entry, target, hashed, held = self
-        end, is_sparse, total = min(end, entry.size), entry.stored < entry.size, 0
-        if is_sparse and entry.size > BLOCK_BYTES:
-            start = _next_block_with_data(source, start, end)
-        for offset in range(start, end, BLOCK_BYTES):
-            mover.check()
-            block = _read(source, offset, min(BLOCK_BYTES, end - offset))
-            total += (value := _hash(offset, block) if hashed else 0)
-            if target is not None and not (value and held and held.get(offset) == value):
-                (_write_around_zeros if is_sparse else _write)(target, offset, block)
-            if held is not None:
-                held[offset] = value
+    def blocks(self, start: int, end: int, step: int = BLOCK_BYTES) -> int:
+        end, total = min(end, self.entry.size), 0
+        if max(self.entry.stored, BLOCK_BYTES) < self.entry.size:
+            start = _next_block_with_data(self.source, start, end)
+        for offset in range(start, end, step):
+            self.mover.check()
+            hashes = self._part(
+                offset, memoryview(_read(self.source, offset, min(step, end - offset)))
+            )
+            total += sum(hashes.values())
+            if self.held is not None:
+                self.held.update(hashes)
         return total
+
+    def _part(self, offset: int, data: memoryview) -> Blocks:
+        hashes, held = Blocks(), self.held or {}
+        write = _write_around_zeros if self.entry.stored < self.entry.size else _write
+
+        def hash_all() -> None:
+            for at in range(0, len(data) * self.hashed, BLOCK_BYTES):
+                hashes[offset + at] = _hash(offset + at, data[at : at + BLOCK_BYTES])
+
+        if self.target is None:
+            hash_all()
+        elif offset in held:
+            hash_all()
+            for at in (at for at, value in hashes.items() if not value or value != held.get(at)):
+                write(self.target, at, data[at - offset :][:BLOCK_BYTES])
+        elif self.hashed and len(data) >= BLOCK_BYTES:
+            in_parallel(call, [partial(write, self.target, offset, data), hash_all])
+        else:
+            hash_all()
+            write(self.target, offset, data)
+        return hashes
 
 
 def _digest(size: int, total: int) -> str:
     return f"{size}:{total % 2**128:x}"
 
 
-def _hash(offset: int, block: bytes) -> int:
+def _hash(offset: int, block: bytes | memoryview) -> int:
     if _ZEROS.startswith(block):
         return 0
     digest = hashlib.sha256(offset.to_bytes(8))
@@ -207,13 +233,13 @@ def _read(source: int, offset: int, length: int) -> bytes:
     return block
 
 
-def _write(target: int, offset: int, block: bytes) -> None:
+def _write(target: int, offset: int, block: bytes | memoryview) -> None:
     written = 0
     while written < len(block):
         written += os.pwrite(target, block[written:], offset + written)
 
 
-def _write_around_zeros(target: int, offset: int, block: bytes) -> None:
+def _write_around_zeros(target: int, offset: int, block: bytes | memoryview) -> None:
     for start in range(0, len(block), HOLE_BYTES):
         if not _ZEROS.startswith(piece := block[start : start + HOLE_BYTES]):
             _write(target, offset + start, piece)

@@ -1,6 +1,5 @@
 """Runs a command on staged directories, with no scheduler and no root."""
 
-import gc
 import os
 import signal
 import socket
@@ -39,21 +38,16 @@ def run(
     plan: Plan,
     command: Sequence[str],
     say: Callable[[str], None],
-    stop_reading_ahead: Callable[[], None] = lambda: None,
     job_ignores_sigchld: bool = False,
 ) -> RunResult:
     """It forks, takes over signals and reaps children, so it needs a process of its own."""
-    gc.freeze()  # or Python would search all that it has imported for garbage as it exits
     supervisor, mounter, calls = _fork_job(command, plan.directories, job_ignores_sigchld)
-    name = f"run-{os.getpid()}-{os.urandom(2).hex()}"
-    stage = Stage(plan, name, say, stop_reading_ahead=stop_reading_ahead)
+    stage = Stage(plan, f"run-{os.getpid()}-{os.urandom(2).hex()}", say)
     try:
         stage.prepare(mounter, calls)
     except BaseException:
         stage.discard()
         raise
-    finally:
-        stop_reading_ahead()
     if not mounter and any(outcome.tier for outcome in stage.outcomes):
         say(NO_NAMESPACE)
     if calls:

@@ -66,12 +66,12 @@ class Lease:
         try:
             with _keeping_time(self._directory):
                 (temp / name).mkdir(parents=True)
-                temp.chmod(
-                    0o777
-                )  # so that whoever may write here can remove it once it has run out
+                temp.chmod(0o777)  # so that others can remove it once it has expired
                 temp.rename(self._path)
         except OSError as error:
-            _remove(temp)
+            for folder in (temp / name, temp):
+                with suppress(OSError):
+                    folder.rmdir()
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST) or self._path.exists():
                 return False
             raise StagingError(
@@ -98,10 +98,9 @@ class Lease:
 
     def release(self) -> None:
         with suppress(OSError), _keeping_time(self._directory):
-            if self.is_held():
-                _remove(self._path)
-            else:
-                self._path.rmdir()  # if a release was killed halfway, it is empty
+            if (holder := _read(self._path)) and holder.run == self._run:
+                (self._path / " ".join(holder)).rmdir()
+            self._path.rmdir()  # it fails if another has it, and ends a release that was killed
 
     def _other_at(self, directory: Path) -> str | None:
         """Who else holds a lease on that directory. An expired lease on ours is removed."""
@@ -145,13 +144,6 @@ def _read(path: Path) -> _LeaseOwner | None:
     with suppress(OSError, TypeError, IndexError):
         return _LeaseOwner(*os.listdir(path)[0].split(" "))
     return None
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        for holder in os.listdir(path):
-            (path / holder).rmdir()
-        path.rmdir()
 
 
 def _place() -> str:

@@ -7,33 +7,45 @@ imports little, so that it can start early.
 
 import hashlib
 import os
-import signal
+import select
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from staging.parallel import in_parallel
 
 # It is stopped when the copying begins, so it only uses the network while that would be idle.
-MOST_BYTES, MOST_SECONDS = 32 << 20, 1
+MOST_BYTES, MOST_SECONDS = 64 << 20, 1
 # A smaller file costs more in round trips, which the copy must repeat, than in bytes.
 LEAST_BYTES = 32 << 10
 THREADS = 16
 
+_stop_pipes: list[int] = []
 
-def start(inputs: Iterable[str], tiers: Sequence[Path]) -> Callable[[], None]:
-    """Forks a reader for the inputs that have no cached copy. Returns a function that stops it."""
+
+def start(inputs: Iterable[str], tiers: Sequence[Path]) -> None:
+    """Forks a reader for the inputs that have no cached copy. It ends with us at the latest."""
     if not (inputs := [path for path in inputs if not _is_cached(path, tiers)]):
-        return lambda: None
-    if reader := os.fork():
-        return cache(lambda: os.kill(reader, signal.SIGKILL))  # once, as its PID will be reused
-    try:
-        signal.alarm(MOST_SECONDS)
-        _read(inputs)
-    finally:
-        os._exit(0)
+        return
+    stopped, stopping = os.pipe()
+    if not os.fork():
+        try:
+            os.close(stopping)
+            threading.Thread(target=_read, args=[inputs]).start()
+            select.select([stopped], [], [], MOST_SECONDS)
+        finally:
+            os._exit(0)
+    os.close(stopped)
+    _stop_pipes.append(stopping)
+
+
+def stop() -> None:
+    while _stop_pipes:
+        with suppress(BrokenPipeError), open(_stop_pipes.pop(), "wb", buffering=0) as pipe:
+            pipe.write(b".")  # closing is not enough, as our other children have the pipe too
 
 
 def cache_name(source: Path) -> str:
@@ -61,16 +73,10 @@ def _read(inputs: list[str]) -> None:
                 os.sendfile(nowhere, file, 0, size)
                 os.close(file)
 
-    for paths in _files_by_folder(inputs):
-        in_parallel(read, paths, THREADS)
+    for folder, _, names in chain.from_iterable(map(os.walk, inputs)):
+        in_parallel(read, [f"{folder}/{name}" for name in names], THREADS)
         if left_bytes <= 0:
             return
-
-
-def _files_by_folder(inputs: list[str]) -> Iterator[list[str]]:
-    for top in inputs:
-        for folder, _, names in os.walk(top):
-            yield [f"{folder}/{name}" for name in names]
 
 
 def _is_worth_reading(found: os.stat_result) -> bool:

@@ -8,9 +8,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
-from staging import background, lease, linux, mount_list, recovery, saving, seal_check
+from staging import (
+    background,
+    lease,
+    linux,
+    mount_list,
+    page_cache,
+    read_ahead,
+    recovery,
+    saving,
+    seal_check,
+)
 from staging.cache import Cache
 from staging.calls import seccomp
 from staging.calls.needs import CopyState
@@ -45,12 +56,10 @@ class Stage:
         *,
         kept: bool = False,
         mover: Mover | None = None,
-        stop_reading_ahead: Callable[[], None] = lambda: None,
     ) -> None:
         self._plan, self._run, self._say, self._kept = plan, run, say, kept
         self._mover, self._while_running = mover or Mover(), Mover()
         self._staging_in = Mover(spares_page_cache=self._mover.spares_page_cache)
-        self._stop_reading_ahead = stop_reading_ahead
         self._mounter: Mounter | None = None
         self._calls: socket.socket | None = None
         self._deadline = time.monotonic() + plan.patience_s
@@ -72,24 +81,21 @@ class Stage:
         """Stages all but what is to be prefetched, and mounts it. `calls` leads to the listener."""
         self._mounter, self._calls = mounter, calls
         if not mounter:
-            self._do_without_mounts("mount namespaces are not allowed here")
+            self._refuse_other_paths("mount namespaces are not allowed here")
         for tier in self.placement.tiers:
             with suppress(OSError):
                 recovery.tidy(tier)
         present = [staged for staged in self._all if self._is_there(staged)]
-        leases: list[Lease] = []
-        for staged in sorted(present, key=self._order):
-            if not self._is_prefetched(staged):
-                self._staging_in.deadline = time.monotonic() + staged.directory.copy_patience_s
-                with lease.renewed(leases):
-                    self._stage_in(staged, self._staging_in)
-                leases += [staged.copy.lease] if staged.copy and staged.copy.lease else []
-        if mounter:
-            self._mount(mounter, self._all)
+        for staged in sorted(filterfalse(self._is_prefetched, present), key=_outputs_first):
+            self._staging_in.deadline = time.monotonic() + staged.directory.copy_patience_s
+            with lease.renewed([copy.lease for copy in self._written_copies() if copy.lease]):
+                self._stage_in(staged, self._staging_in)
+        self._mount(self._all)
         self._deadline = 0
         self._tiers = background.TierWatch(self._written_copies, self._plan.tiers)
+        stage_now = partial(self._stage_now, mover=self._mover)
         self._restaging = Restaging(
-            self._all, self._stage_now, mounter, self._mover, self._tiers, self._call_order
+            self._all, stage_now, mounter, self._mover, self._tiers, self._call_order
         )
         if calls:
             self._restaging.tell(calls, False)
@@ -104,9 +110,8 @@ class Stage:
         is_in_git = any(
             os.path.exists(path / ".git") for path in above if not _is_automounted(path)
         )
-        return {RUN_VARIABLE: self._run} | (
-            {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"} if is_in_git else {}
-        )
+        for_git = {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"} if is_in_git else {}
+        return {RUN_VARIABLE: self._run, **for_git}
 
     def variables(self) -> dict[str, str]:
         """The path by which the job should use each directory."""
@@ -134,12 +139,10 @@ class Stage:
             partial(background.send_heartbeats, self._written_copies, stopping),
         ]
         loops += [partial(self._restaging.serve, self._calls, self._lock)] if self._calls else []
+        threads = [background.start(loop) for loop in loops]
         look_again = partial(self._restaging.follow_others_changes, self._lock, self._while_running)
         # This thread is not joined, as it may be in the middle of a long scan.
-        threading.Thread(target=background.repeat, args=(look_again, stopping), daemon=True).start()
-        threads = [threading.Thread(target=loop, daemon=True) for loop in loops]
-        for thread in threads:
-            thread.start()
+        background.start(partial(background.repeat, look_again, stopping))
         try:
             yield
         finally:
@@ -181,24 +184,21 @@ class Stage:
     def finish(self, *, keep: bool = False) -> bool:
         """Saves the outputs and frees the tiers. Returns whether the job's results are sound."""
         with self._lock:
-            return self._finish(keep)
-
-    def _finish(self, keep: bool) -> bool:
-        self._note_end()
-        self._all = [s for s in self._all if s.outcome.tier or s.state is not CopyState.REMOVED]
-        moved = [(staged, _moved_submounts(staged)) for staged in self._all if staged.saving]
-        spent = [staged for staged in self._all if not staged.saving]
-        freeing = threading.Thread(target=self._free, args=[spent], daemon=True)
-        freeing.start()
-        saving.save_all([staged.saving for staged, _ in moved if staged.saving])
-        for staged, problem in moved:
-            staged.outcome.unsaved = staged.outcome.unsaved or problem
-            if staged.saving and (keep or not staged.saving.is_saved):
-                staged.release()
-        freeing.join()
-        for line in (line for outcome in self.outcomes for line in outcome.lines()):
-            self._say(line)
-        self.discard()
+            self._all = [s for s in self._all if s.outcome.tier or s.state is not CopyState.REMOVED]
+            for staged in self._all:
+                _note_end(staged)
+            outputs = [(staged, _moved_submount(staged)) for staged in self._all if staged.saving]
+            others = [staged for staged in self._all if not staged.saving]
+            freeing = background.start(partial(self._free, others))
+            saving.save_all([staged.saving for staged, _ in outputs if staged.saving])
+            for staged, problem in outputs:
+                staged.outcome.unsaved = staged.outcome.unsaved or problem
+                if staged.saving and (keep or not staged.saving.is_saved):
+                    staged.release()
+            freeing.join()
+            for line in (line for outcome in self.outcomes for line in outcome.lines()):
+                self._say(line)
+            self.discard()
         return not any(outcome.unsaved or outcome.harm for outcome in self.outcomes)
 
     def leave(self) -> None:
@@ -218,29 +218,12 @@ class Stage:
     def _seal_checks(self) -> list[seal_check.SealCheck]:
         return [copy.seal_check for one in self._all if (copy := one.copy) and copy.seal_check]
 
-    def _free(self, spent: list[Staged]) -> None:
+    def _free(self, inputs_and_scratch: list[Staged]) -> None:
         """Ends the job's use of the copies that need no saving."""
-        for staged in spent:
+        for staged in inputs_and_scratch:
             if staged.copy and staged.copy.seal_check:
                 staged.copy.seal_check.finish(staged.outcome, self._mover)
             staged.discard()
-
-    def _note_end(self) -> None:
-        for staged in self._all:
-            staged.note_clean_up()
-            if staged.copy and staged.saving:
-                staged.copy.journal.mark(Mark.ENDED)
-            elif staged.copy and staged.copy.journal.has(Mark.FILLED):
-                staged.outcome.unsaved = (
-                    f"{staged.outcome.tier} was full, so what the job wrote may be incomplete"
-                )
-            elif staged.state is CopyState.MISSING:
-                staged.outcome.unstaged = "the job did not make it"
-
-    def _order(self, staged: Staged) -> tuple[bool, Path]:
-        """Outputs first, by path, to avoid deadlocks. Inputs are read after their writers saved."""
-        is_output = staged.directory.role is Role.OUT
-        return not is_output, staged.directory.path if is_output else Path()
 
     def _is_prefetched(self, staged: Staged) -> bool:
         directory = staged.directory
@@ -256,13 +239,8 @@ class Stage:
         if one.role is Role.IN or (os.path.lexists(one.path) and not one.shown_at):
             return True
         is_nested = any(_are_nested(one, other) for other in self._plan.directories)
-        if (
-            one.role is Role.SCRATCH
-            or not self._mounter
-            or one.shown_at
-            or is_nested
-            or self._plan.makes_outputs
-        ):
+        is_needed_now = one.role is Role.SCRATCH or one.shown_at or is_nested
+        if is_needed_now or not self._mounter or self._plan.makes_outputs:
             with suppress(OSError):  # stage-in will say what is wrong
                 os.makedirs(one.path, exist_ok=True)
                 os.makedirs(one.view, exist_ok=True)
@@ -312,7 +290,8 @@ class Stage:
             answers_listings=self._answers_listings(one),
             wait=partial(self._wait, staged),
             has_waited=any(one.outcome.waited_s for one in self._all),
-            before_copying=self._stop_reading_ahead,
+            # In Slurm, a copy is not the job's memory, and the page cache would be.
+            must_copy=self._kept or self._plan.always or one.prefetch or bool(one.shown_at),
         )
         try:
             if staged.submounts and not self._mounter:
@@ -326,19 +305,18 @@ class Stage:
             self._give_up(staged, "copying it took too long" if is_late else cause(error))
             return
         staged.submounts = submounts
-        staged.state = (
-            CopyState.MADE_BY_US if staged.state is CopyState.MADE_BY_US else CopyState.MOUNTED
-        )
+        if staged.state is not CopyState.MADE_BY_US:
+            staged.state = CopyState.MOUNTED
         if copy.baseline:
             copy.journal.mark(Mark.ALIVE)
             staged.saving = Saving(
                 copy.journal, copy.baseline, staged.outcome, self._mover, self._call_order
             )
 
-    def _stage_now(self, staged: Staged) -> None:
-        self._stage_in(staged, self._mover)
-        if staged.copy and self._mounter:
-            self._mount(self._mounter, [staged])
+    def _stage_now(self, staged: Staged, mover: Mover) -> None:
+        self._stage_in(staged, mover)
+        if staged.copy:
+            self._mount([staged])
 
     def _give_up(self, staged: Staged, why: str) -> None:
         staged.discard()
@@ -347,11 +325,13 @@ class Stage:
         if staged.directory.is_asked and not self._while_running.cancelled.is_set():
             self._say(f"{staged.outcome.path} is not staged: {staged.outcome.unstaged}")
 
-    def _mount(self, mounter: Mounter, some: list[Staged]) -> None:
+    def _mount(self, some: list[Staged]) -> None:
+        if not (mounter := self._mounter):
+            return
         try:
             out_of_order = mounter.mount(mount_list.mounts_for(some))
         except (OSError, StagingError) as error:
-            self._do_without_mounts(cause(error))
+            self._refuse_other_paths(cause(error))
             for staged in some:
                 if staged.copy:
                     self._give_up(staged, f"it could not be mounted ({cause(error)})")
@@ -363,8 +343,8 @@ class Stage:
                 mounter.unmount(str(staged.mounted_at))
                 self._give_up(staged, OUT_OF_ORDER)
 
-    def _do_without_mounts(self, why: str) -> None:
-        """Raises an error if a directory must appear at another path, or writes would be lost."""
+    def _refuse_other_paths(self, why: str) -> None:
+        """Without mounts, writes would be lost if a directory must appear at another path."""
         for one in self._plan.directories:
             if one.view != one.path:
                 raise StagingError(
@@ -373,12 +353,31 @@ class Stage:
 
     def _prefetch(self, when_ready: Callable[[], None]) -> None:
         try:
-            for staged in list(filter(self._is_prefetched, self._all)):
-                self._stage_in(staged, self._while_running)
-                if staged.copy and self._mounter:
-                    self._mount(self._mounter, [staged])
+            for staged in list(self._all):
+                if self._is_prefetched(staged):
+                    self._stage_now(staged, self._while_running)
+                elif staged.outcome.unstaged == page_cache.NO_COPY_NEEDED:
+                    page_cache.fill(staged.directory.path, self._while_running)
         finally:
+            read_ahead.stop()
             when_ready()
+
+
+def _outputs_first(staged: Staged) -> tuple[bool, Path]:
+    """They go by path, to avoid deadlocks. Inputs are read after their writers have saved."""
+    is_output = staged.directory.role is Role.OUT
+    return not is_output, staged.directory.path if is_output else Path()
+
+
+def _note_end(staged: Staged) -> None:
+    staged.note_clean_up()
+    outcome = staged.outcome
+    if staged.saving:
+        staged.saving.journal.mark(Mark.ENDED)
+    elif staged.copy and staged.copy.journal.has(Mark.FILLED):
+        outcome.unsaved = f"{outcome.tier} was full, so what the job wrote may be incomplete"
+    elif staged.state is CopyState.MISSING:
+        outcome.unstaged = "the job did not make it"
 
 
 def _is_automounted(path: Path) -> bool:
@@ -392,10 +391,9 @@ def _are_nested(one: Directory, other: Directory) -> bool:
     return one.view in other.view.parents or other.view in one.view.parents
 
 
-def _moved_submounts(staged: Staged) -> str | None:
+def _moved_submount(staged: Staged) -> str | None:
     """Reports a submount whose parent was renamed: the mount moves, but its shared files do not."""
-    problem, local = None, staged.local
-    for submount in staged.submounts if local and local.exists() else ():
-        if local and not os.path.lexists(local / submount):
-            problem = f"the job moved a folder above {submount}, which stays at its old path"
-    return problem
+    for submount in staged.submounts:
+        if (local := staged.local) and local.exists() and not os.path.lexists(local / submount):
+            return f"the job moved a folder above {submount}, which stays at its old path"
+    return None

@@ -4,13 +4,14 @@ import heapq
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import copy as copy_of
 from dataclasses import dataclass
 from functools import partial
+from operator import call
 
-from staging import attributes, lease, linux, order_layer, shared_dir
+from staging import attributes, lease, linux, order_layer, page_cache, read_ahead, shared_dir
 from staging.baseline import Baseline, Record, handle_of
 from staging.cache import Cache, Seal, key_for, outline_of
 from staging.clean_ups import InputWatch, RemovalWatch
@@ -23,6 +24,7 @@ from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, scan, space_for
 from staging.listing_order import held_in, is_in_order, is_sorted_by_find, orders_in
 from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
+from staging.parallel import in_parallel
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
 from staging.seal_check import SealCheck
@@ -64,9 +66,8 @@ class Copy:
         self.release_claim()
         if self.seal_check:
             self.seal_check.close()
-        if self.lease:
-            self.lease.release()
-        self.journal.discard()
+        ends = [self.lease.release] if self.lease else []
+        in_parallel(call, [*ends, self.journal.discard])
 
     def release_claim(self) -> None:
         if self.claim:
@@ -92,9 +93,10 @@ class StageIn:
     answers_listings: bool
     """The listener gives the job the shared order, whatever order the copy has."""
     wait: lease.Wait
-    has_waited: bool = False
+    has_waited: bool
     """For another job, which may have changed files since they were read ahead."""
-    before_copying: Callable[[], None] = lambda: None
+    must_copy: bool
+    """Even if the page cache would do as well."""
 
     def copy_from(self, shared: int) -> Copy:
         role = self.directory.role
@@ -161,10 +163,16 @@ class StageIn:
 
     def _checked(self, shared: int, tiers: list[Tier]) -> tuple[Copy, Listing]:
         """Stats every file, and then copies the directory or finds it in the cache."""
-        self._check_that_it_may_fit(tiers)
+        may_not_fit = not (self.directory.is_asked or self._is_cached(tiers))
+        if may_not_fit and (misfit := Cache(tiers[0]).misfit(self.directory.path)):
+            self._tier_for(tiers, *misfit)  # or each run would list it all, only to leave it shared
         role, listed_at = self.directory.role, time.time()
         listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
         self._check_folder_sizes(listing, shared)
+        if role is Role.IN and not self.must_copy and page_cache.can_replace_copy(shared, listing):
+            tier = self._tier_for(tiers, space_for(listing), len(listing))
+            if tier.speed is Speed.RAM and not self._is_cached(tiers):
+                raise StagingError(page_cache.NO_COPY_NEEDED)
         self._leave_large_files(listing)
         try:
             return self._copied(shared, listing, listed_at, tiers), listing
@@ -173,13 +181,11 @@ class StageIn:
                 raise
         return self._copied(shared, listing, listed_at, on_disk), listing
 
-    def _check_that_it_may_fit(self, tiers: list[Tier]) -> None:
-        """Or each run of a script would list its whole input, only to leave it shared."""
-        if self.directory.is_asked or self._is_cached(tiers):
-            return
-        if misfit := Cache(tiers[0]).misfit(self.directory.path):
-            trial = copy_of(self.placement)  # a claim counts against the job's RAM
-            trial.claim(tiers, self.directory, *misfit)[1].release()
+    def _tier_for(self, tiers: list[Tier], size: int, files: int) -> Tier:
+        trial = copy_of(self.placement)  # a claim counts against the job's RAM
+        tier, claim = trial.claim(tiers, self.directory, size, files)
+        claim.release()
+        return tier
 
     def _is_cached(self, tiers: list[Tier]) -> bool:
         return any(Cache(tier).has_copy_of(self.directory.path) for tier in tiers)
@@ -283,7 +289,7 @@ class StageIn:
         is_put_in_order = Speed.of(local) is Speed.RAM and not (writable and self.answers_listings)
         orders = orders_in(shared, listing) if is_put_in_order else {}
         if not writable:
-            self.before_copying()
+            read_ahead.stop()
         copied = copy_tree(
             shared, local, listing, self.submounts, self.mover, orders, writable=writable
         )

@@ -11,14 +11,16 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 from io import TextIOWrapper
+from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from slurm_plugins import __version__
-from slurm_plugins.cli.options import CommandLine
-from slurm_plugins.cli.parser import Parser
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import status_of
+
+if TYPE_CHECKING:
+    from slurm_plugins.cli.parser import Parser
 
 ABOUT = """Book less memory for Slurm jobs, let them grow in place, and stage their files.
 
@@ -47,6 +49,10 @@ def main() -> int:
 
 
 def run(words: list[str]) -> int:
+    if words[:2] == ["stage", "run"]:
+        _read_inputs_ahead(words)
+    from slurm_plugins.cli.options import CommandLine
+
     args = CommandLine()
     try:
         parser().parse([*words, "--help"] if words in ([], ["stage"]) else words, args)
@@ -70,11 +76,22 @@ def run(words: list[str]) -> int:
         raise
 
 
+def _read_inputs_ahead(words: list[str]) -> None:
+    """It does not wait for argparse to load. A wrong guess changes no result."""
+    from slurm_plugins.cli import used_tiers
+    from staging import read_ahead
+
+    parts = [part for word in takewhile("--".__ne__, words) for part in word.split("=", 1)]
+    read_ahead.start([path for flag, path in pairwise(parts) if flag == "--in"], used_tiers.read())
+
+
 def has_dependencies() -> bool:
     return find_spec("pydantic") is not None
 
 
-def parser() -> Parser:
+def parser() -> "Parser":
+    from slurm_plugins.cli.parser import Parser
+
     sfit = Parser("sfit", ABOUT)
     for flag, dest, metavar, about in (
         ("--state", "state_override", "DIR", "The folder that holds the history and the models."),
@@ -91,7 +108,9 @@ def parser() -> Parser:
     return sfit
 
 
-def _load(name: str) -> Parser:
+def _load(name: str) -> "Parser":
+    from slurm_plugins.cli.parser import Parser
+
     module = import_module(f"slurm_plugins.cli.{'import_' if name == 'import' else name}")
     command = Parser(f"sfit {name}", module.__doc__)
     if hasattr(module, "run"):

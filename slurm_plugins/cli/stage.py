@@ -12,17 +12,17 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from slurm_plugins.cli import used_tiers
 from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser, size_mb
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import say
 from slurm_plugins.printable import printable
-from staging import read_ahead
 from staging.errors import StagingError
 
-if TYPE_CHECKING:  # these are slow to load, and a job's inputs can be read meanwhile
+if TYPE_CHECKING:  # these are slow to load, and `sfit --help` does not need them
     from staging.journal import Journal
     from staging.plan import Plan
     from staging.tiers import Tier
@@ -66,7 +66,7 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
-def _run(args: CommandLine) -> int:
+def _run(args: CommandLine) -> NoReturn:
     """Run a command on local copies of folders, under their usual paths.
 
     It exits with the command's status, or with 74 if the output could not be saved.
@@ -75,22 +75,18 @@ def _run(args: CommandLine) -> int:
         raise SfitError("name a command after --, as in: sfit stage run --out results -- ./job.sh")
     # While it is ignored, our children vanish as they end, and their exit statuses with them.
     ignores_sigchld = signal.signal(signal.SIGCHLD, signal.SIG_DFL) is signal.SIG_IGN
-    stop_reading = read_ahead.start(getattr(args, "in"), [*map(Path, args.tier)] or _remembered())
-    try:
-        from dataclasses import asdict
+    from dataclasses import asdict
 
-        from staging import launching
+    from staging import launching
 
-        plan = _plan(args)
-        for tier in filterfalse(os.path.isdir, args.tier):  # no error: only some nodes may have it
-            say(f"--tier {tier} is not a folder, so it is not used")
-        _remember(plan.tiers)
-        status, outcomes = launching.run(plan, command, say, stop_reading, ignores_sigchld)
-    finally:
-        stop_reading()
+    plan = _plan(args)
+    for tier in filterfalse(os.path.isdir, args.tier):  # no error: only some nodes may have it
+        say(f"--tier {tier} is not a folder, so it is not used")
+    used_tiers.add(plan.tiers)
+    status, outcomes = launching.run(plan, command, say, ignores_sigchld)
     if args.json:
-        print(json.dumps([asdict(outcome) for outcome in outcomes]), file=sys.stderr)
-    return status
+        print(json.dumps([asdict(outcome) for outcome in outcomes]), file=sys.stderr, flush=True)
+    os._exit(status)  # Python's own clean-up would add 10 ms to every job
 
 
 def _plan(args: CommandLine) -> "Plan":
@@ -139,31 +135,10 @@ def _usual_tiers(args: CommandLine) -> tuple[Path, ...]:
     return tuple(map(Path, tiers or ("/dev/shm", os.environ.get("TMPDIR") or "/tmp")))
 
 
-def _used_tiers_file() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "slurmfit", "tiers")
-
-
-def _remembered() -> list[Path]:
-    with suppress(OSError):
-        return [Path(os.fsdecode(one)) for one in _used_tiers_file().read_bytes().split(b"\0")[:-1]]
-    return []
-
-
-def _remember(tiers: tuple[Path, ...]) -> None:
-    """So that `status` and `recover` need not be told where to look."""
-    known = _remembered()
-    if new := [tier for tier in tiers if tier not in known]:
-        with suppress(OSError):
-            _used_tiers_file().parent.mkdir(parents=True, exist_ok=True)
-            with _used_tiers_file().open("ab") as file:
-                file.write(b"".join(bytes(tier) + b"\0" for tier in new))
-
-
 def _tiers(args: CommandLine) -> list["Tier"]:
     from staging.tiers import Tier
 
-    found = [path for path in (*_usual_tiers(args), *_remembered()) if os.path.isdir(path)]
+    found = [path for path in (*_usual_tiers(args), *used_tiers.read()) if os.path.isdir(path)]
     tiers = map(Tier, map(Path, args.tier) if args.tier else found)
     return list({tier.path: tier for tier in tiers if tier.is_ours()}.values())
 

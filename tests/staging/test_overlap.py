@@ -1,5 +1,6 @@
 """The network is used before an input can be copied, and while the job writes a large file."""
 
+import json
 import os
 import subprocess
 
@@ -8,6 +9,8 @@ import pytest
 from benchmarks import slowfs
 from staging import read_ahead
 from staging.contents import SPAN_BYTES
+from staging.plan import LARGE_BYTES
+from tests.staging.conftest import run_to_end
 from tests.staging.test_nothing_is_lost import BIG, patched
 from tests.staging.trees import put, snapshot, until
 
@@ -81,6 +84,47 @@ def test_only_an_input_with_no_cached_copy_is_read_ahead(slow_site, monkeypatch)
     inputs = [str(slow_site.shared / name) for name in ("old", "new")]
     before = slowfs.counts(slow_site.shared)["read"]
     monkeypatch.setattr(read_ahead, "MOST_SECONDS", 100)
-    monkeypatch.setattr(os, "kill", lambda reader, _: os.waitpid(reader, 0))
-    read_ahead.start(inputs, [slow_site.tier])()
+    read_ahead.start(inputs, [slow_site.tier])
+    until(lambda: slowfs.counts(slow_site.shared)["read"] - before >= 2 << 20)
+    read_ahead.stop()
     assert slowfs.counts(slow_site.shared)["read"] - before == 2 << 20
+
+
+def without_always(site, script, *options):
+    command = site.command(script, "--in=in", "--json", *options)
+    done = run_to_end([word for word in command if word != "--always"], site.shared)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stderr.splitlines()[-1])[0]
+
+
+def put_large_input(top, small_files=0):
+    put(top, {"in/d/large": "x"} | {f"in/{number}": "x" for number in range(small_files)})
+    with (top / "in/d/large").open("r+b") as file:
+        os.posix_fallocate(file.fileno(), 0, 2 * LARGE_BYTES)
+
+
+def test_a_few_large_inputs_are_read_into_the_page_cache_while_the_job_runs(site, disk):
+    put_large_input(site.shared, small_files=1)
+    cached = "$(fincore -bno RES in/d/large)"
+    outcome = without_always(
+        site, f"until (({cached} > {LARGE_BYTES * 3 // 2})); do sleep 0.01; done"
+    )
+    assert (outcome["tier"], "page cache" in outcome["unstaged"]) == (None, True)
+
+
+def test_large_inputs_are_copied_if_there_are_many_small_ones_too(site, disk):
+    put_large_input(site.shared, small_files=2)
+    assert without_always(site, "true")["tier"]
+
+
+def test_large_inputs_are_copied_if_the_file_system_forgets_them_at_each_open(slow_site):
+    put_large_input(slow_site.backing)
+    slowfs.control(slow_site.shared, "bw_mb", 0)
+    assert without_always(slow_site, "true")["tier"]
+
+
+def test_large_inputs_that_do_not_fit_in_ram_go_to_a_disk(site, ram, mount_slow, small_tier, disk):
+    put_large_input(ram)
+    with mount_slow(ram, site.shared / "slow", "bw_mb=0") as site.shared:
+        site.tier = small_tier
+        assert without_always(site, "true", f"--tier={disk}")["tier"] == str(disk)
