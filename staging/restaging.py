@@ -94,6 +94,10 @@ class Restaging:
         elif need.action == Action.STOP_COUNTING:
             self.tiers.look(stops_counting=True)
         for one in self.all:
+            if output := one.saving:
+                output.baseline.expect_truncations()
+                if need.action == Action.TRUNCATES and need.place == str(one.directory.path):
+                    output.baseline.note_truncation(*map(int, need.other.split()))
             if (copy := one.copy) and (watch := copy.removals):
                 watch.is_blind |= need.action == Action.REMOVES_UNSEEN
                 if need.action == Action.REMOVES:

@@ -145,6 +145,8 @@ class Listener:
                 result = self._listings.result_for(calls, notice)
             elif kind is Kind.ALLOCATE:
                 result = allocations.result_for(self._job, notice, self._stage.places)
+            elif kind is Kind.WRITE:
+                self._report_truncation(notice, self._paths.of(notice, 0)[0].path, 0)
             else:
                 self._leave_copies(calls, notice)
                 places = self._stage.places
@@ -170,6 +172,7 @@ class Listener:
         if not named:
             return False
         self._report(call.kind, named, flags)
+        self._report_truncation(notice, named[-1].path, flags)
         self._saves.before_a_change(call.kind, named, thread)
         if not self._job.held:  # it will be made again
             return False
@@ -203,6 +206,18 @@ class Listener:
                     act := Act.REMOVES if is_removed else _act_of(kind, flags, one.path)
                 ):
                     self._stage.note_change(act.on(one.path, one.folder))
+
+    def _report_truncation(self, notice: seccomp.Notice, path: str, flags: int) -> None:
+        """A flush may cut a shared file only as short as the job cut its copy."""
+        call = CALLS[notice.number]
+        if not (call.size or call.empties or (call.kind is Kind.OPEN and flags & os.O_TRUNC)):
+            return
+        owner = owner_of(path, self._stage.places)
+        size = notice.arguments[call.size] if call.size else 0
+        with suppress(OSError):
+            is_in_copy = owner and owner.role == Role.OUT and not owner.leaves_shared(path)
+            if owner and is_in_copy and (found := os.lstat(path)).st_size > size:
+                self._stage.tell(Need(Action.TRUNCATES, owner.path, other=f"{found.st_ino} {size}"))
 
     def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
         """A change through an open folder of an unstaged input would fail, as it is read-only."""

@@ -103,6 +103,8 @@ class Action(StrEnum):
     """Sends a shared folder's names, between slashes. It answers whether the job's are saved."""
     CHANGES = "changes"
     """The job does these `Act`s, in this order. NULs separate them."""
+    TRUNCATES = "truncates"
+    """The job is about to cut the file with this inode to this size."""
     MADE = "made"
     """The copy has files with these inodes and birth times. Commas separate them."""
     REMOVES = "removes"
@@ -120,6 +122,7 @@ class Action(StrEnum):
 ON_THE_SHARED_SIDE = (Action.MOVE_FOLDER, Action.LINK, Action.MOVE_LINK, Action.UNLINK)
 UNANSWERED = (
     Action.CHANGES,
+    Action.TRUNCATES,
     Action.MADE,
     Action.REMOVES,
     Action.REMOVES_UNSEEN,

@@ -40,6 +40,9 @@ class Call(NamedTuple):
     link_flags: int | None = None
     """Which argument holds AT_SYMLINK_FOLLOW or AT_SYMLINK_NOFOLLOW."""
     makes_a_link: bool = False
+    size: int | None = None
+    """Which argument holds the size that it gives the file."""
+    empties: bool = False
 
 
 _PLAIN, _AT, _OPEN_FILE = ((None, 0),), ((0, 1),), ((0, None),)
@@ -48,7 +51,7 @@ _TWO, _TWO_AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
 _TABLE = (
     (2, None, Call(Kind.OPEN, _PLAIN, 1)),  # open
     (257, 56, Call(Kind.OPEN, _AT, 2)),  # openat
-    (85, None, Call(Kind.CHANGE, _PLAIN)),  # creat
+    (85, None, Call(Kind.CHANGE, _PLAIN, empties=True)),  # creat
     (83, None, Call(Kind.MKDIR, _PLAIN, 1)),  # mkdir
     (258, 34, Call(Kind.MKDIR, _AT, 2)),  # mkdirat
     (84, None, Call(Kind.RMDIR, _PLAIN)),  # rmdir
@@ -61,7 +64,7 @@ _TABLE = (
     (265, 37, Call(Kind.LINK, _TWO_AT, link_flags=4)),  # linkat
     (88, None, Call(Kind.CHANGE, ((None, 1),), makes_a_link=True)),  # symlink
     (266, 36, Call(Kind.CHANGE, ((1, 2),), makes_a_link=True)),  # symlinkat
-    (76, 45, Call(Kind.CHANGE, _PLAIN)),  # truncate
+    (76, 45, Call(Kind.CHANGE, _PLAIN, size=1)),  # truncate
     (90, None, Call(Kind.CHANGE, _PLAIN)),  # chmod
     (268, 53, Call(Kind.CHANGE, _AT)),  # fchmodat
     (280, 88, Call(Kind.CHANGE, _AT, link_flags=3)),  # utimensat
@@ -86,7 +89,7 @@ _TABLE = (
     (20, 66, Call(Kind.WRITE, _OPEN_FILE)),  # writev
     (74, 82, Call(Kind.WRITE, _OPEN_FILE)),  # fsync
     (75, 83, Call(Kind.WRITE, _OPEN_FILE)),  # fdatasync
-    (77, 46, Call(Kind.WRITE, _OPEN_FILE)),  # ftruncate
+    (77, 46, Call(Kind.WRITE, _OPEN_FILE, size=1)),  # ftruncate
     (91, 52, Call(Kind.WRITE, _OPEN_FILE)),  # fchmod
     (93, 55, Call(Kind.WRITE, _OPEN_FILE)),  # fchown
     (285, 47, Call(Kind.ALLOCATE, _OPEN_FILE)),  # fallocate

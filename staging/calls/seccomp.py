@@ -63,7 +63,8 @@ def program(flags: int, directories: Collection[Directory]) -> bytes:
         elif call.kind is Kind.SET_HANDLER:
             test = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 0, 1, signal.SIGCHLD)]
             then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
-        rules += [(_IF_EQUAL, 0, len(then), number), *then] if call.kind in held else []
+        if call.kind in held or call.size:
+            rules += [(_IF_EQUAL, 0, len(then), number), *then]
     return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (_RETURN, 0, 0, _ALLOW)])
 
 

@@ -3,6 +3,8 @@
 import errno
 import os
 import random
+import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,8 +19,11 @@ from staging.listing import PAGE_BYTES as PAGE
 from staging.plan import Directory, Plan, Role
 from staging.stage import Stage
 from staging.tiers import Tier
+from tests.staging.conftest import SFIT
 from tests.staging.test_any_operations import Killed
-from tests.staging.trees import texts
+from tests.staging.test_nothing_is_lost import patched
+from tests.staging.test_recovery import kill
+from tests.staging.trees import put, texts
 
 OLD = random.Random(0).randbytes(2 * MIB + 100)
 SCATTERED = [(0, b"header"), (5 * PAGE - 1, b"x" * PAGE), (2 * MIB, b"y")]
@@ -186,3 +191,28 @@ def test_if_no_calls_are_held_a_file_with_no_old_page_left_is_taken_for_emptied(
     with job.watched() as calls:
         assert job.stage.finish()
     assert (calls[0], job.shared.read_bytes(), [*texts(job.out)]) == (0, new, ["f"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "kept"),
+    [
+        ("cat ../new >f", 0),
+        (f"{sys.executable} -ISc 'import os; os.truncate(\"f\", 9000)'; cat ../new 1<>f", 9000),
+        ("truncate -s 9000 f; cat ../new 1<>f", 9000),
+        ("cat ../other 1<>f", len(OLD)),
+    ],
+)
+def test_a_recovery_knows_how_short_the_killed_job_had_cut_a_file(site, script, kept):
+    put(site.shared, {"out/f": OLD, "new": b"x" + OLD[1:-1] + b"x", "other": OLD[::-1]})
+    # Opening /dev/full waits for an answer from the `Stage`, which has then heard all else.
+    job = site.start(f"cd out; {script}; : >/dev/full; pause").until_paused()
+    kill(site, job)
+    (journal,) = site.journals
+    new = (journal / "data/f").read_bytes()
+    dies = """import os; from staging import contents
+contents._write = contents.Mover.append = lambda *_: os.kill(os.getpid(), 9)"""
+    subprocess.run([*patched(dies), SFIT, "stage", "recover"])
+    assert (site.out / "f").read_bytes() == OLD[:kept]
+    assert site.stage("recover").stderr == ""
+    assert (site.out / "f").read_bytes() == new
