@@ -38,7 +38,7 @@ class InputWatch:
         return True
 
     def _stamps_now(self) -> list[int]:
-        with opened(self._journal.data, DIRECTORY) as local:
+        with opened(self._journal.data, os.O_PATH) as local:  # a sealed check would see an open
             return [entry.mtime_ns for entry in look_at_each(local, self._folders, 1).values()]
 
 
