@@ -1,30 +1,33 @@
 """Checks every file of a sealed input while the job runs, since the seal misses a change in place.
 
-When the job ends, it waits only for the files that it has opened.
+When the job ends, it waits only for the files that it has opened or listed.
 """
 
 import ctypes
 import fcntl
 import os
+import random
 import struct
 import termios
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import compress
+from itertools import compress, islice
 from pathlib import Path
 
 from staging.cache import Seal
 from staging.contents import Mover
 from staging.errors import StagingError, cause
 from staging.linux import DIRECTORY, opened, path_to
-from staging.listing import Entry, Listing, below, look_at_each
+from staging.listing import Entry, Listing, below, look_at_each, parent_of
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
 
 # Few threads and short batches, so as not to slow the job or to delay its end.
 THREADS, BATCH = 8, 64
 IDLE_S = 0.5
+# A job may list a whole data set and read little of it. Checking this many takes about 0.5 s.
+MOST_LISTED = 10_000
 _IN_OPEN, _IN_Q_OVERFLOW = 0x20, 0x4000
 _EVENT = struct.Struct("iI4xI")
 _libc = ctypes.CDLL(None)
@@ -39,7 +42,8 @@ class SealCheck:
         self._unchecked = dict(
             zip(files, zip(seal.inodes, seal.ctimes_ns, strict=True), strict=True)
         )
-        self._turns = list(self._unchecked)
+        paths, first = list(self._unchecked), random.randint(0, len(self._unchecked))
+        self._turns = paths[first:] + paths[:first]  # so that many short jobs reach every file
         self._changed = Listing()
         self._opens = _Opens(copy, (path for path, entry in held.items() if entry.is_directory))
 
@@ -54,20 +58,23 @@ class SealCheck:
         return bool(self._turns)
 
     def finish(self, outcome: Outcome, mover: Mover) -> None:
-        """Fails the job if it has opened a file whose copy is stale."""
-        self._opens.read()
+        """Fails the job if it has opened or listed a file whose copy is stale."""
+        (opens := self._opens).read()
+        listed = islice(filter(opens.was_listed, self._unchecked), MOST_LISTED)
         try:
-            self._check(list(filter(self._opens.may_include, self._unchecked)), 8 * THREADS)
-            used = list(filter(self._opens.may_include, self._changed))
+            self._check([*{*filter(opens.was_opened, self._unchecked), *listed}], 8 * THREADS)
+            used = [p for p in self._changed if opens.was_opened(p) or opens.was_listed(p)]
             are_stale = in_parallel(lambda path: self._is_stale(path, mover), used)
         except (OSError, StagingError) as error:
             outcome.harm = f"its cached copy could not be checked ({cause(error)})"
             return
-        edited = (p for p, now in self._changed.items() if now.mtime_ns != self._held[p].mtime_ns)
+        edited = (p for p, now in self._changed.items() if _shown(now) != _shown(self._held[p]))
         if stale := next(compress(used, are_stale), None):
             outcome.harm = f"{stale} was changed in place, and the job was given the old file"
         elif path := next(edited, None):
-            outcome.remarks.append(f"{path} was changed in place; the job read no old contents")
+            outcome.remarks.append(
+                f"{path} was changed in place; the job may have seen its old size, time or mode"
+            )
 
     def close(self) -> None:
         """From now on, every file counts as opened."""
@@ -81,22 +88,20 @@ class SealCheck:
             if (entry := found.get(path)) and entry.inode == inode and entry.ctime_ns != ctime_ns:
                 self._changed[path] = entry
         if self._changed.keys() & paths:
-            self._seal_file.unlink(
-                missing_ok=True
-            )  # so the next job checks first, and copies again
+            self._seal_file.unlink(missing_ok=True)  # the next job then checks every file first
 
     def _is_stale(self, path: str, mover: Mover) -> bool:
         """A new hard link changes a file's stamp too, so the contents are compared."""
         now, held = self._changed[path], self._held[path]
-        if _as_read(now) != _as_read(held):
+        if _shown(now)[:2] != _shown(held)[:2]:
             return True
         with opened(self._copy, DIRECTORY) as local:
             return mover.digest(local, path, held) != mover.digest(self._shared, path, now)
 
 
-def _as_read(entry: Entry) -> tuple[int, int]:
-    """Its size, and its mode without the write permissions, which a copy may lack."""
-    return entry.size, entry.mode & ~0o222
+def _shown(entry: Entry) -> tuple[int, int, int]:
+    """The mode is without the write permissions, which a copy may lack."""
+    return entry.size, entry.mode & ~0o222, entry.mtime_ns
 
 
 def run(checks: Callable[[], list[SealCheck]], stopping: threading.Event) -> None:
@@ -121,7 +126,10 @@ class _Opens:
                     break
                 self._folders[watch] = folder
 
-    def may_include(self, path: str) -> bool:
+    def was_listed(self, path: str) -> bool:
+        return parent_of(path) in self._paths
+
+    def was_opened(self, path: str) -> bool:
         return self._events < 0 or path in self._paths
 
     def read(self) -> None:
@@ -144,4 +152,4 @@ class _Opens:
                 self.close()
             else:
                 name = os.fsdecode(events[start:end].rstrip(b"\0"))
-                self._paths.add(below(self._folders[watch], name))
+                self._paths.add(below(self._folders[watch], name) if name else self._folders[watch])

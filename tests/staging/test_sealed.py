@@ -17,6 +17,7 @@ from tests.staging.trees import put, until
 pytestmark = pytest.mark.slow
 
 SEALED = "--in=in", "--sealed"
+ONLY_AT_THE_END = patched("from staging import seal_check; seal_check.run = lambda *_: None")
 
 
 def until_settled(folder):
@@ -55,11 +56,10 @@ def change(site, script):
 @pytest.mark.parametrize("old_files", [4 * NEWEST_FILES])
 def test_a_job_does_not_wait_for_each_file_to_be_checked(site):
     """The check beside the job is left out, so this counts what the job has to wait for."""
-    only_waits = patched("from staging import seal_check; seal_check.run = lambda *_: None")
 
     def trips(*options):
         before = slowfs.counts(site.shared)["trips"]
-        done = site.run("cat in/old/deep/7", "--json", *options, prefix=only_waits)
+        done = site.run("cat in/old/deep/7", "--json", *options, prefix=ONLY_AT_THE_END)
         (outcome,) = json.loads(done.stderr)
         assert (outcome["cached"], outcome["bytes_in"]) == (True, 5 * NEWEST_FILES)
         return slowfs.counts(site.shared)["trips"] - before
@@ -96,6 +96,17 @@ def test_a_job_that_read_a_file_that_was_changed_in_place_fails_and_the_next_is_
     said = site.run("cat in/old/deep/7", *SEALED, status=74).stderr
     assert "old/deep/7 was changed in place, and the job was given the old file" in said
     assert not outcomes(site, *SEALED, script=f"diff -r in {site.backing}/in")[0]["cached"]
+
+
+def test_a_job_that_only_lists_a_file_that_was_changed_in_place_fails(site):
+    change(site, "printf 22 >old/deep/7")
+    said = site.run("ls -l in/old/deep", *SEALED, status=74, prefix=ONLY_AT_THE_END).stderr
+    assert "old/deep/7 was changed in place" in said
+
+
+def test_a_file_that_was_only_touched_fails_no_job_and_is_named(site):
+    change(site, "touch old/deep/7")
+    assert "old/deep/7 was changed in place" in site.run("ls -l in/old/deep", *SEALED).stderr
 
 
 def test_a_change_in_place_is_found_while_a_job_that_does_not_open_the_file_runs(site):
