@@ -9,13 +9,12 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
-from operator import call
 from typing import NamedTuple
 
 from staging.errors import StagingError
 from staging.linux import FILE, opened, reach
 from staging.listing import Entry, look_at
-from staging.parallel import in_parallel
+from staging.parallel import at_once, in_parallel
 
 BLOCK_BYTES = 1 << 20
 # A large file is moved in spans by a few threads, so that reading, hashing and writing overlap.
@@ -183,7 +182,7 @@ class FileCopy(NamedTuple):
             for at in (at for at, value in hashes.items() if not value or value != held.get(at)):
                 write(self.target, at, data[at - offset :][:BLOCK_BYTES])
         elif self.hashed and len(data) >= BLOCK_BYTES:
-            in_parallel(call, [partial(write, self.target, offset, data), hash_all])
+            at_once(partial(write, self.target, offset, data), hash_all)
         else:
             hash_all()
             write(self.target, offset, data)

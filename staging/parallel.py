@@ -42,3 +42,7 @@ def in_parallel(
     if errors:
         raise errors[0]
     return results
+
+
+def at_once(*works: Callable[[], None]) -> None:
+    in_parallel(lambda work: work(), works)
