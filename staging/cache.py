@@ -10,7 +10,6 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from staging import order_layer
 from staging.contents import Mover
 from staging.copier import Submounts
 from staging.journal import TRASH, Journal
@@ -165,8 +164,6 @@ class Cache:
         entry, temp = self._tier.cache / key, journal.folder / "entry"
         temp.mkdir()
         (temp / "size").write_text(str(size))
-        with suppress(FileNotFoundError):
-            order_layer.file_for(journal.data).rename(order_layer.file_for(temp / "data"))
         mode = journal.data.stat().st_mode
         journal.data.chmod(0o700)  # moving a directory writes to it
         journal.data.rename(temp / "data")

@@ -24,8 +24,7 @@ from staging.listing import (
     seconds_to_settle,
     with_ancestors,
 )
-from staging.listing_order import put_in_order
-from staging.order_layer import Orders
+from staging.listing_order import Orders, put_in_order
 from staging.parallel import THREADS, in_parallel
 
 SMALL_BYTES = 1 << 16

@@ -8,12 +8,14 @@ from operator import itemgetter
 
 from staging.linux import DIRECTORY, file_system_magic, opened
 from staging.listing import TOP, Listing, parent_of
-from staging.order_layer import Orders
 from staging.parallel import in_parallel
 from staging.shared_dir import TEMPORARY, is_ours
 
 # GNU find sorts a larger folder by inode, in batches, except on tmpfs, NFS and CIFS.
 MOST_UNSORTED, _BATCH, _NEVER_SORTED = 10_000, 100_000, (0x01021994, 0x6969, 0xFF534D42)
+
+Orders = dict[str, list[str]]
+"""Each folder's names, as it lists them. A folder comes before those in it."""
 
 
 class Sorter(StrEnum):

@@ -41,7 +41,8 @@ def mounts_for(directories: Iterable[Staged]) -> list[Mount]:
         path, view = one.directory.path, one.directory.view
         if one.copy:
             is_input = one.directory.role is Role.IN
-            copies[view] = Mount(str(one.local), str(view), True, is_input, one.copy.has_order_file)
+            layer = str(one.copy.layer.path) if one.copy.layer else ""
+            copies[view] = Mount(str(one.local), str(view), True, is_input, layer)
             real |= {
                 view / submount: Mount(str(path / submount), str(view / submount))
                 for submount in one.submounts

@@ -1,60 +1,87 @@
 """Makes an input's copy on a disk list its files in the shared directory's order.
 
 A disk chooses its own order. But overlayfs lists names as its lowest layer does, and tmpfs lists
-them by age. So the copy is mounted over a tmpfs that holds only its names, made in that order.
+them by age. So the copy is mounted over a tree in RAM that holds only its names, made in that
+order. That tree is cached like an input, and the user's jobs and tasks on a node share it.
 """
 
-import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-from staging import linux
-from staging.linux import DIRECTORY, FILE, opened, path_to
+from staging.cache import Cache, outline_of
+from staging.clean_ups import InputWatch
+from staging.contents import Mover
+from staging.errors import StagingError
+from staging.journal import Journal
+from staging.linux import DIRECTORY, opened
+from staging.listing import Listing, below, digest_of
+from staging.listing_order import Orders, held_in, is_in_order, orders_in
+from staging.placement import Placement
+from staging.plan import Directory
+from staging.read_ahead import cache_name
 
-Orders = dict[str, list[str]]
-"""Each folder's names, as it lists them. A folder comes before those in it."""
-
-_BESIDE_A_COPY = "order"
-
-
-def file_for(copy: Path) -> Path:
-    return copy.resolve().with_name(_BESIDE_A_COPY)
-
-
-def write(copy: Path, orders: Orders) -> None:
-    file_for(copy).write_text(json.dumps(orders))
-
-
-@contextmanager
-def mounted(copy: int, at: str) -> Iterator[None]:
-    """Mounts the copy at `at`, from where the caller must move it."""
-    with opened(f"../{_BESIDE_A_COPY}", FILE, copy) as file:
-        orders = json.loads(os.read(file, os.fstat(file).st_size))
-    linux.mount("none", at, 0, "tmpfs", "mode=700")
-    with opened(at, DIRECTORY) as ram:
-        try:
-            os.symlink("gone", "name", dir_fd=ram)  # only a clean-up of the copy would show it
-            os.mkdir("layer", dir_fd=ram)
-            step = 1 if os.listdir(ram) == ["name", "layer"] else -1  # kernels differ
-            with opened("layer", DIRECTORY | os.O_NOFOLLOW, ram) as layer:
-                for path, names in orders.items():
-                    _add_names(ram, layer, path, names[::step], orders)
-                options = f"lowerdir={path_to(copy)}:{path_to(layer)},xino=on"
-                linux.mount("none", at, os.ST_RDONLY, "overlay", options)
-            yield
-        finally:
-            linux.detach(path_to(ram))
+# What the kernel keeps for a name in tmpfs.
+NAME_BYTES = 200
 
 
-def _add_names(ram: int, layer: int, path: str, names: list[str], orders: Orders) -> None:
-    """The user wrote them, so none may lead out of the layer."""
-    if path.startswith("/") or ".." in path.split("/") or any("/" in name for name in names):
-        raise ValueError(path)
-    with opened(path, DIRECTORY, layer) as folder:
-        for name in names:
-            if (name if path == "." else f"{path}/{name}") in orders:
-                os.mkdir(name, dir_fd=folder)
-            else:
-                os.link("name", name, src_dir_fd=ram, dst_dir_fd=folder, follow_symlinks=False)
+class OrderLayer:
+    """One job's use of such a tree."""
+
+    def __init__(self, journal: Journal, listing: Listing) -> None:
+        self.journal, self.watch = journal, InputWatch(journal, listing)
+
+    @property
+    def path(self) -> Path:
+        return self.journal.data.resolve()
+
+
+def layer_for(
+    directory: Directory,
+    shared: int,
+    copy: Journal,
+    listing: Listing,
+    placement: Placement,
+    mover: Mover,
+) -> OrderLayer | None:
+    """None if the copy lists in that order as it is. Raises an error if no tier can take one."""
+    assert copy.header
+    with opened(copy.data, DIRECTORY) as local:
+        if is_in_order(local, orders := held_in(local, orders_in(shared, listing))):
+            return None
+    if not (tier := placement.tier_for_names()):
+        raise StagingError("no tier in RAM can be used")
+    cache, key = Cache(tier), f"{cache_name(directory.path)}-{digest_of(orders.items())}"
+    outline = outline_of({path: entry._replace(mode=0) for path, entry in listing.items()})
+    with ExitStack() as on_error, cache.copy_lock(directory.path, mover):
+        on_error.callback((journal := Journal.create(tier, copy.run, 0)).discard)
+        journal.new_header.touch()
+        if not cache.reuse(key, journal, outline, dict.fromkeys(copy.header.holes, False)):
+            journal.data.unlink(missing_ok=True)
+            cache.drop_older_copies(key)
+            size = NAME_BYTES * len(listing)
+            placement.claim([tier], directory, size, len(listing))[1].release()
+            _make_names(journal, orders)
+            cache.keep(key, journal, size)
+        journal.begin(copy.header)
+        layer = OrderLayer(journal, listing)
+        on_error.pop_all()
+    return layer
+
+
+def _make_names(journal: Journal, orders: Orders) -> None:
+    """All but the folders are hard links to one symbolic link, which the copy hides."""
+    (any_file := journal.folder / "name").symlink_to("gone")
+    journal.data.mkdir(0o700)
+    first, second = (os.listdir(journal.folder).index(one.name) for one in (any_file, journal.data))
+    step = 1 if first < second else -1  # the kernel decides which end comes first
+    with opened(journal.folder, DIRECTORY) as ours, opened(journal.data, DIRECTORY) as top:
+        for path, names in orders.items():
+            with opened(path, DIRECTORY, top) as folder:
+                for name in names[::step]:
+                    if below(path, name) in orders:
+                        os.mkdir(name, 0o700, dir_fd=folder)
+                    else:
+                        os.link(
+                            "name", name, src_dir_fd=ours, dst_dir_fd=folder, follow_symlinks=False
+                        )

@@ -36,6 +36,11 @@ class Placement:
         self._refused[directory.path] = [] if directory.is_asked else refusals
         return tiers
 
+    def tier_for_names(self) -> Tier | None:
+        """See order_layer.py."""
+        in_ram = (tier for tier in self.tiers if tier.speed is Speed.RAM)
+        return next((tier for tier in in_ram if not _is_emptied_at_logout(tier)), None)
+
     def is_jobs_memory(self, tier: Tier) -> bool:
         """Whether what we copy there counts against the job's limit."""
         return tier.speed is Speed.RAM and self._plan.node_ram_share is None
@@ -95,9 +100,13 @@ class Placement:
             return "it is no faster than where the directory is"
         if tier.speed is Speed.RAM and role is not Role.IN and not self._plan.writes_in_ram:
             return "it is RAM, and no size was given for what the job will write"
-        if not directory.is_asked and tier.path.is_relative_to("/dev/shm") and logout_empties_shm():
+        if not directory.is_asked and _is_emptied_at_logout(tier):
             return "logind empties it when the user logs out (RemoveIPC=yes)"
         with suppress(OSError):
             if os.statvfs(tier.path).f_flag & ~os.statvfs(source).f_flag & os.ST_NOEXEC:
                 return "programs may not be run from it"
         return None
+
+
+def _is_emptied_at_logout(tier: Tier) -> bool:
+    return tier.path.is_relative_to("/dev/shm") and logout_empties_shm()

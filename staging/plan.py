@@ -83,6 +83,8 @@ class Directory:
     saves_early: bool = True
     expects_signals: bool = False
     """For an input that was not asked for: a signal could fail the job's calls, so none is held."""
+    sees_writes: bool = True
+    """For such an input: we could unstage it in time. If not, the job must be unable to write."""
     copy_patience_s: float = math.inf
     """It stays shared if copying it in takes longer."""
 

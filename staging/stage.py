@@ -286,7 +286,7 @@ class Stage:
             number=self._all.index(staged),
             kept=self._kept,
             is_mounted=self._mounter is not None,
-            leaves_large=can_fetch and (one.role is Role.OUT or not one.is_asked),
+            leaves_large=can_fetch if one.role is Role.OUT else not one.is_asked,
             answers_listings=self._answers_listings(one),
             wait=partial(self._wait, staged),
             has_waited=any(one.outcome.waited_s for one in self._all),

@@ -11,18 +11,19 @@ from dataclasses import dataclass
 from functools import partial
 from operator import call
 
-from staging import attributes, lease, linux, order_layer, page_cache, read_ahead, shared_dir
+from staging import attributes, lease, linux, page_cache, read_ahead, shared_dir
 from staging.baseline import Baseline, Record, handle_of
 from staging.cache import Cache, Seal, key_for, outline_of
 from staging.clean_ups import InputWatch, RemovalWatch
 from staging.contents import Mover
 from staging.copier import Copied, copy_tree
-from staging.errors import StagingError
+from staging.errors import StagingError, cause
 from staging.journal import Header, Journal
 from staging.lease import Lease
 from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, scan, space_for
-from staging.listing_order import held_in, is_in_order, is_sorted_by_find, orders_in
+from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
+from staging.order_layer import OrderLayer, layer_for
 from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
 from staging.parallel import in_parallel
 from staging.placement import Placement
@@ -48,8 +49,8 @@ class Copy:
     removals: RemovalWatch | None = None
     is_in_order: bool = False
     """For an input in RAM: it lists its files as the shared directory does."""
-    has_order_file: bool = False
-    """For an input on a disk: it is mounted so that it does."""
+    layer: OrderLayer | None = None
+    """For an input on a disk: it is mounted over this, so that it does."""
     seal_check: SealCheck | None = None
 
     def look_over(self) -> None:
@@ -67,6 +68,7 @@ class Copy:
         if self.seal_check:
             self.seal_check.close()
         ends = [self.lease.release] if self.lease else []
+        ends += [self.layer.journal.discard] if self.layer else []
         in_parallel(call, [*ends, self.journal.discard])
 
     def release_claim(self) -> None:
@@ -121,20 +123,33 @@ class StageIn:
                     copy.removals = RemovalWatch(copy.journal, (one.local for one in records))
                 elif self.is_mounted:
                     copy.input_watch = InputWatch(copy.journal, listing)
+                    self._keep_order(shared, copy, listing)
         except BaseException:
             if self._lease:
                 self._lease.release()
             raise
         copy.lease, self.outcome.tier = self._lease, str(copy.journal.tier.path)
-        copy.is_in_order = role is Role.IN and copy.journal.tier.speed is Speed.RAM
-        copy.has_order_file = role is Role.IN and not (copy.is_in_order or self.answers_listings)
-        if copy.seal_check and copy.has_order_file and not linux.is_at_least(6, 5):
-            copy.seal_check.close()  # overlayfs hides its opens from inotify
         self.outcome.bytes_in = sum(entry.size for entry in listing.values() if entry.is_file)
         self.outcome.seconds_in = time.monotonic() - began - (self.outcome.waited_s - waited_s)
         if self.placement.is_jobs_memory(copy.journal.tier) and not self.outcome.cached:
             self.outcome.ram_copied = space_for(listing)
         return copy
+
+    def _keep_order(self, shared: int, copy: Copy, listing: Listing) -> None:
+        copy.is_in_order = copy.journal.tier.speed is Speed.RAM
+        if copy.is_in_order or self.answers_listings:
+            return
+        try:
+            copy.layer = layer_for(
+                self.directory, shared, copy.journal, listing, self.placement, self.mover
+            )
+        except (OSError, StagingError) as error:
+            why = f"its copy on a disk lists files in another order ({cause(error)})"
+            if self._needs_order:
+                raise StagingError(why) from None
+            self.outcome.remarks.append(why)
+        if copy.seal_check and copy.layer and not linux.is_at_least(6, 5):
+            copy.seal_check.close()  # overlayfs hides its opens from inotify
 
     @property
     def _is_sealed(self) -> bool:
@@ -150,7 +165,7 @@ class StageIn:
         return linux.boot_id(), sorted(os.getgroups()), self.submounts, self.is_mounted
 
     def _sealed(self, shared: int, tiers: list[Tier]) -> tuple[Copy, Listing] | None:
-        for tier in tiers if self._is_sealed else ():
+        for tier in tiers if self._is_sealed and self.directory.sees_writes else ():
             for key, seal in Cache(tier).seals(self.directory.path).items():
                 is_intact = seal.is_intact(shared, self._context)
                 if is_intact and (reused := self._cached(shared, key, seal.outline, [tier])):
@@ -163,12 +178,15 @@ class StageIn:
 
     def _checked(self, shared: int, tiers: list[Tier]) -> tuple[Copy, Listing]:
         """Stats every file, and then copies the directory or finds it in the cache."""
+        if not self.directory.sees_writes:  # first, to spare a long scan
+            self._check_that_it_is_read_only(shared, {TOP: look_at(shared)})
         may_not_fit = not (self.directory.is_asked or self._is_cached(tiers))
         if may_not_fit and (misfit := Cache(tiers[0]).misfit(self.directory.path)):
             self._tier_for(tiers, *misfit)  # or each run would list it all, only to leave it shared
         role, listed_at = self.directory.role, time.time()
         listing = {TOP: look_at(shared)} if role is Role.SCRATCH else self._scan(shared, tiers)
         self._check_folder_sizes(listing, shared)
+        self._check_that_it_is_read_only(shared, listing)
         if role is Role.IN and not self.must_copy and page_cache.can_replace_copy(shared, listing):
             tier = self._tier_for(tiers, space_for(listing), len(listing))
             if tier.speed is Speed.RAM and not self._is_cached(tiers):
@@ -202,6 +220,14 @@ class StageIn:
     def _check_folder_sizes(self, listing: Listing, *tops: int) -> None:
         if self._needs_order and is_sorted_by_find(listing, *tops):
             raise StagingError(TOO_MANY_NAMES)
+
+    def _check_that_it_is_read_only(self, shared: int, listing: Listing) -> None:
+        """A write that we do not see would fail in the copy. An ACL shows in the group's bits."""
+        for path, entry in () if self.directory.sees_writes else listing.items():
+            is_open = entry.mode & (0o222 if entry.uid == os.geteuid() else 0o022)
+            is_open = is_open and not stat.S_ISLNK(entry.mode)
+            if is_open and os.access(linux.reach(shared, path), os.W_OK, dir_fd=shared):
+                raise StagingError("the job could write there without our seeing it in time")
 
     def _leave_large_files(self, listing: Listing) -> None:
         """Leaves large files shared. Copying gains nothing if the job reads them at most once."""
@@ -256,8 +282,6 @@ class StageIn:
                 copied = self._fill(shared, local, listing)
                 if not self.is_mounted:
                     _make_read_only(local, copied)
-                if copy.journal.tier.speed is not Speed.RAM:
-                    order_layer.write(copy.journal.data, held_in(local, orders_in(shared, listing)))
                 Cache(copy.journal.tier).keep(key, copy.journal, space_for(listing))
         copy.release_claim()
         return copy
@@ -279,9 +303,8 @@ class StageIn:
     def _may_reuse(self, shared: int, copy: Copy, held: Listing) -> bool:
         with opened(copy.journal.data, DIRECTORY) as local:
             self._check_folder_sizes(held, shared, local)
-            if copy.journal.tier.speed is not Speed.RAM:
-                return order_layer.file_for(copy.journal.data).exists()
-            return self.directory.is_asked or is_in_order(local, orders_in(shared, held))
+            is_checked = not self.directory.is_asked and copy.journal.tier.speed is Speed.RAM
+            return not is_checked or is_in_order(local, orders_in(shared, held))
 
     def _fill(self, shared: int, local: int, listing: Listing) -> Copied:
         self._check_folder_sizes(listing, local)

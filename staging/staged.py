@@ -109,6 +109,7 @@ class Staged:
         else:
             watch = copy.input_watch
             is_cleaned = watch.has_changed() if watch else not copy.journal.has_oldest_file()
+            is_cleaned |= bool(copy.layer and copy.layer.watch.has_changed())
         if is_cleaned:
             self.outcome.harm = f"something deleted files from its copy on {self.outcome.tier}"
 
@@ -142,6 +143,8 @@ class Staged:
         if self.copy:
             self.copy.release_claim()
             self.copy.journal.unlock()
+            if self.copy.layer:
+                self.copy.layer.journal.unlock()
         if self.shared is not None:
             os.close(self.shared)
         self.state = self.copy = self.saving = self.shared = None

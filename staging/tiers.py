@@ -151,7 +151,7 @@ def is_nearly_full(path: str) -> bool:
 @cache
 def logout_empties_shm() -> bool:
     """Whether logind deletes a user's files in /dev/shm at their last logout, as by default."""
-    import subprocess  # it is slow to import, and only automatic staging needs it
+    import subprocess  # it is slow to import, and few jobs need it
 
     if not os.path.isdir(LOGIND_SEATS):
         return False

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
-from staging import linux, order_layer
+from staging import linux
 from staging.errors import StagingError, cause
 from staging.linux import opened, path_to
 
@@ -29,8 +29,8 @@ class Mount(NamedTuple):
     is_copy: bool = False
     """If not, the source is a shared path, and is mounted with its own flags."""
     read_only: bool = False
-    has_order_file: bool = False
-    """See order_layer.py."""
+    layer: str = ""
+    """For an input's copy: the tree whose order it is to list in. See order_layer.py."""
 
     @property
     def is_written(self) -> bool:
@@ -52,7 +52,7 @@ class Mounts:
         """The shared directory under each copy."""
 
     def mount(self, mounts: Sequence[Mount]) -> list[str]:
-        """Mounts all or none. Returns the targets whose order file could not be used.
+        """Mounts all or none. Returns the targets whose layer could not be used.
 
         Sources are opened first, as one mount may hide another's source.
         """
@@ -65,8 +65,8 @@ class Mounts:
                         self._check(mount, source, target)
                     if mount.is_copy:
                         undoing.callback(self.unmount, mount.target)
-                        is_in_order = self._mount_copy(mount, source, target)
-                        out_of_order += [mount.target] * (mount.has_order_file and not is_in_order)
+                        has_layer = self._mount_copy(mount, source, target)
+                        out_of_order += [mount.target] * (bool(mount.layer) and not has_layer)
                     else:
                         self._show(mount, source, target)
             undoing.pop_all()
@@ -89,21 +89,27 @@ class Mounts:
         return opened(os.path.relpath(mount.source, min(tops)), os.O_PATH, self._covered[min(tops)])
 
     def _mount_copy(self, mount: Mount, source: int, target: int) -> bool:
-        at, is_in_order = self._anchor or mount.source, False
+        at = self._anchor or mount.source
+        has_layer = bool(mount.layer) and self._mount_on_layer(mount, source, target, at)
+        if not has_layer:
+            linux.mount(path_to(source), at, linux.MS_BIND)
+        mounted = self._mounted[mount.target] = os.open(at, os.O_PATH)
         flags = os.statvfs(source).f_flag & _KEPT_FLAGS | os.ST_NOSUID | os.ST_NODEV
         flags |= os.ST_RDONLY if mount.read_only else 0
-        with ExitStack() as stack:
-            if mount.has_order_file:
-                with suppress(OSError, ValueError, TypeError, AttributeError):
-                    stack.enter_context(order_layer.mounted(source, at))
-                    is_in_order = True
-            if not is_in_order:
-                linux.mount(path_to(source), at, linux.MS_BIND)
-            mounted = self._mounted[mount.target] = os.open(at, os.O_PATH)
-            linux.mount("", path_to(mounted), linux.MS_REMOUNT | linux.MS_BIND | flags)
-            linux.mount(path_to(mounted), path_to(target), linux.MS_MOVE)
+        linux.mount("", path_to(mounted), linux.MS_REMOUNT | linux.MS_BIND | flags)
+        linux.mount(path_to(mounted), path_to(target), linux.MS_MOVE)
         self._covered[mount.target] = os.dup(target)
-        return is_in_order
+        return has_layer
+
+    def _mount_on_layer(self, mount: Mount, source: int, target: int, at: str) -> bool:
+        """With xino, inode numbers would be too large for Node.js and for 32-bit programs."""
+        with suppress(OSError), opened(mount.layer, os.O_PATH) as layer:
+            if self._check:
+                self._check(mount, layer, target)
+            options = f"lowerdir={path_to(source)}:{path_to(layer)},xino=off"
+            linux.mount("none", at, os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV, "overlay", options)
+            return True
+        return False
 
     def _show(self, mount: Mount, source: int, target: int) -> None:
         linux.mount(path_to(source), path_to(target), linux.MS_BIND | linux.MS_REC)

@@ -6,6 +6,7 @@ handler has SA_RESTART. Few programs expect that of `mkdir`, and `glob` would le
 
 import signal
 import struct
+from contextlib import suppress
 
 from staging import linux, processes
 
@@ -31,8 +32,16 @@ def could_be_interrupted(pid: int, caught: frozenset[int]) -> bool:
     has_a_timer = 0 < len(caught & _TIMERS) < len(_TIMERS)
     if signal.SIGURG in caught or not (has_a_timer or signal.SIGCHLD in caught):
         return False
-    is_safe = processes.program_of(pid) in _SAFE_PROGRAMS
-    return not is_safe and (has_a_timer or not _may_restart_after_a_child(pid))
+    if processes.program_of(pid) in _SAFE_PROGRAMS:
+        return False
+    parent = processes.parent_of(pid)
+    if (
+        not has_a_timer
+        and signal.SIGCHLD in caught_by(parent)
+        and processes.is_fork_of(pid, parent)
+    ):
+        return False  # it has only inherited the handler
+    return has_a_timer or not _may_restart_after_a_child(pid)
 
 
 def restarting_flags(thread: int, action: int) -> tuple[int, bytes] | None:
@@ -44,5 +53,16 @@ def restarting_flags(thread: int, action: int) -> tuple[int, bytes] | None:
 
 
 def _may_restart_after_a_child(pid: int) -> bool:
-    """dash and PyTorch's DataLoader wait in calls that SIGCHLD ends even with SA_RESTART."""
-    return processes.program_of(pid) == "dash" or processes.has_loaded(pid, b"/libtorch_python.so")
+    """dash and PyTorch's DataLoader wait in calls that SIGCHLD ends even with SA_RESTART.
+
+    A DataLoader sets its handler once its workers run. Other code sets one before it has children.
+    """
+    if (program := processes.program_of(pid)) == "dash":
+        return True
+    if not processes.has_loaded(pid, b"/libtorch_python.so"):
+        return False
+    for child in processes.with_descendants([pid])[1:]:
+        with suppress(OSError):
+            if processes.program_of(child) == program:
+                return True
+    return False

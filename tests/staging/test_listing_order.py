@@ -54,41 +54,77 @@ linux.mount = mount
 @pytest.fixture
 def on_disk(ram, disk):
     """The shared directory is in RAM, so that its order is not the disk's."""
+    (ram / "tier").mkdir()
     put(ram / "data", FILES | {f"{name}/{name}/f": "" for name in "bdac"})
     (ram / "data/link").symlink_to("only")
     return Site(ram, disk)
+
+
+def with_names_in_ram(site, script, *options, patch="", **more):
+    """The copy is kept out of that tier, as a large one would be."""
+    patch += """
+from staging.placement import Placement
+Placement.faster_than = lambda self, *_: self.tiers[:1]"""
+    options = "--in=data", f"--tier={site.shared}/tier", *options
+    return site.run(script, *options, prefix=patched(patch), **more)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not linux.is_at_least(5, 11), reason="a user needs Linux 5.11 for overlayfs")
 @pytest.mark.parametrize("patch", ["", UNASKED], ids=["asked", "unasked"])
 def test_an_input_on_a_disk_lists_as_the_shared_one(on_disk, patch):
-    wanted = subprocess.check_output(LISTS, shell=True, cwd=on_disk.shared, text=True)
-    for is_cached in (False, True):
-        done = on_disk.run(LISTS, "--in=data", "--json", prefix=patched(patch))
+    for is_cached, moved in ((False, ""), (True, ""), (True, "b")):
+        if moved:  # that changes only the order, so the copy is still good
+            (on_disk.shared / "data" / moved).rename(on_disk.shared / "away")
+            (on_disk.shared / "away").rename(on_disk.shared / "data" / moved)
+        wanted = subprocess.check_output(LISTS, shell=True, cwd=on_disk.shared, text=True)
+        done = with_names_in_ram(on_disk, LISTS, "--json", patch=patch)
         (outcome,) = json.loads(done.stderr)
         assert (outcome["tier"], outcome["cached"]) == (str(on_disk.tier), is_cached)
         assert done.stdout == wanted
+        assert len(list(on_disk.shared.glob("tier/*/cache/*/data"))) == 1
+    assert not list(on_disk.shared.glob("tier/*/runs/*"))
 
 
 @pytest.mark.slow
-def test_without_overlayfs_the_job_is_told_or_is_not_staged(on_disk):
-    where = "stat -c %d data"
-    asked = on_disk.run(where, "--in=data", prefix=patched(NO_OVERLAY))
-    assert int(asked.stdout) == on_disk.tier.stat().st_dev
-    assert "listed its files in another order" in asked.stderr
-    unasked = on_disk.run(where, "--in=data", prefix=patched(NO_OVERLAY + UNASKED))
-    assert int(unasked.stdout) == on_disk.shared.stat().st_dev
+@pytest.mark.parametrize("has_ram", [True, False])
+def test_without_overlayfs_or_ram_the_job_is_told_or_is_not_staged(on_disk, has_ram):
+    def device_and_messages(patch):
+        if has_ram:
+            done = with_names_in_ram(on_disk, "stat -c %d data", patch=NO_OVERLAY + patch)
+        else:
+            done = on_disk.run("stat -c %d data", "--in=data", prefix=patched(patch))
+        return int(done.stdout), "in another order" in done.stderr
+
+    assert device_and_messages("") == (on_disk.tier.stat().st_dev, True)
+    assert device_and_messages(UNASKED) == (on_disk.shared.stat().st_dev, False)
 
 
 @pytest.mark.slow
-def test_a_sealed_file_that_is_read_through_the_overlay_is_checked(on_disk):
-    code = "from staging import cache as c; c.seconds_to_settle, c.NEWEST_FILES = lambda *_: 0, 0"
-    settled = patched(code)
-    on_disk.run("true", "--in=data", "--sealed", prefix=settled)
+def test_a_clean_up_of_the_names_fails_the_job(on_disk):
+    done = with_names_in_ram(on_disk, "rm -r tier/*/cache/*/data/only", status=74)
+    assert "something deleted files" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "status"), [("cat data/only/7", 74), ("cat data/a/a/f", 0)])
+def test_a_sealed_file_that_is_read_through_the_overlay_is_checked(on_disk, script, status):
+    patch = "from staging import cache as c; c.seconds_to_settle, c.NEWEST_FILES = lambda *_: 0, 0"
+    with_names_in_ram(on_disk, "true", "--sealed", patch=patch)
     (on_disk.shared / "data/only/7").write_text("y")
-    done = on_disk.run("cat data/only/7", "--in=data", "--sealed", prefix=settled, status=74)
-    assert "only/7 was changed in place" in done.stderr
+    status = status if linux.is_at_least(6, 5) else 74
+    with_names_in_ram(on_disk, script, "--sealed", patch=patch, status=status)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [0o555, 0o755])
+def test_where_no_write_is_seen_an_input_with_a_writable_folder_is_not_staged(site, mode):
+    put(site.out, {"cache/f": ""})
+    for path, its_mode in (("cache/f", 0o444), ("cache", mode), (".", 0o555)):
+        (site.out / path).chmod(its_mode)
+    unseen = patched(UNASKED.replace("expects_signals=True", "sees_writes=False"))
+    device = int(site.run("stat -c %d out", "--in=out", prefix=unseen).stdout)
+    assert device == (site.out if mode == 0o755 else site.tier).stat().st_dev
 
 
 @pytest.mark.parametrize("is_sealed", [False, True])

@@ -24,23 +24,33 @@ input("ready\\n")"""
     assert found is is_expected
 
 
-def test_the_end_of_a_child_fails_no_call_once_pytorch_is_loaded(site):
-    """Any library of that name will do, and PyTorch takes seconds to load."""
-    shutil.copy(_ctypes.__file__, site.shared / "libtorch_python.so")
-    program = """
-import ctypes, os, signal
+LOADER = """
+import ctypes, os, signal, sys
 from staging.calls import signals
 ctypes.CDLL("./libtorch_python.so")
-signal.signal(signal.SIGCHLD, lambda *_: None)
-assert not signals.could_be_interrupted(os.getpid(), signals.caught_by(os.getpid()))
-if not (sender := os.fork()):
+def handle():
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return signals.could_be_interrupted(os.getpid(), signals.caught_by(os.getpid()))
+assert handle(), "with no workers, this is not the handler of a DataLoader"
+go, going = os.pipe()
+if not (worker := os.fork()):
+    os.read(go, 1)
     while True:
         os.kill(os.getppid(), signal.SIGCHLD)
         os.sched_yield()
 try:
+    assert not handle()
+    assert not signals.could_be_interrupted(worker, signals.caught_by(worker))
+    os.write(going, b".")
     for _ in range(300):
         os.chdir(".")
 finally:
-    os.kill(sender, signal.SIGKILL)
+    os.kill(worker, signal.SIGKILL)
 """
-    site.run(f"{sys.executable} -c '{program}'")
+
+
+@pytest.mark.slow
+def test_the_end_of_a_child_fails_no_call_of_a_data_loader(site):
+    """Any library of that name will do, and PyTorch takes seconds to load."""
+    shutil.copy(_ctypes.__file__, site.shared / "libtorch_python.so")
+    site.run(f"{sys.executable} -c '{LOADER}'")

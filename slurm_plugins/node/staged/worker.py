@@ -148,8 +148,7 @@ class Worker:
         )
         allowed = filter(self._may_stage, self._directories)
         stage = self._stage = task.stage(
-            # Only here: on other nodes nothing runs beside the job to check a sealed input in full.
-            [replace(one, is_sealed=staging.is_sealed(one.path)) for one in allowed],
+            [self._as_it_is_here(one) for one in allowed],
             self._request,
             node_ram_share=staging.ram_percent / 100,
             makes_outputs=job.nodes > 1,
@@ -187,8 +186,6 @@ class Worker:
                 "the array's tasks would not see each other's files; name each one's own "
                 "directory with %a, or add --stage-separate if they write separate files"
             )
-        elif not (directory.is_asked or is_written) and self._could_write_unseen(directory):
-            why = "the job could write there without our seeing it in time"
         else:
             return True
         if directory.is_asked:
@@ -199,12 +196,14 @@ class Worker:
         )
         return False
 
-    def _could_write_unseen(self, directory: Directory) -> bool:
-        """Such a write would fail in an input's copy, which is read-only."""
+    def _as_it_is_here(self, directory: Directory) -> Directory:
+        """Only here: on other nodes nothing runs beside the job to check a sealed input in full."""
         works_in_it = Path(self._job.workdir).resolve().is_relative_to(directory.path)
         has_other_nodes = self._job.nodes > 1 or "SLURM_HET_SIZE" in self._job.variables
         is_unseen = works_in_it or has_other_nodes or not self._calls
-        return is_unseen and os.access(directory.path, os.W_OK)
+        sees_writes = directory.is_asked or directory.role is not Role.IN or not is_unseen
+        is_sealed = self._task.config.staging.is_sealed(directory.path)
+        return replace(directory, is_sealed=is_sealed, sees_writes=sees_writes)
 
     def _is_shared_by_tasks(self, directory: Directory) -> bool:
         """Whether all the tasks of an array name this same directory."""
