@@ -5,14 +5,13 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
 
 from staging.lease import NAME as LEASE
 from tests.cluster.harness import ASKED_MB, GROWN_MB, PATIENT_SBATCH_S, until
 from tests.cluster.reruns import where_jobs_cannot_grow
-from tests.cluster.shared_export import WHERE
+from tests.cluster.shared_export import NFS, WHERE
 from tests.staging.trees import put, texts
 
 KILLS = True
@@ -145,14 +144,19 @@ def test_on_several_nodes_outputs_are_staged_only_if_each_writes_its_own(cluster
     until(lambda: not work.journals())
 
 
+@pytest.mark.skipif(NFS, reason="a mount inside the export is not served")
 def test_every_node_lists_an_input_on_its_disk_as_the_shared_one(cluster, work):
-    put(work.backing / "in", {f"{number % 3}/{number}": "x" * 99_999 for number in range(30)})
+    """The shared files are on a tmpfs, so that their order is not the disk's."""
+    work.mkdir("in")
+    fill = "for n in $(seq 30); do seq 20000 >$0/$n; done"
+    cluster.root("sh", "-c", f"mount -t tmpfs none $0; {fill}", work.backing / "in")
     cluster.configure(ram_percent=0)
     body = "srun -N2 -n4 bash -c '{ stat -fc %T in; find in; } >out/$SLURM_PROCID'"
     assert cluster.finish(work.sbatch(body, "-N2", "-n4", "--stage-in=in")) == "COMPLETED"
     cluster.configure(ram_percent=10)
-    listed = subprocess.check_output(["find", "in"], cwd=work.backing, text=True)
-    assert texts(work.backing / "out") == dict.fromkeys("0123", f"overlayfs\n{listed}")
+    listed = cluster.root("sh", "-c", "cd $0; find in; umount --lazy in", work.backing)
+    assert texts(work.backing / "out") == dict.fromkeys("0123", f"overlayfs\n{listed}\n")
+    until(lambda: not work.journals())
 
 
 def test_a_failed_flush_on_another_node_fails_the_job(cluster, work):

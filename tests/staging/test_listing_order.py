@@ -43,6 +43,7 @@ def run(plan, *more, whole=launching.run):
     unasked = (replace(one, is_asked=False, expects_signals=True) for one in plan.directories)
     return whole(replace(plan, directories=tuple(unasked)), *more)
 launching.run = run
+from staging import tiers; tiers.LOGIND_SEATS = "none"
 """
 NO_OVERLAY = """from staging import linux
 def mount(*asked, whole=linux.mount):
@@ -63,6 +64,7 @@ def on_disk(ram, disk):
 def with_names_in_ram(site, script, *options, patch="", **more):
     """The copy is kept out of that tier, as a large one would be."""
     patch += """
+from staging import tiers; tiers.LOGIND_SEATS = "none"
 from staging.placement import Placement
 Placement.faster_than = lambda self, *_: self.tiers[:1]"""
     options = "--in=data", f"--tier={site.shared}/tier", *options
