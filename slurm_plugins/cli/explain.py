@@ -192,7 +192,9 @@ def _copying_facts(row: dict[str, Any]) -> Iterator[str]:
             yield f"{saved} after the job ended, in {took}"
         else:
             yield (
-                f"{saved}, which added {took} to the job" if row["bytes_out"] else "nothing to save"
+                f"{saved}, which added {took} to the job"
+                if row["bytes_out"]
+                else "no new data to save"
             )
 
 

@@ -3,6 +3,7 @@
 import sqlite3
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -11,6 +12,11 @@ from tests.cluster.harness import until
 from tests.cluster.shared_export import NFS, WHERE, Work
 from tests.staging.test_several_jobs import INSERT
 from tests.staging.trees import put, texts
+
+# As with slurmrestd, the job's environment then says nothing of its dependency.
+SETS_DEPENDENCY = """function slurm_job_submit(job)
+    if job.name == "site" then job.dependency = job.comment end
+end"""
 
 
 def tasks_end(cluster, job_id, count):
@@ -78,16 +84,17 @@ def test_a_job_that_stages_a_stopped_ones_output_resumes_from_its_last_checkpoin
     assert found["result"] == "2\n"
 
 
+def spawned_in(stack, cluster, *argv, user="user1"):
+    stack.callback((process := stack.enter_context(cluster.spawn(*argv, user=user))).kill)
+    return process
+
+
 def waits(cluster):
     return int(cluster.call("pgrep", "-cf", "sfit-node wait").stdout)
 
 
 def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopped(cluster, work):
     """Slurm lets them go on while that job is COMPLETING."""
-
-    def spawn(*argv):
-        stack.callback((process := stack.enter_context(cluster.spawn(*argv))).kill)
-        return process
 
     def singleton(command, *options):
         spawned = spawn(command, "-Q", "-dsingleton", "-Jchain", f"-D{work.path}", *options)
@@ -101,6 +108,7 @@ def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopp
 
     read = "sh", "-c", "head -1 out/checkpoint; exit 3"
     with ExitStack() as stack:
+        spawn = partial(spawned_in, stack, cluster)
         waiting = spawn("sbatch", "--wait", *one_that_saves_when_stopped(work))
         until(work.gate.exists)
         work.known_as_unsaved(first := cluster.run("squeue", "-ho%i", "-nchain"))
@@ -133,15 +141,22 @@ def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopp
     assert texts(work.backing / "out")["result"] == "2\n"
 
 
-def is_saving(work):
-    return any(f.stat().st_size > 8 << 20 for f in work.backing.glob("out/.sfit-tmp*"))
+def hold_up_saving(work):
+    """Stops the agent's saving for as long as a test needs. Returns what lets it go on."""
+    cluster = work.cluster
+    saver = until(lambda: cluster.call("pgrep", "-f", "sfit-node salvage").stdout.split())
+    cluster.root("kill", "-STOP", *saver)
+    work.control(bw_mb=0)
+    return partial(cluster.call, "kill", "-CONT", *saver, user="root")
 
 
-def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not(cluster, work):
+def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not(
+    cluster, work, request
+):
     first = start_one_that_saves_when_stopped(work)
     work.known_as_unsaved(first)
     cluster.run("scancel", first)
-    until(lambda: is_saving(work))
+    request.addfinalizer(go_on := hold_up_saving(work))
     beside = cluster.sbatch("-wn1", "--wrap=true")
     assert cluster.finish(beside) == "COMPLETED"
     cluster.root("scontrol", "reconfigure")
@@ -152,8 +167,7 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
 
         def spawn(command, *options, user="user1"):
             argv = command, "-Q", f"-D{work.path}", *options, "sh", "-c", read
-            stack.callback((process := stack.enter_context(cluster.spawn(*argv, user=user))).kill)
-            return process
+            return spawned_in(stack, cluster, *argv, user=user)
 
         def update(job_id, dependency=after):
             cluster.run("scontrol", "update", f"JobId={job_id}", f"Dependency={dependency}")
@@ -177,14 +191,14 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
         array = work.sbatch(read, "--hold", "--array=0-1")
         cluster.run("scontrol", "update", f"JobId={array}_0", "Nice=1")  # so it has two records
         batch += f"{update(array)}_0", f"{array}_1"
-        # As from slurmrestd, whose jobs are not told of their dependency.
-        batch.append(work.sbatch(read, f"-d{after}", "--export=ALL,SLURM_JOB_DEPENDENCY="))
+        (cluster.folder / "etc/job_submit.site.lua").write_text(SETS_DEPENDENCY)
+        batch.append(work.sbatch(read, "-Jsite", f"--comment={after}"))
         unrelated = update(work.sbatch("true", "--hold"), f"afterany:{beside}")
         assert all("waiting for the files" in one.stderr.readline() for one in others)
         logs = [work.backing / f"slurm-{job_id}.out" for job_id in batch]
         until(lambda: all(log.exists() and "waiting for" in log.read_text() for log in logs))
         assert (cluster.finish(unrelated), work.output(unrelated)) == ("COMPLETED", "")
-        work.control(bw_mb=0)
+        go_on()
         assert [one.communicate(timeout=60)[0] for one in others] == ["2\n"] * 6
     assert [cluster.finish(job_id) for job_id in batch] == ["COMPLETED"] * 5
     assert [work.output(job_id).splitlines()[-1] for job_id in batch] == ["2"] * 5
@@ -192,25 +206,26 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
 
 def test_with_no_service_the_nodes_epilog_keeps_a_stopped_job_completing(cluster, work):
     read = "head -1 out/checkpoint"
-    with cluster.spawn("sbatch", "--wait", *one_that_saves_when_stopped(work)) as waiting:
+    with ExitStack() as stack:
+        spawn = partial(spawned_in, stack, cluster)
+        waiting = spawn("sbatch", "--wait", *one_that_saves_when_stopped(work))
         until(work.gate.exists)
         first = cluster.run("squeue", "-ho%i", "-nchain")
         second = work.sbatch(f"{read} >out/result", "-wn2", f"-dafterany:{first}")
-        with cluster.stopped("sfit"):
-            cluster.run("scancel", first)
-            until(lambda: is_saving(work))
-            states = [cluster.show(one, "State") for one in (first, second)]
-            assert states == ["COMPLETING", "PENDING"]
-            assert cluster.run("srun", "-dsingleton", "-Jother", "-wn2", "echo", "1") == "1"
-            options = "-Q", "-dsingleton", "-Jchain", "-wn2", f"-D{work.path}"
-            with cluster.spawn("srun", *options, "sh", "-c", read) as singleton:
-                assert "waiting for the files" in singleton.stderr.readline()
-                until(lambda: waits(cluster) == 2)
-                work.control(bw_mb=0)
-                waiting.wait(60)
-                assert (work.backing / "out/checkpoint").stat().st_size == 50 << 20
-                assert singleton.stdout.read() == "2\n"
-            assert cluster.finish(second) == "COMPLETED"
+        stack.enter_context(cluster.stopped("sfit"))
+        cluster.run("scancel", first)
+        stack.callback(go_on := hold_up_saving(work))
+        assert [cluster.show(one, "State") for one in (first, second)] == ["COMPLETING", "PENDING"]
+        assert cluster.run("srun", "-dsingleton", "-Jother", "-wn2", "echo", "1") == "1"
+        options = "-Q", "-dsingleton", "-Jchain", "-wn2", f"-D{work.path}"
+        singleton = spawn("srun", *options, "sh", "-c", read)
+        assert "waiting for the files" in singleton.stderr.readline()
+        until(lambda: waits(cluster) == 2)
+        go_on()
+        waiting.wait(60)
+        assert (work.backing / "out/checkpoint").stat().st_size == 50 << 20
+        assert singleton.stdout.read() == "2\n"
+        assert cluster.finish(second) == "COMPLETED"
     assert texts(work.backing / "out")["result"] == "2\n"
 
 
