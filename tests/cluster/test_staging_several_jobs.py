@@ -141,10 +141,12 @@ def test_sbatch_wait_and_any_singleton_wait_for_the_files_of_a_job_that_is_stopp
     assert texts(work.backing / "out")["result"] == "2\n"
 
 
-def hold_up_saving(work):
+def hold_up_saving(work, job_id):
     """Stops the agent's saving for as long as a test needs. Returns what lets it go on."""
     cluster = work.cluster
-    saver = until(lambda: cluster.call("pgrep", "-f", "sfit-node salvage").stdout.split())
+    saver = until(
+        lambda: cluster.call("pgrep", "-f", f"node salvage job{job_id}[.]").stdout.split()
+    )
     cluster.root("kill", "-STOP", *saver)
     work.control(bw_mb=0)
     return partial(cluster.call, "kill", "-CONT", *saver, user="root")
@@ -156,7 +158,7 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
     first = start_one_that_saves_when_stopped(work)
     work.known_as_unsaved(first)
     cluster.run("scancel", first)
-    request.addfinalizer(go_on := hold_up_saving(work))
+    request.addfinalizer(go_on := hold_up_saving(work, first))
     beside = cluster.sbatch("-wn1", "--wrap=true")
     assert cluster.finish(beside) == "COMPLETED"
     cluster.root("scontrol", "reconfigure")
@@ -214,7 +216,7 @@ def test_with_no_service_the_nodes_epilog_keeps_a_stopped_job_completing(cluster
         second = work.sbatch(f"{read} >out/result", "-wn2", f"-dafterany:{first}")
         stack.enter_context(cluster.stopped("sfit"))
         cluster.run("scancel", first)
-        stack.callback(go_on := hold_up_saving(work))
+        stack.callback(go_on := hold_up_saving(work, first))
         assert [cluster.show(one, "State") for one in (first, second)] == ["COMPLETING", "PENDING"]
         assert cluster.run("srun", "-dsingleton", "-Jother", "-wn2", "echo", "1") == "1"
         options = "-Q", "-dsingleton", "-Jchain", "-wn2", f"-D{work.path}"
