@@ -127,21 +127,16 @@ def at_one_moment(copies: Sequence[tuple[int, Header]]) -> list[Listing] | None:
     are listed until two listings agree, and all others must be the same before and after.
     """
 
-    def without(left_out: Sequence[Listing]) -> list[Listing]:
-        pairs = zip(copies, left_out, strict=True)
-        return [_scan_without(local, header, quiet) for (local, header), quiet in pairs]
+    def scan_one(copy: tuple[int, Header], left_out: Listing) -> Listing:
+        return scan(copy[0], 1, lambda path: path not in left_out and path not in copy[1].holes)
 
-    quiet = [_quiet_part(listing) for listing in without([{}] * len(copies))]
-    busy = without(quiet)
+    quiet = [_quiet_part(scan_one(copy, {})) for copy in copies]
+    busy = list(map(scan_one, copies, quiet))
     for _ in range(LOOKS):
-        if busy == (busy := without(quiet)):
+        if busy == (busy := list(map(scan_one, copies, quiet))):
             again = [look_at_each(c[0], part, 1) for c, part in zip(copies, quiet, strict=True)]
             return [b | q for b, q in zip(busy, quiet, strict=True)] if again == quiet else None
     return None
-
-
-def _scan_without(local: int, header: Header, left_out: Listing) -> Listing:
-    return scan(local, 1, lambda path: path not in left_out and path not in header.holes)
 
 
 def _quiet_part(listing: Listing) -> Listing:
@@ -156,9 +151,9 @@ def find_changes(
     records: Mapping[str, Record],
     saves: Callable[[str], bool],
     mover: Mover,
-    must_hash: Callable[[Entry], bool],
+    mapped: Callable[[], set[int]] | None,
 ) -> Changes:
-    """Files for which `must_hash` is true are always hashed: an mmap write may keep the times."""
+    """An mmap write may keep a file's times, so `mapped` inodes are hashed. Without it, all are."""
     kept = with_ancestors(p for p, e in listing.items() if saves(p) and not stat.S_ISSOCK(e.mode))
     changes = Changes({path: e for path, e in listing.items() if path in kept or path == TOP})
     files = {path: entry for path, entry in changes.listing.items() if not entry.is_directory}
@@ -179,14 +174,9 @@ def find_changes(
             return ChangedFile(entry, names, (), True, handle)
         known = records[old[0]]
         is_touched = _facts(known.local) != _facts(entry) or not set(names) <= set(old)
-        is_written = (
-            known.is_being_written
-            or known.local.size != entry.size
-            or (
-                (is_touched or must_hash(entry))
-                and mover.digest(local, path, entry) != known.digest
-            )
-        )
+        is_written = known.is_being_written or known.local.size != entry.size
+        if not is_written and (is_touched or not mapped or entry.inode in mapped()):
+            is_written = mover.digest(local, path, entry) != known.digest
         is_changed = is_written or is_touched
         return ChangedFile(entry, names, old, is_written, handle) if is_changed else None
 

@@ -129,9 +129,8 @@ class Flusher:
         """Removes or empties the old markers that did not stand while the job wrote some files."""
 
         def is_due(path: str) -> bool:
-            return not (
-                LOCK_NAME.search(name_of(path)) or still_stood(self._timeline.calls_on(path))
-            )
+            is_lock = LOCK_NAME.search(name_of(path))
+            return not is_lock and not still_stood(self._timeline.calls_on(path))
 
         if self._old_markers is None:
             renewed = (name for file in self.changes.files for name in file.new_names)

@@ -146,7 +146,7 @@ class Update:
                 mover.check()
                 patch.add_block(offset, old_file, source)
         if patch.keeps_nothing and self.baseline.least_size(entry.inode) is None:
-            self.patch = None  # the job most likely emptied it
+            self.patch = None  # no old page is left, so the job most likely emptied it
         return digest
 
     def _names(self) -> list[str]:

@@ -1,17 +1,19 @@
 """One staged directory's folder on its tier, from which a flush can be completed after a crash.
 
-    header.new    exists while the copy is being made, before any job sees it, so no job has seen it
+    header.new    exists while the copy is being made, so no job has seen it
     header.json   replaces it when the copy is complete
     decoy         as old as the oldest file, so a clean-up by age deletes it too and is noticed
     baseline      see baseline.py
     data          the copy; for an input, a link to the cache's
     .sfit-tmp-*   see snapshots.py
+    patch-INODE   see patches.py
     ended, ...    marks. They are empty files, so a full tier can still take them.
 
 Whoever works on the folder holds a lock on it, which also keeps systemd-tmpfiles out.
 """
 
 import json
+import math
 import os
 import time
 from collections.abc import Collection, Iterator
@@ -157,19 +159,16 @@ class Journal:
         return mark in self._marks or (self.folder / mark).exists()
 
     def seconds_since(self, mark: Mark) -> float:
+        """Infinite if it does not have that mark."""
         with suppress(FileNotFoundError):
             return time.time() - (self.folder / mark).stat().st_mtime
-        return 0
+        return 0 if mark in self._marks else math.inf
 
     def make_durable(self) -> None:
-        with suppress(OSError):
-            descriptor = os.open(self.folder, DIRECTORY)
-            try:
-                linux.sync_file_system(descriptor)
-                self.mark(Mark.DURABLE)
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), opened(self.folder, DIRECTORY) as folder:
+            linux.sync_file_system(folder)
+            self.mark(Mark.DURABLE)
+            os.fsync(folder)
 
     def is_in_use(self, besides: Collection[int] = ()) -> bool:
         """Whether a process of the job still sees the copy, or has been told where it is."""

@@ -53,8 +53,7 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
         gone = records.keys() - first.keys()
         if not gone and all(_is_known(entry, records.get(path)) for path, entry in first.items()):
             return
-        # A scan takes time, so it may find a marker and miss its data. A second scan finds the
-        # data.
+        # One scan may find a marker and miss its data. A second finds the data.
         second = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
         until_ns = max(entry.ctime_ns for entry in first.values())
         due = {p: e for p, e in second.items() if e.ctime_ns <= until_ns or not _is_marker(e)}

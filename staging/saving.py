@@ -22,7 +22,7 @@ from staging.head_starts import HeadStarts
 from staging.journal import Journal, Mark
 from staging.lease import Lease, renewed
 from staging.linux import DIRECTORY, opened
-from staging.listing import Entry, look_at
+from staging.listing import Listing, look_at
 from staging.ordering import CallOrder
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
@@ -59,7 +59,7 @@ class Saving:
     ) -> None:
         assert journal.header
         self.journal, self.baseline, self.outcome = journal, baseline, outcome
-        self.header, self.mover = journal.header, mover
+        self.header, self._mover = journal.header, mover
         self._order = order or CallOrder()
         self.head_starts = HeadStarts()
         self.lease = Lease(Path(self.header.shared), journal.run)
@@ -95,6 +95,13 @@ class Saving:
         self.journal.begin(header := replace(self.header, shared=str(path)))
         self.header, self.lease = header, Lease(path, self.journal.run)
 
+    def changes(
+        self, local: int, listing: Listing, mapped: Callable[[], set[int]] | None
+    ) -> Changes:
+        """`mapped` gives the inodes that a running job may write without changing their times."""
+        saves = self.header.rules.saves_early if mapped else self.header.rules.saves
+        return find_changes(local, listing, self.baseline.records, saves, self._mover, mapped)
+
     @contextmanager
     def flusher(
         self, local: int, changes: Changes, *, after_crash: bool = False, listed_ns: int = 0
@@ -110,7 +117,7 @@ class Saving:
             if is_missing or look_at(shared).inode != self.header.inode:
                 self._check_that_it_is_mounted()
                 self._remark("it was moved or deleted meanwhile; changes are saved at its old path")
-            name, mover, is_alone = self.journal.name, self.mover, not self.header.is_separate
+            name, mover, is_alone = self.journal.name, self._mover, not self.header.is_separate
             shared_dir = SharedDir(shared, name, mover, after_crash=after_crash, is_alone=is_alone)
             if after_crash:
                 were = ((path, known.local) for path, known in self.baseline.records.items())
@@ -129,13 +136,12 @@ class Saving:
     def last_flusher(self, trust: Trust, doubt: str, after_crash: bool) -> Iterator[Flusher]:
         for path in [path for path, known in self.baseline.records.items() if known.snapshot]:
             with suppress(OSError), opened(self.header.shared, DIRECTORY) as shared:
-                in_place.note_partial_write(shared, path, self.baseline, self.mover)
+                in_place.note_partial_write(shared, path, self.baseline, self._mover)
         with (
             opened(self.journal.data, DIRECTORY) as local,
             readable_listing(local, self.header) as listing,
         ):
-            records, saves = self.baseline.records, self.header.rules.saves
-            changes = find_changes(local, listing, records, saves, self.mover, lambda entry: True)
+            changes = self.changes(local, listing, None)
             missing = len(changes.deleted + changes.replaced)
             if trust is Trust.SET_ASIDE:
                 changes = Changes(changes.listing, [f for f in changes.files if f.is_written])
@@ -183,12 +189,10 @@ class Saving:
             return Trust.SET_ASIDE, f"something deleted files from {journal.folder}"
         if self.header.boot != linux.boot_id() and not journal.has(Mark.DURABLE):
             return Trust.SET_ASIDE, "the node went down before the copy had reached its disk"
-        ages_s = [journal.seconds_since(m) for m in (Mark.ENDED, Mark.ALIVE) if journal.has(m)]
-        if after_crash and not (ages_s and min(ages_s) < CLEANED_AFTER_S):
-            return (
-                Trust.REPLACE,
-                "the copy may be over a day old, and a clean-up may have deleted them",
-            )
+        age_s = min(map(journal.seconds_since, (Mark.ENDED, Mark.ALIVE)))
+        if after_crash and age_s >= CLEANED_AFTER_S:
+            why = "the copy may be over a day old, and a clean-up may have deleted them"
+            return Trust.REPLACE, why
         return Trust.DELETE, ""
 
     def report_conflicts(self, saved: Saved) -> None:
@@ -212,37 +216,27 @@ def save_early(
 ) -> bool:
     """Saves a consistent snapshot of a running job's outputs. False if it must be tried again."""
     mapped = cache(processes.inodes_mapped_for_writing)
-
-    def is_mapped(entry: Entry) -> bool:
-        return entry.inode in mapped()
-
     with ExitStack() as stack:
-        copies = [
-            (stack.enter_context(opened(s.journal.data, DIRECTORY)), s.header) for s in savings
-        ]
+        copies = {one: stack.enter_context(opened(one.journal.data, DIRECTORY)) for one in savings}
         listed_ns = time.time_ns()
-        if (listings := at_one_moment(copies)) is None:
+        if (listings := at_one_moment([(copies[one], one.header) for one in savings])) is None:
             return False
         check_tiers()  # after the listing, so that it holds no file that a full tier cut short
         if any(one.is_damaged for one in savings):
             return False
-        changes = [
-            find_changes(
-                local, listing, s.baseline.records, h.rules.saves_early, s.mover, is_mapped
-            )
-            for s, (local, h), listing in zip(savings, copies, listings, strict=True)
-        ]
-        if not any(map(is_due, changes)):
+        pairs = zip(savings, listings, strict=True)
+        changes = {one: one.changes(copies[one], listing, mapped) for one, listing in pairs}
+        if not any(map(is_due, changes.values())):
             return True
-        flushers = [
-            stack.enter_context(saving.flusher(local, found, listed_ns=listed_ns))
-            for saving, (local, _), found in zip(savings, copies, changes, strict=True)
-        ]
-        flush(flushers)
-    for saving, flusher in zip(savings, flushers, strict=True):
+        flushers = {
+            one: stack.enter_context(one.flusher(copies[one], changes[one], listed_ns=listed_ns))
+            for one in savings
+        }
+        flush([*flushers.values()])
+    for saving, flusher in flushers.items():
         if flusher.saved.conflicts:
             saving.report_conflicts(Saved(conflicts=flusher.saved.conflicts))
-    return not any(flusher.saved.failures for flusher in flushers)
+    return not any(flusher.saved.failures for flusher in flushers.values())
 
 
 def save_all(savings: Sequence[Saving], *, after_crash: bool = False) -> None:
@@ -269,13 +263,11 @@ def save_all(savings: Sequence[Saving], *, after_crash: bool = False) -> None:
     finally:
         sync_timer.cancel()
     failures = {one: _failure(f.saved) for one, f in flushers.items() if f.saved.failures}
+    held_back = [one for one, flusher in flushers.items() if failures and flusher.changes]
+    others = dict.fromkeys(held_back, "another of the job's directories failed to save")
     for saving in savings:
         saving.outcome.seconds_out += (time.monotonic() - began) / len(savings)
-        waits = failures and flushers.get(saving) and flushers[saving].changes
-        problem = (failures | problems).get(
-            saving, "another of the job's directories failed to save" if waits else ""
-        )
-        saving.is_saved = not problem
+        saving.is_saved = not (problem := (others | failures | problems).get(saving))
         if problem:
             saving.fail(problem)
 

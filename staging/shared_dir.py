@@ -36,15 +36,12 @@ class SharedDir:
         """`is_alone`: no other staged job may write here."""
         self.top = top
         self._mover = mover
-        self._after_crash, self.is_alone = after_crash, is_alone
+        self._after_crash, self._is_alone = after_crash, is_alone
+        self.expects_nobody = is_alone and not after_crash
+        """If so, a name that someone else has also created is a conflict: it may be a lock."""
         self._label = re.sub(r"\+.*", "", journal)
         self._prefix = f"{TEMPORARY}{_short(journal)}-"
         self._pass, self._serial = os.urandom(4).hex(), count()
-
-    @property
-    def expects_nobody(self) -> bool:
-        """If so, a name that someone else has also created is a conflict: it may be a lock."""
-        return self.is_alone and not self._after_crash
 
     def temporary_name(self) -> str:
         return f"{self._prefix}{self._pass}{next(self._serial)}"
@@ -112,7 +109,7 @@ class SharedDir:
             with turn:
                 if self._rename_if_free(temporary, name):
                     return name
-            may_agree = name != path or self._after_crash or not (known or self.is_alone)
+            may_agree = name != path or self._after_crash or not (known or self._is_alone)
             if may_agree and self.holds(name, digest):
                 if self._after_crash and (ours := look(self.top, temporary)) and ours.links > 1:
                     self.rename(temporary, name)  # so that its names are of one file
@@ -166,17 +163,17 @@ class SharedDir:
     @contextmanager
     def locked(self, path: str, known: Record) -> Iterator[bool]:
         """Keeps other staged jobs from that version of a file. False if one of them came first."""
-        lock_name, is_held, is_ours = _lock_name(path, known), False, True
+        lock_name, is_held, is_free = _lock_name(path, known), False, True
         try:
-            if not self.is_alone:
+            if not self._is_alone:
                 os.symlink(self._prefix, reach(self.top, lock_name), dir_fd=self.top)
                 is_held = True
         except FileExistsError:
-            is_held = is_ours = self._is_abandoned(lock_name, "")
+            is_held = is_free = self._is_abandoned(lock_name, "")
         except OSError:  # the folder takes no new name, but the file may still be written
             pass
         try:
-            yield is_ours
+            yield is_free
         finally:
             if is_held:
                 self.drop(lock_name)

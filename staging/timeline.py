@@ -120,8 +120,8 @@ class Timeline:
 
     def note_saved(self, paths: Sequence[str]) -> None:
         for calls in (*(one.calls for one in self.changes.values()), *map(self.calls_on, paths)):
-            calls.removed *= calls.removed > self._turn
-            calls.first, calls.is_first_ever = self._turn * (calls.last > self._turn), False
+            calls.removed = calls.removed if calls.removed > self._turn else 0
+            calls.first, calls.is_first_ever = self._turn if calls.last > self._turn else 0, False
 
     def fill_new_folders(self) -> None:
         """Data appears with its folder, unless it would overtake a name that has to wait."""
