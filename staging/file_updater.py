@@ -159,10 +159,10 @@ class FileUpdater:
                 if was_there and not look(self._shared, old):
                     saver.saved.undeleted.append(old)
                 return False
+            self._check_unchanged(source, update)  # a snapshot may cost as much as the write
             digest = update.read(source, self._snapshots if saver.is_early else None)
             values = attributes.read(source)
-            if saver.is_early and has_changed(source, file.entry, bool(update.start)):
-                raise ChangedByJobError
+            self._check_unchanged(source, update)
         record = saver.record(file, digest, values, known.is_new)
         if old in self._removed_first:
             try:
@@ -180,6 +180,10 @@ class FileUpdater:
             step.gives_name, step.precedes = True, self._steps_naming([old])
         saver.add([*steps, step])
         return True
+
+    def _check_unchanged(self, source: int, update: Update) -> None:
+        if self._saver.is_early and has_changed(source, update.file.entry, bool(update.start)):
+            raise ChangedByJobError
 
     def _was_renamed_first(self, file: ChangedFile) -> bool:
         """Whether the job wrote it only under its new name. Any other is written, then renamed."""

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.slow
 
 NAMES = st.sampled_from(["a", "a b\n\udcff"])
 PATHS = st.lists(NAMES, min_size=1, max_size=3).map("/".join)
-KINDS = "write append mkdir rename link symlink remove truncate chmod tag untag acl default flush"
+KINDS = """write append update mkdir rename link symlink remove truncate chmod tag untag acl default
+flush"""
 OPERATION = st.tuples(
     st.sampled_from(KINDS.split()), PATHS, PATHS, st.binary(max_size=3), st.booleans()
 )
@@ -65,6 +66,9 @@ def apply(top, kind, name, other, data, by_force):
         if kind in ("write", "append"):
             with path.open("wb" if kind == "write" else "ab") as file:
                 file.write(data * (300 if by_force else 1))
+        if kind == "update":
+            with path.open("r+b") as file:
+                os.pwrite(file.fileno(), data, 70_000 if by_force else 1)
         {
             "mkdir": path.mkdir,
             "rename": lambda: path.rename(second),
