@@ -120,6 +120,8 @@ def test_ctrl_c_stops_a_flush_and_a_recovery_in_good_order(slow_site, tmp_path, 
 @pytest.mark.parametrize("stop", ["os.kill(os.getpid(), 9)", "raise StagingError('cancelled')"])
 def test_a_rewrite_that_stops_halfway_is_no_conflict_with_the_jobs_next_version(site, stop):
     stops_once = f"""import os; from staging.contents import Mover, StagingError
+from staging.baseline import Baseline
+Baseline.least_size = lambda *_: 0  # as after `>`, but no flush can find the file empty
 def rewrite(mover, source, entry, target, whole=Mover.rewrite):
     Mover.rewrite = whole
     whole(mover, source, entry._replace(size=1000), target)
