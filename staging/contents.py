@@ -147,11 +147,13 @@ class FileCopy(NamedTuple):
         return total
 
     def spare_page_cache(self, start: int) -> None:
-        if self.mover.spares_page_cache:
+        if spares := self.mover.spares_page_cache:
             os.posix_fadvise(self.source, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
             if self.target is not None:
                 os.fdatasync(self.target)
-                os.posix_fadvise(self.target, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
+        # A saved file's pages would double the memory that its copy takes.
+        if self.target is not None and (spares or self.held is not None):
+            os.posix_fadvise(self.target, start, SPAN_BYTES, os.POSIX_FADV_DONTNEED)
 
     def blocks(self, start: int, end: int, step: int = BLOCK_BYTES) -> int:
         end, total = min(end, self.entry.size), 0

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from copy import copy as copy_of
 from dataclasses import dataclass
 from functools import partial
-from operator import call
+from itertools import islice
 
 from staging import attributes, lease, linux, page_cache, read_ahead, shared_dir
 from staging.baseline import Baseline, Record, handle_of
@@ -25,7 +25,7 @@ from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, sc
 from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
 from staging.order_layer import OrderLayer, layer_for
 from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
-from staging.parallel import in_parallel
+from staging.parallel import at_once
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
 from staging.seal_check import SealCheck
@@ -69,7 +69,23 @@ class Copy:
             self.seal_check.close()
         ends = [self.lease.release] if self.lease else []
         ends += [self.layer.journal.discard] if self.layer else []
-        in_parallel(call, [*ends, self.journal.discard])
+        large = self._open_large_files()
+        at_once(*ends, self.journal.discard)
+        with suppress(OSError):
+            if large and not os.fork():  # the last process to close a deleted file waits for it
+                os._exit(0)
+        for file in large:
+            os.close(file)
+
+    def _open_large_files(self) -> list[int]:
+        """None in Slurm, which would wait for our child too."""
+        files, header = [], self.journal.header
+        records = self.baseline.records if self.baseline and header and not header.kept else {}
+        large = (path for path, known in records.items() if known.local.size >= LARGE_BYTES)
+        with suppress(OSError):
+            for path in islice(large, MOST_LEFT_IN_PLACE):
+                files.append(os.open(self.journal.data / path, os.O_PATH))
+        return files
 
     def release_claim(self) -> None:
         if self.claim:
