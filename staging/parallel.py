@@ -1,14 +1,19 @@
 """Runs many slow calls in threads. A thread pool's futures cost more than a small file does."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 # Enough to hide a round trip of a few milliseconds, without overloading a file server.
 THREADS = 32
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+TYPE_CHECKING = False  # read_ahead.py cannot wait for `typing` to load
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    Item = TypeVar("Item")
+    Result = TypeVar("Result")
 
 
 def in_parallel(

@@ -5,16 +5,14 @@ The copy does not depend on it: that opens and checks each file as usual. This m
 imports little, so that it can start early.
 """
 
-import hashlib
 import os
 import select
 import stat
 import threading
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
-from pathlib import Path
+from itertools import chain, pairwise, takewhile
 
+from staging import used_tiers
 from staging.parallel import in_parallel
 
 # It is stopped when the copying begins, so it only uses the network while that would be idle.
@@ -26,9 +24,10 @@ THREADS = 16
 _stop_pipes: list[int] = []
 
 
-def start(inputs: Iterable[str], tiers: Sequence[Path]) -> None:
-    """Forks a reader for the inputs that have no cached copy. It ends with us at the latest."""
-    if not (inputs := [path for path in inputs if not _is_cached(path, tiers)]):
+def start(words: list[str]) -> None:
+    """Forks a reader for each `--in` of a command line that is not parsed yet. It ends with us."""
+    parts = [part for word in takewhile("--".__ne__, words) for part in word.split("=", 1)]
+    if not (inputs := [path for flag, path in pairwise(parts) if flag == "--in"]):
         return
     stopped, stopping = os.pipe()
     if not os.fork():
@@ -48,16 +47,19 @@ def stop() -> None:
             pipe.write(b".")  # closing is not enough, as our other children have the pipe too
 
 
-def cache_name(source: Path) -> str:
+def cache_name(source: os.PathLike[str] | str) -> str:
     """How the names of a directory's cached copies begin."""
-    return hashlib.sha256(bytes(source)).hexdigest()[:16]
+    import hashlib
+
+    return hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
 
 
-def _is_cached(source: str, tiers: Sequence[Path]) -> bool:
-    pattern = f"slurmfit-{os.geteuid()}/cache/{cache_name(Path(os.path.realpath(source)))}-*"
-    with suppress(OSError):
-        return any(any(tier.glob(pattern)) for tier in tiers)
-    return False
+def _is_cached(source: str) -> bool:
+    names = []
+    for tier in used_tiers.read():
+        with suppress(OSError):
+            names += os.listdir(f"{tier}/slurmfit-{os.geteuid()}/cache")
+    return bool(names) and f"{cache_name(os.path.realpath(source))}-" in "/".join(names)
 
 
 def _read(inputs: list[str]) -> None:
@@ -73,7 +75,8 @@ def _read(inputs: list[str]) -> None:
                 os.sendfile(nowhere, file, 0, size)
                 os.close(file)
 
-    for folder, _, names in chain.from_iterable(map(os.walk, inputs)):
+    walks = (os.walk(top) for top in inputs if not _is_cached(top))
+    for folder, _, names in chain.from_iterable(walks):
         in_parallel(read, [f"{folder}/{name}" for name in names], THREADS)
         if left_bytes <= 0:
             return

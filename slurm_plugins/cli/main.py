@@ -9,16 +9,11 @@ import gc
 import os
 import sys
 from importlib import import_module
-from importlib.util import find_spec
-from io import TextIOWrapper
-from itertools import pairwise, takewhile
-from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 from slurm_plugins import __version__
 from slurm_plugins.errors import SfitError
-from slurm_plugins.exits import status_of
 
+TYPE_CHECKING = False  # nothing slow, not even `typing`, is loaded before inputs are read ahead
 if TYPE_CHECKING:
     from slurm_plugins.cli.parser import Parser
 
@@ -45,12 +40,16 @@ WITHOUT_JSON = ("completion", "manual", "serve")
 
 def main() -> int:
     gc.set_threshold(50_000)  # or a short command spends a tenth of its time collecting garbage
+    if sys.argv[1:3] == ["stage", "run"]:
+        from staging import read_ahead
+
+        read_ahead.start(sys.argv)
+    from slurm_plugins.exits import status_of
+
     return status_of(lambda: run(sys.argv[1:]))
 
 
 def run(words: list[str]) -> int:
-    if words[:2] == ["stage", "run"]:
-        _read_inputs_ahead(words)
     from slurm_plugins.cli.options import CommandLine
 
     args = CommandLine()
@@ -66,7 +65,7 @@ def run(words: list[str]) -> int:
         # Or OpenMP's threads would spin while they wait for one another, on cores that others need.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # The terminal's encoding may lack the letters of a user's name.
-        cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         return args.run(args) or 0
     except Exception as error:
@@ -76,20 +75,15 @@ def run(words: list[str]) -> int:
         raise
 
 
-def _read_inputs_ahead(words: list[str]) -> None:
-    """It does not wait for argparse to load. A wrong guess changes no result."""
-    from slurm_plugins.cli import used_tiers
-    from staging import read_ahead
-
-    parts = [part for word in takewhile("--".__ne__, words) for part in word.split("=", 1)]
-    read_ahead.start([path for flag, path in pairwise(parts) if flag == "--in"], used_tiers.read())
-
-
 def has_dependencies() -> bool:
+    from importlib.util import find_spec
+
     return find_spec("pydantic") is not None
 
 
 def parser() -> "Parser":
+    from pathlib import Path
+
     from slurm_plugins.cli.parser import Parser
 
     sfit = Parser("sfit", ABOUT)

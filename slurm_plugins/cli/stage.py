@@ -14,12 +14,12 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from slurm_plugins.cli import used_tiers
 from slurm_plugins.cli.options import CommandLine
 from slurm_plugins.cli.parser import Parser, size_mb
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import say
 from slurm_plugins.printable import printable
+from staging import used_tiers
 from staging.errors import StagingError
 
 if TYPE_CHECKING:  # these are slow to load, and `sfit --help` does not need them
@@ -82,7 +82,7 @@ def _run(args: CommandLine) -> NoReturn:
     plan = _plan(args)
     for tier in filterfalse(os.path.isdir, args.tier):  # no error: only some nodes may have it
         say(f"--tier {tier} is not a folder, so it is not used")
-    used_tiers.add(plan.tiers)
+    used_tiers.add(map(str, plan.tiers))
     status, outcomes = launching.run(plan, command, say, ignores_sigchld)
     if args.json:
         print(json.dumps([asdict(outcome) for outcome in outcomes]), file=sys.stderr, flush=True)
@@ -138,7 +138,9 @@ def _usual_tiers(args: CommandLine) -> tuple[Path, ...]:
 def _tiers(args: CommandLine) -> list["Tier"]:
     from staging.tiers import Tier
 
-    found = [path for path in (*_usual_tiers(args), *used_tiers.read()) if os.path.isdir(path)]
+    found = [
+        path for path in (*_usual_tiers(args), *map(Path, used_tiers.read())) if os.path.isdir(path)
+    ]
     tiers = map(Tier, map(Path, args.tier) if args.tier else found)
     return list({tier.path: tier for tier in tiers if tier.is_ours()}.values())
 

@@ -39,7 +39,7 @@ def _run() -> int:
         os.environ["SFIT_CONFIG"], arguments = str(Path(arguments[1]).absolute()), arguments[2:]
     name, *rest = arguments or ["--help"]
     if name == "stage":
-        return int(import_module("slurm_plugins.cli.main").run(arguments))
+        return int(import_module("slurm_plugins.cli.main").main())
     if {"-h", "--help"} & set(arguments):
         print(USAGE)
         return 0

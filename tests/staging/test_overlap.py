@@ -84,7 +84,7 @@ def test_only_an_input_with_no_cached_copy_is_read_ahead(slow_site, monkeypatch)
     inputs = [str(slow_site.shared / name) for name in ("old", "new")]
     before = slowfs.counts(slow_site.shared)["read"]
     monkeypatch.setattr(read_ahead, "MOST_SECONDS", 100)
-    read_ahead.start(inputs, [slow_site.tier])
+    read_ahead.start(["--in", inputs[0], f"--in={inputs[1]}"])
     until(lambda: slowfs.counts(slow_site.shared)["read"] - before >= 2 << 20)
     read_ahead.stop()
     assert slowfs.counts(slow_site.shared)["read"] - before == 2 << 20
