@@ -21,7 +21,8 @@ from predictor.encoders import load_encoder
 from predictor.model.fitting import Example, Model, fit
 from predictor.model.scale import Floats
 from predictor.records import to_record
-from predictor.workload_replay import At, EventQueue, Simulation, decided_at
+from predictor.timeline import At, EventQueue, decided_at
+from predictor.workload_replay import Simulation
 from slurm_plugins.simulation.full_nodes import FullNodes
 
 # Each adds to the one before: the prior, then the site's trees and tuning, then the encoder.

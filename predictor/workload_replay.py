@@ -23,8 +23,6 @@ from predictor.sizing.cascade import NO_REQUEST, Cascade, Question, Risk, answer
 from predictor.store.model_files import NO_ENCODER
 from predictor.timeline import At, EventQueue, Progress, decided_at
 
-__all__ = ["At", "EventQueue", "Simulation", "decided_at", "replay"]
-
 # The model is fitted again whenever the finished jobs have grown by this factor; and less often
 # once a training has as many jobs as it can use.
 RETRAIN_AT, RETRAIN_LATER_AT = 1.5, 3

@@ -18,10 +18,10 @@ from staging.errors import StagingError
 from staging.journal import Journal, Mark
 from staging.linux import DIRECTORY, opened
 from staging.listing import FINE_TICK_S, TOP, parent_of, scan
+from staging.local_copy import Copy
 from staging.plan import MIB
 from staging.saving import Saving
 from staging.shared_dir import SharedDir
-from staging.stage_in import Copy
 from staging.tiers import WATCH_EVERY_S, could_fill_unseen, is_nearly_full
 
 # After a flush, pause for this many times the CPU time that it took. That limits the cost for a
@@ -31,8 +31,8 @@ PAUSE_FACTOR, EARLY_PAUSE_FACTOR, LONGEST_PAUSE_S = 20, 3, 120
 # time so far. One counts as finished once it has not changed for as long.
 EARLY_SHARE, FIRST_PAUSE_S, FEW_FILES = 0.1, 0.03, 100
 # Growing files are looked for this many times as often, since the network is idle until then.
-FOLLOW_FACTOR = 12
-RETRY_S = 1
+FOLLOW_FACTOR = 20
+RETRY_S, SEAL_IDLE_S = 1, 0.5
 # A write sets its file's time as it begins, and may fail this much later.
 LONGEST_WRITE_NS = 5 * 10**9
 USUAL_LOCAL_STORAGE = ("/tmp", "/var/tmp", "/dev/shm")
@@ -191,6 +191,14 @@ def repeat(work: Callable[[], None], stopping: threading.Event) -> None:
         with suppress(OSError, StagingError):
             work()
         pause_s = max(SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR * (time.monotonic() - began))
+
+
+def check_seals(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:
+    """It never ends early, as a prefetched input's check may come later."""
+    pause_s = 0.0
+    while not stopping.wait(pause_s):
+        has_more = [copy.seal_check.step() for copy in copies() if copy.seal_check]
+        pause_s = 0 if any(has_more) else SEAL_IDLE_S
 
 
 def send_heartbeats(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:

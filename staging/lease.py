@@ -125,14 +125,14 @@ class Lease:
 
 
 @contextmanager
-def renewed(leases: Sequence[Lease]) -> Iterator[None]:
+def renewed(leases: Sequence[Lease | None]) -> Iterator[None]:
     def renew() -> None:
         while not done.wait(RENEW_EVERY_S):
-            for lease in leases:
+            for lease in filter(None, leases):
                 lease.renew()
 
     done = threading.Event()
-    if leases:
+    if any(leases):
         threading.Thread(target=renew, daemon=True).start()
     try:
         yield

@@ -9,8 +9,7 @@ import os
 import random
 import struct
 import termios
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import compress, islice
 from pathlib import Path
@@ -25,7 +24,6 @@ from staging.parallel import in_parallel
 
 # Few threads and short batches, so as not to slow the job or to delay its end.
 THREADS, BATCH = 8, 64
-IDLE_S = 0.5
 # A job may list a whole data set and read little of it. Checking this many takes about 0.5 s.
 MOST_LISTED = 10_000
 _IN_OPEN, _IN_Q_OVERFLOW = 0x20, 0x4000
@@ -102,13 +100,6 @@ class SealCheck:
 def _shown(entry: Entry) -> tuple[int, int, int]:
     """The mode is without the write permissions, which a copy may lack."""
     return entry.size, entry.mode & ~0o222, entry.mtime_ns
-
-
-def run(checks: Callable[[], list[SealCheck]], stopping: threading.Event) -> None:
-    """While the job runs. A prefetched input's check may come later."""
-    pause_s = 0.0
-    while not stopping.wait(pause_s):
-        pause_s = 0 if sum(check.step() for check in checks()) else IDLE_S
 
 
 class _Opens:

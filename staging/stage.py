@@ -11,17 +11,7 @@ from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
-from staging import (
-    background,
-    lease,
-    linux,
-    mount_list,
-    page_cache,
-    read_ahead,
-    recovery,
-    saving,
-    seal_check,
-)
+from staging import background, lease, linux, mount_list, page_cache, read_ahead, recovery, saving
 from staging.cache import Cache
 from staging.calls import seccomp
 from staging.calls.needs import CopyState
@@ -30,13 +20,14 @@ from staging.errors import StagingError, cause
 from staging.journal import RUN_VARIABLE, Mark
 from staging.lease import Lease
 from staging.linux import DIRECTORY, opened
+from staging.local_copy import Copy
 from staging.ordering import CallOrder
 from staging.outcome import OUT_OF_ORDER, Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Plan, Role
 from staging.restaging import Restaging
 from staging.saving import Saving
-from staging.stage_in import Copy, StageIn
+from staging.stage_in import StageIn
 from staging.staged import Staged
 from staging.view import Mount, Mounter
 
@@ -88,7 +79,7 @@ class Stage:
         present = [staged for staged in self._all if self._is_there(staged)]
         for staged in sorted(filterfalse(self._is_prefetched, present), key=_outputs_first):
             self._staging_in.deadline = time.monotonic() + staged.directory.copy_patience_s
-            with lease.renewed([copy.lease for copy in self._written_copies() if copy.lease]):
+            with lease.renewed([copy.lease for copy in self._written_copies()]):
                 self._stage_in(staged, self._staging_in)
         self._mount(self._all)
         self._deadline = 0
@@ -132,7 +123,7 @@ class Stage:
         stopping, every_s = threading.Event(), self._plan.flush_every_s
         loops = [
             partial(self._prefetch, when_ready),
-            partial(seal_check.run, self._seal_checks, stopping),
+            partial(background.check_seals, self._copies, stopping),
             partial(background.save_early, self.save_early, every_s, stopping),
             partial(background.follow_early, self._follow, every_s, stopping),
             partial(self._tiers.run, stopping),
@@ -161,15 +152,17 @@ class Stage:
             for copy in self._written_copies() if is_due is bool else ():
                 with suppress(PermissionError):
                     copy.look_over()
-            early = [s.saving for s in self._all if s.saving and s.directory.saves_early]
+            early = self._saved_early()
             return not early or saving.save_early(early, self._tiers.look_for_damage, is_due)
         return False
 
     def _follow(self, quiet_s: float) -> None:
         with self._lock, suppress(OSError, StagingError):
-            for staged in self._all:
-                if staged.saving and staged.directory.saves_early:
-                    background.follow_growing_files(staged.saving, self._mover, quiet_s)
+            for one in self._saved_early():
+                background.follow_growing_files(one, self._mover, quiet_s)
+
+    def _saved_early(self) -> list[Saving]:
+        return [one.saving for one in self._all if one.saving and one.directory.saves_early]
 
     def stop_saving(self) -> None:
         """Stops saving, even in the middle of a file. `recovery` saves the rest."""
@@ -212,11 +205,11 @@ class Stage:
             with suppress(OSError):
                 Cache(tier).trim()
 
+    def _copies(self) -> list[Copy]:
+        return [copy for staged in self._all if (copy := staged.copy)]
+
     def _written_copies(self) -> list[Copy]:
         return [copy for staged in self._all if (copy := staged.copy) and staged.is_written]
-
-    def _seal_checks(self) -> list[seal_check.SealCheck]:
-        return [copy.seal_check for one in self._all if (copy := one.copy) and copy.seal_check]
 
     def _free(self, inputs_and_scratch: list[Staged]) -> None:
         """Ends the job's use of the copies that need no saving."""

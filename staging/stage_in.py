@@ -5,11 +5,10 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from copy import copy as copy_of
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 
 from staging import attributes, lease, linux, page_cache, read_ahead, shared_dir
 from staging.baseline import Baseline, Record, handle_of
@@ -23,74 +22,18 @@ from staging.lease import Lease
 from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, scan, space_for
 from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
-from staging.order_layer import OrderLayer, layer_for
+from staging.local_copy import Copy
+from staging.order_layer import layer_for
 from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
-from staging.parallel import at_once
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
 from staging.seal_check import SealCheck
-from staging.tiers import RoomClaim, Speed, Tier
+from staging.tiers import Speed, Tier
+
+__all__ = ["Copy", "StageIn", "record_of"]
 
 # The most large files that stay shared instead of being copied, as each needs a mount.
 MOST_LEFT_IN_PLACE = 200
-
-
-@dataclass
-class Copy:
-    """A local copy, with the reserved space and the lease that it holds."""
-
-    journal: Journal
-    baseline: Baseline | None = None
-    claim: RoomClaim | None = None
-    most_bytes: int = 0
-    """What it was expected to grow to."""
-    lease: Lease | None = None
-    input_watch: InputWatch | None = None
-    removals: RemovalWatch | None = None
-    is_in_order: bool = False
-    """For an input in RAM: it lists its files as the shared directory does."""
-    layer: OrderLayer | None = None
-    """For an input on a disk: it is mounted over this, so that it does."""
-    seal_check: SealCheck | None = None
-
-    def look_over(self) -> None:
-        """Looks for a clean-up, and reduces the reservation by what has been written."""
-        if self.claim and self.removals:
-            self.claim.set(self.most_bytes - space_for(self.removals.look()))
-
-    def look_for_clean_up(self) -> None:
-        with suppress(OSError):
-            if self.removals and self.removals.may_be_cleaned():
-                self.removals.look()
-
-    def discard(self) -> None:
-        self.release_claim()
-        if self.seal_check:
-            self.seal_check.close()
-        ends = [self.lease.release] if self.lease else []
-        ends += [self.layer.journal.discard] if self.layer else []
-        large = self._open_large_files()
-        at_once(*ends, self.journal.discard)
-        with suppress(OSError):
-            if large and not os.fork():  # the last process to close a deleted file waits for it
-                os._exit(0)
-        for file in large:
-            os.close(file)
-
-    def _open_large_files(self) -> list[int]:
-        """None in Slurm, which would wait for our child too."""
-        files, header = [], self.journal.header
-        records = self.baseline.records if self.baseline and header and not header.kept else {}
-        large = (path for path, known in records.items() if known.local.size >= LARGE_BYTES)
-        with suppress(OSError):
-            for path in islice(large, MOST_LEFT_IN_PLACE):
-                files.append(os.open(self.journal.data / path, os.O_PATH))
-        return files
-
-    def release_claim(self) -> None:
-        if self.claim:
-            self.claim.release()
-            self.claim = None
 
 
 @dataclass(kw_only=True)
@@ -124,32 +67,45 @@ class StageIn:
         is_exclusive = role is Role.OUT and not self.directory.is_separate
         self._lease = Lease(self.directory.path, self.run) if is_exclusive else None
         began, waited_s = time.monotonic(), self.outcome.waited_s
-        try:
+        with ExitStack() as undoing:
             if self._lease:
+                undoing.callback(self._lease.release)
                 self._lease.take(self.wait, kept=self.kept)
-            with lease.renewed([self._lease] if self._lease else []):
+            with lease.renewed([self._lease]):
                 copy, listing = self._sealed(shared, tiers) or self._checked(shared, tiers)
-            with _discarded_on_error(copy):
-                if role is not Role.SCRATCH:
-                    times = (entry.mtime_ns for entry in listing.values() if entry.is_file)
-                    copy.journal.add_oldest_file(min(times, default=time.time_ns()))
-                copy.journal.begin(self._header(shared))
-                if role is not Role.IN:
-                    records = copy.baseline.records.values() if copy.baseline else ()
-                    copy.removals = RemovalWatch(copy.journal, (one.local for one in records))
-                elif self.is_mounted:
-                    copy.input_watch = InputWatch(copy.journal, listing)
-                    self._keep_order(shared, copy, listing)
-        except BaseException:
-            if self._lease:
-                self._lease.release()
-            raise
+            undoing.callback(copy.discard)
+            self._begin(shared, copy, listing)
+            undoing.pop_all()
         copy.lease, self.outcome.tier = self._lease, str(copy.journal.tier.path)
         self.outcome.bytes_in = sum(entry.size for entry in listing.values() if entry.is_file)
         self.outcome.seconds_in = time.monotonic() - began - (self.outcome.waited_s - waited_s)
         if self.placement.is_jobs_memory(copy.journal.tier) and not self.outcome.cached:
             self.outcome.ram_copied = space_for(listing)
         return copy
+
+    def _begin(self, shared: int, copy: Copy, listing: Listing) -> None:
+        """Makes a complete copy ready for the job."""
+        one = self.directory
+        if one.role is not Role.SCRATCH:
+            times = (entry.mtime_ns for entry in listing.values() if entry.is_file)
+            copy.journal.add_oldest_file(min(times, default=time.time_ns()))
+        header = Header(
+            role=one.role,
+            shared=str(one.path),
+            inode=look_at(shared).inode,
+            file_system=linux.file_system_magic(shared) if one.role is Role.OUT else 0,
+            holes=tuple(self.submounts),
+            rules=one.rules,
+            is_separate=one.is_separate,
+            kept=self.kept,
+        )
+        copy.journal.begin(header)
+        if one.role is not Role.IN:
+            records = copy.baseline.records.values() if copy.baseline else ()
+            copy.removals = RemovalWatch(copy.journal, (known.local for known in records))
+        elif self.is_mounted:
+            copy.input_watch = InputWatch(copy.journal, listing)
+            self._keep_order(shared, copy, listing)
 
     def _keep_order(self, shared: int, copy: Copy, listing: Listing) -> None:
         copy.is_in_order = copy.journal.tier.speed is Speed.RAM
@@ -272,18 +228,6 @@ class StageIn:
             listing = scan(shared, wanted=is_wanted, afresh=True)
         return listing
 
-    def _header(self, shared: int) -> Header:
-        return Header(
-            role=self.directory.role,
-            shared=str(self.directory.path),
-            inode=look_at(shared).inode,
-            file_system=linux.file_system_magic(shared) if self.directory.role is Role.OUT else 0,
-            holes=tuple(self.submounts),
-            rules=self.directory.rules,
-            is_separate=self.directory.is_separate,
-            kept=self.kept,
-        )
-
     def _input(
         self, shared: int, key: str, listing: Listing, outline: str, tiers: list[Tier]
     ) -> Copy:
@@ -361,11 +305,10 @@ class StageIn:
             if self.directory.role is Role.IN:
                 Cache(tiers[0]).note_misfit(self.directory.path, *size)
             raise
-        try:
+        with ExitStack() as undoing:
+            undoing.callback(claim.release)
             copy = Copy(Journal.create(tier, self.run, self.number), claim=claim)
-        except BaseException:
-            claim.release()
-            raise
+            undoing.pop_all()
         with _discarded_on_error(copy):
             copy.journal.new_header.touch()
             os.mkdir(copy.journal.data, 0o700)

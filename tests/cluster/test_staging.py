@@ -237,7 +237,7 @@ def test_the_agent_evicts_the_least_recently_used_input_of_any_user(cluster, wor
     cluster.root("sh", "-c", "rm -rf /run/ram/*/cache/*; mount -o remount,size=2G /run/ram")
     put(work.backing, {"in/f": os.urandom(1 << 20) * 120})
     work.control(bw_mb=0)
-    stage = "sfit", "stage", "run", "--json", f"--in={work.path}/in", "true"
+    stage = "sfit", "stage", "run", "--json", "--always", f"--in={work.path}/in", "true"
     for user in ("user2", "user1"):
         assert not json.loads(cluster.call(*stage, user=user).stderr)[0]["cached"]
     cluster.finish(work.sbatch("true", "--stage-out=out"))

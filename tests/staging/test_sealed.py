@@ -17,7 +17,9 @@ from tests.staging.trees import put, until
 pytestmark = pytest.mark.slow
 
 SEALED = "--in=in", "--sealed"
-ONLY_AT_THE_END = patched("from staging import seal_check; seal_check.run = lambda *_: None")
+ONLY_AT_THE_END = patched(
+    "from staging import background; background.check_seals = lambda *_: None"
+)
 
 
 def until_settled(folder):
