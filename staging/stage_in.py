@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from copy import copy as copy_of
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from staging import attributes, lease, linux, page_cache, read_ahead, shared_dir
 from staging.baseline import Baseline, Record, handle_of
@@ -58,6 +59,8 @@ class StageIn:
     """For another job, which may have changed files since they were read ahead."""
     must_copy: bool
     """Even if the page cache would do as well."""
+    _seal: tuple[Seal, Path] | None = None
+    """The seal, and its file, by which a cached copy was accepted."""
 
     def copy_from(self, shared: int) -> Copy:
         role = self.directory.role
@@ -106,6 +109,10 @@ class StageIn:
         elif self.is_mounted:
             copy.input_watch = InputWatch(copy.journal, listing)
             self._keep_order(shared, copy, listing)
+        if self._seal:  # last, or it would take our own listings for the job's
+            copy.seal_check = SealCheck(*self._seal, shared, copy.journal.data, listing)
+            if copy.layer and not linux.is_at_least(6, 5):
+                copy.seal_check.close()  # overlayfs hides its opens from inotify
 
     def _keep_order(self, shared: int, copy: Copy, listing: Listing) -> None:
         copy.is_in_order = copy.journal.tier.speed is Speed.RAM
@@ -120,8 +127,6 @@ class StageIn:
             if self._needs_order:
                 raise StagingError(why) from None
             self.outcome.remarks.append(why)
-        if copy.seal_check and copy.layer and not linux.is_at_least(6, 5):
-            copy.seal_check.close()  # overlayfs hides its opens from inotify
 
     @property
     def _is_sealed(self) -> bool:
@@ -141,10 +146,7 @@ class StageIn:
             for key, seal in Cache(tier).seals(self.directory.path).items():
                 is_intact = seal.is_intact(shared, self._context)
                 if is_intact and (reused := self._cached(shared, key, seal.outline, [tier])):
-                    copy, held = reused
-                    with _discarded_on_error(copy):
-                        seal_file, local = Cache(tier).seal_file(key), copy.journal.data
-                        copy.seal_check = SealCheck(seal, seal_file, shared, local, held)
+                    self._seal = seal, Cache(tier).seal_file(key)
                     return reused
         return None
 
