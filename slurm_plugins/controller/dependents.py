@@ -19,8 +19,8 @@ from slurm_plugins.store.unsaved_jobs import UnsavedJobs
 
 # The asker gives up on us after 2 s.
 SQUEUE_TIMEOUT_S = 1
-# Updates that wait for a disk that is failing. Past these, new ones are not kept.
-MOST_QUEUED = 10_000
+# Dependencies on one job each, not yet stored. Past these, an update is not kept.
+MOST_QUEUED = 100_000
 
 
 class Dependent(BaseModel):
@@ -32,7 +32,9 @@ class Dependent(BaseModel):
     is_singleton: bool
     ticket: str
     updated: list[str] = Field(max_length=100)
-    """Its own names, if `scontrol update` has changed its dependency."""
+    """Its own names, if `scontrol update` may have changed its dependency."""
+    is_marked: bool
+    """It surely has."""
 
 
 class Awaited(NamedTuple):
@@ -43,7 +45,10 @@ class Awaited(NamedTuple):
     is_named: bool
     """Otherwise it only has a singleton's name."""
     state: str
-    """`saving`; `failing` once its agent has given up; `silent` if its node does not report."""
+    """`saving`; `failing` once its agent has given up; `silent` if its node does not report.
+
+    `guessed` is as `saving`, but the asker may have nothing to do with that job.
+    """
 
 
 class Dependents:
@@ -51,22 +56,22 @@ class Dependents:
 
     def __init__(self, unsaved: UnsavedJobs) -> None:
         self._unsaved = unsaved
-        self._updates: deque[tuple[int, str, set[str]]] = deque()
+        self._updates: deque[tuple[int, str, str]] = deque()
         self._ended: set[tuple[int, int]] = set()
         self.chore = Chore("changed dependencies are not stored", self._tidy, 60, rest_s=0.1)
 
     def note_update(self, uid: int, job_id: str, dependency: str) -> bool:
         """Whether the job may now follow a stopped one. slurmctld waits, so this uses no disk."""
         after = {*jobs_that_may_fail(dependency), *[SINGLETON] * is_singleton(dependency)}
-        if after and len(self._updates) < MOST_QUEUED:
-            self._updates.append((uid, job_id, after))
+        if after and len(self._updates) + len(after) <= MOST_QUEUED:
+            self._updates.extend([(uid, job_id, one) for one in after])
             self.chore.wake()
         return bool(after)
 
     def awaited_by(self, job: Dependent, live_nodes: Collection[str]) -> list[Awaited]:
         added = self._added_to(job)
         # The service was down at the update, so any job of this user's may be the one.
-        is_unknown = bool(job.updated) and not added
+        is_unknown = job.is_marked and not added
         follows_name = job.is_singleton or SINGLETON in added
         found: dict[bool, list[Awaited]] = {True: [], False: []}
         for one, is_named in self._unsaved.related_to(job.uid, job.ids | added):
@@ -75,16 +80,17 @@ class Dependents:
                 "silent" if node not in live_nodes else "failing" if one.is_given_up else "saving"
             )
             is_named |= bool(job.ticket and one.ticket == job.ticket)
-            is_named |= is_unknown and state == "saving"
             if is_named or (follows_name and one.job_name == job.job_name):
                 awaited = Awaited(int(job_id), int(attempt), is_named, state)
                 found[one.uid == job.uid].append(awaited)
+            elif is_unknown and state == "saving":
+                found[True].append(Awaited(int(job_id), int(attempt), True, "guessed"))
         return found[True] + self._not_running(found[False])
 
     def _added_to(self, job: Dependent) -> set[str]:
         updates = self._updates.copy()  # first, as one leaves the queue only once it is stored
         queued = (after for uid, name, after in updates if uid == job.uid and name in job.updated)
-        return self._unsaved.added_to(job.uid, job.updated).union(*queued)
+        return self._unsaved.added_to(job.uid, job.updated).union(queued)
 
     def _not_running(self, others: list[Awaited]) -> list[Awaited]:
         """Leaves out other users' running jobs, which PrivateData may hide from the asker."""

@@ -161,10 +161,10 @@ class Service:
         os._exit(0)  # it waits for no thread, and frees no history
 
     def _note_dependency(self, sender: int, owner: int, job_id: str, dependency: str) -> bool:
-        """Before 23.02, Slurm asks the hook before it checks that the sender may change the job."""
+        """Into 23.02, Slurm asked the hook before it checked that the sender may change the job."""
         if not self._updater.config.staging.is_on:
             return False
-        is_checked = self._handler.context.site.release >= (23, 2)
+        is_checked = self._handler.context.site.release >= (23, 11)
         is_trusted = is_checked or sender in {owner, *self._admin_uids}
         return not is_trusted or self._dependents.note_update(owner, job_id, dependency)
 

@@ -148,14 +148,14 @@ def _own_command() -> Path:
 
 
 def _wire_in(folder: Path, accounts: Accounts) -> None:
-    def site_file(name: str) -> str:
+    def site_file(name: str | Path) -> str:
         text = (SITE_FILES / name).read_text()
         return re.sub("|".join(SITE_PATHS), lambda found: str(SITE_PATHS[found[0]]), text)
 
     etc, libexec = folder / "etc", folder / "opt/libexec"
     libexec.mkdir(exist_ok=True)
     shims.build_spank_plugin(libexec / "slurmfit.so")
-    shutil.copyfile(shims.JOB_SUBMIT, etc / "job_submit.lua")
+    (etc / "job_submit.lua").write_text(site_file(shims.JOB_SUBMIT))
     _append(etc / "slurm.conf", site_file("slurm.conf"))
     (etc / "plugstack.conf").write_text(site_file("plugstack.conf"))
     for name in ("epilog", "epilog-slurmctld"):

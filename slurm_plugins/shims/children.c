@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -41,6 +42,21 @@ void node_find(int argc, char **argv)
         if (!strncmp(argv[i], "config=", 7) && asprintf(&config, "SFIT_CONFIG=%s", argv[i] + 7) < 0)
             config = NULL;
     }
+}
+
+/* Staging needs the key `tiers`. If the word is there for another reason, that only costs time. */
+bool node_config_has_tiers(void)
+{
+    FILE *file = fopen(config ? strchr(config, '=') + 1 : "/etc/slurmfit/slurmfit.toml", "re");
+    char *line = NULL;
+    size_t size;
+    bool is_found = false;
+    while (file && !is_found && getline(&line, &size, file) > 0)
+        is_found = line[strspn(line, " \t")] != '#' && strstr(line, "tiers");
+    if (file)
+        fclose(file);
+    free(line);
+    return is_found;
 }
 
 /*

@@ -35,18 +35,14 @@
 /* If no agent or stand-in has appeared after this many checks, none will. */
 #define START_LOOKS 30
 
-static const char *program;
 static char folder[PATH_MAX / 2], name[32], node[NAME_MAX];
 static uid_t uid;
 static int notes = -1, answers = -1, agent_lock = -1, wake = -1;
 static char heard[64];
 static int looks_unheard;
 
-void growth_configure(spank_t spank, int argc, char **argv)
+void growth_configure(spank_t spank)
 {
-    for (int i = 0; i < argc; i++)
-        if (!strncmp(argv[i], "node=", 5))
-            program = argv[i] + 5;
     snprintf(folder, sizeof folder, "%s/growth", spool);
     snprintf(node, sizeof node, "%s", getenv("SLURMD_NODENAME") ?: "");
     spank_get_item(spank, S_JOB_UID, &uid);
@@ -125,7 +121,7 @@ static void start_stand_in(void)
         int null = open("/dev/null", O_RDWR);
         if (setsid() < 0 || chdir("/") || fork() != 0)
             _exit(0);
-        execute((char *[]){(char *)program, "grow", (char *)spool, NULL}, variables,
+        execute((char *[]){node_program, "grow", (char *)spool, NULL}, variables,
                 (int[]){agent_lock, null, null}, 0, 3);
         _exit(1);
     }
@@ -157,7 +153,7 @@ static void check_agent(void)
     if (answers < 0 || looks_until_stand_in-- > 0) /* the rest is for the batch step */
         return;
     if (flock(agent_lock, LOCK_EX | LOCK_NB) == 0) {
-        if (program && ftruncate(agent_lock, 0) == 0)
+        if (node_program && ftruncate(agent_lock, 0) == 0)
             start_stand_in();
         open_agent_lock();
         looks_until_stand_in = looks_unheard > LATE_LOOKS ? LOOKS_BETWEEN_STAND_INS : 0;

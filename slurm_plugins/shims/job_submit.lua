@@ -8,6 +8,7 @@
 -- Works with Lua 5.1 to 5.4. docs/design/formats.md has the messages.
 
 local SOCKET = "/run/slurmfit/submit.sock"
+local CONFIG = [[/etc/slurmfit/slurmfit.toml]]
 -- slurmctld holds its locks while we wait for the service, so these limits are short.
 local DEADLINE_S = 0.1
 local SLOW_S, SLOW_IN_A_ROW = DEADLINE_S / 4, 5
@@ -452,14 +453,35 @@ local function is_for_growth(update, job, uid)
         and (update.time_limit ~= NO_VAL or update.requeue == 1)
 end
 
+-- A job that COMPLETED has saved its files, and `after` does not wait for an end.
+local function may_name_a_stopped_job(dependency)
+    for kind in dependency:lower():gmatch("([^,?:]+)[^,?]*") do
+        if kind ~= "afterok" and kind ~= "aftercorr" and kind ~= "after" and kind ~= "0" then return true end
+    end
+end
+
+-- Staging needs this key. It is our guess while the service gives no answer.
+local function config_has_tiers()
+    local file = io.open(CONFIG, "rb")
+    if not file then return false end
+    local text = "\n" .. file:read("*a")
+    file:close()
+    return text:gsub("\n[ \t]*#[^\n]*", ""):find("tiers", 1, true)
+end
+
+local function must_be_marked(update, job, uid)
+    local dependency = (update.dependency or ""):sub(1, MAX_TEXT_BYTES)
+    if job.job_state % 256 ~= PENDING or not may_name_a_stopped_job(dependency) then return false end
+    local answer = tell_service("dependency", job, {dependency = dependency, sender = uid, user_id = job.user_id})
+    return answer == "mark" or not answer and config_has_tiers()
+end
+
 -- Slurm tells no node of a dependency that an update sets. So the service remembers it, and the job
 -- gets a mark that makes its node ask: a DelayBoot of whole minutes and one second. AdminComment will
 -- not do, since an array's tasks share one update, and Slurm refuses a user's update that has one.
 local function mark_dependent(update, job, uid)
     local is_marked, delay = job.delay_boot % 60 == 1, update.delay_boot
-    local dependency = (update.dependency or ""):sub(1, MAX_TEXT_BYTES)
-    local must_mark = dependency ~= "" and "-" ~= tell_service("dependency", job,
-        {dependency = dependency, sender = uid, user_id = job.user_id})
+    local must_mark = must_be_marked(update, job, uid)
     if delay == NO_VAL then delay = must_mark and job.delay_boot end
     if delay and (must_mark or is_marked) then update.delay_boot = delay + (1 - delay) % 60 end
 end

@@ -87,6 +87,7 @@ int wait_for_child(pid_t child); /* returns its wait status */
 int call_within(unsigned seconds, int (*call)(spank_t), spank_t spank);
 extern char *node_program; /* sfit-node, or NULL */
 void node_find(int argc, char **argv);
+bool node_config_has_tiers(void);
 char **node_environment(char **job);
 /* Fills in argv[0], and returns the wait status. The command ends if its caller does. */
 int node_call(char **argv, bool is_quiet);
@@ -120,7 +121,7 @@ void srun_find_variables(void);
 void srun_fit_step(void);
 
 /* growth.c: a step of a job that grows in place. */
-void growth_configure(spank_t spank, int argc, char **argv);
+void growth_configure(spank_t spank);
 bool growth_join(uint32_t job_id, struct cut *cut);
 enum verdict { MAY_GROW, CANNOT_GROW, STEP_ENDED };
 enum verdict growth_begin(uint32_t job_id, const struct facts *facts, int stop);

@@ -53,7 +53,7 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
         stepd = getpid();
         spank_get_item(spank, S_JOB_ID, &this_step.job_id);
         spank_get_item(spank, S_JOB_STEPID, &this_step.id);
-        growth_configure(spank, argc, argv);
+        growth_configure(spank);
         init_step(spank);
         stage_offer_options(spank);
         stage_configure(spank, this_step.id == SLURM_BATCH_SCRIPT);

@@ -21,9 +21,11 @@
 #include "shim.h"
 
 #define OWN_JOB_ENDED 3
-/* What srun tells its step in WAIT_VARIABLE. UPDATED is also in slurm/dependency.py. */
+#define HOLDERS_PARTITION "slurmfit"
+/* srun tells its step one of the first two, in WAIT_VARIABLE. The last two are in slurm/dependency.py. */
 #define IN_STEP "step"
 #define UPDATED "updated"
+#define UNCHECKED "unchecked"
 
 /* The options of sbatch, salloc or srun, from all their sources. These are in no header of Slurm's. */
 extern char opt[] __attribute__((weak));
@@ -33,7 +35,7 @@ extern char *slurm_option_get(void *options, const char *name) __attribute__((we
 /* SPANK does not tell sbatch its job's id. So the job is known by a ticket, in WAIT_VARIABLE. */
 static char ticket[16];
 static char *job_name = "", *dependency, *outer_job;
-static bool has_no_command, makes_job;
+static bool has_no_command, looks_for_mark;
 static int turn = -1; /* a file that one task locks while it waits, and then marks for the others */
 
 static bool is_set(const char *option)
@@ -77,6 +79,12 @@ static void after_fork(void)
         _exit(1); /* as salloc does if its job is cancelled before the command starts */
 }
 
+/* Whether srun or salloc must find out if `scontrol update` gave its job a dependency. */
+static bool update_would_matter(void)
+{
+    return strcmp(value_of("partition"), HOLDERS_PARTITION) && node_config_has_tiers();
+}
+
 void waiting_read_options(void)
 {
     const char *program = program_invocation_short_name;
@@ -87,10 +95,11 @@ void waiting_read_options(void)
             setenv(WAIT_VARIABLE, ticket, 1);
         }
     } else if (spank_context() == S_CTX_LOCAL) {
-        makes_job = !getenv("SLURM_JOB_ID") && !is_set("jobid");
+        looks_for_mark = !getenv("SLURM_JOB_ID") && !is_set("jobid") && update_would_matter();
         if (is_set("dependency"))
             setenv(WAIT_VARIABLE, IN_STEP, 1); /* on the node, signals and scancel reach the wait */
-    } else if (!outer_job && (outer_job = strdup(getenv("SLURM_JOB_ID") ?: ""))) {
+    } else if (!outer_job && (is_set("dependency") || update_would_matter()) &&
+               (outer_job = strdup(getenv("SLURM_JOB_ID") ?: ""))) {
         dependency = value_of("dependency");
         job_name = value_of("job-name");
         has_no_command = is_set("no-shell");
@@ -102,7 +111,7 @@ void waiting_before_launch(spank_t spank)
 {
     uint32_t job_id;
     struct facts facts = {0};
-    if (makes_job && !spank_get_item(spank, S_JOB_ID, &job_id))
+    if (looks_for_mark && !spank_get_item(spank, S_JOB_ID, &job_id))
         ask_for_facts(job_id, &facts);
     if (facts.is_updated)
         setenv(WAIT_VARIABLE, UPDATED, 1);
@@ -133,12 +142,12 @@ void waiting_begin_step(spank_t spank, bool is_batch)
     if (spank_getenv(spank, AFTER_VARIABLE, text, sizeof text))
         spank_getenv(spank, "SLURM_JOB_DEPENDENCY", text, sizeof text);
     spank_unsetenv(spank, AFTER_VARIABLE);
-    bool is_updated = is_batch ? this_step.facts.is_updated || !this_step.facts.are_known : !strcmp(told, UPDATED);
+    bool is_updated = is_batch ? this_step.facts.is_updated : !strcmp(told, UPDATED);
+    const char *mark = is_updated ? UPDATED : is_batch && !this_step.facts.are_known ? UNCHECKED : "";
     if (!(is_batch || is_updated || !strcmp(told, IN_STEP)) || !stage_is_on())
         return;
     bool is_rerun = is_batch && !spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof restarts);
-    if (asprintf(&dependency, "%s,%s", text, is_updated ? UPDATED : "") < 0 ||
-        !(is_updated || is_rerun || may_name_a_stopped_job(text)))
+    if (asprintf(&dependency, "%s,%s", text, mark) < 0 || !(*mark || is_rerun || may_name_a_stopped_job(text)))
         dependency = NULL;
     if (dependency && !is_batch)
         turn = memfd_create("slurmfit", MFD_CLOEXEC);

@@ -3,8 +3,9 @@
 import re
 
 SINGLETON = "singleton"
-# Not Slurm's. The SPANK plugin adds it for a job whose dependency `scontrol update` has changed.
-UPDATED = "updated"
+# Not Slurm's. The SPANK plugin adds the first if `scontrol update` has changed the job's
+# dependency, and the second if slurmctld did not say in time whether it has.
+UPDATED, UNCHECKED = "updated", "unchecked"
 LONGEST_ID = len("4294967295_4294967295")
 # A bare id means afterany. For other kinds the job must have COMPLETED, or need not have ended.
 _AFTER_ANY_END = re.compile(r"(?:^|[,?])(?:after(?:any|notok|burstbuffer):)?([1-9][0-9_:]*)")

@@ -69,13 +69,13 @@ class UnsavedJobs:
                 found.append((Unsaved(**dict(zip(keys, row, strict=True))), is_named))
         return found
 
-    def add_dependencies(self, updates: Collection[tuple[int, str, set[str]]], now: int) -> None:
-        """Each is a uid, its job, and what that now follows.
+    def add_dependencies(self, updates: Collection[tuple[int, str, str]], now: int) -> None:
+        """Each is a uid, its job, and one job that this now follows.
 
         A job's earlier dependencies stay, because Slurm may yet refuse the update.
         """
-        users = {uid: user_name(uid) for uid, _, _ in updates}
-        rows = ((users[uid], job, one, now) for uid, job, after in updates for one in after)
+        users = {uid: user_name(uid) for uid in {uid for uid, _, _ in updates}}
+        rows = ((users[uid], job, follows, now) for uid, job, follows in updates)
         with self._database.writing() as database:
             database.executemany("REPLACE INTO dependencies VALUES (?, ?, ?, ?)", rows)
             database.executemany(

@@ -8,6 +8,7 @@ import pytest
 
 from slurm_plugins.slurm.token import Token
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, SHIPPED_HOOK_S, until
+from tests.cluster.installing import edited
 
 MEM = f"--mem={ASKED_MB}"
 STAND_IN = """
@@ -77,9 +78,19 @@ def stand_in(cluster, code, connections):
     return server
 
 
+def delay_boot_after_update(cluster, kind):
+    first, second = (cluster.sbatch("--hold", "--wrap=:") for _ in range(2))
+    cluster.run("scontrol", "update", f"JobId={second}", f"Dependency={kind}:{first}")
+    return cluster.show(second, "DelayBoot")
+
+
 def test_absent_service(cluster):
     with cluster.stopped("sfit", "KILL"):
         assert_unchanged(cluster)
+        assert delay_boot_after_update(cluster, "afterok") == "0:00"
+        assert delay_boot_after_update(cluster, "afterany") == "0:01"
+        with edited(cluster.folder / "etc/slurmfit.toml", "\ntiers =", "\n#tiers ="):
+            assert delay_boot_after_update(cluster, "afterany") == "0:00"
         job_id = cluster.sbatch("--hold", MEM, "known.sh")
         failed = cluster.call("sfit", "explain", job_id)
         assert (failed.returncode, failed.stderr.count("\n")) == (2, 1)

@@ -1,5 +1,6 @@
 """Jobs that share a staged directory or follow each other, and steps that share a view."""
 
+import shutil
 import sqlite3
 import sys
 from contextlib import ExitStack
@@ -7,8 +8,10 @@ from functools import partial
 
 import pytest
 
+from slurm_plugins.sandbox.files import SITE_FILES
 from slurm_plugins.slurm.release import release_in
 from tests.cluster.harness import until
+from tests.cluster.installing import edited
 from tests.cluster.shared_export import NFS, WHERE, Work
 from tests.staging.test_several_jobs import INSERT
 from tests.staging.trees import put, texts
@@ -204,6 +207,27 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
         assert [one.communicate(timeout=60)[0] for one in others] == ["2\n"] * 6
     assert [cluster.finish(job_id) for job_id in batch] == ["COMPLETED"] * 5
     assert [work.output(job_id).splitlines()[-1] for job_id in batch] == ["2"] * 5
+
+
+def test_srun_and_salloc_look_for_an_update_only_with_staging_and_never_for_a_holder(cluster):
+    def callers():
+        """The srun has the mark that the hook would give it."""
+        (calls := cluster.home / "calls").write_text("")
+        calls.chmod(0o666)
+        cluster.run("srun", "--delay-boot=0:01", "true")
+        cluster.run("salloc", "true")
+        cluster.root("salloc", "--no-shell", "--partition=slurmfit", "--mem=99")
+        cluster.root("scancel", "--partition=slurmfit")
+        return calls.read_text().split()
+
+    etc = cluster.folder / "etc"
+    spy = cluster.home / cluster.script("spy", '[ "$1" = wait ] && echo $2 >>${0%spy}calls')
+    spy.chmod(0o755)
+    shutil.copy(SITE_FILES / "slurmfit.toml", etc / "shipped.toml")
+    with edited(etc / "plugstack.conf", "opt/bin/sfit-node", "home/spy"):
+        assert callers() == ["srun", "salloc"]
+        with edited(etc / "plugstack.conf", "slurmfit.toml", "shipped.toml"):
+            assert callers() == []
 
 
 def test_with_no_service_the_nodes_epilog_keeps_a_stopped_job_completing(cluster, work):

@@ -13,7 +13,7 @@ from slurm_plugins.errors import SfitError
 from slurm_plugins.node.staged.job_start import JobStart, shortened
 from slurm_plugins.node_config import NodeConfig
 from slurm_plugins.slurm import commands, job_state
-from slurm_plugins.slurm.dependency import UPDATED, is_singleton, jobs_that_may_fail
+from slurm_plugins.slurm.dependency import UNCHECKED, UPDATED, is_singleton, jobs_that_may_fail
 
 # After a job that ended by itself, the service hears within this time that all is saved.
 MOMENT_S, ASK_TIMEOUT_S = 1.5, 2
@@ -30,16 +30,24 @@ class Dependent:
     job_name: str = ""
     ticket: str = ""
     updated: tuple[str, ...] = ()
-    """What the job is called in the queue, if `scontrol update` has changed its dependency."""
+    """What the job is called in the queue, if `scontrol update` may have changed its dependency."""
+    is_checked: bool = True
+    """slurmctld has said whether it has."""
+
+    @property
+    def is_marked(self) -> bool:
+        return self.is_checked and bool(self.updated)
 
     @classmethod
     def of(cls, job: JobStart) -> "Dependent":
         """A rerun follows its own earlier attempts."""
         text = job.variables.get("SLURM_SFIT_AFTER", "")
-        updated = (job.name, str(job.ids.array)) if UPDATED in text else ()
+        is_checked = UNCHECKED not in text
+        updated = (job.name, str(job.ids.array)) if UPDATED in text or not is_checked else ()
         if job.number("SLURM_RESTART_COUNT", 0):
             text += f",{job.name}"
-        return cls(job.uid, text, job.variables.get("SLURM_JOB_NAME", ""), updated=updated)
+        name = job.variables.get("SLURM_JOB_NAME", "")
+        return cls(job.uid, text, name, updated=updated, is_checked=is_checked)
 
 
 class Dependencies:
@@ -72,6 +80,13 @@ class Dependencies:
     def are_unsaved(self) -> bool:
         return bool(self.states() - {"silent"})
 
+    def are_surely_needed(self) -> bool:
+        """A job must not fail for the files of one that it may have nothing to do with."""
+        return bool(self.states() - {"silent", "guessed"})
+
+    def are_being_saved(self) -> bool:
+        return bool(self.states() & {"saving", "guessed"})
+
     def are_unsaved_after_a_moment(self) -> bool:
         while self.are_unsaved() and time.monotonic() < self._began + MOMENT_S:
             time.sleep(SHORTEST_PAUSE_S)
@@ -100,6 +115,7 @@ class Dependencies:
         job = self._job
         question = {"uid": job.uid, "ids": self._ids, "updated": job.updated, "ticket": job.ticket}
         question |= {"job_name": shortened(job.job_name), "is_singleton": self._is_singleton}
+        question |= {"is_marked": job.is_marked}
         answer = api.ask(api.Endpoint(**self._config.api), {"awaited": question}, ASK_TIMEOUT_S)
         self.limit_s = answer["limit_s"]
         return list(answer["awaited"])
@@ -110,13 +126,13 @@ class Dependencies:
         That stops every dependent but a singleton and `sbatch --wait`. We know the job of the
         latter only by its session.
         """
-        job, follows_name = self._job, self._is_singleton or self._job.updated
+        job, follows_name = self._job, self._is_singleton or self._job.is_marked
         is_over = time.monotonic() > self._began + self.limit_s
         if is_over or not (self._config.staging.is_on and (follows_name or job.ticket)):
             return []
         name, session = commands.as_text(os.fsencode(job.job_name)), str(os.getsid(0))
         return [
-            (job_id, one.restarts, True, "saving")
+            (job_id, one.restarts, True, "guessed")
             for job_id, one in job_state.of_user(job.uid, "COMPLETING").items()
             if (one.session == session if job.ticket else one.job_name == name)
         ]

@@ -101,6 +101,7 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
             "repay": guard.repay,
             "saved": guard.note_saved,
             "must wait": dependencies.are_unsaved,
+            "surely needed": dependencies.are_surely_needed,
         }
         view.serve(to_worker, services)
     if guard.saved:  # the agent tells the service too, but it may be down

@@ -51,10 +51,10 @@ def _is_running(job_id: int) -> bool:
 def _wait(awaited: Dependencies) -> bool:
     """Returns whether there was anything to wait for."""
     began = time.monotonic()
-    if "saving" not in awaited.states() or not awaited.are_unsaved_after_a_moment():
+    if not awaited.are_being_saved() or not awaited.are_unsaved_after_a_moment():
         return False
     say("waiting for the files of a stopped job, which its node is still saving")
-    while "saving" in awaited.states():
+    while awaited.are_being_saved():
         if time.monotonic() > min(began + awaited.limit_s, awaited.heard + LONGEST_SILENCE_S):
             break
         time.sleep(SHORTEST_PAUSE_S)

@@ -134,6 +134,9 @@ class Worker:
             say("waiting for the files of an earlier job, which its node is still saving")
         while self._task.mounter.ask("must wait"):
             if self._is_closed.wait(1) or self._limit.patience_s <= 0:
+                if not (self._is_closed.is_set() or self._task.mounter.ask("surely needed")):
+                    say("no longer waiting, since this job may not need those files")
+                    return True
                 say("those files are still not saved, so this job does not begin")
                 return False
         return True

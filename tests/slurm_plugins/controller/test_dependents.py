@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_plugins.controller.dependents import Dependent, Dependents
+from slurm_plugins.controller.dependents import MOST_QUEUED, Dependent, Dependents
 from slurm_plugins.store.staging_reports import StagingReports
 from slurm_plugins.store.unsaved_jobs import Unsaved
 
@@ -24,10 +24,10 @@ def dependents(tmp_path):
     return started(tmp_path)
 
 
-def awaited(dependents, uid=OWNER, **fields):
+def awaited(dependents, uid=OWNER, column="job_id", **fields):
     plain = {"ids": (), "job_name": "chain", "is_singleton": False, "ticket": "", "updated": []}
-    job = Dependent(uid=uid, **plain | fields)
-    return [one.job_id for one in dependents.awaited_by(job, {"n1"})]
+    job = Dependent(uid=uid, **plain | {"is_marked": "updated" in fields} | fields)
+    return [getattr(one, column) for one in dependents.awaited_by(job, {"n1"})]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,20 @@ def test_a_job_that_can_follow_only_a_completed_one_is_not_marked(dependents):
 
 def test_an_update_that_the_service_missed_awaits_whatever_its_user_is_saving(dependents):
     assert awaited(dependents, updated=["20"]) == [7, 9]
+    assert awaited(dependents, column="state", updated=["20"], ids=["7"]) == ["saving", "guessed"]
+
+
+def test_a_job_that_slurmctld_said_nothing_of_awaits_only_what_an_update_named(dependents):
+    assert awaited(dependents, updated=["20"], is_marked=False) == []
+    dependents.note_update(OWNER, "20", "afterany:7")
+    assert awaited(dependents, updated=["20"], is_marked=False) == [7]
+
+
+def test_long_updates_cannot_fill_the_services_memory(dependents):
+    long = "afterany:" + ":".join(map(str, range(100, 10_100)))
+    for job_id in range(20, 40):
+        assert dependents.note_update(OWNER, str(job_id), long)
+    assert len(dependents._updates) == MOST_QUEUED
 
 
 def test_nobody_learns_of_another_users_job_but_by_its_id(dependents):
