@@ -194,7 +194,7 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
         for job_id in cluster.run("squeue", "-ho%i", "-nheld").split():
             update(job_id)
         array = work.sbatch(read, "--hold", "--array=0-1")
-        cluster.run("scontrol", "update", f"JobId={array}_0", "Nice=1")  # so it has two records
+        cluster.run("scontrol", "update", f"JobId={array}_0", "Comment=x")  # so it has two records
         batch += f"{update(array)}_0", f"{array}_1"
         (cluster.folder / "etc/job_submit.site.lua").write_text(SETS_DEPENDENCY)
         batch.append(work.sbatch(read, "-Jsite", f"--comment={after}"))
