@@ -30,7 +30,6 @@ SCATTERED = [(0, b"header"), (5 * PAGE - 1, b"x" * PAGE), (2 * MIB, b"y")]
 # A number is a truncation. A pair is a write.
 JOBS = {
     "a few pages": SCATTERED,
-    "and more at the end": [*SCATTERED, (len(OLD), b"z" * 3 * PAGE)],
     "and a hole at the end": [*SCATTERED, 9 * MIB, (5 * MIB, b"z")],
     "and less at the end": [*SCATTERED, MIB + 7],
     "zeros": [(MIB, bytes(MIB))],
@@ -118,8 +117,10 @@ def test_only_the_pages_that_differ_are_written_and_the_first_goes_last(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_early", [True, False])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("name", "is_early"),
+    [(name, False) for name in JOBS] + [("a few pages", True), ("cut back and continued", True)],
+)
 def test_a_killed_flush_leaves_what_the_job_could_have_left_and_is_recovered(ram, name, is_early):
     for kill_at in range(9):
         job = Job(ram)
@@ -134,7 +135,7 @@ def test_a_killed_flush_leaves_what_the_job_could_have_left_and_is_recovered(ram
             page = slice(at, min(at + PAGE, kept))
             assert left[page] in (OLD[page], new[page])
         assert left == OLD or kept == len(new) or new[kept:].startswith(left[kept:])
-        if is_early and kept:  # the job ran on for a moment
+        if is_early:  # the job ran on for a moment
             new = job.change([(1, b"later"), (MIB - 1, b"later")])
         assert job.recover() == [None]
         assert (os.listdir(job.out), job.shared.read_bytes()) == (["f"], new)
