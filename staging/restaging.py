@@ -12,7 +12,7 @@ from pathlib import Path
 from staging import crossing, listing_order, others_changes, processes, saving
 from staging.background import TierWatch
 from staging.baseline import Record
-from staging.calls.needs import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
+from staging.calls.requests import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
 from staging.clean_ups import Identity
 from staging.contents import Mover
 from staging.copier import copy_file

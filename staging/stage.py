@@ -14,7 +14,7 @@ from pathlib import Path
 from staging import background, lease, linux, mount_list, page_cache, read_ahead, recovery, saving
 from staging.cache import Cache
 from staging.calls import seccomp
-from staging.calls.needs import CopyState
+from staging.calls.requests import CopyState
 from staging.contents import Mover
 from staging.errors import StagingError, cause
 from staging.journal import RUN_VARIABLE, Mark

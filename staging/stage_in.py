@@ -31,8 +31,6 @@ from staging.plan import LARGE_BYTES, Directory, Role
 from staging.seal_check import SealCheck
 from staging.tiers import Speed, Tier
 
-__all__ = ["Copy", "StageIn", "record_of"]
-
 # The most large files that stay shared instead of being copied, as each needs a mount.
 MOST_LEFT_IN_PLACE = 200
 

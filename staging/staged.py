@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from staging.cache import outline_of
-from staging.calls.needs import CopyState, JobDirectory
+from staging.calls.requests import CopyState, JobDirectory
 from staging.changes import readable_listing
 from staging.clean_ups import identity
 from staging.journal import Mark
 from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, below, look_at_each, scan
 from staging.listing_order import names_in
+from staging.local_copy import Copy
 from staging.outcome import Outcome
 from staging.plan import Directory, Role
 from staging.saving import Saving
 from staging.shared_dir import is_ours
-from staging.stage_in import Copy
 
 # Few threads, so as not to slow the running job.
 LOOKING_THREADS = 4

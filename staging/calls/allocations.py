@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from staging.calls import seccomp
 from staging.calls.job import Job
-from staging.calls.needs import JobDirectory
+from staging.calls.requests import JobDirectory
 from staging.tiers import MARGIN_BYTES
 
 _KEEP_SIZE = 1

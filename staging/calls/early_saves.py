@@ -9,8 +9,9 @@ import time
 from collections.abc import Sequence
 
 from staging.calls.job import Job
-from staging.calls.needs import Action, CallPath, JobDirectory, Need, owner_of
+from staging.calls.needs import CallPath
 from staging.calls.numbers import CHANGING, Kind
+from staging.calls.requests import Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.linux import opened

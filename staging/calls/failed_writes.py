@@ -12,7 +12,7 @@ from functools import cache
 
 from staging import linux, processes
 from staging.calls.job import Job
-from staging.calls.needs import Action, Need
+from staging.calls.requests import Action, Need
 from staging.calls.stage_link import StageLink
 from staging.linux import opened
 from staging.plan import Role

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from staging import linux, processes
 from staging.calls import pausing, seccomp
-from staging.calls.needs import JobDirectory, owner_of
 from staging.calls.numbers import start_of
+from staging.calls.requests import JobDirectory, owner_of
 from staging.errors import StagingError
 from staging.linux import DIRECTORY, opened
 from staging.listing import scan

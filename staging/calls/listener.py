@@ -20,22 +20,15 @@ from staging.calls.early_saves import EarlySaves
 from staging.calls.failed_writes import Counting
 from staging.calls.job import Job
 from staging.calls.listings import Listings
-from staging.calls.needs import (
-    NO_REPLACE,
-    Action,
-    CallPath,
-    JobDirectory,
-    Need,
-    needs_of,
-    owner_of,
-)
+from staging.calls.needs import needs_of
 from staging.calls.numbers import CALLS, CHANGING, Kind
 from staging.calls.open_files import OpenFile
 from staging.calls.removals import Removals
+from staging.calls.reports import report
+from staging.calls.requests import Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.errors import StagingError
-from staging.ordering import Act
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
 from staging.tiers import could_fill_unseen, is_filling, is_nearly_full
@@ -146,7 +139,7 @@ class Listener:
             elif kind is Kind.ALLOCATE:
                 result = allocations.result_for(self._job, notice, self._stage.places)
             elif kind is Kind.WRITE:
-                self._report_truncation(notice, self._paths.of(notice, 0)[0].path, 0)
+                report(self._stage, self._removals, notice, self._paths.of(notice, 0), 0)
             else:
                 self._leave_copies(calls, notice)
                 places = self._stage.places
@@ -171,8 +164,7 @@ class Listener:
             self._removals.tell_removal(notice, [one.path for one in named])
         if not named:
             return False
-        self._report(call.kind, named, flags)
-        self._report_truncation(notice, named[-1].path, flags)
+        report(self._stage, self._removals, notice, named, flags)
         self._saves.before_a_change(call.kind, named, thread)
         if not self._job.held:  # it will be made again
             return False
@@ -190,34 +182,6 @@ class Listener:
         if full and call.kind in (Kind.OPEN, Kind.MKDIR):
             self._make_room(full[0], thread)
         return False
-
-    def _report(self, kind: Kind, named: list[CallPath], flags: int) -> None:
-        """Tells the `Stage` what it could not see in the copy later."""
-        if named[-1].path == "/dev/full":
-            self._stage.ask(Need(Action.OPENS_DEV_FULL, ""))
-        if kind not in (*CHANGING, Kind.OPEN, Kind.SET_ATTRIBUTE):
-            return
-        for one in named[-1:] if kind is Kind.LINK else named:
-            if owner := owner_of(one.path, self._stage.places):
-                is_removed = kind in (Kind.REMOVE, Kind.RMDIR) or one is not named[-1]
-                if not is_removed:
-                    self._removals.note_making(one.path)
-                if owner.role == Role.OUT and (
-                    act := Act.REMOVES if is_removed else _act_of(kind, flags, one.path)
-                ):
-                    self._stage.note_change(act.on(one.path, one.folder))
-
-    def _report_truncation(self, notice: seccomp.Notice, path: str, flags: int) -> None:
-        """A flush may cut a shared file only as short as the job cut its copy."""
-        call = CALLS[notice.number]
-        if not (call.size or call.empties or (call.kind is Kind.OPEN and flags & os.O_TRUNC)):
-            return
-        owner = owner_of(path, self._stage.places)
-        size = notice.arguments[call.size] if call.size else 0
-        with suppress(OSError):
-            is_in_copy = owner and owner.role == Role.OUT and not owner.leaves_shared(path)
-            if owner and is_in_copy and (found := os.lstat(path)).st_size > size:
-                self._stage.tell(Need(Action.TRUNCATES, owner.path, other=f"{found.st_ino} {size}"))
 
     def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
         """A change through an open folder of an unstaged input would fail, as it is read-only."""
@@ -253,15 +217,6 @@ class Listener:
                 self._room_timeout_s = 0
                 return
             time.sleep(0.1)
-
-
-def _act_of(kind: Kind, flags: int, path: str) -> Act | None:
-    """What a call does to the last name that it has. None if it will fail."""
-    if kind is Kind.RENAME and flags != NO_REPLACE:
-        return Act.RENAMES_TO
-    if not os.path.lexists(path):
-        return Act.RENAMES_TO if kind in (Kind.RENAME, Kind.LINK) else Act.CREATES
-    return None if kind in (Kind.RENAME, Kind.LINK, Kind.MKDIR) else Act.CHANGES
 
 
 def _sets_nfs4_acl(thread: int, name: int, value: int, length: int) -> bool:

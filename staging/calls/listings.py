@@ -13,7 +13,7 @@ from staging import linux, processes
 from staging.calls import seccomp
 from staging.calls.early_saves import EarlySaves
 from staging.calls.job import Job
-from staging.calls.needs import Action, Need
+from staging.calls.requests import Action, Need
 from staging.calls.stage_link import StageLink
 from staging.linux import DIRECTORY, opened
 from staging.listing import FINE_TICK_S

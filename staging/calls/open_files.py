@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from staging import linux, processes
 from staging.calls import pausing, seccomp
-from staging.calls.needs import JobDirectory
+from staging.calls.requests import JobDirectory
 from staging.calls.tracee import CHDIR, CLOSE, FCHDIR, Tracee
 from staging.contents import Mover
 from staging.errors import StagingError

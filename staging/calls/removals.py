@@ -7,8 +7,8 @@ from contextlib import suppress
 from staging import linux
 from staging.calls import seccomp
 from staging.calls.job import Job
-from staging.calls.needs import Action, Need, owner_of
 from staging.calls.numbers import CALLS, Kind, start_of
+from staging.calls.requests import Action, Need, owner_of
 from staging.calls.stage_link import StageLink
 from staging.clean_ups import identity
 from staging.linux import opened

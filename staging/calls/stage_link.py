@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from staging.calls.needs import Action, JobDirectory, Need
+from staging.calls.requests import Action, JobDirectory, Need
 from staging.calls.unstaged_inputs import UnstagedInputs
 from staging.ordering import without_numbers
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from staging import attributes, linux, processes
 from staging.calls import open_files, pausing, seccomp, tracee
 from staging.calls.job import Job
-from staging.calls.needs import ON_THE_SHARED_SIDE, Action, JobDirectory, Need, owner_of
+from staging.calls.requests import ON_THE_SHARED_SIDE, Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
 from staging.errors import StagingError, cause
 from staging.plan import Role

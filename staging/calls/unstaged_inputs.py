@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from staging.calls.needs import JobDirectory
 from staging.calls.numbers import start_of
+from staging.calls.requests import JobDirectory
 from staging.plan import Role
 
 
