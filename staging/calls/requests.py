@@ -133,5 +133,9 @@ class Need(NamedTuple):
 
 
 def owner_of(path: str, places: Sequence[JobDirectory]) -> JobDirectory | None:
-    found = [one for one in places if one.is_mounted and one.holds(path)]
-    return max(found, key=lambda one: len(one.path), default=None)
+    """The innermost copy that holds a path. Each held call needs this several times."""
+    found = None
+    for one in places:
+        if one.holds(path) and one.is_mounted and not (found and one.holds(found.path)):
+            found = one
+    return found
