@@ -45,7 +45,7 @@ class FileUpdater:
 
         `may_rewrite`: this flush may leave a file incomplete for a while, here or elsewhere.
         """
-        if not file.old_names:
+        if not file.old_names or self._is_split(file):
             return False
         entry, known = file.entry, self._records[file.shared_name]
         # With a new time, it may have said something else meanwhile.
@@ -65,6 +65,12 @@ class FileUpdater:
             if found and found.stamp[:2] == copy.local.stamp[:2]:
                 with suppress(OSError):
                     self._shared_dir.rename(old, new)
+
+    def _is_split(self, file: ChangedFile) -> bool:
+        """Whether its names are separate shared files, as after a link was refused."""
+        kept = {*file.names} & {*file.old_names}
+        found = (look(self._shared, name) for name in kept)
+        return len(kept) > 1 and len({one.inode for one in found if one}) > 1
 
     def _keep(self, file: ChangedFile, first: str, turn: Turn) -> bool:
         """Gives an unchanged file its new names and attributes."""

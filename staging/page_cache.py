@@ -7,6 +7,7 @@ import mmap
 import os
 import random
 import resource
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,14 +48,15 @@ def _stays_cached(shared: int, path: str, size: int) -> bool:
     return False
 
 
-def fill(directory: Path, mover: Mover) -> None:
+def fill(directory: Path, submounts: Container[str], mover: Mover) -> None:
     """Reads each file once, so that a job that reads at random does not wait for each part."""
     with (
         suppress(OSError, StagingError),
         opened(directory, DIRECTORY) as shared,
         opened(os.devnull, os.O_WRONLY) as nowhere,
     ):
-        for path in (path for path, entry in scan(shared).items() if entry.is_file):
+        listing = scan(shared, wanted=lambda path: path not in submounts)
+        for path in (path for path, entry in listing.items() if entry.is_file):
             with opened(path, FILE, shared) as file:
                 while os.sendfile(nowhere, file, None, BLOCK_BYTES):
                     mover.check()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from staging import in_place, linux, processes
@@ -23,6 +23,7 @@ from staging.journal import Journal, Mark
 from staging.lease import Lease, renewed
 from staging.linux import DIRECTORY, opened
 from staging.listing import Listing, look_at
+from staging.mapped_writes import Inodes, Mappings
 from staging.ordering import CallOrder
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
@@ -60,8 +61,10 @@ class Saving:
         assert journal.header
         self.journal, self.baseline, self.outcome = journal, baseline, outcome
         self.header, self._mover = journal.header, mover
-        self._order = order or CallOrder()
+        self.order = order or CallOrder()
         self.head_starts = HeadStarts()
+        self.mappings = Mappings()
+        """When the shared directory last matched the running job's copy."""
         self.lease = Lease(Path(self.header.shared), journal.run)
         self.conflicts: list[str] = []
         """The conflicts of all its flushes so far."""
@@ -95,10 +98,10 @@ class Saving:
         self.journal.begin(header := replace(self.header, shared=str(path)))
         self.header, self.lease = header, Lease(path, self.journal.run)
 
-    def changes(
-        self, local: int, listing: Listing, mapped: Callable[[], set[int]] | None
-    ) -> Changes:
-        """`mapped` gives the inodes that a running job may write without changing their times."""
+    def changes(self, local: int, listing: Listing, mapped: Inodes | None) -> Changes:
+        """`mapped` gives the inodes that a running job has mapped for writing."""
+        if mapped:
+            mapped = cache(partial(self.mappings.written_since, self.order, listing, mapped))
         saves = self.header.rules.saves_early if mapped else self.header.rules.saves
         return find_changes(local, listing, self.baseline.records, saves, self._mover, mapped)
 
@@ -123,7 +126,7 @@ class Saving:
                 were = ((path, known.local) for path, known in self.baseline.records.items())
                 folders = {p for p, e in (*were, *changes.listing.items()) if e.is_directory}
                 in_parallel(shared_dir.sweep, [*folders])
-            timeline = Timeline(path, changes, self.baseline.records, self._order)
+            timeline = Timeline(path, changes, self.baseline.records, self.order)
             saver = FileSaver(
                 local, shared_dir, self.baseline, mover, self.head_starts, timeline, listed_ns
             )
@@ -224,13 +227,24 @@ def save_early(
         check_tiers()  # after the listing, so that it holds no file that a full tier cut short
         if any(one.is_damaged for one in savings):
             return False
-        pairs = zip(savings, listings, strict=True)
+        pairs = list(zip(savings, listings, strict=True))
+        turns = {one: one.order.turn for one in savings}
         changes = {one: one.changes(copies[one], listing, mapped) for one, listing in pairs}
-        if not any(map(is_due, changes.values())):
+        if any(changes.values()) and not any(map(is_due, changes.values())):
             return True
+        mappings = {one: Mappings.at(turns[one], listing, mapped) for one, listing in pairs}
+        if any(changes.values()) and not _flush_early(copies, changes, listed_ns):
+            return False
+    for saving in savings:
+        saving.mappings = mappings[saving]
+    return True
+
+
+def _flush_early(copies: dict[Saving, int], changes: dict[Saving, Changes], listed_ns: int) -> bool:
+    with ExitStack() as stack:
         flushers = {
-            one: stack.enter_context(one.flusher(copies[one], changes[one], listed_ns=listed_ns))
-            for one in savings
+            one: stack.enter_context(one.flusher(local, changes[one], listed_ns=listed_ns))
+            for one, local in copies.items()
         }
         flush([*flushers.values()])
     for saving, flusher in flushers.items():

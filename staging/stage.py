@@ -350,7 +350,7 @@ class Stage:
                 if self._is_prefetched(staged):
                     self._stage_now(staged, self._while_running)
                 elif staged.outcome.unstaged == page_cache.NO_COPY_NEEDED:
-                    page_cache.fill(staged.directory.path, self._while_running)
+                    page_cache.fill(staged.directory.path, staged.submounts, self._while_running)
         finally:
             read_ahead.stop()
             when_ready()

@@ -37,7 +37,8 @@ def report(
 def _report_truncation(stage: StageLink, notice: seccomp.Notice, path: str, flags: int) -> None:
     """A flush may cut a shared file only as short as the job cut its copy."""
     call = CALLS[notice.number]
-    if not (call.size or call.empties or (call.kind is Kind.OPEN and flags & os.O_TRUNC)):
+    opens_empty = call.kind is Kind.OPEN and flags & (os.O_TRUNC | os.O_EXCL) == os.O_TRUNC
+    if not (call.size or call.empties or opens_empty):
         return
     owner, size = owner_of(path, stage.places), notice.arguments[call.size] if call.size else 0
     if owner and owner.role == Role.OUT and not owner.leaves_shared(path):

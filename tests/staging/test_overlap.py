@@ -112,6 +112,16 @@ def test_a_few_large_inputs_are_read_into_the_page_cache_while_the_job_runs(site
     assert (outcome["tier"], "page cache" in outcome["unstaged"]) == (None, True)
 
 
+def test_an_output_inside_such_an_input_is_not_read(site, disk):
+    put_large_input(site.shared)
+    put(site.shared, {"in/a/old": ""})
+    with (site.shared / "in/a/old").open("r+b") as file:
+        os.posix_fallocate(file.fileno(), 0, 2 * LARGE_BYTES)
+    script = f"is_read() {{ (($(fincore -bno RES $1) > {read_ahead.MOST_BYTES * 3 // 2})); }}"
+    script += "; until is_read in/d/large; do sleep 0.01; done; ! is_read in/a/old"
+    without_always(site, script, "--out=in/a")
+
+
 def test_large_inputs_are_copied_if_there_are_many_small_ones_too(site, disk):
     put_large_input(site.shared, small_files=2)
     assert without_always(site, "true")["tier"]

@@ -1,6 +1,7 @@
 """A file of which the job changed a part keeps the rest, whatever happens to the flush."""
 
 import errno
+import mmap
 import os
 import random
 import subprocess
@@ -16,6 +17,7 @@ from staging.contents import BLOCK_BYTES as MIB
 from staging.contents import Mover
 from staging.journal import Journal
 from staging.listing import PAGE_BYTES as PAGE
+from staging.ordering import Act
 from staging.plan import Directory, Plan, Role
 from staging.stage import Stage
 from staging.tiers import Tier
@@ -186,6 +188,40 @@ def test_a_truncation_counts_for_one_flush_only(ram):
         assert (calls, job.shared.read_bytes()) == ([(at, PAGE)], new)
 
 
+def test_a_write_reaches_a_hard_link_that_was_saved_as_a_copy(ram, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "not between folders")
+
+    for module in ("file_saver", "file_updater"):
+        monkeypatch.setattr(f"staging.{module}.link", refuse)
+    job = Job(ram)
+    os.link(job.local, job.local.with_name("g"))
+    assert job.stage.save_early()
+    new = job.change(SCATTERED)
+    assert job.stage.finish()
+    assert [path.read_bytes() == new for path in job.out.iterdir()] == [True, True]
+
+
+@pytest.mark.parametrize("flushes_meanwhile", [0, 2])
+def test_a_marker_is_not_saved_without_what_a_closed_mapping_wrote(
+    ram, monkeypatch, flushes_meanwhile
+):
+    """In RAM, a write to a page that was read first changes none of the file's times."""
+    job, mapped = Job(ram), set()
+    monkeypatch.setattr(processes, "inodes_mapped_for_writing", mapped.copy)
+    job.stage._call_order.note(Act.CHANGES.on("f", job.local.parent.stat().st_ino))
+    with job.local.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        mapped.add(job.local.stat().st_ino)
+        for _ in range(flushes_meanwhile):
+            assert job.stage.save_early()
+        memory[0] ^= 1
+    mapped.clear()
+    job.local.with_name("done").touch()
+    assert job.stage.save_early()
+    assert (job.out / "done").exists()
+    assert job.shared.read_bytes()[0] == OLD[0] ^ 1
+
+
 def test_if_no_calls_are_held_a_file_with_no_old_page_left_is_taken_for_emptied(ram):
     job = Job(ram, are_calls_held=False)
     new = job.change(JOBS["every page"])
@@ -202,6 +238,7 @@ def test_if_no_calls_are_held_a_file_with_no_old_page_left_is_taken_for_emptied(
         (f"{sys.executable} -ISc 'import os; os.truncate(\"f\", 9000)'; cat ../new 1<>f", 9000),
         ("truncate -s 9000 f; cat ../new 1<>f", 9000),
         ("cat ../other 1<>f", len(OLD)),
+        ("! dd of=f conv=excl </dev/null; cat ../new 1<>f", len(OLD)),
     ],
 )
 def test_a_recovery_knows_how_short_the_killed_job_had_cut_a_file(site, script, kept):
