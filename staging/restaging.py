@@ -245,6 +245,7 @@ class Restaging:
             elif staged.has_changed():
                 top = str(staged.directory.path)
                 with lock:
+                    mover.check()  # if the job has ended, we may have closed it under the scan
                     staged.outcome.crossed = CHANGED_MEANWHILE
                     if not any(processes.works_in(pid, top) for pid in processes.own_pids()):
                         self._unstage(staged, CHANGED_MEANWHILE)

@@ -191,11 +191,8 @@ def _copying_facts(row: dict[str, Any]) -> Iterator[str]:
         if row["saved_by"] == "agent":
             yield f"{saved} after the job ended, in {took}"
         else:
-            yield (
-                f"{saved}, which added {took} to the job"
-                if row["bytes_out"]
-                else "no new data to save"
-            )
+            last = f"{saved}, and the last save took {took}"
+            yield last if row["bytes_out"] else "no new data to save"
 
 
 def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
@@ -207,5 +204,7 @@ def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
         return
     yield f"Staged:  {what}: {'; '.join(_copying_facts(row))}"
     yield from (f"         {remark}" for remark in row["remarks"] if remark)
+    if row.get("crossed") and not row["is_asked"] and not row["remarks"]:
+        yield f"         a local copy was not enough: {row['crossed']}"
     if row["unsaved"]:
         yield f"         not saved: {row['unsaved']}"

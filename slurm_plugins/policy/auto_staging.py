@@ -29,7 +29,7 @@ MOST_LEVELS_UP = 3
 HUNG_FACTOR = 1.5
 # A copy is given up once it has taken as long as the job would have waited, or this long.
 LEAST_COPY_PATIENCE_S = 5
-UNFOLLOWED, CHANGED = "earlier runs used no path like it", "it changed between runs"
+UNFOLLOWED, CHANGED = "not every watched run was seen waiting for it", "it changed between runs"
 
 
 class AutoStagingState(StrEnum):
@@ -188,7 +188,9 @@ def _choice(
         if beside_an_output and all(one.is_free_to_save for one in usages):
             gain_s = max(gain_s, 0)
         else:
-            obstacle = obstacle or "copying it would take as long as the job waits for it"
+            obstacle = (
+                obstacle or "copying and saving it would take as long as the job waits for it"
+            )
     return ChosenDirectory(
         template=template,
         role=Role.OUT if is_written else Role.IN,

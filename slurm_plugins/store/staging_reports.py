@@ -45,7 +45,7 @@ OURS = {
 }
 WENT_BACK = (
     "a local copy was not enough for one of its runs, as when the job links, locks or moves files "
-    "there, or someone else changes them"
+    "there, or someone else changes them; `sfit explain` on that run gives the cause"
 )
 # Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
 REPORTS_A_USER = 5000

@@ -1,16 +1,20 @@
 """Saves a job's outputs before a call of its own depends on what the shared side holds.
 
 A change to a shared file outside them may tell others that they are ready, as a workflow manager's
-marker does. And only the shared side knows in which order it lists new files.
+marker does. And only the shared side knows in which order it lists new files. A short timer
+must not run out while one of those saves catches up on earlier work.
 """
 
 import os
+import struct
 import time
 from collections.abc import Sequence
 
+from staging import linux
+from staging.calls import seccomp
 from staging.calls.job import Job
 from staging.calls.needs import CallPath
-from staging.calls.numbers import CHANGING, Kind
+from staging.calls.numbers import CALLS, CHANGING, Kind
 from staging.calls.requests import Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
@@ -21,6 +25,10 @@ from staging.tiers import Speed
 FIRST_SAVES, INTERVAL_S = 30, 10
 # A slow save counts as several if files are open, since each save may have to copy them again.
 USUAL_SAVE_S, MOST_FOR_ONE = 0.05, 12
+# About what saving one change takes, and the share of a timer that earlier changes may use up.
+CHANGE_S, SHARE_OF_A_TIMER = 0.01, 0.1
+# The seconds until it fires, from a `struct itimerspec`.
+_TIMER = struct.Struct("=16xq8x")
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
@@ -30,6 +38,8 @@ class EarlySaves:
     def __init__(self, job: Job, stage: StageLink, switching: Switching) -> None:
         self._job, self._stage, self._switching = job, stage, switching
         self._began, self._saves, self._may_have_changed = time.monotonic(), 0.0, False
+        self._changes = 0
+        """Since the last of these saves."""
         self._is_network: dict[int, bool] = {}
         self._too_often: dict[str, str] = {}
         """The copies that need too many saves, and why."""
@@ -42,11 +52,25 @@ class EarlySaves:
         if not (kind is Kind.OPEN or kind in CHANGING):
             return
         mounted = [one for one in self._stage.places if one.is_mounted]
-        if due := [one for one in mounted if one.is_saved_first and one.path not in self._given_up]:
+        self._changes += 1
+        if due := self._saved_first():
             self._save_if_outside(due, kind, named, thread)
         for place in (one for one in mounted if one.path in self._too_often):
             if thread != self._put_off_for and self._job.held:
                 self._switch_back(place, thread)
+
+    def before_a_timer(self, notice: seccomp.Notice) -> None:
+        seconds = notice.arguments[0] & 0xFFFFFFFF
+        if (at := CALLS[notice.number].flags) is not None:
+            (seconds,) = _TIMER.unpack(linux.bytes_in(notice.thread, notice.arguments[at], 32))
+        is_short = CHANGE_S * self._changes > SHARE_OF_A_TIMER * max(seconds, 1)
+        if is_short and (due := self._saved_first()):
+            need = Need(Action.SAVE_FIRST, due[0].path, why="it often starts short timers")
+            self._save(need, due, notice.thread, 1)
+
+    def _saved_first(self) -> list[JobDirectory]:
+        mounted = (one for one in self._stage.places if one.is_mounted)
+        return [one for one in mounted if one.is_saved_first and one.path not in self._given_up]
 
     def _switch_back(self, place: JobDirectory, thread: int) -> None:
         if self._job.has_folders_open(place.path):
@@ -69,7 +93,7 @@ class EarlySaves:
         is_outside = not owner_of(f"{last.path}/", self._stage.places)
         is_due = self._may_have_changed and is_outside and self._is_shared(last, copies)
         if is_due and not self._will_fail(kind, last.path):
-            why = f"it often changes shared files outside it, such as {last.path}"
+            why = f"it changes many shared files outside it, such as {last.path}"
             had_files_open = any(map(self._job.has_files_open, copies))  # it may close them now
             need = Need(Action.SAVE_FIRST, copies[0].path, why=why)
             is_saved = self._save(need, copies, thread, MOST_FOR_ONE if had_files_open else 1)
@@ -99,7 +123,7 @@ class EarlySaves:
 
     def _save(self, need: Need, copies: list[JobDirectory], thread: int, most_counted: int) -> bool:
         """Returns False if the job was too busy to be saved without a pause."""
-        began, self._put_off_for = time.monotonic(), 0
+        began, self._put_off_for, self._changes = time.monotonic(), 0, 0
         if not (is_saved := self._stage.ask(need)) and self._job.may_ask(thread):
             self._switching.carry_out(Need(Action.SAVE, need.place), thread, 0)
         self._saves += min(max((time.monotonic() - began) / USUAL_SAVE_S, 1), most_counted)

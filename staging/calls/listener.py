@@ -138,6 +138,8 @@ class Listener:
                 result = self._listings.result_for(calls, notice)
             elif kind is Kind.ALLOCATE:
                 result = allocations.result_for(self._job, notice, self._stage.places)
+            elif kind is Kind.SET_TIMER:
+                self._saves.before_a_timer(notice)
             elif kind is Kind.WRITE:
                 report(self._stage, self._removals, notice, self._paths.of(notice, 0), 0)
             else:

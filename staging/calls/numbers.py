@@ -27,6 +27,7 @@ class Kind(StrEnum):
     WATCH = "watch"
     SET_ATTRIBUTE = "set attribute"
     SET_HANDLER = "set handler"
+    SET_TIMER = "set timer"
 
 
 class Call(NamedTuple):
@@ -36,7 +37,7 @@ class Call(NamedTuple):
     paths: tuple[tuple[int | None, int | None], ...]
     """For each path, the positions of its directory descriptor and of its string."""
     flags: int | None = None
-    """Which argument holds its flags, its command, or a mode."""
+    """Which argument holds its flags, its command, a mode, or a timer's setting."""
     link_flags: int | None = None
     """Which argument holds AT_SYMLINK_FOLLOW or AT_SYMLINK_NOFOLLOW."""
     makes_a_link: bool = False
@@ -101,6 +102,8 @@ _TABLE = (
     (189, 6, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # lsetxattr
     (190, 7, Call(Kind.SET_ATTRIBUTE, _OPEN_FILE)),  # fsetxattr
     (13, 134, Call(Kind.SET_HANDLER, ())),  # rt_sigaction
+    (37, None, Call(Kind.SET_TIMER, ())),  # alarm
+    (223, 110, Call(Kind.SET_TIMER, (), 2)),  # timer_settime
 )
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
 

@@ -14,7 +14,8 @@ from staging import linux
 from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Kind
 from staging.plan import Directory
 
-HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE, Kind.SET_HANDLER}
+HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
+HELD |= {Kind.SET_HANDLER, Kind.SET_TIMER}
 HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 
@@ -42,7 +43,7 @@ class Notice(NamedTuple):
 def program(flags: int, directories: Collection[Directory]) -> bytes:
     """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks.
 
-    A `sigaction` is held only for SIGCHLD.
+    A `sigaction` is held only for SIGCHLD, and an `alarm` only if it sets one.
     """
     held = HELD if all(one.is_asked for one in directories) else HELD | HELD_IF_UNASKED
     if can_hold_listings(flags) and any(one.holds_listings for one in directories):
@@ -63,6 +64,8 @@ def program(flags: int, directories: Collection[Directory]) -> bytes:
         elif call.kind is Kind.SET_HANDLER:
             test = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 0, 1, signal.SIGCHLD)]
             then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
+        elif call.kind is Kind.SET_TIMER and call.flags is None:
+            then = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 1, 0, 0), *then, (_RETURN, 0, 0, _ALLOW)]
         if call.kind in held or call.size:
             rules += [(_IF_EQUAL, 0, len(then), number), *then]
     return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (_RETURN, 0, 0, _ALLOW)])

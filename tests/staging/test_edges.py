@@ -289,6 +289,17 @@ def test_an_output_is_saved_before_a_marker_outside_it(site, marker):
     job.finish()
 
 
+@pytest.mark.parametrize("timer", ["timeout {} true", "perl -e 'alarm {}'"])
+def test_many_changes_are_saved_before_a_short_timer_starts(site, timer):
+    """Or saving them before a marker could use up the timer."""
+    script = f"touch out/{{1..60}}; {timer.format(600)}; pause; {timer.format(5)}; pause"
+    job = site.start(script).until_paused()
+    assert texts(site.out) == {}
+    job.resume().until_paused()
+    assert len(texts(site.out)) == 60
+    job.finish()
+
+
 def test_a_copy_that_cannot_be_left_is_not_saved_before_each_of_many_outside_changes(site):
     script = "exec 3>out/lock; flock 3; for n in {1..99}; do : >out/$n; : >progress; done; pause"
     job = site.start(script).until_paused()

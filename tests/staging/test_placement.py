@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import threading
+from contextlib import suppress
 from unittest.mock import Mock
 
 import pytest
@@ -10,10 +12,11 @@ import pytest
 from benchmarks import slowfs
 from staging import listing
 from staging.contents import SPAN_BYTES, Mover
+from staging.errors import StagingError
 from staging.listing import look_at, space_for
 from staging.plan import Directory, Plan, Role
 from staging.stage import Stage
-from tests.staging.conftest import AS_USER, SFIT
+from tests.staging.conftest import AS_USER, PATIENCE_S, SFIT
 from tests.staging.trees import put, texts
 
 MB = 1 << 20
@@ -227,3 +230,28 @@ def test_copying_can_give_its_page_cache_back(tmp_path, spares):
 def test_a_mistake_gets_one_line(site, argv, complaint):
     (line,) = site.stage(*argv.split(), status=2).stderr.splitlines()
     assert complaint in line
+
+
+def test_a_look_at_an_input_that_outlasts_the_job_finds_no_change(site, monkeypatch):
+    looking, ended, done = (threading.Event() for _ in range(3))
+
+    def has_changed(_):
+        looking.set()
+        return ended.wait(PATIENCE_S)
+
+    def look_once(work, stopping):
+        with suppress(StagingError):
+            work()
+        done.set()
+
+    monkeypatch.setattr("staging.placement.logout_empties_shm", lambda: False)
+    monkeypatch.setattr("staging.staged.Staged.has_changed", has_changed)
+    monkeypatch.setattr("staging.background.repeat", look_once)
+    inputs = (Directory(Role.IN, site.out, is_asked=False),)
+    (stage := Stage(Plan(inputs, (site.tier,), always=True), "run", print)).prepare(None)
+    with stage.working():
+        assert looking.wait(PATIENCE_S)
+    stage.finish()
+    ended.set()
+    assert done.wait(PATIENCE_S)
+    assert stage.outcomes[0].crossed is None

@@ -179,7 +179,7 @@ class Survey:
 
     def _obstacle_to_input(self, top: Path, listing: Listing) -> str:
         if self._changed_at(top, listing) > self._began - TICK_S:
-            return "something in it was changed or linked to while the job ran"
+            return "the job was seen only reading it, but something in it changed during the run"
         if self._works_in(top):
             return "the job works in it, and could write there"
         return "the job locks a file in it" * any(top in path.parents for path in self._locked)
