@@ -165,6 +165,7 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
     beside = cluster.sbatch("-wn1", "--wrap=true")
     assert cluster.finish(beside) == "COMPLETED"
     cluster.root("scontrol", "reconfigure")
+    until(lambda: cluster.call("squeue").returncode == 0)  # while it restarts, it loses a SIGTERM
     with cluster.stopped("slurmctld"):
         pass  # it kills its epilog, and runs it again when it starts
     after, read = f"afterany:{first}", "head -1 out/checkpoint"

@@ -28,6 +28,7 @@ def run(script_pid: str) -> int:
     os.set_inheritable(WORKER, False)
     supervisor = Supervisor(int(script_pid), GATE, ignores_own_user=True)
     worker, variables = Mounter(link := socket.socket(fileno=WORKER)), {}
+    linux.free_idle_memory()
     with suppress(OSError, StagingError):
         socket.send_fds(link, [b"."], [1, 2])
         variables = worker.ask(
