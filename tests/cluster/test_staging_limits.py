@@ -82,8 +82,8 @@ def test_the_mounter_judges_what_it_opens_not_what_it_is_told(cluster, work):
     cluster.run("ln", "-s", "/etc", f"{work.path}/link")
     put(work.backing, {"roots/config": ""})
 
-    def refusal(source, target, is_copy=True):
-        mount = json.dumps([source, f"{work.path}/{target}", is_copy, False])
+    def refusal(source, target, is_copy=True, layer=""):
+        mount = json.dumps([source, f"{work.path}/{target}", is_copy, False, layer])
         return (
             cluster.call(sys.executable, "-c", ASK_ROOT, mount, user="root")
             .stderr.strip()
@@ -91,6 +91,7 @@ def test_the_mounter_judges_what_it_opens_not_what_it_is_told(cluster, work):
         )
 
     assert refusal(f"{area}/copy", "own") == ""
+    assert "not a copy of yours" in refusal(f"{area}/copy", "own", layer=f"{area}/link")
     assert "/etc is not below a root" in refusal(f"{area}/copy", "link")
     assert "no longer yours" in refusal(f"{area}/copy", "roots")
     assert "not a copy of yours" in refusal(f"{area}/link", "own")
