@@ -23,7 +23,7 @@ AT_STATX_FORCE_SYNC, AT_STATX_DONT_SYNC = 0x2000, 0x4000
 
 _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
 _OPENAT2, _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 437, 0x04, 0x10
-_CAPABILITY_VERSION, _PIDFD_GETFD, _MADV_DONTNEED = 0x20080522, 438, 4
+_CAPABILITY_VERSION, _PIDFD_GETFD = 0x20080522, 438
 _Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
 _libc = ctypes.CDLL(None, use_errno=True)
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
@@ -86,14 +86,6 @@ def keep_in_memory() -> None:
     """Locks each page that is mapped now into RAM, from when it is first used."""
     current, on_fault = 1, 4
     _check(_libc.mlockall(current | on_fault))
-
-
-def free_idle_memory() -> None:
-    """Lowers this process's resident size. Code that it runs again is simply mapped again."""
-    _libc.malloc_trim(0)
-    for span in re.findall(rb"(?m)^(\w+)-(\w+) r-xp .* /", Path("/proc/self/maps").read_bytes()):
-        start, end = (int(one, 16) for one in span)
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_DONTNEED)
 
 
 def ptrace(request: int, thread: int, address: int = 0, data: int = 0) -> None:

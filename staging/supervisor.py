@@ -30,11 +30,8 @@ class Supervisor:
     NUL, and an empty one ends the list. If the pipe closes before that, the job exits.
     """
 
-    def __init__(self, job: int, env_pipe: int, *, ignores_own_user: bool = False) -> None:
-        """`ignores_own_user`: do not forward this user's signals, as from `pkill -f python`."""
+    def __init__(self, job: int, env_pipe: int) -> None:
         self._job, self._env_pipe = job, env_pipe
-        self._ignored_uid = os.getuid() if ignores_own_user and os.getuid() else None
-        self.was_told_to_end = False
 
     def start(self, variables: Mapping[str, str]) -> None:
         """Call it before starting any thread, so that they all leave signals to `wait`."""
@@ -47,14 +44,11 @@ class Supervisor:
     def wait(self) -> int:
         """The job's exit status, or minus the signal that killed it."""
         while self._job not in (ended := _reap()):
-            received = signal.sigwaitinfo(_AWAITED)
-            number, is_ignored = received.si_signo, received.si_uid == self._ignored_uid
-            self.was_told_to_end |= number == signal.SIGTERM
-            if number != signal.SIGCHLD and not self._probe.also_got(number) and not is_ignored:
+            number = signal.sigwaitinfo(_AWAITED).si_signo
+            if number != signal.SIGCHLD and not self._probe.also_got(number):
                 with suppress(PermissionError):
                     os.kill(self._job, number)
         self._probe.stop()
-        self.was_told_to_end |= signal.SIGTERM in signal.sigpending()
         return os.waitstatus_to_exitcode(ended[self._job])
 
     def stop_stragglers(self, patience_s: float) -> int:

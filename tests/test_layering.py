@@ -87,11 +87,3 @@ def test_what_runs_on_nodes_needs_the_standard_library_only():
     loaded = subprocess.check_output([sys.executable, "-IS", "-c", code], text=True).split()
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
     assert packages == {"__main__", "slurm_plugins", "staging"}
-
-
-def test_the_parent_of_a_staged_script_loads_nothing_that_copies():
-    """Its memory counts against the job's limit."""
-    code = "import sys, slurm_plugins.node.main, slurm_plugins.node.staged.script_parent"
-    command = [sys.executable, "-c", f"{code}; print(*sys.modules)"]
-    loaded = subprocess.check_output(command, text=True).split()
-    assert not {"dataclasses", "hashlib", "staging.plan"} & set(loaded)

@@ -105,8 +105,7 @@ class Learner:
     def _job_of(
         self, attempt: Attempt, decision: Decision | None, reports: list[PeakReport], site: Site
     ) -> Job:
-        job = as_asked(attempt, decision, reports, site, self.growth_of(attempt))
-        return self.staged.without_overhead(job)
+        return as_asked(attempt, decision, reports, site, self.growth_of(attempt))
 
     def _is_new(self, attempt: Attempt) -> bool:
         return not self.history.has(attempt.job.job_id, attempt.job.submit)

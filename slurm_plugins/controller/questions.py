@@ -66,8 +66,7 @@ class Questions:
             case {"status": _}:
                 return self.status.of(None if is_admin else user_name(uid))
             case {"staged": report}:
-                counted = self.handler.context.site.counted
-                self.learner.staged.add(uid, report, counted, int(time.time()))
+                self.learner.staged.add(uid, report, int(time.time()))
                 return {}
             case {"node": _} | {"order": _} | {"directories": _} if not is_admin:
                 raise SfitError(f"only root and {self.updater.config.slurm_user} may do that")

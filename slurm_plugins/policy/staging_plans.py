@@ -1,7 +1,6 @@
 """At submit: whether a job is watched for staging, and the memory that staging will take of it."""
 
 import hashlib
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,8 +14,6 @@ from slurm_plugins.policy.script_text import OPT_OUT, commands_in
 from slurm_plugins.policy.staging_request import NOTHING, StagingRequest
 from slurm_plugins.policy.submission import Submission
 
-# The script's parent. On a job's other nodes, the first task copies, and each starts two helpers.
-PARENT_MB, COPIER_MB, HELPERS_MB = 16, 128, 40
 # With no estimate of its peak, a job that gives --stage-room may give files this much of its RAM.
 SHARE_LENT = 0.5
 MOST_ARGUMENTS, LONGEST_ARGUMENT = 9, 200
@@ -69,13 +66,11 @@ class StagingPlanner:
         """The plan with its share of RAM, and the MB a node that staging adds to the job's size."""
         if not (job.staging or added.ready) or added.forbidden or not self.settings.roots:
             return added, 0
-        own, overhead_mb = StagingRequest.parse(job.staging), PARENT_MB
-        if job.least_nodes > 1:
-            overhead_mb = max(COPIER_MB, HELPERS_MB * math.ceil(job.cpus / job.least_nodes))
-        spare_mb = asked_mb - safe_mb - overhead_mb if safe_mb else SHARE_LENT * asked_mb
+        own = StagingRequest.parse(job.staging)
+        spare_mb = asked_mb - safe_mb if safe_mb else SHARE_LENT * asked_mb
         wanted_mb = (own.room or 0) * len(own.outputs + own.scratch)
         ram_mb = wanted_mb if wanted_mb <= spare_mb else 0
-        return replace(added, ram=ram_mb), overhead_mb + ram_mb
+        return replace(added, ram=ram_mb), ram_mb
 
     def _proposals(self, job: Submission, override: Override | None) -> tuple[tuple[str, ...], ...]:
         rules: list[Rule | Override] = [rule for rule in self.settings.rules if _matches(rule, job)]

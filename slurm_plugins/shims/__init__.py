@@ -4,6 +4,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import tempfile
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
@@ -14,14 +15,18 @@ JOB_SUBMIT = SOURCES / "job_submit.lua"
 
 def build_spank_plugin(target: Path, headers: Path | None = None) -> None:
     """Compiles it against this machine's Slurm, the only release that will load it."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    sources = sorted(SOURCES.glob("*.c"))
-    options = ["-shared", "-fPIC", "-pthread", "-O2", "-Wall", "-Wextra"]
-    options += [f"-I{headers}"] if headers else []
+    include = [f"-I{headers}"] if headers else []
+    with tempfile.TemporaryDirectory() as folder:
+        parent = Path(folder, "parent")
+        _compile(parent, *include, "-s", SOURCES / "script_parent.c", SOURCES / "files.c")
+        options = "-shared", "-fPIC", "-pthread", f'-DPARENT_PROGRAM="{parent}"'
+        _compile(target, *include, *options, *sorted(SOURCES.glob("*.c")))
+
+
+def _compile(target: Path, *arguments: str | Path) -> None:
+    compiler = [*shlex.split(os.environ.get("CC") or "cc"), "-O2", "-Wall", "-Wextra"]
     try:
-        done = subprocess.run(
-            [*compiler, *options, "-o", target, *sources], capture_output=True, text=True
-        )
+        done = subprocess.run([*compiler, "-o", target, *arguments], capture_output=True, text=True)
     except FileNotFoundError:
         raise SfitError("the SPANK plugin needs a C compiler; install gcc") from None
     if done.returncode:

@@ -18,7 +18,7 @@
 char *node_program;
 static char *config;
 
-void execute(char **argv, char **variables, const int *passed, int first, int count)
+void pass_only(const int *passed, int first, int count)
 {
     int parked[count], end = first + count;
     for (int i = 0; i < count; i++)
@@ -31,6 +31,11 @@ void execute(char **argv, char **variables, const int *passed, int first, int co
 #endif
     for (int fd = end; !closed && fd < 65536; fd++)
         close(fd);
+}
+
+void execute(char **argv, char **variables, const int *passed, int first, int count)
+{
+    pass_only(passed, first, count);
     execve(argv[0], argv, variables);
 }
 

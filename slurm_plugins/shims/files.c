@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "shim.h"
@@ -32,4 +33,13 @@ void read_from(int dir, const char *name, char *text, size_t size)
 int open_dir(int parent, const char *path)
 {
     return openat(parent, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+}
+
+pid_t parent_of(pid_t pid)
+{
+    char path[32], status[512];
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    read_from(AT_FDCWD, path, status, sizeof status);
+    const char *after_name = strrchr(status, ')');
+    return after_name && sscanf(after_name, ") %*c %d", &pid) == 1 ? pid : 0;
 }

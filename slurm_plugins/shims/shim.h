@@ -76,11 +76,11 @@ extern struct step this_step;
 bool write_to(int dir, const char *name, const char *format, ...) __attribute__((format(printf, 3, 4)));
 void read_from(int dir, const char *name, char *text, size_t size);
 int open_dir(int parent, const char *path);
+pid_t parent_of(pid_t pid); /* 0 if it has gone */
 
-/*
- * children.c. Runs a program with `passed` as its descriptors from `first` on, and no higher ones.
- * Returns only if that fails.
- */
+/* children.c. Makes `passed` our descriptors from `first` on, and closes all higher ones. */
+void pass_only(const int *passed, int first, int count);
+/* Does that, and runs a program. Returns only if that fails. */
 void execute(char **argv, char **variables, const int *passed, int first, int count);
 int wait_for_child(pid_t child); /* returns its wait status */
 /* Runs `call` in a child, so that the job starts even if it hangs. Returns 0 on a timeout. */
@@ -149,7 +149,6 @@ void cgroup_sharpen_limit(void);
 void cgroup_freeze(bool frozen);
 void cgroup_kill(void);
 void cgroup_wait_until_empty(void);
-void cgroup_remove_antechamber(void);
 
 /* slurmd_log.c: kills by Slurm itself, under OverMemoryKill. */
 enum kill { KILL_NONE, KILL_STEP, KILL_JOB, KILL_GPU, KILL_BEFORE_START };
@@ -213,7 +212,10 @@ void stage_configure(spank_t spank, bool batch);
 void stage_note_workdir(void);
 void stage_prepare_task(spank_t spank);
 void stage_start_task(spank_t spank);
-void stage_wait_for_mounters(void);
+
+/* script_parent.c. The first needs its two descriptors. */
+_Noreturn void be_script_parent(pid_t script);
+int status_of_helper(int link); /* lets it start, and waits for it */
 
 #pragma GCC visibility pop
 

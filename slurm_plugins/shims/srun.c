@@ -24,15 +24,6 @@ static const struct form {
     {"--mem-per-gpu", "--mem-per-g", "SLURM_MEM_PER_GPU"},
 };
 
-static pid_t parent_of(pid_t pid)
-{
-    char path[32], status[512];
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    read_from(AT_FDCWD, path, status, sizeof status);
-    const char *after_name = strrchr(status, ')');
-    return after_name && sscanf(after_name, ") %*c %d", &pid) == 1 ? pid : 0;
-}
-
 /* Takes our variables from that process, if it has them for this job. */
 static bool inherit_from(pid_t pid, uint32_t job_id)
 {

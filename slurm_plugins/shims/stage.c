@@ -2,9 +2,9 @@
  * Gives the tasks of a staged job their view, and hands over to sfit-node.
  *
  * The batch task gets a mount namespace and a `mounter`, which runs as root outside the job and
- * starts whatever else is needed. `batch` then takes the task's place, as the script's parent. Other
- * tasks on that node join the same namespace (view.c). One on another node gets its own, which
- * `step` sets up. If any of it fails to start, the job runs unstaged.
+ * starts whatever else is needed. The task then becomes the script's parent (script_parent.c). Other
+ * tasks on that node join the same namespace (view.c). One on another node gets its own, with its
+ * own mounter. If any of it fails to start, the job runs unstaged.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -16,6 +16,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -25,10 +26,7 @@
 
 #define MOUNTER_PATIENCE_MS 30000
 #define WISHES_BYTES 32768
-/*
- * The descriptors that sfit-node gets, from 3 on. The mounter gets all three; `batch` and `step`
- * get LINK.
- */
+/* The descriptors that the mounter gets, from 3 on. */
 enum { LINK, HOME_NAMESPACE, HOME_ROOT, DESCRIPTORS };
 /* What the mounter is told of the job. See node/staged/job_start.py. */
 static const char *const told[] = {
@@ -39,9 +37,15 @@ static const char *const told[] = {
 static char workdir[PATH_MAX] = "/", directory[PATH_MAX];
 static char asked[WISHES_BYTES], added[WISHES_BYTES], refusal[512];
 static int descriptors[DESCRIPTORS] = {-1, -1, -1};
-/* A pipe, by which each mounter that stays in the job gives slurmstepd its pid. */
-static int roll[2] = {-1, -1};
-static bool is_batch, nothing_is_here, has_joined;
+static bool is_batch, is_last_step, nothing_is_here, has_joined;
+
+/* script_parent.c as a program. Inside this file, it can never be missing or of another release. */
+extern const char parent_program[] __attribute__((visibility("hidden")));
+extern const char parent_program_end[] __attribute__((visibility("hidden")));
+__asm__(".pushsection .rodata\n"
+        "parent_program: .incbin \"" PARENT_PROGRAM "\"\n"
+        "parent_program_end:\n"
+        ".popsection");
 
 void stage_configure(spank_t spank, bool batch)
 {
@@ -52,8 +56,6 @@ void stage_configure(spank_t spank, bool batch)
         *added = '\0';
     if (batch)
         spank_unsetenv(spank, STAGED_VARIABLE);
-    if (!batch && *asked && pipe2(roll, O_CLOEXEC | O_NONBLOCK))
-        roll[0] = roll[1] = -1;
 }
 
 void stage_note_workdir(void)
@@ -94,7 +96,7 @@ static void become_mounter(spank_t spank, int link)
     descriptors[LINK] = fcntl(link, F_DUPFD, 3);
     for (int fd = 0; fd < 3; fd++)
         dup2(null, fd);
-    char *step = is_batch ? "batch" : "step", *node = getenv("SLURMD_NODENAME") ?: "";
+    char *step = is_batch ? "script" : is_last_step ? "finish" : "task", *node = getenv("SLURMD_NODENAME") ?: "";
     char *argv[13 + COUNT(told)] = {node_program, "mounter", step, node, job, user, group, others, workdir, asked, added};
     char value[4096], **next = argv + 11;
     for (size_t i = 0; i < COUNT(told); i++)
@@ -103,10 +105,8 @@ static void become_mounter(spank_t spank, int link)
     if (waiting_dependency() && asprintf(next, AFTER_VARIABLE "=%s", waiting_dependency()) > 0)
         next++;
     *next = NULL;
-    if (is_batch)
-        leave_job();
-    if (is_batch || write(roll[1], &(pid_t){getpid()}, sizeof(pid_t)) > 0)
-        execute(argv, node_environment(NULL), descriptors, 3, DESCRIPTORS);
+    leave_job();
+    execute(argv, node_environment(NULL), descriptors, 3, DESCRIPTORS);
 }
 
 /* Returns why not, or NULL. */
@@ -172,11 +172,26 @@ static bool may_be_staged_unasked(void)
     return length && strstr(added, "may_stage=") && (strstr(added, "ready=") || is_in_spool("ready/", key, length));
 }
 
+/* The step `sfit-node finish KEY` saves this node's outputs. A mounter runs it outside the job. */
+static bool take_over_last_step(spank_t spank)
+{
+    int count = 0;
+    char **argv;
+    if (spank_get_item(spank, S_JOB_ARGV, &count, &argv) || count != 3 || !node_program ||
+        strcmp(argv[0], node_program) || strcmp(argv[1], "finish"))
+        return false;
+    snprintf(asked, sizeof asked, "key=%s", argv[2]);
+    is_last_step = true;
+    if (start_mounter(spank))
+        close_descriptors();
+    return true;
+}
+
 void stage_prepare_task(spank_t spank)
 {
     if (!getcwd(directory, sizeof directory))
         *directory = '\0';
-    if (!is_batch && (has_joined = view_join(spank, true)))
+    if (!is_batch && (take_over_last_step(spank) || (has_joined = view_join(spank, true))))
         return;
     bool is_asked = strstr(asked, "in=") || asks_to_write();
     if (!is_asked && !(is_batch && (may_be_staged_unasked() || waiting_dependency())))
@@ -199,7 +214,7 @@ static void enter_directory_again(spank_t spank)
         dprintf(STDERR_FILENO, "sfit: the working directory is not in the staged view\n");
 }
 
-/* The script's side of the fork. See `Supervisor` in staging/supervisor.py. */
+/* The script's side of the fork. Each variable is NAME=VALUE and a NUL, and an empty one ends the list. */
 static void wait_at_gate(spank_t spank, int gate)
 {
     FILE *variables = fdopen(gate, "r");
@@ -217,6 +232,21 @@ static void wait_at_gate(spank_t spank, int gate)
     _exit(1);
 }
 
+/* Where programs in memory are forbidden, this process does the same work, but is larger. */
+static void become_parent(pid_t script, char **variables)
+{
+    char pid[16];
+    ssize_t size = parent_program_end - parent_program;
+    snprintf(pid, sizeof pid, "%d", script);
+    signal(SIGXFSZ, SIG_IGN);
+    int program = memfd_create("sfit-node", MFD_CLOEXEC);
+    if (write(program, parent_program, size) == size)
+        fexecve(program, (char *[]){"sfit-node", "batch", pid, NULL}, variables);
+    close(program);
+    environ = variables;
+    be_script_parent(script);
+}
+
 static void supervise(spank_t spank, char **variables)
 {
     int gate[2];
@@ -225,23 +255,9 @@ static void supervise(spank_t spank, char **variables)
         close(gate[1]);
         wait_at_gate(spank, gate[0]);
     } else if (script > 0) {
-        char pid[16];
-        snprintf(pid, sizeof pid, "%d", script);
-        execute((char *[]){node_program, "batch", pid, NULL}, variables, (int[]){descriptors[LINK], gate[1]}, 3, 2);
-        dprintf(STDERR_FILENO, "sfit: nothing is staged: %s: %s\n", node_program, strerror(errno));
-        kill(script, SIGKILL);
-        wait_for_child(script);
+        pass_only((int[]){descriptors[LINK], gate[1]}, 3, 2);
+        become_parent(script, variables);
     }
-}
-
-static bool set_up_view(char **variables)
-{
-    pid_t child = fork();
-    if (child == 0) {
-        execute((char *[]){node_program, "step", NULL}, variables, descriptors, 3, 1);
-        _exit(1);
-    }
-    return wait_for_child(child) == 0;
 }
 
 /* The task inherits this descriptor. Without it, an automounter could unmount the directory. */
@@ -254,6 +270,8 @@ void stage_start_task(spank_t spank)
 {
     char **job = NULL;
     bool has_view = has_joined || descriptors[LINK] >= 0;
+    if (is_last_step && has_view)
+        _exit(status_of_helper(descriptors[LINK]));
     if (*refusal)
         dprintf(STDERR_FILENO, "sfit: nothing is staged: %s\n", refusal);
     if (*refusal && is_batch)
@@ -261,7 +279,7 @@ void stage_start_task(spank_t spank)
     if (has_view && !has_joined && spank_get_item(spank, S_JOB_ENV, &job) == ESPANK_SUCCESS) {
         if (is_batch)
             supervise(spank, node_environment(job));
-        else if ((has_view = set_up_view(node_environment(job))))
+        else if ((has_view = status_of_helper(descriptors[LINK]) == 0))
             stage_for_each(asked, "out=", keep_in_use);
         close_descriptors();
     }
@@ -274,25 +292,5 @@ void stage_start_task(spank_t spank)
     if (!is_batch && !has_view && asks_to_write() && !nothing_is_here) {
         dprintf(STDERR_FILENO, "sfit: this task cannot see the job's staged files, so it stops\n");
         _exit(1);
-    }
-}
-
-/* A zombie has left its cgroup. */
-static bool has_left(pid_t pid)
-{
-    char path[32], status[64], state;
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    read_from(AT_FDCWD, path, status, sizeof status);
-    return sscanf(status, "%*d (%*[^)]) %c", &state) != 1 || state == 'Z';
-}
-
-/* A mounter is detached, so Slurm does not wait for it. */
-void stage_wait_for_mounters(void)
-{
-    int waited_ms = 0;
-    for (pid_t pid; read(roll[0], &pid, sizeof pid) == sizeof pid;) {
-        for (; !has_left(pid) && waited_ms < PARTING_PATIENCE_MS; waited_ms += 10)
-            poll(NULL, 0, 10);
-        cgroup_remove_antechamber();
     }
 }

@@ -2,20 +2,19 @@
 
 import json
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from predictor import Job
 from predictor.store.sqlite import Database
 from slurm_plugins.errors import SfitError
-from slurm_plugins.slurm.site import Counted, user_name
+from slurm_plugins.slurm.site import user_name
 from slurm_plugins.store import service_schema, unsaved_jobs, watched_runs
 from staging.outcome import OUT_OF_ORDER, TIER_IS_FULL, TOO_MANY_NAMES, Outcome
-from staging.plan import MIB
 
+# The three columns that end in _mb are no longer used.
 TABLES = """
 CREATE TABLE reports (
     user TEXT NOT NULL, array_id TEXT NOT NULL, job_id TEXT NOT NULL, attempt INTEGER NOT NULL,
@@ -36,13 +35,6 @@ STAGING = service_schema(
         unsaved_jobs.DEPENDENCIES,
     ),
 )
-# What our staging adds to a peak, by its source. To Slurm's own it adds `overhead_mb`.
-OURS = {
-    "kernel": "held_mb",
-    "sampled": "held_mb",
-    "proc": "anonymous_mb",
-    "jobstats": "anonymous_mb",
-}
 WENT_BACK = (
     "a local copy was not enough for one of its runs, as when the job links, locks or moves files "
     "there, or someone else changes them; `sfit explain` on that run gives the cause"
@@ -61,16 +53,7 @@ class StagingReport(BaseModel):
     by: Literal["job", "step", "agent"]
     key: str = Field(default="", pattern=r"^[0-9a-f]{0,16}$")
     raw_id: int = Field(default=0, ge=0, lt=2**32)
-    resident_mb: float = Field(default=0, ge=0, le=4096)
-    anonymous_mb: float = Field(default=0, ge=0, le=4096)
-    cgroup_v2: bool = False
     directories: list[Outcome]
-
-    def overhead_mb(self, counted: Counted) -> float:
-        """What Slurm's figure for the job's peak owes to us."""
-        if counted is Counted.RESIDENT:
-            return self.resident_mb
-        return self.held_mb() if counted is Counted.CACHE and self.cgroup_v2 else self.anonymous_mb
 
     def trouble(self) -> str:
         """What shows that the staging which we added is not harmless. It names no path."""
@@ -84,11 +67,6 @@ class StagingReport(BaseModel):
             return "a staged run may have got another result than it would have without staging"
         return WENT_BACK * any(one.crossed not in (None, TIER_IS_FULL) for one in added)
 
-    def held_mb(self) -> float:
-        """The same for the agent's reading of its cgroup, which has our copies on tmpfs."""
-        copied = sum(max(one.ram_copied, 0) for one in self.directories)
-        return self.anonymous_mb + min(copied, 2**50) / MIB
-
 
 class StagingReports:
     """Stores those reports, and opens the other tables of staging.db."""
@@ -98,7 +76,7 @@ class StagingReports:
         self.watched = watched_runs.WatchedRuns(self._database, int(time.time()))
         self.unsaved = unsaved_jobs.UnsavedJobs(self._database)
 
-    def add(self, uid: int, message: object, counted: Counted, now: int) -> None:
+    def add(self, uid: int, message: object, now: int) -> None:
         try:
             report = StagingReport.model_validate(message)
         except ValidationError as error:
@@ -108,9 +86,11 @@ class StagingReports:
             raise SfitError("the report is too long")
         user, array_id = user_name(uid), report.job_id.partition("_")[0]
         key = (user, array_id, report.job_id, report.attempt, report.node, report.by)
-        row = (*key, now, report.overhead_mb(counted), text, report.held_mb(), report.anonymous_mb)
         with self._database.writing() as database:
-            database.execute(f"REPLACE INTO reports VALUES (?{', ?' * 10})", row)
+            database.execute(
+                "REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?, NULL, NULL)",
+                (*key, now, text),
+            )
             database.execute(
                 """DELETE FROM reports WHERE rowid IN (SELECT rowid FROM reports WHERE user = ?
                    ORDER BY time DESC LIMIT -1 OFFSET ?)""",
@@ -136,18 +116,6 @@ class StagingReports:
                     row |= {key: one[key] for key in of_saving} | where
                     row["tier"] = row["tier"] or one["tier"]  # made after the job's last report
         return [row for _, row in sorted(rows.items())][:most]
-
-    def without_overhead(self, job: Job) -> Job:
-        """The job's peak as it would have been with no staging."""
-        column = OURS.get(job.peak_source or "", "overhead_mb")
-        query = f"""SELECT MAX({column}) FROM reports WHERE user = ? AND array_id = ?
-                   AND job_id = ? AND time BETWEEN ? AND ?"""
-        values = (job.user, job.job_id.partition("_")[0], job.job_id, job.start, job.end)
-        ((ours_mb,),) = self._database.query(query, *values)
-        if not ours_mb or not job.peak_mem_mb or job.peak_mem_mb <= ours_mb:
-            return job
-        needed_mb = job.needed_mem_mb and job.needed_mem_mb - ours_mb
-        return replace(job, peak_mem_mb=job.peak_mem_mb - ours_mb, needed_mem_mb=needed_mb)
 
     def checkpoint(self) -> None:
         self._database.checkpoint()

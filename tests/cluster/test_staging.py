@@ -93,12 +93,26 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
 
 
 def test_a_warning_signal_reaches_the_script_and_its_files_are_saved_in_the_job(cluster, work):
-    body = "trap 'echo x >>out/warned; exit 0' TERM; pause"
-    job_id = work.sbatch(body, "--stage-out=out")
+    """`--full` signals the script too, so its parent must not pass that one on."""
+    body = """trap 'echo USR1 >>out/warned' USR1; trap 'echo TERM >>out/warned; exit 0' TERM
+trap 'touch $GATE.2' USR2; touch $GATE; while :; do sleep 0.1 || :; done"""
+    job_id = work.sbatch(body, "--stage-out=out", GATE=work.gate)
     until(work.gate.exists)
+    cluster.run("scancel", "--full", "--signal=USR1", job_id)
+    cluster.run("scancel", "--batch", "--signal=USR2", job_id)
+    until(work.gate.with_suffix(".2").exists)
     cluster.run("scancel", "--batch", "--signal=TERM", job_id)
     assert cluster.finish(job_id) == "COMPLETED"
-    assert texts(work.backing / "out") == {"warned": "x\n"}
+    assert texts(work.backing / "out") == {"warned": "USR1\nTERM\n"}
+
+
+def test_a_job_is_staged_where_the_small_parent_cannot_be_started(cluster, work):
+    """The limit on a file's size is too low for that program."""
+    script = work.script(f"{WHERE} out >out/f; basename $(readlink /proc/$PPID/exe) >>out/f")
+    sbatch = "sbatch", "--parsable", f"--chdir={work.path}", "--stage-out=out", script
+    job_id = cluster.run("prlimit", "--fsize=4096", *sbatch)
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"f": "local\nslurmstepd\n"}
 
 
 @pytest.mark.parametrize(("ending", "code"), [("exit 3", "3:0"), ("kill -USR1 $$", "0:10")])
@@ -214,7 +228,7 @@ def test_a_job_that_a_staged_job_submits_finds_its_files(cluster, work, option, 
 
 
 def test_our_copying_counts_neither_in_the_jobs_peak_nor_against_its_limit(cluster, work):
-    """Its list of files alone takes more than the job has left."""
+    """Its list of files alone takes more than the job has left, and so does an idle Python."""
     put(
         work.backing,
         {"in/big": os.urandom(1 << 20) * 100} | {f"out/{n % 50}/{n}": "" for n in range(8000)},
@@ -222,14 +236,27 @@ def test_our_copying_counts_neither_in_the_jobs_peak_nor_against_its_limit(clust
     work.give_to_user()
     work.control(bw_mb=0, latency_us=0)
     staged = work.sbatch(
-        f"{WHERE} in out; hog 480 3", "--mem=500", "--stage-in=in", "--stage-out=out"
+        f"{WHERE} in out; hog 490 3", "--mem=500", "--stage-in=in", "--stage-out=out"
     )
-    plain = work.sbatch("hog 480 3", "--mem=500")
+    plain = work.sbatch("hog 490 3", "--mem=500")
     assert [cluster.finish(job_id) for job_id in (staged, plain)] == ["COMPLETED"] * 2
     assert work.output(staged).startswith("local\nlocal\n")
     ours, theirs = (cluster.learned(job_id)[0]["peak_mem_mb"] for job_id in (staged, plain))
-    assert ours == pytest.approx(theirs, abs=6)
+    assert ours == pytest.approx(theirs, abs=2)
     assert cluster.explain(staged)["staged"][0]["tier"] == "/run/ram"
+
+
+def test_our_copying_on_another_node_does_not_count_against_the_jobs_limit(cluster, work):
+    """The copy outlasts Slurm's second between two looks, and three tasks wait for it."""
+    put(work.backing, {"out/old": os.urandom(2 << 20)})
+    work.give_to_user()
+    body = f"pause; srun -N1 -n3 -wn2 bash -c '{WHERE} out >out/$SLURM_PROCID'"
+    options = "-N2", "--ntasks-per-node=3", "--mem=40", "--stage-out=out", "--stage-per-node"
+    job_id = work.sbatch(body, *options)
+    with work.paused():
+        work.control(bw_mb=1)
+    assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert [(work.backing / "out" / task).read_text() for task in "012"] == ["local\n"] * 3
 
 
 def test_the_agent_evicts_the_least_recently_used_input_of_any_user(cluster, work):

@@ -113,14 +113,17 @@ def test_one_users_cached_input_is_never_shown_to_another(cluster, work):
     assert cluster.output(job_id) == f"sfit: {work.path}/in is not staged: Permission denied\n"
 
 
-@pytest.mark.parametrize("program", [None, "#!/bin/sh\nexit 1\n"])
+AS_AN_OLDER_PLUGIN_CALLS_IT = 'shift 2; exec $real mounter batch "$@"'
+
+
+@pytest.mark.parametrize("program", [None, "exit 1", AS_AN_OLDER_PLUGIN_CALLS_IT])
 def test_with_sfit_node_missing_or_broken_the_job_runs_unstaged(cluster, work, program):
     path = cluster.folder / "opt/bin/sfit-node"
     real, options = os.readlink(path), ("--stage-out=out", "--stage-scratch=a b/c")
     path.unlink()
     try:
         if program:
-            path.write_text(program)
+            path.write_text(f"#!/bin/sh\nreal={real}\n{program}\n")
             path.chmod(0o755)
         job_id = work.sbatch(f"srun {WHERE} out >out/f; ls -d 'a b/c'", *options)
         assert cluster.finish(job_id) == "COMPLETED"
@@ -128,6 +131,7 @@ def test_with_sfit_node_missing_or_broken_the_job_runs_unstaged(cluster, work, p
         path.unlink(missing_ok=True)
         path.symlink_to(real)
     assert "nothing is staged: sfit-node" in work.output(job_id)
+    assert ("run sfit install" in work.output(job_id)) == (program == AS_AN_OLDER_PLUGIN_CALLS_IT)
     assert texts(work.backing / "out") == {"f": "shared\n"}
 
 

@@ -12,7 +12,7 @@ from slurm_plugins.policy.staging_request import StagingRequest
 from staging import linux
 from staging.errors import StagingError
 
-# To the mounter, from the SPANK plugin.
+# To the mounter, which starts this process (start.py).
 LINK = 3
 
 

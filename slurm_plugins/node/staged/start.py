@@ -3,9 +3,10 @@
     mounter    root, outside the job    mounts, and extends the time limit (mounter.py)
     worker     the user, outside it     does all copying (worker.py)
     listener   root, outside it         holds calls such as mkdir, and lets steps in (joining.py)
-    parent     the user, in the job     the script's parent, which is small (script_parent.py)
+    parent     the user, in the job     the script's parent, in C (shims/script_parent.c)
+    step       the user, outside it     copies on the job's other nodes (other_steps.py, salvage.py)
 
-The worker is forked and never runs another program, so its user cannot take it over.
+The worker and `step` are forked and never run another program, so their user cannot take them over.
 """
 
 import os
@@ -17,12 +18,13 @@ from pathlib import Path
 from slurm_plugins import api, node_config
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node.spool import Spool
-from slurm_plugins.node.staged import joining, worker
+from slurm_plugins.node.staged import joining, other_steps, salvage, task_link, worker
 from slurm_plugins.node.staged.dependencies import Dependencies, Dependent
 from slurm_plugins.node.staged.job_start import JobStart
 from slurm_plugins.node.staged.mounter import Guard
+from slurm_plugins.node.users import become
 from slurm_plugins.node_config import NodeConfig
-from slurm_plugins.policy.staging_request import StagingRequest
+from slurm_plugins.policy.staging_request import STAGED, StagingRequest
 from staging import linux, view
 from staging.calls import seccomp
 from staging.errors import cause
@@ -51,8 +53,12 @@ def run(
     try:
         config = node_config.load(None)
         guard = Guard(job, config.staging, HOME)
-        if step == "batch":
+        if step == "script":
             return _serve_batch(link, job, config, guard)
+        if step == "finish":
+            return _serve_step(link, job, guard, lambda: salvage.finish(job.asked.key), READY)
+        if step != "task":
+            raise SfitError("sfit-node does not match the SPANK plugin; run sfit install here")
         if why := guard.reason_not_to_stage():
             link.send(NOT_HERE + why.encode())
             return 0
@@ -62,8 +68,29 @@ def run(
     except (SfitError, OSError) as error:
         link.send(REFUSED + os.fsencode(cause(error)))
         return 0
-    link.send(READY if guard.allows_setuid else READY_WITHOUT_SETUID)
-    view.serve(link, {"begin": guard.begin, "mount": guard.mount})
+    ready = READY if guard.allows_setuid else READY_WITHOUT_SETUID
+    return _serve_step(link, job, guard, other_steps.enter, ready)
+
+
+def _serve_step(
+    link: socket.socket, job: JobStart, guard: Guard, command: Callable[[], int], ready: bytes
+) -> int:
+    to_step, to_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
+
+    def work() -> None:
+        become(job.uid, job.gid)
+        linux.set_command_line("sfit-node step")
+        os.environ.update(SLURM_JOB_ID=str(job.job_id), SLURMD_NODENAME=job.node)
+        os.environ[STAGED] = str(job.asked)
+        task = socket.socket(fileno=os.dup(link.fileno()))
+        os.dup2(to_mounter.fileno(), other_steps.LINK, inheritable=False)
+        task_link.run_for(task, command)
+
+    _fork(work, [link.fileno(), to_mounter.fileno()])
+    link.send(ready)
+    link.close()
+    to_mounter.close()
+    view.serve(to_step, {"begin": guard.begin, "mount": guard.mount})
     return 0
 
 

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import re
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -48,6 +47,7 @@ class Task:
             self.tiers,
             room_mb=request.room,
             ram_mb=request.ram,
+            node_ram_share=self.config.staging.ram_percent / 100,
             writes_in_ram=request.room is not None,
             always=self.config.staging.always,
             **more,
@@ -99,7 +99,7 @@ def view_note_path(tier: Tier, attempt: StagedAttempt) -> Path:
 
 
 class StagingReporter:
-    """Tells the service what was staged, for `sfit explain` and for what it learns of memory."""
+    """Tells the service what was staged, for `sfit explain` and for automatic staging."""
 
     def __init__(
         self,
@@ -119,16 +119,6 @@ class StagingReporter:
             "key": key,
             "raw_id": attempt.job_id,
         }
-
-    def add_parent_memory(self, status: str) -> None:
-        """Reports the memory of the script's parent, which Slurm counts in the job's peak.
-
-        `status` is the text of that process's /proc/PID/status.
-        """
-        sizes_kb = dict(re.findall(r"(\w+):\s+(\d+) kB", status))
-        self._report["resident_mb"] = int(sizes_kb["VmRSS"]) / 1024
-        self._report["anonymous_mb"] = int(sizes_kb["RssAnon"]) / 1024
-        self._report["cgroup_v2"] = Path("/sys/fs/cgroup/cgroup.controllers").exists()
 
     def send(self, outcomes: list[Outcome]) -> None:
         report = self._report | {"directories": [asdict(outcome) for outcome in outcomes]}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import say
+from slurm_plugins.node.staged import task_link
 from slurm_plugins.node.staged.job_start import JobStart
 from slurm_plugins.node.staged.task import StagingReporter, Task
 from slurm_plugins.node.staged.time_limit import TimeLimit
@@ -20,7 +21,7 @@ from slurm_plugins.node.users import become, own_variables
 from slurm_plugins.policy import staging_request
 from slurm_plugins.policy.staging_request import StagingRequest
 from slurm_plugins.slurm import job_state, patterns
-from staging import linux, view
+from staging import linux
 from staging.errors import StagingError, cause
 from staging.outcome import Outcome
 from staging.plan import Directory, Role
@@ -42,15 +43,12 @@ def run(
 ) -> None:
     become(job.uid, job.gid)
     linux.set_command_line("sfit-node worker")
-    _, streams, *_ = socket.recv_fds(parent, 1, 2)
-    for stream, number in zip(streams, (1, 2), strict=True):
-        os.dup2(stream, number)
-        os.close(stream)
+    task_link.take_streams(parent)
     if refusal and not job.asked.is_empty:
         say(f"nothing is staged: {refusal}")
     worker = Worker(Task(mounter, job.job_id, job.node), job, directories, listener, holds_calls)
     threading.Thread(target=worker.stop_when_closed, args=[parent], daemon=True).start()
-    view.serve(parent, {"start": worker.start, "stop": worker.stop, "finish": worker.finish})
+    task_link.serve(parent, {"start": worker.start, "stop": worker.stop, "finish": worker.finish})
 
 
 class Worker:
@@ -70,7 +68,7 @@ class Worker:
         self._stage: Stage | None = None
         self._working, self._is_closed = ExitStack(), threading.Event()
 
-    def start(self, parent: int, umask: int, parent_status: str) -> dict[str, str] | None:
+    def start(self, parent: int, umask: int) -> dict[str, str] | None:
         """Stages in, and returns variables for the script. None if the script must not start."""
         os.umask(umask)
         self._parent = parent
@@ -90,7 +88,6 @@ class Worker:
             if not self._job.asked.is_empty:
                 say(f"nothing is staged: {cause(error)}")
             return {}
-        self._reporter.add_parent_memory(parent_status)
         self._working.enter_context(stage.working(lambda: self._report(stage)))
         return stage.common_variables() | {staging_request.STAGED: str(self._for_steps(stage))}
 
@@ -142,7 +139,7 @@ class Worker:
         return True
 
     def _stage_in(self) -> Stage:
-        task, job, staging = self._task, self._job, self._task.config.staging
+        task, job = self._task, self._job
         task.begin(self._job_state.restarts)
         is_rerun = self._job_state.was_rescued(self._job_state.restarts - 1)
         self._request = replace(job.asked, ram=0 if is_rerun else job.added.ram)
@@ -153,7 +150,6 @@ class Worker:
         stage = self._stage = task.stage(
             [self._as_it_is_here(one) for one in allowed],
             self._request,
-            node_ram_share=staging.ram_percent / 100,
             makes_outputs=job.nodes > 1,
             patience_s=self._limit.patience_s / 2,
         )

@@ -16,7 +16,6 @@ from slurm_plugins.policy.auto_staging import (
 from slurm_plugins.policy.path_templates import expanded
 from slurm_plugins.policy.watched_run import DirectoryUsage, WatchedRun
 from slurm_plugins.slurm.patterns import Ids
-from slurm_plugins.slurm.site import Counted
 from slurm_plugins.store.staging_reports import StagingReports
 from slurm_plugins.upkeep import prune
 from staging.outcome import OUT_OF_ORDER
@@ -167,7 +166,7 @@ def test_a_copy_that_was_made_in_vain_is_not_made_again(store, tmp_path):
     report = {"job_id": "103", "attempt": 0, "node": "n1", "by": "job", "key": "abc"}
     runs = json.loads(json.dumps([asdict(replace(run(n), key="abc")) for n in (1, 2)]))
     assert store.take(runs, 2000) == ["abc"]
-    StagingReports(tmp_path).add(0, report | {"directories": [dropped]}, Counted.RESIDENT, 3000)
+    StagingReports(tmp_path).add(0, report | {"directories": [dropped]}, 3000)
     verdict = store.verdict("root", "abc")
     assert (verdict.state, verdict.why) == (AutoStagingState.STOPPED, OUT_OF_ORDER)
 

@@ -71,12 +71,13 @@ def test_a_report_counts_once_for_its_own_attempt_whatever_the_nodes_clock_says(
     assert PeakReports(tmp_path).nodes == {"n1": ("", 261, None)}
 
 
-def test_staging_reports_of_format_2_still_count(tmp_path):
+def test_staging_reports_of_format_2_still_open(tmp_path):
     database = sqlite3.connect(tmp_path / "staging.db")
-    row = "INSERT INTO reports VALUES ('root', '7', '7', 0, 'n1', 'job', 60, 25, '[]', NULL, NULL);"
+    values = """60, 25, '[{"path": "/data"}]', NULL, NULL"""
+    row = f"INSERT INTO reports VALUES ('root', '7', '7', 0, 'n1', 'job', {values});"
     database.executescript(f"{staging_reports.TABLES} {row} PRAGMA user_version = 2")
-    job = staging_reports.StagingReports(tmp_path).without_overhead(replace(RAN.job, start=50))
-    assert job.peak_mem_mb == 1875
+    (found,) = staging_reports.StagingReports(tmp_path).of("root", "7", since=50, most=9)
+    assert (found["path"], found["node"]) == ("/data", "n1")
 
 
 def test_host_lists():

@@ -10,7 +10,6 @@ from slurm_plugins.policy.decision import Decision
 from slurm_plugins.report.figures import Budgets
 from slurm_plugins.report.query import LAST_SECOND, Question
 from slurm_plugins.report.totals import report_on
-from slurm_plugins.slurm.site import Counted
 from slurm_plugins.store.decisions import DecisionStore
 from slurm_plugins.store.staging_reports import StagingReports
 
@@ -67,7 +66,7 @@ class Site:
 
     def stage(self, job, *directories, by="job", node="n1", uid=0):
         report = {"job_id": job.job_id, "attempt": 0, "node": node, "by": by}
-        self.staged.add(uid, report | {"directories": directories}, Counted.RESIDENT, job.end)
+        self.staged.add(uid, report | {"directories": directories}, job.end)
 
     def report(self, **question):
         everything = {"since": 0, "until": LAST_SECOND}
