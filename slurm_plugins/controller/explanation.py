@@ -1,5 +1,6 @@
 """A decision and what came of it, as the API's answer and as a line for sbatch's terminal."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -52,12 +53,16 @@ def describe(decision: Decision, store: OverrideStore, is_admin: bool) -> dict[s
     }
 
 
-def watching(decision: Decision, learner: Learner) -> dict[str, Any]:
-    """What is known now of staging its script unasked."""
+def watching(
+    decision: Decision, learner: Learner, is_auto: bool, attempts: Sequence[Attempt] = ()
+) -> dict[str, Any]:
+    """What is known now of staging its script unasked, in a job such as this one."""
     plan = StagingRequest.parse(decision.plan)
     verdict = learner.staged.watched.verdict(decision.job.user or "", plan.key or plan.about)
     if not verdict:
         return {"auto_staging": None}
+    job = attempts[-1].job if attempts else decision.job
+    verdict = verdict.for_job(job.nodes or 1, "_" in (job.job_id or ""), is_auto)
     facts = _picked(verdict, "state", "why", "gain_s", "unstaged_s", "staged_s")
     return {"auto_staging": facts | {"directories": [asdict(one) for one in verdict.choices]}}
 
@@ -92,7 +97,7 @@ def _memory_advice(decision: Decision) -> str:
 
 
 def explain(
-    job_id: str, uid: int, is_admin: bool, learner: Learner, store: OverrideStore
+    job_id: str, uid: int, is_admin: bool, learner: Learner, store: OverrideStore, is_auto: bool
 ) -> dict[str, Any]:
     decisions, staged = learner.decisions, learner.staged
     attempts, queued = _look_up(job_id)
@@ -111,7 +116,8 @@ def explain(
     answer: dict[str, Any] = {"action": "left", "why": LOST if tokens else UNSEEN}
     changes = []
     if decision:
-        answer = describe(decision, store, is_admin) | watching(decision, learner)
+        answer = describe(decision, store, is_admin)
+        answer |= watching(decision, learner, is_auto, attempts)
         changes = [c for c in decisions.changes(decision.id) if _concerns(c, job_id)][-MOST_ROWS:]
     if tokens and tokens[0].asked_mb:  # the token is newer than the decision, and outlives it
         token = tokens[0]

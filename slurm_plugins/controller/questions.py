@@ -51,14 +51,14 @@ class Questions:
                 with suppress(SfitError):  # it may have been submitted a moment ago
                     self.handler.writer.flush()
                 return explanation.explain(
-                    str(job_id), uid, is_admin, self.learner, self.updater.overrides
+                    str(job_id), uid, is_admin, self.learner, self.updater.overrides, self._is_auto
                 )
             case {"predict": ticket}:
                 made = self.handler.collect_prediction(uid, str(ticket))
                 if not made:
                     return {"decision": None}
                 facts = explanation.describe(made, self.updater.overrides, is_admin)
-                return {"decision": facts | explanation.watching(made, self.learner)}
+                return {"decision": facts | explanation.watching(made, self.learner, self._is_auto)}
             case {"report": fields}:
                 return self.reporter.answer(uid, is_admin, fields, self._budgets)
             case {"jobs": fields}:
@@ -101,6 +101,10 @@ class Questions:
     def _completing_s(self) -> int:
         """The longest that a job is kept COMPLETING for its files."""
         return int(EPILOG_SHARE * self.handler.context.site.epilog_timeout_s)
+
+    @property
+    def _is_auto(self) -> bool:
+        return self.updater.config.staging.auto
 
     def _directories(self, job: StartingJob) -> list[dict[str, Any]]:
         verdict = self.learner.staged.watched.verdict(user_name(job.uid), job.key)

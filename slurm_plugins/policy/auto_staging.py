@@ -30,6 +30,9 @@ HUNG_FACTOR = 1.5
 # A copy is given up once it has taken as long as the job would have waited, or this long.
 LEAST_COPY_PATIENCE_S = 5
 UNFOLLOWED, CHANGED = "not every watched run was seen waiting for it", "it changed between runs"
+SHARED_BY_TASKS = "an array's tasks share it"
+OUTPUT_ON_NODES = "the job's nodes would not see each other's files"
+WRITABLE_ON_NODES = "the job has several nodes, and could write there"
 
 
 class AutoStagingState(StrEnum):
@@ -58,6 +61,7 @@ class ChosenDirectory:
     """Not if the job leaves it empty."""
     obstacle: str
     expects_signals: bool = False
+    is_writable: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,24 @@ class StagingVerdict:
     def gain_s(self) -> float:
         """Threads may wait at once, so their waits can add up to more than the run."""
         return max(min(sum(one.gain_s for one in self.staged) - START_S, self.unstaged_s or 0), 0)
+
+    def for_job(self, nodes: int, is_task: bool, is_auto: bool) -> "StagingVerdict":
+        """Jobs of one script can differ in their nodes, and in being an array's tasks."""
+
+        def obstacle_to(one: ChosenDirectory) -> str:
+            if not (is_auto or one.is_proposed):
+                return "automatic staging is turned off"
+            if one.role is Role.IN:
+                return WRITABLE_ON_NODES * (nodes > 1 and one.is_writable)
+            is_for_all = is_task and not is_one_tasks(one.template)
+            return OUTPUT_ON_NODES if nodes > 1 else SHARED_BY_TASKS * is_for_all
+
+        choices = (replace(one, obstacle=one.obstacle or obstacle_to(one)) for one in self.choices)
+        verdict = replace(self, choices=tuple(choices))
+        if self.staged and not verdict.staged:
+            why = "no directory can be staged for this job"
+            return replace(verdict, state=AutoStagingState.WATCHED, why=why)
+        return verdict
 
 
 class StagedRun(NamedTuple):
@@ -202,6 +224,7 @@ def _choice(
         saves_early=any(one.files for one in usages),
         obstacle=obstacle,
         expects_signals=bool(expects_signals),
+        is_writable=last.is_writable,
     )
 
 
@@ -272,7 +295,7 @@ def _against_output(
         if any(are_related(usage.path, one.path) for o in at_once for one in o.directories):
             return "another job used it at the same time"
     is_for_all = runs[-1].ids.is_task and not is_one_tasks(template)
-    return "an array's tasks share it" * is_for_all
+    return SHARED_BY_TASKS * is_for_all
 
 
 def is_one_tasks(template: str) -> bool:
@@ -283,10 +306,8 @@ def directories_for(
     job: StartingJob, verdict: StagingVerdict | None, settings: Staging
 ) -> list[dict[str, Any]]:
     found = []
-    for one in verdict.staged if verdict else ():
-        is_shared = job.nodes > 1 or (job.ids.is_task and not is_one_tasks(one.template))
-        path = expanded(one.template, job.ids, job.workdir, job.arguments)
-        if path and (settings.auto or one.is_proposed) and not (one.role is Role.OUT and is_shared):
+    for one in verdict.for_job(job.nodes, job.ids.is_task, settings.auto).staged if verdict else ():
+        if path := expanded(one.template, job.ids, job.workdir, job.arguments):
             patience_s = max(one.waited_s, LEAST_COPY_PATIENCE_S)
             if one.gain_s < LEAST_GAIN_A_DIRECTORY_S and not one.is_proposed:
                 patience_s = LEAST_GAIN_A_DIRECTORY_S  # it cannot repay copying old results in

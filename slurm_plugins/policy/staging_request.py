@@ -51,6 +51,8 @@ class StagingRequest:
     may_need_setuid: bool = False
     ready: bool = False
     """The service may have directories for that script. Its own are only the admin's proposals."""
+    nodes: int | None = None
+    """The plugin adds this for the agent."""
     workdir: str = ""
     arguments: tuple[str, ...] = ()
 
@@ -63,6 +65,7 @@ class StagingRequest:
             for name, key in _LISTS.items()
         }
         values |= {name: megabytes(last.get(name, "")) for name in ("room", "ram")}
+        values["nodes"] = int(nodes) if (nodes := last.get("nodes", "")[:9]).isdecimal() else None
         values |= {name: last.get(name, "") for name in ("key", "about", "workdir")}
         values |= {name: name in last for name in _FLAGS}
         return cls(**values)

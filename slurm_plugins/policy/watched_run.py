@@ -28,6 +28,7 @@ class DirectoryUsage:
     """To publish the written files of its fullest folder, which the kernel does one by one."""
     changed_at: float = 0
     is_own: bool = True
+    is_writable: bool = False
     is_proposed: bool = False
     """By a rule, a data set or an override."""
     obstacle: str = ""
@@ -63,6 +64,7 @@ class WatchedRun:
     ended: float
     status: int
     """As from wait()."""
+    nodes: int = 1
     may_stage: bool = False
     workdir: str = "/"
     arguments: tuple[str, ...] = ()

@@ -97,7 +97,7 @@ static double now(void)
 static void note_plan(spank_t spank, FILE *to)
 {
     static char plan[32768];
-    char array[16] = "", task[16] = "";
+    char array[16] = "", task[16] = "", nodes[16] = "";
     uint32_t step_id = 0;
     spank_get_item(spank, S_JOB_STEPID, &step_id);
     if (step_id != SLURM_BATCH_SCRIPT || spank_getenv(spank, ADDED_VARIABLE, plan, sizeof plan))
@@ -106,8 +106,9 @@ static void note_plan(spank_t spank, FILE *to)
         if (!isgraph(*at & 0x7F) || *at & 0x80)
             return;
     spank_getenv(spank, "SLURM_ARRAY_JOB_ID", array, sizeof array);
+    spank_getenv(spank, "SLURM_JOB_NUM_NODES", nodes, sizeof nodes);
     bool is_task = spank_getenv(spank, "SLURM_ARRAY_TASK_ID", task, sizeof task) == ESPANK_SUCCESS;
-    fprintf(to, "\fplan\n%.3f %d %d %s", now(), atoi(array), is_task ? atoi(task) : -1, plan);
+    fprintf(to, "\fplan\n%.3f %d %d %s&nodes=%d", now(), atoi(array), is_task ? atoi(task) : -1, plan, atoi(nodes));
 }
 
 /* slurmstepd's own pid is passed in, since a hook may run in a process of its own. */

@@ -102,10 +102,11 @@ class WatchedRuns:
                 "SELECT is_staged FROM watched WHERE user = ? AND key = ? AND job_id = ?", row
             ).fetchone()
             verdict = self._judge(database, user, run.key, now)
-            if is_new and not run.status and (is_staged or (verdict.staged and not run.may_stage)):
+            own = verdict.for_job(run.nodes, run.ids.is_task, is_auto=True)
+            if is_new and not run.status and (is_staged or (own.staged and not run.may_stage)):
                 name = f"{run.array_id}_{run.task}" if run.ids.is_task else str(run.job_id)
                 saved_s = (verdict.unstaged_s or run.seconds) - run.seconds
-                gains = (None, saved_s) if is_staged else (verdict.gain_s, None)
+                gains = (None, saved_s) if is_staged else (own.gain_s, None)
                 database.execute(
                     "INSERT INTO gains VALUES (?, ?, ?, ?, ?)", (user, name, now, *gains)
                 )

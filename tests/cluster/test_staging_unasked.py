@@ -99,10 +99,10 @@ def test_a_jobs_other_nodes_read_a_data_set_from_the_shared_file_system(cluster,
     """Their copies would not be checked, so each task could list the files in another order."""
     put(work.backing, {"roots/a": "1"})
     cluster.configure(data_sets=[f"{work.path}/roots"])
-    body, arguments = f'srun -l {WHERE} "$1" | sort', [f"{work.path}/roots"]
-    for job_id in [work.sbatch(body, "-N2", arguments=arguments) for _ in range(2)]:
-        work.watched(job_id)
-    assert work.output(work.run(body, "-N2", arguments=arguments)) == "0: local\n1: shared\n"
+    body, arguments = f'srun -l {WHERE} "$1" | sort; echo 1 >out/$$', [f"{work.path}/roots"]
+    *_, third = (work.run(body, "-N2", "-Jruled", arguments=arguments) for _ in range(3))
+    assert work.output(third) == "0: local\n1: shared\n"
+    assert "not staged: the job's nodes would not see" in cluster.run("sfit", "explain", third)
 
 
 def test_no_call_is_held_in_a_job_whose_timer_could_fail_it(cluster, work):

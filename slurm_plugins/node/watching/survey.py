@@ -157,6 +157,7 @@ class Survey:
             crowd_s=round(TRIPS_TO_PUBLISH * max(changes.values(), default=0) * _trip_s(top), 3),
             changed_at=self._changed_at(top, listing),
             is_own=listing[TOP].uid == os.geteuid(),
+            is_writable=os.access(top, os.W_OK),
             obstacle=obstacle_to(top, listing),
         )
 

@@ -65,7 +65,7 @@ class Watcher:
                 run = WatchedRun(
                     kind="watched", key=plan.key[:16], uid=note.uid, job_id=note.job_id,
                     array_id=int(array_id) or note.job_id, task=int(task), began=float(began),
-                    ended=0, status=0, may_stage=plan.may_stage,
+                    ended=0, status=0, may_stage=plan.may_stage, nodes=plan.nodes or 1,
                     arguments=tuple(one[:200] for one in plan.arguments[:9]),
                 )  # fmt: skip
                 self._jobs[note.stepd] = _WatchedJob(run, plan, stepds)

@@ -127,6 +127,21 @@ def test_another_users_input_is_staged_even_for_a_job_that_expects_signals(expec
     assert found["expects_signals"] is bool(expects_signals)
 
 
+@pytest.mark.parametrize(
+    ("usage", "is_staged"),
+    [({"is_written": True}, False), ({"is_writable": True}, False), ({"is_own": False}, True)],
+)
+def test_no_gain_is_promised_for_what_a_job_on_two_nodes_will_not_get(usage, is_staged):
+    runs = [run(number, usage=usage) for number in (1, 2)]
+    verdict = judge(runs, [], runs)
+    assert verdict.for_job(1, False, True) == verdict
+    on_two = verdict.for_job(2, False, True)
+    job = StartingJob(uid=0, key="k", ids=Ids(9, 9, -1), nodes=2, workdir="/w", arguments=[])
+    assert bool(directories_for(job, verdict, Staging())) == is_staged
+    assert (on_two.state is AutoStagingState.CHOSEN, on_two.gain_s > 0) == (is_staged, is_staged)
+    assert ("nodes" in on_two.choices[0].obstacle) != is_staged
+
+
 def test_inputs_that_follow_nothing_are_not_guessed():
     assert judge([run(1, "/w/apple"), run(2, "/w/pear")], [], []).staged == []
 
