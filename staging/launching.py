@@ -14,7 +14,7 @@ from staging.calls import seccomp
 from staging.calls.listener import Listener
 from staging.linux import close_all_but, on_interrupt
 from staging.outcome import Outcome
-from staging.plan import Directory, Plan, needs_held_calls
+from staging.plan import Directory, Plan
 from staging.stage import Stage
 from staging.supervisor import UNSAVED_STATUS, Supervisor
 from staging.view import Mount, Mounter
@@ -73,7 +73,7 @@ def _fork_job(
 ) -> tuple[Supervisor, Mounter | None, socket.socket | None]:
     ways = (way for way in (_unshare_mounts, _unshare_as_self) if _works(way))
     unshare = next(ways, None)
-    flags = seccomp.usable_flags() if unshare and needs_held_calls(directories) else 0
+    flags = seccomp.flags_for(directories) if unshare else 0
     to_mounter, for_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
     to_listener, for_listener = socket.socketpair(type=socket.SOCK_SEQPACKET)
     waiting, env_pipe = os.pipe()

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -81,10 +80,8 @@ class Directory:
     is_separate: bool = False
     """For an output: the jobs that share it write separate files."""
     saves_early: bool = True
-    expects_signals: bool = False
-    """For an input that was not asked for: a signal could fail the job's calls, so none is held."""
     sees_writes: bool = True
-    """For such an input: we could unstage it in time. If not, the job must be unable to write."""
+    """For an input that was not asked for. If not, the job must be unable to write there."""
     copy_patience_s: float = math.inf
     """It stays shared if copying it in takes longer."""
 
@@ -92,15 +89,6 @@ class Directory:
     def is_any_new(self) -> bool:
         """Whether this is a pattern for each new directory whose name starts with this prefix."""
         return not self.is_asked and self.path.name.endswith(ANY_NEW)
-
-    @property
-    def holds_listings(self) -> bool:
-        """Whether the job's `getdents64` is held, to give it the shared order.
-
-        A signal could fail that call, and `glob` would hide the failure. Only watched runs can show
-        that none will come.
-        """
-        return not (self.is_asked or self.expects_signals)
 
     @property
     def view(self) -> Path:
@@ -133,11 +121,6 @@ class Plan:
         views = [directory.view for directory in self.directories]
         if twice := next((view for view in views if views.count(view) > 1), None):
             raise StagingError(f"{twice} is named twice; give each directory one role")
-
-
-def needs_held_calls(directories: Iterable[Directory]) -> bool:
-    """Whether the seccomp listener is needed. Inputs that the owner asked for do not need it."""
-    return any(one.role is not Role.IN or one.holds_listings for one in directories)
 
 
 def megabytes(size: str) -> int | None:

@@ -51,14 +51,6 @@ def process_of(thread: int) -> int:
     return _number(f"{thread}/status", b"Tgid")
 
 
-def parent_of(pid: int) -> int:
-    return _number(f"{pid}/status", b"PPid")
-
-
-def is_fork_of(pid: int, parent: int) -> bool:
-    return _read(f"{pid}/cmdline") == _read(f"{parent}/cmdline")
-
-
 def program_of(thread: int) -> str:
     return os.path.basename(os.readlink(f"/proc/{thread}/exe"))
 

@@ -254,8 +254,8 @@ class Stage:
         return False
 
     def _answers_listings(self, one: Directory) -> bool:
-        is_wanted = one.holds_listings and self._calls is not None
-        return is_wanted and seccomp.can_hold_listings(seccomp.usable_flags())
+        is_known_to_listener = self._calls is not None and not (one.prefetch or one.shown_at)
+        return is_known_to_listener and seccomp.can_hold_listings(seccomp.usable_flags())
 
     def _wait(self, staged: Staged, other: str) -> None:
         if time.monotonic() >= self._deadline or self._staging_in.cancelled.is_set():

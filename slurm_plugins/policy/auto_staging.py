@@ -60,7 +60,6 @@ class ChosenDirectory:
     saves_early: bool
     """Not if the job leaves it empty."""
     obstacle: str
-    expects_signals: bool = False
     is_writable: bool = False
 
 
@@ -200,10 +199,6 @@ def _choice(
         obstacle = obstacle or _against_output(template, usages, runs, others)
     elif len({(one.path, one.changed_at) for one in usages}) > len({one.path for one in usages}):
         obstacle = obstacle or CHANGED
-    expects_signals = max(run.expects_signals for run in runs)
-    if expects_signals and (is_written or any(one.is_own for one in usages)):
-        why = "handles SIGCHLD or a timer, which could fail a call that slurmfit has to check"
-        obstacle = obstacle or f"the job's program {expects_signals} {why}"
     if any(run.has_setuid for run in runs) and not all(one.is_own for one in usages):
         obstacle = obstacle or "it is another user's, and the job runs a setuid program"
     if gain_s < (-MOST_LOSS_S if last.is_proposed else LEAST_GAIN_A_DIRECTORY_S):
@@ -223,7 +218,6 @@ def _choice(
         is_proposed=last.is_proposed,
         saves_early=any(one.files for one in usages),
         obstacle=obstacle,
-        expects_signals=bool(expects_signals),
         is_writable=last.is_writable,
     )
 
@@ -312,7 +306,5 @@ def directories_for(
             if one.gain_s < LEAST_GAIN_A_DIRECTORY_S and not one.is_proposed:
                 patience_s = LEAST_GAIN_A_DIRECTORY_S  # it cannot repay copying old results in
             chosen = {"path": path, "role": one.role, "saves_early": one.saves_early}
-            found.append(
-                chosen | {"expects_signals": one.expects_signals, "copy_patience_s": patience_s}
-            )
+            found.append(chosen | {"copy_patience_s": patience_s})
     return found

@@ -69,8 +69,6 @@ class WatchedRun:
     workdir: str = "/"
     arguments: tuple[str, ...] = ()
     has_setuid: bool = False
-    expects_signals: str = ""
-    """A program of its that had a handler for SIGCHLD or for a timer."""
     directories: tuple[DirectoryUsage, ...] = ()
 
     @property

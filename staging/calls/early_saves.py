@@ -27,7 +27,7 @@ FIRST_SAVES, INTERVAL_S = 30, 10
 USUAL_SAVE_S, MOST_FOR_ONE = 0.05, 12
 # About what saving one change takes, and the share of a timer that earlier changes may use up.
 CHANGE_S, SHARE_OF_A_TIMER = 0.01, 0.1
-# The seconds until it fires, from a `struct itimerspec`.
+# The seconds until it fires, from a `struct itimerspec` or `itimerval`.
 _TIMER = struct.Struct("=16xq8x")
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 

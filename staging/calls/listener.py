@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from staging import attributes, linux
-from staging.calls import allocations, seccomp, signals
+from staging.calls import allocations, one_file_system, seccomp
 from staging.calls.call_paths import CallPaths
 from staging.calls.early_saves import EarlySaves
 from staging.calls.failed_writes import Counting
@@ -58,6 +58,7 @@ class Listener:
         self._room_timeout_s, self._room_due = ROOM_TIMEOUT_S, 0.0
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self.when_ready(stage.fileno(), lambda events: self._stage.receive())
+        self.when_ready(self._job.tracer.events, lambda events: self._job.tracer.resume_stopped())
 
     def when_ready(self, descriptor: int, handle: Callable[[int], object]) -> None:
         self._poll.register(descriptor, select.POLLIN)
@@ -120,13 +121,16 @@ class Listener:
 
     def _answer_at_once(self, calls: int, notice: seccomp.Notice) -> bool:
         """For a call that needs nothing of the `Stage`, and so need not wait for a save."""
-        if (kind := CALLS[notice.number].kind) not in (Kind.LIST, Kind.SET_HANDLER):
+        if (kind := CALLS[notice.number].kind) not in seccomp.HELD_IN_ANY_JOB:
             return False
         with suppress(Exception):
-            if kind is Kind.SET_HANDLER:
-                if flags := signals.restarting_flags(notice.thread, notice.arguments[1]):
-                    self._job.write_to_caller(calls, notice, *flags)
-            elif self._listings.is_of_a_copy(notice):
+            if kind is Kind.TRACE:
+                self._job.make_way_for_a_debugger(calls, notice)
+            elif kind is not Kind.LIST:
+                self._job.guard_against_signals(calls, notice)
+                if kind is Kind.SET_TIMER:
+                    return False
+            elif self._listings.is_of_a_copy(notice) or self._left_out_by(notice):
                 return False
         seccomp.answer(calls, notice, None)
         return True
@@ -135,7 +139,11 @@ class Listener:
         result, self._job.held = None, (calls, notice)
         with suppress(Exception):  # no fault of ours may fail the job's call
             if (kind := CALLS[notice.number].kind) is Kind.LIST:
-                result = self._listings.result_for(calls, notice)
+                for place in self._left_out_by(notice):
+                    why = f"the job searches {os.path.dirname(place.path)} on one file system only"
+                    need = Need(Action.UNSTAGE, place.path, why=why, is_harmful=True)
+                    self._switching.unstage(need, place, notice.thread)
+                result = self._listings.result_for(calls, notice) if self._job.held else None
             elif kind is Kind.ALLOCATE:
                 result = allocations.result_for(self._job, notice, self._stage.places)
             elif kind is Kind.SET_TIMER:
@@ -151,6 +159,10 @@ class Listener:
         if self._job.held:
             seccomp.answer(*self._job.held, result)
         self._job.held = None
+
+    def _left_out_by(self, listing: seccomp.Notice) -> list[JobDirectory]:
+        found = one_file_system.left_out_by(listing, self._stage.places)
+        return found if found and self._job.may_ask(listing.thread) else []
 
     def _prepare_for(self, notice: seccomp.Notice) -> bool:
         """Returns whether the call has been carried out."""

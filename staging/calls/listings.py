@@ -18,6 +18,7 @@ from staging.calls.stage_link import StageLink
 from staging.linux import DIRECTORY, opened
 from staging.listing import FINE_TICK_S
 from staging.listing_order import MOST_UNSORTED, Sorter
+from staging.plan import Role
 
 # These sort the names themselves, or do the same in any order.
 _NEED_NO_ORDER = {"bash", "dash", "zsh", "ls", "rm", "git", "rsync"}
@@ -112,7 +113,7 @@ class Listings:
     def _begin(self, thread: int, number: int, folder: int) -> _Listing | None:
         """None if the kernel's own order will do."""
         found = self._job.staged_path(thread, number, self._stage.places)
-        if not found or found[0].is_asked:
+        if not found or found[0].role == Role.SCRATCH:
             return None
         (place, path), program = found, processes.program_of(thread)
         command = Path(f"/proc/{thread}/cmdline").read_bytes()

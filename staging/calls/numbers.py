@@ -28,6 +28,7 @@ class Kind(StrEnum):
     SET_ATTRIBUTE = "set attribute"
     SET_HANDLER = "set handler"
     SET_TIMER = "set timer"
+    TRACE = "trace"
 
 
 class Call(NamedTuple):
@@ -103,7 +104,9 @@ _TABLE = (
     (190, 7, Call(Kind.SET_ATTRIBUTE, _OPEN_FILE)),  # fsetxattr
     (13, 134, Call(Kind.SET_HANDLER, ())),  # rt_sigaction
     (37, None, Call(Kind.SET_TIMER, ())),  # alarm
+    (38, 103, Call(Kind.SET_TIMER, (), 1)),  # setitimer
     (223, 110, Call(Kind.SET_TIMER, (), 2)),  # timer_settime
+    (101, 117, Call(Kind.TRACE, ())),  # ptrace
 )
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
 

@@ -130,9 +130,9 @@ def in_copy(
     return found
 
 
-def tracee_of(pid: int) -> Tracee:
-    """It takes a thread that is in a system call, as one may not be interrupted just anywhere."""
-    return Tracee(max(processes.threads(pid), key=pausing.is_stopped_in_a_call))
+def thread_to_borrow(pid: int) -> int:
+    """One that is in a system call, as a thread may not be interrupted just anywhere."""
+    return max(processes.threads(pid), key=pausing.is_stopped_in_a_call)
 
 
 def reopen_all(files: list[OpenFile], stack: ExitStack) -> dict[OpenFile, int]:

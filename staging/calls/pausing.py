@@ -1,50 +1,30 @@
-"""Pauses a job's threads by ptrace, which their parents do not notice."""
+"""Pauses all of a job's threads."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from staging import linux
+from staging.calls.tracee import STOP_TIMEOUT_S
+from staging.calls.tracer import Tracer
 from staging.errors import StagingError
 from staging.processes import call_of, state_of, threads
 
-STOP_TIMEOUT_S = 5
 # The numbers of clone, clone3 and vfork.
 _FORKS = (b"56", b"435", b"58") if os.uname().machine == "x86_64" else (b"220", b"435")
 
 
-def while_paused(
+def stop_all(
+    tracer: Tracer,
     find: Callable[[], list[int]],
     caller: int,
-    work: Callable[[], bool],
     when_stopping: Callable[[set[int]], None],
-) -> bool:
-    """Pauses all their threads but `caller`, which is waiting for us, and does the work.
-
-    False if either fails. They resume when the thread that paused them ends, so also if we die.
-    """
-    results = []
-
-    def pause_and_work() -> None:
-        with suppress(OSError, StagingError):
-            _stop_all(find, caller, when_stopping)
-            results.append(work())
-
-    (tracer := threading.Thread(target=pause_and_work)).start()
-    tracer.join()
-    return any(results)
-
-
-def _stop_all(
-    find: Callable[[], list[int]], caller: int, when_stopping: Callable[[set[int]], None]
 ) -> None:
+    """Stops all their threads but `caller`, which is waiting for us."""
     held, deadline = {caller}, time.monotonic() + STOP_TIMEOUT_S
     while new := {thread for pid in find() for thread in threads(pid)} - held:
         for thread in new:
             try:
-                linux.trace_and_stop(thread)
+                tracer.stop(thread)
             except OSError:
                 if state_of(thread) not in (b"", b"Z", b"X"):
                     raise

@@ -6,18 +6,20 @@ import os
 import signal
 import struct
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from staging import linux
-from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Kind
-from staging.plan import Directory
+from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Call, Kind
+from staging.calls.tracee import IS_POSSIBLE
+from staging.plan import Directory, Role
 
-HELD = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
-HELD |= {Kind.SET_HANDLER, Kind.SET_TIMER}
+HELD_IN_ANY_JOB = {Kind.LIST, Kind.SET_HANDLER, Kind.SET_TIMER, Kind.TRACE}
+HELD_FOR_WRITES = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
 HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
+TRACE_ME, _ATTACH, _SEIZE = 0, 16, 0x4206
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
@@ -27,7 +29,7 @@ _NEW_LISTENER, _SPEC_ALLOW, _WAIT_KILLABLE = 8, 4, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _IS_VALID = 0x80082102  # its first number, which later kernels also accept
 _CONTINUE = _WAKE_ON_THIS_CPU = _AT_THIS_NUMBER = 1
-_RESTART = 513  # the kernel's ERESTARTNOINTR
+RESTART = 513  # the kernel's ERESTARTNOINTR
 _NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
 
 
@@ -40,14 +42,32 @@ class Notice(NamedTuple):
     arguments: list[int]
 
 
+def flags_for(directories: Collection[Directory]) -> int:
+    """0 if the job's calls cannot be held, or need not be.
+
+    Where no call can be kept from a signal, they are held only for directories that the job asked
+    to stage and writes.
+    """
+    flags = usable_flags() if directories else 0
+    is_needed = any(one.role is not Role.IN if one.is_asked else IS_POSSIBLE for one in directories)
+    return flags if is_needed or can_hold_listings(flags) else 0
+
+
+def may_be_held(call: Call) -> bool:
+    return call.kind in HELD_IN_ANY_JOB | HELD_FOR_WRITES | HELD_IF_UNASKED or bool(call.size)
+
+
 def program(flags: int, directories: Collection[Directory]) -> bytes:
     """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks.
 
-    A `sigaction` is held only for SIGCHLD, and an `alarm` only if it sets one.
+    A `sigaction` is held only for SIGCHLD, an `alarm` only if it sets one, and a `ptrace` only if
+    it begins to trace.
     """
-    held = HELD if all(one.is_asked for one in directories) else HELD | HELD_IF_UNASKED
-    if can_hold_listings(flags) and any(one.holds_listings for one in directories):
-        held = held | {Kind.LIST}
+    held = HELD_IN_ANY_JOB - (set() if can_hold_listings(flags) else {Kind.LIST})
+    if not all(one.is_asked for one in directories):
+        held |= HELD_FOR_WRITES | HELD_IF_UNASKED
+    elif any(one.role is not Role.IN for one in directories):
+        held |= HELD_FOR_WRITES
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():
@@ -59,16 +79,22 @@ def program(flags: int, directories: Collection[Directory]) -> bytes:
             test = [(_LOAD, 0, 0, 16 + 8 * (call.flags or 0)), (_IF_ANY_BIT, 0, 1, bits)]
             then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
         elif call.kind is Kind.LOCK and call.flags:
-            test = [(_IF_EQUAL, len(_LOCKING) - at, 0, one) for at, one in enumerate(_LOCKING)]
-            then = [(_LOAD, 0, 0, 16 + 8 * call.flags), *test, (_RETURN, 0, 0, _ALLOW), *then]
+            then = _held_if_among(call.flags, _LOCKING)
         elif call.kind is Kind.SET_HANDLER:
-            test = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 0, 1, signal.SIGCHLD)]
-            then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
+            then = _held_if_among(0, [signal.SIGCHLD])
+        elif call.kind is Kind.TRACE:
+            then = _held_if_among(0, [TRACE_ME, _ATTACH, _SEIZE])
         elif call.kind is Kind.SET_TIMER and call.flags is None:
             then = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 1, 0, 0), *then, (_RETURN, 0, 0, _ALLOW)]
-        if call.kind in held or call.size:
+        if call.kind in held or (call.size and held >= HELD_FOR_WRITES):
             rules += [(_IF_EQUAL, 0, len(then), number), *then]
     return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (_RETURN, 0, 0, _ALLOW)])
+
+
+def _held_if_among(argument: int, values: Sequence[int]) -> list[tuple[int, int, int, int]]:
+    tests = [(_IF_EQUAL, len(values) - at, 0, one) for at, one in enumerate(values)]
+    returns = [(_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)]
+    return [(_LOAD, 0, 0, 16 + 8 * argument), *tests, *returns]
 
 
 def usable_flags() -> int:
@@ -96,7 +122,7 @@ def usable_flags() -> int:
 
 def can_hold_listings(flags: int) -> bool:
     """If a signal could interrupt a call that we are answering, its entries would be skipped."""
-    return bool(flags & _WAIT_KILLABLE)
+    return bool(flags & _WAIT_KILLABLE) and IS_POSSIBLE
 
 
 def install(flags: int, directories: Collection[Directory]) -> int:
@@ -136,7 +162,7 @@ def give(calls: int, notice: Notice, ours: int, theirs: int | None, flags: int) 
 
 def have_repeated(calls: int, notice: Notice) -> None:
     """For a thread that is being paused: it stops now, and makes the call again when it resumes."""
-    fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, -_RESTART, 0))
+    fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, -RESTART, 0))
 
 
 def answer(calls: int, notice: Notice, result: int | None) -> None:

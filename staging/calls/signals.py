@@ -1,61 +1,51 @@
-"""Which programs a signal could fail in a held call.
+"""Keeps a signal from failing a held call.
 
 If a signal comes before the listener has received the call, the call fails with EINTR, unless the
-handler has SA_RESTART. Few programs expect that of `mkdir`, and `glob` would leave out files.
+handler has SA_RESTART. Few programs expect that of `mkdir`, and `glob` would leave out files. So a
+process that handles a signal that keeps coming is traced, and such a call is made again.
 """
 
+import errno
+import fcntl
+import os
 import signal
+import stat
 import struct
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 
 from staging import linux, processes
+from staging.calls import seccomp, tracee
+from staging.calls.numbers import CALLS, WRITING_FLAGS, Call, Kind, start_of
 
-_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
-# /proc does not show a handler's flags. These programs set SA_RESTART, or like rsync get the signal
-# only when they have done with files.
-_SAFE_PROGRAMS = {"bash", "git", "make", "node", "R", "rsync", "timeout"}
-# In the kernel's `struct sigaction`.
-_FLAGS, _FLAGS_AT, _SA_RESTART = struct.Struct("=Q"), 8, 0x10000000
-
-
-def caught_by(pid: int) -> frozenset[int]:
-    mask = processes.signals_caught(pid)
-    return frozenset(bit + 1 for bit in range(32) if mask >> bit & 1)
+_TIMERS = sum(1 << one - 1 for one in (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF))
+# The start of the kernel's `struct sigaction`.
+_HANDLER_AND_FLAGS, _SA_RESTART = struct.Struct("=QQ"), 0x10000000
+# The kernel's ERESTARTSYS and ERESTARTNOHAND.
+_UNLESS_HANDLER_FORBIDS, _UNLESS_HANDLER_RUNS = -512, -514
+# Any stop fails these with EINTR: semop, sigtimedwait, io_getevents and epoll_wait, in all forms.
+_FAILED_BY_A_STOP = {65, 220, 128, 208, 232, 281, 441}
 
 
-def could_be_interrupted(pid: int, caught: frozenset[int]) -> bool:
-    """Whether it has a handler for a signal that keeps coming, and may not restart calls.
-
-    Go catches SIGURG, and all of its handlers restart calls. A program that catches all three
-    timers, as `sort` does, only cleans up before it dies.
-    """
-    has_a_timer = 0 < len(caught & _TIMERS) < len(_TIMERS)
-    if signal.SIGURG in caught or not (has_a_timer or signal.SIGCHLD in caught):
-        return False
-    if processes.program_of(pid) in _SAFE_PROGRAMS:
-        return False
-    parent = processes.parent_of(pid)
-    if (
-        not has_a_timer
-        and signal.SIGCHLD in caught_by(parent)
-        and processes.is_fork_of(pid, parent)
-    ):
-        return False  # it has only inherited the handler
-    return has_a_timer or not _may_restart_after_a_child(pid)
+def handles_timers(thread: int) -> bool:
+    return bool(processes.signals_caught(thread) & _TIMERS)
 
 
-def restarting_flags(thread: int, action: int) -> tuple[int, bytes] | None:
-    """For a new SIGCHLD handler: the address of its flags, and what to write there."""
-    if not (action and _may_restart_after_a_child(thread)):
+def restarting_version(thread: int, action: int) -> bytes | None:
+    """For a new handler that does not restart calls: its `struct sigaction`, if it did."""
+    handler, flags = _HANDLER_AND_FLAGS.unpack(
+        linux.bytes_in(thread, action, _HANDLER_AND_FLAGS.size)
+    )
+    if handler in (signal.SIG_DFL, signal.SIG_IGN) or flags & _SA_RESTART:
         return None
-    (flags,) = _FLAGS.unpack(linux.bytes_in(thread, action + _FLAGS_AT, _FLAGS.size))
-    return action + _FLAGS_AT, _FLAGS.pack(flags | _SA_RESTART)
+    return _HANDLER_AND_FLAGS.pack(handler, flags | _SA_RESTART)
 
 
-def _may_restart_after_a_child(pid: int) -> bool:
+def may_restart_after_a_child(pid: int) -> bool:
     """dash and PyTorch's DataLoader wait in calls that SIGCHLD ends even with SA_RESTART.
 
-    A DataLoader sets its handler once its workers run. Other code sets one before it has children.
+    That flag costs less than tracing. A DataLoader sets its handler once its workers run. Other
+    code sets one before it has children.
     """
     if (program := processes.program_of(pid)) == "dash":
         return True
@@ -66,3 +56,34 @@ def _may_restart_after_a_child(pid: int) -> bool:
             if processes.program_of(child) == program:
                 return True
     return False
+
+
+def keep_its_call(thread: int, as_user: Callable[[], AbstractContextManager[None]]) -> None:
+    """For a stopped thread: has it repeat a call that only our holding or stopping interrupted."""
+    with suppress(OSError):
+        number, arguments, result = tracee.call_of(thread)
+        if result == -errno.EINTR and number in _FAILED_BY_A_STOP:
+            tracee.set_result(thread, _UNLESS_HANDLER_RUNS)
+        elif result == _UNLESS_HANDLER_FORBIDS and (call := CALLS.get(number)):
+            with as_user():
+                may_wait = _may_wait(thread, call, arguments)
+            if not may_wait:
+                tracee.set_result(thread, -seccomp.RESTART)
+
+
+def _may_wait(thread: int, call: Call, arguments: list[int]) -> bool:
+    """Whether a signal could end this call without us too, as when it waits for a lock."""
+    if call.kind is Kind.LOCK:
+        if call.flags is None:
+            return not arguments[1] & (fcntl.LOCK_NB | fcntl.LOCK_UN)
+        return arguments[1] & 0xFFFFFFFF in (fcntl.F_SETLKW, fcntl.F_OFD_SETLKW)
+    if call.kind is Kind.OPEN or call.empties:
+        if call.flags and not arguments[call.flags] & WRITING_FLAGS:
+            return True
+        ((at, text),) = call.paths
+        path = linux.text_in(thread, arguments[text or 0])
+        start = start_of(thread, None if at is None else arguments[at])
+        with suppress(OSError):
+            top = f"/proc/{thread}/root" if path.startswith("/") else start
+            return stat.S_ISFIFO(os.stat(f"{top}/{path}").st_mode)
+    return not seccomp.may_be_held(call)

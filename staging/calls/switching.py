@@ -114,15 +114,16 @@ class Switching:
         files = open_files.in_copy(place, self._job.pausable(), self._job.as_the_user)
         pids = {file.pid for file in files}
         callers = {pid for pid in pids if caller in processes.threads(pid)}
-        tracees = {pid: open_files.tracee_of(pid) for pid in pids - callers}
+        borrow = partial(tracee.Tracee, at_each_stop=self._job.tracer.at_each_stop)
+        tracees = {pid: borrow(open_files.thread_to_borrow(pid)) for pid in pids - callers}
         self._stage.ask(need._replace(action=Action.UNSTAGE))
         if self._stage.is_mounted(place):
             return False
         try:
             if self._job.held and callers:  # its own call must start from the shared directory too
-                linux.trace_and_stop(caller)
+                self._job.tracer.stop(caller)
                 seccomp.have_repeated(*self._job.held)
-                self._job.held, tracees[callers.pop()] = None, tracee.Tracee(caller)
+                self._job.held, tracees[callers.pop()] = None, borrow(caller)
             with ExitStack() as stack:
                 with self._job.as_the_user():
                     new = open_files.reopen_all(files, stack)

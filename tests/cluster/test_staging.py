@@ -165,11 +165,13 @@ def test_every_node_lists_an_input_on_its_disk_as_the_shared_one(cluster, work):
     fill = "for n in $(seq 30); do seq 20000 >$0/$n; done"
     cluster.root("sh", "-c", f"mount -t tmpfs none $0; {fill}", work.backing / "in")
     cluster.configure(ram_percent=0)
-    body = "srun -N2 -n4 bash -c '{ stat -fc %T in; find in; } >out/$SLURM_PROCID'"
+    body = "srun -N2 -n4 bash -c '{ stat -c %d in; find in; } >out/$SLURM_PROCID'"
     assert cluster.finish(work.sbatch(body, "-N2", "-n4", "--stage-in=in")) == "COMPLETED"
     cluster.configure(ram_percent=10)
     listed = cluster.root("sh", "-c", "cd $0; find in; umount --lazy in", work.backing)
-    assert texts(work.backing / "out") == dict.fromkeys("0123", f"overlayfs\n{listed}\n")
+    seen = [texts(work.backing / "out")[task].split("\n", 1) for task in "0123"]
+    assert [names for _, names in seen] == [f"{listed}\n"] * 4
+    assert cluster.root("stat", "-c%d", work.path) not in [device for device, _ in seen]
     until(lambda: not work.journals())
 
 

@@ -105,19 +105,17 @@ def test_a_jobs_other_nodes_read_a_data_set_from_the_shared_file_system(cluster,
     assert "not staged: the job's nodes would not see" in cluster.run("sfit", "explain", third)
 
 
-def test_no_call_is_held_in_a_job_whose_timer_could_fail_it(cluster, work):
-    put(work.backing, {"timed/a": "1"})
-    cluster.configure(data_sets=[f"{work.path}/timed"])
-    body = f"""perl -e '$SIG{{ALRM}} = sub {{}}; select undef, undef, undef, 0.5'
-{WHERE} "$1"; grep Seccomp_filters /proc/self/status"""
-    seen = [work.output(work.run(body, arguments=[f"{work.path}/timed"])) for _ in range(3)]
-    assert seen[2] == seen[0].replace("shared", "local") != seen[0]
+def test_a_timer_fails_no_call_in_a_script_or_in_its_step(cluster, work):
+    timer = "use Time::HiRes 'ualarm'; $SIG{ALRM} = sub {}; ualarm 500, 500"
+    calls = 'mkdir "out/$$" and rmdir "out/$$" or die $! for 1 .. 300'
+    put(work.backing, {"timed.pl": f"{timer}; {calls}; ualarm 0"})
+    body = f"perl timed.pl && srun perl timed.pl && {WHERE} out"
+    assert work.output(work.run(body, "--stage-out=out")) == "local\n"
 
 
 HARMS = {
     "it holds a lock": "flock out/lock true",
     "links files into it": "touch $$; ln $$ out/$$",
-    "handles SIGCHLD": "perl -e '$SIG{CHLD} = sub {}; sleep 1'",
     "would take as long": "true",
 }
 

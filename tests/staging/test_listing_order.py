@@ -38,9 +38,10 @@ def staged(path, *on, **options):
 
 
 LISTS = f"find data; {sys.executable} -ISc 'import os; print(*os.walk(\"data\"))'; cat data/only/7"
+NOT_HELD = "from staging.calls import seccomp; seccomp.usable_flags = lambda: 0\n"
 UNASKED = """from dataclasses import replace; from staging import launching
 def run(plan, *more, whole=launching.run):
-    unasked = (replace(one, is_asked=False, expects_signals=True) for one in plan.directories)
+    unasked = (replace(one, is_asked=False) for one in plan.directories)
     return whole(replace(plan, directories=tuple(unasked)), *more)
 launching.run = run
 from staging import tiers; tiers.LOGIND_SEATS = "none"
@@ -63,7 +64,8 @@ def on_disk(ram, disk):
 
 def with_names_in_ram(site, script, *options, patch="", **more):
     """The copy is kept out of that tier, as a large one would be."""
-    patch += """
+    patch += f"""
+{NOT_HELD}
 from staging import tiers; tiers.LOGIND_SEATS = "none"
 from staging.placement import Placement
 Placement.faster_than = lambda self, *_: self.tiers[:1]"""
@@ -95,7 +97,7 @@ def test_without_overlayfs_or_ram_the_job_is_told_or_is_not_staged(on_disk, has_
         if has_ram:
             done = with_names_in_ram(on_disk, "stat -c %d data", patch=NO_OVERLAY + patch)
         else:
-            done = on_disk.run("stat -c %d data", "--in=data", prefix=patched(patch))
+            done = on_disk.run("stat -c %d data", "--in=data", prefix=patched(NOT_HELD + patch))
         return int(done.stdout), "in another order" in done.stderr
 
     assert device_and_messages("") == (on_disk.tier.stat().st_dev, True)
@@ -124,7 +126,7 @@ def test_where_no_write_is_seen_an_input_with_a_writable_folder_is_not_staged(si
     put(site.out, {"cache/f": ""})
     for path, its_mode in (("cache/f", 0o444), ("cache", mode), (".", 0o555)):
         (site.out / path).chmod(its_mode)
-    unseen = patched(UNASKED.replace("expects_signals=True", "sees_writes=False"))
+    unseen = patched(UNASKED.replace("is_asked=False", "is_asked=False, sees_writes=False"))
     device = int(site.run("stat -c %d out", "--in=out", prefix=unseen).stdout)
     assert device == (site.out if mode == 0o755 else site.tier).stat().st_dev
 

@@ -1,4 +1,4 @@
-"""A job that did not ask for a copy gets its names in the order that the shared directory gives."""
+"""A job gets a copy's names in the order that the shared directory gives."""
 
 import os
 import subprocess
@@ -44,24 +44,30 @@ def site(request, site, disk):
     return site
 
 
+asked_or_not = pytest.mark.parametrize("patch", ["", UNASKED], ids=["asked", "unasked"])
+
+
 def plainly(site, script):
     command = ["bash", "-ec", script]
     return subprocess.run(command, cwd=site.shared, check=True, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("role", ["--in", "--out"])
-def test_files_that_were_there(site, role):
+@asked_or_not
+def test_files_that_were_there(site, role, patch):
     put(site.shared / "data", FILES)
-    where, listed = site.run(f"stat -c %d data; {LISTS}", f"{role}=data").stdout.split("\n", 1)
+    done = site.run(f"stat -c %d data; {LISTS}", f"{role}=data", prefix=patched(patch))
+    where, listed = done.stdout.split("\n", 1)
     assert (int(where), listed) == (site.tier.stat().st_dev, plainly(site, LISTS).stdout)
 
 
-def test_files_that_the_job_makes(site):
+@asked_or_not
+def test_files_that_the_job_makes(site, patch):
     lists = LISTS.replace(COPIES, "")  # a disk does not give the same inodes twice
     script = f"{MAKES}\n{lists}\nrm data/a/1*; : > data/a/new; {lists}"
     wanted = plainly(site, f"mkdir data; {script}").stdout
     plainly(site, "rm -r data; mkdir data")
-    done = site.run(script, "--out=data")
+    done = site.run(script, "--out=data", prefix=patched(patch))
     assert (done.stdout, done.stderr) == (wanted, "")
 
 
@@ -102,7 +108,20 @@ def test_a_folder_that_find_sorts_by_inode_on_some_file_systems(site):
     for number in range(MOST_UNSORTED + 1):
         os.mknod(site.shared / f"data/{number}")
     script = f"find data; {PYTHON} 'import os; print(os.listdir(\"data\"))'"
-    assert site.run(script, "--in=data").stdout == plainly(site, script).stdout
+    wanted = plainly(site, script).stdout
+    for patch in ("", UNASKED):
+        assert site.run(script, "--in=data", prefix=patched(patch)).stdout == wanted
+
+
+@pytest.mark.parametrize(
+    "search", ["find . -xdev", "du -ax . | cut -f2", "tar c --one-file-system . | tar t"]
+)
+def test_a_search_that_stays_on_one_file_system_finds_the_staged_files(site, search):
+    put(site.shared / "top", {"in/a": "", "out/old": ""})
+    script = f"cd top; echo x > out/new; {search} | sort"
+    done = site.run(script, "--in=top/in", "--out=top/out", prefix=patched(""))
+    assert done.stdout == plainly(site, script).stdout
+    assert done.stderr.count("on one file system only") == 2
 
 
 def test_a_container_that_has_the_folder_at_another_path(site):

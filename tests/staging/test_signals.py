@@ -1,56 +1,134 @@
+"""A signal never fails a call only because the call is held."""
+
 import _ctypes
 import shutil
-import subprocess
 import sys
 
 import pytest
 
-from staging.calls import signals
+from staging.calls import seccomp
+from tests.staging.trees import put, texts
+
+can_hold = seccomp.can_hold_listings(seccomp.usable_flags())
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_hold, reason="needs Linux 5.19")]
+
+START = """
+import ctypes, fcntl, glob, os, select, signal, subprocess, sys, threading, time
+libc = ctypes.CDLL(None, use_errno=True)
+def status(field, pid="thread-self"):
+    return open(f"/proc/{pid}/status").read().split(field + ":")[1].split()[0]
+def is_traced():
+    return status("TracerPid") != "0"
+def until(is_so):
+    while not is_so():
+        time.sleep(0.001)
+def timer():
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+def on_a_child():
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+def ending_children():
+    parent = os.getpid()
+    if not os.fork():
+        while os.getppid() == parent:
+            os.kill(parent, signal.SIGCHLD)
+            time.sleep(0.0003)
+        os._exit(0)
+def work():
+    for number in range(150):
+        os.mkdir(f"out/{number}")
+        os.close(libc.open(b"out/%d/f" % number, os.O_WRONLY | os.O_CREAT, 0o600))
+        os.rename(f"out/{number}/f", f"out/{number}/g")
+        assert len(glob.glob("in/*/*")) == 4
+"""
+INPUT = dict.fromkeys(("a/1", "a/2", "b/1", "b/2"), "")
+
+
+def run(site, program, *options):
+    put(site.shared / "in", INPUT)
+    (site.shared / "job.py").write_text(f"{START}\n{program}\nsys.stdout.flush(); os._exit(0)")
+    return site.run(f"{sys.executable} -IS job.py", *options or ("--in=in", "--out=out"))
 
 
 @pytest.mark.parametrize(
-    ("names", "is_expected"),
-    [("", False), ("USR1", False), ("CHLD", True), ("ALRM", True), ("ALRM VTALRM PROF", False)],
+    "program",
+    [
+        "timer(); work()",
+        "on_a_child(); ending_children(); work()",
+        "on_a_child()\nif os.fork(): os._exit(os.wait()[1] != 0)\nending_children(); work()",
+        """go = threading.Event()
+(thread := threading.Thread(target=lambda: (go.wait(), work()))).start()
+timer(); signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM]); go.set(); thread.join()""",
+    ],
+    ids=["a timer", "SIGCHLD", "an inherited handler", "an older thread"],
 )
-def test_a_handler_for_a_signal_that_keeps_coming_is_noticed(names, is_expected):
-    program = f"""import signal
-for name in {names.split()}: signal.signal(getattr(signal, "SIG" + name), print)
-input("ready\\n")"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-ISc", program], **pipes) as process:
-        process.stdout.readline()
-        found = signals.could_be_interrupted(process.pid, signals.caught_by(process.pid))
-        process.communicate(b"\n")
-    assert found is is_expected
+def test_signals_that_keep_coming_fail_no_call(site, program):
+    assert run(site, program).stderr == ""
+    assert texts(site.out) == {f"{number}/g": "" for number in range(150)}
 
 
-LOADER = """
-import ctypes, os, signal, sys
-from staging.calls import signals
-ctypes.CDLL("./libtorch_python.so")
-def handle():
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    return signals.could_be_interrupted(os.getpid(), signals.caught_by(os.getpid()))
-assert handle(), "with no workers, this is not the handler of a DataLoader"
-go, going = os.pipe()
-if not (worker := os.fork()):
-    os.read(go, 1)
-    while True:
-        os.kill(os.getppid(), signal.SIGCHLD)
-        os.sched_yield()
-try:
-    assert not handle()
-    assert not signals.could_be_interrupted(worker, signals.caught_by(worker))
-    os.write(going, b".")
-    for _ in range(300):
-        os.chdir(".")
-finally:
-    os.kill(worker, signal.SIGKILL)
-"""
+def test_they_fail_none_in_a_job_with_only_inputs(site):
+    run(site, 'timer()\nfor _ in range(500): assert len(glob.glob("in/*/*")) == 4', "--in=in")
 
 
-@pytest.mark.slow
-def test_the_end_of_a_child_fails_no_call_of_a_data_loader(site):
+def test_they_fail_none_after_the_job_was_paused_and_its_open_files_were_moved(site):
+    program = """
+timer(); log = open("out/log", "w", buffering=1); log.write("before ")
+(thread := threading.Thread(target=os.unlink, args=["/proc/slurmfit-now"])).start()
+threading.excepthook = id; thread.join(); log.write("after\\n")
+assert os.stat("out").st_dev == os.stat(".").st_dev; work()"""
+    run(site, program)
+    assert (site.out / "log").read_text() == "before after\n"
+
+
+def test_a_data_loader_is_safe_without_being_traced(site):
     """Any library of that name will do, and PyTorch takes seconds to load."""
     shutil.copy(_ctypes.__file__, site.shared / "libtorch_python.so")
-    site.run(f"{sys.executable} -c '{LOADER}'")
+    program = 'ctypes.CDLL("./libtorch_python.so"); ending_children(); on_a_child(); work()'
+    assert run(site, f"{program}; print(is_traced())").stdout == "False\n"
+
+
+def test_a_timer_still_ends_a_wait_for_a_lock_or_a_fifo(site):
+    program = """
+os.mkfifo("fifo"); fcntl.flock(held := open("lock", "w"), fcntl.LOCK_EX); other = open("lock")
+timer()
+print(libc.flock(other.fileno(), fcntl.LOCK_EX), libc.open(b"fifo", os.O_WRONLY), libc.pause())"""
+    assert run(site, program).stdout == "-1 -1 -1\n"
+
+
+def test_a_traced_process_is_suspended_and_killed_as_usual_and_its_programs_are_not_traced(site):
+    program = """
+print(is_traced()); on_a_child(); print(is_traced(), flush=True)
+if not os.fork():
+    os.execvp("grep", ["grep", "TracerPid", "/proc/self/status"])
+os.wait()
+if not (child := os.fork()):
+    os.kill(os.getpid(), signal.SIGSTOP)
+    os.kill(os.getpid(), signal.SIGTERM)
+print(os.WSTOPSIG(os.waitpid(child, os.WUNTRACED)[1])); os.kill(child, signal.SIGCONT)
+print(os.wait()[1])"""
+    assert run(site, program).stdout.split() == ["False", "True", "TracerPid:", "0", "19", "15"]
+
+
+def test_a_debugger_can_take_over(site):
+    program = """
+on_a_child(); trace_me, seize = 0, 0x4206
+if not os.fork():
+    os._exit(libc.ptrace(trace_me, 0, 0, 0))
+print(os.wait()[1])
+if not (child := os.fork()):
+    signal.pause()
+until(lambda: status("State", child) == "S")
+print(libc.ptrace(seize, child, 0, 0)); os.kill(child, signal.SIGKILL)"""
+    assert run(site, program).stdout.split() == ["0", "0"]
+
+
+def test_a_pause_does_not_fail_a_wait_for_events(site):
+    program = """
+poll, (read, write) = select.epoll(), os.pipe(); poll.register(read)
+if not (child := os.fork()):
+    os._exit(libc.epoll_wait(poll.fileno(), ctypes.create_string_buffer(12), 1, -1))
+until(lambda: status("State", child) == "S")
+libc.unlink(b"/proc/slurmfit-later"); until(lambda: status("State", child) in "SZ")
+os.write(write, b"."); print(os.wait()[1] >> 8)"""
+    assert run(site, program).stdout == "1\n"

@@ -29,7 +29,7 @@ from staging import linux, view
 from staging.calls import seccomp
 from staging.errors import cause
 from staging.linux import close_all_but
-from staging.plan import Directory, Role, needs_held_calls
+from staging.plan import Directory, Role
 
 LINK, HOME = 3, linux.Place(4, 5)
 # Answers to the SPANK plugin. It must act on READY_WITHOUT_SETUID before any user code runs.
@@ -103,7 +103,7 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
         link.send(NOT_HERE + (why or "").encode())
         return 0
     guard.decide_on_setuid(directories)
-    flags = seccomp.usable_flags() if needs_held_calls(directories) else 0
+    flags = seccomp.flags_for(directories)
     to_worker, to_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
     to_stage, to_listener = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with joining.join_socket(spool, job) as listening:
@@ -159,8 +159,7 @@ def _directories(
             role, path = Role(one["role"]), Path(os.path.realpath(one["path"]))
             is_clear = not any(path.is_relative_to(d.path) or path in d.path.parents for d in own)
             if is_clear and (role is not Role.IN or path.is_dir()):
-                names = "saves_early", "expects_signals", "copy_patience_s"
-                more = {name: one[name] for name in names}
+                more = {name: one[name] for name in ("saves_early", "copy_patience_s")}
                 own.append(Directory(role, path, is_asked=False, **more))
     return own
 

@@ -10,14 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from slurm_plugins.node.agent import gauges
-from staging import linux, processes
-from staging.calls import signals
+from staging import linux
 from staging.calls.numbers import CALLS, CHANGING, WRITING_FLAGS, Kind, start_of
 
 MOST_PATHS, MOST_NOTED = 2000, 50
 # In a process with more threads than this, each sample covers only some of them.
 MOST_THREADS = 64
-SIGNALS_EVERY = 5
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
@@ -35,21 +33,16 @@ class Waits:
     logs: set[str] = field(default_factory=set)
     workdirs: set[str] = field(default_factory=set)
     has_setuid: bool = False
-    expects_signals: str = ""
-    _samples: int = 0
-    _handlers: dict[int, frozenset[int]] = field(default_factory=dict)
     _last_written: tuple[str, str, bool] | None = None
 
     def sample(self, stepds: Iterable[int], uid: int, weight_s: float) -> bool:
         """Returns whether any thread was waiting for a file."""
-        found, self._samples = False, self._samples + 1
+        found = False
         for pid, threads in gauges.threads_below(stepds):
             with suppress(OSError):
                 if os.lstat(f"/proc/{pid}/cwd").st_uid != uid:
                     self.has_setuid |= _is_setuid(pid, uid)
                     continue
-                if self._samples % SIGNALS_EVERY == 1 and not self.expects_signals:
-                    self._look_at_handlers(int(pid))
                 if len(self.workdirs) < MOST_NOTED:
                     self.workdirs.add(os.readlink(f"/proc/{pid}/cwd"))
                 if not self.logs:
@@ -59,15 +52,6 @@ class Waits:
                 with suppress(OSError, ValueError):
                     found |= self._sample_thread(int(thread), weight_s * stride)
         return found
-
-    def _look_at_handlers(self, pid: int) -> None:
-        if (caught := signals.caught_by(pid)) == self._handlers.get(pid):
-            return
-        if len(self._handlers) >= MOST_PATHS:
-            self._handlers.clear()
-        self._handlers[pid] = caught
-        if signals.could_be_interrupted(pid, caught):
-            self.expects_signals = ascii(processes.program_of(pid))[1:-1][:40]
 
     def _sample_thread(self, thread: int, weight_s: float) -> bool:
         number, *words = gauges.text_of(f"/proc/{thread}/syscall").split() or [""]

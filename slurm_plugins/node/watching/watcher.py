@@ -98,7 +98,7 @@ class Watcher:
     def _report_next(self) -> None:
         job = self._ended.get()
         has_setuid = job.waits.has_setuid or job.plan.may_need_setuid
-        run = replace(job.run, has_setuid=has_setuid, expects_signals=job.waits.expects_signals)
+        run = replace(job.run, has_setuid=has_setuid)
         report, waited_s = asdict(run), sum(job.waits.seconds.values())
         if not job.plan.is_empty or waited_s >= max(LEAST_WAIT_S, LEAST_SHARE * run.seconds):
             with Complaints("a watched job's directories were not counted").caught():

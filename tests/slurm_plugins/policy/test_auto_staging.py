@@ -81,8 +81,6 @@ def test_a_path_follows_the_next_job(runs, next_path):
         ([output(1), output(1.01, job_id=7)], "at the same time"),
         ([output(1, task=1), output(2, task=2)], "tasks share it"),
         ([run(n, usage={"is_own": False}, has_setuid=n == 1) for n in (1, 2)], "setuid"),
-        ([output(n, expects_signals="perl" * (n == 1)) for n in (1, 2)], "perl handles"),
-        ([run(n, expects_signals="perl" * (n == 1)) for n in (1, 2)], "perl handles"),
         ([run(n, usage={"bytes": 12e9}) for n in (1, 2)], "as long as the job waits"),
         ([run(n, seconds=3600) for n in (1, 2)], "too little"),
     ],
@@ -116,15 +114,6 @@ def test_a_few_large_results_are_staged_only_beside_another_output(
     found = directories_for(job, judge(runs, [], runs), Staging())
     patience_s = {one["path"]: one["copy_patience_s"] for one in found}
     assert patience_s == {"/w/work": 30} | ({"/w/results": 0.2} if is_staged else {})
-
-
-@pytest.mark.parametrize("expects_signals", ["", "perl"])
-def test_another_users_input_is_staged_even_for_a_job_that_expects_signals(expects_signals):
-    theirs = {"is_own": False}
-    runs = [run(1, usage=theirs, expects_signals=expects_signals), run(2, usage=theirs)]
-    job = StartingJob(uid=0, key="k", ids=Ids(9, 9, -1), nodes=1, workdir="/w", arguments=[])
-    (found,) = directories_for(job, judge(runs, [], runs), Staging())
-    assert found["expects_signals"] is bool(expects_signals)
 
 
 @pytest.mark.parametrize(
