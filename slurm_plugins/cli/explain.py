@@ -87,7 +87,8 @@ def _watching_lines(watched: dict[str, Any], mode: str) -> Iterator[str]:
         yield f"Script:  staging {verb} save {saving}"
     for one in watched["directories"]:
         # Files are counted after the run. By then the job may have renamed or removed them all.
-        held = f"{one['files']:,} files, {_amount(int(one['bytes']))}, " if one["files"] else ""
+        files = f"{one['files']:,} file{'s' * (one['files'] != 1)}"
+        held = f"{files}, {_amount(int(one['bytes']))}, " if one["files"] else ""
         waited = f"{one['waited_s']:,.1f} s spent waiting"
         verdict = f"; not staged: {one['obstacle']}" if one["obstacle"] else ""
         path = _readable_path(one["template"])

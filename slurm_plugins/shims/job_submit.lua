@@ -14,6 +14,8 @@ local DEADLINE_S = 0.1
 local SLOW_S, SLOW_IN_A_ROW = DEADLINE_S / 4, 5
 local FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
 local MAX_TEXT_BYTES = 65536
+-- For AdminComment, which we share with other tools.
+local MAX_COMMENT_BYTES = 800
 
 local TOKEN = "sfit1:[%w_=,]+"
 local NO_VAL16, NO_VAL, INFINITE = 65534, 4294967294, 4294967295
@@ -294,6 +296,22 @@ local function size_job(job, partitions, own_requeue, called)
     if advice ~= "" then slurm.log_user("%s", advice) end
 end
 
+-- A job that COMPLETED has saved its files, and `after` does not wait for an end.
+local function may_name_a_stopped_job(dependency)
+    for kind in dependency:lower():gmatch("([^,?:]+)[^,?]*") do
+        if kind ~= "afterok" and kind ~= "aftercorr" and kind ~= "after" and kind ~= "0" then return true end
+    end
+end
+
+-- Staging needs this key. It is our guess while the service gives no answer.
+local function config_has_tiers()
+    local file = io.open(CONFIG, "rb")
+    if not file then return false end
+    local text = "\n" .. file:read("*a")
+    file:close()
+    return text:gsub("\n[ \t]*#[^\n]*", ""):find("tiers", 1, true)
+end
+
 -- Only sbatch tells a job of its dependency. slurmrestd, a library or the site's script may set one too.
 local function pass_on_dependency(job)
     local dependency = job.script and job.dependency
@@ -302,12 +320,23 @@ local function pass_on_dependency(job)
     end
 end
 
+-- srun and salloc know only their own --dependency, and we cannot give them a variable. So they read
+-- the site's in AdminComment. With no colon, it cannot pass for a token.
+local function note_sites_dependency(job, own)
+    local dependency = not job.script and job.dependency ~= own and job.dependency
+    if dependency and may_name_a_stopped_job(dependency) and config_has_tiers() then
+        local text = dependency:sub(1, MAX_COMMENT_BYTES):gsub("[:%s]", "/")
+        job.admin_comment = with_token(job.admin_comment, "sfit-after=" .. text)
+    end
+end
+
 function slurm_job_submit(job, partitions, uid)
     local called = guarded(take_called, job)
     if uid == ROOT and job.partition == HOLDERS_PARTITION then return slurm.SUCCESS end
-    local own_requeue = job.requeue
+    local own_requeue, own_dependency = job.requeue, job.dependency
     local verdict = ask_site("slurm_job_submit", job, partitions, uid)
     if verdict ~= slurm.SUCCESS then return verdict end
+    guarded(note_sites_dependency, job, own_dependency)
     guarded(size_job, job, partitions, own_requeue, called)
     guarded(pass_on_dependency, job)
     return slurm.SUCCESS
@@ -451,22 +480,6 @@ local function is_for_growth(update, job, uid)
     local state = token and value_in(token, "state")
     return (state == "cut" or state == "oom") and not changes_shape(update)
         and (update.time_limit ~= NO_VAL or update.requeue == 1)
-end
-
--- A job that COMPLETED has saved its files, and `after` does not wait for an end.
-local function may_name_a_stopped_job(dependency)
-    for kind in dependency:lower():gmatch("([^,?:]+)[^,?]*") do
-        if kind ~= "afterok" and kind ~= "aftercorr" and kind ~= "after" and kind ~= "0" then return true end
-    end
-end
-
--- Staging needs this key. It is our guess while the service gives no answer.
-local function config_has_tiers()
-    local file = io.open(CONFIG, "rb")
-    if not file then return false end
-    local text = "\n" .. file:read("*a")
-    file:close()
-    return text:gsub("\n[ \t]*#[^\n]*", ""):find("tiers", 1, true)
 end
 
 local function must_be_marked(update, job, uid)

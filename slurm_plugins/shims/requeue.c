@@ -213,6 +213,7 @@ void ask_for_facts(uint32_t job_id, struct facts *facts)
                        (has(&job, ",unseen=", "1") ? MOVED_UNSEEN : 0);
     facts->was_given_back = has(&job, ",state=", "rescued") && has(&job, ",cause=", "node");
     facts->is_updated = job.info && job.info->delay_boot % 60 == 1; /* see job_submit.lua */
+    facts->has_sites_dependency = job.info && strstr(job.info->admin_comment ?: "", "sfit-after=");
     facts->are_known = answered;
     free_job(&job);
 }

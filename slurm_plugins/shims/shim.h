@@ -54,6 +54,7 @@ enum move { MOVED = 1, MOVED_TO_SHARDS = 2, MOVED_UNSEEN = 4 };
 struct facts {
     bool are_known, must_grow, was_given_back;
     bool is_updated; /* `scontrol update` has changed its dependency */
+    bool has_sites_dependency; /* see note_sites_dependency in job_submit.lua */
     struct cut cut;
     int moved; /* of enum move */
     uint32_t nodes;

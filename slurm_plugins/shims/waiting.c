@@ -79,7 +79,7 @@ static void after_fork(void)
         _exit(1); /* as salloc does if its job is cancelled before the command starts */
 }
 
-/* Whether srun or salloc must find out if `scontrol update` gave its job a dependency. */
+/* Whether srun or salloc must find out if `scontrol update` or the site gave its job a dependency. */
 static bool update_would_matter(void)
 {
     return strcmp(value_of("partition"), HOLDERS_PARTITION) && node_config_has_tiers();
@@ -113,7 +113,7 @@ void waiting_before_launch(spank_t spank)
     struct facts facts = {0};
     if (looks_for_mark && !spank_get_item(spank, S_JOB_ID, &job_id))
         ask_for_facts(job_id, &facts);
-    if (facts.is_updated)
+    if (facts.is_updated || facts.has_sites_dependency)
         setenv(WAIT_VARIABLE, UPDATED, 1);
 }
 

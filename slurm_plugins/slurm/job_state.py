@@ -1,5 +1,6 @@
 """The current state of one job, as a compute node needs to know it."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ ENDED = frozenset(
     {"CANCELLED", "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 )
 TIMEOUT_S = 20
+_SITES_DEPENDENCY = re.compile(r"sfit-after=(\S+)")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class JobState:
     """The id of the session that submitted it."""
     is_updated: bool
     """`scontrol update` has changed its dependency. See `mark_dependent` in job_submit.lua."""
+    sites_dependency: str
+    """What the site's job_submit.lua set for an srun or salloc. See `note_sites_dependency`."""
 
     def is_running(self, attempt: int) -> bool:
         return self.state in ("RUNNING", "SUSPENDED") and self.restarts == attempt
@@ -82,6 +86,9 @@ def _state_in(row: dict[str, str]) -> JobState:
         job_name=row["Name"],
         session=row["AllocSID"],
         is_updated=row["DelayBoot"].endswith(":01"),
+        sites_dependency=",".join(_SITES_DEPENDENCY.findall(row["admin_comment"])).replace(
+            "/", ":"
+        ),
     )
 
 

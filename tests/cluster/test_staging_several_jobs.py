@@ -199,13 +199,14 @@ def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not
         batch += f"{update(array)}_0", f"{array}_1"
         (cluster.folder / "etc/job_submit.site.lua").write_text(SETS_DEPENDENCY)
         batch.append(work.sbatch(read, "-Jsite", f"--comment={after}"))
+        others += (spawn(command, "-Jsite", f"--comment={after}") for command in ("srun", "salloc"))
         unrelated = update(work.sbatch("true", "--hold"), f"afterany:{beside}")
         assert all("waiting for the files" in one.stderr.readline() for one in others)
         logs = [work.backing / f"slurm-{job_id}.out" for job_id in batch]
         until(lambda: all(log.exists() and "waiting for" in log.read_text() for log in logs))
         assert (cluster.finish(unrelated), work.output(unrelated)) == ("COMPLETED", "")
         go_on()
-        assert [one.communicate(timeout=60)[0] for one in others] == ["2\n"] * 6
+        assert [one.communicate(timeout=60)[0] for one in others] == ["2\n"] * 8
     assert [cluster.finish(job_id) for job_id in batch] == ["COMPLETED"] * 5
     assert [work.output(job_id).splitlines()[-1] for job_id in batch] == ["2"] * 5
 

@@ -23,8 +23,10 @@ def run(caller: str, job: str, dependency: str, name: str) -> int:
         if caller == "sbatch":
             dependent = Dependent(uid, ticket=job)
         else:
-            is_unknown = caller == "salloc" and config.staging.is_on
-            updated = _updated(job) if is_unknown else (job,) * (UPDATED in dependency)
+            must_look = config.staging.is_on if caller == "salloc" else UPDATED in dependency
+            jobs = _own_jobs(job) if must_look else []
+            dependency = ",".join([dependency, *(one.sites_dependency for one in jobs)])
+            updated = tuple(one.name for one in jobs if one.is_updated)
             dependent = Dependent(uid, dependency, name.removeprefix("name="), updated=updated)
         has_waited = _wait(Dependencies(config, dependent))
         # Slurm does not stop salloc's command when its job is cancelled.
@@ -34,14 +36,14 @@ def run(caller: str, job: str, dependency: str, name: str) -> int:
     return 0
 
 
-def _updated(job_id: str) -> tuple[str, ...]:
-    """salloc's job, if its dependency was changed. With --no-shell, we know only its session."""
+def _own_jobs(job_id: str) -> list[job_state.JobState]:
+    """With `salloc --no-shell`, we know only the job's session."""
     with suppress(SfitError):
         if job_id:
-            return (job_id,) if (job := job_state.of(int(job_id))) and job.is_updated else ()
+            return [job] if (job := job_state.of(int(job_id))) else []
         jobs, session = job_state.of_user(os.getuid(), "RUNNING").values(), str(os.getsid(0))
-        return tuple(job.name for job in jobs if job.is_updated and job.session == session)
-    return ()
+        return [job for job in jobs if job.session == session]
+    return []
 
 
 def _is_running(job_id: int) -> bool:
