@@ -216,3 +216,15 @@ void cgroup_wait_until_empty(void)
         poll(NULL, 0, 10);
     }
 }
+
+/*
+ * Removes task_special, which each task starts in. If a mounter has not yet left it when the task
+ * does, Slurm 22.05 never removes it.
+ */
+void cgroup_remove_antechamber(void)
+{
+    if (step_dir < 0)
+        open_dirs();
+    if (!is_v1)
+        unlinkat(tasks_dir, "task_special", AT_REMOVEDIR);
+}

@@ -150,6 +150,7 @@ void cgroup_sharpen_limit(void);
 void cgroup_freeze(bool frozen);
 void cgroup_kill(void);
 void cgroup_wait_until_empty(void);
+void cgroup_remove_antechamber(void);
 
 /* slurmd_log.c: kills by Slurm itself, under OverMemoryKill. */
 enum kill { KILL_NONE, KILL_STEP, KILL_JOB, KILL_GPU, KILL_BEFORE_START };
@@ -213,6 +214,7 @@ void stage_configure(spank_t spank, bool batch);
 void stage_note_workdir(void);
 void stage_prepare_task(spank_t spank);
 void stage_start_task(spank_t spank);
+void stage_end_task(spank_t spank);
 
 /* script_parent.c. The first needs its two descriptors. */
 _Noreturn void be_script_parent(pid_t script);

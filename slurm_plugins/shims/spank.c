@@ -150,6 +150,7 @@ int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
     spank_get_item(spank, S_TASK_EXIT_STATUS, &last_status);
     if (!watcher_handle_kill() && this_step.facts.moved)
         gpu_rescue_if_out_of_memory(spank, last_status);
+    stage_end_task(spank);
     spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
     if (++tasks_ended >= tasks)
         notes_end_step(last_status);

@@ -172,15 +172,23 @@ static bool may_be_staged_unasked(void)
     return length && strstr(added, "may_stage=") && (strstr(added, "ready=") || is_in_spool("ready/", key, length));
 }
 
-/* The step `sfit-node finish KEY` saves this node's outputs. A mounter runs it outside the job. */
-static bool take_over_last_step(spank_t spank)
+/* The step `sfit-node finish KEY` saves this node's outputs. NULL for any other step. */
+static const char *key_of_last_step(spank_t spank)
 {
     int count = 0;
     char **argv;
-    if (spank_get_item(spank, S_JOB_ARGV, &count, &argv) || count != 3 || !node_program ||
-        strcmp(argv[0], node_program) || strcmp(argv[1], "finish"))
+    bool is_ours = !spank_get_item(spank, S_JOB_ARGV, &count, &argv) && count == 3 && node_program &&
+                   !strcmp(argv[0], node_program) && !strcmp(argv[1], "finish");
+    return is_ours ? argv[2] : NULL;
+}
+
+/* A mounter runs that step outside the job. If none starts, the step runs as it is. */
+static bool take_over_last_step(spank_t spank)
+{
+    const char *key = key_of_last_step(spank);
+    if (!key)
         return false;
-    snprintf(asked, sizeof asked, "key=%s", argv[2]);
+    snprintf(asked, sizeof asked, "key=%s", key);
     is_last_step = true;
     if (start_mounter(spank))
         close_descriptors();
@@ -293,4 +301,10 @@ void stage_start_task(spank_t spank)
         dprintf(STDERR_FILENO, "sfit: this task cannot see the job's staged files, so it stops\n");
         _exit(1);
     }
+}
+
+void stage_end_task(spank_t spank)
+{
+    if (*asked || key_of_last_step(spank) || (is_batch && (may_be_staged_unasked() || waiting_dependency())))
+        cgroup_remove_antechamber();
 }
