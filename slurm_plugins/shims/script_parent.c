@@ -8,6 +8,8 @@
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,7 +36,7 @@ static const int passed_on[] = {SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGAL
 
 static char answer[1 << 17];
 static sigset_t awaited;
-static int probe_link = -1;
+static int probe_input = -1;
 static pid_t probe;
 static bool was_told_to_end;
 
@@ -87,22 +89,44 @@ static bool comes_within(int number, long ms)
 /* The probe is an idle process in the job. If it got a signal too, so did the script. */
 static void start_probe(void)
 {
-    int pair[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair))
+    int ends[2];
+    if (pipe(ends))
         return;
     if ((probe = fork()) == 0) {
-        close(WORKER), close(GATE), close(pair[0]);
-        for (unsigned char number; read(pair[1], &number, 1) == 1;)
-            send(pair[1], comes_within(number, BROADCAST_MS) ? "y" : "n", 1, MSG_NOSIGNAL);
-        _exit(0);
+        dup2(ends[0], STDIN_FILENO);
+        close(ends[1]), close(WORKER), close(GATE);
+        /* A copy of slurmstepd would look to the listener like a setuid program. */
+        if (prctl(PR_GET_DUMPABLE) != 1)
+            execl("/usr/bin/unexpand", "unexpand", NULL);
+        _exit(read(STDIN_FILENO, answer, 1));
     }
-    close(pair[1]);
-    probe_link = pair[0];
+    close(ends[0]);
+    probe_input = ends[1];
+}
+
+static void stop_probe(void)
+{
+    close(probe_input);
+    if (probe > 0)
+        waitpid(probe, NULL, 0);
+    probe = probe_input = -1;
 }
 
 static bool probe_also_got(int number)
 {
-    return ask(probe_link, "%c", number, 0) && *answer == 'y';
+    static unsigned long long pending;
+    unsigned long long one = 1ULL << (number - 1);
+    char path[32];
+    poll(NULL, 0, BROADCAST_MS);
+    snprintf(path, sizeof path, "/proc/%d/status", probe);
+    read_from(AT_FDCWD, path, answer, sizeof answer);
+    const char *field = strstr(answer, "ShdPnd:");
+    pending |= field ? strtoull(field + strlen("ShdPnd:"), NULL, 16) : 0;
+    stop_probe();
+    start_probe();
+    bool has_got = pending & one;
+    pending &= ~one;
+    return has_got;
 }
 
 static void start_script(size_t variables_length)
@@ -138,9 +162,7 @@ static int wait_for_script(pid_t script)
         if (!probe_also_got(got.si_signo) && !(getuid() && got.si_uid == getuid()))
             kill(script, got.si_signo);
     }
-    close(probe_link);
-    if (probe > 0)
-        waitpid(probe, NULL, 0);
+    stop_probe();
     was_told_to_end |= comes_within(SIGTERM, 0);
     return WIFSIGNALED(status) ? -WTERMSIG(status) : WEXITSTATUS(status);
 }

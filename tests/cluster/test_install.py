@@ -94,7 +94,7 @@ def test_a_dry_run_shows_each_change_and_makes_none(cluster):
 
 
 def test_what_would_stop_slurmctld_or_drain_a_node_is_refused(cluster):
-    more = "SlurmctldHost=spare\nPluginDir=/run/plugins\nInclude hooks.conf"
+    more = "SlurmctldHost=spare(127.0.0.2)\nPluginDir=/run/plugins\nInclude hooks.conf"
     plugins = cluster.root("sh", "-c", "scontrol show config | sed -n 's/^PluginDir *= //p'")
     cluster.root("sh", "-c", f"cp -rs {plugins} /run/plugins; rm /run/plugins/job_submit_lua.so")
     with (

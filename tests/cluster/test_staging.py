@@ -9,6 +9,7 @@ import shutil
 import pytest
 
 from staging.lease import NAME as LEASE
+from staging.linux import is_at_least
 from tests.cluster.harness import ASKED_MB, GROWN_MB, PATIENT_SBATCH_S, until
 from tests.cluster.reruns import where_jobs_cannot_grow
 from tests.cluster.shared_export import NFS, WHERE
@@ -106,13 +107,16 @@ trap 'touch $GATE.2' USR2; touch $GATE; while :; do sleep 0.1 || :; done"""
     assert texts(work.backing / "out") == {"warned": "USR1\nTERM\n"}
 
 
-def test_a_job_is_staged_where_the_small_parent_cannot_be_started(cluster, work):
-    """The limit on a file's size is too low for that program."""
-    script = work.script(f"{WHERE} out >out/f; basename $(readlink /proc/$PPID/exe) >>out/f")
-    sbatch = "sbatch", "--parsable", f"--chdir={work.path}", "--stage-out=out", script
-    job_id = cluster.run("prlimit", "--fsize=4096", *sbatch)
-    assert cluster.finish(job_id) == "COMPLETED"
-    assert texts(work.backing / "out") == {"f": "local\nslurmstepd\n"}
+@pytest.mark.skipif(not is_at_least(6, 6), reason="needs vm.memfd_noexec")
+def test_a_job_is_staged_where_programs_in_memory_are_forbidden(cluster, work):
+    """That setting holds only in the sandbox's pid namespace. For the `mv`, the job is paused."""
+    body = f"{WHERE} out >out/f; ps -o args= $PPID | cut -d: -f1 >>out/f; mv out new"
+    cluster.root("sysctl", "vm.memfd_noexec=1")
+    try:
+        assert cluster.finish(work.sbatch(body, "--stage-out=out")) == "COMPLETED"
+    finally:
+        cluster.root("sysctl", "vm.memfd_noexec=0")
+    assert texts(work.backing / "new") == {"f": "local\nslurmstepd\n"}
 
 
 @pytest.mark.parametrize(("ending", "code"), [("exit 3", "3:0"), ("kill -USR1 $$", "0:10")])
