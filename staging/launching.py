@@ -168,7 +168,7 @@ def _hold_calls(
 
     def listen() -> None:
         _, (calls,), *_ = socket.recv_fds(theirs, 1, 1)
-        listener = Listener(stage, os.geteuid(), [mounter_pid])
+        listener = Listener(stage, os.geteuid(), [mounter_pid], flags)
         listener.add_task(job, calls)
         stage.send(b".")
         listener.run()

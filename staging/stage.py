@@ -255,7 +255,7 @@ class Stage:
 
     def _answers_listings(self, one: Directory) -> bool:
         is_known_to_listener = self._calls is not None and not (one.prefetch or one.shown_at)
-        return is_known_to_listener and seccomp.can_hold_listings(seccomp.usable_flags())
+        return is_known_to_listener and seccomp.HOLDS_ALL
 
     def _wait(self, staged: Staged, other: str) -> None:
         if time.monotonic() >= self._deadline or self._staging_in.cancelled.is_set():

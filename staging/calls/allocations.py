@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Sequence
 
 from staging.calls import seccomp
+from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.requests import JobDirectory
 from staging.tiers import MARGIN_BYTES
@@ -16,7 +17,9 @@ from staging.tiers import MARGIN_BYTES
 _KEEP_SIZE = 1
 
 
-def result_for(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory]) -> int | None:
+def result_for(
+    job: Job, held: HeldCalls, notice: seccomp.Notice, places: Sequence[JobDirectory]
+) -> int | None:
     """What the call returns, if we have carried it out."""
     number, mode, start, length = notice.arguments[:4]
     number, mode = number & 0xFFFFFFFF, mode & 0xFFFFFFFF
@@ -27,7 +30,7 @@ def result_for(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory])
         return None
     with job.as_the_user():
         room = max(shutil.disk_usage(one).free for one in (top, os.path.dirname(top)))
-    with job.callers_file(number) as file, job.as_the_user():
+    with held.callers_file(number) as file, job.as_the_user():
         if length - 512 * os.fstat(file).st_blocks > room:  # the shared side lacks it too
             return -errno.ENOSPC
         if not mode:  # unlike ftruncate, this cannot cut off another process's write

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from staging import linux
 from staging.calls import seccomp
+from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.needs import CallPath
 from staging.calls.numbers import CALLS, CHANGING, Kind
@@ -35,8 +36,8 @@ _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 class EarlySaves:
     """In the listener: holds such a call until the copies are saved."""
 
-    def __init__(self, job: Job, stage: StageLink, switching: Switching) -> None:
-        self._job, self._stage, self._switching = job, stage, switching
+    def __init__(self, job: Job, held: HeldCalls, stage: StageLink, switching: Switching) -> None:
+        self._job, self._held, self._stage, self._switching = job, held, stage, switching
         self._began, self._saves, self._may_have_changed = time.monotonic(), 0.0, False
         self._changes = 0
         """Since the last of these saves."""
@@ -56,7 +57,7 @@ class EarlySaves:
         if due := self._saved_first():
             self._save_if_outside(due, kind, named, thread)
         for place in (one for one in mounted if one.path in self._too_often):
-            if thread != self._put_off_for and self._job.held:
+            if thread != self._put_off_for and self._held.current:
                 self._switch_back(place, thread)
 
     def before_a_timer(self, notice: seccomp.Notice) -> None:

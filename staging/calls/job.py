@@ -1,17 +1,13 @@
 """A job's processes as the listener sees them, and what they use."""
 
 import os
-import select
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from staging import linux, processes
-from staging.calls import pausing, seccomp, signals
-from staging.calls.numbers import CALLS, Kind, start_of
+from staging.calls.numbers import start_of
 from staging.calls.requests import JobDirectory, owner_of
-from staging.calls.tracee import IS_POSSIBLE
-from staging.calls.tracer import Tracer
 from staging.errors import StagingError
 from staging.linux import DIRECTORY, opened
 from staging.listing import scan
@@ -25,74 +21,6 @@ class Job:
         self._uid, self._besides = uid, {os.getpid(), *besides}
         self._view = processes.mount_namespace(os.getpid())
         self._tasks: set[int] = set()
-        self.filters: set[int] = set()
-        self.held: tuple[int, seccomp.Notice] | None = None
-        """The call that we have yet to answer, and its filter."""
-        self.queue: list[tuple[int, seccomp.Notice]] = []
-        """The calls that came while we waited for the `Stage`."""
-        self.queued = 0
-        """How many there have been."""
-        self.tracer = Tracer(lambda thread: signals.keep_its_call(thread, self.as_the_user))
-        self._is_paused = False
-
-    def receive_until_ready(
-        self, answer_at_once: Callable[[int, seccomp.Notice], bool], descriptor: int
-    ) -> None:
-        """Queues calls meanwhile. A signal would fail a call that we have not received."""
-        poll = select.poll()
-        for one in (descriptor, *self.filters, *[self.tracer.events] * (not self._is_paused)):
-            poll.register(one, select.POLLIN)
-        while descriptor not in (ready := dict(poll.poll())):
-            for calls, events in ready.items():
-                self.queued += 1
-                if calls == self.tracer.events:
-                    self.tracer.resume_stopped()
-                elif not events & select.POLLIN:
-                    poll.unregister(calls)
-                elif (notice := seccomp.receive(calls)) and not answer_at_once(calls, notice):
-                    self.queue.append((calls, notice))
-
-    def while_paused(self, caller: int, work: Callable[[], bool]) -> bool:
-        """Does the work with all threads stopped but `caller`. False if either fails."""
-        self._is_paused = True
-        try:
-            pausing.stop_all(self.tracer, self.pausable, caller, self._give_back)
-            return work()
-        except (OSError, StagingError):
-            return False
-        finally:
-            self._is_paused = False
-            self.tracer.resume_stopped()
-
-    def guard_against_signals(self, calls: int, notice: seccomp.Notice) -> None:
-        """For a call that sets a timer, or a handler for SIGCHLD."""
-        thread, action = notice.thread, notice.arguments[1]
-        if CALLS[notice.number].kind is Kind.SET_TIMER:
-            is_at_risk = signals.handles_timers(thread)
-        elif not (action and (restarting := signals.restarting_version(thread, action))):
-            return
-        elif not (is_at_risk := not signals.may_restart_after_a_child(thread)):
-            self.write_to_caller(calls, notice, action, restarting)
-        if is_at_risk and IS_POSSIBLE:
-            self._check_caller(calls, notice)
-            self.tracer.follow(thread)
-
-    def make_way_for_a_debugger(self, calls: int, notice: seccomp.Notice) -> None:
-        """For a call of ptrace, as by gdb or a leak checker. A thread can have only one tracer."""
-        request, thread = notice.arguments[0], notice.arguments[1] & 0xFFFFFFFF
-        if request != seccomp.TRACE_ME:
-            if not self._is_paused and self.tracer.leave(thread):
-                self._give_back({thread})
-                self.tracer.wait_until_left(thread)
-        elif self.tracer.leave(notice.thread):
-            seccomp.have_repeated(calls, notice)
-
-    def _give_back(self, stopping: set[int]) -> None:
-        """A thread cannot stop in a queued call. So it makes the call again when it resumes."""
-        for call in [call for call in self.queue if call[1].thread in stopping]:
-            self.queue.remove(call)
-            with suppress(OSError):
-                seccomp.have_repeated(*call)
 
     def add_task(self, pid: int, *, is_ours: bool) -> None:
         (self._besides if is_ours else self._tasks).add(pid)
@@ -139,27 +67,6 @@ class Job:
                     path = str(at / theirs.relative_to(shown))
         owner = owner_of(f"{path}/", places)
         return (owner, path) if owner and not owner.leaves_shared(path) else None
-
-    @contextmanager
-    def callers_file(self, descriptor: int) -> Iterator[int]:
-        """An open file of the thread whose call is held."""
-        assert self.held
-        with linux.descriptor_of(processes.process_of(self.held[1].thread), descriptor) as file:
-            self._check_caller(*self.held)
-            yield file
-
-    def write_to_caller(
-        self, calls: int, notice: seccomp.Notice, address: int, data: bytes
-    ) -> None:
-        with opened(f"/proc/{notice.thread}/mem", os.O_WRONLY) as memory:
-            self._check_caller(calls, notice)
-            if os.pwrite(memory, data, address) != len(data):
-                raise StagingError("the caller's buffer is too short")
-
-    def _check_caller(self, calls: int, notice: seccomp.Notice) -> None:
-        """While its call is held, its id cannot have passed to another user's process."""
-        if not (self.is_users(notice.thread) and seccomp.is_waiting(calls, notice)):
-            raise StagingError("the caller has gone")
 
     def has_containers(self) -> bool:
         """Whether the job runs a container, whose own mounts would not follow our changes."""

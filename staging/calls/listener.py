@@ -18,10 +18,11 @@ from staging.calls import allocations, one_file_system, seccomp
 from staging.calls.call_paths import CallPaths
 from staging.calls.early_saves import EarlySaves
 from staging.calls.failed_writes import Counting
+from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.listings import Listings
 from staging.calls.needs import needs_of
-from staging.calls.numbers import CALLS, CHANGING, Kind
+from staging.calls.numbers import CALLS, Kind
 from staging.calls.open_files import OpenFile
 from staging.calls.removals import Removals
 from staging.calls.reports import report
@@ -44,21 +45,22 @@ ROOM_EVERY_MS, ROOM_PAUSE_FACTOR = 100, 20
 class Listener:
     """Receives each held call, has the `Stage` prepare for it, and lets it continue."""
 
-    def __init__(self, stage: socket.socket, uid: int, besides: list[int]) -> None:
+    def __init__(self, stage: socket.socket, uid: int, besides: list[int], flags: int) -> None:
         """`besides` are our own processes in the view."""
         self._job = Job(uid, besides)
-        wait_for = partial(self._job.receive_until_ready, self._answer_at_once)
-        self._stage = StageLink(stage, self.forget, wait_for)
+        self._held = HeldCalls(self._job, flags)
+        wait_for = partial(self._held.receive_until_ready, self._answer_at_once)
+        self._stage = StageLink(stage, self.forget, self._held.keep_caller, wait_for)
         self._paths = CallPaths(self._job)
-        self._switching = Switching(self._job, self._stage)
+        self._switching = Switching(self._job, self._held, self._stage)
         self._removals = Removals(self._job, self._stage)
-        self._saves = EarlySaves(self._job, self._stage, self._switching)
-        self._listings = Listings(self._job, self._stage, self._saves)
+        self._saves = EarlySaves(self._job, self._held, self._stage, self._switching)
+        self._listings = Listings(self._job, self._held, self._stage, self._saves)
         self._counting = Counting(self._job, self._stage)
         self._room_timeout_s, self._room_due = ROOM_TIMEOUT_S, 0.0
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self.when_ready(stage.fileno(), lambda events: self._stage.receive())
-        self.when_ready(self._job.tracer.events, lambda events: self._job.tracer.resume_stopped())
+        self.when_ready(self._held.tracer.events, lambda events: self._held.tracer.resume_stopped())
 
     def when_ready(self, descriptor: int, handle: Callable[[int], object]) -> None:
         self._poll.register(descriptor, select.POLLIN)
@@ -73,22 +75,22 @@ class Listener:
         self._counting.add_task(pid)
         if calls is not None:
             seccomp.wake_on_this_cpu(calls)
-            self._job.filters.add(calls)
+            self._held.filters.add(calls)
             self.when_ready(calls, lambda events: self._handle_call(calls, events))
 
     def run(self) -> None:
         """Blocks all signals: the job's own signal handlers may need us to save files."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        while self._stage.link or self._job.filters:
+        while self._stage.link or self._held.filters:
             wait_ms = ROOM_EVERY_MS if self._stage.places else LOOK_EVERY_MS
-            ready, received = self._poll.poll(0 if self._job.queue else wait_ms), self._job.queued
+            ready, received = self._poll.poll(0 if self._held.queue else wait_ms), self._held.queued
             if not ready and not self._stage.link and not self._job.pids():
                 return
             for descriptor, events in ready[:1] if self._is_stage(ready) else ready:
                 # Once a call has been queued, `ready` is out of date, and receiving could block.
-                if (handle := self._handlers.get(descriptor)) and received == self._job.queued:
+                if (handle := self._handlers.get(descriptor)) and received == self._held.queued:
                     handle(events)
-            if self._job.queue and seccomp.is_waiting(*(call := self._job.queue.pop(0))):
+            if self._held.queue and seccomp.is_waiting(*(call := self._held.queue.pop(0))):
                 self._answer(*call)
             if time.monotonic() >= self._room_due:
                 self._stage.tell_changes()
@@ -114,7 +116,7 @@ class Listener:
     def _handle_call(self, calls: int, events: int) -> None:
         if not events & select.POLLIN:
             self.forget(calls)
-            self._job.filters.remove(calls)
+            self._held.filters.remove(calls)
             os.close(calls)
         elif (notice := seccomp.receive(calls)) and not self._answer_at_once(calls, notice):
             self._answer(calls, notice)
@@ -125,9 +127,9 @@ class Listener:
             return False
         with suppress(Exception):
             if kind is Kind.TRACE:
-                self._job.make_way_for_a_debugger(calls, notice)
+                self._held.make_way_for_a_debugger(calls, notice)
             elif kind is not Kind.LIST:
-                self._job.guard_against_signals(calls, notice)
+                self._held.guard_against_signals(calls, notice)
                 if kind is Kind.SET_TIMER:
                     return False
             elif self._listings.is_of_a_copy(notice) or self._left_out_by(notice):
@@ -136,16 +138,18 @@ class Listener:
         return True
 
     def _answer(self, calls: int, notice: seccomp.Notice) -> None:
-        result, self._job.held = None, (calls, notice)
+        result, is_new = None, self._held.begin(calls, notice)
         with suppress(Exception):  # no fault of ours may fail the job's call
-            if (kind := CALLS[notice.number].kind) is Kind.LIST:
+            if not is_new:
+                self._leave_copies(calls, notice)
+            elif (kind := CALLS[notice.number].kind) is Kind.LIST:
                 for place in self._left_out_by(notice):
                     why = f"the job searches {os.path.dirname(place.path)} on one file system only"
                     need = Need(Action.UNSTAGE, place.path, why=why, is_harmful=True)
                     self._switching.unstage(need, place, notice.thread)
-                result = self._listings.result_for(calls, notice) if self._job.held else None
+                result = self._listings.result_for(calls, notice) if self._held.current else None
             elif kind is Kind.ALLOCATE:
-                result = allocations.result_for(self._job, notice, self._stage.places)
+                result = allocations.result_for(self._job, self._held, notice, self._stage.places)
             elif kind is Kind.SET_TIMER:
                 self._saves.before_a_timer(notice)
             elif kind is Kind.WRITE:
@@ -156,9 +160,7 @@ class Listener:
                 result = 0 if places and self._prepare_for(notice) else None
                 if self._stage.places != places:
                     self._leave_copies(calls, notice)
-        if self._job.held:
-            seccomp.answer(*self._job.held, result)
-        self._job.held = None
+        self._held.answer(result)
 
     def _left_out_by(self, listing: seccomp.Notice) -> list[JobDirectory]:
         found = one_file_system.left_out_by(listing, self._stage.places)
@@ -180,7 +182,7 @@ class Listener:
             return False
         report(self._stage, self._removals, notice, named, flags)
         self._saves.before_a_change(call.kind, named, thread)
-        if not self._job.held:  # it will be made again
+        if not self._held.current:  # it will be made again
             return False
         owners = filter(None, (owner_of(one.path, self._stage.places) for one in named))
         if low := [one for one in owners if one.role != Role.IN and could_fill_unseen(one.path)]:
@@ -191,7 +193,7 @@ class Listener:
         for need in needs_of(call.kind, named, flags, self._stage.places):
             if self._job.may_ask(thread) and self._switching.carry_out(need, thread, flags):
                 return True
-            if not self._job.held:  # it will be made again
+            if not self._held.current:  # it will be made again
                 return False
         if full and call.kind in (Kind.OPEN, Kind.MKDIR):
             self._make_room(full[0], thread)
@@ -207,18 +209,13 @@ class Listener:
     def _leave_copy(self, calls: int, notice: seccomp.Notice, number: int) -> None:
         with ExitStack() as stack:
             with self._job.as_the_user():
-                if not (found := self._stage.unstaged_inputs.left_behind(notice.thread, number)):
+                if not (path := self._stage.unstaged_inputs.left_behind(notice.thread, number)):
                     return
-                top, path = found
                 file = OpenFile.read(notice.thread, number, path)
                 shared = stack.enter_context(file.reopened())
-                if (is_half_listed := file.is_half_listed()) and self._listings.are_held:
+                if file.is_half_listed():
                     self._listings.carry_over(file.link, file.position, shared)
-            if is_half_listed and not self._listings.are_held:
-                if CALLS[notice.number].kind in (*CHANGING, Kind.OPEN):
-                    why = f"the job changes {path} while it lists it"
-                    self._stage.ask(Need(Action.FAILED, top, why=why))
-            elif self._job.may_ask(notice.thread):
+            if self._job.may_ask(notice.thread):
                 seccomp.give(calls, notice, shared, number, file.flags)
 
     def _make_room(self, place: JobDirectory, thread: int) -> None:

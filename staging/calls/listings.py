@@ -12,6 +12,7 @@ from pathlib import Path
 from staging import linux, processes
 from staging.calls import seccomp
 from staging.calls.early_saves import EarlySaves
+from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.requests import Action, Need
 from staging.calls.stage_link import StageLink
@@ -56,15 +57,14 @@ class _Listing:
 class Listings:
     """In the listener. The job gets the copy's own entries, and only their order changes."""
 
-    def __init__(self, job: Job, stage: StageLink, saves: EarlySaves) -> None:
-        self._job, self._stage, self._saves = job, stage, saves
+    def __init__(self, job: Job, held: HeldCalls, stage: StageLink, saves: EarlySaves) -> None:
+        self._job, self._held, self._stage, self._saves = job, held, stage, saves
         self._by_folder: dict[tuple[int, int], list[_Listing]] = {}
         self._given_out = self._kept = 0
-        self.are_held = False
 
     def is_of_a_copy(self, notice: seccomp.Notice) -> bool:
         """False if the call can simply continue."""
-        thread, number, self.are_held = notice.thread, notice.arguments[0] & 0xFFFFFFFF, True
+        thread, number = notice.thread, notice.arguments[0] & 0xFFFFFFFF
         if position := processes.position_of(thread, number):
             return position in _POSITIONS
         return self._job.staged_path(thread, number, self._stage.places) is not None
@@ -72,7 +72,7 @@ class Listings:
     def result_for(self, calls: int, notice: seccomp.Notice) -> int | None:
         """What the call returns, if we have carried it out."""
         number, address, room = notice.arguments[:3]
-        with self._job.callers_file(number := number & 0xFFFFFFFF) as folder:
+        with self._held.callers_file(number := number & 0xFFFFFFFF) as folder:
             if position := processes.position_of(notice.thread, number):
                 listing = next((o for o in self._of(folder) if position in o.positions), None)
             else:
@@ -82,11 +82,12 @@ class Listings:
                     notice.thread, number, self._stage.places
                 )
                 return -errno.ESTALE if is_ours else None
+            self._held.keep_caller()
             first = position and listing.positions.index(position)
             some = listing.from_on(first, room & 0xFFFFFFFF)
             if not some:
                 return -errno.EINVAL if first < len(listing.entries) else 0
-            self._job.write_to_caller(calls, notice, address, listed := b"".join(some))
+            self._held.write_to_caller(calls, notice, address, listed := b"".join(some))
             if has_more := first + len(some) < len(listing.entries):
                 os.lseek(folder, listing.positions[first + len(some)], os.SEEK_SET)
             else:  # the kernel answers the next call

@@ -15,6 +15,8 @@ from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_
 from staging.calls.tracee import IS_POSSIBLE
 from staging.plan import Directory, Role
 
+# Otherwise we can neither answer a listing, nor move a job's open files out of a copy.
+HOLDS_ALL = IS_POSSIBLE and linux.is_at_least(5, 9)
 HELD_IN_ANY_JOB = {Kind.LIST, Kind.SET_HANDLER, Kind.SET_TIMER, Kind.TRACE}
 HELD_FOR_WRITES = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
 HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
@@ -43,27 +45,22 @@ class Notice(NamedTuple):
 
 
 def flags_for(directories: Collection[Directory]) -> int:
-    """0 if the job's calls cannot be held, or need not be.
-
-    Where no call can be kept from a signal, they are held only for directories that the job asked
-    to stage and writes.
-    """
-    flags = usable_flags() if directories else 0
-    is_needed = any(one.role is not Role.IN if one.is_asked else IS_POSSIBLE for one in directories)
-    return flags if is_needed or can_hold_listings(flags) else 0
+    """0 if the job's calls cannot be held, or if holding only some of them would not help."""
+    is_needed = any(one.is_asked and one.role is not Role.IN for one in directories)
+    return usable_flags() if is_needed or (directories and HOLDS_ALL) else 0
 
 
 def may_be_held(call: Call) -> bool:
     return call.kind in HELD_IN_ANY_JOB | HELD_FOR_WRITES | HELD_IF_UNASKED or bool(call.size)
 
 
-def program(flags: int, directories: Collection[Directory]) -> bytes:
+def program(directories: Collection[Directory]) -> bytes:
     """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks.
 
     A `sigaction` is held only for SIGCHLD, an `alarm` only if it sets one, and a `ptrace` only if
     it begins to trace.
     """
-    held = HELD_IN_ANY_JOB - (set() if can_hold_listings(flags) else {Kind.LIST})
+    held = HELD_IN_ANY_JOB - (set() if HOLDS_ALL else {Kind.LIST})
     if not all(one.is_asked for one in directories):
         held |= HELD_FOR_WRITES | HELD_IF_UNASKED
     elif any(one.role is not Role.IN for one in directories):
@@ -120,14 +117,14 @@ def usable_flags() -> int:
     return found[0] if found and CALLS else 0
 
 
-def can_hold_listings(flags: int) -> bool:
-    """If a signal could interrupt a call that we are answering, its entries would be skipped."""
-    return bool(flags & _WAIT_KILLABLE) and IS_POSSIBLE
+def can_be_interrupted(flags: int) -> bool:
+    """Whether a signal can interrupt a call that we have received."""
+    return not flags & _WAIT_KILLABLE
 
 
 def install(flags: int, directories: Collection[Directory]) -> int:
     """Filters this process and its children. Returns the descriptor that reports their calls."""
-    return linux.add_seccomp_filter(SECCOMP, flags, program(flags, directories))
+    return linux.add_seccomp_filter(SECCOMP, flags, program(directories))
 
 
 def wake_on_this_cpu(calls: int) -> None:
@@ -162,7 +159,8 @@ def give(calls: int, notice: Notice, ours: int, theirs: int | None, flags: int) 
 
 def have_repeated(calls: int, notice: Notice) -> None:
     """For a thread that is being paused: it stops now, and makes the call again when it resumes."""
-    fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, -RESTART, 0))
+    with suppress(FileNotFoundError):  # the pause has interrupted it
+        fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, -RESTART, 0))
 
 
 def answer(calls: int, notice: Notice, result: int | None) -> None:

@@ -16,18 +16,23 @@ class StageLink:
     """Sends requests to the `Stage`, and keeps what it last said about the job's directories."""
 
     def __init__(
-        self, link: socket.socket, when_gone: Callable[[int], None], wait_for: Callable[[int], None]
+        self,
+        link: socket.socket,
+        when_gone: Callable[[int], None],
+        before_asking: Callable[[], None],
+        wait_for: Callable[[int], None],
     ) -> None:
         self.link: socket.socket | None = link
         self.places: list[JobDirectory] = []
         self.unstaged_inputs = UnstagedInputs()
-        self._when_gone, self._wait_for = when_gone, wait_for
+        self._when_gone, self._before_asking, self._wait_for = when_gone, before_asking, wait_for
         self._changed, self._last_shape = list[str](), ""
 
     def ask(self, need: Need) -> bool:
         return self.ask_for_bytes(need)[0]
 
     def ask_for_bytes(self, need: Need) -> tuple[bool, bytes]:
+        self._before_asking()
         self.tell_changes()
         self.tell(need)
         if self.link:

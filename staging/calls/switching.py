@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from staging import attributes, linux, processes
+from staging import attributes, processes
 from staging.calls import open_files, pausing, seccomp, tracee
+from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.requests import ON_THE_SHARED_SIDE, Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
@@ -19,8 +20,8 @@ from staging.plan import Role
 class Switching:
     """Switches a job between its copies and the shared directories, pausing it if it must."""
 
-    def __init__(self, job: Job, stage: StageLink) -> None:
-        self._job, self._stage = job, stage
+    def __init__(self, job: Job, held: HeldCalls, stage: StageLink) -> None:
+        self._job, self._held, self._stage = job, held, stage
 
     def carry_out(self, need: Need, thread: int, flags: int) -> bool:
         """Returns whether the call has been carried out."""
@@ -95,15 +96,14 @@ class Switching:
 
     def _move_or_refuse(self, need: Need, place: JobDirectory, thread: int) -> None:
         """The last resort for an output that is in use: it is unstaged, open files and all."""
-        is_possible = tracee.IS_POSSIBLE and linux.is_at_least(5, 9)
-        can_move = place.role == Role.OUT and need.why and is_possible
+        can_move = place.role == Role.OUT and need.why and seccomp.HOLDS_ALL
         move = partial(self._move_open_files, need, place)
-        if not (can_move and self._job.while_paused(thread, move)):
+        if not (can_move and self._held.while_paused(thread, move)):
             self._stage.ask(need._replace(action=Action.REFUSED))
 
     def _move_open_files(self, need: Need, place: JobDirectory) -> bool:
         """All that could go wrong is checked first, as there is no way back after the unmount."""
-        caller = self._job.held[1].thread if self._job.held else 0
+        caller = self._held.current[1].thread if self._held.current else 0
         paused = {thread for pid in self._job.pids() for thread in processes.threads(pid)} - {
             caller
         }
@@ -114,28 +114,28 @@ class Switching:
         files = open_files.in_copy(place, self._job.pausable(), self._job.as_the_user)
         pids = {file.pid for file in files}
         callers = {pid for pid in pids if caller in processes.threads(pid)}
-        borrow = partial(tracee.Tracee, at_each_stop=self._job.tracer.at_each_stop)
+        borrow = partial(tracee.Tracee, at_each_stop=self._held.tracer.at_each_stop)
         tracees = {pid: borrow(open_files.thread_to_borrow(pid)) for pid in pids - callers}
         self._stage.ask(need._replace(action=Action.UNSTAGE))
         if self._stage.is_mounted(place):
             return False
         try:
-            if self._job.held and callers:  # its own call must start from the shared directory too
-                self._job.tracer.stop(caller)
-                seccomp.have_repeated(*self._job.held)
-                self._job.held, tracees[callers.pop()] = None, borrow(caller)
+            if self._held.current and callers:  # its call must start from the shared directory
+                self._held.tracer.stop(caller)
+                seccomp.have_repeated(*self._held.current)
+                self._held.current, tracees[callers.pop()] = None, borrow(caller)
             with ExitStack() as stack:
                 with self._job.as_the_user():
                     new = open_files.reopen_all(files, stack)
                 for pid, one in tracees.items():
-                    open_files.replace(pid, one, new, self._job.filters)
+                    open_files.replace(pid, one, new, self._held.filters)
         except (OSError, StagingError) as error:
             why = f"its open files could not be moved to the shared directory ({cause(error)})"
             self._stage.ask(Need(Action.FAILED, place.path, why=why))
         return True
 
     def _ask_while_paused(self, need: Need, thread: int, is_in_use: Callable[[], bool]) -> bool:
-        return not is_in_use() and self._job.while_paused(
+        return not is_in_use() and self._held.while_paused(
             thread, lambda: not is_in_use() and self._stage.ask(need)
         )
 

@@ -30,14 +30,14 @@ class UnstagedInputs:
                 self._tops[_identity(path)] = path
         self._mounted = inputs
 
-    def left_behind(self, thread: int, descriptor: int) -> tuple[str, str] | None:
-        """The input and the folder's path, if it leads into a copy that is no longer mounted."""
+    def left_behind(self, thread: int, descriptor: int) -> str | None:
+        """The folder's path, if it leads into a copy that is no longer mounted."""
         start = start_of(thread, descriptor)
         if start.endswith("/cwd") or not os.path.isdir(start):
             return None
         below = os.readlink(start)  # in an unmounted copy, this is relative to its top
         top = self._tops.get(_identity(start + "/.." * below.count("/")))
-        return (top, top + below.rstrip("/")) if top else None
+        return top + below.rstrip("/") if top else None
 
 
 def _identity(path: str) -> tuple[int, int]:

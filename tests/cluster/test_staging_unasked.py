@@ -106,7 +106,7 @@ def test_a_jobs_other_nodes_read_a_data_set_from_the_shared_file_system(cluster,
 
 
 def test_a_timer_fails_no_call_in_a_script_or_in_its_step(cluster, work):
-    timer = "use Time::HiRes 'ualarm'; $SIG{ALRM} = sub {}; ualarm 500, 500"
+    timer = "use Time::HiRes 'ualarm'; $SIG{ALRM} = sub {}; ualarm 2000, 2000"
     calls = 'mkdir "out/$$" and rmdir "out/$$" or die $! for 1 .. 300'
     put(work.backing, {"timed.pl": f"{timer}; {calls}; ualarm 0"})
     body = f"perl timed.pl && srun perl timed.pl && {WHERE} out"

@@ -13,8 +13,11 @@ from tests.staging.conftest import Site
 from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put, texts
 
-can_hold = seccomp.can_hold_listings(seccomp.usable_flags())
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_hold, reason="needs Linux 5.19")]
+can_hold = seccomp.HOLDS_ALL and seccomp.usable_flags()
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not can_hold, reason="needs Linux 5.9, x86-64"),
+]
 
 UNASKED = """from dataclasses import replace; from staging import launching, tiers
 def run(plan, *more, whole=launching.run):

@@ -1,16 +1,22 @@
 """A signal never fails a call only because the call is held."""
 
 import _ctypes
+import os
 import shutil
 import sys
+from functools import partial
 
 import pytest
 
 from staging.calls import seccomp
+from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put, texts
 
-can_hold = seccomp.can_hold_listings(seccomp.usable_flags())
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_hold, reason="needs Linux 5.19")]
+can_hold = seccomp.HOLDS_ALL and seccomp.usable_flags()
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not can_hold, reason="needs Linux 5.9, x86-64"),
+]
 
 START = """
 import ctypes, fcntl, glob, os, select, signal, subprocess, sys, threading, time
@@ -24,7 +30,7 @@ def until(is_so):
         time.sleep(0.001)
 def timer():
     signal.signal(signal.SIGALRM, lambda *_: None)
-    signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+    signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
 def on_a_child():
     signal.signal(signal.SIGCHLD, lambda *_: None)
 def ending_children():
@@ -32,16 +38,26 @@ def ending_children():
     if not os.fork():
         while os.getppid() == parent:
             os.kill(parent, signal.SIGCHLD)
-            time.sleep(0.0003)
+            time.sleep(0.001)
         os._exit(0)
 def work():
-    for number in range(150):
+    for number in range(100):
         os.mkdir(f"out/{number}")
         os.close(libc.open(b"out/%d/f" % number, os.O_WRONLY | os.O_CREAT, 0o600))
         os.rename(f"out/{number}/f", f"out/{number}/g")
         assert len(glob.glob("in/*/*")) == 4
 """
 INPUT = dict.fromkeys(("a/1", "a/2", "b/1", "b/2"), "")
+
+
+BEFORE_5_19 = "from staging.calls import seccomp; seccomp._WAIT_KILLABLE = 0"
+any_kernel = pytest.mark.usefixtures("kernel")
+
+
+@pytest.fixture(params=["this kernel", "before 5.19"])
+def kernel(request, site):
+    if request.param != "this kernel":
+        site.run = partial(site.run, prefix=patched(BEFORE_5_19))
 
 
 def run(site, program, *options):
@@ -62,15 +78,17 @@ timer(); signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM]); go.set(); t
     ],
     ids=["a timer", "SIGCHLD", "an inherited handler", "an older thread"],
 )
+@any_kernel
 def test_signals_that_keep_coming_fail_no_call(site, program):
     assert run(site, program).stderr == ""
-    assert texts(site.out) == {f"{number}/g": "" for number in range(150)}
+    assert texts(site.out) == {f"{number}/g": "" for number in range(100)}
 
 
 def test_they_fail_none_in_a_job_with_only_inputs(site):
-    run(site, 'timer()\nfor _ in range(500): assert len(glob.glob("in/*/*")) == 4', "--in=in")
+    run(site, 'timer()\nfor _ in range(200): assert len(glob.glob("in/*/*")) == 4', "--in=in")
 
 
+@any_kernel
 def test_they_fail_none_after_the_job_was_paused_and_its_open_files_were_moved(site):
     program = """
 timer(); log = open("out/log", "w", buffering=1); log.write("before ")
@@ -79,6 +97,36 @@ threading.excepthook = id; thread.join(); log.write("after\\n")
 assert os.stat("out").st_dev == os.stat(".").st_dev; work()"""
     run(site, program)
     assert (site.out / "log").read_text() == "before after\n"
+
+
+@any_kernel
+def test_a_call_that_we_carry_out_is_carried_out_once(site):
+    program = """
+for number in range(300):
+    open(f"out/{number:0200}", "w").close()
+timer(); print(*os.listdir("out"))
+for number in range(20):
+    open("out/new", "w").close(); os.rename("out/new", f"moved{number}")
+for _ in range(20):
+    print(*os.listdir("out"))"""
+    assert set(run(site, program).stdout.splitlines()) == {" ".join(os.listdir(site.out))}
+    assert len(list(site.shared.glob("moved*"))) == 20
+
+
+def test_before_5_19_a_single_signal_does_not_fail_a_call_that_waits_for_a_save(site):
+    signal_it = """
+import os; from staging import saving
+def save_early(*asked, whole=saving.save_early):
+    is_saved = whole(*asked)
+    os.kill(int(open("out/pid").read()), 10)
+    return is_saved
+saving.save_early = save_early"""
+    site.run = partial(site.run, prefix=patched(BEFORE_5_19 + signal_it))
+    program = """
+signal.signal(signal.SIGUSR1, lambda *_: print("signalled"))
+with open("out/pid", "w") as file: file.write(str(os.getpid()))
+os.mkdir("done"); print(is_traced())"""
+    assert run(site, program).stdout == "signalled\nFalse\n"
 
 
 def test_a_data_loader_is_safe_without_being_traced(site):

@@ -11,7 +11,7 @@ from types import MethodType
 
 import pytest
 
-from tests.staging.conftest import AS_USER, run_to_end
+from tests.staging.conftest import AS_USER
 from tests.staging.test_bad_surroundings import resize
 from tests.staging.test_edges import EVENT, WATCH
 from tests.staging.test_listings import pytestmark as needs_listings
@@ -268,12 +268,3 @@ def test_a_job_that_empties_its_input_while_it_lists_it(site, disk, is_on_disk):
     names = os.listdir(site.shared / "in")
     assert site.run(f"{sys.executable} -ISc '{HALF_LISTED}'").stdout.split() == names
     assert os.listdir(site.shared / "in") == []
-
-
-def test_it_fails_loudly_for_that_where_listings_are_not_held(site):
-    put(site.shared, {f"in/{number:0200}": "" for number in range(400)})
-    script = f"{sys.executable} -ISc '{HALF_LISTED}'"
-    command = site.command(script)
-    command[-5] = command[-5].replace("plan = ", "seccomp.can_hold_listings = lambda _: 0\nplan = ")
-    done = run_to_end(command, site.shared)
-    assert (done.returncode, "while it lists it" in done.stderr) == (74, True)

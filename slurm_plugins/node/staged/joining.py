@@ -49,7 +49,7 @@ def listen(
 
     In the view a path may lead to the user's copy, so nothing may be imported from here on.
     """
-    program = seccomp.program(flags, directories) if flags else b""
+    program = seccomp.program(directories) if flags else b""
     settings = struct.pack("II", not allows_setuid, flags) + program
     is_first = True
 
@@ -65,6 +65,6 @@ def listen(
 
     view.enter()
     with linux.acting_as(job.uid, job.gid, linux.CAP_SYS_PTRACE):
-        listener = Listener(stage, job.uid, [os.getppid()])
+        listener = Listener(stage, job.uid, [os.getppid()], flags)
         listener.when_ready(listening.fileno(), let_in)
         listener.run()

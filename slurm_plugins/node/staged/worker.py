@@ -22,6 +22,7 @@ from slurm_plugins.policy import staging_request
 from slurm_plugins.policy.staging_request import StagingRequest
 from slurm_plugins.slurm import job_state, patterns
 from staging import linux
+from staging.calls.seccomp import HOLDS_ALL
 from staging.errors import StagingError, cause
 from staging.outcome import Outcome
 from staging.plan import Directory, Role
@@ -199,7 +200,7 @@ class Worker:
         """Only here: on other nodes nothing runs beside the job to check a sealed input in full."""
         works_in_it = Path(self._job.workdir).resolve().is_relative_to(directory.path)
         has_other_nodes = self._job.nodes > 1 or "SLURM_HET_SIZE" in self._job.variables
-        is_unseen = works_in_it or has_other_nodes or not self._calls
+        is_unseen = works_in_it or has_other_nodes or not (self._calls and HOLDS_ALL)
         sees_writes = directory.is_asked or directory.role is not Role.IN or not is_unseen
         is_sealed = self._task.config.staging.is_sealed(directory.path)
         return replace(directory, is_sealed=is_sealed, sees_writes=sees_writes)
