@@ -92,14 +92,6 @@ def ptrace(request: int, thread: int, address: int = 0, data: int = 0) -> None:
     _check(_libc.ptrace(request, thread, ctypes.c_long(address), ctypes.c_long(data)))
 
 
-def signal_descriptor(number: int) -> int:
-    """Blocks a signal. The descriptor is readable while that signal is pending."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-    mask = struct.pack("=Q120x", 1 << number - 1)
-    _check(descriptor := _libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC))
-    return int(descriptor)
-
-
 def trace_and_stop(thread: int) -> None:
     """It stays stopped until the calling thread ends. Its parent is not told."""
     seize, interrupt = 0x4206, 0x4207

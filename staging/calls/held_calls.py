@@ -6,11 +6,12 @@ must wait, or whose call we carry out, is *kept*: it is traced, and a signal onl
 
 import os
 import select
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from staging import linux, processes
-from staging.calls import pausing, seccomp, signals, tracee
+from staging.calls import pausing, registers, seccomp, signals
 from staging.calls.job import Job
 from staging.calls.numbers import CALLS, Kind
 from staging.calls.seccomp import Notice
@@ -24,7 +25,7 @@ class HeldCalls:
 
     def __init__(self, job: Job, flags: int) -> None:
         self._job = job
-        self._must_keep = tracee.IS_POSSIBLE and seccomp.can_be_interrupted(flags)
+        self._must_keep = registers.IS_POSSIBLE and seccomp.can_be_interrupted(flags)
         self.tracer = Tracer(lambda thread: signals.keep_its_call(thread, job.as_the_user))
         self.filters: set[int] = set()
         self.current: tuple[int, Notice] | None = None
@@ -110,15 +111,17 @@ class HeldCalls:
             seccomp.have_repeated(*call)
 
     def guard_against_signals(self, calls: int, notice: Notice) -> None:
-        """For a call that sets a timer, or a handler for SIGCHLD."""
-        thread, action = notice.thread, notice.arguments[1]
+        """For a call that sets a timer, or a handler for one of `seccomp.GUARDED`."""
+        thread, (number, action) = notice.thread, notice.arguments[:2]
         if CALLS[notice.number].kind is Kind.SET_TIMER:
             is_at_risk = signals.handles_timers(thread)
         elif not (action and (restarting := signals.restarting_version(thread, action))):
-            return
+            is_at_risk = False
+        elif number != signal.SIGCHLD:
+            is_at_risk = signals.may_expect_a_warning(thread)
         elif not (is_at_risk := not signals.may_restart_after_a_child(thread)):
             self.write_to_caller(calls, notice, action, restarting)
-        if is_at_risk and tracee.IS_POSSIBLE:
+        if is_at_risk and registers.IS_POSSIBLE:
             self._check_caller(calls, notice)
             self.tracer.follow(thread)
 

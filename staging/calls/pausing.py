@@ -4,8 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from staging.calls.tracee import STOP_TIMEOUT_S
-from staging.calls.tracer import Tracer
+from staging.calls.tracer import STOP_TIMEOUT_S, Tracer
 from staging.errors import StagingError
 from staging.processes import call_of, state_of, threads
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from staging import linux
 from staging.calls.numbers import AUDIT_ARCH, CALLS, CHANGING, SECCOMP, WRITING_FLAGS, Call, Kind
-from staging.calls.tracee import IS_POSSIBLE
+from staging.calls.registers import IS_POSSIBLE
 from staging.plan import Directory, Role
 
 # Otherwise we can neither answer a listing, nor move a job's open files out of a copy.
@@ -21,6 +21,7 @@ HELD_IN_ANY_JOB = {Kind.LIST, Kind.SET_HANDLER, Kind.SET_TIMER, Kind.TRACE}
 HELD_FOR_WRITES = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
 HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
+GUARDED = (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2)
 TRACE_ME, _ATTACH, _SEIZE = 0, 16, 0x4206
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -57,7 +58,7 @@ def may_be_held(call: Call) -> bool:
 def program(directories: Collection[Directory]) -> bytes:
     """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks.
 
-    A `sigaction` is held only for SIGCHLD, an `alarm` only if it sets one, and a `ptrace` only if
+    A `sigaction` is held only for `GUARDED`, an `alarm` only if it sets one, and a `ptrace` only if
     it begins to trace.
     """
     held = HELD_IN_ANY_JOB - (set() if HOLDS_ALL else {Kind.LIST})
@@ -78,7 +79,7 @@ def program(directories: Collection[Directory]) -> bytes:
         elif call.kind is Kind.LOCK and call.flags:
             then = _held_if_among(call.flags, _LOCKING)
         elif call.kind is Kind.SET_HANDLER:
-            then = _held_if_among(0, [signal.SIGCHLD])
+            then = _held_if_among(0, GUARDED)
         elif call.kind is Kind.TRACE:
             then = _held_if_among(0, [TRACE_ME, _ATTACH, _SEIZE])
         elif call.kind is Kind.SET_TIMER and call.flags is None:

@@ -2,7 +2,7 @@
 
 If a signal comes before the listener has received the call, the call fails with EINTR, unless the
 handler has SA_RESTART. Few programs expect that of `mkdir`, and `glob` would leave out files. So a
-process that handles a signal that keeps coming is traced, and such a call is made again.
+process that handles a signal and then goes on working is traced, and such a call is made again.
 """
 
 import errno
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
 from staging import linux, processes
-from staging.calls import seccomp, tracee
+from staging.calls import registers, seccomp
 from staging.calls.numbers import CALLS, WRITING_FLAGS, Call, Kind, start_of
 
 _TIMERS = sum(1 << one - 1 for one in (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF))
@@ -41,6 +41,15 @@ def restarting_version(thread: int, action: int) -> bytes | None:
     return _HANDLER_AND_FLAGS.pack(handler, flags | _SA_RESTART)
 
 
+def may_expect_a_warning(pid: int) -> bool:
+    """For a handler of SIGUSR1 or SIGUSR2, which `sbatch --signal` sends before the time limit.
+
+    bash sets one for any `trap`, and dd always does. They are left for the agent to trace: without
+    that, its pause of a job that must wait for memory could change their result.
+    """
+    return processes.program_of(pid) not in ("bash", "dd")
+
+
 def may_restart_after_a_child(pid: int) -> bool:
     """dash and PyTorch's DataLoader wait in calls that SIGCHLD ends even with SA_RESTART.
 
@@ -61,14 +70,14 @@ def may_restart_after_a_child(pid: int) -> bool:
 def keep_its_call(thread: int, as_user: Callable[[], AbstractContextManager[None]]) -> None:
     """For a stopped thread: has it repeat a call that only our holding or stopping interrupted."""
     with suppress(OSError):
-        number, arguments, result = tracee.call_of(thread)
+        number, arguments, result = registers.call_of(thread) or (-1, [], 0)
         if result == -errno.EINTR and number in _FAILED_BY_A_STOP:
-            tracee.set_result(thread, _UNLESS_HANDLER_RUNS)
+            registers.set_result(thread, _UNLESS_HANDLER_RUNS)
         elif result == _UNLESS_HANDLER_FORBIDS and (call := CALLS.get(number)):
             with as_user():
                 may_wait = _may_wait(thread, call, arguments)
             if not may_wait:
-                tracee.set_result(thread, -seccomp.RESTART)
+                registers.set_result(thread, -seccomp.RESTART)
 
 
 def _may_wait(thread: int, call: Call, arguments: list[int]) -> bool:

@@ -114,7 +114,7 @@ class Switching:
         files = open_files.in_copy(place, self._job.pausable(), self._job.as_the_user)
         pids = {file.pid for file in files}
         callers = {pid for pid in pids if caller in processes.threads(pid)}
-        borrow = partial(tracee.Tracee, at_each_stop=self._held.tracer.at_each_stop)
+        borrow = partial(tracee.Tracee, self._held.tracer)
         tracees = {pid: borrow(open_files.thread_to_borrow(pid)) for pid in pids - callers}
         self._stage.ask(need._replace(action=Action.UNSTAGE))
         if self._stage.is_mounted(place):

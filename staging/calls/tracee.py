@@ -10,49 +10,39 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from staging import linux
+from staging.calls import registers
+from staging.calls.registers import ORIG_RAX, RAX, RDI, RIP
+from staging.calls.tracer import (
+    CONTINUE,
+    INTERRUPT,
+    INTERRUPTED,
+    SET_OPTIONS,
+    STOP_TIMEOUT_S,
+    Tracer,
+)
 from staging.errors import StagingError
 
-IS_POSSIBLE = os.uname().machine == "x86_64"
 CHDIR, FCHDIR, CLOSE = 80, 81, 3
-STOP_TIMEOUT_S = 5
 
-# ptrace's requests and options, and the stops that it reports.
-CONTINUE, _GET_REGISTERS, _SET_REGISTERS, _TO_NEXT_CALL = 7, 12, 13, 24
-SET_OPTIONS, INTERRUPT, _GET_MASK, _SET_MASK = 0x4200, 0x4207, 0x420A, 0x420B
-_SET_REGISTER, _KILL, _MARK_CALLS, _KILL_IF_WE_DIE = 6, 8, 1, 0x100000
-ANY_THREAD, INTERRUPTED, _AT_A_CALL = 0x40000000, 128, signal.SIGTRAP | 0x80
-# Positions in `struct user_regs_struct`.
-_RAX, _RDX, _RSI, _RDI, _ORIG_RAX, _RIP, _CS, _REGISTERS = 10, 12, 13, 14, 15, 16, 17, 27
-_SYSCALL, _CS_OF_64_BITS = b"\x0f\x05", 0x33
-
-
-def state_change(thread: int) -> os.waitid_result | None:
-    """A traced thread's stop or end. It is left to be reported again."""
-    wanted = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT | ANY_THREAD
-    return os.waitid(os.P_PID, thread, wanted)
-
-
-def call_of(thread: int) -> tuple[int, list[int], int]:
-    """The number, first arguments and result of the call that it stopped in. -1 if none."""
-    if not IS_POSSIBLE or (found := _registers(thread))[_CS] != _CS_OF_64_BITS:
-        return -1, [], 0
-    return found[_ORIG_RAX], [found[_RDI], found[_RSI], found[_RDX]], found[_RAX]
-
-
-def set_result(thread: int, result: int) -> None:
-    linux.ptrace(_SET_REGISTER, thread, 8 * _RAX, result)
+# More of ptrace's requests and options.
+_KILL, _TO_NEXT_CALL, _GET_MASK, _SET_MASK = 8, 24, 0x420A, 0x420B
+_MARK_CALLS, _KILL_IF_WE_DIE = 1, 0x100000
+_AT_A_CALL, _SYSCALL = signal.SIGTRAP | 0x80, b"\x0f\x05"
 
 
 class Tracee:
     """A thread that the `Tracer` has stopped."""
 
-    def __init__(self, thread: int, at_each_stop: Callable[[int], None]) -> None:
+    def __init__(self, tracer: Tracer, thread: int) -> None:
         """Raises an error if it cannot be used. Nothing has changed then."""
-        self.thread, self._at_each_stop = thread, at_each_stop
-        self._wait(INTERRUPTED, CONTINUE)
-        self._own = _registers(self.thread)
+        self._tracer, self.thread = tracer, thread
+        while (status := self._next_stop()) >> 16 != INTERRUPTED:
+            tracer.settle_its_call(thread)
+            self._ask(INTERRUPT)  # any stop uses up the last one
+            self._resume(CONTINUE, 0 if status >> 16 else os.WSTOPSIG(status))
+        self._own = registers.read(thread)
         found = re.search(rb"(\w+)-(\w+) .*\[vdso\]", Path(f"/proc/{thread}/maps").read_bytes())
-        if not found or self._own[_CS] != _CS_OF_64_BITS:
+        if not found or not registers.call_of(thread):
             raise StagingError("it is not a usual 64-bit program")
         start, end = (int(one, 16) for one in found.groups())
         with linux.opened(f"/proc/{thread}/mem", os.O_RDONLY) as memory:
@@ -69,9 +59,8 @@ class Tracee:
             yield
             # From this kind of stop, the kernel restarts any call that our pause interrupted.
             self._ask(INTERRUPT)
-            self._ask(CONTINUE)
-            self._wait(INTERRUPTED, CONTINUE)
-            self._ask(_SET_REGISTERS, 0, ctypes.addressof(self._own))
+            self._run_until(INTERRUPTED, CONTINUE)
+            registers.write(self.thread, self._own)
             self._ask(_SET_MASK, 8, ctypes.addressof(mask))
             self._ask(SET_OPTIONS)
         except Exception:
@@ -79,37 +68,35 @@ class Tracee:
             raise
 
     def call(self, number: int, argument: int, meanwhile: Callable[[], None] | None = None) -> None:
-        registers = _registers(self.thread)
-        registers[_RIP], registers[_ORIG_RAX] = self._instruction, -1
-        registers[_RAX], registers[_RDI] = number, argument
-        self._ask(_SET_REGISTERS, 0, ctypes.addressof(registers))
+        wanted = registers.read(self.thread)
+        wanted[RIP], wanted[ORIG_RAX] = self._instruction, -1
+        wanted[RAX], wanted[RDI] = number, argument
+        registers.write(self.thread, wanted)
         for _ in ("entry", "exit"):
-            self._ask(_TO_NEXT_CALL)
-            self._wait(_AT_A_CALL, _TO_NEXT_CALL, meanwhile)
-        if (result := _registers(self.thread)[_RAX]) < 0:
+            self._run_until(_AT_A_CALL, _TO_NEXT_CALL, meanwhile)
+        if (result := registers.read(self.thread)[RAX]) < 0:
             raise OSError(-result, os.strerror(-result))
 
-    def _wait(self, wanted: int, resume: int, meanwhile: Callable[[], None] | None = None) -> None:
-        """Waits for that kind of stop, and passes on any signal that comes first."""
+    def _run_until(
+        self, wanted: int, how: int, meanwhile: Callable[[], None] | None = None
+    ) -> None:
+        """Resumes it until that kind of stop, and passes on any signal that comes first."""
+        self._resume(how, 0)
+        while wanted != ((status := self._next_stop(meanwhile)) >> 16 or os.WSTOPSIG(status)):
+            self._resume(how, 0 if status >> 16 else os.WSTOPSIG(status))
+
+    def _resume(self, how: int, due_signal: int) -> None:
+        del self._tracer.stopped[self.thread]
+        self._ask(how, 0, due_signal)
+
+    def _next_stop(self, meanwhile: Callable[[], None] | None = None) -> int:
         deadline = time.monotonic() + STOP_TIMEOUT_S
-        while time.monotonic() < deadline:
-            if not (changed := state_change(self.thread)):
-                meanwhile() if meanwhile else None
-                time.sleep(0.0002)
-            elif wanted == ((event := changed.si_status >> 8) or changed.si_status):
-                return
-            else:
-                if wanted == INTERRUPTED:
-                    self._at_each_stop(self.thread)
-                    self._ask(INTERRUPT)  # any stop uses up the last one
-                self._ask(resume, 0, 0 if event else changed.si_status)
-        raise StagingError("a thread does not stop")
+        while self.thread not in self._tracer.stopped:
+            if time.monotonic() > deadline:
+                raise StagingError("a thread does not stop")
+            meanwhile() if meanwhile else None
+            time.sleep(0.0002)
+        return self._tracer.stopped[self.thread]
 
     def _ask(self, request: int, address: int = 0, data: int = 0) -> None:
         linux.ptrace(request, self.thread, address, data)
-
-
-def _registers(thread: int) -> "ctypes.Array[ctypes.c_long]":
-    registers = (ctypes.c_long * _REGISTERS)()
-    linux.ptrace(_GET_REGISTERS, thread, 0, ctypes.addressof(registers))
-    return registers

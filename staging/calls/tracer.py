@@ -1,22 +1,28 @@
 """The listener's use of ptrace, which a process's parent does not notice.
 
-It traces a thread for as long as a pause lasts, or a process until it runs another program.
+It traces a thread until its next stop, or *follows* a process until it runs another program.
 All of them are let go if the listener dies.
 """
 
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from staging import linux, processes
-from staging.calls import tracee
-from staging.calls.tracee import ANY_THREAD, CONTINUE, INTERRUPT, SET_OPTIONS
+from staging.calls import registers
 
+STOP_TIMEOUT_S = 5
+# ptrace's requests.
+CONTINUE, SET_OPTIONS, INTERRUPT = 7, 0x4200, 0x4207
 _DETACH, _SEIZE, _STAY_STOPPED = 17, 0x4206, 0x4208
 # Also trace forks and new threads, and report an exec. A vfork's child runs a program at once.
-_FOLLOW, _EXEC_EVENT = 0x02 | 0x08 | 0x10, 4
+_FOLLOW = 0x02 | 0x08 | 0x10
+# The events that it reports.
+INTERRUPTED, _EXEC = 128, 4
+_ANY_THREAD = 0x40000000
 
 
 class Tracer:
@@ -24,11 +30,19 @@ class Tracer:
 
     def __init__(self, keep_its_call: Callable[[int], None]) -> None:
         self._keep_its_call = keep_its_call
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self.events = linux.signal_descriptor(signal.SIGCHLD)
+        self.events = os.eventfd(0, os.EFD_NONBLOCK)
+        self.stopped: dict[int, int] = {}
+        """By thread, its status as from `waitpid`. It may also have ended."""
         self._leaving: set[int] = set()
         """The threads to let go at their next stop."""
         self._results: dict[int, int] = {}
+        self._collector = threading.Thread(target=self._collect, daemon=True)
+
+    def traces(self, thread: int) -> bool:
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, thread, os.WEXITED | os.WNOHANG | os.WNOWAIT | _ANY_THREAD)
+            return True
+        return False
 
     def follow(self, thread: int) -> None:
         """From now on, each thread of its process stops before it gets a signal."""
@@ -39,13 +53,13 @@ class Tracer:
             seen |= new
             for one in new:
                 with suppress(OSError):  # it has ended, or is traced already
-                    linux.ptrace(_SEIZE, one, 0, _FOLLOW)
+                    self._seize(one, _FOLLOW)
         self._leaving -= seen
 
     def attach(self, thread: int) -> bool:
-        """Traces it until its next stop. False if someone else traces it."""
+        """Traces it at least until its next stop. False if someone else traces it."""
         with suppress(PermissionError):
-            linux.ptrace(_SEIZE, thread)
+            self._seize(thread, 0)
             self._leaving.add(thread)
         return self.traces(thread)
 
@@ -56,12 +70,6 @@ class Tracer:
         if result is not None:
             self._results[thread] = result
 
-    def at_each_stop(self, thread: int) -> None:
-        if thread in self._results:
-            tracee.set_result(thread, self._results.pop(thread))
-        else:
-            self._keep_its_call(thread)
-
     def release(self, thread: int) -> bool:
         """If we trace it, stops it in order to let it go. A debugger may then have it."""
         if is_ours := self.traces(thread):
@@ -70,36 +78,50 @@ class Tracer:
         return is_ours
 
     def wait_until_released(self, thread: int) -> None:
-        deadline = time.monotonic() + tracee.STOP_TIMEOUT_S
+        deadline = time.monotonic() + STOP_TIMEOUT_S
         while thread in self._leaving and time.monotonic() < deadline:
             time.sleep(0.001)
             self.resume_stopped()
 
+    def settle_its_call(self, thread: int) -> None:
+        """For a thread that has stopped, before it gets a signal or goes on."""
+        if thread in self._results:
+            registers.set_result(thread, self._results.pop(thread))
+        else:
+            self._keep_its_call(thread)
+
     def resume_stopped(self) -> None:
         with suppress(BlockingIOError):
-            os.read(self.events, 1024)
-        with suppress(ChildProcessError):
-            while (changed := os.waitpid(-1, os.WNOHANG | ANY_THREAD))[0]:
-                with suppress(ProcessLookupError):  # it has been killed since
-                    self._resume(*changed)
+            os.eventfd_read(self.events)
+        for thread in list(self.stopped):
+            with suppress(ProcessLookupError):  # it has been killed since
+                self._resume(thread, self.stopped.pop(thread))
+            self._results.pop(thread, None)
 
     def _resume(self, thread: int, status: int) -> None:
         event, is_leaving = status >> 16, thread in self._leaving
         self._leaving.discard(thread)
         if not os.WIFSTOPPED(status):
-            self._results.pop(thread, None)
             return
-        self.at_each_stop(thread)
+        self.settle_its_call(thread)
         due_signal = 0 if event else os.WSTOPSIG(status)
-        if is_leaving or event == _EXEC_EVENT:
+        if is_leaving or event == _EXEC:
             linux.ptrace(_DETACH, thread, 0, due_signal)
             return
         linux.ptrace(SET_OPTIONS, thread, 0, _FOLLOW)  # a `Tracee` changes them
-        is_suspended = event == tracee.INTERRUPTED and os.WSTOPSIG(status) != signal.SIGTRAP
+        is_suspended = event == INTERRUPTED and os.WSTOPSIG(status) != signal.SIGTRAP
         linux.ptrace(_STAY_STOPPED if is_suspended else CONTINUE, thread, 0, due_signal)
 
-    def traces(self, thread: int) -> bool:
-        with suppress(ChildProcessError):
-            tracee.state_change(thread)
-            return True
-        return False
+    def _seize(self, thread: int, options: int) -> None:
+        if not self._collector.ident:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._collector.start()
+        linux.ptrace(_SEIZE, thread, 0, options)
+
+    def _collect(self) -> None:
+        """Slurm sees a traced process end only after we have, and we may hang on a file server."""
+        while signal.sigwait([signal.SIGCHLD]):
+            with suppress(ChildProcessError):
+                while (changed := os.waitpid(-1, os.WNOHANG | _ANY_THREAD))[0]:
+                    self.stopped[changed[0]] = changed[1]
+            os.eventfd_write(self.events, 1)

@@ -33,11 +33,11 @@ def timer():
     signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
 def on_a_child():
     signal.signal(signal.SIGCHLD, lambda *_: None)
-def ending_children():
+def ending_children(number=signal.SIGCHLD):
     parent = os.getpid()
     if not os.fork():
         while os.getppid() == parent:
-            os.kill(parent, signal.SIGCHLD)
+            os.kill(parent, number)
             time.sleep(0.001)
         os._exit(0)
 def work():
@@ -70,13 +70,13 @@ def run(site, program, *options):
     "program",
     [
         "timer(); work()",
-        "on_a_child(); ending_children(); work()",
+        "signal.signal(10, lambda *_: None); ending_children(10); work()",
         "on_a_child()\nif os.fork(): os._exit(os.wait()[1] != 0)\nending_children(); work()",
         """go = threading.Event()
 (thread := threading.Thread(target=lambda: (go.wait(), work()))).start()
 timer(); signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM]); go.set(); thread.join()""",
     ],
-    ids=["a timer", "SIGCHLD", "an inherited handler", "an older thread"],
+    ids=["a timer", "SIGUSR1", "an inherited handler for SIGCHLD", "an older thread"],
 )
 @any_kernel
 def test_signals_that_keep_coming_fail_no_call(site, program):
@@ -118,12 +118,12 @@ def test_before_5_19_a_single_signal_does_not_fail_a_call_that_waits_for_a_save(
 import os; from staging import saving
 def save_early(*asked, whole=saving.save_early):
     is_saved = whole(*asked)
-    os.kill(int(open("out/pid").read()), 10)
+    os.kill(int(open("out/pid").read()), 15)
     return is_saved
 saving.save_early = save_early"""
     site.run = partial(site.run, prefix=patched(BEFORE_5_19 + signal_it))
     program = """
-signal.signal(signal.SIGUSR1, lambda *_: print("signalled"))
+signal.signal(signal.SIGTERM, lambda *_: print("signalled"))
 with open("out/pid", "w") as file: file.write(str(os.getpid()))
 os.mkdir("done"); print(is_traced())"""
     assert run(site, program).stdout == "signalled\nFalse\n"
@@ -156,6 +156,23 @@ if not (child := os.fork()):
 print(os.WSTOPSIG(os.waitpid(child, os.WUNTRACED)[1])); os.kill(child, signal.SIGCONT)
 print(os.wait()[1])"""
     assert run(site, program).stdout.split() == ["False", "True", "TracerPid:", "0", "19", "15"]
+
+
+def test_a_traced_process_can_be_killed_while_the_listener_hangs(site):
+    """Or Slurm would drain the node, for a step that does not end."""
+    hang = f"""from staging.calls.listener import Listener
+def hang(self, notice, chdir=80):
+    for name in ("fifo", "fifo2") * (notice.number == chdir):
+        open("{site.shared}/" + name, "w").close()
+Listener._prepare_for = hang"""
+    for name in ("fifo", "fifo2"):
+        os.mkfifo(site.shared / name)
+    site.run = partial(site.run, prefix=patched(hang))
+    program = """
+if not (child := os.fork()):
+    on_a_child(); os.chdir(".")
+open("fifo").close(); os.kill(child, signal.SIGKILL); print(os.wait()[1]); open("fifo2").close()"""
+    assert run(site, program).stdout == "9\n"
 
 
 def test_a_debugger_can_take_over(site):

@@ -1,0 +1,33 @@
+"""The registers of a thread that ptrace has stopped. Only on x86-64."""
+
+import ctypes
+import os
+
+from staging import linux
+
+IS_POSSIBLE = os.uname().machine == "x86_64"
+# Positions in `struct user_regs_struct`.
+RAX, _RDX, _RSI, RDI, ORIG_RAX, RIP, _CS = 10, 12, 13, 14, 15, 16, 17
+Registers = ctypes.c_long * 27
+_GET, _SET, _CS_OF_64_BITS = 12, 13, 0x33
+
+
+def read(thread: int) -> "ctypes.Array[ctypes.c_long]":
+    linux.ptrace(_GET, thread, 0, ctypes.addressof(found := Registers()))
+    return found
+
+
+def write(thread: int, registers: "ctypes.Array[ctypes.c_long]") -> None:
+    linux.ptrace(_SET, thread, 0, ctypes.addressof(registers))
+
+
+def call_of(thread: int) -> tuple[int, list[int], int] | None:
+    """The number, first arguments and result of its system call. None unless it is 64-bit."""
+    if not IS_POSSIBLE or (found := read(thread))[_CS] != _CS_OF_64_BITS:
+        return None
+    return found[ORIG_RAX], [found[RDI], found[_RSI], found[_RDX]], found[RAX]
+
+
+def set_result(thread: int, result: int) -> None:
+    (found := read(thread))[RAX] = result
+    write(thread, found)
