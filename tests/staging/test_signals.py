@@ -161,8 +161,8 @@ print(os.wait()[1])"""
 def test_a_traced_process_can_be_killed_while_the_listener_hangs(site):
     """Or Slurm would drain the node, for a step that does not end."""
     hang = f"""from staging.calls.listener import Listener
-def hang(self, notice, chdir=80):
-    for name in ("fifo", "fifo2") * (notice.number == chdir):
+def hang(self, notice, mkdir=83):
+    for name in ("fifo", "fifo2") * (notice.number == mkdir):
         open("{site.shared}/" + name, "w").close()
 Listener._prepare_for = hang"""
     for name in ("fifo", "fifo2"):
@@ -170,7 +170,7 @@ Listener._prepare_for = hang"""
     site.run = partial(site.run, prefix=patched(hang))
     program = """
 if not (child := os.fork()):
-    on_a_child(); os.chdir(".")
+    on_a_child(); os.mkdir("new")
 open("fifo").close(); os.kill(child, signal.SIGKILL); print(os.wait()[1]); open("fifo2").close()"""
     assert run(site, program).stdout == "9\n"
 
