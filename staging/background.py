@@ -36,7 +36,7 @@ RETRY_S, SEAL_IDLE_S = 1, 0.5
 # A write sets its file's time as it begins, and may fail this much later.
 LONGEST_WRITE_NS = 5 * 10**9
 USUAL_LOCAL_STORAGE = ("/tmp", "/var/tmp", "/dev/shm")
-SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR = 10.0, 50
+LOOK_AGAIN_FACTOR = 50
 
 IsDue = Callable[[Changes], bool]
 
@@ -184,13 +184,13 @@ def has_changed(journal: Journal, since_ns: int) -> bool:
     return any(time_ns > since_ns - FINE_TICK_S * 10**9 for time_ns in times_ns)
 
 
-def repeat(work: Callable[[], None], stopping: threading.Event) -> None:
-    pause_s = SHORTEST_LOOK_AGAIN_S
+def repeat(work: Callable[[], None], every_s: float, stopping: threading.Event) -> None:
+    pause_s = every_s
     while not stopping.wait(pause_s):
         began = time.monotonic()
         with suppress(OSError, StagingError):
             work()
-        pause_s = max(SHORTEST_LOOK_AGAIN_S, LOOK_AGAIN_FACTOR * (time.monotonic() - began))
+        pause_s = max(every_s, LOOK_AGAIN_FACTOR * (time.monotonic() - began))
 
 
 def check_seals(copies: Callable[[], list[Copy]], stopping: threading.Event) -> None:

@@ -3,11 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from staging import processes
 from staging.listing import Listing, name_of, parent_of
 from staging.ordering import CallOrder
 
 Inodes = Callable[[], set[int]]
 """It reads /proc, so it is called only when it is needed."""
+
+
+def inodes_at_risk(outputs_in_ram: list[str]) -> set[int]:
+    """In RAM, an open file can be mapped, written and unmapped again with no sign of it."""
+    open_files = map(processes.inodes_open_for_update, outputs_in_ram)
+    return processes.inodes_mapped_for_writing().union(*open_files)
 
 
 class Mappings(NamedTuple):

@@ -1,7 +1,6 @@
 """Updates a running job's copy with the changes that others made to the shared output.
 
-A job that did not ask for staging may be waiting for such a change, such as a file that tells it to
-stop.
+The job may be waiting for such a change, such as a file that tells it to stop.
 """
 
 import os

@@ -91,6 +91,12 @@ class Directory:
         return not self.is_asked and self.path.name.endswith(ANY_NEW)
 
     @property
+    def follows_others(self) -> bool:
+        """Whether to look for others' changes, or the user has said that none will matter."""
+        is_promised = self.is_sealed if self.role is Role.IN else self.is_separate
+        return not (self.is_asked and is_promised) and not self.shown_at
+
+    @property
     def view(self) -> Path:
         return self.shown_at or self.path
 

@@ -103,9 +103,18 @@ def is_open_for_writing(path: str, entry: Entry) -> bool:
 
 def deleted_files_in(top: str) -> Iterator[os.stat_result]:
     """The deleted files that this user's processes still have open below that path."""
+    return (found for found in _files_open_in(top, 0) if not found.st_nlink)
+
+
+def inodes_open_for_update(top: str) -> set[int]:
+    return {found.st_ino for found in _files_open_in(top, 0o600)}
+
+
+def _files_open_in(top: str, access: int) -> Iterator[os.stat_result]:
     for descriptor in (one for pid in own_pids() for one in Path(f"/proc/{pid}/fd").glob("*")):
         with suppress(OSError):
-            if os.readlink(descriptor).startswith(f"{top}/") and not descriptor.stat().st_nlink:
+            is_inside = os.readlink(descriptor).startswith(f"{top}/")
+            if is_inside and descriptor.lstat().st_mode & access == access:
                 yield descriptor.stat()
 
 

@@ -238,8 +238,8 @@ class Restaging:
         return True
 
     def follow_others_changes(self, lock: threading.Lock, mover: Mover) -> None:
-        """A job that did not ask for a copy may be waiting for someone to add a file."""
-        for staged in [one for one in self.all if one.state and not one.directory.is_asked]:
+        """The job may be waiting for someone to add a file."""
+        for staged in [one for one in self.all if one.state and one.directory.follows_others]:
             if staged.directory.role is not Role.IN:
                 others_changes.bring_in(staged, lock, mover)
             elif staged.has_changed():

@@ -11,7 +11,7 @@ from enum import IntEnum
 from functools import cache, partial
 from pathlib import Path
 
-from staging import in_place, linux, processes
+from staging import in_place, linux
 from staging.baseline import Baseline, Record
 from staging.changes import Changes, at_one_moment, find_changes, readable_listing
 from staging.contents import Mover
@@ -23,12 +23,13 @@ from staging.journal import Journal, Mark
 from staging.lease import Lease, renewed
 from staging.linux import DIRECTORY, opened
 from staging.listing import Listing, look_at
-from staging.mapped_writes import Inodes, Mappings
+from staging.mapped_writes import Inodes, Mappings, inodes_at_risk
 from staging.ordering import CallOrder
 from staging.outcome import Outcome
 from staging.parallel import in_parallel
 from staging.shared_dir import ASIDE, SharedDir
 from staging.snapshots import Snapshots
+from staging.tiers import Speed
 from staging.timeline import Timeline
 
 # If a flush takes this long, the copy is synced to disk in case of a power cut.
@@ -218,7 +219,8 @@ def save_early(
     savings: Sequence[Saving], check_tiers: Callable[[], None], is_due: Callable[[Changes], bool]
 ) -> bool:
     """Saves a consistent snapshot of a running job's outputs. False if it must be tried again."""
-    mapped = cache(processes.inodes_mapped_for_writing)
+    in_ram = [one.header.shared for one in savings if one.journal.tier.speed is Speed.RAM]
+    mapped = cache(partial(inodes_at_risk, in_ram))
     with ExitStack() as stack:
         copies = {one: stack.enter_context(opened(one.journal.data, DIRECTORY)) for one in savings}
         listed_ns = time.time_ns()

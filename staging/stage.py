@@ -133,7 +133,8 @@ class Stage:
         threads = [background.start(loop) for loop in loops]
         look_again = partial(self._restaging.follow_others_changes, self._lock, self._while_running)
         # This thread is not joined, as it may be in the middle of a long scan.
-        background.start(partial(background.repeat, look_again, stopping))
+        if self._mounter:
+            background.start(partial(background.repeat, look_again, every_s, stopping))
         try:
             yield
         finally:

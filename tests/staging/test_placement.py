@@ -239,7 +239,7 @@ def test_a_look_at_an_input_that_outlasts_the_job_finds_no_change(site, monkeypa
         looking.set()
         return ended.wait(PATIENCE_S)
 
-    def look_once(work, stopping):
+    def look_once(work, *_):
         with suppress(StagingError):
             work()
         done.set()
@@ -249,6 +249,7 @@ def test_a_look_at_an_input_that_outlasts_the_job_finds_no_change(site, monkeypa
     monkeypatch.setattr("staging.background.repeat", look_once)
     inputs = (Directory(Role.IN, site.out, is_asked=False),)
     (stage := Stage(Plan(inputs, (site.tier,), always=True), "run", print)).prepare(None)
+    stage._mounter = Mock()
     with stage.working():
         assert looking.wait(PATIENCE_S)
     stage.finish()

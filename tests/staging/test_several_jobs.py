@@ -119,3 +119,13 @@ def test_a_copy_of_a_leased_directory_is_not_leased(site):
     shutil.copytree(site.out, site.shared / "copy")
     assert site.run("stat -fc %T copy", "--out=copy").stdout == "tmpfs\n"
     job.finish()
+
+
+@pytest.mark.parametrize("role", ["--in", "--out"])
+def test_a_job_sees_the_file_that_tells_it_to_stop(site, role):
+    script = "stat -fc %T out; until [ -e out/STOP ]; do sleep 0.02; done; cat out/STOP"
+    job = site.start(script, f"{role}=out", "--flush-every=0.1")
+    assert job.stdout.readline() == "tmpfs\n"
+    put(site.shared, {"new": "now"})
+    (site.shared / "new").rename(site.out / "STOP")
+    assert job.finish().said == "now"

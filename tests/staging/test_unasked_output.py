@@ -26,7 +26,8 @@ from staging import launching, saving
 from staging import background, tiers
 from staging.calls import seccomp
 from staging.plan import Directory, Plan, Role
-background.SHORTEST_LOOK_AGAIN_S, background.LOOK_AGAIN_FACTOR = 0.1, 1
+background.LOOK_AGAIN_FACTOR = 1
+background.repeat = lambda work, _, stopping, whole=background.repeat: whole(work, 0.1, stopping)
 tiers.LOGIND_SEATS = "seats"
 def flush(flushers, whole=saving.flush):
     whole(flushers)

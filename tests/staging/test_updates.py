@@ -222,6 +222,19 @@ def test_a_marker_is_not_saved_without_what_a_closed_mapping_wrote(
     assert job.shared.read_bytes()[0] == OLD[0] ^ 1
 
 
+@pytest.mark.slow
+def test_nor_without_what_a_short_mapping_wrote_to_a_file_that_stays_open(site):
+    (site.out / "f").write_bytes(bytes(10))
+    program = """import mmap, os
+file = open("out/f", "r+b"); open("out/data", "w").write("x"); os.mkdir("begun")
+with mmap.mmap(file.fileno(), 0) as memory:
+    memory[0] ^= 1
+os.mkdir("out/new"); os.mkdir("done"); print("paused", flush=True); input()"""
+    job = site.start(f"{sys.executable} -ISc '{program}'").until_paused()
+    assert (site.out / "f").read_bytes()[0] == 1
+    job.finish()
+
+
 def test_if_no_calls_are_held_a_file_with_no_old_page_left_is_taken_for_emptied(ram):
     job = Job(ram, are_calls_held=False)
     new = job.change(JOBS["every page"])
