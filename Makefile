@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := slurmctld slurmd slurmdbd slurm-client munge mariadb-server libslurm-dev lua-socket \
-	gcc libc6-dev libgomp1 iproute2 procps python3-venv
+	gcc libc6-dev libgomp1 iproute2 procps python3-venv xfsprogs
 TEST_PACKAGES := acl attr default-jdk-headless git libfuse3-dev pkg-config rsync util-linux-extra
 # A plain `pip install torch` brings several GB of CUDA.
 TORCH := torch==2.13.0

@@ -232,10 +232,25 @@ def descriptor_of(pid: int, number: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def file_system_magic(descriptor: int) -> int:
+def statfs(descriptor: int) -> bytes:
     answer = _Answer()
     _check(_libc.fstatfs(descriptor, answer))
-    return ctypes.c_long.from_buffer(answer).value & 0xFFFFFFFF
+    return answer.raw
+
+
+def file_system_magic(descriptor: int) -> int:
+    return ctypes.c_long.from_buffer_copy(statfs(descriptor)).value & 0xFFFFFFFF
+
+
+def allocate(descriptor: int, size: int) -> None:
+    """Where that is not supported, `os.posix_fallocate` would write to the file instead."""
+    _check(_libc.fallocate(descriptor, 0, ctypes.c_long(0), ctypes.c_long(size)))
+
+
+def has_quotas(device: str) -> bool:
+    """For users or groups."""
+    get_format, name = 0x800004 << 8, os.fsencode(device)
+    return any(not _libc.quotactl(get_format | kind, name, 0, _Answer()) for kind in (0, 1))
 
 
 def sync_file_system(descriptor: int) -> None:

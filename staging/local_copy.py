@@ -56,6 +56,7 @@ class Copy:
         ends += [self.layer.journal.discard] if self.layer else []
         large = self._open_large_files()
         at_once(*ends, self.journal.discard)
+        self.journal.tier.release()
         with suppress(OSError):
             if large and not os.fork():  # the last process to close a deleted file waits for it
                 os._exit(0)

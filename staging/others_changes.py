@@ -109,7 +109,7 @@ def _is_marker(entry: Entry) -> bool:
 
 
 def _check_room(saving: Saving, size: int) -> None:
-    if saving.journal.tier.room() < size:
+    if not saving.journal.tier.make_room(size):
         raise StagingError("it does not fit")
 
 

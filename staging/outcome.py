@@ -24,8 +24,6 @@ class Outcome:
     bytes_out: int = 0
     seconds_out: float = 0
     """How long the final flush took. Saving while the job runs does not delay it."""
-    ram_copied: int = 0
-    """The bytes copied to a tier in RAM that count as the job's memory."""
     is_asked: bool = True
     waited_s: float = 0
     """How long it waited for another job that had a copy of it."""

@@ -1,13 +1,23 @@
 """Chooses each directory's tier."""
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from staging.cache import Cache
 from staging.errors import StagingError, cause
 from staging.plan import MIB, Directory, Plan, Role
-from staging.tiers import MARGIN_BYTES, RoomClaim, Speed, Tier, available_ram, logout_empties_shm
+from staging.tiers import (
+    MARGIN_BYTES,
+    RoomClaim,
+    Speed,
+    Tier,
+    Volume,
+    available_ram,
+    logout_empties_shm,
+)
+from staging.view import Mounter
 
 # The default for how much an output may grow: this, or this share of the tier if that is less.
 USUAL_ROOM, USUAL_ROOM_SHARE = 1024 * MIB, 0.1
@@ -22,6 +32,7 @@ class Placement:
         self._broken: list[str] = []
         self._refused: dict[Path, list[str]] = {}
         """Why an unasked directory may not go to the other tiers."""
+        self.volume_maker: Mounter | None = None
         self.tiers = [tier for path in plan.tiers if (tier := self._prepared(path))]
 
     def faster_than(self, source: int, directory: Directory) -> list[Tier]:
@@ -41,16 +52,12 @@ class Placement:
         in_ram = (tier for tier in self.tiers if tier.speed is Speed.RAM)
         return next((tier for tier in in_ram if not _is_emptied_at_logout(tier)), None)
 
-    def is_jobs_memory(self, tier: Tier) -> bool:
-        """Whether what we copy there counts against the job's limit."""
-        return tier.speed is Speed.RAM and self._plan.node_ram_share is None
-
     def growth(self, tier: Tier, role: Role) -> int:
         if role is Role.IN:
             return 0
         if self._plan.room_mb is not None:
             return self._plan.room_mb * MIB
-        return min(USUAL_ROOM, int(USUAL_ROOM_SHARE * tier.capacity))
+        return min(USUAL_ROOM, int(USUAL_ROOM_SHARE * shutil.disk_usage(tier.listed).total))
 
     def claim(
         self, tiers: list[Tier], directory: Directory, size: int, files: int
@@ -84,6 +91,31 @@ class Placement:
             else:
                 refusals.append(f"{needs}, and {max(tier.room(), 0) // MIB:,} are free")
         raise StagingError("; ".join(refusals + self._refused.get(directory.path, [])))
+
+    def in_volume(
+        self, tier: Tier, claim: RoomClaim, directory: Directory, size: int
+    ) -> tuple[Tier, RoomClaim]:
+        """Moves a written directory's claim into the job's own volume, if it can have one."""
+        if directory.role is Role.IN or not (maker := self.volume_maker):
+            return tier, claim
+        needed = size + self.growth(tier, directory.role)
+        try:
+            if not (path := maker.ask("reserve", str(tier.path), needed)):
+                return tier, claim
+            (volume := Volume(Path(path), maker.ask)).prepare()
+            if not (own := volume.claim(needed)):
+                volume.release()
+                raise StagingError(f"{tier.path}: it cannot set {needed // MIB:,} MB aside")
+        except (OSError, StagingError):
+            if directory.is_asked:
+                return tier, claim
+            claim.release()
+            raise
+        if tier.speed is Speed.RAM:
+            volume.outer_claim = claim
+        else:
+            claim.release()
+        return volume, own
 
     def _prepared(self, path: Path) -> Tier | None:
         try:

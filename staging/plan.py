@@ -117,6 +117,8 @@ class Plan:
     writes_in_ram: bool = True
     makes_outputs: bool = False
     """Whether to create missing outputs, which is needed for a job on several nodes."""
+    has_volumes: bool = False
+    """Whether the mounter can give the written copies a `Volume`."""
     always: bool = False
     """Whether to stage from a file system that is as fast as the tier."""
     flush_every_s: float = 10

@@ -44,7 +44,7 @@ def recover(journals: Sequence[Journal], mover: Mover, patience_s: float = 0) ->
             if (found := _status(journal)) is Status.SPENT:
                 journal.discard()
             elif found is Status.UNSAVED and journal.header:
-                path, tier = journal.header.shared, str(journal.tier.path)
+                path, tier = journal.header.shared, str(journal.tier.listed)
                 outcome = Outcome(role=Role.OUT, path=path, tier=tier)
                 savings.append(Saving(journal, Baseline.load(journal.baseline), outcome, mover))
         save_all(savings, after_crash=True)

@@ -257,7 +257,11 @@ class Restaging:
         for submount in (os.path.relpath(one, top) for one in staged.as_place().submounts_at(path)):
             found = (top / submount).stat()
             would_part = gets_new_name and found.st_nlink > 1
-            if staged.submounts[submount] or would_part or journal.tier.room() < found.st_size:
+            if (
+                staged.submounts[submount]
+                or would_part
+                or not journal.tier.make_room(found.st_size)
+            ):
                 return
             with (
                 opened(journal.data, DIRECTORY) as local,

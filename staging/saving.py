@@ -168,7 +168,7 @@ class Saving:
             self.is_saved = True
             return
         _make_durable([self])
-        tier, host = str(self.journal.tier.path), os.uname().nodename
+        tier, host = str(self.journal.tier.listed), os.uname().nodename
         command = shlex.join(["sfit", "stage", "recover", "--tier", tier])
         where = f"It is all in {self.journal.data} on {host}; to save it, run there: {command}"
         self.outcome.unsaved = f"{problem}. {where}"
@@ -188,7 +188,7 @@ class Saving:
         if journal.has(Mark.SUPERSEDED):
             return Trust.SET_ASIDE, "the job was run again"
         if journal.has(Mark.FILLED):
-            return Trust.SET_ASIDE, f"{journal.tier.path} was full"
+            return Trust.SET_ASIDE, f"{journal.tier.listed} was full"
         if not journal.is_whole():
             return Trust.SET_ASIDE, f"something deleted files from {journal.folder}"
         if self.header.boot != linux.boot_id() and not journal.has(Mark.DURABLE):

@@ -71,6 +71,8 @@ class Stage:
     def prepare(self, mounter: Mounter | None, calls: socket.socket | None = None) -> None:
         """Stages all but what is to be prefetched, and mounts it. `calls` leads to the listener."""
         self._mounter, self._calls = mounter, calls
+        # A volume starts small. Only the listener can keep the job from noticing that.
+        self.placement.volume_maker = mounter if calls and self._plan.has_volumes else None
         if not mounter:
             self._refuse_other_paths("mount namespaces are not allowed here")
         for tier in self.placement.tiers:

@@ -77,11 +77,9 @@ class StageIn:
             undoing.callback(copy.discard)
             self._begin(shared, copy, listing)
             undoing.pop_all()
-        copy.lease, self.outcome.tier = self._lease, str(copy.journal.tier.path)
+        copy.lease, self.outcome.tier = self._lease, str(copy.journal.tier.listed)
         self.outcome.bytes_in = sum(entry.size for entry in listing.values() if entry.is_file)
         self.outcome.seconds_in = time.monotonic() - began - (self.outcome.waited_s - waited_s)
-        if self.placement.is_jobs_memory(copy.journal.tier) and not self.outcome.cached:
-            self.outcome.ram_copied = space_for(listing)
         return copy
 
     def _begin(self, shared: int, copy: Copy, listing: Listing) -> None:
@@ -305,6 +303,7 @@ class StageIn:
             if self.directory.role is Role.IN:
                 Cache(tiers[0]).note_misfit(self.directory.path, *size)
             raise
+        tier, claim = self.placement.in_volume(tier, claim, self.directory, size[0])
         with ExitStack() as undoing:
             undoing.callback(claim.release)
             copy = Copy(Journal.create(tier, self.run, self.number), claim=claim)

@@ -19,6 +19,7 @@ from staging.outcome import Outcome
 from staging.plan import Directory, Role
 from staging.saving import Saving
 from staging.shared_dir import is_ours
+from staging.tiers import Speed, Volume
 
 # Few threads, so as not to slow the running job.
 LOOKING_THREADS = 4
@@ -56,7 +57,7 @@ class Staged:
 
     def as_place(self) -> JobDirectory:
         one, state = self.directory, self.state or CopyState.MOUNTED
-        device = 0
+        device, tier = 0, self.copy and self.copy.journal.tier
         with suppress(OSError):
             device = os.stat(one.path).st_dev
         submounts = [str(one.path / submount) for submount in self.submounts]
@@ -64,6 +65,9 @@ class Staged:
             *(str(one.path), one.role, state, one.is_asked, device, submounts),
             is_saved_first=one.role is Role.OUT and one.saves_early,
             is_in_order=bool(self.copy and self.copy.is_in_order),
+            grows_on=str(tier.listed)
+            if isinstance(tier, Volume) and tier.speed is Speed.DISK
+            else "",
         )
 
     def has_saved_names(self, folder: str) -> bool:

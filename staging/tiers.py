@@ -7,10 +7,12 @@ TIER/slurmfit-UID/claims/   anyone may read these
 
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from staging import linux
 from staging.errors import StagingError
@@ -70,6 +72,8 @@ class Tier:
 
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
+        self.listed = self.path
+        """The tier as users know it. It differs for a `Volume`."""
         self.area = self.path / f"{AREA_PREFIX}{os.geteuid()}"
         self.runs, self.cache = self.area / "runs", self.area / "cache"
         with opened(self.path, DIRECTORY) as descriptor:
@@ -106,9 +110,13 @@ class Tier:
         return disk.f_bavail * disk.f_frsize
 
     @property
+    def spare(self) -> int:
+        return int(self.capacity * SPARE_SHARE)
+
+    @property
     def taken(self) -> int:
         """What is used, and what is claimed."""
-        return self.capacity - int(self.capacity * SPARE_SHARE) - self.room()
+        return self.capacity - self.spare - self.room()
 
     def is_full(self) -> bool:
         return self.free < min(MIB, self.capacity * SPARE_SHARE / 2) or not self.has_inodes(1)
@@ -119,12 +127,52 @@ class Tier:
 
     def room(self) -> int:
         claims = self.path.glob(f"{AREA_PREFIX}*/claims/*")
-        return self.free - int(self.capacity * SPARE_SHARE) - sum(map(_claimed, claims))
+        return self.free - self.spare - sum(map(_claimed, claims))
+
+    def make_room(self, size: int) -> bool:
+        return size <= self.room()
 
     def claim(self, size: int) -> RoomClaim | None:
         with opened(self.path, DIRECTORY) as descriptor:
             try_lock(descriptor, LOCK_TIMEOUT_S)
-            return RoomClaim(self.area / "claims", size) if size <= self.room() else None
+            return RoomClaim(self.area / "claims", size) if self.make_room(size) else None
+
+    def release(self) -> None:
+        """Call it when a copy here has been deleted."""
+
+
+class Volume(Tier):
+    """A file system that root has made on a tier, for the copies that one Slurm job writes."""
+
+    LINK = "tier"
+
+    def __init__(self, path: Path, ask: Callable[..., Any] = lambda *request: None) -> None:
+        """`ask` sends a request to the job's mounter."""
+        super().__init__(path)
+        self.listed, self._ask = (self.path / self.LINK).readlink(), ask
+        self.outer_claim: RoomClaim | None = None
+        """For one in RAM, which takes none of its tier's own room."""
+
+    @classmethod
+    def all_in(cls, folder: Path, names: str = "*") -> list["Volume"]:
+        """This user's."""
+        found = []
+        for point in sorted(folder.glob(names)):
+            with suppress(FileNotFoundError):
+                found.append(cls(point))
+        return [one for one in found if one.is_ours()]
+
+    def make_room(self, size: int) -> bool:
+        with suppress(OSError, StagingError):
+            self._ask("reserve", str(self.listed), size + self.free - self.room())
+        return super().make_room(size)
+
+    def release(self) -> None:
+        if self.outer_claim:
+            self.outer_claim.release()
+            self.outer_claim = None
+        with suppress(OSError, StagingError):
+            self._ask("release", str(self.listed))
 
 
 def could_fill_unseen(path: str | Path, margins: int = 1) -> bool:

@@ -136,13 +136,17 @@ def _usual_tiers(args: CommandLine) -> tuple[Path, ...]:
 
 
 def _tiers(args: CommandLine) -> list["Tier"]:
-    from staging.tiers import Tier
+    from slurm_plugins import node_config
+    from slurm_plugins.node.spool import Spool
+    from staging.tiers import Tier, Volume
 
     found = [
         path for path in (*_usual_tiers(args), *map(Path, used_tiers.read())) if os.path.isdir(path)
     ]
-    tiers = map(Tier, map(Path, args.tier) if args.tier else found)
-    return list({tier.path: tier for tier in tiers if tier.is_ours()}.values())
+    tiers = {one.path: one for one in map(Tier, map(Path, args.tier) if args.tier else found)}
+    volumes = Volume.all_in(Spool(node_config.load(args.config_path).staging.spool_dir).volumes)
+    volumes = [one for one in volumes if one.listed in tiers or not args.tier]
+    return [*filter(Tier.is_ours, tiers.values()), *volumes]
 
 
 def _where(args: CommandLine) -> str:

@@ -10,6 +10,7 @@ completing/JOB.ATTEMPT.NODE  the job is being kept COMPLETING: by the epilog if 
                              else by the controller
 full/JOB.ATTEMPT.NODE        when each tier filled, unless the job wrote nothing while it was full
 epilog_s                     the longest that the epilog may wait, as the service last said
+volumes/                     see volumes.py
 views/JOB.NODE               see staged/joining.py
 ready/KEY                    empty; the service may have directories to stage for that script
 stages                       empty; staging is on
@@ -83,13 +84,13 @@ class Spool:
         self.steps, self.outbox = self.folder / "steps", self.folder / "outbox"
         self.views, self.ready = self.folder / "views", self.folder / "ready"
         self.completing, self._agent = self.folder / "completing", self.folder / "agent"
-        self.full = self.folder / "full"
+        self.full, self.volumes = self.folder / "full", self.folder / "volumes"
         self.on_post: Callable[[], None] = lambda: None
 
     def take(self) -> None:
         """Makes the folders, and locks out any other agent until this process ends."""
         for mode, folders in {
-            0o755: (self.folder, self.anchor),
+            0o755: (self.folder, self.anchor, self.volumes),
             0o711: (self.written, self.completing, self.full),
             0o700: (self.running, self.ended, self.steps, self.outbox, self.views, self.ready),
         }.items():

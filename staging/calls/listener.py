@@ -32,7 +32,7 @@ from staging.calls.switching import Switching
 from staging.errors import StagingError
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
-from staging.tiers import could_fill_unseen, is_filling, is_nearly_full
+from staging.tiers import could_fill_unseen, is_nearly_full
 
 # Before Linux 5.8 there is no event when a filter's last process exits, so we poll.
 LOOK_EVERY_MS = 2000
@@ -57,7 +57,8 @@ class Listener:
         self._saves = EarlySaves(self._job, self._held, self._stage, self._switching)
         self._listings = Listings(self._job, self._held, self._stage, self._saves)
         self._counting = Counting(self._job, self._stage)
-        self._room_timeout_s, self._room_due = ROOM_TIMEOUT_S, 0.0
+        self._room = allocations.Room(self._job, self._held)
+        self._room_timeout_s, self._room_due, self._room_pause_s = ROOM_TIMEOUT_S, 0.0, 0.0
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self.when_ready(stage.fileno(), lambda events: self._stage.receive())
         self.when_ready(self._held.tracer.events, lambda events: self._held.tracer.resume_stopped())
@@ -95,18 +96,20 @@ class Listener:
             if time.monotonic() >= self._room_due:
                 self._stage.tell_changes()
                 self._removals.tell_made()
+                self._room.wait_for_growth(self._stage.places)
                 self._leave_full_tiers()
 
     def _leave_full_tiers(self) -> None:
         began = time.monotonic()
         for place in [one for one in self._stage.places if one.is_mounted and one.role == Role.OUT]:
             with suppress(Exception):
-                must_leave = is_filling if place.is_asked else could_fill_unseen
-                if must_leave(place.path) and self._job.pids():
+                if self._room.must_leave(place) and self._job.pids():
                     need = Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL)
                     self._switching.unstage(need, place, 0)
-        pause_s = ROOM_PAUSE_FACTOR * (time.monotonic() - began)
-        self._room_due = began + max(pause_s, ROOM_EVERY_MS / 2000)
+        # One attempt may be slow by chance, so the pause grows only step by step.
+        ended, longest_s = time.monotonic(), 1 + 4 * self._room_pause_s
+        self._room_pause_s = min(ROOM_PAUSE_FACTOR * (ended - began), longest_s)
+        self._room_due = ended + max(self._room_pause_s, ROOM_EVERY_MS / 2000)
         self._counting.follow_tiers()
 
     def _is_stage(self, ready: list[tuple[int, int]]) -> bool:
@@ -123,10 +126,13 @@ class Listener:
 
     def _answer_at_once(self, calls: int, notice: seccomp.Notice) -> bool:
         """For a call that needs nothing of the `Stage`, and so need not wait for a save."""
-        if (kind := CALLS[notice.number].kind) not in seccomp.HELD_IN_ANY_JOB:
+        kind, result = CALLS[notice.number].kind, None
+        if kind not in (*seccomp.HELD_IN_ANY_JOB, Kind.FREE_SPACE):
             return False
         with suppress(Exception):
-            if kind is Kind.TRACE:
+            if kind is Kind.FREE_SPACE:
+                result = self._room.free_space(calls, notice, self._stage.places)
+            elif kind is Kind.TRACE:
                 self._held.make_way_for_a_debugger(calls, notice)
             elif kind is not Kind.LIST:
                 self._held.guard_against_signals(calls, notice)
@@ -134,7 +140,7 @@ class Listener:
                     return False
             elif self._listings.is_of_a_copy(notice) or self._left_out_by(notice):
                 return False
-        seccomp.answer(calls, notice, None)
+        seccomp.answer(calls, notice, result)
         return True
 
     def _answer(self, calls: int, notice: seccomp.Notice) -> None:

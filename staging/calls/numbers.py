@@ -22,6 +22,7 @@ class Kind(StrEnum):
     READ = "read"
     WRITE = "write"
     ALLOCATE = "allocate"
+    FREE_SPACE = "free space"
     CLOSE = "close"
     LOCK = "lock"
     WATCH = "watch"
@@ -95,6 +96,7 @@ _TABLE = (
     (91, 52, Call(Kind.WRITE, _OPEN_FILE)),  # fchmod
     (93, 55, Call(Kind.WRITE, _OPEN_FILE)),  # fchown
     (285, 47, Call(Kind.ALLOCATE, _OPEN_FILE)),  # fallocate
+    (137, 43, Call(Kind.FREE_SPACE, _PLAIN)),  # statfs
     (3, 57, Call(Kind.CLOSE, ())),  # close
     (73, 32, Call(Kind.LOCK, _OPEN_FILE)),  # flock
     (72, 25, Call(Kind.LOCK, _OPEN_FILE, 1)),  # fcntl, which blocks only for locks

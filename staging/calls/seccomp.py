@@ -19,6 +19,7 @@ from staging.plan import Directory, Role
 HOLDS_ALL = IS_POSSIBLE and linux.is_at_least(5, 9)
 HELD_IN_ANY_JOB = {Kind.LIST, Kind.SET_HANDLER, Kind.SET_TIMER, Kind.TRACE}
 HELD_FOR_WRITES = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
+HELD_FOR_WRITES |= {Kind.FREE_SPACE}
 HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 GUARDED = (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2)

@@ -121,7 +121,9 @@ class Work:
         return (self.backing / f"slurm-{job_id}.out").read_text()
 
     def journals(self):
-        listing = "find /run/ram /run/sandbox/local -path '*/runs/*' -prune"
+        """Also the volumes that hold them, and their images."""
+        listing = """find /run/ram /run/sandbox/local -path '*/runs/*' -prune -print -o \
+            -name 'slurmfit-*.img' -print; ls /run/sandbox/spool/slurmfit/volumes"""
         return self.cluster.call("sh", "-c", listing, user="root").stdout.split()
 
     @contextmanager

@@ -1,17 +1,28 @@
 """A staged job on a node where something else is wrong."""
 
+import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from slurm_plugins.node.spool import Spool, StagedAttempt
+from slurm_plugins.node.volumes import MKFS
 from staging.tiers import WATCH_EVERY_S
 from tests.cluster.harness import SLOWDOWN, until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import texts
 
 PROGRAMS = "/run/sandbox/opt/bin"
+DISK, RAM, SPOOL, DISK_GB = "/run/sandbox/local", "/run/ram", "/run/sandbox/spool/slurmfit", 10
+# Takes 9 GB of real blocks in tmp/, as fast as there is room for them.
+TAKE = f"""{sys.executable} -c 'import ctypes, os, time
+zero_range, part = 16, 256 << 20
+for number in range(36):
+    file = os.open(f"tmp/{{number}}", os.O_CREAT | os.O_WRONLY)
+    while os.statvfs(file).f_bavail * 4096 < 1.2 * part: time.sleep(0.01)
+    assert not ctypes.CDLL(None).fallocate(file, zero_range, *map(ctypes.c_long, (0, part)))'"""
 EXTRA_CONF = """PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=urgent Nodes=n1 PriorityTier=2
@@ -178,3 +189,94 @@ exec 3>out/checkpoint; echo half >&3; pause"""
     until(lambda: len(cluster.attempts(job_id)) > 1)  # the second reaches sacct seconds later
     assert cluster.attempts(job_id) == ["PREEMPTED", "COMPLETED"]
     assert texts(work.backing / "out") == {"checkpoint": "half\n", "result": "half\n"}
+
+
+@pytest.fixture(scope="module")
+def own_disk(cluster):
+    """The disk tier becomes a file system of its own, which keeps no blocks for root."""
+    make = f"""truncate -s {DISK_GB}G $0; {MKFS} -N $0; mkfs.ext4 -qm0 -O ^has_journal $0
+    mount -o loop,noinit_itable $0 {DISK}; rm $0; chmod 1777 {DISK}"""
+    before = (published := cluster.folder / "spool/slurmfit/tiers").read_text()
+    made = cluster.call("sh", "-ec", make, "/run/sandbox/disk", user="root")
+    if made.returncode or "xfs" not in Path("/proc/filesystems").read_text():
+        pytest.skip(f"needs loop devices, ext4 and XFS: {made.stderr}")
+    until(lambda: published.read_text() != before)
+
+
+def loop_devices(cluster):
+    device = cluster.root("findmnt", "-no", "MAJ:MIN", DISK)
+    return cluster.root("losetup", "-nO", "BACK-MAJ:MIN").split().count(device)
+
+
+@pytest.fixture
+def volumes(cluster, work, own_disk):
+    """Afterwards, no mount, image or loop device may be left."""
+    yield
+    until(lambda: not work.journals())
+    until(lambda: not loop_devices(cluster))
+
+
+@contextmanager
+def taken(cluster, tier):
+    """On ext4, a fallocate that fails keeps the blocks that it got."""
+    take = "fallocate -l 1T $0/all; cat /dev/zero >>$0/all"
+    assert "No space left" in cluster.call("sh", "-c", take, tier, user="user2").stderr
+    try:
+        yield
+    finally:
+        cluster.root("rm", f"{tier}/all")
+
+
+@pytest.mark.parametrize("tier", [DISK, RAM])
+def test_a_job_writes_on_while_its_tier_is_wiped_and_then_filled(cluster, work, volumes, tier):
+    body = """exec 3>out/f 4>tmp/f; echo old | tee out/old >tmp/old
+while [ ! -e stop ]; do echo $((++n)) >&3; sleep 0.01; done &
+pause; seq 100000 >&4; touch stop; wait; cat tmp/old - <tmp/f >out/last"""
+    options = "--stage-out=out", "--stage-scratch=tmp", *["--stage-room=20M"] * (tier == RAM)
+    cluster.root("mount", "-o", "remount,size=100M", RAM)
+    job_id = work.sbatch(body, "--mem=1G", *options)
+    until(work.gate.exists)
+    cluster.root("find", tier, "-mindepth", "1", "-delete")
+    with taken(cluster, tier):
+        work.gate.unlink()
+        assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "")
+    assert {row["tier"] for row in cluster.explain(job_id)["staged"]} == {tier}
+    found = {name: text.split() for name, text in texts(work.backing / "out").items()}
+    numbers = [str(number + 1) for number in range(100_000)]
+    assert found == {"old": ["old"], "f": numbers[: len(found["f"])], "last": ["old", *numbers]}
+
+
+def test_a_job_sees_and_gets_its_whole_tier_and_then_the_shared_directory(cluster, work, volumes):
+    body = f"""df -BG --output=avail out | tail -1; exec 3>out/f; echo 1 >&3; {TAKE}
+until [ $({WHERE} out) = shared ]; do sleep 0.05; done; echo 2 >&3"""
+    job_id = work.sbatch(body, "--stage-out=out", "--stage-scratch=tmp")
+    assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert work.output(job_id).split()[0] == f"{DISK_GB}G"
+    assert texts(work.backing / "out") == {"f": "1\n2\n"}
+
+
+def test_a_stopped_jobs_volume_is_mounted_again_as_after_a_reboot(cluster, work, volumes):
+    job_id = work.sbatch("exec 3>out/f; echo 1 >&3; pause", "--stage-out=out")
+    until(work.gate.exists)
+    assert "running  out" in cluster.run("sfit-node", "stage", "status", "--tier", DISK)
+    agent = cluster.root("pgrep", "-f", "sfit-node agent$")
+    cluster.root("kill", "-STOP", agent)
+    try:
+        cluster.run("scancel", job_id)
+        until(lambda: list(cluster.folder.glob(f"spool/slurmfit/ended/{job_id}.*")))
+        cluster.root("sh", "-ec", f"umount -l {SPOOL}/volumes/*; rmdir {SPOOL}/volumes/*")
+        until(lambda: not loop_devices(cluster))
+    finally:
+        cluster.root("kill", "-CONT", agent)
+    assert cluster.finish(job_id) == "CANCELLED"
+    until(lambda: texts(work.backing / "out") == {"f": "1\n"})
+
+
+def test_without_loop_devices_the_copy_lies_on_the_tier_itself(cluster, work, volumes):
+    cluster.root("mount", "--bind", "/dev/null", "/dev/loop-control")
+    try:
+        job_id = work.sbatch("stat -fc %T out >out/f", "--stage-out=out")
+        assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "")
+    finally:
+        cluster.root("umount", "/dev/loop-control")
+    assert texts(work.backing / "out") == {"f": "ext2/ext3\n"}

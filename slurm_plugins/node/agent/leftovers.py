@@ -16,12 +16,14 @@ from pathlib import Path
 
 from slurm_plugins.chores import Chore, Complaints
 from slurm_plugins.errors import SfitError
+from slurm_plugins.node import volumes
 from slurm_plugins.node.agent import eviction
 from slurm_plugins.node.agent.full_tiers import FullTiers
 from slurm_plugins.node.spool import Spool, StagedAttempt, StagedJobNote
 from slurm_plugins.node.users import as_user
 from slurm_plugins.slurm import job_state
 from staging import linux
+from staging.errors import StagingError
 from staging.plan import MIB
 from staging.tiers import WATCH_EVERY_S, Tier
 
@@ -91,8 +93,17 @@ class Leftovers:
             self._collect(path, salvage, salvage.process.poll())
         elif time.monotonic() >= salvage.due and self._may_start(salvage.note.uid):
             note = salvage.note
+            try:
+                for point, image in self._volumes_of(path, note).items():
+                    volumes.mount_again(point, image)
+            except (OSError, StagingError):
+                self._collect(path, salvage, 1)
+                raise
             command = [sys.argv[0], "salvage", f"job{path.name}", "\n".join(note.tiers)]
             salvage.process = subprocess.Popen(command, **as_user(note.uid, note.gid, note.groups))
+
+    def _volumes_of(self, path: Path, note: StagedJobNote) -> dict[Path, Path | None]:
+        return volumes.all_of(self._spool.volumes, note.tiers, f"job{path.name}")
 
     def _may_start(self, uid: int) -> bool:
         busy = [one for one in self._salvages.values() if one.process and one.note.uid == uid]
@@ -107,6 +118,8 @@ class Leftovers:
             path.unlink()
             del self._salvages[path.name], self._complaints[path.name]
             self._trimmer.wake()
+            for point in filter(volumes.is_empty, self._volumes_of(path, salvage.note)):
+                volumes.remove(point, salvage.note.tiers)
         elif status is not None:
             log.warning("job %s is not saved yet; next try in %.0f s", path.name, salvage.pause_s)
             if salvage.pause_s > GIVE_UP_AFTER_S:  # the earlier pauses add up to this one
@@ -118,6 +131,18 @@ class Leftovers:
         for path in filter(os.path.isdir, self._tiers()):
             if freed := eviction.trim(Tier(Path(path))):
                 log.info("evicted %.0f MB of idle inputs from %s", freed / MIB, path)
+        self._look_after_volumes_with_no_note()
+
+    def _look_after_volumes_with_no_note(self) -> None:
+        """A reboot may empty the spool. Such a volume stays until its user has recovered it."""
+        spool, tiers = self._spool, self._tiers()
+        for point, image in volumes.all_of(spool.volumes, tiers).items():
+            name = point.name.partition("+")[0].removeprefix("job")
+            if not ((spool.running / name).exists() or (spool.ended / name).exists()):
+                volumes.mount_again(point, image)
+                eviction.trim(Tier(point))  # deletes the copies that hold nothing to save
+                if volumes.is_empty(point):
+                    volumes.remove(point, tiers)
 
 
 def _is_from_before_a_reboot(path: Path) -> bool:

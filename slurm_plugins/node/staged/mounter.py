@@ -18,6 +18,7 @@ from pathlib import Path
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node.spool import Spool, StagedAttempt, StagedJobNote
 from slurm_plugins.node.staged.job_start import JobStart
+from slurm_plugins.node.volumes import JobVolumes
 from slurm_plugins.node_config import Staging
 from slurm_plugins.slurm import job_state
 from staging import linux, view
@@ -47,6 +48,7 @@ class Guard:
         self._tiers = self._noted or [os.path.realpath(tier) for tier in self._in_reach or []]
         self._mounts, self._mount_count = view.Mounts(self._check, str(self._spool.anchor)), 0
         self._attempt: StagedAttempt | None = None
+        self._volumes: JobVolumes | None = None
         self._has_extended, self._began, self._repaid_minutes = False, time.monotonic(), 0
         self.allows_setuid = False
         self.saved: StagedAttempt | None = None
@@ -87,6 +89,18 @@ class Guard:
             attempt, StagedJobNote(self._uid, self._gid, self._job.groups, self._tiers)
         )
         return {"tiers": self._tiers}
+
+    def reserve(self, tier: str, size: int) -> str | None:
+        if not self._attempt or tier not in self._tiers:
+            raise StagingError(f"{tier} is not one of this job's tiers")
+        self._volumes = self._volumes or JobVolumes(
+            self._spool.volumes, self._attempt.run, self._uid
+        )
+        return self._volumes.reserve(tier, size)
+
+    def release(self, tier: str) -> None:
+        if self._volumes:
+            self._volumes.release(tier)
 
     def mount(self, mounts: list[list[object]]) -> list[str]:
         self._mount_count += len(mounts)
@@ -160,7 +174,8 @@ class Guard:
             if source_path != target_path or not mount.source == mount.target == str(target_path):
                 raise StagingError(f"{source_path} can be shown only at its own path")
             return
-        areas = [Path(tier, f"{AREA_PREFIX}{self._uid}") for tier in self._tiers]
+        volumes = self._volumes.mounted.values() if self._volumes else ()
+        areas = [Path(tier, f"{AREA_PREFIX}{self._uid}") for tier in (*self._tiers, *volumes)]
         is_in_area = any(area in source_path.parents for area in areas)
         if (
             not is_in_area

@@ -24,7 +24,7 @@ from staging.linux import on_interrupt
 from staging.outcome import Outcome
 from staging.plan import Role
 from staging.supervisor import UNSAVED_STATUS
-from staging.tiers import Tier
+from staging.tiers import Tier, Volume
 
 # A job that was preempted waits two minutes before it can run again.
 ASK_EVERY_S = 5
@@ -37,13 +37,15 @@ LOCK_TIMEOUT_S = 5
 def run(name: str, tiers: str) -> int:
     """`sfit-node salvage`, which the agent starts once the job has ended."""
     attempt = StagedAttempt.of(name)
+    config = node_config.load(None)
+    spool = Spool(config.staging.spool_dir)
+    volumes = Volume.all_in(spool.volumes, f"{attempt.run}+*")
     journals = _journals(attempt, tiers.split("\n"))
+    journals += [journal for volume in volumes for journal in Journal.all_on(volume)]
     for journal in journals:
         journal.mark(Mark.RELEASED)
     if not any(map(_is_output, journals)):
         return _save(journals, Mover())[0]
-    config = node_config.load(None)
-    spool = Spool(config.staging.spool_dir)
     _mark_filled(journals, spool.full_since_ns(attempt))
     is_leased = all(_has_lease(one) for one in journals if _is_output(one))
     job_name, is_superseded = _name_and_is_superseded(attempt, is_leased, spool)

@@ -124,6 +124,8 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
             "begin": guard.begin,
             "mount": guard.mount,
             "unmount": guard.unmount,
+            "reserve": guard.reserve,
+            "release": guard.release,
             "extend": guard.extend,
             "repay": guard.repay,
             "saved": guard.note_saved,

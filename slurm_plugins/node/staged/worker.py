@@ -152,6 +152,7 @@ class Worker:
             [self._as_it_is_here(one) for one in allowed],
             self._request,
             makes_outputs=job.nodes > 1,
+            has_volumes=True,
             patience_s=self._limit.patience_s / 2,
         )
         timer = threading.Timer(self._limit.patience_s, stage.stop_staging_in)
