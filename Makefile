@@ -5,10 +5,14 @@ PACKAGES := slurmctld slurmd slurmdbd slurm-client munge mariadb-server libslurm
 TEST_PACKAGES := acl attr default-jdk-headless git libfuse3-dev pkg-config rsync util-linux-extra
 # A plain `pip install torch` brings several GB of CUDA.
 TORCH := torch==2.13.0
+# pip would compile on one core, and much that is never used. A few files never compile.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -x '/(tests?|testing|transformers/models)/'
 # The cluster tests act as several users, which takes root. They change nothing outside their folders.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
 
-PYTEST := $(AS_ROOT) $(BIN)/pytest -q -p no:cacheprovider --dist loadfile --no-loadscope-reorder
+# Otherwise each worker would rewrite the asserts of every package that has a plugin for pytest.
+PYTEST := $(AS_ROOT) env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p no:cacheprovider \
+	-p xdist.plugin -p _hypothesis_pytestplugin --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup setup-tests demo test test-quick test-cluster test-no-cluster lint benchmark
 
@@ -22,9 +26,10 @@ setup:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile '$(TORCH)+cpu' 2>/dev/null || \
 		$(BIN)/pip install -q --no-compile --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
-	$(BIN)/pip install -q --no-compile -e '.[embed,feed,test]'
-	@# pip would compile on one core, and much that is never used. A few files never compile.
-	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '/(tests?|testing|transformers/models)/' .venv/lib || true
+	@# pip uses one core, so another compiles torch meanwhile.
+	$(COMPILE) .venv/lib/*/site-packages/torch .venv/lib/*/site-packages/sympy & \
+		$(BIN)/pip install -q --no-compile -e '.[embed,feed,test]'; status=$$?; wait; exit $$status
+	@$(COMPILE) -j0 .venv/lib || true
 	$(BIN)/python -m compileall -q predictor slurm_plugins staging
 	touch $@
 

@@ -13,7 +13,8 @@ from tests.cluster.shared_export import NFS, Work, mount_export
 
 def pytest_collection_modifyitems(items):
     # These files are among the longest, and by their names they would start last.
-    items.sort(key=lambda item: not item.path.match("cluster/test_staging*"))
+    longest = "cluster/test_staging*", "cluster/test_upgrade.py"
+    items.sort(key=lambda item: not any(map(item.path.match, longest)))
     if os.geteuid() == 0 and shutil.which("slurmctld", path="/usr/sbin:/usr/local/sbin"):
         return
     for item in items:
@@ -23,9 +24,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def new_cluster(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    built = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
     @contextmanager
     def start(extra_conf="", **options):
-        cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+        cluster = Cluster(tmp_path_factory.mktemp("cluster"), built)
         cluster.boot(extra_conf, **options)
         try:
             yield cluster

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 import threading
@@ -47,9 +48,9 @@ def until(check, seconds=60):
 
 
 @cache
-def programs(build_plugin=shims.build_spank_plugin):
+def programs(cc, build_plugin=shims.build_spank_plugin):
     """Compiled once for all clusters."""
-    patience = f"cc -DPATIENCE_MS={round(1000 * PATIENT_SBATCH_S)}"
+    patience = f"{cc} -DPATIENCE_MS={round(1000 * PATIENT_SBATCH_S)}"
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, CC=patience):
         build_plugin(Path(folder, "slurmfit.so"))
         for name in ("hog", "take"):
@@ -58,22 +59,26 @@ def programs(build_plugin=shims.build_spank_plugin):
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def install(program, path):
-    path.unlink(missing_ok=True)
-    path.write_bytes(programs()[program])
-    path.chmod(0o755)
-
-
 class Cluster(Sandbox):
+    def __init__(self, folder, built):
+        """`built` is the folder in which all of this run's clusters keep what they compile."""
+        super().__init__(folder)
+        self.cc = shlex.join(map(str, (Path(__file__).with_name("cc-once"), built)))
+
+    def _install(self, program, path):
+        path.unlink(missing_ok=True)
+        path.write_bytes(programs(self.cc)[program])
+        path.chmod(0o755)
+
     def boot(self, extra_conf="", kills=False, **options):
         """With `kills`, Slurm kills a job at its booking. The guest always has its cgroups."""
         enforcement = Enforcement.OVER_MEMORY_KILL if kills else Enforcement.NONE
         patience = "MessageTimeout=60\n" if SLOWDOWN > 1 else ""
         (self.folder / "extra.conf").write_text(patience + extra_conf)
-        with patch.object(shims, "build_spank_plugin", partial(install, "slurmfit.so")):
+        with patch.object(shims, "build_spank_plugin", partial(self._install, "slurmfit.so")):
             self.up(enforcement=Enforcement.CGROUPS if CGROUPS else enforcement, **options)
         for name in ("hog", "take"):
-            install(name, self.folder / "opt/bin" / name)
+            self._install(name, self.folder / "opt/bin" / name)
         if not options.get("stock"):
             self._set_hook_deadline(PATIENT_HOOK_S)
 

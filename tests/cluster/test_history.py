@@ -136,7 +136,8 @@ def test_a_reused_job_id_is_another_job(cluster):
         for path in (cluster.folder / "state").iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     until(lambda: cluster.root("sinfo", "-h", "-p", "main", "-o", "%t") == "idle")
-    assert cluster.sbatch("--mem=700", cluster.script("reused.sh", "hog 50 2"), user="user2") == "1"
+    script = cluster.script("reused.sh", "hog 50 2")
+    assert cluster.sbatch("--mem=700", "--output=reused.out", script, user="user2") == "1"
     for history in (learned(cluster, "1", attempts=2), synced(cluster, "/run/reused")):
         first, second = [job for job in history if job["job_id"] == "1"]
         assert (first["user"], first["script"]) == ("user1", old["script"])
