@@ -96,7 +96,7 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
 def test_a_warning_signal_reaches_the_script_and_its_files_are_saved_in_the_job(cluster, work):
     """`--full` signals the script too, so its parent must not pass that one on."""
     body = """trap 'echo USR1 >>out/warned' USR1; trap 'echo TERM >>out/warned; exit 0' TERM
-trap 'touch $GATE.2' USR2; touch $GATE; while :; do sleep 0.1 || :; done"""
+trap ': >$GATE.2' USR2; : >$GATE; while :; do sleep 0.1 || :; done"""
     job_id = work.sbatch(body, "--stage-out=out", GATE=work.gate)
     until(work.gate.exists)
     cluster.run("scancel", "--full", "--signal=USR1", job_id)
