@@ -253,14 +253,19 @@ def test_our_copying_counts_neither_in_the_jobs_peak_nor_against_its_limit(clust
 
 
 def test_our_copying_on_another_node_does_not_count_against_the_jobs_limit(cluster, work):
-    """The copy outlasts Slurm's second between two looks, and three tasks wait for it."""
-    put(work.backing, {"out/old": os.urandom(2 << 20)})
-    work.give_to_user()
+    """Slurm polls the processes below a task. With real cgroups, the limit itself is the test."""
     body = f"pause; srun -N1 -n3 -wn2 bash -c '{WHERE} out >out/$SLURM_PROCID'"
     options = "-N2", "--ntasks-per-node=3", "--mem=40", "--stage-out=out", "--stage-per-node"
     job_id = work.sbatch(body, *options)
     with work.paused():
+        put(work.backing, {"out/uncached": os.urandom(15 << 20)})
+        work.give_to_user()
         work.control(bw_mb=1)
+    until(lambda: cluster.call("pgrep", "-cf", "sfit-node step$").stdout == "3\n")
+    tasks = cluster.root("pgrep", "-d,", "-f", f"^slurmstepd: .{job_id}[.]0")
+    children = cluster.root("ps", "-o", "comm=", "--ppid", tasks).split()
+    work.control(bw_mb=0)
+    assert len(children) == 3  # the tasks themselves
     assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
     assert [(work.backing / "out" / task).read_text() for task in "012"] == ["local\n"] * 3
 
