@@ -18,6 +18,7 @@ from predictor import History
 from slurm_plugins import shims
 from slurm_plugins.sandbox.cluster import Sandbox
 from slurm_plugins.sandbox.files import Enforcement, with_settings
+from slurm_plugins.sandbox.namespaces import Namespaces
 
 # `make test-guest` sets both: it has real cgroups, and an emulated CPU.
 CGROUPS = os.environ.get("SFIT_TEST_CGROUPS") == "1"
@@ -81,6 +82,11 @@ class Cluster(Sandbox):
             self._install(name, self.folder / "opt/bin" / name)
         if not options.get("stock"):
             self._set_hook_deadline(PATIENT_HOOK_S)
+
+    def down(self):
+        """It never comes up again, so its daemons need no time to save their state."""
+        if namespaces := Namespaces.find(self.folder):
+            namespaces.destroy()
 
     @contextmanager
     def hook_deadline(self, seconds=PATIENT_HOOK_S):
