@@ -65,7 +65,11 @@ def has_loaded(pid: int, library: bytes) -> bool:
 
 
 def position_of(thread: int, descriptor: int) -> int:
-    return _number(f"{thread}/fdinfo/{descriptor}", b"pos")
+    info = os.open(f"/proc/{thread}/fdinfo/{descriptor}", os.O_RDONLY)
+    try:
+        return int(os.read(info, 64).split()[1])
+    finally:
+        os.close(info)
 
 
 def mounts_of(pid: int) -> dict[int, tuple[Path, str]]:
@@ -146,6 +150,18 @@ def threads(pid: int) -> list[int]:
     with suppress(OSError):
         return list(map(int, os.listdir(f"/proc/{pid}/task")))
     return []
+
+
+def thread_known_to(caller: int, number: int) -> int | None:
+    """Our id for a thread that the caller knows by that one. They differ in a container."""
+    if (theirs := os.readlink(f"/proc/{caller}/ns/pid")) == os.readlink("/proc/self/ns/pid"):
+        return number
+    for pid in all_pids():
+        with suppress(OSError):
+            for thread in threads(pid) if os.readlink(f"/proc/{pid}/ns/pid") == theirs else ():
+                if re.search(rb"\nNSpid:.*\t%d\n" % number, _read(f"{thread}/status")):
+                    return thread
+    return None
 
 
 def state_of(thread: int) -> bytes:

@@ -6,17 +6,16 @@ must not run out while one of those saves catches up on earlier work.
 """
 
 import os
-import struct
 import time
 from collections.abc import Sequence
 
-from staging import linux
 from staging.calls import seccomp
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.needs import CallPath
-from staging.calls.numbers import CALLS, CHANGING, Kind
+from staging.calls.numbers import CHANGING, Kind
 from staging.calls.requests import Action, JobDirectory, Need, owner_of
+from staging.calls.signals import timer_set_by
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.linux import opened
@@ -28,8 +27,6 @@ FIRST_SAVES, INTERVAL_S = 30, 10
 USUAL_SAVE_S, MOST_FOR_ONE = 0.05, 12
 # About what saving one change takes, and the share of a timer that earlier changes may use up.
 CHANGE_S, SHARE_OF_A_TIMER = 0.01, 0.1
-# The seconds until it fires, from a `struct itimerspec` or `itimerval`.
-_TIMER = struct.Struct("=16xq8x")
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
@@ -61,11 +58,9 @@ class EarlySaves:
                 self._switch_back(place, thread)
 
     def before_a_timer(self, notice: seccomp.Notice) -> None:
-        seconds = notice.arguments[0] & 0xFFFFFFFF
-        if (at := CALLS[notice.number].flags) is not None:
-            (seconds,) = _TIMER.unpack(linux.bytes_in(notice.thread, notice.arguments[at], 32))
+        seconds, _ = timer_set_by(notice)
         is_short = CHANGE_S * self._changes > SHARE_OF_A_TIMER * max(seconds, 1)
-        if is_short and (due := self._saved_first()):
+        if seconds and is_short and (due := self._saved_first()):
             need = Need(Action.SAVE_FIRST, due[0].path, why="it often starts short timers")
             self._save(need, due, notice.thread, 1)
 

@@ -6,12 +6,12 @@ must wait, or whose call we carry out, is *kept*: it is traced, and a signal onl
 
 import os
 import select
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from staging import linux, processes
 from staging.calls import pausing, registers, seccomp, signals
+from staging.calls.interruptions import Interruptions
 from staging.calls.job import Job
 from staging.calls.numbers import CALLS, Kind
 from staging.calls.seccomp import Notice
@@ -26,7 +26,8 @@ class HeldCalls:
     def __init__(self, job: Job, flags: int) -> None:
         self._job = job
         self._must_keep = registers.IS_POSSIBLE and seccomp.can_be_interrupted(flags)
-        self.tracer = Tracer(lambda thread: signals.keep_its_call(thread, job.as_the_user))
+        self._timers, self._interruptions = signals.Timers(), Interruptions(job)
+        self.tracer = Tracer(self._interruptions.undo)
         self.filters: set[int] = set()
         self.current: tuple[int, Notice] | None = None
         """The call that we have yet to answer, and its filter."""
@@ -48,6 +49,7 @@ class HeldCalls:
     def answer(self, result: int | None) -> None:
         """Lets the call continue, unless we have carried it out."""
         if self.current and not self._is_kept:
+            self._interruptions.note_continuing(self.current[1])
             seccomp.answer(*self.current, result)
         elif self.current:
             notice = self.current[1]
@@ -111,14 +113,12 @@ class HeldCalls:
             seccomp.have_repeated(*call)
 
     def guard_against_signals(self, calls: int, notice: Notice) -> None:
-        """For a call that sets a timer, or a handler for one of `seccomp.GUARDED`."""
-        thread, (number, action) = notice.thread, notice.arguments[:2]
+        """For a call that sets a timer, or a handler for SIGCHLD."""
+        thread, action = notice.thread, notice.arguments[1]
         if CALLS[notice.number].kind is Kind.SET_TIMER:
-            is_at_risk = signals.handles_timers(thread)
+            is_at_risk = self._timers.keeps_firing(notice)
         elif not (action and (restarting := signals.restarting_version(thread, action))):
             is_at_risk = False
-        elif number != signal.SIGCHLD:
-            is_at_risk = signals.may_expect_a_warning(thread)
         elif not (is_at_risk := not signals.may_restart_after_a_child(thread)):
             self.write_to_caller(calls, notice, action, restarting)
         if is_at_risk and registers.IS_POSSIBLE:
@@ -131,7 +131,9 @@ class HeldCalls:
         if request == seccomp.TRACE_ME:
             if self.tracer.release(notice.thread):
                 seccomp.have_repeated(calls, notice)
-        elif not (self._is_paused or self._is_kept) and self.tracer.release(thread):
+            return
+        thread = processes.thread_known_to(notice.thread, thread) or 0
+        if thread and not (self._is_paused or self._is_kept) and self.tracer.release(thread):
             self._give_back({thread})
             self.tracer.wait_until_released(thread)
 

@@ -127,7 +127,7 @@ class Listener:
     def _answer_at_once(self, calls: int, notice: seccomp.Notice) -> bool:
         """For a call that needs nothing of the `Stage`, and so need not wait for a save."""
         kind, result = CALLS[notice.number].kind, None
-        if kind not in (*seccomp.HELD_IN_ANY_JOB, Kind.FREE_SPACE):
+        if kind not in (*seccomp.NAMING_NO_PATH, Kind.FREE_SPACE):
             return False
         with suppress(Exception):
             if kind is Kind.FREE_SPACE:

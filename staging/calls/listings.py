@@ -14,7 +14,7 @@ from staging.calls import seccomp
 from staging.calls.early_saves import EarlySaves
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
-from staging.calls.requests import Action, Need
+from staging.calls.requests import Action, JobDirectory, Need
 from staging.calls.stage_link import StageLink
 from staging.linux import DIRECTORY, opened
 from staging.listing import FINE_TICK_S
@@ -67,7 +67,8 @@ class Listings:
         thread, number = notice.thread, notice.arguments[0] & 0xFFFFFFFF
         if position := processes.position_of(thread, number):
             return position in _POSITIONS
-        return self._job.staged_path(thread, number, self._stage.places) is not None
+        found = self._job.staged_path(thread, number, self._stage.places)
+        return found is not None and _sorter_for(thread, found[0]) is not None
 
     def result_for(self, calls: int, notice: seccomp.Notice) -> int | None:
         """What the call returns, if we have carried it out."""
@@ -114,15 +115,9 @@ class Listings:
     def _begin(self, thread: int, number: int, folder: int) -> _Listing | None:
         """None if the kernel's own order will do."""
         found = self._job.staged_path(thread, number, self._stage.places)
-        if not found or found[0].role == Role.SCRATCH:
+        if not found or (sorter := _sorter_for(thread, found[0])) is None:
             return None
-        (place, path), program = found, processes.program_of(thread)
-        command = Path(f"/proc/{thread}/cmdline").read_bytes()
-        if program in _NEED_NO_ORDER and not (program == "ls" and _UNSORTED_LS.search(command)):
-            return None
-        sorter = Sorter.NONE if _USES_INODES.search(command) else _SORTERS.get(program, Sorter.NONE)
-        if place.is_in_order and not sorter:
-            return None
+        place, path = found
         version = os.fstat(folder).st_ctime_ns, sorter
         if same := next((one for one in self._of(folder) if one.version == version), None):
             return same
@@ -161,6 +156,21 @@ class Listings:
             in_use = {key: [o for o in some if o.readers] for key, some in self._by_folder.items()}
             self._by_folder, self._kept = {key: some for key, some in in_use.items() if some}, 0
         self._by_folder.setdefault(_identity(folder), []).append(listing)
+
+
+def _sorter_for(thread: int, place: JobDirectory) -> Sorter | None:
+    """None if the kernel's own order will do."""
+    if place.role == Role.SCRATCH:
+        return None
+    sorter = _SORTERS.get(program := processes.program_of(thread), Sorter.NONE)
+    if sorter or program == "ls":
+        command = Path(f"/proc/{thread}/cmdline").read_bytes()
+        if program == "ls" and not _UNSORTED_LS.search(command):
+            return None
+        sorter = Sorter.NONE if _USES_INODES.search(command) else sorter
+    elif program in _NEED_NO_ORDER:
+        return None
+    return None if place.is_in_order and not sorter else sorter
 
 
 def _identity(folder: int) -> tuple[int, int]:

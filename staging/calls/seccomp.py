@@ -17,12 +17,11 @@ from staging.plan import Directory, Role
 
 # Otherwise we can neither answer a listing, nor move a job's open files out of a copy.
 HOLDS_ALL = IS_POSSIBLE and linux.is_at_least(5, 9)
-HELD_IN_ANY_JOB = {Kind.LIST, Kind.SET_HANDLER, Kind.SET_TIMER, Kind.TRACE}
-HELD_FOR_WRITES = {*CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
-HELD_FOR_WRITES |= {Kind.FREE_SPACE}
+NAMING_NO_PATH = {Kind.LIST, Kind.SET_HANDLER, Kind.SET_TIMER, Kind.TRACE}
+HELD = {*NAMING_NO_PATH, *CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
+HELD |= {Kind.FREE_SPACE}
 HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
-GUARDED = (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2)
 TRACE_ME, _ATTACH, _SEIZE = 0, 16, 0x4206
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -47,26 +46,23 @@ class Notice(NamedTuple):
 
 
 def flags_for(directories: Collection[Directory]) -> int:
-    """0 if the job's calls cannot be held, or if holding only some of them would not help."""
-    is_needed = any(one.is_asked and one.role is not Role.IN for one in directories)
-    return usable_flags() if is_needed or (directories and HOLDS_ALL) else 0
+    """0 if calls cannot be held, or need not be, as for inputs that the job's owner asked for."""
+    is_needed = any(one.role is not Role.IN if one.is_asked else HOLDS_ALL for one in directories)
+    return usable_flags() if is_needed else 0
 
 
 def may_be_held(call: Call) -> bool:
-    return call.kind in HELD_IN_ANY_JOB | HELD_FOR_WRITES | HELD_IF_UNASKED or bool(call.size)
+    return call.kind in HELD | HELD_IF_UNASKED or bool(call.size)
 
 
 def program(directories: Collection[Directory]) -> bytes:
     """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks.
 
-    A `sigaction` is held only for `GUARDED`, an `alarm` only if it sets one, and a `ptrace` only if
-    it begins to trace.
+    A `sigaction` is held only for SIGCHLD, and a `ptrace` only if it begins to trace.
     """
-    held = HELD_IN_ANY_JOB - (set() if HOLDS_ALL else {Kind.LIST})
+    held = HELD if HOLDS_ALL else HELD - {Kind.LIST}
     if not all(one.is_asked for one in directories):
-        held |= HELD_FOR_WRITES | HELD_IF_UNASKED
-    elif any(one.role is not Role.IN for one in directories):
-        held |= HELD_FOR_WRITES
+        held = held | HELD_IF_UNASKED
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():
@@ -80,12 +76,10 @@ def program(directories: Collection[Directory]) -> bytes:
         elif call.kind is Kind.LOCK and call.flags:
             then = _held_if_among(call.flags, _LOCKING)
         elif call.kind is Kind.SET_HANDLER:
-            then = _held_if_among(0, GUARDED)
+            then = _held_if_among(0, [signal.SIGCHLD])
         elif call.kind is Kind.TRACE:
             then = _held_if_among(0, [TRACE_ME, _ATTACH, _SEIZE])
-        elif call.kind is Kind.SET_TIMER and call.flags is None:
-            then = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 1, 0, 0), *then, (_RETURN, 0, 0, _ALLOW)]
-        if call.kind in held or (call.size and held >= HELD_FOR_WRITES):
+        if call.kind in held or (call.size):
             rules += [(_IF_EQUAL, 0, len(then), number), *then]
     return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (_RETURN, 0, 0, _ALLOW)])
 

@@ -115,7 +115,10 @@ class Switching:
         pids = {file.pid for file in files}
         callers = {pid for pid in pids if caller in processes.threads(pid)}
         borrow = partial(tracee.Tracee, self._held.tracer)
-        tracees = {pid: borrow(open_files.thread_to_borrow(pid)) for pid in pids - callers}
+        threads = {pid: open_files.thread_to_borrow(pid) for pid in pids - callers}
+        if any(processes.state_of(thread) == b"D" for thread in threads.values()):
+            return False  # after vfork, it waits for a child that we have paused
+        tracees = {pid: borrow(thread) for pid, thread in threads.items()}
         self._stage.ask(need._replace(action=Action.UNSTAGE))
         if self._stage.is_mounted(place):
             return False

@@ -37,7 +37,7 @@ class Tracee:
         """Raises an error if it cannot be used. Nothing has changed then."""
         self._tracer, self.thread = tracer, thread
         while (status := self._next_stop()) >> 16 != INTERRUPTED:
-            tracer.settle_its_call(thread)
+            tracer.settle_its_call(thread, status)
             self._ask(INTERRUPT)  # any stop uses up the last one
             self._resume(CONTINUE, 0 if status >> 16 else os.WSTOPSIG(status))
         self._own = registers.read(thread)

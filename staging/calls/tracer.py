@@ -28,8 +28,8 @@ _ANY_THREAD = 0x40000000
 class Tracer:
     """Stops and resumes a job's threads. `events` is readable when one of them has stopped."""
 
-    def __init__(self, keep_its_call: Callable[[int], None]) -> None:
-        self._keep_its_call = keep_its_call
+    def __init__(self, undo_interruption: Callable[[int, bool], None]) -> None:
+        self._undo_interruption = undo_interruption
         self.events = os.eventfd(0, os.EFD_NONBLOCK)
         self.stopped: dict[int, int] = {}
         """By thread, its status as from `waitpid`. It may also have ended."""
@@ -83,12 +83,12 @@ class Tracer:
             time.sleep(0.001)
             self.resume_stopped()
 
-    def settle_its_call(self, thread: int) -> None:
+    def settle_its_call(self, thread: int, status: int) -> None:
         """For a thread that has stopped, before it gets a signal or goes on."""
         if thread in self._results:
             registers.set_result(thread, self._results.pop(thread))
         else:
-            self._keep_its_call(thread)
+            self._undo_interruption(thread, not status >> 16)
 
     def resume_stopped(self) -> None:
         with suppress(BlockingIOError):
@@ -103,7 +103,7 @@ class Tracer:
         self._leaving.discard(thread)
         if not os.WIFSTOPPED(status):
             return
-        self.settle_its_call(thread)
+        self.settle_its_call(thread, status)
         due_signal = 0 if event else os.WSTOPSIG(status)
         if is_leaving or event == _EXEC:
             linux.ptrace(_DETACH, thread, 0, due_signal)

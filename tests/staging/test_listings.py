@@ -59,7 +59,7 @@ def plainly(site, script):
 @asked_or_not
 def test_files_that_were_there(site, role, patch):
     put(site.shared / "data", FILES)
-    done = site.run(f"stat -c %d data; {LISTS}", f"{role}=data", prefix=patched(patch))
+    done = site.run(f"stat -c %d data; {LISTS}", f"{role}=data", "--out=out", prefix=patched(patch))
     where, listed = done.stdout.split("\n", 1)
     assert (int(where), listed) == (site.tier.stat().st_dev, plainly(site, LISTS).stdout)
 
@@ -113,7 +113,7 @@ def test_a_folder_that_find_sorts_by_inode_on_some_file_systems(site):
     script = f"find data; {PYTHON} 'import os; print(os.listdir(\"data\"))'"
     wanted = plainly(site, script).stdout
     for patch in ("", UNASKED):
-        assert site.run(script, "--in=data", prefix=patched(patch)).stdout == wanted
+        assert site.run(script, "--in=data", "--out=out", prefix=patched(patch)).stdout == wanted
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,19 @@
 import _ctypes
 import os
 import shutil
+import signal
 import sys
 from functools import partial
 
 import pytest
 
+from slurm_plugins.node.agent.gauges import parent_of
+from slurm_plugins.node.growth.tracer import Tracer
 from staging.calls import seccomp
+from staging.processes import state_of
+from tests.staging.test_listings import UNASKED
 from tests.staging.test_nothing_is_lost import patched
-from tests.staging.trees import put, texts
+from tests.staging.trees import put, texts, until
 
 can_hold = seccomp.HOLDS_ALL and seccomp.usable_flags()
 pytestmark = [
@@ -33,11 +38,11 @@ def timer():
     signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
 def on_a_child():
     signal.signal(signal.SIGCHLD, lambda *_: None)
-def ending_children(number=signal.SIGCHLD):
+def ending_children():
     parent = os.getpid()
     if not os.fork():
         while os.getppid() == parent:
-            os.kill(parent, number)
+            os.kill(parent, signal.SIGCHLD)
             time.sleep(0.001)
         os._exit(0)
 def work():
@@ -60,32 +65,34 @@ def kernel(request, site):
         site.run = partial(site.run, prefix=patched(BEFORE_5_19))
 
 
-def run(site, program, *options):
+def run(site, program, wrapper=""):
     put(site.shared / "in", INPUT)
     (site.shared / "job.py").write_text(f"{START}\n{program}\nsys.stdout.flush(); os._exit(0)")
-    return site.run(f"{sys.executable} -IS job.py", *options or ("--in=in", "--out=out"))
+    return site.run(f"{wrapper} {sys.executable} -IS job.py", "--in=in", "--out=out")
 
 
 @pytest.mark.parametrize(
     "program",
     [
         "timer(); work()",
-        "signal.signal(10, lambda *_: None); ending_children(10); work()",
+        """def again(*_): signal.setitimer(signal.ITIMER_REAL, 0.002)
+signal.signal(signal.SIGALRM, again); again(); until(is_traced); work()""",
         "on_a_child()\nif os.fork(): os._exit(os.wait()[1] != 0)\nending_children(); work()",
         """go = threading.Event()
 (thread := threading.Thread(target=lambda: (go.wait(), work()))).start()
 timer(); signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM]); go.set(); thread.join()""",
     ],
-    ids=["a timer", "SIGUSR1", "an inherited handler for SIGCHLD", "an older thread"],
+    ids=[
+        "a timer",
+        "a timer that is set again",
+        "an inherited handler for SIGCHLD",
+        "an older thread",
+    ],
 )
 @any_kernel
 def test_signals_that_keep_coming_fail_no_call(site, program):
     assert run(site, program).stderr == ""
     assert texts(site.out) == {f"{number}/g": "" for number in range(100)}
-
-
-def test_they_fail_none_in_a_job_with_only_inputs(site):
-    run(site, 'timer()\nfor _ in range(200): assert len(glob.glob("in/*/*")) == 4', "--in=in")
 
 
 @any_kernel
@@ -175,7 +182,37 @@ open("fifo").close(); os.kill(child, signal.SIGKILL); print(os.wait()[1]); open(
     assert run(site, program).stdout == "9\n"
 
 
-def test_a_debugger_can_take_over(site):
+def test_a_time_limit_or_a_single_signal_gets_no_process_traced(site):
+    program = """
+for number in (signal.SIGALRM, signal.SIGUSR1):
+    signal.signal(number, print); signal.alarm(60); signal.alarm(0)
+print(is_traced())"""
+    assert run(site, program).stdout == "False\n"
+
+
+def test_a_signal_does_not_fail_a_call_for_a_free_lock(site):
+    site.run = partial(site.run, prefix=patched(UNASKED))
+    program = """
+file = open("lock", "w"); fcntl.flock(file, fcntl.LOCK_EX); timer()
+for how in (fcntl.LOCK_UN, fcntl.LOCK_EX) * 1000:
+    assert libc.flock(file.fileno(), how) == 0"""
+    run(site, program)
+
+
+def test_the_agents_pause_of_a_traced_process_is_not_seen_by_its_shell(site):
+    program = "on_a_child(); print(os.getpid(), flush=True); sys.stdin.readline()"
+    (site.shared / "job.py").write_text(f"{START}\n{program}")
+    job = site.start(f"set -m; {sys.executable} -IS job.py; echo $?")
+    tracer = Tracer(pid := int(job.stdout.readline()))
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: state_of(pid) == state_of(parent_of(pid)) == b"t")
+    os.kill(pid, signal.SIGCONT)
+    tracer.end()
+    assert job.finish().said == "0\n"
+
+
+@pytest.mark.parametrize("container", ["", "unshare -Urpf --mount-proc"])
+def test_a_debugger_can_take_over(site, container):
     program = """
 on_a_child(); trace_me, seize = 0, 0x4206
 if not os.fork():
@@ -185,7 +222,16 @@ if not (child := os.fork()):
     signal.pause()
 until(lambda: status("State", child) == "S")
 print(libc.ptrace(seize, child, 0, 0)); os.kill(child, signal.SIGKILL)"""
-    assert run(site, program).stdout.split() == ["0", "0"]
+    assert run(site, program, container).stdout.split() == ["0", "0"]
+
+
+def test_a_pause_does_not_cut_short_a_long_read(site):
+    program = """
+if not (child := os.fork()):
+    os._exit(len(os.read(os.open("/dev/urandom", os.O_RDONLY), 1 << 26)) != 1 << 26)
+until(lambda: status("State", child) == "Z" or int(status("RssAnon", child)) > 12_000)
+libc.unlink(b"/proc/slurmfit-later"); print(os.wait()[1])"""
+    assert run(site, program).stdout == "0\n"
 
 
 def test_a_pause_does_not_fail_a_wait_for_events(site):

@@ -1,0 +1,83 @@
+"""Has a traced thread make a call again, if only our holding or stopping it interrupted that."""
+
+import errno
+import fcntl
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from staging import linux
+from staging.calls import registers, seccomp
+from staging.calls.job import Job
+from staging.calls.numbers import CALLS, WRITING_FLAGS, Call, Kind, start_of
+
+# The kernel's ERESTARTSYS and ERESTARTNOHAND.
+_UNLESS_HANDLER_FORBIDS, _UNLESS_HANDLER_RUNS = -512, -514
+# Any stop fails these with EINTR: semop, sigtimedwait, io_getevents and epoll_wait, in all forms.
+_FAILED_BY_A_STOP = {65, 220, 128, 208, 232, 281, 441}
+# It also cuts short a read of these, so that `dd bs=1G count=1` writes less, and a getrandom.
+ENDLESS_DEVICES, GETRANDOM = ("/dev/zero", "/dev/urandom", "/dev/random"), 318
+
+
+class Interruptions:
+    """Leaves alone a call that a signal could have ended without us, such as a wait for a lock."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._locking: set[int] | None = None
+        """The threads whose last held call may wait for a lock. None if no such call was held."""
+
+    def note_continuing(self, notice: seccomp.Notice) -> None:
+        if _may_wait_for_a_lock(CALLS[notice.number], notice.arguments):
+            self._locking = {*(self._locking or ()), notice.thread}
+        elif self._locking:
+            self._locking.discard(notice.thread)
+
+    def undo(self, thread: int, has_a_signal: bool) -> None:
+        """For a thread that has stopped, and is about to get a signal or to go on."""
+        with suppress(OSError):
+            number, arguments, result = registers.call_of(thread) or (-1, [], 0)
+            if result == _UNLESS_HANDLER_FORBIDS and (call := CALLS.get(number)):
+                if not self._was_waiting(thread, call, arguments):
+                    registers.set_result(thread, -seccomp.RESTART)
+            elif not has_a_signal and _is_cut_short(thread, number, result):
+                registers.set_result(thread, _UNLESS_HANDLER_RUNS)
+
+    def _was_waiting(self, thread: int, call: Call, arguments: list[int]) -> bool:
+        if _may_wait_for_a_lock(call, arguments):
+            return self._locking is None or thread in self._locking
+        if call.kind is Kind.OPEN or call.empties:
+            if call.flags and not arguments[call.flags] & WRITING_FLAGS:
+                return True
+            ((at, text),) = call.paths
+            path = linux.text_in(thread, arguments[text or 0])
+            start = start_of(thread, None if at is None else arguments[at])
+            top = f"/proc/{thread}/root" if path.startswith("/") else start
+            with suppress(OSError), self._job.as_the_user():
+                return stat.S_ISFIFO(os.stat(f"{top}/{path}").st_mode)
+        return not seccomp.may_be_held(call)
+
+
+def _is_cut_short(thread: int, number: int, result: int) -> bool:
+    if result == -errno.EINTR:
+        return number in _FAILED_BY_A_STOP
+    return number >= 0 and result > 0 and is_in_endless_read(thread)
+
+
+def _may_wait_for_a_lock(call: Call, arguments: list[int]) -> bool:
+    if call.kind is not Kind.LOCK:
+        return False
+    if call.flags is None:
+        return not arguments[1] & (fcntl.LOCK_NB | fcntl.LOCK_UN)
+    return arguments[1] & 0xFFFFFFFF in (fcntl.F_SETLKW, fcntl.F_OFD_SETLKW)
+
+
+def is_in_endless_read(thread: int) -> bool:
+    """Any stop cuts such a read short, and it does no harm to make it again."""
+    with suppress(OSError, ValueError):
+        number, descriptor, *_ = Path(f"/proc/{thread}/syscall").read_text().split()
+        if (call := CALLS.get(int(number))) and call.kind is Kind.READ:
+            return os.readlink(f"/proc/{thread}/fd/{int(descriptor, 16)}") in ENDLESS_DEVICES
+        return int(number) == GETRANDOM
+    return False
