@@ -242,9 +242,9 @@ def file_system_magic(descriptor: int) -> int:
     return ctypes.c_long.from_buffer_copy(statfs(descriptor)).value & 0xFFFFFFFF
 
 
-def allocate(descriptor: int, size: int) -> None:
+def allocate(descriptor: int, start: int, length: int) -> None:
     """Where that is not supported, `os.posix_fallocate` would write to the file instead."""
-    _check(_libc.fallocate(descriptor, 0, ctypes.c_long(0), ctypes.c_long(size)))
+    _check(_libc.fallocate(descriptor, 0, ctypes.c_long(start), ctypes.c_long(length)))
 
 
 def has_quotas(device: str) -> bool:

@@ -128,13 +128,13 @@ class _Image:
         most = outside - min(free, MARGIN_BYTES)
         step = _whole_steps(min(wanted - free + USUAL_STEP_BYTES, most)) if free < wanted else 0
         if step > 0:
-            linux.allocate(self._file, size := self._size + step)
+            _allocate(self._file, self._size, size := self._size + step)
             with opened(_device_of(self._top), os.O_RDONLY) as loop:
                 fcntl.ioctl(loop, _LOOP_SET_CAPACITY)
             fcntl.ioctl(self._top, _XFS_GROW, struct.pack("QI4x", size // BLOCK_BYTES, 0))
             self._size = size
         elif os.fstat(self._file).st_blocks * 512 < self._size:  # `fstrim --all` punches holes
-            linux.allocate(self._file, self._size)
+            _allocate(self._file, 0, self._size)
 
     def close(self) -> None:
         os.close(self._file)
@@ -201,8 +201,14 @@ def _make_image(path: Path, size: int) -> None:
             command, env={"PATH": _PROGRAMS}, pass_fds=[new], stdin=quiet, stdout=quiet,
             stderr=quiet, timeout=MKFS_TIMEOUT_S, check=True,
         )  # fmt: skip
-        linux.allocate(new, size)
+        linux.allocate(new, 0, size)
         os.link(path_to(new), path.name, dst_dir_fd=tier)
+
+
+def _allocate(file: int, start: int, end: int) -> None:
+    """In parts, since XFS wants room for the whole range, even for what is allocated already."""
+    for at in range(start, end, USUAL_STEP_BYTES):
+        linux.allocate(file, at, min(USUAL_STEP_BYTES, end - at))
 
 
 def _open_image(path: Path) -> int:

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import slurm_plugins
+from slurm_plugins.node import volumes
 from slurm_plugins.node.agent import plugin_check
 from slurm_plugins.node.spool import Spool
 from slurm_plugins.setup import rights, systemd, wiring
@@ -112,6 +113,9 @@ def _tier(path: Path) -> Finding:
         return problem(f"The tier {path} is not local storage.", "Take it out of tiers.")
     if tier.is_full():
         return problem(f"The tier {path} is full.", "Free some of it.")
+    if tier.speed is Speed.DISK and not volumes.can_hold_images(path):
+        says = f"A program that fills the tier {path} can fail staged jobs, as they get no volume."
+        return note(says, "They need xfsprogs, loop devices, and ext4 or XFS with no quotas.")
     kind = "RAM" if tier.speed is Speed.RAM else "a local disk"
     return ok(f"The tier {path} is {kind}, with {tier.free / 2**30:,.1f} GB free.")
 
