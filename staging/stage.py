@@ -232,6 +232,10 @@ class Stage:
         if one.role is not Role.IN and not (one.is_asked or self._answers_listings(one)):
             self._give_up(staged, "this kernel cannot intercept the job's renames and listings")
             return False
+        is_in_a_staged_job = RUN_VARIABLE in os.environ and not self._kept
+        if one.role is Role.OUT and is_in_a_staged_job and not (self._calls or one.shown_at):
+            self._give_up(staged, "inside a staged job, its renames and links cannot be checked")
+            return False
         if one.role is Role.IN or (os.path.lexists(one.path) and not one.shown_at):
             return True
         is_nested = any(_are_nested(one, other) for other in self._plan.directories)

@@ -79,7 +79,7 @@ def program(directories: Collection[Directory]) -> bytes:
             then = _held_if_among(0, [signal.SIGCHLD])
         elif call.kind is Kind.TRACE:
             then = _held_if_among(0, [TRACE_ME, _ATTACH, _SEIZE])
-        if call.kind in held or (call.size):
+        if call.kind in held or call.size:
             rules += [(_IF_EQUAL, 0, len(then), number), *then]
     return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (_RETURN, 0, 0, _ALLOW)])
 

@@ -1,6 +1,7 @@
 """Jobs that use one written directory at the same time."""
 
 import os
+import shlex
 import shutil
 import sqlite3
 import subprocess
@@ -129,3 +130,10 @@ def test_a_job_sees_the_file_that_tells_it_to_stop(site, role):
     put(site.shared, {"new": "now"})
     (site.shared / "new").rename(site.out / "STOP")
     assert job.finish().said == "now"
+
+
+def test_a_staged_command_inside_a_staged_job_can_link_out_of_its_output(site):
+    (site.shared / "inner").mkdir()
+    inner = site.command("echo 1 >inner/f; ln inner/f link", "--out=inner", prefix=[])
+    assert "inside a staged job" in site.run(shlex.join(map(str, inner))).stderr
+    assert (site.shared / "link").samefile(site.shared / "inner/f")
