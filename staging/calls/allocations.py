@@ -1,12 +1,10 @@
-"""In the listener: how much room a job sees in its copies, and how fast it can take that room."""
+"""Answers a job's `statfs` and `fallocate`, as a volume has less room than it could grow into."""
 
 import errno
 import os
 import shutil
 import struct
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from staging import linux
 from staging.calls import seccomp
@@ -15,63 +13,32 @@ from staging.calls.job import Job
 from staging.calls.numbers import start_of
 from staging.calls.requests import JobDirectory, owner_of
 from staging.linux import opened
-from staging.tiers import MARGIN_BYTES, could_fill_unseen, is_filling
+from staging.tiers import MARGIN_BYTES
 
-GROWTH_TIMEOUT_S = 30
 _KEEP_SIZE = 1
 # From a `struct statfs`: the size of a block, and how many there are, are free, and are available.
 _BLOCKS, _BLOCKS_AT, _STATFS_BYTES = struct.Struct("=4q"), 8, 120
 
 
-class Room:
-    """Watches the room that the job's copies have left."""
-
-    def __init__(self, job: Job, held: HeldCalls) -> None:
-        self._job, self._held, self._expects_growth = job, held, True
-
-    def must_leave(self, place: JobDirectory) -> bool:
-        is_short = is_filling if place.is_asked and not place.grows_on else could_fill_unseen
-        return is_short(place.path) and not self._is_about_to_grow(place)
-
-    def wait_for_growth(self, places: Sequence[JobDirectory]) -> None:
-        """Pauses a job that writes faster than its volume grows."""
-
-        def wait() -> bool:
-            deadline = time.monotonic() + GROWTH_TIMEOUT_S
-            while any(map(self._is_about_to_grow, places)):
-                self._expects_growth = time.monotonic() < deadline
-                time.sleep(0.01)
-            return True
-
-        if any(map(self._is_about_to_grow, places)) and not self._held.while_paused(0, wait):
-            wait()
-
-    def free_space(
-        self, calls: int, notice: seccomp.Notice, places: Sequence[JobDirectory]
-    ) -> int | None:
-        """Answers a `statfs` of a volume. It counts the room that the volume could grow into."""
-        if not any(one.grows_on for one in places):
+def free_space(
+    job: Job, held: HeldCalls, calls: int, notice: seccomp.Notice, places: Sequence[JobDirectory]
+) -> int | None:
+    """Answers a `statfs` of a volume. It counts the room that the volume could grow into."""
+    if not any(one.grows_on for one in places):
+        return None
+    text = linux.text_in(notice.thread, notice.arguments[0])
+    with job.as_the_user():
+        path = os.path.realpath(os.path.join(start_of(notice.thread, None), text))
+        place = owner_of(f"{path}/", places)
+        if not (text and place and place.grows_on) or place.leaves_shared(path):
             return None
-        text = linux.text_in(notice.thread, notice.arguments[0])
-        with self._job.as_the_user():
-            path = os.path.realpath(os.path.join(start_of(notice.thread, None), text))
-            place = owner_of(f"{path}/", places)
-            if not (text and place and place.grows_on) or place.leaves_shared(path):
-                return None
-            with opened(path, os.O_PATH) as found:
-                facts = bytearray(linux.statfs(found)[:_STATFS_BYTES])
-            more = shutil.disk_usage(place.grows_on).free
-        block, *counts = _BLOCKS.unpack_from(facts, _BLOCKS_AT)
-        _BLOCKS.pack_into(facts, _BLOCKS_AT, block, *(count + more // block for count in counts))
-        self._held.write_to_caller(calls, notice, notice.arguments[1], bytes(facts))
-        return 0
-
-    def _is_about_to_grow(self, place: JobDirectory) -> bool:
-        with suppress(OSError):
-            if self._expects_growth and place.grows_on and place.is_mounted:
-                is_short = could_fill_unseen(place.path)
-                return is_short and shutil.disk_usage(place.grows_on).free > 1.5 * MARGIN_BYTES
-        return False
+        with opened(path, os.O_PATH) as found:
+            facts = bytearray(linux.statfs(found)[:_STATFS_BYTES])
+        more = shutil.disk_usage(place.grows_on).free
+    block, *counts = _BLOCKS.unpack_from(facts, _BLOCKS_AT)
+    _BLOCKS.pack_into(facts, _BLOCKS_AT, block, *(count + more // block for count in counts))
+    held.write_to_caller(calls, notice, notice.arguments[1], bytes(facts))
+    return 0
 
 
 def result_for(

@@ -14,10 +14,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from staging import attributes, linux
-from staging.calls import allocations, one_file_system, seccomp
+from staging.calls import allocations, one_file_system, room, seccomp
 from staging.calls.call_paths import CallPaths
 from staging.calls.early_saves import EarlySaves
-from staging.calls.failed_writes import Counting
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.listings import Listings
@@ -26,20 +25,13 @@ from staging.calls.numbers import CALLS, Kind
 from staging.calls.open_files import OpenFile
 from staging.calls.removals import Removals
 from staging.calls.reports import report
-from staging.calls.requests import Action, JobDirectory, Need, owner_of
+from staging.calls.requests import Action, JobDirectory, Need
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.errors import StagingError
-from staging.outcome import TIER_IS_FULL
-from staging.plan import Role
-from staging.tiers import could_fill_unseen, is_nearly_full
 
 # Before Linux 5.8 there is no event when a filter's last process exits, so we poll.
 LOOK_EVERY_MS = 2000
-# How long a call waits, once, for space on a full tier if its directory cannot be unstaged.
-ROOM_TIMEOUT_S = 30
-# Writes to an open file are not held, so we also look at the tiers this often.
-ROOM_EVERY_MS, ROOM_PAUSE_FACTOR = 100, 20
 
 
 class Listener:
@@ -56,9 +48,7 @@ class Listener:
         self._removals = Removals(self._job, self._stage)
         self._saves = EarlySaves(self._job, self._held, self._stage, self._switching)
         self._listings = Listings(self._job, self._held, self._stage, self._saves)
-        self._counting = Counting(self._job, self._stage)
-        self._room = allocations.Room(self._job, self._held)
-        self._room_timeout_s, self._room_due, self._room_pause_s = ROOM_TIMEOUT_S, 0.0, 0.0
+        self._room = room.Room(self._job, self._held, self._stage, self._switching)
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self.when_ready(stage.fileno(), lambda events: self._stage.receive())
         self.when_ready(self._held.tracer.events, lambda events: self._held.tracer.resume_stopped())
@@ -73,7 +63,7 @@ class Listener:
 
     def add_task(self, pid: int, calls: int | None, *, is_ours: bool = False) -> None:
         self._job.add_task(pid, is_ours=is_ours)
-        self._counting.add_task(pid)
+        self._room.counting.add_task(pid)
         if calls is not None:
             seccomp.wake_on_this_cpu(calls)
             self._held.filters.add(calls)
@@ -83,7 +73,7 @@ class Listener:
         """Blocks all signals: the job's own signal handlers may need us to save files."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while self._stage.link or self._held.filters:
-            wait_ms = ROOM_EVERY_MS if self._stage.places else LOOK_EVERY_MS
+            wait_ms = room.LOOK_EVERY_MS if self._stage.places else LOOK_EVERY_MS
             ready, received = self._poll.poll(0 if self._held.queue else wait_ms), self._held.queued
             if not ready and not self._stage.link and not self._job.pids():
                 return
@@ -93,24 +83,10 @@ class Listener:
                     handle(events)
             if self._held.queue and seccomp.is_waiting(*(call := self._held.queue.pop(0))):
                 self._answer(*call)
-            if time.monotonic() >= self._room_due:
+            if time.monotonic() >= self._room.next_look:
                 self._stage.tell_changes()
                 self._removals.tell_made()
-                self._room.wait_for_growth(self._stage.places)
-                self._leave_full_tiers()
-
-    def _leave_full_tiers(self) -> None:
-        began = time.monotonic()
-        for place in [one for one in self._stage.places if one.is_mounted and one.role == Role.OUT]:
-            with suppress(Exception):
-                if self._room.must_leave(place) and self._job.pids():
-                    need = Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL)
-                    self._switching.unstage(need, place, 0)
-        # One attempt may be slow by chance, so the pause grows only step by step.
-        ended, longest_s = time.monotonic(), 1 + 4 * self._room_pause_s
-        self._room_pause_s = min(ROOM_PAUSE_FACTOR * (ended - began), longest_s)
-        self._room_due = ended + max(self._room_pause_s, ROOM_EVERY_MS / 2000)
-        self._counting.follow_tiers()
+                self._room.look()
 
     def _is_stage(self, ready: list[tuple[int, int]]) -> bool:
         """Messages from the `Stage` go before any call. `poll` keeps the order of registration."""
@@ -131,7 +107,9 @@ class Listener:
             return False
         with suppress(Exception):
             if kind is Kind.FREE_SPACE:
-                result = self._room.free_space(calls, notice, self._stage.places)
+                result = allocations.free_space(
+                    self._job, self._held, calls, notice, self._stage.places
+                )
             elif kind is Kind.TRACE:
                 self._held.make_way_for_a_debugger(calls, notice)
             elif kind is not Kind.LIST:
@@ -190,19 +168,14 @@ class Listener:
         self._saves.before_a_change(call.kind, named, thread)
         if not self._held.current:  # it will be made again
             return False
-        owners = filter(None, (owner_of(one.path, self._stage.places) for one in named))
-        if low := [one for one in owners if one.role != Role.IN and could_fill_unseen(one.path)]:
-            self._counting.start()
-        full = [one for one in low if is_nearly_full(one.path)]
-        if full:  # this call may free some room, and so hide that a write has failed
-            self._stage.ask(Need(Action.CHECK_TIERS, full[0].path))
+        full = self._room.check_before(named)
         for need in needs_of(call.kind, named, flags, self._stage.places):
             if self._job.may_ask(thread) and self._switching.carry_out(need, thread, flags):
                 return True
             if not self._held.current:  # it will be made again
                 return False
         if full and call.kind in (Kind.OPEN, Kind.MKDIR):
-            self._make_room(full[0], thread)
+            self._room.make_room(full, thread)
         return False
 
     def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
@@ -223,17 +196,6 @@ class Listener:
                     self._listings.carry_over(file.link, file.position, shared)
             if self._job.may_ask(notice.thread):
                 seccomp.give(calls, notice, shared, number, file.flags)
-
-    def _make_room(self, place: JobDirectory, thread: int) -> None:
-        """Whoever has filled the tier, the job must not fail for it."""
-        if place.role == Role.OUT:
-            self._switching.carry_out(Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL), thread, 0)
-        deadline = time.monotonic() + self._room_timeout_s
-        while place in self._stage.places and is_nearly_full(place.path):
-            if time.monotonic() >= deadline:
-                self._room_timeout_s = 0
-                return
-            time.sleep(0.1)
 
 
 def _sets_nfs4_acl(thread: int, name: int, value: int, length: int) -> bool:
