@@ -49,8 +49,8 @@ class HeldCalls:
     def answer(self, result: int | None) -> None:
         """Lets the call continue, unless we have carried it out."""
         if self.current and not self._is_kept:
-            self._interruptions.note_continuing(self.current[1])
-            seccomp.answer(*self.current, result)
+            if seccomp.answer(*self.current, result):
+                self._interruptions.note_continuing(self.current[1])
         elif self.current:
             notice = self.current[1]
             if result is None:

@@ -159,8 +159,13 @@ def have_repeated(calls: int, notice: Notice) -> None:
         fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, 0, -RESTART, 0))
 
 
-def answer(calls: int, notice: Notice, result: int | None) -> None:
-    """Lets the call continue, unless we have carried it out. An error is a negative result."""
+def answer(calls: int, notice: Notice, result: int | None) -> bool:
+    """Lets the call continue, unless we have carried it out. An error is a negative result.
+
+    False if its thread is no longer waiting.
+    """
     value, flags = result or 0, _CONTINUE * (result is None)
     with suppress(OSError):
         fcntl.ioctl(calls, _SEND, _ANSWER.pack(notice.id, max(value, 0), min(value, 0), flags))
+        return True
+    return False

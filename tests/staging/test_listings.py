@@ -18,6 +18,9 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not can_hold, reason="needs Linux 5.9, x86-64"),
 ]
+needs_5_19 = pytest.mark.skipif(
+    seccomp.can_be_interrupted(seccomp.usable_flags()), reason="needs Linux 5.19"
+)
 
 UNASKED = """from dataclasses import replace; from staging import launching, tiers
 def run(plan, *more, whole=launching.run):

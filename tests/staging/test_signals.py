@@ -13,7 +13,7 @@ from slurm_plugins.node.agent.gauges import parent_of
 from slurm_plugins.node.growth.tracer import Tracer
 from staging.calls import seccomp
 from staging.processes import state_of
-from tests.staging.test_listings import UNASKED
+from tests.staging.test_listings import UNASKED, needs_5_19
 from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put, texts, until
 
@@ -190,6 +190,7 @@ print(is_traced())"""
     assert run(site, program).stdout == "False\n"
 
 
+@needs_5_19
 def test_a_signal_does_not_fail_a_call_for_a_free_lock(site):
     site.run = partial(site.run, prefix=patched(UNASKED))
     program = """

@@ -14,6 +14,7 @@ import pytest
 from tests.staging.conftest import AS_USER
 from tests.staging.test_bad_surroundings import resize
 from tests.staging.test_edges import EVENT, WATCH
+from tests.staging.test_listings import needs_5_19
 from tests.staging.test_listings import pytestmark as needs_listings
 from tests.staging.trees import put, texts, until
 
@@ -186,6 +187,7 @@ def test_what_a_container_wrote_also_comes_before_a_marker(site):
 
 
 @pytest.mark.parametrize("call", ["touch begun", "ln out/f linked"])  # a link then pauses the job
+@needs_5_19
 def test_a_signal_during_a_save_does_not_fail_another_process_s_call(site, call):
     os.mkfifo(site.shared / "saving")
     other = """import os, signal; signal.signal(signal.SIGUSR1, lambda *_: None)
