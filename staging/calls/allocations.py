@@ -1,4 +1,4 @@
-"""Answers a job's `statfs` and `fallocate`, as a volume has less room than it could grow into."""
+"""Answers a job's `statfs` and `fallocate`, by the room where its files will end up."""
 
 import errno
 import os
@@ -13,7 +13,8 @@ from staging.calls.job import Job
 from staging.calls.numbers import start_of
 from staging.calls.requests import JobDirectory, owner_of
 from staging.linux import opened
-from staging.tiers import MARGIN_BYTES
+from staging.plan import LARGE_BYTES, Role
+from staging.tiers import MARGIN_BYTES, could_fill_unseen
 
 _KEEP_SIZE = 1
 # From a `struct statfs`: the size of a block, and how many there are, are free, and are available.
@@ -23,20 +24,16 @@ _BLOCKS, _BLOCKS_AT, _STATFS_BYTES = struct.Struct("=4q"), 8, 120
 def free_space(
     job: Job, held: HeldCalls, calls: int, notice: seccomp.Notice, places: Sequence[JobDirectory]
 ) -> int | None:
-    """Answers a `statfs` of a volume. It counts the room that the volume could grow into."""
-    if not any(one.grows_on for one in places):
-        return None
+    """Answers a `statfs` in a copy with the room that the job can really use there."""
     text = linux.text_in(notice.thread, notice.arguments[0])
     with job.as_the_user():
         path = os.path.realpath(os.path.join(start_of(notice.thread, None), text))
-        place = owner_of(f"{path}/", places)
-        if not (text and place and place.grows_on) or place.leaves_shared(path):
+        if not (text and (place := owner_of(f"{path}/", places))) or place.leaves_shared(path):
             return None
-        with opened(path, os.O_PATH) as found:
-            facts = bytearray(linux.statfs(found)[:_STATFS_BYTES])
-        more = shutil.disk_usage(place.grows_on).free
-    block, *counts = _BLOCKS.unpack_from(facts, _BLOCKS_AT)
-    _BLOCKS.pack_into(facts, _BLOCKS_AT, block, *(count + more // block for count in counts))
+        facts, other = bytearray(_statfs(path)), _statfs(_final_place(place, places))
+    block, *_ = _BLOCKS.unpack_from(facts, _BLOCKS_AT)
+    their_block, *counts = _BLOCKS.unpack_from(other, _BLOCKS_AT)
+    _BLOCKS.pack_into(facts, _BLOCKS_AT, block, *(one * their_block // block for one in counts))
     held.write_to_caller(calls, notice, notice.arguments[1], bytes(facts))
     return 0
 
@@ -54,14 +51,29 @@ def result_for(
     is_plain = not mode & ~_KEEP_SIZE and length and start + length < 1 << 63
     if not (is_plain and (found := job.staged_path(notice.thread, number, places))):
         return None
-    if length + 2 * MARGIN_BYTES < shutil.disk_usage(top := found[0].path).free:
+    if length < LARGE_BYTES and not could_fill_unseen(found[0].path):
         return None
     with job.as_the_user():
-        sides = top, os.path.dirname(top), found[0].grows_on or top
-        room = max(shutil.disk_usage(one).free for one in sides)
+        room = shutil.disk_usage(_final_place(found[0], places)).free
     with held.callers_file(number) as file, job.as_the_user():
-        if length - 512 * os.fstat(file).st_blocks > room:  # the shared side lacks it too
+        if length - 512 * os.fstat(file).st_blocks > room:
             return -errno.ENOSPC
+        if length + 2 * MARGIN_BYTES < shutil.disk_usage(found[0].path).free:
+            return None
         if not mode:  # unlike ftruncate, this cannot cut off another process's write
             os.posix_fallocate(file, start + length - 1, 1)
     return 0
+
+
+def _final_place(place: JobDirectory, places: Sequence[JobDirectory]) -> str:
+    """A path on the shared file system, or for a scratch directory, on the tier that limits it."""
+    above = os.path.dirname(place.path)
+    while outer := owner_of(f"{above}/", places):
+        above = os.path.dirname(outer.path)
+    is_shared = place.role != Role.SCRATCH and os.stat(above).st_dev == place.device
+    return above if is_shared else place.grows_on or place.path
+
+
+def _statfs(path: str) -> bytes:
+    with opened(path, os.O_PATH) as found:
+        return linux.statfs(found)[:_STATFS_BYTES]

@@ -12,8 +12,6 @@ from staging.calls import registers, seccomp
 from staging.calls.job import Job
 from staging.calls.numbers import CALLS, WRITING_FLAGS, Call, Kind, start_of
 
-# The kernel's ERESTARTSYS and ERESTARTNOHAND.
-_UNLESS_HANDLER_FORBIDS, _UNLESS_HANDLER_RUNS = -512, -514
 # Any stop fails these with EINTR: semop, sigtimedwait, io_getevents and epoll_wait, in all forms.
 _FAILED_BY_A_STOP = {65, 220, 128, 208, 232, 281, 441}
 # It also cuts short a read of these, so that `dd bs=1G count=1` writes less, and a getrandom.
@@ -38,11 +36,11 @@ class Interruptions:
         """For a thread that has stopped, and is about to get a signal or to go on."""
         with suppress(OSError):
             number, arguments, result = registers.call_of(thread) or (-1, [], 0)
-            if result == _UNLESS_HANDLER_FORBIDS and (call := CALLS.get(number)):
+            if result == registers.UNLESS_HANDLER_FORBIDS and (call := CALLS.get(number)):
                 if not self._was_waiting(thread, call, arguments):
                     registers.set_result(thread, -seccomp.RESTART)
             elif not has_a_signal and _is_cut_short(thread, number, result):
-                registers.set_result(thread, _UNLESS_HANDLER_RUNS)
+                registers.set_result(thread, registers.UNLESS_HANDLER_RUNS)
 
     def _was_waiting(self, thread: int, call: Call, arguments: list[int]) -> bool:
         if _may_wait_for_a_lock(call, arguments):

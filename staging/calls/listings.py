@@ -22,7 +22,7 @@ from staging.listing_order import MOST_UNSORTED, Sorter
 from staging.plan import Role
 
 # These sort the names themselves, or do the same in any order.
-_NEED_NO_ORDER = {"bash", "dash", "zsh", "ls", "rm", "git", "rsync"}
+_NEED_NO_ORDER = {"bash", "dash", "ls", "rm", "git", "rsync"}
 _UNSORTED_LS = re.compile(rb"\0(-[a-zA-Z1]*[fU]|--sort)")
 # These sort a folder by inode: the first two always, and the others if it is very large.
 _SORTERS = dict.fromkeys(("cp", "mv"), Sorter.CP) | dict.fromkeys(

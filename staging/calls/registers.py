@@ -7,9 +7,11 @@ from staging import linux
 
 IS_POSSIBLE = os.uname().machine == "x86_64"
 # Positions in `struct user_regs_struct`.
-RAX, _RDX, _RSI, RDI, ORIG_RAX, RIP, _CS = 10, 12, 13, 14, 15, 16, 17
+RAX, RDX, RSI, RDI, ORIG_RAX, RIP, _CS = 10, 12, 13, 14, 15, 16, 17
 Registers = ctypes.c_long * 27
 _GET, _SET, _CS_OF_64_BITS = 12, 13, 0x33
+# The kernel makes a call again that has one of these results: ERESTARTSYS and ERESTARTNOHAND.
+UNLESS_HANDLER_FORBIDS, UNLESS_HANDLER_RUNS = -512, -514
 
 
 def read(thread: int) -> "ctypes.Array[ctypes.c_long]":
@@ -25,7 +27,7 @@ def call_of(thread: int) -> tuple[int, list[int], int] | None:
     """The number, first arguments and result of its system call. None unless it is 64-bit."""
     if not IS_POSSIBLE or (found := read(thread))[_CS] != _CS_OF_64_BITS:
         return None
-    return found[ORIG_RAX], [found[RDI], found[_RSI], found[_RDX]], found[RAX]
+    return found[ORIG_RAX], [found[RDI], found[RSI], found[RDX]], found[RAX]
 
 
 def set_result(thread: int, result: int) -> None:

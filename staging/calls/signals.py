@@ -3,8 +3,9 @@
 If a signal comes before the listener has received the call, the call fails with EINTR, unless the
 handler has SA_RESTART. Few programs expect that of `mkdir`, and `glob` would leave out files.
 
-A traced process is also interrupted by the signals that it ignores, which can cut a write short. So
-we trace only those that are used to it: they handle SIGCHLD, or a timer that keeps firing.
+A traced process is also interrupted by the signals that it ignores, so that a call such as
+`epoll_wait` can fail. So we trace only those that must expect that anyway: they handle SIGCHLD, or
+a timer that keeps firing.
 """
 
 import math

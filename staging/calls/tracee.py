@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,21 +12,24 @@ from staging import linux
 from staging.calls import registers
 from staging.calls.registers import ORIG_RAX, RAX, RDI, RIP
 from staging.calls.tracer import (
+    AT_A_CALL,
     CONTINUE,
     INTERRUPT,
     INTERRUPTED,
+    MARK_CALLS,
     SET_OPTIONS,
     STOP_TIMEOUT_S,
+    TO_NEXT_CALL,
     Tracer,
+    signal_due,
 )
 from staging.errors import StagingError
 
 CHDIR, FCHDIR, CLOSE = 80, 81, 3
 
 # More of ptrace's requests and options.
-_KILL, _TO_NEXT_CALL, _GET_MASK, _SET_MASK = 8, 24, 0x420A, 0x420B
-_MARK_CALLS, _KILL_IF_WE_DIE = 1, 0x100000
-_AT_A_CALL, _SYSCALL = signal.SIGTRAP | 0x80, b"\x0f\x05"
+_KILL, _GET_MASK, _SET_MASK, _KILL_IF_WE_DIE = 8, 0x420A, 0x420B, 0x100000
+_SYSCALL = b"\x0f\x05"
 
 
 class Tracee:
@@ -39,7 +41,7 @@ class Tracee:
         while (status := self._next_stop()) >> 16 != INTERRUPTED:
             tracer.settle_its_call(thread, status)
             self._ask(INTERRUPT)  # any stop uses up the last one
-            self._resume(CONTINUE, 0 if status >> 16 else os.WSTOPSIG(status))
+            self._resume(CONTINUE, signal_due(status))
         self._own = registers.read(thread)
         found = re.search(rb"(\w+)-(\w+) .*\[vdso\]", Path(f"/proc/{thread}/maps").read_bytes())
         if not found or not registers.call_of(thread):
@@ -53,7 +55,7 @@ class Tracee:
         """Its signals wait meanwhile. If we cannot put it back as it was, it is killed."""
         mask, everything = ctypes.c_uint64(), ctypes.c_int64(-1)
         self._ask(_GET_MASK, 8, ctypes.addressof(mask))
-        self._ask(SET_OPTIONS, 0, _MARK_CALLS | _KILL_IF_WE_DIE)
+        self._ask(SET_OPTIONS, 0, MARK_CALLS | _KILL_IF_WE_DIE)
         self._ask(_SET_MASK, 8, ctypes.addressof(everything))
         try:
             yield
@@ -73,7 +75,7 @@ class Tracee:
         wanted[RAX], wanted[RDI] = number, argument
         registers.write(self.thread, wanted)
         for _ in ("entry", "exit"):
-            self._run_until(_AT_A_CALL, _TO_NEXT_CALL, meanwhile)
+            self._run_until(AT_A_CALL, TO_NEXT_CALL, meanwhile)
         if (result := registers.read(self.thread)[RAX]) < 0:
             raise OSError(-result, os.strerror(-result))
 
@@ -83,7 +85,7 @@ class Tracee:
         """Resumes it until that kind of stop, and passes on any signal that comes first."""
         self._resume(how, 0)
         while wanted != ((status := self._next_stop(meanwhile)) >> 16 or os.WSTOPSIG(status)):
-            self._resume(how, 0 if status >> 16 else os.WSTOPSIG(status))
+            self._resume(how, signal_due(status))
 
     def _resume(self, how: int, due_signal: int) -> None:
         del self._tracer.stopped[self.thread]

@@ -13,16 +13,22 @@ from contextlib import suppress
 
 from staging import linux, processes
 from staging.calls import registers
+from staging.calls.cut_writes import CutWrites
 
 STOP_TIMEOUT_S = 5
 # ptrace's requests.
-CONTINUE, SET_OPTIONS, INTERRUPT = 7, 0x4200, 0x4207
+CONTINUE, TO_NEXT_CALL, SET_OPTIONS, INTERRUPT = 7, 24, 0x4200, 0x4207
 _DETACH, _SEIZE, _STAY_STOPPED = 17, 0x4206, 0x4208
 # Also trace forks and new threads, and report an exec. A vfork's child runs a program at once.
-_FOLLOW = 0x02 | 0x08 | 0x10
-# The events that it reports.
-INTERRUPTED, _EXEC = 128, 4
+_FOLLOW, MARK_CALLS = 0x02 | 0x08 | 0x10, 1
+# The kinds of stop that it reports, besides those for a signal.
+INTERRUPTED, _EXEC, AT_A_CALL = 128, 4, signal.SIGTRAP | 0x80
 _ANY_THREAD = 0x40000000
+
+
+def signal_due(status: int) -> int:
+    """The signal that a thread has stopped for, or 0."""
+    return 0 if status >> 16 or os.WSTOPSIG(status) == AT_A_CALL else os.WSTOPSIG(status)
 
 
 class Tracer:
@@ -36,6 +42,7 @@ class Tracer:
         self._leaving: set[int] = set()
         """The threads to let go at their next stop."""
         self._results: dict[int, int] = {}
+        self._cut_writes = CutWrites()
         self._collector = threading.Thread(target=self._collect, daemon=True)
 
     def traces(self, thread: int) -> bool:
@@ -83,12 +90,14 @@ class Tracer:
             time.sleep(0.001)
             self.resume_stopped()
 
-    def settle_its_call(self, thread: int, status: int) -> None:
-        """For a thread that has stopped, before it gets a signal or goes on."""
+    def settle_its_call(self, thread: int, status: int) -> bool:
+        """For a thread that has stopped. True if it must stop once more, to go on with a write."""
+        is_cut_again = self._cut_writes.note_stop(thread, os.WSTOPSIG(status) == AT_A_CALL)
         if thread in self._results:
             registers.set_result(thread, self._results.pop(thread))
-        else:
-            self._undo_interruption(thread, not status >> 16)
+        elif os.WSTOPSIG(status) != AT_A_CALL:
+            self._undo_interruption(thread, bool(signal_due(status)))
+        return is_cut_again
 
     def resume_stopped(self) -> None:
         with suppress(BlockingIOError):
@@ -99,18 +108,25 @@ class Tracer:
             self._results.pop(thread, None)
 
     def _resume(self, thread: int, status: int) -> None:
-        event, is_leaving = status >> 16, thread in self._leaving
+        is_leaving = thread in self._leaving or status >> 16 == _EXEC
         self._leaving.discard(thread)
         if not os.WIFSTOPPED(status):
+            self._cut_writes.forget(thread)
             return
-        self.settle_its_call(thread, status)
-        due_signal = 0 if event else os.WSTOPSIG(status)
-        if is_leaving or event == _EXEC:
-            linux.ptrace(_DETACH, thread, 0, due_signal)
+        is_cut_again, due = self.settle_its_call(thread, status), signal_due(status)
+        is_suspended = status >> 16 == INTERRUPTED and os.WSTOPSIG(status) != signal.SIGTRAP
+        if is_cut_again:  # the kernel makes a call again only after this kind of stop
+            linux.ptrace(INTERRUPT, thread)
+        elif not is_suspended and _would_not_interrupt(thread, status):
+            self._cut_writes.carry_on(thread)
+        is_writing = is_cut_again or thread in self._cut_writes
+        if is_leaving and not is_writing:
+            linux.ptrace(_DETACH, thread, 0, due)
             return
-        linux.ptrace(SET_OPTIONS, thread, 0, _FOLLOW)  # a `Tracee` changes them
-        is_suspended = event == INTERRUPTED and os.WSTOPSIG(status) != signal.SIGTRAP
-        linux.ptrace(_STAY_STOPPED if is_suspended else CONTINUE, thread, 0, due_signal)
+        self._leaving |= {thread} if is_leaving else set()
+        linux.ptrace(SET_OPTIONS, thread, 0, MARK_CALLS | _FOLLOW * (not is_leaving))
+        how = TO_NEXT_CALL if thread in self._cut_writes else CONTINUE
+        linux.ptrace(_STAY_STOPPED if is_suspended else how, thread, 0, due)
 
     def _seize(self, thread: int, options: int) -> None:
         if not self._collector.ident:
@@ -125,3 +141,11 @@ class Tracer:
                 while (changed := os.waitpid(-1, os.WNOHANG | _ANY_THREAD))[0]:
                     self.stopped[changed[0]] = changed[1]
             os.eventfd_write(self.events, 1)
+
+
+def _would_not_interrupt(thread: int, status: int) -> bool:
+    """Whether its call would have gone on, had we not been tracing it."""
+    if not (due := signal_due(status)):
+        return status >> 16 == INTERRUPTED
+    is_caught = processes.signals_caught(thread) >> due - 1 & 1
+    return not is_caught and due not in (signal.SIGPIPE, signal.SIGXFSZ)  # the write sent these

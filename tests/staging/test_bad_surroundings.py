@@ -120,6 +120,12 @@ def counters_of(job):
     return links.count("anon_inode:[perf_event]")
 
 
+def test_a_job_sees_the_room_of_the_shared_file_system(small_tier, ram):
+    script = "df --output=size out; fallocate -l 70M out/f && exit 9; rm out/f; stat -c %d out"
+    plain = subprocess.check_output(["df", "--output=size", small_tier], text=True)
+    assert Site(small_tier, ram).run(script).stdout == f"{plain}{ram.stat().st_dev}\n"
+
+
 def resize(tier, size):
     subprocess.run(["mount", "-o", f"remount,size={size}", tier], check=True)
 

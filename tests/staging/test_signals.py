@@ -226,6 +226,40 @@ print(libc.ptrace(seize, child, 0, 0)); os.kill(child, signal.SIGKILL)"""
     assert run(site, program, container).stdout.split() == ["0", "0"]
 
 
+LONG_WRITE = """
+read, write = os.pipe(); writer, data = os.getpid(), os.urandom(1 << 20)
+if not (reader := os.fork()):
+    os.close(write); got = b""
+    select.select([read], [], [])
+    for _ in range(4):
+        until(lambda: status("State", writer) == "S"); {interrupt}
+        until(lambda: status("State", writer) == "S"); got += os.read(read, 9000)
+    got += open(read, "rb").read() if {reads_all} else b""
+    os._exit(not data.startswith(got))
+os.close(read); {before}
+print(os.write(write, data) == len(data)); os.close(write); print(os.waitpid(reader, 0)[1])"""
+SLOW_TIMER = "signal.signal(signal.SIGALRM, id); signal.setitimer(signal.ITIMER_REAL, 600, 600)"
+IGNORED, PAUSE = "os.kill(writer, signal.SIGCHLD)", "libc.unlink(b'/proc/slurmfit-later')"
+
+
+@pytest.mark.parametrize(
+    ("before", "interrupt", "reads_all", "is_whole"),
+    [
+        (SLOW_TIMER, IGNORED, True, True),
+        ("", PAUSE, True, True),
+        (SLOW_TIMER, f"{PAUSE}; {IGNORED}", True, True),
+        (SLOW_TIMER, IGNORED, False, False),
+        ("on_a_child()", IGNORED, True, False),
+    ],
+    ids=["an ignored signal", "a pause", "both", "the reader leaves", "a handled signal"],
+)
+def test_a_write_to_a_pipe_is_cut_short_only_as_it_would_be_unstaged(
+    site, before, interrupt, reads_all, is_whole
+):
+    program = LONG_WRITE.format(before=before, interrupt=interrupt, reads_all=reads_all)
+    assert run(site, program).stdout.split() == [str(is_whole), "0"]
+
+
 def test_a_pause_does_not_cut_short_a_long_read(site):
     program = """
 if not (child := os.fork()):
