@@ -30,10 +30,14 @@ def free_space(
         path = os.path.realpath(os.path.join(start_of(notice.thread, None), text))
         if not (text and (place := owner_of(f"{path}/", places))) or place.leaves_shared(path):
             return None
-        facts, other = bytearray(_statfs(path)), _statfs(_final_place(place, places))
-    block, *_ = _BLOCKS.unpack_from(facts, _BLOCKS_AT)
+        is_scratch = place.role == Role.SCRATCH  # which can never go back to the shared side
+        limit = place.grows_on or path if is_scratch else _shared_side(place, places)
+        facts, other = bytearray(_statfs(path)), _statfs(limit)
+    block, _, _, own_room = _BLOCKS.unpack_from(facts, _BLOCKS_AT)
     their_block, *counts = _BLOCKS.unpack_from(other, _BLOCKS_AT)
-    _BLOCKS.pack_into(facts, _BLOCKS_AT, block, *(one * their_block // block for one in counts))
+    more = own_room if limit == place.grows_on else 0
+    counts = [one * their_block // block + more for one in counts]
+    _BLOCKS.pack_into(facts, _BLOCKS_AT, block, *counts)
     held.write_to_caller(calls, notice, notice.arguments[1], bytes(facts))
     return 0
 
@@ -54,7 +58,7 @@ def result_for(
     if length < LARGE_BYTES and not could_fill_unseen(found[0].path):
         return None
     with job.as_the_user():
-        room = shutil.disk_usage(_final_place(found[0], places)).free
+        room = shutil.disk_usage(_shared_side(found[0], places)).free
     with held.callers_file(number) as file, job.as_the_user():
         if length - 512 * os.fstat(file).st_blocks > room:
             return -errno.ENOSPC
@@ -65,13 +69,12 @@ def result_for(
     return 0
 
 
-def _final_place(place: JobDirectory, places: Sequence[JobDirectory]) -> str:
-    """A path on the shared file system, or for a scratch directory, on the tier that limits it."""
+def _shared_side(place: JobDirectory, places: Sequence[JobDirectory]) -> str:
+    """The nearest folder on its shared file system. If it is the top of one, its tier."""
     above = os.path.dirname(place.path)
     while outer := owner_of(f"{above}/", places):
         above = os.path.dirname(outer.path)
-    is_shared = place.role != Role.SCRATCH and os.stat(above).st_dev == place.device
-    return above if is_shared else place.grows_on or place.path
+    return above if os.stat(above).st_dev == place.device else place.grows_on or place.path
 
 
 def _statfs(path: str) -> bytes:

@@ -247,7 +247,7 @@ pause; seq 100000 >&4; touch stop; wait; cat tmp/old - <tmp/f >out/last"""
 
 
 def test_a_job_sees_and_gets_its_whole_tier_and_then_the_shared_directory(cluster, work, volumes):
-    body = f"""df -BG --output=avail out | tail -1; exec 3>out/f; echo 1 >&3; {TAKE}
+    body = f"""df -BG --output=avail tmp | tail -1; exec 3>out/f; echo 1 >&3; {TAKE}
 until [ $({WHERE} out) = shared ]; do sleep 0.05; done; echo 2 >&3"""
     job_id = work.sbatch(body, "--stage-out=out", "--stage-scratch=tmp")
     assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
