@@ -232,7 +232,9 @@ def _mount_image(path: Path, point: Path) -> None:
         if not try_lock(file):
             raise StagingError(f"{path} is still mounted in another mount namespace")
         control = stack.enter_context(opened("/dev/loop-control", os.O_RDWR))
-        settings = struct.pack("=II52xI240x", file, BLOCK_BYTES, _AUTOCLEAR | _DIRECT_IO)
+        # The device then gets its tier's sector size, which is the least that O_DIRECT can write.
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        settings = struct.pack("=I56xI240x", file, _AUTOCLEAR | _DIRECT_IO)
         while True:
             device = f"/dev/loop{fcntl.ioctl(control, _LOOP_GET_FREE)}"
             with opened(device, os.O_RDWR) as loop:

@@ -272,6 +272,13 @@ def test_a_stopped_jobs_volume_is_mounted_again_as_after_a_reboot(cluster, work,
     until(lambda: texts(work.backing / "out") == {"f": "1\n"})
 
 
+def test_direct_writes_may_be_as_small_as_on_the_tier(cluster, work, volumes):
+    body = "dd if=/dev/zero of=out/f bs=512 count=3 oflag=direct status=none; stat -fc %T out"
+    job_id = work.sbatch(body, "--stage-out=out")
+    assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "xfs\n")
+    assert (work.backing / "out/f").read_bytes() == bytes(1536)
+
+
 def test_without_loop_devices_the_copy_lies_on_the_tier_itself(cluster, work, volumes):
     cluster.root("mount", "--bind", "/dev/null", "/dev/loop-control")
     try:
