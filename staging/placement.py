@@ -100,7 +100,8 @@ class Placement:
             return tier, claim
         needed = size + self.growth(tier, directory.role)
         try:
-            if not (path := maker.ask("reserve", str(tier.path), needed)):
+            by_others = max(tier.free - tier.spare - tier.room() - needed, 0)
+            if not (path := maker.ask("reserve", str(tier.path), needed, by_others)):
                 return tier, claim
             (volume := Volume(Path(path), maker.ask)).prepare()
             if not (own := volume.claim(needed)):

@@ -56,15 +56,15 @@ class JobVolumes:
         threading.Thread(target=self._grow_all, daemon=True).start()
         linux.unshare(_CLONE_FS)  # or this thread could no longer change its mount namespace
 
-    def reserve(self, path: str, size: int) -> str | None:
+    def reserve(self, path: str, size: int, claimed: int) -> str | None:
         """Where that many bytes can be written, with a margin. None if the tier can have no volume.
 
-        It raises an error if the tier is only short of room.
+        It raises an error if the tier is only short of room. A new image leaves `claimed` alone.
         """
         with self._lock:
             if path not in self.mounted:
                 with suppress(OSError, subprocess.SubprocessError):
-                    self._make(Tier(Path(path)), size)
+                    self._make(Tier(Path(path)), size, claimed)
             if image := self._images.get(path):
                 image.grow(size + MARGIN_BYTES)
             return str(self.mounted[path]) if path in self.mounted else None
@@ -77,14 +77,15 @@ class JobVolumes:
                     image.close()
                 remove(self.mounted.pop(path), [path])
 
-    def _make(self, tier: Tier, size: int) -> None:
+    def _make(self, tier: Tier, size: int, claimed: int) -> None:
         point = self._folder / f"{self._run}+{os.urandom(4).hex()}"
         size = _whole_steps(max(size + MARGIN_BYTES, HEADROOM_BYTES) + USUAL_STEP_BYTES)
         if tier.speed is not Speed.RAM:
             if not can_hold_images(tier.path):
                 return
             # At least as much stays free as all the images hold in reserve.
-            if size + (len(os.listdir(self._folder)) + 1) * HEADROOM_BYTES > tier.free - tier.spare:
+            room = tier.free - tier.spare - claimed
+            if size + (len(os.listdir(self._folder)) + 1) * HEADROOM_BYTES > room:
                 raise StagingError(f"{tier.path}: it cannot set {size // MIB:,} MB aside")
         point.mkdir()
         with ExitStack() as undoing:

@@ -279,6 +279,16 @@ def test_direct_writes_may_be_as_small_as_on_the_tier(cluster, work, volumes):
     assert (work.backing / "out/f").read_bytes() == bytes(1536)
 
 
+def test_a_new_image_leaves_the_room_that_another_job_has_claimed(cluster, work, volumes):
+    first = work.sbatch("pause", "-wn1", "--mem=100", "--stage-scratch=tmp", "--stage-room=8G")
+    with work.paused():
+        body = f"df -BG --output=avail {DISK} | tail -1 >out/f"
+        second = work.sbatch(body, "-wn1", "--mem=100", "--stage-out=out")
+        assert (cluster.finish(second), work.output(second)) == ("COMPLETED", "")
+    assert cluster.finish(first) == "COMPLETED"
+    assert (work.backing / "out/f").read_text().split() == [f"{DISK_GB}G"]
+
+
 def test_without_loop_devices_the_copy_lies_on_the_tier_itself(cluster, work, volumes):
     cluster.root("mount", "--bind", "/dev/null", "/dev/loop-control")
     try:

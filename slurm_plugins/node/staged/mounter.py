@@ -90,13 +90,14 @@ class Guard:
         )
         return {"tiers": self._tiers}
 
-    def reserve(self, tier: str, size: int) -> str | None:
+    def reserve(self, tier: str, size: int, claimed: int = 0) -> str | None:
+        """The worker counts what others have claimed, since root opens no file of a user's."""
         if not self._attempt or tier not in self._tiers:
             raise StagingError(f"{tier} is not one of this job's tiers")
         self._volumes = self._volumes or JobVolumes(
             self._spool.volumes, self._attempt.run, self._uid
         )
-        return self._volumes.reserve(tier, size)
+        return self._volumes.reserve(tier, size, claimed)
 
     def release(self, tier: str) -> None:
         if self._volumes:
