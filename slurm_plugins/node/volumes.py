@@ -48,8 +48,8 @@ _AUTOCLEAR, _DIRECT_IO, _CLONE_FS = 4, 16, 0x200
 class JobVolumes:
     """In the mounter: one attempt's volumes, at most one for each tier."""
 
-    def __init__(self, folder: Path, run: str, uid: int) -> None:
-        self._folder, self._run, self._uid = folder.resolve(), run, uid
+    def __init__(self, folder: Path, run: str, uid: int, view: linux.Place) -> None:
+        self._folder, self._run, self._uid, self._view = folder.resolve(), run, uid, view
         self.mounted: dict[str, Path] = {}
         self._images: dict[str, _Image] = {}
         self._lock = threading.Lock()
@@ -95,8 +95,9 @@ class JobVolumes:
             else:
                 _make_image(path := _image_of(point.name, tier.path), size)
                 _mount_image(path, point)
-            if not point.is_mount():
-                raise OSError(errno.EXDEV, "the node's mounts do not reach us")
+            in_view = os.lstat(point.relative_to("/"), dir_fd=self._view.root)
+            if not (point.is_mount() and os.path.samestat(point.stat(), in_view)):
+                raise OSError(errno.EXDEV, "the node's mounts do not reach the job")
             point.chmod(0o755)
             (point / Volume.LINK).symlink_to(tier.path)
             (area := point / f"{AREA_PREFIX}{self._uid}").mkdir(0o700)

@@ -9,6 +9,7 @@ import pytest
 
 from slurm_plugins.node.spool import Spool, StagedAttempt
 from slurm_plugins.node.volumes import MKFS
+from slurm_plugins.sandbox.namespaces import Namespaces
 from staging.tiers import WATCH_EVERY_S
 from tests.cluster.harness import SLOWDOWN, until
 from tests.cluster.shared_export import WHERE
@@ -297,3 +298,14 @@ def test_without_loop_devices_the_copy_lies_on_the_tier_itself(cluster, work, vo
     finally:
         cluster.root("umount", "/dev/loop-control")
     assert texts(work.backing / "out") == {"f": "ext2/ext3\n"}
+
+
+def test_a_job_is_staged_where_mounts_do_not_propagate(cluster, work, volumes, monkeypatch):
+    """As in a container. It is last, because the mounts stay private."""
+    cluster.root("mount", "--make-rprivate", "/")
+    enter = Namespaces.enter
+    with monkeypatch.context() as patch, cluster.stopped("n1"):
+        patch.setattr(Namespaces, "enter", lambda self, opened: enter(self))  # init's mounts
+    job_id = work.sbatch(f"{WHERE} out >out/f", "-wn1", "--stage-out=out")
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert texts(work.backing / "out") == {"f": "local\n"}

@@ -95,7 +95,7 @@ class Guard:
         if not self._attempt or tier not in self._tiers:
             raise StagingError(f"{tier} is not one of this job's tiers")
         self._volumes = self._volumes or JobVolumes(
-            self._spool.volumes, self._attempt.run, self._uid
+            self._spool.volumes, self._attempt.run, self._uid, self.view
         )
         return self._volumes.reserve(tier, size, claimed)
 
