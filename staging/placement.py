@@ -2,19 +2,23 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from staging.cache import Cache
 from staging.errors import StagingError, cause
 from staging.plan import MIB, Directory, Plan, Role
 from staging.tiers import (
+    HEADROOM_BYTES,
     MARGIN_BYTES,
     RoomClaim,
     Speed,
     Tier,
     Volume,
     available_ram,
+    image_bytes,
     logout_empties_shm,
 )
 from staging.view import Mounter
@@ -98,10 +102,12 @@ class Placement:
         """Moves a written directory's claim into the job's own volume, if it can have one."""
         if directory.role is Role.IN or not (maker := self.volume_maker):
             return tier, claim
+        is_unbounded = directory.role is Role.SCRATCH and self._plan.room_mb is None
+        if is_unbounded and tier.speed is Speed.DISK:
+            return tier, claim  # an image never shrinks, and scratch files cannot leave it
         needed = size + self.growth(tier, directory.role)
         try:
-            by_others = max(tier.free - tier.spare - tier.room() - needed, 0)
-            if not (path := maker.ask("reserve", str(tier.path), needed, by_others)):
+            if not (path := _reserve(maker, tier, needed)):
                 return tier, claim
             (volume := Volume(Path(path), maker.ask)).prepare()
             if not (own := volume.claim(needed)):
@@ -139,6 +145,19 @@ class Placement:
             if os.statvfs(tier.path).f_flag & ~os.statvfs(source).f_flag & os.ST_NOEXEC:
                 return "programs may not be run from it"
         return None
+
+
+def _reserve(maker: Mounter, tier: Tier, needed: int) -> str | None:
+    """Asks for a volume, and evicts our idle inputs if they are in its way."""
+    ask: Callable[[], str | None] = partial(maker.ask, "reserve", str(tier.path), needed)
+    try:
+        return ask()
+    except StagingError:
+        short, cache = image_bytes(needed) + HEADROOM_BYTES - needed - tier.room(), Cache(tier)
+        if short > sum(idle.size for idle in cache.idle()):
+            raise
+        cache.free(short)
+        return ask()
 
 
 def _is_emptied_at_logout(tier: Tier) -> bool:

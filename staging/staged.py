@@ -68,6 +68,7 @@ class Staged:
             grows_on=str(tier.listed)
             if isinstance(tier, Volume) and tier.speed is Speed.DISK
             else "",
+            tier=str(tier.listed) if tier else "",
         )
 
     def has_saved_names(self, folder: str) -> bool:

@@ -19,12 +19,14 @@ from staging.errors import StagingError
 from staging.linux import DIRECTORY, FILE, NEW_FILE, opened, try_lock
 from staging.plan import MIB
 
-AREA_PREFIX = "slurmfit-"
+AREA_PREFIX, IMAGES = "slurmfit-", "slurmfit-images"
 # Left free for journals, and for whatever else uses the tier.
 SPARE_SHARE, SPARE_INODES = 0.02, 8
 # An output leaves its tier while this much is free, or this share of a small tier. That is more
 # than other jobs can write before we have noticed, and paused the job.
 MARGIN_BYTES, MARGIN_SHARE = 2048 * MIB, 0.1
+# A volume's image tries to keep this much free, and a new one must leave as much of its tier.
+HEADROOM_BYTES, IMAGE_STEP_BYTES = MARGIN_BYTES + 768 * MIB, 256 * MIB
 # How often a tier is checked for being full.
 WATCH_EVERY_S = 0.25
 # Any user can lock a tier. After this long, we count the claims without the lock.
@@ -125,9 +127,11 @@ class Tier:
         disk = os.statvfs(self.path)
         return not disk.f_files or disk.f_favail >= count
 
+    def claimed(self) -> int:
+        return sum(map(_claimed, self.path.glob(f"{AREA_PREFIX}*/claims/*")))
+
     def room(self) -> int:
-        claims = self.path.glob(f"{AREA_PREFIX}*/claims/*")
-        return self.free - self.spare - sum(map(_claimed, claims))
+        return self.free - self.spare - self.claimed()
 
     def make_room(self, size: int) -> bool:
         return size <= self.room()
@@ -173,6 +177,20 @@ class Volume(Tier):
             self.outer_claim = None
         with suppress(OSError, StagingError):
             self._ask("release", str(self.listed))
+
+
+def image_bytes(size: int) -> int:
+    """The size of a new image, for a copy that may grow to `size`."""
+    return max(size + MARGIN_BYTES, HEADROOM_BYTES) + IMAGE_STEP_BYTES
+
+
+def images_on(tier: str) -> int:
+    """How many are mounted. A deleted one counts until it has given its room back."""
+    count = 0
+    for loop in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with suppress(OSError):
+            count += loop.read_bytes().startswith(os.fsencode(f"{tier}/{IMAGES}/"))
+    return count
 
 
 def could_fill_unseen(path: str | Path, margins: int = 1) -> bool:

@@ -3,14 +3,15 @@
 On a disk it is an XFS image whose blocks are all allocated, and which grows as the job writes. In
 RAM it is a tmpfs. To the staging code, it is a `Volume`.
 
-    TIER/slurmfit-NAME.img   the image. Only root can open it.
-    SPOOL/volumes/NAME       the mount point, where a clean-up of the tier does not look
+    TIER/slurmfit-images/NAME.img   the image. Only root can enter its folder.
+    SPOOL/volumes/NAME              the mount point, where a clean-up of the tier does not look
 
 NAME is the attempt's run, a plus sign and a random suffix.
 """
 
 import errno
 import fcntl
+import fnmatch
 import os
 import resource
 import shutil
@@ -19,20 +20,30 @@ import struct
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from staging import linux
 from staging.errors import StagingError
 from staging.linux import DIRECTORY, opened, path_to, try_lock
 from staging.plan import MIB
-from staging.tiers import AREA_PREFIX, MARGIN_BYTES, Speed, Tier, Volume
+from staging.tiers import (
+    AREA_PREFIX,
+    HEADROOM_BYTES,
+    IMAGE_STEP_BYTES,
+    IMAGES,
+    LOCK_TIMEOUT_S,
+    MARGIN_BYTES,
+    Speed,
+    Tier,
+    Volume,
+    image_bytes,
+)
 
-# An image grows once it has less free than this, plus a share of what it holds.
-HEADROOM_BYTES, HEADROOM_SHARE = MARGIN_BYTES + 768 * MIB, 0.125
-LEAST_STEP_BYTES, USUAL_STEP_BYTES, LOOK_EVERY_S = 64 * MIB, 256 * MIB, 0.05
+# An image grows once it has less free than its headroom, plus this share of what it holds.
+HEADROOM_SHARE, LEAST_STEP_BYTES, LOOK_EVERY_S = 0.125, 64 * MIB, 0.05
 # XFS has no fixed number of inodes, and it grows without punching holes in its image.
 MKFS = "mkfs.xfs -qK -d agsize=1g -i maxpct=0 -s size=4096 -m reflink=0"
 BLOCK_BYTES, MKFS_TIMEOUT_S = 4096, 30
@@ -42,13 +53,18 @@ _PROGRAMS = "/usr/sbin:/sbin"
 # ext4 and XFS. Where each write takes new blocks, as on Btrfs and ZFS, allocating reserves nothing.
 _CAN_RESERVE = (0xEF53, 0x58465342)
 _LOOP_GET_FREE, _LOOP_CONFIGURE, _LOOP_SET_CAPACITY, _XFS_GROW = 0x4C82, 0x4C0A, 0x4C07, 0x4010586E
-_AUTOCLEAR, _DIRECT_IO, _CLONE_FS = 4, 16, 0x200
+_AUTOCLEAR, _DIRECT_IO, _CLONE_FS, _TRIM = 4, 16, 0x200, 0xC0185879
+
+AsUser = Callable[[], AbstractContextManager[None]]
 
 
 class JobVolumes:
     """In the mounter: one attempt's volumes, at most one for each tier."""
 
-    def __init__(self, folder: Path, run: str, uid: int, view: linux.Place) -> None:
+    def __init__(
+        self, folder: Path, run: str, uid: int, view: linux.Place, as_user: AsUser
+    ) -> None:
+        self._as_user = as_user
         self._folder, self._run, self._uid, self._view = folder.resolve(), run, uid, view
         self.mounted: dict[str, Path] = {}
         self._images: dict[str, _Image] = {}
@@ -56,15 +72,15 @@ class JobVolumes:
         threading.Thread(target=self._grow_all, daemon=True).start()
         linux.unshare(_CLONE_FS)  # or this thread could no longer change its mount namespace
 
-    def reserve(self, path: str, size: int, claimed: int) -> str | None:
+    def reserve(self, path: str, size: int) -> str | None:
         """Where that many bytes can be written, with a margin. None if the tier can have no volume.
 
-        It raises an error if the tier is only short of room. A new image leaves `claimed` alone.
+        It raises an error if the tier is only short of room. The job must have claimed `size`.
         """
         with self._lock:
             if path not in self.mounted:
                 with suppress(OSError, subprocess.SubprocessError):
-                    self._make(Tier(Path(path)), size, claimed)
+                    self._make(Tier(Path(path)), size)
             if image := self._images.get(path):
                 image.grow(size + MARGIN_BYTES)
             return str(self.mounted[path]) if path in self.mounted else None
@@ -72,28 +88,34 @@ class JobVolumes:
     def release(self, path: str) -> None:
         """Removes that tier's volume, unless it still holds a copy."""
         with self._lock:
-            if (point := self.mounted.get(path)) and is_empty(point):
+            if (point := self.mounted.get(path)) and _is_empty(point):
                 if image := self._images.pop(path, None):
                     image.close()
-                remove(self.mounted.pop(path), [path])
+                _remove(self.mounted.pop(path), image.path if image else None)
 
-    def _make(self, tier: Tier, size: int, claimed: int) -> None:
+    def _make(self, tier: Tier, needed: int) -> None:
+        def claimed() -> int:
+            with self._as_user():  # the claims are users' files
+                return tier.claimed()
+
+        def check_room() -> None:
+            if size + HEADROOM_BYTES > tier.free - tier.spare - max(claimed() - needed, 0):
+                raise StagingError(f"{tier.path}: it cannot set {size // MIB:,} MB aside")
+
         point = self._folder / f"{self._run}+{os.urandom(4).hex()}"
-        size = _whole_steps(max(size + MARGIN_BYTES, HEADROOM_BYTES) + USUAL_STEP_BYTES)
+        size = _whole_steps(image_bytes(needed))
         if tier.speed is not Speed.RAM:
             if not can_hold_images(tier.path):
                 return
-            # At least as much stays free as all the images hold in reserve.
-            room = tier.free - tier.spare - claimed
-            if size + (len(os.listdir(self._folder)) + 1) * HEADROOM_BYTES > room:
-                raise StagingError(f"{tier.path}: it cannot set {size // MIB:,} MB aside")
+            check_room()
+        path = tier.path / IMAGES / f"{point.name}.img"
         point.mkdir()
         with ExitStack() as undoing:
-            undoing.callback(remove, point, [str(tier.path)])
+            undoing.callback(_remove, point, path)
             if tier.speed is Speed.RAM:
                 _mount("none", point, tier.path, "tmpfs", f"size={max(tier.free, 1)}")
             else:
-                _make_image(path := _image_of(point.name, tier.path), size)
+                _make_image(path, size, check_room)
                 _mount_image(path, point)
             in_view = os.lstat(point.relative_to("/"), dir_fd=self._view.root)
             if not (point.is_mount() and os.path.samestat(point.stat(), in_view)):
@@ -103,7 +125,7 @@ class JobVolumes:
             (area := point / f"{AREA_PREFIX}{self._uid}").mkdir(0o700)
             os.chown(area, self._uid, -1)
             if tier.speed is not Speed.RAM:
-                self._images[str(tier.path)] = _Image(path, point)
+                self._images[str(tier.path)] = _Image(path, point, claimed)
             undoing.pop_all()
         self.mounted[str(tier.path)] = point
 
@@ -119,16 +141,22 @@ class JobVolumes:
 class _Image:
     """A mounted image. It can grow even if a clean-up has deleted its name."""
 
-    def __init__(self, path: Path, point: Path) -> None:
+    def __init__(self, path: Path, point: Path, claimed: Callable[[], int]) -> None:
         self._file, self._top = _open_image(path), os.open(point, DIRECTORY)
-        self._size = os.fstat(self._file).st_size
+        self.path, self._size, self._claimed = path, os.fstat(self._file).st_size, claimed
 
     def grow(self, least_free: int) -> None:
-        """When the tier runs short, it keeps as much free as the image has."""
+        """When the tier runs short, it keeps as much free as the image has.
+
+        It takes claimed room only to keep half a margin free, or the job itself would fail.
+        """
         free, outside = _free(self._top), _free(self._file)
         wanted = max(least_free, HEADROOM_BYTES + int(HEADROOM_SHARE * (self._size - free)))
-        most = outside - min(free, MARGIN_BYTES)
-        step = _whole_steps(min(wanted - free + USUAL_STEP_BYTES, most)) if free < wanted else 0
+        step = min(wanted - free + IMAGE_STEP_BYTES, outside - min(free, MARGIN_BYTES))
+        if free >= wanted:
+            step = 0
+        elif step > 0:
+            step = _whole_steps(min(step, max(outside - self._claimed(), MARGIN_BYTES // 2 - free)))
         if step > 0:
             _allocate(self._file, self._size, size := self._size + step)
             with opened(_device_of(self._top), os.O_RDONLY) as loop:
@@ -152,16 +180,18 @@ def can_hold_images(tier: Path) -> bool:
             and resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
             and linux.file_system_magic(top) in _CAN_RESERVE
             and not linux.has_quotas(_device_of(top))
+            and (not os.path.lexists(tier / IMAGES) or _is_private((tier / IMAGES).lstat()))
         )
 
 
 def all_of(folder: Path, tiers: Iterable[str], run: str = "job*") -> dict[Path, Path | None]:
     """Each volume's mount point, and its image if it has one."""
     found: dict[Path, Path | None] = dict.fromkeys(folder.glob(f"{run}+*"))
-    for image in (one for tier in tiers for one in Path(tier).glob(f"{AREA_PREFIX}{run}+*.img")):
-        with suppress(FileNotFoundError):
-            if _is_roots(image.lstat()):
-                found[folder / image.stem.removeprefix(AREA_PREFIX)] = image
+    for images in (Path(tier, IMAGES) for tier in tiers):
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            with _opened_images(images) as inside:
+                names = fnmatch.filter(os.listdir(inside), f"{run}+*.img")
+            found |= {folder / Path(name).stem: images / name for name in names}
     return found
 
 
@@ -174,57 +204,78 @@ def mount_again(point: Path, image: Path | None) -> None:
             raise StagingError(f"{point} is mounted, but not in the agent's mount namespace")
 
 
-def is_empty(point: Path) -> bool:
-    """A folder with a link count of 2 has no subfolders."""
-    return all(runs.lstat().st_nlink == 2 for runs in point.glob(f"{AREA_PREFIX}*/runs"))
+def shrink(point: Path, image: Path | None) -> None:
+    """For a job that has ended: frees the volume if it holds no copy, or else its unused blocks."""
+    mount_again(point, image)
+    if _is_empty(point):
+        _remove(point, image)
+    elif image:
+        with suppress(OSError), opened(point, DIRECTORY) as top:
+            fcntl.ioctl(top, _TRIM, struct.pack("3Q", 0, 1 << 62, 0))
 
 
-def remove(point: Path, tiers: Iterable[str]) -> None:
+def _is_empty(point: Path) -> bool:
+    """A folder with a link count of 2 has no subfolders. The user may have put a link there."""
+    for area in point.glob(f"{AREA_PREFIX}*"):
+        with suppress(FileNotFoundError):
+            if (area / "runs").lstat().st_nlink > 2:
+                return False
+    return True
+
+
+def _remove(point: Path, image: Path | None) -> None:
     """Removing a mount point unmounts it in every namespace. The loop device then frees itself."""
-    for tier in tiers:
-        with suppress(OSError):
-            _image_of(point.name, Path(tier)).unlink()
+    if image:
+        with suppress(OSError), _opened_images(image.parent) as inside:
+            os.unlink(image.name, dir_fd=inside)
     with suppress(OSError):
         _on_the_node(lambda: linux.detach(str(point)))
     with suppress(FileNotFoundError):
         point.rmdir()
 
 
-def _image_of(name: str, tier: Path) -> Path:
-    return tier / f"{AREA_PREFIX}{name}.img"
-
-
-def _make_image(path: Path, size: int) -> None:
+def _make_image(path: Path, size: int, check_room: Callable[[], None]) -> None:
     """It gets its name only when it is complete."""
-    with opened(path.parent, DIRECTORY) as tier, opened(".", os.O_TMPFILE | os.O_RDWR, tier) as new:
+    path.parent.mkdir(0o700, exist_ok=True)
+    with (
+        _opened_images(path.parent) as inside,
+        opened(".", os.O_TMPFILE | os.O_RDWR, inside) as new,
+    ):
         os.ftruncate(new, size)
         command, quiet = [*MKFS.split(), path_to(new)], subprocess.DEVNULL
         subprocess.run(
             command, env={"PATH": _PROGRAMS}, pass_fds=[new], stdin=quiet, stdout=quiet,
             stderr=quiet, timeout=MKFS_TIMEOUT_S, check=True,
         )  # fmt: skip
-        linux.allocate(new, 0, size)
-        os.link(path_to(new), path.name, dst_dir_fd=tier)
+        with opened(path.parents[1], DIRECTORY) as tier:
+            try_lock(tier, LOCK_TIMEOUT_S)  # as for a claim, since many jobs may start together
+            check_room()
+            linux.allocate(new, 0, size)
+        os.link(path_to(new), path.name, dst_dir_fd=inside)
 
 
 def _allocate(file: int, start: int, end: int) -> None:
     """In parts, since XFS wants room for the whole range, even for what is allocated already."""
-    for at in range(start, end, USUAL_STEP_BYTES):
-        linux.allocate(file, at, min(USUAL_STEP_BYTES, end - at))
+    for at in range(start, end, IMAGE_STEP_BYTES):
+        linux.allocate(file, at, min(IMAGE_STEP_BYTES, end - at))
+
+
+@contextmanager
+def _opened_images(folder: Path) -> Iterator[int]:
+    """The kernel must never be given a file system that a user could have written."""
+    with opened(folder, DIRECTORY | os.O_NOFOLLOW) as inside:
+        if not _is_private(os.fstat(inside)):
+            raise PermissionError(errno.EPERM, "it is not root's alone", str(folder))
+        yield inside
+
+
+def _is_private(folder: os.stat_result) -> bool:
+    return stat.S_ISDIR(folder.st_mode) and folder.st_uid == 0 and not folder.st_mode & 0o077
 
 
 def _open_image(path: Path) -> int:
-    """The kernel must never be given a file system that a user could have written."""
-    file = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
-    if not _is_roots(os.fstat(file)):
-        os.close(file)
-        raise PermissionError(errno.EPERM, "it is not root's image", str(path))
-    return file
-
-
-def _is_roots(found: os.stat_result) -> bool:
-    is_private = stat.S_ISREG(found.st_mode) and not found.st_mode & 0o077
-    return is_private and (found.st_uid, found.st_nlink) == (0, 1)
+    with _opened_images(path.parent) as inside:
+        return os.open(path.name, os.O_RDWR, dir_fd=inside)
 
 
 def _mount_image(path: Path, point: Path) -> None:

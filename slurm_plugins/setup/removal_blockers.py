@@ -1,5 +1,6 @@
 """Finds the jobs and the unsaved files that still need slurmfit, and so delay an uninstall."""
 
+import os
 import subprocess
 from collections.abc import Iterator
 
@@ -66,8 +67,9 @@ def cut_before_the_upgrade(manifest: Manifest) -> list[str]:
 
 def unsaved_here(host: Host) -> list[str]:
     spool = Spool(str(host.spool))
-    notes = (note for folder in (spool.running, spool.ended) for note in folder.glob("*"))
-    return sorted({note.name.partition(".")[0] for note in notes})
+    notes = [note for folder in (spool.running, spool.ended) for note in folder.glob("*")]
+    notes += filter(os.path.ismount, spool.volumes.glob("*"))  # a reboot may have taken its note
+    return sorted({note.name.removeprefix("job").partition(".")[0] for note in notes})
 
 
 def _changed_jobs() -> list[queue.QueuedJob]:

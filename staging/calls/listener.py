@@ -166,6 +166,8 @@ class Listener:
             return False
         report(self._stage, self._removals, notice, named, flags)
         self._saves.before_a_change(call.kind, named, thread)
+        if call.makes_a_link and self._held.current:
+            self._room.before_a_link(named[0].path, thread, arguments[0])
         if not self._held.current:  # it will be made again
             return False
         full = self._room.check_before(named)

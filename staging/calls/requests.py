@@ -34,6 +34,7 @@ class JobDirectory(NamedTuple):
     """Each of its folders lists its names as the shared one does."""
     grows_on: str = ""
     """For a copy in a volume that grows: the tier that it takes its room from."""
+    tier: str = ""
 
     @property
     def is_mounted(self) -> bool:

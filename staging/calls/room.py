@@ -1,10 +1,14 @@
 """In the listener: keeps a job from running out of room in its copies."""
 
+import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
+from staging import linux
 from staging.calls.failed_writes import Counting
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
@@ -14,12 +18,24 @@ from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.outcome import TIER_IS_FULL
 from staging.plan import Role
-from staging.tiers import MARGIN_BYTES, could_fill_unseen, is_filling, is_nearly_full
+from staging.tiers import (
+    MARGIN_BYTES,
+    Tier,
+    could_fill_unseen,
+    images_on,
+    is_filling,
+    is_nearly_full,
+)
 
 # Writes to an open file are not held, so we also look at the tiers this often.
 LOOK_EVERY_MS, PAUSE_FACTOR = 100, 20
-# How long a job waits, once, for its volume to grow, and for space in a copy that it cannot leave.
+# How long a job waits, once, for each of: its volume to grow, other images to be freed, and space
+# in a copy that it cannot leave.
 TIMEOUT_S = 30
+# An image is XFS, which takes no longer target for a symbolic link.
+LONGEST_TARGET_BYTES = 1023
+
+IsShort = Callable[[JobDirectory], bool]
 
 
 class Room:
@@ -29,11 +45,10 @@ class Room:
         self._job, self._held, self._stage, self._switching = job, held, stage, switching
         self.counting = Counting(job, stage)
         self.next_look = self._pause_s = 0.0
-        self._expects_growth, self._timeout_s = True, TIMEOUT_S
+        self._given_up, self._timeout_s = set[IsShort](), TIMEOUT_S
 
     def look(self) -> None:
-        if self._waits_for_growth() and not self._held.while_paused(0, self._wait_for_growth):
-            self._wait_for_growth()
+        self._pause_while(self._is_about_to_grow)
         began = time.monotonic()
         for place in [one for one in self._stage.places if one.is_mounted and one.role == Role.OUT]:
             with suppress(Exception):
@@ -45,6 +60,7 @@ class Room:
         self._pause_s = min(PAUSE_FACTOR * (ended - began), 1 + 4 * self._pause_s)
         self.next_look = ended + max(self._pause_s, LOOK_EVERY_MS / 2000)
         self.counting.follow_tiers()
+        self._pause_while(self._needs_others_images)
 
     def check_before(self, named: Sequence[CallPath]) -> JobDirectory | None:
         """For a call that changes these paths. Returns a copy of theirs that is nearly full."""
@@ -55,6 +71,15 @@ class Room:
             # This call may free some room, and so hide that a write has failed.
             self._stage.ask(Need(Action.CHECK_TIERS, full.path))
         return full
+
+    def before_a_link(self, path: str, thread: int, target_at: int) -> None:
+        """For a symbolic link. Takes an output out of an image that could not hold it."""
+        place = owner_of(path, self._stage.places)
+        if not (place and place.grows_on and place.role == Role.OUT and self._job.may_ask(thread)):
+            return
+        if len(os.fsencode(linux.text_in(thread, target_at))) > LONGEST_TARGET_BYTES:
+            why = f"the job makes {path}, a link with a very long target"
+            self._switching.carry_out(Need(Action.UNSTAGE, place.path, why=why), thread, 0)
 
     def make_room(self, place: JobDirectory, thread: int) -> None:
         """Whoever has filled the tier, the job must not fail for it."""
@@ -68,22 +93,41 @@ class Room:
             time.sleep(0.1)
 
     def _must_leave(self, place: JobDirectory) -> bool:
-        is_short = is_filling if place.is_asked and not place.grows_on else could_fill_unseen
-        return is_short(place.path) and not self._is_about_to_grow(place)
+        if not place.grows_on:
+            return (is_filling if place.is_asked else could_fill_unseen)(place.path)
+        if could_fill_unseen(place.path):
+            return not self._is_about_to_grow(place)
+        # Its leaving frees the image for other jobs, unless a scratch directory is in it too.
+        roles = {one.role for one in self._stage.places if one.grows_on == place.grows_on}
+        return Role.SCRATCH not in roles and could_fill_unseen(place.grows_on)
 
-    def _waits_for_growth(self) -> bool:
-        return any(map(self._is_about_to_grow, self._stage.places))
+    def _pause_while(self, is_short: IsShort) -> None:
+        if self._is_any(is_short) and not self._held.while_paused(0, partial(self._wait, is_short)):
+            self._wait(is_short)
 
-    def _wait_for_growth(self) -> bool:
+    def _wait(self, is_short: IsShort) -> bool:
         deadline = time.monotonic() + TIMEOUT_S
-        while self._waits_for_growth():
-            self._expects_growth = time.monotonic() < deadline
+        while self._is_any(is_short):
+            if time.monotonic() >= deadline:
+                self._given_up.add(is_short)
             time.sleep(0.01)
         return True
 
-    def _is_about_to_grow(self, place: JobDirectory) -> bool:
+    def _is_any(self, is_short: IsShort) -> bool:
+        written = (one for one in self._stage.places if one.is_mounted and one.role != Role.IN)
         with suppress(OSError):
-            if self._expects_growth and place.grows_on and place.is_mounted:
-                is_short = could_fill_unseen(place.path)
-                return is_short and shutil.disk_usage(place.grows_on).free > 1.5 * MARGIN_BYTES
+            return is_short not in self._given_up and any(map(is_short, written))
         return False
+
+    def _is_about_to_grow(self, place: JobDirectory) -> bool:
+        may_grow = place.grows_on and self._is_about_to_grow not in self._given_up
+        if not (may_grow and could_fill_unseen(place.path)):
+            return False
+        with self._job.as_the_user():
+            tier = Tier(Path(place.grows_on))
+            return tier.free - tier.claimed() > 1.5 * MARGIN_BYTES
+
+    def _needs_others_images(self, place: JobDirectory) -> bool:
+        """Their outputs have begun to leave by now, but a save may be slower than this job."""
+        is_short = shutil.disk_usage(place.path).free < MARGIN_BYTES / 2
+        return is_short and images_on(place.tier) > bool(place.grows_on)

@@ -123,7 +123,7 @@ class Work:
     def journals(self):
         """Also the volumes that hold them, and their images."""
         listing = """find /run/ram /run/sandbox/local -path '*/runs/*' -prune -print -o \
-            -name 'slurmfit-*.img' -print; ls /run/sandbox/spool/slurmfit/volumes"""
+            -path '*/slurmfit-images/*' -print; ls /run/sandbox/spool/slurmfit/volumes"""
         return self.cluster.call("sh", "-c", listing, user="root").stdout.split()
 
     @contextmanager

@@ -1,5 +1,6 @@
 """A staged job on a node where something else is wrong."""
 
+import errno
 import sys
 import time
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import pytest
 from slurm_plugins.node.spool import Spool, StagedAttempt
 from slurm_plugins.node.volumes import MKFS
 from slurm_plugins.sandbox.namespaces import Namespaces
-from staging.tiers import WATCH_EVERY_S
+from staging.tiers import IMAGES, WATCH_EVERY_S
 from tests.cluster.harness import SLOWDOWN, until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import texts
@@ -233,7 +234,11 @@ def test_a_job_writes_on_while_its_tier_is_wiped_and_then_filled(cluster, work, 
     body = """exec 3>out/f 4>tmp/f; echo old | tee out/old >tmp/old
 while [ ! -e stop ]; do echo $((++n)) >&3; sleep 0.01; done &
 pause; seq 100000 >&4; touch stop; wait; cat tmp/old - <tmp/f >out/last"""
-    options = "--stage-out=out", "--stage-scratch=tmp", *["--stage-room=20M"] * (tier == RAM)
+    options = (
+        "--stage-out=out",
+        "--stage-scratch=tmp",
+        f"--stage-room={20 if tier == RAM else 900}M",
+    )
     cluster.root("mount", "-o", "remount,size=100M", RAM)
     job_id = work.sbatch(body, "--mem=1G", *options)
     until(work.gate.exists)
@@ -250,10 +255,55 @@ pause; seq 100000 >&4; touch stop; wait; cat tmp/old - <tmp/f >out/last"""
 def test_a_job_sees_and_gets_its_whole_tier_and_then_the_shared_directory(cluster, work, volumes):
     body = f"""df -BG --output=avail tmp | tail -1; exec 3>out/f; echo 1 >&3; {TAKE}
 until [ $({WHERE} out) = shared ]; do sleep 0.05; done; echo 2 >&3"""
-    job_id = work.sbatch(body, "--stage-out=out", "--stage-scratch=tmp")
+    job_id = work.sbatch(
+        body, "--mem=100", "--stage-out=out", "--stage-scratch=tmp", "--stage-room=1G"
+    )
     assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
-    assert work.output(job_id).split()[0] == f"{DISK_GB}G"
+    assert int(work.output(job_id).split("G")[0]) >= 7
     assert texts(work.backing / "out") == {"f": "1\n2\n"}
+
+
+def test_an_output_leaves_its_image_whole_when_the_tier_is_taken_at_once(cluster, work, volumes):
+    body = f"""exec 3>out/f; pause; seq 1000 >&3
+until [ $({WHERE} out) = shared ]; do sleep 0.05; done; echo 1001 >&3"""
+    job_id = work.sbatch(body, "--stage-out=out")
+    until(work.gate.exists)
+    with taken(cluster, DISK):
+        work.gate.unlink()
+        assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert (work.backing / "out/f").read_text().split() == [str(n + 1) for n in range(1001)]
+
+
+def test_scratch_gets_the_room_that_another_job_does_not_use(cluster, work, volumes):
+    """The other job's image takes 3 GB, and saving its output takes longer than filling the rest."""
+    take = "fallocate --zero-range --length"
+    body = f"touch tmp/f; {take} 4G tmp/f; rm tmp/f; head -c 4M /dev/zero >out/f; pause"
+    work.control(bw_mb=2)
+    first = work.sbatch(body, "-wn1", "--mem=100", "--stage-out=out", "--stage-scratch=tmp")
+    with work.paused():
+        body = f"{take} 6200M new/a; sleep 0.5; touch new/b new/c; {take} 2G new/b"
+        second = work.sbatch(f"touch new/a; {body}", "-wn1", "--mem=100", "--stage-scratch=new")
+        assert (cluster.finish(second), work.output(second)) == ("COMPLETED", "")
+    assert cluster.finish(first) == "COMPLETED"
+    assert (work.backing / "out/f").read_bytes() == bytes(4 << 20)
+
+
+def test_an_image_evicts_idle_inputs_and_keeps_only_what_is_unsaved(cluster, work, volumes):
+    idle = f"{DISK}/slurmfit-$(id -u)/cache/an-input"
+    make = f"mkdir -p {idle}; fallocate -l 5G {idle}/data; echo {5 << 30} >{idle}/size"
+    cluster.run("sh", "-ec", make)
+    log = cluster.home / "unsaved.out"
+    job_id = work.sbatch("pause; echo 1 >out/f", "--stage-out=out", f"--output={log}")
+    with work.paused():
+        assert loop_devices(cluster) == 1
+        work.control(write_errno=errno.EDQUOT)
+    try:
+        until(lambda: int(cluster.root("du", "-sm", DISK).split()[0]) < 200)
+        assert loop_devices(cluster) == 1
+    finally:
+        work.control(write_errno=0)
+    assert cluster.finish(job_id) == "FAILED"
+    until(lambda: texts(work.backing / "out") == {"f": "1\n"})
 
 
 def test_a_stopped_jobs_volume_is_mounted_again_as_after_a_reboot(cluster, work, volumes):
@@ -290,13 +340,27 @@ def test_a_new_image_leaves_the_room_that_another_job_has_claimed(cluster, work,
     assert (work.backing / "out/f").read_text().split() == [f"{DISK_GB}G"]
 
 
-def test_without_loop_devices_the_copy_lies_on_the_tier_itself(cluster, work, volumes):
-    cluster.root("mount", "--bind", "/dev/null", "/dev/loop-control")
+def test_an_output_leaves_its_image_for_a_link_that_xfs_cannot_hold(cluster, work, volumes):
+    job_id = work.sbatch(f"ln -s {'a/' * 600}z out/link", "--stage-out=out")
+    assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert (work.backing / "out/link").readlink() == Path(f"{'a/' * 600}z")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "mend"),
+    [
+        ("mount --bind /dev/null /dev/loop-control", "umount /dev/loop-control"),
+        ("mkdir -pm700 $0; chown user2 $0", "rmdir $0"),
+    ],
+    ids=["no loop devices", "a user has the folder for images"],
+)
+def test_without_an_image_the_copy_lies_on_the_tier_itself(cluster, work, volumes, spoil, mend):
+    cluster.root("sh", "-ec", spoil, f"{DISK}/{IMAGES}")
     try:
         job_id = work.sbatch("stat -fc %T out >out/f", "--stage-out=out")
         assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "")
     finally:
-        cluster.root("umount", "/dev/loop-control")
+        cluster.root("sh", "-ec", mend, f"{DISK}/{IMAGES}")
     assert texts(work.backing / "out") == {"f": "ext2/ext3\n"}
 
 

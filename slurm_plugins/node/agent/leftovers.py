@@ -23,7 +23,7 @@ from slurm_plugins.node.spool import Spool, StagedAttempt, StagedJobNote
 from slurm_plugins.node.users import as_user
 from slurm_plugins.slurm import job_state
 from staging import linux
-from staging.errors import StagingError
+from staging.errors import StagingError, cause
 from staging.plan import MIB
 from staging.tiers import WATCH_EVERY_S, Tier
 
@@ -111,6 +111,10 @@ class Leftovers:
 
     def _collect(self, path: Path, salvage: _Salvage, status: int | None) -> None:
         attempt = StagedAttempt.of(f"job{path.name}")
+        if status is not None:
+            with suppress(OSError, StagingError):  # it is tried again, with or without the note
+                for point, image in self._volumes_of(path, salvage.note).items():
+                    volumes.shrink(point, image)
         if status == 0:
             self._spool.unsaved_marker(attempt).unlink(missing_ok=True)
             self._spool.completing_marker(attempt).unlink(missing_ok=True)
@@ -118,8 +122,6 @@ class Leftovers:
             path.unlink()
             del self._salvages[path.name], self._complaints[path.name]
             self._trimmer.wake()
-            for point in filter(volumes.is_empty, self._volumes_of(path, salvage.note)):
-                volumes.remove(point, salvage.note.tiers)
         elif status is not None:
             log.warning("job %s is not saved yet; next try in %.0f s", path.name, salvage.pause_s)
             if salvage.pause_s > GIVE_UP_AFTER_S:  # the earlier pauses add up to this one
@@ -135,14 +137,18 @@ class Leftovers:
 
     def _look_after_volumes_with_no_note(self) -> None:
         """A reboot may empty the spool. Such a volume stays until its user has recovered it."""
-        spool, tiers = self._spool, self._tiers()
-        for point, image in volumes.all_of(spool.volumes, tiers).items():
+        spool, failure = self._spool, None
+        for point, image in volumes.all_of(spool.volumes, self._tiers()).items():
             name = point.name.partition("+")[0].removeprefix("job")
             if not ((spool.running / name).exists() or (spool.ended / name).exists()):
-                volumes.mount_again(point, image)
-                eviction.trim(Tier(point))  # deletes the copies that hold nothing to save
-                if volumes.is_empty(point):
-                    volumes.remove(point, tiers)
+                try:
+                    volumes.mount_again(point, image)
+                    eviction.trim(Tier(point))  # deletes the copies that hold nothing to save
+                    volumes.shrink(point, image)
+                except (OSError, StagingError) as error:
+                    failure = StagingError(f"{image or point}: {cause(error)}")
+        if failure:
+            raise failure
 
 
 def _is_from_before_a_reboot(path: Path) -> bool:

@@ -90,14 +90,13 @@ class Guard:
         )
         return {"tiers": self._tiers}
 
-    def reserve(self, tier: str, size: int, claimed: int = 0) -> str | None:
-        """The worker counts what others have claimed, since root opens no file of a user's."""
+    def reserve(self, tier: str, size: int) -> str | None:
         if not self._attempt or tier not in self._tiers:
             raise StagingError(f"{tier} is not one of this job's tiers")
         self._volumes = self._volumes or JobVolumes(
-            self._spool.volumes, self._attempt.run, self._uid, self.view
+            self._spool.volumes, self._attempt.run, self._uid, self.view, self.as_user
         )
-        return self._volumes.reserve(tier, size, claimed)
+        return self._volumes.reserve(tier, size)
 
     def release(self, tier: str) -> None:
         if self._volumes:
