@@ -133,6 +133,7 @@ class Listener:
                     self._switching.unstage(need, place, notice.thread)
                 result = self._listings.result_for(calls, notice) if self._held.current else None
             elif kind is Kind.ALLOCATE:
+                self._room.before_a_fallocate(notice)
                 result = allocations.result_for(self._job, self._held, notice, self._stage.places)
             elif kind is Kind.SET_TIMER:
                 self._saves.before_a_timer(notice)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from staging import linux
+from staging.calls import seccomp
 from staging.calls.failed_writes import Counting
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
@@ -34,6 +35,7 @@ LOOK_EVERY_MS, PAUSE_FACTOR = 100, 20
 TIMEOUT_S = 30
 # An image is XFS, which takes no longer target for a symbolic link.
 LONGEST_TARGET_BYTES = 1023
+_ZERO_RANGE = 16
 
 IsShort = Callable[[JobDirectory], bool]
 
@@ -73,13 +75,20 @@ class Room:
         return full
 
     def before_a_link(self, path: str, thread: int, target_at: int) -> None:
-        """For a symbolic link. Takes an output out of an image that could not hold it."""
+        """For a symbolic link."""
         place = owner_of(path, self._stage.places)
-        if not (place and place.grows_on and place.role == Role.OUT and self._job.may_ask(thread)):
-            return
-        if len(os.fsencode(linux.text_in(thread, target_at))) > LONGEST_TARGET_BYTES:
-            why = f"the job makes {path}, a link with a very long target"
-            self._switching.carry_out(Need(Action.UNSTAGE, place.path, why=why), thread, 0)
+        if place and len(os.fsencode(linux.text_in(thread, target_at))) > LONGEST_TARGET_BYTES:
+            self._leave_image(
+                place, thread, f"the job makes {path}, a link with a very long target"
+            )
+
+    def before_a_fallocate(self, notice: seccomp.Notice) -> None:
+        """Zeroing a range takes all its blocks at once, so an image has no time to grow."""
+        thread, (number, mode, _, length) = notice.thread, notice.arguments[:4]
+        if mode & _ZERO_RANGE:
+            found = self._job.staged_path(thread, number & 0xFFFFFFFF, self._stage.places)
+            if found and length + MARGIN_BYTES / 2 > shutil.disk_usage(found[0].path).free:
+                self._leave_image(found[0], thread, "the job zeroes more than its volume has free")
 
     def make_room(self, place: JobDirectory, thread: int) -> None:
         """Whoever has filled the tier, the job must not fail for it."""
@@ -91,6 +100,10 @@ class Room:
                 self._timeout_s = 0
                 return
             time.sleep(0.1)
+
+    def _leave_image(self, place: JobDirectory, thread: int, why: str) -> None:
+        if place.grows_on and place.role == Role.OUT and self._job.may_ask(thread):
+            self._switching.carry_out(Need(Action.UNSTAGE, place.path, why=why), thread, 0)
 
     def _must_leave(self, place: JobDirectory) -> bool:
         if not place.grows_on:

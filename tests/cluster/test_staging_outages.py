@@ -275,7 +275,7 @@ until [ $({WHERE} out) = shared ]; do sleep 0.05; done; echo 1001 >&3"""
 
 
 def test_scratch_gets_the_room_that_another_job_does_not_use(cluster, work, volumes):
-    """The other job's image takes 3 GB, and saving its output takes longer than filling the rest."""
+    """The other job's image takes 3 GB, and saving its output is slower than filling the rest."""
     take = "fallocate --zero-range --length"
     body = f"touch tmp/f; {take} 4G tmp/f; rm tmp/f; head -c 4M /dev/zero >out/f; pause"
     work.control(bw_mb=2)
@@ -289,6 +289,7 @@ def test_scratch_gets_the_room_that_another_job_does_not_use(cluster, work, volu
 
 
 def test_an_image_evicts_idle_inputs_and_keeps_only_what_is_unsaved(cluster, work, volumes):
+    """Then its note is lost, and the agent meets a damaged image first."""
     idle = f"{DISK}/slurmfit-$(id -u)/cache/an-input"
     make = f"mkdir -p {idle}; fallocate -l 5G {idle}/data; echo {5 << 30} >{idle}/size"
     cluster.run("sh", "-ec", make)
@@ -302,8 +303,14 @@ def test_an_image_evicts_idle_inputs_and_keeps_only_what_is_unsaved(cluster, wor
         assert loop_devices(cluster) == 1
     finally:
         work.control(write_errno=0)
-    assert cluster.finish(job_id) == "FAILED"
-    until(lambda: texts(work.backing / "out") == {"f": "1\n"})
+    with without_agent(cluster):
+        cluster.root(
+            "sh", "-ec", f"rm {SPOOL}/*/{job_id}.0.n?; touch {DISK}/{IMAGES}/job0.0.n1+0.img"
+        )
+        cluster.run("sfit-node", "stage", "recover")
+    until(lambda: not loop_devices(cluster))
+    cluster.root("sh", "-ec", f"rm {DISK}/{IMAGES}/job0.*; rmdir {SPOOL}/volumes/job0.*")
+    assert texts(work.backing / "out") == {"f": "1\n"}
 
 
 def test_a_stopped_jobs_volume_is_mounted_again_as_after_a_reboot(cluster, work, volumes):
@@ -340,10 +347,14 @@ def test_a_new_image_leaves_the_room_that_another_job_has_claimed(cluster, work,
     assert (work.backing / "out/f").read_text().split() == [f"{DISK_GB}G"]
 
 
-def test_an_output_leaves_its_image_for_a_link_that_xfs_cannot_hold(cluster, work, volumes):
-    job_id = work.sbatch(f"ln -s {'a/' * 600}z out/link", "--stage-out=out")
+def test_an_output_leaves_its_image_for_a_call_that_would_fail_there(cluster, work, volumes):
+    work.mkdir("big")
+    body = f"""ln -s {"a/" * 600}z out/link; echo 1 >big/f; fallocate -zn -l 4G big/f 2>big/said || :"""
+    job_id = work.sbatch(body, "--stage-out=out,big")
     assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
     assert (work.backing / "out/link").readlink() == Path(f"{'a/' * 600}z")
+    assert "zeroes more than its volume" in work.output(job_id)
+    assert "No space" not in (work.backing / "big/said").read_text()
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ class Leftovers:
     def _look_after_volumes_with_no_note(self) -> None:
         """A reboot may empty the spool. Such a volume stays until its user has recovered it."""
         spool, failure = self._spool, None
-        for point, image in volumes.all_of(spool.volumes, self._tiers()).items():
+        for point, image in sorted(volumes.all_of(spool.volumes, self._tiers()).items()):
             name = point.name.partition("+")[0].removeprefix("job")
             if not ((spool.running / name).exists() or (spool.ended / name).exists()):
                 try:
