@@ -188,6 +188,7 @@ def _recover(args: CommandLine) -> int:
     """Save the output that your killed jobs left on this node."""
     from dataclasses import asdict
 
+    from slurm_plugins.node.staged import salvage
     from staging import recovery
     from staging.contents import Mover
     from staging.journal import Journal
@@ -206,8 +207,10 @@ def _recover(args: CommandLine) -> int:
                 say(f"{journal.header.shared} is left alone, as its job is still running")
         except StagingError as error:
             problems.append(str(error))
-    for journals in runs.values():
-        outcomes += recovery.recover(journals, mover)
+    for run, journals in runs.items():
+        outcomes += (of_run := recovery.recover(journals, mover))
+        if of_run:
+            salvage.report_recovery(run, of_run, args.config_path)
     for line in problems + [line for outcome in outcomes for line in outcome.lines()]:
         say(line)
     saved = [one for one in outcomes if not one.unsaved]

@@ -310,6 +310,7 @@ def test_an_image_evicts_idle_inputs_and_keeps_only_what_is_unsaved(cluster, wor
         cluster.run("sfit-node", "stage", "recover")
     until(lambda: not loop_devices(cluster))
     cluster.root("sh", "-ec", f"rm {DISK}/{IMAGES}/job0.*; rmdir {SPOOL}/volumes/job0.*")
+    assert [row["unsaved"] for row in cluster.explain(job_id)["staged"]] == [None]
     assert texts(work.backing / "out") == {"f": "1\n"}
 
 
@@ -349,7 +350,8 @@ def test_a_new_image_leaves_the_room_that_another_job_has_claimed(cluster, work,
 
 def test_an_output_leaves_its_image_for_a_call_that_would_fail_there(cluster, work, volumes):
     work.mkdir("big")
-    body = f"""ln -s {"a/" * 600}z out/link; echo 1 >big/f; fallocate -zn -l 4G big/f 2>big/said || :"""
+    body = f"""ln -s {"a/" * 600}z out/link; echo 1 >big/f
+fallocate --zero-range --keep-size --length 4G big/f 2>big/said || :"""
     job_id = work.sbatch(body, "--stage-out=out,big")
     assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
     assert (work.backing / "out/link").readlink() == Path(f"{'a/' * 600}z")

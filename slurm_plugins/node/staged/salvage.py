@@ -91,6 +91,14 @@ def finish(key: str) -> int:
     return UNSAVED_STATUS if full or cleaned or is_wiped else status
 
 
+def report_recovery(run: str, outcomes: list[Outcome], config_path: Path | None) -> None:
+    """For `sfit stage recover`, if the run is a Slurm job's: `sfit explain` then shows it saved."""
+    with suppress(SfitError):
+        attempt = StagedAttempt.of(run)
+        name = job.name if (job := job_state.of(attempt.job_id)) else str(attempt.job_id)
+        StagingReporter(node_config.load(config_path), name, attempt, by="agent").send(outcomes)
+
+
 def _mark_filled(journals: list[Journal], full_since_ns: dict[str, int]) -> list[Journal]:
     """Marks and returns the copies that the job has changed since their tier filled."""
     filled = [one for one in journals if _has_changed(one, full_since_ns.get(str(one.tier.path)))]
