@@ -25,6 +25,8 @@ for number in range(36):
     file = os.open(f"tmp/{{number}}", os.O_CREAT | os.O_WRONLY)
     while os.statvfs(file).f_bavail * 4096 < 1.2 * part: time.sleep(0.01)
     assert not ctypes.CDLL(None).fallocate(file, zero_range, *map(ctypes.c_long, (0, part)))'"""
+DELAY_AN_UNINSTALL = f"""import types, slurm_plugins.setup.removal_blockers as blockers
+print(*blockers.unsaved_here(types.SimpleNamespace(spool="{SPOOL}")))"""
 EXTRA_CONF = """PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=urgent Nodes=n1 PriorityTier=2
@@ -307,6 +309,7 @@ def test_an_image_evicts_idle_inputs_and_keeps_only_what_is_unsaved(cluster, wor
         cluster.root(
             "sh", "-ec", f"rm {SPOOL}/*/{job_id}.0.n?; touch {DISK}/{IMAGES}/job0.0.n1+0.img"
         )
+        assert job_id in cluster.root(sys.executable, "-c", DELAY_AN_UNINSTALL).split()
         cluster.run("sfit-node", "stage", "recover")
     until(lambda: not loop_devices(cluster))
     cluster.root("sh", "-ec", f"rm {DISK}/{IMAGES}/job0.*; rmdir {SPOOL}/volumes/job0.*")
