@@ -12,6 +12,7 @@ from staging.calls.registers import (
     ORIG_RAX,
     RAX,
     RDX,
+    RIP,
     RSI,
     UNLESS_HANDLER_FORBIDS,
     UNLESS_HANDLER_RUNS,
@@ -22,6 +23,8 @@ _WRITES = (1, 44)
 
 
 class _Write(NamedTuple):
+    number: int
+    returns_to: int
     buffer: int
     length: int
     written: int
@@ -40,10 +43,11 @@ class CutWrites:
 
     def carry_on(self, thread: int) -> None:
         """For a stopped thread that no handler is about to interrupt."""
-        if registers.call_of(thread) and (found := registers.read(thread))[ORIG_RAX] in _WRITES:
+        if (call := registers.call_of(thread)) and call[0] in _WRITES:
+            found = registers.read(thread)
             buffer, length, written = found[RSI], found[RDX], found[RAX]
             if 0 < written < length:
-                self._writes[thread] = _Write(buffer, length, written)
+                self._writes[thread] = _Write(call[0], found[RIP], buffer, length, written)
                 found[RSI], found[RDX] = buffer + written, length - written
                 found[RAX] = UNLESS_HANDLER_RUNS
                 registers.write(thread, found)
@@ -59,6 +63,9 @@ class CutWrites:
             self._writes[thread] = write._replace(has_begun=True)
             return False
         found = registers.read(thread)
+        if (found[RSI], found[RDX]) != (write.buffer + write.written, write.length - write.written):
+            return False  # another thread has run a program, and taken this one's id
+        found[ORIG_RAX], found[RIP] = write.number, write.returns_to  # it may have been moved back
         result = found[RAX] if write.has_begun else 0
         found[RSI], found[RDX] = write.buffer, write.length
         found[RAX] = write.written + max(result, 0)

@@ -260,6 +260,43 @@ def test_a_write_to_a_pipe_is_cut_short_only_as_it_would_be_unstaged(
     assert run(site, program).stdout.split() == [str(is_whole), "0"]
 
 
+def test_a_write_goes_on_after_a_signal_just_before_the_call_for_its_rest(site):
+    """The reader keeps the writer at that instruction, by making it a jump to itself."""
+    program = rf"""
+import mmap
+page = mmap.mmap(-1, 4096, prot=7); page.write(b"\xb8\1\0\0\0\x0f\5\xc3")  # write, and return
+kind = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_long)
+call = kind(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+read, write = os.pipe(); writer = os.getpid()
+def ticks(): return int(open(f"/proc/{{writer}}/stat").read().split()[13])
+if not os.fork():
+    os.close(write); select.select([read], [], []); until(lambda: status("State", writer) == "S")
+    page[5:7] = b"\xeb\xfe"
+    for _ in range(2):
+        {IGNORED}; before = ticks(); until(lambda: ticks() > before + 1)
+    page[5:7] = b"\x0f\5"; open(read, "rb").read(); os._exit(0)
+{SLOW_TIMER}
+print(call(write, bytes(1 << 20), 1 << 20))"""
+    assert run(site, program).stdout == f"{1 << 20}\n"
+
+
+def test_a_program_that_another_thread_runs_gets_no_result_of_the_old_write(site):
+    after = f"""{START}
+read, write = os.pipe(); reader = os.getpid()
+if not os.fork():
+    until(lambda: open(f"/proc/{{reader}}/syscall").read().startswith(f"0 {{hex(read)}} "))
+    {PAUSE}; os.write(write, b"ab"); os._exit(0)
+print(libc.read(read, ctypes.create_string_buffer(9), 9))"""
+    program = f"""
+read, write = os.pipe()
+def later():
+    select.select([read], [], []); {PAUSE}; until(lambda: status("State", os.getpid()) == "S")
+    os.execv(sys.executable, [sys.executable, "-ISc", {after!r}])
+os.set_inheritable(read, True); threading.Thread(target=later).start()
+os.write(write, bytes(1 << 20))"""
+    assert run(site, program).stdout == "2\n"
+
+
 def test_a_pause_does_not_cut_short_a_long_read(site):
     program = """
 if not (child := os.fork()):
