@@ -171,10 +171,11 @@ class _ChangeCopier:
                 return False
             if mover.digest_of_start(source, found, had) != known.digest:
                 return False
-            with opened(path, os.O_WRONLY | os.O_APPEND, self._local) as target:
-                mover.append(source, had, found.size, target)
-                made = look_at(target)._replace(size=found.size)
             digest = mover.digest_of_start(source, found, found.size)
+            with opened(path, os.O_WRONLY | os.O_APPEND, self._local) as target:
+                # The job's end must not cancel this, or the part would count as the job's write.
+                Mover().append(source, had, found.size, target)
+                made = look_at(target)._replace(size=found.size)
             self._baseline.set(path, record_of(self._local, path, made, found, digest))
             return True
         return False

@@ -12,6 +12,7 @@ import pytest
 
 from staging import lease
 from staging.calls.needs import SHARES_NOW
+from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put, texts, until
 
 pytestmark = pytest.mark.slow
@@ -137,3 +138,25 @@ def test_a_staged_command_inside_a_staged_job_can_link_out_of_its_output(site):
     inner = site.command("echo 1 >inner/f; ln inner/f link", "--out=inner", prefix=[])
     assert "inside a staged job" in site.run(shlex.join(map(str, inner))).stderr
     assert (site.shared / "link").samefile(site.shared / "inner/f")
+
+
+APPENDS_UNTIL_THE_END = """
+from staging import contents, stage
+ended, append, start = [], contents.Mover.append, stage.Stage.__init__
+def noted(self, *given, **more):
+    start(self, *given, **more); ended.append(self._while_running.cancelled)
+def slowly(self, source, begin, end, target):
+    append(self, source, begin, begin + 1, target); ended[0].wait()
+    append(self, source, begin + 1, end, target)
+stage.Stage.__init__, contents.Mover.append = noted, slowly
+"""
+
+
+def test_a_job_may_end_while_anothers_lines_are_brought_in(site):
+    put(site.out, {"log": ""})
+    script, prefix = "pause; until [ -s out/log ]; do sleep 0.02; done", APPENDS_UNTIL_THE_END
+    job = site.start(script, "--out=out", "--flush-every=0.1", prefix=patched(prefix))
+    job.until_paused()
+    put(site.out, {"log": "theirs"})
+    job.finish()
+    assert texts(site.out) == {"log": "theirs"}
