@@ -4,9 +4,9 @@ import errno
 import os
 import shutil
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from staging import linux
+from staging import linux, processes
 from staging.calls import seccomp
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
@@ -18,7 +18,12 @@ from staging.tiers import MARGIN_BYTES, could_fill_unseen
 
 _KEEP_SIZE = 1
 # From a `struct statfs`: the size of a block, and how many there are, are free, and are available.
-_BLOCKS, _BLOCKS_AT, _STATFS_BYTES = struct.Struct("=4q"), 8, 120
+_BLOCK_SIZE, _BLOCKS, _BLOCKS_AT, _STATFS_BYTES = (
+    struct.Struct("=72xq"),
+    struct.Struct("=3q"),
+    16,
+    120,
+)
 
 
 def free_space(
@@ -26,6 +31,9 @@ def free_space(
 ) -> int | None:
     """Answers a `statfs` in a copy with the room that the job can really use there."""
     text = linux.text_in(notice.thread, notice.arguments[0])
+    mounts = {at for _, at in processes.mounts_of(os.getpid()).values()}
+    if text in mounts - {one.path for one in places}:  # df asks about each, and one may hang
+        return None
     with job.as_the_user():
         path = os.path.realpath(os.path.join(start_of(notice.thread, None), text))
         if not (text and (place := owner_of(f"{path}/", places))) or place.leaves_shared(path):
@@ -33,17 +41,20 @@ def free_space(
         is_scratch = place.role == Role.SCRATCH  # which can never go back to the shared side
         limit = place.grows_on or path if is_scratch else _shared_side(place, places)
         facts, other = bytearray(_statfs(path)), _statfs(limit)
-    block, _, _, own_room = _BLOCKS.unpack_from(facts, _BLOCKS_AT)
-    their_block, *counts = _BLOCKS.unpack_from(other, _BLOCKS_AT)
-    more = own_room if limit == place.grows_on else 0
-    counts = [one * their_block // block + more for one in counts]
-    _BLOCKS.pack_into(facts, _BLOCKS_AT, block, *counts)
+    (block,), (their_block,) = map(_BLOCK_SIZE.unpack_from, (facts, other))
+    counts = _BLOCKS.unpack_from(other, _BLOCKS_AT)
+    more = _BLOCKS.unpack_from(facts, _BLOCKS_AT)[-1] if limit == place.grows_on else 0
+    _BLOCKS.pack_into(facts, _BLOCKS_AT, *(one * their_block // block + more for one in counts))
     held.write_to_caller(calls, notice, notice.arguments[1], bytes(facts))
     return 0
 
 
 def result_for(
-    job: Job, held: HeldCalls, notice: seccomp.Notice, places: Sequence[JobDirectory]
+    job: Job,
+    held: HeldCalls,
+    notice: seccomp.Notice,
+    places: Sequence[JobDirectory],
+    save: Callable[[str], object],
 ) -> int | None:
     """What a `fallocate` returns, if we have carried it out.
 
@@ -57,11 +68,17 @@ def result_for(
         return None
     if length < LARGE_BYTES and not could_fill_unseen(found[0].path):
         return None
-    with job.as_the_user():
-        room = shutil.disk_usage(_shared_side(found[0], places)).free
-    with held.callers_file(number) as file, job.as_the_user():
-        if length - 512 * os.fstat(file).st_blocks > room:
+
+    def fits() -> bool:
+        with held.callers_file(number) as file, job.as_the_user():
+            shared = shutil.disk_usage(_shared_side(found[0], places))
+            return not shared.total or length - 512 * os.fstat(file).st_blocks <= shared.free
+
+    if not fits():
+        save(found[0].path)  # the job may have made room, by deleting or emptying a file
+        if not fits():
             return -errno.ENOSPC
+    with held.callers_file(number) as file, job.as_the_user():
         if length + 2 * MARGIN_BYTES < shutil.disk_usage(found[0].path).free:
             return None
         if not mode:  # unlike ftruncate, this cannot cut off another process's write

@@ -134,7 +134,8 @@ class Listener:
                 result = self._listings.result_for(calls, notice) if self._held.current else None
             elif kind is Kind.ALLOCATE:
                 self._room.before_a_fallocate(notice)
-                result = allocations.result_for(self._job, self._held, notice, self._stage.places)
+                places = self._stage.places
+                result = allocations.result_for(self._job, self._held, notice, places, self._save)
             elif kind is Kind.SET_TIMER:
                 self._saves.before_a_timer(notice)
             elif kind is Kind.WRITE:
@@ -146,6 +147,9 @@ class Listener:
                 if self._stage.places != places:
                     self._leave_copies(calls, notice)
         self._held.answer(result)
+
+    def _save(self, place: str) -> None:
+        self._stage.ask(Need(Action.SAVE_FIRST, place, place))
 
     def _left_out_by(self, listing: seccomp.Notice) -> list[JobDirectory]:
         found = one_file_system.left_out_by(listing, self._stage.places)

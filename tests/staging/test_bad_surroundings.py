@@ -126,6 +126,21 @@ def test_a_job_sees_the_room_of_the_shared_file_system(small_tier, ram):
     assert Site(small_tier, ram).run(script).stdout == f"{plain}{ram.stat().st_dev}\n"
 
 
+@pytest.mark.parametrize("frees", ["rm out/old", ": >out/old"])
+def test_a_job_can_allocate_the_room_that_it_has_freed(small_tier, ram, frees):
+    resize(small_tier, "100M")
+    put((site := Site(small_tier, ram)).out, {"old": "x" * (50 << 20)})
+    site.run(f"{frees}; fallocate -l 70M out/f; rm out/f")
+
+
+def test_it_can_allocate_on_a_file_system_that_gives_no_size(small_tier, ram):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=0", "none", small_tier], check=True)
+    try:
+        Site(small_tier, ram).run("fallocate -l 70M out/f; rm out/f")
+    finally:
+        subprocess.run(["umount", "--lazy", small_tier], check=True)
+
+
 def resize(tier, size):
     subprocess.run(["mount", "-o", f"remount,size={size}", tier], check=True)
 
