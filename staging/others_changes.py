@@ -3,6 +3,7 @@
 The job may be waiting for such a change, such as a file that tells it to stop.
 """
 
+import math
 import os
 import stat
 import threading
@@ -37,6 +38,10 @@ from staging.staged import CHANGED_MEANWHILE, LOOKING_THREADS, Staged
 INCOMING = "incoming"
 
 
+class _TooLargeError(StagingError):
+    """What someone else has added does not fit in the copy."""
+
+
 def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
     """Copies data, then markers, then deletions. Files that the job also changed are kept."""
     saving, top = staged.saving, staged.directory.path
@@ -69,6 +74,8 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
                         copier.take(path, second[path])
                 for path in sorted(gone, reverse=True):
                     copier.delete(path)
+            except _TooLargeError:
+                staged.should_leave = "someone else added more to it than its copy has room for"
             finally:
                 saving.baseline.write()
 
@@ -108,9 +115,9 @@ def _is_marker(entry: Entry) -> bool:
     return not entry.is_directory and is_marker(entry)
 
 
-def _check_room(saving: Saving, size: int) -> None:
-    if not saving.journal.tier.make_room(size):
-        raise StagingError("it does not fit")
+def _check_room(saving: Saving, size: int, most_bytes: float = math.inf) -> None:
+    if size > most_bytes or not saving.journal.tier.make_room(size):
+        raise _TooLargeError("it does not fit")
 
 
 @contextmanager
@@ -146,7 +153,8 @@ class _ChangeCopier:
         elif known and self._mover.digest(self._shared, path, found) == known.digest:
             self._baseline.set(path, known._replace(shared=found.stamp))
         elif self._is_untouched(path) if known else self._is_free(path):
-            _check_room(self._saving, found.size)
+            copy = self._staged.copy
+            _check_room(self._saving, found.size, copy.most_bytes if copy else 0)
             self._staged.outcome.crossed = CHANGED_MEANWHILE
             self._saving.others_files.add(path)
             if not (known and self._append(path, known)):

@@ -44,6 +44,7 @@ class Staged:
         self.outcome = Outcome(role=role, path=str(view), is_asked=is_asked)
         self.has_to_stay = False
         """It should have been unstaged, but the job has the copy open."""
+        self.should_leave = ""
         self.mounted_at = view
         """The path that the mounter knows it by, even if it has been renamed since."""
 
@@ -65,6 +66,7 @@ class Staged:
             *(str(one.path), one.role, state, one.is_asked, device, submounts),
             is_saved_first=one.role is Role.OUT and one.saves_early,
             is_in_order=bool(self.copy and self.copy.is_in_order),
+            should_leave="" if self.has_to_stay else self.should_leave,
             grows_on=str(tier.listed)
             if isinstance(tier, Volume) and tier.speed is Speed.DISK
             else "",

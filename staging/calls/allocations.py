@@ -41,7 +41,7 @@ def free_space(
         is_scratch = place.role == Role.SCRATCH  # which can never go back to the shared side
         limit = place.grows_on or path if is_scratch else _shared_side(place, places)
         facts, other = bytearray(_statfs(path)), _statfs(limit)
-    (block,), (their_block,) = map(_BLOCK_SIZE.unpack_from, (facts, other))
+    (block,), (their_block,) = _BLOCK_SIZE.unpack_from(facts), _BLOCK_SIZE.unpack_from(other)
     counts = _BLOCKS.unpack_from(other, _BLOCKS_AT)
     more = _BLOCKS.unpack_from(facts, _BLOCKS_AT)[-1] if limit == place.grows_on else 0
     _BLOCKS.pack_into(facts, _BLOCKS_AT, *(one * their_block // block + more for one in counts))

@@ -32,6 +32,8 @@ class JobDirectory(NamedTuple):
     """It is saved before the job changes a shared file outside it."""
     is_in_order: bool = False
     """Each of its folders lists its names as the shared one does."""
+    should_leave: str = ""
+    """Why the `Stage` wants it unstaged."""
     grows_on: str = ""
     """For a copy in a volume that grows: the tier that it takes its room from."""
     tier: str = ""

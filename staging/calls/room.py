@@ -29,7 +29,7 @@ from staging.tiers import (
 )
 
 # Writes to an open file are not held, so we also look at the tiers this often.
-LOOK_EVERY_MS, PAUSE_FACTOR = 100, 20
+LOOK_EVERY_MS, PAUSE_FACTOR, ASK_EVERY_S = 100, 20, 1
 # How long a job waits, once, for each of: its volume to grow, other images to be freed, and space
 # in a copy that it cannot leave.
 TIMEOUT_S = 30
@@ -47,15 +47,19 @@ class Room:
         self._job, self._held, self._stage, self._switching = job, held, stage, switching
         self.counting = Counting(job, stage)
         self.next_look = self._pause_s = 0.0
+        self._asked_at = time.monotonic()
         self._given_up, self._timeout_s = set[IsShort](), TIMEOUT_S
 
     def look(self) -> None:
         self._pause_while(self._is_about_to_grow)
-        began = time.monotonic()
+        if (began := time.monotonic()) > self._asked_at + ASK_EVERY_S and self._stage.places:
+            self._asked_at = began
+            self._stage.ask(Need(Action.CHECK_TIERS, ""))  # its answer has the directories' news
         for place in [one for one in self._stage.places if one.is_mounted and one.role == Role.OUT]:
             with suppress(Exception):
-                if self._must_leave(place) and self._job.pids():
-                    need = Need(Action.UNSTAGE, place.path, why=TIER_IS_FULL)
+                why = TIER_IS_FULL if self._must_leave(place) else place.should_leave
+                if why and self._job.pids():
+                    need = Need(Action.UNSTAGE, place.path, why=why)
                     self._switching.unstage(need, place, 0)
         # One attempt may be slow by chance, so the pause grows only step by step.
         ended = time.monotonic()

@@ -160,3 +160,13 @@ def test_a_job_may_end_while_anothers_lines_are_brought_in(site):
     put(site.out, {"log": "theirs"})
     job.finish()
     assert texts(site.out) == {"log": "theirs"}
+
+
+def test_it_sees_that_file_even_after_another_that_is_too_large_for_its_room(site):
+    script = "echo started; until [ -e out/STOP ]; do sleep 0.02; done"
+    job = site.start(script, "--out=out", "--room=1M", "--flush-every=0.1")
+    job.stdout.readline()
+    put(site.shared, {"large": "x" * (2 << 20)})
+    (site.shared / "large").rename(site.out / "large")
+    (site.out / "STOP").touch()
+    assert "more to it than its copy has room for" in job.finish().complaints
