@@ -92,20 +92,6 @@ def ptrace(request: int, thread: int, address: int = 0, data: int = 0) -> None:
     _check(_libc.ptrace(request, thread, ctypes.c_long(address), ctypes.c_long(data)))
 
 
-def trace_and_stop(thread: int) -> None:
-    """It stays stopped until the calling thread ends. Its parent is not told."""
-    seize, interrupt = 0x4206, 0x4207
-    for request in (seize, interrupt):
-        ptrace(request, thread)
-
-
-def repeat_call(thread: int) -> None:
-    """A traced thread that stopped as it left a system call makes it again. Only on x86-64."""
-    poke_register, result_register, restart = 6, 80, -512
-    if os.uname().machine == "x86_64":
-        ptrace(poke_register, thread, result_register, restart)
-
-
 def is_one_open_file(pid: int, other_pid: int, descriptor: int, other_descriptor: int) -> bool:
     """As after `dup` or `fork`. Only on x86-64."""
     kcmp = 312

@@ -51,6 +51,11 @@ def process_of(thread: int) -> int:
     return _number(f"{thread}/status", b"Tgid")
 
 
+def tracer_of(thread: int) -> int:
+    """0 if nothing traces it, or it has gone."""
+    return int(_read(f"{thread}/status").partition(b"\nTracerPid:\t")[2].partition(b"\n")[0] or 0)
+
+
 def program_of(thread: int) -> str:
     return os.path.basename(os.readlink(f"/proc/{thread}/exe"))
 

@@ -1,11 +1,11 @@
 """Has a traced thread make a call again, if only our holding or stopping it interrupted that."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import stat
 from contextlib import suppress
-from pathlib import Path
 
 from staging import linux
 from staging.calls import registers, seccomp
@@ -13,7 +13,10 @@ from staging.calls.job import Job
 from staging.calls.numbers import CALLS, WRITING_FLAGS, Call, Kind, start_of
 
 # Any stop fails these with EINTR: semop, sigtimedwait, io_getevents and epoll_wait, in all forms.
-_FAILED_BY_A_STOP = {65, 220, 128, 208, 232, 281, 441}
+# By call, the position of its timeout, which is a pointer or a number of milliseconds.
+_SEMOP, _TIMEOUT_POINTER, _TIMEOUT_MS = 65, {220: 3, 128: 2, 208: 4, 441: 3}, {232: 3, 281: 3}
+# A call that is made again waits its whole time again, so one with a longer timeout is left failed.
+SHORT_WAIT_MS = 5000
 # It also cuts short a read of these, so that `dd bs=1G count=1` writes less, and a getrandom.
 ENDLESS_DEVICES, GETRANDOM = ("/dev/zero", "/dev/urandom", "/dev/random"), 318
 
@@ -39,8 +42,8 @@ class Interruptions:
             if result == registers.UNLESS_HANDLER_FORBIDS and (call := CALLS.get(number)):
                 if not self._was_waiting(thread, call, arguments):
                     registers.set_result(thread, -seccomp.RESTART)
-            elif not has_a_signal and _is_cut_short(thread, number, result):
-                registers.set_result(thread, registers.UNLESS_HANDLER_RUNS)
+            elif not has_a_signal:
+                repeat_if_cut_short(thread)
 
     def _was_waiting(self, thread: int, call: Call, arguments: list[int]) -> bool:
         if _may_wait_for_a_lock(call, arguments):
@@ -57,10 +60,13 @@ class Interruptions:
         return not seccomp.may_be_held(call)
 
 
-def _is_cut_short(thread: int, number: int, result: int) -> bool:
-    if result == -errno.EINTR:
-        return number in _FAILED_BY_A_STOP
-    return number >= 0 and result > 0 and is_in_endless_read(thread)
+def repeat_if_cut_short(thread: int) -> None:
+    """For a thread that we have stopped."""
+    number, arguments, result = registers.call_of(thread) or (-1, [], 0)
+    if result == -errno.EINTR and _can_wait_again(number, arguments):
+        registers.set_result(thread, registers.UNLESS_HANDLER_RUNS)
+    elif result > 0 and _is_endless_read(thread, number, arguments):
+        registers.set_result(thread, registers.UNLESS_HANDLER_FORBIDS)
 
 
 def _may_wait_for_a_lock(call: Call, arguments: list[int]) -> bool:
@@ -71,11 +77,16 @@ def _may_wait_for_a_lock(call: Call, arguments: list[int]) -> bool:
     return arguments[1] & 0xFFFFFFFF in (fcntl.F_SETLKW, fcntl.F_OFD_SETLKW)
 
 
-def is_in_endless_read(thread: int) -> bool:
-    """Any stop cuts such a read short, and it does no harm to make it again."""
-    with suppress(OSError, ValueError):
-        number, descriptor, *_ = Path(f"/proc/{thread}/syscall").read_text().split()
-        if (call := CALLS.get(int(number))) and call.kind is Kind.READ:
-            return os.readlink(f"/proc/{thread}/fd/{int(descriptor, 16)}") in ENDLESS_DEVICES
-        return int(number) == GETRANDOM
-    return False
+def _can_wait_again(number: int, arguments: list[int]) -> bool:
+    if number in _TIMEOUT_MS:
+        return ctypes.c_int(arguments[_TIMEOUT_MS[number]]).value <= SHORT_WAIT_MS
+    if number in _TIMEOUT_POINTER:
+        return not arguments[_TIMEOUT_POINTER[number]]
+    return number == _SEMOP
+
+
+def _is_endless_read(thread: int, number: int, arguments: list[int]) -> bool:
+    if (call := CALLS.get(number)) and call.kind is Kind.READ:
+        with suppress(OSError):
+            return os.readlink(f"/proc/{thread}/fd/{arguments[0]}") in ENDLESS_DEVICES
+    return number == GETRANDOM

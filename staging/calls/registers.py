@@ -7,7 +7,7 @@ from staging import linux
 
 IS_POSSIBLE = os.uname().machine == "x86_64"
 # Positions in `struct user_regs_struct`.
-RAX, RCX, RDX, RSI, RDI, ORIG_RAX, RIP, _CS = 10, 11, 12, 13, 14, 15, 16, 17
+_R10, _R8, RAX, RCX, RDX, RSI, RDI, ORIG_RAX, RIP, _CS = 7, 9, 10, 11, 12, 13, 14, 15, 16, 17
 Registers = ctypes.c_long * 27
 _GET, _SET, _CS_OF_64_BITS = 12, 13, 0x33
 # The kernel makes a call again that has one of these results: ERESTARTSYS and ERESTARTNOHAND.
@@ -29,7 +29,7 @@ def call_of(thread: int) -> tuple[int, list[int], int] | None:
         return None
     # Once the kernel has moved it back to make a call again, RAX holds no result.
     number = found[ORIG_RAX] if found[RIP] == found[RCX] else -1
-    return number, [found[RDI], found[RSI], found[RDX]], found[RAX]
+    return number, [found[one] for one in (RDI, RSI, RDX, _R10, _R8)], found[RAX]
 
 
 def set_result(thread: int, result: int) -> None:

@@ -18,12 +18,12 @@ from staging.calls.cut_writes import CutWrites
 STOP_TIMEOUT_S = 5
 # ptrace's requests.
 CONTINUE, TO_NEXT_CALL, SET_OPTIONS, INTERRUPT = 7, 24, 0x4200, 0x4207
-_DETACH, _SEIZE, _STAY_STOPPED = 17, 0x4206, 0x4208
+DETACH, SEIZE, _STAY_STOPPED = 17, 0x4206, 0x4208
 # Also trace forks and new threads, and report an exec. A vfork's child runs a program at once.
 _FOLLOW, MARK_CALLS = 0x02 | 0x08 | 0x10, 1
 # The kinds of stop that it reports, besides those for a signal.
 INTERRUPTED, _EXEC, AT_A_CALL = 128, 4, signal.SIGTRAP | 0x80
-_ANY_THREAD = 0x40000000
+ANY_THREAD = 0x40000000
 
 
 def signal_due(status: int) -> int:
@@ -47,7 +47,7 @@ class Tracer:
 
     def traces(self, thread: int) -> bool:
         with suppress(ChildProcessError):
-            os.waitid(os.P_PID, thread, os.WEXITED | os.WNOHANG | os.WNOWAIT | _ANY_THREAD)
+            os.waitid(os.P_PID, thread, os.WEXITED | os.WNOHANG | os.WNOWAIT | ANY_THREAD)
             return True
         return False
 
@@ -121,7 +121,7 @@ class Tracer:
             self._cut_writes.carry_on(thread)
         is_writing = is_cut_again or thread in self._cut_writes
         if is_leaving and not is_writing:
-            linux.ptrace(_DETACH, thread, 0, due)
+            linux.ptrace(DETACH, thread, 0, due)
             return
         self._leaving |= {thread} if is_leaving else set()
         linux.ptrace(SET_OPTIONS, thread, 0, MARK_CALLS | _FOLLOW * (not is_leaving))
@@ -132,13 +132,13 @@ class Tracer:
         if not self._collector.ident:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._collector.start()
-        linux.ptrace(_SEIZE, thread, 0, options)
+        linux.ptrace(SEIZE, thread, 0, options)
 
     def _collect(self) -> None:
         """Slurm sees a traced process end only after we have, and we may hang on a file server."""
         while signal.sigwait([signal.SIGCHLD]):
             with suppress(ChildProcessError):
-                while (changed := os.waitpid(-1, os.WNOHANG | _ANY_THREAD))[0]:
+                while (changed := os.waitpid(-1, os.WNOHANG | ANY_THREAD))[0]:
                     self.stopped[changed[0]] = changed[1]
             os.eventfd_write(self.events, 1)
 

@@ -160,6 +160,23 @@ def test_a_wait_does_not_cut_a_large_read_short(cluster, nodes, command):
     assert cluster.output(job_id).startswith(f"{600 << 20}\n")
 
 
+def test_a_wait_does_not_cut_a_write_to_a_pipe_short(cluster, nodes):
+    """Python takes no notice of a short write. One thread prints, while another takes memory."""
+    program = (
+        "import select, threading, time; out = select.poll(); out.register(1, select.POLLOUT)\n"
+        "threading.Thread(target=print, args=['x' * 10**6]).start()\n"
+        "while out.poll(0): time.sleep(0.01)\n"
+        "kept = b'x' * (600 << 20)"
+    )
+    with nodes.full(leaving_mb=FLOOR_MB):
+        reader = f"{{ {nodes.after('printed')}; wc -c; }}"
+        job_id = nodes.cut(f'{sys.executable} -uc "{program}" | {reader}', "--time=10")
+        nodes.waiting(job_id)
+    nodes.signal("printed")
+    nodes.completed(job_id)
+    assert cluster.output(job_id).startswith("1000001\n")
+
+
 def test_a_waiting_process_handles_a_signal_to_save_its_work(cluster, nodes):
     saves = "$SIG{USR1} = sub { print qq(saved\\n); exit }; push @all, q(x) x 1e6 while 1"
     with nodes.full(leaving_mb=FLOOR_MB):

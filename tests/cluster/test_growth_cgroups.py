@@ -69,18 +69,33 @@ def test_a_slowed_job_sees_no_system_call_fail(nodes):
     nodes.completed(*ids)
 
 
+def freeze(cluster, job_id):
+    """As the agent would. A slowed job takes minutes to get there."""
+    (folder,) = cluster.folder.glob(f"spool/slurmfit/growth/jobs/{job_id}.*")
+    (folder / "frozen").touch()
+    tasks = cgroup_of(cluster, job_id) / "step_batch/user"
+    (tasks / "cgroup.freeze").write_text("1")
+    until(lambda: "frozen 1" in (tasks / "cgroup.events").read_text())
+
+
 def test_a_freeze_does_not_cut_short_a_read_of_zeros(cluster, nodes):
-    """The test freezes it as the agent would, since a slowed job takes minutes to get there."""
     with nodes.full(leaving_mb=FLOOR_MB):
         job_id = nodes.cut("dd if=/dev/zero bs=400M count=1 status=none | wc -c", "--time=10")
         nodes.waiting(job_id)
-        (folder,) = cluster.folder.glob(f"spool/slurmfit/growth/jobs/{job_id}.*")
-        (folder / "frozen").touch()
-        tasks = cgroup_of(cluster, job_id) / "step_batch/user"
-        (tasks / "cgroup.freeze").write_text("1")
-        until(lambda: "frozen 1" in (tasks / "cgroup.events").read_text())
+        freeze(cluster, job_id)
     nodes.completed(job_id)
     assert cluster.output(job_id).startswith(f"{400 << 20}\n")
+
+
+def test_a_freeze_does_not_cut_short_a_write_to_a_pipe(cluster, nodes):
+    writer = "perl -e 'syswrite STDOUT, q(x) x 1e6'"
+    reader = "dd bs=1 count=1 status=none >/dev/null; take plain 400 </dev/null >/dev/null; wc -c"
+    with nodes.full(leaving_mb=FLOOR_MB):
+        job_id = nodes.cut(f"{writer} | {{ {reader}; }}", "--time=10")
+        nodes.waiting(job_id)
+        freeze(cluster, job_id)
+    nodes.completed(job_id)
+    assert cluster.output(job_id).startswith("999999\n")
 
 
 @pytest.mark.parametrize("step", ["", "srun", "srun --mem=500"])

@@ -12,7 +12,7 @@ from slurm_plugins.node.agent.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_o
 from slurm_plugins.node.growth.demand import MemoryUsage
 from slurm_plugins.node.growth.growing_job import FIRST_VICTIM
 from slurm_plugins.node.growth.notes import JobNote
-from slurm_plugins.node.growth.tracer import Tracer, has_endless_read
+from slurm_plugins.node.growth.tracer import trace_paused
 from staging import linux
 from staging.linux import opened, path_to
 
@@ -61,8 +61,13 @@ class CgroupLimits:
         _put(self._folder, "memory.swap.max", swap if swap >= 0 else "max")
         _put(self._folder, "memory.high", backed_mb * MIB)
         is_frozen = self._frozen.exists()
-        frozen = self.processes(()) if is_frozen else []
-        tracers = [Tracer(pid) for pid in frozen if has_endless_read(pid)]
+        frozen = [
+            pid
+            for tasks in (self._steps() if is_frozen else ())
+            if text_of(f"{tasks}/cgroup.freeze").strip() == "1"
+            for pid in _processes_in(tasks)
+        ]
+        tracers = [tracer for pid in frozen for tracer in trace_paused(pid)]
         for tasks in self._steps():
             _put(tasks, "memory.high", "max")
             if is_frozen:
@@ -98,8 +103,7 @@ class CgroupLimits:
         _put(self._folder, "memory.max", limit)
 
     def processes(self, stepds: Collection[int]) -> list[int]:
-        lists = glob(f"{self._folder}/step_*/user/*/cgroup.procs")
-        return [int(pid) for path in lists for pid in text_of(path).split()]
+        return [pid for tasks in self._steps() for pid in _processes_in(tasks)]
 
     def close(self) -> None:
         os.close(self.events)
@@ -115,6 +119,10 @@ class CgroupLimits:
     def _steps(self) -> list[str]:
         """The cgroup of each step's tasks. It does not hold slurmstepd."""
         return glob(f"{self._folder}/step_*/user")
+
+
+def _processes_in(tasks: str) -> list[int]:
+    return [int(pid) for path in glob(f"{tasks}/*/cgroup.procs") for pid in text_of(path).split()]
 
 
 def _usage_of(cgroup: str) -> MemoryUsage:

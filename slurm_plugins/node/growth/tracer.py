@@ -1,21 +1,25 @@
 """Pauses a process by ptrace, which its parent does not notice and which changes no result."""
 
+import errno
 import os
+import select
+import signal
 import threading
-import time
 from contextlib import suppress
-from glob import glob
 
 from slurm_plugins.node.agent.gauges import parent_of, text_of
+from slurm_plugins.node.growth.pipe_write import PipeWrite
 from staging import linux
-from staging.calls.interruptions import is_in_endless_read
+from staging.calls.interruptions import repeat_if_cut_short
+from staging.calls.tracer import ANY_THREAD, DETACH, INTERRUPT, SEIZE, signal_due
+from staging.processes import state_of, threads, tracer_of
 
-# The kernel may be throttling a thread, for 2 s at a time.
-STOP_TIMEOUT_S = 5
+# How soon we see that a thread has stopped, or that a signal waits for one that is writing.
+LOOK_EVERY_MS = 10
 
 
 class Tracer:
-    """Keeps one process paused until `end`, and then repeats a read that the pause cut short.
+    """Keeps one process paused until `end`, and then completes the calls that the pause cut short.
 
     SIGSTOP alone will not do: a shell with `set -m` goes on without a child that it sees stop.
     While the process is traced, our SIGSTOP stays pending. It takes effect if the agent dies, or if
@@ -25,6 +29,8 @@ class Tracer:
 
     def __init__(self, pid: int) -> None:
         self._has_begun, self._is_over = threading.Event(), threading.Event()
+        self._traced: set[int] = set()
+        self._writes: dict[int, PipeWrite] = {}
         threading.Thread(target=self._trace, args=[pid], daemon=True).start()
         self._has_begun.wait()
 
@@ -32,43 +38,67 @@ class Tracer:
         self._is_over.set()
 
     def _trace(self, pid: int) -> None:
-        tried: set[str] = set()
+        """Runs in a thread of its own, since only the thread that attached may use ptrace."""
+        tried: set[int] = set()
+        while new := set(threads(pid)) - tried:
+            tried |= new
+            for thread in new:
+                self._stop(thread)
         with suppress(OSError):
-            while threads := set(os.listdir(f"/proc/{pid}/task")) - tried:
-                tried |= threads
-                for thread in threads:
-                    with suppress(OSError):
-                        linux.trace_and_stop(int(thread))
-            if shell := _shell_that_would_notice(pid):
-                linux.trace_and_stop(shell)
+            if pid not in self._traced and (shell := _shell_that_would_notice(pid)):
+                self._stop(shell)
         self._has_begun.set()
         self._is_over.wait()
-        deadline = time.monotonic() + STOP_TIMEOUT_S
-        for thread in tried:
-            while _is_yet_to_stop(thread) and time.monotonic() < deadline:
-                time.sleep(0.001)
-            if is_in_endless_read(int(thread)):
-                with suppress(OSError):
-                    linux.repeat_call(int(thread))
+        # Each thread goes on as soon as it can, as it may be the one that empties another's pipe.
+        while still := set(filter(self._is_still_traced, self._traced)):
+            self._traced, pipes = still, select.poll()
+            for write in self._writes.values():
+                pipes.register(write.pipe, select.POLLOUT)
+            pipes.poll(LOOK_EVERY_MS)
+
+    def _stop(self, thread: int) -> None:
+        with suppress(OSError):  # it has ended, or is traced already
+            linux.ptrace(SEIZE, thread)
+            self._traced.add(thread)
+            linux.ptrace(INTERRUPT, thread)
+
+    def _is_still_traced(self, thread: int) -> bool:
+        """Lets it go, unless it has yet to stop or its write has yet to end."""
+        status = 0
+        try:
+            if write := self._writes.pop(thread, None):
+                if write.go_on():
+                    self._writes[thread] = write
+                    return True
+            else:
+                has_changed, status = os.waitpid(thread, os.WNOHANG | ANY_THREAD)
+                if not os.WIFSTOPPED(status):
+                    return not has_changed
+                repeat_if_cut_short(thread)
+                if not signal_due(status) and (write := PipeWrite.cut_short_in(thread)):
+                    self._writes[thread] = write
+                    return True
+            linux.ptrace(DETACH, thread, 0, signal_due(status))
+        except OSError as error:
+            # ESRCH: it has been killed, and its parent sees that only after our `waitpid`.
+            return error.errno == errno.ESRCH
+        return False
+
+
+def trace_paused(pid: int) -> list[Tracer]:
+    """For a process that is about to go on. It may be frozen, or stopped with no `Tracer`."""
+    if not all(map(tracer_of, threads(pid))):
+        return [Tracer(pid)]
+    with suppress(OSError):
+        if state_of(pid) != b"t" and os.stat(f"/proc/{tracer_of(pid)}").st_uid == 0:
+            os.kill(pid, signal.SIGCONT)  # or a staged job's listener would not see a freeze
+    return []
 
 
 def _shell_that_would_notice(pid: int) -> int | None:
-    status = text_of(f"/proc/{pid}/status")
-    if f"\nTracerPid:\t{threading.get_native_id()}\n" in status or not (parent := parent_of(pid)):
+    if not (parent := parent_of(pid)):
         return None
     has_job_control = os.getpgid(parent) != os.getpgid(pid) and os.getsid(parent) == os.getsid(pid)
     is_same_user = os.stat(f"/proc/{parent}").st_uid == os.stat(f"/proc/{pid}").st_uid
     is_slurms = text_of(f"/proc/{parent}/comm").startswith(("slurmstepd", "sfit-node"))
     return parent if has_job_control and is_same_user and not is_slurms else None
-
-
-def has_endless_read(pid: int) -> bool:
-    """Whether a stopped or frozen process is in a read that the stop would cut short."""
-    return any(
-        is_in_endless_read(int(os.path.basename(one))) for one in glob(f"/proc/{pid}/task/*")
-    )
-
-
-def _is_yet_to_stop(thread: str) -> bool:
-    state = text_of(f"/proc/{thread}/stat").rpartition(") ")[2][:1]
-    return state == "R" or (state != "t" and is_in_endless_read(int(thread)))
