@@ -128,7 +128,17 @@ class Tier:
         return not disk.f_files or disk.f_favail >= count
 
     def claimed(self) -> int:
-        return sum(map(_claimed, self.path.glob(f"{AREA_PREFIX}*/claims/*")))
+        """By all users. Any of them can put a link in their own folder, so none is followed."""
+        total, no_link = 0, DIRECTORY | os.O_NOFOLLOW
+        for area in self.path.glob(f"{AREA_PREFIX}*"):
+            is_own = area == self.area and self.is_ours()
+            with (
+                suppress(OSError),
+                opened(area, no_link) as top,
+                opened("claims", no_link, top) as claims,
+            ):
+                total += sum(_claimed(claims, name, is_own) for name in os.listdir(claims))
+        return total
 
     def room(self) -> int:
         return self.free - self.spare - self.claimed()
@@ -248,10 +258,11 @@ def _number(variable: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def _claimed(claim: Path) -> int:
-    with suppress(OSError, ValueError), opened(claim, FILE) as descriptor:
+def _claimed(claims: int, name: str, is_own: bool) -> int:
+    """Deletes this user's claim if its process has died."""
+    with suppress(OSError, ValueError), opened(name, FILE, claims) as descriptor:
         if not try_lock(descriptor, shared=True):
             return max(int(os.pread(descriptor, 20, 0)), 0)
-        if os.fstat(descriptor).st_uid == os.geteuid() and os.fstat(descriptor).st_size:
-            claim.unlink()
+        if is_own and os.fstat(descriptor).st_size:
+            os.unlink(name, dir_fd=claims)
     return 0

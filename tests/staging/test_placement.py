@@ -53,6 +53,18 @@ def test_room_that_another_job_has_claimed_is_not_free(site, small_tier):
     assert texts(site.out) == {"f": "1\n"}
     first.kill_all()
     assert outcomes(site, "--out=out", "--room=12M")[0]["tier"]
+    assert not list(small_tier.glob("*/claims/*"))
+
+
+@pytest.mark.parametrize(
+    ("link", "target"), [("slurmfit-1/claims", "thesis/claims"), ("slurmfit-1", "thesis")]
+)
+def test_a_link_in_another_users_folder_on_the_tier_deletes_nothing(site, link, target):
+    put(site.shared, {"thesis/claims/chapter": "years of work"})
+    (site.tier / link).parent.mkdir(exist_ok=True)
+    (site.tier / link).symlink_to(site.shared / target)
+    assert outcomes(site, "--out=out")[0]["tier"]
+    assert texts(site.shared / "thesis") == {"claims/chapter": "years of work"}
 
 
 def test_a_tier_in_ram_counts_against_the_memory_limit(site, monkeypatch):
