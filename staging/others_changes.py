@@ -56,6 +56,7 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
         records = dict(saving.baseline.records)
         gone = records.keys() - first.keys()
         if not gone and all(_is_known(entry, records.get(path)) for path, entry in first.items()):
+            staged.should_leave = ""
             return
         # One scan may find a marker and miss its data. A second finds the data.
         second = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
@@ -74,6 +75,7 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
                         copier.take(path, second[path])
                 for path in sorted(gone, reverse=True):
                     copier.delete(path)
+                staged.should_leave = ""
             except _TooLargeError:
                 staged.should_leave = "someone else added more to it than its copy has room for"
             finally:
@@ -153,8 +155,8 @@ class _ChangeCopier:
         elif known and self._mover.digest(self._shared, path, found) == known.digest:
             self._baseline.set(path, known._replace(shared=found.stamp))
         elif self._is_untouched(path) if known else self._is_free(path):
-            copy = self._staged.copy
-            _check_room(self._saving, found.size, copy.most_bytes if copy else 0)
+            copy = None if self._staged.has_to_stay else self._staged.copy
+            _check_room(self._saving, found.size, copy.most_bytes if copy else math.inf)
             self._staged.outcome.crossed = CHANGED_MEANWHILE
             self._saving.others_files.add(path)
             if not (known and self._append(path, known)):

@@ -66,7 +66,7 @@ class Staged:
             *(str(one.path), one.role, state, one.is_asked, device, submounts),
             is_saved_first=one.role is Role.OUT and one.saves_early,
             is_in_order=bool(self.copy and self.copy.is_in_order),
-            should_leave="" if self.has_to_stay else self.should_leave,
+            should_leave=self.should_leave,
             grows_on=str(tier.listed)
             if isinstance(tier, Volume) and tier.speed is Speed.DISK
             else "",

@@ -81,7 +81,7 @@ class JobVolumes:
             if path not in self.mounted:
                 with suppress(OSError, subprocess.SubprocessError):
                     self._make(Tier(Path(path)), size)
-            if image := self._images.get(path):
+            if (image := self._images.get(path)) and image.could_hold(size):
                 image.grow(size + MARGIN_BYTES)
             return str(self.mounted[path]) if path in self.mounted else None
 
@@ -113,7 +113,7 @@ class JobVolumes:
         with ExitStack() as undoing:
             undoing.callback(_remove, point, path)
             if tier.speed is Speed.RAM:
-                _mount("none", point, tier.path, "tmpfs", f"size={max(tier.free, 1)}")
+                _mount("none", point, tier.path, "tmpfs", f"size={max(tier.free, 1)},mode=755")
             else:
                 _make_image(path, size, check_room)
                 _mount_image(path, point)
@@ -144,6 +144,11 @@ class _Image:
     def __init__(self, path: Path, point: Path, claimed: Callable[[], int]) -> None:
         self._file, self._top = _open_image(path), os.open(point, DIRECTORY)
         self.path, self._size, self._claimed = path, os.fstat(self._file).st_size, claimed
+
+    def could_hold(self, size: int) -> bool:
+        """An image never shrinks, so it must not grow towards a size that it cannot reach."""
+        outside = _free(self._file) - max(self._claimed(), MARGIN_BYTES)
+        return size <= _free(self._top) + max(outside, 0)
 
     def grow(self, least_free: int) -> None:
         """When the tier runs short, it keeps as much free as the image has.

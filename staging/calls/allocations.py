@@ -31,6 +31,8 @@ def free_space(
 ) -> int | None:
     """Answers a `statfs` in a copy with the room that the job can really use there."""
     text = linux.text_in(notice.thread, notice.arguments[0])
+    if text.startswith(("/sys/", "/selinux")):  # ls, cp and mkdir ask this as they start
+        return None
     mounts = {at for _, at in processes.mounts_of(os.getpid()).values()}
     if text in mounts - {one.path for one in places}:  # df asks about each, and one may hang
         return None
@@ -39,7 +41,7 @@ def free_space(
         if not (text and (place := owner_of(f"{path}/", places))) or place.leaves_shared(path):
             return None
         is_scratch = place.role == Role.SCRATCH  # which can never go back to the shared side
-        limit = place.grows_on or path if is_scratch else _shared_side(place, places)
+        limit = (None if is_scratch else _shared_side(place, places)) or place.grows_on or path
         facts, other = bytearray(_statfs(path)), _statfs(limit)
     (block,), (their_block,) = _BLOCK_SIZE.unpack_from(facts), _BLOCK_SIZE.unpack_from(other)
     counts = _BLOCKS.unpack_from(other, _BLOCKS_AT)
@@ -71,7 +73,9 @@ def result_for(
 
     def fits() -> bool:
         with held.callers_file(number) as file, job.as_the_user():
-            shared = shutil.disk_usage(_shared_side(found[0], places))
+            if not (folder := _shared_side(found[0], places)):
+                return True
+            shared = shutil.disk_usage(folder)
             return not shared.total or length - 512 * os.fstat(file).st_blocks <= shared.free
 
     if not fits():
@@ -86,12 +90,12 @@ def result_for(
     return 0
 
 
-def _shared_side(place: JobDirectory, places: Sequence[JobDirectory]) -> str:
-    """The nearest folder on its shared file system. If it is the top of one, its tier."""
+def _shared_side(place: JobDirectory, places: Sequence[JobDirectory]) -> str | None:
+    """The nearest folder on its shared file system, unless it is the top of one."""
     above = os.path.dirname(place.path)
     while outer := owner_of(f"{above}/", places):
         above = os.path.dirname(outer.path)
-    return above if os.stat(above).st_dev == place.device else place.grows_on or place.path
+    return above if os.stat(above).st_dev == place.device else None
 
 
 def _statfs(path: str) -> bytes:

@@ -1,6 +1,7 @@
 """A staged job on a node where something else is wrong."""
 
 import errno
+import os
 import sys
 import time
 from contextlib import contextmanager
@@ -274,6 +275,23 @@ until [ $({WHERE} out) = shared ]; do sleep 0.05; done; echo 1001 >&3"""
         work.gate.unlink()
         assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
     assert (work.backing / "out/f").read_text().split() == [str(n + 1) for n in range(1001)]
+
+
+def test_an_image_does_not_grow_for_a_folder_that_cannot_fit(cluster, work, volumes):
+    """The scratch directory keeps the image, so its size can be seen afterwards."""
+    body = f"pause; until [ -e out/new ]; do sleep 0.05; done; {WHERE} out; pause"
+    options = "--stage-out=out", "--stage-scratch=tmp", "--stage-room=1G"
+    job_id = work.sbatch(f"touch out/f tmp/f; {body}", "--mem=100", *options)
+    with work.paused():
+        before_mb = int(cluster.root("du", "-sm", DISK).split()[0])
+        (new := work.backing / "new").mkdir()
+        (new / "0").write_bytes(b"x" * (50 << 20))
+        for number in range(1, 400):
+            os.link(new / "0", new / str(number))
+        new.rename(work.backing / "out/new")
+    with work.paused():
+        assert int(cluster.root("du", "-sm", DISK).split()[0]) < before_mb + 1000
+    assert (cluster.finish(job_id), work.output(job_id).split()[0]) == ("COMPLETED", "shared")
 
 
 def test_scratch_gets_the_room_that_another_job_does_not_use(cluster, work, volumes):

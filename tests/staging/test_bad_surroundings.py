@@ -141,6 +141,19 @@ def test_it_can_allocate_on_a_file_system_that_gives_no_size(small_tier, ram):
         subprocess.run(["umount", "--lazy", small_tier], check=True)
 
 
+def test_it_can_allocate_more_than_its_tier_holds_in_the_top_of_a_file_system(site, small_tier):
+    site.tier = small_tier
+    site.out.mkdir(exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100M", "none", site.out], check=True)
+    try:
+        assert site.run("fallocate -l 70M out/f; stat -c %d out").stdout.split() == [
+            str(small_tier.stat().st_dev)
+        ]
+        assert (site.out / "f").stat().st_size == 70 << 20
+    finally:
+        subprocess.run(["umount", "--lazy", site.out], check=True)
+
+
 def resize(tier, size):
     subprocess.run(["mount", "-o", f"remount,size={size}", tier], check=True)
 

@@ -162,9 +162,38 @@ def test_a_job_may_end_while_anothers_lines_are_brought_in(site):
     assert texts(site.out) == {"log": "theirs"}
 
 
-def test_it_sees_that_file_even_after_another_that_is_too_large_for_its_room(site):
-    script = "echo started; until [ -e out/STOP ]; do sleep 0.02; done"
+WAIT_FOR_STOP = "echo started; until [ -e out/STOP ]; do sleep 0.02; done"
+
+
+def test_it_sees_a_large_file_too_if_its_lock_keeps_it_on_the_copy(site):
+    script = f"exec 9>out/lock; flock 9; {WAIT_FOR_STOP}; wc -c <out/large"
     job = site.start(script, "--out=out", "--room=1M", "--flush-every=0.1")
+    job.stdout.readline()
+    put(site.shared, {"large": "x" * (2 << 20)})
+    (site.shared / "large").rename(site.out / "large")
+    (site.out / "STOP").touch()
+    assert job.finish().said == f"{2 << 20}\n"
+
+
+def test_it_fails_if_such_a_file_fits_on_no_tier(site, small_tier):
+    site.tier = small_tier
+    tell = """from staging import restaging as r
+def carry_out(self, need, whole=r.Restaging._carry_out):
+    done = whole(self, need)
+    need.action == r.Action.REFUSED and print("refused", flush=True)
+    return done
+r.Restaging._carry_out = carry_out"""
+    script = "exec 9>out/lock; flock 9; pause"
+    job = site.start(script, "--out=out", "--room=1M", "--flush-every=0.1", prefix=patched(tell))
+    job.until_paused()
+    put(site.shared, {"large": "x" * (30 << 20)})
+    (site.shared / "large").rename(site.out / "large")
+    assert job.stdout.readline() == "refused\n"
+    assert "the job did not see all that is there" in job.finish(74).complaints
+
+
+def test_it_sees_that_file_even_after_another_that_is_too_large_for_its_room(site):
+    job = site.start(WAIT_FOR_STOP, "--out=out", "--room=1M", "--flush-every=0.1")
     job.stdout.readline()
     put(site.shared, {"large": "x" * (2 << 20)})
     (site.shared / "large").rename(site.out / "large")

@@ -96,9 +96,9 @@ def tiers(probes: HostProbes) -> Iterator[Finding]:
         elif not os.path.isdir(root):
             yield note(f"The root {root} is missing here.", "Mount it, or take it out of roots.")
     yield from map(_tier, map(Path, staging.tiers))
-    if not seccomp.usable_flags():
-        says = "This kernel cannot intercept a job's calls, so only inputs are auto-staged."
-        yield note(says, "Use Linux 5.5 or later, on x86-64 or 64-bit Arm.")
+    if not (seccomp.HOLDS_ALL and seccomp.usable_flags()):
+        says = "On this kernel, only inputs that a job cannot write to are staged automatically."
+        yield note(says, "To stage more, use Linux 5.9 or later, on x86-64.")
 
 
 def _tier(path: Path) -> Finding:
