@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import stat
+import struct
 from contextlib import suppress
 
 from staging import linux
@@ -16,7 +17,7 @@ from staging.calls.numbers import CALLS, WRITING_FLAGS, Call, Kind, start_of
 # By call, the position of its timeout, which is a pointer or a number of milliseconds.
 _SEMOP, _TIMEOUT_POINTER, _TIMEOUT_MS = 65, {220: 3, 128: 2, 208: 4, 441: 3}, {232: 3, 281: 3}
 # A call that is made again waits its whole time again, so one with a longer timeout is left failed.
-SHORT_WAIT_MS = 5000
+SHORT_WAIT_S = 5
 # It also cuts short a read of these, so that `dd bs=1G count=1` writes less, and a getrandom.
 ENDLESS_DEVICES, GETRANDOM = ("/dev/zero", "/dev/urandom", "/dev/random"), 318
 
@@ -63,7 +64,7 @@ class Interruptions:
 def repeat_if_cut_short(thread: int) -> None:
     """For a thread that we have stopped."""
     number, arguments, result = registers.call_of(thread) or (-1, [], 0)
-    if result == -errno.EINTR and _can_wait_again(number, arguments):
+    if result == -errno.EINTR and _can_wait_again(thread, number, arguments):
         registers.set_result(thread, registers.UNLESS_HANDLER_RUNS)
     elif result > 0 and _is_endless_read(thread, number, arguments):
         registers.set_result(thread, registers.UNLESS_HANDLER_FORBIDS)
@@ -77,11 +78,13 @@ def _may_wait_for_a_lock(call: Call, arguments: list[int]) -> bool:
     return arguments[1] & 0xFFFFFFFF in (fcntl.F_SETLKW, fcntl.F_OFD_SETLKW)
 
 
-def _can_wait_again(number: int, arguments: list[int]) -> bool:
+def _can_wait_again(thread: int, number: int, arguments: list[int]) -> bool:
     if number in _TIMEOUT_MS:
-        return ctypes.c_int(arguments[_TIMEOUT_MS[number]]).value <= SHORT_WAIT_MS
+        return ctypes.c_int(arguments[_TIMEOUT_MS[number]]).value <= 1000 * SHORT_WAIT_S
     if number in _TIMEOUT_POINTER:
-        return not arguments[_TIMEOUT_POINTER[number]]
+        with suppress(OSError):
+            at = arguments[_TIMEOUT_POINTER[number]]
+            return not at or struct.unpack("=q", linux.bytes_in(thread, at, 8))[0] <= SHORT_WAIT_S
     return number == _SEMOP
 
 

@@ -12,7 +12,7 @@ from slurm_plugins.node.agent.gauges import MIB, PAGE_BYTES, RECLAIMABLE, text_o
 from slurm_plugins.node.growth.demand import MemoryUsage
 from slurm_plugins.node.growth.growing_job import FIRST_VICTIM
 from slurm_plugins.node.growth.notes import JobNote
-from slurm_plugins.node.growth.tracer import trace_paused
+from slurm_plugins.node.growth.tracer import resuming
 from staging import linux
 from staging.linux import opened, path_to
 
@@ -67,13 +67,11 @@ class CgroupLimits:
             if text_of(f"{tasks}/cgroup.freeze").strip() == "1"
             for pid in _processes_in(tasks)
         ]
-        tracers = [tracer for pid in frozen for tracer in trace_paused(pid)]
-        for tasks in self._steps():
-            _put(tasks, "memory.high", "max")
-            if is_frozen:
-                _put(tasks, "cgroup.freeze", 0)
-        for tracer in tracers:
-            tracer.end()
+        with resuming(frozen):
+            for tasks in self._steps():
+                _put(tasks, "memory.high", "max")
+                if is_frozen:
+                    _put(tasks, "cgroup.freeze", 0)
         if is_frozen:
             self._frozen.unlink()
         self._held_at = self._cpu_at = None

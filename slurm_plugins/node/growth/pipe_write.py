@@ -1,7 +1,7 @@
 """Completes a write to a pipe that a pause cut short, which `python -u` would not notice.
 
 The agent writes the rest while the thread stays stopped, and keeps the call's result up to date.
-So the thread gets a true count even if the agent dies meanwhile.
+So if the agent dies while the pipe is full, the thread gets a true count.
 """
 
 import fcntl
@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import stat
+import threading
 from contextlib import ExitStack, suppress
 
 from slurm_plugins.node.agent.gauges import text_of
@@ -18,6 +19,8 @@ from staging.processes import process_of
 
 WRITE, TKILL = 1, 200  # on x86-64
 PIPE_BYTES = 1 << 16
+# Each takes two of the agent's descriptors, and some of its time, for as long as its pipe is full.
+_PLACES = threading.Semaphore(100)
 # Without a handler, these end no write. SIGSTOP is our own, for the next pause.
 _HARMLESS = sum(
     1 << number - 1
@@ -37,6 +40,9 @@ class PipeWrite:
             mode = fcntl.fcntl(theirs, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_NONBLOCK | os.O_DIRECT)
             if mode not in (os.O_WRONLY, os.O_RDWR) or not stat.S_ISFIFO(os.fstat(theirs).st_mode):
                 raise OSError("it is not a pipe that the thread would wait for")
+            if not _PLACES.acquire(blocking=False):
+                raise OSError("too many writes are unfinished")
+            files.callback(_PLACES.release)
             without_waiting = os.O_WRONLY | os.O_NONBLOCK
             self.pipe = files.enter_context(linux.opened(linux.path_to(theirs), without_waiting))
             self._memory = files.enter_context(linux.opened(f"/proc/{thread}/mem", os.O_RDONLY))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from slurm_plugins.node.agent import gauges
 from slurm_plugins.node.growth.demand import MemoryUsage
 from slurm_plugins.node.growth.growing_job import ORDINARY
-from slurm_plugins.node.growth.tracer import Tracer, trace_paused
+from slurm_plugins.node.growth.tracer import Tracer, resuming
 
 # A stop can fail a system call, so a process is left running until it has gained this much.
 GAIN_KB = 2048
@@ -75,11 +75,9 @@ class PolledLimits:
 
     def _resume(self, pids: list[int]) -> None:
         for pid in pids:
-            tracers = [self._tracers.pop(pid)] if pid in self._tracers else []
-            tracers += trace_paused(pid)  # it may have been stopped before a restart
-            with suppress(ProcessLookupError):
+            with resuming([pid]), suppress(ProcessLookupError):  # we may have been restarted
                 os.kill(pid, signal.SIGCONT)  # which discards a SIGSTOP that has had no effect yet
-            for tracer in tracers:
+            if tracer := self._tracers.pop(pid, None):
                 tracer.end()
             self._stopped.remove(pid)
         if pids:

@@ -5,7 +5,9 @@ import os
 import select
 import signal
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from slurm_plugins.node.agent.gauges import parent_of, text_of
 from slurm_plugins.node.growth.pipe_write import PipeWrite
@@ -14,8 +16,10 @@ from staging.calls.interruptions import repeat_if_cut_short
 from staging.calls.tracer import ANY_THREAD, DETACH, INTERRUPT, SEIZE, signal_due
 from staging.processes import state_of, threads, tracer_of
 
-# How soon we see that a thread has stopped, or that a signal waits for one that is writing.
-LOOK_EVERY_MS = 10
+# The longest time between looks at a thread that has yet to stop, or that is writing.
+LOOK_EVERY_MS = 50
+# Attaching waits for a process that is loading a program, perhaps from a file server that hangs.
+ATTACH_TIMEOUT_S = 1
 
 
 class Tracer:
@@ -27,12 +31,13 @@ class Tracer:
     listener may. Such a shell is then paused too, so that it sees nothing.
     """
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, timeout_s: float = ATTACH_TIMEOUT_S) -> None:
         self._has_begun, self._is_over = threading.Event(), threading.Event()
         self._traced: set[int] = set()
         self._writes: dict[int, PipeWrite] = {}
-        threading.Thread(target=self._trace, args=[pid], daemon=True).start()
-        self._has_begun.wait()
+        with suppress(RuntimeError):  # no more threads can be started
+            threading.Thread(target=self._trace, args=[pid], daemon=True).start()
+            self._has_begun.wait(timeout_s)
 
     def end(self) -> None:
         self._is_over.set()
@@ -50,11 +55,12 @@ class Tracer:
         self._has_begun.set()
         self._is_over.wait()
         # Each thread goes on as soon as it can, as it may be the one that empties another's pipe.
+        wait_ms = 1
         while still := set(filter(self._is_still_traced, self._traced)):
             self._traced, pipes = still, select.poll()
             for write in self._writes.values():
                 pipes.register(write.pipe, select.POLLOUT)
-            pipes.poll(LOOK_EVERY_MS)
+            pipes.poll(wait_ms := min(2 * wait_ms, LOOK_EVERY_MS))
 
     def _stop(self, thread: int) -> None:
         with suppress(OSError):  # it has ended, or is traced already
@@ -85,14 +91,19 @@ class Tracer:
         return False
 
 
-def trace_paused(pid: int) -> list[Tracer]:
-    """For a process that is about to go on. It may be frozen, or stopped with no `Tracer`."""
-    if not all(map(tracer_of, threads(pid))):
-        return [Tracer(pid)]
-    with suppress(OSError):
-        if state_of(pid) != b"t" and os.stat(f"/proc/{tracer_of(pid)}").st_uid == 0:
-            os.kill(pid, signal.SIGCONT)  # or a staged job's listener would not see a freeze
-    return []
+@contextmanager
+def resuming(pids: Iterable[int]) -> Iterator[None]:
+    """Put it around the thawing of processes, or their SIGCONT. It traces those that are not."""
+    deadline = time.monotonic() + ATTACH_TIMEOUT_S
+    with ExitStack() as ending:
+        for pid in pids:
+            if not all(map(tracer_of, threads(pid))):
+                ending.callback(Tracer(pid, deadline - time.monotonic()).end)
+            elif state_of(pid) != b"t":
+                with suppress(OSError):  # a staged job's listener sees no freeze, but sees this
+                    if os.stat(f"/proc/{tracer_of(pid)}").st_uid == 0:
+                        os.kill(pid, signal.SIGCONT)
+        yield
 
 
 def _shell_that_would_notice(pid: int) -> int | None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from slurm_plugins.node.growth.tracer import Tracer, trace_paused
+from slurm_plugins.node.growth.tracer import Tracer, resuming
 from staging import linux
 from staging.calls import registers
 from staging.processes import call_of, state_of, threads, tracer_of
@@ -56,8 +56,8 @@ def paused(pid, *, is_traced=True):
     os.kill(pid, signal.SIGSTOP)
     until(lambda: all(state_of(thread) in b"tT" for thread in threads(pid)))
     yield
-    tracers += trace_paused(pid)
-    os.kill(pid, signal.SIGCONT)
+    with resuming([pid]):
+        os.kill(pid, signal.SIGCONT)
     for tracer in tracers:
         tracer.end()
 
