@@ -100,7 +100,7 @@ def follow_growing_files(saving: Saving, mover: Mover, quiet_s: float) -> None:
     @contextmanager
     def shared_dir() -> Iterator[SharedDir]:
         with opened(header.shared, DIRECTORY) as top:
-            yield SharedDir(top, saving.journal.name, mover, after_crash=False, is_alone=False)
+            yield SharedDir(top, saving.journal, mover, after_crash=False, is_alone=False)
 
     with opened(saving.journal.data, DIRECTORY) as local:
         listing = scan(local, 1, lambda path: path not in header.holes)

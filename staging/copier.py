@@ -10,7 +10,7 @@ from itertools import compress, islice
 from staging import attributes, bulk
 from staging.contents import Mover, set_attributes
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, FILE, NEW_FILE, opened, reach
+from staging.linux import DIRECTORY, FILE, NEW_FILE, chmod, opened, reach
 from staging.listing import (
     MOST_COMPRESSED,
     PAGE_BYTES,
@@ -139,7 +139,7 @@ def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name
         os.symlink(os.readlink(reach(source_top, path), dir_fd=source_top), name, dir_fd=target_top)
     elif stat.S_ISFIFO(entry.mode):
         os.mkfifo(name, dir_fd=target_top)
-        os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=target_top)
+        chmod(target_top, name, stat.S_IMODE(entry.mode))
     else:
         raise StagingError(f"{path} is a socket or a device, which cannot be copied")
     with suppress(OSError):

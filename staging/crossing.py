@@ -1,15 +1,15 @@
 """Carries out a rename or link into or out of a copy. The kernel refuses those across mounts."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from staging import attributes
 from staging.contents import Mover
+from staging.copier import copy_file
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, opened
+from staging.linux import DIRECTORY, FILE, NEW_FILE, opened
 from staging.listing import TOP, remove_tree, scan
 from staging.others_changes import copy_folder_in
 from staging.saving import Saving
@@ -36,7 +36,8 @@ def move_file(old: Path, new: Path) -> None:
     taken, temp = (one.with_name(f"{TEMPORARY}{os.urandom(8).hex()}") for one in (old, new))
     old.rename(taken)
     try:
-        shutil.copy2(taken, temp)
+        with opened(taken, FILE) as source, opened(temp, NEW_FILE) as target:
+            copy_file(source, target, Mover(), hashed=False)
         temp.replace(new)
     except BaseException:
         taken.rename(old)

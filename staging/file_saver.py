@@ -86,7 +86,7 @@ class FileSaver:
             with turn:
                 os.mkdir(reach(self._shared, temp), mode, dir_fd=self._shared)
             if old:
-                with opened(temp, DIRECTORY, self._shared) as target:
+                with opened(temp, DIRECTORY | os.O_NOFOLLOW, self._shared) as target:
                     self._inherit(old, DIRECTORY, target, but=attributes.DEFAULT_ACL)
                     os.fchmod(target, look_at(target).mode | 0o700)
                 before = {**before, **self._records[old].attributes, attributes.DEFAULT_ACL: ""}

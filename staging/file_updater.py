@@ -16,7 +16,7 @@ from staging.changes import ChangedByJobError, ChangedFile, Changes
 from staging.copier import link
 from staging.file_saver import FileSaver, has_changed
 from staging.in_place import SMALL_BYTES, ChangedMeanwhileError, Update
-from staging.linux import FILE, opened, reach
+from staging.linux import FILE, chmod, opened, reach
 from staging.listing import look
 from staging.ordering import is_marker
 from staging.snapshots import Snapshots
@@ -104,7 +104,7 @@ class FileUpdater:
             if entry.gid != known.local.gid:
                 os.chown(at, -1, entry.gid, dir_fd=self._shared, follow_symlinks=False)
             if entry.mode != known.local.mode:
-                os.chmod(at, stat.S_IMODE(entry.mode), dir_fd=self._shared)
+                chmod(self._shared, file.shared_name, stat.S_IMODE(entry.mode))
             if entry.mtime_ns != known.local.mtime_ns:
                 times = time.time_ns(), entry.mtime_ns
                 os.utime(at, ns=times, dir_fd=self._shared, follow_symlinks=False)

@@ -17,7 +17,7 @@ from staging.contents import set_attributes
 from staging.file_saver import FileSaver
 from staging.file_updater import FileUpdater
 from staging.in_place import SMALL_BYTES
-from staging.linux import DIRECTORY, opened, reach
+from staging.linux import DIRECTORY, chmod, opened
 from staging.listing import TOP, by_depth, interleaved, look, look_at, name_of
 from staging.ordering import Calls, is_marker, stood_during
 from staging.parallel import in_parallel
@@ -213,7 +213,7 @@ class Flusher:
                     self._baseline.set(path, known._replace(local=unfinished(known.local).local))
                     self._baseline.write()
                     mode = stat.S_IMODE(found.mode) | 0o700
-                    os.chmod(reach(self._shared, path), mode, dir_fd=self._shared)
+                    chmod(self._shared, path, mode)
 
     def _finish_directory(self, path: str) -> None:
         entry, known = self.changes.listing[path], self._records.get(path)

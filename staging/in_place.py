@@ -13,7 +13,7 @@ from staging.baseline import Baseline, Record
 from staging.changes import ChangedByJobError, ChangedFile
 from staging.contents import BLOCK_BYTES, FileCopy, Mover, set_attributes
 from staging.errors import StagingError
-from staging.linux import FILE, opened, reach
+from staging.linux import FILE, chmod, opened, reach
 from staging.listing import PAGE_BYTES, Entry, look, look_at
 from staging.patches import Patch, block_hashes
 from staging.shared_dir import SharedDir
@@ -175,7 +175,7 @@ class Update:
             try:
                 if found.uid == os.geteuid() and not found.mode & stat.S_IWUSR:  # as the job did
                     mode = stat.S_IMODE(found.mode) | stat.S_IWUSR
-                    os.chmod(reach(shared, self.path), mode, dir_fd=shared)
+                    chmod(shared, self.path, mode)
                 with opened(self.path, flags, shared) as target:
                     yield target
             except (OSError, StagingError):

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from staging import linux
+from staging.attributes import ACL
 from staging.errors import StagingError
 from staging.linux import DIRECTORY, opened
 
@@ -65,8 +66,10 @@ class Lease:
         temp = self._directory / f"{NAME}-{os.urandom(4).hex()}"
         try:
             with _keeping_time(self._directory):
-                (temp / name).mkdir(parents=True)
-                temp.chmod(0o777)  # so that others can remove it once it has expired
+                temp.mkdir()
+                with opened(temp, DIRECTORY | os.O_NOFOLLOW) as lease:
+                    _share_like(lease, self._directory)
+                    os.mkdir(name, dir_fd=lease)
                 temp.rename(self._path)
         except OSError as error:
             for folder in (temp / name, temp):
@@ -140,9 +143,22 @@ def renewed(leases: Sequence[Lease | None]) -> Iterator[None]:
         done.set()
 
 
+def _share_like(lease: int, directory: Path) -> None:
+    """Anyone may read it. Only those who may write in the directory may remove an expired one."""
+    if os.listdir(lease):
+        raise OSError(errno.ENOTEMPTY, "someone has put another folder in its place")
+    like = directory.stat()
+    os.fchmod(lease, 0o755 | like.st_mode & 0o022)
+    if like.st_mode & 0o020:
+        with suppress(OSError):
+            os.fchown(lease, -1, like.st_gid)
+        with suppress(OSError):
+            os.setxattr(lease, ACL, os.getxattr(directory, ACL))
+
+
 def _read(path: Path) -> _LeaseOwner | None:
-    with suppress(OSError, TypeError, IndexError):
-        return _LeaseOwner(*os.listdir(path)[0].split(" "))
+    with suppress(OSError, TypeError, IndexError), opened(path, DIRECTORY | os.O_NOFOLLOW) as lease:
+        return _LeaseOwner(*os.listdir(lease)[0].split(" "))
     return None
 
 

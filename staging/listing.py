@@ -1,6 +1,8 @@
 """What a directory tree holds. Paths are relative to its top, which is `.`."""
 
+import errno
 import hashlib
+import math
 import os
 import stat
 import struct
@@ -8,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain, islice, starmap, zip_longest
+from os.path import samestat
 from typing import NamedTuple
 
 from staging import bulk, linux
@@ -197,17 +200,24 @@ def space_for(listing: Listing) -> int:
     return sum(-(-size // PAGE_BYTES) * PAGE_BYTES for size in sizes)
 
 
-def remove_tree(top: int, folder: str) -> None:
-    """Deletes a tree, even if it is read-only or deeper than Python can recurse."""
-    directories = [folder]
+def remove_tree(top: int, folder: str, changed_since_s: float = -math.inf) -> None:
+    """Deletes a tree, even if it is read-only or deeper than Python can recurse.
+
+    It stops at a folder that is older than that time, or that someone has swapped for another.
+    """
     with suppress(FileNotFoundError):
-        for directory in directories:
-            os.chmod(reach(top, directory), 0o700, dir_fd=top)
-            with opened(directory, DIRECTORY | os.O_NOFOLLOW, top) as descriptor:
-                for child in list(os.scandir(descriptor)):
-                    if child.is_dir(follow_symlinks=False):
-                        directories.append(below(directory, child.name))
-                    else:
-                        os.unlink(child.name, dir_fd=descriptor)
-        for directory in reversed(directories):
+        directories = [(folder, os.lstat(reach(top, folder), dir_fd=top))]
+        for directory, listed in directories:
+            with opened(directory, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, top) as found:
+                if listed.st_mtime < changed_since_s or not samestat(os.fstat(found), listed):
+                    raise OSError(errno.ESTALE, "it is not the folder to delete", directory)
+                os.chmod(linux.path_to(found), 0o700)
+                with opened(TOP, DIRECTORY, found) as descriptor:
+                    for child in list(os.scandir(descriptor)):
+                        if child.is_dir(follow_symlinks=False):
+                            path = below(directory, child.name)
+                            directories.append((path, child.stat(follow_symlinks=False)))
+                        else:
+                            os.unlink(child.name, dir_fd=descriptor)
+        for directory, _ in reversed(directories):
             os.rmdir(reach(top, directory), dir_fd=top)

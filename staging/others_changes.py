@@ -56,7 +56,7 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
         records = dict(saving.baseline.records)
         gone = records.keys() - first.keys()
         if not gone and all(_is_known(entry, records.get(path)) for path, entry in first.items()):
-            staged.should_leave = ""
+            staged.should_leave, staged.lacks_files = "", False
             return
         # One scan may find a marker and miss its data. A second finds the data.
         second = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
@@ -75,9 +75,10 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
                         copier.take(path, second[path])
                 for path in sorted(gone, reverse=True):
                     copier.delete(path)
-                staged.should_leave = ""
+                staged.should_leave, staged.lacks_files = "", False
             except _TooLargeError:
                 staged.should_leave = "someone else added more to it than its copy has room for"
+                staged.lacks_files = staged.has_to_stay
             finally:
                 saving.baseline.write()
 
@@ -110,7 +111,9 @@ def copy_folder_in(saving: Saving, folder: str, mover: Mover) -> None:
 
 
 def _is_known(entry: Entry, known: Record | None) -> bool:
-    return known is not None and (entry.is_directory or entry.stamp == known.shared)
+    if known is None or entry.is_directory != known.local.is_directory:
+        return False
+    return entry.is_directory or entry.stamp == known.shared
 
 
 def _is_marker(entry: Entry) -> bool:
@@ -148,6 +151,12 @@ class _ChangeCopier:
             return
         if not (found := look(self._shared, path)):
             return
+        if known and found.is_directory != known.local.is_directory:
+            records = self._baseline.records
+            inner = sorted((one for one in records if one.startswith(f"{path}/")), reverse=True)
+            if not all(self._remove(one, records[one]) for one in (*inner, path)):
+                return
+            known = None
         if found.is_directory:
             if not known and self._is_free(path):
                 self._staged.outcome.crossed = CHANGED_MEANWHILE
@@ -163,14 +172,17 @@ class _ChangeCopier:
                 self._copy(path, found, known)
 
     def delete(self, path: str) -> None:
-        known = self._baseline.records.get(path)
-        if not known or look(self._shared, path):
-            return
+        if (known := self._baseline.records.get(path)) and not look(self._shared, path):
+            self._remove(path, known)
+
+    def _remove(self, path: str, known: Record) -> bool:
         if known.local.is_directory or self._is_untouched(path):
             with suppress(OSError):  # the job has put something in it
                 (os.rmdir if known.local.is_directory else os.unlink)(path, dir_fd=self._local)
                 self._baseline.set(path, None)
                 self._staged.outcome.crossed = CHANGED_MEANWHILE
+                return True
+        return False
 
     def _append(self, path: str, known: Record) -> bool:
         """Appends to the copy if the shared file has only grown, so that `tail -f` sees it."""
@@ -216,9 +228,11 @@ class _ChangeCopier:
         self._baseline.set(path, record)
 
     def _is_free(self, path: str) -> bool:
-        if path in self._baseline.records or look(self._local, path):
-            return False
-        return (parent := look(self._local, parent_of(path))) is not None and parent.is_directory
+        """Not below a symbolic link in the copy, which someone else may have pointed anywhere."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            at = linux.reach_directly(self._local, path)
+            return path not in self._baseline.records and not look(self._local, at)
+        return False
 
     def _is_untouched(self, path: str) -> bool:
         known, local = self._baseline.records[path].local, look(self._local, path)

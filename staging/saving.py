@@ -121,8 +121,10 @@ class Saving:
             if is_missing or look_at(shared).inode != self.header.inode:
                 self._check_that_it_is_mounted()
                 self._remark("it was moved or deleted meanwhile; changes are saved at its old path")
-            name, mover, is_alone = self.journal.name, self._mover, not self.header.is_separate
-            shared_dir = SharedDir(shared, name, mover, after_crash=after_crash, is_alone=is_alone)
+            mover, is_alone = self._mover, not self.header.is_separate
+            shared_dir = SharedDir(
+                shared, self.journal, mover, after_crash=after_crash, is_alone=is_alone
+            )
             if after_crash:
                 were = ((path, known.local) for path, known in self.baseline.records.items())
                 folders = {p for p, e in (*were, *changes.listing.items()) if e.is_directory}

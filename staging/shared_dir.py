@@ -12,6 +12,7 @@ from itertools import count
 from staging import lease, linux
 from staging.baseline import Record
 from staging.contents import Mover
+from staging.journal import Journal
 from staging.linux import reach
 from staging.listing import Entry, below, children, look, name_of, parent_of, remove_tree
 from staging.steps import Turn
@@ -20,6 +21,8 @@ TEMPORARY, ASIDE = ".sfit-tmp-", ".sfit-aside-"
 LOCK = f"{TEMPORARY}turn-"
 # A lock is needed only until its file begins to change. One this old was left by a dead node.
 STALE_LOCK_S = 3600
+# The most that a file server's clock is taken to be behind ours.
+CLOCKS_DIFFER_S = 600
 NAME_BYTES = 255
 
 
@@ -31,7 +34,7 @@ class SharedDir:
     """Renames and deletes files in one shared directory for one flush, and detects conflicts."""
 
     def __init__(
-        self, top: int, journal: str, mover: Mover, *, after_crash: bool, is_alone: bool
+        self, top: int, journal: Journal, mover: Mover, *, after_crash: bool, is_alone: bool
     ) -> None:
         """`is_alone`: no other staged job may write here."""
         self.top = top
@@ -39,8 +42,9 @@ class SharedDir:
         self._after_crash, self._is_alone = after_crash, is_alone
         self.expects_nobody = is_alone and not after_crash
         """If so, a name that someone else has also created is a conflict: it may be a lock."""
-        self._label = re.sub(r"\+.*", "", journal)
-        self._prefix = f"{TEMPORARY}{_short(journal)}-"
+        self._label = re.sub(r"\+.*", "", journal.name)
+        self._prefix = f"{TEMPORARY}{_short(journal.name)}-"
+        self._began_s = (journal.header.started if journal.header else 0) - CLOCKS_DIFFER_S
         self._pass, self._serial = os.urandom(4).hex(), count()
 
     def temporary_name(self) -> str:
@@ -54,9 +58,10 @@ class SharedDir:
                 self.drop(path)
 
     def drop(self, temporary: str) -> None:
+        """Not a folder from before the job: a colleague may have renamed one to this name."""
         with suppress(OSError):
             if (found := look(self.top, temporary)) and found.is_directory:
-                remove_tree(self.top, temporary)
+                remove_tree(self.top, temporary, self._began_s)
             elif found:
                 self._unlink(temporary)
 
@@ -66,7 +71,8 @@ class SharedDir:
             with suppress(FileExistsError):
                 os.mkdir(reach(self.top, name), mode, dir_fd=self.top)
                 return name, True
-            if (found := look(self.top, name)) and found.is_directory:
+            found = look(self.top, name)
+            if found and found.is_directory and (found.uid == os.geteuid() or not is_ours(name)):
                 return name, False
         raise AssertionError
 
@@ -119,6 +125,10 @@ class SharedDir:
 
     def remove(self, path: str, known: Record) -> bool:
         """False if it stays, because someone else has changed it or put something in it."""
+        try:
+            path = linux.reach_directly(self.top, path)
+        except (FileNotFoundError, NotADirectoryError):  # its folder has gone, or is now a link
+            return not look(self.top, path)
         if not (found := look(self.top, path)):
             return True
         if known.local.is_directory:

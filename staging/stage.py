@@ -374,7 +374,7 @@ def _note_end(staged: Staged) -> None:
     outcome = staged.outcome
     if staged.saving:
         staged.saving.journal.mark(Mark.ENDED)
-        if staged.should_leave and staged.has_to_stay:
+        if staged.lacks_files:
             outcome.harm = f"{staged.should_leave}, so the job did not see all that is there"
     elif staged.copy and staged.copy.journal.has(Mark.FILLED):
         outcome.unsaved = f"{outcome.tier} was full, so what the job wrote may be incomplete"

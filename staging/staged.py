@@ -45,6 +45,8 @@ class Staged:
         self.has_to_stay = False
         """It should have been unstaged, but the job has the copy open."""
         self.should_leave = ""
+        self.lacks_files = False
+        """It has to stay, and its tier has no room for what someone else has added."""
         self.mounted_at = view
         """The path that the mounter knows it by, even if it has been renamed since."""
 

@@ -82,9 +82,10 @@ class Tier:
             self.speed = Speed.of(descriptor)
 
     def prepare(self) -> None:
-        mode = self.path.stat().st_mode
-        if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
-            raise StagingError("any user could replace slurmfit's folder in it; chmod 1777 it")
+        found = self.path.stat()
+        others = stat.S_IWOTH | stat.S_IWGRP * (found.st_uid != os.geteuid())
+        if found.st_mode & others and not found.st_mode & stat.S_ISVTX:
+            raise StagingError("another user could replace slurmfit's folder in it; chmod 1777 it")
         folders = {self.area: 0o755, self.area / "claims": 0o755}
         for folder, mode in (folders | {self.runs: 0o700, self.cache: 0o700}).items():
             with suppress(FileExistsError):

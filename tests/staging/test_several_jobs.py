@@ -177,18 +177,17 @@ def test_it_sees_a_large_file_too_if_its_lock_keeps_it_on_the_copy(site):
 
 def test_it_fails_if_such_a_file_fits_on_no_tier(site, small_tier):
     site.tier = small_tier
-    tell = """from staging import restaging as r
-def carry_out(self, need, whole=r.Restaging._carry_out):
-    done = whole(self, need)
-    need.action == r.Action.REFUSED and print("refused", flush=True)
-    return done
-r.Restaging._carry_out = carry_out"""
+    tell = """from staging import others_changes
+def bring_in(staged, *rest, whole=others_changes.bring_in):
+    whole(staged, *rest)
+    staged.lacks_files and print("lacking", flush=True)
+others_changes.bring_in = bring_in"""
     script = "exec 9>out/lock; flock 9; pause"
     job = site.start(script, "--out=out", "--room=1M", "--flush-every=0.1", prefix=patched(tell))
     job.until_paused()
     put(site.shared, {"large": "x" * (30 << 20)})
     (site.shared / "large").rename(site.out / "large")
-    assert job.stdout.readline() == "refused\n"
+    assert job.stdout.readline() == "lacking\n"
     assert "the job did not see all that is there" in job.finish(74).complaints
 
 

@@ -121,7 +121,7 @@ def _is_wiped(attempt: StagedAttempt, staging: node_config.Staging) -> bool:
     if not Spool(staging.spool_dir).unsaved_marker(attempt).exists():
         return False
     tiers = [Tier(Path(path)) for path in staging.tiers if os.path.isdir(path)]
-    with view_note(tiers, attempt) as note:
+    with view_note(list(filter(Tier.is_ours, tiers)), attempt) as note:
         mounts = note.read()
     in_reach = {tier.path.resolve() for tier in tiers}
     copies = (Path(one.source) for one in mounts or () if one.is_written)
