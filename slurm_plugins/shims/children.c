@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -35,6 +36,7 @@ void pass_only(const int *passed, int first, int count)
 
 void execute(char **argv, char **variables, const int *passed, int first, int count)
 {
+    umask(022); /* slurmstepd has taken the job's, which could let its user write to root's files */
     pass_only(passed, first, count);
     execve(argv[0], argv, variables);
 }

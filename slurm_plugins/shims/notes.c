@@ -93,22 +93,28 @@ static double now(void)
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
+/* Only for a batch step. The job's variables can be forged, or inherited from another job's task. */
+bool array_task_of(spank_t spank, uint32_t *array, uint32_t *task)
+{
+    return !spank_get_item(spank, S_JOB_ARRAY_ID, array) && !spank_get_item(spank, S_JOB_ARRAY_TASK_ID, task) &&
+           *task < NO_VAL;
+}
+
 /* Notes the plan of a batch step that is to be watched. The job's owner can forge that plan. */
 static void note_plan(spank_t spank, FILE *to)
 {
     static char plan[32768];
-    char array[16] = "", task[16] = "", nodes[16] = "";
-    uint32_t step_id = 0;
+    char nodes[16] = "";
+    uint32_t step_id = 0, array, task;
     spank_get_item(spank, S_JOB_STEPID, &step_id);
     if (step_id != SLURM_BATCH_SCRIPT || spank_getenv(spank, ADDED_VARIABLE, plan, sizeof plan))
         return;
     for (const char *at = plan; *at; at++)
         if (!isgraph(*at & 0x7F) || *at & 0x80)
             return;
-    spank_getenv(spank, "SLURM_ARRAY_JOB_ID", array, sizeof array);
     spank_getenv(spank, "SLURM_JOB_NUM_NODES", nodes, sizeof nodes);
-    bool is_task = spank_getenv(spank, "SLURM_ARRAY_TASK_ID", task, sizeof task) == ESPANK_SUCCESS;
-    fprintf(to, "\fplan\n%.3f %d %d %s&nodes=%d", now(), atoi(array), is_task ? atoi(task) : -1, plan, atoi(nodes));
+    bool is_task = array_task_of(spank, &array, &task);
+    fprintf(to, "\fplan\n%.3f %u %d %s&nodes=%d", now(), is_task ? array : 0, is_task ? (int)task : -1, plan, atoi(nodes));
 }
 
 /* slurmstepd's own pid is passed in, since a hook may run in a process of its own. */

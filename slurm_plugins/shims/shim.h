@@ -185,6 +185,7 @@ void inputs_hand_over(void);
 extern const char *spool;
 void notes_configure(int argc, char **argv);
 void notes_mark_slurmd(void);
+bool array_task_of(spank_t spank, uint32_t *array, uint32_t *task);
 void notes_begin_step(spank_t spank, uint32_t job_id, pid_t stepd);
 void notes_end_step(int status);
 

@@ -30,8 +30,7 @@
 enum { LINK, HOME_NAMESPACE, HOME_ROOT, DESCRIPTORS };
 /* What the mounter is told of the job. See node/staged/job_start.py. */
 static const char *const told[] = {
-    "SLURM_ARRAY_JOB_ID",  "SLURM_ARRAY_TASK_ID", "SLURM_HET_SIZE", "SLURM_JOB_NAME",
-    "SLURM_JOB_NUM_NODES", "SLURM_RESTART_COUNT", WAIT_VARIABLE,
+    "SLURM_HET_SIZE", "SLURM_JOB_NAME", "SLURM_JOB_NUM_NODES", "SLURM_RESTART_COUNT", WAIT_VARIABLE,
 };
 
 static char workdir[PATH_MAX] = "/", directory[PATH_MAX];
@@ -97,11 +96,15 @@ static void become_mounter(spank_t spank, int link)
     for (int fd = 0; fd < 3; fd++)
         dup2(null, fd);
     char *step = is_batch ? "script" : is_last_step ? "finish" : "task", *node = getenv("SLURMD_NODENAME") ?: "";
-    char *argv[13 + COUNT(told)] = {node_program, "mounter", step, node, job, user, group, others, workdir, asked, added};
+    char *argv[15 + COUNT(told)] = {node_program, "mounter", step, node, job, user, group, others, workdir, asked, added};
     char value[4096], **next = argv + 11;
     for (size_t i = 0; i < COUNT(told); i++)
         if (!spank_getenv(spank, told[i], value, sizeof value) && asprintf(next, "%s=%s", told[i], value) > 0)
             next++;
+    uint32_t array, task;
+    if (is_batch && array_task_of(spank, &array, &task) && asprintf(next, "SLURM_ARRAY_JOB_ID=%u", array) > 0 &&
+        asprintf(next + 1, "SLURM_ARRAY_TASK_ID=%u", task) > 0)
+        next += 2;
     if (waiting_dependency() && asprintf(next, AFTER_VARIABLE "=%s", waiting_dependency()) > 0)
         next++;
     *next = NULL;

@@ -46,6 +46,21 @@ def test_copying_may_outlast_the_time_limit_and_a_timed_out_job_is_saved(cluster
     assert (work.backing / "out/open").read_text() == "partial\n"
 
 
+def test_roots_notes_do_not_get_the_jobs_umask_or_an_array_that_it_is_not_in(cluster, work):
+    """A job that an array's task submits inherits that task's variables."""
+    script = work.script("touch out/f; pause")
+    submit = f"umask 0; exec sbatch --parsable --chdir={work.path} --stage-out=out {script}"
+    inherited = "env", "SLURM_ARRAY_JOB_ID=9999", "SLURM_ARRAY_TASK_ID=7"
+    job_id = cluster.run(*inherited, "sh", "-c", submit).strip()
+    spool = cluster.folder / "spool/slurmfit"
+    with work.paused():
+        modes = [note.stat().st_mode & 0o777 for note in spool.glob(f"running/{job_id}.*")]
+        markers = [json.loads(one.read_text()) for one in spool.glob(f"written/{job_id}.*")]
+    assert cluster.finish(job_id) == "COMPLETED"
+    assert (modes, [one["job_id"] for one in markers]) == ([0o644], [job_id])
+    assert (work.backing / "out/f").stat().st_mode & 0o777 == 0o666
+
+
 def test_a_private_directory_on_an_export_that_squashes_root(cluster, work):
     work.backing.chmod(0o700)
     job_id = work.sbatch(f"{WHERE} out >out/f; findmnt -no OPTIONS out", "--stage-out=out")

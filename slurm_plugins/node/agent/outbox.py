@@ -3,9 +3,10 @@
 import json
 import os
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ class Outbox:
             "plugins": plugins,
             "growth": {node: self._growth(node) for node in plugins},
         }
-        unsaved = self._spool.unsaved()[:MOST_UNSAVED]
+        unsaved = _each_user_in_turn(self._spool.unsaved())[:MOST_UNSAVED]
         state["unsaved"] = {
             n: [u for u in unsaved if u["run"].split(".", 2)[2] == n] for n in plugins
         }
@@ -109,3 +110,9 @@ def _read(path: Path) -> object:
     with suppress(ValueError, LookupError, TypeError):
         return json.loads(path.read_bytes())["report"]
     return None
+
+
+def _each_user_in_turn(unsaved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """So that one user's many attempts keep no other's out of a message."""
+    turns: dict[object, Iterator[int]] = defaultdict(count)
+    return sorted(unsaved, key=lambda one: next(turns[one.get("uid")]))

@@ -50,7 +50,7 @@ class Guard:
         self._attempt: StagedAttempt | None = None
         self._volumes: JobVolumes | None = None
         self._has_extended, self._began, self._repaid_minutes = False, time.monotonic(), 0
-        self.allows_setuid = False
+        self.allows_setuid = self.is_step = False
         self.saved: StagedAttempt | None = None
 
     def reason_not_to_stage(self) -> str | None:
@@ -108,13 +108,20 @@ class Guard:
             raise StagingError("too many mounts")
         wanted = [Mount(str(a), str(b), bool(c), bool(d), str(e)) for a, b, c, d, e in mounts]
         if self._attempt and any(mount.is_written for mount in wanted):
-            whose = {"uid": self._uid, "job_id": self._job.name, "job_name": self._job.job_name}
+            whose = {"uid": self._uid, "job_id": self._name(), "job_name": self._job.job_name}
             whose |= {"ticket": self._job.ticket} if self._job.ticket else {}
             (draft := self._spool.folder / f"draft-{os.getpid()}").touch(0o600)
             draft.write_text(json.dumps(whose))
             draft.replace(self._spool.unsaved_marker(self._attempt))
         with self._in_view():
             return self._mounts.mount(wanted)
+
+    def _name(self) -> str:
+        """Slurm does not tell a step's plugins which array it is in."""
+        with suppress(SfitError):
+            if self.is_step and (found := job_state.of(self._job.job_id)):
+                return found.name
+        return self._job.name
 
     def unmount(self, target: str) -> None:
         with self._in_view():

@@ -76,6 +76,7 @@ def _serve_step(
     link: socket.socket, job: JobStart, guard: Guard, command: Callable[[], int], ready: bytes
 ) -> int:
     to_step, to_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    guard.is_step = True
 
     def work() -> None:
         become(job.uid, job.gid)
