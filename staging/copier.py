@@ -134,16 +134,16 @@ def _is_small_and_dense(entry: Entry) -> bool:
 
 
 def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name: str) -> None:
-    name = reach(target_top, name)
+    at = reach(target_top, name)
     if stat.S_ISLNK(entry.mode):
-        os.symlink(os.readlink(reach(source_top, path), dir_fd=source_top), name, dir_fd=target_top)
+        os.symlink(os.readlink(reach(source_top, path), dir_fd=source_top), at, dir_fd=target_top)
     elif stat.S_ISFIFO(entry.mode):
-        os.mkfifo(name, dir_fd=target_top)
+        os.mkfifo(at, dir_fd=target_top)
         chmod(target_top, name, stat.S_IMODE(entry.mode))
     else:
         raise StagingError(f"{path} is a socket or a device, which cannot be copied")
     with suppress(OSError):
-        os.utime(name, ns=(entry.mtime_ns,) * 2, dir_fd=target_top, follow_symlinks=False)
+        os.utime(at, ns=(entry.mtime_ns,) * 2, dir_fd=target_top, follow_symlinks=False)
 
 
 def _copy_attributes(shared: int, local: int, path: str) -> None:

@@ -16,7 +16,7 @@ from staging.changes import ChangedByJobError, ChangedFile, Changes
 from staging.copier import link
 from staging.file_saver import FileSaver, has_changed
 from staging.in_place import SMALL_BYTES, ChangedMeanwhileError, Update
-from staging.linux import FILE, chmod, opened, reach
+from staging.linux import FILE, chmod, directly, opened
 from staging.listing import look
 from staging.ordering import is_marker
 from staging.snapshots import Snapshots
@@ -96,10 +96,11 @@ class FileUpdater:
     def _touch(
         self, file: ChangedFile, known: Record, record: Record, values: dict[str, bytes]
     ) -> None:
-        entry, at = record.local, reach(self._shared, file.shared_name)
-        with suppress(PermissionError):  # it is someone else's
+        entry = record.local
+        # It may be someone else's.
+        with suppress(PermissionError), directly(self._shared, file.shared_name) as at:
             if record.attributes != known.attributes:
-                with opened(file.shared_name, FILE, self._shared) as target:
+                with opened(at, FILE, self._shared) as target:
                     attributes.save_changes(values, known.attributes, target)
             if entry.gid != known.local.gid:
                 os.chown(at, -1, entry.gid, dir_fd=self._shared, follow_symlinks=False)

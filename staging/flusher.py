@@ -75,10 +75,11 @@ class Flusher:
         self._old_markers: list[str] | None = None
         self._head_starts, self._is_set_aside = saver.head_starts, False
 
-    def set_aside(self, name: str) -> None:
-        """Sends this flush to a new folder of that name."""
+    def set_aside(self, name: str) -> str:
+        """Sends this flush to a new folder, and returns its name. It differs if `name` is taken."""
         self._temps.places[TOP] = self._shared_dir.make_directory(name, 0o700)[0]
         self._is_set_aside = True
+        return self._temps.places[TOP]
 
     def order_renamed_folders(self) -> None:
         """Each is made anew, so its old names have to be given in their old order."""

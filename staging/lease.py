@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from staging import linux
+from staging import attributes, linux
 from staging.attributes import ACL
 from staging.errors import StagingError
 from staging.linux import DIRECTORY, opened
@@ -149,11 +149,20 @@ def _share_like(lease: int, directory: Path) -> None:
         raise OSError(errno.ENOTEMPTY, "someone has put another folder in its place")
     like = directory.stat()
     os.fchmod(lease, 0o755 | like.st_mode & 0o022)
-    if like.st_mode & 0o020:
-        with suppress(OSError):
-            os.fchown(lease, -1, like.st_gid)
-        with suppress(OSError):
-            os.setxattr(lease, ACL, os.getxattr(directory, ACL))
+    if like.st_mode & 0o020 and not _has_taken_group_and_acl(lease, directory, like):
+        os.fchmod(lease, 0o777)
+
+
+def _has_taken_group_and_acl(lease: int, directory: Path, like: os.stat_result) -> bool:
+    """In the lease, the owner's entry of another user's ACL would mean us."""
+    with suppress(OSError), opened(directory, DIRECTORY) as top:
+        os.fchown(lease, -1, like.st_gid)
+        if not (acl := attributes.read(top, (ACL,)).get(ACL)):
+            return True
+        if like.st_uid == os.geteuid():
+            os.setxattr(lease, ACL, acl)
+            return True
+    return False
 
 
 def _read(path: Path) -> _LeaseOwner | None:

@@ -294,20 +294,11 @@ def reach(top: int, path: str) -> str:
     """A name for `path` below `top` that is within the kernel's length limit, at any depth."""
     if len(path) < LONG_PATH_CHARS:
         return path
-    return _reach_in_steps(top, path, NAMES_AT_A_TIME, os.O_PATH)
-
-
-def reach_directly(top: int, path: str) -> str:
-    """The same, but if a folder above it is a symbolic link, it raises NotADirectoryError."""
-    no_link = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-    return _reach_in_steps(top, path, 1, no_link) if "/" in path else path
-
-
-def _reach_in_steps(top: int, path: str, names: int, flags: int) -> str:
     *folders, name = path.split("/")
     start = path_to(top)
-    for first in range(0, len(folders), names):
-        descriptor = os.open(f"{start}/{'/'.join(folders[first : first + names])}", flags)
+    for first in range(0, len(folders), NAMES_AT_A_TIME):
+        some = "/".join(folders[first : first + NAMES_AT_A_TIME])
+        descriptor = os.open(f"{start}/{some}", os.O_PATH)
         start = _ByDescriptor(path_to(descriptor))
         start.descriptor = descriptor
     reached = _ByDescriptor(f"{path_to(descriptor := os.open(start, os.O_PATH))}/{name}")
@@ -315,9 +306,24 @@ def _reach_in_steps(top: int, path: str, names: int, flags: int) -> str:
     return reached
 
 
+@contextmanager
+def directly(top: int, path: str) -> Iterator[str]:
+    """A name for `path` below `top`. It raises NotADirectoryError if a link is on the way."""
+    *folders, name = path.split("/")
+    parent = os.dup(top)
+    try:
+        for folder in folders:
+            inner = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            os.close(parent)
+            parent = inner
+        yield f"{path_to(parent)}/{name}" if folders else name
+    finally:
+        os.close(parent)
+
+
 def chmod(top: int, path: str, mode: int) -> None:
-    """If someone has put a symbolic link there, its target is left alone."""
-    with opened(path, os.O_PATH | os.O_NOFOLLOW, top) as found:
+    """It follows no symbolic link, since someone else may have put one there."""
+    with directly(top, path) as at, opened(at, os.O_PATH | os.O_NOFOLLOW, top) as found:
         os.chmod(path_to(found), mode)
 
 

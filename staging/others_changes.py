@@ -16,7 +16,7 @@ from staging.baseline import Record
 from staging.contents import Mover
 from staging.copier import copy_entry, copy_tree
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, FILE, opened
+from staging.linux import DIRECTORY, FILE, directly, opened
 from staging.listing import (
     TOP,
     Entry,
@@ -152,9 +152,7 @@ class _ChangeCopier:
         if not (found := look(self._shared, path)):
             return
         if known and found.is_directory != known.local.is_directory:
-            records = self._baseline.records
-            inner = sorted((one for one in records if one.startswith(f"{path}/")), reverse=True)
-            if not all(self._remove(one, records[one]) for one in (*inner, path)):
+            if not self._remove_all(path, known):
                 return
             known = None
         if found.is_directory:
@@ -174,6 +172,20 @@ class _ChangeCopier:
     def delete(self, path: str) -> None:
         if (known := self._baseline.records.get(path)) and not look(self._shared, path):
             self._remove(path, known)
+
+    def _remove_all(self, path: str, known: Record) -> bool:
+        """Removes nothing from a folder if the job has changed anything in it."""
+        records, inner = self._baseline.records, list[str]()
+        if known.local.is_directory:
+            try:
+                with opened(path, DIRECTORY | os.O_NOFOLLOW, self._local) as folder:
+                    inner = [f"{path}/{one}" for one in reversed(scan(folder, 1)) if one != TOP]
+            except OSError:
+                return False
+        return all(
+            one in records and (records[one].local.is_directory or self._is_untouched(one))
+            for one in inner
+        ) and all(self._remove(one, records[one]) for one in (*inner, path))
 
     def _remove(self, path: str, known: Record) -> bool:
         if known.local.is_directory or self._is_untouched(path):
@@ -229,8 +241,7 @@ class _ChangeCopier:
 
     def _is_free(self, path: str) -> bool:
         """Not below a symbolic link in the copy, which someone else may have pointed anywhere."""
-        with suppress(FileNotFoundError, NotADirectoryError):
-            at = linux.reach_directly(self._local, path)
+        with suppress(FileNotFoundError, NotADirectoryError), directly(self._local, path) as at:
             return path not in self._baseline.records and not look(self._local, at)
         return False
 

@@ -155,7 +155,7 @@ class Saving:
                 changes = replace(changes, replaced=[], deleted=[])
             with self.flusher(local, changes, after_crash=after_crash) as flusher:
                 if trust is Trust.SET_ASIDE and changes:
-                    flusher.set_aside(name := ASIDE + self.journal.run)
+                    name = flusher.set_aside(ASIDE + self.journal.run)
                     self._remark(f"{doubt}, so the files that were not saved yet are in {name}")
                 yield flusher
         if trust is Trust.REPLACE and missing:

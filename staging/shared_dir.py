@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import math
 import os
 import re
 import time
@@ -58,12 +59,16 @@ class SharedDir:
                 self.drop(path)
 
     def drop(self, temporary: str) -> None:
-        """Not a folder from before the job: a colleague may have renamed one to this name."""
         with suppress(OSError):
-            if (found := look(self.top, temporary)) and found.is_directory:
-                remove_tree(self.top, temporary, self._began_s)
-            elif found:
+            if not (found := look(self.top, temporary)):
+                return
+            if not found.is_directory:
                 self._unlink(temporary)
+            elif not self.remove_directory(temporary):
+                # Where colleagues may rename, one may have given this name to an older folder.
+                parent = os.stat(reach(self.top, parent_of(temporary)), dir_fd=self.top)
+                may_rename = parent.st_mode & 0o022 or parent.st_uid != found.uid
+                remove_tree(self.top, temporary, self._began_s if may_rename else -math.inf)
 
     def make_directory(self, path: str, mode: int) -> tuple[str, bool]:
         """Returns its name, which differs if a file has taken `path`, and whether it is new."""
@@ -72,7 +77,7 @@ class SharedDir:
                 os.mkdir(reach(self.top, name), mode, dir_fd=self.top)
                 return name, True
             found = look(self.top, name)
-            if found and found.is_directory and (found.uid == os.geteuid() or not is_ours(name)):
+            if found and found.is_directory and not (is_ours(name) and self._is_others(found)):
                 return name, False
         raise AssertionError
 
@@ -125,10 +130,11 @@ class SharedDir:
 
     def remove(self, path: str, known: Record) -> bool:
         """False if it stays, because someone else has changed it or put something in it."""
-        try:
-            path = linux.reach_directly(self.top, path)
-        except (FileNotFoundError, NotADirectoryError):  # its folder has gone, or is now a link
-            return not look(self.top, path)
+        with suppress(FileNotFoundError, NotADirectoryError), linux.directly(self.top, path) as at:
+            return self._remove(at, known)
+        return not look(self.top, path)  # its folder has gone, or is now a link
+
+    def _remove(self, path: str, known: Record) -> bool:
         if not (found := look(self.top, path)):
             return True
         if known.local.is_directory:
@@ -230,6 +236,10 @@ class SharedDir:
             raise
         self.rename(lock_name, temporary)
         return False
+
+    def _is_others(self, found: Entry) -> bool:
+        """Some file systems show one owner for everything."""
+        return found.uid not in (os.geteuid(), os.fstat(self.top).st_uid)
 
     def _is_abandoned(self, lock_name: str, digest: str) -> bool:
         found = look(self.top, lock_name)

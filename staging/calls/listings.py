@@ -35,6 +35,8 @@ _HEADER, _NAME_AT = struct.Struct("=QqH"), 19
 _POSITIONS = range(1 << 30, (1 << 31) - 1)
 # Listings that nobody is reading are kept up to this many entries, for the next reader.
 MOST_KEPT = 200_000
+# A reader may leave a listing unfinished. So a folder keeps only this many, or this many entries.
+LEAST_A_FOLDER, MOST_ENTRIES_A_FOLDER = 8, 2_000_000
 
 
 @dataclass(eq=False)
@@ -155,7 +157,8 @@ class Listings:
         if self._kept > MOST_KEPT:
             in_use = {key: [o for o in some if o.readers] for key, some in self._by_folder.items()}
             self._by_folder, self._kept = {key: some for key, some in in_use.items() if some}, 0
-        self._by_folder.setdefault(_identity(folder), []).append(listing)
+        (own := self._by_folder.setdefault(_identity(folder), [])).append(listing)
+        del own[: -max(MOST_ENTRIES_A_FOLDER // (len(listing.entries) + 1), LEAST_A_FOLDER)]
 
 
 def _sorter_for(thread: int, place: JobDirectory) -> Sorter | None:

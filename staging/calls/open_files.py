@@ -65,9 +65,13 @@ class OpenFile(NamedTuple):
     @contextmanager
     def reopened(self) -> Iterator[int]:
         """What is at its path now. We may be root, so no symbolic link is followed."""
-        with opened(self.path, os.O_PATH | os.O_NOFOLLOW) as found:
+        with (
+            opened("/", os.O_PATH) as root,
+            linux.directly(root, self.path[1:]) as at,
+            opened(at, os.O_PATH | os.O_NOFOLLOW, root) as found,
+        ):
             is_folder = stat.S_ISDIR(mode := os.fstat(found).st_mode)
-            if os.readlink(path_to(found)) != self.path or not (is_folder or stat.S_ISREG(mode)):
+            if not (is_folder or stat.S_ISREG(mode)):
                 raise StagingError("it is not a plain file or folder")
             with self.opened_like_this(found, is_folder) as new:
                 yield new

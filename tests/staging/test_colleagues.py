@@ -1,14 +1,18 @@
 """Someone else who can write to an output gains nothing more by its being staged."""
 
+import ctypes
 import os
+import re
 import shutil
 import stat
+import subprocess
+from contextlib import suppress
 
 import pytest
 
 from staging import lease
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, chmod, opened
+from staging.linux import CAP_SYS_ADMIN, DIRECTORY, acting_as, chmod, opened
 from staging.listing import remove_tree
 from staging.tiers import Tier
 from tests.staging.test_nothing_is_lost import patched
@@ -43,6 +47,21 @@ def test_a_file_that_replaces_a_folder_reaches_the_job(site):
     assert job.finish().said == "new"
 
 
+def test_a_link_that_replaces_a_folder_takes_nothing_from_a_job_that_writes_there(site):
+    put(site.out, {"a/old": "checkpoint"})
+    script = "exec 3>out/a/log; echo started; until [ -e out/STOP ]; do sleep 0.02; done"
+    job = site.start(f"{script}; cat out/a/old", "--out=out", "--flush-every=0.1")
+    job.stdout.readline()
+    until((site.out / "a/log").exists)
+    shutil.copytree(site.out / "a", site.shared / "archive")
+    (site.shared / "link").symlink_to(site.shared / "archive")
+    exchange, here = 2, -100
+    names = (os.fsencode(one) for one in (site.shared / "link", site.out / "a"))
+    assert not ctypes.CDLL(None).renameat2(here, next(names), here, next(names), exchange)
+    (site.out / "STOP").touch()
+    assert job.communicate(timeout=120)[0] == "checkpoint"
+
+
 def test_a_deletion_does_not_follow_a_link_that_has_replaced_its_folder(site):
     put(site.shared, {"originals/data": "same", "out/tmp/data": "same"})
     job = site.start("rm -r out/tmp; pause").until_paused()
@@ -55,6 +74,7 @@ def test_a_deletion_does_not_follow_a_link_that_has_replaced_its_folder(site):
 def test_recovery_spares_an_old_folder_that_was_given_a_temporary_name(site):
     put(site.out, {"results/data": "old"})
     os.utime(site.out / "results", (0, 0))
+    site.out.chmod(0o775)
     hang = """from staging import flusher
 flusher.in_groups = lambda steps: (print("paused", flush=True), input())"""
     job = site.start("mkdir out/new; touch out/new/f", prefix=patched(hang)).until_paused()
@@ -82,9 +102,9 @@ def test_files_are_not_set_aside_in_a_colleagues_folder(site):
     (theirs := site.out / f".sfit-aside-{journal.name.rpartition('+')[0]}").mkdir()
     os.chown(theirs, OTHER, OTHER)
     (journal / "filled").touch()
-    job.finish(74)
-    assert texts(theirs) == {}
-    assert list(texts(site.out).values()) == ["mine\n"]
+    named = re.search(r"not saved yet are in (\S+)", job.finish(74).complaints)[1]
+    assert named != theirs.name
+    assert texts(site.out) == {f"{named}/f": "mine\n"}
 
 
 @as_root
@@ -102,11 +122,23 @@ def test_only_those_who_may_write_in_the_directory_may_write_in_its_lease(tmp_pa
     assert stat.S_IMODE((tmp_path / lease.NAME).stat().st_mode) == of_lease
 
 
-def test_chmod_leaves_the_target_of_a_link_alone(tmp_path):
+@as_root
+def test_the_owner_of_a_directory_with_an_acl_may_write_in_a_colleagues_lease(tmp_path):
+    os.chown(tmp_path, OTHER, OTHER)
+    subprocess.run(["setfacl", "-m", "u:root:rwx", tmp_path], check=True)
+    lease.Lease(tmp_path, "run").take(pytest.fail, kept=False)
+    with opened(tmp_path / lease.NAME, DIRECTORY) as folder, acting_as(OTHER, OTHER, CAP_SYS_ADMIN):
+        os.rmdir(*os.listdir(folder), dir_fd=folder)
+    assert not os.listdir(tmp_path / lease.NAME)
+
+
+@pytest.mark.parametrize("path", ["link", "folder/secret"])
+def test_chmod_follows_no_link(tmp_path, path):
     (tmp_path / "secret").touch(0o600)
     (tmp_path / "link").symlink_to("secret")
-    with opened(tmp_path, DIRECTORY) as top, pytest.raises(OSError, match="not supported"):
-        chmod(top, "link", 0o666)
+    (tmp_path / "folder").symlink_to(".")
+    with opened(tmp_path, DIRECTORY) as top, suppress(OSError):
+        chmod(top, path, 0o666)
     assert stat.S_IMODE((tmp_path / "secret").stat().st_mode) == 0o600
 
 

@@ -37,7 +37,8 @@ class Tracer:
         self._writes: dict[int, PipeWrite] = {}
         with suppress(RuntimeError):  # no more threads can be started
             threading.Thread(target=self._trace, args=[pid], daemon=True).start()
-            self._has_begun.wait(timeout_s)
+            if not self._has_begun.wait(timeout_s):
+                self._collect_ended()
 
     def end(self) -> None:
         self._is_over.set()
@@ -61,6 +62,13 @@ class Tracer:
             for write in self._writes.values():
                 pipes.register(write.pipe, select.POLLOUT)
             pipes.poll(wait_ms := min(2 * wait_ms, LOOK_EVERY_MS))
+
+    def _collect_ended(self) -> None:
+        """A thread that runs a program waits for this, and our attaching for that thread."""
+        for thread in list(self._traced):
+            with suppress(OSError):
+                if state_of(thread) == b"Z":
+                    os.waitpid(thread, os.WNOHANG | ANY_THREAD)
 
     def _stop(self, thread: int) -> None:
         with suppress(OSError):  # it has ended, or is traced already
