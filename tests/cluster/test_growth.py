@@ -177,6 +177,15 @@ def test_a_wait_does_not_cut_a_write_to_a_pipe_short(cluster, nodes):
     assert cluster.output(job_id).startswith("1000001\n")
 
 
+def test_a_job_that_grows_loses_no_output_on_the_terminal_of_an_unbuffered_step(cluster, nodes):
+    program = "kept = [(b'x' * (6 << 20), print('a line\\n' * 9000, end='')) for _ in range(100)]"
+    with nodes.full(leaving_mb=FLOOR_MB):
+        job_id = nodes.cut(f'srun -u {sys.executable} -uc "{program}" | wc -l', "--time=10")
+        nodes.waiting(job_id)
+    nodes.completed(job_id)
+    assert cluster.output(job_id).startswith("900000\n")
+
+
 def test_a_waiting_process_handles_a_signal_to_save_its_work(cluster, nodes):
     saves = "$SIG{USR1} = sub { print qq(saved\\n); exit }; push @all, q(x) x 1e6 while 1"
     with nodes.full(leaving_mb=FLOOR_MB):

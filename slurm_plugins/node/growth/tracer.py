@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from slurm_plugins.node.agent.gauges import parent_of, text_of
-from slurm_plugins.node.growth.pipe_write import PipeWrite
+from slurm_plugins.node.growth.cut_write import CutWrite
 from staging import linux
 from staging.calls.interruptions import repeat_if_cut_short
 from staging.calls.tracer import ANY_THREAD, DETACH, INTERRUPT, SEIZE, signal_due
@@ -34,7 +34,7 @@ class Tracer:
     def __init__(self, pid: int, timeout_s: float = ATTACH_TIMEOUT_S) -> None:
         self._has_begun, self._is_over = threading.Event(), threading.Event()
         self._traced: set[int] = set()
-        self._writes: dict[int, PipeWrite] = {}
+        self._writes: dict[int, CutWrite] = {}
         with suppress(RuntimeError):  # no more threads can be started
             threading.Thread(target=self._trace, args=[pid], daemon=True).start()
             if not self._has_begun.wait(timeout_s):
@@ -60,7 +60,7 @@ class Tracer:
         while still := set(filter(self._is_still_traced, self._traced)):
             self._traced, pipes = still, select.poll()
             for write in self._writes.values():
-                pipes.register(write.pipe, select.POLLOUT)
+                pipes.register(write.file, select.POLLOUT)
             pipes.poll(wait_ms := min(2 * wait_ms, LOOK_EVERY_MS))
 
     def _collect_ended(self) -> None:
@@ -89,7 +89,7 @@ class Tracer:
                 if not os.WIFSTOPPED(status):
                     return not has_changed
                 repeat_if_cut_short(thread)
-                if not signal_due(status) and (write := PipeWrite.cut_short_in(thread)):
+                if not signal_due(status) and (write := CutWrite.cut_short_in(thread)):
                     self._writes[thread] = write
                     return True
             linux.ptrace(DETACH, thread, 0, signal_due(status))

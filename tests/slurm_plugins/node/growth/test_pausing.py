@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 START = """
-import ctypes, os, select, signal, sys, threading
+import ctypes, os, select, signal, socket, sys, threading
 data = b"".join(b"%07d\\n" % number for number in range(100_000))
 def report(what): print(what, file=sys.stderr, flush=True)
 report(os.getpid())
@@ -83,13 +83,21 @@ def test_a_write_to_a_full_pipe_is_completed(start, is_traced):
     assert int(shell.stderr.read()) == len(DATA)
 
 
-def test_another_thread_can_empty_the_pipe(start):
-    program = """
-out, into = os.pipe()
+TERMINAL = "import tty; out, into = os.openpty(); tty.setraw(into)"
+SOCKETS = "out, into = (one.detach() for one in socket.socketpair())"
+TCP = """server = socket.create_server(("127.0.0.1", 0)); data *= 20
+into = socket.create_connection(server.getsockname()).detach(); out = server.accept()[0].detach()"""
+
+
+@pytest.mark.parametrize(
+    "ends", ["out, into = os.pipe()", TERMINAL, SOCKETS, TCP], ids=["pipe", "tty", "unix", "tcp"]
+)
+def test_another_thread_can_read_what_is_written(start, ends):
+    program = f"""{ends}
 def empty():
-    sys.stdin.readline(); report(open(out, "rb").read() == data)
+    sys.stdin.readline(); report(open(out, "rb").read(len(data)) == data)
 threading.Thread(target=empty).start()
-os.write(into, data); os.close(into)"""
+os.write(into, data) == len(data) or os._exit(1)"""
     shell, pid = start(program)
     until(lambda: len(threads(pid)) == 2 and (call_of(pid), state_of(pid)) == (b"1", b"S"))
     with paused(pid):
