@@ -19,7 +19,7 @@ local MAX_COMMENT_BYTES = 800
 
 local TOKEN = "sfit1:[%w_=,]+"
 local NO_VAL16, NO_VAL, INFINITE = 65534, 4294967294, 4294967295
-local PENDING, RUNNING = 0, 1
+local PENDING, RUNNING, COMPLETING = 0, 1, 0x8000
 local ROOT, HOLDERS_PARTITION = 0, "slurmfit"
 
 -- The site's own script -------------------------------------------------------------------------
@@ -320,6 +320,29 @@ local function pass_on_dependency(job)
     end
 end
 
+local function are_nested(one, other)
+    one, other = (one .. "/"):gsub("//$", "/"), (other .. "/"):gsub("//$", "/")
+    return one:sub(1, #other) == other:sub(1, #one)
+end
+
+-- A job that is submitted after a scancel, in the same place, may use the cancelled one's files. So
+-- it waits for its user's stopped jobs to be saved, as one whose updated dependency is unknown does.
+local function follow_stopped_jobs(job)
+    local file = job.script and io.open(("%s.unsaved/user-%d"):format(SOCKET, job.user_id), "rb")
+    if not file then return end
+    local ids = file:read(MAX_TEXT_BYTES) or ""
+    file:close()
+    for id in ids:gmatch("(%d+)\n") do
+        local other = slurm.jobs[id]
+        if other and math.floor(other.job_state / COMPLETING) % 2 == 1
+            and are_nested(job.work_dir, other.work_dir) then
+            local variables = job.environment
+            variables.SLURM_SFIT_AFTER = "updated," .. (variables.SLURM_SFIT_AFTER or job.dependency or "")
+            return
+        end
+    end
+end
+
 -- srun and salloc know only their own --dependency, and we cannot give them a variable. So they read
 -- the site's in AdminComment. With no colon, it cannot pass for a token.
 local function note_sites_dependency(job, own)
@@ -339,6 +362,7 @@ function slurm_job_submit(job, partitions, uid)
     guarded(note_sites_dependency, job, own_dependency)
     guarded(size_job, job, partitions, own_requeue, called)
     guarded(pass_on_dependency, job)
+    guarded(follow_stopped_jobs, job)
     return slurm.SUCCESS
 end
 

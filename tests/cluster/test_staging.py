@@ -82,8 +82,8 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     job_id = work.sbatch("trap 'echo 1 >out/f' TERM; pause", "--stage-out=out")
     until(work.gate.exists)
     with cluster.stopped("agent", "KILL"):
-        cluster.run("scancel", job_id)
         unstaged = work.sbatch(f"{WHERE} other", "--stage-scratch=other")
+        cluster.run("scancel", job_id)
         cluster.finish(unstaged)
         assert "agent is not running" in work.output(unstaged)
         lease = work.backing / "out" / LEASE

@@ -155,6 +155,23 @@ def hold_up_saving(work, job_id):
     return partial(cluster.call, "kill", "-CONT", *saver, user="root")
 
 
+def test_a_job_that_is_submitted_after_a_scancel_finds_the_cancelled_ones_files(
+    cluster, work, request
+):
+    first = start_one_that_saves_when_stopped(work)
+    work.known_as_unsaved(first)
+    listed = f"cat /run/slurmfit/submit.sock.unsaved/user-{cluster.accounts.uids['user1']}"
+    until(lambda: first in cluster.call("sh", "-c", listed, user="root").stdout.split())
+    cluster.run("scancel", first)
+    request.addfinalizer(go_on := hold_up_saving(work, first))
+    second = work.sbatch("head -1 out/checkpoint; rm out/*")
+    log = work.backing / f"slurm-{second}.out"
+    until(lambda: log.exists() and "waiting for" in log.read_text())
+    go_on()
+    assert (cluster.finish(first), cluster.finish(second)) == ("CANCELLED", "COMPLETED")
+    assert texts(work.backing / "out") == {}
+
+
 def test_any_late_dependent_waits_for_a_stopped_jobs_files_but_its_node_does_not(
     cluster, work, request
 ):
