@@ -203,10 +203,13 @@ def _hash(offset: int, block: bytes | memoryview) -> int:
     return int.from_bytes(digest.digest())
 
 
-def set_attributes(target: int, entry: Entry, has: Entry) -> None:
-    """Sets the group, mode and time where permitted. Needless calls are skipped to save time."""
+def set_attributes(target: int, entry: Entry, has: Entry, is_group_meant: bool = False) -> None:
+    """Sets the group, mode and time where permitted. Needless calls are skipped to save time.
+
+    The user's own group may only mean that the copy could not inherit another.
+    """
     with suppress(OSError):
-        if entry.gid not in (has.gid, os.getegid()):
+        if entry.gid != has.gid and (is_group_meant or entry.gid != os.getegid()):
             os.fchown(target, -1, entry.gid)
     try:
         was_cleared_by_writes = entry.mode & (stat.S_ISUID | stat.S_ISGID)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from staging import attributes
@@ -37,6 +38,10 @@ def move_file(old: Path, new: Path) -> None:
     old.rename(taken)
     try:
         with opened(taken, FILE) as source, opened(temp, NEW_FILE) as target:
+            with suppress(OSError):  # a renamed file inherits nothing from its new folder
+                os.fchown(target, -1, os.fstat(source).st_gid)
+            with suppress(OSError):
+                os.removexattr(target, attributes.ACL)
             copy_file(source, target, Mover(), hashed=False)
         temp.replace(new)
     except BaseException:
@@ -79,10 +84,7 @@ def link(
     """
     ends = {path: s for path in (old, new) if (s := _written_copy_with(path, directories))}
     has_other_names = old in ends and real(old, directories).lstat().st_nlink > 1
-    cannot_mount = (
-        len(s.submounts) >= MOST_SUBMOUNTS or s.mounted_at != s.directory.path
-        for s in ends.values()
-    )
+    cannot_mount = (len(one.submounts) >= MOST_SUBMOUNTS for one in ends.values())
     if has_other_names or old.is_symlink() or any(cannot_mount):
         raise StagingError("the copy could not show it")
     saved = {path: (ends[path], *end) for path in ends if (end := _saved_end(path, directories))}
@@ -108,7 +110,7 @@ def unlink(path: Path, directories: Sequence[Staged], mounter: Mounter) -> None:
 
 
 def _remove_submount(staged: Staged, saving: Saving, submount: str, mounter: Mounter) -> None:
-    mounter.unmount(str(staged.mounted_at / submount))
+    mounter.unmount(str(staged.directory.view / submount))
     (saving.journal.data / submount).unlink()
     del staged.submounts[submount]
     saving.include(submount, None)

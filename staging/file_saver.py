@@ -196,13 +196,20 @@ class FileSaver:
                 if old or values or before:
                     attributes.save_changes(values, before, target)
                     has = look_at(target)
-                set_attributes(target, entry, has)
+                set_attributes(target, entry, has, self.would_inherit(path, has))
                 os.fsync(target)
                 stamp = look_at(target).stamp if self.is_early else None
             finally:
                 os.close(target)
         self.saved.sizes.append(entry.size)
         return self.record(file, digest, values, is_new)._replace(shared=stamp)
+
+    def would_inherit(self, path: str, shared: Entry) -> bool:
+        """Whether the copy gave it the group that it got here. If so, the job chose any other."""
+        if shared.gid == os.getegid() and not shared.is_directory:
+            return False
+        folder = look(self.local, parent_of(path), afresh=False)
+        return bool(folder and folder.mode & stat.S_ISGID and folder.gid == shared.gid)
 
     def _inherit(self, old: str, flags: int, target: int, but: str = "") -> None:
         with suppress(OSError), opened(old, flags, self._shared) as source:

@@ -226,11 +226,12 @@ class Flusher:
                     attributes.save_changes(values, known.attributes, directory)
                     known = known._replace(attributes=attributes.digests(values))
                 has = look_at(directory)
-                inherited = has.mode & stat.S_ISGID if known.is_new else 0
+                is_meant = known.is_new and self.saver.would_inherit(path, has)
+                inherited = has.mode & stat.S_ISGID if known.is_new and not is_meant else 0
                 wanted = entry._replace(mode=entry.mode | inherited)
                 if (known.local.mode, known.local.gid) == (entry.mode, entry.gid):
                     wanted = has._replace(mtime_ns=entry.mtime_ns)
-                set_attributes(directory, wanted, has)
+                set_attributes(directory, wanted, has, is_meant)
                 self._baseline.set(path, known._replace(local=entry, is_new=False))
             try:
                 os.fsync(directory)

@@ -157,7 +157,7 @@ def _fork_helper(work: Callable[[], None], links: list[socket.socket]) -> int:
 def _serve_mounts(link: socket.socket) -> None:
     mounts = view.Mounts()
     mount = {"mount": lambda wanted: mounts.mount([Mount(*one) for one in wanted])}
-    view.serve(link, mount | {"unmount": mounts.unmount})
+    view.serve(link, mount | {"unmount": mounts.unmount, "renamed": mounts.note_rename})
 
 
 def _hold_calls(

@@ -103,7 +103,14 @@ class Lease:
         with suppress(OSError), _keeping_time(self._directory):
             if (holder := _read(self._path)) and holder.run == self._run:
                 (self._path / " ".join(holder)).rmdir()
-            self._path.rmdir()  # it fails if another has it, and ends a release that was killed
+            try:
+                self._path.rmdir()  # it fails if another has it, and ends a release that was killed
+            except PermissionError:  # the job has made its directory read-only
+                self._directory.chmod((mode := self._directory.stat().st_mode) | stat.S_IWUSR)
+                try:
+                    self._path.rmdir()
+                finally:
+                    self._directory.chmod(mode)
 
     def _other_at(self, directory: Path) -> str | None:
         """Who else holds a lease on that directory. An expired lease on ours is removed."""

@@ -28,7 +28,7 @@ COARSE_TICK_S, FINE_TICK_S = 2, 0.02
 LOOKING_THREADS = 2 * THREADS
 # nlink, uid, gid, mode, inode, size, blocks, btime, ctime, mtime and device, from a `struct statx`.
 _STATX = struct.Struct("=16xIIIH2xQQQ24xqI4xqI4xqI4x8xQ112x")
-_UID = os.geteuid()
+_SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
 class Entry(NamedTuple):
@@ -103,8 +103,8 @@ def look_at(descriptor: int) -> Entry:
 
 def _entry(*fields: int) -> Entry:
     links, uid, gid, mode, inode, size, blocks, bs, bns, cs, cns, ms, mns, device = fields
-    if uid != _UID and not stat.S_ISDIR(mode):  # our copy would run as us
-        mode &= ~(stat.S_ISUID | stat.S_ISGID)
+    if mode & _SET_ID and uid != os.geteuid() and not stat.S_ISDIR(mode):
+        mode &= ~_SET_ID  # our copy would run as us
     times = ms * 10**9 + mns, cs * 10**9 + cns
     stored = max(size, RELEASED_BYTES) if blocks * 512 == RELEASED_BYTES else blocks * 512
     return Entry(mode, gid, size, stored, *times, device, inode, links, bs * 10**9 + bns, uid)
@@ -169,6 +169,12 @@ def interleaved(paths: Iterable[str]) -> list[str]:
     for path in paths:
         groups[parent_of(path)].append(path)
     return [path for row in zip_longest(*groups.values()) for path in row if path]
+
+
+def another_users(listing: Listing, but: str = "") -> str | None:
+    """The first such path. A copy cannot have its owner, so the job could do more with it."""
+    uid = os.geteuid()
+    return next((path for path, one in listing.items() if one.uid != uid and path != but), None)
 
 
 def linked_together(listing: Listing) -> dict[str, list[str]]:

@@ -21,6 +21,7 @@ from staging.listing import (
     TOP,
     Entry,
     Listing,
+    another_users,
     look,
     look_at,
     name_of,
@@ -38,11 +39,27 @@ from staging.staged import CHANGED_MEANWHILE, LOOKING_THREADS, Staged
 INCOMING = "incoming"
 
 
-class _TooLargeError(StagingError):
-    """What someone else has added does not fit in the copy."""
+TOO_LARGE = "someone else added more to it than its copy has room for"
+NOT_OURS = "another user has put files in it"
+UNREADABLE = "it now holds a folder that the job cannot read"
+
+
+class _CannotCopyError(StagingError):
+    """The copy cannot show what someone else has added. The message says why."""
 
 
 def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
+    """If the copy cannot follow, the job is to go back to the shared directory."""
+    had_to_stay = staged.has_to_stay
+    try:
+        _bring_in(staged, lock, mover)
+        staged.should_leave = ""
+    except (_CannotCopyError, PermissionError) as error:
+        staged.should_leave = UNREADABLE if isinstance(error, OSError) else str(error)
+    staged.lacks_files = bool(staged.should_leave) and had_to_stay
+
+
+def _bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
     """Copies data, then markers, then deletions. Files that the job also changed are kept."""
     saving, top = staged.saving, staged.directory.path
     if not saving:
@@ -56,7 +73,6 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
         records = dict(saving.baseline.records)
         gone = records.keys() - first.keys()
         if not gone and all(_is_known(entry, records.get(path)) for path, entry in first.items()):
-            staged.should_leave, staged.lacks_files = "", False
             return
         # One scan may find a marker and miss its data. A second finds the data.
         second = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
@@ -75,15 +91,11 @@ def bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
                         copier.take(path, second[path])
                 for path in sorted(gone, reverse=True):
                     copier.delete(path)
-                staged.should_leave, staged.lacks_files = "", False
-            except _TooLargeError:
-                staged.should_leave = "someone else added more to it than its copy has room for"
-                staged.lacks_files = staged.has_to_stay
             finally:
                 saving.baseline.write()
 
 
-def copy_folder_in(saving: Saving, folder: str, mover: Mover) -> None:
+def copy_folder_in(saving: Saving, folder: str, mover: Mover, of_anyone: bool = False) -> None:
     """Adds a folder to the copy in one step. It refuses one that is still being filled."""
 
     def listed() -> Listing:
@@ -96,6 +108,8 @@ def copy_folder_in(saving: Saving, folder: str, mover: Mover) -> None:
     ):
         if (listing := listed()).keys() != listed().keys():
             raise StagingError(f"{folder} is still being filled")
+        if not of_anyone and another_users(listing):
+            raise _CannotCopyError(NOT_OURS)
         _check_room(saving, space_for(listing))
         os.mkdir("folder", 0o700, dir_fd=incoming)
         with opened("folder", DIRECTORY, incoming) as local:
@@ -122,7 +136,7 @@ def _is_marker(entry: Entry) -> bool:
 
 def _check_room(saving: Saving, size: int, most_bytes: float = math.inf) -> None:
     if size > most_bytes or not saving.journal.tier.make_room(size):
-        raise _TooLargeError("it does not fit")
+        raise _CannotCopyError(TOO_LARGE)
 
 
 @contextmanager
@@ -151,6 +165,8 @@ class _ChangeCopier:
             return
         if not (found := look(self._shared, path)):
             return
+        if found.uid != os.geteuid() and not self._staged.has_to_stay:
+            raise _CannotCopyError(NOT_OURS)
         if known and found.is_directory != known.local.is_directory:
             if not self._remove_all(path, known):
                 return
@@ -158,7 +174,7 @@ class _ChangeCopier:
         if found.is_directory:
             if not known and self._is_free(path):
                 self._staged.outcome.crossed = CHANGED_MEANWHILE
-                copy_folder_in(self._saving, path, self._mover)
+                copy_folder_in(self._saving, path, self._mover, self._staged.has_to_stay)
         elif known and self._mover.digest(self._shared, path, found) == known.digest:
             self._baseline.set(path, known._replace(shared=found.stamp))
         elif self._is_untouched(path) if known else self._is_free(path):

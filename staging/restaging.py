@@ -211,6 +211,8 @@ class Restaging:
         if os.path.lexists(new) or not all(one.saving and one.saving.is_saved for one in moved):
             return False
         old.rename(new)  # allowed, as it is not a mount point in our namespace
+        if self.mounter:
+            self.mounter.ask("renamed", str(old), str(new))
         for staged in moved:
             if all(
                 staged.directory.path.parent != one.directory.path.parent
@@ -231,7 +233,7 @@ class Restaging:
             record = Record(
                 look_at(local)._replace(inode=0), "left in place", look_at(shared).stamp
             )
-        self.mounter.unmount(str(staged.mounted_at / submount))
+        self.mounter.unmount(str(staged.directory.view / submount))
         mount_point.unlink()
         del staged.submounts[submount]
         staged.saving.include(submount, record)
@@ -270,7 +272,7 @@ class Restaging:
             ):
                 entry, digest = copy_file(source, target, self.mover)
                 record = record_of(local, submount, look_at(target), entry, digest)
-            self.mounter.unmount(str(staged.mounted_at / submount))
+            self.mounter.unmount(str(staged.directory.view / submount))
             del staged.submounts[submount]
             staged.outcome.bytes_in += entry.size
             staged.saving.include(submount, record)
@@ -287,13 +289,13 @@ class Restaging:
             self._save_all()
             if not staged.saving.is_saved or staged.saving.conflicts:
                 return  # after a conflict, the job's open file would become someone else's
-        self.mounter.unmount(str(staged.mounted_at))
+        self.mounter.unmount(str(staged.directory.view))
         if role is Role.IN:  # the job may have files of the copy open, so it must stay in the cache
             staged.note_clean_up()
             staged.state = None
         else:
             staged.discard()
-            staged.submounts, staged.mounted_at = {}, top
+            staged.submounts = {}
         if why:
             staged.outcome.remarks.append(f"the job carried on without its local copy, as {why}")
         elif role is not Role.IN:

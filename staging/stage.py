@@ -336,11 +336,11 @@ class Stage:
                 if staged.copy:
                     self._give_up(staged, f"it could not be mounted ({cause(error)})")
             return
-        for staged in (one for one in some if str(one.mounted_at) in out_of_order):
+        for staged in (one for one in some if str(one.directory.view) in out_of_order):
             if staged.directory.is_asked:
                 staged.outcome.remarks.append(NO_OVERLAY)
             else:
-                mounter.unmount(str(staged.mounted_at))
+                mounter.unmount(str(staged.directory.view))
                 self._give_up(staged, OUT_OF_ORDER)
 
     def _refuse_other_paths(self, why: str) -> None:

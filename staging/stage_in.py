@@ -21,7 +21,17 @@ from staging.errors import StagingError, cause
 from staging.journal import Header, Journal
 from staging.lease import Lease
 from staging.linux import DIRECTORY, FILE, opened
-from staging.listing import TOP, Entry, Listing, look_at, name_of, parent_of, scan, space_for
+from staging.listing import (
+    TOP,
+    Entry,
+    Listing,
+    another_users,
+    look_at,
+    name_of,
+    parent_of,
+    scan,
+    space_for,
+)
 from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
 from staging.local_copy import Copy
 from staging.order_layer import layer_for
@@ -162,6 +172,8 @@ class StageIn:
             if tier.speed is Speed.RAM and not self._is_cached(tiers):
                 raise StagingError(page_cache.NO_COPY_NEEDED)
         self._leave_large_files(listing)
+        if role is Role.OUT and (theirs := another_users(listing, but=TOP)):
+            raise StagingError(f"{theirs} in it is another user's, and in a copy would be yours")
         try:
             return self._copied(shared, listing, listed_at, tiers), listing
         except attributes.NotHeldError:

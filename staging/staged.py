@@ -46,9 +46,7 @@ class Staged:
         """It should have been unstaged, but the job has the copy open."""
         self.should_leave = ""
         self.lacks_files = False
-        """It has to stay, and its tier has no room for what someone else has added."""
-        self.mounted_at = view
-        """The path that the mounter knows it by, even if it has been renamed since."""
+        """It has to stay, and cannot show what someone else has added."""
 
     @property
     def is_written(self) -> bool:

@@ -82,6 +82,12 @@ class Mounts:
                 if target in self._covered:
                     os.close(self._covered.pop(target))
 
+    def note_rename(self, old: str, new: str) -> None:
+        """Something else may now be mounted at the old path."""
+        for known in (self._mounted, self._covered):
+            for path in [one for one in known if f"{one}/".startswith(f"{old}/")]:
+                known[new + path.removeprefix(old)] = known.pop(path)
+
     def _source(self, mount: Mount) -> AbstractContextManager[int]:
         tops = [top for top in self._covered if mount.source.startswith(f"{top}/")]
         if mount.is_copy or not tops:

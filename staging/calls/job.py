@@ -18,7 +18,7 @@ class Job:
 
     def __init__(self, uid: int, besides: list[int]) -> None:
         """`besides` are our own processes in the view."""
-        self._uid, self._besides = uid, {os.getpid(), *besides}
+        self.uid, self._besides = uid, {os.getpid(), *besides}
         self._view = processes.mount_namespace(os.getpid())
         self._tasks: set[int] = set()
 
@@ -37,7 +37,7 @@ class Job:
         job = self.pids()
         for pid in job:
             with suppress(FileNotFoundError):
-                if os.stat(f"/proc/{pid}/cwd", follow_symlinks=False).st_uid != self._uid:
+                if os.stat(f"/proc/{pid}/cwd", follow_symlinks=False).st_uid != self.uid:
                     raise StagingError("a setuid program is running")
         return job
 
@@ -46,14 +46,14 @@ class Job:
         return self.is_users(thread) and processes.mount_namespace(thread) == self._view
 
     def is_users(self, thread: int) -> bool:
-        return os.stat(f"/proc/{thread}/cwd", follow_symlinks=False).st_uid == self._uid
+        return os.stat(f"/proc/{thread}/cwd", follow_symlinks=False).st_uid == self.uid
 
     def as_the_user(self) -> AbstractContextManager[None]:
         """Drops our capabilities, as a path could lead through another user's /proc/PID.
 
         They are kept for root's jobs, whose /proc/PID cannot be read without them.
         """
-        return linux.with_only() if self._uid else nullcontext()
+        return linux.with_only() if self.uid else nullcontext()
 
     def staged_path(
         self, thread: int, descriptor: int, places: Sequence[JobDirectory]

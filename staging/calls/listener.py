@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from staging import attributes, linux
+from staging import attributes, linux, processes
 from staging.calls import allocations, one_file_system, room, seccomp
 from staging.calls.call_paths import CallPaths
 from staging.calls.early_saves import EarlySaves
@@ -176,7 +176,11 @@ class Listener:
         if not self._held.current:  # it will be made again
             return False
         full = self._room.check_before(named)
+        # git copies a file that it cannot link, but fails if a link has another inode than before.
+        can_copy = call.kind is Kind.LINK and processes.program_of(thread) == "git"
         for need in needs_of(call.kind, named, flags, self._stage.places):
+            if need.is_crossing and can_copy:
+                return False
             if self._job.may_ask(thread) and self._switching.carry_out(need, thread, flags):
                 return True
             if not self._held.current:  # it will be made again

@@ -33,6 +33,7 @@ class Switching:
             case Action.MOVE:
                 found = os.lstat(need.path)
                 is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
+                is_plain &= found.st_uid == self._job.uid
                 return is_plain and not self._job.uses(need.path) and self._stage.ask(need)
             case Action.UNSTAGE if self._mv_can_copy(need, thread):
                 pass
@@ -87,11 +88,13 @@ class Switching:
         return is_mv and not self._copy_would_differ(need)
 
     def _copy_would_differ(self, need: Need) -> bool:
-        """Whether a copy of the renamed file would lose an ACL, or miss writes to the old one."""
+        """Whether a copy of the renamed file would lose an ACL or its owner, or miss writes."""
         if not need.other:
             return False
         found = os.lstat(need.other)
         has_links = stat.S_ISREG(found.st_mode) and found.st_nlink > 1
+        if found.st_uid != self._job.uid:
+            return True
         return has_links or self._job.uses(need.other) or attributes.has_nfs4_acls(need.other)
 
     def _move_or_refuse(self, need: Need, place: JobDirectory, thread: int) -> None:

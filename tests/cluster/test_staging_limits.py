@@ -48,7 +48,7 @@ def test_copying_may_outlast_the_time_limit_and_a_timed_out_job_is_saved(cluster
 
 def test_roots_notes_do_not_get_the_jobs_umask_or_an_array_that_it_is_not_in(cluster, work):
     """A job that an array's task submits inherits that task's variables."""
-    script = work.script("touch out/f; pause")
+    script = work.script("touch out/f; install -m 2755 /bin/true out/program; pause")
     submit = f"umask 0; exec sbatch --parsable --chdir={work.path} --stage-out=out {script}"
     inherited = "env", "SLURM_ARRAY_JOB_ID=9999", "SLURM_ARRAY_TASK_ID=7"
     job_id = cluster.run(*inherited, "sh", "-c", submit).strip()
@@ -59,6 +59,7 @@ def test_roots_notes_do_not_get_the_jobs_umask_or_an_array_that_it_is_not_in(clu
     assert cluster.finish(job_id) == "COMPLETED"
     assert (modes, [one["job_id"] for one in markers]) == ([0o644], [job_id])
     assert (work.backing / "out/f").stat().st_mode & 0o777 == 0o666
+    assert (work.backing / "out/program").stat().st_mode & 0o7777 == 0o2755
 
 
 def test_a_private_directory_on_an_export_that_squashes_root(cluster, work):

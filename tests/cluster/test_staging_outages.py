@@ -48,9 +48,7 @@ def test_root_never_runs_a_program_from_a_users_copy(cluster, work):
     body = f"""printf '#!/bin/sh\\nid -u >>{witness}\\nexec /usr/bin/squeue "$@"' >{PROGRAMS}/squeue
 chmod +x {PROGRAMS}/squeue; head -c 5M /dev/zero >out/big"""
     work.control(bw_mb=1)
-    job_id = work.sbatch(
-        body, "--time=1", f"--stage-out=out,{PROGRAMS}", "--stage-skip=squeue", "--stage-separate"
-    )
+    job_id = work.sbatch(body, "--time=1", "--stage-out=out", f"--stage-scratch={PROGRAMS}")
     assert cluster.finish(job_id) == "COMPLETED"
     assert cluster.show(job_id, "State", "TimeLimit") == ["COMPLETED", "11:00"]
     assert not witness.exists()

@@ -57,9 +57,11 @@ def test_a_link_that_replaces_a_folder_takes_nothing_from_a_job_that_writes_ther
     (site.shared / "link").symlink_to(site.shared / "archive")
     exchange, here = 2, -100
     names = (os.fsencode(one) for one in (site.shared / "link", site.out / "a"))
-    assert not ctypes.CDLL(None).renameat2(here, next(names), here, next(names), exchange)
+    has_failed = ctypes.CDLL(None).renameat2(here, next(names), here, next(names), exchange)
     (site.out / "STOP").touch()
     assert job.communicate(timeout=120)[0] == "checkpoint"
+    if has_failed:
+        pytest.skip("NFS cannot swap two names in one step")
 
 
 def test_a_deletion_does_not_follow_a_link_that_has_replaced_its_folder(site):
@@ -86,13 +88,35 @@ flusher.in_groups = lambda steps: (print("paused", flush=True), input())"""
 
 
 @as_root
-def test_a_colleagues_setuid_program_does_not_become_the_users_by_a_rename(site):
+@pytest.mark.parametrize("move", ["perl -e 'rename q(inbox/x), q(out/x) or die'", "mv inbox/x out"])
+def test_a_colleagues_program_stays_theirs_after_a_rename(site, move):
     put(site.shared, {"inbox/x": "program"})
     os.chown(site.shared / "inbox/x", OTHER, OTHER)
     (site.shared / "inbox/x").chmod(0o4755)
-    site.run("perl -e 'rename q(inbox/x), q(out/x) or die'", prefix=[])
-    found = (site.out / "x").stat()
-    assert found.st_uid == OTHER or not found.st_mode & stat.S_ISUID
+    site.run(move, prefix=[])
+    assert (site.out / "x").stat().st_uid == OTHER
+
+
+@as_root
+def test_an_output_that_holds_a_colleagues_file_is_not_staged(site):
+    put(site.out, {"mine.tmp": "", "theirs.tmp": ""})
+    os.chown(site.out / "theirs.tmp", OTHER, OTHER)
+    done = site.run("find out -name '*.tmp' -user $(id -u) -delete")
+    assert "theirs.tmp in it is another user's" in done.stderr
+    assert texts(site.out) == {"theirs.tmp": ""}
+
+
+@as_root
+@pytest.mark.parametrize("mode", [0o755, 0o700])
+def test_the_job_leaves_its_copy_when_a_colleague_adds_a_folder(site, mode):
+    script = "echo started; until [ -e out/STOP ]; do sleep 0.02; done; find out/* -user $(id -u)"
+    job = site.start(f"{script} -prune -print -o -prune", "--out=out", "--flush-every=0.1")
+    job.stdout.readline()
+    (theirs := site.shared / "theirs").mkdir(mode)
+    os.chown(theirs, OTHER, OTHER)
+    theirs.rename(site.out / "theirs")
+    (site.out / "STOP").touch()
+    assert job.finish().said == "out/STOP\n"
 
 
 @as_root

@@ -47,6 +47,14 @@ SCRIPTS = {
     "remade": "echo 1 >out/f; rm -rf out; mkdir out; echo 2 >out/g",
     "removed": "echo 1 >out/f; rm -r out",
     "renamed": "echo 1 >out/f; mv out old; mkdir out; echo 2 >out/g",
+    "rotated": "mv out old; mkdir out; echo 2 >out/g; rm -r old",
+    "rotated and shared": f"mv out old; mkdir out; echo 2 >out/g; {SHARE}; find old out | sort",
+    "rotated and linked": "mv out old; mkdir out; ln old/old out/x; cat out/x",
+    "cloned": (
+        "git init -q out/r; git -C out/r -c user.name=a -c user.email=a commit -qma --allow-empty;"
+        "git clone -q out/r clone; git -C clone log --format=%s; rm -rf clone out/r"
+    ),
+    "made read-only": "echo 1 >out/f; chmod -R a-w out",
     "renamed in use": "exec 3>out/log; cd out; mv ../out ../old; echo 1 >&3; >f; mkdir ../out",
     "removed in use": "top=$PWD; cd out; echo 1 >f; rm -rf $top/out",
     "replaced": f"mkdir new; echo 1 >new/f; rm -r out/*; {REPLACE} new out; echo 2 >out/g",

@@ -196,17 +196,14 @@ def test_a_program_that_runs_on_this_node_is_replaced(site):
     assert program.read_bytes() == b"new\n" * 25_600
 
 
-@pytest.mark.skipif(os.geteuid(), reason="needs root")
 @pytest.mark.parametrize("has_room", [True, False])
-def test_a_file_in_a_colleagues_folder_is_saved_while_the_job_runs(site, has_room):
-    put(site.out / "theirs", OLD)
-    for path, mode in ((site.out / "theirs", 0o755), (site.out / "theirs/f", 0o666)):
-        os.chown(path, 4242, 4242)
-        path.chmod(mode)
+def test_a_file_in_a_read_only_folder_is_saved_while_the_job_runs(site, has_room):
+    put(site.out / "locked", OLD)
+    (site.out / "locked").chmod(0o555)
     no_room = patched("from staging import snapshots; snapshots.SMALL_SHARE = 0")
-    job = site.start(f"{NEW} >out/theirs/f; pause", *EARLY, prefix=AS_USER if has_room else no_room)
+    job = site.start(f"{NEW} >out/locked/f; pause", *EARLY, prefix=AS_USER if has_room else no_room)
     job.until_paused()
-    until(lambda: texts(site.out).get("theirs/f") == "new\n" * 25_600)
+    until(lambda: texts(site.out).get("locked/f") == "new\n" * 25_600)
     assert job.finish().complaints == ""
 
 

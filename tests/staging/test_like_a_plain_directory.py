@@ -138,6 +138,24 @@ def test_acls_and_attributes_are_as_without_staging(site, tmp_path, change):
     assert sum(len(facts[2]) >= 2 for facts in snapshot(out).values()) >= 3
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second group")
+def test_a_setgid_folder_gives_its_group_and_acl_only_where_it_would_unstaged(site):
+    script = """echo 1 >a; chmod 640 a; mv a $0; echo 2 >$0/b; echo 3 >$0/c; mkdir $0/d $0/e $0/f
+chgrp 0 $0/c $0/e; chmod g-s $0/d"""
+    (site.shared / "plain").mkdir()
+    for folder in (site.out, site.shared / "plain"):
+        os.chown(folder, -1, 4321)
+        folder.chmod(0o2775)
+        subprocess.run(["setfacl", "-dm", "u:4321:rwx", folder], check=True)
+    subprocess.run(["bash", "-ec", script, "plain"], cwd=site.shared, check=True)
+    site.run(script.replace("$0", "out"), prefix=[])
+    plain, staged = (
+        subprocess.check_output(["getfacl", *"abcdef"], cwd=site.shared / name, text=True)
+        for name in ("plain", "out")
+    )
+    assert staged == plain
+
+
 def test_an_input_shows_its_attributes(site):
     put(site.shared, {"in/f": "1"})
     os.setxattr(site.shared / "in/f", "user.origin", b"lab")

@@ -127,6 +127,9 @@ class Guard:
         with self._in_view():
             self._mounts.unmount(str(target))
 
+    def note_rename(self, old: str, new: str) -> None:
+        self._mounts.note_rename(str(old), str(new))
+
     def note_saved(self) -> None:
         if self._attempt:
             with suppress(FileNotFoundError):

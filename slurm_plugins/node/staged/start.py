@@ -125,6 +125,7 @@ def _serve_batch(link: socket.socket, job: JobStart, config: NodeConfig, guard: 
             "begin": guard.begin,
             "mount": guard.mount,
             "unmount": guard.unmount,
+            "renamed": guard.note_rename,
             "reserve": guard.reserve,
             "release": guard.release,
             "extend": guard.extend,
