@@ -48,6 +48,7 @@ class Lease:
 
     def __init__(self, directory: Path, run: str) -> None:
         self._directory, self._path, self._run = directory, directory / NAME, run
+        self.uid = os.geteuid()
 
     def take(self, wait: Wait, *, kept: bool) -> None:
         """Releases ours while it waits for a lease on a parent directory, to avoid a deadlock."""
@@ -70,6 +71,7 @@ class Lease:
                 with opened(temp, DIRECTORY | os.O_NOFOLLOW) as lease:
                     _share_like(lease, self._directory)
                     os.mkdir(name, dir_fd=lease)
+                    self.uid = os.stat(name, dir_fd=lease).st_uid
                 temp.rename(self._path)
         except OSError as error:
             for folder in (temp / name, temp):
@@ -150,8 +152,13 @@ def renewed(leases: Sequence[Lease | None]) -> Iterator[None]:
         done.set()
 
 
+def own_uids(lease: Lease | None) -> set[int]:
+    """The owners that this user's files show. A file system may map them, as NFS does root."""
+    return {os.geteuid(), lease.uid if lease else os.geteuid()}
+
+
 def _share_like(lease: int, directory: Path) -> None:
-    """Anyone may read it. Only those who may write in the directory may remove an expired one."""
+    """Gives it the same writers, who may remove an expired one. Failing that, anyone may."""
     if os.listdir(lease):
         raise OSError(errno.ENOTEMPTY, "someone has put another folder in its place")
     like = directory.stat()

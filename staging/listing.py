@@ -171,10 +171,9 @@ def interleaved(paths: Iterable[str]) -> list[str]:
     return [path for row in zip_longest(*groups.values()) for path in row if path]
 
 
-def another_users(listing: Listing, but: str = "") -> str | None:
+def another_users(listing: Listing, own: set[int], but: str = "") -> str | None:
     """The first such path. A copy cannot have its owner, so the job could do more with it."""
-    uid = os.geteuid()
-    return next((path for path, one in listing.items() if one.uid != uid and path != but), None)
+    return next((path for path, one in listing.items() if one.uid not in own and path != but), None)
 
 
 def linked_together(listing: Listing) -> dict[str, list[str]]:

@@ -108,7 +108,7 @@ def copy_folder_in(saving: Saving, folder: str, mover: Mover, of_anyone: bool = 
     ):
         if (listing := listed()).keys() != listed().keys():
             raise StagingError(f"{folder} is still being filled")
-        if not of_anyone and another_users(listing):
+        if not of_anyone and another_users(listing, saving.own_uids):
             raise _CannotCopyError(NOT_OURS)
         _check_room(saving, space_for(listing))
         os.mkdir("folder", 0o700, dir_fd=incoming)
@@ -165,7 +165,7 @@ class _ChangeCopier:
             return
         if not (found := look(self._shared, path)):
             return
-        if found.uid != os.geteuid() and not self._staged.has_to_stay:
+        if found.uid not in self._saving.own_uids and not self._staged.has_to_stay:
             raise _CannotCopyError(NOT_OURS)
         if known and found.is_directory != known.local.is_directory:
             if not self._remove_all(path, known):

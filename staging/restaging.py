@@ -213,6 +213,9 @@ class Restaging:
         old.rename(new)  # allowed, as it is not a mount point in our namespace
         if self.mounter:
             self.mounter.ask("renamed", str(old), str(new))
+        for one in self.all:  # an output that had that name is no longer awaited there
+            if one.state is CopyState.REMOVED and one.directory.path.is_relative_to(new):
+                one.state = None
         for staged in moved:
             if all(
                 staged.directory.path.parent != one.directory.path.parent

@@ -65,8 +65,8 @@ class Saving:
         self.order = order or CallOrder()
         self.head_starts = HeadStarts()
         self.mappings = Mappings()
-        """When the shared directory last matched the running job's copy."""
         self.lease = Lease(Path(self.header.shared), journal.run)
+        self.own_uids = {os.geteuid()}
         self.conflicts: list[str] = []
         """The conflicts of all its flushes so far."""
         self.others_files: set[str] = set()

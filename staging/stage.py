@@ -312,6 +312,8 @@ class Stage:
             staged.saving = Saving(
                 copy.journal, copy.baseline, staged.outcome, self._mover, self._call_order
             )
+            staged.saving.own_uids = lease.own_uids(copy.lease)
+            staged.has_to_stay |= not self._calls  # only the listener can switch a job back
 
     def _stage_now(self, staged: Staged, mover: Mover) -> None:
         self._stage_in(staged, mover)

@@ -172,7 +172,8 @@ class StageIn:
             if tier.speed is Speed.RAM and not self._is_cached(tiers):
                 raise StagingError(page_cache.NO_COPY_NEEDED)
         self._leave_large_files(listing)
-        if role is Role.OUT and (theirs := another_users(listing, but=TOP)):
+        own = lease.own_uids(self._lease)
+        if role is Role.OUT and (theirs := another_users(listing, own, but=TOP)):
             raise StagingError(f"{theirs} in it is another user's, and in a copy would be yours")
         try:
             return self._copied(shared, listing, listed_at, tiers), listing

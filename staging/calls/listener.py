@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 from staging import attributes, linux, processes
 from staging.calls import allocations, one_file_system, room, seccomp
@@ -176,10 +177,8 @@ class Listener:
         if not self._held.current:  # it will be made again
             return False
         full = self._room.check_before(named)
-        # git copies a file that it cannot link, but fails if a link has another inode than before.
-        can_copy = call.kind is Kind.LINK and processes.program_of(thread) == "git"
         for need in needs_of(call.kind, named, flags, self._stage.places):
-            if need.is_crossing and can_copy:
+            if need.is_crossing and call.kind is Kind.LINK and _git_would_copy(thread):
                 return False
             if self._job.may_ask(thread) and self._switching.carry_out(need, thread, flags):
                 return True
@@ -207,6 +206,12 @@ class Listener:
                     self._listings.carry_over(file.link, file.position, shared)
             if self._job.may_ask(notice.thread):
                 seccomp.give(calls, notice, shared, number, file.flags)
+
+
+def _git_would_copy(thread: int) -> bool:
+    """git copies a file that it cannot link, but fails if a link has another inode than before."""
+    command = Path(f"/proc/{thread}/cmdline").read_bytes().split(b"\0")
+    return processes.program_of(thread) == "git" and {b"--local", b"-l"}.isdisjoint(command)
 
 
 def _sets_nfs4_acl(thread: int, name: int, value: int, length: int) -> bool:

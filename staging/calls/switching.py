@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -93,7 +93,7 @@ class Switching:
             return False
         found = os.lstat(need.other)
         has_links = stat.S_ISREG(found.st_mode) and found.st_nlink > 1
-        if found.st_uid != self._job.uid:
+        if any(os.lstat(path).st_uid != self._job.uid for path in _paths_in(need.other)):
             return True
         return has_links or self._job.uses(need.other) or attributes.has_nfs4_acls(need.other)
 
@@ -144,6 +144,13 @@ class Switching:
         return not is_in_use() and self._held.while_paused(
             thread, lambda: not is_in_use() and self._stage.ask(need)
         )
+
+
+def _paths_in(top: str) -> Iterator[str]:
+    """Itself, and all that it holds."""
+    yield top
+    for folder, folders, files in () if os.path.islink(top) else os.walk(top):
+        yield from (f"{folder}/{name}" for name in folders + files)
 
 
 def _mode(thread: int, asked: int, need: Need) -> str:

@@ -98,6 +98,26 @@ def test_a_colleagues_program_stays_theirs_after_a_rename(site, move):
 
 
 @as_root
+def test_so_does_their_file_in_a_folder_that_is_renamed(site):
+    put(site.shared, {"inbox/x": ""})
+    os.chown(site.shared / "inbox/x", OTHER, OTHER)
+    site.run("mv inbox out", prefix=[])
+    assert (site.out / "inbox/x").stat().st_uid == OTHER
+
+
+@as_root
+def test_a_job_that_cannot_leave_its_copy_gets_a_colleagues_file_in_it(site):
+    no_listener = patched("from staging.calls import seccomp; seccomp.flags_for = lambda _: 0")
+    script = "echo started; until [ -e out/theirs ]; do sleep 0.02; done"
+    job = site.start(script, "--out=out", "--flush-every=0.1", prefix=no_listener)
+    job.stdout.readline()
+    (theirs := site.shared / "theirs").touch()
+    os.chown(theirs, OTHER, OTHER)
+    theirs.rename(site.out / "theirs")
+    assert job.finish().complaints == ""
+
+
+@as_root
 def test_an_output_that_holds_a_colleagues_file_is_not_staged(site):
     put(site.out, {"mine.tmp": "", "theirs.tmp": ""})
     os.chown(site.out / "theirs.tmp", OTHER, OTHER)

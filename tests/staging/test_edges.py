@@ -48,11 +48,14 @@ SCRIPTS = {
     "removed": "echo 1 >out/f; rm -r out",
     "renamed": "echo 1 >out/f; mv out old; mkdir out; echo 2 >out/g",
     "rotated": "mv out old; mkdir out; echo 2 >out/g; rm -r old",
+    "rotated twice": "mv out o1; mkdir out; touch out/f; mv o1 o2; mv out o1; rm -r o1; ls . o2",
+    "renamed back": "mv out o2; mv o2 out; rm -r out; mkdir out; echo 2 >out/g",
     "rotated and shared": f"mv out old; mkdir out; echo 2 >out/g; {SHARE}; find old out | sort",
     "rotated and linked": "mv out old; mkdir out; ln old/old out/x; cat out/x",
     "cloned": (
         "git init -q out/r; git -C out/r -c user.name=a -c user.email=a commit -qma --allow-empty;"
-        "git clone -q out/r clone; git -C clone log --format=%s; rm -rf clone out/r"
+        "git clone -q out/r clone; git clone -q --local clone out/c; git -C out/c log --format=%s;"
+        "rm -rf clone out/r out/c"
     ),
     "made read-only": "echo 1 >out/f; chmod -R a-w out",
     "renamed in use": "exec 3>out/log; cd out; mv ../out ../old; echo 1 >&3; >f; mkdir ../out",

@@ -72,7 +72,8 @@ class CutWrite:
             return True
         except BrokenPipeError:
             with suppress(OSError):
-                linux.syscall(TKILL, self._thread, signal.SIGPIPE)
+                if stat.S_ISFIFO(os.fstat(self.file).st_mode):  # a socket only gives the count
+                    linux.syscall(TKILL, self._thread, signal.SIGPIPE)
         except OSError:
             pass
         self._files.close()
@@ -95,7 +96,8 @@ def _writer_for(theirs: int, thread: int, files: ExitStack) -> tuple[int, Callab
         return file, partial(os.write, file)
     if stat.S_ISSOCK(found.st_mode):
         link = files.enter_context(socket.socket(fileno=os.dup(theirs)))
-        if link.type == socket.SOCK_STREAM and link.family in _STREAMS:
+        has_timeout = any(link.getsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, 16))
+        if link.type == socket.SOCK_STREAM and link.family in _STREAMS and not has_timeout:
             ids = _REAL_IDS.findall(text_of(f"/proc/{thread}/status"))
             sender = b"".join(struct.pack("I", int(one)) for one in ids)
             told = [(socket.SOL_SOCKET, socket.SCM_CREDENTIALS, sender)]
