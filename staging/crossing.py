@@ -1,7 +1,6 @@
 """Carries out a rename or link into or out of a copy. The kernel refuses those across mounts."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from staging.contents import Mover
 from staging.copier import copy_file
 from staging.errors import StagingError
 from staging.linux import DIRECTORY, FILE, NEW_FILE, opened
-from staging.listing import TOP, remove_tree, scan
+from staging.listing import TOP, linked_outside, remove_tree, scan
 from staging.others_changes import copy_folder_in
 from staging.saving import Saving
 from staging.shared_dir import TEMPORARY
@@ -132,9 +131,7 @@ def _saved_end(path: Path, directories: Sequence[Staged]) -> tuple[Saving, str] 
 
 def _has_names_outside(folder: Path) -> bool:
     with opened(folder, DIRECTORY) as top:
-        files = [entry for entry in scan(top, 1).values() if not entry.is_directory]
-    names = Counter(entry.inode for entry in files)
-    return any(entry.links > names[entry.inode] for entry in files)
+        return bool(linked_outside(scan(top, 1)))
 
 
 def _show_shared(staged: Staged, saving: Saving, submount: str, mounter: Mounter) -> None:

@@ -6,7 +6,7 @@ import math
 import os
 import stat
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain, islice, starmap, zip_longest
@@ -183,6 +183,13 @@ def linked_together(listing: Listing) -> dict[str, list[str]]:
         if entry.links > 1 and not entry.is_directory:
             names[entry.device, entry.inode].append(path)
     return {path: group for group in names.values() if len(group) > 1 for path in group}
+
+
+def linked_outside(listing: Listing) -> str | None:
+    """The first file that has a name which is not in the listing."""
+    files = {path: one for path, one in listing.items() if one.links > 1 and not one.is_directory}
+    names = Counter((one.device, one.inode) for one in files.values())
+    return next((p for p, one in files.items() if one.links > names[one.device, one.inode]), None)
 
 
 def seconds_to_settle(entries: Iterable[Entry], now: float) -> float:

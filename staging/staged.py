@@ -71,6 +71,7 @@ class Staged:
             if isinstance(tier, Volume) and tier.speed is Speed.DISK
             else "",
             tier=str(tier.listed) if tier else "",
+            has_outside_links=bool(self.copy and self.copy.has_outside_links),
         )
 
     def has_saved_names(self, folder: str) -> bool:

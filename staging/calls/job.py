@@ -72,6 +72,10 @@ class Job:
         """Whether the job runs a container, whose own mounts would not follow our changes."""
         return any(processes.mount_namespace(p) not in (self._view, None) for p in self.pids())
 
+    def is_in(self, place: JobDirectory) -> bool:
+        """Whether a process has its working directory there."""
+        return any(processes.works_in(pid, place.path) for pid in self.pids())
+
     def is_watched(self, place: JobDirectory) -> bool:
         """Whether a program such as `tail -f` waits for changes to the copy, and would get none."""
         if not (watched := {one for pid in self.pids() for one in processes.watched_inodes(pid)}):

@@ -41,7 +41,7 @@ def needs_of(
     if kind is Kind.LOOK:
         yield from _before_a_write(last, f"the job asks whether it may write {last}", places)
         return
-    if kind in (Kind.LOCK, Kind.WATCH, Kind.SET_ATTRIBUTE):
+    if kind in (Kind.LOCK, Kind.MAP, Kind.WATCH, Kind.SET_ATTRIBUTE):
         yield from _for_what_a_copy_lacks(kind, last, places)
         return
     if len(paths) == 2 and not any(one.is_related_to(path) for one in places for path in paths):
@@ -63,6 +63,8 @@ def needs_of(
         if kind is Kind.REMOVE and os.lstat(last).st_nlink > 1:
             yield Need(Action.UNLINK, owner.path, last)
         yield from _for_large_file(kind, paths, flags, owner)
+    if not owner and (kind is Kind.CHANGE or (kind is Kind.OPEN and not flags & os.O_EXCL)):
+        yield from _for_another_name(last, places)
     if len(paths) == 2 and flags <= NO_REPLACE:
         yield from _for_linked_file(kind, paths, owners)
     if kind is Kind.RENAME and flags <= NO_REPLACE and not any(owners):
@@ -80,6 +82,14 @@ def needs_of(
             yield from _for_new_lock(kind, last, flags, owner)
 
 
+def _for_another_name(path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
+    """The shared file that the job changes may be a hard link to a file of an input's."""
+    inputs = [one for one in places if one.is_mounted and one.has_outside_links]
+    if inputs and os.path.isfile(path) and os.stat(path).st_nlink > 1:
+        why = f"the job changes {path}, which may be a hard link to one of its files"
+        yield from (Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in inputs)
+
+
 def _for_new_lock(kind: Kind, path: str, flags: int, owner: JobDirectory) -> Iterator[Need]:
     """Unstages before the job makes a lock or a database, as others must be able to see it."""
     why, (folder, name) = f"the job makes {path}, which may be a lock", os.path.split(path)
@@ -91,7 +101,10 @@ def _for_new_lock(kind: Kind, path: str, flags: int, owner: JobDirectory) -> Ite
 
 
 def _for_what_a_copy_lacks(kind: Kind, path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
-    """In a copy, a lock keeps nobody else out, a watch sees only the job, and NFS 4 ACLs fail."""
+    """In a copy, a lock keeps nobody else out, a watch sees only the job, and NFS 4 ACLs fail.
+
+    Once a file is mapped, the job could no longer leave its copy.
+    """
     owner = owner_of(f"{path}/", places)
     if not owner or path in owner.submounts:
         return
@@ -100,7 +113,7 @@ def _for_what_a_copy_lacks(kind: Kind, path: str, places: Sequence[JobDirectory]
             why = f"the job gives {path} an NFS 4 ACL"
             yield Need(Action.UNSTAGE, owner.path, why=why, is_harmful=True)
     elif not owner.is_asked and (kind is Kind.WATCH or owner.role == Role.OUT):
-        why = f"the job {'locks' if kind is Kind.LOCK else 'watches'} {path}"
+        why = f"the job {'watches' if kind is Kind.WATCH else f'{kind}s'} {path}"
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=why)
 
 

@@ -25,6 +25,7 @@ class Kind(StrEnum):
     FREE_SPACE = "free space"
     CLOSE = "close"
     LOCK = "lock"
+    MAP = "map"
     WATCH = "watch"
     SET_ATTRIBUTE = "set attribute"
     SET_HANDLER = "set handler"
@@ -100,6 +101,7 @@ _TABLE = (
     (3, 57, Call(Kind.CLOSE, ())),  # close
     (73, 32, Call(Kind.LOCK, _OPEN_FILE)),  # flock
     (72, 25, Call(Kind.LOCK, _OPEN_FILE, 1)),  # fcntl, which blocks only for locks
+    (9, 222, Call(Kind.MAP, ((4, None),))),  # mmap
     (254, 27, Call(Kind.WATCH, ((None, 1),))),  # inotify_add_watch
     (188, 5, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # setxattr
     (189, 6, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # lsetxattr

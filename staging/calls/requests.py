@@ -37,6 +37,7 @@ class JobDirectory(NamedTuple):
     grows_on: str = ""
     """For a copy in a volume that grows: the tier that it takes its room from."""
     tier: str = ""
+    has_outside_links: bool = False
 
     @property
     def is_mounted(self) -> bool:

@@ -20,7 +20,8 @@ HOLDS_ALL = IS_POSSIBLE and linux.is_at_least(5, 9)
 NAMING_NO_PATH = {Kind.LIST, Kind.SET_HANDLER, Kind.SET_TIMER, Kind.TRACE}
 HELD = {*NAMING_NO_PATH, *CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
 HELD |= {Kind.FREE_SPACE}
-HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK}
+HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK, Kind.MAP}
+_MAP_SHARED, _MAP_ANONYMOUS, _PROT_WRITE = 1, 0x20, 2
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 TRACE_ME, _ATTACH, _SEIZE = 0, 16, 0x4206
 
@@ -58,11 +59,14 @@ def may_be_held(call: Call) -> bool:
 def program(directories: Collection[Directory]) -> bytes:
     """An `open` or `access` is held only if it is for writing, an `fcntl` only if it locks.
 
-    A `sigaction` is held only for SIGCHLD, and a `ptrace` only if it begins to trace.
+    A `sigaction` is held only for SIGCHLD, a `ptrace` only if it begins to trace, and an `mmap`
+    only if it can write to a file.
     """
     held = HELD if HOLDS_ALL else HELD - {Kind.LIST}
     if not all(one.is_asked for one in directories):
         held = held | HELD_IF_UNASKED
+    if all(one.is_asked or one.role is Role.IN for one in directories):
+        held = held - {Kind.MAP}
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():
@@ -75,6 +79,10 @@ def program(directories: Collection[Directory]) -> bytes:
             then = [*test, *then, (_RETURN, 0, 0, _ALLOW)]
         elif call.kind is Kind.LOCK and call.flags:
             then = _held_if_among(call.flags, _LOCKING)
+        elif call.kind is Kind.MAP:
+            test = [(_LOAD, 0, 0, 16 + 8 * 3), (_IF_ANY_BIT, 4, 0, _MAP_ANONYMOUS)]
+            test += [(_IF_ANY_BIT, 0, 3, _MAP_SHARED), (_LOAD, 0, 0, 16 + 8 * 2)]
+            then = [*test, (_IF_ANY_BIT, 0, 1, _PROT_WRITE), *then, (_RETURN, 0, 0, _ALLOW)]
         elif call.kind is Kind.SET_HANDLER:
             then = _held_if_among(0, [signal.SIGCHLD])
         elif call.kind is Kind.TRACE:

@@ -57,7 +57,10 @@ class Switching:
             ):
                 self._ask_while_paused(need, thread, lambda: any(map(self._job.uses, submounts)))
             case Action.UNSTAGE_IF_SHARED if self._stage.ask(need):
-                self.unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
+                if place.role == Role.IN and need.path and self._job.uses(need.path):
+                    self._move_readers(need._replace(action=Action.UNSTAGE), place, thread)
+                else:
+                    self.unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
             case Action.UNSTAGE if not need.path or place.submounts_at(need.path):
                 self.unstage(need, place, thread)
         return False
@@ -75,12 +78,20 @@ class Switching:
         if not need.why and os.listdir(place.path):  # the rmdir would fail anyway
             need = need._replace(is_harmful=False)
         if place.role == Role.IN:
-            if not any(processes.works_in(pid, place.path) for pid in self._job.pids()):
+            if not self._job.is_in(place):
                 self._stage.ask(need)
         elif place.role == Role.OUT or not need.why:
             self._ask_while_paused(need, thread, is_in_use)
         if self._stage.is_mounted(place) and not need.is_crossing:  # a crossing has other fallbacks
             self._move_or_refuse(need, place, thread)
+
+    def _move_readers(self, need: Need, place: JobDirectory, thread: int) -> None:
+        """The job is about to change an input's file that it has open, and must see that."""
+        file = place._replace(path=need.path)
+        move = partial(self._move_open_files, need, place, file)
+        is_plain = os.path.isfile(need.path) and not self._job.is_in(place)
+        if not (is_plain and self._held.while_paused(thread, move)):
+            self.unstage(need._replace(path=""), place, thread)
 
     def _mv_can_copy(self, need: Need, thread: int) -> bool:
         """Whether the caller is mv, which copies a file if its rename is refused."""
@@ -100,11 +111,11 @@ class Switching:
     def _move_or_refuse(self, need: Need, place: JobDirectory, thread: int) -> None:
         """The last resort for an output that is in use: it is unstaged, open files and all."""
         can_move = place.role == Role.OUT and need.why and seccomp.HOLDS_ALL
-        move = partial(self._move_open_files, need, place)
+        move = partial(self._move_open_files, need, place, place)
         if not (can_move and self._held.while_paused(thread, move)):
             self._stage.ask(need._replace(action=Action.REFUSED))
 
-    def _move_open_files(self, need: Need, place: JobDirectory) -> bool:
+    def _move_open_files(self, need: Need, place: JobDirectory, part: JobDirectory) -> bool:
         """All that could go wrong is checked first, as there is no way back after the unmount."""
         caller = self._held.current[1].thread if self._held.current else 0
         paused = {thread for pid in self._job.pids() for thread in processes.threads(pid)} - {
@@ -114,7 +125,7 @@ class Switching:
             return False
         if self._job.is_watched(place):
             return False
-        files = open_files.in_copy(place, self._job.pausable(), self._job.as_the_user)
+        files = open_files.in_copy(part, self._job.pausable(), self._job.as_the_user)
         pids = {file.pid for file in files}
         callers = {pid for pid in pids if caller in processes.threads(pid)}
         borrow = partial(tracee.Tracee, self._held.tracer)

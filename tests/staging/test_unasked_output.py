@@ -271,3 +271,33 @@ def test_a_job_that_empties_its_input_while_it_lists_it(site, disk, is_on_disk):
     names = os.listdir(site.shared / "in")
     assert site.run(f"{sys.executable} -ISc '{HALF_LISTED}'").stdout.split() == names
     assert os.listdir(site.shared / "in") == []
+
+
+def test_a_mapped_file_can_be_renamed_out(site):
+    program = """import mmap, os
+file = open("out/a", "w+b"); file.write(b".."); file.flush(); mapped = mmap.mmap(file.fileno(), 0)
+os.rename("out/a", "a"); mapped[:] = b"hi" """
+    assert "the job maps" in site.run(f"{sys.executable} -c '{program}'").stderr
+    assert texts(site.shared) == {"a": "hi"}
+
+
+def test_memory_that_is_shared_elsewhere_leaves_it_staged(site):
+    program = """import mmap; file = open("m", "w+b"); file.truncate(9)
+mmap.mmap(-1, 9); mmap.mmap(file.fileno(), 0)"""
+    done = site.run(f"{sys.executable} -c '{program}'; stat -fc %T out")
+    assert (done.stdout, done.stderr) == ("tmpfs\n", "")
+
+
+@pytest.mark.parametrize("folder", ["in", "out"])
+def test_a_write_through_a_hard_link_outside_it_shows_inside(site, folder):
+    put(site.shared, {f"{folder}/params": "old\n"})
+    os.link(site.shared / folder / "params", site.shared / "params")
+    script = f"touch other; stat -fc %T {folder}; echo new >params; cat {folder}/params"
+    kind, text = site.run(script).stdout.split()
+    assert (kind == "tmpfs", text) == (folder == "in", "new")
+
+
+def test_a_list_in_an_input_may_grow_while_it_is_read(site):
+    put(site.shared, {"in/todo": "a\nb\n"})
+    script = "while read t; do echo $t; [ $t != a ] || echo again >>in/todo; done <in/todo"
+    assert site.run(script).stdout.split() == ["a", "b", "again"]

@@ -61,7 +61,7 @@ class Waits:
             if self._last_written:
                 self.seconds[self._last_written] += weight_s
             return True
-        if not call.paths or call.kind is Kind.FREE_SPACE:
+        if not call.paths or call.kind in (Kind.FREE_SPACE, Kind.MAP):
             return False
         arguments = [int(word, 16) for word in words]
         paths = []
