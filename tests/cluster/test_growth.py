@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.cluster.growing import MANY, NODE_MB, REQUEST_MB
-from tests.cluster.harness import FLOOR_MB, until
+from tests.cluster.harness import CGROUPS, FLOOR_MB, until
 
 EXTRA_CONF = MANY
 # In three seconds. On a busy machine, polling cannot follow twenty jobs at their full speed.
@@ -177,13 +177,22 @@ def test_a_wait_does_not_cut_a_write_to_a_pipe_short(cluster, nodes):
     assert cluster.output(job_id).startswith("1000001\n")
 
 
+@pytest.mark.skipif(CGROUPS, reason="there the job is only slowed, and a terminal is very slow")
 def test_a_job_that_grows_loses_no_output_on_the_terminal_of_an_unbuffered_step(cluster, nodes):
-    program = "kept = [(b'x' * (6 << 20), print('a line\\n' * 9000, end='')) for _ in range(100)]"
+    """One thread prints for as long as another takes memory."""
+    program = (
+        "import threading, time; lines = 0\n"
+        "def take(): [(b'x' * 10**6, time.sleep(0.002)) for _ in range(600)]\n"
+        "(taker := threading.Thread(target=take)).start()\n"
+        "while taker.is_alive(): print('x' * 999_999); lines += 1\n"
+        "print(lines)"
+    )
+    check = "awk 'length == 999999 { whole++ } END { print whole == $0 }'"
     with nodes.full(leaving_mb=FLOOR_MB):
-        job_id = nodes.cut(f'srun -u {sys.executable} -uc "{program}" | wc -l', "--time=10")
+        job_id = nodes.cut(f'srun -u {sys.executable} -uc "{program}" | {check}', "--time=10")
         nodes.waiting(job_id)
     nodes.completed(job_id)
-    assert cluster.output(job_id).startswith("900000\n")
+    assert cluster.output(job_id).startswith("1\n")
 
 
 def test_a_waiting_process_handles_a_signal_to_save_its_work(cluster, nodes):
