@@ -177,7 +177,7 @@ def test_a_wait_does_not_cut_a_write_to_a_pipe_short(cluster, nodes):
     assert cluster.output(job_id).startswith("1000001\n")
 
 
-@pytest.mark.skipif(CGROUPS, reason="there the job is only slowed, and a terminal is very slow")
+@pytest.mark.skipif(CGROUPS, reason="the guest has no terminals")
 def test_a_job_that_grows_loses_no_output_on_the_terminal_of_an_unbuffered_step(cluster, nodes):
     """One thread prints for as long as another takes memory."""
     program = (
