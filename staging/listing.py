@@ -185,11 +185,11 @@ def linked_together(listing: Listing) -> dict[str, list[str]]:
     return {path: group for group in names.values() if len(group) > 1 for path in group}
 
 
-def linked_outside(listing: Listing) -> str | None:
-    """The first file that has a name which is not in the listing."""
+def linked_outside(listing: Listing) -> list[str]:
+    """The files that have a name which is not in the listing."""
     files = {path: one for path, one in listing.items() if one.links > 1 and not one.is_directory}
     names = Counter((one.device, one.inode) for one in files.values())
-    return next((p for p, one in files.items() if one.links > names[one.device, one.inode]), None)
+    return [path for path, one in files.items() if one.links > names[one.device, one.inode]]
 
 
 def seconds_to_settle(entries: Iterable[Entry], now: float) -> float:

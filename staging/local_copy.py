@@ -34,8 +34,8 @@ class Copy:
     removals: RemovalWatch | None = None
     is_in_order: bool = False
     """For an input in RAM: it lists its files as the shared directory does."""
-    has_outside_links: bool = False
-    """For an input that was not asked for: some of its files have hard links elsewhere."""
+    inodes_linked_outside: frozenset[int] = frozenset()
+    """For an input that was not asked for: its shared files that have hard links elsewhere."""
     layer: OrderLayer | None = None
     """For an input on a disk: it is mounted over this, so that it does."""
     seal_check: SealCheck | None = None

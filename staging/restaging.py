@@ -12,6 +12,7 @@ from pathlib import Path
 from staging import crossing, listing_order, others_changes, processes, saving
 from staging.background import TierWatch
 from staging.baseline import Record
+from staging.calls.numbers import Kind
 from staging.calls.requests import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
 from staging.clean_ups import Identity
 from staging.contents import Mover
@@ -113,8 +114,10 @@ class Restaging:
     def _is_shared(self, need: Need) -> bool:
         with suppress(StagingError):
             staged = self._at(need.place)
+            if need.other.isdecimal():
+                return bool(staged.copy and int(need.other) in staged.copy.inodes_linked_outside)
             if not need.path:
-                return not staged.has_to_stay
+                return not (staged.has_to_stay or (need.other == Kind.MAP and staged.is_mapped))
             if staged.directory.role is Role.IN:
                 changed = [
                     path for path in (need.path, Path(need.path).parent) if os.path.exists(path)
@@ -141,7 +144,9 @@ class Restaging:
         if need.action == Action.MAKE:
             return self._make(staged, need) and bool(need.path)
         staged.outcome.crossed = staged.outcome.crossed or need.why or None
-        staged.has_to_stay |= need.action == Action.REFUSED and not need.is_crossing
+        if need.action == Action.REFUSED and not need.is_crossing:
+            staged.is_mapped |= need.other == Kind.MAP
+            staged.has_to_stay |= need.other != Kind.MAP
         if need.action == Action.RENAME:
             return self._rename(Path(need.path), Path(need.other))
         if need.action == Action.DROP:
@@ -213,9 +218,9 @@ class Restaging:
         old.rename(new)  # allowed, as it is not a mount point in our namespace
         if self.mounter:
             self.mounter.ask("renamed", str(old), str(new))
-        for one in self.all:  # an output that had that name is no longer awaited there
-            if one.state is CopyState.REMOVED and one.directory.path.is_relative_to(new):
-                one.state = None
+        taken = {new / staged.directory.path.relative_to(old) for staged in moved}
+        for one in (one for one in self.all if one.directory.path in taken and not one.copy):
+            one.state = None  # an output of that name is no longer awaited
         for staged in moved:
             if all(
                 staged.directory.path.parent != one.directory.path.parent

@@ -115,7 +115,8 @@ class StageIn:
             copy.removals = RemovalWatch(copy.journal, (known.local for known in records))
         elif self.is_mounted:
             copy.input_watch = InputWatch(copy.journal, listing)
-            copy.has_outside_links = not one.is_asked and bool(linked_outside(listing))
+            linked = () if one.is_asked else linked_outside(listing)
+            copy.inodes_linked_outside = frozenset(listing[path].inode for path in linked)
             self._keep_order(shared, copy, listing)
         if self._seal:  # last, or it would take our own listings for the job's
             copy.seal_check = SealCheck(*self._seal, shared, copy.journal.data, listing)
@@ -178,7 +179,7 @@ class StageIn:
         if role is Role.OUT and (theirs := another_users(listing, own, but=TOP)):
             raise StagingError(f"{theirs} in it is another user's, and in a copy would be yours")
         if role is Role.OUT and not self.directory.is_asked and (linked := linked_outside(listing)):
-            raise StagingError(f"{linked} in it has a hard link outside it")
+            raise StagingError(f"{linked[0]} in it has a hard link outside it")
         try:
             return self._copied(shared, listing, listed_at, tiers), listing
         except attributes.NotHeldError:

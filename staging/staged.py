@@ -44,6 +44,8 @@ class Staged:
         self.outcome = Outcome(role=role, path=str(view), is_asked=is_asked)
         self.has_to_stay = False
         """It should have been unstaged, but the job has the copy open."""
+        self.is_mapped = False
+        """It could not be unstaged before a mapping, so later mappings do not try again."""
         self.should_leave = ""
         self.lacks_files = False
         """It has to stay, and cannot show what someone else has added."""
@@ -71,7 +73,7 @@ class Staged:
             if isinstance(tier, Volume) and tier.speed is Speed.DISK
             else "",
             tier=str(tier.listed) if tier else "",
-            has_outside_links=bool(self.copy and self.copy.has_outside_links),
+            has_outside_links=bool(self.copy and self.copy.inodes_linked_outside),
         )
 
     def has_saved_names(self, folder: str) -> bool:

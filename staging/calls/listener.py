@@ -5,6 +5,7 @@ It changes no named file, but sends requests to the job's `Stage`. It outlives t
 """
 
 import os
+import re
 import select
 import signal
 import socket
@@ -210,8 +211,9 @@ class Listener:
 
 def _git_would_copy(thread: int) -> bool:
     """git copies a file that it cannot link, but fails if a link has another inode than before."""
-    command = Path(f"/proc/{thread}/cmdline").read_bytes().split(b"\0")
-    return processes.program_of(thread) == "git" and {b"--local", b"-l"}.isdisjoint(command)
+    command = Path(f"/proc/{thread}/cmdline").read_bytes()
+    must_link = re.search(rb"\0(--local|-[a-z]*l[a-z]*)\0", command)
+    return processes.program_of(thread) == "git" and not must_link
 
 
 def _sets_nfs4_acl(thread: int, name: int, value: int, length: int) -> bool:

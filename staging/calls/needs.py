@@ -85,9 +85,10 @@ def needs_of(
 def _for_another_name(path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
     """The shared file that the job changes may be a hard link to a file of an input's."""
     inputs = [one for one in places if one.is_mounted and one.has_outside_links]
-    if inputs and os.path.isfile(path) and os.stat(path).st_nlink > 1:
-        why = f"the job changes {path}, which may be a hard link to one of its files"
-        yield from (Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in inputs)
+    if inputs and os.path.isfile(path) and (found := os.stat(path)).st_nlink > 1:
+        why, inode = f"the job changes {path}, a hard link to one of its files", str(found.st_ino)
+        for one in (one for one in inputs if one.device == found.st_dev):
+            yield Need(Action.UNSTAGE_IF_SHARED, one.path, "", inode, why, is_harmful=True)
 
 
 def _for_new_lock(kind: Kind, path: str, flags: int, owner: JobDirectory) -> Iterator[Need]:
@@ -114,7 +115,7 @@ def _for_what_a_copy_lacks(kind: Kind, path: str, places: Sequence[JobDirectory]
             yield Need(Action.UNSTAGE, owner.path, why=why, is_harmful=True)
     elif not owner.is_asked and (kind is Kind.WATCH or owner.role == Role.OUT):
         why = f"the job {'watches' if kind is Kind.WATCH else f'{kind}s'} {path}"
-        yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=why)
+        yield Need(Action.UNSTAGE_IF_SHARED, owner.path, "", kind, why)
 
 
 def _before_a_write(path: str, why: str, places: Sequence[JobDirectory]) -> Iterator[Need]:

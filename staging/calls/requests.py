@@ -130,7 +130,7 @@ class Need(NamedTuple):
     place: str
     path: str = ""
     other: str = ""
-    """Where to move it; what is being renamed; the mode and umask; or other numbers."""
+    """Where to move it; what is being renamed; the mode and umask; numbers; or a kind of call."""
     why: str = ""
     is_crossing: bool = False
     """Without our help, the call would fail with EXDEV, as between two file systems."""

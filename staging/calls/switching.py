@@ -92,6 +92,9 @@ class Switching:
         is_plain = os.path.isfile(need.path) and not self._job.is_in(place)
         if not (is_plain and self._held.while_paused(thread, move)):
             self.unstage(need._replace(path=""), place, thread)
+            if is_plain:
+                why = f"{need.why}, which it still has open in its copy"
+                self._stage.ask(Need(Action.FAILED, place.path, why=why))
 
     def _mv_can_copy(self, need: Need, thread: int) -> bool:
         """Whether the caller is mv, which copies a file if its rename is refused."""

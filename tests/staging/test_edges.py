@@ -109,6 +109,11 @@ def test_so_may_a_job_of_roots(site):
     assert texts(site.shared) == {"out/f": ""}
 
 
+def test_an_output_may_get_the_name_of_one_that_was_never_made(site):
+    site.run("echo 1 >out/f; mv out final; rm -r final", "--out=out", "--out=final")
+    assert os.listdir(site.shared) == []
+
+
 def test_a_directory_that_is_made_again_is_staged_again(site):
     assert site.run(f"rm -r out; mkdir out; {WHERE} out").stdout == "tmpfs\n"
 

@@ -297,6 +297,28 @@ def test_a_write_through_a_hard_link_outside_it_shows_inside(site, folder):
     assert (kind == "tmpfs", text) == (folder == "in", "new")
 
 
+def test_a_write_to_another_hard_linked_file_leaves_an_input_staged(site):
+    put(site.shared, {"in/params": "", "other": ""})
+    for name in ("in/params", "other"):
+        os.link(site.shared / name, site.shared / f"{os.path.basename(name)}2")
+    assert site.run("echo new >other; stat -fc %T in").stdout == "tmpfs\n"
+
+
+def test_a_lock_is_still_shared_after_a_mapping_that_had_to_stay_in_the_copy(site):
+    program = """import mmap, os
+empty, file = open("out/empty", "w+b"), open("out/a", "w+b")
+file.truncate(9); os.write(file.fileno(), b"."); mmap.mmap(file.fileno(), 0)"""
+    script = f"{sys.executable} -c '{program}'; stat -fc %T out; flock 3 3<out/a; stat -fc %T out ."
+    before, after, shared = site.run(script).stdout.split()
+    assert (before, after) == ("tmpfs", shared)
+
+
+def test_a_job_fails_if_an_input_that_it_changes_stays_open_in_the_copy(site):
+    put(site.shared, {"in/todo": "a\n"})
+    done = site.run("exec 3<in/todo; flock 3; echo again >>in/todo", status=74)
+    assert "still has open in its copy" in done.stderr
+
+
 def test_a_list_in_an_input_may_grow_while_it_is_read(site):
     put(site.shared, {"in/todo": "a\nb\n"})
     script = "while read t; do echo $t; [ $t != a ] || echo again >>in/todo; done <in/todo"
