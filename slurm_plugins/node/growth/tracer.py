@@ -53,6 +53,10 @@ class Tracer:
         with suppress(OSError):
             if pid not in self._traced and (shell := _shell_that_would_notice(pid)):
                 self._stop(shell)
+                # Until it has stopped, its wait could still return with our SIGSTOP of its child.
+                while shell in self._traced and state_of(shell) in (b"R", b"S"):
+                    if self._is_over.wait(0.001):
+                        break
         self._has_begun.set()
         self._is_over.wait()
         # Each thread goes on as soon as it can, as it may be the one that empties another's pipe.
