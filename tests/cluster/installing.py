@@ -39,7 +39,7 @@ def submit(cluster, *argv, **variables):
 
 
 def sfit(cluster, *argv, status=0, env=()):
-    done = cluster.call("env", f"CC={cluster.cc}", *env, "sfit", *argv, "--json", user="root")
+    done = cluster.call("env", *env, f"CC={cluster.cc}", "sfit", *argv, "--json", user="root")
     assert done.returncode == status, done.stdout + done.stderr
     assert status != 2 or done.stderr.count("\n") == 1
     return done.stderr if status == 2 else json.loads(done.stdout)
