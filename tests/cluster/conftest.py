@@ -1,7 +1,9 @@
 """One real Slurm for the tests that share it, and a way to make more."""
 
 import os
+import random
 import shutil
+import string
 from contextlib import contextmanager
 
 import pytest
@@ -68,4 +70,7 @@ def export(cluster):
 
 @pytest.fixture
 def work(cluster, export):
-    return Work(cluster, export, os.urandom(4).hex())
+    """Its name has no digit, which could pass for the id of one of the cluster's first arrays."""
+    return Work(
+        cluster, export, "".join(random.SystemRandom().choices(string.ascii_lowercase, k=8))
+    )
