@@ -14,7 +14,14 @@ from staging.contents import Mover
 from staging.copier import Submounts
 from staging.journal import TRASH, Journal
 from staging.linux import DIRECTORY, locked, opened, try_lock
-from staging.listing import Listing, digest_of, look_at_each, scan, seconds_to_settle
+from staging.listing import (
+    Listing,
+    digest_of,
+    linked_outside,
+    look_at_each,
+    scan,
+    seconds_to_settle,
+)
 from staging.read_ahead import cache_name
 from staging.tiers import Speed, Tier
 
@@ -41,9 +48,14 @@ class Seal(NamedTuple):
     inodes: list[int]
     ctimes_ns: list[int]
     """These two are of each file, in the listing's order. See seal_check.py."""
+    inodes_linked_outside: list[int]
+    owners: str
+    """These two are of the shared files, and the copy does not show them."""
 
     @classmethod
-    def of(cls, listing: Listing, listed_at: float, outline: str, context: object) -> "Seal | None":
+    def of(
+        cls, listing: Listing, listed_at: float, outline: str, context: object, owners: str
+    ) -> "Seal | None":
         """None if a directory changed so recently that a second change could keep its stamp."""
         directories = {path: entry for path, entry in listing.items() if entry.is_directory}
         if seconds_to_settle(directories.values(), listed_at):
@@ -53,7 +65,11 @@ class Seal(NamedTuple):
         watched = directories | {path: listing[path] for path in newest}
         each = [entry for entry in listing.values() if entry.is_file]
         inodes, ctimes_ns = [one.inode for one in each], [one.ctime_ns for one in each]
-        return cls(list(watched), _stamps(watched, context), outline, inodes, ctimes_ns)
+        stamps, linked = (
+            _stamps(watched, context),
+            [listing[p].inode for p in linked_outside(listing)],
+        )
+        return cls(list(watched), stamps, outline, inodes, ctimes_ns, linked, owners)
 
     @classmethod
     def read(cls, path: Path) -> "Seal | None":
@@ -88,7 +104,9 @@ def key_for(source: Path, listing: Listing, context: object) -> str:
     A directory's own stamp is left out, because it changes whenever another job puts its log there.
     Inodes are included, because two directories that swap names keep their files' stamps.
     """
-    facts = ((path, e.mode, e.inode, e.is_directory or e.stamp) for path, e in listing.items())
+    facts = (
+        (path, e.mode, e.gid, e.inode, e.is_directory or e.stamp) for path, e in listing.items()
+    )
     return f"{cache_name(source)}-{digest_of(chain([context], facts))}"
 
 
@@ -152,7 +170,7 @@ class Cache:
         with locked(self._tier.cache):
             if not entry.exists():
                 return None
-            journal.data.symlink_to(entry / "data")
+            journal.link_to(entry)
             os.utime(entry)
         with suppress(OSError), opened(journal.data, DIRECTORY) as local:
             if outline_of(held := scan(local, 1, lambda path: path not in submounts)) == outline:
@@ -173,7 +191,7 @@ class Cache:
                 entry = temp
             else:
                 temp.rename(entry)
-            journal.data.symlink_to(entry / "data")
+            journal.link_to(entry)
 
     def idle(self) -> list[IdleInput]:
         """Least recently used first."""

@@ -143,6 +143,9 @@ def copy_special(source_top: int, path: str, entry: Entry, target_top: int, name
     else:
         raise StagingError(f"{path} is a socket or a device, which cannot be copied")
     with suppress(OSError):
+        if entry.gid != os.getegid():
+            os.chown(at, -1, entry.gid, dir_fd=target_top, follow_symlinks=False)
+    with suppress(OSError):
         os.utime(at, ns=(entry.mtime_ns,) * 2, dir_fd=target_top, follow_symlinks=False)
 
 

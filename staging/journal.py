@@ -82,7 +82,7 @@ class Journal:
         self.folder = tier.runs / name
         self.data, self.baseline = self.folder / "data", self.folder / "baseline"
         self.new_header, self._oldest_file = self.folder / "header.new", self.folder / "decoy"
-        self._lock: int | None = None
+        self._locks: list[int] = []
         self._marks: set[Mark] = set()
 
     @classmethod
@@ -105,9 +105,14 @@ class Journal:
         return False
 
     def unlock(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        while self._locks:
+            os.close(self._locks.pop())
+
+    def link_to(self, cached: Path) -> None:
+        """Uses a cached input. It may be old, but systemd-tmpfiles keeps out of a locked folder."""
+        self.data.symlink_to(cached / "data")
+        self._locks.append(os.open(cached, DIRECTORY))
+        try_lock(self._locks[-1], shared=True)
 
     def begin(self, header: Header) -> None:
         with self.new_header.open("w") as file:
@@ -198,7 +203,7 @@ class Journal:
     def _take(self) -> bool:
         descriptor = os.open(self.folder, DIRECTORY)
         if try_lock(descriptor):
-            self._lock = descriptor
+            self._locks.append(descriptor)
         else:
             os.close(descriptor)
-        return self._lock is not None
+        return bool(self._locks)

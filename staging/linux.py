@@ -17,13 +17,15 @@ from typing import NamedTuple
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_REMOUNT, MS_BIND, MS_MOVE, MS_REC, MS_SLAVE = 0x20, 0x1000, 0x2000, 0x4000, 0x80000
 PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 36, 38
-CAP_DAC_OVERRIDE, CAP_SYS_PTRACE, CAP_SYS_ADMIN = 1, 19, 21
-AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = 0x100, 0x1000
+CAP_DAC_OVERRIDE, CAP_SETGID, CAP_SETUID = 1, 6, 7
+CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_SETFCAP = 19, 21, 31
+AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 AT_STATX_FORCE_SYNC, AT_STATX_DONT_SYNC = 0x2000, 0x4000
 
 _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
-_OPENAT2, _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 437, 0x04, 0x10
-_CAPABILITY_VERSION, _PIDFD_GETFD = 0x20080522, 438
+_RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT, _CAPABILITY_VERSION = 0x04, 0x10, 0x20080522
+# These calls have the same number on every architecture.
+_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _PIDFD_GETFD, _MOUNT_SETATTR = 428, 429, 437, 438, 442
 _Answer = ctypes.c_char * 256  # holds a `struct statx` or a `struct statfs`
 _libc = ctypes.CDLL(None, use_errno=True)
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
@@ -72,10 +74,21 @@ def mount(source: str, target: str, flags: int, kind: str = "", options: str = "
 
 def copy_of_mount(path: str) -> int:
     """A descriptor of that folder in a mount of its own, without whatever is mounted below it."""
-    open_tree, at_cwd, a_copy = 428, -100, 1  # the same on every architecture
-    descriptor = _libc.syscall(open_tree, at_cwd, os.fsencode(path), a_copy | os.O_CLOEXEC)
+    a_copy = 1
+    descriptor = _libc.syscall(_OPEN_TREE, AT_FDCWD, os.fsencode(path), a_copy | os.O_CLOEXEC)
     _check(min(descriptor, 0), path)
     return int(descriptor)
+
+
+def mount_with_ids(source: int, target: str, namespace: int) -> None:
+    """A bind mount that shows each owner and group as that user namespace maps them."""
+    idmap, by_descriptor = 0x100000, 4
+    tree, setting = copy_of_mount(path_to(source)), struct.pack("4Q", idmap, 0, 0, namespace)
+    try:
+        syscall(_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH, setting, len(setting))
+        syscall(_MOVE_MOUNT, tree, b"", AT_FDCWD, os.fsencode(target), by_descriptor)
+    finally:
+        os.close(tree)
 
 
 def detach(target: str) -> None:

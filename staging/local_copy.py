@@ -11,6 +11,7 @@ from staging.journal import Journal
 from staging.lease import Lease
 from staging.listing import space_for
 from staging.order_layer import OrderLayer
+from staging.owners import Owners
 from staging.parallel import at_once
 from staging.plan import LARGE_BYTES
 from staging.seal_check import SealCheck
@@ -35,7 +36,8 @@ class Copy:
     is_in_order: bool = False
     """For an input in RAM: it lists its files as the shared directory does."""
     inodes_linked_outside: frozenset[int] = frozenset()
-    """For an input that was not asked for: its shared files that have hard links elsewhere."""
+    """For an input: its shared files that have hard links elsewhere."""
+    owners: Owners = Owners.OWN
     layer: OrderLayer | None = None
     """For an input on a disk: it is mounted over this, so that it does."""
     seal_check: SealCheck | None = None

@@ -1,7 +1,4 @@
-"""Which mounts make up a job's view, when its directories and its logs lie inside each other.
-
-It is apart from view.py because a job's own memory pays for all that view.py imports.
-"""
+"""Which mounts make up a job's view, when its directories and its logs lie inside each other."""
 
 import fcntl
 import os
@@ -11,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from staging.linux import path_to
+from staging.owners import Owners
 from staging.plan import Directory, Role
 from staging.staged import Staged
 from staging.view import Mount
@@ -42,7 +40,8 @@ def mounts_for(directories: Iterable[Staged]) -> list[Mount]:
         if one.copy:
             is_input = one.directory.role is Role.IN
             layer = str(one.copy.layer.path) if one.copy.layer else ""
-            copies[view] = Mount(str(one.local), str(view), True, is_input, layer)
+            shows_owner = one.copy.owners is Owners.ONE
+            copies[view] = Mount(str(one.local), str(view), True, is_input, layer, shows_owner)
             real |= {
                 view / submount: Mount(str(path / submount), str(view / submount))
                 for submount in one.submounts

@@ -60,6 +60,17 @@ def program_of(thread: int) -> str:
     return os.path.basename(os.readlink(f"/proc/{thread}/exe"))
 
 
+def command_of(thread: int) -> bytes:
+    """Its arguments, each followed by a NUL."""
+    return _read(f"{thread}/cmdline")
+
+
+def identity_of(file: int | str) -> tuple[int, int]:
+    """The device and inode of a descriptor or path."""
+    found = os.stat(file)
+    return found.st_dev, found.st_ino
+
+
 def signals_caught(pid: int) -> int:
     """A mask of those that have a handler."""
     return int(_read(f"{pid}/status").partition(b"\nSigCgt:\t")[2][:16] or "0", 16)

@@ -53,6 +53,9 @@ class Restaging:
                     answer = self._is_shared(need)
                 elif need.action == Action.ORDER:
                     answer, files = self._order(need)
+                elif need.action == Action.LOOK_AGAIN:
+                    with suppress(OSError, StagingError):
+                        self.follow_others_changes(lock, self.mover)
                 elif need.action == Action.CHECK_TIERS:
                     self.tiers.look()
                 elif need.action == Action.OPENS_DEV_FULL:
@@ -122,7 +125,8 @@ class Restaging:
                 changed = [
                     path for path in (need.path, Path(need.path).parent) if os.path.exists(path)
                 ]
-                return any(os.access(path, os.W_OK) for path in changed)
+                is_own = need.other == Kind.METADATA and _is_own(need.path)
+                return is_own or any(os.access(path, os.W_OK) for path in changed)
             if staged.saving and not staged.has_to_stay:
                 known = staged.saving.baseline.records.get(os.path.relpath(need.path, need.place))
                 if known and known.local.is_directory:
@@ -175,7 +179,7 @@ class Restaging:
             self._unstage(staged, need.why)
         elif need.action == Action.SAVE:
             self._save_all()
-        return need.action in (Action.MOVE, *ON_THE_SHARED_SIDE)
+        return need.action in _REMOVING
 
     def _save_all(self) -> None:
         """Not for a job that will fail: each such flush would leave more versions of its files."""
@@ -219,8 +223,9 @@ class Restaging:
         if self.mounter:
             self.mounter.ask("renamed", str(old), str(new))
         taken = {new / staged.directory.path.relative_to(old) for staged in moved}
-        for one in (one for one in self.all if one.directory.path in taken and not one.copy):
-            one.state = None  # an output of that name is no longer awaited
+        for one in self.all:
+            if not one.copy and any(map(one.directory.path.is_relative_to, taken)):
+                one.state = None  # an output at or below that name is no longer awaited
         for staged in moved:
             if all(
                 staged.directory.path.parent != one.directory.path.parent
@@ -308,6 +313,10 @@ class Restaging:
             staged.outcome.remarks.append(f"the job carried on without its local copy, as {why}")
         elif role is not Role.IN:
             staged.state = CopyState.REMOVED
+
+
+def _is_own(path: str) -> bool:
+    return os.path.lexists(path) and os.lstat(path).st_uid == os.geteuid()
 
 
 def _identity(text: str) -> Identity:

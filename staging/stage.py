@@ -22,7 +22,7 @@ from staging.lease import Lease
 from staging.linux import DIRECTORY, opened
 from staging.local_copy import Copy
 from staging.ordering import CallOrder
-from staging.outcome import OUT_OF_ORDER, Outcome
+from staging.outcome import OTHER_OWNERS, OUT_OF_ORDER, Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Plan, Role
 from staging.restaging import Restaging
@@ -297,6 +297,8 @@ class Stage:
             if staged.submounts and not self._mounter:
                 raise StagingError(f"{next(iter(staged.submounts))} in it needs a mount of its own")
             staged.shared = os.open(one.path, DIRECTORY)
+            if not one.is_asked:
+                staged.is_read_only = bool(os.statvfs(staged.shared).f_flag & os.ST_RDONLY)
             copy = staged.copy = stage_in.copy_from(staged.shared)
             if copy.removals:
                 copy.removals.is_blind = not can_fetch
@@ -331,19 +333,20 @@ class Stage:
         if not (mounter := self._mounter):
             return
         try:
-            out_of_order = mounter.mount(mount_list.mounts_for(some))
+            lacking = mounter.mount(mount_list.mounts_for(some))
         except (OSError, StagingError) as error:
             self._refuse_other_paths(cause(error))
             for staged in some:
                 if staged.copy:
                     self._give_up(staged, f"it could not be mounted ({cause(error)})")
             return
-        for staged in (one for one in some if str(one.directory.view) in out_of_order):
-            if staged.directory.is_asked:
-                staged.outcome.remarks.append(NO_OVERLAY)
-            else:
+        for staged in (one for one in some if str(one.directory.view) in lacking):
+            lacks_layer = staged.copy and staged.copy.layer
+            if not staged.directory.is_asked:
                 mounter.unmount(str(staged.directory.view))
-                self._give_up(staged, OUT_OF_ORDER)
+                self._give_up(staged, OUT_OF_ORDER if lacks_layer else OTHER_OWNERS)
+            elif lacks_layer:
+                staged.outcome.remarks.append(NO_OVERLAY)
 
     def _refuse_other_paths(self, why: str) -> None:
         """Without mounts, writes would be lost if a directory must appear at another path."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from staging import attributes, lease, linux, page_cache, read_ahead, shared_dir
+from staging import attributes, lease, linux, owners, page_cache, read_ahead, shared_dir
 from staging.baseline import Baseline, Record, handle_of
 from staging.cache import Cache, Seal, key_for, outline_of
 from staging.clean_ups import InputWatch, RemovalWatch
@@ -36,7 +36,8 @@ from staging.listing import (
 from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
 from staging.local_copy import Copy
 from staging.order_layer import layer_for
-from staging.outcome import OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
+from staging.outcome import OTHER_OWNERS, OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
+from staging.owners import Owners
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
 from staging.seal_check import SealCheck
@@ -115,9 +116,8 @@ class StageIn:
             copy.removals = RemovalWatch(copy.journal, (known.local for known in records))
         elif self.is_mounted:
             copy.input_watch = InputWatch(copy.journal, listing)
-            linked = () if one.is_asked else linked_outside(listing)
-            copy.inodes_linked_outside = frozenset(listing[path].inode for path in linked)
             self._keep_order(shared, copy, listing)
+            self._check_owners(copy.owners, has_layer=bool(copy.layer))
         if self._seal:  # last, or it would take our own listings for the job's
             copy.seal_check = SealCheck(*self._seal, shared, copy.journal.data, listing)
             if copy.layer and not linux.is_at_least(6, 5):
@@ -137,6 +137,11 @@ class StageIn:
                 raise StagingError(why) from None
             self.outcome.remarks.append(why)
 
+    def _check_owners(self, found: Owners, *, has_layer: bool = False) -> None:
+        is_hidden = found is Owners.MIXED or (found is Owners.ONE and has_layer)
+        if is_hidden and not self.directory.is_asked:
+            raise StagingError(OTHER_OWNERS)
+
     @property
     def _is_sealed(self) -> bool:
         return self.directory.is_sealed and self.directory.role is Role.IN
@@ -155,7 +160,9 @@ class StageIn:
             for key, seal in Cache(tier).seals(self.directory.path).items():
                 is_intact = seal.is_intact(shared, self._context)
                 if is_intact and (reused := self._cached(shared, key, seal.outline, [tier])):
-                    self._seal = seal, Cache(tier).seal_file(key)
+                    self._seal, copy = (seal, Cache(tier).seal_file(key)), reused[0]
+                    copy.owners = Owners(seal.owners)
+                    copy.inodes_linked_outside = frozenset(seal.inodes_linked_outside)
                     return reused
         return None
 
@@ -200,8 +207,18 @@ class StageIn:
         if self.directory.role is not Role.IN:
             return self._writable(shared, listing, tiers)
         key = key_for(self.directory.path, listing, self._context)
+        self._check_owners(found := Owners.of(listing))
+        if found is Owners.ONE and not (
+            self.directory.is_asked or owners.can_be_shown(in_ram=True)
+        ):
+            tiers = [tier for tier in tiers if tier.speed is not Speed.RAM]
+            self._check_owners(found if tiers else Owners.MIXED)
         copy = self._input(shared, key, listing, outline := outline_of(listing), tiers)
-        if self._is_sealed and (seal := Seal.of(listing, listed_at, outline, self._context)):
+        copy.inodes_linked_outside = frozenset(listing[p].inode for p in linked_outside(listing))
+        with _discarded_on_error(copy), opened(copy.journal.data, os.O_PATH) as local:
+            copy.owners = found.despite_acls(local, listing)
+        facts = listing, listed_at, outline, self._context, copy.owners
+        if self._is_sealed and (seal := Seal.of(*facts)):
             seal.write(Cache(copy.journal.tier).seal_file(key))
         return copy
 

@@ -42,6 +42,8 @@ class Staged:
     def __post_init__(self) -> None:
         role, view, is_asked = self.directory.role, self.directory.view, self.directory.is_asked
         self.outcome = Outcome(role=role, path=str(view), is_asked=is_asked)
+        self.is_read_only = False
+        """The shared file system is."""
         self.has_to_stay = False
         """It should have been unstaged, but the job has the copy open."""
         self.is_mapped = False
@@ -73,7 +75,10 @@ class Staged:
             if isinstance(tier, Volume) and tier.speed is Speed.DISK
             else "",
             tier=str(tier.listed) if tier else "",
-            has_outside_links=bool(self.copy and self.copy.inodes_linked_outside),
+            has_outside_links=bool(
+                self.copy and self.copy.inodes_linked_outside and not one.is_asked
+            ),
+            is_read_only=self.is_read_only,
         )
 
     def has_saved_names(self, folder: str) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
-from staging import linux
+from staging import linux, owners
 from staging.errors import StagingError, cause
 from staging.linux import opened, path_to
 
@@ -31,6 +31,8 @@ class Mount(NamedTuple):
     read_only: bool = False
     layer: str = ""
     """For an input's copy: the tree whose order it is to list in. See order_layer.py."""
+    shows_owner: bool = False
+    """For an input's copy: its files are to have the target's owner and group. See owners.py."""
 
     @property
     def is_written(self) -> bool:
@@ -52,11 +54,11 @@ class Mounts:
         """The shared directory under each copy."""
 
     def mount(self, mounts: Sequence[Mount]) -> list[str]:
-        """Mounts all or none. Returns the targets whose layer could not be used.
+        """Mounts all or none. Returns the targets that lack their layer or their owner.
 
         Sources are opened first, as one mount may hide another's source.
         """
-        out_of_order = []
+        lacking = []
         with ExitStack() as descriptors, ExitStack() as undoing:
             sources = [descriptors.enter_context(self._source(m)) for m in mounts]
             for mount, source in zip(mounts, sources, strict=True):
@@ -65,12 +67,12 @@ class Mounts:
                         self._check(mount, source, target)
                     if mount.is_copy:
                         undoing.callback(self.unmount, mount.target)
-                        has_layer = self._mount_copy(mount, source, target)
-                        out_of_order += [mount.target] * (bool(mount.layer) and not has_layer)
+                        if not self._mount_copy(mount, source, target):
+                            lacking.append(mount.target)
                     else:
                         self._show(mount, source, target)
             undoing.pop_all()
-        return out_of_order
+        return lacking
 
     def unmount(self, target: str) -> None:
         """Also unmounts whatever is mounted below it."""
@@ -96,26 +98,32 @@ class Mounts:
 
     def _mount_copy(self, mount: Mount, source: int, target: int) -> bool:
         at = self._anchor or mount.source
-        has_layer = bool(mount.layer) and self._mount_on_layer(mount, source, target, at)
-        if not has_layer:
+        try:
+            if mount.layer:
+                self._mount_on_layer(mount, source, target, at)
+            elif mount.shows_owner and mount.read_only:
+                owners.mount_like(source, target, at)
+            else:
+                linux.mount(path_to(source), at, linux.MS_BIND)
+            is_as_asked = True
+        except OSError:
             linux.mount(path_to(source), at, linux.MS_BIND)
+            is_as_asked = False
         mounted = self._mounted[mount.target] = os.open(at, os.O_PATH)
         flags = os.statvfs(source).f_flag & _KEPT_FLAGS | os.ST_NOSUID | os.ST_NODEV
         flags |= os.ST_RDONLY if mount.read_only else 0
         linux.mount("", path_to(mounted), linux.MS_REMOUNT | linux.MS_BIND | flags)
         linux.mount(path_to(mounted), path_to(target), linux.MS_MOVE)
         self._covered[mount.target] = os.dup(target)
-        return has_layer
+        return is_as_asked
 
-    def _mount_on_layer(self, mount: Mount, source: int, target: int, at: str) -> bool:
+    def _mount_on_layer(self, mount: Mount, source: int, target: int, at: str) -> None:
         """With xino, inode numbers would be too large for Node.js and for 32-bit programs."""
-        with suppress(OSError), opened(mount.layer, os.O_PATH) as layer:
+        with opened(mount.layer, os.O_PATH) as layer:
             if self._check:
                 self._check(mount, layer, target)
             options = f"lowerdir={path_to(source)}:{path_to(layer)},xino=off"
             linux.mount("none", at, os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV, "overlay", options)
-            return True
-        return False
 
     def _show(self, mount: Mount, source: int, target: int) -> None:
         linux.mount(path_to(source), path_to(target), linux.MS_BIND | linux.MS_REC)

@@ -192,6 +192,7 @@ void notes_end_step(int status);
 /* stage_options.c: the user's options. */
 void stage_offer_options(spank_t spank);
 void stage_forget_parent(void);
+void stage_announce_end(void);
 void stage_announce_step(void);
 void stage_for_each(const char *request, const char *key, void (*action)(char *path));
 void stage_make_scratch(const char *request);

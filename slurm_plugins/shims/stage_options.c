@@ -126,6 +126,13 @@ void stage_announce_submission(void)
         rmdir(option_value("--dependency", "--dep", "-d") ? SHARES "later" : SHARES "now");
 }
 
+/* After `sbatch --wait`, this job may read what the other one has written. */
+void stage_announce_end(void)
+{
+    if (getenv("SLURM_JOB_ID"))
+        rmdir(SHARES "ended");
+}
+
 static bool differs_by_task(const char *path)
 {
     for (const char *at = path; at && (at = strchr(at, '%')); at++)

@@ -119,10 +119,12 @@ void waiting_before_launch(spank_t spank)
 
 void waiting_at_exit(void)
 {
-    if (*ticket) /* programs parse sbatch's stderr too */
+    if (*ticket) { /* programs parse sbatch's stderr too */
         wait_for_files("sbatch", ticket, !isatty(STDERR_FILENO));
-    else if (has_no_command)
+        stage_announce_end();
+    } else if (has_no_command) {
         wait_for_files("salloc", "", false);
+    }
 }
 
 /* A job that COMPLETED has saved its files. One that was stopped may not have. */

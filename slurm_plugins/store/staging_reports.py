@@ -12,7 +12,7 @@ from predictor.store.sqlite import Database
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.site import user_name
 from slurm_plugins.store import service_schema, unsaved_jobs, watched_runs
-from staging.outcome import OUT_OF_ORDER, TIER_IS_FULL, TOO_MANY_NAMES, Outcome
+from staging.outcome import OTHER_OWNERS, OUT_OF_ORDER, TIER_IS_FULL, TOO_MANY_NAMES, Outcome
 
 # The three columns that end in _mb are no longer used.
 TABLES = """
@@ -60,7 +60,7 @@ class StagingReport(BaseModel):
         added = [one for one in self.directories if not one.is_asked]
         if any(one.waited_s for one in added):
             return "two jobs used one of its directories at the same time"
-        for why in (OUT_OF_ORDER, TOO_MANY_NAMES):
+        for why in (OUT_OF_ORDER, TOO_MANY_NAMES, OTHER_OWNERS):
             if any(one.unstaged == why for one in added):
                 return why
         if any(one.harm for one in added):

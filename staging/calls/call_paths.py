@@ -19,7 +19,7 @@ from staging.linux import path_to
 # many names. The list is trusted for that long, as others may add a link.
 FEW_LOOKUPS, MOST_NAMES, TRUSTED_S = 10, 5000, 10
 _NO_LINK, _AT_SYMLINK_FOLLOW = os.O_NOFOLLOW | os.O_EXCL, 0x400
-_FOLLOWING = (Kind.CHDIR, Kind.CHANGE, Kind.WATCH, Kind.LOOK)
+_FOLLOWING = (Kind.CHDIR, Kind.CHANGE, Kind.WATCH, Kind.LOOK, Kind.METADATA, Kind.SET_ATTRIBUTE)
 _OWN_PROCESS = re.compile(r"^/(proc/(thread-)?self/|dev/(?=fd/))")
 # The inode and the device's two numbers, from a `struct statx`.
 _STATX = struct.Struct("=32xQ96xII")
@@ -45,14 +45,15 @@ class CallPaths:
     def of(self, notice: seccomp.Notice, flags: int) -> list[CallPath]:
         """A last name that is a symbolic link is followed if the call would follow it."""
         call, arguments, thread = CALLS[notice.number], notice.arguments, notice.thread
-        texts = ["" if at is None else linux.text_in(thread, arguments[at]) for _, at in call.paths]
+        texts = call.texts_in(thread, arguments)
         starts = [start_of(thread, None if at is None else arguments[at]) for at, _ in call.paths]
         link_flags = 0 if call.link_flags is None else arguments[call.link_flags]
         follows = call.kind in _FOLLOWING or (call.kind is Kind.OPEN and not flags & _NO_LINK)
-        follows &= not (call.makes_a_link or link_flags & linux.AT_SYMLINK_NOFOLLOW)
+        follows &= not (call.makes_a_link or call.is_for_a_link)
+        follows &= not link_flags & linux.AT_SYMLINK_NOFOLLOW
         with self._job.as_the_user():
-            if call.paths[0][1] is None:  # it names an open file
-                texts = [os.readlink(starts[0])]
+            if not texts[0] and call.paths[0][0] is not None and len(texts) == 1:
+                texts, follows = [os.readlink(starts[0])], False  # it names an open file
             named = [_named(thread, *pair) for pair in zip(starts, texts, strict=True)]
             if (follows or link_flags & _AT_SYMLINK_FOLLOW) and self._is_link(named[0]):
                 named[0] = _named(thread, "", os.path.realpath(named[0].path))

@@ -50,7 +50,7 @@ class Interruptions:
         if _may_wait_for_a_lock(call, arguments):
             return self._locking is None or thread in self._locking
         if call.kind is Kind.OPEN or call.empties:
-            if call.flags and not arguments[call.flags] & WRITING_FLAGS:
+            if call.flags and not (call.points_to_flags or arguments[call.flags] & WRITING_FLAGS):
                 return True
             ((at, text),) = call.paths
             path = linux.text_in(thread, arguments[text or 0])

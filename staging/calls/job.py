@@ -37,7 +37,7 @@ class Job:
         job = self.pids()
         for pid in job:
             with suppress(FileNotFoundError):
-                if os.stat(f"/proc/{pid}/cwd", follow_symlinks=False).st_uid != self.uid:
+                if not self.is_users(pid):
                     raise StagingError("a setuid program is running")
         return job
 
@@ -85,8 +85,7 @@ class Job:
 
     def has_files_open(self, place: JobDirectory) -> bool:
         """Whether it could change the copy with no call that we hold. A container may."""
-        paths = {path for pid in self.pids() for path in processes.paths_in_use(pid)}
-        inside = (path for path in paths if place.holds(path) and not place.leaves_shared(path))
+        inside = [p for p in self.paths_in_use() if place.holds(p) and not place.leaves_shared(p)]
         with self.as_the_user():
             is_open = not all(map(os.path.isdir, inside))
         return is_open or self.has_containers()
@@ -99,6 +98,8 @@ class Job:
                     return True
         return False
 
-    def uses(self, top: str, but: list[str] | None = None) -> bool:
-        paths = {path for pid in self.pids() for path in processes.paths_in_use(pid)}
-        return any(f"{path}/".startswith(f"{top}/") for path in paths.difference(but or ()))
+    def uses(self, top: str, but: Sequence[str] = ()) -> bool:
+        return any(f"{path}/".startswith(f"{top}/") for path in self.paths_in_use().difference(but))
+
+    def paths_in_use(self) -> set[str]:
+        return {path for pid in self.pids() for path in processes.paths_in_use(pid)}

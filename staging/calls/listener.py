@@ -5,32 +5,30 @@ It changes no named file, but sends requests to the job's `Stage`. It outlives t
 """
 
 import os
-import re
 import select
 import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
-from staging import attributes, linux, processes
-from staging.calls import allocations, one_file_system, room, seccomp
+from staging import attributes, linux
+from staging.calls import allocations, programs, refusals, room, seccomp
 from staging.calls.call_paths import CallPaths
 from staging.calls.early_saves import EarlySaves
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.listings import Listings
-from staging.calls.needs import needs_of
-from staging.calls.numbers import CALLS, Kind
-from staging.calls.open_files import OpenFile
+from staging.calls.needs import CallPath, needs_of, unasked_input
+from staging.calls.numbers import CALLS, WRITING_FLAGS, Kind
 from staging.calls.removals import Removals
 from staging.calls.reports import report
 from staging.calls.requests import Action, JobDirectory, Need
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
-from staging.errors import StagingError
+from staging.calls.unstaged_inputs import UnstagedInputs
+from staging.plan import Role
 
 # Before Linux 5.8 there is no event when a filter's last process exits, so we poll.
 LOOK_EVERY_MS = 2000
@@ -44,12 +42,15 @@ class Listener:
         self._job = Job(uid, besides)
         self._held = HeldCalls(self._job, flags)
         wait_for = partial(self._held.receive_until_ready, self._answer_at_once)
-        self._stage = StageLink(stage, self.forget, self._held.keep_caller, wait_for)
+        self._stage = StageLink(stage, self.forget, self._held.keep_caller, wait_for, self._follow)
         self._paths = CallPaths(self._job)
         self._switching = Switching(self._job, self._held, self._stage)
         self._removals = Removals(self._job, self._stage)
         self._saves = EarlySaves(self._job, self._held, self._stage, self._switching)
         self._listings = Listings(self._job, self._held, self._stage, self._saves)
+        self._unstaged = UnstagedInputs(
+            self._job, self._held, self._stage, self._switching, self._listings
+        )
         self._room = room.Room(self._job, self._held, self._stage, self._switching)
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self.when_ready(stage.fileno(), lambda events: self._stage.receive())
@@ -90,6 +91,9 @@ class Listener:
                 self._removals.tell_made()
                 self._room.look()
 
+    def _follow(self, places: list[JobDirectory]) -> None:
+        self._unstaged.follow(places)
+
     def _is_stage(self, ready: list[tuple[int, int]]) -> bool:
         """Messages from the `Stage` go before any call. `poll` keeps the order of registration."""
         return bool(ready and self._stage.link and ready[0][0] == self._stage.link.fileno())
@@ -118,7 +122,7 @@ class Listener:
                 self._held.guard_against_signals(calls, notice)
                 if kind is Kind.SET_TIMER:
                     return False
-            elif self._listings.is_of_a_copy(notice) or self._left_out_by(notice):
+            elif self._listings.is_of_a_copy(notice) or self._before_a_listing(notice):
                 return False
         seccomp.answer(calls, notice, result)
         return True
@@ -127,12 +131,10 @@ class Listener:
         result, is_new = None, self._held.begin(calls, notice)
         with suppress(Exception):  # no fault of ours may fail the job's call
             if not is_new:
-                self._leave_copies(calls, notice)
+                self._unstaged.before_a_call(calls, notice)
             elif (kind := CALLS[notice.number].kind) is Kind.LIST:
-                for place in self._left_out_by(notice):
-                    why = f"the job searches {os.path.dirname(place.path)} on one file system only"
-                    need = Need(Action.UNSTAGE, place.path, why=why, is_harmful=True)
-                    self._switching.unstage(need, place, notice.thread)
+                for need in self._before_a_listing(notice):
+                    self._switching.carry_out(need, notice.thread, 0)
                 result = self._listings.result_for(calls, notice) if self._held.current else None
             elif kind is Kind.ALLOCATE:
                 self._room.before_a_fallocate(notice)
@@ -143,79 +145,82 @@ class Listener:
             elif kind is Kind.WRITE:
                 report(self._stage, self._removals, notice, self._paths.of(notice, 0), 0)
             else:
-                self._leave_copies(calls, notice)
+                self._unstaged.before_a_call(calls, notice)
                 places = self._stage.places
-                result = 0 if places and self._prepare_for(notice) else None
-                if self._stage.places != places:
-                    self._leave_copies(calls, notice)
+                result = self._prepare_for(notice) if self._held.current else None
+                if self._stage.places != places and self._held.current:
+                    self._unstaged.before_a_call(calls, notice)
         self._held.answer(result)
 
     def _save(self, place: str) -> None:
         self._stage.ask(Need(Action.SAVE_FIRST, place, place))
 
-    def _left_out_by(self, listing: seccomp.Notice) -> list[JobDirectory]:
-        found = one_file_system.left_out_by(listing, self._stage.places)
+    def _before_a_listing(self, listing: seccomp.Notice) -> list[Need]:
+        found = programs.needs_before(listing, self._stage.places)
         return found if found and self._job.may_ask(listing.thread) else []
 
-    def _prepare_for(self, notice: seccomp.Notice) -> bool:
-        """Returns whether the call has been carried out."""
-        call, arguments, thread = CALLS[notice.number], notice.arguments, notice.thread
-        flags = 0 if call.flags is None else arguments[call.flags] & 0xFFFFFFFF
-        if call.kind is Kind.SET_ATTRIBUTE and not _sets_nfs4_acl(thread, *arguments[1:4]):
-            return False
+    def _prepare_for(self, notice: seccomp.Notice) -> int | None:
+        """Returns the call's result, if it has been carried out or refused."""
+        call, thread, places = CALLS[notice.number], notice.thread, self._stage.places
+        kind, flags = _kind_of(notice), call.flags_in(thread, notice.arguments)
+        if not (places or self._unstaged) or (kind is Kind.OPEN and not flags & WRITING_FLAGS):
+            return None
+        if kind is Kind.METADATA and all(one.is_asked or one.role != Role.IN for one in places):
+            return None
         try:
             named = self._paths.of(notice, flags)
         except OSError:
             named = []
-        if call.kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME):
+        if kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME):
             self._removals.tell_removal(notice, [one.path for one in named])
         if not named:
-            return False
-        report(self._stage, self._removals, notice, named, flags)
-        self._saves.before_a_change(call.kind, named, thread)
-        if call.makes_a_link and self._held.current:
-            self._room.before_a_link(named[0].path, thread, arguments[0])
-        if not self._held.current:  # it will be made again
-            return False
-        full = self._room.check_before(named)
-        for need in needs_of(call.kind, named, flags, self._stage.places):
-            if need.is_crossing and call.kind is Kind.LINK and _git_would_copy(thread):
+            return None
+        if places and self._meet_needs(notice, kind, named, flags):
+            return 0
+        path, places = named[-1].path, self._stage.places
+        is_for_an_input = self._unstaged or unasked_input(path, places)
+        if not (is_for_an_input and self._held.current and self._job.may_ask(thread)):
+            return None
+        if call.size or call.empties or (kind is Kind.OPEN and flags & WRITING_FLAGS & ~os.O_CREAT):
+            self._unstaged.before_a_write(path, thread)
+        with self._job.as_the_user():
+            return -refusals.error_for(call, kind, named, flags, places) or None
+
+    def _meet_needs(
+        self, notice: seccomp.Notice, kind: Kind, named: list[CallPath], flags: int
+    ) -> bool:
+        """Returns whether the call has been carried out."""
+        thread, full = notice.thread, None
+        if kind is not Kind.METADATA:
+            report(self._stage, self._removals, notice, named, flags)
+            self._saves.before_a_change(kind, named, thread)
+            if CALLS[notice.number].makes_a_link and self._held.current:
+                self._room.before_a_link(named[0].path, thread, notice.arguments[0])
+            if not self._held.current:  # it will be made again
+                return False
+            full = self._room.check_before(named)
+        for need in needs_of(kind, named, flags, self._stage.places):
+            if need.is_crossing and kind is Kind.LINK and programs.git_would_copy(thread):
                 return False
             if self._job.may_ask(thread) and self._switching.carry_out(need, thread, flags):
                 return True
-            if not self._held.current:  # it will be made again
+            if not self._held.current:
                 return False
-        if full and call.kind in (Kind.OPEN, Kind.MKDIR):
+        if full and kind in (Kind.OPEN, Kind.MKDIR):
             self._room.make_room(full, thread)
         return False
 
-    def _leave_copies(self, calls: int, notice: seccomp.Notice) -> None:
-        """A change through an open folder of an unstaged input would fail, as it is read-only."""
-        starts = (at for at, _ in CALLS[notice.number].paths if at is not None)
-        for at in starts if self._stage.unstaged_inputs else ():
-            with suppress(OSError, StagingError):
-                self._leave_copy(calls, notice, notice.arguments[at] & 0xFFFFFFFF)
 
-    def _leave_copy(self, calls: int, notice: seccomp.Notice, number: int) -> None:
-        with ExitStack() as stack:
-            with self._job.as_the_user():
-                if not (path := self._stage.unstaged_inputs.left_behind(notice.thread, number)):
-                    return
-                file = OpenFile.read(notice.thread, number, path)
-                shared = stack.enter_context(file.reopened())
-                if file.is_half_listed():
-                    self._listings.carry_over(file.link, file.position, shared)
-            if self._job.may_ask(notice.thread):
-                seccomp.give(calls, notice, shared, number, file.flags)
-
-
-def _git_would_copy(thread: int) -> bool:
-    """git copies a file that it cannot link, but fails if a link has another inode than before."""
-    command = Path(f"/proc/{thread}/cmdline").read_bytes()
-    must_link = re.search(rb"\0(--local|-[a-z]*l[a-z]*)\0", command)
-    return processes.program_of(thread) == "git" and not must_link
-
-
-def _sets_nfs4_acl(thread: int, name: int, value: int, length: int) -> bool:
-    is_acl = linux.text_in(thread, name) == attributes.NFS4_ACL
-    return is_acl and attributes.is_more_than_a_mode(linux.bytes_in(thread, value, length))
+def _kind_of(notice: seccomp.Notice) -> Kind:
+    """To an output, an attribute matters only if it is an NFS 4 ACL, and a time only by a path."""
+    call, thread, (_, name, value, length, *_) = (
+        CALLS[notice.number],
+        notice.thread,
+        notice.arguments,
+    )
+    if call.kind is Kind.SET_ATTRIBUTE:
+        is_acl = linux.text_in(thread, name) == attributes.NFS4_ACL
+        if not (is_acl and attributes.is_more_than_a_mode(linux.bytes_in(thread, value, length))):
+            return Kind.METADATA
+    is_by_descriptor = call.kind is Kind.CHANGE and not notice.arguments[call.paths[0][1] or 0]
+    return Kind.METADATA if is_by_descriptor else call.kind

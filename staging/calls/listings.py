@@ -7,7 +7,6 @@ import struct
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from staging import linux, processes
 from staging.calls import seccomp
@@ -112,7 +111,7 @@ class Listings:
         os.lseek(shared, listing.positions[0], os.SEEK_SET)
 
     def _of(self, folder: int) -> list[_Listing]:
-        return self._by_folder.get(_identity(folder), [])
+        return self._by_folder.get(processes.identity_of(folder), [])
 
     def _begin(self, thread: int, number: int, folder: int) -> _Listing | None:
         """None if the kernel's own order will do."""
@@ -157,7 +156,7 @@ class Listings:
         if self._kept > MOST_KEPT:
             in_use = {key: [o for o in some if o.readers] for key, some in self._by_folder.items()}
             self._by_folder, self._kept = {key: some for key, some in in_use.items() if some}, 0
-        (own := self._by_folder.setdefault(_identity(folder), [])).append(listing)
+        (own := self._by_folder.setdefault(processes.identity_of(folder), [])).append(listing)
         del own[: -max(MOST_ENTRIES_A_FOLDER // (len(listing.entries) + 1), LEAST_A_FOLDER)]
 
 
@@ -167,18 +166,13 @@ def _sorter_for(thread: int, place: JobDirectory) -> Sorter | None:
         return None
     sorter = _SORTERS.get(program := processes.program_of(thread), Sorter.NONE)
     if sorter or program == "ls":
-        command = Path(f"/proc/{thread}/cmdline").read_bytes()
+        command = processes.command_of(thread)
         if program == "ls" and not _UNSORTED_LS.search(command):
             return None
         sorter = Sorter.NONE if _USES_INODES.search(command) else sorter
     elif program in _NEED_NO_ORDER:
         return None
     return None if place.is_in_order and not sorter else sorter
-
-
-def _identity(folder: int) -> tuple[int, int]:
-    found = os.fstat(folder)
-    return found.st_dev, found.st_ino
 
 
 def _named_entries(listed: bytes) -> Iterator[tuple[bytes, bytes]]:

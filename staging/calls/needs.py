@@ -6,15 +6,15 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from staging.calls.numbers import Kind
+from staging.calls.numbers import CHANGING_METADATA, Kind
 from staging.calls.requests import Action, CopyState, JobDirectory, Need, owner_of
 from staging.plan import ANY_NEW, LARGE_BYTES, Role
 
 # sbatch and srun signal to us by trying to remove these paths. They mean that the new job or step
-# needs the shared files now, needs them later, or needs only the directory whose path follows.
-SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY = (
-    f"/proc/slurmfit-{one}" for one in ("now", "later", "in")
-)
+# needs the shared files now, needs them later, needs only the directory whose path follows, or has
+# ended.
+SHARES = "/proc/slurmfit-"
+SHARES_NOW, SHARES_DIRECTORY, SHARES_NO_MORE = (SHARES + one for one in ("now", "in", "ended"))
 LOCK_NAME = re.compile(r"(^|[._-])(lock|lck|lockfile)$|-(journal|wal)$", re.IGNORECASE)
 NO_REPLACE, REMOVES_DIRECTORY = 1, 0x200
 
@@ -35,13 +35,17 @@ def needs_of(
 ) -> Iterator[Need]:
     """The requests to try for a call, in order, until one of them carries out the call."""
     paths, last = [one.path for one in named], named[-1].path
-    if last.startswith((SHARES_NOW, SHARES_LATER, SHARES_DIRECTORY)):
+    if last.startswith(SHARES):
         yield from _to_share(last, places)
         return
     if kind is Kind.LOOK:
         yield from _before_a_write(last, f"the job asks whether it may write {last}", places)
         return
-    if kind in (Kind.LOCK, Kind.MAP, Kind.WATCH, Kind.SET_ATTRIBUTE):
+    if kind in CHANGING_METADATA and (one := unasked_input(last, places)):
+        why = f"the job changes {last}"
+        yield Need(Action.UNSTAGE_IF_SHARED, one.path, last, Kind.METADATA, why, is_harmful=True)
+        return
+    if kind in (Kind.LOCK, Kind.MAP, Kind.WATCH, Kind.SET_ATTRIBUTE, Kind.METADATA):
         yield from _for_what_a_copy_lacks(kind, last, places)
         return
     if len(paths) == 2 and not any(one.is_related_to(path) for one in places for path in paths):
@@ -82,20 +86,29 @@ def needs_of(
             yield from _for_new_lock(kind, last, flags, owner)
 
 
+def unasked_input(path: str, places: Sequence[JobDirectory]) -> JobDirectory | None:
+    """The copy of one, if the path is its top or a file of the copy."""
+    owner = owner_of(f"{path}/", places)
+    is_one = owner and owner.role == Role.IN and not (owner.is_asked or owner.leaves_shared(path))
+    return owner if is_one else None
+
+
 def _for_another_name(path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
     """The shared file that the job changes may be a hard link to a file of an input's."""
     inputs = [one for one in places if one.is_mounted and one.has_outside_links]
     if inputs and os.path.isfile(path) and (found := os.stat(path)).st_nlink > 1:
         why, inode = f"the job changes {path}, a hard link to one of its files", str(found.st_ino)
-        for one in (one for one in inputs if one.device == found.st_dev):
+        for one in inputs:  # an input may span devices, so only the inode is compared
             yield Need(Action.UNSTAGE_IF_SHARED, one.path, "", inode, why, is_harmful=True)
 
 
 def _for_new_lock(kind: Kind, path: str, flags: int, owner: JobDirectory) -> Iterator[Need]:
-    """Unstages before the job makes a lock or a database, as others must be able to see it."""
+    """Unstages before the job makes a lock, a database or a FIFO, as others must see it."""
     why, (folder, name) = f"the job makes {path}, which may be a lock", os.path.split(path)
     is_for_writing_only = flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND)
-    if kind is Kind.OPEN and flags & os.O_CREAT and not is_for_writing_only:
+    if kind is Kind.MKNOD:
+        yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=f"the job makes the FIFO {path}")
+    elif kind is Kind.OPEN and flags & os.O_CREAT and not is_for_writing_only:
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=why)
     elif kind not in (Kind.REMOVE, Kind.RMDIR) and LOCK_NAME.search(name):
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, folder, why=why)
@@ -107,13 +120,13 @@ def _for_what_a_copy_lacks(kind: Kind, path: str, places: Sequence[JobDirectory]
     Once a file is mapped, the job could no longer leave its copy.
     """
     owner = owner_of(f"{path}/", places)
-    if not owner or path in owner.submounts:
+    if not owner or path in owner.submounts or kind is Kind.METADATA:
         return
     if kind is Kind.SET_ATTRIBUTE:
         if owner.role == Role.OUT:
             why = f"the job gives {path} an NFS 4 ACL"
             yield Need(Action.UNSTAGE, owner.path, why=why, is_harmful=True)
-    elif not owner.is_asked and (kind is Kind.WATCH or owner.role == Role.OUT):
+    elif not owner.is_asked and (kind is not Kind.MAP or owner.role == Role.OUT):
         why = f"the job {'watches' if kind is Kind.WATCH else f'{kind}s'} {path}"
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, "", kind, why)
 
@@ -123,8 +136,7 @@ def _before_a_write(path: str, why: str, places: Sequence[JobDirectory]) -> Iter
 
     It cannot be unstaged once the job has entered it, and `test -w` finds the copy read-only.
     """
-    owner = owner_of(f"{path}/", places)
-    if owner and owner.role == Role.IN and not owner.is_asked:
+    if owner := unasked_input(path, places):
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, f"{path}/any", why=why)
 
 
@@ -164,6 +176,9 @@ def _to_follow(old: str, new: str, places: Sequence[JobDirectory]) -> Iterator[N
 
 
 def _to_share(signal_path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
+    if signal_path == SHARES_NO_MORE:
+        yield Need(Action.LOOK_AGAIN, places[0].path)
+        return
     if signal_path.startswith(SHARES_DIRECTORY):
         owner = owner_of(path := signal_path.removeprefix(SHARES_DIRECTORY), places)
         if owner and owner.role == Role.OUT:

@@ -1,8 +1,12 @@
 """The system calls that name a file, by their numbers on this machine."""
 
 import os
+import sys
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
+
+from staging.linux import AT_FDCWD, bytes_in, text_in
 
 
 class Kind(StrEnum):
@@ -16,6 +20,9 @@ class Kind(StrEnum):
     LINK = "link"
     CHANGE = "change"
     """Changes a mode, a time or a size, or makes a symbolic link."""
+    METADATA = "metadata"
+    """Changes an owner, an attribute or an open file's mode. Only an input needs it held."""
+    MKNOD = "mknod"
     CHDIR = "chdir"
     LOOK = "look"
     LIST = "list"
@@ -43,10 +50,25 @@ class Call(NamedTuple):
     """Which argument holds its flags, its command, a mode, or a timer's setting."""
     link_flags: int | None = None
     """Which argument holds AT_SYMLINK_FOLLOW or AT_SYMLINK_NOFOLLOW."""
+    is_for_a_link: bool = False
+    """It never follows a symbolic link at its last name."""
     makes_a_link: bool = False
     size: int | None = None
     """Which argument holds the size that it gives the file."""
     empties: bool = False
+    points_to_flags: bool = False
+
+    def flags_in(self, thread: int, arguments: Sequence[int]) -> int:
+        if self.flags is None:
+            return 0
+        if self.points_to_flags:
+            return int.from_bytes(bytes_in(thread, arguments[self.flags], 4), sys.byteorder)
+        return arguments[self.flags] & 0xFFFFFFFF
+
+    def texts_in(self, thread: int, arguments: Sequence[int]) -> list[str]:
+        """Each path as it is given. It is empty if the call names only a descriptor."""
+        addresses = (0 if at is None else arguments[at] for _, at in self.paths)
+        return [text_in(thread, address) if address else "" for address in addresses]
 
 
 _PLAIN, _AT, _OPEN_FILE = ((None, 0),), ((0, 1),), ((0, None),)
@@ -55,9 +77,12 @@ _TWO, _TWO_AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
 _TABLE = (
     (2, None, Call(Kind.OPEN, _PLAIN, 1)),  # open
     (257, 56, Call(Kind.OPEN, _AT, 2)),  # openat
+    (437, 437, Call(Kind.OPEN, _AT, 2, points_to_flags=True)),  # openat2
     (85, None, Call(Kind.CHANGE, _PLAIN, empties=True)),  # creat
     (83, None, Call(Kind.MKDIR, _PLAIN, 1)),  # mkdir
     (258, 34, Call(Kind.MKDIR, _AT, 2)),  # mkdirat
+    (133, None, Call(Kind.MKNOD, _PLAIN)),  # mknod
+    (259, 33, Call(Kind.MKNOD, _AT)),  # mknodat
     (84, None, Call(Kind.RMDIR, _PLAIN)),  # rmdir
     (87, None, Call(Kind.REMOVE, _PLAIN)),  # unlink
     (263, 35, Call(Kind.REMOVE, _AT, 2)),  # unlinkat
@@ -71,7 +96,18 @@ _TABLE = (
     (76, 45, Call(Kind.CHANGE, _PLAIN, size=1)),  # truncate
     (90, None, Call(Kind.CHANGE, _PLAIN)),  # chmod
     (268, 53, Call(Kind.CHANGE, _AT)),  # fchmodat
+    (452, 452, Call(Kind.CHANGE, _AT, link_flags=3)),  # fchmodat2
+    (132, None, Call(Kind.CHANGE, _PLAIN)),  # utime
+    (235, None, Call(Kind.CHANGE, _PLAIN)),  # utimes
     (280, 88, Call(Kind.CHANGE, _AT, link_flags=3)),  # utimensat
+    (91, 52, Call(Kind.METADATA, _OPEN_FILE)),  # fchmod
+    (92, None, Call(Kind.METADATA, _PLAIN)),  # chown
+    (93, 55, Call(Kind.METADATA, _OPEN_FILE)),  # fchown
+    (94, None, Call(Kind.METADATA, _PLAIN, is_for_a_link=True)),  # lchown
+    (260, 54, Call(Kind.METADATA, _AT, link_flags=4)),  # fchownat
+    (197, 14, Call(Kind.METADATA, _PLAIN)),  # removexattr
+    (198, 15, Call(Kind.METADATA, _PLAIN, is_for_a_link=True)),  # lremovexattr
+    (199, 16, Call(Kind.METADATA, _OPEN_FILE)),  # fremovexattr
     (80, 49, Call(Kind.CHDIR, _PLAIN)),  # chdir
     (4, None, Call(Kind.LOOK, _PLAIN)),  # stat
     (6, None, Call(Kind.LOOK, _PLAIN)),  # lstat
@@ -94,8 +130,6 @@ _TABLE = (
     (74, 82, Call(Kind.WRITE, _OPEN_FILE)),  # fsync
     (75, 83, Call(Kind.WRITE, _OPEN_FILE)),  # fdatasync
     (77, 46, Call(Kind.WRITE, _OPEN_FILE, size=1)),  # ftruncate
-    (91, 52, Call(Kind.WRITE, _OPEN_FILE)),  # fchmod
-    (93, 55, Call(Kind.WRITE, _OPEN_FILE)),  # fchown
     (285, 47, Call(Kind.ALLOCATE, _OPEN_FILE)),  # fallocate
     (137, 43, Call(Kind.FREE_SPACE, _PLAIN)),  # statfs
     (3, 57, Call(Kind.CLOSE, ())),  # close
@@ -104,7 +138,7 @@ _TABLE = (
     (9, 222, Call(Kind.MAP, ((4, None),))),  # mmap
     (254, 27, Call(Kind.WATCH, ((None, 1),))),  # inotify_add_watch
     (188, 5, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # setxattr
-    (189, 6, Call(Kind.SET_ATTRIBUTE, _PLAIN)),  # lsetxattr
+    (189, 6, Call(Kind.SET_ATTRIBUTE, _PLAIN, is_for_a_link=True)),  # lsetxattr
     (190, 7, Call(Kind.SET_ATTRIBUTE, _OPEN_FILE)),  # fsetxattr
     (13, 134, Call(Kind.SET_HANDLER, ())),  # rt_sigaction
     (37, None, Call(Kind.SET_TIMER, ())),  # alarm
@@ -120,14 +154,14 @@ CALLS = {
     if _COLUMN is not None and (number := numbers[_COLUMN]) is not None
 }
 AUDIT_ARCH, SECCOMP = ((0xC000003E, 317), (0xC00000B7, 277))[_COLUMN or 0]
-CHANGING = {Kind.MKDIR, Kind.REMOVE, Kind.RMDIR, Kind.RENAME, Kind.LINK, Kind.CHANGE}
+CHANGING = {Kind.MKDIR, Kind.REMOVE, Kind.RMDIR, Kind.RENAME, Kind.LINK, Kind.CHANGE, Kind.MKNOD}
+CHANGING_METADATA = {Kind.CHANGE, Kind.METADATA, Kind.SET_ATTRIBUTE}
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_AT_FDCWD = -100
 
 
 def start_of(thread: int, descriptor: int | None) -> str:
     """Where, under /proc, a thread's relative path begins."""
-    is_cwd = descriptor is None or descriptor & 0xFFFFFFFF == _AT_FDCWD & 0xFFFFFFFF
+    is_cwd = descriptor is None or descriptor & 0xFFFFFFFF == AT_FDCWD & 0xFFFFFFFF
     return (
         f"/proc/{thread}/cwd" if is_cwd else f"/proc/{thread}/fd/{(descriptor or 0) & 0xFFFFFFFF}"
     )

@@ -100,19 +100,36 @@ class OpenFile(NamedTuple):
             yield new
 
 
+class Wanted(NamedTuple):
+    """Which of a job's open files are to be moved."""
+
+    path_for: Callable[[str], str]
+    """From a descriptor's link in /proc to the shared path that it is to have, or to nothing."""
+    is_in_copy: Callable[[str], bool]
+    """For the path of a mapping."""
+    top: str
+    """The staged directory."""
+
+    @classmethod
+    def all_in(cls, place: JobDirectory) -> "Wanted":
+        def is_in_copy(path: str) -> bool:
+            return place.holds(f"{path}/") and path not in place.submounts
+
+        def path_for(link: str) -> str:
+            return (path := os.readlink(link)) * is_in_copy(path)
+
+        return cls(path_for, is_in_copy, place.path)
+
+
 def in_copy(
-    place: JobDirectory, pids: list[int], as_user: Callable[[], AbstractContextManager[None]]
+    wanted: Wanted, pids: list[int], as_user: Callable[[], AbstractContextManager[None]]
 ) -> list[OpenFile]:
     """What these paused processes have open in a copy. Raises an error if some cannot be moved."""
-
-    def is_in_copy(path: str) -> bool:
-        return place.holds(f"{path}/") and path not in place.submounts
-
     found: list[OpenFile] = []
     for pid in pids:
         for number in (CWD, *map(int, os.listdir(f"/proc/{pid}/fd"))):
             link = OpenFile(pid, number, "").link
-            if not is_in_copy(path := os.readlink(link)):
+            if not (path := wanted.path_for(link)):
                 continue
             file, facts = OpenFile.read(pid, number, path), os.stat(link)
             if file.is_half_listed():
@@ -123,13 +140,14 @@ def in_copy(
                         raise StagingError("it may be a database")
             elif stat.S_ISREG(facts.st_mode):
                 with as_user(), opened(link, os.O_RDONLY):
-                    file = file._replace(path=place.path, deleted=facts.st_ino)
+                    file = file._replace(path=wanted.top, deleted=facts.st_ino)
             else:
                 continue
             twins = (other.twin for other in found if _share_a_position(file, other))
             found.append(file._replace(twin=next(twins, (pid, number))))
         for path in _SHARED_MAPPING.findall(os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes())):
-            if is_in_copy(path) or (path.startswith(_RINGS) and any(f.pid == pid for f in found)):
+            is_ring = path.startswith(_RINGS) and any(file.pid == pid for file in found)
+            if is_ring or wanted.is_in_copy(path):
                 raise StagingError("it is mapped")
     return found
 

@@ -38,6 +38,8 @@ class JobDirectory(NamedTuple):
     """For a copy in a volume that grows: the tier that it takes its room from."""
     tier: str = ""
     has_outside_links: bool = False
+    is_read_only: bool = False
+    """The shared file system is."""
 
     @property
     def is_mounted(self) -> bool:
@@ -91,6 +93,8 @@ class Action(StrEnum):
     SAVE_FIRST = "save first"
     """Saves while the job runs, as a periodic flush does. The answer says whether it could.
     If a path is given, it also saves the outputs that periodic flushes leave out."""
+    LOOK_AGAIN = "look again"
+    """Brings in other people's changes now."""
     ORDER = "order"
     """Sends a shared folder's names, between slashes. It answers whether the job's are saved."""
     CHANGES = "changes"

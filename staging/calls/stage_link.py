@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from staging.calls.requests import Action, JobDirectory, Need
-from staging.calls.unstaged_inputs import UnstagedInputs
 from staging.ordering import without_numbers
 
 MESSAGE_BYTES, PATHS_A_MESSAGE = 1 << 20, 32
@@ -21,10 +20,11 @@ class StageLink:
         when_gone: Callable[[int], None],
         before_asking: Callable[[], None],
         wait_for: Callable[[int], None],
+        when_told: Callable[[list[JobDirectory]], None],
     ) -> None:
         self.link: socket.socket | None = link
         self.places: list[JobDirectory] = []
-        self.unstaged_inputs = UnstagedInputs()
+        self._when_told = when_told
         self._when_gone, self._before_asking, self._wait_for = when_gone, before_asking, wait_for
         self._changed, self._last_shape = list[str](), ""
 
@@ -72,7 +72,7 @@ class StageLink:
             self.link, self.places = None, []
             return False, b""
         self.places = [JobDirectory(*place) for place in places]
-        self.unstaged_inputs.follow(self.places)
+        self._when_told(self.places)
         if not files:
             return bool(answer), b""
         with open(files[0], "rb") as file:

@@ -11,6 +11,7 @@ from staging import attributes, processes
 from staging.calls import open_files, pausing, seccomp, tracee
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
+from staging.calls.open_files import Wanted
 from staging.calls.requests import ON_THE_SHARED_SIDE, Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
 from staging.errors import StagingError, cause
@@ -48,7 +49,7 @@ class Switching:
             case Action.REFUSED if place.is_mounted:
                 is_harmful = need.is_harmful or self._copy_would_differ(need)
                 self._move_or_refuse(need._replace(is_harmful=is_harmful), place, thread)
-            case Action.DROP | Action.SAVE_EARLY:
+            case Action.DROP | Action.SAVE_EARLY | Action.LOOK_AGAIN:
                 return self._stage.ask(need)
             case Action.SAVE | Action.RENAME:
                 return self._ask_while_paused(need, thread, lambda: False)
@@ -57,10 +58,7 @@ class Switching:
             ):
                 self._ask_while_paused(need, thread, lambda: any(map(self._job.uses, submounts)))
             case Action.UNSTAGE_IF_SHARED if self._stage.ask(need):
-                if place.role == Role.IN and need.path and self._job.uses(need.path):
-                    self._move_readers(need._replace(action=Action.UNSTAGE), place, thread)
-                else:
-                    self.unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
+                self.unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
             case Action.UNSTAGE if not need.path or place.submounts_at(need.path):
                 self.unstage(need, place, thread)
         return False
@@ -72,7 +70,7 @@ class Switching:
             # A removed directory accepts no new files.
             if not need.why and not os.listdir(place.path):
                 return False
-            is_open = self._job.uses(place.path, but=list(place.submounts))
+            is_open = self._job.uses(place.path, but=place.submounts)
             return is_open or self._job.has_containers() or self._job.is_watched(place)
 
         if not need.why and os.listdir(place.path):  # the rmdir would fail anyway
@@ -85,16 +83,9 @@ class Switching:
         if self._stage.is_mounted(place) and not need.is_crossing:  # a crossing has other fallbacks
             self._move_or_refuse(need, place, thread)
 
-    def _move_readers(self, need: Need, place: JobDirectory, thread: int) -> None:
-        """The job is about to change an input's file that it has open, and must see that."""
-        file = place._replace(path=need.path)
-        move = partial(self._move_open_files, need, place, file)
-        is_plain = os.path.isfile(need.path) and not self._job.is_in(place)
-        if not (is_plain and self._held.while_paused(thread, move)):
-            self.unstage(need._replace(path=""), place, thread)
-            if is_plain:
-                why = f"{need.why}, which it still has open in its copy"
-                self._stage.ask(Need(Action.FAILED, place.path, why=why))
+    def move(self, wanted: Wanted, thread: int) -> bool:
+        """Moves open files out of a copy that is no longer mounted, if it can."""
+        return self._held.while_paused(thread, partial(self._move_open_files, wanted))
 
     def _mv_can_copy(self, need: Need, thread: int) -> bool:
         """Whether the caller is mv, which copies a file if its rename is refused."""
@@ -112,13 +103,19 @@ class Switching:
         return has_links or self._job.uses(need.other) or attributes.has_nfs4_acls(need.other)
 
     def _move_or_refuse(self, need: Need, place: JobDirectory, thread: int) -> None:
-        """The last resort for an output that is in use: it is unstaged, open files and all."""
-        can_move = place.role == Role.OUT and need.why and seccomp.HOLDS_ALL
-        move = partial(self._move_open_files, need, place, place)
+        """The last resort for a copy that is in use: it is unstaged, open files and all."""
+
+        def unmount() -> bool:
+            if not self._job.is_watched(place):
+                self._stage.ask(need._replace(action=Action.UNSTAGE))
+            return not self._stage.is_mounted(place)
+
+        can_move = (place.role == Role.OUT or not place.is_asked) and need.why and seccomp.HOLDS_ALL
+        move = partial(self._move_open_files, Wanted.all_in(place), unmount)
         if not (can_move and self._held.while_paused(thread, move)):
             self._stage.ask(need._replace(action=Action.REFUSED))
 
-    def _move_open_files(self, need: Need, place: JobDirectory, part: JobDirectory) -> bool:
+    def _move_open_files(self, wanted: Wanted, unmount: Callable[[], bool] = lambda: True) -> bool:
         """All that could go wrong is checked first, as there is no way back after the unmount."""
         caller = self._held.current[1].thread if self._held.current else 0
         paused = {thread for pid in self._job.pids() for thread in processes.threads(pid)} - {
@@ -126,9 +123,7 @@ class Switching:
         }
         if any(map(pausing.is_still_working, paused)) or self._job.has_containers():
             return False
-        if self._job.is_watched(place):
-            return False
-        files = open_files.in_copy(part, self._job.pausable(), self._job.as_the_user)
+        files = open_files.in_copy(wanted, self._job.pausable(), self._job.as_the_user)
         pids = {file.pid for file in files}
         callers = {pid for pid in pids if caller in processes.threads(pid)}
         borrow = partial(tracee.Tracee, self._held.tracer)
@@ -136,8 +131,7 @@ class Switching:
         if any(processes.state_of(thread) == b"D" for thread in threads.values()):
             return False  # after vfork, it waits for a child that we have paused
         tracees = {pid: borrow(thread) for pid, thread in threads.items()}
-        self._stage.ask(need._replace(action=Action.UNSTAGE))
-        if self._stage.is_mounted(place):
+        if not unmount():
             return False
         try:
             if self._held.current and callers:  # its call must start from the shared directory
@@ -151,7 +145,7 @@ class Switching:
                     open_files.replace(pid, one, new, self._held.filters)
         except (OSError, StagingError) as error:
             why = f"its open files could not be moved to the shared directory ({cause(error)})"
-            self._stage.ask(Need(Action.FAILED, place.path, why=why))
+            self._stage.ask(Need(Action.FAILED, wanted.top, why=why))
         return True
 
     def _ask_while_paused(self, need: Need, thread: int, is_in_use: Callable[[], bool]) -> bool:

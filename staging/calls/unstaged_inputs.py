@@ -1,45 +1,107 @@
-"""After an input is unstaged, points the job's open directories at the shared input.
+"""After an input is unstaged, the job may still have files and folders of its copy open.
 
-`cp FILE in/` and `rm -r in/old` open a directory first, and change it through that descriptor.
+They stay there until it matters: the job changes a file that it is still reading, or changes or
+locks something through a descriptor, as `cp FILE in/` and `rm -r in/old` do.
 """
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+import stat
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
 
-from staging.calls.numbers import start_of
-from staging.calls.requests import JobDirectory
+from staging import processes
+from staging.calls import seccomp
+from staging.calls.held_calls import HeldCalls
+from staging.calls.job import Job
+from staging.calls.listings import Listings
+from staging.calls.numbers import CALLS, Kind, start_of
+from staging.calls.open_files import OpenFile, Wanted
+from staging.calls.requests import Action, JobDirectory, Need
+from staging.calls.stage_link import StageLink
+from staging.calls.switching import Switching
+from staging.errors import StagingError
 from staging.plan import Role
 
 
 class UnstagedInputs:
-    """Recognises descriptors that lead into the copy of an input that was unstaged."""
+    """In the listener. In /proc, a file of an unmounted copy has a *name* from the copy's top."""
 
-    def __init__(self) -> None:
-        self._tops: dict[tuple[int, int], str] = {}
-        """Each input's path, by the device and inode of its copy."""
-        self._mounted: set[str] = set()
+    def __init__(
+        self, job: Job, held: HeldCalls, stage: StageLink, switching: Switching, listings: Listings
+    ) -> None:
+        self._job, self._held, self._stage = job, held, stage
+        self._switching, self._listings = switching, listings
+        self._mounted: dict[str, int] = {}
+        self._unmounted: dict[str, int] = {}
+        """By each input's path, a descriptor of its copy."""
+        self._left_open: dict[tuple[int, int], tuple[str, set[str]]] = {}
+        """By shared file: its input, and the names by which the job had it open in the copy."""
 
     def __bool__(self) -> bool:
-        return bool(self._tops)
+        return bool(self._unmounted)
 
     def follow(self, places: Iterable[JobDirectory]) -> None:
         inputs = {one.path for one in places if one.role == Role.IN and not one.is_asked}
-        for path in inputs - self._mounted:
+        with suppress(OSError):
+            for top in inputs - self._mounted.keys():
+                self._mounted[top] = os.open(top, os.O_PATH)
+            for top in self._mounted.keys() - inputs:
+                self._unmounted[top] = self._mounted.pop(top)
+                self._note_open_files(top)
+
+    def before_a_write(self, path: str, thread: int) -> None:
+        """Whoever has that file open in a copy must see what is written."""
+        with self._job.as_the_user():
+            is_file = self._left_open and os.path.isfile(path)
+            if not (is_file and (found := self._left_open.pop(processes.identity_of(path), None))):
+                return
+        top, names = found
+        wanted = Wanted(partial(self._path_for, path, top, names), names.__contains__, top)
+        if names & self._job.paths_in_use() and not self._switching.move(wanted, thread):
+            why = f"the job changes {path}, which it still has open in its copy"
+            self._stage.ask(Need(Action.FAILED, top, why=why))
+
+    def before_a_call(self, calls: int, notice: seccomp.Notice) -> None:
+        """Its descriptors must lead to the shared files, as a copy is read-only and private."""
+        starts = (at for at, _ in CALLS[notice.number].paths if at is not None)
+        for at in starts if self and self._job.may_ask(notice.thread) else ():
+            with suppress(OSError, StagingError):
+                self._replace(calls, notice, notice.arguments[at] & 0xFFFFFFFF)
+
+    def _replace(self, calls: int, notice: seccomp.Notice, number: int) -> None:
+        name = os.readlink(link := start_of(notice.thread, number))
+        top = next((top for top in self._unmounted if self._leads_to(link, top, name)), None)
+        if not top or link.endswith("/cwd"):
+            return
+        file = OpenFile.read(notice.thread, number, path := top + name.rstrip("/"))
+        if CALLS[notice.number].kind is Kind.LOCK:  # flock(1) locks its parent's descriptor
+            wanted = Wanted(partial(self._path_for, path, top, {name}), lambda mapped: False, top)
+            if self._switching.move(wanted, notice.thread):
+                return
+        with ExitStack() as stack:
+            with self._job.as_the_user():
+                shared = stack.enter_context(file.reopened())
+                if file.is_half_listed():
+                    self._listings.carry_over(file.link, file.position, shared)
+            seccomp.give(calls, notice, shared, number, file.flags)
+
+    def _path_for(self, path: str, top: str, names: Collection[str], link: str) -> str:
+        return path * ((name := os.readlink(link)) in names and self._leads_to(link, top, name))
+
+    def _leads_to(self, link: str, top: str, name: str) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(self._in_copy(top, name), os.stat(link))
+        return False
+
+    def _in_copy(self, top: str, name: str) -> os.stat_result:
+        with self._job.as_the_user():
+            return os.lstat(f"./{name}", dir_fd=self._unmounted[top])
+
+    def _note_open_files(self, top: str) -> None:
+        for name in self._job.paths_in_use():
             with suppress(OSError):
-                self._tops[_identity(path)] = path
-        self._mounted = inputs
-
-    def left_behind(self, thread: int, descriptor: int) -> str | None:
-        """The folder's path, if it leads into a copy that is no longer mounted."""
-        start = start_of(thread, descriptor)
-        if start.endswith("/cwd") or not os.path.isdir(start):
-            return None
-        below = os.readlink(start)  # in an unmounted copy, this is relative to its top
-        top = self._tops.get(_identity(start + "/.." * below.count("/")))
-        return top + below.rstrip("/") if top else None
-
-
-def _identity(path: str) -> tuple[int, int]:
-    found = os.stat(path)
-    return found.st_dev, found.st_ino
+                if stat.S_ISREG(self._in_copy(top, name).st_mode):
+                    with self._job.as_the_user():
+                        shared = processes.identity_of(top + name)
+                    self._left_open.setdefault(shared, (top, set()))[1].add(name)

@@ -233,6 +233,12 @@ def test_a_job_that_a_staged_job_submits_finds_its_files(cluster, work, option, 
     assert (cluster.finish(job_id), work.output(job_id).split()[0]) == ("COMPLETED", then)
 
 
+def test_a_job_that_has_to_keep_its_copy_sees_the_files_of_one_that_it_waited_for(cluster, work):
+    child = "sbatch -QW -o /dev/null --wrap='echo 2 >out/f'"
+    job_id = work.sbatch(f"flock out/lock {child}; cat out/f; {WHERE} out", "--stage-out=out")
+    assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "2\nlocal\n")
+
+
 def test_our_copying_counts_neither_in_the_jobs_peak_nor_against_its_limit(cluster, work):
     """Its list of files alone takes more than the job has left, and so does an idle Python."""
     put(

@@ -95,6 +95,29 @@ def test_a_data_set_is_staged_after_watched_runs_and_gives_way_to_a_job_that_cha
     assert verdict(cluster, job_id)["state"] == "stopped"
 
 
+OWNERS = {
+    "the admin's": ("chown -R 0:0 .", True),
+    "of a group that the user is not in": ("chgrp -hR 4321 .", True),
+    "several users'": ("chown -R 0:0 .; chown 4321 d/b", False),
+    "shared by an ACL": ("chown -R 0:0 .; setfacl -m u:4321:r d/b", False),
+}
+
+
+@pytest.mark.parametrize("whose", OWNERS)
+def test_a_data_set_keeps_its_owners_or_is_not_staged(cluster, work, whose):
+    change, is_staged = OWNERS[whose]
+    put(top := work.backing / "set", {"a": "1", "d/b": "2"})
+    (top / "link").symlink_to("a")
+    work.give_to_user()
+    subprocess.run(["sh", "-ec", change], cwd=top, check=True)
+    cluster.configure(data_sets=[f"{work.path}/set"])
+    body = f'{WHERE} "$1"; tar -cC "$1" . | tar -tv --numeric-owner # {whose}'
+    runs = [work.run(body, arguments=[f"{work.path}/set"]) for _ in range(3)]
+    where, listed = zip(*(work.output(one).split("\n", 1) for one in runs), strict=True)
+    assert (where[-1] == "local", listed[-1]) == (is_staged, listed[0])
+    assert is_staged or "another owner or group" in cluster.run("sfit", "explain", runs[-1])
+
+
 def test_a_jobs_other_nodes_read_a_data_set_from_the_shared_file_system(cluster, work):
     """Their copies would not be checked, so each task could list the files in another order."""
     put(work.backing, {"roots/a": "1"})

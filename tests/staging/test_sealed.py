@@ -150,4 +150,4 @@ def test_a_damaged_seal_only_means_a_full_check(site):
 @pytest.mark.parametrize(("listed_at", "is_sealed"), [(101.5, False), (102.5, True)])
 def test_a_directory_that_changed_within_a_tick_is_not_sealed(listed_at, is_sealed):
     in_whole_seconds = Entry(0o40755, 0, 0, 0, 100 * 10**9, 100 * 10**9, 1, 1, 2)
-    assert bool(Seal.of({TOP: in_whole_seconds}, listed_at, "", None)) == is_sealed
+    assert bool(Seal.of({TOP: in_whole_seconds}, listed_at, "", None, "own")) == is_sealed

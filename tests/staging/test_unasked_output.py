@@ -7,64 +7,22 @@ import socket
 import sqlite3
 import subprocess
 import sys
-from types import MethodType
 
 import pytest
 
-from tests.staging.conftest import AS_USER
 from tests.staging.test_bad_surroundings import resize
 from tests.staging.test_edges import EVENT, WATCH
 from tests.staging.test_listings import needs_5_19
 from tests.staging.test_listings import pytestmark as needs_listings
 from tests.staging.trees import put, texts, until
+from tests.staging.unasked import unasked
 
 pytestmark = needs_listings
-
-UNASKED = """
-import sys
-from pathlib import Path
-from staging import launching, saving
-from staging import background, tiers
-from staging.calls import seccomp
-from staging.plan import Directory, Plan, Role
-background.LOOK_AGAIN_FACTOR = 1
-background.repeat = lambda work, _, stopping, whole=background.repeat: whole(work, 0.1, stopping)
-tiers.LOGIND_SEATS = "seats"
-def flush(flushers, whole=saving.flush):
-    whole(flushers)
-    if Path("saving").is_fifo():  # the job decides when this save ends
-        Path("saving").read_text()
-        Path("saving").unlink()
-def receive(calls, whole=seccomp.receive, note=Path("received").absolute()):
-    notice = whole(calls)
-    if note.exists():
-        note.write_text("a call")
-    return notice
-saving.flush, seccomp.receive = flush, receive
-roles = [role for role in (Role.OUT, Role.IN) if Path(role.name.lower()).exists()]
-unasked = tuple(Directory(one, Path.cwd() / one.name.lower(), is_asked=False) for one in roles)
-plan = Plan(unasked, (Path(sys.argv[1]),), always=True)
-sys.exit(launching.run(plan, sys.argv[2:], lambda line: print(line, file=sys.stderr)).status)
-"""
-AWAIT = 'await() { until eval "$1"; do sleep 0.02; done; }'
 
 
 @pytest.fixture
 def site(site):
-    def command(self, script, *options, prefix=AS_USER):
-        return [
-            *prefix,
-            sys.executable,
-            "-c",
-            UNASKED,
-            self.tier,
-            "bash",
-            "-ec",
-            f"{AWAIT}\n{script}",
-        ]
-
-    site.command = MethodType(command, site)
-    return site
+    return unasked(site)
 
 
 def test_it_sees_what_they_add_change_and_delete(site):
@@ -155,12 +113,6 @@ def test_copies_list_their_files_in_the_shared_order(site):
     assert site.run("stat -fc %T in out; find in out").stdout == "tmpfs\n" * 2 + unstaged
 
 
-@pytest.mark.parametrize("path", ["in", "in/f"])
-def test_an_input_that_it_may_write_does_not_look_read_only(site, path):
-    put(site.shared, {"in/f": ""})
-    assert site.run(f"[ -r {path} ]; stat -fc %T in; [ -w {path} ]").stdout == "tmpfs\n"
-
-
 def test_a_marker_outside_it_never_comes_before_its_data(site):
     script = "exec 3>out/f; echo 1 >&3; touch begun; echo 2 >&3; touch done; stat -fc %T out >fs"
     job = site.start(f"{script}; pause").until_paused()
@@ -232,47 +184,6 @@ def test_it_does_not_use_a_tier_on_which_a_failed_write_could_be_blamed(site, sm
     assert texts(site.out) == {"f": "2\n"}
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        "for n in {1..30}; do : >$n; done; ln -s in/f link; echo 2 >link",
-        "ln -s in/f link; for n in {1..30}; do touch .; done; echo 2 >link",
-        "ln -s in/f link; ln -L link hard; echo 2 >hard",
-    ],
-)
-def test_a_write_through_a_link_reaches_the_input(site, script):
-    put(site.shared, {"in/f": "1\n"})
-    site.run(script)
-    assert texts(site.shared / "in") == {"f": "2\n"}
-
-
-def test_links_to_an_input_leave_it_staged(site):
-    put(site.shared, {"in/f": "1\n"})
-    script = "ln -s in/f a; ln -sf in/f a; cp -a a b; touch -h a; stat -fc %T in"
-    assert site.run(script).stdout == "tmpfs\n"
-
-
-HALF_LISTED = """import ctypes, os
-libc, folder = ctypes.CDLL(None), os.open("in", os.O_RDONLY)
-libc.fdopendir.restype = libc.readdir.restype = ctypes.c_void_p
-listing = ctypes.c_void_p(libc.fdopendir(folder))
-while entry := libc.readdir(listing):
-    if (name := ctypes.string_at(entry + 19).decode()).isdecimal():
-        print(name)
-        libc.unlinkat(folder, name.encode(), 0)
-"""
-
-
-@pytest.mark.parametrize("is_on_disk", [False, True])
-def test_a_job_that_empties_its_input_while_it_lists_it(site, disk, is_on_disk):
-    if is_on_disk:
-        site.shared, site.tier = site.tier, disk
-    put(site.shared, {f"in/{number:0200}": "" for number in range(400)})
-    names = os.listdir(site.shared / "in")
-    assert site.run(f"{sys.executable} -ISc '{HALF_LISTED}'").stdout.split() == names
-    assert os.listdir(site.shared / "in") == []
-
-
 def test_a_mapped_file_can_be_renamed_out(site):
     program = """import mmap, os
 file = open("out/a", "w+b"); file.write(b".."); file.flush(); mapped = mmap.mmap(file.fileno(), 0)
@@ -297,13 +208,6 @@ def test_a_write_through_a_hard_link_outside_it_shows_inside(site, folder):
     assert (kind == "tmpfs", text) == (folder == "in", "new")
 
 
-def test_a_write_to_another_hard_linked_file_leaves_an_input_staged(site):
-    put(site.shared, {"in/params": "", "other": ""})
-    for name in ("in/params", "other"):
-        os.link(site.shared / name, site.shared / f"{os.path.basename(name)}2")
-    assert site.run("echo new >other; stat -fc %T in").stdout == "tmpfs\n"
-
-
 def test_a_lock_is_still_shared_after_a_mapping_that_had_to_stay_in_the_copy(site):
     program = """import mmap, os
 empty, file = open("out/empty", "w+b"), open("out/a", "w+b")
@@ -313,13 +217,15 @@ file.truncate(9); os.write(file.fileno(), b"."); mmap.mmap(file.fileno(), 0)"""
     assert (before, after) == ("tmpfs", shared)
 
 
-def test_a_job_fails_if_an_input_that_it_changes_stays_open_in_the_copy(site):
-    put(site.shared, {"in/todo": "a\n"})
-    done = site.run("exec 3<in/todo; flock 3; echo again >>in/todo", status=74)
-    assert "still has open in its copy" in done.stderr
+def test_another_program_can_use_its_fifo(site):
+    job = site.start("mkfifo out/pipe; pause; cat out/pipe").until_paused().resume()
+    (site.out / "pipe").write_text("from outside")
+    assert job.finish().said == "from outside"
 
 
-def test_a_list_in_an_input_may_grow_while_it_is_read(site):
-    put(site.shared, {"in/todo": "a\nb\n"})
-    script = "while read t; do echo $t; [ $t != a ] || echo again >>in/todo; done <in/todo"
-    assert site.run(script).stdout.split() == ["a", "b", "again"]
+@pytest.mark.parametrize("folder", ["in", "out"])
+def test_git_can_link_the_objects_of_a_repository_in_it(site, folder):
+    make = f"git init -q {folder}/r; git -C {folder}/r hash-object -w --stdin </dev/null"
+    subprocess.run(["bash", "-ec", make], cwd=site.shared, check=True)
+    script = f"stat -fc %T {folder}; git clone -q --local {folder}/r new"
+    assert site.run(f"{script}; stat -c %h new/.git/objects/e6/*").stdout == "tmpfs\n2\n"

@@ -106,7 +106,9 @@ class Guard:
         self._mount_count += len(mounts)
         if self._mount_count > MOST_MOUNTS:
             raise StagingError("too many mounts")
-        wanted = [Mount(str(a), str(b), bool(c), bool(d), str(e)) for a, b, c, d, e in mounts]
+        wanted = [
+            Mount(str(a), str(b), bool(c), bool(d), str(e), bool(f)) for a, b, c, d, e, f in mounts
+        ]
         if self._attempt and any(mount.is_written for mount in wanted):
             whose = {"uid": self._uid, "job_id": self._name(), "job_name": self._job.job_name}
             whose |= {"ticket": self._job.ticket} if self._job.ticket else {}

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from slurm_plugins.node.agent import gauges
-from staging import linux
 from staging.calls.numbers import CALLS, CHANGING, WRITING_FLAGS, Kind, start_of
 
 MOST_PATHS, MOST_NOTED = 2000, 50
@@ -65,20 +64,17 @@ class Waits:
             return False
         arguments = [int(word, 16) for word in words]
         paths = []
-        for at, text in call.paths:
-            address = 0 if text is None else arguments[text]
-            path = linux.text_in(thread, address) if address else ""
-            if not path.startswith("/"):
-                start = start_of(thread, None if at is None else arguments[at])
-                path = os.path.join(os.readlink(start), path)
-            paths.append(os.path.normpath(path))
+        for (at, _), text in zip(call.paths, call.texts_in(thread, arguments), strict=True):
+            start = start_of(thread, None if at is None else arguments[at])
+            whole = text if text.startswith("/") else os.path.join(os.readlink(start), text)
+            paths.append(os.path.normpath(whole))
         if not (path := paths[-1]).startswith("/") or path.startswith(_NOT_FILES):
             return False
         folder, name = os.path.split(path)
         if call.kind is Kind.LIST:
             folder = path
-        is_opened_to_write = call.kind is Kind.OPEN and arguments[call.flags or 0] & WRITING_FLAGS
-        writes = call.kind in {*CHANGING, Kind.WRITE, Kind.ALLOCATE} or bool(is_opened_to_write)
+        writes = call.kind in {*CHANGING, Kind.WRITE, Kind.ALLOCATE, Kind.METADATA}
+        writes |= call.kind is Kind.OPEN and bool(call.flags_in(thread, arguments) & WRITING_FLAGS)
         moves_bytes = call.kind in (Kind.READ, Kind.WRITE) and len(self.seconds) < MOST_PATHS / 2
         key = folder, name if moves_bytes else "", writes
         while key not in self.seconds and len(self.seconds) >= MOST_PATHS and key[0] != "/":

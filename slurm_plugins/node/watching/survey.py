@@ -20,10 +20,13 @@ from slurm_plugins import node_config
 from slurm_plugins.policy.staging_request import StagingRequest
 from slurm_plugins.policy.watched_run import MOST_DIRECTORIES, DirectoryUsage, are_related
 from slurm_plugins.slurm.patterns import Ids
+from staging import owners
 from staging.calls.needs import LOCK_NAME
 from staging.errors import StagingError, cause
 from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, Listing, look, name_of, parent_of, scan
+from staging.outcome import OTHER_OWNERS
+from staging.owners import Owners
 from staging.plan import LARGE_BYTES, Role
 from staging.shared_dir import is_ours
 
@@ -183,6 +186,8 @@ class Survey:
             return "the job was seen only reading it, but something in it changed during the run"
         if self._works_in(top):
             return "the job works in it, and could write there"
+        if not _keeps_owners(top, listing):
+            return OTHER_OWNERS
         return "the job locks a file in it" * any(top in path.parents for path in self._locked)
 
     def _obstacle_to_output(self, top: Path, listing: Listing) -> str:
@@ -199,6 +204,14 @@ class Survey:
         if any(old.is_relative_to(top) != new.is_relative_to(top) for old, new in self._moves):
             return "the job renames or links files into it or out of it"
         return "it holds a socket" * any(stat.S_ISSOCK(entry.mode) for entry in files.values())
+
+
+def _keeps_owners(top: Path, listing: Listing) -> bool:
+    """Large files stay shared. Stage-in looks for ACLs below the top folder."""
+    copied = {p: e for p, e in listing.items() if not e.is_file or e.size < LARGE_BYTES}
+    with opened(top, os.O_PATH) as shared:
+        found = Owners.of(copied).despite_acls(shared, {TOP: listing[TOP]})
+    return found is Owners.OWN or (found is Owners.ONE and owners.can_be_shown())
 
 
 def _gain_s(usages: list[DirectoryUsage]) -> float:

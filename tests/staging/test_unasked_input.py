@@ -1,0 +1,184 @@
+"""A job that did not ask for a copy of its input, and does more than read it."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.staging.conftest import AS_USER
+from tests.staging.test_listings import pytestmark as needs_listings
+from tests.staging.trees import put, snapshot, texts
+from tests.staging.unasked import unasked
+
+pytestmark = needs_listings
+
+
+@pytest.fixture
+def site(site):
+    return unasked(site)
+
+
+PRELUDE = """import ctypes, mmap, os, struct
+def attempt(work, *arguments):
+    try:
+        work(*arguments)
+    except OSError as error:
+        print(type(error).__name__)
+"""
+
+
+def python(program):
+    return f"{sys.executable} -ISB <<'END'\n{PRELUDE}{program}\nEND"
+
+
+def runs_as_unstaged(site, script, prepare=":"):
+    """Returns the file system that `in` was on when the script ended."""
+    twin = site.shared.with_name(f"{site.shared.name}-twin")
+    put(site.shared, {"in/a": "1\n", "in/b": "2\n", "in/d/c": ""})
+    shutil.copytree(site.shared, twin)
+    for top in (site.shared, twin):
+        subprocess.run(["bash", "-ec", prepare], cwd=top, check=True)
+    plain = subprocess.check_output([*AS_USER, "bash", "-ec", script], cwd=twin, text=True)
+    where = f"stat -fc %T {site.shared}/in"
+    first, *said, last = site.run(f"{where}\n{script}\n{where}").stdout.splitlines()
+    assert (first, said, snapshot(site.shared)) == ("tmpfs", plain.splitlines(), snapshot(twin))
+    return last
+
+
+CHANGES = {
+    "a FIFO": "mkfifo in/pipe",
+    "a group": "chgrp -R $(id -g) in",
+    "a link's group": python('os.lchown("in/a", -1, os.getgid())'),
+    "the top's mode": "chmod 700 in; stat -c %a in",
+    "the top's time": "touch -d 2020-02-02 in; stat -c %Y in",
+    "an open file's mode": python('os.fchmod(os.open("in/a", 0), 0o600)'),
+    "an open file's time": python('os.utime(os.open("in/a", 0), (1, 1))'),
+    "an open folder's mode": python('os.fchmod(os.open("in/d", 0), 0o700)'),
+    "an ACL": python(
+        "entries = (1, 6, -1), (2, 4, os.getuid()), (4, 4, -1), (16, 4, -1), (32, 0, -1)\n"
+        "acl = struct.pack('I', 2) + b''.join(struct.pack('HHi', *one) for one in entries)\n"
+        "attempt(os.setxattr, 'in/a', 'system.posix_acl_access', acl)"
+    ),
+    "a missing attribute": python("attempt(os.removexattr, 'in/a', 'user.x')"),
+    "a file by openat2": python(
+        "how = struct.pack('3Q', os.O_WRONLY | os.O_CREAT, 0o644, 0)\n"
+        "print(ctypes.CDLL(None).syscall(437, -100, b'in/new', how, ctypes.c_long(24)) > 0)"
+    ),
+    "from inside": python("os.fchdir(os.open('in/d', 0)); open('new', 'w').close()"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_can_change_anything(site, change):
+    assert runs_as_unstaged(site, CHANGES[change]) != "tmpfs"
+
+
+def test_it_can_make_its_read_only_input_writable(site):
+    runs_as_unstaged(site, "chmod -R u+w in; echo 3 >in/d/c", prepare="chmod -R a-w in")
+
+
+def test_a_change_that_it_may_not_make_fails_as_usual_and_keeps_the_copy(site):
+    program = """for name in ("in/a", "in/d", "in/new", "in/missing/new"):
+    for mode in ("w", "a", "x", "r+"):
+        attempt(open, name, mode)
+    for work in (os.mkdir, os.mkfifo, os.rmdir, os.unlink):
+        attempt(work, name)
+    attempt(os.rename, name, "in/other")
+attempt(os.symlink, "a", "in/new")
+attempt(os.link, "in/a", "in/new")"""
+    assert runs_as_unstaged(site, python(program), prepare="chmod -R a-w in") == "tmpfs"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "exec 3<in/a 4<in/b; echo 3 >>in/a; echo 4 >>in/b; cat <&3; cat <&4",
+        "exec 3<in/a; touch in/new; mv in/a in/moved; echo 3 >>in/moved; cat <&3",
+        "exec 3<in/a; echo 3 >linked; cat <&3",
+        "exec 3<in/a; flock 3; echo 3 >>in/a; cat <&3",
+        "exec 3<in/a; flock 3; cat <&3; rm in/a",
+        python(
+            "view = mmap.mmap(os.open('in/a', 0), 0, prot=1); os.remove('in/a'); print(view[:])"
+        ),
+    ],
+)
+def test_its_open_files_show_what_it_writes(site, script):
+    runs_as_unstaged(site, script, prepare="ln in/a linked")
+
+
+def test_it_fails_if_it_writes_to_a_file_that_stays_mapped_in_the_copy(site):
+    put(site.shared, {"in/a": "1"})
+    program = "view = mmap.mmap(os.open('in/a', 0), 0, prot=1); open('in/a', 'r+').write('2')"
+    assert "still has open in its copy" in site.run(python(program), status=74).stderr
+
+
+@pytest.mark.parametrize("path", ["in/a", "in"])
+def test_others_see_its_lock(site, path):
+    put(site.shared, {"in/a": ""})
+    job = site.start(f"exec 3<{path}; flock 3; pause").until_paused()
+    with pytest.raises(BlockingIOError):
+        fcntl.flock(os.open(site.shared / path, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+    job.finish()
+
+
+@pytest.mark.parametrize("path", ["in", "in/f"])
+def test_an_input_that_it_may_write_does_not_look_read_only(site, path):
+    put(site.shared, {"in/f": ""})
+    assert site.run(f"[ -r {path} ]; stat -fc %T in; [ -w {path} ]").stdout == "tmpfs\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "for n in {1..30}; do : >$n; done; ln -s in/f link; echo 2 >link",
+        "ln -s in/f link; for n in {1..30}; do touch .; done; echo 2 >link",
+        "ln -s in/f link; ln -L link hard; echo 2 >hard",
+    ],
+)
+def test_a_write_through_a_link_reaches_the_input(site, script):
+    put(site.shared, {"in/f": "1\n"})
+    site.run(script)
+    assert texts(site.shared / "in") == {"f": "2\n"}
+
+
+def test_links_to_an_input_leave_it_staged(site):
+    put(site.shared, {"in/f": "1\n"})
+    script = "ln -s in/f a; ln -sf in/f a; cp -a a b; touch -h a; stat -fc %T in"
+    assert site.run(script).stdout == "tmpfs\n"
+
+
+HALF_LISTED = """import ctypes, os
+libc, folder = ctypes.CDLL(None), os.open("in", os.O_RDONLY)
+libc.fdopendir.restype = libc.readdir.restype = ctypes.c_void_p
+listing = ctypes.c_void_p(libc.fdopendir(folder))
+while entry := libc.readdir(listing):
+    if (name := ctypes.string_at(entry + 19).decode()).isdecimal():
+        print(name)
+        libc.unlinkat(folder, name.encode(), 0)
+"""
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_a_job_that_empties_its_input_while_it_lists_it(site, disk, is_on_disk):
+    if is_on_disk:
+        site.shared, site.tier = site.tier, disk
+    put(site.shared, {f"in/{number:0200}": "" for number in range(400)})
+    names = os.listdir(site.shared / "in")
+    assert site.run(f"{sys.executable} -ISc '{HALF_LISTED}'").stdout.split() == names
+    assert os.listdir(site.shared / "in") == []
+
+
+def test_a_write_to_another_hard_linked_file_leaves_an_input_staged(site):
+    put(site.shared, {"in/params": "", "other": ""})
+    for name in ("in/params", "other"):
+        os.link(site.shared / name, site.shared / f"{os.path.basename(name)}2")
+    assert site.run("echo new >other; stat -fc %T in").stdout == "tmpfs\n"
+
+
+def test_a_list_in_an_input_may_grow_while_it_is_read(site):
+    put(site.shared, {"in/todo": "a\nb\n"})
+    script = "while read t; do echo $t; [ $t != a ] || echo again >>in/todo; done <in/todo"
+    assert site.run(script).stdout.split() == ["a", "b", "again"]
