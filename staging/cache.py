@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from staging.contents import Mover
 from staging.copier import Submounts
+from staging.descriptors import DIRECTORY, locked, opened, try_lock
 from staging.journal import TRASH, Journal
-from staging.linux import DIRECTORY, locked, opened, try_lock
 from staging.listing import (
     Listing,
     digest_of,

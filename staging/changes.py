@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from staging.baseline import Record, handle_of
 from staging.contents import Mover
+from staging.descriptors import opened, reach
 from staging.journal import Header
-from staging.linux import opened, reach
 from staging.listing import (
     TOP,
     Entry,

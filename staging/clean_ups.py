@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
+from staging.descriptors import opened
 from staging.journal import Journal, Mark
-from staging.linux import DIRECTORY, opened
-from staging.listing import Entry, Listing, look_at_each, scan
+from staging.listing import Entry, Listing, look_at_each
 
 # Another thread reads the listener's messages, and may be this far behind.
 MESSAGE_LAG_S = 1
@@ -73,11 +73,11 @@ class RemovalWatch:
         removed = set(self._removed)  # first, as we hear of a file's making before its removal
         while self._made:
             self._seen.add(self._made.popleft())
-        listing, before = self._listing(), self._seen
+        listing, before = self._journal.listing(), self._seen
         self._seen = set(map(identity, listing.values()))
         if missed := before - self._seen - self._removed:
             # A scan can miss a file that is being renamed.
-            self._seen |= set(map(identity, self._listing().values()))
+            self._seen |= set(map(identity, self._journal.listing().values()))
             if self.may_be_cleaned() and not self._are_explained(missed - self._seen):
                 self._journal.mark(Mark.CLEANED)
         self._removed -= removed - self._seen
@@ -95,8 +95,3 @@ class RemovalWatch:
                 return False
             time.sleep(0.01)
         return True
-
-    def _listing(self) -> Listing:
-        submounts = self._journal.header.holes if self._journal.header else ()
-        with opened(self._journal.data, DIRECTORY) as local:
-            return scan(local, 1, lambda path: path not in submounts)

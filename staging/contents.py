@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from staging.descriptors import FILE, opened, reach
 from staging.errors import StagingError
-from staging.linux import FILE, opened, reach
 from staging.listing import Entry, look_at
 from staging.parallel import at_once, in_parallel
 

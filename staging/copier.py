@@ -9,8 +9,8 @@ from itertools import compress, islice
 
 from staging import attributes, bulk
 from staging.contents import Mover, set_attributes
+from staging.descriptors import DIRECTORY, FILE, NEW_FILE, chmod, opened, reach
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, FILE, NEW_FILE, chmod, opened, reach
 from staging.listing import (
     MOST_COMPRESSED,
     PAGE_BYTES,

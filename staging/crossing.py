@@ -8,8 +8,8 @@ from pathlib import Path
 from staging import attributes
 from staging.contents import Mover
 from staging.copier import copy_file
+from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, FILE, NEW_FILE, opened
 from staging.listing import TOP, linked_outside, remove_tree, scan
 from staging.others_changes import copy_folder_in
 from staging.saving import Saving

@@ -13,8 +13,8 @@ from staging.baseline import Baseline, Record
 from staging.changes import ChangedByJobError, ChangedFile
 from staging.contents import SPAN_BYTES, Mover, set_attributes
 from staging.copier import copy_special, link
+from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, reach
 from staging.head_starts import HeadStarts
-from staging.linux import DIRECTORY, FILE, NEW_FILE, opened, reach
 from staging.listing import FINE_TICK_S, Entry, look, look_at, parent_of
 from staging.shared_dir import SharedDir
 from staging.steps import SaveStep, Turn

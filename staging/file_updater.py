@@ -14,9 +14,9 @@ from staging import attributes
 from staging.baseline import Record
 from staging.changes import ChangedByJobError, ChangedFile, Changes
 from staging.copier import link
+from staging.descriptors import FILE, chmod, directly, opened
 from staging.file_saver import FileSaver, has_changed
 from staging.in_place import SMALL_BYTES, ChangedMeanwhileError, Update
-from staging.linux import FILE, chmod, directly, opened
 from staging.listing import look
 from staging.ordering import is_marker
 from staging.snapshots import Snapshots

@@ -14,10 +14,10 @@ from staging.calls.needs import LOCK_NAME
 from staging.changes import Changes
 from staging.clean_ups import identity
 from staging.contents import set_attributes
+from staging.descriptors import DIRECTORY, chmod, opened
 from staging.file_saver import FileSaver
 from staging.file_updater import FileUpdater
 from staging.in_place import SMALL_BYTES
-from staging.linux import DIRECTORY, chmod, opened
 from staging.listing import TOP, by_depth, interleaved, look, look_at, name_of
 from staging.ordering import Calls, is_marker, stood_during
 from staging.parallel import in_parallel

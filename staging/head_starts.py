@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from staging.contents import BLOCK_BYTES, SPAN_BYTES, Blocks, FileCopy, Mover
+from staging.descriptors import FILE, NEW_FILE, opened
 from staging.errors import StagingError
-from staging.linux import FILE, NEW_FILE, opened
 from staging.listing import below, look_at
 from staging.shared_dir import SharedDir
 

@@ -12,8 +12,8 @@ from staging import attributes
 from staging.baseline import Baseline, Record
 from staging.changes import ChangedByJobError, ChangedFile
 from staging.contents import BLOCK_BYTES, FileCopy, Mover, set_attributes
+from staging.descriptors import FILE, chmod, opened, reach
 from staging.errors import StagingError
-from staging.linux import FILE, chmod, opened, reach
 from staging.listing import PAGE_BYTES, Entry, look, look_at
 from staging.patches import Patch, block_hashes
 from staging.shared_dir import SharedDir

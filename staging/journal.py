@@ -24,9 +24,9 @@ from functools import cached_property
 from pathlib import Path
 
 from staging import linux
+from staging.descriptors import DIRECTORY, locked, opened, try_lock
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, locked, opened, try_lock
-from staging.listing import remove_tree
+from staging.listing import Listing, remove_tree, scan
 from staging.plan import Role, Rules
 from staging.tiers import Tier
 
@@ -147,6 +147,12 @@ class Journal:
         """False if something, such as a site's clean-up, has been deleting from the folder."""
         needed = self.folder / "header.json", self.baseline, self._oldest_file
         return all(map(Path.exists, needed)) and not self.has(Mark.CLEANED)
+
+    def listing(self) -> Listing:
+        """What the copy holds, less the points where something else is mounted."""
+        submounts = self.header.holes if self.header else ()
+        with opened(self.data, DIRECTORY) as local:
+            return scan(local, 1, lambda path: path not in submounts)
 
     def has_oldest_file(self) -> bool:
         return self._oldest_file.exists()

@@ -12,7 +12,8 @@ from typing import NamedTuple, NoReturn
 from staging import linux, view
 from staging.calls import seccomp
 from staging.calls.listener import Listener
-from staging.linux import close_all_but, on_interrupt
+from staging.descriptors import close_all_but
+from staging.linux import on_interrupt
 from staging.outcome import Outcome
 from staging.plan import Directory, Plan
 from staging.stage import Stage

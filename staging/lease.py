@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from staging import attributes, linux
 from staging.attributes import ACL
+from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, opened
 
 NAME = ".sfit-lease"
 RENEW_EVERY_S, LASTS_S = 20, 300

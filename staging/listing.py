@@ -14,7 +14,7 @@ from os.path import samestat
 from typing import NamedTuple
 
 from staging import bulk, linux
-from staging.linux import DIRECTORY, opened, reach
+from staging.descriptors import DIRECTORY, opened, path_to, reach
 from staging.parallel import THREADS, in_parallel
 
 TOP = "."
@@ -223,7 +223,7 @@ def remove_tree(top: int, folder: str, changed_since_s: float = -math.inf) -> No
             with opened(directory, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, top) as found:
                 if listed.st_mtime < changed_since_s or not samestat(os.fstat(found), listed):
                     raise OSError(errno.ESTALE, "it is not the folder to delete", directory)
-                os.chmod(linux.path_to(found), 0o700)
+                os.chmod(path_to(found), 0o700)
                 with opened(TOP, DIRECTORY, found) as descriptor:
                     for child in list(os.scandir(descriptor)):
                         if child.is_dir(follow_symlinks=False):

@@ -6,7 +6,8 @@ from contextlib import suppress
 from enum import StrEnum
 from operator import itemgetter
 
-from staging.linux import DIRECTORY, file_system_magic, opened
+from staging.descriptors import DIRECTORY, opened
+from staging.linux import file_system_magic
 from staging.listing import TOP, Listing, parent_of
 from staging.parallel import in_parallel
 from staging.shared_dir import TEMPORARY, is_ours

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from staging.linux import path_to
+from staging.descriptors import path_to
 from staging.owners import Owners
 from staging.plan import Directory, Role
 from staging.staged import Staged

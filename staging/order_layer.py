@@ -12,9 +12,9 @@ from pathlib import Path
 from staging.cache import Cache, outline_of
 from staging.clean_ups import InputWatch
 from staging.contents import Mover
+from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
 from staging.journal import Journal
-from staging.linux import DIRECTORY, opened
 from staging.listing import Listing, below, digest_of
 from staging.listing_order import Orders, held_in, is_in_order, orders_in
 from staging.placement import Placement

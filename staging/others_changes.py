@@ -15,8 +15,8 @@ from staging import linux, processes
 from staging.baseline import Record
 from staging.contents import Mover
 from staging.copier import copy_entry, copy_tree
+from staging.descriptors import DIRECTORY, FILE, directly, opened
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, FILE, directly, opened
 from staging.listing import (
     TOP,
     Entry,
@@ -64,18 +64,14 @@ def _bring_in(staged: Staged, lock: threading.Lock, mover: Mover) -> None:
     saving, top = staged.saving, staged.directory.path
     if not saving:
         return
-
-    def is_wanted(path: str) -> bool:
-        return path not in staged.submounts and not is_ours(path)
-
     with opened(top, DIRECTORY) as shared:
-        first = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
+        first = scan(shared, LOOKING_THREADS, staged.is_copied, afresh=True)
         records = dict(saving.baseline.records)
         gone = records.keys() - first.keys()
         if not gone and all(_is_known(entry, records.get(path)) for path, entry in first.items()):
             return
         # One scan may find a marker and miss its data. A second finds the data.
-        second = scan(shared, LOOKING_THREADS, is_wanted, afresh=True)
+        second = scan(shared, LOOKING_THREADS, staged.is_copied, afresh=True)
         until_ns = max(entry.ctime_ns for entry in first.values())
         due = {p: e for p, e in second.items() if e.ctime_ns <= until_ns or not _is_marker(e)}
         due |= {path: entry for path, entry in first.items() if path in second}

@@ -11,7 +11,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from staging import attributes, linux
-from staging.linux import opened, path_to, reach
+from staging.descriptors import opened, path_to, reach
 from staging.listing import TOP, Entry, Listing
 
 _MAPPING_IDS = linux.CAP_SETGID, linux.CAP_SETUID, linux.CAP_SETFCAP, linux.CAP_DAC_OVERRIDE

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from staging.contents import BLOCK_BYTES, Mover
+from staging.descriptors import DIRECTORY, FILE, opened
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import Listing, scan
 from staging.plan import LARGE_BYTES
 

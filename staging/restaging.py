@@ -10,21 +10,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from staging import crossing, listing_order, others_changes, processes, saving
-from staging.background import TierWatch
 from staging.baseline import Record
 from staging.calls.numbers import Kind
 from staging.calls.requests import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
 from staging.clean_ups import Identity
 from staging.contents import Mover
 from staging.copier import copy_file
+from staging.descriptors import DIRECTORY, FILE, opened
 from staging.errors import StagingError
 from staging.journal import Mark
-from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import look_at
 from staging.ordering import CallOrder
 from staging.plan import MOST_DIRECTORIES, Role
 from staging.stage_in import record_of
 from staging.staged import CHANGED_MEANWHILE, Staged
+from staging.tier_watch import TierWatch
 from staging.view import MESSAGE_BYTES, Mounter
 
 # With these, we remove files from a copy ourselves.

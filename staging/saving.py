@@ -15,13 +15,13 @@ from staging import in_place, linux
 from staging.baseline import Baseline, Record
 from staging.changes import Changes, at_one_moment, find_changes, readable_listing
 from staging.contents import Mover
+from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
 from staging.file_saver import FileSaver, Saved
 from staging.flusher import Flusher, flush
 from staging.head_starts import HeadStarts
 from staging.journal import Journal, Mark
 from staging.lease import Lease, renewed
-from staging.linux import DIRECTORY, opened
 from staging.listing import Listing, look_at
 from staging.mapped_writes import Inodes, Mappings, inodes_at_risk
 from staging.ordering import CallOrder

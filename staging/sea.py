@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, opened
 from staging.listing import scan
 from staging.plan import MIB, Directory, Plan, Role, Rules
 

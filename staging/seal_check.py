@@ -16,8 +16,8 @@ from pathlib import Path
 
 from staging.cache import Seal
 from staging.contents import Mover
+from staging.descriptors import DIRECTORY, opened, path_to
 from staging.errors import StagingError, cause
-from staging.linux import DIRECTORY, opened, path_to
 from staging.listing import Entry, Listing, below, look_at_each, parent_of
 from staging.outcome import Outcome
 from staging.parallel import in_parallel

@@ -13,8 +13,8 @@ from itertools import count
 from staging import lease, linux
 from staging.baseline import Record
 from staging.contents import Mover
+from staging.descriptors import DIRECTORY, directly, opened, reach
 from staging.journal import Journal
-from staging.linux import reach
 from staging.listing import Entry, below, children, look, name_of, parent_of, remove_tree
 from staging.steps import Turn
 
@@ -130,7 +130,7 @@ class SharedDir:
 
     def remove(self, path: str, known: Record) -> bool:
         """False if it stays, because someone else has changed it or put something in it."""
-        with suppress(FileNotFoundError, NotADirectoryError), linux.directly(self.top, path) as at:
+        with suppress(FileNotFoundError, NotADirectoryError), directly(self.top, path) as at:
             return self._remove(at, known)
         return not look(self.top, path)  # its folder has gone, or is now a link
 
@@ -200,7 +200,7 @@ class SharedDir:
         try:
             for path in (folder, f"{folder}/old", f"{folder}/new"):
                 os.mkdir(path, 0o700, dir_fd=self.top)
-            with linux.opened(folder, linux.DIRECTORY, self.top) as descriptor:
+            with opened(folder, DIRECTORY, self.top) as descriptor:
                 return os.listdir(descriptor)[0] == "new"
         finally:
             self.drop(folder)

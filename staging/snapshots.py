@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from staging.descriptors import NEW_FILE, opened, reach
 from staging.journal import Journal
-from staging.linux import NEW_FILE, opened, reach
 from staging.listing import TOP, below, parent_of
 from staging.plan import MIB
 from staging.shared_dir import SharedDir

@@ -16,10 +16,10 @@ from staging.cache import Cache
 from staging.calls import seccomp
 from staging.calls.requests import CopyState
 from staging.contents import Mover
+from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
 from staging.journal import RUN_VARIABLE, Mark
 from staging.lease import Lease
-from staging.linux import DIRECTORY, opened
 from staging.local_copy import Copy
 from staging.ordering import CallOrder
 from staging.outcome import OTHER_OWNERS, OUT_OF_ORDER, Outcome
@@ -29,6 +29,7 @@ from staging.restaging import Restaging
 from staging.saving import Saving
 from staging.stage_in import StageIn
 from staging.staged import Staged
+from staging.tier_watch import TierWatch
 from staging.view import Mount, Mounter
 
 ASK_AGAIN_S = 0.5
@@ -85,7 +86,7 @@ class Stage:
                 self._stage_in(staged, self._staging_in)
         self._mount(self._all)
         self._deadline = 0
-        self._tiers = background.TierWatch(self._written_copies, self._plan.tiers)
+        self._tiers = TierWatch(self._written_copies, self._plan.tiers)
         stage_now = partial(self._stage_now, mover=self._mover)
         self._restaging = Restaging(
             self._all, stage_now, mounter, self._mover, self._tiers, self._call_order

@@ -17,10 +17,10 @@ from staging.cache import Cache, Seal, key_for, outline_of
 from staging.clean_ups import InputWatch, RemovalWatch
 from staging.contents import Mover
 from staging.copier import Copied, copy_tree
+from staging.descriptors import DIRECTORY, FILE, opened, reach
 from staging.errors import StagingError, cause
 from staging.journal import Header, Journal
 from staging.lease import Lease
-from staging.linux import DIRECTORY, FILE, opened
 from staging.listing import (
     TOP,
     Entry,
@@ -231,7 +231,7 @@ class StageIn:
         for path, entry in () if self.directory.sees_writes else listing.items():
             is_open = entry.mode & (0o222 if entry.uid == os.geteuid() else 0o022)
             is_open = is_open and not stat.S_ISLNK(entry.mode)
-            if is_open and os.access(linux.reach(shared, path), os.W_OK, dir_fd=shared):
+            if is_open and os.access(reach(shared, path), os.W_OK, dir_fd=shared):
                 raise StagingError("the job could write there without our seeing it in time")
 
     def _leave_large_files(self, listing: Listing) -> None:

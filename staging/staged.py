@@ -10,8 +10,8 @@ from staging.cache import outline_of
 from staging.calls.requests import CopyState, JobDirectory
 from staging.changes import readable_listing
 from staging.clean_ups import identity
+from staging.descriptors import DIRECTORY, opened
 from staging.journal import Mark
-from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, below, look_at_each, scan
 from staging.listing_order import names_in
 from staging.local_copy import Copy
@@ -103,17 +103,16 @@ class Staged:
         self.saving.follow(path)
         self.copy.lease = self.copy.lease and self.saving.lease
 
+    def is_copied(self, path: str) -> bool:
+        return path not in self.submounts and not is_ours(path)
+
     def has_changed(self) -> bool:
         """Whether a shared input now differs from its copy."""
         if not self.local or self.shared is None:
             return False
-
-        def is_wanted(path: str) -> bool:
-            return path not in self.submounts and not is_ours(path)
-
         with opened(self.local, DIRECTORY) as local:
-            copied = outline_of(scan(local, 1, is_wanted))
-        return copied != outline_of(scan(self.shared, LOOKING_THREADS, is_wanted, afresh=True))
+            copied = outline_of(scan(local, 1, self.is_copied))
+        return copied != outline_of(scan(self.shared, LOOKING_THREADS, self.is_copied, afresh=True))
 
     def note_clean_up(self) -> None:
         """For an input or scratch directory that the job has been using until now."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from staging import linux
+from staging import linux, processes
 
 # The exit status of a job whose output was not saved: EX_IOERR.
 UNSAVED_STATUS = 74
@@ -124,14 +124,7 @@ def _all_end_within(seconds: float) -> bool:
 
 
 def _signal_descendants(number: int) -> int:
-    parents = {}
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            after_name = (process / "stat").read_bytes().rpartition(b")")[2]
-            parents[int(process.name)] = int(after_name.split()[1])
-    descendants = [os.getpid()]
-    for member in descendants:
-        descendants += [pid for pid, parent in parents.items() if parent == member]
+    descendants = processes.with_descendants([os.getpid()])
     for pid in descendants[1:]:
         with suppress(OSError):
             os.kill(pid, number)

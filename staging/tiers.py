@@ -6,6 +6,7 @@ TIER/slurmfit-UID/claims/   anyone may read these
 """
 
 import os
+import shutil
 import stat
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from staging import linux
+from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, try_lock
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, FILE, NEW_FILE, opened, try_lock
 from staging.plan import MIB
 
 AREA_PREFIX, IMAGES = "slurmfit-", "slurmfit-images"
@@ -104,13 +105,11 @@ class Tier:
 
     @property
     def capacity(self) -> int:
-        disk = os.statvfs(self.path)
-        return disk.f_blocks * disk.f_frsize
+        return shutil.disk_usage(self.path).total
 
     @property
     def free(self) -> int:
-        disk = os.statvfs(self.path)
-        return disk.f_bavail * disk.f_frsize
+        return shutil.disk_usage(self.path).free
 
     @property
     def spare(self) -> int:
@@ -206,14 +205,12 @@ def images_on(tier: str) -> int:
 
 def could_fill_unseen(path: str | Path, margins: int = 1) -> bool:
     """Whether it has so little room that it could fill, and be freed, between two looks."""
-    disk = os.statvfs(path)
-    return disk.f_bavail * disk.f_frsize < margins * MARGIN_BYTES or is_nearly_full(str(path))
+    return shutil.disk_usage(path).free < margins * MARGIN_BYTES or is_nearly_full(str(path))
 
 
 def is_filling(path: str) -> bool:
-    disk = os.statvfs(path)
-    margin = min(MARGIN_BYTES, MARGIN_SHARE * disk.f_blocks * disk.f_frsize)
-    return disk.f_bavail * disk.f_frsize < margin or is_nearly_full(path)
+    disk = shutil.disk_usage(path)
+    return disk.free < min(MARGIN_BYTES, MARGIN_SHARE * disk.total) or is_nearly_full(path)
 
 
 def is_nearly_full(path: str) -> bool:

@@ -13,8 +13,8 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
 from staging import linux, owners
+from staging.descriptors import opened, path_to
 from staging.errors import StagingError, cause
-from staging.linux import opened, path_to
 
 MESSAGE_BYTES = 1 << 17
 # A remount must repeat these flags, or it clears them. It keeps the atime flags if it names none.

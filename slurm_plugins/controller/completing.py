@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_plugins.store.unsaved_jobs import Unsaved
-from staging.linux import DIRECTORY, opened, try_lock
+from staging.descriptors import DIRECTORY, opened, try_lock
 
 # The most scripts that wait at once, each with a thread in slurmscriptd. The script has this too.
 SLOTS = 128

@@ -29,7 +29,7 @@ from typing import Any
 from slurm_plugins.errors import SfitError
 from slurm_plugins.node_config import Staging
 from staging import linux
-from staging.linux import opened, try_lock
+from staging.descriptors import opened, try_lock
 
 FORMAT = 1
 RUN = re.compile(r"job([0-9]{1,10})\.([0-9]{1,5})\.([\w.-]{1,64})")

@@ -26,8 +26,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from staging import linux
+from staging.descriptors import DIRECTORY, opened, path_to, try_lock
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, opened, path_to, try_lock
 from staging.plan import MIB
 from staging.tiers import (
     AREA_PREFIX,

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import islice, product
+from itertools import accumulate, islice, product
 
 from slurm_plugins.policy.watched_run import WatchedRun
 from slurm_plugins.slurm.patterns import Ids
@@ -27,8 +27,12 @@ def templates_of(path: str, run: WatchedRun) -> set[str]:
     whole_words = (rf"(?<![^\W_]){re.escape(word)}(?![^\W_])" for word in words)
     spots, found = re.compile(f"({'|'.join([*whole_words, '[0-9]+'])})"), set[str]()
     for form in forms:
-        spellings = [_spellings(part, run) for part in spots.split(form)]
-        found |= {"".join(parts) for parts in islice(product(*spellings), MOST_SPELLINGS)}
+        parts = spots.split(form)
+        # The working directory was named before the job had an id.
+        fixed = len(os.path.commonpath([form, run.workdir])) if os.path.isabs(form) else 0
+        ends = accumulate(map(len, parts))
+        spellings = [_spellings(p, run, end > fixed) for p, end in zip(parts, ends, strict=True)]
+        found |= {"".join(one) for one in islice(product(*spellings), MOST_SPELLINGS)}
     return found
 
 
@@ -55,9 +59,9 @@ def expanded(template: str, ids: Ids, workdir: str, arguments: Sequence[str]) ->
     return os.path.normpath(os.path.join(workdir, path))
 
 
-def _spellings(part: str, run: WatchedRun) -> list[str]:
+def _spellings(part: str, run: WatchedRun, may_be_an_id: bool) -> list[str]:
     found = [part.replace("%", "%%")]
-    if part.isascii() and part.isdecimal() and len(part) < 10:
+    if may_be_an_id and part.isascii() and part.isdecimal() and len(part) < 10:
         numbers = {"j": run.job_id}
         if run.ids.is_task:
             numbers |= {"A": run.array_id, "a": run.task}

@@ -12,7 +12,7 @@ from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.numbers import start_of
 from staging.calls.requests import JobDirectory, owner_of
-from staging.linux import opened
+from staging.descriptors import opened
 from staging.plan import LARGE_BYTES, Role
 from staging.tiers import MARGIN_BYTES, could_fill_unseen
 

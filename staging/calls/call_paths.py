@@ -13,7 +13,7 @@ from staging.calls import seccomp
 from staging.calls.job import Job
 from staging.calls.needs import CallPath
 from staging.calls.numbers import CALLS, Kind, start_of
-from staging.linux import path_to
+from staging.descriptors import path_to
 
 # After this many lookups in one folder, it is listed once for its symbolic links, unless it has too
 # many names. The list is trusted for that long, as others may add a link.

@@ -18,7 +18,7 @@ from staging.calls.requests import Action, JobDirectory, Need, owner_of
 from staging.calls.signals import timer_set_by
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
-from staging.linux import opened
+from staging.descriptors import opened
 from staging.tiers import Speed
 
 # A job that needs more saves than these, and one more in each interval, is faster with no copy.

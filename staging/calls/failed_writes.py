@@ -14,7 +14,7 @@ from staging import linux, processes
 from staging.calls.job import Job
 from staging.calls.requests import Action, Need
 from staging.calls.stage_link import StageLink
-from staging.linux import opened
+from staging.descriptors import opened
 from staging.plan import Role
 from staging.tiers import could_fill_unseen
 

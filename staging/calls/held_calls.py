@@ -16,8 +16,8 @@ from staging.calls.job import Job
 from staging.calls.numbers import CALLS, Kind
 from staging.calls.seccomp import Notice
 from staging.calls.tracer import Tracer
+from staging.descriptors import opened
 from staging.errors import StagingError
-from staging.linux import opened
 
 
 class HeldCalls:

@@ -8,8 +8,8 @@ from pathlib import Path
 from staging import linux, processes
 from staging.calls.numbers import start_of
 from staging.calls.requests import JobDirectory, owner_of
+from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, opened
 from staging.listing import scan
 
 

@@ -15,7 +15,7 @@ from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
 from staging.calls.requests import Action, JobDirectory, Need
 from staging.calls.stage_link import StageLink
-from staging.linux import DIRECTORY, opened
+from staging.descriptors import DIRECTORY, opened, path_to
 from staging.listing import FINE_TICK_S
 from staging.listing_order import MOST_UNSORTED, Sorter
 from staging.plan import Role
@@ -123,7 +123,7 @@ class Listings:
         if same := next((one for one in self._of(folder) if one.version == version), None):
             return same
         is_settled = time.time_ns() - version[0] > FINE_TICK_S * 10**9
-        with self._job.as_the_user(), opened(linux.path_to(folder), DIRECTORY) as copy:
+        with self._job.as_the_user(), opened(path_to(folder), DIRECTORY) as copy:
             entries = dict(_named_entries(linux.read_directory(copy)))
         dots = [entries.pop(name) for name in (b".", b"..") if name in entries]
         sorter = Sorter.NONE if sorter is Sorter.FIND and len(entries) <= MOST_UNSORTED else sorter

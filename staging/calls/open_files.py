@@ -14,8 +14,8 @@ from staging.calls import pausing, seccomp
 from staging.calls.requests import JobDirectory
 from staging.calls.tracee import CHDIR, CLOSE, FCHDIR, Tracee
 from staging.contents import Mover
+from staging.descriptors import DIRECTORY, NEW_FILE, directly, opened, path_to
 from staging.errors import StagingError
-from staging.linux import DIRECTORY, NEW_FILE, opened, path_to
 from staging.listing import look_at
 from staging.shared_dir import TEMPORARY
 
@@ -67,7 +67,7 @@ class OpenFile(NamedTuple):
         """What is at its path now. We may be root, so no symbolic link is followed."""
         with (
             opened("/", os.O_PATH) as root,
-            linux.directly(root, self.path[1:]) as at,
+            directly(root, self.path[1:]) as at,
             opened(at, os.O_PATH | os.O_NOFOLLOW, root) as found,
         ):
             is_folder = stat.S_ISDIR(mode := os.fstat(found).st_mode)

@@ -11,7 +11,7 @@ from staging.calls.numbers import CALLS, Kind, start_of
 from staging.calls.requests import Action, Need, owner_of
 from staging.calls.stage_link import StageLink
 from staging.clean_ups import identity
-from staging.linux import opened
+from staging.descriptors import opened
 from staging.listing import look_at, look_at_each
 from staging.plan import Role
 

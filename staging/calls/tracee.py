@@ -23,6 +23,7 @@ from staging.calls.tracer import (
     Tracer,
     signal_due,
 )
+from staging.descriptors import opened
 from staging.errors import StagingError
 
 CHDIR, FCHDIR, CLOSE = 80, 81, 3
@@ -47,7 +48,7 @@ class Tracee:
         if not found or not registers.call_of(thread):
             raise StagingError("it is not a usual 64-bit program")
         start, end = (int(one, 16) for one in found.groups())
-        with linux.opened(f"/proc/{thread}/mem", os.O_RDONLY) as memory:
+        with opened(f"/proc/{thread}/mem", os.O_RDONLY) as memory:
             self._instruction = start + os.pread(memory, end - start, start).index(_SYSCALL)
 
     @contextmanager

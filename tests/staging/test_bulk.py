@@ -7,7 +7,7 @@ import pytest
 from staging import bulk
 from staging.contents import Mover
 from staging.copier import SMALL_BYTES, copy_tree
-from staging.linux import DIRECTORY, opened
+from staging.descriptors import DIRECTORY, opened
 from staging.listing import scan
 
 CONTENTS = {"empty": b"", "a/\udcff\n": b"x", "a/most": b"y" * SMALL_BYTES, "more": b"z" * 99_999}

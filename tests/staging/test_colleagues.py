@@ -11,8 +11,9 @@ from contextlib import suppress
 import pytest
 
 from staging import lease
+from staging.descriptors import DIRECTORY, chmod, opened
 from staging.errors import StagingError
-from staging.linux import CAP_SYS_ADMIN, DIRECTORY, acting_as, chmod, opened
+from staging.linux import CAP_SYS_ADMIN, acting_as
 from staging.listing import remove_tree
 from staging.tiers import Tier
 from tests.staging.test_nothing_is_lost import patched

@@ -114,6 +114,12 @@ def test_an_output_may_get_the_name_of_one_that_was_never_made(site):
     assert os.listdir(site.shared) == []
 
 
+def test_or_the_name_of_a_folder_above_one(site):
+    script = "echo 1 >out/f; rm -rf final; mv out final; mkdir final/sub; echo 2 >final/sub/g"
+    site.run(script, "--out=out", "--out=final/sub")
+    assert texts(site.shared) == {"final/f": "1\n", "final/sub/g": "2\n"}
+
+
 def test_a_directory_that_is_made_again_is_staged_again(site):
     assert site.run(f"rm -r out; mkdir out; {WHERE} out").stdout == "tmpfs\n"
 

@@ -245,7 +245,7 @@ def test_a_file_that_fills_the_tier_fails_the_job_and_replaces_nothing(site, sma
     put(site.out, {"result": "good", "input": "i"})
     # The tier is not polled, so an early flush must notice by itself. None is due before then.
     flush_when_full = patched(f"""import os; from staging import background
-background.WATCH_EVERY_S = 1000
+from staging import tier_watch; tier_watch.WATCH_EVERY_S = 1000
 background._has_finished_large_files = lambda *_: not os.statvfs("{small_tier}").f_bavail""")
     script = f"""exec 3>out/result; flock 3; head -c 30M /dev/zero >&3 || {then}
 until [ -e {small_tier}/*/runs/*/{Mark.FILLED} ]; do sleep 0.05; done

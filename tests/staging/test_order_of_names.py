@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 
-from staging.calls.needs import SHARES_LATER
+from staging.calls.needs import SHARES
 from tests.staging.conftest import AS_USER, Site
 from tests.staging.test_nothing_is_lost import patched
 from tests.staging.trees import put, snapshot
@@ -42,7 +42,7 @@ def fill(top, names):
     write(first, "ab")
 fill(sys.argv[1], {NAMES})
 """
-SAVE = f"rmdir {SHARES_LATER} 2>&- || :"
+SAVE = f"rmdir {SHARES}later 2>&- || :"
 SCRIPTS = {
     "an old folder": "fill old",
     "a new folder": "mkdir new; fill new",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import threading
 from contextlib import suppress
@@ -32,6 +33,20 @@ NO_NAMESPACES += ["-", "setpriv", "--bounding-set=-all"]
 
 def outcomes(site, *options, script="true"):
     return json.loads(site.run(script, "--json", *options).stderr.splitlines()[-1])
+
+
+@pytest.mark.skipif(not shutil.which("systemd-tmpfiles"), reason="needs systemd")
+def test_systemd_tmpfiles_deletes_a_cached_input_only_while_it_is_idle(site):
+    def clean_up():
+        rule = f"e {site.tier} - - - 0"
+        subprocess.run(["systemd-tmpfiles", "--clean", "-"], input=rule, text=True, check=True)
+
+    put(site.shared, {"in/f": "1"})
+    job = site.start("pause; cat in/f", "--in=in").until_paused()
+    clean_up()
+    assert job.finish().said == "1"
+    clean_up()
+    assert not texts(site.tier)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import slowfs
 from staging.cache import NEWEST_FILES, Seal
-from staging.linux import DIRECTORY, opened
+from staging.descriptors import DIRECTORY, opened
 from staging.listing import TOP, Entry, scan, seconds_to_settle
 from tests.staging.conftest import AS_USER
 from tests.staging.test_nothing_is_lost import patched

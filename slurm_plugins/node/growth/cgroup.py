@@ -14,7 +14,7 @@ from slurm_plugins.node.growth.growing_job import FIRST_VICTIM
 from slurm_plugins.node.growth.notes import JobNote
 from slurm_plugins.node.growth.tracer import resuming
 from staging import linux
-from staging.linux import opened, path_to
+from staging.descriptors import opened, path_to
 
 # memory.high on the job throttles slurmstepd too, so a job that is held gets this much on top.
 ROOM_FOR_SLURM_MB = 32

@@ -20,6 +20,7 @@ from functools import partial
 from slurm_plugins.node.agent.gauges import text_of
 from staging import linux
 from staging.calls import registers
+from staging.descriptors import opened, path_to
 from staging.processes import process_of
 
 WRITE, TKILL = 1, 200  # on x86-64
@@ -47,7 +48,7 @@ class CutWrite:
                 raise OSError("too many writes are unfinished")
             files.callback(_PLACES.release)
             self.file, self._write = _writer_for(theirs, thread, files)
-            self._memory = files.enter_context(linux.opened(f"/proc/{thread}/mem", os.O_RDONLY))
+            self._memory = files.enter_context(opened(f"/proc/{thread}/mem", os.O_RDONLY))
             self._files = files.pop_all()
 
     @classmethod
@@ -92,7 +93,7 @@ def _writer_for(theirs: int, thread: int, files: ExitStack) -> tuple[int, Callab
     is_terminal = stat.S_ISCHR(found.st_mode) and os.major(found.st_rdev) == PSEUDO_TERMINALS
     if is_terminal or stat.S_ISFIFO(found.st_mode):
         flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
-        file = files.enter_context(linux.opened(linux.path_to(theirs), flags))
+        file = files.enter_context(opened(path_to(theirs), flags))
         return file, partial(os.write, file)
     if stat.S_ISSOCK(found.st_mode):
         link = files.enter_context(socket.socket(fileno=os.dup(theirs)))

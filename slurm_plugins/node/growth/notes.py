@@ -22,7 +22,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from staging.linux import opened, try_lock
+from staging.descriptors import opened, try_lock
 
 FOLDER = "growth"
 

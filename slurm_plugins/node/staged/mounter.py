@@ -22,8 +22,8 @@ from slurm_plugins.node.volumes import JobVolumes
 from slurm_plugins.node_config import Staging
 from slurm_plugins.slurm import job_state
 from staging import linux, view
+from staging.descriptors import path_to
 from staging.errors import StagingError
-from staging.linux import path_to
 from staging.plan import Directory
 from staging.tiers import AREA_PREFIX
 from staging.view import Mount

@@ -1,28 +1,22 @@
 """Gives a task on another node the same directories as its job's batch script."""
 
-import os
 import socket
 
 from slurm_plugins.errors import SfitError
 from slurm_plugins.exits import say
 from slurm_plugins.node.spool import Spool, StagedAttempt
+from slurm_plugins.node.staged.job_start import JobStart
 from slurm_plugins.node.staged.task import StagingReporter, Task
-from slurm_plugins.policy import staging_request
-from slurm_plugins.policy.staging_request import StagingRequest
 from staging import linux
 from staging.errors import StagingError
 
-# To the mounter, which starts this process (start.py).
-LINK = 3
 
-
-def enter() -> int:
+def enter(job: JobStart, mounter: socket.socket) -> int:
     """`sfit-node step`. It fails only if the task would miss files that the job writes here."""
-    staged = StagingRequest.parse(os.environ[staging_request.STAGED])
+    staged = job.asked
     run, _, job_name = staged.key.partition("/")
     linux.prctl(linux.PR_SET_DUMPABLE, 0)  # so the job cannot borrow the link to the mounter
-    batch, job_id = StagedAttempt.of(run), int(os.environ["SLURM_JOB_ID"])
-    task = Task(socket.socket(fileno=LINK), job_id, os.environ["SLURMD_NODENAME"])
+    batch, task = StagedAttempt.of(run), Task(mounter, job.job_id, job.node)
     if task.job_id != batch.job_id:  # srun made a job of its own, which no supervisor would save
         return 0
     try:

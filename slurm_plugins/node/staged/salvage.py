@@ -13,9 +13,10 @@ from slurm_plugins import node_config
 from slurm_plugins.errors import SfitError, SlurmError
 from slurm_plugins.exits import say
 from slurm_plugins.node.spool import Spool, StagedAttempt
+from slurm_plugins.node.staged.job_start import JobStart
 from slurm_plugins.node.staged.task import StagingReporter, view_note, view_note_path
 from slurm_plugins.slurm import job_state
-from staging import background, recovery
+from staging import recovery, tier_watch
 from staging.contents import Mover
 from staging.errors import StagingError
 from staging.journal import Journal, Mark
@@ -63,11 +64,11 @@ def run(name: str, tiers: str) -> int:
     return status
 
 
-def finish(key: str) -> int:
+def finish(job: JobStart) -> int:
     """`sfit-node finish`: a last step that saves each other node's outputs while the job runs."""
-    run, _, job_name = key.partition("/")
+    run, _, job_name = job.asked.key.partition("/")
     batch, config = StagedAttempt.of(run), node_config.load(None)
-    attempt = StagedAttempt(batch.job_id, batch.number, os.environ["SLURMD_NODENAME"])
+    attempt = StagedAttempt(batch.job_id, batch.number, job.node)
     if attempt == batch:
         return 0
     if is_wiped := _is_wiped(attempt, config.staging):
@@ -112,7 +113,7 @@ def _has_changed(journal: Journal, since_ns: int | None) -> bool:
         return False
     with suppress(OSError, StagingError):
         is_written = journal.header is not None and journal.header.role is not Role.IN
-        return is_written and background.has_changed(journal, since_ns)
+        return is_written and tier_watch.has_changed(journal, since_ns)
     return True
 
 

@@ -13,6 +13,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from slurm_plugins import api, node_config
@@ -24,11 +25,11 @@ from slurm_plugins.node.staged.job_start import JobStart
 from slurm_plugins.node.staged.mounter import Guard
 from slurm_plugins.node.users import become
 from slurm_plugins.node_config import NodeConfig
-from slurm_plugins.policy.staging_request import STAGED, StagingRequest
+from slurm_plugins.policy.staging_request import StagingRequest
 from staging import linux, view
 from staging.calls import seccomp
+from staging.descriptors import close_all_but
 from staging.errors import cause
-from staging.linux import close_all_but
 from staging.plan import Directory, Role
 
 LINK, HOME = 3, linux.Place(4, 5)
@@ -56,7 +57,7 @@ def run(
         if step == "script":
             return _serve_batch(link, job, config, guard)
         if step == "finish":
-            return _serve_step(link, job, guard, lambda: salvage.finish(job.asked.key), READY)
+            return _serve_step(link, job, guard, lambda _: salvage.finish(job), READY)
         if step != "task":
             raise SfitError("sfit-node does not match the SPANK plugin; run sfit install here")
         if why := guard.reason_not_to_stage():
@@ -69,11 +70,15 @@ def run(
         link.send(REFUSED + os.fsencode(cause(error)))
         return 0
     ready = READY if guard.allows_setuid else READY_WITHOUT_SETUID
-    return _serve_step(link, job, guard, other_steps.enter, ready)
+    return _serve_step(link, job, guard, partial(other_steps.enter, job), ready)
 
 
 def _serve_step(
-    link: socket.socket, job: JobStart, guard: Guard, command: Callable[[], int], ready: bytes
+    link: socket.socket,
+    job: JobStart,
+    guard: Guard,
+    command: Callable[[socket.socket], int],
+    ready: bytes,
 ) -> int:
     to_step, to_mounter = socket.socketpair(type=socket.SOCK_SEQPACKET)
     guard.is_step = True
@@ -81,11 +86,7 @@ def _serve_step(
     def work() -> None:
         become(job.uid, job.gid)
         linux.set_command_line("sfit-node step")
-        os.environ.update(SLURM_JOB_ID=str(job.job_id), SLURMD_NODENAME=job.node)
-        os.environ[STAGED] = str(job.asked)
-        task = socket.socket(fileno=os.dup(link.fileno()))
-        os.dup2(to_mounter.fileno(), other_steps.LINK, inheritable=False)
-        task_link.run_for(task, command)
+        task_link.run_for(link, partial(command, to_mounter))
 
     _fork(work, [link.fileno(), to_mounter.fileno()])
     link.send(ready)

@@ -17,7 +17,7 @@ from slurm_plugins.node.spool import StagedAttempt
 from slurm_plugins.node_config import NodeConfig
 from slurm_plugins.policy.staging_request import StagingRequest
 from staging.contents import Mover
-from staging.linux import locked
+from staging.descriptors import locked
 from staging.outcome import Outcome
 from staging.placement import Placement
 from staging.plan import Directory, Plan

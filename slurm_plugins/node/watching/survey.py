@@ -22,8 +22,8 @@ from slurm_plugins.policy.watched_run import MOST_DIRECTORIES, DirectoryUsage, a
 from slurm_plugins.slurm.patterns import Ids
 from staging import owners
 from staging.calls.needs import LOCK_NAME
+from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError, cause
-from staging.linux import DIRECTORY, opened
 from staging.listing import TOP, Listing, look, name_of, parent_of, scan
 from staging.outcome import OTHER_OWNERS
 from staging.owners import Owners

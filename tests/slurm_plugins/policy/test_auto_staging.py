@@ -54,6 +54,7 @@ def output(number, path="/w/out", **facts):
         ),
         ([run(1, "/w/env/lib/scipy"), run(2, "/w/env/lib")], "/new/env/lib"),
         ([run(1, "/w/in/1", task=1), run(2, "/w/in/2/raw", task=2)], "/new/in/7/raw"),
+        ([run(n, "/u9/in", task=n, array_id=9, workdir="/u9/w") for n in (1, 2)], "/u9/in"),
         ([run(1, "/d/5%a"), run(2, "/d/5%a")], "/d/5%a"),
         ([output(1, "/w/tmp.x8Ab"), output(2, "/w/tmp.QQ3z")], "/new/tmp.*"),
         ([output(1, "/w/tmp.x8Ab/liver"), output(2, "/w/tmp.QQ3z/lung")], "/new/tmp.*"),
