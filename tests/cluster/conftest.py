@@ -70,7 +70,9 @@ def export(cluster):
 
 @pytest.fixture
 def work(cluster, export):
-    """Its name has no digit, which could pass for the id of one of the cluster's first arrays."""
-    return Work(
+    """A job that a failed test leaves paused would keep its node from the later tests."""
+    work = Work(
         cluster, export, "".join(random.SystemRandom().choices(string.ascii_lowercase, k=8))
     )
+    yield work
+    work.gate.unlink(missing_ok=True)

@@ -99,7 +99,7 @@ def test_the_mounter_judges_what_it_opens_not_what_it_is_told(cluster, work):
     put(work.backing, {"roots/config": ""})
 
     def refusal(source, target, is_copy=True, layer=""):
-        mount = json.dumps([source, f"{work.path}/{target}", is_copy, False, layer])
+        mount = json.dumps([source, f"{work.path}/{target}", is_copy, False, layer, False])
         return (
             cluster.call(sys.executable, "-c", ASK_ROOT, mount, user="root")
             .stderr.strip()

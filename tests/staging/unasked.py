@@ -17,7 +17,7 @@ background.repeat = lambda work, _, stopping, whole=background.repeat: whole(wor
 tiers.LOGIND_SEATS = "seats"
 def save_early(*arguments, whole=saving.save_early):
     is_saved = whole(*arguments)
-    if Path("saving").is_fifo():  # the job decides when this save ends
+    if arguments[-1] is bool and Path("saving").is_fifo():  # the job decides when this save ends
         Path("saving").read_text()
         Path("saving").unlink()
     return is_saved

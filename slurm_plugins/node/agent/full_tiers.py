@@ -61,7 +61,7 @@ def _is_full(tier: str) -> bool:
 
 def stays_unchanged(run: str, tier: str, since_ns: str) -> int:
     """`sfit-node unchanged`, as the user. 0 if no copy has changed when its stdin is closed."""
-    from staging.background import has_changed  # the agent itself need not load it
+    from staging.tier_watch import has_changed  # the agent itself need not load it
 
     while True:
         is_over = select.select([sys.stdin], [], [], WATCH_EVERY_S)[0]
