@@ -65,10 +65,8 @@ class Seal(NamedTuple):
         watched = directories | {path: listing[path] for path in newest}
         each = [entry for entry in listing.values() if entry.is_file]
         inodes, ctimes_ns = [one.inode for one in each], [one.ctime_ns for one in each]
-        stamps, linked = (
-            _stamps(watched, context),
-            [listing[p].inode for p in linked_outside(listing)],
-        )
+        stamps = _stamps(watched, context)
+        linked = [listing[path].inode for path in linked_outside(listing)]
         return cls(list(watched), stamps, outline, inodes, ctimes_ns, linked, owners)
 
     @classmethod

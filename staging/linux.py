@@ -74,9 +74,10 @@ def copy_of_mount(path: str) -> int:
 
 
 def mount_with_ids(source: int, target: str, namespace: int) -> None:
-    """A bind mount that shows each owner and group as that user namespace maps them."""
+    """A read-only mount that shows each owner and group as that user namespace maps them."""
     idmap, by_descriptor = 0x100000, 4
-    tree, setting = copy_of_mount(path_to(source)), struct.pack("4Q", idmap, 0, 0, namespace)
+    setting = struct.pack("4Q", idmap | os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV, 0, 0, namespace)
+    tree = copy_of_mount(path_to(source))
     try:
         syscall(_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH, setting, len(setting))
         syscall(_MOVE_MOUNT, tree, b"", AT_FDCWD, os.fsencode(target), by_descriptor)

@@ -5,13 +5,12 @@ The files in a copy are all the user's. An idmapped mount can show them as one o
 
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
 from staging import attributes, linux
-from staging.descriptors import opened, path_to, reach
+from staging.descriptors import path_to, reach
 from staging.listing import TOP, Entry, Listing
 
 _MAPPING_IDS = linux.CAP_SETGID, linux.CAP_SETUID, linux.CAP_SETFCAP, linux.CAP_DAC_OVERRIDE
@@ -67,12 +66,14 @@ def can_be_shown(*, in_ram: bool = False) -> bool:
 
 def mount_like(source: int, model: int, at: str) -> None:
     """Mounts a copy so that its files have the owner and group of `model`. Only root can."""
-    with _namespace_mapping(os.fstat(source), os.fstat(model)) as namespace:
+    namespace = _namespace_mapping(os.fstat(source), os.fstat(model))
+    try:
         linux.mount_with_ids(source, at, namespace)
+    finally:
+        os.close(namespace)
 
 
-@contextmanager
-def _namespace_mapping(stored: os.stat_result, shown: os.stat_result) -> Iterator[int]:
+def _namespace_mapping(stored: os.stat_result, shown: os.stat_result) -> int:
     """Only a process can make a user namespace, and only one outside it can give it a map."""
     ours, theirs = socket.socketpair()
     if not (child := os.fork()):
@@ -89,7 +90,6 @@ def _namespace_mapping(stored: os.stat_result, shown: os.stat_result) -> Iterato
             ours.recv(1)
             Path(f"/proc/{child}/uid_map").write_text(f"{stored.st_uid} {shown.st_uid} 1")
             Path(f"/proc/{child}/gid_map").write_text(f"{stored.st_gid} {shown.st_gid} 1")
-            with opened(f"/proc/{child}/ns/user", os.O_RDONLY) as namespace:
-                yield namespace
+            return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
     finally:
         os.waitpid(child, 0)

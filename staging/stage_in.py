@@ -212,7 +212,8 @@ class StageIn:
             self.directory.is_asked or owners.can_be_shown(in_ram=True)
         ):
             tiers = [tier for tier in tiers if tier.speed is not Speed.RAM]
-            self._check_owners(found if tiers else Owners.MIXED)
+            if not tiers:
+                raise StagingError(OTHER_OWNERS)
         copy = self._input(shared, key, listing, outline := outline_of(listing), tiers)
         copy.inodes_linked_outside = frozenset(listing[p].inode for p in linked_outside(listing))
         with _discarded_on_error(copy), opened(copy.journal.data, os.O_PATH) as local:

@@ -109,7 +109,7 @@ class Listener:
     def _answer_at_once(self, calls: int, notice: seccomp.Notice) -> bool:
         """For a call that needs nothing of the `Stage`, and so need not wait for a save."""
         kind, result = CALLS[notice.number].kind, None
-        if kind not in (*seccomp.NAMING_NO_PATH, Kind.FREE_SPACE):
+        if kind not in (*seccomp.NAMING_NO_PATH, Kind.FREE_SPACE, Kind.RUN):
             return False
         with suppress(Exception):
             if kind is Kind.FREE_SPACE:
@@ -118,12 +118,14 @@ class Listener:
                 )
             elif kind is Kind.TRACE:
                 self._held.make_way_for_a_debugger(calls, notice)
-            elif kind is not Kind.LIST:
+            elif kind in (Kind.SET_HANDLER, Kind.SET_TIMER):
                 self._held.guard_against_signals(calls, notice)
                 if kind is Kind.SET_TIMER:
                     return False
-            elif self._listings.is_of_a_copy(notice) or self._before_a_listing(notice):
-                return False
+            else:
+                is_of_a_copy = kind is Kind.LIST and self._listings.is_of_a_copy(notice)
+                if is_of_a_copy or self._needs_of_program(notice):
+                    return False
         seccomp.answer(calls, notice, result)
         return True
 
@@ -132,10 +134,11 @@ class Listener:
         with suppress(Exception):  # no fault of ours may fail the job's call
             if not is_new:
                 self._unstaged.before_a_call(calls, notice)
-            elif (kind := CALLS[notice.number].kind) is Kind.LIST:
-                for need in self._before_a_listing(notice):
+            elif (kind := CALLS[notice.number].kind) in (Kind.LIST, Kind.RUN):
+                for need in self._needs_of_program(notice):
                     self._switching.carry_out(need, notice.thread, 0)
-                result = self._listings.result_for(calls, notice) if self._held.current else None
+                if kind is Kind.LIST and self._held.current:
+                    result = self._listings.result_for(calls, notice)
             elif kind is Kind.ALLOCATE:
                 self._room.before_a_fallocate(notice)
                 places = self._stage.places
@@ -155,9 +158,9 @@ class Listener:
     def _save(self, place: str) -> None:
         self._stage.ask(Need(Action.SAVE_FIRST, place, place))
 
-    def _before_a_listing(self, listing: seccomp.Notice) -> list[Need]:
-        found = programs.needs_before(listing, self._stage.places)
-        return found if found and self._job.may_ask(listing.thread) else []
+    def _needs_of_program(self, notice: seccomp.Notice) -> list[Need]:
+        found = programs.needs_before(notice, self._stage.places)
+        return found if found and self._job.may_ask(notice.thread) else []
 
     def _prepare_for(self, notice: seccomp.Notice) -> int | None:
         """Returns the call's result, if it has been carried out or refused."""
@@ -213,11 +216,8 @@ class Listener:
 
 def _kind_of(notice: seccomp.Notice) -> Kind:
     """To an output, an attribute matters only if it is an NFS 4 ACL, and a time only by a path."""
-    call, thread, (_, name, value, length, *_) = (
-        CALLS[notice.number],
-        notice.thread,
-        notice.arguments,
-    )
+    call, thread = CALLS[notice.number], notice.thread
+    name, value, length = notice.arguments[1:4]
     if call.kind is Kind.SET_ATTRIBUTE:
         is_acl = linux.text_in(thread, name) == attributes.NFS4_ACL
         if not (is_acl and attributes.is_more_than_a_mode(linux.bytes_in(thread, value, length))):

@@ -38,6 +38,7 @@ class Kind(StrEnum):
     SET_HANDLER = "set handler"
     SET_TIMER = "set timer"
     TRACE = "trace"
+    RUN = "run"
 
 
 class Call(NamedTuple):
@@ -144,6 +145,7 @@ _TABLE = (
     (37, None, Call(Kind.SET_TIMER, ())),  # alarm
     (38, 103, Call(Kind.SET_TIMER, (), 1)),  # setitimer
     (223, 110, Call(Kind.SET_TIMER, (), 2)),  # timer_settime
+    (59, 221, Call(Kind.RUN, ())),  # execve
     (101, 117, Call(Kind.TRACE, ())),  # ptrace
 )
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)

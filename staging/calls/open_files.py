@@ -116,7 +116,7 @@ class Wanted(NamedTuple):
             return place.holds(f"{path}/") and path not in place.submounts
 
         def path_for(link: str) -> str:
-            return (path := os.readlink(link)) * is_in_copy(path)
+            return path if is_in_copy(path := os.readlink(link)) else ""
 
         return cls(path_for, is_in_copy, place.path)
 

@@ -8,7 +8,7 @@ import errno
 import os
 from collections.abc import Sequence
 
-from staging.calls.needs import CallPath, unasked_input
+from staging.calls.needs import NO_REPLACE, CallPath, unasked_input
 from staging.calls.numbers import CHANGING_METADATA, Call, Kind
 from staging.calls.requests import JobDirectory
 
@@ -16,18 +16,31 @@ from staging.calls.requests import JobDirectory
 def error_for(
     call: Call, kind: Kind, named: Sequence[CallPath], flags: int, places: Sequence[JobDirectory]
 ) -> int:
-    """Once the input has stayed mounted. It is 0 if the copy gives the right answer itself."""
-    path, owner = named[-1].path, unasked_input(named[-1].path, places)
-    if not owner or owner.is_read_only or not os.path.isdir(os.path.dirname(path)):
+    """For a call within an input that has stayed mounted. 0 if the copy's own answer is right."""
+    first, last = named[0].path, named[-1].path
+    owner = unasked_input(last, places)
+    if not owner or owner.is_read_only or owner != unasked_input(first, places):
         return 0
+    if not os.path.isdir(os.path.dirname(last)):
+        return 0
+    is_there = os.path.lexists(last)
     if kind in (Kind.REMOVE, Kind.RMDIR, Kind.RENAME):
-        return errno.EACCES if os.path.lexists(named[0].path) else errno.ENOENT
-    is_exclusive = kind is Kind.OPEN and flags & os.O_CREAT and flags & os.O_EXCL
-    if is_exclusive or call.makes_a_link or kind in (Kind.MKDIR, Kind.MKNOD, Kind.LINK):
-        return 0 if os.path.lexists(path) else errno.EACCES
-    if kind is Kind.OPEN or call.size or call.empties:
-        creates = call.empties or (kind is Kind.OPEN and flags & os.O_CREAT)
-        is_temporary = kind is Kind.OPEN and flags & os.O_TMPFILE == os.O_TMPFILE
-        is_refused = os.path.isfile(path) or is_temporary or (creates and not os.path.lexists(path))
-        return errno.EACCES * bool(is_refused)
-    return errno.EPERM * (kind in CHANGING_METADATA and os.path.lexists(path))
+        if kind is Kind.RENAME and flags == NO_REPLACE and is_there:
+            return errno.EEXIST
+        return errno.EACCES if os.path.lexists(first) else errno.ENOENT
+    if call.makes_a_link or kind in (Kind.MKDIR, Kind.MKNOD, Kind.LINK):
+        return 0 if is_there else errno.EACCES
+    if call.size or call.empties:
+        flags = os.O_WRONLY | (os.O_CREAT if call.empties else 0)
+    elif kind is not Kind.OPEN:
+        return errno.EPERM if kind in CHANGING_METADATA and is_there else 0
+    return errno.EACCES if _would_write(last, flags) else 0
+
+
+def _would_write(path: str, flags: int) -> bool:
+    """Whether this `open` needs the right to write, and would not fail for another reason first."""
+    if not os.path.lexists(path):
+        return bool(flags & os.O_CREAT)
+    if os.path.isdir(path):
+        return flags & os.O_TMPFILE == os.O_TMPFILE
+    return os.path.isfile(path) and bool(flags & (os.O_ACCMODE | os.O_TRUNC) and ~flags & os.O_EXCL)

@@ -20,7 +20,7 @@ HOLDS_ALL = IS_POSSIBLE and linux.is_at_least(5, 9)
 NAMING_NO_PATH = {Kind.LIST, Kind.SET_HANDLER, Kind.SET_TIMER, Kind.TRACE}
 HELD = {*NAMING_NO_PATH, *CHANGING, Kind.OPEN, Kind.CHDIR, Kind.SET_ATTRIBUTE, Kind.ALLOCATE}
 HELD |= {Kind.FREE_SPACE}
-HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK, Kind.MAP, Kind.METADATA}
+HELD_IF_UNASKED = {Kind.LOCK, Kind.WATCH, Kind.LOOK, Kind.MAP, Kind.METADATA, Kind.RUN}
 _MAP_SHARED, _MAP_ANONYMOUS, _PROT_WRITE = 1, 0x20, 2
 _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 TRACE_ME, _ATTACH, _SEIZE = 0, 16, 0x4206
@@ -68,7 +68,7 @@ def program(directories: Collection[Directory]) -> bytes:
     if all(one.is_asked or one.role is Role.IN for one in directories):
         held = held - {Kind.MAP}
     if all(one.is_asked or one.role is not Role.IN for one in directories):
-        held = held - {Kind.METADATA}
+        held = held - {Kind.METADATA, Kind.RUN}
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():

@@ -5,6 +5,7 @@ locks something through a descriptor, as `cp FILE in/` and `rm -r in/old` do.
 """
 
 import os
+import re
 import stat
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
@@ -22,6 +23,9 @@ from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
 from staging.errors import StagingError
 from staging.plan import Role
+
+# glibc's lchmod names its file in this way.
+_OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self|proc/thread-self)/fd/([0-9]{1,9})(?:/|$)")
 
 
 class UnstagedInputs:
@@ -64,10 +68,16 @@ class UnstagedInputs:
 
     def before_a_call(self, calls: int, notice: seccomp.Notice) -> None:
         """Its descriptors must lead to the shared files, as a copy is read-only and private."""
-        starts = (at for at, _ in CALLS[notice.number].paths if at is not None)
-        for at in starts if self and self._job.may_ask(notice.thread) else ():
+        if not (self and self._job.may_ask(notice.thread)):
+            return
+        call, arguments = CALLS[notice.number], notice.arguments
+        numbers = [arguments[at] & 0xFFFFFFFF for at, _ in call.paths if at is not None]
+        with suppress(OSError):
+            links = map(_OWN_DESCRIPTOR.match, call.texts_in(notice.thread, arguments))
+            numbers += [int(link[1]) for link in links if link]
+        for number in numbers:
             with suppress(OSError, StagingError):
-                self._replace(calls, notice, notice.arguments[at] & 0xFFFFFFFF)
+                self._replace(calls, notice, number)
 
     def _replace(self, calls: int, notice: seccomp.Notice, number: int) -> None:
         name = os.readlink(link := start_of(notice.thread, number))
@@ -75,6 +85,10 @@ class UnstagedInputs:
         if not top or link.endswith("/cwd"):
             return
         file = OpenFile.read(notice.thread, number, path := top + name.rstrip("/"))
+        with self._job.as_the_user():
+            old, new = os.stat(link), os.lstat(path)
+        if stat.S_ISREG(old.st_mode) and old.st_mtime_ns != new.st_mtime_ns:
+            return  # another file has taken its name
         if CALLS[notice.number].kind is Kind.LOCK:  # flock(1) locks its parent's descriptor
             wanted = Wanted(partial(self._path_for, path, top, {name}), lambda mapped: False, top)
             if self._switching.move(wanted, notice.thread):
@@ -87,7 +101,8 @@ class UnstagedInputs:
             seccomp.give(calls, notice, shared, number, file.flags)
 
     def _path_for(self, path: str, top: str, names: Collection[str], link: str) -> str:
-        return path * ((name := os.readlink(link)) in names and self._leads_to(link, top, name))
+        name = os.readlink(link)
+        return path if name in names and self._leads_to(link, top, name) else ""
 
     def _leads_to(self, link: str, top: str, name: str) -> bool:
         with suppress(OSError):

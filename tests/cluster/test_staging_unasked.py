@@ -111,10 +111,11 @@ def test_a_data_set_keeps_its_owners_or_is_not_staged(cluster, work, whose):
     work.give_to_user()
     subprocess.run(["sh", "-ec", change], cwd=top, check=True)
     cluster.configure(data_sets=[f"{work.path}/set"])
-    body = f'{WHERE} "$1"; tar -cC "$1" . | tar -tv --numeric-owner # {whose}'
+    attempts = 'chmod 600 "$1/a" 2>&1; rm -f "$1/a" 2>&1' if "admin" in whose else ":"
+    body = f'set +e; {attempts}; {WHERE} "$1" >where; tar -cC "$1" . | tar -tv # {whose}'
     runs = [work.run(body, arguments=[f"{work.path}/set"]) for _ in range(3)]
-    where, listed = zip(*(work.output(one).split("\n", 1) for one in runs), strict=True)
-    assert (where[-1] == "local", listed[-1]) == (is_staged, listed[0])
+    assert work.output(runs[-1]) == work.output(runs[0])
+    assert (texts(work.backing)["where"] == "local\n") == is_staged
     assert is_staged or "another owner or group" in cluster.run("sfit", "explain", runs[-1])
 
 

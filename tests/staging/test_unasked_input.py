@@ -26,7 +26,7 @@ def attempt(work, *arguments):
     try:
         work(*arguments)
     except OSError as error:
-        print(type(error).__name__)
+        print(error.errno)
 """
 
 
@@ -67,6 +67,10 @@ CHANGES = {
         "how = struct.pack('3Q', os.O_WRONLY | os.O_CREAT, 0o644, 0)\n"
         "print(ctypes.CDLL(None).syscall(437, -100, b'in/new', how, ctypes.c_long(24)) > 0)"
     ),
+    "a mode by lchmod": python('os.chmod("in/a", 0o600, follow_symlinks=False)'),
+    "a file by its descriptor's path": "exec 3<in/a; echo 3 >/dev/fd/3",
+    "a file that mv brings": "echo 3 >x; mv x in/",
+    "a folder that mv brings": "mkdir x; mv x in/d",
     "from inside": python("os.fchdir(os.open('in/d', 0)); open('new', 'w').close()"),
 }
 
@@ -74,6 +78,18 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_it_can_change_anything(site, change):
     assert runs_as_unstaged(site, CHANGES[change]) != "tmpfs"
+
+
+@pytest.mark.parametrize(
+    "script", ["chmod -R g+w .", "chmod -R g+w in", "rm -r in/d", "find in -name c -delete"]
+)
+def test_it_can_change_a_deep_tree(site, script):
+    deep = "in/d/1/2/3/4/5/6"
+    runs_as_unstaged(site, script, prepare=f"mkdir -p {deep} in/d/z/y; touch {deep}/c in/d/z/c")
+
+
+def test_a_clean_up_of_other_files_keeps_the_copy(site):
+    assert runs_as_unstaged(site, "mkdir t; rm -r t; find . -name '*.tmp' -delete") == "tmpfs"
 
 
 def test_it_can_make_its_read_only_input_writable(site):
@@ -87,6 +103,7 @@ def test_a_change_that_it_may_not_make_fails_as_usual_and_keeps_the_copy(site):
     for work in (os.mkdir, os.mkfifo, os.rmdir, os.unlink):
         attempt(work, name)
     attempt(os.rename, name, "in/other")
+attempt(os.open, "in/a", os.O_RDONLY | os.O_CREAT)
 attempt(os.symlink, "a", "in/new")
 attempt(os.link, "in/a", "in/new")"""
     assert runs_as_unstaged(site, python(program), prepare="chmod -R a-w in") == "tmpfs"
@@ -100,6 +117,7 @@ attempt(os.link, "in/a", "in/new")"""
         "exec 3<in/a; echo 3 >linked; cat <&3",
         "exec 3<in/a; flock 3; echo 3 >>in/a; cat <&3",
         "exec 3<in/a; flock 3; cat <&3; rm in/a",
+        "exec 3<in/a; sed -i s/1/new/ in/a; flock 3; cat <&3",
         python(
             "view = mmap.mmap(os.open('in/a', 0), 0, prot=1); os.remove('in/a'); print(view[:])"
         ),
