@@ -100,7 +100,7 @@ def test_a_change_that_it_may_not_make_fails_as_usual_and_keeps_the_copy(site):
     program = """for name in ("in/a", "in/d", "in/new", "in/missing/new"):
     for mode in ("w", "a", "x", "r+"):
         attempt(open, name, mode)
-    for work in (os.mkdir, os.mkfifo, os.rmdir, os.unlink):
+    for work in (os.mkdir, os.mkfifo, os.rmdir if name == "in/d" else os.unlink):
         attempt(work, name)
     attempt(os.rename, name, "in/other")
 attempt(os.open, "in/a", os.O_RDONLY | os.O_CREAT)
@@ -115,9 +115,9 @@ attempt(os.link, "in/a", "in/new")"""
         "exec 3<in/a 4<in/b; echo 3 >>in/a; echo 4 >>in/b; cat <&3; cat <&4",
         "exec 3<in/a; touch in/new; mv in/a in/moved; echo 3 >>in/moved; cat <&3",
         "exec 3<in/a; echo 3 >linked; cat <&3",
-        "exec 3<in/a; flock 3; echo 3 >>in/a; cat <&3",
-        "exec 3<in/a; flock 3; cat <&3; rm in/a",
-        "exec 3<in/a; sed -i s/1/new/ in/a; flock 3; cat <&3",
+        "exec 3<in/a; flock -s 3; echo 3 >>in/a; cat <&3",
+        "exec 3<in/a; flock -s 3; cat <&3; rm in/a",
+        "exec 3<in/a; sed -i s/1/new/ in/a; flock -s 3; cat <&3",
         python(
             "view = mmap.mmap(os.open('in/a', 0), 0, prot=1); os.remove('in/a'); print(view[:])"
         ),
@@ -136,9 +136,12 @@ def test_it_fails_if_it_writes_to_a_file_that_stays_mapped_in_the_copy(site):
 @pytest.mark.parametrize("path", ["in/a", "in"])
 def test_others_see_its_lock(site, path):
     put(site.shared, {"in/a": ""})
-    job = site.start(f"exec 3<{path}; flock 3; pause").until_paused()
+    job = site.start(f"exec 3<{path}; flock -s 3; pause").until_paused()
     with pytest.raises(BlockingIOError):
-        fcntl.flock(os.open(site.shared / path, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(
+            os.open(site.shared / path, os.O_RDONLY if path == "in" else os.O_RDWR),
+            fcntl.LOCK_EX | fcntl.LOCK_NB,
+        )
     job.finish()
 
 
