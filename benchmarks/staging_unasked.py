@@ -101,6 +101,7 @@ class Job(NamedTuple):
     is_array: bool = False
 
 
+CLONE = "git clone -q file://$PWD/repository out/clone; git -C out/clone status -s"
 JOBS = {
     "small": Job(f"{IO_JOB} small", shaped("small"), BY_HAND),
     "fmri": Job(f"{IO_JOB} fmri; rm -r work/*", shaped("fmri"), BY_HAND),
@@ -112,9 +113,8 @@ JOBS = {
     "untar": Job("tar xf sources.tar -C out", make_sources),
     "untar-find": Job("tar xf sources.tar -C out; find out -type f | xargs cat | wc", make_sources),
     "tar": Job("tar cf out/all.tar in", make_sources),
-    "git": Job(
-        "git clone -q file://$PWD/repository out/clone; git -C out/clone status -s", make_sources
-    ),
+    "git": Job(f"{CLONE}; rm -rf out/clone", make_sources),
+    "git-untidy": Job(CLONE, make_sources),
     "array": Job(
         "t=$SLURM_ARRAY_TASK_ID; mkdir out/$t; cp -r in/$t/* out/$t",
         lambda top: [fill(f"{top}/in/{task}", 10, 50, 4 * KIB) for task in range(1, 6)],

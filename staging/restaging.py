@@ -262,6 +262,7 @@ class Restaging:
                 with lock:
                     mover.check()  # if the job has ended, we may have closed it under the scan
                     staged.outcome.crossed = CHANGED_MEANWHILE
+                    staged.should_leave = CHANGED_MEANWHILE  # the listener can move the job out
                     if not any(processes.works_in(pid, top) for pid in processes.own_pids()):
                         self._unstage(staged, CHANGED_MEANWHILE)
 

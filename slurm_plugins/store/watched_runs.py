@@ -1,9 +1,10 @@
 """In staging.db: each script's latest watched runs, the verdict on them, and any gain."""
 
+import json
 import sqlite3
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -41,6 +42,7 @@ OTHERS = 50
 # A script that had nothing to gain is watched again after this long, as its data may have grown.
 NO_GAIN_LASTS_S = 7 * 86_400
 
+# The json module reads and writes the records, as pydantic's JSON refuses a path that is not UTF-8.
 _RUN, _VERDICT = TypeAdapter(WatchedRun), TypeAdapter(StagingVerdict)
 
 
@@ -90,7 +92,7 @@ class WatchedRuns:
                 self._judge(database, user, key, now)
 
     def _add(self, run: WatchedRun, now: int) -> StagingVerdict:
-        user, record = user_name(run.uid), _RUN.dump_json(run).decode()
+        user, record = user_name(run.uid), json.dumps(asdict(run))
         upsert = """INSERT INTO watched (user, key, job_id, time, record, has_failed)
             VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (user, key, job_id) DO UPDATE
             SET record = excluded.record, has_failed = excluded.has_failed
@@ -118,30 +120,34 @@ class WatchedRuns:
             query = """SELECT is_staged, trouble, record FROM watched
                 WHERE user = ? AND key = ? ORDER BY rowid"""
             rows = [
-                (is_staged, StagedRun(_RUN.validate_json(text) if text else None, trouble))
+                (is_staged, StagedRun(_run(text) if text else None, trouble))
                 for is_staged, trouble, text in database.execute(query, (user, key))
             ]
             unstaged = [one.run for is_staged, one in rows if one.run and not is_staged]
             others = _others(database, user) if any(run.directories for run in unstaged) else []
             verdict = judge(unstaged, [one for is_staged, one in rows if is_staged], others)
-            row = (user, key, now, verdict.state, _VERDICT.dump_json(verdict).decode())
+            row = (user, key, now, verdict.state, json.dumps(asdict(verdict)))
             database.execute("REPLACE INTO verdicts VALUES (?, ?, ?, ?, ?)", row)
         self.states[user, key] = verdict.state
         _trim(database, user, key)
         return verdict
 
 
+def _run(record: str) -> WatchedRun:
+    return _RUN.validate_python(json.loads(record))
+
+
 def _verdict(database: sqlite3.Connection, user: str, key: str) -> StagingVerdict | None:
     query = "SELECT record FROM verdicts WHERE user = ? AND key = ?"
     row = database.execute(query, (user, key)).fetchone()
-    return _VERDICT.validate_json(row[0]) if row else None
+    return _VERDICT.validate_python(json.loads(row[0])) if row else None
 
 
 def _others(database: sqlite3.Connection, user: str) -> list[WatchedRun]:
     query = (
         "SELECT record FROM watched WHERE user = ? AND record NOT NULL ORDER BY time DESC LIMIT ?"
     )
-    return [_RUN.validate_json(text) for (text,) in database.execute(query, (user, OTHERS))]
+    return [_run(text) for (text,) in database.execute(query, (user, OTHERS))]
 
 
 def _trim(database: sqlite3.Connection, user: str, key: str) -> None:

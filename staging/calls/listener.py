@@ -159,7 +159,7 @@ class Listener:
         self._stage.ask(Need(Action.SAVE_FIRST, place, place))
 
     def _needs_of_program(self, notice: seccomp.Notice) -> list[Need]:
-        found = programs.needs_before(notice, self._stage.places)
+        found = programs.needs_before(self._job, notice, self._stage.places)
         return found if found and self._job.may_ask(notice.thread) else []
 
     def _prepare_for(self, notice: seccomp.Notice) -> int | None:

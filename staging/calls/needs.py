@@ -108,6 +108,8 @@ def _for_new_lock(kind: Kind, path: str, flags: int, owner: JobDirectory) -> Ite
     is_for_writing_only = flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND)
     if kind is Kind.MKNOD:
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=f"the job makes the FIFO {path}")
+    elif name == "index.lock" and owner.is_saved_first:  # see programs.py
+        yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why="git would record its copies' inodes")
     elif kind is Kind.OPEN and flags & os.O_CREAT and not is_for_writing_only:
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, why=why)
     elif kind not in (Kind.REMOVE, Kind.RMDIR) and LOCK_NAME.search(name):

@@ -1,78 +1,120 @@
-"""Programs that would notice a copy, and do something else than in the shared directory."""
+"""Programs that would notice a copy, and do something else than in the shared directory.
+
+A copy is a mount point, and its files have their own inodes, change times and access times.
+"""
 
 import os
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from pathlib import Path
 
 from staging import linux, processes
 from staging.calls import seccomp
+from staging.calls.job import Job
 from staging.calls.needs import unasked_input
 from staging.calls.numbers import CALLS, Kind, start_of
-from staging.calls.requests import Action, JobDirectory, Need, owner_of
+from staging.calls.requests import Action, JobDirectory, Need
 from staging.plan import Role
 
-_LONG_OPTION = re.compile(rb"\0--one-f")
-_ONE_FILE_SYSTEM = dict.fromkeys(("du", "cp", "rsync"), re.compile(rb"\0(--one-f|-[a-zA-Z0]*x)"))
-_ONE_FILE_SYSTEM["find"] = re.compile(rb"\0-(xdev|mount)\0")
-_MUST_LINK = re.compile(rb"\0clone(\0.*)?\0(--local|-[a-z]*l[a-z]*)\0", re.DOTALL)
-_CHANGES_A_TREE = dict.fromkeys(("chgrp", "chmod", "chown"), re.compile(r"\0(--rec|-[a-zA-Z]*R)"))
-_CHANGES_A_TREE["rm"] = re.compile(r"\0(--rec|-[a-zA-Z]*[rR])")
-_CHANGES_A_TREE["find"] = re.compile(r"\0(-delete|-exec(dir)?\0(rm|mv|ch(grp|mod|own)|touch))\b")
+# Each is searched for in a program's command line, where a NUL ends each word.
+_STAYS_ON_ONE_FILE_SYSTEM = {
+    **dict.fromkeys(("du", "cp", "rsync"), rb"\0(--one-f|-[a-zA-Z0]*x)"),
+    "find": rb"\0-(xdev|mount)\0",
+}
+_CHANGES_A_TREE = {
+    **dict.fromkeys(("chgrp", "chmod", "chown"), rb"\0(--rec|-[a-zA-Z]*R)"),
+    "find": rb"\0(-delete|-exec(dir)?\0(rm|mv|chgrp|chmod|chown|touch))\0",
+    "rm": rb"\0(--rec|-[a-zA-Z]*[rR])",
+}
+_COMPARES_INODES_OR_TIMES = {
+    "find": rb"\0-([ac](min|time|newer)|newer[acB].|inum|links|used)\0",
+    "git": rb"(?s)\0clone(\0.*)?\0(--local|-[a-z]*l[a-z]*)\0",
+    "tar": rb"\0(--(listed-inc|after-date|newer[=\0])|-[a-zA-Z]*[gN]\0)",
+}
+_NEEDS_NO_INDEX = re.compile(
+    rb"\0(archive|branch|cat-file|clone|config|init|log|remote|rev-list|rev-parse|show|-*version)\0"
+)
+_KNOWN = {*_CHANGES_A_TREE, *_COMPARES_INODES_OR_TIMES}
 
 
-def needs_before(notice: seccomp.Notice, places: Sequence[JobDirectory]) -> list[Need]:
+def needs_before(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory]) -> list[Need]:
     """The copies that must be unstaged before a program starts, or lists a folder."""
-    is_starting = CALLS[notice.number].kind is Kind.RUN
-    return (_before_it_starts if is_starting else _before_it_lists)(notice, places)
-
-
-def _before_it_starts(start: seccomp.Notice, places: Sequence[JobDirectory]) -> list[Need]:
-    """`rm -r` and the like fail in a deep tree if a folder above them gets another inode."""
-    thread, (path, pointers, *_) = start.thread, start.arguments
-    if not (
-        option := _CHANGES_A_TREE.get(program := os.path.basename(linux.text_in(thread, path)))
-    ):
+    thread, (first, second, *_) = notice.thread, notice.arguments
+    if CALLS[notice.number].kind is Kind.LIST:
+        return _before_a_listing(thread, os.readlink(start_of(thread, first)), places)
+    if (program := os.path.basename(linux.text_in(thread, first))) not in _KNOWN:
         return []
-    addresses = (one for (one,) in struct.iter_unpack("P", linux.bytes_in(thread, pointers, 4088)))
+    addresses = (one for (one,) in struct.iter_unpack("P", linux.bytes_in(thread, second, 4088)))
     words = [linux.text_in(thread, address) for address in takewhile(bool, addresses)]
-    if not option.search("\0".join(words)):
-        return []
-    named = (os.path.join(start_of(thread, None), word) for word in words[1:])
-    trees = [os.path.realpath(one) for one in named if os.path.isdir(one)]
-    if program != "find":  # `find . -name '*.tmp' -delete` seldom reaches into an input
-        trees += [one.path for one in places for tree in trees if one.path.startswith(f"{tree}/")]
-    return [
-        Need(Action.UNSTAGE_IF_SHARED, owner.path, tree, Kind.METADATA, f"the job changes {tree}")
-        for tree in trees
-        if (owner := unasked_input(tree, places))
-    ]
+    folder = os.readlink(start_of(thread, None))
+    unasked = [one for one in places if one.is_mounted and not one.is_asked]
+    with job.as_the_user():
+        return list(_before_a_start(program, words, folder, unasked))
 
 
-def _before_it_lists(listing: seccomp.Notice, places: Sequence[JobDirectory]) -> list[Need]:
-    """`find -xdev` and the like would not enter a mount point in it. `git clone --local` fails if a
-    link has another inode than the file that it has listed.
-    """
-    thread = listing.thread
-    folder = os.readlink(start_of(thread, listing.arguments[0]))
-    owner = owner_of(folder, places) if folder.endswith("/objects") else None
-    if owner and not owner.is_asked and _is_git(thread) and not git_would_copy(thread):
-        return [Need(Action.UNSTAGE, owner.path, why=f"git links the files in {folder}")]
+def git_would_copy(thread: int) -> bool:
+    """Whether it is git, which copies a file that it cannot link unless it is told to link."""
+    must_link = re.search(_COMPARES_INODES_OR_TIMES["git"], processes.command_of(thread))
+    return processes.program_of(thread) == "git" and not must_link
+
+
+def _before_a_listing(thread: int, folder: str, places: Sequence[JobDirectory]) -> list[Need]:
+    """`find -xdev` and the like would not enter a mount point."""
     inside = (one for one in places if os.path.dirname(one.path) == folder)
     if not (copies := [one for one in inside if one.is_mounted and one.role != Role.SCRATCH]):
         return []
-    option = _ONE_FILE_SYSTEM.get(processes.program_of(thread), _LONG_OPTION)
-    if not option.search(processes.command_of(thread)):
+    option = _STAYS_ON_ONE_FILE_SYSTEM.get(processes.program_of(thread), rb"\0--one-f")
+    if not re.search(option, processes.command_of(thread)):
         return []
     why = f"the job searches {folder} on one file system only"
     return [Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in copies]
 
 
-def git_would_copy(thread: int) -> bool:
-    """Whether it is git, which copies a file that it cannot link unless it is told to link."""
-    return _is_git(thread) and not _MUST_LINK.search(processes.command_of(thread))
+def _before_a_start(
+    program: str, words: list[str], folder: str, copies: list[JobDirectory]
+) -> Iterator[Need]:
+    command = os.fsencode("".join(f"{word}\0" for word in words))
+
+    def trees_if(options: dict[str, bytes]) -> list[str]:
+        if not (program in options and re.search(options[program], command)):
+            return []
+        named = (os.path.join(folder, word) for word in words[1:])
+        return [os.path.realpath(one) for one in named if os.path.isdir(one)]
+
+    # These fail in a deep tree if the folders above them get other inodes on the way.
+    changed = trees_if(_CHANGES_A_TREE)
+    if program != "find":  # `find . -name '*.tmp' -delete` seldom reaches into an input
+        changed += [one.path for one in copies if any(map(Path(one.path).is_relative_to, changed))]
+    for tree in changed:
+        if owner := unasked_input(tree, copies):
+            why = f"the job changes {tree}"
+            yield Need(Action.UNSTAGE_IF_SHARED, owner.path, tree, Kind.METADATA, why)
+    compared = trees_if(_COMPARES_INODES_OR_TIMES)
+    noticed = [one for one in copies if any(map(one.is_related_to, compared))]
+    if program == "git" and not _NEEDS_NO_INDEX.search(command):
+        noticed += _in_gits_index(words, folder, copies)
+    for one in noticed:
+        why = f"{program} would notice that its files are copies"
+        yield Need(Action.UNSTAGE_IF_SHARED, one.path, why=why)
 
 
-def _is_git(thread: int) -> bool:
-    return processes.program_of(thread) == "git"
+def _in_gits_index(words: list[str], folder: str, copies: list[JobDirectory]) -> list[JobDirectory]:
+    """The index has each file's inode and change time, by which `git diff-index` sees an edit.
+
+    An output that the job leaves empty is left out, as nobody else will read that index.
+    """
+    folders = (words[at + 1] for at, word in enumerate(words[:-1]) if word == "-C")
+    start = Path(folder, *folders).resolve()
+    if not (top := next((one for one in (start, *start.parents) if (one / ".git").exists()), None)):
+        return []
+    index = (top / ".git/index").read_bytes() if (top / ".git/index").is_file() else None
+
+    def is_tracked(path: Path) -> bool:
+        if top not in path.parents:
+            return top.is_relative_to(path)
+        return index is None or "add" in words or bytes(path.relative_to(top)) + b"/" in index
+
+    lasting = (one for one in copies if one.role == Role.IN or one.is_saved_first)
+    return [one for one in lasting if is_tracked(Path(one.path))]

@@ -68,7 +68,7 @@ def program(directories: Collection[Directory]) -> bytes:
     if all(one.is_asked or one.role is Role.IN for one in directories):
         held = held - {Kind.MAP}
     if all(one.is_asked or one.role is not Role.IN for one in directories):
-        held = held - {Kind.METADATA, Kind.RUN}
+        held = held - {Kind.METADATA}
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH), (_RETURN, 0, 0, _ALLOW)]
     rules += [(_LOAD, 0, 0, 0)]
     for number, call in CALLS.items():

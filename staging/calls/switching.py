@@ -49,7 +49,11 @@ class Switching:
             case Action.REFUSED if place.is_mounted:
                 is_harmful = need.is_harmful or self._copy_would_differ(need)
                 self._move_or_refuse(need._replace(is_harmful=is_harmful), place, thread)
-            case Action.DROP | Action.SAVE_EARLY | Action.LOOK_AGAIN:
+            case Action.LOOK_AGAIN:
+                self._stage.ask(need)
+                for one in (one for one in self._stage.places if one.should_leave):
+                    self.unstage(Need(Action.UNSTAGE, one.path, why=one.should_leave), one, thread)
+            case Action.DROP | Action.SAVE_EARLY:
                 return self._stage.ask(need)
             case Action.SAVE | Action.RENAME:
                 return self._ask_while_paused(need, thread, lambda: False)
@@ -110,7 +114,7 @@ class Switching:
                 self._stage.ask(need._replace(action=Action.UNSTAGE))
             return not self._stage.is_mounted(place)
 
-        can_move = (place.role == Role.OUT or not place.is_asked) and need.why and seccomp.HOLDS_ALL
+        can_move = place.role != Role.SCRATCH and need.why and seccomp.HOLDS_ALL
         move = partial(self._move_open_files, Wanted.all_in(place), unmount)
         if not (can_move and self._held.while_paused(thread, move)):
             self._stage.ask(need._replace(action=Action.REFUSED))

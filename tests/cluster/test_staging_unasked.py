@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.cluster.shared_export import WHERE
+from tests.cluster.shared_export import NFS, WHERE
 from tests.staging.trees import put, texts
 
 # With this delay, staging a few dozen files gains twice the least that slurmfit asks for.
@@ -74,6 +74,14 @@ def test_observe_mode_only_says_what_it_would_stage(cluster, slow):
     assert "Runs it would stage" in cluster.run("sfit", "report")
 
 
+def test_a_folder_whose_name_is_not_utf_8_is_staged_like_any_other(cluster, slow):
+    put(slow.backing / "M\udce4rz", FILES)
+    slow.give_to_user()
+    *_, third = (slow.run(f"cat M*rz/*/* | wc -c; {WHERE} M*rz") for _ in range(3))
+    assert slow.output(third) == "48\nlocal\n"
+    assert "input M\\udce4rz: 48 files" in cluster.run("sfit", "explain", third)
+
+
 def test_a_data_set_is_staged_after_watched_runs_and_gives_way_to_a_job_that_changes_it(
     cluster, work
 ):
@@ -116,7 +124,9 @@ def test_a_data_set_keeps_its_owners_or_is_not_staged(cluster, work, whose):
     runs = [work.run(body, arguments=[f"{work.path}/set"]) for _ in range(3)]
     assert work.output(runs[-1]) == work.output(runs[0])
     assert (texts(work.backing)["where"] == "local\n") == is_staged
-    assert is_staged or "another owner or group" in cluster.run("sfit", "explain", runs[-1])
+    assert is_staged or ("NFS 4 ACL" if NFS and "ACL" in whose else "another owner") in cluster.run(
+        "sfit", "explain", runs[-1]
+    )
 
 
 def test_a_jobs_other_nodes_read_a_data_set_from_the_shared_file_system(cluster, work):
@@ -206,6 +216,18 @@ def test_a_job_that_waits_for_someone_to_add_to_its_input_sees_that(cluster, wor
     with work.paused():
         (work.backing / "set/new").touch()
     assert (cluster.finish(job_id), work.output(job_id).split()[0]) == ("COMPLETED", "local")
+
+
+def test_a_job_that_works_in_its_input_sees_what_a_job_that_it_waited_for_added(cluster, work):
+    work.mkdir("set")
+    (work.backing / "set").chmod(0o555)
+    cluster.configure(data_sets=[f"{work.path}/set"])
+    child = "sbatch -QW -o /dev/null --wrap='chmod u+w .; echo new >f'"
+    body = f'cd "$1"; {WHERE} .; [ ! -e ../waits ] || {{ {child}; cat f; }}'
+    for _ in range(2):
+        work.run(body, arguments=[f"{work.path}/set"])
+    (work.backing / "waits").touch()
+    assert work.output(work.run(body, arguments=[f"{work.path}/set"])).startswith("local\nnew\n")
 
 
 def test_a_job_that_changes_its_input_through_an_open_directory_or_a_link_completes(cluster, work):

@@ -88,6 +88,33 @@ def test_it_can_change_a_deep_tree(site, script):
     runs_as_unstaged(site, script, prepare=f"mkdir -p {deep} in/d/z/y; touch {deep}/c in/d/z/c")
 
 
+def commit(top, *paths):
+    git = f"git -C {top} -c user.name=a -c user.email=a"
+    return f"{git} init -q; {git} add {' '.join(paths)}; {git} commit -qma"
+
+
+@pytest.mark.parametrize(
+    ("prepare", "script", "stays"),
+    [
+        (commit("in", "."), "git -C in diff-index --name-only HEAD", False),
+        (commit(".", "in"), "cd in/d; git diff-files --name-only", False),
+        (commit(".", "in"), "git rev-parse --show-prefix", True),
+        (f"touch job.sh; {commit('.', 'job.sh')}", "git diff-index --name-only HEAD", True),
+        (
+            "sleep 0.02; tar -cg state -f /dev/null in",
+            "tar -cg state in | tar -t | grep -v /$",
+            False,
+        ),
+        ("ln in/a linked", "find in -name a -links 1", False),
+    ],
+)
+def test_programs_that_compare_inodes_or_times(site, prepare, script, stays):
+    put(site.shared, {"in/a": "1\n", "in/d/c": ""})
+    subprocess.run([*AS_USER, "bash", "-ec", prepare], cwd=site.shared, check=True)
+    said = site.run(f"stat -fc %T in; ({script}) || :; stat -fc %T in").stdout.split()
+    assert (said[:-1], said[-1] == "tmpfs") == (["tmpfs"], stays)
+
+
 def test_a_clean_up_of_other_files_keeps_the_copy(site):
     assert runs_as_unstaged(site, "mkdir t; rm -r t; find . -name '*.tmp' -delete") == "tmpfs"
 

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from tests.staging.conftest import AS_USER
 from tests.staging.test_bad_surroundings import resize
 from tests.staging.test_edges import EVENT, WATCH
 from tests.staging.test_listings import needs_5_19
@@ -221,6 +222,18 @@ def test_another_program_can_use_its_fifo(site):
     job = site.start("mkfifo out/pipe; pause; cat out/pipe").until_paused().resume()
     (site.out / "pipe").write_text("from outside")
     assert job.finish().said == "from outside"
+
+
+@pytest.mark.parametrize(
+    "script", ["git clone -q origin out/r", "cp -r origin out/r; git -C out/r add f"]
+)
+def test_a_repository_that_it_leaves_does_not_look_edited(site, script):
+    put(site.shared, {"origin/f": "1"})
+    make = "git init -q; git add f; git -c user.name=a -c user.email=a commit -qma"
+    subprocess.run(["bash", "-ec", make], cwd=site.shared / "origin", check=True)
+    assert site.run(f"stat -fc %T out; {script}").stdout == "tmpfs\n"
+    check = [*AS_USER, "git", "diff-index", "--name-only", "HEAD"]
+    assert subprocess.check_output(check, cwd=site.out / "r", text=True) == ""
 
 
 @pytest.mark.parametrize("folder", ["in", "out"])

@@ -197,6 +197,8 @@ class Survey:
         has_lock_file = any(LOCK_NAME.search(name_of(path)) for path in files)
         if has_lock_file or any(top in path.parents for path in self._locked):
             return "it holds a lock, so other jobs may use it"
+        if any(f"/{path}".endswith("/.git/index") and files[path] in during for path in files):
+            return "git records the inodes of its files, and a copy has others"
         if any(entry.uid != os.geteuid() for entry in during):
             return "another user wrote in it while the job ran"
         if any(entry.links > names[entry.inode] for entry in during):
