@@ -120,7 +120,7 @@ class Restaging:
             if need.other.isdecimal():
                 return bool(staged.copy and int(need.other) in staged.copy.inodes_linked_outside)
             if not need.path:
-                return not (staged.has_to_stay or (need.other == Kind.MAP and staged.is_mapped))
+                return not (staged.has_to_stay or need.other in staged.refused_for)
             if staged.directory.role is Role.IN:
                 changed = [
                     path for path in (need.path, Path(need.path).parent) if os.path.exists(path)
@@ -149,8 +149,8 @@ class Restaging:
             return self._make(staged, need) and bool(need.path)
         staged.outcome.crossed = staged.outcome.crossed or need.why or None
         if need.action == Action.REFUSED and not need.is_crossing:
-            staged.is_mapped |= need.other == Kind.MAP
-            staged.has_to_stay |= need.other != Kind.MAP
+            staged.refused_for.add(need.other)
+            staged.has_to_stay |= need.other not in (Kind.MAP, Kind.RUN)
         if need.action == Action.RENAME:
             return self._rename(Path(need.path), Path(need.other))
         if need.action == Action.DROP:
@@ -262,7 +262,7 @@ class Restaging:
                 with lock:
                     mover.check()  # if the job has ended, we may have closed it under the scan
                     staged.outcome.crossed = CHANGED_MEANWHILE
-                    staged.should_leave = CHANGED_MEANWHILE  # the listener can move the job out
+                    staged.should_leave = CHANGED_MEANWHILE  # for the end of `sbatch --wait`
                     if not any(processes.works_in(pid, top) for pid in processes.own_pids()):
                         self._unstage(staged, CHANGED_MEANWHILE)
 

@@ -46,8 +46,8 @@ class Staged:
         """The shared file system is."""
         self.has_to_stay = False
         """It should have been unstaged, but the job has the copy open."""
-        self.is_mapped = False
-        """It could not be unstaged before a mapping, so later mappings do not try again."""
+        self.refused_for: set[str] = set()
+        """The kinds of call before which it could not be unstaged. They do not try again."""
         self.should_leave = ""
         self.lacks_files = False
         """It has to stay, and cannot show what someone else has added."""

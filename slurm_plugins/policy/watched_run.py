@@ -1,5 +1,6 @@
 """What a node reports of one watched run."""
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -75,6 +76,8 @@ class WatchedRun:
     def is_within_bounds(self) -> bool:
         """A job's owner can forge everything here except the ids, the times and the status."""
         if len(self.directories) > MOST_DIRECTORIES or len(self.arguments) >= 10:
+            return False
+        if not all(map(os.path.isabs, (self.workdir, *(one.path for one in self.directories)))):
             return False
         values = [value for one in self.directories for value in vars(one).values()]
         return all(

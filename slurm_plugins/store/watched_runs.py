@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from predictor.store.sqlite import Database
 from slurm_plugins.policy.auto_staging import (
@@ -75,7 +75,7 @@ class WatchedRuns:
         """Those of a node's reports that are of watched runs. Returns the keys now chosen."""
         chosen = []
         for report in reports:
-            with suppress(ValidationError, UnicodeError):
+            with suppress(ValueError):  # a bad one must not hold up the node's other reports
                 run = _RUN.validate_python(report)
                 if not run.is_within_bounds:
                     run = replace(run, workdir="/", arguments=(), directories=())

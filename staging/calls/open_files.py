@@ -17,6 +17,7 @@ from staging.contents import Mover
 from staging.descriptors import DIRECTORY, NEW_FILE, directly, opened, path_to
 from staging.errors import StagingError
 from staging.listing import look_at
+from staging.plan import Role
 from staging.shared_dir import TEMPORARY
 
 _POSITION_AND_FLAGS = re.compile(rb"pos:\s+(\d+)\s+flags:\s+(\d+)")
@@ -111,14 +112,17 @@ class Wanted(NamedTuple):
     """The staged directory."""
 
     @classmethod
-    def all_in(cls, place: JobDirectory) -> "Wanted":
+    def to_leave(cls, place: JobDirectory) -> "Wanted":
+        """An input's open files can stay in its copy. See unstaged_inputs.py."""
+
         def is_in_copy(path: str) -> bool:
             return place.holds(f"{path}/") and path not in place.submounts
 
         def path_for(link: str) -> str:
-            return path if is_in_copy(path := os.readlink(link)) else ""
+            must_move = place.role != Role.IN or link.endswith("/cwd")
+            return path if must_move and is_in_copy(path := os.readlink(link)) else ""
 
-        return cls(path_for, is_in_copy, place.path)
+        return cls(path_for, lambda path: place.role != Role.IN and is_in_copy(path), place.path)
 
 
 def in_copy(

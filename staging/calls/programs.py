@@ -12,6 +12,7 @@ from pathlib import Path
 
 from staging import linux, processes
 from staging.calls import seccomp
+from staging.calls.git_command import GitCommand
 from staging.calls.job import Job
 from staging.calls.needs import unasked_input
 from staging.calls.numbers import CALLS, Kind, start_of
@@ -31,11 +32,8 @@ _CHANGES_A_TREE = {
 _COMPARES_INODES_OR_TIMES = {
     "find": rb"\0-([ac](min|time|newer)|newer[acB].|inum|links|used)\0",
     "git": rb"(?s)\0clone(\0.*)?\0(--local|-[a-z]*l[a-z]*)\0",
-    "tar": rb"\0(--(listed-inc|after-date|newer[=\0])|-[a-zA-Z]*[gN]\0)",
+    "tar": rb"\0(--(listed-inc|after-date|newer[=\0])|-[a-zA-Z]*[gN]\0)|^[^\0]*\0[a-zA-Z]*g",
 }
-_NEEDS_NO_INDEX = re.compile(
-    rb"\0(archive|branch|cat-file|clone|config|init|log|remote|rev-list|rev-parse|show|-*version)\0"
-)
 _KNOWN = {*_CHANGES_A_TREE, *_COMPARES_INODES_OR_TIMES}
 
 
@@ -80,8 +78,11 @@ def _before_a_start(
     def trees_if(options: dict[str, bytes]) -> list[str]:
         if not (program in options and re.search(options[program], command)):
             return []
-        named = (os.path.join(folder, word) for word in words[1:])
-        return [os.path.realpath(one) for one in named if os.path.isdir(one)]
+        values = [word.removeprefix("--directory=") for word in words[1:]]
+        trees = _folders_among(values, [folder])
+        if program == "tar":  # its names may start from any of these
+            return trees + _folders_among(values, trees)
+        return trees or [folder] * (program == "find")
 
     # These fail in a deep tree if the folders above them get other inodes on the way.
     changed = trees_if(_CHANGES_A_TREE)
@@ -93,28 +94,17 @@ def _before_a_start(
             yield Need(Action.UNSTAGE_IF_SHARED, owner.path, tree, Kind.METADATA, why)
     compared = trees_if(_COMPARES_INODES_OR_TIMES)
     noticed = [one for one in copies if any(map(one.is_related_to, compared))]
-    if program == "git" and not _NEEDS_NO_INDEX.search(command):
-        noticed += _in_gits_index(words, folder, copies)
-    for one in noticed:
-        why = f"{program} would notice that its files are copies"
-        yield Need(Action.UNSTAGE_IF_SHARED, one.path, why=why)
+    why = f"{program} would notice that its files are copies"
+    if program == "git" and (git := GitCommand.of(words, folder)).uses_the_index:
+        lasting = (one for one in copies if one.role == Role.IN or one.is_saved_first)
+        for one in (one for one in lasting if git.may_index(Path(one.path))):
+            if git.trusts_the_index:
+                noticed.append(one)
+            else:
+                yield Need(Action.UNSTAGE_IF_SHARED, one.path, "", Kind.RUN, why)
+    yield from (Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in noticed)
 
 
-def _in_gits_index(words: list[str], folder: str, copies: list[JobDirectory]) -> list[JobDirectory]:
-    """The index has each file's inode and change time, by which `git diff-index` sees an edit.
-
-    An output that the job leaves empty is left out, as nobody else will read that index.
-    """
-    folders = (words[at + 1] for at, word in enumerate(words[:-1]) if word == "-C")
-    start = Path(folder, *folders).resolve()
-    if not (top := next((one for one in (start, *start.parents) if (one / ".git").exists()), None)):
-        return []
-    index = (top / ".git/index").read_bytes() if (top / ".git/index").is_file() else None
-
-    def is_tracked(path: Path) -> bool:
-        if top not in path.parents:
-            return top.is_relative_to(path)
-        return index is None or "add" in words or bytes(path.relative_to(top)) + b"/" in index
-
-    lasting = (one for one in copies if one.role == Role.IN or one.is_saved_first)
-    return [one for one in lasting if is_tracked(Path(one.path))]
+def _folders_among(words: list[str], starts: list[str]) -> list[str]:
+    named = (os.path.join(start, word) for start in starts for word in words)
+    return [os.path.realpath(one) for one in named if os.path.isdir(one)]

@@ -115,7 +115,7 @@ class Switching:
             return not self._stage.is_mounted(place)
 
         can_move = place.role != Role.SCRATCH and need.why and seccomp.HOLDS_ALL
-        move = partial(self._move_open_files, Wanted.all_in(place), unmount)
+        move = partial(self._move_open_files, Wanted.to_leave(place), unmount)
         if not (can_move and self._held.while_paused(thread, move)):
             self._stage.ask(need._replace(action=Action.REFUSED))
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from staging.calls.needs import SHARES_NO_MORE
 from tests.staging.conftest import AS_USER
 from tests.staging.test_listings import pytestmark as needs_listings
 from tests.staging.trees import put, snapshot, texts
@@ -105,6 +106,15 @@ def commit(top, *paths):
             "tar -cg state in | tar -t | grep -v /$",
             False,
         ),
+        (
+            f"mkdir bin; touch bin/run; {commit('.', 'bin')}",
+            "git add bin; git status -uno -s",
+            True,
+        ),
+        (commit(".", "in"), "git diff-index --name-only HEAD -- in config", False),
+        (commit(".", "in"), "git describe --always >/dev/null", True),
+        ("sleep 0.02; tar cfg x state in", "tar cfg x state in; tar tf x | grep -v /$", False),
+        ("ln in/a linked", "find -name a -links 1", False),
         ("ln in/a linked", "find in -name a -links 1", False),
     ],
 )
@@ -152,6 +162,14 @@ attempt(os.link, "in/a", "in/new")"""
 )
 def test_its_open_files_show_what_it_writes(site, script):
     runs_as_unstaged(site, script, prepare="ln in/a linked")
+
+
+def test_a_file_that_someone_else_replaces_stays_open_as_it_was(site):
+    put(site.shared, {"in/a": "1\n2\n", "new": "3\n4\n"})
+    script = f"cd in; exec 3<a; read -r _ <&3; pause; rmdir {SHARES_NO_MORE} || :; cat - a <&3"
+    job = site.start(script).until_paused()
+    (site.shared / "new").rename(site.shared / "in/a")
+    assert job.finish().said == "2\n3\n4\n"
 
 
 def test_it_fails_if_it_writes_to_a_file_that_stays_mapped_in_the_copy(site):

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, count
 from pathlib import Path
@@ -18,9 +18,10 @@ from slurm_plugins.node.spool import Spool, StagedAttempt
 # With nothing to report, the node still sends its status this often.
 HEARTBEAT_S = 60
 LOOK_EVERY_S, TIMEOUT_S = 2, 20
-# The first three limit one message. The last limits the reports that are kept while the service is
-# down, to about 80 MB on disk.
-REPORTS_A_CALL, BYTES_A_CALL, MOST_UNSAVED, MOST_KEPT = 50, 20_000, 150, 20_000
+# The service reads about 48,000 bytes of a message. Reports and unsaved jobs each get this many.
+REPORTS_A_CALL, BYTES_A_CALL = 50, 20_000
+# The reports that are kept while the service is down. They take about 80 MB on disk.
+MOST_KEPT = 20_000
 # A restarting slurmd has no plugin for a moment, so a fault is reported only after this long.
 TROUBLE_LASTS_S = 5
 
@@ -57,14 +58,14 @@ class Outbox:
         for name in names[:-MOST_KEPT]:
             (self._spool.outbox / name).unlink()
         paths = [self._spool.outbox / name for name in names[-MOST_KEPT:][:REPORTS_A_CALL]]
-        sizes = accumulate(path.stat().st_size for path in paths)
-        paths = paths[: max(sum(size < BYTES_A_CALL for size in sizes), 1)]
+        paths = paths[: max(_how_many_fit(path.stat().st_size for path in paths), 1)]
         plugins, thrashing = self._plugins(), dict(self._thrashing)
         state: dict[str, Any] = {
             "plugins": plugins,
             "growth": {node: self._growth(node) for node in plugins},
         }
-        unsaved = _each_user_in_turn(self._spool.unsaved())[:MOST_UNSAVED]
+        unsaved = _each_user_in_turn(self._spool.unsaved())
+        del unsaved[_how_many_fit(len(json.dumps(one)) for one in unsaved) :]
         state["unsaved"] = {
             n: [u for u in unsaved if u["run"].split(".", 2)[2] == n] for n in plugins
         }
@@ -106,10 +107,14 @@ class Outbox:
 
 
 def _read(path: Path) -> object:
-    """None for a file that a power cut has left empty."""
-    with suppress(ValueError, LookupError, TypeError):
-        return json.loads(path.read_bytes())["report"]
+    """None for a file that a power cut has left empty, or that no message could carry."""
+    with suppress(ValueError, LookupError, TypeError), path.open("rb") as file:
+        return json.loads(file.read(BYTES_A_CALL))["report"]
     return None
+
+
+def _how_many_fit(sizes: Iterable[int]) -> int:
+    return sum(total < BYTES_A_CALL for total in accumulate(sizes))
 
 
 def _each_user_in_turn(unsaved: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -166,6 +166,13 @@ def store(tmp_path):
     return watched
 
 
+@pytest.mark.parametrize(("workdir", "chosen"), [("", []), ("/w/\udce4", ["odd"])])
+def test_an_odd_path_holds_up_no_other_report(store, workdir, chosen):
+    runs = [replace(run(n, workdir=workdir), key="odd") for n in (1, 2)]
+    runs += [replace(run(n), key="next") for n in (1, 2)]
+    assert store.take(json.loads(json.dumps([*map(asdict, runs)])), 2000) == [*chosen, "next"]
+
+
 def test_a_copy_that_was_made_in_vain_is_not_made_again(store, tmp_path):
     dropped = {"role": "in", "path": "/w/secret", "is_asked": False, "unstaged": OUT_OF_ORDER}
     report = {"job_id": "103", "attempt": 0, "node": "n1", "by": "job", "key": "abc"}
