@@ -23,8 +23,9 @@ from staging.tiers import Speed, Tier
 
 # Each check lists the whole queue, so the pauses between checks get longer.
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
-# Neither `scontrol reconfigure` nor a signal waits for slurmd to have read its files.
-REREAD_S = 2
+# Neither `scontrol reconfigure` nor a signal waits for slurmd to have read its files. From Slurm
+# 23.11 it restarts for that, but only after the requests that it is working on.
+REREAD_S, RESTART_TIMEOUT_S = 2, 60
 COPY_CONF = "Copy slurm.conf to each host that keeps a copy of its own."
 
 Result = TypeVar("Result")
@@ -180,6 +181,7 @@ class Uninstall:
 
         False if the admin has to do that first.
         """
+        asked_at = int(time.time())
         if self._is_controller and self._unless_forced(self._slurmctld_has_our_hooks):
             if not self._options.reconfigure:
                 return self._stop_unfinished(COPY_CONF, "Run `scontrol reconfigure`.")
@@ -196,6 +198,15 @@ class Uninstall:
         else:
             return True
         time.sleep(REREAD_S)
+        return self._wait_for_slurmds(asked_at)
+
+    def _wait_for_slurmds(self, asked_at: int) -> bool:
+        """One that has not restarted yet would drain its node when our Epilog is gone."""
+        must_wait = self._host.reconfigure_restarts and self._stale_slurmds()
+        while must_wait and self._unless_forced(local.nodes_started_before, asked_at):
+            if time.time() > asked_at + RESTART_TIMEOUT_S:
+                return self._stop_unfinished("Restart slurmd: it may still call our Epilog.")
+            time.sleep(1)
         return True
 
     def _reload_without_partition(self) -> None:

@@ -92,6 +92,16 @@ def node_names() -> list[str]:
     return []
 
 
+def nodes_started_before(moment: int) -> list[str]:
+    """Those of this host's nodes whose slurmd has not registered a start since then."""
+    starts = {node["NodeName"]: node["SlurmdStartTime"] for node in commands.show_all("nodes")}
+    return [
+        name
+        for name in node_names()
+        if not (starts[name].isdecimal() and int(starts[name]) >= moment)
+    ]
+
+
 def daemons(*names: str, uid: int = 0) -> list[Daemon]:
     """The processes with these names, except any in a sandbox's own pid namespace.
 
