@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from staging.baseline import Baseline
@@ -37,6 +37,8 @@ class Copy:
     """For an input in RAM: it lists its files as the shared directory does."""
     inodes_linked_outside: frozenset[int] = frozenset()
     """For an input: its shared files that have hard links elsewhere."""
+    folder_inodes: dict[str, int] = field(default_factory=dict)
+    """For an input that was checked in full: those of the shared folders."""
     owners: Owners = Owners.OWN
     layer: OrderLayer | None = None
     """For an input on a disk: it is mounted over this, so that it does."""

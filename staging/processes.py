@@ -111,6 +111,15 @@ def works_in(pid: int, top: str) -> bool:
     return False
 
 
+def working_directories_in(top: Path) -> set[str]:
+    """Those of this user's processes, from `top`."""
+    found = set()
+    for pid in own_pids():
+        with suppress(OSError, ValueError):
+            found.add(str(Path(os.readlink(f"/proc/{pid}/cwd")).relative_to(top)))
+    return found
+
+
 def is_open_for_writing(path: str, entry: Entry) -> bool:
     """Whether another process of this user, on this machine, has it open for writing."""
     for descriptor in (one for pid in own_pids() for one in Path(f"/proc/{pid}/fd").glob("*")):

@@ -258,13 +258,13 @@ class Restaging:
             if staged.directory.role is not Role.IN:
                 others_changes.bring_in(staged, lock, mover)
             elif staged.has_changed():
-                top = str(staged.directory.path)
                 with lock:
                     mover.check()  # if the job has ended, we may have closed it under the scan
                     staged.outcome.crossed = CHANGED_MEANWHILE
-                    staged.should_leave = CHANGED_MEANWHILE  # for the end of `sbatch --wait`
-                    if not any(processes.works_in(pid, top) for pid in processes.own_pids()):
+                    if not (folders := processes.working_directories_in(staged.directory.path)):
                         self._unstage(staged, CHANGED_MEANWHILE)
+                    elif all(map(staged.has_same_folder, folders)):  # the listener moves the job
+                        staged.should_leave = CHANGED_MEANWHILE
 
     def _fetch(self, staged: Staged, path: str, gets_new_name: bool) -> None:
         if not (staged.saving and staged.shared is not None and self.mounter):

@@ -216,6 +216,7 @@ class StageIn:
                 raise StagingError(OTHER_OWNERS)
         copy = self._input(shared, key, listing, outline := outline_of(listing), tiers)
         copy.inodes_linked_outside = frozenset(listing[p].inode for p in linked_outside(listing))
+        copy.folder_inodes = {path: one.inode for path, one in listing.items() if one.is_directory}
         with _discarded_on_error(copy), opened(copy.journal.data, os.O_PATH) as local:
             copy.owners = found.despite_acls(local, listing)
         facts = listing, listed_at, outline, self._context, copy.owners

@@ -12,7 +12,7 @@ from staging.changes import readable_listing
 from staging.clean_ups import identity
 from staging.descriptors import DIRECTORY, opened
 from staging.journal import Mark
-from staging.listing import TOP, below, look_at_each, scan
+from staging.listing import TOP, below, look, look_at_each, scan
 from staging.listing_order import names_in
 from staging.local_copy import Copy
 from staging.outcome import Outcome
@@ -70,7 +70,7 @@ class Staged:
             *(str(one.path), one.role, state, one.is_asked, device, submounts),
             is_saved_first=one.role is Role.OUT and one.saves_early,
             is_in_order=bool(self.copy and self.copy.is_in_order),
-            should_leave=self.should_leave,
+            should_leave="" if self.has_to_stay and one.role is Role.IN else self.should_leave,
             grows_on=str(tier.listed)
             if isinstance(tier, Volume) and tier.speed is Speed.DISK
             else "",
@@ -113,6 +113,11 @@ class Staged:
         with opened(self.local, DIRECTORY) as local:
             copied = outline_of(scan(local, 1, self.is_copied))
         return copied != outline_of(scan(self.shared, LOOKING_THREADS, self.is_copied, afresh=True))
+
+    def has_same_folder(self, path: str) -> bool:
+        """Whether that shared folder of an input is still the one that was copied."""
+        found = self.shared is not None and look(self.shared, path)
+        return bool(found and self.copy and found.inode == self.copy.folder_inodes.get(path))
 
     def note_clean_up(self) -> None:
         """For an input or scratch directory that the job has been using until now."""

@@ -94,12 +94,9 @@ def node_names() -> list[str]:
 
 def nodes_started_before(moment: int) -> list[str]:
     """Those of this host's nodes whose slurmd has not registered a start since then."""
-    starts = {node["NodeName"]: node["SlurmdStartTime"] for node in commands.show_all("nodes")}
-    return [
-        name
-        for name in node_names()
-        if not (starts[name].isdecimal() and int(starts[name]) >= moment)
-    ]
+    names, nodes = node_names(), commands.show_all("nodes")
+    starts = {one["NodeName"]: one["SlurmdStartTime"] for one in nodes if one["NodeName"] in names}
+    return [name for name, start in starts.items() if not start.isdecimal() or int(start) < moment]
 
 
 def daemons(*names: str, uid: int = 0) -> list[Daemon]:

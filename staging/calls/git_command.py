@@ -8,11 +8,13 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-_TRUSTING = {"apply", "diff-files", "diff-index"}
-_REFRESHING = {
-    *("add", "am", "checkout", "cherry-pick", "commit", "diff", "merge", "mv", "pull", "rebase"),
-    *("reset", "restore", "revert", "rm", "stash", "status", "submodule", "switch", "update-index"),
+_TRUSTING, _ADDING = {"diff-files", "diff-index"}, {"add", "stage"}
+_OTHERS = {
+    *("am", "checkout", "cherry-pick", "commit", "diff", "merge", "mv", "pull", "rebase", "reset"),
+    *("restore", "revert", "rm", "stash", "status", "submodule", "switch", "update-index"),
 }
+_OPTION_FOR_THE_INDEX = re.compile(r"--(dirty|index$|3way$)")
+_ALL_OR_A_PATTERN = re.compile(r"^(-A|--all)$|^:|[*?[]")
 # An entry's name follows two bytes that hold its length. Version 4 shortens the names.
 _LENGTH_BITS, _VERSION_4 = 0xFFF, b"DIRC\0\0\0\4"
 
@@ -34,14 +36,14 @@ class GitCommand(NamedTuple):
         return cls(start.resolve(), word, list(rest))
 
     @property
-    def trusts_the_index(self) -> bool:
-        """The others first compare the contents of a file that looks edited."""
-        return self.name in _TRUSTING
-
-    @property
     def uses_the_index(self) -> bool:
-        asks_if_edited = any(word.startswith("--dirty") for word in self.arguments)
-        return self.name in _TRUSTING | _REFRESHING or asks_if_edited
+        has_option = any(map(_OPTION_FOR_THE_INDEX.match, self.arguments))
+        return self.name in _TRUSTING | _ADDING | _OTHERS or has_option
+
+    def trusts_the_index_of(self, path: Path) -> bool:
+        """Other commands first compare the contents of a file that looks edited."""
+        is_limited = "--" in self.arguments[:-1] and not self._names(path)
+        return self.name in _TRUSTING and not is_limited
 
     def may_index(self, path: Path) -> bool:
         tops = (one for one in (self.folder, *self.folder.parents) if (one / ".git").exists())
@@ -49,12 +51,13 @@ class GitCommand(NamedTuple):
             return False
         if top not in path.parents:
             return top.is_relative_to(path)
-        return self._adds(path) or _has_entry_below(top, bytes(path.relative_to(top)))
+        is_added = self.name in _ADDING and self._names(path)
+        return is_added or _has_entry_below(top, bytes(path.relative_to(top)))
 
-    def _adds(self, path: Path) -> bool:
+    def _names(self, path: Path) -> bool:
         named = ((self.folder / word).resolve() for word in self.arguments)
         is_named = any(one.is_relative_to(path) or one in path.parents for one in named)
-        return self.name == "add" and (is_named or not {"-A", "--all"}.isdisjoint(self.arguments))
+        return is_named or any(map(_ALL_OR_A_PATTERN.search, self.arguments))
 
 
 def _has_entry_below(top: Path, folder: bytes) -> bool:

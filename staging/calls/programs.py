@@ -16,7 +16,7 @@ from staging.calls.git_command import GitCommand
 from staging.calls.job import Job
 from staging.calls.needs import unasked_input
 from staging.calls.numbers import CALLS, Kind, start_of
-from staging.calls.requests import Action, JobDirectory, Need
+from staging.calls.requests import Action, JobDirectory, Need, owner_of
 from staging.plan import Role
 
 # Each is searched for in a program's command line, where a NUL ends each word.
@@ -93,16 +93,16 @@ def _before_a_start(
             why = f"the job changes {tree}"
             yield Need(Action.UNSTAGE_IF_SHARED, owner.path, tree, Kind.METADATA, why)
     compared = trees_if(_COMPARES_INODES_OR_TIMES)
+    if re.search(rb"\0-maxdepth\0[01]\0", command):  # it enters no copy from above
+        compared = [tree for tree in compared if owner_of(f"{tree}/", copies)]
     noticed = [one for one in copies if any(map(one.is_related_to, compared))]
     why = f"{program} would notice that its files are copies"
+    yield from (Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in noticed)
     if program == "git" and (git := GitCommand.of(words, folder)).uses_the_index:
         lasting = (one for one in copies if one.role == Role.IN or one.is_saved_first)
-        for one in (one for one in lasting if git.may_index(Path(one.path))):
-            if git.trusts_the_index:
-                noticed.append(one)
-            else:
-                yield Need(Action.UNSTAGE_IF_SHARED, one.path, "", Kind.RUN, why)
-    yield from (Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in noticed)
+        for path in (one.path for one in lasting if git.may_index(Path(one.path))):
+            is_harmful = git.trusts_the_index_of(Path(path))
+            yield Need(Action.UNSTAGE_IF_SHARED, path, "", Kind.RUN, why, is_harmful=is_harmful)
 
 
 def _folders_among(words: list[str], starts: list[str]) -> list[str]:

@@ -55,7 +55,7 @@ class Room:
         if (began := time.monotonic()) > self._asked_at + ASK_EVERY_S and self._stage.places:
             self._asked_at = began
             self._stage.ask(Need(Action.CHECK_TIERS, ""))  # its answer has the directories' news
-        for place in [one for one in self._stage.places if one.is_mounted and one.role == Role.OUT]:
+        for place in [one for one in self._stage.places if one.is_mounted]:
             with suppress(Exception):
                 why = TIER_IS_FULL if self._must_leave(place) else place.should_leave
                 if why and self._job.pids():
@@ -110,6 +110,8 @@ class Room:
             self._switching.carry_out(Need(Action.UNSTAGE, place.path, why=why), thread, 0)
 
     def _must_leave(self, place: JobDirectory) -> bool:
+        if place.role != Role.OUT:
+            return False
         if not place.grows_on:
             return (is_filling if place.is_asked else could_fill_unseen)(place.path)
         if could_fill_unseen(place.path):

@@ -114,6 +114,8 @@ def commit(top, *paths):
         (commit(".", "in"), "git diff-index --name-only HEAD -- in config", False),
         (commit(".", "in"), "git describe --always >/dev/null", True),
         ("sleep 0.02; tar cfg x state in", "tar cfg x state in; tar tf x | grep -v /$", False),
+        (":", "find . -maxdepth 1 -ctime +3", True),
+        ("git init -q", "git add '*'", False),
         ("ln in/a linked", "find -name a -links 1", False),
         ("ln in/a linked", "find in -name a -links 1", False),
     ],
@@ -170,6 +172,24 @@ def test_a_file_that_someone_else_replaces_stays_open_as_it_was(site):
     job = site.start(script).until_paused()
     (site.shared / "new").rename(site.shared / "in/a")
     assert job.finish().said == "2\n3\n4\n"
+
+
+def test_a_job_that_works_in_it_sees_what_someone_else_adds(site):
+    put(site.shared, {"in/d/a": ""})
+    (site.shared / "in/d").chmod(0o555)
+    job = site.start("cd in/d; stat -fc %T . >&2; pause; await '[ -e new ]'").until_paused()
+    (site.shared / "in/d").chmod(0o755)
+    (site.shared / "in/d/new").touch()
+    assert job.finish().complaints.startswith("tmpfs")
+
+
+def test_it_stays_in_its_folder_if_someone_else_swaps_that_for_another(site):
+    put(site.shared, {"in/d/a": "old", "next/a": "newer"})
+    (site.shared / "in/d").chmod(0o555)
+    job = site.start(f"cd in/d; pause; rmdir {SHARES_NO_MORE} || :; cat a").until_paused()
+    (site.shared / "in/d").rename(site.shared / "in/earlier")
+    (site.shared / "next").rename(site.shared / "in/d")
+    assert job.finish().said == "old"
 
 
 def test_it_fails_if_it_writes_to_a_file_that_stays_mapped_in_the_copy(site):

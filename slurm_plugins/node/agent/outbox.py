@@ -1,6 +1,7 @@
 """Sends this node's reports to the service. Each stays on disk until it has arrived."""
 
 import json
+import logging
 import os
 import time
 from collections import defaultdict
@@ -15,11 +16,13 @@ from slurm_plugins.chores import Chore
 from slurm_plugins.node.agent import plugin_check
 from slurm_plugins.node.spool import Spool, StagedAttempt
 
+log = logging.getLogger(__name__)
+
 # With nothing to report, the node still sends its status this often.
 HEARTBEAT_S = 60
 LOOK_EVERY_S, TIMEOUT_S = 2, 20
-# The service reads about 48,000 bytes of a message. Reports and unsaved jobs each get this many.
-REPORTS_A_CALL, BYTES_A_CALL = 50, 20_000
+# The service reads about 48,000 bytes of a message.
+REPORTS_A_CALL, REPORT_BYTES, UNSAVED_BYTES = 50, 20_000, 24_000
 # The reports that are kept while the service is down. They take about 80 MB on disk.
 MOST_KEPT = 20_000
 # A restarting slurmd has no plugin for a moment, so a fault is reported only after this long.
@@ -58,14 +61,14 @@ class Outbox:
         for name in names[:-MOST_KEPT]:
             (self._spool.outbox / name).unlink()
         paths = [self._spool.outbox / name for name in names[-MOST_KEPT:][:REPORTS_A_CALL]]
-        paths = paths[: max(_how_many_fit(path.stat().st_size for path in paths), 1)]
+        del paths[max(_how_many_fit(REPORT_BYTES, (one.stat().st_size for one in paths)), 1) :]
         plugins, thrashing = self._plugins(), dict(self._thrashing)
         state: dict[str, Any] = {
             "plugins": plugins,
             "growth": {node: self._growth(node) for node in plugins},
         }
         unsaved = _each_user_in_turn(self._spool.unsaved())
-        del unsaved[_how_many_fit(len(json.dumps(one)) for one in unsaved) :]
+        del unsaved[_how_many_fit(UNSAVED_BYTES, map(len, map(json.dumps, unsaved))) :]
         state["unsaved"] = {
             n: [u for u in unsaved if u["run"].split(".", 2)[2] == n] for n in plugins
         }
@@ -109,12 +112,13 @@ class Outbox:
 def _read(path: Path) -> object:
     """None for a file that a power cut has left empty, or that no message could carry."""
     with suppress(ValueError, LookupError, TypeError), path.open("rb") as file:
-        return json.loads(file.read(BYTES_A_CALL))["report"]
+        return json.loads(file.read(REPORT_BYTES))["report"]
+    log.warning("a report is dropped, as it is damaged or too long: %s", path.name)
     return None
 
 
-def _how_many_fit(sizes: Iterable[int]) -> int:
-    return sum(total < BYTES_A_CALL for total in accumulate(sizes))
+def _how_many_fit(most: int, sizes: Iterable[int]) -> int:
+    return sum(total < most for total in accumulate(sizes))
 
 
 def _each_user_in_turn(unsaved: list[dict[str, Any]]) -> list[dict[str, Any]]:
