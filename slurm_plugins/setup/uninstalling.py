@@ -202,8 +202,9 @@ class Uninstall:
 
     def _wait_for_slurmds(self, asked_at: int) -> bool:
         """One that has not restarted yet would drain its node when our Epilog is gone."""
-        must_wait = self._host.reconfigure_restarts and bool(self._stale_slurmds())
-        while must_wait and self._unless_forced(local.nodes_started_before, asked_at):
+        if not (self._host.reconfigure_restarts and self._stale_slurmds()):
+            return True
+        while self._unless_forced(local.nodes_started_before, asked_at):
             if time.time() > asked_at + RESTART_TIMEOUT_S:
                 self.plan.next_steps.append("Restart slurmd: it may still call our Epilog.")
                 return self._options.force or self._stop_unfinished()
