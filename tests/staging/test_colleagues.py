@@ -54,7 +54,7 @@ def test_a_link_that_replaces_a_folder_takes_nothing_from_a_job_that_writes_ther
     job = site.start(f"{script}; cat out/a/old", "--out=out", "--flush-every=0.1")
     job.stdout.readline()
     until((site.out / "a/log").exists)
-    shutil.copytree(site.out / "a", site.shared / "archive")
+    put(site.shared / "archive", {"old": "checkpoint", "log": ""})
     (site.shared / "link").symlink_to(site.shared / "archive")
     exchange, here = 2, -100
     names = (os.fsencode(one) for one in (site.shared / "link", site.out / "a"))
