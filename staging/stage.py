@@ -378,10 +378,10 @@ def _outputs_first(staged: Staged) -> tuple[bool, Path]:
 def _note_end(staged: Staged) -> None:
     staged.note_clean_up()
     outcome = staged.outcome
+    if staged.lacks_files:  # even if it was unstaged later, which may have been as the job ended
+        outcome.harm = f"{staged.should_leave}, so the job did not see all that is there"
     if staged.saving:
         staged.saving.journal.mark(Mark.ENDED)
-        if staged.lacks_files:
-            outcome.harm = f"{staged.should_leave}, so the job did not see all that is there"
     elif staged.copy and staged.copy.journal.has(Mark.FILLED):
         outcome.unsaved = f"{outcome.tier} was full, so what the job wrote may be incomplete"
     elif staged.state is CopyState.MISSING:
