@@ -15,9 +15,10 @@ from staging.descriptors import path_to
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_REMOUNT, MS_BIND, MS_MOVE, MS_REC, MS_SLAVE = 0x20, 0x1000, 0x2000, 0x4000, 0x80000
-PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 36, 38
+PR_SET_DUMPABLE, PR_SET_KEEPCAPS, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 8, 36, 38
+_PR_CAP_AMBIENT, _RAISE = 47, 2
 CAP_DAC_OVERRIDE, CAP_SETGID, CAP_SETUID = 1, 6, 7
-CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_SETFCAP = 19, 21, 31
+CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_SETFCAP, CAP_WAKE_ALARM = 19, 21, 31, 35
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 AT_STATX_FORCE_SYNC, AT_STATX_DONT_SYNC = 0x2000, 0x4000
 
@@ -142,8 +143,8 @@ def set_command_line(text: str) -> None:
     )
 
 
-def prctl(option: int, value: int) -> None:
-    _check(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+def prctl(option: int, value: int, more: int = 0) -> None:
+    _check(_libc.prctl(option, *map(ctypes.c_ulong, (value, more, 0, 0))))
 
 
 @contextmanager
@@ -175,6 +176,17 @@ def with_only(*wanted: int) -> Iterator[None]:
     finally:
         capabilities[0], capabilities[3] = effective
         _check(_libc.capset(header, capabilities))
+
+
+def keep_only(capability: int) -> None:
+    """Gives up all others for good. If we have this one, the programs that we run get it too."""
+    header, old = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
+    _check(_libc.capget(header, old))
+    new, permitted = (ctypes.c_uint32 * 6)(), 3 * (capability // 32) + 1
+    new[permitted] = new[permitted + 1] = old[permitted] & 1 << capability % 32  # and inheritable
+    _check(_libc.capset(header, new))
+    if new[permitted]:
+        prctl(_PR_CAP_AMBIENT, _RAISE, capability)
 
 
 def _use_files_as(uid: int, gid: int) -> None:

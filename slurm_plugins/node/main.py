@@ -35,6 +35,9 @@ def _run() -> int:
     arguments = sys.argv[1:]
     if len(arguments) > 1 and arguments[0] == "--config":
         os.environ["SFIT_CONFIG"], arguments = str(Path(arguments[1]).absolute()), arguments[2:]
+    if len(arguments) > 1 and arguments[0] == "--as":
+        (uid, gid, *groups), arguments = map(int, arguments[1].split(",")), arguments[2:]
+        import_module("slurm_plugins.node.users").become(uid, gid, groups)
     name, *rest = arguments or ["--help"]
     if name == "stage":
         return int(import_module("slurm_plugins.cli.main").main())

@@ -6,8 +6,9 @@ import stat
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from slurm_plugins.node.users import as_user
+from slurm_plugins.node.users import own_variables
 from slurm_plugins.slurm import local
 
 NOBODY = 65534
@@ -21,11 +22,13 @@ def why_not_run(*argv: str | Path, account: pwd.struct_passwd | None = None) -> 
     """
     uid, gid = (account.pw_uid, account.pw_gid) if account else (NOBODY, NOBODY)
     groups = os.getgrouplist(account.pw_name, gid) if account else []
-    options = as_user(uid if os.geteuid() == 0 else os.geteuid(), gid, groups)
+    options: dict[str, Any] = {"env": own_variables(), "cwd": "/", "stdin": subprocess.DEVNULL}
     if way_in := _way_into_slurms_mounts():
         group_list = ",".join(map(str, groups or [gid]))
         identity = [f"--reuid={uid}", f"--regid={gid}", f"--groups={group_list}"]
-        argv, options = (*way_in, "setpriv", *identity, *argv), as_user(0, 0, [])
+        argv = (*way_in, "setpriv", *identity, *argv)
+    elif os.geteuid() == 0:
+        options |= {"user": uid, "group": gid, "extra_groups": groups}
     try:
         done = subprocess.run(argv, capture_output=True, errors="replace", timeout=60, **options)
     except OSError as error:

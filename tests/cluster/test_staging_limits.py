@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from staging import linux
 from tests.cluster.harness import until
 from tests.cluster.shared_export import WHERE
 from tests.staging.trees import put, texts
@@ -89,6 +90,19 @@ def test_setuid_programs_gain_nothing_where_someone_elses_directory_is_covered(c
     jobs = [work.sbatch(SETUID_READER, f"--stage-scratch={name}") for name in ("own", "roots")]
     assert [cluster.finish(job_id) for job_id in jobs] == ["COMPLETED"] * 2
     assert [work.output(job_id) for job_id in jobs] == ["0\n", "64101\n"]
+
+
+def test_a_user_cannot_take_over_our_processes_that_run_as_them(cluster):
+    """They are outside the job's limits. Opening `mem` needs the same rights as ptrace."""
+    program = "from slurm_plugins.node.users import become; become(64101, 64101, []); import os"
+    program += "; os.execvp('sh', ['sh', '-c', 'echo $$; exec sleep 600'])"
+    with cluster.spawn(sys.executable, "-c", program, user="root") as started:
+        pid = started.stdout.readline().strip()
+        attempt = cluster.call("sh", "-c", f"exec </proc/{pid}/mem")
+        rights = cluster.root("grep", "-E", "^(Uid|CapPrm)", f"/proc/{pid}/status").split()
+        cluster.run("kill", pid)
+    assert "Permission denied" in attempt.stderr
+    assert rights == ["Uid:", *["64101"] * 4, "CapPrm:", f"{1 << linux.CAP_WAKE_ALARM:016x}"]
 
 
 def test_the_mounter_judges_what_it_opens_not_what_it_is_told(cluster, work):

@@ -148,7 +148,7 @@ def hold_up_saving(work, job_id):
     """Stops the agent's saving for as long as a test needs. Returns what lets it go on."""
     cluster = work.cluster
     saver = until(
-        lambda: cluster.call("pgrep", "-f", f"node salvage job{job_id}[.]").stdout.split()
+        lambda: cluster.call("pgrep", "-f", f"node .* salvage job{job_id}[.]").stdout.split()
     )
     cluster.root("kill", "-STOP", *saver)
     work.control(bw_mb=0)

@@ -8,7 +8,6 @@ import os
 import pwd
 import stat
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -70,12 +69,11 @@ def _run_cache_command(tier: Tier, uid: int, key: str) -> bytes:
 
     The user can stop that process or forge its output, so its time and its output are limited.
     """
-    command = [sys.argv[0], "cache", str(tier.path), key]
     reading, writing = os.pipe()  # holds 64 KiB; a child that writes more blocks until the timeout
     try:
         with suppress(KeyError, OSError, ValueError, subprocess.SubprocessError):
-            user = as_user(uid, pwd.getpwuid(uid).pw_gid, [])
-            subprocess.run(command, stdout=writing, timeout=TIMEOUT_S, check=True, **user)
+            user = as_user(uid, pwd.getpwuid(uid).pw_gid, [], "cache", str(tier.path), key)
+            subprocess.run(stdout=writing, timeout=TIMEOUT_S, check=True, **user)
             os.set_blocking(reading, False)
             return os.read(reading, 1 << 16)
         return b""

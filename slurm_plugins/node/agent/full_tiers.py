@@ -47,10 +47,10 @@ class FullTiers:
         since_ns = {key: self._spool.note_full(*key, before_ns) for key in full - {*self._watches}}
         for (attempt, tier), time_ns in since_ns.items():
             note = jobs[attempt]
-            options = as_user(note.uid, note.gid, note.groups)
+            command = "unchanged", attempt.run, tier, str(time_ns)
+            options = as_user(note.uid, note.gid, note.groups, *command)
             options["stdin"] = subprocess.PIPE
-            command = [sys.argv[0], "unchanged", attempt.run, tier, str(time_ns)]
-            self._watches[attempt, tier] = subprocess.Popen(command, **options)
+            self._watches[attempt, tier] = subprocess.Popen(**options)
 
 
 def _is_full(tier: str) -> bool:

@@ -6,7 +6,6 @@ This runs as root, but opens no file of a user's: for that it starts a process a
 import logging
 import os
 import subprocess
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -99,8 +98,8 @@ class Leftovers:
             except (OSError, StagingError):
                 self._collect(path, salvage, 1)
                 raise
-            command = [sys.argv[0], "salvage", f"job{path.name}", "\n".join(note.tiers)]
-            salvage.process = subprocess.Popen(command, **as_user(note.uid, note.gid, note.groups))
+            command = "salvage", f"job{path.name}", "\n".join(note.tiers)
+            salvage.process = subprocess.Popen(**as_user(note.uid, note.gid, note.groups, *command))
 
     def _volumes_of(self, path: Path, note: StagedJobNote) -> dict[Path, Path | None]:
         return volumes.all_of(self._spool.volumes, note.tiers, f"job{path.name}")

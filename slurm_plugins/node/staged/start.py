@@ -1,12 +1,10 @@
 """`sfit-node mounter`: decides whether a task is staged, and starts the processes that do it.
 
-    mounter    root, outside the job    mounts, and extends the time limit (mounter.py)
-    worker     the user, outside it     does all copying (worker.py)
-    listener   root, outside it         holds calls such as mkdir, and lets steps in (joining.py)
-    parent     the user, in the job     the script's parent, in C (shims/script_parent.c)
-    step       the user, outside it     copies on the job's other nodes (other_steps.py, salvage.py)
-
-The worker and `step` are forked and never run another program, so their user cannot take them over.
+mounter    root, outside the job    mounts, and extends the time limit (mounter.py)
+worker     the user, outside it     does all copying (worker.py)
+listener   root, outside it         holds calls such as mkdir, and lets steps in (joining.py)
+parent     the user, in the job     the script's parent, in C (shims/script_parent.c)
+step       the user, outside it     copies on the job's other nodes (other_steps.py, salvage.py)
 """
 
 import os

@@ -6,7 +6,6 @@ import pwd
 import queue
 import random
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -119,11 +118,11 @@ class Watcher:
             "workdirs": [*waits.workdirs],
         }  # fmt: skip
         groups = os.getgrouplist(account.pw_name, account.pw_gid)
-        options = as_user(account.pw_uid, account.pw_gid, groups)
+        options = as_user(account.pw_uid, account.pw_gid, groups, "survey")
         options["stdin"] = subprocess.PIPE
         reading, writing = os.pipe()  # a child that overfills this blocks until the timeout
         with open(reading, "rb", 0) as answer, open(writing, "wb") as output:
-            surveyor = subprocess.Popen([sys.argv[0], "survey"], stdout=output, **options)
+            surveyor = subprocess.Popen(stdout=output, **options)
             try:
                 surveyor.communicate(json.dumps(watched).encode(), SURVEY_TIMEOUT_S)
             finally:
