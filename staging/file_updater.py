@@ -53,7 +53,13 @@ class FileUpdater:
         is_written = file.is_written or (is_renewed and may_rewrite)
         if is_written and entry.is_file and self._write_in_place(file, first, turn):
             return True
-        return not file.is_written and self._keep(file, first, turn)
+        if not file.is_written and self._keep(file, first, turn):
+            return True
+        # A rename may claim a task. After a crash, we may have removed the old name ourselves.
+        is_renamed = (old := file.shared_name) not in file.names
+        if is_renamed and not (self._shared_dir.after_crash or look(self._shared, old)):
+            self._saver.saved.undeleted.append(old)
+        return False
 
     def replace_copies(self) -> None:
         """Once they are published, each copy of a renamed file gives way to the file itself."""
@@ -75,14 +81,20 @@ class FileUpdater:
     def _keep(self, file: ChangedFile, first: str, turn: Turn) -> bool:
         """Gives an unchanged file its new names and attributes."""
         entry, known = file.entry, self._records[old := file.shared_name]
-        if not self._shared_dir.if_unchanged(old, known):
-            # With a new time, the job may have written it anew, with the same content.
-            return first in file.old_names and entry.mtime_ns == known.local.mtime_ns
         values = {}
         if entry.is_file:
             with opened(file.names[0], FILE, self._saver.local) as source:
                 values = attributes.read(source)
         record = self._saver.record(file, known.digest, values, known.is_new)
+        if not self._shared_dir.if_unchanged(old, known):
+            # With a new time, the job may have written it anew, with the same content.
+            if first not in file.old_names or entry.mtime_ns != known.local.mtime_ns:
+                return False
+            if entry.is_file and (theirs := look(self._shared, old)) and theirs.is_file:
+                self._set_attributes(file, known, record, values)  # as if they had come first
+                for name in {*file.names} & {*file.old_names}:
+                    self._baseline.set(name, record._replace(shared=known.shared))
+            return True
         if (steps := self._naming_steps(file, first, turn, record)) is None:
             return False
         touch = partial(self._touch, file, known, record, values)
@@ -94,6 +106,13 @@ class FileUpdater:
         return True
 
     def _touch(
+        self, file: ChangedFile, known: Record, record: Record, values: dict[str, bytes]
+    ) -> None:
+        self._set_attributes(file, known, record, values)
+        for name in {*file.names} & {*file.old_names}:
+            self._saver.note(name, record)
+
+    def _set_attributes(
         self, file: ChangedFile, known: Record, record: Record, values: dict[str, bytes]
     ) -> None:
         entry = record.local
@@ -109,8 +128,6 @@ class FileUpdater:
             if entry.mtime_ns != known.local.mtime_ns:
                 times = time.time_ns(), entry.mtime_ns
                 os.utime(at, ns=times, dir_fd=self._shared, follow_symlinks=False)
-        for name in {*file.names} & {*file.old_names}:
-            self._saver.note(name, record)
 
     def _naming_steps(
         self, file: ChangedFile, new: str, turn: Turn, record: Record

@@ -40,7 +40,7 @@ class SharedDir:
         """`is_alone`: no other staged job may write here."""
         self.top = top
         self._mover = mover
-        self._after_crash, self._is_alone = after_crash, is_alone
+        self.after_crash, self._is_alone = after_crash, is_alone
         self.expects_nobody = is_alone and not after_crash
         """If so, a name that someone else has also created is a conflict: it may be a lock."""
         self._label = re.sub(r"\+.*", "", journal.name)
@@ -120,9 +120,9 @@ class SharedDir:
             with turn:
                 if self._rename_if_free(temporary, name):
                     return name
-            may_agree = name != path or self._after_crash or not (known or self._is_alone)
+            may_agree = name != path or self.after_crash or not (known or self._is_alone)
             if may_agree and self.holds(name, digest):
-                if self._after_crash and (ours := look(self.top, temporary)) and ours.links > 1:
+                if self.after_crash and (ours := look(self.top, temporary)) and ours.links > 1:
                     self.rename(temporary, name)  # so that its names are of one file
                 self.drop(temporary)
                 return name
@@ -226,7 +226,7 @@ class SharedDir:
                         self._unlink(path)
                     self.rename(lock_name, path)
             if is_unchanged:
-                if self._after_crash or known.digest == digest:
+                if self.after_crash or known.digest == digest:
                     self.drop(lock_name)  # a rename does nothing if both are names of one file
                 return True
         except PermissionError:  # someone else's, in a sticky directory
@@ -244,7 +244,7 @@ class SharedDir:
     def _is_abandoned(self, lock_name: str, digest: str) -> bool:
         found = look(self.top, lock_name)
         is_stale = found is not None and time.time() - found.ctime_ns / 10**9 > STALE_LOCK_S
-        return is_stale or (self._after_crash and self.holds(lock_name, digest))
+        return is_stale or (self.after_crash and self.holds(lock_name, digest))
 
     def _names(self, path: str) -> Iterator[str]:
         yield path

@@ -197,64 +197,101 @@ def test_a_job_that_is_stopped_at_any_moment_is_recovered_whole(before, during, 
         assert snapshot(site.shared) == snapshot(site.plain)
 
 
+def end(site, stage, changes):
+    """It is killed after that many changes, and then recovered. Returns whether all went well."""
+    if changes is None:
+        return stage.finish()
+    with killed_after(changes):
+        return stage.finish()
+    stage.leave()
+    journals = [one for one in Journal.all_on(Tier(site.tier)) if not one.is_in_use()]
+    return not any(one.unsaved for one in recovery.recover(journals, Mover()))
+
+
+STOPS = st.tuples(*[st.none() | st.integers(0, 8)] * 2)
+
+
+@many
+@given(
+    before=OPERATIONS,
+    turns=st.lists(st.tuples(OPERATION, st.booleans()), min_size=4, max_size=24),
+    are_separate=st.booleans(),
+    stops=STOPS,
+)
+def test_two_jobs_with_their_own_names_leave_the_same_tree(before, turns, are_separate, stops):
+    """Unless they say that they write separate files, the second gets the shared directory."""
+
+    def of_job(number, kind, name, other, *rest):
+        return kind, f"{number:d}{name}", f"{number:d}{other}", *rest
+
+    with site_with([of_job(number, *one) for number in (0, 1) for one in before]) as site:
+        jobs = [site.stage(is_separate=are_separate) for _ in range(2)]
+        assert (jobs[1][1] == site.shared) != are_separate
+        for operation, is_second in turns:
+            stage, local = jobs[is_second]
+            if operation[0] == "flush":
+                stage.save_early()
+            for top in (site.plain, local):
+                apply(top, *of_job(is_second, *operation))
+        assert all(end(site, stage, at) for (stage, _), at in zip(jobs, stops, strict=True))
+        assert snapshot(site.shared) == snapshot(site.plain)
+
+
 def contents(top):
     return {facts[1] for facts in snapshot(top).values() if isinstance(facts[1], bytes)}
 
 
-WRITES = st.lists(
-    st.tuples(
-        st.sampled_from(["write", "append", "remove", "flush"]),
-        st.sampled_from("abc"),
-        st.booleans(),
-    ),
-    max_size=8,
-)
+LETTERS = st.sampled_from("abc")
+CLASHING = st.sampled_from(["write", "append", "remove", "rename", "tag", "flush"])
+TWO_FILES = [("write", name, "", name.encode(), False) for name in "ab"]
 
 
 @many
-@given(turns=WRITES, are_separate=st.booleans(), first_ends_first=st.booleans())
-def test_of_two_jobs_at_once_either_the_result_is_right_or_one_fails_and_nothing_is_lost(
-    turns, are_separate, first_ends_first
+@given(
+    turns=st.lists(st.tuples(CLASHING, LETTERS, LETTERS, st.booleans()), max_size=8),
+    are_separate=st.booleans(),
+    first_ends_first=st.booleans(),
+    stops=st.just((None, None)) | STOPS,
+)
+def test_of_two_jobs_with_the_same_names_either_the_result_is_right_or_one_fails_and_none_is_lost(
+    turns, are_separate, first_ends_first, stops
 ):
-    """Unless they say that they write separate files, the second gets the shared directory."""
-    with site_with([("write", name, "", b"old", False) for name in "ab"]) as site:
+    """Each sees the other's changes only once they are saved.
+
+    So here a job changes no file that it cannot see, and removes no name that it has just made.
+    """
+    with site_with(TWO_FILES) as site:
         jobs = [site.stage(is_separate=are_separate) for _ in range(2)]
-        assert (jobs[1][1] == site.shared) != are_separate
-        touched = [set(), set()]
-        for number, (kind, name, is_second) in enumerate(turns):
-            stage, local = jobs[is_second]
+        done, made = [], (set(), set())
+        for number, (kind, name, other, job) in enumerate(turns):
+            stage, local = jobs[job]
+            is_writing = kind in ("write", "append")
             if kind == "flush":
                 stage.save_early()
-            else:
-                touched[is_second].add(name)
-                for top in (site.plain, local):
-                    apply(top, kind, name, "", b"<%d>" % number, False)
-        own = [
-            {(local / name).read_bytes() for name in names if (local / name).exists()}
-            for (_, local), names in zip(jobs, touched, strict=True)
-        ]
-        are_sound = [stage.finish() for stage, _ in jobs[:: 1 if first_ends_first else -1]]
-        if touched[0].isdisjoint(touched[1]):
-            assert all(are_sound)
-            assert snapshot(site.shared) == snapshot(site.plain)
-        elif not all(are_sound):
-            in_conflict = {
-                name.partition(".")[0] for name in os.listdir(site.shared) if "." in name
-            }
-            assert in_conflict or "another changed" in site.said[-1]
-            assert contents(site.plain) & (own[0] | own[1]) <= contents(site.shared)
-        else:  # in some order: a job's changes take effect when they are saved
-            assert snapshot(site.shared) in unstaged_results(turns)
+                made[job].clear()
+            elif is_writing or ((local / name).exists() and name not in made[job]):
+                made[job].update({other if kind == "rename" else name} - {*os.listdir(local)})
+                done.append((job, operation := (kind, name, other, b"<%d>" % number, False)))
+                apply(site.plain, *operation)
+                apply(local, *operation)
+        written = {data for _, local in jobs for data in contents(local) if b"<" in data}
+        in_order = zip(jobs[:: 1 if first_ends_first else -1], stops, strict=True)
+        are_sound = [end(site, stage, at) for (stage, _), at in in_order]
+        if all(are_sound) and stops == (
+            None,
+            None,
+        ):  # in some order, as changes count when they are saved
+            assert snapshot(site.shared) in unstaged_results(done)
+        else:
+            assert contents(site.plain) & written <= contents(site.shared)
 
 
 def unstaged_results(turns):
     """Of each way to interleave the two jobs' operations."""
-    numbered = [
-        [(n, *turn[:2]) for n, turn in enumerate(turns) if turn[2] == job] for job in (0, 1)
-    ]
-    for places in combinations(range(len(turns)), len(numbered[0])):
-        queues = [iter(one) for one in numbered]
-        with site_with([("write", name, "", b"old", False) for name in "ab"]) as site:
-            for number, kind, name in (next(queues[n not in places]) for n in range(len(turns))):
-                apply(site.plain, kind, name, "", b"<%d>" % number, False)
+    own = [[operation for job, operation in turns if job == number] for number in (0, 1)]
+    for places in combinations(range(len(turns)), len(own[0])):
+        queues = [iter(one) for one in own]
+        with site_with(TWO_FILES) as site:
+            for number in range(len(turns)):
+                apply(site.plain, *next(queues[number not in places]))
             yield snapshot(site.plain)

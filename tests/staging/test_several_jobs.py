@@ -55,6 +55,22 @@ def test_jobs_that_write_separate_files_run_at_once(site):
     assert texts(site.out) == {f"{d}{n}": f"{n}\n" for d in ("", "new/d/") for n in "ab"}
 
 
+def test_a_job_fails_if_another_has_claimed_the_same_task_by_renaming_it(site):
+    put(site.out, {"task": "1"})
+    job = site.start("mv out/task out/mine; pause", "--out=out", "--flush-every=999").until_paused()
+    (site.out / "task").rename(site.out / "theirs")
+    assert "task" in job.finish(status=74).complaints
+    assert texts(site.out) == {"mine": "1", "theirs": "1"}
+
+
+def test_its_chmod_holds_for_a_file_that_another_has_written(site):
+    put(site.out, {"f": "1"})
+    job = site.start("chmod 600 out/f; pause", "--out=out", "--flush-every=999").until_paused()
+    (site.out / "f").write_text("22")
+    job.finish()
+    assert (texts(site.out), (site.out / "f").stat().st_mode & 0o777) == ({"f": "22"}, 0o600)
+
+
 def test_the_lease_of_a_node_that_died_runs_out(site):
     path = site.out / lease.NAME
     (path / f"job7.0.n9 n9 - {site.out.stat().st_ino}").mkdir(parents=True)
