@@ -12,6 +12,7 @@ import pytest
 
 from slurm_plugins.setup.manifest import Manifest
 from slurm_plugins.setup.path_changes import PlannedFile, digest
+from slurm_plugins.slurm.release import release_in
 from tests.cluster.harness import ASKED_MB, FLOOR_MB, GROWN_MB, until
 from tests.cluster.installing import (
     INSIDE,
@@ -328,6 +329,24 @@ def test_uninstall_restores_pending_jobs_and_waits_for_running_ones(cluster):
     assert (cluster.home / "out/file").read_text() == "result\n"
     assert_the_sites_hooks_run(cluster, running)
     assert "slurmfit" not in (cluster.folder / "etc/slurm.conf").read_text()
+
+
+def test_uninstall_keeps_the_epilog_until_slurmd_has_restarted(cluster):
+    """A slurmd that still names a deleted Epilog drains its node."""
+    if release_in(cluster.root("sinfo", "--version")) < (23, 11):
+        pytest.skip("slurmd does not restart to read slurm.conf")
+    sfit(cluster, "install", "--epilog")
+    restart(cluster, "slurmctld", "n1", "n2")
+    slurmds = cluster.root("pgrep", "-x", "slurmd(-wlm)?").split()
+    program = "from slurm_plugins.setup import uninstalling; uninstalling.RESTART_TIMEOUT_S = 0"
+    program += "; from slurm_plugins.cli.main import main; exit(main())"
+    cluster.root("kill", "-STOP", *slurmds)
+    done = cluster.call(sys.executable, "-c", program, "uninstall", "--reconfigure", user="root")
+    cluster.root("kill", "-CONT", *slurmds)
+    assert (done.returncode, "Restart slurmd" in done.stdout) == (1, True), done
+    assert (cluster.folder / OPT / "libexec/epilog").exists()
+    sfit(cluster, "uninstall", "--reconfigure")
+    assert not (cluster.folder / OPT / "libexec/epilog").exists()
 
 
 def test_a_forced_uninstall_lets_a_job_go_on_growing_and_a_second_one_finishes(cluster):
