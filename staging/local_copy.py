@@ -1,8 +1,9 @@
 """One directory's copy on a tier, from the end of its stage-in until it is deleted."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
 from staging.baseline import Baseline
@@ -37,8 +38,8 @@ class Copy:
     """For an input in RAM: it lists its files as the shared directory does."""
     inodes_linked_outside: frozenset[int] = frozenset()
     """For an input: its shared files that have hard links elsewhere."""
-    folder_inodes: dict[str, int] = field(default_factory=dict)
-    """For an input that was checked in full: those of the shared folders."""
+    originals: Sequence[int] = ()
+    """For an input that was checked in full: a hash of each shared path and its identity."""
     owners: Owners = Owners.OWN
     layer: OrderLayer | None = None
     """For an input on a disk: it is mounted over this, so that it does."""

@@ -51,6 +51,9 @@ class Restaging:
                     continue
                 if need.action == Action.UNSTAGE_IF_SHARED:  # frequent, so do not wait for a flush
                     answer = self._is_shared(need)
+                elif need.action == Action.IS_ORIGINAL:
+                    at = (one for one in self.all if str(one.directory.path) == need.place)
+                    answer = any(one.has_original(need.path) for one in at)
                 elif need.action == Action.ORDER:
                     answer, files = self._order(need)
                 elif need.action == Action.LOOK_AGAIN:
@@ -263,7 +266,7 @@ class Restaging:
                     staged.outcome.crossed = CHANGED_MEANWHILE
                     if not (folders := processes.working_directories_in(staged.directory.path)):
                         self._unstage(staged, CHANGED_MEANWHILE)
-                    elif all(map(staged.has_same_folder, folders)):  # the listener moves the job
+                    elif all(map(staged.has_original, folders)):  # the listener moves the job
                         staged.should_leave = CHANGED_MEANWHILE
 
     def _fetch(self, staged: Staged, path: str, gets_new_name: bool) -> None:

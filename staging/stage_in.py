@@ -4,6 +4,7 @@ import heapq
 import os
 import stat
 import time
+from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy as copy_of
@@ -14,7 +15,7 @@ from pathlib import Path
 from staging import attributes, lease, linux, owners, page_cache, read_ahead, shared_dir
 from staging.baseline import Baseline, Record, handle_of
 from staging.cache import Cache, Seal, key_for, outline_of
-from staging.clean_ups import InputWatch, RemovalWatch
+from staging.clean_ups import InputWatch, RemovalWatch, identity
 from staging.contents import Mover
 from staging.copier import Copied, copy_tree
 from staging.descriptors import DIRECTORY, FILE, opened, reach
@@ -216,7 +217,7 @@ class StageIn:
                 raise StagingError(OTHER_OWNERS)
         copy = self._input(shared, key, listing, outline := outline_of(listing), tiers)
         copy.inodes_linked_outside = frozenset(listing[p].inode for p in linked_outside(listing))
-        copy.folder_inodes = {path: one.inode for path, one in listing.items() if one.is_directory}
+        copy.originals = array("q", (hash((path, identity(one))) for path, one in listing.items()))
         with _discarded_on_error(copy), opened(copy.journal.data, os.O_PATH) as local:
             copy.owners = found.despite_acls(local, listing)
         facts = listing, listed_at, outline, self._context, copy.owners

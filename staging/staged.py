@@ -114,10 +114,12 @@ class Staged:
             copied = outline_of(scan(local, 1, self.is_copied))
         return copied != outline_of(scan(self.shared, LOOKING_THREADS, self.is_copied, afresh=True))
 
-    def has_same_folder(self, path: str) -> bool:
-        """Whether that shared folder of an input is still the one that was copied."""
-        found = self.shared is not None and look(self.shared, path)
-        return bool(found and self.copy and found.inode == self.copy.folder_inodes.get(path))
+    def has_original(self, path: str) -> bool:
+        """Whether that shared file or folder of an input is still the one that was copied."""
+        with suppress(OSError):
+            if self.copy and self.shared is not None and (found := look(self.shared, path)):
+                return hash((path, identity(found))) in self.copy.originals
+        return False
 
     def note_clean_up(self) -> None:
         """For an input or scratch directory that the job has been using until now."""

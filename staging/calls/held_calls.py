@@ -72,6 +72,21 @@ class HeldCalls:
                 self._is_kept = False
                 raise StagingError("the caller has gone")
 
+    def load_program(self) -> None:
+        """Lets an execve go on, and keeps the new program from its first step until `answer`.
+
+        After vfork, the caller's parent can be neither paused nor given other files until then.
+        """
+        assert self.current
+        thread = self.current[1].thread
+        if not (registers.IS_POSSIBLE and self.tracer.attach(thread)):
+            return
+        if not seccomp.answer(*self.current, None):
+            self.tracer.stop(thread)  # or it would stay traced
+            raise StagingError("the caller has gone")
+        self.current, self._is_kept = None, True
+        self.tracer.wait_until_stopped(thread)
+
     def receive_until_ready(
         self, answer_at_once: Callable[[int, Notice], bool], descriptor: int
     ) -> None:

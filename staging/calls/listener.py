@@ -90,6 +90,7 @@ class Listener:
                 self._stage.tell_changes()
                 self._removals.tell_made()
                 self._room.look()
+                self._unstaged.follow_others_writes()
 
     def _follow(self, places: list[JobDirectory]) -> None:
         self._unstaged.follow(places)
@@ -135,7 +136,9 @@ class Listener:
             if not is_new:
                 self._unstaged.before_a_call(calls, notice)
             elif (kind := CALLS[notice.number].kind) in (Kind.LIST, Kind.RUN):
-                for need in self._needs_of_program(notice):
+                if (needs := self._needs_of_program(notice)) and kind is Kind.RUN:
+                    self._held.load_program()
+                for need in needs:
                     self._switching.carry_out(need, notice.thread, 0)
                 if kind is Kind.LIST and self._held.current:
                     result = self._listings.result_for(calls, notice)

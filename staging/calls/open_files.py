@@ -1,5 +1,6 @@
 """Moves a job's open files and working directories from a copy to the shared directory."""
 
+import mmap
 import os
 import re
 import select
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from staging import linux, processes
 from staging.calls import pausing, seccomp
 from staging.calls.requests import JobDirectory
-from staging.calls.tracee import CHDIR, CLOSE, FCHDIR, Tracee
+from staging.calls.tracee import CHDIR, CLOSE, FCHDIR, MMAP, Tracee
 from staging.contents import Mover
 from staging.descriptors import DIRECTORY, NEW_FILE, directly, opened, path_to
 from staging.errors import StagingError
@@ -22,15 +23,30 @@ from staging.shared_dir import TEMPORARY
 
 _POSITION_AND_FLAGS = re.compile(rb"pos:\s+(\d+)\s+flags:\s+(\d+)")
 # A shared mapping, and the rings of asynchronous I/O, go on using a file without its descriptor.
-_SHARED_MAPPING = re.compile(r"(?m)^\S+ ...s (?:\S+ +){3}(.*)$")
+_SHARED_MAPPING = re.compile(r"(?m)^(\w+)-(\w+) (...)s (\w+) \S+ (\d+) +(.*)$")
+_PROTECTION, _MAP_FIXED = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}, 0x10
 _RINGS = ("/[aio]", "anon_inode:[io_uring]")
 # SQLite refuses to write once its path has another inode. A new database is still empty.
 _SQLITE = b"SQLite format 3\0"
-CWD = -1
+CWD, MAPPED = -1, -2
+
+
+class Mapping(NamedTuple):
+    """A shared mapping of a file, as mmap's arguments."""
+
+    address: int
+    length: int
+    protection: int
+    offset: int
+
+    @classmethod
+    def of(cls, start: str, end: str, rights: str, offset: str) -> "Mapping":
+        address, protection = int(start, 16), sum(_PROTECTION.get(one, 0) for one in rights)
+        return cls(address, int(end, 16) - address, protection, int(offset, 16))
 
 
 class OpenFile(NamedTuple):
-    """One descriptor of a process, or its working directory if `number` is CWD."""
+    """One descriptor of a process, its working directory (CWD), or a mapping (MAPPED)."""
 
     pid: int
     number: int
@@ -41,6 +57,7 @@ class OpenFile(NamedTuple):
     """The pid and number of the first descriptor that shares its position, as after `fork`."""
     deleted: int = 0
     """Its inode, if it has no name any more. `path` is then the staged directory."""
+    mapping: Mapping | None = None
 
     @classmethod
     def read(cls, pid: int, number: int, path: str) -> "OpenFile":
@@ -110,6 +127,8 @@ class Wanted(NamedTuple):
     """For the path of a mapping."""
     top: str
     """The staged directory."""
+    mappable: tuple[int, str] = (0, "")
+    """The inode of an input's file whose mappings are to be moved, and its shared path."""
 
     @classmethod
     def to_leave(cls, place: JobDirectory) -> "Wanted":
@@ -149,11 +168,20 @@ def in_copy(
                 continue
             twins = (other.twin for other in found if _share_a_position(file, other))
             found.append(file._replace(twin=next(twins, (pid, number))))
-        for path in _SHARED_MAPPING.findall(os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes())):
-            is_ring = path.startswith(_RINGS) and any(file.pid == pid for file in found)
-            if is_ring or wanted.is_in_copy(path):
+        maps = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes())
+        for *facts_of_mapping, inode, path in _SHARED_MAPPING.findall(maps):
+            if path.startswith(_RINGS) and any(file.pid == pid for file in found):
                 raise StagingError("it is mapped")
+            if wanted.is_in_copy(path):
+                found.append(_mapped(pid, Mapping.of(*facts_of_mapping), int(inode), wanted))
     return found
+
+
+def _mapped(pid: int, mapping: Mapping, inode: int, wanted: Wanted) -> OpenFile:
+    if inode != wanted.mappable[0]:
+        raise StagingError("it is mapped")
+    path = wanted.mappable[1]
+    return OpenFile(pid, MAPPED, path, os.O_RDONLY, twin=(pid, MAPPED), mapping=mapping)
 
 
 def thread_to_borrow(pid: int) -> int:
@@ -174,13 +202,13 @@ def reopen_all(files: list[OpenFile], stack: ExitStack) -> dict[OpenFile, int]:
 
 
 def _share_a_position(one: OpenFile, other: OpenFile) -> bool:
-    is_alike = one.path == other.path and CWD not in (one.number, other.number)
+    is_alike = one.path == other.path and min(one.number, other.number) >= 0
     return is_alike and linux.is_one_open_file(one.pid, other.pid, one.number, other.number)
 
 
 def replace(pid: int, tracee: Tracee, new: dict[OpenFile, int], filters: Collection[int]) -> None:
     """A process can be given descriptors only during a held call, so we have it make one."""
-    directories, poll = [], select.poll()
+    lent, poll = dict[OpenFile, int](), select.poll()
     for calls in filters:
         poll.register(calls, select.POLLIN)
 
@@ -190,16 +218,21 @@ def replace(pid: int, tracee: Tracee, new: dict[OpenFile, int], filters: Collect
                 seccomp.have_repeated(calls, notice)
             elif notice:
                 for file in (file for file in new if file.pid == pid):
-                    number = None if file.number == CWD else file.number
-                    given = seccomp.give(calls, notice, new[file], number, file.flags)
-                    directories.extend([given] * (number is None))
+                    if file.number in (CWD, MAPPED):
+                        lent[file] = seccomp.give(calls, notice, new[file], None, file.flags)
+                    else:
+                        seccomp.give(calls, notice, new[file], file.number, file.flags)
                 seccomp.answer(calls, notice, 0)
 
     with tracee.borrowed():
-        tracee.call(CHDIR, 0, serve)
-        for directory in directories:
-            tracee.call(FCHDIR, directory)
-            tracee.call(CLOSE, directory)
+        tracee.call(CHDIR, 0, meanwhile=serve)
+        for file, number in lent.items():
+            if file.mapping:
+                *where, offset = file.mapping
+                tracee.call(MMAP, *where, mmap.MAP_SHARED | _MAP_FIXED, number, offset)
+            else:
+                tracee.call(FCHDIR, number)
+            tracee.call(CLOSE, number)
 
 
 def _read_to_end(directory: int) -> int:

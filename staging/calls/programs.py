@@ -1,10 +1,11 @@
 """Programs that would notice a copy, and do something else than in the shared directory.
 
-A copy is a mount point, and its files have their own inodes, change times and access times.
+A copy is a mount point, and its files have their own inodes, blocks, change times and access times.
 """
 
 import os
 import re
+import shutil
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
@@ -30,6 +31,7 @@ _CHANGES_A_TREE = {
     "rm": rb"\0(--rec|-[a-zA-Z]*[rR])",
 }
 _COMPARES_INODES_OR_TIMES = {
+    "du": rb"",
     "find": rb"\0-([ac](min|time|newer)|newer[acB].|inum|links|used)\0",
     "git": rb"(?s)\0clone(\0.*)?\0(--local|-[a-z]*l[a-z]*)\0",
     "tar": rb"\0(--(listed-inc|after-date|newer[=\0])|-[a-zA-Z]*[gN]\0)|^[^\0]*\0[a-zA-Z]*g",
@@ -42,13 +44,15 @@ def needs_before(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory
     thread, (first, second, *_) = notice.thread, notice.arguments
     if CALLS[notice.number].kind is Kind.LIST:
         return _before_a_listing(thread, os.readlink(start_of(thread, first)), places)
-    if (program := os.path.basename(linux.text_in(thread, first))) not in _KNOWN:
+    if (program := os.path.basename(path := linux.text_in(thread, first))) not in _KNOWN:
         return []
     addresses = (one for (one,) in struct.iter_unpack("P", linux.bytes_in(thread, second, 4088)))
     words = [linux.text_in(thread, address) for address in takewhile(bool, addresses)]
     folder = os.readlink(start_of(thread, None))
     unasked = [one for one in places if one.is_mounted and not one.is_asked]
     with job.as_the_user():
+        if not shutil.which(os.path.join(folder, path)):  # a search of PATH tries each folder
+            return []
         return list(_before_a_start(program, words, folder, unasked))
 
 
@@ -82,7 +86,7 @@ def _before_a_start(
         trees = _folders_among(values, [folder])
         if program == "tar":  # its names may start from any of these
             return trees + _folders_among(values, trees)
-        return trees or [folder] * (program == "find")
+        return trees or [folder] * (program in ("du", "find"))
 
     # These fail in a deep tree if the folders above them get other inodes on the way.
     changed = trees_if(_CHANGES_A_TREE)
@@ -97,7 +101,8 @@ def _before_a_start(
         compared = [tree for tree in compared if owner_of(f"{tree}/", copies)]
     noticed = [one for one in copies if any(map(one.is_related_to, compared))]
     why = f"{program} would notice that its files are copies"
-    yield from (Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in noticed)
+    for one in noticed:  # a size that differs a little is better than a failed job
+        yield Need(Action.UNSTAGE, one.path, why=why, is_harmful=program != "du")
     if program == "git" and (git := GitCommand.of(words, folder)).uses_the_index:
         lasting = (one for one in copies if one.role == Role.IN or one.is_saved_first)
         for path in (one.path for one in lasting if git.may_index(Path(one.path))):

@@ -7,7 +7,8 @@ from staging import linux
 
 IS_POSSIBLE = os.uname().machine == "x86_64"
 # Positions in `struct user_regs_struct`.
-_R10, _R8, RAX, RCX, RDX, RSI, RDI, ORIG_RAX, RIP, _CS = 7, 9, 10, 11, 12, 13, 14, 15, 16, 17
+_R10, _R9, _R8, RAX, RCX, RDX, RSI, RDI, ORIG_RAX, RIP, _CS = range(7, 18)
+ARGUMENTS = RDI, RSI, RDX, _R10, _R8, _R9
 Registers = ctypes.c_long * 27
 _GET, _SET, _CS_OF_64_BITS = 12, 13, 0x33
 # The kernel makes a call again that has one of these results: ERESTARTSYS and ERESTARTNOHAND.
@@ -24,12 +25,12 @@ def write(thread: int, registers: "ctypes.Array[ctypes.c_long]") -> None:
 
 
 def call_of(thread: int) -> tuple[int, list[int], int] | None:
-    """The number, first arguments and result of its system call. None unless it is 64-bit."""
+    """The number, arguments and result of its system call. None unless it is 64-bit."""
     if not IS_POSSIBLE or (found := read(thread))[_CS] != _CS_OF_64_BITS:
         return None
     # Once the kernel has moved it back to make a call again, RAX holds no result.
     number = found[ORIG_RAX] if found[RIP] == found[RCX] else -1
-    return number, [found[one] for one in (RDI, RSI, RDX, _R10, _R8)], found[RAX]
+    return number, [found[one] for one in ARGUMENTS], found[RAX]
 
 
 def set_result(thread: int, result: int) -> None:

@@ -82,6 +82,8 @@ class Action(StrEnum):
     UNSTAGE_IF_SHARED = "unstage if shared"
     """Unstages if the job may write that path of an input, or the output had that path before.
     With no path, it unstages unless that has been refused before."""
+    IS_ORIGINAL = "is original"
+    """Whether an input's shared file at this relative path is still the one that was copied."""
     REFUSED = "refused"
     """It should be unstaged, but the job is using the copy."""
     FAILED = "failed"

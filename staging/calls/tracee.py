@@ -10,7 +10,7 @@ from pathlib import Path
 
 from staging import linux
 from staging.calls import registers
-from staging.calls.registers import ORIG_RAX, RAX, RDI, RIP
+from staging.calls.registers import ARGUMENTS, ORIG_RAX, RAX, RIP
 from staging.calls.tracer import (
     AT_A_CALL,
     CONTINUE,
@@ -26,7 +26,7 @@ from staging.calls.tracer import (
 from staging.descriptors import opened
 from staging.errors import StagingError
 
-CHDIR, FCHDIR, CLOSE = 80, 81, 3
+CHDIR, FCHDIR, CLOSE, MMAP = 80, 81, 3, 9
 
 # More of ptrace's requests and options.
 _KILL, _GET_MASK, _SET_MASK, _KILL_IF_WE_DIE = 8, 0x420A, 0x420B, 0x100000
@@ -70,10 +70,13 @@ class Tracee:
             self._ask(_KILL)
             raise
 
-    def call(self, number: int, argument: int, meanwhile: Callable[[], None] | None = None) -> None:
+    def call(
+        self, number: int, *arguments: int, meanwhile: Callable[[], None] | None = None
+    ) -> None:
         wanted = registers.read(self.thread)
-        wanted[RIP], wanted[ORIG_RAX] = self._instruction, -1
-        wanted[RAX], wanted[RDI] = number, argument
+        wanted[RIP], wanted[ORIG_RAX], wanted[RAX] = self._instruction, -1, number
+        for register, argument in zip(ARGUMENTS, arguments, strict=False):
+            wanted[register] = argument
         registers.write(self.thread, wanted)
         for _ in ("entry", "exit"):
             self._run_until(AT_A_CALL, TO_NEXT_CALL, meanwhile)

@@ -19,8 +19,9 @@ STOP_TIMEOUT_S = 5
 # ptrace's requests.
 CONTINUE, TO_NEXT_CALL, SET_OPTIONS, INTERRUPT = 7, 24, 0x4200, 0x4207
 DETACH, SEIZE, _STAY_STOPPED = 17, 0x4206, 0x4208
-# Also trace forks and new threads, and report an exec. A vfork's child runs a program at once.
-_FOLLOW, MARK_CALLS = 0x02 | 0x08 | 0x10, 1
+_REPORT_EXEC, MARK_CALLS = 0x10, 1
+# Also trace forks and new threads. A vfork's child runs a program at once.
+_FOLLOW = 0x02 | 0x08 | _REPORT_EXEC
 # The kinds of stop that it reports, besides those for a signal.
 INTERRUPTED, _EXEC, AT_A_CALL = 128, 4, signal.SIGTRAP | 0x80
 ANY_THREAD = 0x40000000
@@ -66,7 +67,7 @@ class Tracer:
     def attach(self, thread: int) -> bool:
         """Traces it at least until its next stop. False if someone else traces it."""
         with suppress(PermissionError):
-            self._seize(thread, 0)
+            self._seize(thread, _REPORT_EXEC)
             self._leaving.add(thread)
         return self.traces(thread)
 
@@ -83,6 +84,11 @@ class Tracer:
             self._leaving.add(thread)
             linux.ptrace(INTERRUPT, thread)
         return is_ours
+
+    def wait_until_stopped(self, thread: int) -> None:
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        while thread not in self.stopped and time.monotonic() < deadline:
+            time.sleep(0.001)
 
     def wait_until_released(self, thread: int) -> None:
         deadline = time.monotonic() + STOP_TIMEOUT_S

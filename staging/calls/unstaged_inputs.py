@@ -1,12 +1,13 @@
 """After an input is unstaged, the job may still have files and folders of its copy open.
 
-They stay there until it matters: the job changes a file that it is still reading, or changes or
-locks something through a descriptor, as `cp FILE in/` and `rm -r in/old` do.
+They stay there until it matters: someone changes a file that the job is still reading, or the job
+changes or locks something through a descriptor, as `cp FILE in/` and `rm -r in/old` do.
 """
 
 import os
 import re
 import stat
+import time
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -24,6 +25,7 @@ from staging.calls.switching import Switching
 from staging.errors import StagingError
 from staging.plan import Role
 
+LOOK_EVERY_S = 10
 # glibc's lchmod names its file in this way.
 _OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self|proc/thread-self)/fd/([0-9]{1,9})(?:/|$)")
 
@@ -41,6 +43,7 @@ class UnstagedInputs:
         """By each input's path, a descriptor of its copy."""
         self._left_open: dict[tuple[int, int], tuple[str, set[str]]] = {}
         """By shared file: its input, and the names by which the job had it open in the copy."""
+        self._next_look = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._unmounted)
@@ -61,10 +64,21 @@ class UnstagedInputs:
             if not (is_file and (found := self._left_open.pop(processes.identity_of(path), None))):
                 return
         top, names = found
-        wanted = Wanted(partial(self._path_for, path, top, names), names.__contains__, top)
-        if names & self._job.paths_in_use() and not self._switching.move(wanted, thread):
+        if names & self._job.paths_in_use() and not self._move(path, top, names, thread):
             why = f"the job changes {path}, which it still has open in its copy"
             self._stage.ask(Need(Action.FAILED, top, why=why))
+
+    def follow_others_writes(self) -> None:
+        """The job may be waiting for more of a file that it has open, as `tail -f` does."""
+        if not self._left_open or time.monotonic() < self._next_look:
+            return
+        in_use = self._job.paths_in_use()
+        for shared, (top, names) in list(self._left_open.items()):
+            with suppress(OSError):
+                name = min(names & in_use, default="")
+                if not name or (self._is_written(top, name) and self._move(top + name, top, names)):
+                    del self._left_open[shared]
+        self._next_look = time.monotonic() + LOOK_EVERY_S
 
     def before_a_call(self, calls: int, notice: seccomp.Notice) -> None:
         """Its descriptors must lead to the shared files, as a copy is read-only and private."""
@@ -99,6 +113,19 @@ class UnstagedInputs:
                 if file.is_half_listed():
                     self._listings.carry_over(file.link, file.position, shared)
             seccomp.give(calls, notice, shared, number, file.flags)
+
+    def _is_written(self, top: str, name: str) -> bool:
+        """In place. A file that another has replaced must stay open as it was."""
+        with self._job.as_the_user():
+            shared = os.lstat(top + name)
+        copied = self._in_copy(top, name)
+        has_changed = (shared.st_size, shared.st_mtime_ns) != (copied.st_size, copied.st_mtime_ns)
+        return has_changed and self._stage.ask(Need(Action.IS_ORIGINAL, top, name[1:]))
+
+    def _move(self, path: str, top: str, names: set[str], thread: int = 0) -> bool:
+        mappable = self._in_copy(top, min(names)).st_ino, path
+        path_for = partial(self._path_for, path, top, names)
+        return self._switching.move(Wanted(path_for, names.__contains__, top, mappable), thread)
 
     def _path_for(self, path: str, top: str, names: Collection[str], link: str) -> str:
         name = os.readlink(link)

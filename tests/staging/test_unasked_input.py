@@ -116,6 +116,8 @@ def commit(top, *paths):
         ("sleep 0.02; tar cfg x state in", "tar cfg x state in; tar tf x | grep -v /$", False),
         (":", "find . -maxdepth 1 -ctime +3", True),
         ("git init -q", "git add '*'", False),
+        (":", "du -s >/dev/null", False),
+        ("mkdir other", "du -s other >/dev/null", True),
         ("ln in/a linked", "find -name a -links 1", False),
         ("ln in/a linked", "find in -name a -links 1", False),
     ],
@@ -167,10 +169,11 @@ def test_its_open_files_show_what_it_writes(site, script):
 
 
 def test_a_file_that_someone_else_replaces_stays_open_as_it_was(site):
-    put(site.shared, {"in/a": "1\n2\n", "new": "3\n4\n"})
-    script = f"cd in; exec 3<a; read -r _ <&3; pause; rmdir {SHARES_NO_MORE} || :; cat - a <&3"
+    put(site.shared, {"in/a": "1\n2\n", "in/b": "", "new": "3\n4\n"})
+    script = "cd in; exec 3<a 4<b; read -r _ <&3; pause; await 'read -r _ <&4'; cat - a <&3"
     job = site.start(script).until_paused()
     (site.shared / "new").rename(site.shared / "in/a")
+    (site.shared / "in/b").write_text("once the job reads this, a has been looked at too\n")
     assert job.finish().said == "2\n3\n4\n"
 
 
@@ -192,10 +195,24 @@ def test_it_stays_in_its_folder_if_someone_else_swaps_that_for_another(site):
     assert job.finish().said == "old"
 
 
-def test_it_fails_if_it_writes_to_a_file_that_stays_mapped_in_the_copy(site):
-    put(site.shared, {"in/a": "1"})
-    program = "view = mmap.mmap(os.open('in/a', 0), 0, prot=1); open('in/a', 'r+').write('2')"
-    assert "still has open in its copy" in site.run(python(program), status=74).stderr
+def test_a_file_that_it_has_mapped_shows_what_it_writes(site):
+    program = """with open("in/a") as file:
+    whole, end = (mmap.mmap(file.fileno(), 0, prot=1, offset=at) for at in (0, 8192))
+if not os.fork():
+    os.pwrite(os.open("in/a", os.O_WRONLY), b"new", 8192)
+    os._exit(0)
+os.wait()
+print(whole[8190:8196], end[:5], len(os.listdir("/proc/self/fd")))"""
+    runs_as_unstaged(site, python(program), prepare="seq 3000 >in/a")
+
+
+def test_its_open_file_shows_what_someone_else_appends(site):
+    put(site.shared, {"in/a": "1\n"})
+    job = site.start("exec 3<in/a; read -r _ <&3; pause; await 'read -r line <&3'; echo $line")
+    job.until_paused()
+    with (site.shared / "in/a").open("a") as file:
+        file.write("2\n")
+    assert job.finish().said == "2\n"
 
 
 @pytest.mark.parametrize("path", ["in/a", "in"])

@@ -237,6 +237,21 @@ def test_a_repository_that_it_leaves_does_not_look_edited(site, script):
 
 
 @pytest.mark.parametrize("folder", ["in", "out"])
+def test_git_sees_no_edit_if_its_parent_waits_in_vfork_and_uses_the_copy(site, folder):
+    put(site.shared, {f"{folder}/f": "1"})
+    make = "git init -q; git add f; git -c user.name=a -c user.email=a commit -qma"
+    subprocess.run([*AS_USER, "bash", "-ec", make], cwd=site.shared / folder, check=True)
+    (site.shared / folder).chmod(0o555 if folder == "in" else 0o755)
+    program = f"""import os, subprocess
+os.chdir("{folder}")
+with open("{site.out}/log", "w") as log:
+    for command in ("stat -fc %T .", "git diff-index --name-only HEAD", "echo done"):
+        subprocess.run(command.split(), stdout=log, check=True)"""
+    site.run(f"{sys.executable} -ISc '{program}'")
+    assert (site.out / "log").read_text() == "tmpfs\ndone\n"
+
+
+@pytest.mark.parametrize("folder", ["in", "out"])
 def test_git_can_link_the_objects_of_a_repository_in_it(site, folder):
     make = f"git init -q {folder}/r; git -C {folder}/r hash-object -w --stdin </dev/null"
     subprocess.run(["bash", "-ec", make], cwd=site.shared, check=True)

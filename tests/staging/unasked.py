@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from staging import launching, saving
 from staging import background, tiers
-from staging.calls import seccomp
+from staging.calls import seccomp, unstaged_inputs
 from staging.plan import Directory, Plan, Role
-background.LOOK_AGAIN_FACTOR = 1
+background.LOOK_AGAIN_FACTOR, unstaged_inputs.LOOK_EVERY_S = 1, 0
 background.repeat = lambda work, _, stopping, whole=background.repeat: whole(work, 0.1, stopping)
 tiers.LOGIND_SEATS = "seats"
 def save_early(*arguments, whole=saving.save_early):
