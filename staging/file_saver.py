@@ -150,9 +150,9 @@ class FileSaver:
 
     def _check_that_names_are_ours(self, file: ChangedFile) -> None:
         """A conflict is left to the last flush, as the job's version may still change."""
+        if any(name in self.saved.undeleted for name in (*file.names, *file.old_names)):
+            raise OSError(errno.ENOENT, "someone else has deleted it")
         for name in file.names:
-            if name in self.saved.undeleted:
-                raise OSError(errno.ENOENT, "someone else has deleted it")
             is_in_new_folder = parent_of(name) not in self.temps.places
             if is_in_new_folder or not look(self._shared, name):
                 continue

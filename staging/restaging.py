@@ -153,7 +153,7 @@ class Restaging:
         staged.outcome.crossed = staged.outcome.crossed or need.why or None
         if need.action == Action.REFUSED and not need.is_crossing:
             staged.refused_for.add(need.other)
-            staged.has_to_stay |= need.other not in (Kind.MAP, Kind.RUN)
+            staged.has_to_stay |= need.other not in (Kind.FREE_SPACE, Kind.MAP, Kind.RUN)
         if need.action == Action.RENAME:
             return self._rename(Path(need.path), Path(need.other))
         if need.action == Action.DROP:

@@ -10,9 +10,10 @@ from staging.cache import outline_of
 from staging.calls.requests import CopyState, JobDirectory
 from staging.changes import readable_listing
 from staging.clean_ups import identity
-from staging.descriptors import DIRECTORY, opened
+from staging.contents import Mover
+from staging.descriptors import DIRECTORY, FILE, opened
 from staging.journal import Mark
-from staging.listing import TOP, below, look, look_at_each, scan
+from staging.listing import TOP, below, look, look_at, look_at_each, scan
 from staging.listing_order import names_in
 from staging.local_copy import Copy
 from staging.outcome import Outcome
@@ -118,8 +119,17 @@ class Staged:
         """Whether that shared file or folder of an input is still the one that was copied."""
         with suppress(OSError):
             if self.copy and self.shared is not None and (found := look(self.shared, path)):
-                return hash((path, identity(found))) in self.copy.originals
+                is_same = hash((path, identity(found))) in self.copy.originals
+                is_certain = found.birth_ns or not found.is_file  # an inode is soon used again
+                return is_same and (bool(is_certain) or self._has_only_grown(path))
         return False
+
+    def _has_only_grown(self, path: str) -> bool:
+        assert self.local
+        with opened(self.local / path, FILE) as copy, opened(path, FILE, self.shared) as shared:
+            size = look_at(copy).size
+            starts = {Mover().digest_of_start(one, look_at(one), size) for one in (copy, shared)}
+            return look_at(shared).size > size and len(starts) == 1
 
     def note_clean_up(self) -> None:
         """For an input or scratch directory that the job has been using until now."""

@@ -78,14 +78,14 @@ class HeldCalls:
         After vfork, the caller's parent can be neither paused nor given other files until then.
         """
         assert self.current
-        thread = self.current[1].thread
+        pid = processes.process_of(thread := self.current[1].thread)  # its id after the call
         if not (registers.IS_POSSIBLE and self.tracer.attach(thread)):
             return
         if not seccomp.answer(*self.current, None):
             self.tracer.stop(thread)  # or it would stay traced
             raise StagingError("the caller has gone")
         self.current, self._is_kept = None, True
-        self.tracer.wait_until_stopped(thread)
+        self.tracer.wait_until_one_stops(thread, pid)
 
     def receive_until_ready(
         self, answer_at_once: Callable[[int, Notice], bool], descriptor: int

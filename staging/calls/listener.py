@@ -139,7 +139,7 @@ class Listener:
                 if (needs := self._needs_of_program(notice)) and kind is Kind.RUN:
                     self._held.load_program()
                 for need in needs:
-                    self._switching.carry_out(need, notice.thread, 0)
+                    self._switching.carry_out(need, notice.thread if self._held.current else 0, 0)
                 if kind is Kind.LIST and self._held.current:
                     result = self._listings.result_for(calls, notice)
             elif kind is Kind.ALLOCATE:

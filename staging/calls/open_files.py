@@ -208,7 +208,8 @@ def _share_a_position(one: OpenFile, other: OpenFile) -> bool:
 
 def replace(pid: int, tracee: Tracee, new: dict[OpenFile, int], filters: Collection[int]) -> None:
     """A process can be given descriptors only during a held call, so we have it make one."""
-    lent, poll = dict[OpenFile, int](), select.poll()
+    own = [file for file in new if file.pid == pid]
+    lent, poll = dict[int, int](), select.poll()  # for CWD and MAPPED, a descriptor of its own
     for calls in filters:
         poll.register(calls, select.POLLIN)
 
@@ -217,21 +218,20 @@ def replace(pid: int, tracee: Tracee, new: dict[OpenFile, int], filters: Collect
             if (notice := seccomp.receive(calls)) and notice.thread != tracee.thread:
                 seccomp.have_repeated(calls, notice)
             elif notice:
-                for file in (file for file in new if file.pid == pid):
+                for file in (file for file in own if file.number not in lent):
                     if file.number in (CWD, MAPPED):
-                        lent[file] = seccomp.give(calls, notice, new[file], None, file.flags)
+                        lent[file.number] = seccomp.give(calls, notice, new[file], None, file.flags)
                     else:
                         seccomp.give(calls, notice, new[file], file.number, file.flags)
                 seccomp.answer(calls, notice, 0)
 
     with tracee.borrowed():
         tracee.call(CHDIR, 0, meanwhile=serve)
-        for file, number in lent.items():
-            if file.mapping:
-                *where, offset = file.mapping
-                tracee.call(MMAP, *where, mmap.MAP_SHARED | _MAP_FIXED, number, offset)
-            else:
-                tracee.call(FCHDIR, number)
+        for *where, offset in filter(None, (file.mapping for file in own)):
+            tracee.call(MMAP, *where, mmap.MAP_SHARED | _MAP_FIXED, lent[MAPPED], offset)
+        if CWD in lent:
+            tracee.call(FCHDIR, lent[CWD])
+        for number in lent.values():
             tracee.call(CLOSE, number)
 
 

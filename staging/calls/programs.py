@@ -8,6 +8,7 @@ import re
 import shutil
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from staging.calls.git_command import GitCommand
 from staging.calls.job import Job
 from staging.calls.needs import unasked_input
 from staging.calls.numbers import CALLS, Kind, start_of
-from staging.calls.requests import Action, JobDirectory, Need, owner_of
+from staging.calls.requests import Action, JobDirectory, Need
 from staging.plan import Role
 
 # Each is searched for in a program's command line, where a NUL ends each word.
@@ -31,12 +32,11 @@ _CHANGES_A_TREE = {
     "rm": rb"\0(--rec|-[a-zA-Z]*[rR])",
 }
 _COMPARES_INODES_OR_TIMES = {
-    "du": rb"",
     "find": rb"\0-([ac](min|time|newer)|newer[acB].|inum|links|used)\0",
     "git": rb"(?s)\0clone(\0.*)?\0(--local|-[a-z]*l[a-z]*)\0",
     "tar": rb"\0(--(listed-inc|after-date|newer[=\0])|-[a-zA-Z]*[gN]\0)|^[^\0]*\0[a-zA-Z]*g",
 }
-_KNOWN = {*_CHANGES_A_TREE, *_COMPARES_INODES_OR_TIMES}
+_KNOWN = {"du", *_CHANGES_A_TREE, *_COMPARES_INODES_OR_TIMES}
 
 
 def needs_before(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory]) -> list[Need]:
@@ -51,9 +51,19 @@ def needs_before(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory
     folder = os.readlink(start_of(thread, None))
     unasked = [one for one in places if one.is_mounted and not one.is_asked]
     with job.as_the_user():
-        if not shutil.which(os.path.join(folder, path)):  # a search of PATH tries each folder
+        if not _can_be_run(os.path.join(folder, path)):
             return []
-        return list(_before_a_start(program, words, folder, unasked))
+        if program != "du":
+            return list(_before_a_start(program, words, folder, unasked))
+        named = (os.path.join(folder, word) for word in words[1:])
+        measured = [os.path.realpath(one) for one in named if os.path.exists(one)] or [folder]
+    # A size that differs a little does less harm than moving the files of a running tar or find.
+    return [
+        Need(Action.UNSTAGE, one.path, "", Kind.FREE_SPACE, "du would count its copy's blocks")
+        for one in unasked
+        if any(map(one.is_related_to, measured))
+        and not (job.has_folders_open(one.path) or job.has_files_open(one))
+    ]
 
 
 def git_would_copy(thread: int) -> bool:
@@ -86,7 +96,7 @@ def _before_a_start(
         trees = _folders_among(values, [folder])
         if program == "tar":  # its names may start from any of these
             return trees + _folders_among(values, trees)
-        return trees or [folder] * (program in ("du", "find"))
+        return trees or [folder] * (program == "find")
 
     # These fail in a deep tree if the folders above them get other inodes on the way.
     changed = trees_if(_CHANGES_A_TREE)
@@ -97,17 +107,24 @@ def _before_a_start(
             why = f"the job changes {tree}"
             yield Need(Action.UNSTAGE_IF_SHARED, owner.path, tree, Kind.METADATA, why)
     compared = trees_if(_COMPARES_INODES_OR_TIMES)
-    if re.search(rb"\0-maxdepth\0[01]\0", command):  # it enters no copy from above
-        compared = [tree for tree in compared if owner_of(f"{tree}/", copies)]
     noticed = [one for one in copies if any(map(one.is_related_to, compared))]
     why = f"{program} would notice that its files are copies"
-    for one in noticed:  # a size that differs a little is better than a failed job
-        yield Need(Action.UNSTAGE, one.path, why=why, is_harmful=program != "du")
+    yield from (Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in noticed)
     if program == "git" and (git := GitCommand.of(words, folder)).uses_the_index:
         lasting = (one for one in copies if one.role == Role.IN or one.is_saved_first)
         for path in (one.path for one in lasting if git.may_index(Path(one.path))):
             is_harmful = git.trusts_the_index_of(Path(path))
-            yield Need(Action.UNSTAGE_IF_SHARED, path, "", Kind.RUN, why, is_harmful=is_harmful)
+            action = Action.UNSTAGE if is_harmful else Action.UNSTAGE_IF_SHARED
+            yield Need(action, path, "", Kind.RUN, why, is_harmful=is_harmful)
+
+
+def _can_be_run(path: str) -> bool:
+    """A search of PATH tries each folder, and a shell tries a script that has no `#!` line."""
+    if not shutil.which(path):
+        return False
+    with suppress(PermissionError), open(path, "rb") as file:
+        return file.read(4).startswith((b"\x7fELF", b"#!"))
+    return True
 
 
 def _folders_among(words: list[str], starts: list[str]) -> list[str]:

@@ -85,9 +85,9 @@ class Tracer:
             linux.ptrace(INTERRUPT, thread)
         return is_ours
 
-    def wait_until_stopped(self, thread: int) -> None:
+    def wait_until_one_stops(self, *threads: int) -> None:
         deadline = time.monotonic() + STOP_TIMEOUT_S
-        while thread not in self.stopped and time.monotonic() < deadline:
+        while not any(one in self.stopped for one in threads) and time.monotonic() < deadline:
             time.sleep(0.001)
 
     def wait_until_released(self, thread: int) -> None:

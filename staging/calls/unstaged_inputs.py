@@ -43,7 +43,7 @@ class UnstagedInputs:
         """By each input's path, a descriptor of its copy."""
         self._left_open: dict[tuple[int, int], tuple[str, set[str]]] = {}
         """By shared file: its input, and the names by which the job had it open in the copy."""
-        self._next_look = 0.0
+        self._replaced, self._next_look = set[str](), 0.0
 
     def __bool__(self) -> bool:
         return bool(self._unmounted)
@@ -119,8 +119,12 @@ class UnstagedInputs:
         with self._job.as_the_user():
             shared = os.lstat(top + name)
         copied = self._in_copy(top, name)
-        has_changed = (shared.st_size, shared.st_mtime_ns) != (copied.st_size, copied.st_mtime_ns)
-        return has_changed and self._stage.ask(Need(Action.IS_ORIGINAL, top, name[1:]))
+        is_same = (shared.st_size, shared.st_mtime_ns) == (copied.st_size, copied.st_mtime_ns)
+        if is_same or top + name in self._replaced:
+            return False
+        if not (is_original := self._stage.ask(Need(Action.IS_ORIGINAL, top, name[1:]))):
+            self._replaced.add(top + name)
+        return is_original
 
     def _move(self, path: str, top: str, names: set[str], thread: int = 0) -> bool:
         mappable = self._in_copy(top, min(names)).st_ino, path

@@ -55,9 +55,11 @@ def test_jobs_that_write_separate_files_run_at_once(site):
     assert texts(site.out) == {f"{d}{n}": f"{n}\n" for d in ("", "new/d/") for n in "ab"}
 
 
-def test_a_job_fails_if_another_has_claimed_the_same_task_by_renaming_it(site):
+@pytest.mark.parametrize("then", [":", "touch a-marker-that-causes-an-early-flush"])
+def test_a_job_fails_if_another_has_claimed_the_same_task_by_renaming_it(site, then):
     put(site.out, {"task": "1"})
-    job = site.start("mv out/task out/mine; pause", "--out=out", "--flush-every=999").until_paused()
+    script = f"mv out/task out/mine; pause; {then}"
+    job = site.start(script, "--out=out", "--flush-every=999").until_paused()
     (site.out / "task").rename(site.out / "theirs")
     assert "task" in job.finish(status=74).complaints
     assert texts(site.out) == {"mine": "1", "theirs": "1"}

@@ -31,6 +31,11 @@ def attempt(work, *arguments):
 """
 
 
+WITHOUT_BIRTH_TIMES = """from staging import listing
+listing._entry = lambda *fields, whole=listing._entry: whole(*fields)._replace(birth_ns=0)
+"""
+
+
 def python(program):
     return f"{sys.executable} -ISB <<'END'\n{PRELUDE}{program}\nEND"
 
@@ -114,10 +119,11 @@ def commit(top, *paths):
         (commit(".", "in"), "git diff-index --name-only HEAD -- in config", False),
         (commit(".", "in"), "git describe --always >/dev/null", True),
         ("sleep 0.02; tar cfg x state in", "tar cfg x state in; tar tf x | grep -v /$", False),
-        (":", "find . -maxdepth 1 -ctime +3", True),
+        (":", "find . -maxdepth 1 -ctime +3", False),
         ("git init -q", "git add '*'", False),
         (":", "du -s >/dev/null", False),
-        ("mkdir other", "du -s other >/dev/null", True),
+        ("touch other", "du other >/dev/null", True),
+        (":", "find in -name c -exec du {} ';' >/dev/null", True),
         ("ln in/a linked", "find -name a -links 1", False),
         ("ln in/a linked", "find in -name a -links 1", False),
     ],
@@ -177,6 +183,16 @@ def test_a_file_that_someone_else_replaces_stays_open_as_it_was(site):
     assert job.finish().said == "2\n3\n4\n"
 
 
+def test_without_birth_times_a_new_file_may_have_an_open_ones_inode(site, disk):
+    site.shared = disk
+    put(site.shared, {"in/a": "1\n2\n", "in/b": ""})
+    script = "exec 3<in/a 4<in/b; read -r _ <&3; pause; await 'read -r _ <&4'; cat <&3"
+    job = unasked(site, WITHOUT_BIRTH_TIMES).start(script).until_paused()
+    (site.shared / "in/a").unlink()
+    put(site.shared, {"in/a": "3\n4\n5\n", "in/b": "once the job reads this, a has been seen\n"})
+    assert job.finish().said == "2\n"
+
+
 def test_a_job_that_works_in_it_sees_what_someone_else_adds(site):
     put(site.shared, {"in/d/a": ""})
     (site.shared / "in/d").chmod(0o555)
@@ -197,16 +213,18 @@ def test_it_stays_in_its_folder_if_someone_else_swaps_that_for_another(site):
 
 def test_a_file_that_it_has_mapped_shows_what_it_writes(site):
     program = """with open("in/a") as file:
-    whole, end = (mmap.mmap(file.fileno(), 0, prot=1, offset=at) for at in (0, 8192))
+    whole, *_, end = (mmap.mmap(file.fileno(), 0, prot=1, offset=at) for at in [0, 8192] * 30)
 if not os.fork():
     os.pwrite(os.open("in/a", os.O_WRONLY), b"new", 8192)
     os._exit(0)
 os.wait()
 print(whole[8190:8196], end[:5], len(os.listdir("/proc/self/fd")))"""
-    runs_as_unstaged(site, python(program), prepare="seq 3000 >in/a")
+    runs_as_unstaged(site, f"ulimit -n 80; {python(program)}", prepare="seq 3000 >in/a")
 
 
-def test_its_open_file_shows_what_someone_else_appends(site):
+@pytest.mark.parametrize("has_birth_times", [True, False])
+def test_its_open_file_shows_what_someone_else_appends(site, has_birth_times):
+    site = site if has_birth_times else unasked(site, WITHOUT_BIRTH_TIMES)
     put(site.shared, {"in/a": "1\n"})
     job = site.start("exec 3<in/a; read -r _ <&3; pause; await 'read -r line <&3'; echo $line")
     job.until_paused()

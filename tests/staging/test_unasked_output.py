@@ -251,6 +251,17 @@ with open("{site.out}/log", "w") as log:
     assert (site.out / "log").read_text() == "tmpfs\ndone\n"
 
 
+@pytest.mark.parametrize("first", ["du", "git --no-optional-locks status"])
+def test_a_switch_that_was_refused_is_tried_again_for_git_diff_index(site, first):
+    put(site.shared, {"out/f": "1", "git": 'exec git "$@"'})  # a wrapper with no #! line
+    make = "git init -q; git add f; git -c user.name=a -c user.email=a commit -qma; chmod +x ../git"
+    subprocess.run([*AS_USER, "bash", "-ec", make], cwd=site.out, check=True)
+    program = f'import os; database = open("new", "w+"); os.system("{first} >/dev/null")'
+    refused = f"{sys.executable} -ISc '{program}'; stat -fc %T ."
+    script = f"cd out; {refused}; ../git diff-index --name-only HEAD"
+    assert site.run(script).stdout == "tmpfs\n"
+
+
 @pytest.mark.parametrize("folder", ["in", "out"])
 def test_git_can_link_the_objects_of_a_repository_in_it(site, folder):
     make = f"git init -q {folder}/r; git -C {folder}/r hash-object -w --stdin </dev/null"

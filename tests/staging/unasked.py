@@ -35,13 +35,13 @@ sys.exit(launching.run(plan, sys.argv[2:], lambda line: print(line, file=sys.std
 AWAIT = 'await() { until eval "$1"; do sleep 0.02; done; }'
 
 
-def unasked(site):
+def unasked(site, prelude=""):
     def command(self, script, *options, prefix=AS_USER):
         return [
             *prefix,
             sys.executable,
             "-c",
-            UNASKED,
+            prelude + UNASKED,
             self.tier,
             "bash",
             "-ec",
