@@ -41,6 +41,7 @@ class Restaging:
     mover: Mover
     tiers: TierWatch
     order: CallOrder
+    keeps_job_waiting: bool = False
 
     def serve(self, link: socket.socket, lock: threading.Lock) -> None:
         with suppress(OSError), link:
@@ -49,6 +50,7 @@ class Restaging:
                 if need.action in UNANSWERED:
                     self._note(need, received[1])
                     continue
+                self.keeps_job_waiting = True
                 if need.action == Action.UNSTAGE_IF_SHARED:  # frequent, so do not wait for a flush
                     answer = self._is_shared(need)
                 elif need.action == Action.IS_ORIGINAL:
@@ -70,6 +72,7 @@ class Restaging:
                         finally:
                             for one in self.all if need.action in _REMOVING else ():
                                 one.start_watch_again()
+                self.keeps_job_waiting = False
                 self.tell(link, answer, files)
 
     def tell(self, link: socket.socket, answer: bool, files: Sequence[int] = ()) -> None:

@@ -172,6 +172,10 @@ class Stage:
         """Stops saving, even in the middle of a file. `recovery` saves the rest."""
         self._mover.cancelled.set()
 
+    def keeps_job_waiting(self) -> bool:
+        """Whether one of its calls is held, as for a save."""
+        return self._restaging.keeps_job_waiting
+
     def has_unsaved(self) -> bool:
         return any(staged.saving for staged in self._all)
 

@@ -161,6 +161,8 @@ static int wait_for_script(pid_t script)
         was_told_to_end |= got.si_signo == SIGTERM;
         if (!probe_also_got(got.si_signo) && !(getuid() && got.si_uid == getuid()))
             kill(script, got.si_signo);
+        if (got.si_signo == SIGTERM)
+            ask(WORKER, "terminated", 0, 0);
     }
     stop_probe();
     was_told_to_end |= comes_within(SIGTERM, 0);
@@ -229,7 +231,7 @@ static int save(int status)
     }
     if (read_status(&status) || !has_written_copies())
         return status;
-    dprintf(STDERR_FILENO, "sfit: the process that saves this job's files has died; the node's agent takes over\n");
+    dprintf(STDERR_FILENO, "sfit: the process that saves this job's files has ended; the node's agent takes over\n");
     return status ?: UNSAVED_STATUS;
 }
 

@@ -93,6 +93,25 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     assert texts(work.backing / "out") == {"f": "1\n"}
 
 
+@pytest.mark.parametrize("first", [":", "touch held-when-the-signal-comes"])
+def test_a_stopped_jobs_trap_does_not_wait_for_a_slow_save(cluster, work, first):
+    body = f"""trap 'echo 42 >checkpoint; exit 1' TERM; mkdir -p out; : >$GATE.2
+yes | head -c 60M >out/big; rm $GATE.2; {first} || :; sleep 600 & wait"""
+    work.control(bw_mb=1)
+    job_id = work.sbatch(body, "--stage-out=out", GATE=work.gate)
+    until(
+        lambda: (
+            any(work.backing.glob("out/.sfit-tmp-*")) and not work.gate.with_suffix(".2").exists()
+        )
+    )
+    cluster.run("scancel", job_id)
+    until(lambda: texts(work.backing).get("checkpoint") == "42\n")
+    work.control(bw_mb=0)
+    assert cluster.finish(job_id) == "CANCELLED"
+    assert (work.backing / "out/big").stat().st_size == 60 << 20
+    assert os.listdir(work.backing / "out") == ["big"]
+
+
 def test_a_warning_signal_reaches_the_script_and_its_files_are_saved_in_the_job(cluster, work):
     """`--full` signals the script too, so its parent must not pass that one on."""
     body = """trap 'echo USR1 >>out/warned' USR1; trap 'echo TERM >>out/warned; exit 0' TERM

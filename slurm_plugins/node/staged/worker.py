@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from slurm_plugins.errors import SfitError
@@ -20,8 +21,8 @@ from slurm_plugins.node.staged.time_limit import TimeLimit
 from slurm_plugins.node.users import become, own_variables
 from slurm_plugins.policy import staging_request
 from slurm_plugins.policy.staging_request import StagingRequest
-from slurm_plugins.slurm import job_state, patterns
-from staging import linux
+from slurm_plugins.slurm import job_state, local, patterns
+from staging import background, linux
 from staging.calls.seccomp import HOLDS_ALL
 from staging.errors import StagingError, cause
 from staging.outcome import Outcome
@@ -31,6 +32,8 @@ from staging.supervisor import UNSAVED_STATUS
 
 # How long a step's tasks may take to exit after we have ended their srun.
 STEP_TIMEOUT_S = 40
+# How long the calls of a job that is being stopped may wait for saves, in all.
+SHARE_OF_KILL_WAIT, UNNOTICED_S, LOOK_EVERY_S = 0.25, 0.2, 0.05
 
 
 def run(
@@ -49,7 +52,8 @@ def run(
         say(f"nothing is staged: {refusal}")
     worker = Worker(Task(mounter, job.job_id, job.node), job, directories, listener, holds_calls)
     threading.Thread(target=worker.stop_when_closed, args=[parent], daemon=True).start()
-    task_link.serve(parent, {"start": worker.start, "stop": worker.stop, "finish": worker.finish})
+    services = worker.start, worker.terminated, worker.stop, worker.finish
+    task_link.serve(parent, {one.__name__: one for one in services})
 
 
 class Worker:
@@ -92,11 +96,15 @@ class Worker:
         self._working.enter_context(stage.working(lambda: self._report(stage)))
         return stage.common_variables() | {staging_request.STAGED: str(self._for_steps(stage))}
 
+    def terminated(self) -> None:
+        """At a SIGTERM. The script may now have only Slurm's KillWait to write a checkpoint."""
+        if self._stage and self._calls:
+            background.start(partial(self._exit_if_in_the_way, self._stage, self._calls))
+
     def stop(self, status: int) -> int | None:
         """After a SIGTERM: the job's exit status, or None if it was the user's own --signal."""
         with suppress(SfitError):
-            job = job_state.of(self._job.job_id) if self._stage else None
-            if self._stage and not (job and job.is_running(self._task.attempt.number)):
+            if self._stage and self._is_being_stopped():
                 self._stage.stop_saving()  # the node takes no job until we have answered
                 if self._stage.has_unsaved():
                     say("the job is being stopped; slurmfit will still save its files")
@@ -126,6 +134,26 @@ class Worker:
         if self._stage:
             self._stage.stop_staging_in()
             self._stage.stop_saving()
+
+    def _is_being_stopped(self) -> bool:
+        job = job_state.of(self._job.job_id)
+        return not (job and job.is_running(self._task.attempt.number))
+
+    def _exit_if_in_the_way(self, stage: Stage, calls: socket.socket) -> None:
+        """Once we have gone, no call waits for a save, and the agent saves the files."""
+
+        def kept_job_waiting(seconds: float) -> bool:
+            while seconds > 0 and not self._is_closed.wait(LOOK_EVERY_S):
+                seconds -= LOOK_EVERY_S * stage.keeps_job_waiting()
+            return seconds <= 0
+
+        with suppress(SfitError, OSError):
+            if kept_job_waiting(UNNOTICED_S) and self._is_being_stopped():
+                kill_wait_s = int(local.running_conf().value("KillWait").split()[0])
+                if kept_job_waiting(SHARE_OF_KILL_WAIT * kill_wait_s - UNNOTICED_S):
+                    say("time is short, so the job no longer waits for its files to be saved")
+                    calls.shutdown(socket.SHUT_RDWR)  # our exit may wait for the file server
+                    os._exit(0)
 
     def _wait_for_dependencies(self) -> bool:
         if self._task.mounter.ask("must wait"):
