@@ -33,6 +33,8 @@ class Saved:
     """The other names under which the job's versions were kept."""
     undeleted: list[str] = field(default_factory=list)
     """Files that one writer deleted and another changed. One of the two is the job."""
+    taken: list[str] = field(default_factory=list)
+    """Files that the job renamed or deleted, and someone else too. Each may be a claimed task."""
     failures: list[tuple[str, OSError]] = field(default_factory=list)
 
 
@@ -50,7 +52,8 @@ class FileSaver:
     """When the changes were listed, if the job is still running."""
 
     def __post_init__(self) -> None:
-        self.is_early, self.saved, self.steps = bool(self.listed_ns), Saved(), list[SaveStep]()
+        self.is_early, self.steps = bool(self.listed_ns), list[SaveStep]()
+        self.saved = Saved(taken=self.shared_dir.taken)
         self._shared, self._records = self.shared_dir.top, self.baseline.records
         self.temps = TempFiles(self.shared_dir, self.baseline, self.publish, self.saved.conflicts)
         self.link_sources: dict[int, tuple[str, Record]] = {}
@@ -124,9 +127,11 @@ class FileSaver:
 
     def publish(self, temp: str, path: str, record: Record, turn: Turn) -> None:
         place, known = self.temps.place(path), self.known(path)
-        was_removed = bool(known and self.timeline.calls_on(path).removed)
+        calls = self.timeline.calls_on(path)
         name = self.shared_dir.put(
-            temp, place, record.digest, known, turn, removes_first=was_removed
+            *(temp, place, record.digest, known, turn),
+            removes_first=bool(known and calls.removed),
+            is_appended=calls.is_appended and record.local.size > 0,
         )
         if name == path:
             self.note(path, record)
@@ -150,9 +155,9 @@ class FileSaver:
 
     def _check_that_names_are_ours(self, file: ChangedFile) -> None:
         """A conflict is left to the last flush, as the job's version may still change."""
-        if any(name in self.saved.undeleted for name in (*file.names, *file.old_names)):
-            raise OSError(errno.ENOENT, "someone else has deleted it")
         for name in file.names:
+            if name in self.saved.undeleted:
+                raise OSError(errno.ENOENT, "someone else has deleted it")
             is_in_new_folder = parent_of(name) not in self.temps.places
             if is_in_new_folder or not look(self._shared, name):
                 continue

@@ -55,10 +55,8 @@ class FileUpdater:
             return True
         if not file.is_written and self._keep(file, first, turn):
             return True
-        # A rename may claim a task. After a crash, we may have removed the old name ourselves.
-        is_renamed = (old := file.shared_name) not in file.names
-        if is_renamed and not (self._shared_dir.after_crash or look(self._shared, old)):
-            self._saver.saved.undeleted.append(old)
+        if file.shared_name not in file.names and not look(self._shared, file.shared_name):
+            self._shared_dir.note_taken(file.shared_name)
         return False
 
     def replace_copies(self) -> None:
@@ -71,6 +69,7 @@ class FileUpdater:
             if found and found.stamp[:2] == copy.local.stamp[:2]:
                 with suppress(OSError):
                     self._shared_dir.rename(old, new)
+                    self._baseline.set(old, None)
 
     def _is_split(self, file: ChangedFile) -> bool:
         """Whether its names are separate shared files, as after a link was refused."""

@@ -23,7 +23,7 @@ Moment = tuple[int, int, int]
 class Act(StrEnum):
     """What one of the job's calls does to a name."""
 
-    CREATES, RENAMES_TO, CHANGES, REMOVES = "ntcr"
+    CREATES, CREATES_TO_APPEND, RENAMES_TO, CHANGES, REMOVES = "natcr"
 
     def on(self, path: str, folder_inode: int) -> str:
         """The text for `CallOrder.note`. A folder keeps its inode when it is renamed."""
@@ -39,6 +39,8 @@ class Calls:
     """The call that added it to its folder. A file that is renamed onto it keeps its place."""
     is_created: bool = False
     """Its file has had no other name."""
+    is_appended: bool = False
+    """The job created it in order to append, so another job's equal file is not the same work."""
     renamed_ns: int = 0
     """When we heard that its file got this name."""
     is_gone: bool = False
@@ -76,7 +78,8 @@ class CallOrder:
         if act == Act.REMOVES:
             calls.is_gone, calls.removed = True, self.turn
         elif act != Act.CHANGES:
-            calls.is_created = act == Act.CREATES
+            calls.is_appended = act == Act.CREATES_TO_APPEND
+            calls.is_created = calls.is_appended or act == Act.CREATES
             if calls.is_created or calls.is_gone or not calls.named:
                 calls.named = self.turn
             calls.is_gone, calls.renamed_ns = False, 0 if calls.is_created else now_ns

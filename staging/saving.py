@@ -208,6 +208,9 @@ class Saving:
             found += [f"someone else changed the same files, so the job's versions are in {ours}"]
         if saved.undeleted:
             found += [f"kept what one writer deleted and another changed: {_some(saved.undeleted)}"]
+        if saved.taken:
+            also = "someone else also moved or deleted files, so work may have been done twice"
+            found += [f"{also}: {_some([*{*saved.taken}])}"]
         self.conflicts += [one for one in found if one not in self.conflicts]
         if self.conflicts:
             self.outcome.unsaved = "; ".join(self.conflicts)
@@ -252,8 +255,7 @@ def _flush_early(copies: dict[Saving, int], changes: dict[Saving, Changes], list
         }
         flush([*flushers.values()])
     for saving, flusher in flushers.items():
-        if flusher.saved.conflicts:
-            saving.report_conflicts(Saved(conflicts=flusher.saved.conflicts))
+        saving.report_conflicts(Saved(conflicts=flusher.saved.conflicts, taken=flusher.saved.taken))
     return not any(flusher.saved.failures for flusher in flushers.values())
 
 

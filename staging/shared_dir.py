@@ -40,9 +40,10 @@ class SharedDir:
         """`is_alone`: no other staged job may write here."""
         self.top = top
         self._mover = mover
-        self.after_crash, self._is_alone = after_crash, is_alone
+        self._after_crash, self._is_alone = after_crash, is_alone
         self.expects_nobody = is_alone and not after_crash
-        """If so, a name that someone else has also created is a conflict: it may be a lock."""
+        """If so, a name that another has also made or removed is a conflict: it may be a lock."""
+        self._inode, self.taken = journal.header and journal.header.inode, list[str]()
         self._label = re.sub(r"\+.*", "", journal.name)
         self._prefix = f"{TEMPORARY}{_short(journal.name)}-"
         self._began_s = (journal.header.started if journal.header else 0) - CLOCKS_DIFFER_S
@@ -108,6 +109,7 @@ class SharedDir:
         turn: Turn,
         *,
         removes_first: bool = False,
+        is_appended: bool = False,
     ) -> str:
         """Renames a complete file to `path`, or to a conflict name if someone else changed `path`.
 
@@ -120,9 +122,11 @@ class SharedDir:
             with turn:
                 if self._rename_if_free(temporary, name):
                     return name
-            may_agree = name != path or self.after_crash or not (known or self._is_alone)
+            may_agree = (
+                name != path or self._after_crash or not (known or self._is_alone or is_appended)
+            )
             if may_agree and self.holds(name, digest):
-                if self.after_crash and (ours := look(self.top, temporary)) and ours.links > 1:
+                if self._after_crash and (ours := look(self.top, temporary)) and ours.links > 1:
                     self.rename(temporary, name)  # so that its names are of one file
                 self.drop(temporary)
                 return name
@@ -131,27 +135,38 @@ class SharedDir:
     def remove(self, path: str, known: Record) -> bool:
         """False if it stays, because someone else has changed it or put something in it."""
         with suppress(FileNotFoundError, NotADirectoryError), directly(self.top, path) as at:
-            return self._remove(at, known)
+            with suppress(FileNotFoundError):
+                return self._remove(at, known)
+            if self.expects_nobody and not known.local.is_directory:
+                self.note_taken(path)
+            return True
         return not look(self.top, path)  # its folder has gone, or is now a link
+
+    def note_taken(self, path: str) -> None:
+        """For a file that the job renamed or removed, and that has gone from here already.
+
+        After a crash, we may have removed it ourselves. Or the whole directory may be a new one.
+        """
+        if not self._after_crash and os.fstat(self.top).st_ino == self._inode:
+            self.taken.append(path)
 
     def _remove(self, path: str, known: Record) -> bool:
         if not (found := look(self.top, path)):
-            return True
+            raise FileNotFoundError(path)
         if known.local.is_directory:
             return found.is_directory and self.remove_directory(path)
         if found.stamp != known.shared and not self.holds(path, known.digest):
             return False
         temporary = below(parent_of(path), self.temporary_name())
-        with suppress(FileNotFoundError):
-            try:
-                self.rename(path, temporary)
-            except PermissionError:
-                return False
-            taken = look(self.top, temporary)
-            if taken and taken.stamp[:2] != found.stamp[:2]:  # it was replaced just then
-                self.put(temporary, path, "", None, Turn())
-                return False
-            self._unlink(temporary)
+        try:
+            self.rename(path, temporary)
+        except PermissionError:
+            return False
+        moved = look(self.top, temporary)
+        if moved and moved.stamp[:2] != found.stamp[:2]:  # it was replaced just then
+            self.put(temporary, path, "", None, Turn())
+            return False
+        self._unlink(temporary)
         return True
 
     def holds(self, path: str, digest: str) -> bool:
@@ -226,7 +241,7 @@ class SharedDir:
                         self._unlink(path)
                     self.rename(lock_name, path)
             if is_unchanged:
-                if self.after_crash or known.digest == digest:
+                if self._after_crash or known.digest == digest:
                     self.drop(lock_name)  # a rename does nothing if both are names of one file
                 return True
         except PermissionError:  # someone else's, in a sticky directory
@@ -244,7 +259,7 @@ class SharedDir:
     def _is_abandoned(self, lock_name: str, digest: str) -> bool:
         found = look(self.top, lock_name)
         is_stale = found is not None and time.time() - found.ctime_ns / 10**9 > STALE_LOCK_S
-        return is_stale or (self.after_crash and self.holds(lock_name, digest))
+        return is_stale or (self._after_crash and self.holds(lock_name, digest))
 
     def _names(self, path: str) -> Iterator[str]:
         yield path

@@ -35,10 +35,7 @@ STAGING = service_schema(
         unsaved_jobs.DEPENDENCIES,
     ),
 )
-WENT_BACK = (
-    "a local copy was not enough for one of its runs, as when the job links, locks or moves files "
-    "there, or someone else changes them; `sfit explain` on that run gives the cause"
-)
+WENT_BACK = "job {} needed the shared directory, as for a lock, a rename, git or another's change"
 # Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
 REPORTS_A_USER = 5000
 MOST_STORED_CHARS = 16_384
@@ -65,7 +62,9 @@ class StagingReport(BaseModel):
                 return why
         if any(one.harm for one in added):
             return "a staged run may have got another result than it would have without staging"
-        return WENT_BACK * any(one.crossed not in (None, TIER_IS_FULL) for one in added)
+        if any(one.crossed not in (None, TIER_IS_FULL) for one in added):
+            return WENT_BACK.format(self.job_id)
+        return ""
 
 
 class StagingReports:

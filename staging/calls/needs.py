@@ -69,6 +69,9 @@ def needs_of(
         yield from _for_large_file(kind, paths, flags, owner)
     if not owner and (kind is Kind.CHANGE or (kind is Kind.OPEN and not flags & os.O_EXCL)):
         yield from _for_another_name(last, places)
+    if kind is Kind.RENAME and (old := owners[0]) and old.role == Role.OUT and not old.is_asked:
+        why = f"the job renames {paths[0]}, as it may to claim a task"
+        yield Need(Action.UNSTAGE_IF_SHARED, old.path, paths[0], why=why)
     if len(paths) == 2 and flags <= NO_REPLACE:
         yield from _for_linked_file(kind, paths, owners)
     if kind is Kind.RENAME and flags <= NO_REPLACE and not any(owners):
@@ -129,7 +132,8 @@ def _for_what_a_copy_lacks(kind: Kind, path: str, places: Sequence[JobDirectory]
             why = f"the job gives {path} an NFS 4 ACL"
             yield Need(Action.UNSTAGE, owner.path, why=why, is_harmful=True)
     elif not owner.is_asked and (kind is not Kind.MAP or owner.role == Role.OUT):
-        why = f"the job {'watches' if kind is Kind.WATCH else f'{kind}s'} {path}"
+        does = {Kind.LOCK: "locks", Kind.MAP: "memory-maps", Kind.WATCH: "watches"}[kind]
+        why = f"the job {does} {path}"
         yield Need(Action.UNSTAGE_IF_SHARED, owner.path, "", kind, why)
 
 

@@ -59,7 +59,7 @@ def needs_before(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory
         measured = [os.path.realpath(one) for one in named if os.path.exists(one)] or [folder]
     # A size that differs a little does less harm than moving the files of a running tar or find.
     return [
-        Need(Action.UNSTAGE, one.path, "", Kind.FREE_SPACE, "du would count its copy's blocks")
+        Need(Action.UNSTAGE, one.path, "", Kind.FREE_SPACE, "du would give other sizes for a copy")
         for one in unasked
         if any(map(one.is_related_to, measured))
         and not (job.has_folders_open(one.path) or job.has_files_open(one))
@@ -108,7 +108,7 @@ def _before_a_start(
             yield Need(Action.UNSTAGE_IF_SHARED, owner.path, tree, Kind.METADATA, why)
     compared = trees_if(_COMPARES_INODES_OR_TIMES)
     noticed = [one for one in copies if any(map(one.is_related_to, compared))]
-    why = f"{program} would notice that its files are copies"
+    why = f"{program} compares inodes or times, which differ in a copy"
     yield from (Need(Action.UNSTAGE, one.path, why=why, is_harmful=True) for one in noticed)
     if program == "git" and (git := GitCommand.of(words, folder)).uses_the_index:
         lasting = (one for one in copies if one.role == Role.IN or one.is_saved_first)

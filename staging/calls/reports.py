@@ -30,7 +30,7 @@ def report(
                 act := Act.REMOVES if is_removed else _act_of(kind, flags, one.path)
             ):
                 stage.note_change(act.on(one.path, one.folder))
-    if act is not Act.CREATES:
+    if act not in (Act.CREATES, Act.CREATES_TO_APPEND):
         _report_truncation(stage, notice, named[-1].path, flags)
 
 
@@ -52,5 +52,7 @@ def _act_of(kind: Kind, flags: int, path: str) -> Act | None:
     if kind is Kind.RENAME and flags != NO_REPLACE:
         return Act.RENAMES_TO
     if not os.path.lexists(path):
+        if kind is Kind.OPEN and flags & os.O_APPEND:
+            return Act.CREATES_TO_APPEND
         return Act.RENAMES_TO if kind in (Kind.RENAME, Kind.LINK) else Act.CREATES
     return None if kind in (Kind.RENAME, Kind.LINK, Kind.MKDIR) else Act.CHANGES

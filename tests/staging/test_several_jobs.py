@@ -65,6 +65,24 @@ def test_a_job_fails_if_another_has_claimed_the_same_task_by_renaming_it(site, t
     assert texts(site.out) == {"mine": "1", "theirs": "1"}
 
 
+def test_a_job_fails_if_another_has_removed_the_same_file(site):
+    put(site.out, {"task": "1"})
+    script = "mv out/task out/mine; rm out/mine; pause"
+    job = site.start(script, "--out=out", "--flush-every=999").until_paused()
+    (site.out / "task").unlink()
+    assert "may have been done twice: task" in job.finish(status=74).complaints
+
+
+@pytest.mark.parametrize("before", [{}, {"log": "old\n"}])
+def test_separate_jobs_that_append_the_same_line_lose_neither(site, before):
+    put(site.out, before)
+    options = "--out=out", "--separate", "--flush-every=999"
+    first, second = (site.start("echo ok >>out/log; pause", *options).until_paused() for _ in "ab")
+    first.finish()
+    second.finish(status=74)
+    assert "".join(texts(site.out).values()).count("ok") == 2
+
+
 def test_its_chmod_holds_for_a_file_that_another_has_written(site):
     put(site.out, {"f": "1"})
     job = site.start("chmod 600 out/f; pause", "--out=out", "--flush-every=999").until_paused()

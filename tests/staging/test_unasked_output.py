@@ -189,7 +189,7 @@ def test_a_mapped_file_can_be_renamed_out(site):
     program = """import mmap, os
 file = open("out/a", "w+b"); file.write(b".."); file.flush(); mapped = mmap.mmap(file.fileno(), 0)
 os.rename("out/a", "a"); mapped[:] = b"hi" """
-    assert "the job maps" in site.run(f"{sys.executable} -c '{program}'").stderr
+    assert "the job memory-maps" in site.run(f"{sys.executable} -c '{program}'").stderr
     assert texts(site.shared) == {"a": "hi"}
 
 
@@ -216,6 +216,16 @@ file.truncate(9); os.write(file.fileno(), b"."); mmap.mmap(file.fileno(), 0)"""
     script = f"{sys.executable} -c '{program}'; stat -fc %T out; flock 3 3<out/a; stat -fc %T out ."
     before, after, shared = site.run(script).stdout.split()
     assert (before, after) == ("tmpfs", shared)
+
+
+@pytest.mark.parametrize("claimed", ["out/mine", "mine"])
+def test_it_claims_a_task_by_renaming_the_shared_file(site, claimed):
+    put(site.out, {"todo/a": "", "todo/b": ""})
+    job = site.start(f"mv out/todo/a {claimed}; pause; mv out/todo/b {claimed} || echo taken")
+    job.until_paused()
+    assert os.listdir(site.out / "todo") == ["b"]
+    (site.out / "todo/b").unlink()
+    assert job.finish().said == "taken\n"
 
 
 def test_another_program_can_use_its_fifo(site):
