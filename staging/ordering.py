@@ -23,7 +23,7 @@ Moment = tuple[int, int, int]
 class Act(StrEnum):
     """What one of the job's calls does to a name."""
 
-    CREATES, CREATES_TO_APPEND, RENAMES_TO, CHANGES, REMOVES = "natcr"
+    CREATES, CREATES_TO_APPEND, RENAMES_TO, CHANGES, APPENDS, REMOVES = "natcpr"
 
     def on(self, path: str, folder_inode: int) -> str:
         """The text for `CallOrder.note`. A folder keeps its inode when it is renamed."""
@@ -40,7 +40,7 @@ class Calls:
     is_created: bool = False
     """Its file has had no other name."""
     is_appended: bool = False
-    """The job created it in order to append, so another job's equal file is not the same work."""
+    """If so, another job's equal file is not the same work."""
     renamed_ns: int = 0
     """When we heard that its file got this name."""
     is_gone: bool = False
@@ -77,6 +77,8 @@ class CallOrder:
             calls.first, calls.first_ns = self.turn, now_ns
         if act == Act.REMOVES:
             calls.is_gone, calls.removed = True, self.turn
+        elif act == Act.APPENDS:
+            calls.is_appended = True
         elif act != Act.CHANGES:
             calls.is_appended = act == Act.CREATES_TO_APPEND
             calls.is_created = calls.is_appended or act == Act.CREATES

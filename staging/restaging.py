@@ -4,12 +4,13 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from staging import crossing, listing_order, others_changes, processes, saving
+from staging.answering import Answering
 from staging.baseline import Record
 from staging.calls.numbers import Kind
 from staging.calls.requests import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
@@ -41,39 +42,41 @@ class Restaging:
     mover: Mover
     tiers: TierWatch
     order: CallOrder
-    keeps_job_waiting: bool = False
+    answering: Answering
 
     def serve(self, link: socket.socket, lock: threading.Lock) -> None:
         with suppress(OSError), link:
             while (received := socket.recv_fds(link, MESSAGE_BYTES, 1))[0]:
-                need, answer, files = Need(*json.loads(received[0])), False, list[int]()
-                if need.action in UNANSWERED:
+                if (need := Need(*json.loads(received[0]))).action in UNANSWERED:
                     self._note(need, received[1])
                     continue
-                self.keeps_job_waiting = True
-                if need.action == Action.UNSTAGE_IF_SHARED:  # frequent, so do not wait for a flush
-                    answer = self._is_shared(need)
-                elif need.action == Action.IS_ORIGINAL:
-                    at = (one for one in self.all if str(one.directory.path) == need.place)
-                    answer = any(one.has_original(need.path) for one in at)
-                elif need.action == Action.ORDER:
-                    answer, files = self._order(need)
-                elif need.action == Action.LOOK_AGAIN:
-                    with suppress(OSError, StagingError):
-                        self.follow_others_changes(lock, self.mover)
-                elif need.action == Action.CHECK_TIERS:
-                    self.tiers.look()
-                elif need.action == Action.OPENS_DEV_FULL:
-                    self.tiers.failed_writes.are_expected = True
-                else:
-                    with lock, suppress(OSError, StagingError):
-                        try:
-                            answer = self._carry_out(need)
-                        finally:
-                            for one in self.all if need.action in _REMOVING else ():
-                                one.start_watch_again()
-                self.keeps_job_waiting = False
-                self.tell(link, answer, files)
+                with self.answering.lock:
+                    self.tell(link, *self._answer(need, lock))
+
+    def _answer(self, need: Need, lock: threading.Lock) -> tuple[bool, list[int]]:
+        match need.action:
+            case Action.UNSTAGE_IF_SHARED:  # frequent, so do not wait for a flush
+                return self._is_shared(need), []
+            case Action.IS_ORIGINAL:
+                at = (one for one in self.all if str(one.directory.path) == need.place)
+                return any(one.has_original(need.path) for one in at), []
+            case Action.ORDER:
+                return self._order(need)
+            case Action.LOOK_AGAIN:
+                with self.answering.waiting_for_a_save(), suppress(OSError, StagingError):
+                    self.follow_others_changes(lock, self.mover)
+            case Action.CHECK_TIERS:
+                self.tiers.look()
+            case Action.OPENS_DEV_FULL:
+                self.tiers.failed_writes.are_expected = True
+            case _:
+                with ExitStack() as stack, suppress(OSError, StagingError):
+                    with self.answering.waiting_for_a_save():
+                        stack.enter_context(lock)
+                    for one in self.all if need.action in _REMOVING else ():
+                        stack.callback(one.start_watch_again)
+                    return self._carry_out(need), []
+        return False, []
 
     def tell(self, link: socket.socket, answer: bool, files: Sequence[int] = ()) -> None:
         places = [s.as_place() for s in self.all if s.state and not s.directory.shown_at]
@@ -148,8 +151,7 @@ class Restaging:
             return False
         if need.action == Action.SAVE_FIRST:
             due = (one for one in self.all if need.path or one.directory.saves_early)
-            early = [one.saving for one in due if one.saving]
-            return saving.save_early(early, self.tiers.look_for_damage, bool)
+            return self._save_early(due)
         staged = self._at(need.place)
         if need.action == Action.MAKE:
             return self._make(staged, need) and bool(need.path)
@@ -165,8 +167,7 @@ class Restaging:
             why = need.why or "the job removes it"
             staged.outcome.harm = f"{why}, which a copy that is in use cannot follow"
         elif need.action == Action.SAVE_EARLY and not os.path.exists(need.path):
-            savings = [one.saving for one in self.all if one.saving]
-            saving.save_early(savings, self.tiers.look_for_damage, bool)
+            self._save_early(self.all)
         elif need.action == Action.MOVE:
             crossing.move_file(*(crossing.real(Path(p), self.all) for p in (need.path, need.other)))
         elif need.action == Action.MOVE_FOLDER:
@@ -187,13 +188,19 @@ class Restaging:
             self._save_all()
         return need.action in _REMOVING
 
+    def _save_early(self, due: Iterable[Staged]) -> bool:
+        savings = [one.saving for one in due if one.saving]
+        with self.answering.waiting_for_a_save():
+            return saving.save_early(savings, self.tiers.look_for_damage, bool)
+
     def _save_all(self) -> None:
         """Not for a job that will fail: each such flush would leave more versions of its files."""
         self.tiers.look_for_damage()  # a write may have failed a moment ago
         savings = [one.saving for one in self.all if one.saving]
         if any(one.is_damaged or one.conflicts for one in savings):
             raise StagingError("its files cannot be saved under their own names")
-        saving.save_all(savings)
+        with self.answering.waiting_for_a_save():
+            saving.save_all(savings)
         for one in savings:
             one.journal.unmark(Mark.DURABLE)  # the job goes on writing
 

@@ -137,7 +137,7 @@ class SharedDir:
         with suppress(FileNotFoundError, NotADirectoryError), directly(self.top, path) as at:
             with suppress(FileNotFoundError):
                 return self._remove(at, known)
-            if self.expects_nobody and not known.local.is_directory:
+            if self.expects_nobody:
                 self.note_taken(path)
             return True
         return not look(self.top, path)  # its folder has gone, or is now a link

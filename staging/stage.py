@@ -12,6 +12,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from staging import background, lease, linux, mount_list, page_cache, read_ahead, recovery, saving
+from staging.answering import Answering
 from staging.cache import Cache
 from staging.calls import seccomp
 from staging.calls.requests import CopyState
@@ -57,7 +58,7 @@ class Stage:
         self._deadline = time.monotonic() + plan.patience_s
         # Held by whatever saves or mounts while the job runs.
         self._lock = threading.Lock()
-        self._call_order = CallOrder()
+        self._call_order, self.answering = CallOrder(), Answering()
         logs = mount_list.files_being_written()
         self._all = [
             Staged(one, mount_list.submounts_in(one, plan.directories, logs))
@@ -89,7 +90,13 @@ class Stage:
         self._tiers = TierWatch(self._written_copies, self._plan.tiers)
         stage_now = partial(self._stage_now, mover=self._mover)
         self._restaging = Restaging(
-            self._all, stage_now, mounter, self._mover, self._tiers, self._call_order
+            self._all,
+            stage_now,
+            mounter,
+            self._mover,
+            self._tiers,
+            self._call_order,
+            self.answering,
         )
         if calls:
             self._restaging.tell(calls, False)
@@ -171,10 +178,6 @@ class Stage:
     def stop_saving(self) -> None:
         """Stops saving, even in the middle of a file. `recovery` saves the rest."""
         self._mover.cancelled.set()
-
-    def keeps_job_waiting(self) -> bool:
-        """Whether one of its calls is held, as for a save."""
-        return self._restaging.keeps_job_waiting
 
     def has_unsaved(self) -> bool:
         return any(staged.saving for staged in self._all)

@@ -107,7 +107,7 @@ static void start_probe(void)
 static void stop_probe(void)
 {
     close(probe_input);
-    if (probe > 0)
+    if (probe > 0 && !kill(probe, SIGKILL)) /* the listener may have paused it */
         waitpid(probe, NULL, 0);
     probe = probe_input = -1;
 }
@@ -158,11 +158,12 @@ static int wait_for_script(pid_t script)
     for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG)) != script && ended >= 0;) {
         if (ended || sigwaitinfo(&awaited, &got) < 0 || got.si_signo == SIGCHLD)
             continue;
-        was_told_to_end |= got.si_signo == SIGTERM;
+        if (got.si_signo == SIGTERM) {
+            was_told_to_end = true;
+            ask(WORKER, "terminated", 0, 0);
+        }
         if (!probe_also_got(got.si_signo) && !(getuid() && got.si_uid == getuid()))
             kill(script, got.si_signo);
-        if (got.si_signo == SIGTERM)
-            ask(WORKER, "terminated", 0, 0);
     }
     stop_probe();
     was_told_to_end |= comes_within(SIGTERM, 0);
@@ -231,7 +232,9 @@ static int save(int status)
     }
     if (read_status(&status) || !has_written_copies())
         return status;
-    dprintf(STDERR_FILENO, "sfit: the process that saves this job's files has ended; the node's agent takes over\n");
+    const char *why = was_told_to_end ? "the job is being stopped; slurmfit will still save its files"
+                                      : "the process that saves this job's files has died; the node's agent takes over";
+    dprintf(STDERR_FILENO, "sfit: %s\n", why);
     return status ?: UNSAVED_STATUS;
 }
 

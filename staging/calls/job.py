@@ -90,12 +90,14 @@ class Job:
             is_open = not all(map(os.path.isdir, inside))
         return is_open or self.has_containers()
 
-    def has_folders_open(self, top: str) -> bool:
+    def has_folders_open(self, top: str, programs: Sequence[str] = ()) -> bool:
         """As `find` and `tar` have. They fail if a folder that they are in gets another inode."""
-        for link in (one for pid in self.pids() for one in Path(f"/proc/{pid}/fd").glob("*")):
-            with suppress(OSError):
-                if f"{os.readlink(link)}/".startswith(f"{top}/") and link.is_dir():
-                    return True
+        for pid in self.pids():
+            for link in Path(f"/proc/{pid}/fd").glob("*"):
+                with suppress(OSError):
+                    is_open = f"{os.readlink(link)}/".startswith(f"{top}/") and link.is_dir()
+                    if is_open and (not programs or processes.program_of(pid) in programs):
+                        return True
         return False
 
     def uses(self, top: str, but: Sequence[str] = ()) -> bool:

@@ -143,6 +143,15 @@ class Wanted(NamedTuple):
 
         return cls(path_for, lambda path: place.role != Role.IN and is_in_copy(path), place.path)
 
+    @classmethod
+    def to_remove(cls, place: JobDirectory) -> "Wanted":
+        """For an empty copy: only the working directories that are at its top."""
+
+        def path_for(link: str) -> str:
+            return place.path * (link.endswith("/cwd") and os.readlink(link) == place.path)
+
+        return cls(path_for, lambda path: False, place.path)
+
 
 def in_copy(
     wanted: Wanted, pids: list[int], as_user: Callable[[], AbstractContextManager[None]]

@@ -55,8 +55,8 @@ def needs_before(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory
             return []
         if program != "du":
             return list(_before_a_start(program, words, folder, unasked))
-        named = (os.path.join(folder, word) for word in words[1:])
-        measured = [os.path.realpath(one) for one in named if os.path.exists(one)] or [folder]
+        named = [word for word in words[1:] if not re.match(r"-|\d+$", word)] or ["."]
+        measured = [os.path.realpath(os.path.join(folder, one)) for one in named]
     # A size that differs a little does less harm than moving the files of a running tar or find.
     return [
         Need(Action.UNSTAGE, one.path, "", Kind.FREE_SPACE, "du would give other sizes for a copy")

@@ -51,8 +51,8 @@ def _act_of(kind: Kind, flags: int, path: str) -> Act | None:
     """What a call does to the last name that it has. None if it will fail."""
     if kind is Kind.RENAME and flags != NO_REPLACE:
         return Act.RENAMES_TO
+    if kind is Kind.OPEN and flags & os.O_APPEND:
+        return Act.APPENDS if os.path.lexists(path) else Act.CREATES_TO_APPEND
     if not os.path.lexists(path):
-        if kind is Kind.OPEN and flags & os.O_APPEND:
-            return Act.CREATES_TO_APPEND
         return Act.RENAMES_TO if kind in (Kind.RENAME, Kind.LINK) else Act.CREATES
     return None if kind in (Kind.RENAME, Kind.LINK, Kind.MKDIR) else Act.CHANGES

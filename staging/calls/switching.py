@@ -62,7 +62,9 @@ class Switching:
             ):
                 self._ask_while_paused(need, thread, lambda: any(map(self._job.uses, submounts)))
             case Action.UNSTAGE_IF_SHARED if self._stage.ask(need):
-                self.unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
+                can_wait = place.role == Role.OUT and need.path  # a flush would find a conflict
+                if not (can_wait and self._job.has_folders_open(place.path, ("find", "tar"))):
+                    self.unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
             case Action.UNSTAGE if not need.path or place.submounts_at(need.path):
                 self.unstage(need, place, thread)
         return False
@@ -79,6 +81,8 @@ class Switching:
 
         if not need.why and os.listdir(place.path):  # the rmdir would fail anyway
             need = need._replace(is_harmful=False)
+        elif not need.why and self._move_working_directories(need, place, thread):
+            return
         if place.role == Role.IN:
             if not self._job.is_in(place):
                 self._stage.ask(need)
@@ -109,15 +113,23 @@ class Switching:
     def _move_or_refuse(self, need: Need, place: JobDirectory, thread: int) -> None:
         """The last resort for a copy that is in use: it is unstaged, open files and all."""
 
-        def unmount() -> bool:
-            if not self._job.is_watched(place):
-                self._stage.ask(need._replace(action=Action.UNSTAGE))
-            return not self._stage.is_mounted(place)
-
+        unmount = partial(self._unmount, need, place)
         can_move = place.role != Role.SCRATCH and need.why and seccomp.HOLDS_ALL
         move = partial(self._move_open_files, Wanted.to_leave(place), unmount)
         if not (can_move and self._held.while_paused(thread, move)):
             self._stage.ask(need._replace(action=Action.REFUSED))
+
+    def _move_working_directories(self, need: Need, place: JobDirectory, thread: int) -> bool:
+        """For a copy that the job is removing. Once it is unmounted, its `..` leads nowhere."""
+        unmount = partial(self._unmount, need, place)
+        move = partial(self._move_open_files, Wanted.to_remove(place), unmount)
+        is_in = seccomp.HOLDS_ALL and self._job.is_in(place)
+        return is_in and self._held.while_paused(thread, move)
+
+    def _unmount(self, need: Need, place: JobDirectory) -> bool:
+        if not (need.why and self._job.is_watched(place)):
+            self._stage.ask(need._replace(action=Action.UNSTAGE))
+        return not self._stage.is_mounted(place)
 
     def _move_open_files(self, wanted: Wanted, unmount: Callable[[], bool] = lambda: True) -> bool:
         """All that could go wrong is checked first, as there is no way back after the unmount."""

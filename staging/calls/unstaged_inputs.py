@@ -43,7 +43,7 @@ class UnstagedInputs:
         """By each input's path, a descriptor of its copy."""
         self._left_open: dict[tuple[int, int], tuple[str, set[str]]] = {}
         """By shared file: its input, and the names by which the job had it open in the copy."""
-        self._replaced, self._next_look = set[str](), 0.0
+        self._replaced, self._next_look = dict[str, tuple[int, int]](), 0.0
 
     def __bool__(self) -> bool:
         return bool(self._unmounted)
@@ -119,11 +119,11 @@ class UnstagedInputs:
         with self._job.as_the_user():
             shared = os.lstat(top + name)
         copied = self._in_copy(top, name)
-        is_same = (shared.st_size, shared.st_mtime_ns) == (copied.st_size, copied.st_mtime_ns)
-        if is_same or top + name in self._replaced:
+        stamp = shared.st_size, shared.st_mtime_ns
+        if stamp in ((copied.st_size, copied.st_mtime_ns), self._replaced.get(top + name)):
             return False
         if not (is_original := self._stage.ask(Need(Action.IS_ORIGINAL, top, name[1:]))):
-            self._replaced.add(top + name)
+            self._replaced[top + name] = stamp
         return is_original
 
     def _move(self, path: str, top: str, names: set[str], thread: int = 0) -> bool:

@@ -335,7 +335,7 @@ def test_uninstall_keeps_the_epilog_until_slurmd_has_restarted(cluster):
     """A slurmd that still names a deleted Epilog drains its node."""
     if release_in(cluster.root("sinfo", "--version")) < (23, 11):
         pytest.skip("slurmd does not restart to read slurm.conf")
-    sfit(cluster, "install", "--epilog")
+    sfit(cluster, "install", "--epilog", "--force")
     restart(cluster, "slurmctld", "n1", "n2")
     slurmds = cluster.root("pgrep", "-x", "slurmd(-wlm)?").split()
     program = "from slurm_plugins.setup import uninstalling; uninstalling.RESTART_TIMEOUT_S = 0"

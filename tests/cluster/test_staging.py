@@ -93,7 +93,7 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     assert texts(work.backing / "out") == {"f": "1\n"}
 
 
-@pytest.mark.parametrize("first", [":", "touch held-when-the-signal-comes"])
+@pytest.mark.parametrize("first", [":", "touch held-when-the-signal-comes", "sbatch --wrap=:"])
 def test_a_stopped_jobs_trap_does_not_wait_for_a_slow_save(cluster, work, first):
     body = f"""trap 'echo 42 >checkpoint; exit 1' TERM; mkdir -p out; : >$GATE.2
 yes | head -c 60M >out/big; rm $GATE.2; {first} || :; sleep 600 & wait"""
@@ -110,6 +110,24 @@ yes | head -c 60M >out/big; rm $GATE.2; {first} || :; sleep 600 & wait"""
     assert cluster.finish(job_id) == "CANCELLED"
     assert (work.backing / "out/big").stat().st_size == 60 << 20
     assert os.listdir(work.backing / "out") == ["big"]
+
+
+def test_a_file_that_is_moving_into_a_copy_is_not_lost_when_the_job_is_killed(cluster, work):
+    put(work.backing, {"big": b"x" * (20 << 20), "out/old": ""})
+    work.give_to_user()
+    work.control(bw_mb=1)
+    job_id = work.sbatch("mv big out/", "--stage-out=out")
+    until(lambda: any(work.backing.glob(".sfit-tmp-*")))
+    cluster.run("scancel", job_id)
+    until(lambda: cluster.root("sacct", "-nP", f"-j{job_id}.batch", "-oState").startswith("CANC"))
+    work.control(bw_mb=0)
+    assert cluster.finish(job_id) == "CANCELLED"
+    until(lambda: not work.journals())
+    assert {
+        name: len(text)
+        for name, text in texts(work.backing).items()
+        if "big" in name or "sfit" in name
+    } == {"out/big": 20 << 20}
 
 
 def test_a_warning_signal_reaches_the_script_and_its_files_are_saved_in_the_job(cluster, work):

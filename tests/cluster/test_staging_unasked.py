@@ -190,7 +190,7 @@ def test_a_job_that_does_what_its_watched_runs_did_not_still_completes(cluster, 
     (work.backing / "surprise").touch()
     job_id = work.run(body, "-Jruled")
     assert (work.output(job_id).split()[0], texts(work.backing / "out")) == ("local", {"f": "2\n"})
-    assert "a local copy was not enough" in verdict(cluster, job_id)["why"]
+    assert f"job {job_id} needed the shared directory" in verdict(cluster, job_id)["why"]
 
 
 def test_an_output_with_old_files_goes_to_disk_and_lists_as_the_shared_one(cluster, work):

@@ -65,19 +65,21 @@ def test_a_job_fails_if_another_has_claimed_the_same_task_by_renaming_it(site, t
     assert texts(site.out) == {"mine": "1", "theirs": "1"}
 
 
-def test_a_job_fails_if_another_has_removed_the_same_file(site):
-    put(site.out, {"task": "1"})
-    script = "mv out/task out/mine; rm out/mine; pause"
+@pytest.mark.parametrize("name", ["task", "task/file"])
+def test_a_job_fails_if_another_has_removed_the_same_task(site, name):
+    put(site.out, {name: "1"})
+    script = "mv out/task out/mine; rm -r out/mine; pause"
     job = site.start(script, "--out=out", "--flush-every=999").until_paused()
-    (site.out / "task").unlink()
+    subprocess.run(["rm", "-r", site.out / "task"], check=True)
     assert "may have been done twice: task" in job.finish(status=74).complaints
 
 
-@pytest.mark.parametrize("before", [{}, {"log": "old\n"}])
-def test_separate_jobs_that_append_the_same_line_lose_neither(site, before):
-    put(site.out, before)
+@pytest.mark.parametrize(("old", "start"), [("x", ":"), ("x", "touch out/log"), ("log", ":")])
+def test_separate_jobs_that_append_the_same_line_lose_neither(site, old, start):
+    put(site.out, {old: "old\n"})
+    script = f"{start}; echo ok >>out/log; pause"
     options = "--out=out", "--separate", "--flush-every=999"
-    first, second = (site.start("echo ok >>out/log; pause", *options).until_paused() for _ in "ab")
+    first, second = (site.start(script, *options).until_paused() for _ in "ab")
     first.finish()
     second.finish(status=74)
     assert "".join(texts(site.out).values()).count("ok") == 2

@@ -228,6 +228,18 @@ def test_it_claims_a_task_by_renaming_the_shared_file(site, claimed):
     assert job.finish().said == "taken\n"
 
 
+@pytest.mark.parametrize("work", ["mv $0 $0.new", "echo 2 >>$0; touch $0.new"])
+def test_find_can_change_the_old_files_of_a_deep_tree(site, work):
+    put(site.out, {f"{number}/b/c/d/e/f/g/old": "1" for number in range(3)})
+    site.run(f"find out -name old -exec sh -c '{work}' {{}} ';'")
+    assert len([*site.out.rglob("old.new")]) == 3
+
+
+def test_it_can_leave_its_folder_after_removing_it(site):
+    site.run("cd out; touch old; rm -rf ../out; mkdir ../out; echo 1 >../out/new")
+    assert texts(site.out) == {"new": "1\n"}
+
+
 def test_another_program_can_use_its_fifo(site):
     job = site.start("mkfifo out/pipe; pause; cat out/pipe").until_paused().resume()
     (site.out / "pipe").write_text("from outside")

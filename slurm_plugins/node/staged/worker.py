@@ -54,6 +54,7 @@ def run(
     threading.Thread(target=worker.stop_when_closed, args=[parent], daemon=True).start()
     services = worker.start, worker.terminated, worker.stop, worker.finish
     task_link.serve(parent, {one.__name__: one for one in services})
+    worker.stop_answering()
 
 
 class Worker:
@@ -135,6 +136,10 @@ class Worker:
             self._stage.stop_staging_in()
             self._stage.stop_saving()
 
+    def stop_answering(self) -> None:
+        if self._stage:
+            self._stage.answering.stop()
+
     def _is_being_stopped(self) -> bool:
         job = job_state.of(self._job.job_id)
         return not (job and job.is_running(self._task.attempt.number))
@@ -144,14 +149,14 @@ class Worker:
 
         def kept_job_waiting(seconds: float) -> bool:
             while seconds > 0 and not self._is_closed.wait(LOOK_EVERY_S):
-                seconds -= LOOK_EVERY_S * stage.keeps_job_waiting()
+                seconds -= LOOK_EVERY_S * stage.answering.waits_for_a_save
             return seconds <= 0
 
         with suppress(SfitError, OSError):
             if kept_job_waiting(UNNOTICED_S) and self._is_being_stopped():
                 kill_wait_s = int(local.running_conf().value("KillWait").split()[0])
                 if kept_job_waiting(SHARE_OF_KILL_WAIT * kill_wait_s - UNNOTICED_S):
-                    say("time is short, so the job no longer waits for its files to be saved")
+                    stage.answering.stop()
                     calls.shutdown(socket.SHUT_RDWR)  # our exit may wait for the file server
                     os._exit(0)
 
