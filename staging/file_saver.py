@@ -34,7 +34,7 @@ class Saved:
     undeleted: list[str] = field(default_factory=list)
     """Files that one writer deleted and another changed. One of the two is the job."""
     taken: list[str] = field(default_factory=list)
-    """Files that the job renamed or deleted, and someone else too. Each may be a claimed task."""
+    """Names that both the job and someone else made or removed. Each may be a claimed task."""
     failures: list[tuple[str, OSError]] = field(default_factory=list)
 
 

@@ -209,7 +209,9 @@ class Saving:
         if saved.undeleted:
             found += [f"kept what one writer deleted and another changed: {_some(saved.undeleted)}"]
         if saved.taken:
-            also = "someone else also moved or deleted files, so work may have been done twice"
+            also = (
+                "someone else also made, moved or deleted these, so work may have been done twice"
+            )
             found += [f"{also}: {_some([*{*saved.taken}])}"]
         self.conflicts += [one for one in found if one not in self.conflicts]
         if self.conflicts:

@@ -141,7 +141,7 @@ class TempFiles:
         else:
             is_empty = not children(self._shared_dir.top, self._at(path))
             if is_empty and self._shared_dir.expects_nobody:
-                self._conflicts.append(path)  # someone else made it too, perhaps as a lock
+                self._shared_dir.taken.append(path)  # someone else made it too, perhaps as a lock
             self._merge(self._at(path), path, self._trees[path].records)
         del self._names[path]
 

@@ -93,10 +93,15 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     assert texts(work.backing / "out") == {"f": "1\n"}
 
 
-@pytest.mark.parametrize("first", [":", "touch held-when-the-signal-comes", "sbatch --wrap=:"])
-def test_a_stopped_jobs_trap_does_not_wait_for_a_slow_save(cluster, work, first):
-    body = f"""trap 'echo 42 >checkpoint; exit 1' TERM; mkdir -p out; : >$GATE.2
-yes | head -c 60M >out/big; rm $GATE.2; {first} || :; sleep 600 & wait"""
+@pytest.mark.parametrize(
+    ("before_the_signal", "in_the_trap"),
+    [(":", ":"), ("touch marker", ":"), ("sbatch --wrap=:", ":"), (":", "sbatch --wrap=:")],
+)
+def test_a_stopped_jobs_trap_does_not_wait_for_a_slow_save(
+    cluster, work, before_the_signal, in_the_trap
+):
+    body = f"""trap '{in_the_trap}; echo 42 >checkpoint; exit 1' TERM; mkdir -p out; : >$GATE.2
+yes | head -c 60M >out/big; rm $GATE.2; {before_the_signal} || :; sleep 600 & wait"""
     work.control(bw_mb=1)
     job_id = work.sbatch(body, "--stage-out=out", GATE=work.gate)
     until(
