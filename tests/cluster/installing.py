@@ -59,7 +59,7 @@ def assert_doctor_is_soon_content(cluster):
     with suppress(AssertionError):  # the next line says what is wrong
         until(lambda: not problems(cluster), 90)
         return
-    assert not problems(cluster)
+    assert not (found := problems(cluster)), found
 
 
 def start_unit(cluster, name):

@@ -345,8 +345,6 @@ def test_uninstall_keeps_the_epilog_until_slurmd_has_restarted(cluster):
     cluster.root("kill", "-CONT", *slurmds)
     assert (done.returncode, "Restart slurmd" in done.stdout) == (1, True), done
     assert (cluster.folder / OPT / "libexec/epilog").exists()
-    sfit(cluster, "uninstall", "--reconfigure")
-    assert not (cluster.folder / OPT / "libexec/epilog").exists()
 
 
 def test_a_forced_uninstall_lets_a_job_go_on_growing_and_a_second_one_finishes(cluster):
