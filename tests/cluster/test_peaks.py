@@ -96,7 +96,8 @@ def test_a_user_cannot_report_a_peak(cluster):
 def test_a_ten_times_larger_input_is_not_cut_to_the_old_size(cluster):
     lines = b"".join(b"%039d\n" % random.getrandbits(120) for _ in range(400_000))
     (cluster.home / "table.txt").write_bytes(lines)
-    body = 'TABLE=table.txt\nLC_ALL=C sort -S 2G --parallel=1 "$TABLE" -o sorted.txt'
+    sort = 'LC_ALL=C sort -S 2G --parallel=1 "$TABLE"'
+    body = f"TABLE=table.txt\n{sort} | (read -r _; sleep 1; cat >sorted.txt)"  # to hold its peak
     options = "--mem=2000", cluster.script("sort.sh", body)
     cluster.teach(options)
     assert cluster.predict(*options)["given_mb"] == FLOOR_MB
@@ -106,8 +107,7 @@ def test_a_ten_times_larger_input_is_not_cut_to_the_old_size(cluster):
     assert cluster.attempts(job_id) == ["COMPLETED"]
     (job,) = cluster.learned(job_id)
     assert job["input_bytes"] == 10 * len(lines)
-    # The earlier runs were so short that polling may have missed a part of their peaks.
-    assert FLOOR_MB < 0.8 * job["peak_mem_mb"] < cluster.explain(job_id)["given_mb"]
+    assert FLOOR_MB < job["peak_mem_mb"] < cluster.explain(job_id)["given_mb"]
 
 
 @pytest.mark.parametrize(
