@@ -15,9 +15,11 @@ from staging.errors import StagingError
 from staging.journal import Mark
 from staging.listing import TOP, parent_of, scan
 from staging.local_copy import Copy
+from staging.outcome import USED_BY_ANOTHER
 from staging.plan import MIB
 from staging.saving import Saving
 from staging.shared_dir import SharedDir
+from staging.staged import Staged
 
 # After a flush, pause for this many times the CPU time that it took. That limits the cost for a
 # copy with very many files.
@@ -27,7 +29,7 @@ PAUSE_FACTOR, EARLY_PAUSE_FACTOR, LONGEST_PAUSE_S = 20, 3, 120
 EARLY_SHARE, FIRST_PAUSE_S, FEW_FILES = 0.1, 0.03, 100
 # Growing files are looked for this many times as often, since the network is idle until then.
 FOLLOW_FACTOR = 20
-RETRY_S, SEAL_IDLE_S = 1, 0.5
+RETRY_S, SEAL_IDLE_S, CHECK_LEASES_S = 1, 0.5, 2
 LOOK_AGAIN_FACTOR = 50
 
 IsDue = Callable[[Changes], bool]
@@ -138,3 +140,11 @@ def send_heartbeats(copies: Callable[[], list[Copy]], stopping: threading.Event)
             copy.journal.mark(Mark.ALIVE)
             if copy.lease:
                 copy.lease.renew()
+
+
+def share_when_asked(directories: list[Staged], stopping: threading.Event) -> None:
+    """A job gives up a copy that it did not ask for, if another job is waiting for its lease."""
+    while not stopping.wait(CHECK_LEASES_S):
+        for staged in [one for one in directories if not one.directory.is_asked]:
+            if (copy := staged.copy) and copy.lease and copy.lease.is_asked_to_share():
+                staged.should_leave = USED_BY_ANOTHER

@@ -2,7 +2,7 @@
 
 The lease is a folder in the shared directory. It holds one empty folder whose name identifies the
 holder. It is renamed into place, which fails if another lease is there. The holder touches it
-regularly.
+regularly. A job that would rather share the directory says so by touching the inner folder.
 """
 
 import errno
@@ -46,8 +46,9 @@ class _LeaseOwner(NamedTuple):
 class Lease:
     """One run's lease on one shared directory."""
 
-    def __init__(self, directory: Path, run: str) -> None:
+    def __init__(self, directory: Path, run: str, *, asks_to_share: bool = False) -> None:
         self._directory, self._path, self._run = directory, directory / NAME, run
+        self._asks_to_share, self._asked_ns = asks_to_share, 0
         self.uid = os.geteuid()
 
     def take(self, wait: Wait, *, kept: bool) -> None:
@@ -71,7 +72,8 @@ class Lease:
                 with opened(temp, DIRECTORY | os.O_NOFOLLOW) as lease:
                     _share_like(lease, self._directory)
                     os.mkdir(name, dir_fd=lease)
-                    self.uid = os.stat(name, dir_fd=lease).st_uid
+                    inner = os.stat(name, dir_fd=lease)
+                    self.uid, self._asked_ns = inner.st_uid, inner.st_mtime_ns
                 temp.rename(self._path)
         except OSError as error:
             for folder in (temp / name, temp):
@@ -95,6 +97,15 @@ class Lease:
 
     def is_held(self) -> bool:
         return (holder := _read(self._path)) is not None and holder.run == self._run
+
+    def is_asked_to_share(self) -> bool:
+        """Since the last call. Opening the folder makes NFS refresh its time."""
+        before = self._asked_ns
+        with suppress(OSError):
+            if holder := _read(self._path):
+                with opened(self._path / " ".join(holder), DIRECTORY | os.O_NOFOLLOW) as inner:
+                    self._asked_ns = os.fstat(inner).st_mtime_ns
+        return before not in (0, self._asked_ns)
 
     def renew(self) -> None:
         with suppress(OSError):
@@ -129,6 +140,9 @@ class Lease:
             return None
         is_here = holder and holder.inode == str(directory.stat().st_ino)
         if holder and is_here and not holder.has_died and time.time() < found.st_mtime + LASTS_S:
+            if self._asks_to_share:
+                with suppress(OSError), opened(path, DIRECTORY | os.O_NOFOLLOW) as lease:
+                    os.utime(" ".join(holder), dir_fd=lease, follow_symlinks=False)
             return f"{holder.run} on {holder.host}"
         if holder and directory == self._directory:
             with suppress(OSError):

@@ -21,6 +21,7 @@ CAP_DAC_OVERRIDE, CAP_SETGID, CAP_SETUID = 1, 6, 7
 CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_SETFCAP, CAP_WAKE_ALARM = 19, 21, 31, 35
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 AT_STATX_FORCE_SYNC, AT_STATX_DONT_SYNC = 0x2000, 0x4000
+FAN_ALLOW = 1
 
 _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
 _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT, _CAPABILITY_VERSION = 0x04, 0x10, 0x20080522
@@ -88,6 +89,24 @@ def mount_with_ids(source: int, target: str, namespace: int) -> None:
 
 def detach(target: str) -> None:
     _check(_libc.umount2(os.fsencode(target), _MNT_DETACH))
+
+
+def holder_of_listings(uid: int) -> int:
+    """A fanotify group. A user may have only 128, so it counts as that user's and not as root's."""
+    close_on_exec, asks_first = 1, 4
+    os.seteuid(uid)
+    try:
+        with with_only(CAP_SYS_ADMIN):
+            _check(events := _libc.fanotify_init(close_on_exec | asks_first, os.O_CLOEXEC))
+    finally:
+        os.seteuid(os.getuid())
+    return int(events)
+
+
+def hold_listings_of(folder: int, events: int) -> None:
+    """Whoever lists that folder then waits for an answer on `events`."""
+    add, before_a_listing = 1, ctypes.c_uint64(0x40020000)  # FAN_ONDIR and FAN_ACCESS_PERM
+    _check(_libc.fanotify_mark(events, add, before_a_listing, folder, None))
 
 
 def keep_in_memory() -> None:

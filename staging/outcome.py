@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from staging.plan import Role
 
 TIER_IS_FULL = "the node's own storage is nearly full"
+CLEAN_UP = "a program may have been about to clean the node's own storage"
+USED_BY_ANOTHER = "another job uses it too"
 OUT_OF_ORDER = "a copy listed its files in another order than the shared directory"
 OTHER_OWNERS = "a copy would show its files with another owner or group"
 TOO_MANY_NAMES = "a folder has so many files that `find` would list a copy in another order"

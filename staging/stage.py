@@ -138,6 +138,7 @@ class Stage:
             partial(background.follow_early, self._follow, every_s, stopping),
             partial(self._tiers.run, stopping),
             partial(background.send_heartbeats, self._written_copies, stopping),
+            partial(background.share_when_asked, self._all, stopping),
         ]
         loops += [partial(self._restaging.serve, self._calls, self._lock)] if self._calls else []
         threads = [background.start(loop) for loop in loops]
@@ -254,8 +255,9 @@ class Stage:
                 os.makedirs(one.view, exist_ok=True)
             staged.state = CopyState.MADE_BY_US
             return True
+        own = Lease(one.path, self._run, asks_to_share=not one.is_asked)
         try:
-            while not one.is_separate and (other := Lease(one.path, self._run).other_above()):
+            while not one.is_separate and (other := own.other_above()):
                 self._wait(staged, other)
         except (OSError, StagingError) as error:
             self._give_up(staged, cause(error))

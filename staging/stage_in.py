@@ -37,7 +37,7 @@ from staging.listing import (
 from staging.listing_order import is_in_order, is_sorted_by_find, orders_in
 from staging.local_copy import Copy
 from staging.order_layer import layer_for
-from staging.outcome import OTHER_OWNERS, OUT_OF_ORDER, TOO_MANY_NAMES, Outcome
+from staging.outcome import OTHER_OWNERS, OUT_OF_ORDER, TOO_MANY_NAMES, USED_BY_ANOTHER, Outcome
 from staging.owners import Owners
 from staging.placement import Placement
 from staging.plan import LARGE_BYTES, Directory, Role
@@ -79,12 +79,14 @@ class StageIn:
             raise StagingError("a tier is inside it; stage a subdirectory, or use another tier")
         tiers = self.placement.faster_than(shared, self.directory)
         is_exclusive = role is Role.OUT and not self.directory.is_separate
-        self._lease = Lease(self.directory.path, self.run) if is_exclusive else None
+        own = Lease(self.directory.path, self.run, asks_to_share=not self.directory.is_asked)
+        self._lease = own if is_exclusive else None
         began, waited_s = time.monotonic(), self.outcome.waited_s
         with ExitStack() as undoing:
             if self._lease:
                 undoing.callback(self._lease.release)
                 self._lease.take(self.wait, kept=self.kept)
+                self._check_that_it_is_alone()
             with lease.renewed([self._lease]):
                 copy, listing = self._sealed(shared, tiers) or self._checked(shared, tiers)
             undoing.callback(copy.discard)
@@ -225,6 +227,11 @@ class StageIn:
             seal.write(Cache(copy.journal.tier).seal_file(key))
         return copy
 
+    def _check_that_it_is_alone(self) -> None:
+        """The job that it has waited for may now be working in the shared directory."""
+        if self.outcome.waited_s and not self.directory.is_asked:
+            raise StagingError(USED_BY_ANOTHER)
+
     def _check_folder_sizes(self, listing: Listing, *tops: int) -> None:
         if self._needs_order and is_sorted_by_find(listing, *tops):
             raise StagingError(TOO_MANY_NAMES)
@@ -261,6 +268,7 @@ class StageIn:
         while self._lease and self._lease.other_among(leased):
             for other in iter(partial(self._lease.other_among, leased), None):
                 self.wait(other)
+            self._check_that_it_is_alone()
             listing = scan(shared, wanted=is_wanted, afresh=True)
         return listing
 

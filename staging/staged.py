@@ -80,6 +80,9 @@ class Staged:
                 self.copy and self.copy.inodes_linked_outside and not one.is_asked
             ),
             is_read_only=self.is_read_only,
+            folders_above_copy=[str(self.copy.journal.folder), str(local.parent)]
+            if self.copy and one.role is Role.IN and not one.is_asked and (local := self.local)
+            else (),
         )
 
     def has_saved_names(self, folder: str) -> bool:

@@ -12,7 +12,7 @@ from predictor.store.sqlite import Database
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.site import user_name
 from slurm_plugins.store import service_schema, unsaved_jobs, watched_runs
-from staging.outcome import OTHER_OWNERS, OUT_OF_ORDER, TIER_IS_FULL, TOO_MANY_NAMES, Outcome
+from staging.outcome import CLEAN_UP, OTHER_OWNERS, OUT_OF_ORDER, TIER_IS_FULL, TOO_MANY_NAMES, Outcome
 
 # The three columns that end in _mb are no longer used.
 TABLES = """
@@ -62,7 +62,7 @@ class StagingReport(BaseModel):
                 return why
         if any(one.harm for one in added):
             return "a staged run may have got another result than it would have without staging"
-        if any(one.crossed not in (None, TIER_IS_FULL) for one in added):
+        if any(one.crossed not in (None, TIER_IS_FULL, CLEAN_UP) for one in added):
             return WENT_BACK.format(self.job_id)
         return ""
 

@@ -16,6 +16,7 @@ from functools import partial
 from staging import attributes, linux
 from staging.calls import allocations, programs, refusals, room, seccomp
 from staging.calls.call_paths import CallPaths
+from staging.calls.clean_up_guard import CleanUpGuard
 from staging.calls.early_saves import EarlySaves
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import Job
@@ -37,8 +38,15 @@ LOOK_EVERY_MS = 2000
 class Listener:
     """Receives each held call, has the `Stage` prepare for it, and lets it continue."""
 
-    def __init__(self, stage: socket.socket, uid: int, besides: list[int], flags: int) -> None:
-        """`besides` are our own processes in the view."""
+    def __init__(
+        self,
+        stage: socket.socket,
+        uid: int,
+        besides: list[int],
+        flags: int,
+        listings_of_tiers: int | None = None,
+    ) -> None:
+        """`besides` are our own processes in the view. For the last, see `CleanUpGuard`."""
         self._job = Job(uid, besides)
         self._held = HeldCalls(self._job, flags)
         wait_for = partial(self._held.receive_until_ready, self._answer_at_once)
@@ -52,6 +60,7 @@ class Listener:
             self._job, self._held, self._stage, self._switching, self._listings
         )
         self._room = room.Room(self._job, self._held, self._stage, self._switching)
+        self._guard = CleanUpGuard(listings_of_tiers, self._job, self._switching)
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self.when_ready(stage.fileno(), lambda events: self._stage.receive())
         self.when_ready(self._held.tracer.events, lambda events: self._held.tracer.resume_stopped())
@@ -87,6 +96,7 @@ class Listener:
             if self._held.queue and seccomp.is_waiting(*(call := self._held.queue.pop(0))):
                 self._answer(*call)
             if time.monotonic() >= self._room.next_look:
+                self._guard.look()
                 self._stage.tell_changes()
                 self._removals.tell_made()
                 self._room.look()
@@ -94,6 +104,7 @@ class Listener:
 
     def _follow(self, places: list[JobDirectory]) -> None:
         self._unstaged.follow(places)
+        self._guard.follow(places)
 
     def _is_stage(self, ready: list[tuple[int, int]]) -> bool:
         """Messages from the `Stage` go before any call. `poll` keeps the order of registration."""

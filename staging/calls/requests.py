@@ -40,6 +40,8 @@ class JobDirectory(NamedTuple):
     has_outside_links: bool = False
     is_read_only: bool = False
     """The shared file system is."""
+    folders_above_copy: Sequence[str] = ()
+    """For an input that the job did not ask to stage: where a clean-up would find its copy."""
 
     @property
     def is_mounted(self) -> bool:

@@ -57,7 +57,7 @@ class Room:
             self._stage.ask(Need(Action.CHECK_TIERS, ""))  # its answer has the directories' news
         for place in [one for one in self._stage.places if one.is_mounted]:
             with suppress(Exception):
-                why = TIER_IS_FULL if self._must_leave(place) else place.should_leave
+                why = TIER_IS_FULL if self._must_leave(place) else self._why_to_leave(place)
                 if why and self._job.pids():
                     need = Need(Action.UNSTAGE, place.path, why=why)
                     self._switching.unstage(need, place, 0)
@@ -108,6 +108,10 @@ class Room:
     def _leave_image(self, place: JobDirectory, thread: int, why: str) -> None:
         if place.grows_on and place.role == Role.OUT and self._job.may_ask(thread):
             self._switching.carry_out(Need(Action.UNSTAGE, place.path, why=why), thread, 0)
+
+    def _why_to_leave(self, place: JobDirectory) -> str:
+        can_wait = place.should_leave and self._job.has_folders_open(place.path, ("find", "tar"))
+        return "" if can_wait else place.should_leave
 
     def _must_leave(self, place: JobDirectory) -> bool:
         if place.role != Role.OUT:

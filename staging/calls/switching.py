@@ -91,6 +91,16 @@ class Switching:
         if self._stage.is_mounted(place) and not need.is_crossing:  # a crossing has other fallbacks
             self._move_or_refuse(need, place, thread)
 
+    def leave_input(self, need: Need, place: JobDirectory) -> None:
+        """Unstages it, unless a process could go on finding files through a folder of the copy."""
+
+        def unmount() -> bool:
+            return not self._job.has_folders_open(place.path) and self._unmount(need, place)
+
+        if not self._job.has_folders_open(place.path):
+            move = partial(self._move_open_files, Wanted.to_leave(place), unmount)
+            self._held.while_paused(0, move)
+
     def move(self, wanted: Wanted, thread: int) -> bool:
         """Moves open files out of a copy that is no longer mounted, if it can."""
         return self._held.while_paused(thread, partial(self._move_open_files, wanted))

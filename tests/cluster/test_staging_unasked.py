@@ -1,6 +1,7 @@
 """Staging that finds its own work, and the admin's rules, which pass the same test."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -259,3 +260,51 @@ def test_with_auto_off_only_rules_are_watched(cluster, work):
     cluster.configure(auto=False)
     plain, ruled = work.sbatch("true"), work.run("true", "-Jruled")
     assert (verdict(cluster, plain), verdict(cluster, ruled)["state"]) == (None, "promising")
+
+
+def staged_and_paused(cluster, work, body, **settings):
+    """Submits the third run of a script whose data set has an old file."""
+    put(work.backing, {"set/d/old": "1\n"})
+    os.utime(work.backing / "set/d/old", (1e9, 1e9))
+    work.give_to_user()
+    cluster.configure(data_sets=[f"{work.path}/set"], **settings)
+    body = f'{WHERE} "$1"; wait_() {{ [ ! -e {work.path}/waits ] || pause; }}\n{body}'
+    for _ in range(2):
+        work.run(body, arguments=[f"{work.path}/set"])
+    (work.backing / "waits").touch()
+    return work.sbatch(body, arguments=[f"{work.path}/set"])
+
+
+USERS_COPIES = "/run/ram/slurmfit-[0-9]* /run/sandbox/local/slurmfit-[0-9]*"
+CLEAN_UPS = {
+    "by age": f"find {USERS_COPIES} -type f -mtime +7 -delete",
+    "of all": f"rm -rf {USERS_COPIES}",
+}
+
+
+@pytest.mark.parametrize("kind", CLEAN_UPS)
+def test_a_job_leaves_its_input_before_a_clean_up_reaches_the_copy(cluster, work, kind):
+    body = f'exec <"$1/d/old"; wait_; cat "$1/d/old" -; {WHERE} "$1" # {kind}'
+    job_id = staged_and_paused(cluster, work, body)
+    with work.paused():
+        cluster.call("sh", "-c", CLEAN_UPS[kind], user="root")
+        assert not cluster.call("sh", "-c", f"find {USERS_COPIES} -name old", user="root").stdout
+    assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert work.output(job_id).startswith("local\n1\n1\nshared\n")
+    work.watched(job_id)
+    assert verdict(cluster, job_id)["state"] == "chosen"
+
+
+def test_a_program_that_only_measures_the_tier_leaves_the_job_on_its_copy(cluster, work):
+    job_id = staged_and_paused(cluster, work, f'wait_; {WHERE} "$1"')
+    with work.paused():
+        assert "/old" in cluster.call("sh", "-c", f"du -a {USERS_COPIES}", user="root").stdout
+    assert (cluster.finish(job_id), work.output(job_id)) == ("COMPLETED", "local\nlocal\n")
+
+
+def test_a_job_that_cannot_leave_its_input_does_not_stop_a_clean_up_and_fails(cluster, work):
+    job_id = staged_and_paused(cluster, work, 'exec <"$1/d"; wait_')
+    with work.paused():
+        cluster.call("sh", "-c", CLEAN_UPS["by age"], user="root")
+    assert cluster.finish(job_id) == "FAILED"
+    assert "something deleted files from its copy" in work.output(job_id)

@@ -228,6 +228,16 @@ def test_it_claims_a_task_by_renaming_the_shared_file(site, claimed):
     assert job.finish().said == "taken\n"
 
 
+def test_two_workers_share_the_directory_and_do_each_task_once(site):
+    work = "for n in {}; do if mkdir out/$n 2>/dev/null; then echo $n; fi; done"
+    first = site.start(f"{work.format('1')} >&2; stat -fc %T out >&2; pause; {work.format('2 3')}")
+    first.until_paused()
+    second = site.run(f"{work.format('1 2')}; [ $(stat -fc %T out) != tmpfs ]")
+    assert (second.stdout, first.finish().said) == ("2\n", "3\n")
+    assert first.complaints.startswith("1\ntmpfs\n")
+    assert "as another job uses it too" in first.complaints
+
+
 @pytest.mark.parametrize("work", ["mv $0 $0.new", "echo 2 >>$0; touch $0.new"])
 def test_find_can_change_the_old_files_of_a_deep_tree(site, work):
     put(site.out, {f"{number}/b/c/d/e/f/g/old": "1" for number in range(3)})

@@ -14,7 +14,7 @@ from slurm_plugins.node.staged.job_start import JobStart
 from staging import linux
 from staging.calls import seccomp
 from staging.calls.listener import Listener
-from staging.plan import Directory
+from staging.plan import Directory, Role
 
 JOIN_TIMEOUT_S = 30
 
@@ -63,8 +63,12 @@ def listen(
             listener.add_task(pid, next(iter(calls), None), is_ours=is_first)
             is_first = False
 
+    listings_of_tiers = None
+    if any(one.role is Role.IN and not one.is_asked for one in directories):
+        with suppress(OSError):
+            listings_of_tiers = linux.holder_of_listings(job.uid)
     view.enter()
     with linux.acting_as(job.uid, job.gid, linux.CAP_SYS_PTRACE):
-        listener = Listener(stage, job.uid, [os.getppid()], flags)
+        listener = Listener(stage, job.uid, [os.getppid()], flags, listings_of_tiers)
         listener.when_ready(listening.fileno(), let_in)
         listener.run()
