@@ -12,7 +12,14 @@ from predictor.store.sqlite import Database
 from slurm_plugins.errors import SfitError
 from slurm_plugins.slurm.site import user_name
 from slurm_plugins.store import service_schema, unsaved_jobs, watched_runs
-from staging.outcome import CLEAN_UP, OTHER_OWNERS, OUT_OF_ORDER, TIER_IS_FULL, TOO_MANY_NAMES, Outcome
+from staging.outcome import (
+    CLEAN_UP,
+    OTHER_OWNERS,
+    OUT_OF_ORDER,
+    TIER_IS_FULL,
+    TOO_MANY_NAMES,
+    Outcome,
+)
 
 # The three columns that end in _mb are no longer used.
 TABLES = """

@@ -40,7 +40,9 @@ class CleanUpGuard:
     def follow(self, places: Iterable[JobDirectory]) -> None:
         known = {one.path for one in self._inputs}
         self._inputs = [one for one in places if one.folders_above_copy]
-        for folder in (f for i in self._inputs if i.path not in known for f in i.folders_above_copy):
+        for folder in (
+            f for i in self._inputs if i.path not in known for f in i.folders_above_copy
+        ):
             with suppress(OSError), self._lock:
                 self._watch(folder)
 
