@@ -18,7 +18,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from staging import attributes
 from staging.contents import Blocks
+from staging.descriptors import FILE, opened
 from staging.linux import AT_EMPTY_PATH
 from staging.listing import Entry
 
@@ -140,3 +142,11 @@ class Baseline:
 
 def _line(key: str | int, value: Record | int | None) -> str:
     return "\n" + json.dumps([key, value])
+
+
+def record_of(local: int, path: str, entry: Entry, shared: Entry, digest: str) -> Record:
+    if not (entry.is_file or entry.is_directory):
+        return Record(entry, digest, shared.stamp)
+    with opened(path, FILE, local) as file:
+        values, handle = attributes.read(file), handle_of(file, entry)
+    return Record(entry, digest, shared.stamp, attributes=attributes.digests(values), handle=handle)

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from staging import linux, processes
-from staging.baseline import Record
+from staging.baseline import Record, record_of
 from staging.contents import Mover
 from staging.copier import copy_entry, copy_tree
 from staging.descriptors import DIRECTORY, FILE, directly, opened
@@ -33,7 +33,6 @@ from staging.listing import (
 from staging.ordering import is_marker
 from staging.saving import Saving
 from staging.shared_dir import is_ours
-from staging.stage_in import record_of
 from staging.staged import CHANGED_MEANWHILE, LOOKING_THREADS, Staged
 
 INCOMING = "incoming"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from staging import crossing, listing_order, others_changes, processes, saving
 from staging.answering import Answering
-from staging.baseline import Record
+from staging.baseline import Record, record_of
 from staging.calls.numbers import Kind
 from staging.calls.requests import ON_THE_SHARED_SIDE, UNANSWERED, Action, CopyState, Need
 from staging.clean_ups import Identity
@@ -23,7 +23,6 @@ from staging.journal import Mark
 from staging.listing import look_at
 from staging.ordering import CallOrder
 from staging.plan import MOST_DIRECTORIES, Role
-from staging.stage_in import record_of
 from staging.staged import CHANGED_MEANWHILE, Staged
 from staging.tier_watch import TierWatch
 from staging.view import MESSAGE_BYTES, Mounter

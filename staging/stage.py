@@ -8,38 +8,33 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 
-from staging import background, lease, linux, mount_list, page_cache, read_ahead, recovery, saving
+from staging import background, linux, mount_list, recovery, saving
 from staging.answering import Answering
 from staging.cache import Cache
-from staging.calls import seccomp
 from staging.calls.requests import CopyState
 from staging.contents import Mover
-from staging.descriptors import DIRECTORY, opened
-from staging.errors import StagingError, cause
+from staging.descriptors import opened
+from staging.errors import StagingError
 from staging.journal import RUN_VARIABLE, Mark
-from staging.lease import Lease
 from staging.local_copy import Copy
 from staging.ordering import CallOrder
-from staging.outcome import OTHER_OWNERS, OUT_OF_ORDER, Outcome
+from staging.outcome import Outcome
 from staging.placement import Placement
-from staging.plan import Directory, Plan, Role
+from staging.plan import Plan, Role
+from staging.preparation import Preparation
 from staging.restaging import Restaging
 from staging.saving import Saving
-from staging.stage_in import StageIn
 from staging.staged import Staged
 from staging.tier_watch import TierWatch
 from staging.view import Mount, Mounter
 
-ASK_AGAIN_S = 0.5
 AUTOFS = 0x0187
-NO_OVERLAY = "overlayfs could not be used here, so the copy listed its files in another order"
 
 
 class Stage:
-    """Stages and saves one job's directories. A failure to stage one only leaves it shared."""
+    """Stages and saves one job's directories."""
 
     def __init__(
         self,
@@ -75,20 +70,27 @@ class Stage:
         self._mounter, self._calls = mounter, calls
         # A volume starts small. Only the listener can keep the job from noticing that.
         self.placement.volume_maker = mounter if calls and self._plan.has_volumes else None
-        if not mounter:
-            self._refuse_other_paths("mount namespaces are not allowed here")
         for tier in self.placement.tiers:
             with suppress(OSError):
                 recovery.tidy(tier)
-        present = [staged for staged in self._all if self._is_there(staged)]
-        for staged in sorted(filterfalse(self._is_prefetched, present), key=_outputs_first):
-            self._staging_in.deadline = time.monotonic() + staged.directory.copy_patience_s
-            with lease.renewed([copy.lease for copy in self._written_copies()]):
-                self._stage_in(staged, self._staging_in)
-        self._mount(self._all)
-        self._deadline = 0
+        self._preparation = Preparation(
+            all=self._all,
+            plan=self._plan,
+            run=self._run,
+            kept=self._kept,
+            say=self._say,
+            placement=self.placement,
+            mounter=mounter,
+            are_calls_held=calls is not None,
+            waits_until=self._deadline,
+            before_start=self._staging_in,
+            while_running=self._while_running,
+            saving_mover=self._mover,
+            call_order=self._call_order,
+        )
+        self._preparation.before_the_job()
         self._tiers = TierWatch(self._written_copies, self._plan.tiers)
-        stage_now = partial(self._stage_now, mover=self._mover)
+        stage_now = partial(self._preparation.stage_now, mover=self._mover)
         self._restaging = Restaging(
             self._all,
             stage_now,
@@ -132,7 +134,7 @@ class Stage:
         """While the job runs: prefetches, saves early, watches tiers and serves the listener."""
         stopping, every_s = threading.Event(), self._plan.flush_every_s
         loops = [
-            partial(self._prefetch, when_ready),
+            partial(self._preparation.prefetch, when_ready),
             partial(background.check_seals, self._copies, stopping),
             partial(background.save_early, self.save_early, every_s, stopping),
             partial(background.follow_early, self._follow, every_s, stopping),
@@ -230,159 +232,6 @@ class Stage:
                 staged.copy.seal_check.finish(staged.outcome, self._mover)
             staged.discard()
 
-    def _is_prefetched(self, staged: Staged) -> bool:
-        directory = staged.directory
-        can_wait = directory.role is Role.IN and not any(staged.submounts.values())
-        return directory.prefetch and can_wait and self._mounter is not None
-
-    def _is_there(self, staged: Staged) -> bool:
-        """Whether to stage it now. A missing output is not created: the job's mkdir could fail."""
-        one = staged.directory
-        if one.role is not Role.IN and not (one.is_asked or self._answers_listings(one)):
-            self._give_up(staged, "this kernel cannot intercept the job's renames and listings")
-            return False
-        is_in_a_staged_job = RUN_VARIABLE in os.environ and not self._kept
-        if one.role is Role.OUT and is_in_a_staged_job and not (self._calls or one.shown_at):
-            self._give_up(staged, "inside a staged job, its renames and links cannot be checked")
-            return False
-        if one.role is Role.IN or (os.path.lexists(one.path) and not one.shown_at):
-            return True
-        is_nested = any(_are_nested(one, other) for other in self._plan.directories)
-        is_needed_now = one.role is Role.SCRATCH or one.shown_at or is_nested
-        if is_needed_now or not self._mounter or self._plan.makes_outputs:
-            with suppress(OSError):  # stage-in will say what is wrong
-                os.makedirs(one.path, exist_ok=True)
-                os.makedirs(one.view, exist_ok=True)
-            staged.state = CopyState.MADE_BY_US
-            return True
-        own = Lease(one.path, self._run, asks_to_share=not one.is_asked)
-        try:
-            while not one.is_separate and (other := own.other_above()):
-                self._wait(staged, other)
-        except (OSError, StagingError) as error:
-            self._give_up(staged, cause(error))
-            return False
-        if os.path.lexists(one.path):
-            return True
-        if self._calls:
-            staged.state = CopyState.MISSING
-        else:
-            self._give_up(staged, "it does not exist yet")
-        return False
-
-    def _answers_listings(self, one: Directory) -> bool:
-        is_known_to_listener = self._calls is not None and not (one.prefetch or one.shown_at)
-        return is_known_to_listener and seccomp.HOLDS_ALL
-
-    def _wait(self, staged: Staged, other: str) -> None:
-        if time.monotonic() >= self._deadline or self._staging_in.cancelled.is_set():
-            raise StagingError(f"{other} still has a private copy of it")
-        if not staged.outcome.waited_s:
-            self._say(f"{staged.outcome.path}: waiting for {other}, which has a private copy of it")
-        time.sleep(ASK_AGAIN_S)
-        staged.outcome.waited_s += ASK_AGAIN_S
-        self._staging_in.deadline += ASK_AGAIN_S
-
-    def _stage_in(self, staged: Staged, mover: Mover) -> None:
-        one, submounts = staged.directory, dict(staged.submounts)
-        can_fetch = self._calls is not None and not one.shown_at
-        stage_in = StageIn(
-            directory=one,
-            submounts=submounts,
-            outcome=staged.outcome,
-            placement=self.placement,
-            mover=mover,
-            run=self._run,
-            number=self._all.index(staged),
-            kept=self._kept,
-            is_mounted=self._mounter is not None,
-            leaves_large=can_fetch if one.role is Role.OUT else not one.is_asked,
-            answers_listings=self._answers_listings(one),
-            wait=partial(self._wait, staged),
-            has_waited=any(one.outcome.waited_s for one in self._all),
-            # In Slurm, a copy is not the job's memory, and the page cache would be.
-            must_copy=self._kept or self._plan.always or one.prefetch or bool(one.shown_at),
-        )
-        try:
-            if staged.submounts and not self._mounter:
-                raise StagingError(f"{next(iter(staged.submounts))} in it needs a mount of its own")
-            staged.shared = os.open(one.path, DIRECTORY)
-            if not one.is_asked:
-                staged.is_read_only = bool(os.statvfs(staged.shared).f_flag & os.ST_RDONLY)
-            copy = staged.copy = stage_in.copy_from(staged.shared)
-            if copy.removals:
-                copy.removals.is_blind = not can_fetch
-        except (OSError, StagingError) as error:
-            is_late = mover is self._staging_in and mover.cancelled.is_set()
-            self._give_up(staged, "copying it took too long" if is_late else cause(error))
-            return
-        staged.submounts = submounts
-        if staged.state is not CopyState.MADE_BY_US:
-            staged.state = CopyState.MOUNTED
-        if copy.baseline:
-            copy.journal.mark(Mark.ALIVE)
-            staged.saving = Saving(
-                copy.journal, copy.baseline, staged.outcome, self._mover, self._call_order
-            )
-            staged.saving.own_uids = lease.own_uids(copy.lease)
-            staged.has_to_stay |= not self._calls  # only the listener can switch a job back
-
-    def _stage_now(self, staged: Staged, mover: Mover) -> None:
-        self._stage_in(staged, mover)
-        if staged.copy:
-            self._mount([staged])
-
-    def _give_up(self, staged: Staged, why: str) -> None:
-        staged.discard()
-        staged.outcome.tier = None
-        staged.outcome.unstaged = why.removeprefix(f"{staged.directory.path}: ")
-        if staged.directory.is_asked and not self._while_running.cancelled.is_set():
-            self._say(f"{staged.outcome.path} is not staged: {staged.outcome.unstaged}")
-
-    def _mount(self, some: list[Staged]) -> None:
-        if not (mounter := self._mounter):
-            return
-        try:
-            lacking = mounter.mount(mount_list.mounts_for(some))
-        except (OSError, StagingError) as error:
-            self._refuse_other_paths(cause(error))
-            for staged in some:
-                if staged.copy:
-                    self._give_up(staged, f"it could not be mounted ({cause(error)})")
-            return
-        for staged in (one for one in some if str(one.directory.view) in lacking):
-            lacks_layer = staged.copy and staged.copy.layer
-            if not staged.directory.is_asked:
-                mounter.unmount(str(staged.directory.view))
-                self._give_up(staged, OUT_OF_ORDER if lacks_layer else OTHER_OWNERS)
-            elif lacks_layer:
-                staged.outcome.remarks.append(NO_OVERLAY)
-
-    def _refuse_other_paths(self, why: str) -> None:
-        """Without mounts, writes would be lost if a directory must appear at another path."""
-        for one in self._plan.directories:
-            if one.view != one.path:
-                raise StagingError(
-                    f"{one.path} cannot be shown at {one.view}: {why}; name it with --out instead"
-                )
-
-    def _prefetch(self, when_ready: Callable[[], None]) -> None:
-        try:
-            for staged in list(self._all):
-                if self._is_prefetched(staged):
-                    self._stage_now(staged, self._while_running)
-                elif staged.outcome.unstaged == page_cache.NO_COPY_NEEDED:
-                    page_cache.fill(staged.directory.path, staged.submounts, self._while_running)
-        finally:
-            read_ahead.stop()
-            when_ready()
-
-
-def _outputs_first(staged: Staged) -> tuple[bool, Path]:
-    """They go by path, to avoid deadlocks. Inputs are read after their writers have saved."""
-    is_output = staged.directory.role is Role.OUT
-    return not is_output, staged.directory.path if is_output else Path()
-
 
 def _note_end(staged: Staged) -> None:
     staged.note_clean_up()
@@ -402,10 +251,6 @@ def _is_automounted(path: Path) -> bool:
     with suppress(OSError), opened(path, os.O_PATH) as found:
         return linux.file_system_magic(found) == AUTOFS
     return False
-
-
-def _are_nested(one: Directory, other: Directory) -> bool:
-    return one.view in other.view.parents or other.view in one.view.parents
 
 
 def _moved_submount(staged: Staged) -> str | None:

@@ -164,7 +164,7 @@ def test_an_unasked_input_that_fitted_no_tier_is_not_listed_again_until_it_may_f
     put(site.out, {"f": bytes(2 * MB)})
     monkeypatch.setattr("staging.placement.logout_empties_shm", lambda: False)
     scan = Mock(wraps=listing.scan)
-    monkeypatch.setattr("staging.stage_in.scan", scan)
+    monkeypatch.setattr("staging.stage_in_input.scan", scan)
 
     def is_staged(ram_mb):
         inputs = (Directory(Role.IN, site.out, is_asked=False),)
