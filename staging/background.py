@@ -15,7 +15,6 @@ from staging.errors import StagingError
 from staging.journal import Mark
 from staging.listing import TOP, parent_of, scan
 from staging.local_copy import Copy
-from staging.outcome import USED_BY_ANOTHER
 from staging.plan import MIB
 from staging.saving import Saving
 from staging.shared_dir import SharedDir
@@ -146,5 +145,5 @@ def share_when_asked(directories: list[Staged], stopping: threading.Event) -> No
     """A job gives up a copy that it did not ask for, if another job is waiting for its lease."""
     while not stopping.wait(CHECK_LEASES_S):
         for staged in [one for one in directories if not one.directory.is_asked]:
-            if (copy := staged.copy) and copy.lease and copy.lease.is_asked_to_share():
-                staged.should_leave = USED_BY_ANOTHER
+            lease = (copy := staged.copy) and copy.lease
+            staged.is_wanted_by_another = bool(lease and lease.is_asked_to_share())

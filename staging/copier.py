@@ -17,6 +17,7 @@ from staging.listing import (
     TOP,
     Entry,
     Listing,
+    below,
     interleaved,
     linked_together,
     look_at,
@@ -24,10 +25,11 @@ from staging.listing import (
     seconds_to_settle,
     with_ancestors,
 )
-from staging.listing_order import Orders, put_in_order
+from staging.listing_order import Orders, names_in, put_in_order
 from staging.parallel import THREADS, in_parallel
 
 SMALL_BYTES = 1 << 16
+CLEANED_MEANWHILE = "something deleted files from its copy while that was being made"
 
 Submounts = Mapping[str, bool]
 """Paths in a copy where something else will be mounted, and whether each is a directory."""
@@ -69,6 +71,10 @@ def copy_tree(
             copied[path] = copied[first]
     put_in_order(local, orders)
     in_parallel(lambda path: _copy_attributes(shared, local, path), directories)
+    if copied.keys() - {
+        below(path, name) for path in directories for name in names_in(local, path)
+    }:
+        raise StagingError(CLEANED_MEANWHILE)
     for path in reversed(directories):
         with opened(path, DIRECTORY, local) as directory:
             set_attributes(directory, listing[path], look_at(directory))

@@ -138,10 +138,11 @@ class Journal:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise StagingError(f"{path} is damaged; any files are in {self.data}") from None
 
-    def add_oldest_file(self, mtime_ns: int) -> None:
+    def add_oldest_file(self, listing: Listing) -> None:
         """Copies keep their files' times, so a clean-up by `find -mtime` may delete new ones."""
         self._oldest_file.touch()
-        os.utime(self._oldest_file, ns=(time.time_ns(), mtime_ns))
+        now_ns, times = time.time_ns(), (one.mtime_ns for one in listing.values() if one.is_file)
+        os.utime(self._oldest_file, ns=(now_ns, min(times, default=now_ns)))
 
     def is_whole(self) -> bool:
         """False if something, such as a site's clean-up, has been deleting from the folder."""

@@ -28,6 +28,8 @@ from staging.staged import Staged
 from staging.view import Mounter
 
 ASK_AGAIN_S = 0.5
+# How long a running job waits for another to give up its copy.
+SHARING_TIMEOUT_S = 10
 NO_OVERLAY = "overlayfs could not be used here, so the copy listed its files in another order"
 
 
@@ -77,6 +79,19 @@ class Preparation:
         self._stage_in(staged, mover)
         if staged.copy:
             self._mount([staged])
+
+    def use_the_shared_one(self, staged: Staged, mover: Mover) -> None:
+        """For an output that someone else has made since this job began."""
+        one, until = staged.directory, time.monotonic() + SHARING_TIMEOUT_S
+        own = Lease(one.path, self.run, asks_to_share=True)
+        with suppress(OSError):
+            while not one.is_asked and time.monotonic() < until and own.other_among([one.path]):
+                if mover.cancelled.wait(ASK_AGAIN_S):
+                    break
+                staged.outcome.waited_s += ASK_AGAIN_S
+        staged.state = None
+        if not staged.outcome.tier:
+            staged.outcome.unstaged = "someone else made it after the job began"
 
     def _is_prefetched(self, staged: Staged) -> bool:
         directory = staged.directory

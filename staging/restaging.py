@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from staging.journal import Mark
 from staging.listing import look_at
 from staging.ordering import CallOrder
 from staging.plan import MOST_DIRECTORIES, Role
+from staging.preparation import Preparation
 from staging.staged import CHANGED_MEANWHILE, Staged
 from staging.tier_watch import TierWatch
 from staging.view import MESSAGE_BYTES, Mounter
@@ -36,7 +37,7 @@ class Restaging:
     """Carries out the listener's requests for one running job."""
 
     all: list[Staged]
-    stage_now: Callable[[Staged], None]
+    preparation: Preparation
     mounter: Mounter | None
     mover: Mover
     tiers: TierWatch
@@ -214,7 +215,9 @@ class Restaging:
         try:
             os.mkdir(path, mode) if need.path else os.makedirs(path, mode)
         except FileExistsError:
-            awaited.state = awaited.state if awaited.directory.is_any_new else None
+            if not awaited.directory.is_any_new:
+                with self.answering.waiting_for_a_save():
+                    self.preparation.use_the_shared_one(awaited, self.mover)
             return False
         finally:
             os.umask(before)
@@ -222,7 +225,7 @@ class Restaging:
         if awaited.directory.is_any_new:
             self.all.append(staged := Staged(replace(awaited.directory, path=path), {}))
         staged.state = staged.state if need.path else CopyState.MADE_BY_US
-        self.stage_now(staged)
+        self.preparation.stage_now(staged, self.mover)
         return True
 
     def _rename(self, old: Path, new: Path) -> bool:

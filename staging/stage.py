@@ -90,10 +90,9 @@ class Stage:
         )
         self._preparation.before_the_job()
         self._tiers = TierWatch(self._written_copies, self._plan.tiers)
-        stage_now = partial(self._preparation.stage_now, mover=self._mover)
         self._restaging = Restaging(
             self._all,
-            stage_now,
+            self._preparation,
             mounter,
             self._mover,
             self._tiers,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from staging import attributes, lease, linux, shared_dir
 from staging.cache import Cache
 from staging.contents import Mover
+from staging.copier import CLEANED_MEANWHILE
 from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
 from staging.journal import Header, Journal
@@ -105,15 +106,16 @@ class StageIn(ABC):
             undoing.pop_all()
         with discarded_on_error(copy):
             copy.journal.new_header.touch()
+            if self.directory.role is not Role.SCRATCH:
+                copy.journal.add_oldest_file(listing)
             os.mkdir(copy.journal.data, 0o700)
             with opened(copy.journal.data, DIRECTORY) as local:
                 yield copy, local
 
     def _begin_journal(self, shared: int, copy: Copy, listing: Listing) -> None:
         one = self.directory
-        if one.role is not Role.SCRATCH:
-            times = (entry.mtime_ns for entry in listing.values() if entry.is_file)
-            copy.journal.add_oldest_file(min(times, default=time.time_ns()))
+        if one.role is not Role.SCRATCH and not copy.journal.has_oldest_file():
+            raise StagingError(CLEANED_MEANWHILE)
         header = Header(
             role=one.role,
             shared=str(one.path),

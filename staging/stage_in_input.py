@@ -131,6 +131,7 @@ class InputStageIn(StageIn):
             with discarded_on_error(copy):
                 held = Cache(tier).reuse(key, copy.journal, outline, self.submounts)
                 if held and self._may_reuse(shared, copy, held):
+                    copy.journal.add_oldest_file(held)
                     self.outcome.cached = True
                     return copy, held
             copy.discard()

@@ -50,6 +50,7 @@ class Staged:
         self.refused_for: set[str] = set()
         """The kinds of call before which it could not be unstaged. They do not try again."""
         self.should_leave = ""
+        self.is_wanted_by_another = False
         self.lacks_files = False
         """It has to stay, and cannot show what someone else has added."""
 
@@ -83,6 +84,7 @@ class Staged:
             folders_above_copy=[str(self.copy.journal.folder), str(local.parent)]
             if self.copy and one.role is Role.IN and not one.is_asked and (local := self.local)
             else (),
+            is_wanted_by_another=self.is_wanted_by_another,
         )
 
     def has_saved_names(self, folder: str) -> bool:

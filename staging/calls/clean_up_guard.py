@@ -13,13 +13,16 @@ from pathlib import Path
 
 from staging import linux, processes
 from staging.calls.job import Job
-from staging.calls.requests import Action, JobDirectory, Need
+from staging.calls.requests import JobDirectory
 from staging.calls.switching import Switching
+from staging.calls.unstaged_inputs import UnstagedInputs
 from staging.descriptors import DIRECTORY, opened
 from staging.outcome import CLEAN_UP
 
 # A job holds up a clean-up once, and for no longer than this.
 LONGEST_HOLD_S = 3
+# The holds of a node's jobs add up, so a job that cannot leave its copy soon stops trying.
+MOST_TRIES = 3
 # These never delete.
 READERS = ("du", "ls", "ncdu", "tree", "updatedb")
 
@@ -29,9 +32,12 @@ _EVENT, _ANSWER = struct.Struct("16xii"), struct.Struct("iI")
 class CleanUpGuard:
     """In the listener. It has its own thread, as the listener may be waiting for a long save."""
 
-    def __init__(self, events: int | None, job: Job, switching: Switching) -> None:
+    def __init__(
+        self, events: int | None, job: Job, switching: Switching, unstaged: UnstagedInputs
+    ) -> None:
         """`events` is from `linux.holder_of_listings`."""
         self._events, self._job, self._switching = events, job, switching
+        self._unstaged, self._tries = unstaged, 0
         self._inputs: list[JobDirectory] = []
         self._lock, self._has_left = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._hold_a_clean_up, args=[events], daemon=True)
@@ -50,10 +56,13 @@ class CleanUpGuard:
         """Switches the job back, if a clean-up is being held."""
         if time.monotonic() >= self._held_until:
             return
-        if not (is_hopeless := self._job.has_containers()):
-            for place in self._inputs:
-                self._switching.leave_input(Need(Action.UNSTAGE, place.path, why=CLEAN_UP), place)
-        if is_hopeless or not self._inputs:
+        self._tries += 1
+        for place in self._inputs:
+            with suppress(Exception):
+                self._switching.leave_unnoticed(place, CLEAN_UP)
+                self._unstaged.move_open_files(place.path)
+        if not self._inputs or self._tries == MOST_TRIES:
+            self._held_until = 0
             self._has_left.set()
 
     def _watch(self, folder: str) -> None:

@@ -12,6 +12,9 @@ from staging.descriptors import DIRECTORY, opened
 from staging.errors import StagingError
 from staging.listing import scan
 
+# These fail if a folder that they are in gets another inode.
+WALKERS = ("find", "tar", "rm", "grep", "du", "chmod", "chown", "chgrp")
+
 
 class Job:
     """The processes in our mount namespace, the job's tasks, and their children."""
@@ -91,7 +94,6 @@ class Job:
         return is_open or self.has_containers()
 
     def has_folders_open(self, top: str, programs: Sequence[str] = ()) -> bool:
-        """As `find` and `tar` have. They fail if a folder that they are in gets another inode."""
         for pid in self.pids():
             for link in Path(f"/proc/{pid}/fd").glob("*"):
                 with suppress(OSError):
@@ -99,6 +101,11 @@ class Job:
                     if is_open and (not programs or processes.program_of(pid) in programs):
                         return True
         return False
+
+    def would_notice_a_switch(self, top: str) -> bool:
+        """At any moment. cp skips a file whose inode changes between its stat and its open."""
+        is_copying = any(processes.program_of(pid) == "cp" for pid in self.pids())
+        return is_copying or self.has_folders_open(top) or self.has_containers()
 
     def uses(self, top: str, but: Sequence[str] = ()) -> bool:
         return any(f"{path}/".startswith(f"{top}/") for path in self.paths_in_use().difference(but))

@@ -60,7 +60,7 @@ class Listener:
             self._job, self._held, self._stage, self._switching, self._listings
         )
         self._room = room.Room(self._job, self._held, self._stage, self._switching)
-        self._guard = CleanUpGuard(listings_of_tiers, self._job, self._switching)
+        self._guard = CleanUpGuard(listings_of_tiers, self._job, self._switching, self._unstaged)
         self._poll, self._handlers = select.poll(), dict[int, Callable[[int], object]]()
         self.when_ready(stage.fileno(), lambda events: self._stage.receive())
         self.when_ready(self._held.tracer.events, lambda events: self._held.tracer.resume_stopped())

@@ -199,12 +199,13 @@ def _to_share(signal_path: str, places: Sequence[JobDirectory]) -> Iterator[Need
 def _to_make(kind: Kind, path: str, places: Sequence[JobDirectory]) -> Iterator[Need]:
     for place in (one for one in places if one.state != CopyState.MOUNTED):
         is_used = place.holds(path) or (kind is Kind.CHDIR and path == place.path)
+        is_needed = is_used and place.state == CopyState.MISSING
         start = place.path.removesuffix(ANY_NEW)
         is_like = path.startswith(start) and "/" not in path.removeprefix(start)
         is_one_of = not place.is_asked and start != place.path and is_like
         if kind is Kind.MKDIR and (path == place.path or is_one_of):
             yield Need(Action.MAKE, place.path, path)
-        elif place.is_asked and place.state == CopyState.MISSING and is_used:
+        elif is_needed and (place.is_asked or os.path.isdir(place.path)):  # another job may make it
             yield Need(Action.MAKE, place.path)
 
 

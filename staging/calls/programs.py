@@ -9,7 +9,7 @@ import shutil
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from staging import linux, processes
@@ -36,6 +36,9 @@ _COMPARES_INODES_OR_TIMES = {
     "git": rb"(?s)\0clone(\0.*)?\0(--local|-[a-z]*l[a-z]*)\0",
     "tar": rb"\0(--(listed-inc|after-date|newer[=\0])|-[a-zA-Z]*[gN]\0)|^[^\0]*\0[a-zA-Z]*g",
 }
+_DU_TAKES_VALUE = re.compile(
+    r"-[a-zA-Z0]*[BdtX]|--(block-size|exclude(-from)?|max-depth|threshold)"
+)
 _KNOWN = {"du", *_CHANGES_A_TREE, *_COMPARES_INODES_OR_TIMES}
 
 
@@ -55,8 +58,8 @@ def needs_before(job: Job, notice: seccomp.Notice, places: Sequence[JobDirectory
             return []
         if program != "du":
             return list(_before_a_start(program, words, folder, unasked))
-        named = [word for word in words[1:] if not re.match(r"-|\d+$", word)] or ["."]
-        measured = [os.path.realpath(os.path.join(folder, one)) for one in named]
+        named = [b for a, b in pairwise(words) if b[:1] != "-" and not _DU_TAKES_VALUE.fullmatch(a)]
+        measured = [os.path.realpath(os.path.join(folder, one)) for one in named or ["."]]
     # A size that differs a little does less harm than moving the files of a running tar or find.
     return [
         Need(Action.UNSTAGE, one.path, "", Kind.FREE_SPACE, "du would give other sizes for a copy")

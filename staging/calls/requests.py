@@ -42,6 +42,8 @@ class JobDirectory(NamedTuple):
     """The shared file system is."""
     folders_above_copy: Sequence[str] = ()
     """For an input that the job did not ask to stage: where a clean-up would find its copy."""
+    is_wanted_by_another: bool = False
+    """For an output that the job did not ask to stage: another job is waiting for its lease."""
 
     @property
     def is_mounted(self) -> bool:

@@ -12,12 +12,12 @@ from staging import linux
 from staging.calls import seccomp
 from staging.calls.failed_writes import Counting
 from staging.calls.held_calls import HeldCalls
-from staging.calls.job import Job
+from staging.calls.job import WALKERS, Job
 from staging.calls.needs import CallPath
 from staging.calls.requests import Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
 from staging.calls.switching import Switching
-from staging.outcome import TIER_IS_FULL
+from staging.outcome import TIER_IS_FULL, USED_BY_ANOTHER
 from staging.plan import Role
 from staging.tiers import (
     MARGIN_BYTES,
@@ -61,6 +61,8 @@ class Room:
                 if why and self._job.pids():
                     need = Need(Action.UNSTAGE, place.path, why=why)
                     self._switching.unstage(need, place, 0)
+                elif place.is_wanted_by_another:
+                    self._switching.leave_unnoticed(place, USED_BY_ANOTHER)
         # One attempt may be slow by chance, so the pause grows only step by step.
         ended = time.monotonic()
         self._pause_s = min(PAUSE_FACTOR * (ended - began), 1 + 4 * self._pause_s)
@@ -110,7 +112,7 @@ class Room:
             self._switching.carry_out(Need(Action.UNSTAGE, place.path, why=why), thread, 0)
 
     def _why_to_leave(self, place: JobDirectory) -> str:
-        can_wait = place.should_leave and self._job.has_folders_open(place.path, ("find", "tar"))
+        can_wait = place.should_leave and self._job.has_folders_open(place.path, WALKERS)
         return "" if can_wait else place.should_leave
 
     def _must_leave(self, place: JobDirectory) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from staging import attributes, crossing, processes
 from staging.calls import open_files, pausing, seccomp, tracee
 from staging.calls.held_calls import HeldCalls
-from staging.calls.job import Job
+from staging.calls.job import WALKERS, Job
 from staging.calls.open_files import Wanted
 from staging.calls.requests import ON_THE_SHARED_SIDE, Action, JobDirectory, Need, owner_of
 from staging.calls.stage_link import StageLink
@@ -60,7 +60,7 @@ class Switching:
                 self._ask_while_paused(need, thread, lambda: any(map(self._job.uses, submounts)))
             case Action.UNSTAGE_IF_SHARED if self._stage.ask(need):
                 can_wait = place.role == Role.OUT and need.path  # a flush would find a conflict
-                if not (can_wait and self._job.has_folders_open(place.path, ("find", "tar"))):
+                if not (can_wait and self._job.has_folders_open(place.path, WALKERS)):
                     self.unstage(need._replace(action=Action.UNSTAGE, path=""), place, thread)
             case Action.UNSTAGE if not need.path or place.submounts_at(need.path):
                 self.unstage(need, place, thread)
@@ -95,13 +95,14 @@ class Switching:
         if self._stage.is_mounted(place) and not need.is_crossing:  # a crossing has other fallbacks
             self._move_or_refuse(need, place, thread)
 
-    def leave_input(self, need: Need, place: JobDirectory) -> None:
-        """Unstages it, unless a process could go on finding files through a folder of the copy."""
+    def leave_unnoticed(self, place: JobDirectory, why: str) -> None:
+        """Unstages it between two of the job's calls, unless a program would notice."""
+        need = Need(Action.UNSTAGE, place.path, why=why)
 
         def unmount() -> bool:
-            return not self._job.has_folders_open(place.path) and self._unmount(need, place)
+            return not self._job.would_notice_a_switch(place.path) and self._unmount(need, place)
 
-        if not self._job.has_folders_open(place.path):
+        if not self._job.would_notice_a_switch(place.path):
             move = partial(self._move_open_files, Wanted.to_leave(place), unmount)
             self._held.while_paused(0, move)
 

@@ -64,9 +64,25 @@ class UnstagedInputs:
             if not (is_file and (found := self._left_open.pop(processes.identity_of(path), None))):
                 return
         top, names = found
-        if names & self._job.paths_in_use() and not self._move(path, top, names, thread):
+        in_use = self._job.paths_in_use()
+        is_cleaned = any(f"{name} (deleted)" in in_use for name in names)
+        if is_cleaned or (names & in_use and not self._move(path, top, names, thread)):
             why = f"the job changes {path}, which it still has open in its copy"
             self._stage.ask(Need(Action.FAILED, top, why=why))
+
+    def move_open_files(self, top: str) -> None:
+        """Before a clean-up of the copy, after which we could not find them by name."""
+        unchanged = set()
+        for name in (n for at, names in self._left_open.values() if at == top for n in names):
+            with suppress(OSError):
+                if self._shared_stamp(top + name) == _stamp(self._in_copy(top, name)):
+                    unchanged.add(name)
+
+        def path_for(link: str) -> str:
+            return self._path_for(top + os.readlink(link), top, unchanged, link)
+
+        if unchanged:
+            self._switching.move(Wanted(path_for, lambda mapped: False, top), 0)
 
     def follow_others_writes(self) -> None:
         """The job may be waiting for more of a file that it has open, as `tail -f` does."""
@@ -116,15 +132,16 @@ class UnstagedInputs:
 
     def _is_written(self, top: str, name: str) -> bool:
         """In place. A file that another has replaced must stay open as it was."""
-        with self._job.as_the_user():
-            shared = os.lstat(top + name)
-        copied = self._in_copy(top, name)
-        stamp = shared.st_size, shared.st_mtime_ns
-        if stamp in ((copied.st_size, copied.st_mtime_ns), self._replaced.get(top + name)):
+        stamp = self._shared_stamp(top + name)
+        if stamp in (_stamp(self._in_copy(top, name)), self._replaced.get(top + name)):
             return False
         if not (is_original := self._stage.ask(Need(Action.IS_ORIGINAL, top, name[1:]))):
             self._replaced[top + name] = stamp
         return is_original
+
+    def _shared_stamp(self, path: str) -> tuple[int, int]:
+        with self._job.as_the_user():
+            return _stamp(os.lstat(path))
 
     def _move(self, path: str, top: str, names: set[str], thread: int = 0) -> bool:
         mappable = self._in_copy(top, min(names)).st_ino, path
@@ -151,3 +168,7 @@ class UnstagedInputs:
                     with self._job.as_the_user():
                         shared = processes.identity_of(top + name)
                     self._left_open.setdefault(shared, (top, set()))[1].add(name)
+
+
+def _stamp(found: os.stat_result) -> tuple[int, int]:
+    return found.st_size, found.st_mtime_ns

@@ -295,6 +295,19 @@ def test_a_job_leaves_its_input_before_a_clean_up_reaches_the_copy(cluster, work
     assert verdict(cluster, job_id)["state"] == "chosen"
 
 
+@pytest.mark.parametrize(
+    ("then", "said"),
+    [('echo 2 >>"$f"; cat <&9', "1\n2\n"), ('flock 9; flock -n "$f" ls || echo held', "held\n")],
+)
+def test_a_file_that_was_open_during_a_clean_up_is_the_shared_one(cluster, work, then, said):
+    body = f'f=$1/d/old; exec 9<"$f"; wait_; [ -e waits ] || exit 0; {then}'
+    job_id = staged_and_paused(cluster, work, body)
+    with work.paused():
+        cluster.call("sh", "-c", CLEAN_UPS["by age"], user="root")
+    assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert work.output(job_id).startswith(f"local\n{said}")
+
+
 def test_a_program_that_only_measures_the_tier_leaves_the_job_on_its_copy(cluster, work):
     job_id = staged_and_paused(cluster, work, f'wait_; {WHERE} "$1"')
     with work.paused():

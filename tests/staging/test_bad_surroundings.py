@@ -344,3 +344,22 @@ def test_a_job_that_a_stopped_job_submitted_does_not_hold_up_its_files(ram):
     with subprocess.Popen(command, env={RUN_VARIABLE: journal.run}, **pipes) as submitted:
         assert submitted.stdout.readline()
         assert not journal.is_in_use()
+
+
+CLEANS_WHILE_COPYING = """import subprocess; from staging import copier
+def in_parallel(work, paths, whole=copier.in_parallel):
+    done = whole(work, paths)
+    subprocess.run("find {tier}/*/runs -type f {test} -delete", shell=True)
+    return done
+copier.in_parallel = in_parallel"""
+
+
+@pytest.mark.parametrize("role", ["in", "out"])
+@pytest.mark.parametrize("test", ["-mtime +7", "-name old"])
+def test_a_directory_stays_shared_if_a_clean_up_meets_its_stage_in(site, role, test):
+    put(site.out, {"d/old": "1\n"})
+    os.utime(site.out / "d/old", (1e9, 1e9))
+    cleaning = patched(CLEANS_WHILE_COPYING.format(tier=site.tier, test=test))
+    done = site.run("cat out/d/old", f"--{role}=out", prefix=cleaning)
+    assert done.stdout == "1\n"
+    assert "is not staged: something deleted files" in done.stderr

@@ -228,14 +228,56 @@ def test_it_claims_a_task_by_renaming_the_shared_file(site, claimed):
     assert job.finish().said == "taken\n"
 
 
+def claiming(tasks):
+    return f"for n in {tasks}; do if mkdir out/$n 2>/dev/null; then echo $n; fi; done"
+
+
 def test_two_workers_share_the_directory_and_do_each_task_once(site):
-    work = "for n in {}; do if mkdir out/$n 2>/dev/null; then echo $n; fi; done"
-    first = site.start(f"{work.format('1')} >&2; stat -fc %T out >&2; pause; {work.format('2 3')}")
+    first = site.start(f"{claiming('1')} >&2; stat -fc %T out >&2; pause; {claiming('2 3')}")
     first.until_paused()
-    second = site.run(f"{work.format('1 2')}; [ $(stat -fc %T out) != tmpfs ]")
+    second = site.run(f"{claiming('1 2')}; [ $(stat -fc %T out) != tmpfs ]")
     assert (second.stdout, first.finish().said) == ("2\n", "3\n")
     assert first.complaints.startswith("1\ntmpfs\n")
     assert "as another job uses it too" in first.complaints
+
+
+@pytest.mark.parametrize("making", ["mkdir -p out", ":"])
+def test_two_workers_share_a_directory_that_was_missing_when_they_began(site, making):
+    site.out.rmdir()
+    start = f"pause; mkdir -p out; {claiming('1')} >&2; stat -fc %T out >&2"
+    first = site.start(f"{start}; pause; {claiming('2 3')}").until_paused()
+    second = site.start(f"pause; {making}; {claiming('1 2')}").until_paused()
+    first.resume().until_paused()
+    assert (second.finish().said, first.finish().said) == ("2\n", "3\n")
+    assert first.complaints.startswith("1\ntmpfs\n")
+
+
+NOTES_A_TRY = """from pathlib import Path; from staging.calls.switching import Switching
+def leave(*arguments, whole=Switching.leave_unnoticed, note=Path("tried").absolute()):
+    whole(*arguments)
+    note.touch()
+Switching.leave_unnoticed = leave"""
+
+
+@pytest.mark.parametrize("walker", ["grep -r x out", "rm -rv out/t", "cp -rv out/t out/u"])
+def test_a_second_job_waits_until_the_first_has_walked_its_tree(site, walker):
+    make = "d=out/t/$t/b/c/d/e/f/g/h; mkdir -p $d; for n in {1..300}; do echo x >$d/$long$n; done"
+    script = f"""set -o pipefail; long={"x" * 200}; for t in 1 2 3; do {make}; done
+{walker} | {{ read -r _; echo paused; await "[ -e tried ]"; stat -fc %T out; cat >/dev/null; }}
+pause"""
+    first = unasked(site, NOTES_A_TRY).start(script).until_paused()
+    second = site.start("[ $(stat -fc %T out) != tmpfs ]")
+    assert first.stdout.readline() == "tmpfs\n"
+    second.finish()
+    first.until_paused().finish()
+
+
+@pytest.mark.parametrize(
+    ("du", "switches"), [("du -sB 1K", True), ("du --exclude x", True), ("du -s 2024", False)]
+)
+def test_only_the_folders_that_du_measures_are_switched_back(site, du, switches):
+    put(site.shared, {"2024/a": "1", "out/a": "1"})
+    assert (site.run(f"{du} >/dev/null; stat -fc %T out").stdout != "tmpfs\n") is switches
 
 
 @pytest.mark.parametrize("work", ["mv $0 $0.new", "echo 2 >>$0; touch $0.new"])

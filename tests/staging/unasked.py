@@ -28,6 +28,7 @@ def receive(calls, whole=seccomp.receive, note=Path("received").absolute()):
     return notice
 saving.save_early, seccomp.receive = save_early, receive
 roles = [role for role in (Role.OUT, Role.IN) if Path(role.name.lower()).exists()]
+roles = roles or [Role.OUT]
 unasked = tuple(Directory(one, Path.cwd() / one.name.lower(), is_asked=False) for one in roles)
 plan = Plan(unasked, (Path(sys.argv[1]),), always=True)
 sys.exit(launching.run(plan, sys.argv[2:], lambda line: print(line, file=sys.stderr)).status)
