@@ -1,6 +1,6 @@
 """`sfit stage run` beside direct I/O, `cp -r` and rclone, on a slow file system. It needs root.
 
-    python -m benchmarks.staging_speed [jobs] [busy] [copies] [scale] [--rounds N]
+    python -m benchmarks.staging_speed [jobs] [busy] [several] [copies] [scale] [--rounds N]
 
 Times are of the whole command, stage-in and flush included, each on a fresh mount. The slow file
 system's own store and the tier are both in /dev/shm.
@@ -107,6 +107,22 @@ def busy(bench: Bench, with_peers: bool) -> None:
     )
 
 
+def several(bench: Bench, with_peers: bool) -> None:
+    """Jobs on one node at the same time. Each writes 500 files of 1 KiB into its own old folder."""
+    job = ["sh", "-c", 'for n in $(seq 500); do printf %1024s >"$0/$n"; done', "out/{}"]
+    for count in (1, 6):
+        each = ["sh", "-ec", f'seq {count} | xargs -P0 -I{{}} "$@"', "sh"]
+        seconds = []
+        for command in (job, [*bench.stage, "--out", "out/{}", "--", *job]):
+            bench.reset()
+            for number in range(1, count + 1):
+                (bench.backing / "out" / str(number)).mkdir()
+            seconds.append(bench.run([*each, *command], latency_ms=5)[0])
+            assert bench.kept() == (500 * count, 500 * count * KIB)
+        direct, staged = seconds
+        print(f"{count} at once: {direct:.2f} s, staged {staged:.2f} s ({direct / staged:.2f}x)")
+
+
 def copies(bench: Bench, with_peers: bool) -> None:
     stage_in = [*bench.stage, "--in", "in", "--", "true"]
     as_sealed = [*bench.stage, "--in", "in", "--sealed", "--", "true"]
@@ -156,7 +172,7 @@ def scale(bench: Bench, with_peers: bool) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (jobs, busy, copies, scale)}
+    parts = {part.__name__: part for part in (jobs, busy, several, copies, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)

@@ -15,13 +15,12 @@ from staging.contents import SPAN_BYTES, Mover, set_attributes
 from staging.copier import copy_special, link
 from staging.descriptors import DIRECTORY, FILE, NEW_FILE, opened, reach
 from staging.head_starts import HeadStarts
+from staging.linux import LINK_REFUSED
 from staging.listing import FINE_TICK_S, Entry, look, look_at, parent_of
 from staging.shared_dir import SharedDir
 from staging.steps import SaveStep, Turn
 from staging.temp_files import TempFiles, unfinished
 from staging.timeline import Timeline
-
-LINK_REFUSED = errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS
 
 
 @dataclass
@@ -85,7 +84,7 @@ class FileSaver:
         with opened(path, DIRECTORY, self.local) as source:
             has_acl = attributes.ACL in attributes.read(source)
         mode, before = 0o700 if has_acl else stat.S_IMODE(entry.mode) | 0o700, self._inherited
-        with self.temps.writing(change := self.timeline.changes[path]) as temp:
+        with self.temps.writing(change := self.timeline.changes[path], is_directory=True) as temp:
             with turn:
                 os.mkdir(reach(self._shared, temp), mode, dir_fd=self._shared)
             if old:

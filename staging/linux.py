@@ -22,6 +22,7 @@ CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_SETFCAP, CAP_WAKE_ALARM = 19, 21, 31, 35
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 AT_STATX_FORCE_SYNC, AT_STATX_DONT_SYNC = 0x2000, 0x4000
 FAN_ALLOW = 1
+LINK_REFUSED = errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS
 
 _MNT_DETACH, _RENAME_NOREPLACE, _STATX_BASIC_STATS_AND_BIRTH = 2, 1, 0xFFF
 _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT, _CAPABILITY_VERSION = 0x04, 0x10, 0x20080522
@@ -290,22 +291,24 @@ def rename_if_free(directory: int, old: str, new: str) -> bool:
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
                 raise
-            _link_and_unlink(directory, old, new)
+            if link_if_allowed(directory, old, new):
+                os.unlink(old, dir_fd=directory)
+            else:
+                os.close(os.open(new, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory))
+                os.rename(old, new, src_dir_fd=directory, dst_dir_fd=directory)
     except FileExistsError:
         return False
     return True
 
 
-def _link_and_unlink(directory: int, old: str, new: str) -> None:
+def link_if_allowed(directory: int, old: str, new: str) -> bool:
     try:
         os.link(old, new, src_dir_fd=directory, dst_dir_fd=directory, follow_symlinks=False)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV):
+        if error.errno not in LINK_REFUSED:
             raise
-        os.close(os.open(new, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory))  # no links either
-        os.rename(old, new, src_dir_fd=directory, dst_dir_fd=directory)
-    else:
-        os.unlink(old, dir_fd=directory)
+        return False
+    return True
 
 
 def is_at_least(major: int, minor: int) -> bool:

@@ -119,9 +119,8 @@ class SharedDir:
         if known and self._replace(temporary, path, digest, known, turn, removes_first):
             return path
         for name in self._names(path):
-            with turn:
-                if self._rename_if_free(temporary, name):
-                    return name
+            if self._rename_if_free(temporary, name, turn):
+                return name
             may_agree = (
                 name != path or self._after_crash or not (known or self._is_alone or is_appended)
             )
@@ -229,7 +228,7 @@ class SharedDir:
         that.
         """
         lock_name = _lock_name(path, known)
-        if not self._rename_if_free(temporary, lock_name):
+        if not self._rename_if_free(temporary, lock_name, Turn()):
             if not self._is_abandoned(lock_name, digest):
                 return False
             self.drop(lock_name)
@@ -268,8 +267,20 @@ class SharedDir:
             name = os.fsencode(name_of(path))[: NAME_BYTES - len(suffix)] + suffix
             yield below(parent_of(path), os.fsdecode(name))
 
-    def _rename_if_free(self, old: str, new: str) -> bool:
-        return linux.rename_if_free(self.top, reach(self.top, old), reach(self.top, new))
+    def _rename_if_free(self, old: str, new: str, turn: Turn) -> bool:
+        """Linux does one rename between folders at a time on a file system, so a link is used."""
+        top, names = self.top, (reach(self.top, old), reach(self.top, new))
+        # Looking it up now saves a round trip during our turn.
+        may_link = parent_of(old) != parent_of(new) and look(top, old, afresh=False)
+        with turn:
+            try:
+                if not (may_link and linux.link_if_allowed(top, *names)):
+                    return linux.rename_if_free(top, *names)
+            except FileExistsError:
+                return False
+        self._unlink(old)
+        look(top, new)  # or FUSE may go on showing two links
+        return True
 
     def _unlink(self, path: str) -> None:
         os.unlink(reach(self.top, path), dir_fd=self.top)

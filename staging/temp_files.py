@@ -68,7 +68,7 @@ class TempFiles:
                         self._busy_directory, self._folders = directory, [*self._folders, name]
 
     @contextmanager
-    def writing(self, change: Change) -> Iterator[str]:
+    def writing(self, change: Change, *, is_directory: bool = False) -> Iterator[str]:
         """Yields the temporary path to write it to. If that fails, nothing is left there."""
         path, folder = change.path, change.folder
         if not (tree := self._trees.get(folder)) and folder not in self.places:
@@ -76,7 +76,7 @@ class TempFiles:
         name = name_of(path) if change.goes_with_folder else self._shared_dir.temporary_name()
         if tree and not change.goes_with_folder:
             tree.later.append(change)
-        elif folder == self._busy_directory:
+        elif folder == self._busy_directory and not is_directory:
             name = f"{random.choice(self._folders)}/{name}"
         self._names[path] = name
         try:
