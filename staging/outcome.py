@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from staging.plan import Role
 
 TIER_IS_FULL = "the node's own storage is nearly full"
-CLEAN_UP = "a program may have been about to clean the node's own storage"
+CLEAN_UP = "a program, perhaps a clean-up, searched the node's own storage"
 USED_BY_ANOTHER = "another job uses it too"
 OUT_OF_ORDER = "a copy listed its files in another order than the shared directory"
 OTHER_OWNERS = "a copy would show its files with another owner or group"
@@ -41,6 +41,8 @@ class Outcome:
     def lines(self) -> list[str]:
         """The messages for the job's owner after a flush."""
         lines = [f"{self.path}: {remark}" for remark in self.remarks]
-        lines += [f"{self.path}: {self.harm}, so its result may be wrong"] if self.harm else []
+        lines += (
+            [f"{self.path}: {self.harm}, so the job's result may be wrong"] if self.harm else []
+        )
         suffix = " is not fully saved" if self.role is Role.OUT else ""
         return [*lines, f"{self.path}{suffix}: {self.unsaved}"] if self.unsaved else lines

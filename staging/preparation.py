@@ -145,7 +145,7 @@ class Preparation:
         if time.monotonic() >= self.waits_until or self.before_start.cancelled.is_set():
             raise StagingError(f"{other} still has a private copy of it")
         if not staged.outcome.waited_s:
-            self.say(f"{staged.outcome.path}: waiting for {other}, which has a private copy of it")
+            self.say(f"{staged.outcome.path}: waiting for {other} to save its copy")
         time.sleep(ASK_AGAIN_S)
         staged.outcome.waited_s += ASK_AGAIN_S
         self.before_start.deadline += ASK_AGAIN_S

@@ -326,7 +326,9 @@ class Restaging:
             staged.discard()
             staged.submounts = {}
         if why:
-            staged.outcome.remarks.append(f"the job carried on without its local copy, as {why}")
+            staged.outcome.remarks.append(
+                f"the job went on with the shared directory, because {why}"
+            )
         elif role is not Role.IN:
             staged.state = CopyState.REMOVED
 

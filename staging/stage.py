@@ -242,7 +242,7 @@ def _note_end(staged: Staged) -> None:
     elif staged.copy and staged.copy.journal.has(Mark.FILLED):
         outcome.unsaved = f"{outcome.tier} was full, so what the job wrote may be incomplete"
     elif staged.state is CopyState.MISSING:
-        outcome.unstaged = "the job did not make it"
+        outcome.unstaged = "the job never created it"
 
 
 def _is_automounted(path: Path) -> bool:

@@ -141,7 +141,7 @@ class Staged:
         if not (self.state and (copy := self.copy)) or self.directory.role is Role.OUT:
             return
         if self.directory.role is Role.SCRATCH:
-            is_cleaned = copy.journal.has(Mark.CLEANED)
+            is_cleaned = copy.journal.has(Mark.CLEANED) or not copy.journal.data.exists()
         else:
             watch = copy.input_watch
             is_cleaned = watch.has_changed() if watch else not copy.journal.has_oldest_file()

@@ -74,8 +74,8 @@ def decision_lines(decision: dict[str, Any]) -> Iterator[str]:
 
 def _watching_lines(watched: dict[str, Any], mode: str) -> Iterator[str]:
     if watched["state"] != "chosen":
-        verdict = "is no longer staged" if watched["state"] == "stopped" else "is not staged"
-        yield f"Script:  it {verdict} automatically: {watched['why']}"
+        until = " until it is edited" * (watched["state"] == "stopped")
+        yield f"Script:  it is not staged automatically{until}: {watched['why']}"
     elif watched["staged_s"]:
         times = (
             f"{watched['staged_s']:,.1f} s with staging and {watched['unstaged_s']:,.1f} s without"
@@ -185,7 +185,7 @@ def _copying_facts(row: dict[str, Any]) -> Iterator[str]:
     if row["cached"]:
         yield f"{size} was already in {tier}, and checking it took {took}"
     else:
-        yield f"copied {size} to {tier} in {took}" if row["bytes_in"] else f"kept in {tier}"
+        yield f"copied {size} to {tier} in {took}" if row["bytes_in"] else f"began empty in {tier}"
     if row["seconds_out"]:
         size, took = _amount(row["bytes_out"]), _duration(row["seconds_out"])
         saved = f"saved {size} to the shared directory"
@@ -208,4 +208,4 @@ def _staging_lines(row: dict[str, Any]) -> Iterator[str]:
     if row.get("crossed") and not row["is_asked"] and not row["remarks"]:
         yield f"         a local copy was not enough: {row['crossed']}"
     if row["unsaved"]:
-        yield f"         not saved: {row['unsaved']}"
+        yield f"         not fully saved: {row['unsaved']}"

@@ -27,9 +27,12 @@ START_S = 0.3
 MOST_LOSS_S = 1
 MOST_LEVELS_UP = 3
 HUNG_FACTOR = 1.5
+# Statuses from wait(). A script's trap often exits with 128 plus the signal.
+_STOPPED = {one for kill in (signal.SIGTERM, signal.SIGKILL) for one in (kill, 128 + kill << 8)}
 # A copy is given up once it has taken as long as the job would have waited, or this long.
 LEAST_COPY_PATIENCE_S = 5
-UNFOLLOWED, CHANGED = "not every watched run was seen waiting for it", "it changed between runs"
+UNFOLLOWED = "not every watched run waited for a directory of this name"
+CHANGED = "it changed between runs"
 SHARED_BY_TASKS = "an array's tasks share it"
 OUTPUT_ON_NODES = "the job's nodes would not see each other's files"
 WRITABLE_ON_NODES = "the job has several nodes, and could write there"
@@ -144,7 +147,7 @@ def judge(
 
 def _has_failed(run: WatchedRun, unstaged_s: float) -> bool:
     """One that Slurm or its owner ended counts only if it may have hung."""
-    if run.status in (signal.SIGTERM, signal.SIGKILL):
+    if run.status in _STOPPED:
         return run.seconds > HUNG_FACTOR * unstaged_s
     return bool(run.status)
 
@@ -226,11 +229,13 @@ def _same_in_each(
     last: DirectoryUsage, runs: Sequence[WatchedRun]
 ) -> tuple[str, list[DirectoryUsage]] | None:
     """A template that gives one of each run's directories. mktemp's names have only a parent."""
+    latest = {one.path for one in runs[-1].directories}
     for levels in range(1 + MOST_LEVELS_UP * last.is_written):
         by_run = [
             {
                 template: one
                 for one in (run.directories if run is not runs[-1] else [last])
+                if not levels or one is last or (one.is_written and one.path not in latest)
                 for template in templates_of(_above(one.path, levels), run)
             }
             for run in runs
@@ -240,9 +245,10 @@ def _same_in_each(
             if not levels:
                 return template, usages
             new_ones = {_above(one.path, levels - 1) for one in usages if one.is_written}
-            if len(new_ones) != len(usages):
+            start = _start_of(new_ones)
+            if len(new_ones) != len(usages) or (template == "." and not start):
                 return None
-            return f"{template}/{_start_of(new_ones)}{ANY_NEW}", usages
+            return f"{template}/{start}{ANY_NEW}", usages
     return None
 
 

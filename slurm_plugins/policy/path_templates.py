@@ -20,9 +20,8 @@ _ARGUMENT = re.compile(r"%%|%([1-9])s")
 @lru_cache(256)
 def templates_of(path: str, run: WatchedRun) -> set[str]:
     """All that would have given this path in that run."""
-    forms = [path]
-    if f"{path}/".startswith(f"{run.workdir}/"):
-        forms.append(os.path.relpath(path, run.workdir))
+    is_inside = f"{path}/".startswith(f"{run.workdir}/")
+    forms = [path, os.path.relpath(path, run.workdir)] if is_inside else [path]
     words = sorted({one.rstrip("/") for one in run.arguments} - {"", "."}, key=len, reverse=True)
     whole_words = (rf"(?<![^\W_]){re.escape(word)}(?![^\W_])" for word in words)
     spots, found = re.compile(f"({'|'.join([*whole_words, '[0-9]+'])})"), set[str]()
@@ -31,7 +30,12 @@ def templates_of(path: str, run: WatchedRun) -> set[str]:
         # The working directory was named before the job had an id.
         fixed = len(os.path.commonpath([form, run.workdir])) if os.path.isabs(form) else 0
         ends = accumulate(map(len, parts))
-        spellings = [_spellings(p, run, end > fixed) for p, end in zip(parts, ends, strict=True)]
+        spellings = [
+            [part.replace("%", "%%")]  # as in trial_1/in, which an argument of 1 did not choose
+            if is_inside and end <= fixed
+            else _spellings(part, run, end > fixed)
+            for part, end in zip(parts, ends, strict=True)
+        ]
         found |= {"".join(one) for one in islice(product(*spellings), MOST_SPELLINGS)}
     return found
 

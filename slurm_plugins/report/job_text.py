@@ -54,7 +54,7 @@ def notes(row: JobRow) -> str:
     def times(count: int, what: str) -> str:
         return f"{count} {what}" if row.tasks > 1 or count > 1 else what
 
-    saved_s = row.staging_saved_s or 0
+    saved_s = round(row.staging_saved_s or 0)
     every = [
         (row.grew, f"{times(row.grew, 'grew')} to {size(row.grown_mb or 0)}"),
         (row.waited_s >= NOTICED_WAIT_S, f"waited {duration(row.waited_s)} for memory"),

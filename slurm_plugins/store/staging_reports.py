@@ -42,7 +42,7 @@ STAGING = service_schema(
         unsaved_jobs.DEPENDENCIES,
     ),
 )
-WENT_BACK = "job {} needed the shared directory, as for a lock, a rename, git or another's change"
+WENT_BACK = "job {0} needed the shared directory; `sfit explain {0}` says why"
 # Each user's latest. Past these, the oldest go, so that nobody can fill the disk.
 REPORTS_A_USER = 5000
 MOST_STORED_CHARS = 16_384

@@ -77,10 +77,8 @@ def test_only_directories_below_a_root_are_staged_however_they_are_named(cluster
     (work.backing / "link").symlink_to("/etc")
     job_id = work.sbatch("! findmnt /etc", "--stage-scratch=/etc,link,../../../../etc")
     assert cluster.finish(job_id) == "COMPLETED"
-    assert (
-        work.output(job_id)
-        == "sfit: /etc is not staged: it is not below a root that the admin lists\n"
-    )
+    refusal = "sfit: /etc is not staged: only directories below these may be staged"
+    assert work.output(job_id) == f"{refusal}: {cluster.folder}, /run/sandbox\n"
 
 
 def test_setuid_programs_gain_nothing_where_someone_elses_directory_is_covered(cluster, work):

@@ -70,6 +70,12 @@ def test_a_clean_up_of_a_scratch_directory_fails_the_job(site):
     assert "something deleted files" in job.finish(status=74).complaints
 
 
+def test_a_job_fails_if_the_tier_of_its_scratch_directory_is_emptied(site):
+    job = site.start("echo 1 >tmp/f; pause", "--scratch=tmp").until_paused()
+    subprocess.run(["rm", "-r", *site.tier.iterdir()], check=True)
+    assert "something deleted files" in job.finish(status=74).complaints
+
+
 @pytest.mark.slow
 def test_a_clean_up_of_a_new_file_is_noticed_also_after_a_removal_in_a_container(site):
     put(site.out, {"old": ""})

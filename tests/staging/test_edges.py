@@ -200,7 +200,7 @@ def test_an_open_file_that_is_moved_in_gets_its_later_lines(site):
 )
 def test_an_open_file_that_cannot_follow_a_move_out_fails_the_job(site, script):
     done = site.run(f"exec 3>out/log; echo 1 >&3; {script}; echo 2 >&3", status=74)
-    assert "its result may be wrong" in done.stderr
+    assert "the job's result may be wrong" in done.stderr
 
 
 @pytest.mark.slow

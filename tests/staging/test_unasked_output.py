@@ -238,7 +238,7 @@ def test_two_workers_share_the_directory_and_do_each_task_once(site):
     second = site.run(f"{claiming('1 2')}; [ $(stat -fc %T out) != tmpfs ]")
     assert (second.stdout, first.finish().said) == ("2\n", "3\n")
     assert first.complaints.startswith("1\ntmpfs\n")
-    assert "as another job uses it too" in first.complaints
+    assert "because another job uses it too" in first.complaints
 
 
 @pytest.mark.parametrize("making", ["mkdir -p out", ":"])

@@ -206,7 +206,8 @@ class Worker:
     def _may_stage(self, directory: Directory) -> bool:
         job, is_written = self._job, directory.role is not Role.IN
         if not self._task.config.staging.allows(directory.path):
-            why = "it is not below a root that the admin lists"
+            roots = ", ".join(map(str, self._task.config.staging.roots))
+            why = f"only directories below these may be staged: {roots}"
         elif "SLURM_HET_SIZE" in job.variables and is_written:
             why = "the components of a heterogeneous job would not see each other's files"
         elif job.nodes > 1 and is_written and not self._request.per_node:

@@ -55,6 +55,7 @@ def output(number, path="/w/out", **facts):
         ([run(1, "/w/env/lib/scipy"), run(2, "/w/env/lib")], "/new/env/lib"),
         ([run(1, "/w/in/1", task=1), run(2, "/w/in/2/raw", task=2)], "/new/in/7/raw"),
         ([run(n, "/u9/in", task=n, array_id=9, workdir="/u9/w") for n in (1, 2)], "/u9/in"),
+        ([run(n, "/t_1/in", workdir="/t_1", arguments=("-v", "1")) for n in (1, 2)], "/new/in"),
         ([run(1, "/d/5%a"), run(2, "/d/5%a")], "/d/5%a"),
         ([output(1, "/w/tmp.x8Ab"), output(2, "/w/tmp.QQ3z")], "/new/tmp.*"),
         ([output(1, "/w/tmp.x8Ab/liver"), output(2, "/w/tmp.QQ3z/lung")], "/new/tmp.*"),
@@ -193,3 +194,18 @@ def test_paths_are_pruned_with_scripts_but_a_stop_lasts(store, tmp_path):
 def test_a_user_is_forgotten_whole(store, tmp_path):
     prune.forget(tmp_path, "root", 4000)
     assert [store.verdict("root", key) for key in ("kept", "ended")] == [None, None]
+
+
+def test_a_folder_with_a_new_name_is_followed_beside_directories_that_keep_theirs():
+    def with_others(one):
+        others = run(0).directories + output(0).directories
+        return replace(one, directories=one.directories + others)
+
+    runs = [with_others(output(n, f"/w/tmp.{name}")) for n, name in enumerate(["x8Ab", "QQ3z"])]
+    assert {one.template for one in judge(runs, [], runs).staged} == {"./tmp.*", "in", "out"}
+
+
+@pytest.mark.parametrize(("code", "state"), [(143, "chosen"), (1, "stopped")])
+def test_a_trap_that_ends_a_cancelled_job_does_not_stop_staging(code, state):
+    runs = [run(1), run(2)]
+    assert judge(runs, [StagedRun(run(3, seconds=5, status=code << 8), "")], runs).state == state
