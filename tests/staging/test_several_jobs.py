@@ -236,3 +236,15 @@ def test_it_sees_that_file_even_after_another_that_is_too_large_for_its_room(sit
     (site.shared / "large").rename(site.out / "large")
     (site.out / "STOP").touch()
     assert "more to it than its copy has room for" in job.finish().complaints
+
+
+def test_a_folder_of_many_new_files_is_saved_with_no_rename_between_folders(site):
+    """Linux would make every other such rename on that file system wait."""
+    refusing = """import os; from staging import linux
+def rename_if_free(top, old, new, whole=linux.rename_if_free):
+    assert os.path.dirname(old) == os.path.dirname(new)
+    return whole(top, old, new)
+linux.rename_if_free = rename_if_free"""
+    site.run("for n in $(seq 40); do echo $n >out/$n; done", prefix=patched(refusing))
+    assert texts(site.out) == {str(number): f"{number}\n" for number in range(1, 41)}
+    assert {path.stat().st_nlink for path in site.out.iterdir()} == {1}
