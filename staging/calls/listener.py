@@ -1,7 +1,7 @@
 """Answers a job's held system calls, from a separate process in the job's mount namespace.
 
-It sends requests to the job's `Stage`, and outlives the job. If anything fails, the call continues
-as usual. So it does once the `Stage` has gone, unless it renames a file into or out of a copy.
+It changes no named file, but sends requests to the job's `Stage`. It outlives the job. If the
+`Stage` has gone, or anything fails, each call continues as usual.
 """
 
 import os
@@ -167,16 +167,7 @@ class Listener:
                 result = self._prepare_for(notice) if self._held.current else None
                 if self._stage.places != places and self._held.current:
                     self._unstaged.before_a_call(calls, notice)
-                if result is None and kind is Kind.RENAME and self._stage.places_left:
-                    result = self._rename_without_the_stage(notice)
         self._held.answer(result)
-
-    def _rename_without_the_stage(self, notice: seccomp.Notice) -> int | None:
-        if not (self._held.current and self._job.may_ask(notice.thread)):
-            return None
-        flags = CALLS[notice.number].flags_in(notice.thread, notice.arguments)
-        needs = needs_of(Kind.RENAME, self._paths.of(notice, flags), flags, self._stage.places_left)
-        return 0 if any(map(self._switching.move_without_the_stage, needs)) else None
 
     def _save(self, place: str) -> None:
         self._stage.ask(Need(Action.SAVE_FIRST, place, place))

@@ -24,8 +24,6 @@ class StageLink:
     ) -> None:
         self.link: socket.socket | None = link
         self.places: list[JobDirectory] = []
-        self.places_left: list[JobDirectory] = []
-        """What was staged when the `Stage` went."""
         self._when_told = when_told
         self._when_gone, self._before_asking, self._wait_for = when_gone, before_asking, wait_for
         self._changed, self._last_shape = list[str](), ""
@@ -71,7 +69,7 @@ class StageLink:
             with suppress(OSError):
                 self.link.shutdown(socket.SHUT_RDWR)
             self._when_gone(self.link.fileno())
-            self.link, self.places, self.places_left = None, [], self.places
+            self.link, self.places = None, []
             return False, b""
         self.places = [JobDirectory(*place) for place in places]
         self._when_told(self.places)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from staging import attributes, crossing, processes
+from staging import attributes, processes
 from staging.calls import open_files, pausing, seccomp, tracee
 from staging.calls.held_calls import HeldCalls
 from staging.calls.job import WALKERS, Job
@@ -32,7 +32,10 @@ class Switching:
             case Action.MAKE if place.is_mounted or not self._job.has_containers():
                 return self._stage.ask(need._replace(other=_mode(thread, flags, need)))
             case Action.MOVE:
-                return self._can_move_by_copying(need.path) and self._stage.ask(need)
+                found = os.lstat(need.path)
+                is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
+                is_plain &= found.st_uid == self._job.uid
+                return is_plain and not self._job.uses(need.path) and self._stage.ask(need)
             case Action.UNSTAGE if self._mv_can_copy(need, thread):
                 pass
             case action if action in ON_THE_SHARED_SIDE:
@@ -65,13 +68,6 @@ class Switching:
             case Action.UNSTAGE if not need.path or place.submounts_at(need.path):
                 self.unstage(need, place, thread)
         return False
-
-    def move_without_the_stage(self, need: Need) -> bool:
-        """A stopped job may still rename its checkpoint into a copy, or out of one."""
-        if can_move := need.action == Action.MOVE and self._can_move_by_copying(need.path):
-            with self._job.as_the_user():
-                crossing.move_file(Path(need.path), Path(need.other))
-        return can_move
 
     def unstage(self, need: Need, place: JobDirectory, thread: int) -> None:
         """Unstages a directory, unless a process would go on writing to the copy."""
@@ -109,11 +105,6 @@ class Switching:
     def move(self, wanted: Wanted, thread: int) -> bool:
         """Moves open files out of a copy that is no longer mounted, if it can."""
         return self._held.while_paused(thread, partial(self._move_open_files, wanted))
-
-    def _can_move_by_copying(self, path: str) -> bool:
-        found = os.lstat(path)
-        is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
-        return is_plain and found.st_uid == self._job.uid and not self._job.uses(path)
 
     def _mv_can_copy(self, need: Need, thread: int) -> bool:
         """Whether the caller is mv, which copies a file if its rename is refused."""

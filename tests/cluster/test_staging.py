@@ -93,10 +93,6 @@ def test_what_waited_for_a_dead_agent_is_saved_when_it_returns(cluster, work):
     assert texts(work.backing / "out") == {"f": "1\n"}
 
 
-def is_saving_a_backlog(work):
-    return any(work.backing.glob("out/.sfit-tmp-*")) and not work.gate.with_suffix(".2").exists()
-
-
 @pytest.mark.parametrize(
     ("before_the_signal", "in_the_trap"),
     [(":", ":"), ("touch marker", ":"), ("sbatch --wrap=:", ":"), (":", "sbatch --wrap=:")],
@@ -108,32 +104,17 @@ def test_a_stopped_jobs_trap_does_not_wait_for_a_slow_save(
 yes | head -c 60M >out/big; rm $GATE.2; {before_the_signal} || :; sleep 600 & wait"""
     work.control(bw_mb=1)
     job_id = work.sbatch(body, "--stage-out=out", GATE=work.gate)
-    until(lambda: is_saving_a_backlog(work))
+    until(
+        lambda: (
+            any(work.backing.glob("out/.sfit-tmp-*")) and not work.gate.with_suffix(".2").exists()
+        )
+    )
     cluster.run("scancel", job_id)
     until(lambda: texts(work.backing).get("checkpoint") == "42\n")
     work.control(bw_mb=0)
     assert cluster.finish(job_id) == "CANCELLED"
     assert (work.backing / "out/big").stat().st_size == 60 << 20
     assert os.listdir(work.backing / "out") == ["big"]
-
-
-def test_a_stopped_jobs_trap_renames_files_into_and_out_of_a_copy_during_a_slow_save(cluster, work):
-    rename = "perl -e 'rename(shift, shift) or die $! while @ARGV'"
-    body = f"""save() {{ echo 42 >new; echo 43 >out/new; {rename} new out/in out/new left; }}
-trap 'save; echo renamed' TERM; mkdir -p out; : >$GATE.2
-yes | head -c 60M >out/big; rm $GATE.2; sleep 600 & wait"""
-    work.control(bw_mb=1)
-    job_id = work.sbatch(body, "--stage-out=out", GATE=work.gate)
-    until(lambda: is_saving_a_backlog(work))
-    cluster.run("scancel", job_id)
-    until(lambda: "renamed" in work.output(job_id))
-    assert not (work.backing / "out/big").exists()
-    work.control(bw_mb=0)
-    assert cluster.finish(job_id) == "CANCELLED"
-    found = texts(work.backing)
-    assert (found.get("out/in"), found.get("left")) == ("42\n", "43\n"), work.output(job_id)
-    assert sorted(os.listdir(work.backing / "out")) == ["big", "in"]
-    assert (work.backing / "left").stat().st_uid == (work.backing / "out").stat().st_uid
 
 
 def test_a_file_that_is_moving_into_a_copy_is_not_lost_when_the_job_is_killed(cluster, work):
