@@ -72,6 +72,19 @@ def epochs() -> None:
             read(path)
 
 
+def in_one_folder(work: str, folder: str) -> None:
+    """Adds, deletes or renames 500 files of 1 KiB. `mark` follows each new one with a marker."""
+    for path in (f"{folder}/{number}" for number in range(500)):
+        if work == "delete":
+            os.unlink(path)
+        elif work == "rename":
+            os.rename(path, f"{path}.done")
+        else:
+            write(path, KIB)
+        if work == "mark":
+            write(f"{path}.done", 0)
+
+
 def busy() -> None:
     """Another user's job, which never ends."""
     while True:
@@ -87,6 +100,11 @@ JOBS = {
     "fmri": (fmri, (4, 1, 16 * MIB), (4, 64 * MIB)),
     "epochs": (epochs, (20, 100, 64 * KIB), (0, 0)),
 }
+# For each kind of work, the files in the folder before and after it.
+IN_ONE_FOLDER = {"add": (0, 500), "mark": (0, 1000), "delete": (500, 0), "rename": (500, 500)}
 
 if __name__ == "__main__":
-    (busy if sys.argv[1] == "busy" else JOBS[sys.argv[1]][0])()
+    if sys.argv[1] in IN_ONE_FOLDER:
+        in_one_folder(*sys.argv[1:])
+    else:
+        (busy if sys.argv[1] == "busy" else JOBS[sys.argv[1]][0])()

@@ -16,10 +16,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from benchmarks import io_jobs, slowfs
-from benchmarks.io_jobs import JOBS, KIB, MIB, fill
+from benchmarks.io_jobs import IN_ONE_FOLDER, JOBS, KIB, MIB, fill
 
 SFIT = str(Path(sys.executable).with_name("sfit"))
 ROLES = ["--in", "in", "--out", "out", "--scratch", "work"]
@@ -108,19 +109,18 @@ def busy(bench: Bench, with_peers: bool) -> None:
 
 
 def several(bench: Bench, with_peers: bool) -> None:
-    """Jobs on one node at the same time. Each writes 500 files of 1 KiB into its own old folder."""
-    job = ["sh", "-c", 'for n in $(seq 500); do printf %1024s >"$0/$n"; done', "out/{}"]
-    for count in (1, 6):
-        each = ["sh", "-ec", f'seq {count} | xargs -P0 -I{{}} "$@"', "sh"]
-        seconds = []
+    """The worst case: each job changes the names of one old folder, which Linux does one by one."""
+    print("| Each job | Jobs at once | Direct | slurmfit |\n|---" + "|--:" * 3 + "|")
+    for (name, (old_files, new_files)), count in product(IN_ONE_FOLDER.items(), (1, 6)):
+        job = [sys.executable, "-IS", io_jobs.__file__, name, "out/{}"]
+        each, seconds = ["sh", "-ec", f'seq 0 {count - 1} | xargs -P0 -I{{}} "$@"', "sh"], []
         for command in (job, [*bench.stage, "--out", "out/{}", "--", *job]):
             bench.reset()
-            for number in range(1, count + 1):
-                (bench.backing / "out" / str(number)).mkdir()
+            fill(str(bench.backing / "out"), count, old_files, KIB)
             seconds.append(bench.run([*each, *command], latency_ms=5)[0])
-            assert bench.kept() == (500 * count, 500 * count * KIB)
+            assert bench.kept()[0] == count * new_files
         direct, staged = seconds
-        print(f"{count} at once: {direct:.2f} s, staged {staged:.2f} s ({direct / staged:.2f}x)")
+        print(f"| {name} | {count} | {direct:.2f} s | {staged:.2f} s ({direct / staged:.2f}x) |")
 
 
 def copies(bench: Bench, with_peers: bool) -> None:

@@ -146,8 +146,10 @@ class Journal:
 
     def is_whole(self) -> bool:
         """False if something, such as a site's clean-up, has been deleting from the folder."""
-        needed = self.folder / "header.json", self.baseline, self._oldest_file
-        return all(map(Path.exists, needed)) and not self.has(Mark.CLEANED)
+        return self.baseline.exists() and self.has_oldest_file() and not self.was_cleaned()
+
+    def was_cleaned(self) -> bool:
+        return self.has(Mark.CLEANED) or not (self.folder / "header.json").exists()
 
     def listing(self) -> Listing:
         """What the copy holds, less the points where something else is mounted."""

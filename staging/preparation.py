@@ -85,8 +85,9 @@ class Preparation:
         one, until = staged.directory, time.monotonic() + SHARING_TIMEOUT_S
         own = Lease(one.path, self.run, asks_to_share=True)
         with suppress(OSError):
-            while not one.is_asked and time.monotonic() < until and own.other_among([one.path]):
-                if mover.cancelled.wait(ASK_AGAIN_S):
+            # It waits before it first looks, as the other job makes its lease after the directory.
+            while not (one.is_asked or mover.cancelled.wait(ASK_AGAIN_S)):
+                if time.monotonic() > until or not own.other_among([one.path]):
                     break
                 staged.outcome.waited_s += ASK_AGAIN_S
         staged.state = None

@@ -12,7 +12,6 @@ from staging.changes import readable_listing
 from staging.clean_ups import identity
 from staging.contents import Mover
 from staging.descriptors import DIRECTORY, FILE, opened
-from staging.journal import Mark
 from staging.listing import TOP, below, look, look_at, look_at_each, scan
 from staging.listing_order import names_in
 from staging.local_copy import Copy
@@ -141,7 +140,7 @@ class Staged:
         if not (self.state and (copy := self.copy)) or self.directory.role is Role.OUT:
             return
         if self.directory.role is Role.SCRATCH:
-            is_cleaned = copy.journal.has(Mark.CLEANED) or not copy.journal.data.exists()
+            is_cleaned = copy.journal.was_cleaned()
         else:
             watch = copy.input_watch
             is_cleaned = watch.has_changed() if watch else not copy.journal.has_oldest_file()

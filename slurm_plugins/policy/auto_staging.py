@@ -27,8 +27,8 @@ START_S = 0.3
 MOST_LOSS_S = 1
 MOST_LEVELS_UP = 3
 HUNG_FACTOR = 1.5
-# Statuses from wait(). A script's trap often exits with 128 plus the signal.
-_STOPPED = {one for kill in (signal.SIGTERM, signal.SIGKILL) for one in (kill, 128 + kill << 8)}
+# Statuses from wait(). A script's trap often exits with 143.
+_STOPPED = signal.SIGTERM, signal.SIGKILL, (128 + signal.SIGTERM) << 8
 # A copy is given up once it has taken as long as the job would have waited, or this long.
 LEAST_COPY_PATIENCE_S = 5
 UNFOLLOWED = "not every watched run waited for a directory of this name"
@@ -230,12 +230,19 @@ def _same_in_each(
 ) -> tuple[str, list[DirectoryUsage]] | None:
     """A template that gives one of each run's directories. mktemp's names have only a parent."""
     latest = {one.path for one in runs[-1].directories}
+
+    def others_in(run: WatchedRun) -> list[DirectoryUsage]:
+        """Those whose paths the last run lacks. The one that is most like `last` comes last."""
+        new = (one for one in run.directories if one.is_written and one.path not in latest)
+        return sorted(new, key=lambda one: len(_common_start([one.path, last.path])))
+
     for levels in range(1 + MOST_LEVELS_UP * last.is_written):
         by_run = [
             {
                 template: one
-                for one in (run.directories if run is not runs[-1] else [last])
-                if not levels or one is last or (one.is_written and one.path not in latest)
+                for one in (
+                    [last] if run is runs[-1] else others_in(run) if levels else run.directories
+                )
                 for template in templates_of(_above(one.path, levels), run)
             }
             for run in runs
@@ -275,9 +282,13 @@ def _overlapping_in_each(
 
 def _start_of(paths: set[str]) -> str:
     """What their names share, less what may be chance or a date: `tmp.` or `run_`."""
-    common = os.path.commonprefix([os.path.basename(path) for path in paths])  # noqa: RUF071
-    found = re.match(r"[^\d%]*[._-]|tmp", common)
+    common = _common_start([os.path.basename(path) for path in paths])
+    found = re.match(r"[^\d%]*[._-]|tmp|[a-zA-Z]{3,}", common)
     return found[0] if found else ""
+
+
+def _common_start(texts: list[str]) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071
 
 
 def _above(path: str, levels: int) -> str:

@@ -60,7 +60,8 @@ class CleanUpGuard:
         for place in self._inputs:
             with suppress(Exception):
                 self._switching.leave_unnoticed(place, CLEAN_UP)
-                self._unstaged.move_open_files(place.path)
+        with suppress(Exception):
+            self._unstaged.move_open_files()
         if not self._inputs or self._tries == MOST_TRIES:
             self._held_until = 0
             self._has_left.set()
@@ -79,7 +80,7 @@ class CleanUpGuard:
         with suppress(OSError):
             while True:
                 folder, pid = _EVENT.unpack(os.read(events, _EVENT.size))
-                if self._inputs and _may_delete(pid):
+                if (self._inputs or self._unstaged.has_open_files) and _may_delete(pid):
                     self._held_until = time.monotonic() + LONGEST_HOLD_S
                     self._has_left.wait(LONGEST_HOLD_S)
                     os.close(folder)

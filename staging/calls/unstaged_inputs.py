@@ -48,6 +48,10 @@ class UnstagedInputs:
     def __bool__(self) -> bool:
         return bool(self._unmounted)
 
+    @property
+    def has_open_files(self) -> bool:
+        return bool(self._left_open)
+
     def follow(self, places: Iterable[JobDirectory]) -> None:
         inputs = {one.path for one in places if one.role == Role.IN and not one.is_asked}
         with suppress(OSError):
@@ -70,8 +74,12 @@ class UnstagedInputs:
             why = f"the job changes {path}, which it still has open in its copy"
             self._stage.ask(Need(Action.FAILED, top, why=why))
 
-    def move_open_files(self, top: str) -> None:
-        """Before a clean-up of the copy, after which we could not find them by name."""
+    def move_open_files(self) -> None:
+        """Before a clean-up of the copies, after which we could not find them by name."""
+        for top in self._unmounted:
+            self._move_unchanged_files(top)
+
+    def _move_unchanged_files(self, top: str) -> None:
         unchanged = set()
         for name in (n for at, names in self._left_open.values() if at == top for n in names):
             with suppress(OSError):

@@ -308,6 +308,16 @@ def test_a_file_that_was_open_during_a_clean_up_is_the_shared_one(cluster, work,
     assert work.output(job_id).startswith(f"local\n{said}")
 
 
+def test_a_file_that_stayed_open_at_an_earlier_switch_is_moved_before_a_clean_up(cluster, work):
+    body = 'exec <"$1/d/old"; [ -e waits ] || exit 0; touch "$1/new"; pause; cat'
+    job_id = staged_and_paused(cluster, work, body)
+    with work.paused():
+        cluster.call("sh", "-c", CLEAN_UPS["by age"], user="root")
+        cluster.call("sh", "-c", f"echo 2 >>{work.path}/set/d/old")
+    assert cluster.finish(job_id) == "COMPLETED", work.output(job_id)
+    assert work.output(job_id).startswith("local\n1\n2\n")
+
+
 def test_a_program_that_only_measures_the_tier_leaves_the_job_on_its_copy(cluster, work):
     job_id = staged_and_paused(cluster, work, f'wait_; {WHERE} "$1"')
     with work.paused():

@@ -197,15 +197,16 @@ def test_a_user_is_forgotten_whole(store, tmp_path):
 
 
 def test_a_folder_with_a_new_name_is_followed_beside_directories_that_keep_theirs():
-    def with_others(one):
-        others = run(0).directories + output(0).directories
-        return replace(one, directories=one.directories + others)
+    def with_others(number, name):
+        others = output(0, f"/w/tmp.{name}"), output(0, f"/w/day2027{number}"), run(0), output(0)
+        return replace(run(number), directories=sum((one.directories for one in others), ()))
 
-    runs = [with_others(output(n, f"/w/tmp.{name}")) for n, name in enumerate(["x8Ab", "QQ3z"])]
-    assert {one.template for one in judge(runs, [], runs).staged} == {"./tmp.*", "in", "out"}
+    runs = [with_others(1, "x8Ab"), with_others(2, "QQ3z")]
+    templates = {one.template for one in judge(runs, [], runs).staged}
+    assert templates == {"./tmp.*", "./day*", "in", "out"}
 
 
-@pytest.mark.parametrize(("code", "state"), [(143, "chosen"), (1, "stopped")])
+@pytest.mark.parametrize(("code", "state"), [(143, "chosen"), (137, "stopped"), (1, "stopped")])
 def test_a_trap_that_ends_a_cancelled_job_does_not_stop_staging(code, state):
     runs = [run(1), run(2)]
     assert judge(runs, [StagedRun(run(3, seconds=5, status=code << 8), "")], runs).state == state
