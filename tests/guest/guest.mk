@@ -10,7 +10,7 @@ GUEST_TESTS ?= $(addprefix tests/cluster/, $(if $(filter v2,$(CGROUP)),$(GROWTH_
 	test_peaks_cgroups.py)
 
 NFS_STAGE_TESTS ?= $(addprefix tests/staging/test_,colleagues.py edges.py in_place.py like_a_plain_directory.py \
-	nothing_is_lost.py several_jobs.py unasked_input.py)
+	nothing_is_lost.py several_jobs.py unasked_input.py unasked_output.py)
 NFS_CLUSTER_TESTS ?= $(addprefix tests/cluster/test_staging,_several_jobs.py .py _limits.py)
 
 .PHONY: guest test-guest test-nfs test-systemd

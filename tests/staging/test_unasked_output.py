@@ -213,7 +213,9 @@ def test_a_lock_is_still_shared_after_a_mapping_that_had_to_stay_in_the_copy(sit
     program = """import mmap, os
 empty, file = open("out/empty", "w+b"), open("out/a", "w+b")
 file.truncate(9); os.write(file.fileno(), b"."); mmap.mmap(file.fileno(), 0)"""
-    script = f"{sys.executable} -c '{program}'; stat -fc %T out; flock 3 3<out/a; stat -fc %T out ."
+    script = (
+        f"{sys.executable} -c '{program}'; stat -fc %T out; flock 3 3>>out/a; stat -fc %T out ."
+    )
     before, after, shared = site.run(script).stdout.split()
     assert (before, after) == ("tmpfs", shared)
 
@@ -288,8 +290,11 @@ def test_find_can_change_the_old_files_of_a_deep_tree(site, work):
 
 
 def test_it_can_leave_its_folder_after_removing_it(site):
-    site.run("cd out; touch old; rm -rf ../out; mkdir ../out; echo 1 >../out/new")
-    assert texts(site.out) == {"new": "1\n"}
+    """On NFS it cannot, staged or not."""
+    script = "cd out; touch old; rm -rf ../out; mkdir ../out; echo 1 >../out/new"
+    ((plain := site.shared / "plain") / "out").mkdir(parents=True)
+    site.run(script, status=subprocess.run(["bash", "-ec", script], cwd=plain).returncode)
+    assert texts(site.out) == texts(plain / "out")
 
 
 def test_another_program_can_use_its_fifo(site):
