@@ -72,8 +72,10 @@ SCRIPTS = {
     "nextflow-task": NEXTFLOW_TASK,
     "limits-itself": "ulimit -v $(((SLURM_MEM_PER_NODE - 2048) * 1024)); TOOL",
     "step-in-a-called-script": "sh step.sh",
-    "steps": "bash sees.sh; srun bash sees.sh; srun --mem 777 -n1 bash sees.sh --mem=5\n"
-    "srun --mem-per-cpu=1g -- bash sees.sh; srun --mem=0 bash sees.sh\n"
+    # Slurm may free a step's cores after its srun has returned, and the next srun would say so.
+    "steps": "ended() { while squeue -hs -j$SLURM_JOB_ID -o%i | grep -q '[.][0-9]'; do sleep 0.1\n"
+    "done; }; bash sees.sh; srun bash sees.sh; ended; srun --mem 777 -n1 bash sees.sh --mem=5\n"
+    "ended; srun --mem-per-cpu=1g -- bash sees.sh; ended; srun --mem=0 bash sees.sh; ended\n"
     "env -i PATH=$PATH SLURM_JOB_ID=$SLURM_JOB_ID srun --mem=3G bash sees.sh\n"
     "srun --mem=4097 true 2>/dev/null; echo $?; (ulimit -m 1000; ulimit -m)",
     # Two of these steps would just fit in the booking if their share of it were rounded down.
